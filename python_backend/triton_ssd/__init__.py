@@ -1,0 +1,1 @@
+"""Speculative speculative decoding (SSD) as a Triton Inference Server ensemble."""

@@ -1,0 +1,1 @@
+"""Model files: finding them, fetching them and reading their descriptions."""

@@ -1,0 +1,80 @@
+"""A model on disk, as far as its small files describe it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from triton_ssd.errors import StartupError
+
+# In order of preference. Each is one file, or shards listed in NAME.index.json.
+WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
+TOKENIZER_MODELS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    pending: tuple[tuple[str, int], ...] = ()  # files that are still to be downloaded, with their sizes
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").is_file():
+            raise StartupError(f"{self.name} has no config.json.", "Name a model in the format of Transformers.")
+        return self._read_json("config.json")
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        for name in WEIGHT_FORMATS:
+            if self.has(name):
+                return [self.folder / name]
+            if shards := self._read_json(f"{name}.index.json").get("weight_map"):
+                return [self.folder / shard for shard in sorted(set(shards.values()))]
+        return []
+
+    @property
+    def has_safetensors(self) -> bool:
+        return all(file.suffix == ".safetensors" for file in self.weight_files)
+
+    @property
+    def weight_bytes(self) -> int:
+        sizes = dict(self.pending)
+        return sum(sizes[file.name] if file.name in sizes else file.stat().st_size for file in self.weight_files)
+
+    def context_within(self, limit: int) -> int:
+        """The model's own context, or `limit` if that is less."""
+        config = self.config.get("text_config") or self.config
+        trained: int = config.get("max_position_embeddings") or config.get("n_positions") or limit
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if rope.get("rope_type", rope.get("type")) == "yarn":  # which is often added without raising that figure
+            original = rope.get("original_max_position_embeddings", trained)
+            trained = max(trained, int(original * (rope.get("factor") or 1)))
+        return min(trained, limit)
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        tokens: set[int] = set()
+        for config in (self.config, self._read_json("generation_config.json")):
+            ids = config.get("eos_token_id")
+            tokens.update([ids] if isinstance(ids, int) else ids or [])
+        return frozenset(tokens)
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file() or file in dict(self.pending)
+
+    def missing(self, with_tokenizer: bool) -> str | None:
+        """Something that loading would need and not find."""
+        if not self.weight_files:
+            return f"weights ({' or '.join(WEIGHT_FORMATS)})"
+        if with_tokenizer and not any(map(self.has, TOKENIZER_MODELS)):
+            return "a tokenizer (tokenizer.json)"
+        return next((file.name for file in self.weight_files if not self.has(file.name)), None)
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        file = self.folder / name
+        try:
+            return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+        except (OSError, TypeError, ValueError) as error:
+            raise StartupError(f"Cannot read {file}: {error}", "Mend the file, or download it again.") from error

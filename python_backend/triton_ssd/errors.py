@@ -1,0 +1,16 @@
+"""The errors that people are meant to read."""
+
+
+class StartupError(Exception):
+    """A server or a command cannot start. The message gives the cause, then the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}".strip())
+
+
+class RequestError(ValueError):
+    """A request is invalid. The message names the field."""
+
+
+class GenerationError(RuntimeError):
+    """A valid request could not be finished."""

@@ -1,0 +1,1 @@
+"""The orchestrator's three parts: scheduler, speculator and verifier."""

@@ -1,0 +1,1 @@
+"""From logits to tokens: sampling settings, shared noise and acceptance."""

@@ -1,0 +1,73 @@
+"""Picks a token from one row of logits. Draft and target both use this, so they cannot drift apart."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_ssd.sampling.noise import gumbel_noise
+from triton_ssd.sampling.settings import Sampling
+
+Logits = NDArray[np.floating[Any]]
+
+# A token this far below the best is under one in a million as likely, and not worth ranking.
+_RANKING_RANGE = 14.0
+
+
+def pick_token(logits: Logits, sampling: Sampling, position: int) -> int | None:
+    """The token at absolute `position`, or None if the row has a NaN or allows no token."""
+    best = int(logits.argmax())  # argmax finds a NaN first
+    if not np.isfinite(logits[best]):
+        return None
+    if sampling.greedy:
+        return best
+    scores = _noisy(logits, sampling, position)
+    if not sampling.top_k and sampling.top_p == 1:
+        return int(scores.argmax())
+    allowed = allowed_tokens(logits, sampling)
+    return int(allowed[scores[allowed].argmax()])
+
+
+def allowed_tokens(logits: Logits, sampling: Sampling) -> NDArray[np.intp]:
+    """The token ids that survive top-k and then top-p."""
+    tokens = np.arange(len(logits))
+    if 0 < sampling.top_k < len(logits):
+        tokens = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
+    if sampling.top_p < 1:
+        kept = logits[tokens].astype(np.float64)
+        tokens = tokens[_nucleus(_softmax((kept - kept.max()) / sampling.temperature), sampling.top_p)]
+    return tokens
+
+
+def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int, count: int) -> dict[int, float]:
+    """The draft's belief that the target will pick each of its `count` best tokens, and `picked`.
+
+    It ignores top-k and top-p, because the target's cut falls elsewhere than the draft's.
+    """
+    scores = logits if sampling.greedy else _noisy(logits, sampling, position)
+    near = scores >= scores.max() - _RANKING_RANGE
+    near[picked] = True
+    tokens = np.flatnonzero(near)
+    beliefs = _softmax(scores[tokens] - scores[tokens].max())
+    best = np.argpartition(-beliefs, min(count, len(tokens)) - 1)[:count]
+    best = np.append(best, np.searchsorted(tokens, picked))
+    return dict(zip(tokens[best].tolist(), beliefs[best].tolist(), strict=True))
+
+
+def _noisy(logits: Logits, sampling: Sampling, position: int) -> Logits:
+    # T * (logits / T + G): the same order, and no overflow at a tiny temperature.
+    return logits + sampling.temperature * gumbel_noise(sampling.seed, position, len(logits))
+
+
+def _nucleus(probabilities: Logits, top_p: float) -> NDArray[np.intp]:
+    # The tokens left out here hold less than 1 - top_p between them, so the sort can skip them.
+    likely = np.flatnonzero(probabilities >= 0.5 * (1 - top_p) / len(probabilities))
+    order = likely[np.argsort(-probabilities[likely], kind="stable")]
+    return order[: np.searchsorted(np.cumsum(probabilities[order]), top_p) + 1]
+
+
+def _softmax(scores: Logits) -> Logits:
+    """Of scores whose maximum is 0."""
+    weights: Logits = np.exp(scores)
+    weights /= weights.sum()
+    return weights

@@ -1,0 +1,114 @@
+"""The words of the algorithm, and the calls that carry them to the draft and the target.
+
+A *proposal* is up to K drafted tokens, where K is the *lookahead*. A *round* verifies one proposal, and ends
+in an *outcome*. A *branch* is a proposal drafted ahead for one guessed outcome.
+
+One call carries all sequences, and only token ids and short top-N lists are in it, never a row of logits.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from triton_ssd.sampling.settings import Sampling
+
+MAX_LOOKAHEAD = 32
+MAX_BRANCHES = 256
+
+SequenceId = str
+Tokens = tuple[int, ...]
+Candidates = dict[int, float]  # the draft's top-N at one position: token -> probability
+
+
+class Mode(StrEnum):
+    AR = "ar"  # the target alone
+    SD = "sd"  # draft and target take turns
+    SSD = "ssd"  # the draft works on branches while the target verifies
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """candidates[i] ranks the tokens that could follow tokens[:i]. Only `ssd` asks for them."""
+
+    tokens: Tokens = ()
+    candidates: tuple[Candidates, ...] = ()
+
+    def cut(self, length: int) -> "Proposal":
+        # One more list of candidates than tokens: the last predicts the bonus token after full acceptance.
+        return Proposal(self.tokens[:length], self.candidates[: length + 1])
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """The target kept `accepted` drafted tokens, and then picked `bonus` itself."""
+
+    accepted: int
+    bonus: int
+    ends: bool = False  # set by the orchestrator, which decides every stop
+
+    def tokens(self, proposal: Tokens) -> Tokens:
+        return (*proposal[: self.accepted], self.bonus)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """Brings a callee's copy of a sequence up to date. The orchestrator's token list is the only truth."""
+
+    sequence: SequenceId
+    round: int
+    length: int
+    tail: Tokens  # the tokens that the callee has not seen
+    sampling: Sampling
+    max_length: int
+
+    @property
+    def opens(self) -> bool:
+        return len(self.tail) == self.length
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyCall:
+    """Every open sequence is in every call: the target closes those that are left out."""
+
+    updates: tuple[Update, ...] = ()
+    proposals: tuple[Tokens, ...] = ()  # one for each update
+    draft_idle: bool = False  # the target may borrow the draft's cores
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """With neither an outcome nor an error, the target has lost the sequence and asks for a recompute."""
+
+    sequence: SequenceId
+    round: int
+    outcome: Outcome | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyReply:
+    verdicts: tuple[Verdict, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stem:
+    """Asks the draft for `steps` tokens after a sequence and `tokens`, with `top_n` candidates at each."""
+
+    sequence: SequenceId
+    tokens: Tokens
+    steps: int
+    top_n: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class DraftCall:
+    number: int  # names this call in the mailbox
+    live: tuple[SequenceId, ...]  # the draft closes every other sequence
+    updates: tuple[Update, ...] = ()
+    stems: tuple[Stem, ...] = ()
+    target_idle: bool = False  # the draft may borrow the target's cores
+
+
+@dataclass(frozen=True, slots=True)
+class DraftReply:
+    proposals: tuple[Proposal, ...]  # one for each stem; any of them may be short or empty
+    lost: tuple[SequenceId, ...] = ()  # sequences that need a recompute
