@@ -1,0 +1,1 @@
+"""What runs a model: one interface, and the engines behind it."""

@@ -1,0 +1,48 @@
+"""A model that returns logits to this process. `local.py` makes a target or a draft out of one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from triton_ssd.sampling.sampler import Logits
+from triton_ssd.speculation.messages import Tokens
+
+
+class Context(Protocol):
+    """A sequence's settled tokens, with whatever KV the decoder keeps for them and their continuations."""
+
+    tokens: list[int]
+
+    def commit(self, tokens: Tokens) -> None:
+        """Append tokens. KV of continuations that disagree with them is no longer needed."""
+
+    def close(self) -> None: ...
+
+
+ContextT = TypeVar("ContextT", bound=Context)
+
+
+@dataclass(frozen=True, slots=True)
+class Query(Generic[ContextT]):
+    """Asks for the logits after each of the last `count` tokens of context.tokens + suffix."""
+
+    context: ContextT
+    suffix: Tokens
+    count: int = 1
+
+    @property
+    def length(self) -> int:
+        return len(self.context.tokens) + len(self.suffix)
+
+    def tokens_from(self, start: int) -> list[int]:
+        return [*self.context.tokens[start:], *self.suffix[max(0, start - len(self.context.tokens)) :]]
+
+
+class Decoder(Protocol[ContextT]):
+    vocab_size: int
+    max_context: int
+
+    def open(self, tokens: Tokens) -> ContextT: ...
+
+    def logits(self, queries: Sequence[Query[ContextT]], borrow: bool) -> list[Logits]:
+        """[count, vocabulary] for each query. After an exception, the queries' contexts must be closed."""

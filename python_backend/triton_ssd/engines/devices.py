@@ -1,0 +1,143 @@
+"""Where each model runs."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from triton_ssd.errors import StartupError
+
+_DEVICE = re.compile(r"(cpu|cuda)(?::(\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*))?")
+_DRAFT_SHARE = 4  # Left to choose, the draft gets one core in this many.
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    indices: tuple[int, ...] = ()  # cores or GPUs; none means any
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _DEVICE.fullmatch(text.replace(" ", "").lower())
+        spans = [span.split("-") for span in match[2].split(",")] if match and match[2] else []
+        ranges = [range(int(span[0]), int(span[-1]) + 1) for span in spans]
+        if not match or not all(ranges):
+            raise ValueError("expected a device such as cpu, cpu:0-3, cpu:0,2 or cuda:0")
+        return cls(match[1], tuple(sorted({index for indices in ranges for index in indices})))
+
+
+@dataclass(frozen=True)
+class Cores:
+    own: tuple[int, ...]
+    borrowed: tuple[int, ...] = ()  # the other model's, to be used only while it is idle
+
+    @property
+    def all(self) -> tuple[int, ...]:
+        return self.own + self.borrowed
+
+    def usable(self, borrow: bool) -> tuple[int, ...]:
+        return self.all if borrow else self.own
+
+
+@dataclass(frozen=True)
+class Placement:
+    cores: Cores
+    gpu: int | None = None
+
+    @property
+    def torch_device(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+    def __str__(self) -> str:
+        return self.torch_device if self.gpu is not None else f"cpu:{','.join(map(str, self.cores.own))}"
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: tuple[int, ...]  # that this process may run on
+    gpus: int = 0
+    core_quota: int | None = None  # a container's limit on CPU time, in cores
+
+    @classmethod
+    def detect(cls) -> Self:
+        return cls(tuple(sorted(os.sched_getaffinity(0))), _count_gpus(), _core_quota())
+
+    def place(self, target: Device | None, draft: Device | None, has_draft: bool) -> tuple[Placement, Placement]:
+        """Keep to the devices that were named, and choose the rest."""
+        target = target or Device("cuda" if self.gpus else "cpu")
+        draft = (draft or Device(target.kind)) if has_draft else Device("none")
+        for device in (target, draft):
+            self._check(device)
+        if target == draft == Device("cpu"):
+            return self._share_cores()
+        first = self._place(target, taken=draft.indices if draft.kind == target.kind else ())
+        taken = first.cores.own if first.gpu is None else (first.gpu,)
+        return first, self._place(draft, taken if draft.kind == target.kind else ())
+
+    def _share_cores(self) -> tuple[Placement, Placement]:
+        cores = self.cores[: self.core_quota]
+        if len(cores) == 1:
+            return Placement(Cores(cores)), Placement(Cores(cores))
+        split = len(cores) - max(1, len(cores) // _DRAFT_SHARE)
+        return Placement(Cores(cores[:split], cores[split:])), Placement(Cores(cores[split:], cores[:split]))
+
+    def _place(self, device: Device, taken: Collection[int]) -> Placement:
+        present = self._present(device)
+        free = tuple(index for index in present if index not in taken) or present
+        if device.kind == "cuda":
+            return Placement(Cores(self.cores), gpu=(device.indices or free)[0])
+        return Placement(Cores(device.indices or free[: self.core_quota]))
+
+    def _present(self, device: Device) -> tuple[int, ...]:
+        return tuple(range(self.gpus)) if device.kind == "cuda" else self.cores
+
+    def _check(self, device: Device) -> None:
+        present = self._present(device)
+        if not present:
+            raise StartupError(
+                "A cuda device was asked for, but torch finds no GPU.", "Leave the device out, or use cpu."
+            )
+        if absent := [index for index in device.indices if index not in present]:
+            raise StartupError(
+                f"{device.kind}:{absent[0]} is not available to this process.",
+                f"Choose from {device.kind}:{','.join(map(str, present))}.",
+            )
+        if device.kind == "cuda" and len(device.indices) > 1:
+            raise StartupError("No engine here spreads one model over several GPUs.", "Name one GPU for each model.")
+
+
+@contextmanager
+def pinned(cores: Collection[int]) -> Iterator[None]:
+    """Keep the calling thread on these cores."""
+    previous = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, previous)
+
+
+def confine_process(cores: Collection[int]) -> None:
+    """Keep every thread of this process, and those that they start, on these cores."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
+def _count_gpus() -> int:
+    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):  # Linux, WSL2
+        return 0  # which saves importing torch
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _core_quota() -> int | None:
+    with suppress(OSError, ValueError):  # no cgroup v2, or "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    return None

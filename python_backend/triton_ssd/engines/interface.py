@@ -1,0 +1,49 @@
+"""What an engine must do to serve as a target or as a draft. tests/engines/test_conformance.py checks it.
+
+The interface is as narrow as the tightest engine, TensorRT-LLM, needs it: no logits cross it, the target
+never rolls back or skips a round, and a branch is no more than a request that shares a prefix.
+"""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from triton_ssd.errors import GenerationError
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.messages import Outcome, Proposal, SequenceId, Stem, Tokens
+
+
+class Engine(Protocol):
+    def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
+        """Start a sequence that will not grow past `max_length`, or raise GenerationError."""
+
+    def close(self, sequence: SequenceId) -> None:
+        """Free an open sequence. To pause one, close it and open it again later."""
+
+    def shutdown(self) -> None:
+        """Release whatever would outlive the process."""
+
+
+class TargetEngine(Engine, Protocol):
+    def verify(
+        self, proposals: Mapping[SequenceId, Tokens], borrow: bool
+    ) -> Mapping[SequenceId, Outcome | GenerationError]:
+        """Run one round for every open sequence, and append each outcome's tokens to its sequence.
+
+        An empty proposal yields one token. An error concerns its own sequence alone, which must then be closed.
+        With `borrow`, the engine may use the other model's cores.
+        """
+
+
+class Advice(NamedTuple):
+    """What the draft may do at its next step. An engine that cannot act between steps may ignore it."""
+
+    wanted: Container[int]  # the stems that are still worth finishing, by index
+    borrow: bool
+
+
+class DraftEngine(Engine, Protocol):
+    def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
+        """Append tokens that the target has settled."""
+
+    def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice]) -> Sequence[Proposal]:
+        """Continue every stem, leaving the sequences as they are. Where it cannot go on, a proposal ends early."""

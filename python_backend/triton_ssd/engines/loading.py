@@ -1,0 +1,44 @@
+"""Loads the engine that a plan names, and warms it up."""
+
+import logging
+from typing import Any
+
+from triton_ssd.engines.choices import EngineName
+from triton_ssd.engines.decoder import Decoder, Query
+from triton_ssd.engines.interface import DraftEngine, TargetEngine
+from triton_ssd.engines.local import LocalDraft, LocalTarget
+from triton_ssd.engines.plan import EnginePlan
+
+logger = logging.getLogger(__name__)
+
+
+def load_target(plan: EnginePlan) -> TargetEngine:
+    return LocalTarget(load_decoder(plan))
+
+
+def load_draft(plan: EnginePlan) -> DraftEngine:
+    return LocalDraft(load_decoder(plan))
+
+
+def load_decoder(plan: EnginePlan) -> Decoder[Any]:
+    if plan.fallback:
+        logger.warning("using the %s engine in %s, because %s", plan.engine, plan.dtype, plan.fallback)
+    logger.info("loading %s", plan)
+    decoder: Decoder[Any]
+    # Engines are imported late: each brings libraries that the other does without.
+    if plan.engine == EngineName.NATIVE:
+        from triton_ssd.engines.native.loading import load_native
+
+        decoder = load_native(plan)
+    else:
+        from triton_ssd.engines.transformers_decoder import TransformersDecoder
+
+        decoder = TransformersDecoder(plan)
+    _warm_up(decoder)
+    return decoder
+
+
+def _warm_up(decoder: Decoder[Any]) -> None:
+    context = decoder.open((0,))
+    decoder.logits([Query(context, (0,), count=2)], borrow=True)
+    context.close()

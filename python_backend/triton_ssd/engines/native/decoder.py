@@ -1,0 +1,59 @@
+"""The native decoder: turns queries into the rows of one pass over the paged KV store."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.kv import PagedContext, PagePool
+from triton_ssd.engines.native.rows import Rows
+from triton_ssd.sampling.sampler import Logits
+from triton_ssd.speculation.messages import Tokens
+
+
+class Model(Protocol):
+    max_rows: int
+
+    def run(self, rows: Rows, borrow: bool) -> NDArray[np.float32]:
+        """Store the rows' KV, and return [len(rows.wanted), vocabulary] logits."""
+
+
+class NativeDecoder:
+    def __init__(self, shape: Architecture, model: Model, pool: PagePool) -> None:
+        self.vocab_size, self.max_context = shape.vocab_size, shape.max_context
+        self.pool = pool
+        self._model = model
+
+    def open(self, tokens: Tokens) -> PagedContext:
+        return PagedContext(self.pool, tokens, self.max_context)
+
+    def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
+        rows, answers = _plan(queries)
+        step = self._model.max_rows
+        parts = [self._model.run(rows.part(start, start + step), borrow) for start in range(0, len(rows.tokens), step)]
+        logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return [logits[np.searchsorted(rows.wanted, answer)] for answer in answers]
+
+
+def _plan(queries: Sequence[Query[PagedContext]]) -> tuple[Rows, list[list[int]]]:
+    """The rows to run, and for each query those that answer it."""
+    slots = np.zeros((len(queries), max(query.length for query in queries)), np.int32)
+    rows: list[tuple[int, int, int]] = []
+    row_of_slot: dict[int, int] = {}
+    answers = []
+    for path, query in enumerate(queries):
+        slots[path, : query.length], old = query.context.place(query.suffix)
+        start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
+        needed = slots[path, start : query.length].tolist()
+        for position, (slot, token) in enumerate(zip(needed, query.tokens_from(start), strict=True), start):
+            if row_of_slot.setdefault(slot, len(rows)) == len(rows):
+                rows.append((token, position, path))
+        answers.append([row_of_slot[slot] for slot in needed[-query.count :]])
+    tokens, positions, paths = np.array(rows, np.int32).T.copy()
+    first_paths: dict[PagedContext, int] = {}
+    sequences = [first_paths.setdefault(query.context, path) for path, query in enumerate(queries)]
+    wanted = sorted({row for answer in answers for row in answer})
+    return Rows(tokens, positions, paths, slots, np.array(sequences, np.int32), np.array(wanted, np.int32)), answers

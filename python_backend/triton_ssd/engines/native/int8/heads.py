@@ -1,0 +1,82 @@
+"""Between a row's projections and its attention heads: norms, rotary positions and the KV store."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, kernel
+from triton_ssd.engines.native.int8.vectors import WIDTH, fma, load, splat, store, total
+
+
+class Heads(NamedTuple):
+    """What attention needs beside its projections."""
+
+    queries: int
+    groups: int  # KV heads
+    size: int
+    epsilon: float
+    norms: Floats  # [layer, query or key, size], or no layers if the model has none
+    rope: Floats  # [position, cos or sin, size / 2]
+    windows: Ints  # [layer]
+    kv: Halves  # [layer, key or value, group, slot, padded size]
+
+
+@kernel
+def split_heads(
+    heads: Heads, layer: int, position: int, slot: int, qkv: Floats, queries: Floats, scratch: Floats
+) -> None:
+    """Norm and turn one row's heads. Queries go to `queries`, keys and values to the row's slot."""
+    padded = scratch[: queries.shape[1]]
+    for head in range(heads.queries + 2 * heads.groups):
+        _copy_padded(qkv[head * heads.size : (head + 1) * heads.size], padded)
+        is_query = head < heads.queries
+        if head < heads.queries + heads.groups:
+            if len(heads.norms):
+                rms_norm(padded, heads.norms[layer, 0 if is_query else 1], heads.epsilon)
+            _turn(padded, heads.rope[position, 0], heads.rope[position, 1])
+        if is_query:
+            scale = splat(1 / np.sqrt(heads.size))
+            for index in range(0, len(padded), WIDTH):
+                store(queries[head], index, load(padded, index) * scale)
+        else:
+            kind, group = divmod(head - heads.queries, heads.groups)
+            for index in range(0, len(padded), WIDTH):
+                store(heads.kv[layer, kind, group, slot], index, load(padded, index))
+
+
+@kernel
+def join_heads(results: Floats, size: int, out: Floats) -> None:
+    last = len(results) - 1
+    for head in range(last):
+        _copy_padded(results[head][:size], out[head * size : (head + 1) * size])
+    _copy_padded(results[last][:size], out[last * size :])
+
+
+@kernel
+def rms_norm(values: Floats, gains: Floats, epsilon: float) -> None:
+    """In place. Past the length of `gains`, `values` is padded with zeros to whole vectors."""
+    squares = splat(0.0)
+    for index in range(0, len(values), WIDTH):
+        squares = fma(load(values, index), load(values, index), squares)
+    scale = np.float32(1 / np.sqrt(total(squares) / len(gains) + epsilon))
+    for index in range(len(gains)):
+        values[index] *= scale * gains[index]
+
+
+@kernel
+def _turn(head: Floats, cos: Floats, sin: Floats) -> None:
+    """Rotary position embedding: element i pairs with element i + size / 2."""
+    upper = head[len(cos) :]
+    for index in range(len(cos)):
+        low, high = head[index], upper[index]
+        head[index] = low * cos[index] - high * sin[index]
+        upper[index] = high * cos[index] + low * sin[index]
+
+
+@kernel
+def _copy_padded(source: Floats, out: Floats) -> None:
+    padding = out[len(source) :]
+    for index in range(len(source)):
+        out[index] = source[index]
+    for index in range(len(padding)):
+        padding[index] = 0

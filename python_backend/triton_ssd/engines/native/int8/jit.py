@@ -1,0 +1,34 @@
+"""How kernels are compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import intrinsic as numba_intrinsic
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+Halves = NDArray[np.uint16]  # float16 bits: Numba has no such type on a CPU
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No fastmath: sums run in the order that they are written in, which makes the pass reproducible.
+# No runtime (_nrt): kernels allocate nothing, and threads would fight over atomic reference counts.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def entry_point(function: Function) -> Function:
+    """A kernel that Python calls."""
+    return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def kernel(function: Function) -> Function:
+    """A kernel that only other kernels call. Leaving out its Python wrapper saves compile time."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """An operation written as LLVM IR. `definition` maps argument types to a signature and an emitter."""
+    return cast(Callable[..., Any], numba_intrinsic(definition))

@@ -1,0 +1,99 @@
+"""The int8 model as the decoder sees it: rows in, logits out."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from triton_ssd.engines.devices import Cores, pinned
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.int8.attention import HEAD_MULTIPLE
+from triton_ssd.engines.native.int8.forward import STAGES_PER_LAYER, Buffers, Weights, forward
+from triton_ssd.engines.native.int8.heads import Heads
+from triton_ssd.engines.native.int8.instructions import InstructionSet
+from triton_ssd.engines.native.int8.jit import Floats
+from triton_ssd.engines.native.int8.kernel_cache import cached_kernels
+from triton_ssd.engines.native.int8.loader import as_floats, fill_weights, new_weights
+from triton_ssd.engines.native.int8.memory import round_up, zeros
+from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, Activations, quantize_weights
+from triton_ssd.engines.native.int8.tasks import new_workers
+from triton_ssd.engines.native.int8.tile import GROUP, TILE_ROWS
+from triton_ssd.engines.native.int8.vectors import WIDTH
+from triton_ssd.engines.native.rows import Rows
+from triton_ssd.engines.native.tensors import ModelTensors
+
+
+class Int8Model:
+    max_rows = 64  # More rows' activations would no longer fit a core's L2 cache.
+
+    def __init__(
+        self, shape: Architecture, tensors: ModelTensors, slots: int, cores: Cores, instructions: InstructionSet
+    ) -> None:
+        self._shape, self._cores, self._instructions = shape, cores, instructions
+        self._embeddings = tensors.embeddings.clone()  # A view would keep the whole checkpoint mapped.
+        self._weights = new_weights(instructions, shape)
+        self._heads = _new_heads(shape, tensors, slots)
+        self._buffers = _new_buffers(shape, self._weights, self.max_rows, len(cores.all))
+        # Helpers sleep between passes, so an idle model leaves its cores to the other one.
+        self._helpers = [
+            ThreadPoolExecutor(1, f"core{core}", os.sched_setaffinity, (0, {core})) for core in cores.all[1:]
+        ]
+        self._compile()
+        torch.set_num_threads(1)  # torch only converts a few rows here, and its idle threads would spin
+        fill_weights(instructions, self._weights, tensors, len(cores.all))
+
+    def run(self, rows: Rows, borrow: bool) -> Floats:
+        count, hidden_size = len(rows.tokens), self._shape.hidden_size
+        self._buffers.hidden[:count] = self._buffers.update[:count] = 0
+        self._buffers.hidden[:count, :hidden_size] = as_floats(self._embeddings[torch.from_numpy(rows.tokens)])
+        logits = np.empty((len(rows.wanted), self._weights.head.scales.shape[1]), np.float32)
+        cores = self._cores.usable(borrow)
+        first, *others = new_workers(len(cores), (self._shape.layers + 1) * STAGES_PER_LAYER)
+        arguments = self._weights, self._heads, self._buffers, rows, logits
+        with pinned(cores[:1]):
+            for helper, worker in zip(self._helpers, others, strict=False):
+                helper.submit(forward, self._instructions, worker, *arguments)
+            forward(self._instructions, first, *arguments)  # returns when every task is done, by anyone
+        return logits[:, : self._shape.vocab_size]
+
+    def _compile(self) -> None:
+        """Call each kernel with nothing to do."""
+        nothing = np.empty(0, np.int32)
+        with cached_kernels(type(self._instructions).__name__, [forward, quantize_weights]):
+            self.run(Rows(nothing, nothing, nothing, nothing.reshape(0, 0), nothing, nothing), borrow=False)
+            no_weights = np.empty((0, 0), np.float32)
+            quantize_weights(self._instructions, no_weights, no_weights.astype(np.int8), no_weights.ravel())
+
+
+def _new_heads(shape: Architecture, tensors: ModelTensors, slots: int) -> Heads:
+    norms = [as_floats(torch.stack(layer.head_norms)) for layer in tensors.layers if layer.head_norms]
+    padded_size = round_up(shape.head_size, HEAD_MULTIPLE)
+    return Heads(
+        queries=shape.heads,
+        groups=shape.kv_heads,
+        size=shape.head_size,
+        epsilon=shape.norm_epsilon,
+        norms=np.array(norms, np.float32).reshape(-1, 2, shape.head_size),
+        rope=as_floats(shape.rope),
+        windows=np.array(shape.windows, np.int32),
+        kv=zeros((shape.layers, 2, shape.kv_heads, slots, padded_size), np.uint16, sparse=True),
+    )
+
+
+def _new_buffers(shape: Architecture, weights: Weights, rows: int, threads: int) -> Buffers:
+    hidden, padded_head = (round_up(shape.hidden_size, INPUT_MULTIPLE), round_up(shape.head_size, HEAD_MULTIPLE))
+    inputs = round_up(max(hidden, shape.mlp_size, shape.heads * padded_head), INPUT_MULTIPLE)
+    # The spare vector keeps rows from lying a power of two apart, where they would share cache sets.
+    outputs = max(weights.qkv.scales.shape[1], weights.gate_up.scales.shape[1]) + WIDTH
+    return Buffers(
+        hidden=zeros((rows, hidden), np.float32),
+        update=zeros((rows, hidden), np.float32),
+        projected=zeros((rows, outputs), np.float32),
+        heads=zeros((rows, shape.heads, padded_head), np.float32),
+        activations=Activations(
+            zeros((rows // TILE_ROWS, inputs // GROUP, TILE_ROWS, GROUP), np.uint8), zeros((rows,), np.float32)
+        ),
+        scratch=zeros((threads, round_up(max(inputs, shape.max_context + WIDTH), WIDTH)), np.float32),
+        every_row=np.arange(rows, dtype=np.int32),
+    )

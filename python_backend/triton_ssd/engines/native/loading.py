@@ -1,0 +1,29 @@
+"""Builds the native decoder for an engine plan."""
+
+import torch
+
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.cpu import instruction_sets
+from triton_ssd.engines.native.decoder import Model, NativeDecoder
+from triton_ssd.engines.native.floating import FloatModel
+from triton_ssd.engines.native.kv import PAGE_SLOTS, PagePool
+from triton_ssd.engines.native.tensors import read_tensors
+from triton_ssd.engines.plan import EnginePlan
+
+
+def load_native(plan: EnginePlan) -> NativeDecoder:
+    shape = Architecture.read(plan.checkpoint, plan.max_context)
+    tensors = read_tensors(plan.checkpoint, shape)
+    # Each sequence may leave most of its last page unused.
+    pool = PagePool(plan.capacity.kv_tokens + plan.capacity.sequences * PAGE_SLOTS)
+    slots = pool.total * PAGE_SLOTS
+    model: Model
+    if plan.dtype == "int8":
+        # Imported here because Numba is slow to import, and only int8 needs it.
+        from triton_ssd.engines.native.int8.instructions import INSTRUCTION_SETS
+        from triton_ssd.engines.native.int8.model import Int8Model
+
+        model = Int8Model(shape, tensors, slots, plan.placement.cores, INSTRUCTION_SETS[instruction_sets()[0]])
+    else:
+        model = FloatModel(shape, tensors, slots, plan.placement, getattr(torch, plan.dtype))
+    return NativeDecoder(shape, model, pool)

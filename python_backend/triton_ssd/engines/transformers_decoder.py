@@ -1,0 +1,119 @@
+"""Any decoder-only model of Transformers whose cache can roll back."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.errors import StartupError
+from triton_ssd.sampling.sampler import Logits
+from triton_ssd.speculation.messages import Tokens
+
+
+class CachedContext:
+    """A Transformers cache holds a single line of tokens: the first `stored` of tokens + `ahead`."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self.tokens = list(tokens)
+        # Given no config, the cache keeps every position even for a sliding window, so it can always go back.
+        self.cache: Any = DynamicCache()
+        self.stored = 0
+        self.ahead: Tokens = ()
+
+    def commit(self, tokens: Tokens) -> None:
+        agreed = _shared_length([self.ahead, tokens])
+        if agreed < len(tokens):
+            self.roll_back(len(self.tokens) + agreed)
+        self.ahead = self.ahead[len(tokens) :]
+        self.tokens += tokens
+
+    def roll_back(self, length: int) -> None:
+        if length < self.stored:
+            self.cache.crop(length - self.stored)
+            self.stored = length
+            self.ahead = self.ahead[: max(0, length - len(self.tokens))]
+
+    def close(self) -> None:
+        self.cache = None
+
+
+class TransformersDecoder:
+    def __init__(self, plan: EnginePlan) -> None:
+        model: Any
+        model, report = AutoModelForCausalLM.from_pretrained(
+            plan.checkpoint.folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
+            raise StartupError(f"{plan.checkpoint.name} lacks the tensor {missing[0]}.", "Download or copy it again.")
+        self._model = model.to(plan.placement.torch_device).eval()
+        self._cores = plan.placement.cores
+        self._cache_argument = _cache_argument(model, plan.checkpoint.name)
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self.vocab_size: int = model.get_input_embeddings().num_embeddings
+        self.max_context = plan.max_context
+
+    def open(self, tokens: Tokens) -> CachedContext:
+        return CachedContext(tokens)
+
+    @torch.inference_mode()
+    def logits(self, queries: Sequence[Query[CachedContext]], borrow: bool) -> list[Logits]:
+        torch.set_num_threads(len(self._cores.usable(borrow)))
+        answers: dict[Query[CachedContext], Logits] = {}
+        for context in dict.fromkeys(query.context for query in queries):
+            group = [query for query in queries if query.context is context]
+            answers.update(zip(group, self._fork(group) if len(group) > 1 else [self._follow(group[0])], strict=True))
+        return [answers[query] for query in queries]
+
+    def _follow(self, query: Query[CachedContext]) -> Logits:
+        """Move the context's own cache to the end of the query."""
+        context = query.context
+        agreed = len(context.tokens) + _shared_length([context.ahead, query.suffix])
+        context.roll_back(min(agreed, query.length - query.count))
+        logits = self._forward([query.tokens_from(context.stored)], context.cache, query.count)
+        context.stored, context.ahead = query.length, query.suffix
+        return logits[0]
+
+    def _fork(self, queries: list[Query[CachedContext]]) -> list[Logits]:
+        """Run the branches of one context as a batch, on a throwaway copy of the KV that they share."""
+        context = queries[0].context
+        start = min(len(context.tokens), *(query.length - query.count for query in queries))
+        if context.stored < start:
+            self._follow(Query(context, ()))
+        context.roll_back(start)
+        cache = copy.deepcopy(context.cache)
+        cache.batch_repeat_interleave(len(queries))
+        rows = [query.tokens_from(start) for query in queries]
+        width = max(map(len, rows))
+        # Attention is causal, so padding on the right needs no mask.
+        logits = self._forward([row + [0] * (width - len(row)) for row in rows], cache, width)
+        return [logits[index, len(row) - queries[index].count : len(row)] for index, row in enumerate(rows)]
+
+    def _forward(self, rows: list[list[int]], cache: Any, count: int) -> Logits:
+        """[row, the last `count` positions, vocabulary]."""
+        options = {self._cache_argument: cache} | ({"logits_to_keep": count} if self._trims_logits else {})
+        output = self._model(torch.tensor(rows, device=self._model.device), use_cache=True, **options)
+        logits: Logits = output.logits[:, -count:].float().cpu().numpy()
+        return logits
+
+
+def _cache_argument(model: Any, name: str) -> str:
+    """The keyword that takes the cache, which differs between releases of Transformers."""
+    keywords = {"cache", "past_key_values"} & set(inspect.signature(model.forward).parameters)
+    layers = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    if not keywords or model.config.is_encoder_decoder or layers - {DynamicLayer, DynamicSlidingWindowLayer}:
+        raise StartupError(
+            f"{name} ({model.config.model_type}) has no KV cache that can roll back a rejected token.",
+            "Choose a decoder-only model made of attention layers.",
+        )
+    return min(keywords)
+
+
+def _shared_length(lines: Sequence[Tokens]) -> int:
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*lines, strict=False)))

@@ -1,0 +1,110 @@
+"""The callee's end of a call: checks its copy of each sequence against the orchestrator's, then runs the engine."""
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+from triton_ssd.engines.interface import Advice, DraftEngine, Engine, TargetEngine
+from triton_ssd.errors import GenerationError
+from triton_ssd.speculation.mailbox import Mailbox
+from triton_ssd.speculation.messages import (
+    DraftCall,
+    DraftReply,
+    Outcome,
+    Proposal,
+    SequenceId,
+    Update,
+    Verdict,
+    VerifyCall,
+    VerifyReply,
+)
+
+
+class _OpenSequences:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.lengths: dict[SequenceId, int] = {}
+
+    def update(self, update: Update) -> bool:
+        """Whether the engine holds the sequence up to the update's tail, or has just opened it."""
+        if not update.opens and self.lengths.get(update.sequence) == update.length - len(update.tail):
+            self.lengths[update.sequence] = update.length
+            return True
+        self.close(update.sequence)
+        if update.opens:
+            self._engine.open(update.sequence, update.tail, update.sampling, update.max_length)
+            self.lengths[update.sequence] = update.length
+        return update.opens
+
+    def close(self, sequence: SequenceId) -> None:
+        if self.lengths.pop(sequence, None) is not None:
+            self._engine.close(sequence)
+
+    def retain(self, live: Container[SequenceId]) -> None:
+        for sequence in [sequence for sequence in self.lengths if sequence not in live]:
+            self.close(sequence)
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """A pass that broke off leaves KV that cannot be trusted."""
+        try:
+            yield
+        except Exception:
+            self.retain(())
+            raise
+
+
+class TargetWorker:
+    def __init__(self, engine: TargetEngine) -> None:
+        self.engine = engine
+        self._sequences = _OpenSequences(engine)
+
+    def __call__(self, call: VerifyCall) -> VerifyReply:
+        self._sequences.retain({update.sequence for update in call.updates})
+        results: dict[SequenceId, Outcome | GenerationError] = {}
+        proposals = {}
+        for update, proposal in zip(call.updates, call.proposals, strict=True):
+            try:
+                if self._sequences.update(update):
+                    proposals[update.sequence] = proposal
+            except GenerationError as error:
+                results[update.sequence] = error
+        if proposals:
+            with self._sequences.closing_on_error():
+                results.update(self.engine.verify(proposals, call.draft_idle))
+        return VerifyReply(tuple(self._verdict(update, results.get(update.sequence)) for update in call.updates))
+
+    def _verdict(self, update: Update, result: Outcome | GenerationError | None) -> Verdict:
+        if isinstance(result, Outcome):
+            self._sequences.lengths[update.sequence] += result.accepted + 1
+            return Verdict(update.sequence, update.round, result)
+        self._sequences.close(update.sequence)
+        return Verdict(update.sequence, update.round, error=str(result or ""))
+
+
+class DraftWorker:
+    def __init__(self, engine: DraftEngine, mailbox: Mailbox) -> None:
+        self.engine = engine
+        self._mailbox = mailbox
+        self._sequences = _OpenSequences(engine)
+
+    def __call__(self, call: DraftCall) -> DraftReply:
+        self._sequences.retain(set(call.live))
+        with self._sequences.closing_on_error():
+            lost = tuple(update.sequence for update in call.updates if not self._update(update))
+            indices = [index for index, stem in enumerate(call.stems) if stem.sequence not in lost]
+            drafted = self.engine.draft([call.stems[index] for index in indices], lambda: self._advise(call, indices))
+        proposals = dict(zip(indices, drafted, strict=True))
+        return DraftReply(tuple(proposals.get(index, Proposal()) for index in range(len(call.stems))), lost)
+
+    def _update(self, update: Update) -> bool:
+        held = self._sequences.update(update)
+        if held and not update.opens:
+            self.engine.extend(update.sequence, update.tail)
+        return held
+
+    def _advise(self, call: DraftCall, indices: list[int]) -> Advice:
+        winners = self._mailbox.winners(call.number)
+        if winners is None:
+            return Advice(range(len(indices)), borrow=call.target_idle)
+        # The outcomes are in, so the target is waiting for us.
+        return Advice({place for place, index in enumerate(indices) if index in winners}, borrow=True)
