@@ -1,0 +1,20 @@
+"""A typed client for triton-ssd: gRPC or HTTP, streaming or not, sync or async."""
+
+from triton_ssd_client.client import DEFAULT_URL, AsyncClient, Client
+from triton_ssd_client.errors import ClientError, InvalidRequestError, ServerError, UnavailableError
+from triton_ssd_client.values import Completion, Message, Options, Prompt, Stats
+
+__all__ = [
+    "DEFAULT_URL",
+    "AsyncClient",
+    "Client",
+    "ClientError",
+    "Completion",
+    "InvalidRequestError",
+    "Message",
+    "Options",
+    "Prompt",
+    "ServerError",
+    "Stats",
+    "UnavailableError",
+]

@@ -1,0 +1,103 @@
+"""The two clients. They differ only in `await`."""
+
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, closing
+from typing import NamedTuple, Self, Unpack
+from urllib.parse import urlsplit
+
+from triton_ssd_client.errors import ServerError
+from triton_ssd_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
+from triton_ssd_client.http_transport import AsyncHttpTransport, HttpTransport
+from triton_ssd_client.values import Completion, Options, Prompt, from_outputs, to_inputs
+
+DEFAULT_URL = "grpc://127.0.0.1:8001"
+_DEFAULT_TIMEOUT = 600.0
+_CUT_SHORT = "the server ended the answer without a finish reason"
+
+
+class Client:
+    """`url` starts with grpc://, grpcs://, http:// or https://.
+
+    `timeout`, in seconds, bounds a whole request over gRPC, and each wait for data over HTTP.
+    """
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT) -> None:
+        grpc, address, secure, use_proxy = _parse(url)
+        self._transport = (GrpcTransport if grpc else HttpTransport)(address, secure, use_proxy, timeout)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        return Completion.join(self._infer(prompt, options, stream=False))
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Completion, None, None]:
+        return self._infer(prompt, options, stream=True)
+
+    def parameters(self, model: str) -> dict[str, str]:
+        """The settings that one of the server's models, such as `target`, was loaded with."""
+        return self._transport.parameters(model)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _infer(self, prompt: Prompt, options: Options, stream: bool) -> Generator[Completion, None, None]:
+        piece = None
+        with closing(self._transport.infer(to_inputs(prompt, options, stream))) as responses:
+            for outputs in responses:
+                yield (piece := from_outputs(outputs))
+        if not (piece and piece.finish_reason):
+            raise ServerError(_CUT_SHORT)
+
+
+class AsyncClient:
+    """`Client` for asyncio. Create it inside the event loop that will use it."""
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT) -> None:
+        grpc, address, secure, use_proxy = _parse(url)
+        self._transport = (AsyncGrpcTransport if grpc else AsyncHttpTransport)(address, secure, use_proxy, timeout)
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        return Completion.join([piece async for piece in self._infer(prompt, options, stream=False)])
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Completion, None]:
+        return self._infer(prompt, options, stream=True)
+
+    async def parameters(self, model: str) -> dict[str, str]:
+        return await self._transport.parameters(model)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _infer(self, prompt: Prompt, options: Options, stream: bool) -> AsyncGenerator[Completion, None]:
+        piece = None
+        async with aclosing(self._transport.infer(to_inputs(prompt, options, stream))) as responses:
+            async for outputs in responses:
+                yield (piece := from_outputs(outputs))
+        if not (piece and piece.finish_reason):
+            raise ServerError(_CUT_SHORT)
+
+
+class _Url(NamedTuple):
+    grpc: bool
+    address: str
+    secure: bool
+    use_proxy: bool
+
+
+def _parse(url: str) -> _Url:
+    parts = urlsplit(url)
+    if parts.scheme not in ("grpc", "grpcs", "http", "https") or not parts.hostname:
+        raise ValueError(f"expected a URL such as {DEFAULT_URL} or http://127.0.0.1:8000, not {url!r}")
+    grpc = parts.scheme.startswith("grpc")
+    local = parts.hostname in ("127.0.0.1", "::1", "localhost")  # No proxy can reach this machine's loopback.
+    return _Url(grpc, parts.netloc + ("" if grpc else parts.path), parts.scheme.endswith("s"), not local)

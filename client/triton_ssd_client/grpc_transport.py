@@ -1,0 +1,102 @@
+"""gRPC. Each request has a stream of its own, so that leaving one early cancels no other."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+
+from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError
+from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS
+
+_CONTENTS = {
+    "BYTES": "bytes_contents",
+    "BOOL": "bool_contents",
+    "INT32": "int_contents",
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+}
+_ERRORS_AS_STATUS = (("triton_grpc_error", "true"),)  # Otherwise an error on a stream has no code.
+_ERRORS = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: UnavailableError,
+}
+
+
+class GrpcTransport:
+    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
+        self._channel = _open_channel(grpc, address, secure, use_proxy)
+        self._stub, self._timeout = service_pb2_grpc.GRPCInferenceServiceStub(self._channel), timeout
+
+    def infer(self, inputs: dict[str, Any]) -> Generator[dict[str, list[Any]], None, None]:
+        call = _start(self._stub, inputs, self._timeout)
+        with _translated_errors(call):
+            yield from map(_outputs, call)
+
+    def parameters(self, model: str) -> dict[str, str]:
+        with _translated_errors():
+            return _parameters(self._stub.ModelConfig(service_pb2.ModelConfigRequest(name=model), self._timeout))
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class AsyncGrpcTransport:
+    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
+        self._channel = _open_channel(grpc.aio, address, secure, use_proxy)
+        self._stub, self._timeout = service_pb2_grpc.GRPCInferenceServiceStub(self._channel), timeout
+
+    async def infer(self, inputs: dict[str, Any]) -> AsyncGenerator[dict[str, list[Any]], None]:
+        call = _start(self._stub, inputs, self._timeout)
+        with _translated_errors(call):
+            async for response in call:
+                yield _outputs(response)
+
+    async def parameters(self, model: str) -> dict[str, str]:
+        request = service_pb2.ModelConfigRequest(name=model)
+        with _translated_errors():
+            return _parameters(await self._stub.ModelConfig(request, timeout=self._timeout))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+def _open_channel(api: Any, address: str, secure: bool, use_proxy: bool) -> Any:
+    options = [("grpc.enable_http_proxy", int(use_proxy))]
+    if secure:
+        return api.secure_channel(address, grpc.ssl_channel_credentials(), options)
+    return api.insecure_channel(address, options)
+
+
+def _start(stub: Any, inputs: dict[str, Any], timeout: float) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=MODEL)
+    for name, value in inputs.items():
+        datatype = INPUTS[name].datatype
+        tensor = request.inputs.add(name=name, datatype=datatype, shape=[1, 1])
+        getattr(tensor.contents, _CONTENTS[datatype]).append(value.encode() if datatype == "BYTES" else value)
+    return stub.ModelStreamInfer(iter([request]), timeout=timeout, metadata=_ERRORS_AS_STATUS)
+
+
+def _outputs(response: Any) -> dict[str, list[Any]]:
+    if response.error_message:
+        raise ServerError(response.error_message)
+    result = InferResult(response.infer_response)
+    values = {name: result.as_numpy(name).ravel().tolist() for name in OUTPUTS}
+    return {name: [item.decode() if isinstance(item, bytes) else item for item in values[name]] for name in values}
+
+
+def _parameters(response: Any) -> dict[str, str]:
+    return {name: value.string_value for name, value in response.config.parameters.items()}
+
+
+@contextmanager
+def _translated_errors(call: Any = None) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _ERRORS.get(error.code(), ServerError)(error.details()) from error
+    finally:
+        if call is not None:
+            call.cancel()  # does nothing to a call that has ended

@@ -1,0 +1,3 @@
+from triton_ssd.cli.main import main
+
+main()

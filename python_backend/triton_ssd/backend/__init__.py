@@ -1,0 +1,1 @@
+"""The Triton models: thin adapters between Triton's Python API and the rest."""

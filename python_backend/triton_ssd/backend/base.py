@@ -1,0 +1,63 @@
+"""What all of our Triton models do alike: read their settings, log, and explain a failed load."""
+
+import json
+import logging
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from triton_ssd.deploy.logs import MarkingFormatter
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.errors import RequestError, StartupError
+
+logger = logging.getLogger(__name__)
+
+
+class TritonModel:
+    holds_state = False
+
+    def load(self, settings: Settings) -> None:
+        """A subclass's part of `initialize`."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        name, config = args["model_name"], json.loads(args["model_config"])
+        _log_to_triton(name)
+        try:
+            if self.holds_state and sum(group["count"] for group in config["instance_group"]) > 1:
+                raise StartupError(
+                    f"{name} holds the state of sequences, so it cannot have several instances.", "Set count: 1."
+                )
+            values = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+            # Parameters in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
+            ours = {key: value for key, value in values.items() if not key.isupper()}
+            self.load(Settings.parse(ours, f"{name}/config.pbtxt"))
+        except Exception as error:
+            logger.critical("%s", _explain(name, error))  # `serve` shows this as the cause
+            raise
+
+
+def error_response(error: Exception) -> Any:
+    code = pb_utils.TritonError.INVALID_ARG if isinstance(error, RequestError) else pb_utils.TritonError.INTERNAL
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
+
+
+def send(sender: Any, response: Any, last: bool) -> None:
+    """The final flag rides on the last data: sent alone, it can arrive as an extra, empty message."""
+    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0)
+
+
+def _log_to_triton(model: str) -> None:
+    handler = logging.StreamHandler()  # A stub's stderr is Triton's.
+    handler.setFormatter(MarkingFormatter(model))
+    package = logging.getLogger("triton_ssd")
+    package.handlers, package.propagate = [handler], False
+    package.setLevel(logging.INFO)
+
+
+def _explain(model: str, error: Exception) -> str:
+    if isinstance(error, StartupError):
+        return str(error)
+    cause = f"{model} failed to load: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+    if isinstance(error, MemoryError) or "memory" in str(error).lower():
+        return f"{cause}\nFree some memory, or choose a smaller model or --max-context."
+    return f"{cause}\nCheck that Transformers can load the model, without remote code."

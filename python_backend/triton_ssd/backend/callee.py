@@ -1,0 +1,73 @@
+"""Both ends of a BLS call from the orchestrator to the draft or the target."""
+
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import triton_python_backend_utils as pb_utils
+
+from triton_ssd.backend.base import TritonModel, error_response
+from triton_ssd.backend.private_folder import SECRET_BYTES, PrivateFolder
+from triton_ssd.backend.wire import packed_tensor, unpack
+from triton_ssd.checkpoints.hub import download
+from triton_ssd.deploy.repository import CALL, REPLY
+from triton_ssd.engines.devices import confine_process
+from triton_ssd.engines.interface import Engine
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.errors import GenerationError, RequestError
+from triton_ssd.pipeline.callee import ThreadCallee
+
+logger = logging.getLogger(__name__)
+
+Reply = TypeVar("Reply")
+
+
+def bls_callee(model: str, reply_type: type[Reply], secret: bytes) -> ThreadCallee[object, Reply]:
+    """Triton's own `async_exec` is the same blocking call, but on a small pool that all callees would share."""
+
+    def call_model(call: object) -> Reply:
+        inputs = [packed_tensor(CALL, call, prefix=secret)]
+        response = pb_utils.InferenceRequest(model_name=model, inputs=inputs, requested_output_names=[REPLY]).exec()
+        if response.has_error():
+            raise GenerationError(f"{model}: {response.error().message()}")
+        return unpack(pb_utils.get_output_tensor_by_name(response, REPLY).as_numpy().tobytes(), reply_type)
+
+    return ThreadCallee(model, call_model)
+
+
+class CalleeModel(TritonModel):
+    """A subclass's `load` sets `folder`, `engine` and `worker`."""
+
+    holds_state = True
+    call_type: type
+    folder: PrivateFolder
+    engine: Engine
+    worker: Callable[[Any], object]
+
+    @staticmethod
+    def take_up(plan: EnginePlan) -> EnginePlan:
+        """Move this process to the plan's cores, and fetch its files if `serve` has not."""
+        confine_process(plan.placement.cores.all)
+        return replace(plan, checkpoint=download(plan.checkpoint))
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._answer(request) for request in requests]
+
+    def finalize(self) -> None:
+        self.engine.shutdown()
+        self.folder.leave()
+
+    def _answer(self, request: Any) -> Any:
+        data = pb_utils.get_input_tensor_by_name(request, CALL).as_numpy().tobytes()
+        if not secrets.compare_digest(data[:SECRET_BYTES], self.folder.secret):
+            return error_response(
+                RequestError("only the orchestrator may call this model; send requests to `ensemble`")
+            )
+        try:
+            reply = self.worker(unpack(data[SECRET_BYTES:], self.call_type))
+        except Exception as error:
+            logger.exception("a call failed")
+            return error_response(error)
+        return pb_utils.InferenceResponse([packed_tensor(REPLY, reply)])

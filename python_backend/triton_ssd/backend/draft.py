@@ -1,0 +1,21 @@
+"""The `draft` model."""
+
+from triton_ssd.backend.callee import CalleeModel
+from triton_ssd.backend.private_folder import PrivateFolder
+from triton_ssd.deploy.plans import plan_draft
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.loading import load_draft
+from triton_ssd.engines.workers import DraftWorker
+from triton_ssd.errors import StartupError
+from triton_ssd.speculation.messages import DraftCall
+
+
+class DraftModel(CalleeModel):
+    call_type = DraftCall
+
+    def load(self, settings: Settings) -> None:
+        if (plan := plan_draft(settings)) is None:
+            raise StartupError("The ngram draft needs no model.", "Remove draft/ from the model repository.")
+        self.engine = engine = load_draft(self.take_up(plan))
+        self.folder = PrivateFolder()
+        self.worker = DraftWorker(engine, self.folder.mailbox)

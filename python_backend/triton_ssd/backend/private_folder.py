@@ -1,0 +1,43 @@
+"""A folder that only the models of one server share. It holds their secret and the mailbox.
+
+Triton lets any client call any model, so the draft and the target refuse a call that lacks the secret.
+"""
+
+import fcntl
+import mmap
+import os
+import secrets
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+
+from triton_ssd.errors import StartupError
+from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
+
+SECRET_BYTES = 32
+
+
+class PrivateFolder:
+    def __init__(self) -> None:
+        # Every stub is a child of the server, so this name needs no setting, even under a stock tritonserver.
+        self._path = Path(tempfile.gettempdir(), f"triton-ssd-{os.getuid()}-{os.getppid()}")
+        self._path.mkdir(mode=0o700, exist_ok=True)
+        status = self._path.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+            raise StartupError(f"{self._path} is not private to this user.", "Remove it, or set TMPDIR.")
+        self._user = self._path / f"{os.getpid()}.user"
+        self._user.touch()
+        with (self._path / "shared").open("a+b") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)  # Models load at the same time, and the first one writes.
+            if os.fstat(file.fileno()).st_size == 0:
+                os.write(file.fileno(), secrets.token_bytes(SECRET_BYTES) + bytes(MAILBOX_BYTES))
+            shared = memoryview(mmap.mmap(file.fileno(), 0))
+            fcntl.lockf(file, fcntl.LOCK_UN)
+        self.secret, self.mailbox = bytes(shared[:SECRET_BYTES]), Mailbox(shared[SECRET_BYTES:])
+
+    def leave(self) -> None:
+        """Models can be reloaded one at a time, so only the last to go removes the folder."""
+        self._user.unlink(missing_ok=True)
+        if not any(self._path.glob("*.user")):
+            shutil.rmtree(self._path, ignore_errors=True)

@@ -1,0 +1,18 @@
+"""The `target` model."""
+
+from triton_ssd.backend.callee import CalleeModel
+from triton_ssd.backend.private_folder import PrivateFolder
+from triton_ssd.deploy.plans import plan_target
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.loading import load_target
+from triton_ssd.engines.workers import TargetWorker
+from triton_ssd.speculation.messages import VerifyCall
+
+
+class TargetModel(CalleeModel):
+    call_type = VerifyCall
+
+    def load(self, settings: Settings) -> None:
+        self.engine = engine = load_target(self.take_up(plan_target(settings)))
+        self.folder = PrivateFolder()
+        self.worker = TargetWorker(engine)

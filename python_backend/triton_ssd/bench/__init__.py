@@ -1,0 +1,1 @@
+"""Measuring decode speed."""

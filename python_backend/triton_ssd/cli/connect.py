@@ -1,0 +1,62 @@
+"""Gets `generate` and `chat` a server: the one that is running, or one for the occasion."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from triton_ssd.cli.console import console, started_server
+from triton_ssd.cli.options import ADDRESSES
+from triton_ssd.deploy.ports import local_url, on_private_ports
+from triton_ssd.deploy.repository import parameters
+from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.errors import StartupError
+from triton_ssd_client import Client, ClientError
+
+_PROBE_SECONDS = 2
+_ANSWER_SECONDS = 3600
+_PER_REQUEST = ("mode", "lookahead")
+
+
+@contextmanager
+def connected(settings: Settings, url: str | None, verbose: bool) -> Iterator[Client]:
+    with ExitStack() as stack:
+        if url is not None:
+            _check_given_server(settings, url)
+        elif (url := _find_running(settings)) is None:
+            url = stack.enter_context(started_server(on_private_ports(settings), verbose)).url()
+        yield stack.enter_context(Client(url, timeout=_ANSWER_SECONDS))
+
+
+def _check_given_server(settings: Settings, url: str) -> None:
+    try:
+        difference = _difference(settings, url)
+    except (ClientError, ValueError) as error:
+        raise StartupError(
+            f"Cannot use a server at {url}: {error}", "Check --url, or leave it out to start one."
+        ) from error
+    if difference:
+        raise StartupError(f"The server at {url} has another {difference}.", f"Leave out {difference} or --url.")
+
+
+def _find_running(settings: Settings) -> str | None:
+    given = settings.given()
+    url = local_url(settings, "http" if "http_port" in given and "grpc_port" not in given else "grpc")
+    try:
+        difference = _difference(settings, url)
+    except (ClientError, ValueError):
+        return None
+    if difference:
+        console.print(f"The server at {url} has another {difference}, so this starts its own.", style="dim")
+        return None
+    console.print(f"Using the server at {url}", style="dim")
+    return url
+
+
+def _difference(settings: Settings, url: str) -> str | None:
+    """The flag of a setting that the user named and that the server at `url` does not have."""
+    with Client(url, timeout=_PROBE_SECONDS) as client:
+        running = client.parameters("orchestrator") | client.parameters("target")
+        if Settings.parse({"draft": running.get("draft")}).draft_model:
+            running |= client.parameters("draft")
+    wanted = parameters(settings)
+    named = (flag_name(name) for name in settings.given() if name not in ADDRESSES + _PER_REQUEST)
+    return next((f"--{name}" for name in named if running.get(name) != wanted[name]), None)

@@ -1,0 +1,76 @@
+"""Progress and figures go to stderr, so that stdout holds only the answer."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from triton_ssd.deploy.logs import LogLine
+from triton_ssd.deploy.settings import Settings
+
+if TYPE_CHECKING:
+    from triton_ssd.deploy.server import Server
+
+# Names and errors may hold square brackets or colons, which are text and not markup.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Progress:
+    """On a terminal, one line that changes, with a part for each model. Elsewhere, a line for each step."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, str] = {}
+        self._status: Status | None = None
+
+    def show(self, text: str, part: str = "") -> None:
+        if not console.is_terminal:
+            console.print(text)
+            return
+        self._parts[part] = text
+        self._status = self._status or console.status("")
+        self._status.update(Text("\n".join(self._parts.values())))
+        self._status.start()
+
+    def close(self) -> None:
+        if self._status:
+            self._status.stop()
+        self._parts, self._status = {}, None
+
+
+@contextmanager
+def started_server(settings: Settings, verbose: bool, triton_flags: Sequence[str] = ()) -> Iterator["Server"]:
+    from triton_ssd.deploy.server import running_server
+
+    progress = Progress()
+
+    def report(line: LogLine) -> None:
+        text = f"{line.model}: {line.text}" if line.model else line.text
+        if line.level == logging.INFO and line.model and not verbose:
+            progress.show(text, part=line.model)
+        elif line.level or verbose:
+            console.print(text, style="yellow" if line.level > logging.INFO else None)
+
+    with ExitStack() as stack:
+        try:
+            server = stack.enter_context(running_server(settings, report, triton_flags))
+        finally:
+            progress.close()
+        target, *draft = server.plans
+        console.print(f"Target: {target}\nDraft:  {draft[0] if draft else 'ngram'}", style="dim")
+        yield server
+
+
+@contextmanager
+def client_errors() -> Iterator[None]:
+    """End the command with a failed request's message."""
+    from triton_ssd_client import ClientError
+
+    try:
+        yield
+    except ClientError as error:
+        console.print(f"error: {error}", style="red")
+        raise SystemExit(1) from error

@@ -1,0 +1,156 @@
+"""`triton-ssd generate` and `triton-ssd chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from triton_ssd.cli.console import client_errors, console
+from triton_ssd.cli.options import Verbose, with_settings
+from triton_ssd.deploy.settings import Settings
+
+if TYPE_CHECKING:
+    from triton_ssd_client import Client, Completion, Message, Options, Prompt
+
+Url = Annotated[str | None, typer.Option(help="A server to use: grpc://HOST:PORT or http://HOST:PORT.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=1, max=2**31 - 1, help="The most tokens in an answer. [default: 512]")
+]
+Temperature = Annotated[float | None, typer.Option(min=0, help="Greedy without this, --top-k and --top-p.")]
+TopK = Annotated[int | None, typer.Option(min=-1, max=2**31 - 1, help="Sample from this many of the likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(min=0, max=1, help="Sample from the likeliest tokens up to this mass.")]
+Seed = Annotated[
+    int | None, typer.Option(min=0, max=2**64 - 1, help="The same seed gives the same text in every mode.")
+]
+
+
+@with_settings("metrics_port")
+def generate(
+    settings: Settings,
+    prompt: Annotated[str, typer.Argument(help="What to ask, or - to read it from standard input.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    url: Url = None,
+    verbose: Verbose = False,
+) -> None:
+    """Stream one answer, from a running server or from one started for the occasion."""
+    from triton_ssd.cli.connect import connected
+    from triton_ssd_client import InvalidRequestError
+
+    text = _read_stdin() if prompt == "-" else prompt
+    if not text or (raw and system):
+        raise typer.BadParameter("--raw text has no system message" if text else "the prompt is empty")
+    options = _options(settings, max_tokens, temperature, top_k, top_p, seed)
+    with client_errors(), connected(settings, url, verbose) as client:
+        try:
+            _answer(client, text if raw else [*_opening(system), {"role": "user", "content": text}], options)
+        except InvalidRequestError as error:
+            if system or "has no chat template" not in str(error):
+                raise
+            _answer(client, text, options)  # A base model can only continue text.
+
+
+@with_settings("metrics_port")
+def chat(
+    settings: Settings,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    url: Url = None,
+    verbose: Verbose = False,
+) -> None:
+    """Hold a conversation, with a running server or with one started for the occasion."""
+    from triton_ssd.cli.connect import connected
+    from triton_ssd_client import InvalidRequestError
+
+    options = _options(settings, max_tokens, temperature, top_k, top_p, seed)
+    with client_errors(), connected(settings, url, verbose) as client:
+        console.print("/clear starts over. /exit or Ctrl-D leaves.", style="dim")
+        history = _opening(system)
+        for line in _typed_lines():
+            if line == "/clear":
+                history = _opening(system)
+                continue
+            asked: list[Message] = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, {"role": "assistant", "content": _answer(client, asked, options).text}]
+            except InvalidRequestError as error:  # such as a full context, which /clear mends
+                console.print(f"error: {error}", style="red")
+
+
+def _options(
+    settings: Settings,
+    max_tokens: int | None,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    seed: int | None,
+) -> "Options":
+    given = settings.given()
+    return {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+        "mode": given.get("mode"),
+        "num_draft_tokens": given.get("lookahead"),
+    }
+
+
+def _opening(system: str | None) -> list["Message"]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise typer.BadParameter(f"standard input is not UTF-8: {error}") from error
+
+
+def _typed_lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and a history)
+    with suppress(EOFError):
+        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/exit":
+            if line:
+                yield line
+
+
+def _answer(client: "Client", prompt: "Prompt", options: "Options") -> "Completion":
+    from triton_ssd_client import Completion
+
+    pieces = []
+    for piece in client.stream(prompt, **options):
+        print(piece.text, end="", flush=True)
+        pieces.append(piece)
+    print(flush=True)
+    answer = Completion.join(pieces)
+    console.print(_figures(answer), style="cyan")
+    return answer
+
+
+def _figures(answer: "Completion") -> str:
+    from triton_ssd.bench.report import figure
+
+    stats, count = answer.stats, len(answer.token_ids)
+    assert stats is not None  # The last piece has them.
+    speed = (count - 1) / stats.decode_seconds if stats.decode_seconds else None
+    cut = " (cut at the token limit)" if answer.finish_reason == "length" else ""
+    return (
+        f"{count} tokens{cut}, {figure(speed, '.1f')} tokens/s, acceptance rate {figure(stats.acceptance_rate)}, "
+        f"cache hit rate {figure(stats.hit_rate)}, bubble ratio {figure(stats.bubble_ratio)}"
+    )

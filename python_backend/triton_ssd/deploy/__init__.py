@@ -1,0 +1,1 @@
+"""Settings, the model repository and the server process."""

@@ -1,0 +1,45 @@
+"""The server's ports."""
+
+import errno
+import socket
+from contextlib import ExitStack
+
+from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.errors import StartupError
+
+PORTS = ("http_port", "grpc_port", "metrics_port")
+
+
+def check_ports(settings: Settings) -> None:
+    """Triton opens its ports only after it has loaded the models, which is a late time to fail."""
+    with ExitStack() as held:
+        for name in PORTS:
+            port = getattr(settings, name)
+            try:
+                family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+                held.enter_context(socket.create_server((settings.host, port), family=family))
+            except (OSError, TypeError) as error:  # TypeError: a host name that cannot be encoded
+                if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES):
+                    state = "is in use" if getattr(error, "errno", None) == errno.EADDRINUSE else "needs privileges"
+                    remedy = f"Choose another with --{flag_name(name)}, or stop what is using it."
+                    raise StartupError(f"Port {port} on {settings.host} {state}.", remedy) from error
+                remedy = "Give --host an address of this machine, such as 127.0.0.1 or 0.0.0.0."
+                raise StartupError(f"Cannot listen on {settings.host}.", remedy) from error
+
+
+def on_private_ports(settings: Settings) -> Settings:
+    """The same settings on free ports of the loopback address, for a server that only we will use."""
+    with ExitStack() as held:
+        sockets = {name: held.enter_context(socket.create_server(("127.0.0.1", 0))) for name in PORTS}
+        ports = {name: listener.getsockname()[1] for name, listener in sockets.items()}
+    return settings.model_copy(update={"host": "127.0.0.1", **ports})
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def local_url(settings: Settings, protocol: str) -> str:
+    """Where a client on this machine reaches the server, over "http" or "grpc"."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"{protocol}://{bracketed(host)}:{getattr(settings, f'{protocol}_port')}"

@@ -1,0 +1,75 @@
+"""The `tritonserver` process and its stubs, which must all end with ours."""
+
+import ctypes
+import os
+import secrets
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_SHARED_MEMORY = Path("/dev/shm")
+_KILL_SECONDS = 10
+
+
+class TritonProcess:
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
+        """The thread that calls this must outlive the server: Linux signals it when that thread ends."""
+        self._shared_memory_prefix = f"triton_ssd_{secrets.token_hex(8)}_"
+        prctl = ctypes.CDLL(None).prctl
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [*command, f"--backend-config=python,shm-region-prefix-name={self._shared_memory_prefix}"],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C is for us, and the group can be killed as one.
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def has_dead_stub(self) -> bool:
+        """Triton neither reaps nor restarts one, and waits for ever if it was loading."""
+        return not all(map(_is_alive, self._children(recursive=False)))
+
+    def stop(self, grace_seconds: float) -> None:
+        processes = self._children(recursive=True)
+        try:
+            if grace_seconds:
+                self._process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(grace_seconds)
+        finally:  # also after a second Ctrl-C
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
+            deadline = time.monotonic() + _KILL_SECONDS
+            while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            for region in _SHARED_MEMORY.glob(f"{self._shared_memory_prefix}*"):
+                region.unlink(missing_ok=True)
+
+    def _children(self, recursive: bool) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self.pid).children(recursive) if self.exit_code is None else []
+        except psutil.NoSuchProcess:
+            return []
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

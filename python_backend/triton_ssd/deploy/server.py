@@ -1,0 +1,140 @@
+"""Starts a server for some settings, watches it, and leaves nothing behind."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from triton_ssd.checkpoints.hub import download, is_folder_name
+from triton_ssd.deploy.logs import LogLine, ServerLog
+from triton_ssd.deploy.memory import check_memory
+from triton_ssd.deploy.plans import plan_draft, plan_target
+from triton_ssd.deploy.ports import bracketed, check_ports, local_url
+from triton_ssd.deploy.process import TritonProcess
+from triton_ssd.deploy.repository import write_repository
+from triton_ssd.deploy.runtime import find_runtime
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.errors import StartupError
+
+Report = Callable[[LogLine], None]
+
+_POLL_SECONDS = 0.1
+_EXIT_SECONDS = 5
+
+
+class Server:
+    def __init__(
+        self, settings: Settings, plans: list[EnginePlan], process: TritonProcess, log: ServerLog, report: Report
+    ) -> None:
+        self.settings, self.process, self.log = settings, process, log
+        self.plans = plans  # the target's, and the draft's if there is one
+        self._report = report
+
+    def url(self, protocol: str = "grpc") -> str:
+        return local_url(self.settings, protocol)
+
+    def wait_until_ready(self) -> None:
+        with httpx.Client(base_url=self.url("http"), timeout=_EXIT_SECONDS, trust_env=False) as http:
+            while not _is_ready(http):
+                time.sleep(_POLL_SECONDS)
+                # In this order: whatever a model logged before it died explains more than its death.
+                exited, dead_stub = self.process.exit_code is not None, self.process.has_dead_stub()
+                if errors := self._pass_on_log(below=logging.CRITICAL):
+                    own = [line.text for line in errors if line.model == errors[0].model]
+                    raise StartupError("\n".join(own), self._log_hint)
+                if exited or dead_stub:
+                    raise self._death("while starting")
+        self._pass_on_log()
+
+    def watch(self) -> None:
+        """Pass the log on for as long as the server runs, and raise when it ends."""
+        while self.process.exit_code is None:
+            time.sleep(5 * _POLL_SECONDS)
+            self._pass_on_log()
+        raise self._death("unexpectedly")
+
+    def stop_gracefully(self) -> None:
+        self.process.stop(grace_seconds=2 * _EXIT_SECONDS)
+
+    @property
+    def _log_hint(self) -> str:
+        return f"Triton's log: {self.log.path}"
+
+    def _pass_on_log(self, below: int = logging.CRITICAL + 1) -> list[LogLine]:
+        """Report new lines below that level, and return the others."""
+        lines = self.log.new_lines()
+        for line in lines:
+            if line.level < below:
+                self._report(line)
+        return [line for line in lines if line.level >= below]
+
+    def _death(self, when: str) -> StartupError:
+        if (self.process.exit_code or -1) > 0:
+            return StartupError(f"Triton stopped {when}:\n{self.log.triton_errors()}", self._log_hint)
+        return StartupError(
+            f"One of Triton's processes died {when}. Most often the system has killed it for lack of memory.",
+            f"Free some memory, or choose smaller models.\n{self._log_hint}",
+        )
+
+
+@contextmanager
+def running_server(
+    settings: Settings, report: Report = lambda line: None, triton_flags: Sequence[str] = ()
+) -> Iterator[Server]:
+    """A ready, warm server. Everything that can be checked is checked before any weights are downloaded."""
+    runtime = find_runtime()
+    check_ports(settings)
+    plans = [plan for plan in (plan_target(settings), plan_draft(settings)) if plan]
+    check_memory(plans)
+    for plan in plans:
+        if size := sum(size for _, size in plan.checkpoint.pending):
+            report(LogLine(f"Downloading {plan.checkpoint.name} ({size / 1e9:.2f} GB)", logging.INFO))
+            download(plan.checkpoint)
+    with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch:
+        write_repository(_pinned(settings, plans), Path(scratch, "models"))
+        command = [*runtime.command(Path(scratch)), *_flags(settings, Path(scratch, "models")), *triton_flags]
+        log = ServerLog()
+        # What the models put in the temporary folder goes when ours does, however they end.
+        process = TritonProcess(command, runtime.environment() | {"TMPDIR": scratch}, log.path)
+        try:
+            server = Server(settings, plans, process, log, report)
+            server.wait_until_ready()
+            yield server
+        finally:
+            process.stop(grace_seconds=0)
+
+
+def _pinned(settings: Settings, plans: list[EnginePlan]) -> Settings:
+    """Every model's process must find the very commits that were checked here."""
+    commits = {
+        revision: plan.checkpoint.folder.name
+        for revision, plan in zip(("target_revision", "draft_revision"), plans, strict=False)
+        if not is_folder_name(plan.checkpoint.name)
+    }
+    return settings.model_copy(update=commits)
+
+
+def _flags(settings: Settings, repository: Path) -> list[str]:
+    return [
+        f"--model-repository={repository}",
+        "--disable-auto-complete-config",  # which would import every model once more
+        f"--exit-timeout-secs={_EXIT_SECONDS}",
+        f"--http-address={settings.host}",
+        f"--http-port={settings.http_port}",
+        f"--grpc-address={bracketed(settings.host)}",
+        f"--grpc-port={settings.grpc_port}",
+        f"--metrics-address={settings.host}",
+        f"--metrics-port={settings.metrics_port}",
+    ]
+
+
+def _is_ready(http: httpx.Client) -> bool:
+    try:
+        return http.get("/v2/health/ready").is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,139 @@
+"""The one schema behind the flags, the TOML file, the `parameters` of config.pbtxt and docs/settings.md."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from triton_ssd.checkpoints.drafts import NGRAM, default_draft
+from triton_ssd.engines.choices import Dtype, EngineName
+from triton_ssd.engines.devices import Device
+from triton_ssd.errors import StartupError
+from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
+
+
+def _check_device(text: str) -> str:
+    Device.parse(text)
+    return text
+
+
+def _refuse_booleans(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would read true as 1
+        raise ValueError("expected a number")
+    return value
+
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Name = Annotated[str, Field(min_length=1, max_length=4096)]
+Number = Annotated[int, BeforeValidator(_refuse_booleans)]
+DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
+Port = Annotated[Number, Field(ge=1, le=65535)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    target: Name = Field(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct", description="The model whose output you get: a hub name or a folder."
+    )
+    draft: Name | None = Field(
+        None,
+        description="A small model with the target's tokenizer, or `ngram` for lookup in prompt and output. "
+        "Left out: the smallest of a known family, and `ngram` for any other.",
+    )
+    target_revision: Name | None = Field(None, description="The target's branch, tag or commit on the hub.")
+    draft_revision: Name | None = Field(None, description="The draft's branch, tag or commit on the hub.")
+    dtype: Annotated[Dtype, AnyCase] = Field(
+        Dtype.AUTO, description="Of both models. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
+    )
+    target_device: DeviceName | None = Field(
+        None, description="Such as `cpu:0-3` or `cuda:0`. Left out: chosen from the machine."
+    )
+    draft_device: DeviceName | None = Field(
+        None, description="Such as `cpu:4` or `cuda:1`. Left out: chosen from what the target leaves."
+    )
+    target_engine: Annotated[EngineName, AnyCase] = Field(
+        EngineName.AUTO, description="What runs the target. `auto` is `native` for every model that it supports."
+    )
+    draft_engine: Annotated[EngineName, AnyCase] = Field(EngineName.AUTO, description="What runs the draft.")
+    mode: Annotated[Mode, AnyCase] = Field(
+        Mode.SSD, description="`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once."
+    )
+    lookahead: Number = Field(5, ge=1, le=MAX_LOOKAHEAD, description="The most tokens in a proposal.")
+    branches: Number = Field(
+        8, ge=1, le=MAX_BRANCHES, description="In `ssd`, how many outcomes of a round get a proposal drafted ahead."
+    )
+    max_sequences: Number = Field(8, ge=1, le=256, description="The most requests that run at once. Others wait.")
+    max_context: Number = Field(
+        8192,
+        ge=2,
+        le=2**21,
+        description="The most tokens in a request, prompt included, and in all running requests together. "
+        "The target's own limit applies too.",
+    )
+    host: Name = Field("127.0.0.1", description="The address to listen on. The server has no authentication.")
+    http_port: Port = Field(8000, description="Triton's HTTP port.")
+    grpc_port: Port = Field(8001, description="Triton's gRPC port.")
+    metrics_port: Port = Field(8002, description="Triton's Prometheus port.")
+
+    @property
+    def draft_model(self) -> str | None:
+        """None when proposals come from n-grams."""
+        draft = self.draft or default_draft(self.target)
+        return None if draft.lower() == NGRAM else draft
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object], source: str = "") -> Self:
+        """Keys may have dashes or underscores. `source` names where they are from, unless they are flags."""
+        named = {key.lower().replace("-", "_"): value for key, value in values.items()}
+        if len(named) < len(values):
+            raise StartupError(f"{source} gives one setting under two spellings.", "Keep one of them.")
+        try:
+            return cls.model_validate(named)
+        except ValidationError as error:
+            raise _explain(error.errors()[0], source) from error
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were named, not left to their defaults."""
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+
+def load_settings(file: Path | None, flags: Mapping[str, object]) -> Settings:
+    """A flag wins over the file."""
+    from_file = Settings.parse(_read_toml(file), str(file)).given() if file else {}
+    return Settings.parse(from_file | {name: value for name, value in flags.items() if value is not None})
+
+
+def flag_name(setting: str) -> str:
+    return setting.replace("_", "-")
+
+
+def allowed_values(setting: str) -> str:
+    """Such as "1..32" or "ar|sd|ssd", or nothing for free text."""
+    field = Settings.model_fields[setting]
+    if isinstance(field.default, Mode | Dtype | EngineName):
+        return "|".join(type(field.default))
+    return "..".join(
+        str(getattr(limit, end)) for end in ("ge", "le") for limit in field.metadata if hasattr(limit, end)
+    )
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {file}: {error}", 'It must be TOML in UTF-8, such as: mode = "ssd"') from error
+
+
+def _explain(problem: Mapping[str, Any], source: str) -> StartupError:
+    setting = str(problem["loc"][0])
+    name = f"{flag_name(setting)} in {source}" if source else f"--{flag_name(setting)}"
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(setting, Settings.model_fields, n=1)
+        remedy = f"Did you mean {flag_name(close[0])}?" if close else "`triton-ssd serve --help` lists the settings."
+        return StartupError(f"{name} is not a setting.", remedy)
+    allowed, reason = allowed_values(setting), problem["msg"].removeprefix("Value error, ")
+    return StartupError(f"{name} cannot be {problem['input']!r:.80}.", f"Use {allowed}." if allowed else f"{reason}.")
