@@ -100,3 +100,10 @@ def _find_libpython() -> Path:
 
 def _python_version() -> str:
     return ".".join(platform.python_version_tuple()[:2])
+
+
+if __name__ == "__main__":  # scripts/setup runs this before it installs anything.
+    try:
+        _find_libpython()
+    except StartupError as error:
+        sys.exit(f"error: {error}")

@@ -46,10 +46,10 @@ class CachedContext:
 
 class TransformersDecoder:
     def __init__(self, plan: EnginePlan) -> None:
-        model: Any
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             plan.checkpoint.folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, output_loading_info=True
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
             raise StartupError(f"{plan.checkpoint.name} lacks the tensor {missing[0]}.", "Download or copy it again.")
         self._model = model.to(plan.placement.torch_device).eval()
@@ -76,9 +76,9 @@ class TransformersDecoder:
         context = query.context
         agreed = len(context.tokens) + _shared_length([context.ahead, query.suffix])
         context.roll_back(min(agreed, query.length - query.count))
-        logits = self._forward([query.tokens_from(context.stored)], context.cache, query.count)
+        logits: Logits = self._forward([query.tokens_from(context.stored)], context.cache, query.count)[0]
         context.stored, context.ahead = query.length, query.suffix
-        return logits[0]
+        return logits
 
     def _fork(self, queries: list[Query[CachedContext]]) -> list[Logits]:
         """Run the branches of one context as a batch, on a throwaway copy of the KV that they share."""
@@ -87,7 +87,7 @@ class TransformersDecoder:
         if context.stored < start:
             self._follow(Query(context, ()))
         context.roll_back(start)
-        cache = copy.deepcopy(context.cache)
+        cache: Any = copy.deepcopy(context.cache) if start else DynamicCache()  # An emptied one keeps its batch size.
         cache.batch_repeat_interleave(len(queries))
         rows = [query.tokens_from(start) for query in queries]
         width = max(map(len, rows))

@@ -10,6 +10,7 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.cache import CacheKey
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Tokens, Update
+from triton_ssd.speculation.prediction import Calibration
 
 
 class Detokenizer(Protocol):
@@ -33,6 +34,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.max_length = min(len(request.prompt) + request.max_tokens, max_context)
         self.proposal = Proposal()  # the one for the current round
+        self.calibration = Calibration()
         self.stats = Stats()
         self.finished = False
         self.chunks: asyncio.Queue[Chunk | GenerationError] = asyncio.Queue()
@@ -76,9 +78,10 @@ class Sequence:
         """Take a round's tokens and send them on. `target_seconds` is the verifier's running total."""
         tokens = outcome.tokens(self.proposal.tokens)
         self.tokens += tokens
+        self.calibration.learn(self.proposal, outcome.accepted)
         self._count(outcome, target_seconds)
         stops = outcome.bonus in self._end_tokens
-        self.finished = stops or len(self.tokens) >= self.max_length
+        self.finished |= stops or len(self.tokens) >= self.max_length  # The client may have left in this round.
         text = self._detokenizer.add(tokens[:-1] if stops else tokens, last=self.finished)
         chunk = Chunk(text, tokens, len(self.request.prompt))
         if self.finished:

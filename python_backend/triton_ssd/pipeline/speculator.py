@@ -80,7 +80,7 @@ class DraftSpeculator:
         guesses = (
             guess
             for sequence in sequences
-            for guess in guess_outcomes(sequence.id, sequence.proposal)
+            for guess in guess_outcomes(sequence.id, sequence.proposal, sequence.calibration)
             if sequence.needs_proposal_after(guess.accepted, guess.bonus)
         )
         branches = {}

@@ -30,4 +30,5 @@ def _hash(key: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.ui
     bits = key + (counter + np.uint64(1)) * _GOLDEN_RATIO
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    mixed: NDArray[np.uint64] = bits ^ (bits >> np.uint64(31))
+    return mixed

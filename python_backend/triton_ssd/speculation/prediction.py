@@ -7,9 +7,10 @@ them anew in every round spends the branches where the draft is unsure.
 
 import heapq
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from triton_ssd.speculation.messages import Proposal, SequenceId
+from triton_ssd.speculation.messages import Candidates, Proposal, SequenceId
 
 
 class Guess(NamedTuple):
@@ -19,16 +20,39 @@ class Guess(NamedTuple):
     bonus: int
 
 
-def guess_outcomes(sequence: SequenceId, proposal: Proposal) -> Iterator[Guess]:
+@dataclass
+class Calibration:
+    """Learns, for one sequence, how much more often the draft is right than its probabilities say.
+
+    A draft can be unsure and yet always right, as on text where the target is just as unsure. Taken at its word,
+    it would never get a branch for full acceptance. The start is hopeful, and a few rounds outweigh it.
+    """
+
+    doubt: float = 1.0  # the sum of 1 - q over the verified tokens: the rejections that the draft expected
+    rejections: float = 0.1
+
+    def learn(self, proposal: Proposal, accepted: int) -> None:
+        verified = zip(proposal.tokens[: accepted + 1], proposal.candidates, strict=False)
+        self.doubt += sum(1 - candidates.get(token, 0.0) for token, candidates in verified)
+        self.rejections += accepted < len(proposal.tokens)
+
+    def adjust(self, candidates: Candidates, favourite: int) -> Candidates:
+        """Move the share of doubt that has proved idle to the draft's own pick."""
+        kept = min(1.0, self.rejections / self.doubt)
+        return {token: kept * q + (1 - kept) * (token == favourite) for token, q in candidates.items()}
+
+
+def guess_outcomes(sequence: SequenceId, proposal: Proposal, calibration: Calibration) -> Iterator[Guess]:
     """Every outcome that the proposal's candidates suggest."""
     reach = 1.0  # the chance that the target accepts everything before this position
     for accepted, candidates in enumerate(proposal.candidates):
         drafted = proposal.tokens[accepted] if accepted < len(proposal.tokens) else None
-        for token, probability in candidates.items():
+        favourite = max(candidates, key=candidates.__getitem__) if drafted is None else drafted
+        chances = calibration.adjust(candidates, favourite)
+        for token, chance in chances.items():
             if token != drafted:  # Had the target picked the drafted token, it would have gone on.
-                yield Guess(reach * probability, sequence, accepted, token)
-        if drafted is not None:
-            reach *= candidates.get(drafted, 0.0)
+                yield Guess(reach * chance, sequence, accepted, token)
+        reach *= chances.get(favourite, 0.0)
 
 
 def best_guesses(guesses: Iterable[Guess], branches: int) -> list[Guess]:

@@ -11,7 +11,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.speculation.messages import Tokens
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]  # a role and a content
 
 
 class Tokenizer:

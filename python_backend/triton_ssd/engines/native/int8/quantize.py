@@ -29,7 +29,7 @@ from triton_ssd.engines.native.int8.vectors import (
 INPUT_MULTIPLE = 64  # Inputs are padded with zeros to this, the narrowest rotation.
 
 _WEIGHT_PEAK = 127
-_RUN_ROUNDING = 4  # Rounding can add half a step to each weight of a run.
+_RUN_ROUNDING = 2  # Rounding can add half a step to each weight of a run.
 _TINY = 1e-30  # keeps a row of zeros from dividing by zero
 
 

@@ -128,7 +128,7 @@ def _emit_hadamard(builder: Any, value: Any) -> Any:
 
 
 def _emit_run_totals(builder: Any, value: Any) -> Any:
-    for stride in (1, 4, 8):
+    for stride in (1, 4):
         value = builder.fadd(value, _emit_swap(builder, value, stride))
     return value
 

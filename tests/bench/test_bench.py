@@ -1,0 +1,90 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from triton_ssd.bench.measure import Run, measure
+from triton_ssd.bench.prompts import load_prompts
+from triton_ssd.bench.report import summarize
+from triton_ssd.errors import StartupError
+from triton_ssd_client import Stats
+
+
+def write(folder, name, data):
+    (folder / name).write_bytes(data)
+    return folder / name
+
+
+def test_bench_compares_the_modes_and_transformers(command, tiny, sibling, tmp_path):
+    pair = ("--target", tiny(), "--draft", sibling(tiny()), "--dtype=float32")
+    done = command("bench", *pair, "--lookaheads=2,4", "--num-prompts=2", "--max-tokens=24", "--json=out.json").finish()
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["format_version"] == 1
+    assert [(row["mode"], row["lookahead"]) for row in report["results"]] == [
+        *[("ar", None), ("sd", 2), ("sd", 4), ("ssd", 2), ("ssd", 4)],
+        *[("transformers", None), ("transformers-assisted", None)],
+    ]
+    for row in report["results"]:
+        assert row["decode_tokens_per_second"] > 0
+        assert row["equal_outputs"] == 2
+        assert (row["hit_rate"] is not None) == (row["mode"] == "ssd")
+        assert f"{row['decode_tokens_per_second']:.1f}" in done.stdout
+    assert done.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--modes=ar,fast", "'fast'"), ("--lookaheads=2,x", "'x'"), ("--json=no/out.json", "Cannot write")],
+)
+def test_a_wrong_flag_is_refused_before_a_server_starts(command, flag, message):
+    assert message in command("bench", "--target=./nowhere", flag).finish().error[0]
+
+
+def test_decode_speed_leaves_out_the_first_tokens_and_their_wait(monkeypatch):
+    run = Run(started=0)
+    for now, tokens in [(5.0, [1, 2]), (6.0, [3]), (7.0, [4, 5, 6])]:
+        monkeypatch.setattr("triton_ssd.bench.measure.time", SimpleNamespace(perf_counter=lambda now=now: now))
+        run.add(tokens)
+    assert (run.first_token_seconds, run.decode_tokens, run.decode_seconds) == (5, 4, 2)
+
+
+def test_results_pool_the_prompts():
+    runs = [
+        Run(0, [1], 1, decode_tokens=10, decode_seconds=1, stats=Stats(3, 10, 9, 1, 1, 0.5, 1, 1)),
+        Run(0, [2], 3, decode_tokens=10, decode_seconds=4, stats=Stats(9, 30, 1, 8, 0, 0.0, 3, 4)),
+    ]
+    result = summarize(SimpleNamespace(mode="ssd", lookahead=4, dtype="int8"), runs, [runs[0], runs[0]])
+    assert (result.decode_tokens_per_second, result.first_token_seconds, result.equal_outputs) == (4, 2, 1)
+    assert (result.acceptance_rate, result.hit_rate, result.bubble_ratio) == (0.25, 0.9, 0.1)
+
+
+def test_contenders_take_turns_in_going_first():
+    order = []
+    contenders = [
+        SimpleNamespace(mode=name, run=lambda prompt, _, name=name: order.append(name) or prompt) for name in "ab"
+    ]
+    assert measure(contenders, ["one", "two"], 5, lambda text: None) == [["one", "two"]] * 2
+    assert "".join(order) == "ab" + "abba"  # The first two warm up.
+
+
+def test_prompt_files_are_mixed_and_read_as_people_save_them(tmp_path):
+    first = write(
+        tmp_path, "a.jsonl", '\ufeff{"prompt": "a\u2028é"}\r\n\r\n{"prompt": "b"}\r\n{"prompt": "c"}'.encode()
+    )
+    second = write(tmp_path, "b.jsonl", b'{"id": 1, "prompt": "x"}\n')
+    assert load_prompts([first, second], 9) == ["a\u2028é", "x", "b", "c"]
+    assert load_prompts([first, second], 2) == ["a\u2028é", "x"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\n", "has no prompts"),
+        (b'{"prompt": "a"}\nplain text', "line 2 is not JSON"),
+        (b'{"question": "a"}', 'line 1 has no text under "prompt"'),
+        ('{"prompt": "a"}'.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_wrong_prompt_file_names_the_line(tmp_path, data, message):
+    with pytest.raises(StartupError, match=message):
+        load_prompts([write(tmp_path, "prompts.jsonl", data)], 5)

@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import pytest
+
+from triton_ssd.checkpoints.drafts import default_draft
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.hub import find_model
+from triton_ssd.errors import StartupError
+
+
+@pytest.mark.parametrize(
+    ("target", "draft"),
+    [
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("huggingfacetb/SmolLM2-360M", "HuggingFaceTB/SmolLM2-135M"),
+        ("meta-llama/Llama-3.1-70B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"),
+        ("Qwen/Qwen3-32B", "Qwen/Qwen3-0.6B"),
+        ("gpt2", "distilbert/distilgpt2"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "ngram"),
+        ("/models/Qwen/Qwen3-32B", "ngram"),
+    ],
+)
+def test_a_known_family_has_a_draft_and_any_other_gets_ngrams(target, draft):
+    assert default_draft(target) == draft
+
+
+@pytest.mark.parametrize(
+    ("removed", "message"),
+    [
+        ("config.json", "has no config.json"),
+        ("model*", "lacks weights"),
+        ("model-00002*", "lacks model-00002"),
+        ("tokenizer.json", "lacks a tokenizer"),
+    ],
+)
+def test_an_incomplete_folder_names_what_it_lacks(tiny, tmp_path, removed, message):
+    shutil.copytree(tiny(shard_size="40KB"), tmp_path / "model", ignore=shutil.ignore_patterns(removed))
+    with pytest.raises(StartupError, match=message):
+        find_model(str(tmp_path / "model"), None, with_tokenizer=True)
+
+
+@pytest.mark.parametrize("text", ["{", "{}"])
+def test_a_broken_config_is_named(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(StartupError, match=r"config\.json"):
+        find_model(str(tmp_path), None, with_tokenizer=True)
+
+
+def test_end_tokens_come_from_both_of_the_models_files(tmp_path):
+    (tmp_path / "config.json").write_text('{"eos_token_id": 0}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    assert Checkpoint("model", tmp_path).end_tokens == {0, 7, 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "context"),
+    [
+        ({"max_position_embeddings": 100}, 100),
+        ({"n_positions": 5000}, 1000),
+        ({"model_type": "bloom"}, 1000),
+        ({"max_position_embeddings": 100, "rope_scaling": {"type": "yarn", "factor": 4}}, 400),
+    ],
+)
+def test_the_context_is_the_models_own_within_the_setting(tmp_path, config, context):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Checkpoint("model", tmp_path).context_within(1000) == context

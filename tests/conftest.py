@@ -1,0 +1,65 @@
+from functools import cache
+
+import pytest
+from transformers.utils import logging as transformers_logging
+
+from tests.support.commands import Command
+from tests.support.models import write_model, write_sibling
+from triton_ssd.checkpoints.hub import download, find_model
+from triton_ssd.engines.native.cpu import instruction_sets
+
+transformers_logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    """Kernels are compiled afresh in every run, and neither they nor logs land in the user's folders."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move with XDG_CACHE_HOME
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+def pytest_runtest_setup(item):
+    dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
+    if (dtype == "int8" or item.get_closest_marker("int8")) and not instruction_sets():
+        pytest.skip("int8 needs AVX2")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, written once for each set of arguments."""
+
+    @cache
+    def folder(family="llama", seed=0, **overrides):
+        return write_model(tmp_path_factory.mktemp(family), family, seed, **overrides)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sibling(tmp_path_factory):
+    return cache(lambda source: write_sibling(source, tmp_path_factory.mktemp("sibling")))
+
+
+@pytest.fixture(scope="session")
+def real():
+    return cache(lambda name: download(find_model(name, None, with_tokenizer=True)))
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Starts `triton-ssd` with some arguments, and stops it after the test if it still runs."""
+    started = []
+
+    def start(*arguments, env=None):
+        started.append(Command(tmp_path, *arguments, env=env))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.terminate()
+        each.process.wait(60)

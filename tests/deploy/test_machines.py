@@ -1,0 +1,99 @@
+"""Other people's machines."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from triton_ssd.deploy import memory
+from triton_ssd.deploy.runtime import find_runtime
+from triton_ssd.deploy.server import running_server
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.errors import StartupError
+
+ROOT = Path(__file__).parents[2]
+
+
+def write_program(folder, name, body):
+    (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+    (folder / name).chmod(0o755)
+
+
+@pytest.fixture
+def no_system_server(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.mark.usefixtures("no_system_server")
+@pytest.mark.parametrize(
+    ("function", "answer", "message"),
+    [
+        ("system", "Windows", "this is Windows.*\n.*WSL2"),
+        ("system", "Darwin", "this is Darwin.*\n.*Docker"),
+        ("machine", "aarch64", "Linux on aarch64"),
+        ("libc_ver", ("glibc", "2.31"), "has glibc 2.31.*\n.*Docker"),
+        ("libc_ver", ("", ""), "another C library"),
+        ("python_version_tuple", ("3", "13", "0"), "this is 3.13.*\n.*conda"),
+    ],
+)
+def test_an_unsuitable_system_is_named_before_any_model_is_looked_for(monkeypatch, function, answer, message):
+    monkeypatch.setattr(platform, function, lambda: answer)
+    with pytest.raises(StartupError, match=message), running_server(Settings(target="./nowhere")):
+        pass
+
+
+@pytest.mark.usefixtures("no_system_server")
+def test_a_python_without_libpython_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    monkeypatch.setattr(sysconfig, "get_config_var", lambda name: str(tmp_path))
+    with pytest.raises(StartupError, match=r"needs libpython3.*\n.*apt install libpython3"):
+        find_runtime()
+
+
+@pytest.mark.usefixtures("no_system_server")
+def test_a_server_on_the_path_wins(tmp_path):
+    write_program(tmp_path, "tritonserver", "")
+    assert find_runtime().command(tmp_path) == [str(tmp_path / "tritonserver")]
+
+
+@pytest.mark.parametrize(
+    ("programs", "message"),
+    [
+        ({"uname": "echo MINGW64"}, "WSL2"),
+        ({"uname": "echo Darwin"}, "Docker"),
+        ({"getconf": "echo glibc 2.9"}, "has glibc 2.9"),
+        ({"getconf": "exit 1"}, "another C library"),
+        ({"python-old": 'test "$1" = -V && echo Python 3.9.2'}, "python-old is Python 3.9.2"),
+    ],
+)
+def test_the_readmes_command_stops_before_installing_on_an_unsuitable_system(tmp_path, programs, message):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    for name, body in programs.items():
+        write_program(tmp_path, name, body)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": "python-old"}
+    done = subprocess.run(
+        [tmp_path / "scripts/triton-ssd"], env=environment, capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
+    assert message in done.stderr
+    assert not (tmp_path / ".venv").exists()
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/pod/app\n", {"pod/app/memory.max": "max", "pod/memory.max": "1000"}),
+        ("5:cpu:/\n4:memory:/docker/abc\n", {"memory/memory.limit_in_bytes": "1000"}),
+    ],
+)
+def test_a_containers_memory_limit_counts(tmp_path, own, files):
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory._container_limits(tmp_path, tmp_path / "own") == [1000]

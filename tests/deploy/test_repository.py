@@ -1,0 +1,46 @@
+from pathlib import Path
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from triton_ssd.backend.inputs import Inputs
+from triton_ssd.deploy.repository import write_repository
+from triton_ssd.deploy.settings import Settings
+from triton_ssd_client import Options
+from triton_ssd_client.tensors import INPUTS
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    return {file.relative_to(folder): file.read_text() for file in files}
+
+
+def parameters(folder, model):
+    config = text_format.Parse((folder / model / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())
+    return {key: value.string_value for key, value in config.parameters.items()}
+
+
+def test_the_checked_in_repository_is_an_export_of_the_defaults(tmp_path):
+    write_repository(Settings(), tmp_path)
+    assert contents(Path(__file__).parents[2] / "model_repository") == contents(tmp_path)
+
+
+def test_a_name_stays_text_in_the_config(tmp_path):
+    name = 'a" } }\nbackend: "é\\'
+    write_repository(Settings(target=name), tmp_path)
+    assert parameters(tmp_path, "target")["target"] == name
+
+
+def test_export_replaces_models_only_when_forced(command, tmp_path):
+    assert command("export", "out", "--lookahead=3", "--draft-revision=v1").finish().process.returncode == 0
+    assert parameters(tmp_path / "out", "orchestrator")["lookahead"] == "3"
+    assert parameters(tmp_path / "out", "draft")["draft-revision"] == "v1"
+    assert "--force" in command("export", "out").finish().error[1]
+    command("export", "out", "--force", "--draft=ngram").finish()
+    assert parameters(tmp_path / "out", "orchestrator")["draft"] == "ngram"
+    assert not (tmp_path / "out" / "draft").exists()
+
+
+def test_server_and_client_know_every_declared_input():
+    assert Inputs.model_fields.keys() == INPUTS.keys()
+    assert {*Options.__annotations__, "text_input", "messages", "stream"} == INPUTS.keys()

@@ -1,0 +1,167 @@
+"""The native decoder's logits, and its paged KV store."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import NATIVE_FAMILIES, oracle_logits
+from tests.support.pipeline import decoder, plan
+from triton_ssd.bench.prompts import load_prompts
+from triton_ssd.bench.quality import measure_quality
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.native.kv import PAGE_SLOTS, PagedContext, PagePool
+from triton_ssd.errors import GenerationError, StartupError
+
+TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 150).tolist())
+
+
+def all_logits(model, tokens=TOKENS, borrow=False):
+    context = model.open(tokens)
+    (logits,) = model.logits([Query(context, (), len(tokens))], borrow)
+    context.close()
+    return logits
+
+
+def relative_error(logits, exact):
+    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
+
+
+def edited(source, folder, edit):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(source / "model.safetensors")
+    edit(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.06), ("int8", 0.08)]
+)
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+def test_logits_are_those_of_transformers(tiny, family, dtype, tolerance):
+    logits = all_logits(decoder(tiny(family), dtype=dtype))
+    assert relative_error(logits, oracle_logits(tiny(family), TOKENS)) < tolerance
+
+
+def test_shards_load_like_one_file(tiny):
+    sharded = tiny(shard_size="40KB")
+    assert len(list(sharded.glob("*.safetensors"))) > 2
+    assert np.array_equal(all_logits(decoder(sharded)), all_logits(decoder(tiny())))
+
+
+def test_the_config_spelling_of_transformers_4_means_the_same(tiny, tmp_path):
+    shutil.copytree(tiny("llama3-rope"), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert np.array_equal(all_logits(decoder(tmp_path)), all_logits(decoder(tiny("llama3-rope"))))
+
+
+def test_a_stored_head_wins_over_tying_as_in_transformers(tiny, tmp_path):
+    edited(tiny("smollm2"), tmp_path, lambda tensors: tensors.update({"lm_head.weight": torch.randn(258, 48)}))
+    assert relative_error(all_logits(decoder(tmp_path)), oracle_logits(tmp_path, TOKENS)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("engine", "edit", "message"),
+    [
+        ("native", lambda tensors: tensors.pop("model.norm.weight"), r"norm.weight of shape \[48\], but has none"),
+        ("native", lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"but has \[3\]"),
+        ("native", lambda tensors: tensors.update({"model.gate": torch.ones(3)}), "does not account for: gate"),
+        ("transformers", lambda tensors: tensors.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config_are_refused(tiny, tmp_path, engine, edit, message):
+    with pytest.raises(StartupError, match=message):
+        load_decoder(plan(edited(tiny(), tmp_path, edit), engine))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_nan_reaches_the_logits_of_its_own_sequence_only(tiny, tmp_path, dtype):
+    edited(tiny(), tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(np.nan))
+    model = decoder(tmp_path, dtype=dtype)
+    spoiled, clean = model.logits([Query(model.open((1, 9, 2)), ()), Query(model.open((1, 8, 2)), ())], borrow=False)
+    assert np.isnan(spoiled).all()
+    assert np.isfinite(clean).all()
+
+
+@pytest.mark.int8
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
+class TestInt8IsReproducibleBitForBit:
+    @pytest.fixture
+    def model(self, tiny, family):
+        return decoder(tiny(family), dtype="int8")
+
+    def test_on_more_threads(self, model):
+        assert all(np.array_equal(all_logits(model, borrow=True), all_logits(model)) for _ in range(20))
+
+    @pytest.mark.parametrize("chunk", [1, 3, 8, 9, 70])
+    def test_in_chunks_of_any_size(self, model, chunk):
+        context, rows = model.open(TOKENS[:1]), [all_logits(model, TOKENS[:1])]
+        for start in range(1, len(TOKENS), chunk):
+            part = TOKENS[start : start + chunk]
+            rows += model.logits([Query(context, part, len(part))], borrow=False)
+            context.commit(part)
+        context.close()
+        assert np.array_equal(np.concatenate(rows), all_logits(model))
+
+    def test_among_other_rows_and_in_scattered_slots(self, model):
+        context, neighbour, rows = model.open(TOKENS[:5]), model.open((7,)), []
+        for start in range(5, 100, 5):
+            winner = TOKENS[start : start + 5]
+            queries = [Query(context, (1, 2, 3)), Query(neighbour, winner), Query(context, (*winner[:2], 4, 5))]
+            rows.append(model.logits([*queries, Query(context, winner, 5)], borrow=False)[-1])
+            context.commit(winner)
+            neighbour.commit(winner[:3])
+        context.close()
+        neighbour.close()
+        assert np.array_equal(np.concatenate(rows), all_logits(model)[5:100])
+
+
+@pytest.mark.int8
+@pytest.mark.real_models
+def test_int8_stays_close_to_float32_on_a_real_model():
+    quality = measure_quality("HuggingFaceTB/SmolLM2-360M-Instruct", load_prompts([], 6), 48)
+    assert quality.positions > 200
+    assert quality.top1_agreement >= 0.96
+    assert quality.mean_kl <= 0.01
+
+
+def test_a_winning_branch_keeps_its_kv_and_the_losers_slots_are_used_again():
+    context = PagedContext(PagePool(PAGE_SLOTS), (1, 2), 50)
+    loser, _ = context.place((3, 7, 7))
+    winner, old = context.place((3, 4, 5))
+    assert (winner[:3].tolist(), old) == (loser[:3].tolist(), 3)
+    context.commit((3, 4))
+    slots, old = context.place((5, 6, 6))
+    assert (slots.tolist(), old) == ([*winner, *loser[3:]], 5)
+
+
+def test_a_full_store_says_so():
+    with pytest.raises(GenerationError, match="KV store is full"):
+        PagedContext(PagePool(PAGE_SLOTS), (0,) * (PAGE_SLOTS + 1), 50).place(())
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.lists(st.integers(0, 1), max_size=5).map(tuple))))
+def test_a_slot_that_is_said_to_be_stored_holds_that_very_prefix(steps):
+    pool, contents = PagePool(10_000), {}
+    contexts = [PagedContext(pool, (owner,), 1000) for owner in (10, 11)]
+    for owner, commits, tokens in steps:
+        if commits:
+            contexts[owner].commit(tokens)
+            continue
+        path = (*contexts[owner].tokens, *tokens)
+        slots, old = contexts[owner].place(tokens)
+        contents |= {slots[position]: path[: position + 1] for position in range(old, len(path))}
+        assert [contents[slot] for slot in slots] == [path[: position + 1] for position in range(len(path))]
+    for context in contexts:
+        context.close()
+    assert pool.free == pool.total

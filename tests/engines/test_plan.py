@@ -1,0 +1,144 @@
+"""Choosing the engine, the dtype and the devices."""
+
+import json
+import logging
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.pipeline import CAPACITY, plan
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.engines import plan as plan_module
+from triton_ssd.engines.choices import Dtype, EngineName
+from triton_ssd.engines.devices import Cores, Device, Machine, Placement
+from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.native import cpu
+from triton_ssd.errors import StartupError
+
+
+def with_config(source, folder, changes):
+    (folder / "model.safetensors").symlink_to(source / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
+    return folder
+
+
+@pytest.mark.int8
+def test_a_llama_on_a_cpu_runs_native_in_int8(tiny):
+    chosen = plan(tiny(), "auto", "auto")
+    assert (chosen.engine, chosen.dtype, chosen.fallback) == ("native", "int8", "")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),
+        ({"rope_scaling": {"type": "longrope"}}, "rope_type = 'longrope'"),
+        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"sliding_window": 8}, "sliding_window = 8"),
+        ({"is_causal": False}, "is_causal = False"),
+        ({"never_heard_of": 3}, "never_heard_of = 3"),
+        ({"model_type": "granite"}, "model_type = 'granite'"),
+    ],
+)
+def test_nothing_in_a_config_is_ignored(tiny, tmp_path, changes, named):
+    folder = with_config(tiny(), tmp_path, changes)
+    chosen = plan(folder, "auto", "auto")
+    assert (chosen.engine, chosen.dtype) == ("transformers", "float32")
+    assert named in chosen.fallback
+    for engine, dtype in (("native", "auto"), ("auto", "int8")):
+        with pytest.raises(StartupError, match=named):
+            plan(folder, engine, dtype)
+
+
+def test_the_fallback_is_logged(tiny, tmp_path, caplog):
+    with caplog.at_level(logging.WARNING):
+        load_decoder(plan(with_config(tiny(), tmp_path, {"hidden_act": "gelu"}), "auto", "auto"))
+    assert (
+        "using the transformers engine in float32, because the native engine does not support hidden_act" in caplog.text
+    )
+
+
+def test_a_cpu_without_avx2_falls_back_to_floating_point(tiny, monkeypatch):
+    monkeypatch.setattr(cpu.binding, "get_host_cpu_features", lambda: {"avx": True, "avx2": False, "f16c": True})
+    chosen = plan(tiny(), "auto", "auto")
+    assert (chosen.engine, chosen.dtype) == ("native", "float32")
+    assert "AVX2" in chosen.fallback
+    with pytest.raises(StartupError, match="AVX2"):
+        plan(tiny(), "auto", "int8")
+
+
+def test_a_gpu_runs_bfloat16(tiny):
+    gpu = Placement(Cores((0,)), gpu=0)
+    assert (
+        plan_module.plan_engine(Checkpoint("m", tiny()), EngineName.AUTO, Dtype.AUTO, gpu, CAPACITY).dtype == "bfloat16"
+    )
+
+
+def test_a_model_that_cannot_roll_back_is_refused(tmp_path):
+    config = AutoConfig.for_model("mamba", vocab_size=32, hidden_size=16, num_hidden_layers=1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="no KV cache that can roll back"):
+        load_decoder(plan(tmp_path, "auto"))
+
+
+@pytest.mark.parametrize(
+    ("text", "device"),
+    [("cpu", Device("cpu")), ("CPU:0-2, 5", Device("cpu", (0, 1, 2, 5))), ("cuda:1,0", Device("cuda", (0, 1)))],
+)
+def test_devices_as_people_write_them(text, device):
+    assert Device.parse(text) == device
+
+
+@pytest.mark.parametrize("text", ["gpu", "cpu:", "cpu:3-1", "cpu:a", "cuda:-1", "cpu:0-99999999"])
+def test_other_devices_are_refused(text):
+    with pytest.raises(ValueError, match="such as cpu"):
+        Device.parse(text)
+
+
+def place(machine, target=None, draft=None, has_draft=True):
+    return machine.place(target and Device.parse(target), draft and Device.parse(draft), has_draft)
+
+
+@pytest.mark.parametrize(
+    ("machine", "devices", "target", "draft"),
+    [
+        (Machine((0, 1)), (), Cores((0,), (1,)), Cores((1,), (0,))),
+        (Machine((2, 3, 4, 5)), (), Cores((2, 3, 4), (5,)), Cores((5,), (2, 3, 4))),
+        (Machine((3,)), (), Cores((3,)), Cores((3,))),
+        (Machine(tuple(range(64)), core_quota=2), (), Cores((0,), (1,)), Cores((1,), (0,))),
+        (Machine((0, 1, 2)), ("cpu:0", "cpu:2"), Cores((0,)), Cores((2,))),
+        (Machine((0, 1, 2)), ("cpu:1",), Cores((1,)), Cores((0, 2))),
+        (Machine((0, 1, 2)), (None, "cpu:1"), Cores((0, 2)), Cores((1,))),
+        (Machine((0, 1)), ("cpu:0-1",), Cores((0, 1)), Cores((0, 1))),
+    ],
+)
+def test_named_cores_are_kept_to_and_chosen_ones_are_lent(machine, devices, target, draft):
+    assert place(machine, *devices) == (Placement(target), Placement(draft))
+
+
+def test_without_a_draft_model_the_target_has_every_core():
+    assert place(Machine((0, 1)), has_draft=False)[0].cores == Cores((0, 1))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "devices", "chosen"),
+    [(1, (), (0, 0)), (4, (), (0, 1)), (2, (None, "cuda:0"), (1, 0)), (2, ("cuda:1", "cpu"), (1, None))],
+)
+def test_gpus_are_used_when_there_are_some(gpus, devices, chosen):
+    assert tuple(placement.gpu for placement in place(Machine((0, 1), gpus), *devices)) == chosen
+
+
+@pytest.mark.parametrize(
+    ("gpus", "device", "message"),
+    [
+        (0, "cpu:7", "cpu:7 is not available"),
+        (0, "cuda", "no GPU"),
+        (2, "cuda:2", "cuda:0,1"),
+        (2, "cuda:0,1", "one GPU"),
+    ],
+)
+def test_a_device_that_cannot_be_had_is_refused(gpus, device, message):
+    with pytest.raises(StartupError, match=message):
+        place(Machine((0, 1), gpus), device)

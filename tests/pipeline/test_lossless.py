@@ -1,0 +1,83 @@
+"""The output is the target's own, for every family, mode and kind of draft."""
+
+import pytest
+
+from tests.support.models import NATIVE_FAMILIES, OTHER_FAMILIES, oracle_greedy
+from tests.support.pipeline import Pipeline, decoder
+from triton_ssd.pipeline.request import Request
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.messages import Mode
+from triton_ssd.text.tokenizer import Tokenizer
+
+PROMPT = tuple(range(40, 63))
+LENGTH = 40
+SAMPLINGS = [Sampling(), Sampling(0.8, seed=1), Sampling(1.0, top_k=20, top_p=0.9, seed=2)]
+
+
+@pytest.mark.parametrize("kind", ["twin", "sibling", "stranger"])
+@pytest.mark.parametrize("family", [*NATIVE_FAMILIES, *OTHER_FAMILIES])
+def test_greedy_float32_equals_transformers(tiny, sibling, family, kind):
+    target = tiny(family)
+    draft = {"twin": target, "sibling": sibling(target), "stranger": tiny(family, seed=1)}[kind]
+    pipeline = Pipeline(decoder(target, "auto"), decoder(draft, "auto", role="draft"))
+    for mode in Mode:
+        answer = pipeline.generate(PROMPT, LENGTH, mode=mode)
+        assert answer.tokens == oracle_greedy(target, PROMPT, LENGTH)
+    acceptance = answer.stats.accepted / answer.stats.drafted
+    assert {"twin": acceptance == 1, "sibling": 0.05 < acceptance < 1, "stranger": acceptance < 0.05}[kind]
+    assert answer.stats.cache_misses == 0 or kind != "twin"
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_the_text_depends_on_no_draft_mode_lookahead_or_neighbour(tiny, sibling, dtype, sampling):
+    target = decoder(tiny(), dtype=dtype)
+    plain = Pipeline(target).generate(PROMPT, LENGTH, sampling=sampling, mode=Mode.AR).tokens
+    drafts = [decoder(folder, dtype=dtype, role="draft") for folder in (tiny(), sibling(tiny()), tiny(seed=1))]
+    requests = [Request(PROMPT, LENGTH, sampling, mode, lookahead) for mode in Mode for lookahead in (1, 4, 32)]
+    for draft in (*drafts, None):
+        pipeline = Pipeline(target, draft, max_sequences=4)
+        assert [answer.tokens for answer in pipeline.run(*map(pipeline.answer, requests))] == [plain] * len(requests)
+    assert all(each.pool.free == each.pool.total for each in (target, *drafts))
+
+
+def test_a_twin_is_always_accepted_when_sampling(tiny):
+    pipeline = Pipeline(decoder(tiny()), decoder(tiny(), role="draft"))
+    stats = pipeline.generate(PROMPT, LENGTH, sampling=SAMPLINGS[-1]).stats
+    assert stats.accepted == stats.drafted > 0
+
+
+def test_seeds_give_different_texts(tiny):
+    pipeline = Pipeline(decoder(tiny()))
+    assert len({pipeline.generate(PROMPT, 8, sampling=Sampling(1.0, seed=seed)).tokens for seed in range(5)}) == 5
+
+
+@pytest.mark.parametrize(
+    ("target_options", "draft_options"),
+    [({"vocab_size": 600}, {}), ({}, {"vocab_size": 600}), ({}, {"max_position_embeddings": 32})],
+    ids=["target padded", "draft padded", "short draft"],
+)
+def test_the_pair_may_differ_in_padding_and_context(tiny, target_options, draft_options):
+    target = tiny(**target_options)
+    pipeline = Pipeline(decoder(target), decoder(tiny(**draft_options), role="draft"))
+    assert pipeline.generate(PROMPT, LENGTH).tokens == oracle_greedy(target, PROMPT, LENGTH)
+
+
+@pytest.mark.real_models
+@pytest.mark.parametrize(
+    ("target", "draft"),
+    [
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("openai-community/gpt2", "distilbert/distilgpt2"),
+    ],
+)
+def test_real_pairs_in_float32_equal_transformers(real, target, draft):
+    prompt = Tokenizer(real(target)).encode("The three most important inventions of the last century were")
+    pipeline = Pipeline(
+        decoder(real(target).folder, "auto"), decoder(real(draft).folder, "auto", role="draft"), branches=4
+    )
+    for mode in Mode:
+        answer = pipeline.generate(prompt, 24, mode=mode)
+        assert answer.tokens == oracle_greedy(real(target).folder, prompt, 24)
+    assert 0 < answer.stats.accepted < answer.stats.drafted
+    assert answer.stats.cache_hits > 0

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from triton_ssd.errors import RequestError
+from triton_ssd.sampling.acceptance import accept
+from triton_ssd.sampling.noise import gumbel_noise
+from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
+from triton_ssd.sampling.settings import Sampling
+
+GREEDY = Sampling()
+
+
+def rows_picking(*tokens):
+    return np.eye(10, dtype=np.float32)[list(tokens)]
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"seed": 3}, {"temperature": 0, "top_k": 5}, {"top_k": 1}, {"top_p": 0}, {"top_k": -1, "top_p": 1}]
+)
+def test_these_requests_are_greedy(given):
+    assert Sampling.from_request(**given) == GREEDY
+
+
+@pytest.mark.parametrize("given", [{"top_k": 50}, {"top_p": 0.9}])
+def test_a_cut_alone_samples_at_temperature_one(given):
+    assert Sampling.from_request(**given, seed=0) == Sampling(temperature=1, **given)
+
+
+def test_an_unseeded_request_draws_a_fresh_seed():
+    assert Sampling.from_request(1.0).seed != Sampling.from_request(1.0).seed
+
+
+@pytest.mark.parametrize("given", [{"temperature": float("nan")}, {"top_k": -5}, {"top_p": 2}, {"seed": -1}])
+def test_settings_out_of_range_cannot_be_built(given):
+    with pytest.raises(RequestError):
+        Sampling(**given)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.3), (0, 0.95), (40, 0.8), (10_000, 0.5), (0, 1e-9)])
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 4.0])
+def test_cuts_keep_the_tokens_that_transformers_keeps(temperature, top_k, top_p):
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 500), TopPLogitsWarper(top_p)]
+    for logits in np.random.default_rng(0).normal(0, 3, (20, 500)).astype(np.float32):
+        scores = torch.from_numpy(logits).double()[None]
+        for warper in warpers:
+            scores = warper(None, scores)
+        kept = allowed_tokens(logits, Sampling(temperature, top_k, top_p))
+        assert sorted(kept) == np.flatnonzero(scores[0].isfinite()).tolist()
+
+
+def test_noise_is_gumbel_along_seeds_positions_and_tokens():
+    along_tokens = gumbel_noise(1, 1, 20_000)
+    along_positions = np.array([gumbel_noise(1, position, 1)[0] for position in range(5000)])
+    along_seeds = np.array([gumbel_noise(seed, 1, 1)[0] for seed in range(5000)])
+    for noise in (along_tokens, along_positions, along_seeds):
+        assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
+        assert abs(np.corrcoef(noise[1:], noise[:-1])[0, 1]) < 0.05
+
+
+def test_noise_ignores_how_far_the_vocabulary_is_padded():
+    assert np.array_equal(gumbel_noise(2**64 - 1, 7, 300)[:256], gumbel_noise(2**64 - 1, 7, 256))
+
+
+def test_noise_is_splitmix64_so_that_a_seed_keeps_its_text():
+    def splitmix64(state, index):
+        bits = (state + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        return bits ^ bits >> 31
+
+    uniform = ((splitmix64(splitmix64(splitmix64(42, 0), 9), 3) >> 12) + 0.5) / 2**52
+    assert gumbel_noise(42, 9, 4)[3] == pytest.approx(-np.log(-np.log(uniform)), rel=1e-12)
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, top_p=0.5)])
+@pytest.mark.parametrize("row", [[0, np.nan, 5], [-np.inf] * 3, [0, np.inf, 1]])
+def test_an_unusable_row_picks_nothing(row, sampling):
+    assert pick_token(np.array(row, np.float32), sampling, 0) is None
+
+
+def test_a_tiny_temperature_is_as_good_as_greedy():
+    assert pick_token(np.array([1, 30, 2], np.float32), Sampling(1e-38, top_p=0.9), 0) == 1
+
+
+def test_ranking_gives_the_best_tokens_and_the_picked_one():
+    logits = np.log(np.array([0.1, 0.6, 1e-9, 0.3], np.float32))
+    assert rank_tokens(logits, GREEDY, 0, picked=2, count=2) == pytest.approx({1: 0.6, 3: 0.3, 2: 1e-9}, rel=1e-4)
+
+
+def test_ranking_follows_the_noise():
+    logits = np.zeros(50, np.float32)
+    for seed in range(5):
+        picked = pick_token(logits, Sampling(1.0, seed=seed), 3)
+        assert list(rank_tokens(logits, Sampling(1.0, seed=seed), 3, picked, count=1)) == [picked]
+
+
+@pytest.mark.parametrize(
+    ("proposal", "picks", "outcome"),
+    [((), (4,), (0, 4)), ((1, 2), (1, 2, 3), (2, 3)), ((1, 2), (1, 7, 3), (1, 7)), ((1, 2), (5, 2, 3), (0, 5))],
+)
+def test_acceptance_stops_at_the_first_disagreement(proposal, picks, outcome):
+    assert accept(proposal, rows_picking(*picks), GREEDY, 0) == outcome
+
+
+@pytest.mark.parametrize(
+    ("picks", "bad_row", "outcome"), [((1, 2, 3), 0, None), ((1, 2, 3), 2, (1, 2)), ((5, 2, 3), 1, (0, 5))]
+)
+def test_a_nan_row_counts_only_when_the_text_reaches_it(picks, bad_row, outcome):
+    logits = rows_picking(*picks)
+    logits[bad_row] = np.nan
+    assert accept((1, 2), logits, GREEDY, 0) == outcome

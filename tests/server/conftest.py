@@ -1,0 +1,25 @@
+import pytest
+
+from triton_ssd.deploy.ports import on_private_ports
+from triton_ssd.deploy.server import running_server
+from triton_ssd.deploy.settings import Settings
+from triton_ssd_client import Client
+
+
+@pytest.fixture(scope="module")
+def server(tiny, sibling):
+    """A real Triton server on a tiny pair that agrees some of the time."""
+    settings = Settings(target=str(tiny()), draft=str(sibling(tiny())), dtype="float32", lookahead=4)
+    with running_server(on_private_ports(settings)) as running:
+        yield running
+
+
+@pytest.fixture(params=["grpc", "http"])
+def url(server, request):
+    return server.url(request.param)
+
+
+@pytest.fixture
+def client(url):
+    with Client(url, timeout=60) as connected:
+        yield connected

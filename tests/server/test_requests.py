@@ -1,0 +1,235 @@
+"""Requests through the real server, by our client and by stock ones."""
+
+import asyncio
+import json
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+import tritonclient.grpc as triton_grpc
+
+from tests.support.commands import as_flags
+from tests.support.models import CONTEXT, END_TOKEN, oracle_greedy
+from tests.support.pipeline import Pipeline, decoder
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd_client import AsyncClient, Completion, InvalidRequestError
+
+PROMPT = "Once upon a time 🦜"
+CHAT = [{"role": "user", "content": PROMPT}]
+LENGTH = 40
+FIXED = {"max_tokens": LENGTH, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer(Checkpoint("tiny", tiny()))
+
+
+@pytest.fixture(scope="module")
+def expected(tiny, tokenizer):
+    return oracle_greedy(tiny(), tokenizer.encode(PROMPT), LENGTH)
+
+
+def post(server, body, model="ensemble", route="generate"):
+    return httpx.post(f"{server.url('http')}/v2/models/{model}/{route}", json=body, timeout=60, trust_env=False)
+
+
+def stock_grpc(server, tensors):
+    """The responses, or errors, that tritonclient gets up to the final one."""
+    inputs, results = [], queue.Queue()
+    for name, (datatype, array) in tensors.items():
+        inputs.append(triton_grpc.InferInput(name, array.shape, datatype).set_data_from_numpy(array))
+    with triton_grpc.InferenceServerClient(server.url().removeprefix("grpc://")) as client:
+        client.start_stream(lambda result, error: results.put(error or result), stream_timeout=60)
+        client.async_stream_infer("ensemble", inputs, enable_empty_final_response=True)
+        client.stop_stream()
+    return list(results.queue)
+
+
+@pytest.mark.parametrize("mode", ["ar", "sd", "ssd", None])
+def test_every_mode_gives_the_targets_own_tokens(client, tokenizer, expected, mode):
+    answer = client.generate(PROMPT, mode=mode, **FIXED)
+    assert (answer.token_ids, answer.text) == (expected, tokenizer.decode(expected))
+    assert (answer.finish_reason, answer.prompt_tokens) == ("length", len(tokenizer.encode(PROMPT)))
+    assert answer.stats.rounds + answer.stats.accepted == LENGTH
+    assert (answer.stats.accepted > 0) == (mode != "ar")
+    assert (answer.stats.cache_hits > 0) == (mode in ("ssd", None))
+
+
+def test_a_stream_comes_round_by_round_and_joins_to_the_whole(client):
+    pieces, whole = list(client.stream(PROMPT, **FIXED)), client.generate(PROMPT, **FIXED)
+    assert len(pieces) == pieces[-1].stats.rounds
+    assert all(piece.finish_reason is None and piece.stats is None for piece in pieces[:-1])
+    assert (Completion.join(pieces).text, Completion.join(pieces).token_ids) == (whole.text, whole.token_ids)
+
+
+def test_the_async_client_gets_the_same(url, expected):
+    async def main():
+        async with AsyncClient(url, timeout=60) as client:
+            with pytest.raises(InvalidRequestError, match="max_tokens"):
+                await client.generate(PROMPT, max_tokens=0)
+            assert (await client.parameters("orchestrator"))["lookahead"] == "4"
+            pieces = [piece async for piece in client.stream(PROMPT, **FIXED)]
+            return Completion.join(pieces), *await asyncio.gather(*(client.generate(PROMPT, **FIXED) for _ in range(3)))
+
+    assert [answer.token_ids for answer in asyncio.run(main())] == [expected] * 4
+
+
+def test_a_seed_gives_one_text_in_every_mode(client, tiny, tokenizer):
+    options = {"temperature": 0.75, "top_k": 50, "top_p": 0.875, "seed": 2**64 - 1}
+    plain = Pipeline(decoder(tiny())).generate(
+        tokenizer.encode(PROMPT), LENGTH, sampling=Sampling(**options), mode="ar"
+    )
+    for mode in ("ar", "sd", "ssd"):
+        assert client.generate(PROMPT, mode=mode, **options, **FIXED).token_ids == plain.tokens
+
+
+def test_messages_go_through_the_chat_template(client, tiny, tokenizer):
+    assert client.generate(CHAT, **FIXED).token_ids == oracle_greedy(tiny(), tokenizer.encode_chat(CHAT), LENGTH)
+
+
+def test_the_end_token_is_in_the_ids_and_not_in_the_text(client, tokenizer):
+    answers = (client.generate("a", temperature=5, seed=seed) for seed in range(20))
+    answer = next(answer for answer in answers if answer.finish_reason == "stop")
+    assert answer.token_ids.index(END_TOKEN) == len(answer.token_ids) - 1
+    assert answer.text == tokenizer.decode(answer.token_ids[:-1])
+
+
+def test_the_lookahead_can_be_set_for_a_request(client):
+    stats = client.generate(PROMPT, num_draft_tokens=1, **FIXED).stats
+    assert 0 < stats.drafted < stats.rounds
+
+
+def test_many_clients_at_once_each_get_their_own_answer(client, tiny, tokenizer):
+    prompts = [f"Request number {number}" for number in range(20)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        streams = pool.map(lambda prompt: Completion.join(client.stream(prompt, **FIXED)).token_ids, prompts)
+        assert list(streams) == [oracle_greedy(tiny(), tokenizer.encode(prompt), LENGTH) for prompt in prompts]
+
+
+def test_leaving_a_stream_harms_no_later_request(client, expected):
+    for _ in range(3):
+        stream = client.stream(PROMPT, **FIXED)
+        next(stream)
+        stream.close()
+    assert client.generate(PROMPT, **FIXED).token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "the prompt has 0 tokens"),
+        ("a" * CONTEXT, {}, f"allowed are 1 to {CONTEXT - 1}"),
+        ("a" * (2**21 + 1), {}, "text_input: .* over the limit"),
+        ("a\ud800", {}, "text_input: not valid Unicode"),
+        ("a", {"max_tokens": 0}, "max_tokens: .* greater than or equal to 1"),
+        ("a", {"max_tokens": 2**31}, "max_tokens: expected an integer"),
+        ("a", {"temperature": -1}, "temperature"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_p": 1.5}, "top_p"),
+        ("a", {"mode": "fast"}, "mode: .*'ar', 'sd' or 'ssd'"),
+        ("a", {"num_draft_tokens": 33}, "num_draft_tokens: .* 32"),
+        ([], {}, "messages"),
+        ([{"role": "user"}], {}, "messages.0.content"),
+        ([{"role": "user", "content": "\ud800"}], {}, "messages"),
+        ([{"role": "<|end|>", "content": "a"}], {}, "messages.0.role"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_bad_input_is_a_client_error_that_names_the_field(client, prompt, options, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        client.generate(prompt, **options)
+
+
+def test_plain_http_gets_one_json_object(server, expected):
+    reply = post(server, {"text_input": PROMPT, **FIXED}).json()
+    assert (reply["output_ids"], reply["num_output_tokens"]) == (list(expected), LENGTH)
+    assert json.loads(reply["stats"]).keys() == {
+        *("rounds", "drafted", "accepted", "cache_hits", "cache_misses"),
+        *("bubble_ratio", "prefill_seconds", "decode_seconds"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"text_input": "a", "max_token": 5}, "did you mean max_tokens?"),
+        ({"max_tokens": 5}, "exactly one of text_input and messages"),
+        ({"text_input": "a", "messages": json.dumps(CHAT)}, "exactly one of text_input and messages"),
+        ({"messages": "[{"}, "messages: Invalid JSON"),
+    ],
+)
+def test_plain_http_mistakes_get_a_400(server, body, message):
+    reply = post(server, body)
+    assert reply.status_code == 400
+    assert message in reply.json()["error"]
+
+
+def test_tritonclient_gets_the_final_flag_on_the_last_data(server, expected):
+    results = stock_grpc(
+        server,
+        {
+            "text_input": ("BYTES", np.array([[PROMPT.encode()]], object)),
+            "max_tokens": ("INT32", np.array([[LENGTH]], np.int32)),
+            "stream": ("BOOL", np.array([[True]])),
+            "ignore_eos": ("BOOL", np.array([[True]])),
+        },
+    )
+    assert tuple(np.hstack([result.as_numpy("output_ids") for result in results])[0]) == expected
+    finals = [result.get_response().parameters["triton_final_response"].bool_param for result in results]
+    assert finals == [False] * (len(results) - 1) + [True]
+    assert results[0].as_numpy("text_output").shape == (1, 1)
+
+
+def test_invalid_utf8_is_named(server):
+    error, *_ = stock_grpc(server, {"text_input": ("BYTES", np.array([[b"a\xff"]], object))})
+    assert "text_input: not valid UTF-8 at byte 1" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "message"),
+    [
+        ("target", {"call": [0] * 40}, "only the orchestrator"),
+        ("draft", {"call": [0]}, "only the orchestrator"),
+        ("orchestrator", {"request": "{}"}, "prompt"),
+        ("orchestrator", {"request": '{"prompt": [1], "max_tokens": 2, "lookahead": 1000}'}, "lookahead"),
+        ("orchestrator", {"request": '{"prompt": [1], "max_tokens": 2, "sampling": {"seed": -1}}'}, "out of range"),
+        ("orchestrator", {"request": '{"prompt": [999], "max_tokens": 2}'}, "outside the target"),
+    ],
+)
+def test_a_direct_call_to_an_inner_model_is_refused(server, model, body, message):
+    assert message in post(server, body, model).json()["error"]
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_generate_uses_the_running_server(server, command, tiny, tokenizer, protocol):
+    port = as_flags({f"{protocol}-port": getattr(server.settings, f"{protocol}_port")})
+    done = command("generate", PROMPT, "--max-tokens=8", f"--target={tiny()}", *port).finish()
+    assert done.stdout == tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode_chat(CHAT), 8)) + "\n"
+    assert f"Using the server at {server.url(protocol)}" in done.stderr
+    assert all(name in done.stderr for name in ("tokens/s", "acceptance rate", "cache hit rate", "bubble ratio"))
+
+
+def test_generate_reads_a_raw_prompt_as_windows_saves_it(server, command, tiny, tokenizer):
+    done = command("generate", "-", "--raw", "--max-tokens=8", "--url", server.url()).finish("\ufeffone\r\ntwo")
+    assert done.stdout == tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode("one\ntwo"), 8)) + "\n"
+
+
+def test_generate_does_not_pass_another_model_off_as_the_named_one(server, command, tiny):
+    done = command("generate", "a", "--url", server.url(), "--target", tiny(seed=1)).finish()
+    assert "has another --target" in done.error[0]
+
+
+def test_chat_remembers_until_it_is_cleared(server, command, tiny, tokenizer):
+    def reply(*contents):
+        chat = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(contents)]
+        return tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode_chat(chat), 6))
+
+    typed = f"one\n\ntwo\n{'x' * CONTEXT}\n/clear\ntwo\n/exit\nthree\n"
+    done = command("chat", "--max-tokens=6", "--url", server.url()).finish(typed)
+    assert done.stdout == f"{reply('one')}\n{reply('one', reply('one'), 'two')}\n{reply('two')}\n"
+    assert "error: " in done.stderr  # The long line did not end the chat.

@@ -1,0 +1,68 @@
+import pytest
+
+from triton_ssd.speculation.cache import CacheKey, SpeculationCache
+from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
+from triton_ssd.speculation.messages import MAX_BRANCHES, Proposal
+from triton_ssd.speculation.ngram import NgramIndex
+from triton_ssd.speculation.prediction import Calibration, best_guesses, guess_outcomes
+
+PROPOSAL = Proposal((1, 2), ({1: 0.9, 5: 0.1}, {2: 0.5, 6: 0.3, 7: 0.2}, {2: 0.8, 8: 0.2}))
+AT_ITS_WORD = Calibration(doubt=1, rejections=1)
+
+
+def test_an_outcome_scores_the_path_to_it_and_never_repeats_the_drafted_token():
+    scores = {(guess.accepted, guess.bonus): guess.score for guess in guess_outcomes("a", PROPOSAL, AT_ITS_WORD)}
+    assert scores == pytest.approx({(0, 5): 0.1, (1, 6): 0.27, (1, 7): 0.18, (2, 2): 0.36, (2, 8): 0.09})
+
+
+def test_one_budget_goes_to_the_best_guesses_of_all_sequences():
+    guesses = [*guess_outcomes("a", PROPOSAL, AT_ITS_WORD), *guess_outcomes("b", Proposal((), ({3: 0.7, 4: 0.05},)), AT_ITS_WORD)]
+    assert [guess[1:] for guess in best_guesses(guesses, 3)] == [("b", 0, 3), ("a", 2, 2), ("a", 1, 6)]
+
+
+@pytest.mark.parametrize(("accepted", "best"), [(3, (3, 1)), (0, (0, 2))])
+def test_an_unsure_draft_is_trusted_as_far_as_it_has_been_right(accepted, best):
+    unsure, calibration = Proposal((1, 1, 1), ({1: 0.2, 2: 0.19},) * 4), Calibration()
+    for _ in range(5):
+        calibration.learn(unsure, accepted)
+    assert best_guesses(guess_outcomes("a", unsure, calibration), 1)[0][2:] == best
+
+
+def test_a_cut_proposal_keeps_the_candidates_for_its_bonus_token():
+    assert PROPOSAL.cut(1) == Proposal((1,), PROPOSAL.candidates[:2])
+
+
+def test_the_cache_answers_only_the_exact_outcome_of_the_exact_round():
+    cache, key = SpeculationCache(), CacheKey("a", round=3, accepted=1, bonus=6)
+    cache.store(key, PROPOSAL)
+    cache.store(key._replace(bonus=7), Proposal())
+    assert cache.get(key) is PROPOSAL
+    for change in ({"sequence": "b"}, {"round": 4}, {"accepted": 2}, {"bonus": 7}):
+        assert cache.get(key._replace(**change)) is None
+
+
+@pytest.mark.parametrize(
+    ("tokens", "proposal"),
+    [
+        ([1, 2, 3, 4, 5, 9, 1, 2], (3, 4, 5)),
+        ([0, 1, 2, 7, 7, 7, 5, 1, 2, 8, 8, 8, 0, 1, 2], (7, 7, 7)),  # the longer match beats the later one
+        ([1, 2, 7, 0, 1, 2, 8, 9, 3, 1, 2], (8, 9, 3)),
+        ([4, 5, 4, 5], (4, 5, 4)),
+        ([1, 2, 3, 4, 1], ()),
+        ([1], ()),
+    ],
+)
+def test_ngrams_propose_what_followed_before(tokens, proposal):
+    assert NgramIndex().propose(tokens, 3) == proposal
+    growing = NgramIndex()
+    assert [growing.propose(tokens[:end], 3) for end in range(1, len(tokens) + 1)][-1] == proposal
+
+
+def test_the_mailbox_speaks_only_of_the_call_that_it_names():
+    memory = bytearray(MAILBOX_BYTES)
+    writer, reader = Mailbox(memoryview(memory)), Mailbox(memoryview(memory))
+    assert reader.winners(7) is None
+    writer.post(7, [0, MAX_BRANCHES - 1])
+    assert (reader.winners(7), reader.winners(8)) == ({0, MAX_BRANCHES - 1}, None)
+    writer.post(8, [])
+    assert reader.winners(8) == set()

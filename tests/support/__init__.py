@@ -1,0 +1,1 @@
+"""Tiny models, stand-ins and helpers that the tests share."""

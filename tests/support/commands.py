@@ -1,0 +1,80 @@
+"""Runs the real command, and notices whatever it leaves behind."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from triton_ssd.deploy.ports import PORTS, on_private_ports
+from triton_ssd.deploy.settings import Settings, flag_name
+
+TIMEOUT = 200
+
+
+def free_ports():
+    """Flags for ports that no other server has, so that a test never meets one."""
+    settings = on_private_ports(Settings())
+    return {flag_name(name): getattr(settings, name) for name in PORTS}
+
+
+def as_flags(values):
+    return [f"--{name}={value}" for name, value in values.items()]
+
+
+class Command:
+    def __init__(self, scratch, *arguments, env=None):
+        self.temp = scratch / f"temp-{time.monotonic_ns()}"
+        self.temp.mkdir()
+        self._stderr = self.temp.with_suffix(".log")
+        self._shared_memory = set(Path("/dev/shm").glob("triton_*"))
+        with self._stderr.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "triton_ssd", *map(str, arguments)],
+                env=os.environ | {"TMPDIR": str(self.temp), "COMMAND_UNDER_TEST": str(self.temp)} | (env or {}),
+                cwd=scratch,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+            )
+
+    @property
+    def stderr(self):
+        return self._stderr.read_text()
+
+    @property
+    def error(self):
+        """The lines of the error message."""
+        assert self.process.returncode != 0
+        assert "Traceback" not in self.stderr
+        return self.stderr[self.stderr.index("error: ") :].splitlines()
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.stderr or self.process.poll() is not None)
+        assert text in self.stderr
+        return self
+
+    def finish(self, stdin=""):
+        try:
+            self.stdout = self.process.communicate(stdin.encode(), timeout=TIMEOUT)[0].decode()
+        finally:
+            self.process.terminate()
+        return self
+
+    def descendants(self):
+        """Found by a mark in their environment, so orphans count too."""
+        processes = psutil.process_iter(["environ"])
+        return [each for each in processes if (each.info["environ"] or {}).get("COMMAND_UNDER_TEST") == str(self.temp)]
+
+    def leftovers(self):
+        shared_memory = set(Path("/dev/shm").glob("triton_*")) - self._shared_memory
+        return [*self.descendants(), *shared_memory, *self.temp.glob("triton-ssd-*")]
+
+
+def wait_until(condition, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -1,0 +1,102 @@
+"""Tiny random checkpoints, and Transformers as the oracle for what they should say."""
+
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL_TOKENS = ["<|end|>", "<|start|>"]
+END_TOKEN = 256
+VOCAB_SIZE = 258
+CONTEXT = 256
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_LLAMA_LIKE = {
+    "hidden_size": 48,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+_LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+
+# Between them, every feature of the native engine. No size is a multiple of a vector.
+NATIVE_FAMILIES = {
+    "llama": ("llama", {}),
+    "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3_ROPE}}),
+    "llama-biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "smollm2": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 10, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 80, "rope_parameters": _YARN_ROPE}),
+}
+OTHER_FAMILIES = {
+    "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+    "gemma2": ("gemma2", {**_LLAMA_LIKE, "head_dim": 12, "sliding_window": 6, "tie_word_embeddings": False}),
+}
+
+
+def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
+    """One token for each byte, so that characters often span tokens."""
+    vocabulary = {char: index for index, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=chat_template)
+    fast.save_pretrained(folder)
+
+
+def write_model(folder, family="llama", seed=0, shard_size="1GB", **overrides):
+    model_type, options = (NATIVE_FAMILIES | OTHER_FAMILIES)[family]
+    shape = (_LLAMA_LIKE if family in NATIVE_FAMILIES else {}) | options
+    tokens = {"vocab_size": VOCAB_SIZE, "eos_token_id": END_TOKEN, "bos_token_id": None, "pad_token_id": None}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | tokens | overrides))
+    with torch.no_grad():
+        # The stock initialisation has gains of 1, biases of 0 and flat attention, which would hide mistakes.
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.15)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_sibling(source, folder, noise=0.02):
+    """A model that agrees with `source` on some tokens and not on others, as a real draft does."""
+    model = AutoModelForCausalLM.from_pretrained(source)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * noise)
+    model.save_pretrained(folder)
+    return folder
+
+
+@cache
+def _oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.inference_mode()
+def oracle_logits(folder, tokens):
+    return _oracle(folder)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+@cache
+def oracle_greedy(folder, prompt, count):
+    """`generate` on the model alone, going on past any end token."""
+    inputs = torch.tensor([prompt])
+    output = _oracle(folder).generate(
+        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, do_sample=False, eos_token_id=None
+    )
+    return tuple(output[0, len(prompt) :].tolist())
