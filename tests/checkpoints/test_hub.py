@@ -13,7 +13,7 @@ UNNEEDED = ("pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", 
 
 @pytest.fixture
 def hub(tmp_path, tiny):
-    with Hub(tmp_path / "hf-home") as server:
+    with Hub(tmp_path / "josé") as server:
         server.add("open/target", tiny())
         server.add("gated/draft", tiny(), extra_files=UNNEEDED)
         server.add("private/target", tiny(seed=1))

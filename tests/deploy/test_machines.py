@@ -55,6 +55,14 @@ def test_a_python_without_libpython_is_named(monkeypatch, tmp_path):
         find_runtime()
 
 
+def test_the_stubs_python_imports_what_ours_does_even_in_isolated_mode(monkeypatch, tmp_path):
+    (tmp_path / "josé").mkdir()
+    (tmp_path / "josé" / "user_installed.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / "josé")
+    command = ["python3", "-I", "-c", "import user_installed, triton_ssd"]
+    assert subprocess.run(command, env=find_runtime().environment(tmp_path), timeout=60).returncode == 0
+
+
 @pytest.mark.usefixtures("no_system_server")
 def test_a_server_on_the_path_wins(tmp_path):
     write_program(tmp_path, "tritonserver", "")

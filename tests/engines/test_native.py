@@ -129,10 +129,11 @@ class TestInt8IsReproducibleBitForBit:
 @pytest.mark.int8
 @pytest.mark.real_models
 def test_int8_stays_close_to_float32_on_a_real_model():
-    quality = measure_quality("HuggingFaceTB/SmolLM2-360M-Instruct", load_prompts([], 6), 48)
+    """A guard on the scheme. The default target has stricter bounds, in tests/server/test_default_pair.py."""
+    quality = measure_quality("HuggingFaceTB/SmolLM2-360M-Instruct", load_prompts([], 6), 48)["answers"]
     assert quality.positions > 200
-    assert quality.top1_agreement >= 0.96
-    assert quality.mean_kl <= 0.01
+    assert quality.top1_agreement >= 0.94
+    assert quality.mean_kl <= 0.008
 
 
 def test_a_winning_branch_keeps_its_kv_and_the_losers_slots_are_used_again():

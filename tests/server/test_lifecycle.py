@@ -43,8 +43,10 @@ def answers(urls, **options):
 
 
 def stub(started, model):
-    (process,) = [each for each in started.descendants() if f"/{model}/1/model.py" in " ".join(each.cmdline())]
-    return process
+    for process in started.descendants():
+        if f"/{model}/1/model.py" in " ".join((process.info["cmdline"] or [])[:2]):
+            return process
+    return None
 
 
 def assert_failed_cleanly(done, *expected):
@@ -111,7 +113,7 @@ def test_ctrl_c_while_loading(serve):
 
 def test_a_model_killed_while_loading_is_noticed(serve):
     started = serve()
-    wait_until(lambda: any("/target/1/model.py" in " ".join(each.cmdline()[:2]) for each in started.descendants()))
+    wait_until(lambda: stub(started, "target"))
     stub(started, "target").kill()
     assert_failed_cleanly(started.finish(), "lack of memory")
 
@@ -172,7 +174,7 @@ def stock_triton(command, tiny, tmp_path):
 
     def start():
         with (tmp_path / "triton.log").open("w") as log:
-            environment = runtime.environment() | {"TMPDIR": str(tmp_path)}
+            environment = runtime.environment(tmp_path)
             processes.append(subprocess.Popen(arguments, env=environment, stdout=log, stderr=log))
         return processes[-1], f"http://127.0.0.1:{ports['http-port']}"
 

@@ -16,7 +16,10 @@ def test_an_outcome_scores_the_path_to_it_and_never_repeats_the_drafted_token():
 
 
 def test_one_budget_goes_to_the_best_guesses_of_all_sequences():
-    guesses = [*guess_outcomes("a", PROPOSAL, AT_ITS_WORD), *guess_outcomes("b", Proposal((), ({3: 0.7, 4: 0.05},)), AT_ITS_WORD)]
+    guesses = [
+        *guess_outcomes("a", PROPOSAL, AT_ITS_WORD),
+        *guess_outcomes("b", Proposal((), ({3: 0.7, 4: 0.05},)), AT_ITS_WORD),
+    ]
     assert [guess[1:] for guess in best_guesses(guesses, 3)] == [("b", 0, 3), ("a", 2, 2), ("a", 1, 6)]
 
 

@@ -65,7 +65,7 @@ class Command:
 
     def descendants(self):
         """Found by a mark in their environment, so orphans count too."""
-        processes = psutil.process_iter(["environ"])
+        processes = psutil.process_iter(["environ", "cmdline"])
         return [each for each in processes if (each.info["environ"] or {}).get("COMMAND_UNDER_TEST") == str(self.temp)]
 
     def leftovers(self):

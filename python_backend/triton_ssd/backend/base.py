@@ -6,6 +6,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from triton_ssd.backend.files import as_file_name
 from triton_ssd.deploy.logs import MarkingFormatter
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import RequestError, StartupError
@@ -30,7 +31,9 @@ class TritonModel:
             values = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
             # Parameters in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
             ours = {key: value for key, value in values.items() if not key.isupper()}
-            self.load(Settings.parse(ours, f"{name}/config.pbtxt"))
+            settings = Settings.parse(ours, f"{name}/config.pbtxt")
+            names = {"target": as_file_name(settings.target), "draft": settings.draft and as_file_name(settings.draft)}
+            self.load(settings.model_copy(update=names))
         except Exception as error:
             logger.critical("%s", _explain(name, error))  # `serve` shows this as the cause
             raise
@@ -38,7 +41,8 @@ class TritonModel:
 
 def error_response(error: Exception) -> Any:
     code = pb_utils.TritonError.INVALID_ARG if isinstance(error, RequestError) else pb_utils.TritonError.INTERNAL
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
+    message = str(error).encode(errors="replace").decode()  # TritonError raises on a lone surrogate.
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 
 def send(sender: Any, response: Any, last: bool) -> None:
@@ -47,7 +51,8 @@ def send(sender: Any, response: Any, last: bool) -> None:
 
 
 def _log_to_triton(model: str) -> None:
-    handler = logging.StreamHandler()  # A stub's stderr is Triton's.
+    stderr = open(2, "w", encoding="utf-8", errors="surrogateescape", closefd=False)  # noqa: SIM115
+    handler = logging.StreamHandler(stderr)  # A stub's stderr is Triton's.
     handler.setFormatter(MarkingFormatter(model))
     package = logging.getLogger("triton_ssd")
     package.handlers, package.propagate = [handler], False

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response
+from triton_ssd.backend.files import fetch
 from triton_ssd.backend.private_folder import SECRET_BYTES, PrivateFolder
 from triton_ssd.backend.wire import packed_tensor, unpack
-from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.repository import CALL, REPLY
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.interface import Engine
@@ -48,9 +48,9 @@ class CalleeModel(TritonModel):
 
     @staticmethod
     def take_up(plan: EnginePlan) -> EnginePlan:
-        """Move this process to the plan's cores, and fetch its files if `serve` has not."""
+        """Move this process to the plan's cores, and fetch its files."""
         confine_process(plan.placement.cores.all)
-        return replace(plan, checkpoint=download(plan.checkpoint))
+        return replace(plan, checkpoint=fetch(plan.checkpoint))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]

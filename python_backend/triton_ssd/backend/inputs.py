@@ -51,9 +51,7 @@ class Inputs(BaseModel):
 
     def request(self, tokenizer: Tokenizer) -> Request:
         if self.messages is not None and self.text_input is None:
-            prompt = tokenizer.encode_chat(
-                [{"role": each["role"], "content": each["content"]} for each in self.messages]
-            )
+            prompt = tokenizer.encode_chat(self.messages)
         elif self.text_input is not None and self.messages is None:
             prompt = tokenizer.encode(self.text_input)
         else:

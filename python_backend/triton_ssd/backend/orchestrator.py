@@ -11,9 +11,9 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.callee import bls_callee
+from triton_ssd.backend.files import fetch
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.wire import json_tensor, read_json
-from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.repository import CHUNK, REQUEST
 from triton_ssd.deploy.settings import Settings
@@ -31,7 +31,7 @@ class OrchestratorModel(TritonModel):
     holds_state = True
 
     def load(self, settings: Settings) -> None:
-        target = download(find_target(settings))
+        target = fetch(find_target(settings))
         tokenizer = Tokenizer(target)
         self._folder = PrivateFolder()
         config = SchedulerConfig(

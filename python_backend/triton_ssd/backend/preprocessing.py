@@ -6,9 +6,9 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response
+from triton_ssd.backend.files import fetch
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.wire import json_tensor
-from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.repository import REQUEST
 from triton_ssd.deploy.settings import Settings
@@ -19,7 +19,7 @@ _TRITONS_OWN = ("triton_", "binary_data_")
 
 class PreprocessingModel(TritonModel):
     def load(self, settings: Settings) -> None:
-        self._tokenizer = Tokenizer(download(find_target(settings)))
+        self._tokenizer = Tokenizer(fetch(find_target(settings)))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]

@@ -25,35 +25,42 @@ class Quality(NamedTuple):
     mean_kl: float  # of int8 from float32, in nats
 
 
-def measure_quality(model: str, prompts: Sequence[str], max_tokens: int) -> Quality:
-    """Over the positions of int8's own greedy answers, which Transformers in float32 then reads."""
+def measure_quality(model: str, prompts: Sequence[str], max_tokens: int) -> dict[str, Quality]:
+    """Over the positions of the prompts, and over those of int8's own greedy answers to them."""
     plan = plan_target(Settings.parse({"target": model, "draft": "ngram", "dtype": "int8", "target_device": "cpu"}))
     checkpoint = download(plan.checkpoint)
     decoder, tokenizer = load_decoder(plan), Tokenizer(checkpoint)
     reference: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-    ours, exact = [], []
+    torch.set_num_threads(len(plan.placement.cores.all))
+    parts: dict[str, list[torch.Tensor]] = {"prompts": [], "answers": []}
     for prompt in prompts:
         tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
         read, logits = _answer(decoder, tokens, max_tokens, checkpoint.end_tokens)
-        ours.append(logits)
         with torch.inference_mode():
-            exact.append(reference(torch.tensor([read])).logits[0, -len(logits) :])
-    int8, float32 = torch.cat(ours).log_softmax(-1), torch.cat(exact).log_softmax(-1)
-    agreement = (int8.argmax(-1) == float32.argmax(-1)).float().mean()
-    return Quality(len(int8), float(agreement), float((float32.exp() * (float32 - int8)).sum(-1).mean()))
+            scores = _compare(logits, reference(torch.tensor([read])).logits[0])
+        parts["prompts"].append(scores[: len(tokens) - 1])
+        parts["answers"].append(scores[len(tokens) - 1 :])
+    pooled = {name: torch.cat(scores) for name, scores in parts.items()}
+    return {name: Quality(len(scores), *scores.mean(0).tolist()) for name, scores in pooled.items()}
 
 
 def _answer(
     decoder: Decoder[Any], prompt: Tokens, max_tokens: int, end_tokens: frozenset[int]
 ) -> tuple[list[int], torch.Tensor]:
-    """The tokens that the decoder read, and its logits for each token of the answer."""
+    """The tokens that the decoder read, and its logits after each."""
     context = decoder.open(prompt)
-    rows: list[torch.Tensor] = []
-    while len(rows) < max_tokens and not (rows and context.tokens[-1] in end_tokens):
-        rows.append(torch.from_numpy(decoder.logits([Query(context, ())], borrow=True)[0][0]))
-        context.commit((int(rows[-1].argmax()),))
+    rows = decoder.logits([Query(context, (), len(prompt))], borrow=True)
+    while len(rows) < max_tokens and (token := int(rows[-1][-1].argmax())) not in end_tokens:
+        context.commit((token,))
+        rows += decoder.logits([Query(context, ())], borrow=True)
     context.close()
-    return context.tokens[:-1], torch.stack(rows)
+    return context.tokens, torch.cat(list(map(torch.from_numpy, rows)))
+
+
+def _compare(logits: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """[position, whether the top tokens agree and the KL divergence]."""
+    logits, exact = logits.log_softmax(-1), exact.log_softmax(-1)
+    return torch.stack([logits.argmax(-1) == exact.argmax(-1), (exact.exp() * (exact - logits)).sum(-1)], dim=1)
 
 
 def main(
@@ -62,11 +69,11 @@ def main(
     num_prompts: int = 18,
     max_tokens: int = 64,
 ) -> None:
-    quality = measure_quality(model, load_prompts(prompts or [], num_prompts), max_tokens)
-    print(
-        f"{instruction_sets()[0]}, {quality.positions} positions: "
-        f"top-1 agreement {quality.top1_agreement:.1%}, mean KL {quality.mean_kl:.4f}"
-    )
+    for part, quality in measure_quality(model, load_prompts(prompts or [], num_prompts), max_tokens).items():
+        print(
+            f"{instruction_sets()[0]}, {quality.positions} positions of {part}: "
+            f"top-1 agreement {quality.top1_agreement:.1%}, mean KL {quality.mean_kl:.4f}"
+        )
 
 
 if __name__ == "__main__":

@@ -28,7 +28,11 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool) -> Chec
     else:
         with _explained(name, revision):
             checkpoint = _find_cached(name, revision, with_tokenizer) or _find_on_hub(name, revision, with_tokenizer)
-    if checkpoint.config and (missing := checkpoint.missing(with_tokenizer)):
+    if "model_type" not in checkpoint.config:
+        raise StartupError(
+            f"{name} has no model_type in its config.json.", "Name a model in the format of Transformers."
+        )
+    if missing := checkpoint.missing(with_tokenizer):
         raise StartupError(f"{name} lacks {missing}.", "Name a complete model in the format of Transformers.")
     return checkpoint
 

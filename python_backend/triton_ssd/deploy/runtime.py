@@ -6,6 +6,7 @@ import platform
 import shutil
 import sys
 import sysconfig
+import venv
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,18 +35,25 @@ class Runtime:
         (backend / stub).symlink_to(self.bundle / "python_backend_stubs" / _python_version() / stub)
         return [str(self.program), f"--backend-directory={backend.parent}"]
 
-    def environment(self) -> dict[str, str]:
-        """Ours, so that HF_TOKEN, HF_HOME and the like reach every model."""
-        environment = dict(os.environ)
-        # The stub embeds Python, and takes the first python3 on the PATH for its home.
-        paths = {
-            "PATH": [str(Path(sys.executable).parent)],
-            "PYTHONPATH": [path for path in sys.path[1:] if Path(path).is_absolute()],
-            "LD_LIBRARY_PATH": list(map(str, self.libraries)),
-        }
-        for name, folders in paths.items():
-            environment[name] = os.pathsep.join(filter(None, [*folders, environment.get(name)]))
+    def environment(self, scratch: Path) -> dict[str, str]:
+        """Ours, so that HF_TOKEN, HF_HOME and the like reach every model. Their temporary files go in `scratch`."""
+        environment = os.environ | {"TMPDIR": str(scratch)}
+        for name, folders in (("PATH", [_mirror_python(scratch / "python")]), ("LD_LIBRARY_PATH", self.libraries)):
+            environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
         return environment
+
+
+def _mirror_python(folder: Path) -> Path:
+    """Make a virtual environment that imports what this process does, and return its `bin`.
+
+    The stub embeds Python in isolated mode, which ignores PYTHONPATH and `pip install --user`. It takes its
+    packages from the first python3 on the PATH, which need not be this one.
+    """
+    venv.create(folder, symlinks=True)
+    paths = [os.fsencode(path) for path in sys.path if Path(path).is_absolute() and Path(path) != Path.cwd()]
+    packages = folder / "lib" / f"python{_python_version()}" / "site-packages"
+    (packages / "mirror.pth").write_text(f"import os, site; list(map(site.addsitedir, map(os.fsdecode, {paths})))\n")
+    return folder / "bin"
 
 
 def find_runtime() -> Runtime:

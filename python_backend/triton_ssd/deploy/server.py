@@ -99,8 +99,7 @@ def running_server(
         write_repository(_pinned(settings, plans), Path(scratch, "models"))
         command = [*runtime.command(Path(scratch)), *_flags(settings, Path(scratch, "models")), *triton_flags]
         log = ServerLog()
-        # What the models put in the temporary folder goes when ours does, however they end.
-        process = TritonProcess(command, runtime.environment() | {"TMPDIR": scratch}, log.path)
+        process = TritonProcess(command, runtime.environment(Path(scratch)), log.path)
         try:
             server = Server(settings, plans, process, log, report)
             server.wait_until_ready()

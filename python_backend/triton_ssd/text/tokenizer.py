@@ -16,7 +16,6 @@ Message = Mapping[str, Any]  # a role and a content
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name = checkpoint.name
         self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         added = self._tokenizer.added_tokens_decoder
         self._special_ids = {token.content: index for index, token in added.items() if token.special}
@@ -60,7 +59,7 @@ class Tokenizer:
 
     def _render(self, messages: Sequence[Message]) -> str:
         if not self.has_chat_template:
-            raise RequestError(f"messages: {self._name} has no chat template; send the prompt as text_input")
+            raise RequestError("messages: the target has no chat template; send the prompt as text_input")
         try:
             return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # A template is a program, and may raise anything.

@@ -6,8 +6,6 @@ belongs to one row and has one order. That is why `ar`, `sd` and `ssd` give the 
 
 from typing import NamedTuple
 
-import numpy as np
-
 from triton_ssd.engines.native.int8.attention import attend
 from triton_ssd.engines.native.int8.heads import Heads, join_heads, rms_norm, split_heads
 from triton_ssd.engines.native.int8.instructions import InstructionSet
@@ -69,7 +67,8 @@ def forward(
         _gate_rows(instructions, worker, projected[:count], scratch[: input_size(weights.down)], activations)
         project(instructions, worker, weights.down, layer, activations, count, update)
     _norm_rows(instructions, worker, buffers, rows.wanted, weights.norms[2 * layers], heads.epsilon)
-    project(instructions, worker, weights.head, np.int64(0), activations, len(logits), logits)
+    only_layer = len(weights.head.scales) - 1  # For a literal 0, Numba would compile `project` once more.
+    project(instructions, worker, weights.head, only_layer, activations, len(logits), logits)
 
 
 @kernel

@@ -1,0 +1,24 @@
+"""Model files as a stub must name them.
+
+The stub starts Python without a locale, so its file names are ASCII whatever LANG says, and other bytes stand as
+lone surrogates. Python's own calls take those, but the libraries that read weights and tokenizers do not.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.hub import download
+
+
+def as_file_name(text: str) -> str:
+    return os.fsdecode(text.encode())
+
+
+def fetch(checkpoint: Checkpoint) -> Checkpoint:
+    """Download what `serve` has not, and give the folder a name that every library can open."""
+    checkpoint = download(checkpoint)
+    if str(checkpoint.folder).isascii():
+        return checkpoint
+    return replace(checkpoint, folder=Path(f"/proc/{os.getpid()}/fd/{os.open(checkpoint.folder, os.O_RDONLY)}"))
