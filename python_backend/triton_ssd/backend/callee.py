@@ -12,7 +12,7 @@ from triton_ssd.backend.base import TritonModel, error_response
 from triton_ssd.backend.files import fetch
 from triton_ssd.backend.private_folder import SECRET_BYTES, PrivateFolder
 from triton_ssd.backend.wire import packed_tensor, unpack
-from triton_ssd.deploy.repository import CALL, REPLY
+from triton_ssd.deploy.tensors import CALL, REPLY
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.interface import Engine
 from triton_ssd.engines.plan import EnginePlan

@@ -5,11 +5,13 @@ lone surrogates. Python's own calls take those, but the libraries that read weig
 """
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
+from triton_ssd.text.tokenizer import Tokenizer
 
 
 def as_file_name(text: str) -> str:
@@ -22,3 +24,10 @@ def fetch(checkpoint: Checkpoint) -> Checkpoint:
     if str(checkpoint.folder).isascii():
         return checkpoint
     return replace(checkpoint, folder=Path(f"/proc/{os.getpid()}/fd/{os.open(checkpoint.folder, os.O_RDONLY)}"))
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    """For a stub that runs no model. Transformers would import torch, which costs it 2 seconds and 230 MB."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # about torch being missing
+    return Tokenizer(checkpoint)

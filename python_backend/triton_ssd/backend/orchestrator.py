@@ -11,12 +11,12 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.callee import bls_callee
-from triton_ssd.backend.files import fetch
+from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.wire import json_tensor, read_json
 from triton_ssd.deploy.plans import find_target
-from triton_ssd.deploy.repository import CHUNK, REQUEST
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.tensors import CHUNK, REQUEST
 from triton_ssd.pipeline.draft_link import DraftLink
 from triton_ssd.pipeline.request import Chunk, Request
 from triton_ssd.pipeline.scheduler import Scheduler, SchedulerConfig
@@ -24,7 +24,6 @@ from triton_ssd.pipeline.speculator import DraftSpeculator, NgramSpeculator, Spe
 from triton_ssd.pipeline.verifier import Verifier
 from triton_ssd.speculation.messages import DraftReply, VerifyReply
 from triton_ssd.text.detokenizer import IncrementalDetokenizer
-from triton_ssd.text.tokenizer import Tokenizer
 
 
 class OrchestratorModel(TritonModel):
@@ -32,7 +31,7 @@ class OrchestratorModel(TritonModel):
 
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
-        tokenizer = Tokenizer(target)
+        tokenizer = load_tokenizer(target)
         self._folder = PrivateFolder()
         config = SchedulerConfig(
             mode=settings.mode,

@@ -9,7 +9,7 @@ from tritonclient.utils import triton_to_np_dtype
 
 from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.wire import read_json
-from triton_ssd.deploy.repository import CHUNK
+from triton_ssd.deploy.tensors import CHUNK
 from triton_ssd.pipeline.request import Chunk
 from triton_ssd_client.tensors import OUTPUTS
 

@@ -6,20 +6,19 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response
-from triton_ssd.backend.files import fetch
+from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.wire import json_tensor
 from triton_ssd.deploy.plans import find_target
-from triton_ssd.deploy.repository import REQUEST
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.deploy.tensors import REQUEST
 
 _TRITONS_OWN = ("triton_", "binary_data_")
 
 
 class PreprocessingModel(TritonModel):
     def load(self, settings: Settings) -> None:
-        self._tokenizer = Tokenizer(fetch(find_target(settings)))
+        self._tokenizer = load_tokenizer(fetch(find_target(settings)))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]

@@ -1,5 +1,6 @@
 """`triton-ssd serve`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -16,10 +17,11 @@ def serve(
     verbose: Verbose = False,
 ) -> None:
     """Serve the model `ensemble` over gRPC and HTTP until interrupted."""
-    with started_server(settings, verbose, triton_flags or ()) as server:
+    # A signal is the normal way to stop, at whatever point it comes.
+    with suppress(KeyboardInterrupt, SystemExit), started_server(settings, verbose, triton_flags or ()) as server:
         try:
             console.print(f"Log:    {server.log.path}", style="dim")
             console.print(f"Ready in {settings.mode} mode on {server.url('http')} and {server.url('grpc')}")
             server.watch()
-        except (KeyboardInterrupt, SystemExit):  # a signal, which is the normal way to stop
+        finally:
             server.stop_gracefully()

@@ -10,7 +10,7 @@ from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
-_SERVER_BYTES = 1_400_000_000  # Triton and its Python processes with no weights in them, as measured
+_SERVER_BYTES = 1_500_000_000  # Triton and its Python processes with no weights in them, as measured
 _WEIGHT_BYTES = {Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
 
 

@@ -11,10 +11,8 @@ from tritonclient.grpc import model_config_pb2
 from triton_ssd.checkpoints.drafts import NGRAM
 from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.deploy.tensors import CALL, CHUNK, REPLY, REQUEST
 from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS, Tensor
-
-# Between the models: JSON along the ensemble, and MessagePack to the draft and the target.
-REQUEST, CHUNK, CALL, REPLY = "request", "chunk", "call", "reply"
 
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
 _TARGET = ("target", "target_revision")

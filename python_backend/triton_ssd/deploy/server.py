@@ -15,7 +15,7 @@ from triton_ssd.deploy.memory import check_memory
 from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.ports import bracketed, check_ports, local_url
 from triton_ssd.deploy.process import TritonProcess
-from triton_ssd.deploy.repository import write_repository
+from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
 from triton_ssd.deploy.runtime import find_runtime
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.plan import EnginePlan
@@ -122,6 +122,7 @@ def _flags(settings: Settings, repository: Path) -> list[str]:
     return [
         f"--model-repository={repository}",
         "--disable-auto-complete-config",  # which would import every model once more
+        f"--model-load-thread-count={len(MODEL_NAMES)}",  # so that the target never waits its turn
         f"--exit-timeout-secs={_EXIT_SECONDS}",
         f"--http-address={settings.host}",
         f"--http-port={settings.http_port}",

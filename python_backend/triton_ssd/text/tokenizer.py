@@ -5,8 +5,6 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.speculation.messages import Tokens
@@ -16,6 +14,8 @@ Message = Mapping[str, Any]  # a role and a content
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers import AutoTokenizer  # late, so that a process can keep it from importing torch
+
         self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         added = self._tokenizer.added_tokens_decoder
         self._special_ids = {token.content: index for index, token in added.items() if token.special}

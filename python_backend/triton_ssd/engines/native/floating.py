@@ -97,8 +97,10 @@ class FloatModel:
         return tensor.to(self._device, self._dtype, copy=True)
 
     def _load_linear(self, *linears: Linear) -> Linear:
-        weight, bias = Linear.fuse(linears)
-        return Linear(self._load(weight), None if bias is None else self._load(bias))
+        """One projection with the outputs of all. Either all of them have a bias or none has."""
+        weight = self._load(torch.cat([linear.weight for linear in linears]))
+        biases = [linear.bias for linear in linears if linear.bias is not None]
+        return Linear(weight, self._load(torch.cat(biases)) if biases else None)
 
     def _load_layer(self, layer: LayerTensors) -> _Layer:
         return _Layer(

@@ -1,6 +1,5 @@
 """A checkpoint's tensors under the decoder's names: mapped from their files, checked, and not yet read."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,14 +17,6 @@ _REMEDY = "Download or copy the model again."
 class Linear(NamedTuple):
     weight: torch.Tensor  # [output, input]
     bias: torch.Tensor | None
-
-    @staticmethod
-    def fuse(linears: Sequence["Linear"]) -> "Linear":
-        """One projection with the outputs of all. Either all of them have a bias or none has."""
-        if len(linears) == 1:
-            return linears[0]
-        biases = [linear.bias for linear in linears if linear.bias is not None]
-        return Linear(torch.cat([linear.weight for linear in linears]), torch.cat(biases) if biases else None)
 
 
 @dataclass(frozen=True)

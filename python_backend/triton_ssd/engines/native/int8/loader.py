@@ -15,7 +15,6 @@ from triton_ssd.engines.native.int8.jit import Floats
 from triton_ssd.engines.native.int8.matrix import Matrix, new_matrix, pack
 from triton_ssd.engines.native.int8.memory import round_up, zeros
 from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, quantize_weights
-from triton_ssd.engines.native.int8.vectors import WIDTH
 from triton_ssd.engines.native.tensors import Linear, ModelTensors
 
 logger = logging.getLogger(__name__)
@@ -24,9 +23,9 @@ _CHUNK_OUTPUTS = 64  # small enough to stay in a core's cache through all steps
 
 
 class _Part(NamedTuple):
-    """Projections that follow each other in one layer of a matrix, from output `first` on."""
+    """A projection, and the output of a matrix's layer at which it starts."""
 
-    linears: tuple[Linear, ...]
+    linear: Linear
     matrix: Matrix
     layer: int
     first: int = 0
@@ -59,25 +58,29 @@ def as_floats(tensor: torch.Tensor) -> Floats:
 
 
 def _parts(weights: Weights, tensors: ModelTensors) -> Iterator[_Part]:
-    yield _Part((Linear(tensors.head, None),), weights.head, 0)
+    yield _Part(Linear(tensors.head, None), weights.head, 0)
     for index, layer in enumerate(tensors.layers):
-        yield _Part((layer.query, layer.key, layer.value), weights.qkv, index)
-        yield _Part((layer.attention_out,), weights.attention_out, index)
-        yield _Part((layer.gate,), weights.gate_up, index)
-        yield _Part((layer.up,), weights.gate_up, index, first=weights.gate_up.scales.shape[1] // 2)
-        yield _Part((layer.down,), weights.down, index)
+        queries, keys = len(layer.query.weight), len(layer.key.weight)
+        yield _Part(layer.query, weights.qkv, index)
+        yield _Part(layer.key, weights.qkv, index, first=queries)
+        yield _Part(layer.value, weights.qkv, index, first=queries + keys)
+        yield _Part(layer.attention_out, weights.attention_out, index)
+        yield _Part(layer.gate, weights.gate_up, index)
+        yield _Part(layer.up, weights.gate_up, index, first=weights.gate_up.scales.shape[1] // 2)
+        yield _Part(layer.down, weights.down, index)
 
 
 def _fill_part(instructions: InstructionSet, part: _Part) -> None:
-    matrix, layer, first = part.matrix, part.layer, part.first
-    source = Linear.fuse(part.linears)
-    if source.bias is not None:
-        matrix.biases[layer, first : first + len(source.bias)] = as_floats(source.bias)
-    for chunk in source.weight.split(_CHUNK_OUTPUTS):
-        outputs, inputs = chunk.shape
-        padded = torch.zeros(round_up(outputs, WIDTH), round_up(inputs, INPUT_MULTIPLE))
-        padded[:outputs, :inputs] = chunk
-        quantized = np.empty(padded.shape, np.int8)
-        quantize_weights(instructions, padded.numpy(), quantized, matrix.scales[layer, first:])
-        pack(instructions, quantized, matrix, layer, first)
+    (weight, bias), matrix, layer, first = part
+    if bias is not None:
+        matrix.biases[layer, first : first + len(bias)] = as_floats(bias)
+    inputs = weight.shape[1]
+    floats = np.empty((_CHUNK_OUTPUTS, round_up(inputs, INPUT_MULTIPLE)), np.float32)
+    quantized = np.empty(floats.shape, np.int8)
+    for chunk in weight.split(_CHUNK_OUTPUTS):
+        outputs = len(chunk)
+        torch.from_numpy(floats)[:outputs, :inputs] = chunk
+        floats[:, inputs:] = 0
+        quantize_weights(instructions, floats[:outputs], quantized[:outputs], matrix.scales[layer, first:])
+        pack(instructions, quantized[:outputs], matrix, layer, first)
         first += outputs

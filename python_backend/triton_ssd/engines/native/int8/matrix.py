@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_ssd.engines.native.int8.instructions import InstructionSet
-from triton_ssd.engines.native.int8.jit import Floats, Ints, kernel
+from triton_ssd.engines.native.int8.jit import Floats, Ints, entry_point, kernel
 from triton_ssd.engines.native.int8.memory import round_up, zeros
 from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, Activations
 from triton_ssd.engines.native.int8.tasks import Worker, current_task, take_task
@@ -36,12 +36,18 @@ def new_matrix(instructions: InstructionSet, layers: int, outputs: int, inputs: 
     )
 
 
+@entry_point
 def pack(instructions: InstructionSet, weights: NDArray[np.int8], matrix: Matrix, layer: int, first: int) -> None:
-    """Write [output, input] weights from output `first` on. That and their count are multiples of WIDTH."""
-    lanes, last = instructions.lanes, first + len(weights)
-    quads = weights.view(np.int32).reshape(len(weights) // lanes, lanes, -1)
-    matrix.weights[layer, first // lanes : last // lanes].view(np.int32)[..., 0] = quads.transpose(0, 2, 1)
-    matrix.offsets[layer, first:last] = -instructions.zero * weights.sum(axis=1, dtype=np.int32)
+    """Write [output, input] weights, from output `first` on."""
+    for index in range(len(weights)):
+        block, lane = divmod(first + index, instructions.lanes)
+        row, row_sum = weights[index], 0
+        quads, packed = row.view(np.int32), matrix.weights[layer, block].view(np.int32)
+        for quad in range(len(quads)):
+            packed[quad, lane, 0] = quads[quad]
+        for column in range(len(row)):
+            row_sum += row[column]
+        matrix.offsets[layer, first + index] = -instructions.zero * row_sum
 
 
 @kernel

@@ -15,6 +15,7 @@ from triton_ssd.engines.native.int8.instructions import InstructionSet
 from triton_ssd.engines.native.int8.jit import Floats
 from triton_ssd.engines.native.int8.kernel_cache import cached_kernels
 from triton_ssd.engines.native.int8.loader import as_floats, fill_weights, new_weights
+from triton_ssd.engines.native.int8.matrix import pack
 from triton_ssd.engines.native.int8.memory import round_up, zeros
 from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, Activations, quantize_weights
 from triton_ssd.engines.native.int8.tasks import new_workers
@@ -60,10 +61,11 @@ class Int8Model:
     def _compile(self) -> None:
         """Call each kernel with nothing to do."""
         nothing = np.empty(0, np.int32)
-        with cached_kernels(type(self._instructions).__name__, [forward, quantize_weights]):
+        with cached_kernels(type(self._instructions).__name__, [forward, quantize_weights, pack]):
             self.run(Rows(nothing, nothing, nothing, nothing.reshape(0, 0), nothing, nothing), borrow=False)
             no_weights = np.empty((0, 0), np.float32)
             quantize_weights(self._instructions, no_weights, no_weights.astype(np.int8), no_weights.ravel())
+            pack(self._instructions, no_weights.astype(np.int8), self._weights.head, 0, 0)
 
 
 def _new_heads(shape: Architecture, tensors: ModelTensors, slots: int) -> Heads:
