@@ -96,7 +96,7 @@ class _Url(NamedTuple):
 
 def _parse(url: str) -> _Url:
     parts = urlsplit(url)
-    if parts.scheme not in ("grpc", "grpcs", "http", "https") or not parts.hostname:
+    if parts.scheme not in ("grpc", "grpcs", "http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"expected a URL such as {DEFAULT_URL} or http://127.0.0.1:8000, not {url!r}")
     grpc = parts.scheme.startswith("grpc")
     local = parts.hostname in ("127.0.0.1", "::1", "localhost")  # No proxy can reach this machine's loopback.

@@ -96,6 +96,6 @@ def _translated_errors() -> Iterator[None]:
     try:
         yield
     except httpx.TransportError as error:
-        raise UnavailableError(f"{error.request.url.netloc.decode()}: {error or type(error).__name__}") from error
+        raise UnavailableError(f"{error.request.url.netloc.decode()}: {str(error) or type(error).__name__}") from error
     except json.JSONDecodeError as error:
         raise ServerError(f"the reply is not Triton's: {error}") from error

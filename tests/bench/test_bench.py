@@ -15,8 +15,8 @@ def write(folder, name, data):
     return folder / name
 
 
-def test_bench_compares_the_modes_and_transformers(command, tiny, sibling, tmp_path):
-    pair = ("--target", tiny(), "--draft", sibling(tiny()), "--dtype=float32")
+def test_bench_compares_the_modes_and_transformers(command, tiny, tmp_path):
+    pair = ("--target", tiny(), "--draft", tiny(vocab_size=320), "--dtype=float32")
     done = command("bench", *pair, "--lookaheads=2,4", "--num-prompts=2", "--max-tokens=24", "--json=out.json").finish()
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["format_version"] == 1

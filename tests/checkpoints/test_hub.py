@@ -23,10 +23,12 @@ def hub(tmp_path, tiny):
 
 
 def test_token_home_revision_and_offline_mode_reach_every_process(command, hub, tiny):
+    models = ("--target=private/target", "--target-revision=v2", "--draft=gated/draft", "--dtype=float32")
+    ports = free_ports()
+
     def generate(**env):
-        models = ("--target=private/target", "--target-revision=v2", "--draft=gated/draft", "--dtype=float32")
-        port = f"--grpc-port={free_ports()['grpc-port']}"
-        return command("generate", "--raw", "Hello", "--max-tokens=12", port, *models, env=hub.env | env).finish()
+        arguments = ("--raw", "Hello", "--max-tokens=12", f"--grpc-port={ports['grpc-port']}", *models)
+        return command("generate", *arguments, env=hub.env | env).finish()
 
     tokenizer = Tokenizer(Checkpoint("tiny", tiny()))
     expected = tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode("Hello"), 12)) + "\n"
@@ -37,7 +39,10 @@ def test_token_home_revision_and_offline_mode_reach_every_process(command, hub, 
     assert sorted(hub.downloads) == sorted(needed)
 
     hub.requests.clear()
-    assert generate().stdout == generate(HF_HUB_OFFLINE="1").stdout == expected
+    assert generate(HF_HUB_OFFLINE="1").stdout == expected
+    command("serve", *models, *as_flags(ports), env=hub.env).wait_for("Ready")
+    served = generate()
+    assert (served.stdout, "Using the server" in served.stderr) == (expected, True)
     assert hub.requests == []
 
 

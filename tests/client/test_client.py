@@ -45,7 +45,7 @@ def test_a_misspelt_option_is_refused():
         client.generate("a", max_token=5)
 
 
-@pytest.mark.parametrize("url", ["localhost:8001", "ftp://localhost", "http://"])
+@pytest.mark.parametrize("url", ["localhost:8001", "ftp://localhost", "http://", "http://localhost:80a0"])
 def test_a_url_needs_a_protocol_and_a_host(url):
-    with pytest.raises(ValueError, match="such as grpc://"):
+    with pytest.raises(ValueError, match=r"such as grpc://|80a0"):
         Client(url)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from triton_ssd.deploy import memory
 from triton_ssd.deploy.runtime import find_runtime
 from triton_ssd.deploy.server import running_server
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines import cgroups
 from triton_ssd.errors import StartupError
 
 ROOT = Path(__file__).parents[2]
@@ -96,12 +96,19 @@ def test_the_readmes_command_stops_before_installing_on_an_unsuitable_system(tmp
 @pytest.mark.parametrize(
     ("own", "files"),
     [
-        ("0::/pod/app\n", {"pod/app/memory.max": "max", "pod/memory.max": "1000"}),
-        ("5:cpu:/\n4:memory:/docker/abc\n", {"memory/memory.limit_in_bytes": "1000"}),
+        ("0::/pod/app", {"pod/app/memory.max": "max", "pod/memory.max": "1000", "pod/app/cpu.max": "250 100"}),
+        (
+            "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc",
+            {"memory/memory.limit_in_bytes": "1000"}
+            | {"cpu,cpuacct/cpu.cfs_quota_us": "300", "cpu,cpuacct/cpu.cfs_period_us": "100"}
+            | {"cpu,cpuacct/docker/cpu.cfs_quota_us": "-1", "cpu,cpuacct/docker/cpu.cfs_period_us": "100"},
+        ),
     ],
 )
-def test_a_containers_memory_limit_counts(tmp_path, own, files):
+def test_a_containers_limits_count(tmp_path, monkeypatch, own, files):
     for name, text in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory._container_limits(tmp_path, tmp_path / "own") == [1000]
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN", tmp_path / "own")
+    assert (cgroups.memory_limit(), cgroups.core_quota()) == (1000, 3)

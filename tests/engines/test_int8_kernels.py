@@ -4,38 +4,24 @@ import os
 import subprocess
 import sys
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 from scipy.linalg import hadamard
 
+from tests.support.models import oracle_logits
+from tests.support.pipeline import plan
+from tests.support.vnni import SpeltOutVnni
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.native.cpu import instruction_sets
-from triton_ssd.engines.native.int8.instructions import INSTRUCTION_SETS, Avx512Vnni
+from triton_ssd.engines.native.int8.instructions import INSTRUCTION_SETS
 from triton_ssd.engines.native.int8.jit import entry_point
 from triton_ssd.engines.native.int8.matrix import multiply, new_matrix, pack
 from triton_ssd.engines.native.int8.quantize import Activations, quantize_activations, quantize_weights
 from triton_ssd.engines.native.int8.tile import GROUP, TILE_ROWS
 
 pytestmark = pytest.mark.int8
-
-
-class SpeltOutVnni(NamedTuple):
-    """A stand-in for CPUs without VNNI: its layout and limits, with `vpdpbusd` spelt out in portable IR."""
-
-    lanes: int = Avx512Vnni().lanes
-    zero: int = Avx512Vnni().zero
-    run_limit: int = Avx512Vnni().run_limit
-
-    @staticmethod
-    def emit_dot(builder, sums, activations, weights):
-        bits = [sums.type([count] * 16) for count in (0, 8, 16, 24)]
-        for activation, weight in zip(activations, weights, strict=True):
-            for shift in bits:
-                unsigned = builder.lshr(builder.shl(activation, shift), bits[-1])
-                signed = builder.ashr(builder.shl(weight, shift), bits[-1])
-                sums = builder.add(sums, builder.mul(unsigned, signed))
-        return sums
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, "spelt-out-vnni"])
@@ -87,6 +73,14 @@ def test_the_worst_weights_and_activations_do_not_overflow(instructions):
     assert np.array_equal(np.sign(weights), np.sign(rotated))
     activations = peak * np.sign(np.vstack([rotated, -rotated])).astype(np.int64)
     assert np.array_equal(product(instructions, weights, activations), activations @ weights.T.astype(np.int64))
+
+
+def test_the_whole_pass_is_close_to_transformers(instructions, tiny, monkeypatch):
+    monkeypatch.setitem(INSTRUCTION_SETS, instruction_sets()[0], instructions)
+    decoder, tokens = load_decoder(plan(tiny("qwen3"), dtype="int8")), tuple(range(70))
+    (logits,) = decoder.logits([Query(decoder.open(tokens), (), len(tokens))], borrow=True)
+    exact = oracle_logits(tiny("qwen3"), tokens)
+    assert np.linalg.norm(logits - exact) < 0.08 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("inputs", [64, 576, 2048])

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -15,7 +17,9 @@ from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.quality import measure_quality
 from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.devices import Cores, Machine, Placement
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.native.floating import FloatModel
 from triton_ssd.engines.native.kv import PAGE_SLOTS, PagedContext, PagePool
 from triton_ssd.errors import GenerationError, StartupError
 
@@ -48,6 +52,15 @@ def edited(source, folder, edit):
 def test_logits_are_those_of_transformers(tiny, family, dtype, tolerance):
     logits = all_logits(decoder(tiny(family), dtype=dtype))
     assert relative_error(logits, oracle_logits(tiny(family), TOKENS)) < tolerance
+
+
+def test_a_long_prompt_is_read_in_several_passes(tiny, monkeypatch):
+    monkeypatch.setattr(FloatModel, "max_rows", 40)
+    model = decoder(tiny("mistral"))
+    context = model.open(TOKENS)
+    (logits,) = model.logits([Query(context, (), 2)], borrow=False)
+    context.close()
+    assert relative_error(logits, oracle_logits(tiny("mistral"), TOKENS)[-2:]) < 1e-5
 
 
 def test_shards_load_like_one_file(tiny):
@@ -100,8 +113,11 @@ class TestInt8IsReproducibleBitForBit:
     def model(self, tiny, family):
         return decoder(tiny(family), dtype="int8")
 
-    def test_on_more_threads(self, model):
-        assert all(np.array_equal(all_logits(model, borrow=True), all_logits(model)) for _ in range(20))
+    @pytest.mark.parametrize("threads", [2, 7])
+    def test_on_more_threads(self, model, tiny, family, threads):
+        cores = tuple(islice(cycle(Machine.detect().cores), threads))
+        threaded = load_decoder(replace(plan(tiny(family), dtype="int8"), placement=Placement(Cores(cores))))
+        assert all(np.array_equal(all_logits(threaded), all_logits(model)) for _ in range(20))
 
     @pytest.mark.parametrize("chunk", [1, 3, 8, 9, 70])
     def test_in_chunks_of_any_size(self, model, chunk):

@@ -107,7 +107,7 @@ def place(machine, target=None, draft=None, has_draft=True):
         (Machine((0, 1)), (), Cores((0,), (1,)), Cores((1,), (0,))),
         (Machine((2, 3, 4, 5)), (), Cores((2, 3, 4), (5,)), Cores((5,), (2, 3, 4))),
         (Machine((3,)), (), Cores((3,)), Cores((3,))),
-        (Machine(tuple(range(64)), core_quota=2), (), Cores((0,), (1,)), Cores((1,), (0,))),
+        (Machine((0, 1, 2), core_quota=2), (), Cores((0,), (1,), (0, 1, 2)), Cores((1,), (0,), (0, 1, 2))),
         (Machine((0, 1, 2)), ("cpu:0", "cpu:2"), Cores((0,)), Cores((2,))),
         (Machine((0, 1, 2)), ("cpu:1",), Cores((1,)), Cores((0, 2))),
         (Machine((0, 1, 2)), (None, "cpu:1"), Cores((0, 2)), Cores((1,))),

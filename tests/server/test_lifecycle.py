@@ -99,6 +99,7 @@ def test_triton_dies_with_serve(serve):
 
 def test_serve_fails_when_triton_dies(serve):
     started = serve().wait_for("Ready")
+    Path(started.stderr.split("Log:")[1].split()[0]).unlink()  # which must not disturb it
     stub(started, "target").parent().kill()
     assert_failed_cleanly(started.finish(), "died unexpectedly")
 
@@ -136,8 +137,21 @@ def test_a_wrong_setting(serve, settings, expected):
     assert_failed_cleanly(serve(**settings).finish(), *expected)
 
 
-def test_a_wrong_triton_flag(serve):
-    assert_failed_cleanly(serve("--", "--no-such-flag").finish(), "no-such-flag", "Triton's log")
+@pytest.mark.parametrize(("flag", "hint"), [("--no-such-flag", "Triton's log"), ("--allow-http", "Leave it out")])
+def test_a_wrong_triton_flag(serve, flag, hint):
+    assert_failed_cleanly(serve("--", f"{flag}=0").finish(), flag, hint)
+
+
+def test_a_stub_that_cannot_start_gives_its_own_reason(command, tiny, tmp_path):
+    stub_folder = tmp_path / "backends" / "python"
+    find_runtime().command(tmp_path)
+    (stub_folder / "triton_python_backend_stub").unlink()
+    (stub_folder / "triton_python_backend_stub").write_text(
+        "#!/bin/sh\necho 'Fatal Python error: no stdlib' >&2; exit 1"
+    )
+    (stub_folder / "triton_python_backend_stub").chmod(0o755)
+    flags = (*as_flags(free_ports()), "--", f"--backend-directory={stub_folder.parent}")
+    assert_failed_cleanly(command("serve", "--target", tiny(), *flags).finish(), "no stdlib")
 
 
 def test_too_little_memory(serve, tiny, tmp_path):

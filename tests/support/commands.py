@@ -29,7 +29,7 @@ class Command:
         self.temp = scratch / f"temp-{time.monotonic_ns()}"
         self.temp.mkdir()
         self._stderr = self.temp.with_suffix(".log")
-        self._shared_memory = set(Path("/dev/shm").glob("triton_*"))
+        self._shared_memory = _orphaned_shared_memory()
         with self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "triton_ssd", *map(str, arguments)],
@@ -69,8 +69,15 @@ class Command:
         return [each for each in processes if (each.info["environ"] or {}).get("COMMAND_UNDER_TEST") == str(self.temp)]
 
     def leftovers(self):
-        shared_memory = set(Path("/dev/shm").glob("triton_*")) - self._shared_memory
+        shared_memory = _orphaned_shared_memory() - self._shared_memory
         return [*self.descendants(), *shared_memory, *self.temp.glob("triton-ssd-*")]
+
+
+def _orphaned_shared_memory():
+    """Leaves out that of servers which are running, whoever started them."""
+    running = " ".join(" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
+    regions = Path("/dev/shm").glob("triton_ssd_*")
+    return {region for region in regions if "_".join(region.name.split("_")[:3]) not in running}
 
 
 def wait_until(condition, timeout=TIMEOUT):

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
@@ -37,10 +37,15 @@ def stream(tokenizer, prompt, tokens, size):
     return [detokenizer.add(tokens[start : start + size], last=start == starts[-1]) for start in starts]
 
 
-@given(prompt=st.text("abc 聪🦜", min_size=1), text=st.text("abc \n聪🦜é", min_size=1), size=st.integers(1, 5))
+@example(prompt="聪聪聪", text="聪", size=1)
+@given(
+    prompt=st.from_regex("[abc 聪🦜]*[c聪🦜]", fullmatch=True),
+    text=st.text("abc \n聪🦜é", min_size=1),
+    size=st.integers(1, 5),
+)
 def test_pieces_join_to_the_text_and_never_split_a_character(byte_level, sentencepiece, prompt, text, size):
     for tokenizer in (byte_level, sentencepiece):
-        before, whole = tokenizer.encode(f"{prompt}c"), tokenizer.encode(f"{prompt}c{text}")
+        before, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + text)
         assert "".join(stream(tokenizer, before, whole[len(before) :], size)) == text
 
 

@@ -49,7 +49,8 @@ class CalleeModel(TritonModel):
     @staticmethod
     def take_up(plan: EnginePlan) -> EnginePlan:
         """Move this process to the plan's cores, and fetch its files."""
-        confine_process(plan.placement.cores.all)
+        cores = plan.placement.cores
+        confine_process(cores.affinity(*cores.all))
         return replace(plan, checkpoint=fetch(plan.checkpoint))
 
     def execute(self, requests: list[Any]) -> list[Any]:

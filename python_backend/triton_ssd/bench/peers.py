@@ -1,7 +1,7 @@
 """Transformers' own `generate` as a contender: plain, and assisted by the same draft."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from triton_ssd.bench.measure import Run
-from triton_ssd.engines.choices import Dtype
+from triton_ssd.deploy.memory import check_memory
+from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.text.tokenizer import Tokenizer
@@ -42,20 +43,24 @@ class TransformersContender:
 def transformers_contenders(plans: Sequence[EnginePlan], tokenizer: Tokenizer) -> list[TransformersContender]:
     """They get every core that the server's two models have between them, and its dtype or the nearest."""
     dtype = Dtype.BFLOAT16 if plans[0].dtype == Dtype.INT8 else plans[0].dtype
+    plans = [replace(plan, engine=EngineName.TRANSFORMERS, dtype=dtype) for plan in plans]
+    check_memory(plans, beside=0, remedy="Free some memory, or leave Transformers out with --modes ar,sd,ssd.")
     cores = {core for plan in plans for core in plan.placement.cores.all}
-    confine_process(cores)
+    confine_process(plans[0].placement.cores.affinity(*cores))
     torch.set_num_threads(len(cores))
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     end_tokens = sorted(plans[0].checkpoint.end_tokens | tokenizer.end_tokens)
-    target, *drafts = (_load(plan, dtype, end_tokens).to(plans[0].placement.torch_device) for plan in plans)
+    target, *drafts = (_load(plan, end_tokens).to(plans[0].placement.torch_device) for plan in plans)
+    for draft in drafts:  # Transformers takes a differently padded vocabulary for a different tokenizer.
+        draft.resize_token_embeddings(target.get_input_embeddings().num_embeddings)
     assisted = [TransformersContender("transformers-assisted", dtype, tokenizer, target, draft) for draft in drafts]
     return [TransformersContender("transformers", dtype, tokenizer, target), *assisted]
 
 
-def _load(plan: EnginePlan, dtype: str, end_tokens: list[int]) -> Any:
+def _load(plan: EnginePlan, end_tokens: list[int]) -> Any:
     model: Any = AutoModelForCausalLM.from_pretrained(
-        plan.checkpoint.folder, dtype=getattr(torch, dtype), trust_remote_code=False
+        plan.checkpoint.folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False
     )
     # Greedy like the server, whatever sampling and penalties the checkpoint suggests.
     model.generation_config = GenerationConfig(do_sample=False, eos_token_id=end_tokens or None, pad_token_id=0)

@@ -45,6 +45,12 @@ def download(checkpoint: Checkpoint) -> Checkpoint:
     return Checkpoint(checkpoint.name, checkpoint.folder)
 
 
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    """Where the cache keeps that revision. The folder's name is the commit."""
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def is_folder_name(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or os.path.exists(name)  # noqa: PTH110 (Path raises on a long name)
 
@@ -59,10 +65,9 @@ def _find_folder(name: str, revision: str | None) -> Checkpoint:
 
 
 def _find_cached(name: str, revision: str | None, with_tokenizer: bool) -> Checkpoint | None:
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    if not isinstance(config, str):
+    if (folder := cached_folder(name, revision)) is None:
         return None
-    checkpoint = Checkpoint(name, Path(config).parent)
+    checkpoint = Checkpoint(name, folder)
     return None if checkpoint.missing(with_tokenizer) else checkpoint
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from triton_ssd.checkpoints.hub import cached_folder, is_folder_name
 from triton_ssd.cli.console import console, started_server
 from triton_ssd.cli.options import ADDRESSES
 from triton_ssd.deploy.ports import local_url, on_private_ports
@@ -58,5 +59,14 @@ def _difference(settings: Settings, url: str) -> str | None:
         if Settings.parse({"draft": running.get("draft")}).draft_model:
             running |= client.parameters("draft")
     wanted = parameters(settings)
+    for role in ("target", "draft"):  # `serve` pins a branch or a tag to its commit.
+        revision = f"{role}-revision"
+        if revision in wanted and _commit(wanted[role], wanted[revision]) == running.get(revision):
+            wanted[revision] = running[revision]
     named = (flag_name(name) for name in settings.given() if name not in ADDRESSES + _PER_REQUEST)
     return next((f"--{name}" for name in named if running.get(name) != wanted[name]), None)
+
+
+def _commit(model: str, revision: str) -> str:
+    folder = None if is_folder_name(model) else cached_folder(model, revision)
+    return folder.name if folder else revision

@@ -1,5 +1,6 @@
 """`triton-ssd serve`."""
 
+import signal
 from contextlib import suppress
 from typing import Annotated
 
@@ -17,6 +18,7 @@ def serve(
     verbose: Verbose = False,
 ) -> None:
     """Serve the model `ensemble` over gRPC and HTTP until interrupted."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts by ignoring it.
     # A signal is the normal way to stop, at whatever point it comes.
     with suppress(KeyboardInterrupt, SystemExit), started_server(settings, verbose, triton_flags or ()) as server:
         try:

@@ -4,14 +4,16 @@ import logging
 import re
 import tempfile
 import time
+from itertools import filterfalse
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from platformdirs import user_log_path
 
 _KEPT_LOGS = 20
 _MARKED = re.compile(r"\[triton-ssd (?P<level>[A-Z]+) (?P<model>\S+)\] (?P<text>.*)")
-_TRITON_ERROR = re.compile(r"^(?:E\d{4} [^\]]*\] |error: |(?=.*(?:error while loading|unrecognized option)))(.*)")
+_SIGNS_OF_ERROR = "error while loading|not found|unrecognized option|Fatal Python error|LLVM ERROR|terminate called"
+_TRITON_ERROR = re.compile(rf"^(?:E\d{{4}} [^\]]*\] |[Ee]rror: |(?![IW]\d{{4}} )(?=.*(?:{_SIGNS_OF_ERROR})))(.*)")
 _HARMLESS = re.compile(r"CUDA|NVML|DCGM|GPU|pinned", re.IGNORECASE)  # on any machine without a GPU
 
 
@@ -33,21 +35,20 @@ class LogLine(NamedTuple):
 
 class ServerLog:
     def __init__(self) -> None:
-        self.path = _new_log_file()
-        self._offset = 0
+        self._file = _new_log_file()  # held open, since its name may be cleaned away under a running server
+        self.path = Path(self._file.name)
+        self._rest = b""
+        self.triton_errors: list[str] = []  # the first few that have been read
 
     def new_lines(self) -> list[LogLine]:
-        with self.path.open("rb") as file:
-            file.seek(self._offset)
-            whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
-        self._offset += len(whole_lines)
-        return [_parse(line) for line in whole_lines.decode(errors="replace").splitlines()]
+        *whole, self._rest = (self._rest + self._file.read()).split(b"\n")
+        lines = [line.decode(errors="replace") for line in whole]
+        errors = [match[1][:300] for line in lines if (match := _TRITON_ERROR.match(line))]
+        self.triton_errors = [*self.triton_errors, *filterfalse(_HARMLESS.search, errors)][:3]
+        return list(map(_parse, lines))
 
-    def triton_errors(self) -> str:
-        """The first few things that Triton itself complained of, or else its last line."""
-        lines = self.path.read_text(errors="replace").splitlines()
-        errors = [match[1] for line in lines if (match := _TRITON_ERROR.match(line)) and not _HARMLESS.search(line)]
-        return "\n".join(error[:300] for error in errors[:3] or lines[-1:])
+    def close(self) -> None:
+        self._file.close()
 
 
 def _parse(line: str) -> LogLine:
@@ -56,14 +57,12 @@ def _parse(line: str) -> LogLine:
     return LogLine(line)
 
 
-def _new_log_file() -> Path:
+def _new_log_file() -> IO[bytes]:
     prefix = time.strftime("triton-%Y%m%d-%H%M%S-")
     try:
         folder = user_log_path("triton-ssd", ensure_exists=True)
         for old in sorted(folder.glob("triton-*.log"), key=lambda log: log.stat().st_mtime)[:-_KEPT_LOGS]:
             old.unlink()
-        file = tempfile.NamedTemporaryFile(prefix=prefix, suffix=".log", dir=folder, delete=False)  # noqa: SIM115
+        return tempfile.NamedTemporaryFile(prefix=prefix, suffix=".log", dir=folder, delete=False)
     except OSError:  # no home to write to
-        file = tempfile.NamedTemporaryFile(prefix=prefix, suffix=".log", delete=False)  # noqa: SIM115
-    file.close()
-    return Path(file.name)
+        return tempfile.NamedTemporaryFile(prefix=prefix, suffix=".log", delete=False)

@@ -14,16 +14,18 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _SHARED_MEMORY = Path("/dev/shm")
 _KILL_SECONDS = 10
+_REAP_SECONDS = 2
 
 
 class TritonProcess:
     def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         """The thread that calls this must outlive the server: Linux signals it when that thread ends."""
-        self._shared_memory_prefix = f"triton_ssd_{secrets.token_hex(8)}_"
+        self.name = f"triton_ssd_{secrets.token_hex(8)}"  # of the server, and the start of its shared memory's names
+        self._dead_since: dict[int, float] = {}
         prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [*command, f"--backend-config=python,shm-region-prefix-name={self._shared_memory_prefix}"],
+                [*command, f"--id={self.name}", f"--backend-config=python,shm-region-prefix-name={self.name}_"],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -41,8 +43,14 @@ class TritonProcess:
         return self._process.poll()
 
     def has_dead_stub(self) -> bool:
-        """Triton neither reaps nor restarts one, and waits for ever if it was loading."""
-        return not all(map(_is_alive, self._children(recursive=False)))
+        """Triton neither reaps nor restarts one, and waits for ever if it was loading.
+
+        It also runs short commands, which it does reap. So only a child that stays dead counts.
+        """
+        now = time.monotonic()
+        dead = [child.pid for child in self._children(recursive=False) if not _is_alive(child)]
+        self._dead_since = {pid: self._dead_since.get(pid, now) for pid in dead}
+        return any(now - since > _REAP_SECONDS for since in self._dead_since.values())
 
     def stop(self, grace_seconds: float) -> None:
         processes = self._children(recursive=True)
@@ -58,7 +66,7 @@ class TritonProcess:
             deadline = time.monotonic() + _KILL_SECONDS
             while any(map(_is_alive, processes)) and time.monotonic() < deadline:
                 time.sleep(0.02)
-            for region in _SHARED_MEMORY.glob(f"{self._shared_memory_prefix}*"):
+            for region in _SHARED_MEMORY.glob(f"{self.name}_*"):
                 region.unlink(missing_ok=True)
 
     def _children(self, recursive: bool) -> list[psutil.Process]:

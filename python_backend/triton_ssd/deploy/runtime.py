@@ -31,8 +31,11 @@ class Runtime:
         backend.mkdir(parents=True)
         for file in ("libtriton_python.so", "triton_python_backend_utils.py"):
             (backend / file).symlink_to(self.bundle / "backends" / "python" / file)
-        stub = "triton_python_backend_stub"
-        (backend / stub).symlink_to(self.bundle / "python_backend_stubs" / _python_version() / stub)
+        stub = self.bundle / "python_backend_stubs" / _python_version() / "triton_python_backend_stub"
+        if os.statvfs(backend).f_flag & os.ST_NOEXEC:
+            (backend / stub.name).symlink_to(stub)
+        else:  # Triton changes the mode of a stub that fails to start, so it gets a copy where one can run.
+            shutil.copy(stub, backend)
         return [str(self.program), f"--backend-directory={backend.parent}"]
 
     def environment(self, scratch: Path) -> dict[str, str]:

@@ -4,7 +4,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -25,6 +25,11 @@ Report = Callable[[LogLine], None]
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 5
+_OUR_FLAGS = {
+    **dict.fromkeys(("--allow-http", "--id"), "Leave it out."),
+    **dict.fromkeys(("--http-port", "--grpc-port"), "Give it before the --."),
+    **dict.fromkeys(("--http-address", "--grpc-address"), "Give --host before the --."),
+}
 
 
 class Server:
@@ -40,7 +45,7 @@ class Server:
 
     def wait_until_ready(self) -> None:
         with httpx.Client(base_url=self.url("http"), timeout=_EXIT_SECONDS, trust_env=False) as http:
-            while not _is_ready(http):
+            while not _is_ready(http, self.process.name):
                 time.sleep(_POLL_SECONDS)
                 # In this order: whatever a model logged before it died explains more than its death.
                 exited, dead_stub = self.process.exit_code is not None, self.process.has_dead_stub()
@@ -74,10 +79,10 @@ class Server:
         return [line for line in lines if line.level >= below]
 
     def _death(self, when: str) -> StartupError:
-        if (self.process.exit_code or -1) > 0:
-            return StartupError(f"Triton stopped {when}:\n{self.log.triton_errors()}", self._log_hint)
+        if self.log.triton_errors or (self.process.exit_code or 0) > 0:
+            return StartupError("\n".join([f"Triton stopped {when}.", *self.log.triton_errors]), self._log_hint)
         return StartupError(
-            f"One of Triton's processes died {when}. Most often the system has killed it for lack of memory.",
+            f"One of Triton's processes died {when}, without a word. Most often the cause is lack of memory.",
             f"Free some memory, or choose smaller models.\n{self._log_hint}",
         )
 
@@ -88,6 +93,7 @@ def running_server(
 ) -> Iterator[Server]:
     """A ready, warm server. Everything that can be checked is checked before any weights are downloaded."""
     runtime = find_runtime()
+    _check_triton_flags(triton_flags)
     check_ports(settings)
     plans = [plan for plan in (plan_target(settings), plan_draft(settings)) if plan]
     check_memory(plans)
@@ -95,10 +101,9 @@ def running_server(
         if size := sum(size for _, size in plan.checkpoint.pending):
             report(LogLine(f"Downloading {plan.checkpoint.name} ({size / 1e9:.2f} GB)", logging.INFO))
             download(plan.checkpoint)
-    with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch, closing(ServerLog()) as log:
         write_repository(_pinned(settings, plans), Path(scratch, "models"))
         command = [*runtime.command(Path(scratch)), *_flags(settings, Path(scratch, "models")), *triton_flags]
-        log = ServerLog()
         process = TritonProcess(command, runtime.environment(Path(scratch)), log.path)
         try:
             server = Server(settings, plans, process, log, report)
@@ -133,8 +138,15 @@ def _flags(settings: Settings, repository: Path) -> list[str]:
     ]
 
 
-def _is_ready(http: httpx.Client) -> bool:
+def _check_triton_flags(flags: Sequence[str]) -> None:
+    for name in (flag.partition("=")[0] for flag in flags):
+        if name in _OUR_FLAGS:
+            raise StartupError(f"{name} cannot be passed on to Triton: `serve` depends on it.", _OUR_FLAGS[name])
+
+
+def _is_ready(http: httpx.Client, name: str) -> bool:
+    """The name tells our server from another that took the port while ours was loading."""
     try:
-        return http.get("/v2/health/ready").is_success
+        return http.get("/v2/health/ready").is_success and name in http.get("/v2").text
     except httpx.TransportError:
         return False

@@ -1,6 +1,5 @@
 """Where each model runs."""
 
-import math
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from triton_ssd.engines.cgroups import core_quota
 from triton_ssd.errors import StartupError
 
 _DEVICE = re.compile(r"(cpu|cuda)(?::(\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*))?")
@@ -34,6 +34,9 @@ class Device:
 class Cores:
     own: tuple[int, ...]
     borrowed: tuple[int, ...] = ()  # the other model's, to be used only while it is idle
+    # Under a quota, the cores above only count threads, and those run anywhere here. Pinned, the servers of all
+    # containers on a host would crowd onto its first cores.
+    roaming: tuple[int, ...] = ()
 
     @property
     def all(self) -> tuple[int, ...]:
@@ -41,6 +44,9 @@ class Cores:
 
     def usable(self, borrow: bool) -> tuple[int, ...]:
         return self.all if borrow else self.own
+
+    def affinity(self, *cores: int) -> set[int]:
+        return set(self.roaming or cores)
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class Machine:
 
     @classmethod
     def detect(cls) -> Self:
-        return cls(tuple(sorted(os.sched_getaffinity(0))), _count_gpus(), _core_quota())
+        return cls(tuple(sorted(os.sched_getaffinity(0), key=_physical_core)), _count_gpus(), core_quota())
 
     def place(self, target: Device | None, draft: Device | None, has_draft: bool) -> tuple[Placement, Placement]:
         """Keep to the devices that were named, and choose the rest."""
@@ -79,18 +85,23 @@ class Machine:
         return first, self._place(draft, taken if draft.kind == target.kind else ())
 
     def _share_cores(self) -> tuple[Placement, Placement]:
-        cores = self.cores[: self.core_quota]
-        if len(cores) == 1:
-            return Placement(Cores(cores)), Placement(Cores(cores))
-        split = len(cores) - max(1, len(cores) // _DRAFT_SHARE)
-        return Placement(Cores(cores[:split], cores[split:])), Placement(Cores(cores[split:], cores[:split]))
+        chosen = self._within_quota(self.cores)
+        if len(chosen.own) == 1:
+            return Placement(chosen), Placement(chosen)
+        split = len(chosen.own) - max(1, len(chosen.own) // _DRAFT_SHARE)
+        target, draft = chosen.own[:split], chosen.own[split:]
+        return Placement(Cores(target, draft, chosen.roaming)), Placement(Cores(draft, target, chosen.roaming))
 
     def _place(self, device: Device, taken: Collection[int]) -> Placement:
         present = self._present(device)
         free = tuple(index for index in present if index not in taken) or present
         if device.kind == "cuda":
-            return Placement(Cores(self.cores), gpu=(device.indices or free)[0])
-        return Placement(Cores(device.indices or free[: self.core_quota]))
+            return Placement(self._within_quota(self.cores), gpu=(device.indices or free)[0])
+        return Placement(Cores(device.indices) if device.indices else self._within_quota(free))
+
+    def _within_quota(self, cores: tuple[int, ...]) -> Cores:
+        counted = cores[: self.core_quota]
+        return Cores(counted, roaming=cores if counted != cores else ())
 
     def _present(self, device: Device) -> tuple[int, ...]:
         return tuple(range(self.gpus)) if device.kind == "cuda" else self.cores
@@ -136,8 +147,7 @@ def _count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _core_quota() -> int | None:
-    with suppress(OSError, ValueError):  # no cgroup v2, or "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    return None
+def _physical_core(core: int) -> tuple[int, int]:
+    """Sorts the hardware threads of one core next to each other, so that they go to the same model."""
+    siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
+    return (min(map(int, re.findall(r"\d+", siblings.read_text())), default=core) if siblings.exists() else core), core

@@ -37,7 +37,7 @@ class DraftSpeculator:
     """Proposes with a draft model. In `sd` nothing is drafted ahead, so every round takes the fallback."""
 
     def __init__(self, draft: DraftLink, branches: int) -> None:
-        self.cache = SpeculationCache()
+        self._cache = SpeculationCache()
         self._draft, self._branches = draft, branches
         self._drafting: asyncio.Task[None] | None = None
         self._guessed: list[CacheKey] = []  # the outcomes that the latest branches are for
@@ -47,7 +47,7 @@ class DraftSpeculator:
         await self._finish_branches()
         wanting = [sequence for sequence in sequences if sequence.lookahead]
         proposals = {sequence.id: branch for sequence in wanting if (branch := self._look_up(sequence))}
-        self.cache.clear()
+        self._cache.clear()
         if stems := [self._stem(sequence, ()) for sequence in wanting if sequence.id not in proposals]:
             redrafted = await self._draft.call(sequences, stems, target_idle=True)  # the fallback
             proposals.update(zip((stem.sequence for stem in stems), redrafted, strict=True))
@@ -72,7 +72,7 @@ class DraftSpeculator:
 
     async def release(self) -> None:
         await self._finish_branches()
-        self.cache.clear()
+        self._cache.clear()
         await self._draft.release()
 
     def _predict(self, sequences: list[Sequence]) -> dict[CacheKey, Stem]:
@@ -98,7 +98,7 @@ class DraftSpeculator:
 
     async def _store(self, branches: Awaitable[list[Proposal]]) -> None:
         for key, branch in zip(self._guessed, await branches, strict=False):  # The rest are prefills.
-            self.cache.store(key, branch)
+            self._cache.store(key, branch)
 
     async def _finish_branches(self) -> None:
         drafting, self._drafting = self._drafting, None
@@ -109,7 +109,7 @@ class DraftSpeculator:
         key = self._actual.get(sequence.id)
         if sequence.mode != Mode.SSD or key is None or key.round == 0:  # No branch is drafted for a prefill.
             return None
-        branch = self.cache.get(key)
+        branch = self._cache.get(key)
         sequence.stats.cache_hits += branch is not None
         sequence.stats.cache_misses += branch is None
         return branch

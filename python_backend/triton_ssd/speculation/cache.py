@@ -18,9 +18,6 @@ class SpeculationCache:
     def __init__(self) -> None:
         self._branches: dict[CacheKey, Proposal] = {}
 
-    def __len__(self) -> int:
-        return len(self._branches)
-
     def store(self, key: CacheKey, branch: Proposal) -> None:
         if branch.tokens:  # The draft gave up on an empty one, so finding it would be no hit.
             self._branches[key] = branch

@@ -38,7 +38,8 @@ class Int8Model:
         self._buffers = _new_buffers(shape, self._weights, self.max_rows, len(cores.all))
         # Helpers sleep between passes, so an idle model leaves its cores to the other one.
         self._helpers = [
-            ThreadPoolExecutor(1, f"core{core}", os.sched_setaffinity, (0, {core})) for core in cores.all[1:]
+            ThreadPoolExecutor(1, f"core{core}", os.sched_setaffinity, (0, cores.affinity(core)))
+            for core in cores.all[1:]
         ]
         self._compile()
         torch.set_num_threads(1)  # torch only converts a few rows here, and its idle threads would spin
@@ -52,7 +53,7 @@ class Int8Model:
         cores = self._cores.usable(borrow)
         first, *others = new_workers(len(cores), (self._shape.layers + 1) * STAGES_PER_LAYER)
         arguments = self._weights, self._heads, self._buffers, rows, logits
-        with pinned(cores[:1]):
+        with pinned(self._cores.affinity(cores[0])):
             for helper, worker in zip(self._helpers, others, strict=False):
                 helper.submit(forward, self._instructions, worker, *arguments)
             forward(self._instructions, first, *arguments)  # returns when every task is done, by anyone
