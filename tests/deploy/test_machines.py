@@ -59,7 +59,7 @@ def test_the_stubs_python_imports_what_ours_does_even_in_isolated_mode(monkeypat
     (tmp_path / "josé").mkdir()
     (tmp_path / "josé" / "user_installed.py").touch()
     monkeypatch.syspath_prepend(tmp_path / "josé")
-    command = ["python3", "-I", "-c", "import user_installed, triton_ssd"]
+    command = ["python3", "-I", "-c", "import user_installed, triton_ssd; assert user_installed.__file__.isascii()"]
     assert subprocess.run(command, env=find_runtime().environment(tmp_path), timeout=60).returncode == 0
 
 

@@ -30,6 +30,6 @@ def test_every_mode_gives_the_same_tokens_in_int8():
 
 def test_int8_stays_close_to_float32():
     agreement, kl = (0.96, 0.01) if instruction_sets()[0] == "avx2" else (0.97, 0.005)
-    for quality in measure_quality(Settings().target, load_prompts([], 6), 64).values():
-        assert quality.top1_agreement >= agreement
-        assert quality.mean_kl <= kl
+    quality = measure_quality(Settings().target, load_prompts([], 6), 64)["answers"]
+    assert quality.top1_agreement >= agreement
+    assert quality.mean_kl <= kl

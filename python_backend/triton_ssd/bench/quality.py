@@ -26,19 +26,27 @@ class Quality(NamedTuple):
 
 
 def measure_quality(model: str, prompts: Sequence[str], max_tokens: int) -> dict[str, Quality]:
-    """Over the positions of the prompts, and over those of int8's own greedy answers to them."""
+    """Over the positions of int8's own greedy answers, and over those of the prompts.
+
+    A position that prompts share, as in the chat template, counts once. The very first stands apart: it carries
+    huge activations that cancel in the last layers, so any rounding moves its logits far.
+    """
     plan = plan_target(Settings.parse({"target": model, "draft": "ngram", "dtype": "int8", "target_device": "cpu"}))
     checkpoint = download(plan.checkpoint)
     decoder, tokenizer = load_decoder(plan), Tokenizer(checkpoint)
     reference: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
     torch.set_num_threads(len(plan.placement.cores.all))
-    parts: dict[str, list[torch.Tensor]] = {"prompts": [], "answers": []}
+    parts: dict[str, list[torch.Tensor]] = {"answers": [], "prompts": [], "first token": []}
+    seen: set[Tokens] = set()
     for prompt in prompts:
         tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
         read, logits = _answer(decoder, tokens, max_tokens, checkpoint.end_tokens)
         with torch.inference_mode():
             scores = _compare(logits, reference(torch.tensor([read])).logits[0])
-        parts["prompts"].append(scores[: len(tokens) - 1])
+        for position in range(len(tokens) - 1):
+            if tokens[: position + 1] not in seen:
+                seen.add(tokens[: position + 1])
+                parts["prompts" if position else "first token"].append(scores[position : position + 1])
         parts["answers"].append(scores[len(tokens) - 1 :])
     pooled = {name: torch.cat(scores) for name, scores in parts.items()}
     return {name: Quality(len(scores), *scores.mean(0).tolist()) for name, scores in pooled.items()}

@@ -53,9 +53,13 @@ def _mirror_python(folder: Path) -> Path:
     packages from the first python3 on the PATH, which need not be this one.
     """
     venv.create(folder, symlinks=True)
-    paths = [os.fsencode(path) for path in sys.path if Path(path).is_absolute() and Path(path) != Path.cwd()]
+    paths = [path for path in map(Path, sys.path) if path.is_absolute() and path != Path.cwd()]
+    for index, path in enumerate(paths):
+        if not str(path).isascii():  # The stub's file names are ASCII, and torch fails to import from any other.
+            paths[index] = folder / f"path{index}"
+            paths[index].symlink_to(path)
     packages = folder / "lib" / f"python{_python_version()}" / "site-packages"
-    (packages / "mirror.pth").write_text(f"import os, site; list(map(site.addsitedir, map(os.fsdecode, {paths})))\n")
+    (packages / "mirror.pth").write_text("".join(f"{path}\n" for path in paths))
     return folder / "bin"
 
 

@@ -43,7 +43,7 @@ def cached_kernels(variant: str, kernels: Sequence[Any]) -> Iterator[None]:
 
 
 def _fingerprint() -> str:
-    engine = Path(__file__).parents[1]
+    engine = Path(__file__).resolve().parents[1]
     cpu = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     digest = hashlib.sha256(repr((str(engine), sys.version, numba.__version__, cpu)).encode())
     for source in sorted(engine.rglob("*.py")):
