@@ -12,5 +12,9 @@ class RequestError(ValueError):
     """A request is invalid. The message names the field."""
 
 
+class UnavailableError(RuntimeError):
+    """The server takes no request now, because it is full or stopping. The same request may succeed later."""
+
+
 class GenerationError(RuntimeError):
     """A valid request could not be finished."""

@@ -18,6 +18,7 @@ class Checkpoint:
     name: str  # as the user gave it
     folder: Path
     pending: tuple[tuple[str, int], ...] = ()  # files that are still to be downloaded, with their sizes
+    remote_code: bool = False  # whether Python files that come with the model may run
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -30,10 +30,11 @@ class _OpenSequences:
             self.lengths[update.sequence] = update.length
             return True
         self.close(update.sequence)
-        if update.opens:
-            self._engine.open(update.sequence, update.tail, update.sampling, update.max_length)
-            self.lengths[update.sequence] = update.length
-        return update.opens
+        if not update.opens or update.sampling is None:
+            return False
+        self._engine.open(update.sequence, update.tail, update.sampling, update.max_length)
+        self.lengths[update.sequence] = update.length
+        return True
 
     def close(self, sequence: SequenceId) -> None:
         if self.lengths.pop(sequence, None) is not None:

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode, Tokens
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Mode, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,11 @@ class Request:
     lookahead: int | None = None
     ignore_eos: bool = False
     stream: bool = False
+    stop_words: tuple[str, ...] = ()
+    stop_tokens: Tokens = ()
+    min_tokens: int = 0
+    echo: str = ""  # put before the answer's text
+    label: str = ""  # the client's name for the request, for the log. It need not be unique.
 
     def __post_init__(self) -> None:
         # Preprocessing checks these too, but any client can call the orchestrator without it.
@@ -27,6 +32,7 @@ class Request:
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    CANCELLED = "cancelled"
 
 
 @dataclass(slots=True)
@@ -39,6 +45,8 @@ class Stats:
     bubble_ratio: float = 0.0  # the share of decode time with no target call in flight
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    queue_seconds: float = 0.0
+    cached_tokens: int = 0  # of the prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +58,4 @@ class Chunk:
     prompt_length: int
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
+    logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asks

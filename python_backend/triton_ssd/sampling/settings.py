@@ -1,36 +1,94 @@
 """How one request picks its tokens."""
 
+import math
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from triton_ssd.errors import RequestError
 
+MAX_LOGPROBS = 20
+MAX_BIAS = 100.0
+MAX_PENALTY = 2.0
+MAX_REPETITION_PENALTY = 100.0
+
+
+@dataclass(frozen=True, slots=True)
+class Shaping:
+    """What changes a row of logits before a token is picked from it, greedily or not.
+
+    Applied in Transformers' order: biases and bans, the repetition penalty, and then the two subtracted ones.
+    """
+
+    repetition_penalty: float = 1.0  # for tokens of prompt and output
+    presence_penalty: float = 0.0  # for tokens of the output, once
+    frequency_penalty: float = 0.0  # for tokens of the output, for each use
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, what is added to its logit)
+    bad_words: tuple[tuple[int, ...], ...] = ()  # A word's last token is banned right after its others.
+    min_tokens: int = 0
+    end_tokens: tuple[int, ...] = ()  # banned until the output has `min_tokens` tokens
+    prompt_length: int = 0  # An engine cannot tell: a sequence that is recomputed opens with its output too.
+
+    def __post_init__(self) -> None:
+        in_range = (
+            0 < self.repetition_penalty <= MAX_REPETITION_PENALTY
+            and all(abs(penalty) <= MAX_PENALTY for penalty in (self.presence_penalty, self.frequency_penalty))
+            and all(abs(bias) <= MAX_BIAS for _, bias in self.logit_bias)
+            and all(self.bad_words)
+        )
+        if not in_range:
+            raise RequestError("a penalty or a bias is out of range, or a bad word is empty")
+
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Applied in Transformers' order: temperature, top-k, top-p. The defaults are greedy."""
+    """Applied in Transformers' order: shaping, temperature, top-k, top-p, min-p. The defaults are greedy."""
 
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
+    shaping: Shaping = field(default_factory=Shaping)
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each picked one
 
     def __post_init__(self) -> None:
-        if not (0 <= self.temperature < 1e39 and self.top_k >= 0 and 0 < self.top_p <= 1 and 0 <= self.seed < 2**64):
-            raise RequestError(f"sampling settings out of range: {self}")
+        in_range = (
+            0 <= self.temperature < 1e39
+            and 0 <= self.top_k < 2**31
+            and 0 < self.top_p <= 1
+            and 0 <= self.seed < 2**64
+            and 0 <= self.min_p <= 1
+            and 0 <= (self.logprobs or 0) <= MAX_LOGPROBS
+        )
+        if not in_range:
+            raise RequestError("a sampling setting is out of range")
 
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
 
+    @property
+    def min_p_margin(self) -> float:
+        """How far below the best logit min-p cuts."""
+        return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
+
     @classmethod
     def from_request(
-        cls, temperature: float | None = None, top_k: int = 0, top_p: float = 1.0, seed: int | None = None
+        cls,
+        temperature: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        min_p: float = 0.0,
     ) -> Self:
         """Fill in what a request left out. Asking for a cut alone means sampling at temperature 1."""
         if temperature is None:
-            temperature = 1.0 if top_k > 0 or top_p < 1 else 0.0
+            temperature = 1.0 if top_k > 0 or top_p < 1 or min_p > 0 else 0.0
         if temperature == 0 or top_k == 1 or top_p == 0:
             return cls()
-        return cls(temperature, max(top_k, 0), top_p, secrets.randbits(64) if seed is None else seed)
+        return cls(temperature, max(top_k, 0), top_p, secrets.randbits(64) if seed is None else seed, min_p)

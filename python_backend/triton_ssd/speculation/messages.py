@@ -6,7 +6,7 @@ in an *outcome*. A *branch* is a proposal drafted ahead for one guessed outcome.
 One call carries all sequences, and only token ids and short top-N lists are in it, never a row of logits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from triton_ssd.sampling.settings import Sampling
@@ -38,12 +38,22 @@ class Proposal:
 
 
 @dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The target's own log-probabilities at one position, before any sampling setting."""
+
+    picked: float
+    top: tuple[tuple[int, float], ...] = ()  # (token, log-probability), the likeliest first
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     """The target kept `accepted` drafted tokens, and then picked `bonus` itself."""
 
     accepted: int
     bonus: int
     ends: bool = False  # set by the orchestrator, which decides every stop
+    logprobs: tuple[Logprobs, ...] = field(default=(), compare=False)  # for each token, if the request asks
+    cached: int = field(default=0, compare=False)  # in the first outcome after an open: tokens whose KV was reused
 
     def tokens(self, proposal: Tokens) -> Tokens:
         return (*proposal[: self.accepted], self.bonus)
@@ -57,7 +67,7 @@ class Update:
     round: int
     length: int
     tail: Tokens  # the tokens that the callee has not seen
-    sampling: Sampling
+    sampling: Sampling | None  # needed only by an update that opens
     max_length: int
 
     @property
@@ -76,17 +86,28 @@ class VerifyCall:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """With neither an outcome nor an error, the target has lost the sequence and asks for a recompute."""
+    """If it says nothing at all, the target has lost the sequence and asks for a recompute."""
 
     sequence: SequenceId
     round: int
     outcome: Outcome | None = None
     error: str = ""
+    reading: bool = False  # The target holds the sequence but has more of it to read, and ignored the proposal.
+
+
+@dataclass(frozen=True, slots=True)
+class KvUsage:
+    """In tokens. What is neither in use nor reusable is free."""
+
+    total: int = 0  # The open sequences and their proposals must fit in this, counted as if they shared nothing.
+    in_use: int = 0
+    reusable: int = 0  # of closed sequences, kept for requests with the same prefix
 
 
 @dataclass(frozen=True, slots=True)
 class VerifyReply:
     verdicts: tuple[Verdict, ...]
+    kv: KvUsage = KvUsage()
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,3 +133,4 @@ class DraftCall:
 class DraftReply:
     proposals: tuple[Proposal, ...]  # one for each stem; any of them may be short or empty
     lost: tuple[SequenceId, ...] = ()  # sequences that need a recompute
+    kv: KvUsage = KvUsage()
