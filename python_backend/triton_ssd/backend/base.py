@@ -9,9 +9,15 @@ import triton_python_backend_utils as pb_utils
 from triton_ssd.backend.files import as_file_name
 from triton_ssd.deploy.logs import MarkingFormatter
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.errors import RequestError, StartupError
+from triton_ssd.errors import RequestError, StartupError, UnavailableError
 
 logger = logging.getLogger(__name__)
+
+_CODES = {
+    RequestError: pb_utils.TritonError.INVALID_ARG,
+    UnavailableError: pb_utils.TritonError.UNAVAILABLE,
+    Exception: pb_utils.TritonError.INTERNAL,
+}
 
 
 class TritonModel:
@@ -40,7 +46,7 @@ class TritonModel:
 
 
 def error_response(error: Exception) -> Any:
-    code = pb_utils.TritonError.INVALID_ARG if isinstance(error, RequestError) else pb_utils.TritonError.INTERNAL
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
     message = str(error).encode(errors="replace").decode()  # TritonError raises on a lone surrogate.
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 

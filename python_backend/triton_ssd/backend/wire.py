@@ -6,13 +6,20 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from triton_ssd.deploy.tensors import REQUEST
 from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.request import Request
 
 Message = TypeVar("Message")
 
 
 def json_tensor(name: str, message: object) -> Any:
     return pb_utils.Tensor(name, np.array([[msgspec.json.encode(message)]], dtype=object))
+
+
+def request_tensor(request: Request) -> Any:
+    """How preprocessing hands a request to the orchestrator."""
+    return json_tensor(REQUEST, request)
 
 
 def read_json(request: Any, name: str, kind: type[Message]) -> Message:

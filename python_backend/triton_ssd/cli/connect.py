@@ -5,10 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 from triton_ssd.checkpoints.hub import cached_folder, is_folder_name
 from triton_ssd.cli.console import console, started_server
-from triton_ssd.cli.options import ADDRESSES
 from triton_ssd.deploy.ports import local_url, on_private_ports
 from triton_ssd.deploy.repository import parameters
-from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.deploy.settings import SERVE_ONLY, Settings, flag_name
 from triton_ssd.errors import StartupError
 from triton_ssd_client import Client, ClientError
 
@@ -63,7 +62,7 @@ def _difference(settings: Settings, url: str) -> str | None:
         revision = f"{role}-revision"
         if revision in wanted and _commit(wanted[role], wanted[revision]) == running.get(revision):
             wanted[revision] = running[revision]
-    named = (flag_name(name) for name in settings.given() if name not in ADDRESSES + _PER_REQUEST)
+    named = (flag_name(name) for name in settings.given() if name not in SERVE_ONLY + _PER_REQUEST)
     return next((f"--{name}" for name in named if running.get(name) != wanted[name]), None)
 
 

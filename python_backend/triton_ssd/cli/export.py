@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from triton_ssd.cli.console import console
-from triton_ssd.cli.options import ADDRESSES, with_settings
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.cli.options import with_settings
+from triton_ssd.deploy.settings import SERVE_ONLY, Settings
 from triton_ssd.errors import StartupError
 
 
-@with_settings(*ADDRESSES)
+@with_settings(*SERVE_ONLY)
 def export(
     settings: Settings,
     folder: Annotated[Path, typer.Argument(help="Where to write it.")],

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from triton_ssd.deploy.settings import Settings, flag_name
 from triton_ssd.errors import StartupError
 
-PORTS = ("http_port", "grpc_port", "metrics_port")
+PORTS = ("http_port", "grpc_port", "metrics_port", "openai_port")
 
 
 def check_ports(settings: Settings) -> None:

@@ -17,6 +17,7 @@ from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS, Tensor
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
 _TARGET = ("target", "target_revision")
 _LIMITS = ("max_sequences", "max_context")
+_SCHEDULING = ("mode", "lookahead", "branches", "max_queue", "request_timeout", "draft_timeout", "target_timeout")
 _ENGINES = (*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device")
 
 
@@ -30,7 +31,7 @@ class _Model(NamedTuple):
 _STEPS = {
     "preprocessing": _Model(INPUTS, {REQUEST: _JSON}, _TARGET),
     "orchestrator": _Model(
-        {REQUEST: _JSON}, {CHUNK: _JSON}, (*_TARGET, "draft", "mode", "lookahead", "branches", *_LIMITS), decoupled=True
+        {REQUEST: _JSON}, {CHUNK: _JSON}, (*_TARGET, "draft", *_SCHEDULING, *_LIMITS), decoupled=True
     ),
     "postprocessing": _Model({CHUNK: _JSON}, OUTPUTS, decoupled=True),
 }

@@ -3,6 +3,7 @@
 import difflib
 import tomllib
 from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -31,6 +32,15 @@ Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Number = Annotated[int, BeforeValidator(_refuse_booleans)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 Port = Annotated[Number, Field(ge=1, le=65535)]
+Seconds = Annotated[Number, Field(ge=1, le=86400)]
+
+# What only `serve` itself acts on. No model gets these.
+SERVE_ONLY = ("drain_timeout", "on_draft_failure", "host", "http_port", "grpc_port", "metrics_port", "openai_port")
+
+
+class OnDraftFailure(StrEnum):
+    CONTINUE = "continue"
+    RESTART = "restart"
 
 
 class Settings(BaseModel):
@@ -74,10 +84,28 @@ class Settings(BaseModel):
         description="The most tokens in a request, prompt included, and in all running requests together. "
         "The target's own limit applies too.",
     )
+    max_queue: Number = Field(1024, ge=1, le=65536, description="The most requests that wait. Others are refused.")
+    request_timeout: Seconds = Field(
+        3600, description="Seconds after which a request ends with an error, its time in the queue included."
+    )
+    draft_timeout: Seconds = Field(
+        30, description="Seconds that one call to the draft may take, before requests go on without it."
+    )
+    target_timeout: Seconds = Field(
+        120, description="Seconds after which a silent target, or any other model but the draft, counts as hung."
+    )
+    drain_timeout: Number = Field(
+        25, ge=0, le=86400, description="Seconds that requests get to finish when the server stops or restarts."
+    )
+    on_draft_failure: Annotated[OnDraftFailure, AnyCase] = Field(
+        OnDraftFailure.CONTINUE,
+        description="When the draft dies or hangs: `continue` without it, or drain and `restart` the server.",
+    )
     host: Name = Field("127.0.0.1", description="The address to listen on. The server has no authentication.")
     http_port: Port = Field(8000, description="Triton's HTTP port.")
     grpc_port: Port = Field(8001, description="Triton's gRPC port.")
     metrics_port: Port = Field(8002, description="Triton's Prometheus port.")
+    openai_port: Port = Field(9000, description="The port of `/health`, for probes.")
 
     @property
     def draft_model(self) -> str | None:
@@ -114,7 +142,7 @@ def flag_name(setting: str) -> str:
 def allowed_values(setting: str) -> str:
     """Such as "1..32" or "ar|sd|ssd", or nothing for free text."""
     field = Settings.model_fields[setting]
-    if isinstance(field.default, Mode | Dtype | EngineName):
+    if isinstance(field.default, StrEnum):
         return "|".join(type(field.default))
     return "..".join(
         str(getattr(limit, end)) for end in ("ge", "le") for limit in field.metadata if hasattr(limit, end)
