@@ -1,17 +1,30 @@
 """What goes into the pipeline, and what comes out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import chain
 
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Mode, Tokens
 
+DEFAULT_MAX_TOKENS = 512
+MAX_STOP_WORDS = 64
+MAX_STOP_WORD_CHARS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_BAD_WORDS = 2048  # as token sequences, of which one word may need several
+MAX_BAD_WORD_TOKENS = 128
+MAX_BIASED_TOKENS = 4096
+MAX_ECHO_CHARS = 2**22
+MAX_LABEL_CHARS = 256
+MAX_INT = 2**31 - 1  # for token ids and counts of tokens
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
     prompt: Tokens
-    max_tokens: int
+    max_tokens: int | None = None  # None: the default, or as many as fit
     sampling: Sampling = field(default_factory=Sampling)
     mode: Mode | None = None  # None: the server's
     lookahead: int | None = None
@@ -25,8 +38,25 @@ class Request:
 
     def __post_init__(self) -> None:
         # Preprocessing checks these too, but any client can call the orchestrator without it.
-        if self.max_tokens < 1 or not 1 <= (self.lookahead or 1) <= MAX_LOOKAHEAD:
-            raise RequestError(f"max_tokens must be at least 1, and lookahead from 1 to {MAX_LOOKAHEAD}")
+        shaping = self.sampling.shaping
+        biased = [token for token, _ in shaping.logit_bias]
+        _check("max_tokens", [self.max_tokens], 1, MAX_INT)
+        _check("min_tokens", [self.min_tokens], 0, MAX_INT)
+        _check("lookahead", [self.lookahead], 1, MAX_LOOKAHEAD)
+        _check("the number of stop_words", [len(self.stop_words)], 0, MAX_STOP_WORDS)
+        _check("the length of each of stop_words", map(len, self.stop_words), 1, MAX_STOP_WORD_CHARS)
+        _check("the number of stop tokens", [len(self.stop_tokens)], 0, MAX_STOP_TOKENS)
+        _check("the number of bad_words", [len(shaping.bad_words)], 0, MAX_BAD_WORDS)
+        _check("the tokens in each of bad_words", map(len, shaping.bad_words), 1, MAX_BAD_WORD_TOKENS)
+        _check("the number of tokens in logit_bias", [len(biased)], 0, MAX_BIASED_TOKENS)
+        _check("a token id", chain(self.prompt, self.stop_tokens, biased, *shaping.bad_words), 0, MAX_INT)
+        _check("the length of echo", [len(self.echo)], 0, MAX_ECHO_CHARS)
+        _check("the length of label", [len(self.label)], 0, MAX_LABEL_CHARS)
+
+
+def _check(name: str, values: Iterable[int | None], least: int, most: int) -> None:
+    if not all(value is None or least <= value <= most for value in values):
+        raise RequestError(f"{name} must be from {least} to {most}")
 
 
 class FinishReason(StrEnum):
@@ -43,10 +73,11 @@ class Stats:
     cache_hits: int = 0
     cache_misses: int = 0
     bubble_ratio: float = 0.0  # the share of decode time with no target call in flight
-    prefill_seconds: float = 0.0
+    prefill_seconds: float = 0.0  # from leaving the queue to the first token
     decode_seconds: float = 0.0
     queue_seconds: float = 0.0
     cached_tokens: int = 0  # of the prompt
+    preemptions: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,3 +90,8 @@ class Chunk:
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asks
+
+    @property
+    def empty(self) -> bool:
+        """Only a keep-alive is."""
+        return not self.tokens and self.finish_reason is None

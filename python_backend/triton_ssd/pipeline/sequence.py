@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
+from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.cache import CacheKey
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Tokens, Update
 from triton_ssd.speculation.prediction import Calibration
@@ -32,7 +32,7 @@ class Sequence:
         self.request = request
         self.mode = mode
         self.tokens = list(request.prompt)
-        self.max_length = min(len(request.prompt) + request.max_tokens, max_context)
+        self.max_length = min(len(request.prompt) + (request.max_tokens or DEFAULT_MAX_TOKENS), max_context)
         self.proposal = Proposal()  # the one for the current round
         self.calibration = Calibration()
         self.stats = Stats()

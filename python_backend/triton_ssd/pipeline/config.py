@@ -1,0 +1,19 @@
+"""The pipeline's settings."""
+
+from dataclasses import dataclass
+
+from triton_ssd.speculation.messages import Mode
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    mode: Mode
+    lookahead: int
+    branches: int
+    max_sequences: int
+    max_context: int  # for one sequence
+    end_tokens: frozenset[int]
+    max_queue: int = 1024  # requests beyond `max_sequences`
+    request_timeout: float = 3600.0  # seconds from a request's arrival to its end
+    draft_timeout: float = 10.0  # seconds for one call
+    target_timeout: float = 120.0

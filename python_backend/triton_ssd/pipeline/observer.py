@@ -1,0 +1,83 @@
+"""What the pipeline tells about itself: events for an observer, and a status to ask for."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from triton_ssd.pipeline.request import Stats
+from triton_ssd.speculation.messages import KvUsage, Mode
+
+
+class Fallback(StrEnum):
+    """What served a sequence that wanted a proposal and had no branch."""
+
+    REDRAFT = "redraft"
+    NONE = "none"  # The draft is down, still reading, or out of context or KV: the round goes unspeculated.
+
+
+class Ending(StrEnum):
+    """The finish reasons, and the ways to end with an error."""
+
+    STOP = "stop"
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    DEADLINE = "deadline"
+    ERROR = "error"
+    INVALID = "invalid"  # refused, because it can never be served
+    UNAVAILABLE = "unavailable"  # refused, because the server is full, stopping or without its target
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """A request that has ended. It holds none of its text."""
+
+    label: str  # the client's own words
+    mode: Mode
+    ending: Ending
+    prompt_tokens: int
+    output_tokens: int
+    seconds: float  # since it arrived
+    stats: Stats
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    running: int
+    waiting: int
+    admitting: bool
+    draft_down: str  # why, or empty while it is up
+    target_down: str
+    target_kv: KvUsage  # as of the latest reply
+    draft_kv: KvUsage
+    branches: int  # in the speculation cache
+
+
+class Observer:
+    """Does nothing. A subclass is called in the middle of a round, so it must neither block nor raise."""
+
+    def looked_up(self, hit: bool) -> None:
+        """A sequence's outcome was looked up in the speculation cache."""
+
+    def evicted(self, branches: int) -> None:
+        """So many branches left the cache unused."""
+
+    def fell_back(self, kind: Fallback) -> None:
+        """After a miss, in a sequence's first round with a proposal, and in every round of `sd`."""
+
+    def verified(self, drafted: int, accepted: int) -> None:
+        """One sequence's proposal, never an empty one. The positions before `accepted` were accepted."""
+
+    def first_token(self, seconds: float) -> None:
+        """Since the request arrived."""
+
+    def next_tokens(self, count: int, seconds: float) -> None:
+        """A later round gave a sequence `count` tokens at once, `seconds` after its previous ones."""
+
+    def round_ended(self, seconds: float, verifier_bubble: float, speculator_bubble: float) -> None:
+        """A round in which something was decoding, and its seconds with no call to the target, or to the draft."""
+
+    def preempted(self) -> None:
+        """A running sequence was set aside, to be recomputed."""
+
+    def ended(self, summary: Summary) -> None:
+        """Exactly once for each request, refused ones too."""
