@@ -13,11 +13,8 @@ from triton_ssd.errors import RequestError, StartupError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
-_CODES = {
-    RequestError: pb_utils.TritonError.INVALID_ARG,
-    UnavailableError: pb_utils.TritonError.UNAVAILABLE,
-    Exception: pb_utils.TritonError.INTERNAL,
-}
+# By name, since the stub adds TritonError to its module only after it has imported the model.
+_CODES = {RequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE", Exception: "INTERNAL"}
 
 
 class TritonModel:
@@ -46,7 +43,7 @@ class TritonModel:
 
 
 def error_response(error: Exception) -> Any:
-    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+    code = getattr(pb_utils.TritonError, next(code for kind, code in _CODES.items() if isinstance(error, kind)))
     message = str(error).encode(errors="replace").decode()  # TritonError raises on a lone surrogate.
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
