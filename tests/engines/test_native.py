@@ -1,4 +1,4 @@
-"""The native decoder's logits, and its paged KV store."""
+"""The native decoder's logits."""
 
 import json
 import shutil
@@ -8,8 +8,6 @@ from itertools import cycle, islice
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import NATIVE_FAMILIES, oracle_logits
@@ -20,8 +18,7 @@ from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.devices import Cores, Machine, Placement
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.native.floating import FloatModel
-from triton_ssd.engines.native.kv import PAGE_SLOTS, PagedContext, PagePool
-from triton_ssd.errors import GenerationError, StartupError
+from triton_ssd.errors import StartupError
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 150).tolist())
 
@@ -129,6 +126,19 @@ class TestInt8IsReproducibleBitForBit:
         context.close()
         assert np.array_equal(np.concatenate(rows), all_logits(model))
 
+    def test_on_a_prefix_that_another_sequence_left(self, model):
+        expected, first = all_logits(model)[100:], model.open((*TOKENS[:70], 1, 2, 3), "two turns")
+        model.logits([Query(first, (), 0)], borrow=False)
+        first.commit(())
+        first.close()
+        second = model.open((), "two turns")
+        reused = second.reuse(TOKENS)
+        second.commit(TOKENS[reused:])
+        (logits,) = model.logits([Query(second, (), 50)], borrow=False)
+        second.close()
+        assert reused == 64
+        assert np.array_equal(logits, expected)
+
     def test_among_other_rows_and_in_scattered_slots(self, model):
         context, neighbour, rows = model.open(TOKENS[:5]), model.open((7,)), []
         for start in range(5, 100, 5):
@@ -150,35 +160,3 @@ def test_int8_stays_close_to_float32_on_a_real_model():
     assert quality.positions > 200
     assert quality.top1_agreement >= 0.94
     assert quality.mean_kl <= 0.008
-
-
-def test_a_winning_branch_keeps_its_kv_and_the_losers_slots_are_used_again():
-    context = PagedContext(PagePool(PAGE_SLOTS), (1, 2), 50)
-    loser, _ = context.place((3, 7, 7))
-    winner, old = context.place((3, 4, 5))
-    assert (winner[:3].tolist(), old) == (loser[:3].tolist(), 3)
-    context.commit((3, 4))
-    slots, old = context.place((5, 6, 6))
-    assert (slots.tolist(), old) == ([*winner, *loser[3:]], 5)
-
-
-def test_a_full_store_says_so():
-    with pytest.raises(GenerationError, match="KV store is full"):
-        PagedContext(PagePool(PAGE_SLOTS), (0,) * (PAGE_SLOTS + 1), 50).place(())
-
-
-@given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.lists(st.integers(0, 1), max_size=5).map(tuple))))
-def test_a_slot_that_is_said_to_be_stored_holds_that_very_prefix(steps):
-    pool, contents = PagePool(10_000), {}
-    contexts = [PagedContext(pool, (owner,), 1000) for owner in (10, 11)]
-    for owner, commits, tokens in steps:
-        if commits:
-            contexts[owner].commit(tokens)
-            continue
-        path = (*contexts[owner].tokens, *tokens)
-        slots, old = contexts[owner].place(tokens)
-        contents |= {slots[position]: path[: position + 1] for position in range(old, len(path))}
-        assert [contents[slot] for slot in slots] == [path[: position + 1] for position in range(len(path))]
-    for context in contexts:
-        context.close()
-    assert pool.free == pool.total

@@ -102,7 +102,7 @@ def test_ranking_follows_the_noise():
     [((), (4,), (0, 4)), ((1, 2), (1, 2, 3), (2, 3)), ((1, 2), (1, 7, 3), (1, 7)), ((1, 2), (5, 2, 3), (0, 5))],
 )
 def test_acceptance_stops_at_the_first_disagreement(proposal, picks, outcome):
-    assert accept(proposal, rows_picking(*picks), GREEDY, 0) == outcome
+    assert accept(proposal, picks.__getitem__) == outcome
 
 
 @pytest.mark.parametrize(
@@ -111,4 +111,4 @@ def test_acceptance_stops_at_the_first_disagreement(proposal, picks, outcome):
 def test_a_nan_row_counts_only_when_the_text_reaches_it(picks, bad_row, outcome):
     logits = rows_picking(*picks)
     logits[bad_row] = np.nan
-    assert accept((1, 2), logits, GREEDY, 0) == outcome
+    assert accept((1, 2), lambda row: pick_token(logits[row], GREEDY, row)) == outcome

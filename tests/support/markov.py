@@ -1,30 +1,47 @@
 """A decoder whose exact distribution can be written down: the logits depend on the last token alone."""
 
+from weakref import WeakSet
+
 import numpy as np
+
+from triton_ssd.speculation.messages import KvUsage
 
 
 class _Context:
     def __init__(self, tokens):
         self.tokens = list(tokens)
+        self.stored = 0
 
     def commit(self, tokens):
         self.tokens += tokens
 
+    def reuse(self, upcoming):
+        return 0
+
     def close(self):
-        pass
+        self.stored = 0
 
 
 class MarkovDecoder:
     max_context = 256
+    kv_tokens = 4096
+    pass_seconds = 0.0
 
     def __init__(self, table):
         self.table = np.asarray(table, np.float32)  # [last token, next token]
         self.vocab_size = len(self.table)
+        self._contexts = WeakSet()
 
-    def open(self, tokens):
-        return _Context(tokens)
+    def open(self, tokens, salt=""):
+        self._contexts.add(context := _Context(tokens))
+        return context
+
+    def usage(self):
+        return KvUsage(self.kv_tokens, sum(context.stored for context in self._contexts))
 
     def logits(self, queries, borrow):
+        for query in queries:
+            query.context.stored = len(query.context.tokens)
         return [self.table[query.tokens_from(query.length - query.count)] for query in queries]
 
 

@@ -10,12 +10,12 @@ from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 _SERVER_BYTES = 1_500_000_000  # Triton and its Python processes with no weights in them, as measured
-_REMEDY = "Free some memory, or choose a smaller model, such as --target HuggingFaceTB/SmolLM2-360M-Instruct."
+_REMEDY = "Lower --kv-memory, or choose a smaller model, such as --target HuggingFaceTB/SmolLM2-360M-Instruct."
 _WEIGHT_BYTES = {Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
 
 
 def check_memory(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES, remedy: str = _REMEDY) -> None:
-    """Counts the weights and `beside` more bytes. KV comes on top, as requests fill it."""
+    """Counts the weights, the KV stores, which fill up with prefixes in time, and `beside` more bytes."""
     needed = beside + sum(_model_bytes(plan) for plan in plans if plan.placement.gpu is None)
     available = min(filter(None, (psutil.virtual_memory().available, memory_limit())))
     if needed > available:
@@ -32,4 +32,4 @@ def _model_bytes(plan: EnginePlan) -> int:
     size = plan.checkpoint.weight_bytes // stored_bytes * _WEIGHT_BYTES[plan.dtype]
     if plan.dtype == Dtype.INT8:  # The input embeddings stay as they are stored.
         size += int(config.get("vocab_size", 0) * config.get("hidden_size", 0) * stored_bytes)
-    return size
+    return size + plan.capacity.kv_tokens * plan.token_bytes

@@ -1,11 +1,18 @@
 """From settings to engine plans. `serve` and each model's process come to the same plans on their own."""
 
+from dataclasses import replace
+
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.engines.devices import Device, Machine, Placement
+from triton_ssd.engines.devices import Device, Machine
 from triton_ssd.engines.plan import Capacity, EnginePlan, plan_engine
+from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+
+_CPU_CHUNK, _GPU_CHUNK = 64, 512  # about where a larger pass stops being cheaper for each token
+_DRAFT_CHUNKS = 4  # The draft reads faster than the target, so that it can also catch up.
+_LEAST_KV_TOKENS = 2
 
 
 def find_target(settings: Settings) -> Checkpoint:
@@ -13,23 +20,40 @@ def find_target(settings: Settings) -> Checkpoint:
 
 
 def plan_target(settings: Settings) -> EnginePlan:
-    placement, _ = _place(settings)
-    capacity = Capacity(settings.max_context, settings.max_sequences, kv_tokens=settings.max_context)
-    return plan_engine(find_target(settings), settings.target_engine, settings.dtype, placement, capacity)
+    return _plan_pair(settings)[0]
 
 
 def plan_draft(settings: Settings) -> EnginePlan | None:
+    return _plan_pair(settings)[1]
+
+
+def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
+    devices = (Device.parse(name) if name else None for name in (settings.target_device, settings.draft_device))
+    target_device, draft_device = devices
+    placements = Machine.detect().place(target_device, draft_device, has_draft=settings.draft_model is not None)
+    chunk = settings.prefill_chunk or (_CPU_CHUNK if placements[0].gpu is None else _GPU_CHUNK)
+    capacity = Capacity(settings.max_context, settings.max_sequences, settings.max_context, chunk)
+    target = plan_engine(find_target(settings), settings.target_engine, settings.dtype, placements[0], capacity)
     if settings.draft_model is None:
-        return None
-    _, placement = _place(settings)
+        tokens, _ = _divide_kv(settings, target.token_bytes, 0)
+        return replace(target, capacity=replace(capacity, kv_tokens=tokens)), None
     checkpoint = find_model(settings.draft_model, settings.draft_revision, with_tokenizer=False)
-    # A sequence keeps its pages until it ends, and any one may at some time hold every branch.
-    tree_tokens = (settings.branches + 1) * (MAX_LOOKAHEAD + 1)
-    kv_tokens = settings.max_context + settings.max_sequences * tree_tokens
-    capacity = Capacity(settings.max_context, settings.max_sequences, kv_tokens)
-    return plan_engine(checkpoint, settings.draft_engine, settings.dtype, placement, capacity)
+    draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, placements[1], capacity)
+    tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
+    draft_capacity = replace(capacity, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
+    return replace(target, capacity=replace(capacity, kv_tokens=tokens)), replace(draft, capacity=draft_capacity)
 
 
-def _place(settings: Settings) -> tuple[Placement, Placement]:
-    target, draft = (Device.parse(name) if name else None for name in (settings.target_device, settings.draft_device))
-    return Machine.detect().place(target, draft, has_draft=settings.draft_model is not None)
+def _divide_kv(settings: Settings, target_bytes: int, draft_bytes: int) -> tuple[int, int]:
+    """The tokens that both models hold, and the draft's further ones for branches: at most a quarter of the memory."""
+    branch_tokens = (2 * settings.branches + settings.max_sequences) * (MAX_LOOKAHEAD + 1)
+    if settings.kv_memory is None:
+        return settings.max_context, branch_tokens
+    branch_tokens = min(branch_tokens, settings.kv_memory // 4 // max(1, draft_bytes))
+    tokens = (settings.kv_memory - branch_tokens * draft_bytes) // (target_bytes + draft_bytes)
+    if tokens < _LEAST_KV_TOKENS:
+        raise StartupError(
+            f"--kv-memory of {settings.kv_memory:d} bytes is too little: a token takes {target_bytes + draft_bytes}.",
+            "Give a size with its unit, such as 2GB.",
+        )
+    return tokens, branch_tokens

@@ -18,7 +18,9 @@ _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
 _TARGET = ("target", "target_revision")
 _LIMITS = ("max_sequences", "max_context")
 _SCHEDULING = ("mode", "lookahead", "branches", "max_queue", "request_timeout", "draft_timeout", "target_timeout")
-_ENGINES = (*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device")
+# Draft and target divide the cores and the KV memory between them, so each needs the other's settings too.
+_ENGINES = (*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device", "target_engine")
+_ENGINES += ("draft_engine", "branches", "kv_memory", "prefill_chunk")
 
 
 class _Model(NamedTuple):
@@ -36,8 +38,8 @@ _STEPS = {
     "postprocessing": _Model({CHUNK: _JSON}, OUTPUTS, decoupled=True),
 }
 _CALLEES = {
-    "target": _Model({CALL: _BYTES}, {REPLY: _BYTES}, (*_ENGINES, "target_engine", *_LIMITS)),
-    "draft": _Model({CALL: _BYTES}, {REPLY: _BYTES}, (*_ENGINES, "draft_engine", "branches", *_LIMITS)),
+    "target": _Model({CALL: _BYTES}, {REPLY: _BYTES}, (*_ENGINES, *_LIMITS)),
+    "draft": _Model({CALL: _BYTES}, {REPLY: _BYTES}, (*_ENGINES, *_LIMITS)),
 }
 MODEL_NAMES = (MODEL, *_STEPS, *_CALLEES)
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
 from triton_ssd.engines.choices import Dtype, EngineName
@@ -31,6 +31,7 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Number = Annotated[int, BeforeValidator(_refuse_booleans)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
+Size = Annotated[ByteSize, BeforeValidator(_refuse_booleans), Field(gt=0, lt=2**50)]
 Port = Annotated[Number, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(ge=1, le=86400)]
 
@@ -78,11 +79,19 @@ class Settings(BaseModel):
     )
     max_sequences: Number = Field(8, ge=1, le=256, description="The most requests that run at once. Others wait.")
     max_context: Number = Field(
-        8192,
-        ge=2,
+        8192, ge=2, le=2**21, description="The most tokens in a request, prompt included. The target's limit holds too."
+    )
+    kv_memory: Size | None = Field(
+        None,
+        description="For the KV of both models together, such as `4GB` or `512MiB`. Running requests share it, and "
+        "what they leave keeps prefixes for later ones. Left out: as much as `max-context` tokens take.",
+    )
+    prefill_chunk: Number | None = Field(
+        None,
+        ge=1,
         le=2**21,
-        description="The most tokens in a request, prompt included, and in all running requests together. "
-        "The target's own limit applies too.",
+        description="The most prompt tokens that the target reads in one round, while running streams wait. "
+        "Left out: 64 on a CPU and 512 on a GPU.",
     )
     max_queue: Number = Field(1024, ge=1, le=65536, description="The most requests that wait. Others are refused.")
     request_timeout: Seconds = Field(

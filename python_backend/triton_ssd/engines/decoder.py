@@ -1,20 +1,24 @@
-"""A model that returns logits to this process. `local.py` makes a target or a draft out of one."""
+"""A model that runs in this process. `local.py` makes a target or a draft out of one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.messages import KvUsage, Tokens
 
 
 class Context(Protocol):
     """A sequence's settled tokens, with whatever KV the decoder keeps for them and their continuations."""
 
     tokens: list[int]
+    stored: int  # The tokens after this many have no KV yet.
 
     def commit(self, tokens: Tokens) -> None:
         """Append tokens. KV of continuations that disagree with them is no longer needed."""
+
+    def reuse(self, upcoming: Tokens) -> int:
+        """Append as many of these tokens as the decoder has KV for from other sequences, and say how many."""
 
     def close(self) -> None: ...
 
@@ -24,7 +28,7 @@ ContextT = TypeVar("ContextT", bound=Context)
 
 @dataclass(frozen=True, slots=True)
 class Query(Generic[ContextT]):
-    """Asks for the logits after each of the last `count` tokens of context.tokens + suffix."""
+    """Asks for the logits after each of the last `count` tokens of context.tokens + suffix. 0 only stores KV."""
 
     context: ContextT
     suffix: Tokens
@@ -41,8 +45,12 @@ class Query(Generic[ContextT]):
 class Decoder(Protocol[ContextT]):
     vocab_size: int
     max_context: int
+    pass_seconds: float  # spent in the model itself, in total
 
-    def open(self, tokens: Tokens) -> ContextT: ...
+    def open(self, tokens: Tokens, salt: str = "") -> ContextT:
+        """Only contexts with the same salt may share KV."""
+
+    def usage(self) -> KvUsage: ...
 
     def logits(self, queries: Sequence[Query[ContextT]], borrow: bool) -> list[Logits]:
         """[count, vocabulary] for each query. After an exception, the queries' contexts must be closed."""

@@ -5,14 +5,29 @@ never rolls back or skips a round, and a branch is no more than a request that s
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Outcome, Proposal, SequenceId, Stem, Tokens
+from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A round's result for a sequence whose tokens the target has not all read yet. Its proposal was ignored."""
+
+
+Result = Outcome | Reading | GenerationError
 
 
 class Engine(Protocol):
+    @property
+    def pass_seconds(self) -> float:
+        """The time spent in the model itself, in total."""
+
+    def usage(self) -> KvUsage: ...
+
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
         """Start a sequence that will not grow past `max_length`, or raise GenerationError."""
 
@@ -24,12 +39,11 @@ class Engine(Protocol):
 
 
 class TargetEngine(Engine, Protocol):
-    def verify(
-        self, proposals: Mapping[SequenceId, Tokens], borrow: bool
-    ) -> Mapping[SequenceId, Outcome | GenerationError]:
+    def verify(self, proposals: Mapping[SequenceId, Tokens], borrow: bool) -> Mapping[SequenceId, Result]:
         """Run one round for every open sequence, and append each outcome's tokens to its sequence.
 
         An empty proposal yields one token. An error concerns its own sequence alone, which must then be closed.
+        A long prompt is read a chunk in each round, so that the other sequences keep moving.
         With `borrow`, the engine may use the other model's cores.
         """
 
@@ -46,4 +60,8 @@ class DraftEngine(Engine, Protocol):
         """Append tokens that the target has settled."""
 
     def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice]) -> Sequence[Proposal]:
-        """Continue every stem, leaving the sequences as they are. Where it cannot go on, a proposal ends early."""
+        """Continue every stem, leaving the sequences as they are.
+
+        Where it cannot go on, for lack of context or KV, a proposal ends early. It is empty while the draft is still
+        reading the sequence, a chunk in each call.
+        """

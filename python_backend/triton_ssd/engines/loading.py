@@ -13,11 +13,11 @@ logger = logging.getLogger(__name__)
 
 
 def load_target(plan: EnginePlan) -> TargetEngine:
-    return LocalTarget(load_decoder(plan))
+    return LocalTarget(load_decoder(plan), plan.capacity.prefill_chunk)
 
 
 def load_draft(plan: EnginePlan) -> DraftEngine:
-    return LocalDraft(load_decoder(plan))
+    return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk)
 
 
 def load_decoder(plan: EnginePlan) -> Decoder[Any]:

@@ -1,28 +1,58 @@
 """Target and draft on a decoder in this process: the part that the native and transformers engines share."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle, takewhile
+from typing import Any
 
 from triton_ssd.engines.decoder import Context, Decoder, Query
-from triton_ssd.engines.interface import Advice
+from triton_ssd.engines.interface import Advice, Reading, Result
+from triton_ssd.engines.picker import Ask, HostPicker, Picker, Picks
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import accept
-from triton_ssd.sampling.sampler import Logits, pick_token, rank_tokens
+from triton_ssd.sampling.history import History
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Candidates, Outcome, Proposal, SequenceId, Stem, Tokens
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
 
 
-class _Open(NamedTuple):
+@dataclass(eq=False)
+class _Open:
     context: Context
     sampling: Sampling
+    history: History
+    unread: Tokens  # settled tokens that the context gets a chunk at a time
+    cached: int = 0
+
+    def read(self, most: int) -> int:
+        """Take what is cached, and at most that many more tokens for the next pass to store."""
+        reused = self.context.reuse(self.unread[:-1])  # Logits are not cached, so the last token must run.
+        chunk, self.unread = self.unread[reused : reused + most], self.unread[reused + most :]
+        self.context.commit(chunk)
+        self.cached += reused
+        return len(chunk)
+
+    def ask(self, suffix: Tokens, count: int, steps: int = 0, top_n: int = 0) -> Ask:
+        return Ask(Query(self.context, suffix, count), self.sampling, self.history, steps, top_n)
+
+    @property
+    def unstored(self) -> int:
+        return max(0, len(self.context.tokens) - self.context.stored)
 
 
 class _LocalEngine:
-    def __init__(self, decoder: Decoder[Any]) -> None:
+    def __init__(self, decoder: Decoder[Any], prefill_chunk: int | None = None) -> None:
         self.decoder = decoder
+        self._picker = decoder if isinstance(decoder, Picker) else HostPicker(decoder)
+        self._prefill_chunk = prefill_chunk or decoder.max_context
         self._open: dict[SequenceId, _Open] = {}
+        self._shortest_first = cycle((False, True))
+
+    @property
+    def pass_seconds(self) -> float:
+        return self.decoder.pass_seconds
+
+    def usage(self) -> KvUsage:
+        return self.decoder.usage()
 
     def close(self, sequence: SequenceId) -> None:
         self._open.pop(sequence).context.close()
@@ -30,6 +60,19 @@ class _LocalEngine:
     def shutdown(self) -> None:
         for sequence in list(self._open):
             self.close(sequence)
+
+    def _start(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling) -> None:
+        history = History(sampling.shaping, self.decoder.vocab_size)
+        history.extend(tokens)
+        self._open[sequence] = _Open(self.decoder.open((), sampling.cache_salt), sampling, history, tokens)
+
+    def _read(self, sequences: Iterable[_Open], budget: int) -> None:
+        """The oldest and the shortest go first in turn, so a long prompt neither starves nor blocks the others."""
+        readers = [sequence for sequence in sequences if sequence.unread]
+        if len(readers) > 1 and next(self._shortest_first):
+            readers.sort(key=lambda sequence: len(sequence.unread))
+        for sequence in readers:
+            budget -= sequence.read(budget)
 
     def _knows(self, token: int) -> bool:
         return 0 <= token < self.decoder.vocab_size
@@ -41,77 +84,91 @@ class LocalTarget(_LocalEngine):
             raise GenerationError(f"{max_length} tokens exceed the target's context of {self.decoder.max_context}")
         if not all(map(self._knows, tokens)):
             raise GenerationError(f"the prompt has a token outside the target's {self.decoder.vocab_size} ids")
-        self._open[sequence] = _Open(self.decoder.open(tokens), sampling)
+        self._start(sequence, tokens, sampling)
 
-    def verify(
-        self, proposals: Mapping[SequenceId, Tokens], borrow: bool
-    ) -> dict[SequenceId, Outcome | GenerationError]:
-        queries = [self._query(sequence, proposal) for sequence, proposal in proposals.items()]
-        rounds = zip(proposals, queries, self.decoder.logits(queries, borrow), strict=True)
-        return {sequence: self._settle(sequence, query.suffix, logits) for sequence, query, logits in rounds}
+    def verify(self, proposals: Mapping[SequenceId, Tokens], borrow: bool) -> dict[SequenceId, Result]:
+        self._read((self._open[sequence] for sequence in proposals), self._prefill_chunk)
+        asks = {sequence: ask for sequence, tokens in proposals.items() if (ask := self._ask(sequence, tokens))}
+        results: dict[SequenceId, Result] = dict.fromkeys(proposals, Reading())
+        for (sequence, ask), picks in zip(asks.items(), self._picker.pick([*asks.values()], borrow), strict=True):
+            if ask.query.count:
+                results[sequence] = self._settle(sequence, ask.query.suffix, picks)
+        return results
 
-    def _query(self, sequence: SequenceId, proposal: Tokens) -> Query[Context]:
+    def _ask(self, sequence: SequenceId, proposal: Tokens) -> Ask | None:
+        held = self._open[sequence]
+        if held.unread:
+            return held.ask((), count=0) if held.unstored else None
         proposal = tuple(takewhile(self._knows, proposal))  # The draft's vocabulary may be padded further.
-        return Query(self._open[sequence].context, proposal, len(proposal) + 1)
+        return held.ask(proposal, count=len(proposal) + 1)
 
-    def _settle(self, sequence: SequenceId, proposal: Tokens, logits: Logits) -> Outcome | GenerationError:
-        context, sampling = self._open[sequence]
-        result = accept(proposal, logits, sampling, len(context.tokens))
-        if result is None:
-            return GenerationError(f"the target's logits for position {len(context.tokens)} are not finite")
-        outcome = Outcome(*result)
-        context.commit(outcome.tokens(proposal))
-        return outcome
+    def _settle(self, sequence: SequenceId, proposal: Tokens, picks: Picks) -> Result:
+        held = self._open[sequence]
+        if (result := accept(proposal, picks.token)) is None:
+            return self._fail(sequence, proposal)
+        tokens = Outcome(*result).tokens(proposal)
+        logprobs = () if held.sampling.logprobs is None else tuple(map(picks.logprobs, range(len(tokens)), tokens))
+        held.context.commit(tokens)
+        held.history.extend(tokens)
+        cached, held.cached = held.cached, 0
+        return Outcome(*result, logprobs=logprobs, cached=cached)
 
-
-@dataclass
-class _Rollout:
-    """A proposal in the making."""
-
-    stem: Stem
-    sampling: Sampling
-    query: Query[Context]  # for the next step
-    tokens: list[int] = field(default_factory=list)
-    candidates: list[Candidates] = field(default_factory=list)
-    stuck: bool = False
-
-    def step(self, logits: Logits) -> None:
-        position = self.query.length
-        token = pick_token(logits, self.sampling, position)
-        if token is None:
-            self.stuck = True
-            return
-        self.tokens.append(token)
-        if self.stem.top_n:
-            self.candidates.append(rank_tokens(logits, self.sampling, position, token, self.stem.top_n))
-        self.query = Query(self.query.context, (*self.query.suffix, token))
+    def _fail(self, sequence: SequenceId, proposal: Tokens) -> Result:
+        held = self._open[sequence]
+        tokens = tuple(held.context.tokens)
+        if not proposal:
+            return GenerationError(f"the target's logits for position {len(tokens)} are not finite, or allow no token")
+        # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame. Try again without it.
+        self.close(sequence)
+        self._start(sequence, tokens, held.sampling)
+        return Reading()
 
 
 class LocalDraft(_LocalEngine):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
-        self._open[sequence] = _Open(self.decoder.open(self._readable(tokens)), sampling)
+        self._start(sequence, self._readable(tokens), sampling)
 
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
-        self._open[sequence].context.commit(self._readable(tokens))
+        held, tokens = self._open[sequence], self._readable(tokens)
+        held.history.extend(tokens)
+        if held.unread or len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
+            held.unread += tokens
+        else:
+            held.context.commit(tokens)
 
     def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice]) -> list[Proposal]:
-        rollouts = [self._start(stem) for stem in stems]
-        while True:
+        named = dict.fromkeys(self._open[stem.sequence] for stem in stems)
+        fitting = [held for held in named if len(held.context.tokens) + len(held.unread) <= self.decoder.max_context]
+        self._read(fitting, self._prefill_chunk)
+        asks = self._asks(stems, set(fitting))
+
+        def advise() -> Advice:
             wanted, borrow = advice()
-            active = [rollout for index, rollout in enumerate(rollouts) if index in wanted and self._can_step(rollout)]
-            if not active:
-                return [Proposal(tuple(rollout.tokens), tuple(rollout.candidates)) for rollout in rollouts]
-            rows = self.decoder.logits([rollout.query for rollout in active], borrow)
-            for rollout, logits in zip(active, rows, strict=True):
-                rollout.step(logits[0])
+            return Advice({place for place, index in enumerate(asks) if index in wanted}, borrow)
 
-    def _start(self, stem: Stem) -> _Rollout:
-        context, sampling = self._open[stem.sequence]
-        return _Rollout(stem, sampling, Query(context, self._readable(stem.tokens)))
+        proposals = dict(zip(asks, self._picker.roll_out([*asks.values()], advise), strict=True))
+        for held in fitting:
+            held.context.commit(())  # which offers what has just been stored to other sequences
+        return [proposals.get(index, Proposal()) for index in range(len(stems))]
 
-    def _can_step(self, rollout: _Rollout) -> bool:
-        fits = rollout.query.length <= self.decoder.max_context
-        return fits and not rollout.stuck and len(rollout.tokens) < rollout.stem.steps
+    def _asks(self, stems: Sequence[Stem], fitting: set[_Open]) -> dict[int, Ask]:
+        """By stem. The likeliest come first, so they are the ones that get the last free KV."""
+        usage, asks, counted = self.usage(), {}, set()
+        room = usage.total - usage.in_use
+        for index, stem in enumerate(stems):
+            held = self._open[stem.sequence]
+            if held in fitting and (ask := self._ask(held, stem)):
+                needed = len(ask.query.suffix) + ask.steps + (0 if held in counted else held.unstored)
+                if needed <= room:
+                    asks[index], room = ask, room - needed
+                    counted.add(held)
+        return asks
+
+    def _ask(self, held: _Open, stem: Stem) -> Ask | None:
+        if held.unread:
+            return held.ask((), count=0) if held.unstored else None
+        steps = min(stem.steps, self.decoder.max_context + 1 - len(held.context.tokens) - len(stem.tokens))
+        return held.ask(self._readable(stem.tokens), 1, steps, stem.top_n) if steps > 0 else None
 
     def _readable(self, tokens: Tokens) -> Tokens:
         """The target's vocabulary may be padded further. Misreading such a token can only spoil a guess."""

@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import time
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
@@ -14,7 +16,7 @@ from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.messages import KvUsage, Tokens
 
 
 class CachedContext:
@@ -34,6 +36,9 @@ class CachedContext:
         self.ahead = self.ahead[len(tokens) :]
         self.tokens += tokens
 
+    def reuse(self, upcoming: Tokens) -> int:
+        return 0  # Each cache is a tensor of its own.
+
     def roll_back(self, length: int) -> None:
         if length < self.stored:
             self.cache.crop(length - self.stored)
@@ -41,13 +46,16 @@ class CachedContext:
             self.ahead = self.ahead[: max(0, length - len(self.tokens))]
 
     def close(self) -> None:
-        self.cache = None
+        self.cache, self.stored = None, 0
 
 
 class TransformersDecoder:
     def __init__(self, plan: EnginePlan) -> None:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            plan.checkpoint.folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False, output_loading_info=True
+            plan.checkpoint.folder,
+            dtype=getattr(torch, plan.dtype),
+            trust_remote_code=plan.checkpoint.remote_code,
+            output_loading_info=True,
         )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
@@ -58,16 +66,23 @@ class TransformersDecoder:
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.vocab_size: int = model.get_input_embeddings().num_embeddings
         self.max_context = plan.max_context
+        self.pass_seconds = 0.0
+        self._kv_tokens = plan.capacity.kv_tokens
+        self._contexts: WeakSet[CachedContext] = WeakSet()
 
-    def open(self, tokens: Tokens) -> CachedContext:
-        return CachedContext(tokens)
+    def open(self, tokens: Tokens, salt: str = "") -> CachedContext:
+        self._contexts.add(context := CachedContext(tokens))
+        return context
+
+    def usage(self) -> KvUsage:
+        return KvUsage(self._kv_tokens, sum(context.stored for context in self._contexts))
 
     @torch.inference_mode()
     def logits(self, queries: Sequence[Query[CachedContext]], borrow: bool) -> list[Logits]:
         torch.set_num_threads(len(self._cores.usable(borrow)))
         answers: dict[Query[CachedContext], Logits] = {}
         for context in dict.fromkeys(query.context for query in queries):
-            group = [query for query in queries if query.context is context]
+            group = list(dict.fromkeys(query for query in queries if query.context is context))
             answers.update(zip(group, self._fork(group) if len(group) > 1 else [self._follow(group[0])], strict=True))
         return [answers[query] for query in queries]
 
@@ -97,9 +112,11 @@ class TransformersDecoder:
 
     def _forward(self, rows: list[list[int]], cache: Any, count: int) -> Logits:
         """[row, the last `count` positions, vocabulary]."""
-        options = {self._cache_argument: cache} | ({"logits_to_keep": count} if self._trims_logits else {})
+        options = {self._cache_argument: cache} | ({"logits_to_keep": count or 1} if self._trims_logits else {})
+        started = time.perf_counter()
         output = self._model(torch.tensor(rows, device=self._model.device), use_cache=True, **options)
-        logits: Logits = output.logits[:, -count:].float().cpu().numpy()
+        logits: Logits = output.logits[:, output.logits.shape[1] - count :].float().cpu().numpy()
+        self.pass_seconds += time.perf_counter() - started
         return logits
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
-from triton_ssd.engines.interface import Advice, DraftEngine, Engine, TargetEngine
+from triton_ssd.engines.interface import Advice, DraftEngine, Engine, Reading, Result, TargetEngine
 from triton_ssd.errors import GenerationError
 from triton_ssd.speculation.mailbox import Mailbox
 from triton_ssd.speculation.messages import (
@@ -61,8 +61,8 @@ class TargetWorker:
 
     def __call__(self, call: VerifyCall) -> VerifyReply:
         self._sequences.retain({update.sequence for update in call.updates})
-        results: dict[SequenceId, Outcome | GenerationError] = {}
-        proposals = {}
+        results: dict[SequenceId, Result] = {}
+        proposals, before = {}, self.engine.pass_seconds
         for update, proposal in zip(call.updates, call.proposals, strict=True):
             try:
                 if self._sequences.update(update):
@@ -72,9 +72,12 @@ class TargetWorker:
         if proposals:
             with self._sequences.closing_on_error():
                 results.update(self.engine.verify(proposals, call.draft_idle))
-        return VerifyReply(tuple(self._verdict(update, results.get(update.sequence)) for update in call.updates))
+        verdicts = tuple(self._verdict(update, results.get(update.sequence)) for update in call.updates)
+        return VerifyReply(verdicts, self.engine.usage(), self.engine.pass_seconds - before)
 
-    def _verdict(self, update: Update, result: Outcome | GenerationError | None) -> Verdict:
+    def _verdict(self, update: Update, result: Result | None) -> Verdict:
+        if isinstance(result, Reading):
+            return Verdict(update.sequence, update.round, reading=True)
         if isinstance(result, Outcome):
             self._sequences.lengths[update.sequence] += result.accepted + 1
             return Verdict(update.sequence, update.round, result)
@@ -90,12 +93,14 @@ class DraftWorker:
 
     def __call__(self, call: DraftCall) -> DraftReply:
         self._sequences.retain(set(call.live))
+        before = self.engine.pass_seconds
         with self._sequences.closing_on_error():
             lost = tuple(update.sequence for update in call.updates if not self._update(update))
             indices = [index for index, stem in enumerate(call.stems) if stem.sequence not in lost]
             drafted = self.engine.draft([call.stems[index] for index in indices], lambda: self._advise(call, indices))
-        proposals = dict(zip(indices, drafted, strict=True))
-        return DraftReply(tuple(proposals.get(index, Proposal()) for index in range(len(call.stems))), lost)
+        by_index = dict(zip(indices, drafted, strict=True))
+        proposals = tuple(by_index.get(index, Proposal()) for index in range(len(call.stems)))
+        return DraftReply(proposals, lost, self.engine.usage(), self.engine.pass_seconds - before)
 
     def _update(self, update: Update) -> bool:
         held = self._sequences.update(update)

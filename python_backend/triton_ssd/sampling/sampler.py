@@ -22,27 +22,27 @@ def pick_token(logits: Logits, sampling: Sampling, position: int) -> int | None:
     if sampling.greedy:
         return best
     scores = _noisy(logits, sampling, position)
-    if not sampling.top_k and sampling.top_p == 1:
+    if not sampling.cuts:
         return int(scores.argmax())
     allowed = allowed_tokens(logits, sampling)
     return int(allowed[scores[allowed].argmax()])
 
 
 def allowed_tokens(logits: Logits, sampling: Sampling) -> NDArray[np.intp]:
-    """The token ids that survive top-k and then top-p."""
+    """The token ids that survive top-k, then top-p, then min-p."""
     tokens = np.arange(len(logits))
     if 0 < sampling.top_k < len(logits):
         tokens = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
     if sampling.top_p < 1:
         kept = logits[tokens].astype(np.float64)
         tokens = tokens[_nucleus(_softmax((kept - kept.max()) / sampling.temperature), sampling.top_p)]
-    return tokens
+    return tokens[logits[tokens] >= float(logits.max()) - sampling.min_p_margin] if sampling.min_p else tokens
 
 
 def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int, count: int) -> dict[int, float]:
     """The draft's belief that the target will pick each of its `count` best tokens, and `picked`.
 
-    It ignores top-k and top-p, because the target's cut falls elsewhere than the draft's.
+    It ignores the cuts, because the target's fall elsewhere than the draft's.
     """
     scores = logits if sampling.greedy else _noisy(logits, sampling, position)
     near = scores >= scores.max() - _RANKING_RANGE
@@ -52,6 +52,16 @@ def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int, 
     best = np.argpartition(-beliefs, min(count, len(tokens)) - 1)[:count]
     best = np.append(best, np.searchsorted(tokens, picked))
     return dict(zip(tokens[best].tolist(), beliefs[best].tolist(), strict=True))
+
+
+def log_probabilities(logits: Logits, picked: int, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
+    """That of `picked`, and the `count` likeliest tokens with theirs."""
+    values = logits - logits.max()
+    values -= np.log(np.exp(values).sum())
+    count = min(count, len(values))
+    best = np.flatnonzero(values >= np.partition(values, -count)[-count]) if count else np.empty(0, np.intp)
+    best = best[np.argsort(-values[best], kind="stable")][:count]
+    return float(values[picked]), tuple(zip(best.tolist(), values[best].tolist(), strict=True))
 
 
 def _noisy(logits: Logits, sampling: Sampling, position: int) -> Logits:

@@ -8,6 +8,7 @@ from typing import Self
 from triton_ssd.errors import RequestError
 
 MAX_LOGPROBS = 20
+MAX_CACHE_SALT_CHARS = 256
 MAX_BIAS = 100.0
 MAX_PENALTY = 2.0
 MAX_REPETITION_PENALTY = 100.0
@@ -55,6 +56,7 @@ class Sampling:
     min_p: float = 0.0
     shaping: Shaping = field(default_factory=Shaping)
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each picked one
+    cache_salt: str = ""  # Requests share the KV of a common prefix only if their salts are equal.
 
     def __post_init__(self) -> None:
         in_range = (
@@ -64,6 +66,7 @@ class Sampling:
             and 0 <= self.seed < 2**64
             and 0 <= self.min_p <= 1
             and 0 <= (self.logprobs or 0) <= MAX_LOGPROBS
+            and len(self.cache_salt) <= MAX_CACHE_SALT_CHARS
         )
         if not in_range:
             raise RequestError("a sampling setting is out of range")
@@ -71,6 +74,10 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+    @property
+    def cuts(self) -> bool:
+        return not self.greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     @property
     def min_p_margin(self) -> float:

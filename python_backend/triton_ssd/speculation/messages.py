@@ -108,6 +108,7 @@ class KvUsage:
 class VerifyReply:
     verdicts: tuple[Verdict, ...]
     kv: KvUsage = KvUsage()
+    pass_seconds: float = field(default=0.0, compare=False)  # of this call, spent in the model itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,3 +135,4 @@ class DraftReply:
     proposals: tuple[Proposal, ...]  # one for each stem; any of them may be short or empty
     lost: tuple[SequenceId, ...] = ()  # sequences that need a recompute
     kv: KvUsage = KvUsage()
+    pass_seconds: float = field(default=0.0, compare=False)  # of this call, spent in the model itself

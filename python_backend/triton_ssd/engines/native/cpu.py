@@ -2,6 +2,8 @@
 
 from llvmlite import binding
 
+INT8_HEAD_MULTIPLE = 64  # The kernels pad each head of the KV store to this.
+
 _BASELINE = ("avx2", "fma", "f16c")
 _FEATURES = {"avx512-vnni": (*_BASELINE, "avx512f", "avx512bw", "avx512vnni"), "avx2": _BASELINE}
 

@@ -1,5 +1,6 @@
 """The native decoder: turns queries into the rows of one pass over the paged KV store."""
 
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,10 +9,11 @@ from numpy.typing import NDArray
 
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.kv import PagedContext, PagePool
+from triton_ssd.engines.native.kv import PagedContext
+from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.rows import Rows
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.messages import KvUsage, Tokens
 
 
 class Model(Protocol):
@@ -22,18 +24,23 @@ class Model(Protocol):
 
 
 class NativeDecoder:
-    def __init__(self, shape: Architecture, model: Model, pool: PagePool) -> None:
+    def __init__(self, shape: Architecture, model: Model, pool: SlotPool) -> None:
         self.vocab_size, self.max_context = shape.vocab_size, shape.max_context
         self.pool = pool
+        self.pass_seconds = 0.0
         self._model = model
 
-    def open(self, tokens: Tokens) -> PagedContext:
-        return PagedContext(self.pool, tokens, self.max_context)
+    def open(self, tokens: Tokens, salt: str = "") -> PagedContext:
+        return PagedContext(self.pool, tokens, self.max_context, salt)
+
+    def usage(self) -> KvUsage:
+        return self.pool.usage()
 
     def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
         rows, answers = _plan(queries)
-        step = self._model.max_rows
+        step, started = self._model.max_rows, time.perf_counter()
         parts = [self._model.run(rows.part(start, start + step), borrow) for start in range(0, len(rows.tokens), step)]
+        self.pass_seconds += time.perf_counter() - started
         logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return [logits[np.searchsorted(rows.wanted, answer)] for answer in answers]
 
@@ -45,13 +52,15 @@ def _plan(queries: Sequence[Query[PagedContext]]) -> tuple[Rows, list[list[int]]
     row_of_slot: dict[int, int] = {}
     answers = []
     for path, query in enumerate(queries):
-        slots[path, : query.length], old = query.context.place(query.suffix)
+        limb, old = query.context.place(query.suffix)
+        settled = len(query.context.tokens)
+        slots[path, :settled], slots[path, settled : query.length] = query.context.line, limb
         start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
         needed = slots[path, start : query.length].tolist()
         for position, (slot, token) in enumerate(zip(needed, query.tokens_from(start), strict=True), start):
             if row_of_slot.setdefault(slot, len(rows)) == len(rows):
                 rows.append((token, position, path))
-        answers.append([row_of_slot[slot] for slot in needed[-query.count :]])
+        answers.append([row_of_slot[slot] for slot in needed[len(needed) - query.count :]])
     tokens, positions, paths = np.array(rows, np.int32).T.copy()
     first_paths: dict[PagedContext, int] = {}
     sequences = [first_paths.setdefault(query.context, path) for path, query in enumerate(queries)]

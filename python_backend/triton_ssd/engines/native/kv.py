@@ -1,35 +1,10 @@
-"""The paged KV store's bookkeeping: which slot holds which token. The model owns the memory itself."""
-
-import heapq
+"""Which slot of the KV store holds which token of a sequence."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_ssd.errors import GenerationError
+from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, SlotPool
 from triton_ssd.speculation.messages import Tokens
-
-PAGE_SLOTS = 16
-
-
-class PagePool:
-    """Hands out the lowest free page, so that resident memory follows the most that was ever in use."""
-
-    def __init__(self, slots: int) -> None:
-        self.total = -(-slots // PAGE_SLOTS)
-        self._free = list(range(self.total))
-
-    @property
-    def free(self) -> int:
-        return len(self._free)
-
-    def take(self) -> int:
-        if not self._free:
-            raise GenerationError("the KV store is full")
-        return heapq.heappop(self._free)
-
-    def give_back(self, pages: list[int]) -> None:
-        for page in pages:
-            heapq.heappush(self._free, page)
 
 
 class PagedContext:
@@ -37,51 +12,94 @@ class PagedContext:
 
     `commit` walks down the tree: the slots on the way join the sequence where they are, and the limbs that
     were not taken are freed. That is both the target's rollback and the draft's keeping of the winner.
+    Only then do full pages go to the pool for sharing, so a pass that broke off spoils no other sequence.
     """
 
-    def __init__(self, pool: PagePool, tokens: Tokens, max_context: int) -> None:
+    def __init__(self, pool: SlotPool, tokens: Tokens, max_context: int, salt: str = "") -> None:
         self.tokens = list(tokens)
-        self._pool = pool
-        self._pages: list[int] = []
-        self._spare: list[int] = []  # a heap of the unused slots in those pages
+        self.stored = 0
+        self._pool, self._salt = pool, salt
         self._slots = np.empty(max_context, np.int32)
-        self._stored = 0  # tokens[:stored] have KV, in _slots
+        self._pages: list[Page] = []  # of the first stored tokens. The slots of the rest are this context's own.
         self._tree: dict[Tokens, int] = {}  # continuation -> its last token's slot; empty unless all is stored
 
-    def place(self, suffix: Tokens) -> tuple[NDArray[np.int32], int]:
-        """The slots of tokens + suffix, and how many of the first are not new. The caller fills the rest."""
-        length, old = len(self.tokens), self._stored
-        for position in range(self._stored, length):
-            self._slots[position] = self._take_slot()
-        self._stored = length
-        for depth in range(len(suffix)):
-            node = suffix[: depth + 1]
-            if node in self._tree:
-                old += 1
-            else:
-                self._tree[node] = self._take_slot()
-            self._slots[length + depth] = self._tree[node]
-        return self._slots[: length + len(suffix)].copy(), old
+    @property
+    def line(self) -> NDArray[np.int32]:
+        """The slots of the stored tokens."""
+        return self._slots[: self.stored]
+
+    def place(self, suffix: Tokens) -> tuple[list[int], int]:
+        """Give every token a slot, and the suffix too. The caller fills the new ones.
+
+        Returns the suffix's slots (its *limb*), and how many of the first of tokens + suffix are not new.
+        """
+        old, length = self.stored, len(self.tokens)
+        if old < length:
+            self._slots[old:length], self.stored = self._pool.take(length - old), length
+        nodes = [suffix[: depth + 1] for depth in range(len(suffix))]
+        if new := [node for node in nodes if node not in self._tree]:
+            self._tree.update(zip(new, self._pool.take(len(new)), strict=True))
+        return [self._tree[node] for node in nodes], old + len(nodes) - len(new)
+
+    def graft(self, suffix: Tokens, tokens: Tokens, slots: list[int]) -> None:
+        """Take over slots from the pool, of which the first hold `tokens` after a placed suffix."""
+        for depth, slot in enumerate(slots):
+            if depth >= len(tokens) or self._tree.setdefault(suffix + tokens[: depth + 1], slot) != slot:
+                self._pool.give_back([slot])
 
     def commit(self, tokens: Tokens) -> None:
-        self.tokens += tokens
-        tree, self._tree = self._tree, {}
+        if tokens:
+            self.tokens += tokens
+            self._descend(tokens)
+        while (start := self._shared) + PAGE_TOKENS <= self.stored:
+            key = self._last_page, tuple(self.tokens[start : start + PAGE_TOKENS])
+            if page := self._pool.borrow(*key):
+                self._switch_to(page)
+            else:
+                self._pages.append(self._pool.add(*key, self._slots[start : start + PAGE_TOKENS].tolist()))
+
+    def reuse(self, upcoming: Tokens) -> int:
+        self.commit(())
+        length, tokens = len(self.tokens), (*self.tokens, *upcoming)
+        while page := self._pool.borrow(self._last_page, tokens[self._shared : self._shared + PAGE_TOKENS]):
+            self._cut_tree()
+            self._switch_to(page)
+        self.tokens += tokens[length : self.stored]
+        return len(self.tokens) - length
+
+    def close(self) -> None:
+        self._cut_tree()
+        self._pool.give_back(self._slots[self._shared : self.stored].tolist())
+        self._pool.release(self._pages)
+        self._pages, self.stored = [], 0
+
+    @property
+    def _shared(self) -> int:
+        return len(self._pages) * PAGE_TOKENS
+
+    @property
+    def _last_page(self) -> Page | str:
+        return self._pages[-1] if self._pages else self._salt
+
+    def _descend(self, tokens: Tokens) -> None:
+        tree, self._tree, lost = self._tree, {}, []
         for node, slot in tree.items():  # Parents come before their children.
             if node == tokens[: len(node)]:
-                self._slots[self._stored] = slot
-                self._stored += 1
+                self._slots[self.stored] = slot
+                self.stored += 1
             elif node[: len(tokens)] == tokens:
                 self._tree[node[len(tokens) :]] = slot
             else:
-                heapq.heappush(self._spare, slot)
+                lost.append(slot)
+        self._pool.give_back(lost)
 
-    def close(self) -> None:
-        self._pool.give_back(self._pages)
-        self._pages = []
+    def _switch_to(self, page: Page) -> None:
+        """Use the pool's KV for the next page, and free what this context has of its own for it."""
+        start, end = self._shared, self._shared + PAGE_TOKENS
+        self._pool.give_back(self._slots[start : min(end, self.stored)].tolist())
+        self._slots[start:end], self.stored = page.slots, max(end, self.stored)
+        self._pages.append(page)
 
-    def _take_slot(self) -> int:
-        if not self._spare:
-            page = self._pool.take()
-            self._pages.append(page)
-            self._spare = list(range(page * PAGE_SLOTS, (page + 1) * PAGE_SLOTS))
-        return heapq.heappop(self._spare)
+    def _cut_tree(self) -> None:
+        self._pool.give_back(list(self._tree.values()))
+        self._tree = {}

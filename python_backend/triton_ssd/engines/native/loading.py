@@ -6,7 +6,7 @@ from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu import instruction_sets
 from triton_ssd.engines.native.decoder import Model, NativeDecoder
 from triton_ssd.engines.native.floating import FloatModel
-from triton_ssd.engines.native.kv import PAGE_SLOTS, PagePool
+from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.tensors import read_tensors
 from triton_ssd.engines.plan import EnginePlan
 
@@ -14,9 +14,8 @@ from triton_ssd.engines.plan import EnginePlan
 def load_native(plan: EnginePlan) -> NativeDecoder:
     shape = Architecture.read(plan.checkpoint, plan.max_context)
     tensors = read_tensors(plan.checkpoint, shape)
-    # Each sequence may leave most of its last page unused.
-    pool = PagePool(plan.capacity.kv_tokens + plan.capacity.sequences * PAGE_SLOTS)
-    slots = pool.total * PAGE_SLOTS
+    pool = SlotPool(plan.capacity.kv_tokens)
+    slots = pool.total
     model: Model
     if plan.dtype == "int8":
         # Imported here because Numba is slow to import, and only int8 needs it.
