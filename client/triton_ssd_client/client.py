@@ -5,10 +5,11 @@ from contextlib import aclosing, closing
 from typing import NamedTuple, Self, Unpack
 from urllib.parse import urlsplit
 
+from triton_ssd_client.conversion import from_outputs, to_inputs
 from triton_ssd_client.errors import ServerError
 from triton_ssd_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
 from triton_ssd_client.http_transport import AsyncHttpTransport, HttpTransport
-from triton_ssd_client.values import Completion, Options, Prompt, from_outputs, to_inputs
+from triton_ssd_client.values import Completion, Options, Prompt
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 _DEFAULT_TIMEOUT = 600.0
@@ -29,6 +30,7 @@ class Client:
         return Completion.join(self._infer(prompt, options, stream=False))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Completion, None, None]:
+        """Closing the generator cancels the request."""
         return self._infer(prompt, options, stream=True)
 
     def parameters(self, model: str) -> dict[str, str]:

@@ -7,8 +7,9 @@ from typing import Any
 import grpc
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
+from triton_ssd_client.conversion import Tensors
 from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError
-from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS
+from triton_ssd_client.tensors import INPUTS, MODEL
 
 _CONTENTS = {
     "BYTES": "bytes_contents",
@@ -30,7 +31,7 @@ class GrpcTransport:
         self._channel = _open_channel(grpc, address, secure, use_proxy)
         self._stub, self._timeout = service_pb2_grpc.GRPCInferenceServiceStub(self._channel), timeout
 
-    def infer(self, inputs: dict[str, Any]) -> Generator[dict[str, list[Any]], None, None]:
+    def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         call = _start(self._stub, inputs, self._timeout)
         with _translated_errors(call):
             yield from map(_outputs, call)
@@ -48,7 +49,7 @@ class AsyncGrpcTransport:
         self._channel = _open_channel(grpc.aio, address, secure, use_proxy)
         self._stub, self._timeout = service_pb2_grpc.GRPCInferenceServiceStub(self._channel), timeout
 
-    async def infer(self, inputs: dict[str, Any]) -> AsyncGenerator[dict[str, list[Any]], None]:
+    async def infer(self, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         call = _start(self._stub, inputs, self._timeout)
         with _translated_errors(call):
             async for response in call:
@@ -70,20 +71,20 @@ def _open_channel(api: Any, address: str, secure: bool, use_proxy: bool) -> Any:
     return api.insecure_channel(address, options)
 
 
-def _start(stub: Any, inputs: dict[str, Any], timeout: float) -> Any:
+def _start(stub: Any, inputs: Tensors, timeout: float) -> Any:
     request = service_pb2.ModelInferRequest(model_name=MODEL)
-    for name, value in inputs.items():
+    for name, values in inputs.items():
         datatype = INPUTS[name].datatype
-        tensor = request.inputs.add(name=name, datatype=datatype, shape=[1, 1])
-        getattr(tensor.contents, _CONTENTS[datatype]).append(value.encode() if datatype == "BYTES" else value)
+        tensor = request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
+        getattr(tensor.contents, _CONTENTS[datatype]).extend(map(str.encode, values) if datatype == "BYTES" else values)
     return stub.ModelStreamInfer(iter([request]), timeout=timeout, metadata=_ERRORS_AS_STATUS)
 
 
-def _outputs(response: Any) -> dict[str, list[Any]]:
+def _outputs(response: Any) -> Tensors:
     if response.error_message:
         raise ServerError(response.error_message)
     result = InferResult(response.infer_response)
-    values = {name: result.as_numpy(name).ravel().tolist() for name in OUTPUTS}
+    values = {each.name: result.as_numpy(each.name).ravel().tolist() for each in response.infer_response.outputs}
     return {name: [item.decode() if isinstance(item, bytes) else item for item in values[name]] for name in values}
 
 

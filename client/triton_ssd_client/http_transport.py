@@ -3,10 +3,10 @@
 import json
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import httpx
 
+from triton_ssd_client.conversion import Tensors
 from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError
 from triton_ssd_client.tensors import MODEL
 
@@ -18,7 +18,7 @@ class HttpTransport:
     def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
         self._http = httpx.Client(base_url=_base_url(address, secure), timeout=timeout, trust_env=use_proxy)
 
-    def infer(self, inputs: dict[str, Any]) -> Generator[dict[str, list[Any]], None, None]:
+    def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         with _translated_errors(), self._http.stream("POST", _GENERATE, json=inputs) as response:
             if not response.is_success:
                 raise _refusal(response.status_code, response.read())
@@ -38,7 +38,7 @@ class AsyncHttpTransport:
     def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
         self._http = httpx.AsyncClient(base_url=_base_url(address, secure), timeout=timeout, trust_env=use_proxy)
 
-    async def infer(self, inputs: dict[str, Any]) -> AsyncGenerator[dict[str, list[Any]], None]:
+    async def infer(self, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         with _translated_errors():
             async with self._http.stream("POST", _GENERATE, json=inputs) as response:
                 if not response.is_success:
@@ -62,7 +62,7 @@ class _EventReader:
     def __init__(self) -> None:
         self._rest = b""
 
-    def feed(self, data: bytes) -> Iterator[dict[str, list[Any]]]:
+    def feed(self, data: bytes) -> Iterator[Tensors]:
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:
             if line.startswith(b"data:"):

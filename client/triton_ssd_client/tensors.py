@@ -10,19 +10,43 @@ MODEL = "ensemble"
 
 class Tensor(NamedTuple):
     datatype: str  # as the inference protocol spells it
-    length: int = 1  # after the batch axis; -1 for any
+    length: int = 1  # of the last axis; -1 for any
+    beam_axis: bool = False  # The stock ensemble has one in some outputs. Here it always holds one beam.
+
+    @property
+    def dims(self) -> list[int]:
+        """The shape after the batch axis."""
+        return [1] * self.beam_axis + [self.length]
+
+    @property
+    def is_list(self) -> bool:
+        return self.length == -1
 
 
 INPUTS = {
     "text_input": Tensor("BYTES"),
     "messages": Tensor("BYTES"),
     "max_tokens": Tensor("INT32"),
+    "min_tokens": Tensor("INT32"),
     "ignore_eos": Tensor("BOOL"),
+    "stop_words": Tensor("BYTES", length=-1),
+    "stop_token_ids": Tensor("INT32", length=-1),
     "stream": Tensor("BOOL"),
     "temperature": Tensor("FP32"),
     "top_k": Tensor("INT32"),
     "top_p": Tensor("FP32"),
+    "min_p": Tensor("FP32"),
     "seed": Tensor("UINT64"),
+    "repetition_penalty": Tensor("FP32"),
+    "presence_penalty": Tensor("FP32"),
+    "frequency_penalty": Tensor("FP32"),
+    "bad_words": Tensor("BYTES", length=-1),
+    "logit_bias": Tensor("BYTES"),
+    "embedding_bias_words": Tensor("BYTES", length=-1),
+    "embedding_bias_weights": Tensor("FP32", length=-1),
+    "return_log_probs": Tensor("BOOL"),
+    "top_logprobs": Tensor("INT32"),
+    "exclude_input_in_output": Tensor("BOOL"),
     "mode": Tensor("BYTES"),
     "num_draft_tokens": Tensor("INT32"),
 }
@@ -34,4 +58,6 @@ OUTPUTS = {
     "num_input_tokens": Tensor("INT32"),
     "finish_reason": Tensor("BYTES"),
     "stats": Tensor("BYTES"),
+    "output_log_probs": Tensor("FP32", length=-1, beam_axis=True),
+    "logprobs": Tensor("BYTES"),
 }

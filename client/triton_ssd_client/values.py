@@ -1,12 +1,8 @@
-"""What callers pass in and get back, and how it maps to the public model's tensors."""
+"""What callers pass in and get back."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TypedDict
-
-from triton_ssd_client.errors import InvalidRequestError
-from triton_ssd_client.tensors import INPUTS
+from dataclasses import dataclass, replace
+from typing import Self, TypedDict
 
 
 class Message(TypedDict):
@@ -18,14 +14,28 @@ Prompt = str | Sequence[Message]  # plain text, or a chat for the model's templa
 
 
 class Options(TypedDict, total=False):
-    """Whatever is left out, or None, gets the server's default."""
+    """The public model's inputs. Whatever is left out, or None, gets the server's default."""
 
     max_tokens: int | None
+    min_tokens: int | None
     ignore_eos: bool | None
+    stop_words: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    bad_words: str | Sequence[str] | None
+    logit_bias: Mapping[int, float] | None  # by token id
+    embedding_bias_words: Sequence[str] | None
+    embedding_bias_weights: Sequence[float] | None
+    return_log_probs: bool | None
+    top_logprobs: int | None
+    exclude_input_in_output: bool | None
     mode: str | None  # "ar", "sd" or "ssd"
     num_draft_tokens: int | None
 
@@ -40,6 +50,9 @@ class Stats:
     bubble_ratio: float
     prefill_seconds: float
     decode_seconds: float
+    queue_seconds: float = 0.0
+    cached_tokens: int = 0
+    overhead_seconds: float = 0.0
 
     @property
     def acceptance_rate(self) -> float | None:
@@ -52,6 +65,17 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """A token, and the target's log-probability for it before any sampling setting."""
+
+    id: int
+    token: str  # with U+FFFD for part of a character
+    bytes: bytes
+    logprob: float
+    top_logprobs: tuple["Logprob", ...] = ()  # beside a picked token: the likeliest ones at its position
+
+
+@dataclass(frozen=True)
 class Completion:
     """A whole answer or, from `stream`, what is new in it. The last piece has the finish reason and the stats."""
 
@@ -60,51 +84,14 @@ class Completion:
     prompt_tokens: int
     finish_reason: str | None
     stats: Stats | None
+    logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
 
     @classmethod
     def join(cls, pieces: Iterable[Self]) -> Self:
         pieces = list(pieces)
-        token_ids = tuple(token for piece in pieces for token in piece.token_ids)
-        return replace(pieces[-1], text="".join(piece.text for piece in pieces), token_ids=token_ids)
-
-
-def to_inputs(prompt: Prompt, options: Options, stream: bool) -> dict[str, Any]:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
-    text = {"text_input": prompt} if isinstance(prompt, str) else {"messages": json.dumps(list(prompt))}
-    inputs = {**text, **options, "stream": stream}
-    return {name: _checked(name, value) for name, value in inputs.items() if value is not None}
-
-
-def from_outputs(outputs: Mapping[str, list[Any]]) -> Completion:
-    stats = json.loads(outputs["stats"][0] or "null")
-    return Completion(
-        text=outputs["text_output"][0],
-        token_ids=tuple(outputs["output_ids"]),
-        prompt_tokens=outputs["num_input_tokens"][0],
-        finish_reason=outputs["finish_reason"][0] or None,
-        stats=stats and Stats(**{field.name: stats[field.name] for field in fields(Stats)}),
-    )
-
-
-_INTEGER_RANGES = {"INT32": (-(2**31), 2**31 - 1), "UINT64": (0, 2**64 - 1)}
-_PYTHON_TYPES: dict[str, tuple[type, ...]] = {"BYTES": (str,), "BOOL": (bool,), "FP32": (float, int)}
-
-
-def _checked(name: str, value: Any) -> Any:
-    """Refuse what the tensor cannot hold, which one protocol or the other would round, wrap or garble."""
-    datatype = INPUTS[name].datatype
-    if datatype in _INTEGER_RANGES:
-        low, high = _INTEGER_RANGES[datatype]
-        if not (isinstance(value, int) and low <= value <= high):
-            raise InvalidRequestError(f"{name}: expected an integer from {low} to {high}, not {value!r}")
-    elif not isinstance(value, _PYTHON_TYPES[datatype]):
-        raise InvalidRequestError(f"{name}: expected {_PYTHON_TYPES[datatype][0].__name__}, not {value!r}")
-    elif isinstance(value, float) and not abs(value) < 1e38:
-        raise InvalidRequestError(f"{name}: expected a finite number, not {value!r}")
-    elif isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"{name}: not valid Unicode at character {error.start}") from error
-    return value
+        return replace(
+            pieces[-1],
+            text="".join(piece.text for piece in pieces),
+            token_ids=tuple(token for piece in pieces for token in piece.token_ids),
+            logprobs=tuple(entry for piece in pieces for entry in piece.logprobs),
+        )

@@ -126,7 +126,7 @@ def test_leaving_a_stream_harms_no_later_request(client, expected):
         ("a" * CONTEXT, {}, f"allowed are 1 to {CONTEXT - 1}"),
         ("a" * (2**21 + 1), {}, "text_input: .* over the limit"),
         ("a\ud800", {}, "text_input: not valid Unicode"),
-        ("a", {"max_tokens": 0}, "max_tokens: .* greater than or equal to 1"),
+        ("a", {"max_tokens": 0}, "max_tokens: expected an integer from 1 to"),
         ("a", {"max_tokens": 2**31}, "max_tokens: expected an integer"),
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"temperature": float("nan")}, "temperature"),
@@ -148,7 +148,7 @@ def test_bad_input_is_a_client_error_that_names_the_field(client, prompt, option
 def test_plain_http_gets_one_json_object(server, expected):
     reply = post(server, {"text_input": PROMPT, **FIXED}).json()
     assert (reply["output_ids"], reply["num_output_tokens"]) == (list(expected), LENGTH)
-    assert json.loads(reply["stats"]).keys() == {
+    assert json.loads(reply["stats"]).keys() >= {
         *("rounds", "drafted", "accepted", "cache_hits", "cache_misses"),
         *("bubble_ratio", "prefill_seconds", "decode_seconds"),
     }
@@ -160,7 +160,7 @@ def test_plain_http_gets_one_json_object(server, expected):
         ({"text_input": "a", "max_token": 5}, "did you mean max_tokens?"),
         ({"max_tokens": 5}, "exactly one of text_input and messages"),
         ({"text_input": "a", "messages": json.dumps(CHAT)}, "exactly one of text_input and messages"),
-        ({"messages": "[{"}, "messages: Invalid JSON"),
+        ({"messages": "[{"}, "messages: invalid JSON"),
     ],
 )
 def test_plain_http_mistakes_get_a_400(server, body, message):

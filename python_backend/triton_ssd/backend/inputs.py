@@ -1,73 +1,181 @@
-"""Checks the public model's inputs, and makes a request of them."""
+"""What the public model's inputs may hold. Each refusal starts with the input's name and says what is allowed."""
 
 import difflib
+import json
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictFloat, ValidationError
 from typing_extensions import TypedDict
 
-from triton_ssd.deploy.settings import AnyCase
+from triton_ssd.deploy.settings import AnyCase, Number
 from triton_ssd.errors import RequestError
-from triton_ssd.pipeline.request import Request
-from triton_ssd.sampling.settings import Sampling
+from triton_ssd.pipeline.request import (
+    MAX_BAD_WORDS,
+    MAX_BIASED_TOKENS,
+    MAX_INT,
+    MAX_STOP_TOKENS,
+    MAX_STOP_WORD_CHARS,
+    MAX_STOP_WORDS,
+)
+from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, MAX_PENALTY, MAX_REPETITION_PENALTY
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
-from triton_ssd.text.tokenizer import Tokenizer
 
-MAX_PROMPT_BYTES = 2**21  # about half a million tokens
+MAX_INPUT_BYTES = 2**21  # about half a million tokens
+MAX_MESSAGES = 4096
+MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
+MAX_WORD_CHARS = 128
+
+_JSON_INPUTS = ("messages", "logit_bias")
+_BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
 
 
 class _Message(TypedDict):
     role: Literal["system", "user", "assistant"]
-    content: str
+    content: Annotated[str, Field(max_length=MAX_INPUT_BYTES)]  # With a bound, pydantic refuses lone surrogates too.
+
+
+_StopWord = Annotated[str, Field(max_length=MAX_STOP_WORD_CHARS)]
+_Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
+_Bias = Annotated[StrictFloat, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
+_TokenName = Annotated[str, Field(pattern="^(0|-?[1-9][0-9]{0,9})$")]  # One id has one spelling.
+
+
+def _integer(default: int | None, low: int, high: int = MAX_INT) -> Any:
+    return Field(default, ge=low, le=high, description=f"an integer from {low} to {high}")
+
+
+def _real(default: float | None, low: float, high: float) -> Any:
+    return Field(default, ge=low, le=high, description=f"a number from {low:g} to {high:g}")
+
+
+def _flag(default: bool | None) -> Any:
+    return Field(default, description="true or false")
+
+
+def _list(count: int, elements: str) -> Any:
+    return Field([], max_length=count, fail_fast=True, description=f"up to {count} {elements}")
 
 
 class Inputs(BaseModel):
+    """A field's description completes "expected ..."."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    text_input: str | None = None
-    messages: Json[Annotated[list[_Message], Field(min_length=1)]] | None = None
-    max_tokens: int = Field(512, ge=1)
-    ignore_eos: bool = False
-    stream: bool = False
-    temperature: float | None = Field(None, ge=0)
-    top_k: int = Field(0, ge=-1)
-    top_p: float = Field(1.0, ge=0, le=1)
-    seed: int | None = None
-    mode: Annotated[Mode, AnyCase] | None = None
-    num_draft_tokens: int | None = Field(None, ge=1, le=MAX_LOOKAHEAD)
+    text_input: str | None = Field(None, description="text")
+    messages: list[_Message] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_MESSAGES,
+        fail_fast=True,
+        description=f"a JSON list of 1 to {MAX_MESSAGES} objects, each with just a role (system, user or assistant) "
+        "and a content of valid Unicode",
+    )
+    max_tokens: Number | None = _integer(None, 1)
+    min_tokens: Number = _integer(0, 0)
+    ignore_eos: bool = _flag(False)
+    stop_words: list[_StopWord] = _list(MAX_STOP_WORDS, f"strings of up to {MAX_STOP_WORD_CHARS} characters")
+    stop_token_ids: list[int] = _list(MAX_STOP_TOKENS, "token ids")
+    stream: bool = _flag(False)
+    temperature: float | None = Field(None, ge=0, lt=1e39, description="a finite number of at least 0")
+    top_k: Number = _integer(0, -1)
+    top_p: float = _real(1.0, 0, 1)
+    min_p: float = _real(0.0, 0, 1)
+    seed: Number | None = _integer(None, 0, 2**64 - 1)
+    repetition_penalty: float = Field(
+        1.0, gt=0, le=MAX_REPETITION_PENALTY, description=f"a number above 0 and up to {MAX_REPETITION_PENALTY:g}"
+    )
+    presence_penalty: float = _real(0.0, -MAX_PENALTY, MAX_PENALTY)
+    frequency_penalty: float = _real(0.0, -MAX_PENALTY, MAX_PENALTY)
+    bad_words: list[_Word] = _list(MAX_WORDS, f"strings of up to {MAX_WORD_CHARS} characters")
+    logit_bias: dict[_TokenName, _Bias] = Field(
+        {},
+        max_length=MAX_BIASED_TOKENS,
+        description=f"a JSON object of up to {MAX_BIASED_TOKENS} token ids, with biases {_BIAS_RANGE}",
+    )
+    embedding_bias_words: list[_Word] = _list(MAX_WORDS, f"strings of up to {MAX_WORD_CHARS} characters")
+    embedding_bias_weights: list[_Bias] = _list(MAX_WORDS, f"numbers {_BIAS_RANGE}")
+    return_log_probs: bool | None = _flag(None)
+    top_logprobs: Number = _integer(0, 0, MAX_LOGPROBS)
+    exclude_input_in_output: bool = _flag(True)
+    mode: Annotated[Mode, AnyCase] | None = Field(None, description="'ar', 'sd' or 'ssd'")
+    num_draft_tokens: Number | None = _integer(None, 1, MAX_LOOKAHEAD)
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
+        decoded = {name: _decoded(name, value) for name, value in values.items()}
         try:
-            return cls.model_validate({name: _text(name, value) for name, value in values.items()})
+            inputs = cls.model_validate({name: value for name, value in decoded.items() if value is not None})
         except ValidationError as error:
-            problem = error.errors()[0]
-            field, reason = ".".join(map(str, problem["loc"])), problem["msg"]
-            if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
-                close = difflib.get_close_matches(field, cls.model_fields, n=1)
-                reason = f"no such input; did you mean {close[0]}?" if close else "no such input"
-            raise RequestError(f"{field:.100}: {reason}") from error
+            raise RequestError(_explain(error.errors()[0])) from error
+        inputs._check_agreement()
+        return inputs
 
-    def request(self, tokenizer: Tokenizer) -> Request:
-        if self.messages is not None and self.text_input is None:
-            prompt = tokenizer.encode_chat(self.messages)
-        elif self.text_input is not None and self.messages is None:
-            prompt = tokenizer.encode(self.text_input)
-        else:
-            raise RequestError("give exactly one of text_input and messages")
-        sampling = Sampling.from_request(self.temperature, self.top_k, self.top_p, self.seed)
-        return Request(
-            prompt, self.max_tokens, sampling, self.mode, self.num_draft_tokens, self.ignore_eos, self.stream
-        )
+    def _check_agreement(self) -> None:
+        if (self.text_input is None) == (self.messages is None):
+            raise RequestError("text_input: give exactly one of text_input and messages")
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens: expected at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
+        if self.top_logprobs and self.return_log_probs is False:
+            raise RequestError("top_logprobs: expected 0, since return_log_probs is false")
+        words, weights = self.embedding_bias_words, self.embedding_bias_weights
+        if len(words) != len(weights) and (any(words) or weights):
+            raise RequestError(
+                f"embedding_bias_weights: expected one for each of embedding_bias_words ({len(words)}), "
+                f"not {len(weights)}"
+            )
 
 
-def _text(name: str, value: object) -> object:
+def _decoded(name: str, value: object) -> object:
+    """Text for bytes, and what it holds for JSON. None for JSON that is left blank."""
+    if isinstance(value, list):
+        return [_decoded(name, element) for element in value]
+    if isinstance(value, str):  # a request parameter
+        value = value.encode(errors="surrogatepass")
     if not isinstance(value, bytes):
         return value
-    if len(value) > MAX_PROMPT_BYTES:
-        raise RequestError(f"{name}: {len(value)} bytes is over the limit of {MAX_PROMPT_BYTES}")
+    if len(value) > MAX_INPUT_BYTES:
+        raise RequestError(f"{name}: {len(value)} bytes is over the limit of {MAX_INPUT_BYTES}")
     try:
-        return value.decode()
+        text = value.decode()
     except UnicodeDecodeError as error:
         raise RequestError(f"{name}: not valid UTF-8 at byte {error.start}") from error
+    return _from_json(name, text) if name in _JSON_INPUTS else text
+
+
+def _from_json(name: str, text: str) -> object:
+    try:
+        return json.loads(text.removeprefix("\N{BYTE ORDER MARK}") or "null", object_pairs_hook=_without_repeats)
+    except RecursionError as error:
+        raise RequestError(f"{name}: invalid JSON: it is nested too deeply") from error
+    except ValueError as error:
+        raise RequestError(f"{name}: invalid JSON: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Parsers disagree on which of two values counts, so a filter in front of us may have seen the other."""
+    found: dict[str, object] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r:.60} occurs twice")
+        found[key] = value
+    return found
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    name, *within = problem["loc"]
+    place = ".".join(f"{part!r:.60}".strip("'") for part in problem["loc"] if part != "[key]")
+    if name not in Inputs.model_fields:
+        close = difflib.get_close_matches(place, Inputs.model_fields, n=1)
+        return f"{place}: no such input; did you mean {close[0]}?" if close else f"{place}: no such input"
+    expected = f"expected {Inputs.model_fields[name].description}"
+    if within and problem["type"] in ("missing", "extra_forbidden"):
+        return f"{place}: {'missing' if problem['type'] == 'missing' else 'unknown'}; {expected}"
+    found = problem["input"]
+    return f"{place}: {expected}, not {f'{len(found)} items' if isinstance(found, list | dict) else _short(found)}"
+
+
+def _short(value: object) -> str:
+    if isinstance(value, str) and len(value) > 40:
+        return f"{value[:40]!r}... ({len(value)} characters)"
+    return f"{value:.7g}" if isinstance(value, float) else f"{value!r:.60}"

@@ -19,5 +19,7 @@ def public_outputs(chunk: Chunk) -> dict[str, NDArray[Any]]:
         "num_input_tokens": [chunk.prompt_length],
         "finish_reason": [(chunk.finish_reason or "").encode()],
         "stats": [msgspec.json.encode(chunk.stats) if chunk.stats else b""],
+        "output_log_probs": [[entry.picked for entry in chunk.logprobs]],
+        "logprobs": [b""],
     }
     return {name: np.array([values[name]], triton_to_np_dtype(tensor.datatype)) for name, tensor in OUTPUTS.items()}

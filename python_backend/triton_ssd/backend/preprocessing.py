@@ -8,27 +8,46 @@ import triton_python_backend_utils as pb_utils
 from triton_ssd.backend.base import TritonModel, error_response
 from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.inputs import Inputs
-from triton_ssd.backend.wire import json_tensor
+from triton_ssd.backend.requests import RequestMaker
+from triton_ssd.backend.wire import request_tensor
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.deploy.tensors import REQUEST
+from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.request import MAX_INT
+from triton_ssd_client.tensors import INPUTS
 
 _TRITONS_OWN = ("triton_", "binary_data_")
+_REQUEST_ID = "id"  # Over HTTP, older servers pass it on as a parameter.
 
 
 class PreprocessingModel(TritonModel):
     def load(self, settings: Settings) -> None:
-        self._tokenizer = load_tokenizer(fetch(find_target(settings)))
+        target = fetch(find_target(settings))
+        tokenizer = load_tokenizer(target)
+        # The orchestrator's limit is the one that counts, so a config.pbtxt that names none here adds no default.
+        context = target.context_within(settings.given().get("max_context", MAX_INT))
+        self._make_request = RequestMaker(tokenizer, context, target.vocab_size or tokenizer.size)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
         try:
-            # Over HTTP, Triton turns a key that names no input into a parameter, where it would go unnoticed.
-            parameters = json.loads(request.parameters())
-            values = {name: value for name, value in parameters.items() if not name.startswith(_TRITONS_OWN)}
-            values |= {tensor.name(): tensor.as_numpy().item() for tensor in request.inputs()}
-            return pb_utils.InferenceResponse([json_tensor(REQUEST, Inputs.parse(values).request(self._tokenizer))])
+            return pb_utils.InferenceResponse([request_tensor(self._make_request(Inputs.parse(_values(request))))])
         except Exception as error:
             return error_response(error)
+
+
+def _values(request: Any) -> dict[str, object]:
+    """Over HTTP, Triton turns a key that names no input into a parameter, where a misspelling would go unnoticed."""
+    try:
+        parameters = json.loads(request.parameters())
+    except ValueError as error:
+        raise RequestError("parameters: a name or a value is not valid UTF-8") from error
+    values = {name: value for name, value in parameters.items() if not name.startswith(_TRITONS_OWN)}
+    values.pop(_REQUEST_ID, None)
+    for tensor in request.inputs():
+        if (name := tensor.name()) in values:
+            raise RequestError(f"{name}: given both as an input and as a parameter")
+        values[name] = tensor.as_numpy().ravel().tolist() if INPUTS[name].is_list else tensor.as_numpy().item()
+    return values

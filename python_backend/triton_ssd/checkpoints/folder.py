@@ -44,9 +44,13 @@ class Checkpoint:
         sizes = dict(self.pending)
         return sum(sizes[file.name] if file.name in sizes else file.stat().st_size for file in self.weight_files)
 
+    @property
+    def vocab_size(self) -> int | None:
+        return self._text_config.get("vocab_size")
+
     def context_within(self, limit: int) -> int:
         """The model's own context, or `limit` if that is less."""
-        config = self.config.get("text_config") or self.config
+        config = self._text_config
         trained: int = config.get("max_position_embeddings") or config.get("n_positions") or limit
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if rope.get("rope_type", rope.get("type")) == "yarn":  # which is often added without raising that figure
@@ -57,7 +61,7 @@ class Checkpoint:
     @property
     def end_tokens(self) -> frozenset[int]:
         tokens: set[int] = set()
-        for config in (self.config, self._read_json("generation_config.json")):
+        for config in (self.config, self._text_config, self._read_json("generation_config.json")):
             ids = config.get("eos_token_id")
             tokens.update([ids] if isinstance(ids, int) else ids or [])
         return frozenset(tokens)
@@ -72,6 +76,10 @@ class Checkpoint:
         if with_tokenizer and not any(map(self.has, TOKENIZER_MODELS)):
             return "a tokenizer (tokenizer.json)"
         return next((file.name for file in self.weight_files if not self.has(file.name)), None)
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
 
     def _read_json(self, name: str) -> dict[str, Any]:
         file = self.folder / name

@@ -31,7 +31,7 @@ class _Model(NamedTuple):
 
 
 _STEPS = {
-    "preprocessing": _Model(INPUTS, {REQUEST: _JSON}, _TARGET),
+    "preprocessing": _Model(INPUTS, {REQUEST: _JSON}, (*_TARGET, "max_context")),
     "orchestrator": _Model(
         {REQUEST: _JSON}, {CHUNK: _JSON}, (*_TARGET, "draft", *_SCHEDULING, *_LIMITS), decoupled=True
     ),
@@ -74,10 +74,10 @@ def _files(settings: Settings) -> Iterator[tuple[str, str]]:
 def _config(name: str, model: _Model) -> model_config_pb2.ModelConfig:
     config = model_config_pb2.ModelConfig(name=name, max_batch_size=0 if name in _CALLEES else 1)
     for tensors, declared, optional in ((model.inputs, config.input, INPUTS), (model.outputs, config.output, ())):
-        for tensor_name, (datatype, length) in tensors.items():
-            data_type = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+        for tensor_name, tensor in tensors.items():
+            data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
             options = {"optional": True} if tensor_name in optional else {}
-            declared.add(name=tensor_name, data_type=data_type, dims=[length], **options)
+            declared.add(name=tensor_name, data_type=data_type, dims=tensor.dims, **options)
     return config
 
 

@@ -1,26 +1,39 @@
 """The target's tokenizer and chat template."""
 
 import re
-import secrets
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.special import SpecialTokens
 
 Message = Mapping[str, Any]  # a role and a content
+
+_CHARACTERS_PER_TOKEN = 8  # twice what English has, so that a prompt which fits is seldom tokenized twice
+_CUT_TOKENS = 256  # more than cutting a text short can add to its tokens
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes a visible byte as itself, and the others as the characters from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = dict(enumerate(sorted(set(range(256)) - set(_VISIBLE)), start=0x100))
+
+
+class PromptTooLongError(RequestError):
+    """Its start alone has more tokens than the limit, so the rest was not read."""
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoTokenizer  # late, so that a process can keep it from importing torch
 
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        added = self._tokenizer.added_tokens_decoder
-        self._special_ids = {token.content: index for index, token in added.items() if token.special}
-        spellings = sorted(self._special_ids, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=checkpoint.remote_code
+        )
+        self.size = len(self._tokenizer)
+        self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
+        self._special = SpecialTokens(self._tokenizer)
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -30,37 +43,65 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    def encode(self, text: str) -> Tokens:
+    def encode(self, text: str, limit: int | None = None) -> Tokens:
+        """With a limit, a text far over it raises PromptTooLongError. One just over it may still be returned."""
+        self._refuse_early(text, limit)
         return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Message]) -> Tokens:
+    def encode_chat(self, messages: Sequence[Message], limit: int | None = None) -> Tokens:
         """Only the template can write a special token. Its spelling in a message stays text."""
-        if not any(self._special.search(message["content"]) for message in messages):
-            return self._encode(self._render(messages))
-        # A mark that no message contains breaks up each spelling until the template's own are found.
-        mark = secrets.token_hex(16)
-        marked = [
-            {**message, "content": self._special.sub(lambda hit: mark.join(hit[0]), message["content"])}
-            for message in messages
+        self._refuse_early(text := self._render(messages), limit)
+        if not any(self._special.occur_in(message["content"]) for message in messages):
+            return self._encode(text)
+        escaped = [{**message, "content": self._special.escape(message["content"])} for message in messages]
+        return self._special.encode(self._render(escaped))
+
+    def encode_words(self, words: Sequence[str]) -> list[Tokens]:
+        """As each stands within a text. At its start, a SentencePiece tokenizer would add a space."""
+        line = self._encode("\n")
+        behind = [self._encode(f"\n{word}") for word in words]
+        return [
+            tokens[len(line) :] if tokens[: len(line)] == line else self._encode(word)
+            for word, tokens in zip(words, behind, strict=True)
         ]
-        tokens: list[int] = []
-        for piece in self._special.split(self._render(marked)):
-            if piece in self._special_ids:
-                tokens.append(self._special_ids[piece])
-            else:
-                tokens += self._encode(piece.replace(mark, ""), split_special_tokens=True)
-        return tuple(tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _encode(self, text: str, add_special_tokens: bool = False, **options: bool) -> Tokens:
-        return tuple(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options).input_ids)
+    def spell(self, token: int) -> bytes:
+        """A token's own bytes, which need not be whole characters. A row that only pads the model has none."""
+        if token in self._added:
+            return str(self._added[token]).encode()
+        piece = self._tokenizer.convert_ids_to_tokens(token) if token < self.size else None
+        if not isinstance(piece, str):
+            return piece or b""  # Tokenizers built on tiktoken have bytes for pieces.
+        if self._byte_level:
+            return piece.translate(_BYTE_OF).encode("latin-1", errors="replace")
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return bool(self._tokenizer.convert_tokens_to_string(["aĠb"]) == "a b")
+
+    def _refuse_early(self, text: str, limit: int | None) -> None:
+        """Read ever longer starts of a long text, so that the work is bounded by what fits and not by what was sent."""
+        if limit is None:
+            return
+        length = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+        while length < len(text):
+            if len(self._encode(text[:length])) > limit + _CUT_TOKENS:
+                raise PromptTooLongError(f"the prompt has over {limit} tokens")
+            length *= 4
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> Tokens:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _render(self, messages: Sequence[Message]) -> str:
         if not self.has_chat_template:
-            raise RequestError("messages: the target has no chat template; send the prompt as text_input")
+            raise RequestError("chat_template: the target has no chat template; send text_input, and not messages")
         try:
             return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(f"messages: the chat template refused them: {error}") from error
+            raise RequestError(f"messages: the chat template refused them: {error!s:.300}") from error

@@ -1,0 +1,87 @@
+"""Between the callers' values and the public model's tensors, each of which is a flat list here."""
+
+import json
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from triton_ssd_client.errors import InvalidRequestError
+from triton_ssd_client.tensors import INPUTS
+from triton_ssd_client.values import Completion, Logprob, Options, Prompt, Stats
+
+Tensors = dict[str, list[Any]]
+
+_INTEGER_RANGES = {"INT32": (-(2**31), 2**31 - 1), "UINT64": (0, 2**64 - 1)}
+
+
+def to_inputs(prompt: Prompt, options: Options, stream: bool) -> Tensors:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
+    values = {"text_input" if isinstance(prompt, str) else "messages": prompt, **options, "stream": stream}
+    inputs = {name: _elements(name, value) for name, value in values.items() if value is not None}
+    return {name: [_checked(name, element) for element in elements] for name, elements in inputs.items() if elements}
+
+
+def from_outputs(outputs: Tensors) -> Completion:
+    stats = json.loads(outputs["stats"][0] or "null")
+    logprobs = json.loads(outputs.get("logprobs", [""])[0] or "[]")  # An older model repository has no such output.
+    return Completion(
+        text=outputs["text_output"][0],
+        token_ids=tuple(outputs["output_ids"]),
+        prompt_tokens=outputs["num_input_tokens"][0],
+        finish_reason=outputs["finish_reason"][0] or None,
+        stats=stats and Stats(**{name: stats[name] for name in stats.keys() & Stats.__annotations__.keys()}),
+        logprobs=tuple(map(_logprob, logprobs)),
+    )
+
+
+def _logprob(entry: dict[str, Any]) -> Logprob:
+    top = tuple(map(_logprob, entry.get("top_logprobs", ())))
+    return Logprob(entry["id"], entry["token"], bytes(entry["bytes"]), entry["logprob"], top)
+
+
+def _elements(name: str, value: Any) -> list[Any]:
+    if name in ("messages", "logit_bias"):
+        return [_as_json(name, value)]
+    several = INPUTS[name].is_list and isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    return list(value) if several else [value]
+
+
+def _as_json(name: str, value: Any) -> str:
+    try:
+        plain = {str(key): value[key] for key in value} if isinstance(value, Mapping) else list(value)
+        return json.dumps(plain, ensure_ascii=False, default=float)  # for numpy's numbers
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name}: cannot be written as JSON: {error}") from error
+
+
+def _checked(name: str, value: Any) -> Any:
+    """Refuse what the tensor cannot hold, which one protocol or the other would round, wrap or garble."""
+    datatype = INPUTS[name].datatype
+    number = isinstance(value, Real) and not isinstance(value, bool)
+    if datatype in _INTEGER_RANGES:
+        low, high = _INTEGER_RANGES[datatype]
+        if number and isinstance(value, Integral) and low <= int(value) <= high:
+            return int(value)
+        expected = f"an integer that fits {datatype}"
+    elif datatype == "FP32":
+        if number and abs(value) < 1e38:
+            return float(value)
+        expected = "a finite number"
+    elif datatype == "BOOL":
+        if isinstance(value, bool):
+            return value
+        expected = "True or False"
+    else:
+        if isinstance(value, str):
+            return _checked_text(name, value)
+        expected = "text"
+    raise InvalidRequestError(f"{name}: expected {expected}, not {value!r:.60}")
+
+
+def _checked_text(name: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"{name}: not valid Unicode at character {error.start}") from error
+    return text

@@ -1,0 +1,89 @@
+"""Makes a request of checked inputs. This is the part that depends on the target: its tokens and its limits."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from triton_ssd.backend.inputs import Inputs
+from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
+from triton_ssd.sampling.settings import MAX_BIAS, Sampling, Shaping
+from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
+
+
+@dataclass(frozen=True)
+class RequestMaker:
+    tokenizer: Tokenizer
+    max_context: int
+    vocab_size: int  # the target's rows, which may be more or fewer than the tokenizer's tokens
+
+    def __call__(self, inputs: Inputs) -> Request:
+        prompt = self._prompt(inputs)
+        return Request(
+            prompt,
+            inputs.max_tokens,
+            self._sampling(inputs),
+            mode=inputs.mode,
+            lookahead=inputs.num_draft_tokens,
+            ignore_eos=inputs.ignore_eos,
+            stream=inputs.stream,
+            stop_words=tuple(filter(None, inputs.stop_words)),  # Stock clients send one empty string for "none".
+            stop_tokens=self._in_vocabulary("stop_token_ids", inputs.stop_token_ids),
+            min_tokens=inputs.min_tokens,
+            echo="" if inputs.exclude_input_in_output else inputs.text_input or self.tokenizer.decode(prompt),
+        )
+
+    def _prompt(self, inputs: Inputs) -> Tokens:
+        name, limit = "messages" if inputs.messages else "text_input", self.max_context - 1
+        try:
+            if inputs.messages:
+                prompt = self.tokenizer.encode_chat(inputs.messages, limit)
+            else:
+                prompt = self.tokenizer.encode(inputs.text_input or "", limit)
+        except PromptTooLongError as error:
+            raise RequestError(f"{name}: the prompt has over {limit} tokens; allowed are 1 to {limit}") from error
+        if not 0 < len(prompt) <= limit:
+            raise RequestError(f"{name}: the prompt has {len(prompt)} tokens; allowed are 1 to {limit}")
+        return self._in_vocabulary(name, prompt)
+
+    def _sampling(self, inputs: Inputs) -> Sampling:
+        shaping = Shaping(
+            repetition_penalty=inputs.repetition_penalty,
+            presence_penalty=inputs.presence_penalty,
+            frequency_penalty=inputs.frequency_penalty,
+            logit_bias=self._biases(inputs),
+            bad_words=self._bad_words(inputs.bad_words),
+        )
+        sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)
+        logprobs = inputs.top_logprobs if inputs.return_log_probs or inputs.top_logprobs else None
+        return replace(sampling, shaping=shaping, logprobs=logprobs)
+
+    def _biases(self, inputs: Inputs) -> tuple[tuple[int, float], ...]:
+        biases = defaultdict(float, {int(token): bias for token, bias in inputs.logit_bias.items()})
+        self._in_vocabulary("logit_bias", biases)
+        words = self.tokenizer.encode_words(inputs.embedding_bias_words)
+        for word, weight in zip(words, inputs.embedding_bias_weights, strict=False):
+            for token in self._in_vocabulary("embedding_bias_words", word):
+                biases[token] += weight
+        if len(biases) > MAX_BIASED_TOKENS:
+            raise RequestError(
+                f"embedding_bias_words: {len(biases)} tokens get a bias; allowed are {MAX_BIASED_TOKENS}"
+            )
+        return tuple((token, max(-MAX_BIAS, min(bias, MAX_BIAS))) for token, bias in biases.items())
+
+    def _bad_words(self, words: list[str]) -> tuple[Tokens, ...]:
+        """Within a sentence a word has other tokens than at the start of a line, so both forms are banned."""
+        bare = [word.removeprefix(" ") for word in words]
+        forms = {*words, *bare, *(f" {word}" for word in bare if word)}
+        banned = set(self.tokenizer.encode_words(list(forms))) - {()}
+        if (longest := max(map(len, banned), default=0)) > MAX_BAD_WORD_TOKENS:
+            raise RequestError(f"bad_words: a word has {longest} tokens; allowed are {MAX_BAD_WORD_TOKENS}")
+        return tuple(sorted(banned))
+
+    def _in_vocabulary(self, name: str, tokens: Iterable[int]) -> Tokens:
+        tokens = tuple(tokens)
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{name}: the target has the token ids 0 to {self.vocab_size - 1}, and not {token}")
+        return tokens

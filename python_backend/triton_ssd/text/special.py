@@ -1,0 +1,67 @@
+"""Tells the special tokens that a chat template writes from their spellings in a message."""
+
+import re
+import secrets
+from functools import cached_property
+from typing import Any
+
+from triton_ssd.speculation.messages import Tokens
+
+
+class SpecialTokens:
+    """Messages are escaped, then rendered, and then encoded here."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        special = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._tokens, self._ids = special, {token.content: index for index, token in special.items()}
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        # No client knows it, and no template or normalizer changes digits.
+        self._mark = str(10**19 + secrets.randbelow(9 * 10**19))
+        self._escaped = re.compile(f"{self._mark}e([0-9]+)e")
+
+    def occur_in(self, text: str) -> bool:
+        return self._spelling.search(text) is not None
+
+    def escape(self, text: str) -> str:
+        return self._spelling.sub(lambda hit: f"{self._mark}e{self._ids[hit[0]]}e", text)
+
+    def encode(self, rendered: str) -> Tokens:
+        """As Transformers would, had the escaped spellings been ordinary text."""
+        pieces = self._spelling.split(rendered)  # text, a special token, text, ...
+        pieces[::2] = (self._escaped.sub(lambda hit: self._tokens[int(hit[1])].content, text) for text in pieces[::2])
+        return self._encode_whole(pieces) if self._tokenizer.is_fast else self._encode_apart(pieces)
+
+    def _encode_whole(self, pieces: list[str]) -> Tokens:
+        """In one pass, since a piece's tokens depend on its neighbours: a first one can gain a space, for example."""
+        pieces[1::2] = (self._alias(self._ids[spelling]) for spelling in pieces[1::2])
+        backend, originals = self._aliased
+        return tuple(
+            originals.get(token, token) for token in backend.encode("".join(pieces), add_special_tokens=False).ids
+        )
+
+    def _encode_apart(self, pieces: list[str]) -> Tokens:
+        """A tokenizer written in Python, as some models bring along, works piece by piece in any case."""
+        tokens = []
+        for index, piece in enumerate(pieces):
+            tokens += self._tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=index % 2 == 0)
+        return tuple(tokens)
+
+    def _alias(self, token: int) -> str:
+        return f"{self._mark}a{token}a"
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, int]]:
+        """A copy that reads each special token as text and knows it under an alias, and the ids behind the aliases."""
+        from tokenizers import AddedToken, Tokenizer
+
+        backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        backend.encode_special_tokens = True
+        backend.add_tokens(
+            [
+                AddedToken(self._alias(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
+                for index, token in self._tokens.items()
+            ]
+        )
+        return backend, {backend.token_to_id(self._alias(index)): index for index in self._tokens}
