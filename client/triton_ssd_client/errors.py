@@ -2,8 +2,13 @@
 
 import re
 
-# A refusal starts with the input's name. An ensemble puts its own before that.
-_FIELD = re.compile(r"(?:in ensemble '[^']*', )?(\w+)(?:\.\S*)?: ")
+# An error within a stream has no code, so the server ends its message with one of these. gRPC can be asked for codes
+# with the header `triton_grpc_error`, but Triton 2.51 then crashes on some errors.
+INVALID_TAG, UNAVAILABLE_TAG = " [invalid request]", " [unavailable]"
+
+_ENSEMBLE = re.compile(r"^in ensemble '[^']*', ")
+_TRITON_UNAVAILABLE = re.compile(r"Server (not ready|exiting|is stopping)|Request for unknown model")
+_FIELD = re.compile(r"(\w+)(\.\S*)?: ")  # A refusal starts with the input's name.
 
 
 class ClientError(Exception):
@@ -26,3 +31,12 @@ class UnavailableError(ClientError):
 
 class ServerError(ClientError):
     """The server took the request and could not finish it."""
+
+
+def from_message(message: str, otherwise: type[ClientError] = ServerError) -> ClientError:
+    message = _ENSEMBLE.sub("", message)
+    if message.endswith(INVALID_TAG):
+        return InvalidRequestError(message.removesuffix(INVALID_TAG))
+    if message.endswith(UNAVAILABLE_TAG) or _TRITON_UNAVAILABLE.match(message):
+        return UnavailableError(message.removesuffix(UNAVAILABLE_TAG))
+    return otherwise(message)

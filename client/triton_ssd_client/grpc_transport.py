@@ -8,7 +8,7 @@ import grpc
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
 from triton_ssd_client.conversion import Tensors
-from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError
+from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError, from_message
 from triton_ssd_client.tensors import INPUTS, MODEL
 
 _CONTENTS = {
@@ -18,7 +18,6 @@ _CONTENTS = {
     "UINT64": "uint64_contents",
     "FP32": "fp32_contents",
 }
-_ERRORS_AS_STATUS = (("triton_grpc_error", "true"),)  # Otherwise an error on a stream has no code.
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
@@ -77,12 +76,12 @@ def _start(stub: Any, inputs: Tensors, timeout: float) -> Any:
         datatype = INPUTS[name].datatype
         tensor = request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
         getattr(tensor.contents, _CONTENTS[datatype]).extend(map(str.encode, values) if datatype == "BYTES" else values)
-    return stub.ModelStreamInfer(iter([request]), timeout=timeout, metadata=_ERRORS_AS_STATUS)
+    return stub.ModelStreamInfer(iter([request]), timeout=timeout)
 
 
 def _outputs(response: Any) -> Tensors:
     if response.error_message:
-        raise ServerError(response.error_message)
+        raise from_message(response.error_message)
     result = InferResult(response.infer_response)
     values = {each.name: result.as_numpy(each.name).ravel().tolist() for each in response.infer_response.outputs}
     return {name: [item.decode() if isinstance(item, bytes) else item for item in values[name]] for name in values}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import httpx
 
 from triton_ssd_client.conversion import Tensors
-from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError
+from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError, from_message
 from triton_ssd_client.tensors import MODEL
 
 _GENERATE = f"/v2/models/{MODEL}/generate_stream"
@@ -68,7 +68,7 @@ class _EventReader:
             if line.startswith(b"data:"):
                 event = json.loads(line.removeprefix(b"data:"))
                 if "error" in event:  # The first event has already fixed the status.
-                    raise ServerError(event["error"])
+                    raise from_message(event["error"])
                 # Triton writes a tensor of one element as a scalar.
                 yield {name: value if isinstance(value, list) else [value] for name, value in event.items()}
 
@@ -82,7 +82,7 @@ def _refusal(status: int, body: bytes) -> Exception:
         message = json.loads(body.removeprefix(b"data:"))["error"]
     except (ValueError, KeyError, TypeError):  # not from Triton
         message = f"HTTP status {status}"
-    return _ERRORS.get(status, ServerError)(message)
+    return from_message(message, _ERRORS.get(status, ServerError))
 
 
 def _parameters(response: httpx.Response) -> dict[str, str]:

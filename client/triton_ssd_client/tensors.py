@@ -47,6 +47,7 @@ INPUTS = {
     "return_log_probs": Tensor("BOOL"),
     "top_logprobs": Tensor("INT32"),
     "exclude_input_in_output": Tensor("BOOL"),
+    "cache_salt": Tensor("BYTES"),
     "mode": Tensor("BYTES"),
     "num_draft_tokens": Tensor("INT32"),
 }

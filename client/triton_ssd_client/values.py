@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     return_log_probs: bool | None
     top_logprobs: int | None
     exclude_input_in_output: bool | None
+    cache_salt: str | None
     mode: str | None  # "ar", "sd" or "ssd"
     num_draft_tokens: int | None
 

@@ -10,11 +10,13 @@ from triton_ssd.backend.files import as_file_name
 from triton_ssd.deploy.logs import MarkingFormatter
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import RequestError, StartupError, UnavailableError
+from triton_ssd_client.errors import INVALID_TAG, UNAVAILABLE_TAG
 
 logger = logging.getLogger(__name__)
 
 # By name, since the stub adds TritonError to its module only after it has imported the model.
 _CODES = {RequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE", Exception: "INTERNAL"}
+_TAGS = {"INVALID_ARG": INVALID_TAG, "UNAVAILABLE": UNAVAILABLE_TAG, "INTERNAL": ""}
 
 
 class TritonModel:
@@ -43,9 +45,11 @@ class TritonModel:
 
 
 def error_response(error: Exception) -> Any:
-    code = getattr(pb_utils.TritonError, next(code for kind, code in _CODES.items() if isinstance(error, kind)))
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
     message = str(error).encode(errors="replace").decode()  # TritonError raises on a lone surrogate.
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
+    return pb_utils.InferenceResponse(
+        error=pb_utils.TritonError(message + _TAGS[code], getattr(pb_utils.TritonError, code))
+    )
 
 
 def send(sender: Any, response: Any, last: bool) -> None:

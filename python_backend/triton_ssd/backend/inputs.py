@@ -18,7 +18,13 @@ from triton_ssd.pipeline.request import (
     MAX_STOP_WORD_CHARS,
     MAX_STOP_WORDS,
 )
-from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, MAX_PENALTY, MAX_REPETITION_PENALTY
+from triton_ssd.sampling.settings import (
+    MAX_BIAS,
+    MAX_CACHE_SALT_CHARS,
+    MAX_LOGPROBS,
+    MAX_PENALTY,
+    MAX_REPETITION_PENALTY,
+)
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
 
 MAX_INPUT_BYTES = 2**21  # about half a million tokens
@@ -98,6 +104,7 @@ class Inputs(BaseModel):
     return_log_probs: bool | None = _flag(None)
     top_logprobs: Number = _integer(0, 0, MAX_LOGPROBS)
     exclude_input_in_output: bool = _flag(True)
+    cache_salt: str = Field("", max_length=MAX_CACHE_SALT_CHARS, description=f"up to {MAX_CACHE_SALT_CHARS} characters")
     mode: Annotated[Mode, AnyCase] | None = Field(None, description="'ar', 'sd' or 'ssd'")
     num_draft_tokens: Number | None = _integer(None, 1, MAX_LOOKAHEAD)
 

@@ -57,7 +57,7 @@ class RequestMaker:
         )
         sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)
         logprobs = inputs.top_logprobs if inputs.return_log_probs or inputs.top_logprobs else None
-        return replace(sampling, shaping=shaping, logprobs=logprobs)
+        return replace(sampling, shaping=shaping, logprobs=logprobs, cache_salt=inputs.cache_salt)
 
     def _biases(self, inputs: Inputs) -> tuple[tuple[int, float], ...]:
         biases = defaultdict(float, {int(token): bias for token, bias in inputs.logit_bias.items()})
