@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 from transformers.utils import logging as transformers_logging
 
-from tests.support.commands import Command
+from tests.support.gpu import HAS_GPU
 from tests.support.models import write_model, write_sibling
 from triton_ssd.checkpoints.hub import download, find_model
 from triton_ssd.engines.native.cpu import instruction_sets
@@ -24,6 +24,8 @@ def private_caches(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
     dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
     if (dtype == "int8" or item.get_closest_marker("int8")) and not instruction_sets():
         pytest.skip("int8 needs AVX2")
@@ -53,6 +55,8 @@ def real():
 @pytest.fixture
 def command(tmp_path):
     """Starts `triton-ssd` with some arguments, and stops it after the test if it still runs."""
+    from tests.support.commands import Command  # late: the engines' tests also run where the server cannot
+
     started = []
 
     def start(*arguments, env=None):

@@ -5,6 +5,7 @@ The reference is the same engine decoding one token at a time, which in float32 
 
 import pytest
 
+from tests.support.gpu import on_gpu
 from tests.support.models import CONTEXT, VOCAB_SIZE, oracle_greedy
 from tests.support.pipeline import plan
 from triton_ssd.engines.interface import Advice
@@ -19,6 +20,8 @@ ENGINES = [
     pytest.param(("qwen3", "transformers", "float32"), id="transformers-qwen3"),
     pytest.param(("mistral", "transformers", "float32"), id="transformers-sliding-window"),
     pytest.param(("gpt2", "transformers", "float32"), id="transformers-gpt2"),
+    pytest.param(("qwen3", "cuda", "float32"), id="native-cuda", marks=pytest.mark.gpu),
+    pytest.param(("mistral", "cuda", "float32"), id="native-cuda-sliding-window", marks=pytest.mark.gpu),
 ]
 PROMPT = tuple(range(10, 31))
 GREEDY = Sampling()
@@ -30,7 +33,7 @@ both_rules = pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.9, 30, 0.95
 @pytest.fixture(params=ENGINES)
 def engine_plan(request, tiny):
     family, engine, dtype = request.param
-    return plan(tiny(family), engine, dtype)
+    return on_gpu(plan(tiny(family), dtype=dtype)) if engine == "cuda" else plan(tiny(family), engine, dtype)
 
 
 @pytest.fixture

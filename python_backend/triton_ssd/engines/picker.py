@@ -21,6 +21,12 @@ class Ask(NamedTuple):
     steps: int = 0  # for a rollout: how many tokens to go on for
     top_n: int = 0
 
+    def rows(self) -> list["Ask"]:
+        """An ask for each row of this one. The rows end within the suffix, or at its start."""
+        context, suffix = self.query.context, self.query.suffix
+        lengths = range(len(suffix) + 1 - self.query.count, len(suffix) + 1)
+        return [Ask(Query(context, suffix[:length]), self.sampling, self.history) for length in lengths]
+
 
 class Picks(Protocol):
     """What was picked from each row of one ask."""
@@ -44,17 +50,15 @@ class Picker(Protocol):
 class _HostPicks(NamedTuple):
     """Picks on demand, since the rows after a rejection are never needed."""
 
-    ask: Ask
+    rows: list[Ask]
     logits: Logits
 
     def token(self, row: int) -> int | None:
-        query = self.ask.query
-        ahead = query.count - 1 - row
-        logits = self.ask.history.shape(self.logits[row], query.suffix[: len(query.suffix) - ahead])
-        return pick_token(logits, self.ask.sampling, query.length - ahead)
+        query, sampling, history, *_ = self.rows[row]
+        return pick_token(history.shape(self.logits[row], query.suffix), sampling, query.length)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        return Logprobs(*log_probabilities(self.logits[row], token, self.ask.sampling.logprobs or 0))
+        return Logprobs(*log_probabilities(self.logits[row], token, self.rows[row].sampling.logprobs or 0))
 
 
 @dataclass
@@ -85,7 +89,7 @@ class HostPicker:
         self._decoder = decoder
 
     def pick(self, asks: Sequence[Ask], borrow: bool) -> list[_HostPicks]:
-        return list(map(_HostPicks, asks, self._decoder.logits([ask.query for ask in asks], borrow)))
+        return list(map(_HostPicks, map(Ask.rows, asks), self._decoder.logits([ask.query for ask in asks], borrow)))
 
     def roll_out(self, asks: Sequence[Ask], advice: Callable[[], Advice]) -> list[Proposal]:
         rollouts = [_Rollout(ask, ask.query) for ask in asks]

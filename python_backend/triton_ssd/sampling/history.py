@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.sampling.settings import Shaping
 
-_UNSEEN = -1
+UNSEEN = -1
 
 
 class History:
@@ -17,7 +17,7 @@ class History:
         self._vocab_size = vocab_size
         self._tokens: list[int] = []
         # For each token id, how often the output has it: 0 if only the prompt does.
-        self._uses = np.full(vocab_size if shaping.penalises else 0, _UNSEEN, np.int32)
+        self._uses = np.full(vocab_size if shaping.penalises else 0, UNSEEN, np.int32)
         self._bans: dict[tuple[int, ...], list[int]] = {}  # the start of a bad word -> its last token
         for word in shaping.bad_words:
             self._bans.setdefault(word[:-1], []).append(word[-1])
@@ -51,7 +51,7 @@ class History:
         uses = self._uses.copy()
         if self.shaping.penalises:
             self._count(uses, suffix)
-        tokens = np.flatnonzero(uses != _UNSEEN)
+        tokens = np.flatnonzero(uses != UNSEEN)
         return tokens, uses[tokens]
 
     def biases(self, suffix: tuple[int, ...], unknown: int = 0) -> tuple[NDArray[np.intp], NDArray[np.float32]]:

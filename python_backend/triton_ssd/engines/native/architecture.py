@@ -32,7 +32,10 @@ class Architecture:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_context: int) -> Self:
-        config: Any = AutoConfig.from_pretrained(checkpoint.folder)
+        return cls.of(AutoConfig.from_pretrained(checkpoint.folder), max_context)
+
+    @classmethod
+    def of(cls, config: Any, max_context: int) -> Self:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return cls(
             vocab_size=config.vocab_size,

@@ -1,4 +1,4 @@
-"""The native decoder: turns queries into the rows of one pass over the paged KV store."""
+"""The native decoder on a CPU: turns queries into the rows of one pass over the paged KV store."""
 
 import time
 from collections.abc import Sequence
@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.kv import PagedContext
+from triton_ssd.engines.native.kv import PagedContext, PagedDecoder
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.rows import Rows
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import KvUsage, Tokens
 
 
 class Model(Protocol):
@@ -23,18 +22,10 @@ class Model(Protocol):
         """Store the rows' KV, and return [len(rows.wanted), vocabulary] logits."""
 
 
-class NativeDecoder:
+class NativeDecoder(PagedDecoder):
     def __init__(self, shape: Architecture, model: Model, pool: SlotPool) -> None:
-        self.vocab_size, self.max_context = shape.vocab_size, shape.max_context
-        self.pool = pool
-        self.pass_seconds = 0.0
+        super().__init__(shape, pool)
         self._model = model
-
-    def open(self, tokens: Tokens, salt: str = "") -> PagedContext:
-        return PagedContext(self.pool, tokens, self.max_context, salt)
-
-    def usage(self) -> KvUsage:
-        return self.pool.usage()
 
     def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
         rows, answers = _plan(queries)

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, SlotPool
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.messages import KvUsage, Tokens
 
 
 class PagedContext:
@@ -103,3 +104,18 @@ class PagedContext:
     def _cut_tree(self) -> None:
         self._pool.give_back(list(self._tree.values()))
         self._tree = {}
+
+
+class PagedDecoder:
+    """What the native decoder is on any device."""
+
+    def __init__(self, shape: Architecture, pool: SlotPool) -> None:
+        self.vocab_size, self.max_context = shape.vocab_size, shape.max_context
+        self.pool = pool
+        self.pass_seconds = 0.0
+
+    def open(self, tokens: Tokens, salt: str = "") -> PagedContext:
+        return PagedContext(self.pool, tokens, self.max_context, salt)
+
+    def usage(self) -> KvUsage:
+        return self.pool.usage()

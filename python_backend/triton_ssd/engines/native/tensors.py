@@ -1,5 +1,6 @@
 """A checkpoint's tensors under the decoder's names: mapped from their files, checked, and not yet read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,7 +43,18 @@ class ModelTensors:
 
 
 def read_tensors(checkpoint: Checkpoint, shape: Architecture) -> ModelTensors:
-    reader = _Reader(checkpoint, shape)
+    stored: dict[str, torch.Tensor] = {}
+    for file in checkpoint.weight_files:
+        try:
+            stored |= load_file(file)
+        except SafetensorError as error:
+            raise StartupError(f"{file} is damaged: {error}", _REMEDY) from error
+    return arrange_tensors(checkpoint.name, stored, shape)
+
+
+def arrange_tensors(model: str, stored: Mapping[str, torch.Tensor], shape: Architecture) -> ModelTensors:
+    """`stored` has the names that Transformers gives them."""
+    reader = _Reader(model, stored, shape)
     embeddings = reader.take("embed_tokens.weight", shape.vocab_size, shape.hidden_size)
     tied = shape.tied_embeddings and "lm_head.weight" not in reader.unread
     tensors = ModelTensors(
@@ -54,21 +66,16 @@ def read_tensors(checkpoint: Checkpoint, shape: Architecture) -> ModelTensors:
     # Old checkpoints store the rotary frequencies, which follow from the config.
     if unused := [name for name in reader.unread if not name.endswith("rotary_emb.inv_freq")]:
         raise StartupError(
-            f"{checkpoint.name} has a tensor that its config.json does not account for: {unused[0]}.",
+            f"{model} has a tensor that its config.json does not account for: {unused[0]}.",
             "Mend the config, or use the transformers engine, which skips such tensors.",
         )
     return tensors
 
 
 class _Reader:
-    def __init__(self, checkpoint: Checkpoint, shape: Architecture) -> None:
-        self._name, self._shape = checkpoint.name, shape
-        self.unread: dict[str, torch.Tensor] = {}
-        for file in checkpoint.weight_files:
-            try:
-                self.unread |= {name.removeprefix("model."): tensor for name, tensor in load_file(file).items()}
-            except SafetensorError as error:
-                raise StartupError(f"{file} is damaged: {error}", _REMEDY) from error
+    def __init__(self, model: str, stored: Mapping[str, torch.Tensor], shape: Architecture) -> None:
+        self._name, self._shape = model, shape
+        self.unread = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self.unread.pop(name, None)

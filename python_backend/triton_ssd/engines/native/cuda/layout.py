@@ -1,0 +1,114 @@
+"""Tells the kernels which rows a pass has, and which KV slots each of them reads.
+
+A row sees its sequence's *line*, the slots of the settled tokens, and then its own *limb* of the tree of
+continuations. All rows of a sequence share the line, so it is read once for a *tile* of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.native.kv import PagedContext
+
+Ints = NDArray[np.int32]
+
+_LEAST_SPLIT = 128  # tokens of a line
+
+
+class Row(NamedTuple):
+    token: int
+    position: int
+    last: int  # The row is idle once its position is past this. Rows that pad a bucket are idle from the start.
+    line: int  # where in the table its line starts
+    settled: int  # the length of the line
+    limb: int  # where in the table its limb starts
+
+
+@dataclass
+class Layout:
+    """The rows of one sequence are adjacent, and none comes before a row that it reads."""
+
+    rows: list[Row] = field(default_factory=list)
+    table: list[Ints | list[int]] = field(default_factory=list)  # slots, a line or a limb at a time
+    _size: int = 0
+    _lines: dict[PagedContext, int] = field(default_factory=dict)
+    _row_of_slot: dict[int, int] = field(default_factory=dict)
+
+    def add(self, query: Query[PagedContext]) -> list[int]:
+        """Place the query and add the rows that it needs. Returns those that answer it."""
+        limb, old = query.context.place(query.suffix)
+        start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
+        line, settled, offset = self._slots(query.context, limb)
+        slots = query.context.line[start:].tolist() + limb[max(0, start - settled) :]
+        for position, (slot, token) in enumerate(zip(slots, query.tokens_from(start), strict=True), start):
+            if self._row_of_slot.setdefault(slot, len(self.rows)) == len(self.rows):
+                self.rows.append(Row(token, position, position, line, settled, offset))
+        return [self._row_of_slot[slot] for slot in slots[len(slots) - query.count :]]
+
+    def add_rollout(self, query: Query[PagedContext], slots: list[int]) -> None:
+        """A row at the end of a placed query, which will move on through these slots, one in each step."""
+        limb, _ = query.context.place(query.suffix)
+        position = query.length - 1
+        self.rows.append(Row(0, position, position + len(slots), *self._slots(query.context, limb + slots)))
+
+    def _slots(self, context: PagedContext, limb: list[int]) -> tuple[int, int, int]:
+        if context not in self._lines:
+            self._lines[context] = self._append(context.line)
+        return self._lines[context], context.stored, self._append(limb)
+
+    def _append(self, slots: Ints | list[int]) -> int:
+        self.table.append(slots)
+        self._size += len(slots)
+        return self._size - len(slots)
+
+
+class Grid(NamedTuple):
+    """The fixed sizes of a model's passes."""
+
+    max_rows: int
+    tile_rows: int
+    workers: int  # for each KV head. Few tiles are split along their lines, to keep them all busy.
+
+    def pack(self, rows: Sequence[Row], table: Sequence[Ints | list[int]]) -> Ints:
+        """In the order of `Plan`."""
+        fields = np.zeros((len(Row._fields), self.max_rows), np.int32)
+        fields[Row._fields.index("last")] = -1
+        fields.T[: len(rows)] = np.array(rows, np.int32).reshape(-1, len(fields))
+        starts = self._tile_starts(rows)
+        longest = max((row.settled for row in rows), default=0)
+        splits = max(1, min(self.workers // max(1, len(starts)), -(-longest // _LEAST_SPLIT)))
+        tiles = np.full(self.max_rows + 1, len(rows), np.int32)
+        tiles[: len(starts)] = starts
+        parts = [fields.ravel(), tiles, [len(starts), splits], *table]
+        return np.concatenate(parts, dtype=np.int32, casting="unsafe")
+
+    def _tile_starts(self, rows: Sequence[Row]) -> list[int]:
+        starts: list[int] = []
+        for index, row in enumerate(rows):
+            if not starts or row.line != rows[index - 1].line or index - starts[-1] == self.tile_rows:
+                starts.append(index)
+        return starts
+
+
+class Plan(NamedTuple):
+    """A packed layout on the device. One copy fills all of it."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    lasts: torch.Tensor
+    lines: torch.Tensor
+    settled: torch.Tensor
+    limbs: torch.Tensor
+    tiles: torch.Tensor  # the first row of each, and then the end of the last
+    counts: torch.Tensor  # of tiles, and of splits
+    table: torch.Tensor
+
+    @classmethod
+    def within(cls, memory: torch.Tensor, max_rows: int) -> Self:
+        sizes = [*[max_rows] * len(Row._fields), max_rows + 1, 2]
+        return cls(*memory.split([*sizes, len(memory) - sum(sizes)]))

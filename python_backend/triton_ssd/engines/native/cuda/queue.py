@@ -1,0 +1,52 @@
+"""One engine's line of work on its GPU. The host only adds to it, until `download` waits for the results."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+Work = Callable[[], None]
+
+
+class Queue:
+    """A stream of its own lets two engines of one process overlap on one GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.processors: int = torch.cuda.get_device_properties(device).multi_processor_count
+        self._stream = torch.cuda.Stream(device)
+        self._memory = torch.cuda.graph_pool_handle()  # Our graphs never overlap, so they share their temporaries.
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream), torch.inference_mode():
+            yield
+
+    def capture(self, work: Work) -> Work:
+        """`work` must read and write only tensors that stay where they are."""
+        work()  # which compiles its kernels
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._memory, capture_error_mode="thread_local")  # Another engine may be running.
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    def staged(self, values: NDArray[Any]) -> torch.Tensor:
+        """In memory that the device can copy from while the host goes on."""
+        return torch.from_numpy(values).pin_memory()
+
+    def upload(self, values: NDArray[Any]) -> torch.Tensor:
+        return self.staged(values).to(self.device, non_blocking=True)
+
+    def write(self, values: NDArray[Any], buffer: torch.Tensor) -> None:
+        """To the start of `buffer`."""
+        buffer[: len(values)].copy_(self.staged(values), non_blocking=True)
+
+    def download(self, results: torch.Tensor) -> NDArray[Any]:
+        copy = results.to("cpu", non_blocking=True)
+        self._stream.synchronize()
+        return copy.numpy()

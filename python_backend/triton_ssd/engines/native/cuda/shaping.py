@@ -1,0 +1,51 @@
+"""`sampling/history.py` for rows of logits on the device.
+
+It runs between two graphs, and only for requests that ask for it. The host queues it while the pass still runs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from triton_ssd.engines.native.cuda.queue import Queue
+from triton_ssd.sampling.history import UNSEEN, History
+from triton_ssd.speculation.messages import Tokens
+
+
+class DeviceShaping:
+    def __init__(self, queue: Queue, logits: torch.Tensor, rows: Sequence[tuple[History, Tokens]]) -> None:
+        """Each row of `logits` comes after a history and a suffix."""
+        self._queue, self._logits, self._rows = queue, logits, rows
+        self._unknown = 0
+        self._uses: torch.Tensor | None = None
+        shapings = [history.shaping for history, _ in rows]
+        if any(shaping.penalises for shaping in shapings):
+            cells, uses = self._upload([history.uses(suffix) for history, suffix in rows])
+            self._uses = torch.full_like(logits, UNSEEN).put_(cells, uses)
+            penalties = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in shapings]
+            self._penalties = queue.upload(np.array(penalties, np.float32)).split(1, dim=1)
+
+    def apply(self) -> None:
+        logits, uses = self._logits, self._uses
+        cells, biases = self._upload([history.biases(suffix, self._unknown) for history, suffix in self._rows])
+        logits.view(-1).index_add_(0, cells, biases)
+        if uses is not None:
+            repetition, presence, frequency = self._penalties
+            seen = torch.where(logits < 0, logits * repetition, logits / repetition)
+            torch.where(uses == UNSEEN, logits, seen - frequency * uses - presence * (uses > 0), out=logits)
+
+    def append(self, tokens: torch.Tensor) -> None:
+        """Each row has moved on by a token that only the device knows."""
+        self._unknown += 1
+        if self._uses is not None:
+            column = tokens.long().clamp(min=0)[:, None]
+            self._uses.scatter_(1, column, self._uses.gather(1, column).clamp(min=0) + 1)
+
+    def _upload(self, rows: Sequence[tuple[NDArray[np.intp], NDArray[Any]]]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's tokens and values, as cells of the flattened logits."""
+        cells = np.concatenate([row * self._logits.shape[1] + tokens for row, (tokens, _) in enumerate(rows)])
+        values = np.concatenate([values for _, values in rows]).astype(np.float32)
+        return self._queue.upload(cells), self._queue.upload(values)

@@ -1,0 +1,47 @@
+"""The native engine's CUDA path. Without a GPU, the very same code runs uncaptured, in Triton's interpreter."""
+
+import os
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from triton_ssd.engines.native.cuda import queue
+
+HAS_GPU = torch.cuda.is_available()
+
+
+class InterpretedQueue(queue.Queue):
+    _interpreter = threading.RLock()  # It keeps the running program's id in a global.
+
+    def __init__(self, device):
+        self.device, self.processors = torch.device("cpu"), 2
+
+    @contextmanager
+    def active(self):
+        with self._interpreter, torch.inference_mode(), np.errstate(all="ignore"):
+            yield
+
+    def capture(self, work):
+        return work
+
+    def staged(self, values):
+        return torch.from_numpy(values)
+
+    def download(self, results):
+        return results.numpy().copy()
+
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
+    queue.Queue = InterpretedQueue
+
+
+def new_queue():
+    return queue.Queue(torch.device("cuda:0"))
+
+
+def on_gpu(plan):
+    return replace(plan, placement=replace(plan.placement, gpu=0))
