@@ -1,14 +1,28 @@
 """Models as people get them, through the real command and the real hub client."""
 
+import shutil
+
 import pytest
+from huggingface_hub import constants
 
 from tests.support.commands import as_flags, free_ports
 from tests.support.hub import TOKEN, Hub
 from tests.support.models import oracle_greedy
+from tests.support.own_code import write_own_code
+from tests.support.reciter import write_sentencepiece
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.hub import download, find_model
+from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer
 
-UNNEEDED = ("pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "merges.txt")
+UNNEEDED = (
+    "pytorch_model.bin",
+    "consolidated.safetensors",
+    "onnx/model.onnx",
+    "onnx/config.json",
+    "merges.txt",
+    "a.py",
+)
 
 
 @pytest.fixture
@@ -35,7 +49,7 @@ def test_token_home_revision_and_offline_mode_reach_every_process(command, hub, 
     first = generate(HF_TOKEN=TOKEN)
     assert (first.stdout, "Downloading private/target" in first.stderr) == (expected, True)
     needed = [f"private/target/{file.name}" for file in tiny(shard_size="100KB").iterdir()]
-    needed += [f"gated/draft/{file}" for file in ("config.json", "generation_config.json", "model.safetensors")]
+    needed += [f"gated/draft/{file.name}" for file in tiny().iterdir()]
     assert sorted(hub.downloads) == sorted(needed)
 
     hub.requests.clear()
@@ -63,6 +77,36 @@ def test_a_model_out_of_reach_is_named_before_any_weights_are_downloaded(command
     assert cause in done.error[0]
     assert remedy in done.error[1]
     assert not any(file.endswith(".safetensors") for file in hub.downloads)
+
+
+def test_another_tokenizer_is_refused_before_any_weights_are_downloaded(command, hub, tiny, tmp_path):
+    hub.add("open/other", write_sentencepiece(shutil.copytree(tiny(), tmp_path / "other")))
+    done = command("serve", "--target=open/target", "--draft=open/other", *as_flags(free_ports()), env=hub.env).finish()
+    assert "open/other cannot draft for open/target: their tokenizers differ" in done.error[0]
+    assert "--draft ngram" in done.error[1]
+    assert not any(file.endswith(".safetensors") for file in hub.downloads)
+
+
+def test_a_models_code_is_downloaded_only_once_it_is_trusted(hub, tiny, tmp_path, monkeypatch):
+    hub.add("open/own", write_own_code(tiny(), tmp_path / "own"))
+    template = f"{hub.env['HF_ENDPOINT']}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    for name, value in {
+        "ENDPOINT": hub.env["HF_ENDPOINT"],
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": hub.env["HF_HUB_CACHE"],
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with pytest.raises(StartupError, match="--trust-remote-code"):
+        find_model("open/own", None, with_tokenizer=True)
+    assert not any(file.endswith((".py", ".safetensors")) for file in hub.downloads)
+    checkpoint = download(find_model("open/own", None, with_tokenizer=True, remote_code=True))
+    assert {file.name for file in checkpoint.folder.glob("*.py")} == {"modeling.py", "tokenization.py", "alphabet.py"}
+    assert checkpoint.remote_code
+    hub.requests.clear()
+    assert find_model("open/own", None, with_tokenizer=True, remote_code=True) == checkpoint
+    assert hub.requests == []
 
 
 def test_a_hub_that_is_down(command, hub):

@@ -72,4 +72,4 @@ def _explain(model: str, error: Exception) -> str:
     cause = f"{model} failed to load: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
     if isinstance(error, MemoryError) or "memory" in str(error).lower():
         return f"{cause}\nFree some memory, or choose a smaller model or --max-context."
-    return f"{cause}\nCheck that Transformers can load the model, without remote code."
+    return f"{cause}\nCheck that Transformers can load the model."

@@ -2,6 +2,7 @@
 
 from triton_ssd.backend.callee import CalleeModel
 from triton_ssd.backend.private_folder import PrivateFolder
+from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import plan_draft
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.loading import load_draft
@@ -14,6 +15,7 @@ class DraftModel(CalleeModel):
     call_type = DraftCall
 
     def load(self, settings: Settings) -> None:
+        check_pair(settings)
         if (plan := plan_draft(settings)) is None:
             raise StartupError("The ngram draft needs no model.", "Remove draft/ from the model repository.")
         self.engine = engine = load_draft(self.take_up(plan))

@@ -28,6 +28,7 @@ def fetch(checkpoint: Checkpoint) -> Checkpoint:
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """For a stub that runs no model. Transformers would import torch, which costs it 2 seconds and 230 MB."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if not checkpoint.remote_code:  # which may well import it
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # about torch being missing
     return Tokenizer(checkpoint)

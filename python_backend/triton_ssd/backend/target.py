@@ -2,6 +2,7 @@
 
 from triton_ssd.backend.callee import CalleeModel
 from triton_ssd.backend.private_folder import PrivateFolder
+from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import plan_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.loading import load_target
@@ -13,6 +14,7 @@ class TargetModel(CalleeModel):
     call_type = VerifyCall
 
     def load(self, settings: Settings) -> None:
+        check_pair(settings)
         self.engine = engine = load_target(self.take_up(plan_target(settings)))
         self.folder = PrivateFolder()
         self.worker = TargetWorker(engine)

@@ -24,14 +24,14 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self.name} has no config.json.", "Name a model in the format of Transformers.")
-        return self._read_json("config.json")
+        return self.read_json("config.json")
 
     @cached_property
     def weight_files(self) -> list[Path]:
         for name in WEIGHT_FORMATS:
             if self.has(name):
                 return [self.folder / name]
-            if shards := self._read_json(f"{name}.index.json").get("weight_map"):
+            if shards := self.read_json(f"{name}.index.json").get("weight_map"):
                 return [self.folder / shard for shard in sorted(set(shards.values()))]
         return []
 
@@ -61,10 +61,34 @@ class Checkpoint:
     @property
     def end_tokens(self) -> frozenset[int]:
         tokens: set[int] = set()
-        for config in (self.config, self._text_config, self._read_json("generation_config.json")):
+        for config in (self.config, self._text_config, self.read_json("generation_config.json")):
             ids = config.get("eos_token_id")
             tokens.update([ids] if isinstance(ids, int) else ids or [])
         return frozenset(tokens)
+
+    @property
+    def has_standard_tokenizer(self) -> bool:
+        return any(map(self.has, TOKENIZER_MODELS))
+
+    @property
+    def model_code(self) -> list[str]:
+        """The classes of its own that the model names, each as MODULE.CLASS or REPOSITORY--MODULE.CLASS."""
+        return _classes(self.config)
+
+    @property
+    def tokenizer_code(self) -> list[str]:
+        return _classes(self.read_json("tokenizer_config.json"))
+
+    @property
+    def code_files(self) -> list[str]:
+        """Transformers itself fetches those of another repository."""
+        return [f"{name.partition('.')[0]}.py" for name in self.model_code + self.tokenizer_code if "--" not in name]
+
+    def code_refused(self) -> StartupError:
+        return StartupError(
+            f"{self.name} needs Python code of its own, which would run with your rights.",
+            "If you have read that code and trust it, add --trust-remote-code.",
+        )
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file() or file in dict(self.pending)
@@ -73,17 +97,25 @@ class Checkpoint:
         """Something that loading would need and not find."""
         if not self.weight_files:
             return f"weights ({' or '.join(WEIGHT_FORMATS)})"
-        if with_tokenizer and not any(map(self.has, TOKENIZER_MODELS)):
+        if with_tokenizer and not (self.has_standard_tokenizer or self.tokenizer_code):
             return "a tokenizer (tokenizer.json)"
-        return next((file.name for file in self.weight_files if not self.has(file.name)), None)
+        needed = [file.name for file in self.weight_files] + (self.code_files if self.remote_code else [])
+        return next((file for file in needed if not self.has(file)), None)
 
-    @property
-    def _text_config(self) -> dict[str, Any]:
-        return self.config.get("text_config") or self.config
-
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         file = self.folder / name
         try:
             return dict(json.loads(file.read_bytes())) if file.is_file() else {}
         except (OSError, TypeError, ValueError) as error:
             raise StartupError(f"Cannot read {file}: {error}", "Mend the file, or download it again.") from error
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
+
+
+def _classes(config: dict[str, Any]) -> list[str]:
+    """A tokenizer's entry is a pair of a slow class and a fast one. In old files that pair is the whole map."""
+    mapped = config.get("auto_map") or {}
+    entries = mapped.values() if isinstance(mapped, dict) else [mapped]
+    return [name for entry in entries for name in ([entry] if isinstance(entry, str) else entry) if name]

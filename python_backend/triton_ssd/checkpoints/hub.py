@@ -7,6 +7,7 @@ asking the hub, so a start needs no network and a model does not change under a 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -16,33 +17,42 @@ from triton_ssd.checkpoints.folder import WEIGHT_FORMATS, Checkpoint
 from triton_ssd.errors import StartupError
 
 _TIMEOUT_SECONDS = 30
-_DESCRIPTIONS = ("generation_config.json", *(f"{name}.index.json" for name in WEIGHT_FORMATS))
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
+_DESCRIPTIONS = ("generation_config.json", "tokenizer_config.json", *(f"{name}.index.json" for name in WEIGHT_FORMATS))
+_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.*")
 _SLOW_TOKENIZER_FILES = ("tokenizer.model", "merges.txt", "vocab.json")
+_CODE_FILES = ("*.py", "*.tiktoken", "*.model")  # with the vocabularies that such code reads
 
 
-def find_model(name: str, revision: str | None, *, with_tokenizer: bool) -> Checkpoint:
-    """Check access and read the config. What is left to download is in the result's `pending`."""
+def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_code: bool = False) -> Checkpoint:
+    """Check access and read the config. What is left to download is in the result's `pending`.
+
+    Without `with_tokenizer` a model may lack one. If it has one, that is downloaded too, to compare.
+    """
     if is_folder_name(name):
-        checkpoint = _find_folder(name, revision)
+        checkpoint = _find_folder(name, revision, remote_code)
     else:
         with _explained(name, revision):
-            checkpoint = _find_cached(name, revision, with_tokenizer) or _find_on_hub(name, revision, with_tokenizer)
+            cached = _find_cached(name, revision, with_tokenizer, remote_code)
+            checkpoint = cached or _find_on_hub(name, revision, remote_code)
     if "model_type" not in checkpoint.config:
         raise StartupError(
             f"{name} has no model_type in its config.json.", "Name a model in the format of Transformers."
         )
+    if not remote_code and _needs_code(checkpoint, with_tokenizer):
+        raise checkpoint.code_refused()
     if missing := checkpoint.missing(with_tokenizer):
         raise StartupError(f"{name} lacks {missing}.", "Name a complete model in the format of Transformers.")
     return checkpoint
 
 
-def download(checkpoint: Checkpoint) -> Checkpoint:
+def download(checkpoint: Checkpoint, *, weights: bool = True) -> Checkpoint:
     commit = checkpoint.folder.name
+    left = [] if weights else [file.name for file in checkpoint.weight_files]
     with _explained(checkpoint.name, commit):
         for file, _ in checkpoint.pending:
-            hf_hub_download(checkpoint.name, file, revision=commit)
-    return Checkpoint(checkpoint.name, checkpoint.folder)
+            if file not in left:
+                hf_hub_download(checkpoint.name, file, revision=commit)
+    return replace(checkpoint, pending=tuple((file, size) for file, size in checkpoint.pending if file in left))
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
@@ -55,23 +65,34 @@ def is_folder_name(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or os.path.exists(name)  # noqa: PTH110 (Path raises on a long name)
 
 
-def _find_folder(name: str, revision: str | None) -> Checkpoint:
+def _needs_code(checkpoint: Checkpoint, with_tokenizer: bool) -> bool:
+    """Many models still name code for an architecture that Transformers has since gained."""
+    if with_tokenizer and checkpoint.tokenizer_code and not checkpoint.has_standard_tokenizer:
+        return True
+    if not checkpoint.model_code:
+        return False
+    from transformers import CONFIG_MAPPING  # late, since it takes seconds
+
+    return checkpoint.config["model_type"] not in CONFIG_MAPPING
+
+
+def _find_folder(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
     folder = Path(name).expanduser().absolute()
     if not folder.is_dir():
         raise StartupError(f"{name} is not a folder.", "Name the folder that holds config.json, or a hub model.")
     if revision:
         raise StartupError(f"{name} is a folder, which has no revision {revision}.", "Leave the revision out.")
-    return Checkpoint(name, folder)
+    return Checkpoint(name, folder, remote_code=remote_code)
 
 
-def _find_cached(name: str, revision: str | None, with_tokenizer: bool) -> Checkpoint | None:
+def _find_cached(name: str, revision: str | None, with_tokenizer: bool, remote_code: bool) -> Checkpoint | None:
     if (folder := cached_folder(name, revision)) is None:
         return None
-    checkpoint = Checkpoint(name, folder)
+    checkpoint = Checkpoint(name, folder, remote_code=remote_code)
     return None if checkpoint.missing(with_tokenizer) else checkpoint
 
 
-def _find_on_hub(name: str, revision: str | None, with_tokenizer: bool) -> Checkpoint:
+def _find_on_hub(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
     if constants.HF_HUB_OFFLINE:
         raise StartupError(
             f"{name} is not complete in {constants.HF_HUB_CACHE}, and offline mode is on.",
@@ -85,9 +106,11 @@ def _find_on_hub(name: str, revision: str | None, with_tokenizer: bool) -> Check
         hf_hub_download(name, file, revision=folder.name)
     listed = Checkpoint(name, folder, tuple(sizes.items()))
     # Files that mark a copy as complete come last, so that an interrupted download is taken up again.
-    needed = _tokenizer_files(sizes) if with_tokenizer else []
+    needed = sorted(_matching(sizes, _CODE_FILES), key=listed.code_files.__contains__) if remote_code else []
+    needed += [file for file in _tokenizer_files(sizes) if file not in needed]
     needed += [file.name for file in listed.weight_files if file.name in sizes]
-    return Checkpoint(name, folder, tuple((file, sizes[file]) for file in needed if not (folder / file).is_file()))
+    pending = tuple((file, sizes[file]) for file in needed if not (folder / file).is_file())
+    return Checkpoint(name, folder, pending, remote_code)
 
 
 def _tokenizer_files(files: dict[str, int]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Gives a command a flag for each setting, straight from the schema."""
+"""Gives a command flags that several share: one for each setting, straight from the schema, and others."""
 
 import functools
 import inspect
@@ -16,29 +16,46 @@ Verbose = Annotated[bool, typer.Option("--verbose", help="Show Triton's own log,
 ADDRESSES = ("host", "http_port", "grpc_port", "metrics_port")
 
 
-def with_settings(*left_out: str) -> Callable[[Command], Command]:
-    """Replace the command's `settings` parameter by --config and the flags."""
-    names = [name for name in Settings.model_fields if name not in left_out]
+def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
+    """Replace the command's parameter `name` by those of `build`, which makes its value of them."""
+    flags = inspect.signature(build).parameters
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def run(config: Path | None, **arguments: Any) -> None:
-            flags = {name: arguments.pop(name) for name in names}
-            command(settings=load_settings(config, flags), **arguments)
+        def run(**arguments: Any) -> None:
+            value = build(**{flag: arguments.pop(flag) for flag in flags})
+            command(**{name: value}, **arguments)
 
-        own = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
-        config = typer.Option(metavar="FILE.toml", help="Settings by their flags' names. A flag wins over the file.")
-        parameters = [*own, _parameter("config", Annotated[Path | None, config]), *map(_flag, names)]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        _set_parameters(run, [*own, *flags.values()])
         return run
 
     return decorate
 
 
+def with_settings(*left_out: str) -> Callable[[Command], Command]:
+    """Replace the command's `settings` parameter by --config and the flags."""
+
+    def build(config: Path | None, **flags: object) -> Settings:
+        return load_settings(config, flags)
+
+    config = typer.Option(metavar="FILE.toml", help="Settings by their flags' names. A flag wins over the file.")
+    flags = [_flag(name) for name in Settings.model_fields if name not in left_out]
+    _set_parameters(build, [_parameter("config", Annotated[Path | None, config]), *flags])
+    return with_flags("settings", build)
+
+
+def _set_parameters(function: Any, parameters: list[inspect.Parameter]) -> None:
+    function.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+
+
 def _flag(name: str) -> inspect.Parameter:
     """Text that defaults to None, so that the schema alone validates, and can tell what was given."""
     field = Settings.model_fields[name]
+    if field.annotation is bool:
+        switch = typer.Option(f"--{flag_name(name)}/--no-{flag_name(name)}", help=field.description)
+        return _parameter(name, Annotated[bool | None, switch])
     default = "" if field.default is None else f" [default: {field.default}]"
     metavar = allowed_values(name) or name.rpartition("_")[2].upper()
     option = typer.Option(f"--{flag_name(name)}", metavar=metavar, help=f"{field.description}{default}")

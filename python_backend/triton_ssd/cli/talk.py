@@ -2,42 +2,34 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from triton_ssd.cli.console import client_errors, console
-from triton_ssd.cli.options import Verbose, with_settings
+from triton_ssd.cli.options import Verbose, with_flags, with_settings
+from triton_ssd.cli.request_flags import request_options
 from triton_ssd.deploy.settings import Settings
 
 if TYPE_CHECKING:
-    from triton_ssd_client import Client, Completion, Message, Options, Prompt
+    from triton_ssd_client import Client, Completion, Logprob, Message, Options, Prompt
 
 Url = Annotated[str | None, typer.Option(help="A server to use: grpc://HOST:PORT or http://HOST:PORT.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
-MaxTokens = Annotated[
-    int | None, typer.Option(min=1, max=2**31 - 1, help="The most tokens in an answer. [default: 512]")
-]
-Temperature = Annotated[float | None, typer.Option(min=0, help="Greedy without this, --top-k and --top-p.")]
-TopK = Annotated[int | None, typer.Option(min=-1, max=2**31 - 1, help="Sample from this many of the likeliest tokens.")]
-TopP = Annotated[float | None, typer.Option(min=0, max=1, help="Sample from the likeliest tokens up to this mass.")]
-Seed = Annotated[
-    int | None, typer.Option(min=0, max=2**64 - 1, help="The same seed gives the same text in every mode.")
-]
+
+_NOT_FOR_ONE_USER = ("drain_timeout", "on_draft_failure", "metrics_port", "openai_port")
 
 
-@with_settings("metrics_port")
+@with_settings(*_NOT_FOR_ONE_USER)
+@with_flags("options", request_options)
 def generate(
     settings: Settings,
+    options: "Options",
     prompt: Annotated[str, typer.Argument(help="What to ask, or - to read it from standard input.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    echo: Annotated[bool, typer.Option("--echo", help="Print the prompt before the answer.")] = False,
     system: System = None,
-    max_tokens: MaxTokens = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = None,
     url: Url = None,
     verbose: Verbose = False,
 ) -> None:
@@ -48,25 +40,22 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     if not text or (raw and system):
         raise typer.BadParameter("--raw text has no system message" if text else "the prompt is empty")
-    options = _options(settings, max_tokens, temperature, top_k, top_p, seed)
+    options = {**_with_speculation(options, settings), "exclude_input_in_output": not echo}
     with client_errors(), connected(settings, url, verbose) as client:
         try:
             _answer(client, text if raw else [*_opening(system), {"role": "user", "content": text}], options)
         except InvalidRequestError as error:
-            if system or "has no chat template" not in str(error):
+            if system or error.field != "chat_template":
                 raise
             _answer(client, text, options)  # A base model can only continue text.
 
 
-@with_settings("metrics_port")
+@with_settings(*_NOT_FOR_ONE_USER)
+@with_flags("options", request_options)
 def chat(
     settings: Settings,
+    options: "Options",
     system: System = None,
-    max_tokens: MaxTokens = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    seed: Seed = None,
     url: Url = None,
     verbose: Verbose = False,
 ) -> None:
@@ -74,7 +63,7 @@ def chat(
     from triton_ssd.cli.connect import connected
     from triton_ssd_client import InvalidRequestError
 
-    options = _options(settings, max_tokens, temperature, top_k, top_p, seed)
+    options = _with_speculation(options, settings)
     with client_errors(), connected(settings, url, verbose) as client:
         console.print("/clear starts over. /exit or Ctrl-D leaves.", style="dim")
         history = _opening(system)
@@ -86,27 +75,15 @@ def chat(
             try:
                 history = [*asked, {"role": "assistant", "content": _answer(client, asked, options).text}]
             except InvalidRequestError as error:  # such as a full context, which /clear mends
+                if error.field not in (None, "messages"):  # No other line would fare better.
+                    raise
                 console.print(f"error: {error}", style="red")
 
 
-def _options(
-    settings: Settings,
-    max_tokens: int | None,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    seed: int | None,
-) -> "Options":
+def _with_speculation(options: "Options", settings: Settings) -> "Options":
+    """These two settings hold for a running server too."""
     given = settings.given()
-    return {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "seed": seed,
-        "mode": given.get("mode"),
-        "num_draft_tokens": given.get("lookahead"),
-    }
+    return {**options, "mode": given.get("mode"), "num_draft_tokens": given.get("lookahead")}
 
 
 def _opening(system: str | None) -> list["Message"]:
@@ -134,13 +111,21 @@ def _answer(client: "Client", prompt: "Prompt", options: "Options") -> "Completi
     from triton_ssd_client import Completion
 
     pieces = []
-    for piece in client.stream(prompt, **options):
-        print(piece.text, end="", flush=True)
-        pieces.append(piece)
+    with closing(client.stream(prompt, **options)) as stream:  # so that Ctrl-C or a closed pipe cancels the request
+        for piece in stream:
+            print(piece.text, end="", flush=True)
+            pieces.append(piece)
     print(flush=True)
     answer = Completion.join(pieces)
+    for entry in answer.logprobs:
+        console.print(_logprob_line(entry))
     console.print(_figures(answer), style="cyan")
     return answer
+
+
+def _logprob_line(entry: "Logprob") -> str:
+    rivals = ", ".join(f"{each.token!r} {each.logprob:.3f}" for each in entry.top_logprobs)
+    return f"{entry.id:>7} {entry.token!r:<20} {entry.logprob:8.3f}  {rivals}".rstrip()
 
 
 def _figures(answer: "Completion") -> str:

@@ -16,7 +16,15 @@ _LEAST_KV_TOKENS = 2
 
 
 def find_target(settings: Settings) -> Checkpoint:
-    return find_model(settings.target, settings.target_revision, with_tokenizer=True)
+    return find_model(
+        settings.target, settings.target_revision, with_tokenizer=True, remote_code=settings.trust_remote_code
+    )
+
+
+def find_draft(settings: Settings) -> Checkpoint | None:
+    if (name := settings.draft_model) is None:
+        return None
+    return find_model(name, settings.draft_revision, with_tokenizer=False, remote_code=settings.trust_remote_code)
 
 
 def plan_target(settings: Settings) -> EnginePlan:
@@ -34,10 +42,9 @@ def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
     chunk = settings.prefill_chunk or (_CPU_CHUNK if placements[0].gpu is None else _GPU_CHUNK)
     capacity = Capacity(settings.max_context, settings.max_sequences, settings.max_context, chunk)
     target = plan_engine(find_target(settings), settings.target_engine, settings.dtype, placements[0], capacity)
-    if settings.draft_model is None:
+    if (checkpoint := find_draft(settings)) is None:
         tokens, _ = _divide_kv(settings, target.token_bytes, 0)
         return replace(target, capacity=replace(capacity, kv_tokens=tokens)), None
-    checkpoint = find_model(settings.draft_model, settings.draft_revision, with_tokenizer=False)
     draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, placements[1], capacity)
     tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
     draft_capacity = replace(capacity, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)

@@ -15,7 +15,7 @@ from triton_ssd.deploy.tensors import CALL, CHUNK, REPLY, REQUEST
 from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS, Tensor
 
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
-_TARGET = ("target", "target_revision")
+_TARGET = ("target", "target_revision", "trust_remote_code")
 _LIMITS = ("max_sequences", "max_context")
 _SCHEDULING = ("mode", "lookahead", "branches", "max_queue", "request_timeout", "draft_timeout", "target_timeout")
 # Draft and target divide the cores and the KV memory between them, so each needs the other's settings too.

@@ -12,6 +12,7 @@ import httpx
 from triton_ssd.checkpoints.hub import download, is_folder_name
 from triton_ssd.deploy.logs import LogLine, ServerLog
 from triton_ssd.deploy.memory import check_memory
+from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.ports import bracketed, check_ports, local_url
 from triton_ssd.deploy.process import TritonProcess
@@ -96,6 +97,7 @@ def running_server(
     _check_triton_flags(triton_flags)
     check_ports(settings)
     plans = [plan for plan in (plan_target(settings), plan_draft(settings)) if plan]
+    check_pair(settings)
     check_memory(plans)
     for plan in plans:
         if size := sum(size for _, size in plan.checkpoint.pending):

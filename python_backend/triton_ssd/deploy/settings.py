@@ -57,6 +57,9 @@ class Settings(BaseModel):
     )
     target_revision: Name | None = Field(None, description="The target's branch, tag or commit on the hub.")
     draft_revision: Name | None = Field(None, description="The draft's branch, tag or commit on the hub.")
+    trust_remote_code: bool = Field(
+        False, description="Run the Python code that comes with a model or its tokenizer, with your rights."
+    )
     dtype: Annotated[Dtype, AnyCase] = Field(
         Dtype.AUTO, description="Of both models. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
     )
@@ -151,6 +154,8 @@ def flag_name(setting: str) -> str:
 def allowed_values(setting: str) -> str:
     """Such as "1..32" or "ar|sd|ssd", or nothing for free text."""
     field = Settings.model_fields[setting]
+    if field.annotation is bool:
+        return "true|false"
     if isinstance(field.default, StrEnum):
         return "|".join(type(field.default))
     return "..".join(

@@ -28,9 +28,14 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoTokenizer  # late, so that a process can keep it from importing torch
 
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=checkpoint.remote_code
-        )
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                checkpoint.folder, trust_remote_code=checkpoint.remote_code
+            )
+        except ValueError as error:
+            if checkpoint.tokenizer_code and not checkpoint.remote_code:
+                raise checkpoint.code_refused() from error
+            raise
         self.size = len(self._tokenizer)
         self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
         self._special = SpecialTokens(self._tokenizer)

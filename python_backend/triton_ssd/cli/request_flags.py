@@ -1,0 +1,82 @@
+"""The flags of `generate` and `chat` that go into each request. Their bounds refuse before a server has started."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, MAX_INT
+from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, MAX_PENALTY, MAX_REPETITION_PENALTY
+
+if TYPE_CHECKING:
+    from triton_ssd_client import Options
+
+
+def _ranged(low: float, high: float | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, min=low, max=high, help=text)
+
+
+def _repeated(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=f"{text} May be repeated.")
+
+
+def request_options(
+    max_tokens: Annotated[
+        int | None, _ranged(1, MAX_INT, f"The most tokens in an answer. [default: {DEFAULT_MAX_TOKENS}]")
+    ] = None,
+    min_tokens: Annotated[int | None, _ranged(0, MAX_INT, "Let nothing end an answer before this many tokens.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past an end token.")] = False,
+    stop_words: Annotated[list[str] | None, _repeated("--stop", "TEXT", "End an answer before this text.")] = None,
+    stop_token_ids: Annotated[list[int] | None, _repeated("--stop-token", "ID", "End an answer at this token.")] = None,
+    temperature: Annotated[float | None, _ranged(0, None, "Greedy without this, --top-k, --top-p and --min-p.")] = None,
+    top_k: Annotated[int | None, _ranged(-1, MAX_INT, "Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _ranged(0, 1, "Sample from the likeliest tokens up to this mass.")] = None,
+    min_p: Annotated[float | None, _ranged(0, 1, "Drop tokens below this share of the top probability.")] = None,
+    seed: Annotated[int | None, _ranged(0, 2**64 - 1, "The same seed gives the same text in every mode.")] = None,
+    repetition_penalty: Annotated[
+        float | None, _ranged(0, MAX_REPETITION_PENALTY, "Above 1, tokens of prompt and answer get less likely.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, _ranged(-MAX_PENALTY, MAX_PENALTY, "Taken off the logit of each token in the answer, once.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, _ranged(-MAX_PENALTY, MAX_PENALTY, "Taken off a token's logit for each use in the answer.")
+    ] = None,
+    bad_words: Annotated[list[str] | None, _repeated("--bad-word", "TEXT", "Ban this word's tokens.")] = None,
+    logit_bias: Annotated[list[str] | None, _repeated("--logit-bias", "ID=BIAS", "Add to a token's logit.")] = None,
+    top_logprobs: Annotated[
+        int | None, _ranged(0, MAX_LOGPROBS, "List each token's log-probability, and this many rivals.", "--logprobs")
+    ] = None,
+    cache_salt: Annotated[str | None, typer.Option(help="Share KV only with requests that have the same.")] = None,
+) -> "Options":
+    return {
+        "max_tokens": max_tokens,
+        "min_tokens": min_tokens,
+        "ignore_eos": ignore_eos,
+        "stop_words": stop_words,
+        "stop_token_ids": stop_token_ids,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "bad_words": bad_words,
+        "logit_bias": dict(map(_bias, logit_bias)) if logit_bias else None,
+        "return_log_probs": None if top_logprobs is None else True,
+        "top_logprobs": top_logprobs,
+        "cache_salt": cache_salt,
+    }
+
+
+def _bias(flag: str) -> tuple[int, float]:
+    token, _, bias = flag.partition("=")
+    with suppress(ValueError):
+        if abs(float(bias)) <= MAX_BIAS:
+            return int(token), float(bias)
+    raise typer.BadParameter(
+        f"expected a token id and a bias from {-MAX_BIAS:g} to {MAX_BIAS:g}, such as 42=-5, not {flag!r}",
+        param_hint="--logit-bias",
+    )
