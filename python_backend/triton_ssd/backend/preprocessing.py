@@ -1,11 +1,12 @@
 """The `preprocessing` model: public inputs to a checked, tokenized request."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.backend.base import TritonModel, error_response
+from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.requests import RequestMaker
@@ -16,6 +17,7 @@ from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd_client.tensors import INPUTS
 
+_LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
 _TRITONS_OWN = ("triton_", "binary_data_")
 _REQUEST_ID = "id"  # Over HTTP, older servers pass it on as a parameter.
 
@@ -27,15 +29,42 @@ class PreprocessingModel(TritonModel):
         # The orchestrator's limit is the one that counts, so a config.pbtxt that names none here adds no default.
         context = target.context_within(settings.given().get("max_context", MAX_INT))
         self._make_request = RequestMaker(tokenizer, context, target.vocab_size or tokenizer.size)
+        self._slow_lane = ThreadPoolExecutor(1, "large requests")
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._answer(request) for request in requests]
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._take(request)
 
-    def _answer(self, request: Any) -> Any:
+    def finalize(self) -> None:
+        self._slow_lane.shutdown()
+
+    def _take(self, request: Any) -> None:
+        """A large request can take seconds to tokenize, so it holds up only other large ones."""
+        sender = request.get_response_sender()
         try:
-            return pb_utils.InferenceResponse([request_tensor(self._make_request(Inputs.parse(_values(request))))])
+            values = _values(request)
         except Exception as error:
-            return error_response(error)
+            send(sender, error_response(error), last=True)
+            return
+        if _size(list(values.values())) > _LARGE_BYTES:
+            self._slow_lane.submit(self._answer, sender, values)
+        else:
+            self._answer(sender, values)
+
+    def _answer(self, sender: Any, values: dict[str, object]) -> None:
+        try:
+            response = pb_utils.InferenceResponse([request_tensor(self._make_request(Inputs.parse(values)))])
+        except Exception as error:
+            response = error_response(error)
+        send(sender, response, last=True)
+
+
+def _size(value: object) -> int:
+    """About its bytes. An element counts for more, since each is checked and tokenized on its own."""
+    if isinstance(value, list):
+        overhead = _ELEMENT_BYTES * len(value)
+        return overhead if overhead > _LARGE_BYTES else overhead + sum(map(_size, value))
+    return len(value) if isinstance(value, bytes | str) else 0
 
 
 def _values(request: Any) -> dict[str, object]:

@@ -37,9 +37,8 @@ class SpecialTokens:
         """In one pass, since a piece's tokens depend on its neighbours: a first one can gain a space, for example."""
         pieces[1::2] = (self._alias(self._ids[spelling]) for spelling in pieces[1::2])
         backend, originals = self._aliased
-        return tuple(
-            originals.get(token, token) for token in backend.encode("".join(pieces), add_special_tokens=False).ids
-        )
+        (encoding,) = backend.encode_batch(["".join(pieces)], add_special_tokens=False)  # which frees the GIL
+        return tuple(originals.get(token, token) for token in encoding.ids)
 
     def _encode_apart(self, pieces: list[str]) -> Tokens:
         """A tokenizer written in Python, as some models bring along, works piece by piece in any case."""
