@@ -92,11 +92,11 @@ def oracle_logits(folder, tokens):
     return _oracle(folder)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
-@cache
-def oracle_greedy(folder, prompt, count):
-    """`generate` on the model alone, going on past any end token."""
-    inputs = torch.tensor([prompt])
-    output = _oracle(folder).generate(
-        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, do_sample=False, eos_token_id=None
-    )
+def oracle_generate(folder, prompt, count, **options):
+    """`generate` on the model alone: greedy, and going on past any end token, unless the options say otherwise."""
+    inputs, options = torch.tensor([prompt]), {"do_sample": False, "eos_token_id": None} | options
+    output = _oracle(folder).generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, **options)
     return tuple(output[0, len(prompt) :].tolist())
+
+
+oracle_greedy = cache(oracle_generate)

@@ -173,7 +173,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     name, *within = problem["loc"]
     place = ".".join(f"{part!r:.60}".strip("'") for part in problem["loc"] if part != "[key]")
     if name not in Inputs.model_fields:
-        close = difflib.get_close_matches(place, Inputs.model_fields, n=1)
+        longer = [known for known in Inputs.model_fields if known.startswith(f"{place}_")]  # such as for OpenAI's stop
+        close = longer or difflib.get_close_matches(place, Inputs.model_fields, n=1)
         return f"{place}: no such input; did you mean {close[0]}?" if close else f"{place}: no such input"
     expected = f"expected {Inputs.model_fields[name].description}"
     if within and problem["type"] in ("missing", "extra_forbidden"):

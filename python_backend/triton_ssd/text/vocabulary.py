@@ -39,10 +39,12 @@ def _by_id(vocabulary: Any) -> dict[int, str]:
 
 
 def _read_sentencepiece(checkpoint: Checkpoint) -> dict[int, str]:
+    if not (file := checkpoint.folder / "tokenizer.model").is_file():
+        return {}
     from sentencepiece import SentencePieceProcessor
 
     try:
-        model = SentencePieceProcessor(model_proto=(checkpoint.folder / "tokenizer.model").read_bytes())
-    except (FileNotFoundError, RuntimeError):  # tiktoken's files go by the same name
+        model = SentencePieceProcessor(model_proto=file.read_bytes())
+    except RuntimeError:  # tiktoken's files go by the same name
         return {}
     return {token: model.id_to_piece(token) for token in range(len(model))}
