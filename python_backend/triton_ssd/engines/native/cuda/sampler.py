@@ -89,7 +89,7 @@ def _find_cut(logits: torch.Tensor, settings: _Settings) -> Cut:
 def _rank(scores: Scores, picked: torch.Tensor) -> torch.Tensor:
     """The best tokens are in the strips with the highest peaks."""
     peaks, strips = scores.peaks.topk(TOP_N)
-    top, places = scores.values.gather(1, strips[..., None].expand(-1, -1, STRIP)).flatten(1).topk(TOP_N)
+    top, places = scores.noisy.gather(1, strips[..., None].expand(-1, -1, STRIP)).flatten(1).topk(TOP_N)
     tokens = strips.gather(1, places // STRIP) * STRIP + places % STRIP
     total = ((scores.peaks - peaks[:, :1]).exp() * scores.sums).sum(1, keepdim=True)
     beliefs = (torch.cat([picked, top], 1) - peaks[:, :1]).exp() / total

@@ -13,7 +13,7 @@ _STRIPS_AT_ONCE = 16
 class Scores(NamedTuple):
     """Scores are logits with noise. All but the first are [row, strip]."""
 
-    values: torch.Tensor  # [row, strip, token]
+    noisy: torch.Tensor  # [row, strip, token]
     peaks: torch.Tensor
     sums: torch.Tensor  # of exp(score - peak)
     best: torch.Tensor  # the highest score that the cut allows; infinite if the strip has a NaN
@@ -61,7 +61,7 @@ def _score(
     peak = tl.maximum(tl.max(scores, 1), -3e38)  # finite, so that a strip of banned tokens sums to 0
 
     cell = row * tl.num_programs(1) * STRIPS + strip
-    tl.store(out.values + cell[:, None] * STRIP + tl.arange(0, STRIP)[None, :], scores)
+    tl.store(out.noisy + cell[:, None] * STRIP + tl.arange(0, STRIP)[None, :], scores)
     tl.store(out.peaks + cell, peak)
     tl.store(out.sums + cell, tl.sum(tl.exp(scores - peak[:, None]), 1))
     tl.store(out.best + cell, best)

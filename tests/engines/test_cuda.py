@@ -1,0 +1,238 @@
+"""The native engine's CUDA path against its plain float32 path on the CPU.
+
+Triton's interpreter takes 50 ms for each head of a row, so the tests without the `gpu` mark keep to a few rows.
+"""
+
+import warnings
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.gpu import HAS_GPU, new_queue, on_gpu
+from tests.support.models import CONTEXT, END_TOKEN, NATIVE_FAMILIES, oracle_greedy, oracle_logits
+from tests.support.pipeline import Pipeline, decoder, plan
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.interface import Advice
+from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local import LocalDraft, LocalTarget
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.cuda.decoder import GraphDecoder
+from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
+from triton_ssd.engines.native.cuda.scores import score
+from triton_ssd.engines.native.pool import SlotPool
+from triton_ssd.engines.native.tensors import read_tensors
+from triton_ssd.pipeline.request import Request
+from triton_ssd.sampling.noise import gumbel_noise
+from triton_ssd.sampling.sampler import pick_token, rank_tokens
+from triton_ssd.sampling.settings import Sampling, Shaping
+from triton_ssd.speculation.messages import Mode, Stem
+
+gpu = pytest.mark.gpu
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton.runtime.interpreter")
+
+TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 4000).tolist())
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 10}
+SHAPING = Shaping(1.5, 0.4, 0.7, ((5, 2.0), (6, -1.0)), ((7,),), min_tokens=3, end_tokens=(END_TOKEN,), prompt_length=2)
+SAMPLINGS = [
+    Sampling(),
+    Sampling(1.0, seed=2**64 - 1),
+    Sampling(0.7, top_k=3, seed=1),
+    Sampling(3.0, top_p=0.3, seed=2),
+    Sampling(3.0, top_k=40, top_p=0.8, seed=3),
+    Sampling(3.0, min_p=0.5, seed=4),
+    Sampling(1e-38, top_p=0.9, seed=5),
+    Sampling(3e38, top_k=5, seed=6),
+]
+
+
+@cache
+def cuda(folder, dtype="float32", role="target"):
+    return load_decoder(on_gpu(plan(folder, dtype=dtype, role=role)))
+
+
+def with_buckets(folder, buckets, context=CONTEXT):
+    checkpoint = plan(folder).checkpoint
+    shape = Architecture.read(checkpoint, context)
+    return GraphDecoder(shape, read_tensors(checkpoint, shape), SlotPool(20_000), torch.float32, new_queue(), buckets)
+
+
+def relative_error(logits, exact):
+    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
+
+
+def everything():
+    return Advice(range(1000), borrow=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("qwen3", {"num_attention_heads": 2}), ("mistral", {"sliding_window": 3})]
+)
+def test_lines_limbs_and_passes_give_the_logits_of_transformers(tiny, family, options):
+    folder = tiny(family, **SMALL | options)
+    model = with_buckets(folder, (2, 8))
+    first, second = model.open(TOKENS[:3]), model.open((9,))
+    queries = [Query(first, (1, 2, 3, 4), 6), Query(second, ()), Query(first, (1, 5))]
+    for query, logits in zip(queries, model.logits(queries, borrow=False), strict=True):
+        assert relative_error(logits, oracle_logits(folder, query.tokens_from(0))[-query.count :]) < 1e-5
+
+
+def test_a_long_line_is_split_between_workers(tiny):
+    folder = tiny(**SMALL | {"num_attention_heads": 1, "hidden_size": 16})
+    model = cuda(folder)
+    context = model.open(TOKENS[:131])
+    (logits,) = model.logits([Query(context, (1,), 3)], borrow=False)
+    context.close()
+    assert relative_error(logits, oracle_logits(folder, (*TOKENS[:131], 1))[-3:]) < 1e-5
+
+
+def test_the_noise_is_the_same_as_on_the_cpu():
+    queue, size = new_queue(), 50_000
+    with queue.active():
+        seeds, positions = (queue.upload(np.array([value], np.uint64).view(np.int64)) for value in (2**64 - 3, 77))
+        zeros = torch.zeros(1, size, device=queue.device)
+        noise = queue.download(score(zeros, zeros[0, :1] + 1, seeds, positions, None).noisy)
+    assert np.allclose(noise.ravel()[:size], gumbel_noise(2**64 - 3, 77, size), rtol=0, atol=2e-5)
+
+
+def sample(logits, samplings, cuts=True):
+    queue = new_queue()
+    with queue.active():
+        sampler = DeviceSampler(queue, len(logits))
+        sampler.prepare(samplings, range(len(logits)))
+        sampler.pick(queue.upload(logits), cuts, ranks=True)
+        return queue.download(sampler.results)
+
+
+@pytest.mark.parametrize(
+    ("rows", "size", "step"),
+    [(16, 300, 0.5), pytest.param(400, 128_256, 1e-9, marks=gpu), pytest.param(400, 50_257, 0.25, marks=gpu)],
+)
+def test_the_sampler_picks_and_ranks_as_on_the_cpu(rows, size, step):
+    logits = (np.round(np.random.default_rng(0).normal(0, 3, (rows, size)) / step) * step).astype(np.float32)  # ties
+    samplings = [SAMPLINGS[row % len(SAMPLINGS)] for row in range(rows)]
+    results = sample(logits, samplings)
+    for row, (sampling, candidates) in enumerate(zip(samplings, read_candidates(results, 4), strict=True)):
+        if 0 < sampling.temperature < 1e-6 and step > 1e-6:  # float32 has no room for that noise to break a tie
+            assert logits[row, int(results[row, 0])] == logits[row].max()
+            continue
+        token = pick_token(logits[row], sampling, row)
+        assert results[row, 0] == token
+        if 1e-6 < sampling.temperature < 1e6:
+            expected = rank_tokens(logits[row], sampling, row, token, 4)
+            assert {each: candidates[each] for each in expected} == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("cuts", [False, True])
+def test_an_unusable_row_picks_nothing_and_spoils_no_other(cuts):
+    logits = np.zeros((4, 200), np.float32)
+    logits[0, 150], logits[1, 3], logits[2], logits[3, 8] = np.nan, np.inf, -np.inf, 50
+    results = sample(logits, [Sampling(1.0, top_p=0.5 if cuts else 1.0)] * 4, cuts)
+    assert results[:, 0].tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 8]
+
+
+def test_branches_roll_out_on_the_device_as_on_the_cpu_and_the_winner_keeps_its_kv(tiny):
+    folder, stems = tiny(**SMALL), [Stem("a", (1, 2), 4, top_n=3), Stem("b", (), 2), Stem("a", (1,), 3, top_n=3)]
+    drafts, proposals = [LocalDraft(cuda(folder)), LocalDraft(decoder(folder))], []
+    for draft in drafts:
+        draft.open("a", (3, 4), Sampling(0.8, top_p=0.9, seed=1, shaping=SHAPING), CONTEXT)
+        draft.open("b", (5,), Sampling(), CONTEXT)
+        first = draft.draft(stems, everything)
+        draft.extend("a", (1, 2, *first[0].tokens))
+        proposals.append([*first, *draft.draft([Stem("a", (), 2)], everything)])
+    assert drafts[0].usage() == drafts[1].usage()
+    for ours, theirs in zip(*proposals, strict=True):
+        assert ours.tokens == theirs.tokens != ()
+        assert list(ours.candidates) == [pytest.approx(candidates, abs=1e-4) for candidates in theirs.candidates]
+
+
+def test_the_target_shapes_and_reports_as_on_the_cpu(tiny):
+    folder, sampling, outcomes = tiny(**SMALL), Sampling(shaping=SHAPING, logprobs=2), []
+    text = Pipeline(decoder(folder)).generate((3, 4), 4, sampling=sampling, min_tokens=3, stop_tokens=(END_TOKEN,))
+    for target in (LocalTarget(with_buckets(folder, (4,)), prefill_chunk=4), LocalTarget(decoder(folder), 4)):
+        target.open("a", (3, 4), sampling, CONTEXT)
+        target.open("b", (5,), Sampling(), CONTEXT)
+        target.open("long", (5, 6, 7), Sampling(), CONTEXT)
+        outcomes.append(target.verify({"a": text.tokens[:3], "b": (1,), "long": ()}, borrow=False))
+        target.shutdown()
+    assert outcomes[0] == outcomes[1]
+    assert outcomes[0]["a"].accepted == 3
+    for ours, theirs in zip(outcomes[0]["a"].logprobs, outcomes[1]["a"].logprobs, strict=True):
+        assert ours.picked == pytest.approx(theirs.picked, abs=1e-4)
+        assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["twin", pytest.param("sibling", marks=gpu), pytest.param("stranger", marks=gpu)])
+def test_every_mode_gives_the_text_of_transformers(tiny, sibling, kind):
+    options, length, modes = ({}, 60, Mode) if HAS_GPU else (SMALL, 7, [Mode.SSD])
+    target = tiny(**options)
+    draft = {"twin": target, "sibling": sibling(target), "stranger": tiny(seed=1, **options)}[kind]
+    pipeline = Pipeline(cuda(target), cuda(draft, role="draft"), branches=24 if HAS_GPU else 2, lookahead=2)
+    for mode in modes:
+        answer = pipeline.generate(TOKENS[:3], length, mode=mode)
+        assert answer.tokens == oracle_greedy(target, TOKENS[:3], length)
+    assert (answer.stats.accepted == answer.stats.drafted > 0) == (kind == "twin")
+    assert answer.stats.cache_hits > 0
+
+
+@gpu
+@pytest.mark.parametrize("kind", ["twin", "stranger"])
+def test_a_mixed_batch_gives_what_each_request_gets_alone_on_the_cpu(tiny, kind):
+    samplings = [*SAMPLINGS[:6], *(replace(sampling, shaping=SHAPING) for sampling in SAMPLINGS[:4])]
+    requests = [
+        Request(TOKENS[: 5 + 6 * index], 40, samplings[index % len(samplings)], [*Mode][index % 3], 1 + index % 7)
+        for index in range(30)
+    ]
+    plain = Pipeline(decoder(tiny()), max_sequences=1)
+    expected = plain.run(*(plain.answer(replace(request, mode=Mode.AR)) for request in requests))
+    draft = cuda(tiny(seed=int(kind == "stranger")), role="draft")
+    pipeline = Pipeline(cuda(tiny()), draft, branches=64)
+    answers = pipeline.run(*map(pipeline.answer, requests))
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    assert kind != "twin" or all(answer.stats.accepted == answer.stats.drafted for answer in answers)
+    assert cuda(tiny()).usage().in_use == draft.usage().in_use == 0
+
+
+@gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.06)])
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+def test_every_family_and_dtype_has_the_logits_of_transformers(tiny, family, dtype, tolerance):
+    model = cuda(tiny(family), dtype)
+    context = model.open(TOKENS[:150])
+    (logits,) = model.logits([Query(context, TOKENS[150:200], 200)], borrow=False)
+    context.close()
+    assert relative_error(logits, oracle_logits(tiny(family), TOKENS[:200])) < tolerance
+
+
+@gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(14, 2, 64), (4, 4, 128), (8, 1, 256)])
+def test_long_and_short_lines_share_a_pass(tiny, heads, kv_heads, size):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
+    folder = tiny("qwen3", max_position_embeddings=4096, rope_parameters=None, **sizes)
+    model = with_buckets(folder, (8, 512), context=4096)
+    contexts = [model.open(TOKENS[:length]) for length in (3000, 1, 700)]
+    for suffix in ((), (1, 2, 3)):
+        queries = [Query(context, suffix, len(suffix) + 1) for context in contexts]
+        for query, logits in zip(queries, model.logits(queries, borrow=False), strict=True):
+            assert relative_error(logits, oracle_logits(folder, query.tokens_from(0))[-query.count :]) < 1e-4
+
+
+@gpu
+def test_a_call_waits_for_the_device_once(tiny):
+    sampling = Sampling(1.0, top_p=0.9, shaping=SHAPING, logprobs=2)
+    target, draft = LocalTarget(cuda(tiny())), LocalDraft(cuda(tiny(), role="draft"))
+    stems = [Stem("a", (token,), 6, top_n=8) for token in range(24)]
+    for engine, call in (
+        (target, lambda: target.verify({"a": (1, 2, 3)}, borrow=False)),
+        (draft, lambda: draft.draft(stems, everything)),
+    ):
+        engine.open("a", TOKENS[:50], sampling, CONTEXT)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            call()
+            torch.cuda.set_sync_debug_mode("default")
+        engine.shutdown()
+        assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
