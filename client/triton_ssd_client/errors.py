@@ -34,9 +34,10 @@ class ServerError(ClientError):
 
 
 def from_message(message: str, otherwise: type[ClientError] = ServerError) -> ClientError:
-    message = _ENSEMBLE.sub("", message)
+    """`otherwise` is what the status says. For a model's error it says nothing: Triton 2.51 makes each a 400."""
+    message, from_model = _ENSEMBLE.subn("", message)
     if message.endswith(INVALID_TAG):
         return InvalidRequestError(message.removesuffix(INVALID_TAG))
     if message.endswith(UNAVAILABLE_TAG) or _TRITON_UNAVAILABLE.match(message):
         return UnavailableError(message.removesuffix(UNAVAILABLE_TAG))
-    return otherwise(message)
+    return ServerError(message) if from_model else otherwise(message)

@@ -53,6 +53,7 @@ class Stats:
     decode_seconds: float
     queue_seconds: float = 0.0
     cached_tokens: int = 0
+    preemptions: int = 0
     overhead_seconds: float = 0.0
 
     @property

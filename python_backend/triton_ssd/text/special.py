@@ -55,7 +55,7 @@ class SpecialTokens:
         """A copy that reads each special token as text and knows it under an alias, and the ids behind the aliases."""
         from tokenizers import AddedToken, Tokenizer
 
-        backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        backend: Any = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         backend.encode_special_tokens = True
         backend.add_tokens(
             [
