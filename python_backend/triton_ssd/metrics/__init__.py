@@ -1,0 +1,1 @@
+"""What the server tells its operator: metrics, a log line for each request, and advice. None of it needs Triton."""
