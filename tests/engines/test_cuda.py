@@ -19,6 +19,7 @@ from triton_ssd.engines.interface import Advice
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.cuda.cut import find_floors
 from triton_ssd.engines.native.cuda.decoder import GraphDecoder
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
 from triton_ssd.engines.native.cuda.scores import score
@@ -26,7 +27,7 @@ from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.tensors import read_tensors
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.noise import gumbel_noise
-from triton_ssd.sampling.sampler import pick_token, rank_tokens
+from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Mode, Stem
 
@@ -107,22 +108,30 @@ def sample(logits, samplings, cuts=True):
 
 
 @pytest.mark.parametrize(
-    ("rows", "size", "step"),
-    [(16, 300, 0.5), pytest.param(400, 128_256, 1e-9, marks=gpu), pytest.param(400, 50_257, 0.25, marks=gpu)],
+    ("rows", "size"), [(8, 300), pytest.param(400, 128_256, marks=gpu), pytest.param(400, 50_257, marks=gpu)]
 )
-def test_the_sampler_picks_and_ranks_as_on_the_cpu(rows, size, step):
-    logits = (np.round(np.random.default_rng(0).normal(0, 3, (rows, size)) / step) * step).astype(np.float32)  # ties
+def test_the_sampler_picks_and_ranks_as_on_the_cpu(rows, size):
+    logits = np.random.default_rng(0).normal(-8, 3, (rows, size)).astype(np.float32)
     samplings = [SAMPLINGS[row % len(SAMPLINGS)] for row in range(rows)]
     results = sample(logits, samplings)
     for row, (sampling, candidates) in enumerate(zip(samplings, read_candidates(results, 4), strict=True)):
-        if 0 < sampling.temperature < 1e-6 and step > 1e-6:  # float32 has no room for that noise to break a tie
-            assert logits[row, int(results[row, 0])] == logits[row].max()
-            continue
         token = pick_token(logits[row], sampling, row)
         assert results[row, 0] == token
-        if 1e-6 < sampling.temperature < 1e6:
-            expected = rank_tokens(logits[row], sampling, row, token, 4)
-            assert {each: candidates[each] for each in expected} == pytest.approx(expected, abs=1e-3)
+        if sampling.temperature < 1e6:
+            expected = rank_tokens(logits[row], sampling, row, token, 4)  # whose sum leaves out the unlikeliest
+            assert {each: candidates[each] for each in expected} == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("size", [300, pytest.param(128_256, marks=gpu)])
+def test_the_floor_is_the_lowest_logit_that_the_cpu_keeps(size):
+    rows = np.random.default_rng(1).normal(0, 3, (4, size)).astype(np.float32) - np.float32([[0], [20], [0], [5]])
+    rows[0], rows[3, 9:] = rows[0].round(), -np.inf  # ties, and fewer tokens than top-k
+    samplings = [Sampling(1.0, 7), Sampling(0.7, 0, 0.9), Sampling(2.0, 50, 0.6), Sampling(1.0, 20, 1e-9)]
+    settings = np.float32([(each.temperature, each.top_k, each.top_p % 1, np.inf) for each in samplings]).T.copy()
+    queue = new_queue()
+    with queue.active():
+        floors = queue.download(find_floors(queue.upload(rows), *queue.upload(settings)))
+    assert floors.tolist() == [row[allowed_tokens(row, each)].min() for row, each in zip(rows, samplings, strict=True)]
 
 
 @pytest.mark.parametrize("cuts", [False, True])

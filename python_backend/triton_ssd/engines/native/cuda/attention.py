@@ -13,9 +13,11 @@ import triton.language as tl
 
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.layout import Grid, Plan
+from triton_ssd.engines.native.cuda.overlap import launch_options, wait_for_inputs
 
 _TILE = 64  # rows times the heads of a group
 _LINE_BLOCK, _LIMB_BLOCK = 64, 16
+_LINE_LAUNCH, _LIMB_LAUNCH = {"num_warps": 4, "num_stages": 2}, {"num_warps": 2}
 _MAX_WORKERS = 32
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
 
@@ -36,8 +38,11 @@ class Attention:
         out = qkv.new_empty(len(qkv), shape.heads * shape.head_size)
         common = plan, qkv, kv, *self._partials, window, math.log2(math.e) / math.sqrt(shape.head_size)
         block = _LINE_BLOCK if self._sizes[-1] * kv.element_size() <= 256 else _LINE_BLOCK // 2  # for shared memory
-        _attend_lines[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, num_warps=4, num_stages=2)
-        _attend_limbs[len(qkv), shape.heads](*common, out, *self._sizes, workers, _LIMB_BLOCK, num_warps=2)
+        options = launch_options(kv)
+        _attend_lines[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, **_LINE_LAUNCH, **options)
+        _attend_limbs[len(qkv), shape.heads](
+            *common, out, *self._sizes, workers, _LIMB_BLOCK, **_LIMB_LAUNCH, **options
+        )
         return out
 
 
@@ -57,6 +62,7 @@ def _attend_lines(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
     group, splits = tl.program_id(1), tl.load(plan.counts + 1)
@@ -65,9 +71,6 @@ def _attend_lines(
         first, split = tl.load(plan.tiles + work // splits), work % splits
         row = first + tl.arange(0, TILE) // GROUP
         live = row < tl.load(plan.tiles + work // splits + 1)
-        cells = live[:, None] & (column < SIZE)
-        queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + column, cells, 0.0)
-
         line, after = plan.table + tl.load(plan.lines + first), tl.load(plan.positions + row, live, -1) + 1
         starts, ends = tl.maximum(after - window, 0), tl.minimum(after, tl.load(plan.settled + first))
         end = tl.max(ends)
@@ -75,12 +78,17 @@ def _attend_lines(
         span = tl.cdiv(end - start, splits * BLOCK) * BLOCK
         start, end = start + split * span, tl.minimum(start + (split + 1) * span, end)
 
+        slot = tl.load(line + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < end, 0)
+        wait_for_inputs(EARLY)
+
+        cells = live[:, None] & (column < SIZE)
+        queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + column, cells, 0.0)
         peak, total = tl.full([TILE], _NO_SCORE, tl.float32), tl.zeros([TILE], tl.float32)
         mix = tl.zeros([TILE, PADDED], tl.float32)
         for offset in range(start, end, BLOCK):
             position = offset + tl.arange(0, BLOCK)
-            slot = tl.load(line + position, position < end, 0).to(tl.int64)
-            keys = kv + (slot * (2 * KV_HEADS) + group)[:, None] * SIZE + column
+            keys = kv + (slot.to(tl.int64) * (2 * KV_HEADS) + group)[:, None] * SIZE + column
+            slot = tl.load(line + position + BLOCK, position + BLOCK < end, 0)  # a block ahead of its use
             stored = (position < end)[:, None] & (column < SIZE)
             scores = tl.dot(queries, tl.trans(tl.load(keys, stored, 0.0)), input_precision="ieee") * scale
             values = tl.load(keys + KV_HEADS * SIZE, stored, 0.0)
@@ -114,11 +122,15 @@ def _attend_limbs(
     PADDED: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     row, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
     position, splits = tl.load(plan.positions + row), tl.load(plan.counts + 1)
     active, limb = position <= tl.load(plan.lasts + row), plan.table + tl.load(plan.limbs + row)
     length = tl.where(active, position + 1 - tl.load(plan.settled + row), 0)
+    start = tl.maximum(length - window, 0)
+    slot = tl.load(limb + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < length, 0)
+    wait_for_inputs(EARLY)
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column, column < SIZE, 0.0).to(tl.float32)
 
     split = tl.arange(0, MAX_SPLITS)
@@ -129,10 +141,10 @@ def _attend_limbs(
     shares = tl.exp2(scores - peak)
     total, mix = tl.sum(shares * tl.load(sums + partial, written, 0.0)), tl.sum(shares[:, None] * parts, 0)
 
-    for offset in range(tl.maximum(length - window, 0), length, BLOCK):
+    for offset in range(start, length, BLOCK):
         depth = offset + tl.arange(0, BLOCK)
-        slot = tl.load(limb + depth, depth < length, 0).to(tl.int64)
-        keys = kv + (slot * (2 * KV_HEADS) + head // (HEADS // KV_HEADS))[:, None] * SIZE + column[None, :]
+        keys = kv + (slot.to(tl.int64) * (2 * KV_HEADS) + head // (HEADS // KV_HEADS))[:, None] * SIZE + column[None, :]
+        slot = tl.load(limb + depth + BLOCK, depth + BLOCK < length, 0)
         stored = (depth < length)[:, None] & (column < SIZE)[None, :]
         values = tl.load(keys + KV_HEADS * SIZE, stored, 0.0).to(tl.float32)
         own = tl.sum(tl.load(keys, stored, 0.0).to(tl.float32) * query[None, :], 1) * scale

@@ -17,7 +17,7 @@ from triton_ssd.engines.native.kv import PagedContext
 
 Ints = NDArray[np.int32]
 
-_LEAST_SPLIT = 128  # tokens of a line
+_LEAST_SPLIT = 64  # tokens of a line
 
 
 class Row(NamedTuple):

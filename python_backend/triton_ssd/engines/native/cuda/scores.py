@@ -16,31 +16,28 @@ class Scores(NamedTuple):
     noisy: torch.Tensor  # [row, strip, token]
     peaks: torch.Tensor
     sums: torch.Tensor  # of exp(score - peak)
-    best: torch.Tensor  # the highest score that the cut allows; infinite if the strip has a NaN
+    best: torch.Tensor  # the highest score among logits on or above the floor; infinite after a NaN
     tokens: torch.Tensor  # that has it
 
 
-class Cut(NamedTuple):
-    """For each row, a token is allowed if its logit is above the floor, or on it with an id up to `last`."""
-
-    floor: torch.Tensor
-    last: torch.Tensor
-
-
 def score(
-    logits: torch.Tensor, temperatures: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor, cut: Cut | None
+    logits: torch.Tensor,
+    temperatures: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    floors: torch.Tensor | None,
 ) -> Scores:
     rows, size = logits.shape
     blocks = triton.cdiv(size, STRIP * _STRIPS_AT_ONCE)
     strips = blocks * _STRIPS_AT_ONCE
     scores = Scores(logits.new_empty(rows, strips, STRIP), *(logits.new_empty(rows, strips) for _ in range(4)))
-    _score[rows, blocks](logits, temperatures, seeds, positions, cut, scores, size, _STRIPS_AT_ONCE, STRIP)
+    _score[rows, blocks](logits, temperatures, seeds, positions, floors, scores, size, _STRIPS_AT_ONCE, STRIP)
     return scores
 
 
 @triton.jit
 def _score(
-    logits, temperatures, seeds, positions, cut, out, SIZE: tl.constexpr, STRIPS: tl.constexpr, STRIP: tl.constexpr
+    logits, temperatures, seeds, positions, floors, out, SIZE: tl.constexpr, STRIPS: tl.constexpr, STRIP: tl.constexpr
 ):
     row, strip = tl.program_id(0), tl.program_id(1) * STRIPS + tl.arange(0, STRIPS)
     token = strip[:, None] * STRIP + tl.arange(0, STRIP)[None, :]
@@ -52,10 +49,8 @@ def _score(
         scores += temperature * _gumbel(_hash(position_key, token.to(tl.uint64)))
 
     allowed = scores
-    if cut is not None:
-        floor = tl.load(cut.floor + row)
-        kept = (plain > floor) | ((plain == floor) & (token <= tl.load(cut.last + row)))
-        allowed = tl.where(kept, scores, -float("inf"))
+    if floors is not None:
+        allowed = tl.where(plain >= tl.load(floors + row), scores, -float("inf"))
     allowed = tl.where(plain < float("inf"), allowed, float("inf"))
     best, place = tl.max(allowed, 1, return_indices=True)
     peak = tl.maximum(tl.max(scores, 1), -3e38)  # finite, so that a strip of banned tokens sums to 0
