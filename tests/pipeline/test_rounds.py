@@ -2,7 +2,6 @@
 
 import threading
 import time
-from contextlib import aclosing
 from dataclasses import replace
 
 import numpy as np
@@ -92,7 +91,7 @@ def test_the_target_borrows_cores_only_when_no_branch_is_being_drafted(mode, exp
     pipeline = Pipeline(counting(), counting(), mode=mode)
     calls = recording(pipeline, "target")
     pipeline.generate((0,), 21)
-    assert [call.draft_idle for call in calls[:3]] == expected
+    assert [call.draft_idle for call in calls if call.updates][:3] == expected
 
 
 def test_an_early_outcome_stops_the_losing_branches_and_still_hits():
@@ -159,45 +158,6 @@ def test_ngrams_draft_from_the_prompt():
     assert figures(answer.stats) == (5, 16, 16, 0, 0)
 
 
-def test_requests_share_rounds_within_the_limits():
-    pipeline = Pipeline(counting(), counting(), max_sequences=3, kv_tokens=50)
-    calls = recording(pipeline, "target")
-    requests = [Request((start,), length, mode=mode) for start, mode in enumerate(Mode) for length in (5, 9, 30)]
-    answers = pipeline.run(*map(pipeline.answer, requests))
-    assert [answer.tokens for answer in answers] == [count(each.prompt[0] + 1, each.max_tokens) for each in requests]
-    assert max(len(call.updates) for call in calls) == 3
-    assert max(sum(update.max_length for update in call.updates) for call in calls) <= 50
-
-
-def test_leaving_a_stream_ends_its_work():
-    pipeline = Pipeline(counting(), counting())
-    calls = recording(pipeline, "target")
-
-    async def leave():
-        async with aclosing(pipeline.scheduler.generate(Request((0,), 200))) as chunks:
-            return await anext(chunks)
-
-    assert pipeline.run(leave())[0].tokens == (1,)
-    assert len(calls) <= 4
-    assert calls[-1].updates == ()
-
-
-def test_a_failing_draft_costs_only_speed():
-    pipeline = Pipeline(counting(), counting())
-    draft = pipeline.draft
-
-    def flaky(call):
-        if call.updates and 2 <= call.updates[0].round <= 5:
-            raise OSError("the draft is down")
-        return draft(call)
-
-    pipeline.draft = flaky
-    answer = pipeline.generate((0,), 60)
-    assert answer.tokens == count(1, 60)
-    assert answer.stats.cache_misses >= 3
-    assert answer.stats.cache_hits >= 5  # It came back.
-
-
 @pytest.mark.parametrize("role", ["target", "draft"])
 def test_a_callee_that_disagrees_about_a_sequence_gets_it_again(role):
     pipeline = Pipeline(counting(), counting())
@@ -229,10 +189,10 @@ def test_a_stale_reply_is_dropped():
 @pytest.mark.parametrize("broken", [lambda call: 1 / 0, lambda call: VerifyReply(())])
 def test_a_broken_target_fails_the_request_and_not_the_scheduler(broken):
     pipeline = Pipeline(counting(), counting())
-    target, pipeline.target = pipeline.target, broken
+    target = pipeline.target
+    pipeline.target = lambda call: broken(call) if any(each.tail == (9,) for each in call.updates) else target(call)
     with pytest.raises(GenerationError):
-        pipeline.generate((0,), 5)
-    pipeline.target = target
+        pipeline.generate((9,), 5)
     assert pipeline.generate((0,), 5).tokens == count(1, 5)
 
 

@@ -39,9 +39,9 @@ def test_the_cache_answers_only_the_exact_outcome_of_the_exact_round():
     cache, key = SpeculationCache(), CacheKey("a", round=3, accepted=1, bonus=6)
     cache.store(key, PROPOSAL)
     cache.store(key._replace(bonus=7), Proposal())
-    assert cache.get(key) is PROPOSAL
     for change in ({"sequence": "b"}, {"round": 4}, {"accepted": 2}, {"bonus": 7}):
-        assert cache.get(key._replace(**change)) is None
+        assert cache.take(key._replace(**change)) is None
+    assert (len(cache), cache.take(key), len(cache)) == (1, PROPOSAL, 0)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The whole pipeline in memory: the same parts as in Triton, with threads where it has processes."""
 
 import asyncio
+import weakref
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,12 +13,11 @@ from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.plan import Capacity, plan_engine
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
+from triton_ssd.pipeline.assembly import build_scheduler
 from triton_ssd.pipeline.callee import ThreadCallee
-from triton_ssd.pipeline.draft_link import DraftLink
-from triton_ssd.pipeline.request import Chunk, Request
-from triton_ssd.pipeline.scheduler import Scheduler, SchedulerConfig
-from triton_ssd.pipeline.speculator import DraftSpeculator, NgramSpeculator
-from triton_ssd.pipeline.verifier import Verifier
+from triton_ssd.pipeline.config import SchedulerConfig
+from triton_ssd.pipeline.observer import Observer
+from triton_ssd.pipeline.request import Request
 from triton_ssd.speculation.mailbox import Mailbox
 from triton_ssd.speculation.messages import Mode
 
@@ -36,49 +37,64 @@ def decoder(folder, engine="native", dtype="float32", role="target"):
     return load_decoder(plan(folder, engine, dtype, role))
 
 
-class NoText:
-    def __init__(self, prompt):
-        pass
+def spell(tokens):
+    """Each token is its number and a comma."""
+    return "".join(f"{token}, " for token in tokens)
 
-    def add(self, tokens, last):
-        return ""
+
+def joined(chunks):
+    return replace(
+        chunks[-1],
+        text="".join(chunk.text for chunk in chunks),
+        tokens=tuple(token for chunk in chunks for token in chunk.tokens),
+        logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+    )
 
 
 class Pipeline:
     """`target` and `draft` are what the callees run. A test may wrap them, to watch or to disturb the calls."""
 
-    def __init__(self, target_decoder, draft_decoder=None, *, branches=8, **config):
-        self.mailbox = Mailbox()
-        self.target = TargetWorker(LocalTarget(target_decoder))
-        self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder), self.mailbox)
-        self._callees = [
-            ThreadCallee("target", lambda call: self.target(call)),
-            ThreadCallee("draft", lambda call: self.draft(call)),
-        ]
-        link = DraftLink(self._callees[1], self.mailbox)
-        self.speculator = DraftSpeculator(link, branches) if draft_decoder else NgramSpeculator()
-        defaults = {"mode": Mode.SSD, "lookahead": 4, "max_sequences": 8, "end_tokens": frozenset()}
-        limits = {"max_context": target_decoder.max_context, "kv_tokens": 2048}
-        config = SchedulerConfig(**defaults | limits | config)
-        self.scheduler = Scheduler(config, self.speculator, Verifier(self._callees[0]), NoText)
+    patience = TIMEOUT
+    new_loop = staticmethod(asyncio.new_event_loop)
 
-    async def answer(self, request):
-        chunks = [chunk async for chunk in self.scheduler.generate(request)]
-        tokens = tuple(token for chunk in chunks for token in chunk.tokens)
-        return Chunk("", tokens, len(request.prompt), chunks[-1].finish_reason, chunks[-1].stats)
+    def __init__(
+        self, target_decoder, draft_decoder=None, *, decode=spell, prefill_chunk=None, observer=None, **config
+    ):
+        self.mailbox, self.observer = Mailbox(), observer or Observer()
+        self.target = TargetWorker(LocalTarget(target_decoder, prefill_chunk))
+        self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder, prefill_chunk), self.mailbox)
+        self.loop = self.new_loop()
+        weakref.finalize(self, self.loop.close)
+        defaults = {"mode": Mode.SSD, "lookahead": 4, "branches": 8, "max_sequences": 8, "end_tokens": frozenset()}
+        limits = {"max_context": target_decoder.max_context, "draft_timeout": TIMEOUT, "target_timeout": TIMEOUT}
+        self.config = SchedulerConfig(**defaults | limits | config)
+        callees = self.callee("target"), draft_decoder and self.callee("draft")
+        self.scheduler = build_scheduler(self.config, decode, *callees, self.mailbox, self.observer)
+
+    def callee(self, role):
+        pipeline = weakref.proxy(self)  # so that the thread does not keep it, and its models, alive
+        callee = ThreadCallee(role, lambda call: getattr(pipeline, role)(call))
+        weakref.finalize(self, callee.close)
+        return callee
+
+    async def chunks(self, request, **options):
+        return [chunk async for chunk in self.scheduler.generate(request, **options)]
+
+    async def answer(self, request, **options):
+        return joined(await self.chunks(request, **options))
 
     def run(self, *coroutines):
         """All at once. An exception takes the place of its result."""
 
         async def main():
-            async with asyncio.timeout(TIMEOUT):
+            async with asyncio.timeout(self.patience):
                 results = await asyncio.gather(*coroutines, return_exceptions=True)
                 await self.scheduler.drain()
                 return results
 
-        return asyncio.run(main())
+        return self.loop.run_until_complete(main())
 
-    def generate(self, prompt, max_tokens, **options):
+    def generate(self, prompt, max_tokens=None, **options):
         (result,) = self.run(self.answer(Request(prompt, max_tokens, **options)))
         if isinstance(result, Exception):
             raise result

@@ -33,8 +33,7 @@ def sentencepiece(tmp_path_factory):
 
 def stream(tokenizer, prompt, tokens, size):
     detokenizer = IncrementalDetokenizer(tokenizer.decode, prompt)
-    starts = range(0, len(tokens), size)
-    return [detokenizer.add(tokens[start : start + size], last=start == starts[-1]) for start in starts]
+    return [*map(detokenizer.add, tokens), detokenizer.flush()]
 
 
 @example(prompt="聪聪聪", text="聪", size=1)

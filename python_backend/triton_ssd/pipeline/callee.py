@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Thread
 from typing import Generic, Protocol, TypeVar
 
 Call = TypeVar("Call", contravariant=True)
@@ -15,14 +17,29 @@ class Callee(Protocol[Call, Reply]):
 
 
 class ThreadCallee(Generic[Call, Reply]):
-    """Gives a blocking function a thread of its own, so that draft and target never wait for each other."""
+    """Gives a blocking function a thread of its own, so that draft and target never wait for each other.
+
+    It is no ThreadPoolExecutor, because Python joins those threads at exit, and a call may hang for ever.
+    """
 
     def __init__(self, name: str, function: Callable[[Call], Reply]) -> None:
         self._function = function
-        self._thread = ThreadPoolExecutor(1, name)
+        self._calls: SimpleQueue[tuple[Call, Future[Reply]] | None] = SimpleQueue()
+        Thread(target=self._serve, name=name, daemon=True).start()
 
     def __call__(self, call: Call, /) -> asyncio.Future[Reply]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, self._function, call)
+        reply: Future[Reply] = Future()
+        reply.set_running_or_notify_cancel()  # A call cannot be taken back.
+        self._calls.put((call, reply))
+        return asyncio.wrap_future(reply)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        """The thread ends after the calls that it has, and nobody waits for that."""
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for call, reply in iter(self._calls.get, None):
+            try:
+                reply.set_result(self._function(call))
+            except Exception as error:
+                reply.set_exception(error)

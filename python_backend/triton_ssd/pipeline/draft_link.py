@@ -1,51 +1,80 @@
-"""The speculator's line to the draft. A draft that fails proposes nothing: correctness never depends on it."""
+"""The speculator's end of the calls to the draft. One that is down proposes nothing, and nobody waits for it."""
 
-import asyncio
-import logging
 import secrets
 from collections.abc import Awaitable, Iterable
 
-from triton_ssd.pipeline.callee import Callee
+from triton_ssd.errors import GenerationError
+from triton_ssd.pipeline.line import TRIAL, Line
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.speculation.mailbox import Mailbox
-from triton_ssd.speculation.messages import DraftCall, DraftReply, Proposal, SequenceId, Stem
-
-logger = logging.getLogger(__name__)
+from triton_ssd.speculation.messages import DraftCall, DraftReply, Proposal, SequenceId, Stem, Update
 
 
 class DraftLink:
-    """At most one call is unanswered at a time."""
-
-    def __init__(self, draft: Callee[DraftCall, DraftReply], mailbox: Mailbox) -> None:
-        self._draft, self._mailbox = draft, mailbox
+    def __init__(self, line: Line[DraftCall, DraftReply], mailbox: Mailbox) -> None:
+        self.state = line.state
+        self._line, self._mailbox = line, mailbox
         self._number = secrets.randbits(62)  # unlike any that an earlier orchestrator left in the mailbox
         self._seen: dict[SequenceId, int] = {}  # how many tokens of each sequence the draft holds
 
     def call(self, running: list[Sequence], stems: list[Stem], target_idle: bool) -> Awaitable[list[Proposal]]:
         """Send the stems now, with the tokens that the draft lacks. It closes sequences that are not running."""
-        named = {stem.sequence for stem in stems}
-        updates = tuple(sequence.update(self._seen.get(sequence.id, 0)) for sequence in running if sequence.id in named)
         self._seen = {sequence.id: self._seen[sequence.id] for sequence in running if sequence.id in self._seen}
+        if self.state.down:
+            return _nothing(stems)
+        named = {stem.sequence for stem in stems}
+        updates = [sequence.update(self._seen.get(sequence.id, 0)) for sequence in running if sequence.id in named]
         self._seen |= {update.sequence: update.length for update in updates}
-        self._number += 1
-        call = DraftCall(self._number, tuple(self._seen), updates, tuple(stems), target_idle)
-        return self._proposals(self._draft(call), len(stems))
+        return self._proposals(self._send(self._seen, updates, stems, target_idle), stems)
+
+    def holds_more_than(self, running: list[Sequence]) -> bool:
+        return bool(self._seen.keys() - {sequence.id for sequence in running})
 
     def keep_only(self, stems: Iterable[int]) -> None:
         """Tell the unanswered call which of its stems are still wanted."""
         self._mailbox.post(self._number, stems)
 
-    async def release(self) -> None:
-        if self._seen:
-            await self.call([], [], target_idle=True)
+    def _send(
+        self, live: Iterable[SequenceId], updates: list[Update], stems: list[Stem], target_idle: bool = False
+    ) -> Awaitable[DraftReply]:
+        self._number += 1
+        return self._line.send(DraftCall(self._number, tuple(live), tuple(updates), tuple(stems), target_idle))
 
-    async def _proposals(self, pending: asyncio.Future[DraftReply], count: int) -> list[Proposal]:
+    async def _proposals(self, pending: Awaitable[DraftReply], stems: list[Stem]) -> list[Proposal]:
         try:
-            reply = await pending
+            reply = _checked(await pending, stems)
         except Exception as error:
-            logger.warning("the draft failed, so this round goes without it: %s", error)
-            self._seen = {}
-            return [Proposal()] * count
+            # A slow draft keeps what it has read, or it might never get through a long prompt.
+            if not self._line.unanswered:
+                self._seen = {}
+            self._line.mark_down(error, "requests go on without speculation", self._probe)
+            return await _nothing(stems)
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
         return list(reply.proposals)
+
+    async def _probe(self) -> None:
+        if not self._seen:
+            stems = [Stem(TRIAL.sequence, (), steps=1, top_n=1)]
+            _checked(await self._send([TRIAL.sequence], [TRIAL], stems), stems)
+        live = None
+        while live != self._seen.keys():  # A sequence may end during the call, and no other call would close it.
+            live = set(self._seen)
+            _checked(await self._send(live, [], []), [])
+
+
+async def _nothing(stems: list[Stem]) -> list[Proposal]:
+    return [Proposal()] * len(stems)
+
+
+def _checked(reply: DraftReply, stems: list[Stem]) -> DraftReply:
+    """Any tokens will do, as the target checks them. The shape must be right, as prediction relies on it."""
+    if len(reply.proposals) != len(stems) or not all(map(_fits, reply.proposals, stems)):
+        raise GenerationError("its reply does not fit the call")
+    return reply
+
+
+def _fits(proposal: Proposal, stem: Stem) -> bool:
+    return len(proposal.candidates) <= len(proposal.tokens) <= stem.steps and all(
+        candidates and all(0 <= chance <= 1 for chance in candidates.values()) for candidates in proposal.candidates
+    )

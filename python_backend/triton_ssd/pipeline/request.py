@@ -78,6 +78,7 @@ class Stats:
     queue_seconds: float = 0.0
     cached_tokens: int = 0  # of the prompt
     preemptions: int = 0
+    overhead_seconds: float = 0.0  # the part of decode time outside the models' passes
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +91,7 @@ class Chunk:
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asks
+    spellings: dict[int, bytes] = field(default_factory=dict)  # of the tokens in `logprobs`; the backend adds them
 
     @property
     def empty(self) -> bool:

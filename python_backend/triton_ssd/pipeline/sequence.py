@@ -1,67 +1,81 @@
 """One request's state in the orchestrator. Its token list is the only truth: KV is a cache of it."""
 
-import asyncio
+import logging
 import secrets
-import time
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Protocol
+from enum import Enum, auto
 
-from triton_ssd.errors import GenerationError
-from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, Chunk, FinishReason, Request, Stats
+from triton_ssd.errors import GenerationError, RequestError, UnavailableError
+from triton_ssd.pipeline.answer import Answer
+from triton_ssd.pipeline.config import SchedulerConfig
+from triton_ssd.pipeline.observer import Ending, Observer
+from triton_ssd.pipeline.record import Record
+from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, FinishReason, Request, Stats
+from triton_ssd.pipeline.timing import Times
+from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.cache import CacheKey
-from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Tokens, Update
+from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Update
 from triton_ssd.speculation.prediction import Calibration
+from triton_ssd.text.detokenizer import Decode
+
+logger = logging.getLogger(__name__)
+
+_ERRORS = {
+    Ending.INVALID: RequestError,
+    Ending.UNAVAILABLE: UnavailableError,
+    Ending.DEADLINE: GenerationError,
+    Ending.ERROR: GenerationError,
+}
 
 
-class Detokenizer(Protocol):
-    def add(self, tokens: Tokens, last: bool) -> str:
-        """The text that these tokens complete."""
+class Phase(Enum):
+    """What the target has of a sequence."""
+
+    CLOSED = auto()  # nothing: it is new, preempted or lost
+    READING = auto()  # all of its tokens, but not yet their KV
+    DECODING = auto()
 
 
 class Sequence:
-    def __init__(
-        self,
-        request: Request,
-        mode: Mode,
-        lookahead: int,
-        max_context: int,
-        end_tokens: frozenset[int],
-        detokenizer: Detokenizer,
-    ) -> None:
+    def __init__(self, request: Request, config: SchedulerConfig, decode: Decode, observer: Observer) -> None:
         self.id = secrets.token_hex(16)
         self.request = request
-        self.mode = mode
+        self.mode = request.mode or config.mode
         self.tokens = list(request.prompt)
-        self.max_length = min(len(request.prompt) + (request.max_tokens or DEFAULT_MAX_TOKENS), max_context)
+        max_tokens = request.max_tokens or max(DEFAULT_MAX_TOKENS, request.min_tokens)
+        self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
+        self.round = 0
+        self.phase = Phase.CLOSED
         self.proposal = Proposal()  # the one for the current round
         self.calibration = Calibration()
-        self.stats = Stats()
-        self.finished = False
-        self.chunks: asyncio.Queue[Chunk | GenerationError] = asyncio.Queue()
-        self._lookahead = 0 if mode == Mode.AR else lookahead
-        self._end_tokens = frozenset() if request.ignore_eos else end_tokens
-        self._detokenizer = detokenizer
-        self._arrived = self._decode_started = time.perf_counter()
-        self._target_seconds_before = 0.0
-
-    @property
-    def round(self) -> int:
-        return self.stats.rounds
+        self.suspect = False  # Since its latest outcome, it was in a call that failed.
+        self.lost = False  # Since then, the target has asked for a recompute.
+        self.ended = False
+        self.on_end = ExitStack()
+        self._lookahead = 0 if self.mode == Mode.AR else request.lookahead or config.lookahead
+        self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else config.end_tokens)
+        self.answer = Answer(request, self._end_tokens, decode)
+        self.record = Record(request, self.mode, observer)
 
     @property
     def lookahead(self) -> int:
-        """For the current round. The first has no proposal, so the first token never waits for the draft."""
-        return self.lookahead_after(0) if self.round else 0
+        """For the current round. There is no proposal while the target reads, so a first token waits for no draft."""
+        return self.lookahead_after(0) if self.phase is Phase.DECODING else 0
 
     def lookahead_after(self, new_tokens: int) -> int:
         room = self.max_length - len(self.tokens) - new_tokens - 1  # A round adds a bonus token too.
         return max(0, min(self._lookahead, room))
 
+    def kv_after(self, new_tokens: int) -> int:
+        """The most KV, in tokens, that a round can need once the sequence has grown so much."""
+        return min(len(self.tokens) + new_tokens + self._lookahead + 1, self.max_length)
+
     def needs_proposal_after(self, accepted: int, bonus: int) -> bool:
         return bonus not in self._end_tokens and self.lookahead_after(accepted + 1) > 0
 
     def propose(self, proposal: Proposal) -> None:
-        """Cut before any end token. The target can then reach one only as a bonus token, which is last."""
+        """Cut before any end token: the target picks it as the bonus token, and nothing after it is of use."""
         ends = (index for index, token in enumerate(proposal.tokens) if token in self._end_tokens)
         self.proposal = proposal.cut(min(self.lookahead, next(ends, self.lookahead)))
 
@@ -71,37 +85,62 @@ class Sequence:
 
     def update(self, seen: int) -> Update:
         """For a callee that has `seen` this many of the tokens."""
-        tail = tuple(self.tokens[seen:])
-        return Update(self.id, self.round, len(self.tokens), tail, self.request.sampling, self.max_length)
+        sampling = None if seen else self._sampling()
+        return Update(self.id, self.round, len(self.tokens), tuple(self.tokens[seen:]), sampling, self.max_length)
 
-    def advance(self, outcome: Outcome, target_seconds: float) -> Outcome:
-        """Take a round's tokens and send them on. `target_seconds` is the verifier's running total."""
-        tokens = outcome.tokens(self.proposal.tokens)
-        self.tokens += tokens
-        self.calibration.learn(self.proposal, outcome.accepted)
-        self._count(outcome, target_seconds)
-        stops = outcome.bonus in self._end_tokens
-        self.finished |= stops or len(self.tokens) >= self.max_length  # The client may have left in this round.
-        text = self._detokenizer.add(tokens[:-1] if stops else tokens, last=self.finished)
-        chunk = Chunk(text, tokens, len(self.request.prompt))
-        if self.finished:
-            chunk = replace(chunk, finish_reason=FinishReason.STOP if stops else FinishReason.LENGTH, stats=self.stats)
-        self.chunks.put_nowait(chunk)
-        return replace(outcome, ends=self.finished)
+    def advance(self, outcome: Outcome, times: Times) -> Outcome:
+        """Take a round's tokens, and say in the outcome whether the sequence ends with them."""
+        if not self.ended:  # Its client may have left during the round.
+            try:
+                self._advance(outcome, times)
+            except Exception as error:
+                self._crash(error)
+        return replace(outcome, ends=self.ended)
 
-    def fail(self, reason: str) -> None:
-        if not self.finished:
-            self.finished = True
-            self.chunks.put_nowait(GenerationError(reason))
-
-    def _count(self, outcome: Outcome, target_seconds: float) -> None:
-        stats, now = self.stats, time.perf_counter()
-        if stats.rounds == 0:
-            stats.prefill_seconds = now - self._arrived
-            self._decode_started, self._target_seconds_before = now, target_seconds
+    def finish(self, reason: FinishReason) -> None:
+        """End without an error."""
+        if self.ended:
+            return
+        try:
+            self.answer.flush()
+        except Exception as error:
+            self._crash(error)
         else:
-            stats.decode_seconds = now - self._decode_started
-            stats.bubble_ratio = 1 - (target_seconds - self._target_seconds_before) / stats.decode_seconds
-        stats.rounds += 1
-        stats.drafted += len(self.proposal.tokens)
-        stats.accepted += outcome.accepted
+            self.answer.close((reason, self._leave(Ending(reason))))
+
+    def fail(self, ending: Ending, error: str) -> None:
+        """End with an error."""
+        if not self.ended:
+            self._leave(ending, error)
+            self.answer.close(_ERRORS[ending](error))
+
+    def _sampling(self) -> Sampling:
+        request = self.request
+        shaping = replace(
+            request.sampling.shaping,
+            min_tokens=request.min_tokens,
+            end_tokens=tuple(self._end_tokens),
+            prompt_length=len(request.prompt),
+        )
+        return replace(request.sampling, shaping=shaping)
+
+    def _advance(self, outcome: Outcome, times: Times) -> None:
+        tokens = outcome.tokens(self.proposal.tokens)
+        kept = self.answer.add(tokens, outcome.logprobs)
+        self.tokens += tokens
+        self.round += 1
+        self.calibration.learn(self.proposal, outcome.accepted)
+        self.record.advanced(len(self.proposal.tokens), outcome, kept, times)
+        if self.answer.stopped:
+            self.finish(FinishReason.STOP)
+        elif len(self.tokens) >= self.max_length:
+            self.finish(FinishReason.LENGTH)
+
+    def _crash(self, error: Exception) -> None:
+        logger.exception("a request's answer could not be made")
+        self.fail(Ending.ERROR, f"the answer could not be made: {error}")
+
+    def _leave(self, ending: Ending, error: str = "") -> Stats:
+        self.ended = True
+        self.on_end.close()
+        return self.record.ended(ending, error)

@@ -1,45 +1,82 @@
 """The part of the orchestrator that talks to the target."""
 
-import asyncio
-import time
+import logging
 from collections.abc import Awaitable
 
-from triton_ssd.pipeline.callee import Callee
-from triton_ssd.pipeline.sequence import Sequence
-from triton_ssd.speculation.messages import Outcome, SequenceId, VerifyCall, VerifyReply
+from triton_ssd.errors import GenerationError
+from triton_ssd.pipeline.line import TRIAL, Line, describe
+from triton_ssd.pipeline.observer import Ending
+from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.speculation.messages import Outcome, SequenceId, Verdict, VerifyCall, VerifyReply
+
+logger = logging.getLogger(__name__)
+
+
+class TargetDownError(GenerationError):
+    """No request can go on."""
 
 
 class Verifier:
-    def __init__(self, target: Callee[VerifyCall, VerifyReply]) -> None:
-        self.busy_seconds = 0.0  # with a call in flight, in total
-        self._target = target
-        self._held: set[SequenceId] = set()  # what the target has open
+    def __init__(self, line: Line[VerifyCall, VerifyReply]) -> None:
+        self.target = line.state
+        self._line = line
 
     def verify(self, sequences: list[Sequence], draft_idle: bool) -> Awaitable[dict[SequenceId, Outcome]]:
-        """Send the sequences' proposals now. One that gets no outcome has failed, or will be recomputed."""
-        updates = [sequence.update(len(sequence.tokens) if sequence.id in self._held else 0) for sequence in sequences]
-        call = VerifyCall(tuple(updates), tuple(sequence.proposal.tokens for sequence in sequences), draft_idle)
-        self._held = set()
-        return self._outcomes(sequences, call, time.perf_counter(), self._target(call))
+        """Send the proposals now. A sequence that gets no outcome is being read, will be recomputed, or has failed."""
+        updates = tuple(each.update(0 if each.phase is Phase.CLOSED else len(each.tokens)) for each in sequences)
+        call = VerifyCall(updates, tuple(sequence.proposal.tokens for sequence in sequences), draft_idle)
+        return self._outcomes(sequences, self._line.send(call))
 
     async def release(self) -> None:
-        """Close whatever the target still holds."""
-        if self._held:
+        """Close whatever the target holds. Its reply also tells the size of its KV store."""
+        if not self.target.down:
             await self.verify([], draft_idle=True)
 
-    async def _outcomes(
-        self, sequences: list[Sequence], call: VerifyCall, sent: float, reply: asyncio.Future[VerifyReply]
-    ) -> dict[SequenceId, Outcome]:
-        verdicts = {(verdict.sequence, verdict.round): verdict for verdict in (await reply).verdicts}
-        self.busy_seconds += time.perf_counter() - sent
-        outcomes = {}
-        for sequence, update in zip(sequences, call.updates, strict=True):
-            verdict = verdicts.get((sequence.id, sequence.round))  # One for another round is stale.
-            if verdict and verdict.outcome:
-                outcomes[sequence.id] = verdict.outcome
-            elif verdict and verdict.error:
-                sequence.fail(verdict.error)
-            elif update.opens:  # This was the recompute, so another would fare no better.
-                sequence.fail("the target gave no outcome for a sequence that it had just been sent")
-        self._held = set(outcomes)
-        return outcomes
+    async def _outcomes(self, sequences: list[Sequence], pending: Awaitable[VerifyReply]) -> dict[SequenceId, Outcome]:
+        try:
+            verdicts = {(verdict.sequence, verdict.round): verdict for verdict in (await pending).verdicts}
+        except Exception as error:
+            await self._survive(error)
+            _suspect(sequences, error)
+            return {}
+        # A verdict for another round is stale.
+        outcomes = {each.id: _read(each, verdicts.get((each.id, each.round))) for each in sequences}
+        return {sequence: outcome for sequence, outcome in outcomes.items() if outcome}
+
+    async def _survive(self, error: Exception) -> None:
+        """After a failed call, find out whether the target still works."""
+        try:
+            if self._line.unanswered:
+                raise error
+            await self._probe()
+        except Exception:
+            self._line.mark_down(error, "every request fails", self._probe)
+            raise TargetDownError(f"the target is down: {self.target.down}") from error
+        logger.warning("a call to the target failed, so its sequences are tried one by one: %s", describe(error))
+
+    async def _probe(self) -> None:
+        await self._line.send(VerifyCall((TRIAL,), ((),)))
+        await self._line.send(VerifyCall())
+
+
+def _suspect(sequences: list[Sequence], error: Exception) -> None:
+    """Any of them may have broken the pass. A suspect runs alone, so the one that breaks it again is found."""
+    for sequence in sequences:
+        if sequence.suspect:
+            sequence.fail(Ending.ERROR, f"the target failed on this request: {describe(error)}")
+        sequence.phase, sequence.suspect = Phase.CLOSED, True
+
+
+def _read(sequence: Sequence, verdict: Verdict | None) -> Outcome | None:
+    if verdict and verdict.outcome and 0 <= verdict.outcome.accepted <= len(sequence.proposal.tokens):
+        sequence.phase, sequence.suspect, sequence.lost = Phase.DECODING, False, False
+        return verdict.outcome
+    if verdict and verdict.reading:
+        sequence.phase = Phase.READING
+    elif verdict and verdict.error:
+        sequence.fail(Ending.ERROR, verdict.error)
+    elif sequence.lost:  # This was the recompute, so another would fare no better.
+        sequence.fail(Ending.ERROR, "the target lost the request twice in a row")
+    else:
+        sequence.phase, sequence.lost = Phase.CLOSED, True
+    return None

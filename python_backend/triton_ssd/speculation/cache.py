@@ -18,12 +18,15 @@ class SpeculationCache:
     def __init__(self) -> None:
         self._branches: dict[CacheKey, Proposal] = {}
 
+    def __len__(self) -> int:
+        return len(self._branches)
+
     def store(self, key: CacheKey, branch: Proposal) -> None:
         if branch.tokens:  # The draft gave up on an empty one, so finding it would be no hit.
             self._branches[key] = branch
 
-    def get(self, key: CacheKey) -> Proposal | None:
-        return self._branches.get(key)
+    def take(self, key: CacheKey) -> Proposal | None:
+        return self._branches.pop(key, None)
 
     def clear(self) -> None:
         self._branches.clear()

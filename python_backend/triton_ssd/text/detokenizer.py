@@ -1,31 +1,68 @@
-"""Turns tokens into text as they come. The pieces join to exactly what decoding them all at once gives."""
+"""Turns tokens into text as they come. The pieces join to exactly what decoding them all at once gives.
+
+The one exception is invalid UTF-8 under a tokenizer that falls back to bytes. That spoils a whole run of bytes when
+decoded at once, whereas here the characters that were already complete stand.
+"""
 
 from collections.abc import Callable, Sequence
 
 from triton_ssd.speculation.messages import Tokens
 
+Decode = Callable[[Sequence[int]], str]
+
 _PROMPT_CONTEXT = 8
+_MAX_UNSETTLED = 32
+_CHARACTER_BYTES = 4
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class IncrementalDetokenizer:
     """A token's text depends on its neighbours: a first one loses its space, and a character can span several.
 
-    So new tokens are decoded behind some old ones, and the old ones' text is taken off again.
+    So new tokens are decoded behind some old ones, and the old ones' text is taken off again. Both are few, so a
+    token costs the same however long the text is.
     """
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Tokens) -> None:
+    def __init__(self, decode: Decode, prompt: Tokens) -> None:
         self._decode = decode
-        self._old = prompt[-_PROMPT_CONTEXT:]
+        old = prompt[-_PROMPT_CONTEXT:]
         # A decoder that falls back to bytes spoils a whole run of them if it starts within a character.
-        while self._old and decode(self._old).startswith(_BROKEN):
-            self._old = self._old[1:]
-        self._new: Tokens = ()
+        while old and decode(old).startswith(_BROKEN):
+            old = old[1:]
+        self._restart(old)
 
-    def add(self, tokens: Tokens, last: bool) -> str:
-        self._new += tokens
-        text = self._decode(self._old + self._new)[len(self._decode(self._old)) :]
-        if not last and (not text or text.endswith(_BROKEN)):
-            return ""  # The rest of the character may still come.
-        self._old, self._new = self._new, ()
-        return text
+    def add(self, token: int) -> str:
+        """The text that this token completes."""
+        text = self._text_of((*self._new, token))
+        if text and not text.endswith(_BROKEN):
+            piece = text[self._sent :]
+            self._restart((*self._new, token))
+            return piece
+        if not self._decode((token, token)):  # A special token. A lone space has no text either, but two have.
+            return ""
+        self._new += (token,)
+        if len(self._new) > _MAX_UNSETTLED:
+            return self._let_go(text)
+        piece = text.rstrip(_BROKEN)[self._sent :]  # The rest of the last character may still come.
+        self._sent += len(piece)
+        return piece
+
+    def flush(self) -> str:
+        """What is left when no token follows."""
+        return self._text_of(self._new)[self._sent :] if self._new else ""
+
+    def _restart(self, old: Tokens) -> None:
+        self._old, self._old_text = old, self._decode(old)
+        self._new: Tokens = ()
+        self._sent = 0  # characters of the new tokens' text
+
+    def _text_of(self, new: Tokens) -> str:
+        text = self._decode(self._old + new)
+        return text[len(self._old_text) :] if text.startswith(self._old_text) else self._decode(new)
+
+    def _let_go(self, text: str) -> str:
+        """No token has ended on a character for long. Only the last character can still change: keep just its bytes."""
+        piece, last = text[self._sent : -1], self._new[-_CHARACTER_BYTES:]
+        self._restart(())
+        self._new, self._sent = last, max(0, len(self._decode(last)) - 1)
+        return piece
