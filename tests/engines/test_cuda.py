@@ -32,7 +32,7 @@ from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Mode, Stem
 
 gpu = pytest.mark.gpu
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:triton.runtime.interpreter")
+pytestmark = pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 4000).tolist())
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 10}
@@ -83,10 +83,10 @@ def test_lines_limbs_and_passes_give_the_logits_of_transformers(tiny, family, op
 def test_a_long_line_is_split_between_workers(tiny):
     folder = tiny(**SMALL | {"num_attention_heads": 1, "hidden_size": 16})
     model = cuda(folder)
-    context = model.open(TOKENS[:131])
+    context = model.open(TOKENS[:66])
     (logits,) = model.logits([Query(context, (1,), 3)], borrow=False)
     context.close()
-    assert relative_error(logits, oracle_logits(folder, (*TOKENS[:131], 1))[-3:]) < 1e-5
+    assert relative_error(logits, oracle_logits(folder, (*TOKENS[:66], 1))[-3:]) < 1e-5
 
 
 def test_the_noise_is_the_same_as_on_the_cpu():

@@ -15,7 +15,7 @@ def launch_options(tensor: torch.Tensor) -> dict[str, bool]:
 
 
 @triton.jit
-def wait_for_inputs(EARLY: tl.constexpr):
+def wait_for_inputs(EARLY: tl.constexpr) -> None:
     """Before this, a kernel may read only the plan and the weights, and write nothing."""
     if EARLY:
         gdc_wait()
