@@ -1,8 +1,10 @@
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
 
+from triton_ssd.bench.concurrency import measure_concurrency, throughput
 from triton_ssd.bench.measure import Run, measure
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.report import summarize
@@ -17,7 +19,9 @@ def write(folder, name, data):
 
 def test_bench_compares_the_modes_and_transformers(command, tiny, tmp_path):
     pair = ("--target", tiny(), "--draft", tiny(vocab_size=320), "--dtype=float32")
-    done = command("bench", *pair, "--lookaheads=2,4", "--num-prompts=2", "--max-tokens=24", "--json=out.json").finish()
+    sizes = ("--lookaheads=2,4", "--num-prompts=2", "--max-tokens=10")
+    extras = ("--clients=2", "--contexts=20,200", "--second-turn=80")
+    done = command("bench", *pair, *sizes, *extras, "--json=out.json").finish()
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["format_version"] == 1
     assert [(row["mode"], row["lookahead"]) for row in report["results"]] == [
@@ -29,15 +33,40 @@ def test_bench_compares_the_modes_and_transformers(command, tiny, tmp_path):
         assert row["equal_outputs"] == 2
         assert (row["hit_rate"] is not None) == (row["mode"] == "ssd")
         assert f"{row['decode_tokens_per_second']:.1f}" in done.stdout
+        assert row["cached_tokens"] == 0  # though the modes get the same prompts
     assert done.leftovers() == []
+
+    assert [row["clients"] for row in report["concurrency"]] == [1, 2] * 5
+    for row in report["concurrency"]:
+        assert (row["requests"], row["equal_outputs"]) == (2, 2)
+        assert f"{row['total_tokens_per_second']:.1f}" in done.stdout
+
+    assert [row["prompt_tokens"] for row in report["contexts"]] == [20, 200] * 5
+    assert report["contexts"][0]["rounds"] == 3 * 9
+    for row in report["contexts"]:
+        assert row["overhead_seconds"] > 0 and row["round_seconds"] > 0
+        assert row["overhead_seconds"] < row["round_seconds"] or row["mode"] == "ssd"
+        assert (row["drafted_tokens"] > row["rounds"]) == (row["mode"] != "ar")
+
+    assert len(report["second_turn"]) == 5
+    for row in report["second_turn"]:
+        assert 80 < row["cached_tokens"] < row["prompt_tokens"]
+        assert row["equal_output"]
 
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--modes=ar,fast", "'fast'"), ("--lookaheads=2,x", "'x'"), ("--json=no/out.json", "Cannot write")],
+    [
+        ("--modes=ar,fast", "'fast'"),
+        ("--lookaheads=2,x", "'x'"),
+        ("--json=no/out.json", "Cannot write"),
+        ("--clients=4,0", "--clients cannot be '4,0'"),
+        ("--clients=17", "17 clients need a prompt each"),
+        ("--contexts=400 --modes=transformers", "time the server"),
+    ],
 )
 def test_a_wrong_flag_is_refused_before_a_server_starts(command, flag, message):
-    assert message in command("bench", "--target=./nowhere", flag).finish().error[0]
+    assert message in command("bench", "--target=./nowhere", *flag.split()).finish().error[0]
 
 
 def test_decode_speed_leaves_out_the_first_tokens_and_their_wait(monkeypatch):
@@ -56,6 +85,37 @@ def test_results_pool_the_prompts():
     result = summarize(SimpleNamespace(mode="ssd", lookahead=4, dtype="int8"), runs, [runs[0], runs[0]])
     assert (result.decode_tokens_per_second, result.first_token_seconds, result.equal_outputs) == (4, 2, 1)
     assert (result.acceptance_rate, result.hit_rate, result.bubble_ratio) == (0.25, 0.9, 0.1)
+
+
+def timed(started, arrivals, token=0):
+    return Run(started, [token] * len(arrivals), first_token_seconds=arrivals[0] - started, arrivals=arrivals)
+
+
+def test_total_throughput_has_prefill_in_it_and_decode_throughput_only_the_time_when_all_decode():
+    wave = {0: timed(0, [2, 3, 4, 5, 5, 6]), 1: timed(0, [4, 5, 6, 8], token=1)}
+    row = throughput(SimpleNamespace(mode="sd", lookahead=4), [wave], [wave[0], timed(0, [1, 2, 3, 4], token=2)])
+    assert (row.total_tokens_per_second, row.decode_tokens_per_second) == (10 / 8, 5 / 2)
+    assert (row.clients, row.requests, row.first_token_seconds, row.equal_outputs) == (2, 2, 3, 1)
+
+
+def test_clients_that_never_decode_together_have_no_decode_throughput():
+    wave = {0: timed(0, [1, 2]), 1: timed(0, [3, 4])}
+    row = throughput(SimpleNamespace(mode="ar", lookahead=None), [wave], wave)
+    assert (row.total_tokens_per_second, row.decode_tokens_per_second) == (1, None)
+
+
+def test_the_clients_of_a_wave_run_at_once_on_distinct_prompts():
+    together, seen = threading.Barrier(2, timeout=60), []
+
+    def run(prompt, max_tokens):
+        seen.append(prompt)
+        together.wait()
+        return timed(0, [1, 2], token=prompt)
+
+    contender, alone = SimpleNamespace(mode="ar", lookahead=None, run=run), [timed(0, [1, 2], each) for each in "abc"]
+    rows = measure_concurrency([contender], [alone], "abc", [1, 2], 2, lambda text: None)
+    assert [(row.clients, row.requests, row.equal_outputs) for row in rows] == [(1, 3, 3), (2, 4, 4)]
+    assert (sorted(seen[:2]), sorted(seen[2:])) == (["a", "b"], ["a", "c"])
 
 
 def test_contenders_take_turns_in_going_first():

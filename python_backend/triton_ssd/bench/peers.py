@@ -60,7 +60,7 @@ def transformers_contenders(plans: Sequence[EnginePlan], tokenizer: Tokenizer) -
 
 def _load(plan: EnginePlan, end_tokens: list[int]) -> Any:
     model: Any = AutoModelForCausalLM.from_pretrained(
-        plan.checkpoint.folder, dtype=getattr(torch, plan.dtype), trust_remote_code=False
+        plan.checkpoint.folder, dtype=getattr(torch, plan.dtype), trust_remote_code=plan.checkpoint.remote_code
     )
     # Greedy like the server, whatever sampling and penalties the checkpoint suggests.
     model.generation_config = GenerationConfig(do_sample=False, eos_token_id=end_tokens or None, pad_token_id=0)

@@ -13,8 +13,6 @@ from triton_ssd.deploy.settings import Settings, allowed_values, flag_name, load
 Command = Callable[..., None]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Triton's own log, which otherwise goes to a file.")]
 
-ADDRESSES = ("host", "http_port", "grpc_port", "metrics_port")
-
 
 def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
     """Replace the command's parameter `name` by those of `build`, which makes its value of them."""
