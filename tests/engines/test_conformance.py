@@ -3,15 +3,18 @@
 The reference is the same engine decoding one token at a time, which in float32 must equal Transformers.
 """
 
+from dataclasses import replace
+
 import pytest
+from scipy.special import log_softmax
 
 from tests.support.gpu import on_gpu
-from tests.support.models import CONTEXT, VOCAB_SIZE, oracle_greedy
+from tests.support.models import CONTEXT, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
 from tests.support.pipeline import plan
-from triton_ssd.engines.interface import Advice
+from triton_ssd.engines.interface import Advice, Reading
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.errors import GenerationError
-from triton_ssd.sampling.settings import Sampling
+from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Outcome, Stem
 
 ENGINES = [
@@ -27,7 +30,10 @@ PROMPT = tuple(range(10, 31))
 GREEDY = Sampling()
 K = 4
 
-both_rules = pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.9, 30, 0.95, seed=5)], ids=["greedy", "sampled"])
+SHAPING = Shaping(1.3, 0.5, 0.2, ((3, 4.0), (4, 4.0)), ((5,),), 9, (3,), len(PROMPT))
+RULES = {"greedy": GREEDY, "sampled": Sampling(0.9, 30, 0.95, 5, 0.01), "shaped": Sampling(shaping=SHAPING)}
+
+every_rule = pytest.mark.parametrize("sampling", RULES.values(), ids=RULES)
 
 
 @pytest.fixture(params=ENGINES)
@@ -62,6 +68,13 @@ def spoiled(tokens, index):
     return tuple((token + 1) % VOCAB_SIZE if place == index else token for place, token in enumerate(tokens))
 
 
+def poison_embedding(tensors, token):
+    """A tied head keeps a copy of the clean embeddings."""
+    embeddings = next(tensor for name, tensor in tensors.items() if "embed_tokens" in name or "wte" in name)
+    tensors.setdefault("lm_head.weight", embeddings.clone())
+    embeddings[token] = float("nan")
+
+
 def everything():
     return Advice(range(100), borrow=False)
 
@@ -71,7 +84,7 @@ def test_plain_decoding_equals_transformers(target, engine_plan):
     assert plain(target, PROMPT, count) == oracle_greedy(engine_plan.checkpoint.folder, PROMPT, count)
 
 
-@both_rules
+@every_rule
 def test_the_target_rejects_at_every_place_and_goes_on_as_if_it_had_not_been_asked(target, sampling):
     text, done = plain(target, PROMPT, 40, sampling), 0
     target.open("a", PROMPT, sampling, CONTEXT)
@@ -98,16 +111,83 @@ def test_sequences_join_and_leave_a_batch_without_changing_each_other(target):
         done = {name: done[name] + lengths[name] + 1 for name in names}
 
 
-@both_rules
+@every_rule
 def test_a_closed_sequence_resumes_by_recompute(target, sampling):
     text = plain(target, PROMPT, 12, sampling)
     assert plain(target, PROMPT + text[:5], 7, sampling) == text[5:]
 
 
+def test_logprobs_are_the_models_own_for_every_token_of_an_outcome(target, engine_plan):
+    sampling = Sampling(0.7, top_k=5, seed=1, shaping=SHAPING, logprobs=3)
+    text = plain(target, PROMPT, K, sampling)
+    target.open("a", PROMPT, sampling, CONTEXT)
+    reported = target.verify({"a": spoiled(text, K - 1)}, borrow=False)["a"].logprobs
+    exact = log_softmax(oracle_logits(engine_plan.checkpoint.folder, PROMPT + text)[-K - 1 : -1], axis=1)
+    tolerance = 0.3 if engine_plan.dtype == "int8" else 1e-4
+    for entry, token, row in zip(reported, text, exact, strict=True):
+        tokens, values = zip(*entry.top, strict=True)
+        assert [entry.picked, *values] == pytest.approx(row[[token, *tokens]], abs=tolerance)
+        assert values == pytest.approx(sorted(row, reverse=True)[:3], abs=tolerance)
+
+
+def test_a_long_prompt_is_read_in_chunks_while_the_others_go_on(target, engine_plan):
+    prompts = {"running": PROMPT, "long": PROMPT[::-1] * 9, "short": (1, 2, 3)}
+    texts = {name: plain(target, prompt, 8) for name, prompt in prompts.items()}
+    chunked = load_target(replace(engine_plan, capacity=replace(engine_plan.capacity, prefill_chunk=40)))
+    chunked.open("running", PROMPT, GREEDY, CONTEXT)
+    rounds = [chunked.verify({"running": ()}, borrow=False)]
+    for name in ("long", "short"):
+        chunked.open(name, prompts[name], GREEDY, CONTEXT)
+    rounds += [chunked.verify(dict.fromkeys(prompts, ()), borrow=False) for _ in range(7)]
+    tokens = {name: [each[name].bonus for each in rounds if each.get(name, Reading()) != Reading()] for name in prompts}
+    assert tokens == {name: list(texts[name][:count]) for name, count in zip(prompts, (8, 3, 6), strict=True)}
+
+
+def test_the_draft_catches_up_in_chunks(target, engine_plan):
+    draft = load_draft(replace(engine_plan, capacity=replace(engine_plan.capacity, prefill_chunk=40)))
+    draft.open("a", PROMPT * 3, GREEDY, CONTEXT)
+    draft.extend("a", PROMPT * 2)
+    proposals = [draft.draft([Stem("a", (), K)], everything)[0].tokens for _ in range(3)]
+    assert proposals == [(), (), plain(target, PROMPT * 5, K)]
+
+
+def test_a_second_turn_reuses_the_first_unless_its_salt_differs(target, engine_plan):
+    first = PROMPT * 3
+    second = first + plain(target, first, 20) + PROMPT
+    outcomes = []
+    for salt in ("", "another user"):
+        target.open("a", second, replace(GREEDY, cache_salt=salt), CONTEXT)
+        outcomes.append(target.verify({"a": ()}, borrow=False)["a"])
+        target.close("a")
+    assert outcomes[0] == outcomes[1]
+    assert [outcome.cached for outcome in outcomes] == [80 if engine_plan.engine == "native" else 0, 0]
+
+
+def test_a_row_that_allows_no_token_fails_its_own_sequence_only(target):
+    expected = plain(target, PROMPT, 1)
+    banning = Sampling(shaping=Shaping(bad_words=tuple((token,) for token in range(VOCAB_SIZE))))
+    target.open("a", PROMPT, banning, CONTEXT)
+    target.open("b", PROMPT, GREEDY, CONTEXT)
+    results = target.verify({"a": (), "b": ()}, borrow=False)
+    assert isinstance(results["a"], GenerationError)
+    assert results["b"] == Outcome(0, *expected)
+
+
+def test_a_drafted_token_that_gives_nan_is_only_rejected(target, engine_plan, tmp_path):
+    text = plain(target, PROMPT, 1)
+    poison = next(token for token in range(100, 200) if token not in text)
+    folder = edited(engine_plan.checkpoint.folder, tmp_path, lambda tensors: poison_embedding(tensors, poison))
+    poisoned = load_target(replace(engine_plan, checkpoint=replace(engine_plan.checkpoint, folder=folder)))
+    poisoned.open("a", PROMPT, GREEDY, CONTEXT)
+    result = poisoned.verify({"a": (poison,)}, borrow=False)["a"]
+    assert (poisoned.verify({"a": ()}, borrow=False)["a"] if result == Reading() else result) == Outcome(0, *text)
+
+
 def test_closing_gives_the_memory_back(target, engine_plan):
     prompt = tuple(range(CONTEXT - 1))
     rounds = 2 * engine_plan.capacity.kv_tokens // CONTEXT
-    assert len({plain(target, prompt, 1) for _ in range(rounds)}) == 1
+    texts = {plain(target, prompt, 1, replace(GREEDY, cache_salt=str(salt))) for salt in range(rounds)}
+    assert (len(texts), target.usage().in_use) == (1, 0)
 
 
 def test_the_target_rejects_a_drafted_token_that_it_has_no_row_for(target):
@@ -122,7 +202,7 @@ def test_the_target_refuses_a_sequence_that_it_cannot_hold(target, prompt, max_l
         target.open("a", prompt, GREEDY, max_length)
 
 
-@both_rules
+@every_rule
 def test_each_branch_is_what_the_model_would_say_after_its_stem(target, draft, sampling):
     prompts = {"a": PROMPT, "b": (5,)}
     stems = [Stem("a", (), 5), Stem("a", (1, 2, 3), 5), Stem("b", (9,), 2), Stem("a", (1, 2, 4), 3), Stem("a", (1,), 5)]
@@ -156,6 +236,13 @@ def test_a_wanted_stem_is_finished_when_the_others_are_dropped(target, draft):
     advice = iter([everything()] * 2)
     _, kept = draft.draft([Stem("a", (1,), K), Stem("a", (2,), K)], lambda: next(advice, Advice({1}, borrow=True)))
     assert kept.tokens == plain(target, (*PROMPT, 2), K)
+
+
+def test_the_last_branches_give_way_when_kv_is_short(target, engine_plan):
+    draft = load_draft(replace(engine_plan, capacity=replace(engine_plan.capacity, kv_tokens=len(PROMPT) + 2 * K + 3)))
+    draft.open("a", PROMPT, GREEDY, CONTEXT)
+    proposals = draft.draft([Stem("a", (token,), K) for token in (1, 2, 3)], everything)
+    assert [each.tokens for each in proposals] == [*(plain(target, (*PROMPT, token), K) for token in (1, 2)), ()]
 
 
 def test_a_proposal_ends_at_the_drafts_context(draft):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.gpu import HAS_GPU, new_queue, on_gpu
-from tests.support.models import CONTEXT, END_TOKEN, NATIVE_FAMILIES, oracle_greedy, oracle_logits
+from tests.support.models import CONTEXT, END_TOKEN, NATIVE_FAMILIES, oracle_greedy, oracle_logits, relative_error
 from tests.support.pipeline import Pipeline, decoder, plan
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.interface import Advice
@@ -58,10 +58,6 @@ def with_buckets(folder, buckets, context=CONTEXT):
     checkpoint = plan(folder).checkpoint
     shape = Architecture.read(checkpoint, context)
     return GraphDecoder(shape, read_tensors(checkpoint, shape), SlotPool(20_000), torch.float32, new_queue(), buckets)
-
-
-def relative_error(logits, exact):
-    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
 
 
 def everything():

@@ -8,9 +8,8 @@ from itertools import cycle, islice
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from tests.support.models import NATIVE_FAMILIES, oracle_logits
+from tests.support.models import NATIVE_FAMILIES, edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.quality import measure_quality
@@ -28,18 +27,6 @@ def all_logits(model, tokens=TOKENS, borrow=False):
     (logits,) = model.logits([Query(context, (), len(tokens))], borrow)
     context.close()
     return logits
-
-
-def relative_error(logits, exact):
-    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
-
-
-def edited(source, folder, edit):
-    shutil.copytree(source, folder, dirs_exist_ok=True)
-    tensors = load_file(source / "model.safetensors")
-    edit(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.acceptance import accept
@@ -24,7 +24,7 @@ def test_these_requests_are_greedy(given):
     assert Sampling.from_request(**given) == GREEDY
 
 
-@pytest.mark.parametrize("given", [{"top_k": 50}, {"top_p": 0.9}])
+@pytest.mark.parametrize("given", [{"top_k": 50}, {"top_p": 0.9}, {"min_p": 0.1}])
 def test_a_cut_alone_samples_at_temperature_one(given):
     assert Sampling.from_request(**given, seed=0) == Sampling(temperature=1, **given)
 
@@ -40,14 +40,15 @@ def test_settings_out_of_range_cannot_be_built(given):
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.3), (0, 0.95), (40, 0.8), (10_000, 0.5), (0, 1e-9)])
-@pytest.mark.parametrize("temperature", [0.3, 1.0, 4.0])
-def test_cuts_keep_the_tokens_that_transformers_keeps(temperature, top_k, top_p):
+@pytest.mark.parametrize(("temperature", "min_p"), [(0.3, 0), (1.0, 0), (4.0, 0), (0.5, 0.01), (2.0, 0.3), (1.0, 1)])
+def test_cuts_keep_the_tokens_that_transformers_keeps(temperature, top_k, top_p, min_p):
     warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 500), TopPLogitsWarper(top_p)]
+    warpers.append(MinPLogitsWarper(min_p))
     for logits in np.random.default_rng(0).normal(0, 3, (20, 500)).astype(np.float32):
         scores = torch.from_numpy(logits).double()[None]
         for warper in warpers:
             scores = warper(None, scores)
-        kept = allowed_tokens(logits, Sampling(temperature, top_k, top_p))
+        kept = allowed_tokens(logits, Sampling(temperature, top_k, top_p, min_p=min_p))
         assert sorted(kept) == np.flatnonzero(scores[0].isfinite()).tolist()
 
 

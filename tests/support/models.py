@@ -1,8 +1,11 @@
 """Tiny random checkpoints, and Transformers as the oracle for what they should say."""
 
+import shutil
 from functools import cache
 
+import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -79,6 +82,18 @@ def write_sibling(source, folder, noise=0.02):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * noise)
     model.save_pretrained(folder)
+    return folder
+
+
+def relative_error(logits, exact):
+    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
+
+
+def edited(source, folder, edit):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(source / "model.safetensors")
+    edit(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return folder
 
 

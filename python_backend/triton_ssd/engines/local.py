@@ -24,12 +24,13 @@ class _Open:
     cached: int = 0
 
     def read(self, most: int) -> int:
-        """Take what is cached, and at most that many more tokens for the next pass to store."""
+        """Take what is cached, and then tokens until the next pass has that many to store. Says how many it has."""
         reused = self.context.reuse(self.unread[:-1])  # Logits are not cached, so the last token must run.
+        most = max(0, most - self.unstored)  # The draft may have been told to drop its last pass.
         chunk, self.unread = self.unread[reused : reused + most], self.unread[reused + most :]
         self.context.commit(chunk)
         self.cached += reused
-        return len(chunk)
+        return self.unstored
 
     def ask(self, suffix: Tokens, count: int, steps: int = 0, top_n: int = 0) -> Ask:
         return Ask(Query(self.context, suffix, count), self.sampling, self.history, steps, top_n)

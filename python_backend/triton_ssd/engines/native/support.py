@@ -51,6 +51,8 @@ def missing_feature(checkpoint: Checkpoint) -> str | None:
     family = config.get("model_type")
     if family not in _FAMILY_KEYS:
         return f"model_type = {family!r}"
+    if checkpoint.remote_code and checkpoint.model_code:
+        return "a model's own code"
     if not checkpoint.has_safetensors:
         return "weights that are not safetensors"
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
