@@ -65,5 +65,4 @@ def command(tmp_path):
 
     yield start
     for each in started:
-        each.process.terminate()
-        each.process.wait(60)
+        each.close()

@@ -1,5 +1,8 @@
+from contextlib import ExitStack, closing
+
 import pytest
 
+from tests.support.serving import Serve
 from triton_ssd.deploy.ports import on_private_ports
 from triton_ssd.deploy.server import running_server
 from triton_ssd.deploy.settings import Settings
@@ -23,3 +26,12 @@ def url(server, request):
 def client(url):
     with Client(url, timeout=60) as connected:
         yield connected
+
+
+@pytest.fixture
+def serve(tmp_path, tiny):
+    """Starts `triton-ssd serve` with some flags and settings, and stops it after the test if it still runs."""
+    with ExitStack() as started:
+        yield lambda *extra, **settings: started.enter_context(
+            closing(Serve(tmp_path, *extra, **{"target": tiny()} | settings))
+        )

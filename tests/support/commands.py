@@ -14,10 +14,10 @@ from triton_ssd.deploy.settings import Settings, flag_name
 TIMEOUT = 200
 
 
-def free_ports():
+def free_ports(names=PORTS):
     """Flags for ports that no other server has, so that a test never meets one."""
     settings = on_private_ports(Settings())
-    return {flag_name(name): getattr(settings, name) for name in PORTS}
+    return {flag_name(name): getattr(settings, name) for name in names}
 
 
 def as_flags(values):
@@ -62,6 +62,10 @@ class Command:
         finally:
             self.process.terminate()
         return self
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(60)
 
     def descendants(self):
         """Found by a mark in their environment, so orphans count too."""

@@ -1,4 +1,4 @@
-"""What all of our Triton models do alike: read their settings, log, and explain a failed load."""
+"""What all of our Triton models do alike: read their settings, log, show signs of life, and explain a failed load."""
 
 import json
 import logging
@@ -7,8 +7,10 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.files import as_file_name
+from triton_ssd.backend.heartbeat import Heartbeat
 from triton_ssd.deploy.logs import MarkingFormatter
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.vitals import Vitals
 from triton_ssd.errors import RequestError, StartupError, UnavailableError
 from triton_ssd_client.errors import INVALID_TAG, UNAVAILABLE_TAG
 
@@ -25,10 +27,14 @@ class TritonModel:
     def load(self, settings: Settings) -> None:
         """A subclass's part of `initialize`."""
 
+    def before_beat(self) -> None:
+        """Called on the heartbeat's thread. For as long as it blocks, the model counts as stuck."""
+
     def initialize(self, args: dict[str, str]) -> None:
         name, config = args["model_name"], json.loads(args["model_config"])
         _log_to_triton(name)
         try:
+            self.vitals = Vitals.inherit()
             if self.holds_state and sum(group["count"] for group in config["instance_group"]) > 1:
                 raise StartupError(
                     f"{name} holds the state of sequences, so it cannot have several instances.", "Set count: 1."
@@ -42,6 +48,10 @@ class TritonModel:
         except Exception as error:
             logger.critical("%s", _explain(name, error))  # `serve` shows this as the cause
             raise
+        self.heartbeat = Heartbeat(self.vitals, name, self.before_beat)
+
+    def finalize(self) -> None:
+        self.heartbeat.stop()
 
 
 def error_response(error: Exception) -> Any:

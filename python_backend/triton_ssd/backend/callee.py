@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response
 from triton_ssd.backend.files import fetch
-from triton_ssd.backend.private_folder import SECRET_BYTES, PrivateFolder
+from triton_ssd.backend.private_folder import INNER_MODEL, SECRET_BYTES, PrivateFolder
 from triton_ssd.backend.wire import packed_tensor, unpack
 from triton_ssd.deploy.tensors import CALL, REPLY
 from triton_ssd.engines.devices import confine_process
@@ -54,20 +54,20 @@ class CalleeModel(TritonModel):
         return replace(plan, checkpoint=fetch(plan.checkpoint))
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._answer(request) for request in requests]
+        with self.heartbeat.working():
+            return [self._answer(request) for request in requests]
 
     def finalize(self) -> None:
+        super().finalize()
         self.engine.shutdown()
         self.folder.leave()
 
     def _answer(self, request: Any) -> Any:
-        data = pb_utils.get_input_tensor_by_name(request, CALL).as_numpy().tobytes()
-        if not secrets.compare_digest(data[:SECRET_BYTES], self.folder.secret):
-            return error_response(
-                RequestError("only the orchestrator may call this model; send requests to `ensemble`")
-            )
+        data = pb_utils.get_input_tensor_by_name(request, CALL).as_numpy()
+        if not secrets.compare_digest(data[:SECRET_BYTES].tobytes(), self.folder.secret):
+            return error_response(RequestError(INNER_MODEL))
         try:
-            reply = self.worker(unpack(data[SECRET_BYTES:], self.call_type))
+            reply = self.worker(unpack(data[SECRET_BYTES:].tobytes(), self.call_type))
         except Exception as error:
             logger.exception("a call failed")
             return error_response(error)

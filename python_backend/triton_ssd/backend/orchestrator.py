@@ -1,23 +1,31 @@
-"""The `orchestrator` model: runs the pipeline, with BLS calls to the draft and the target."""
+"""The `orchestrator` model: runs the pipeline on an event loop of its own, with BLS calls to draft and target."""
 
 import asyncio
+import json
+import secrets
+import threading
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
-
-import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.callee import bls_callee
 from triton_ssd.backend.files import fetch, load_tokenizer
+from triton_ssd.backend.metrics import triton_instrument
 from triton_ssd.backend.private_folder import PrivateFolder
-from triton_ssd.backend.wire import json_tensor, read_json
+from triton_ssd.backend.relay import Parcel, chunk_tensor, parcel_tensor, read_order
+from triton_ssd.backend.responder import Responder
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.deploy.tensors import CHUNK, REQUEST
+from triton_ssd.errors import UnavailableError
+from triton_ssd.metrics.publisher import Publisher
+from triton_ssd.metrics.recorder import Recorder
 from triton_ssd.pipeline.assembly import build_scheduler
 from triton_ssd.pipeline.config import SchedulerConfig
-from triton_ssd.pipeline.request import Request
+from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
 from triton_ssd.speculation.messages import DraftReply, VerifyReply
+
+_KEEP_ALIVE_SECONDS = 0.2
 
 
 class OrchestratorModel(TritonModel):
@@ -26,32 +34,105 @@ class OrchestratorModel(TritonModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
         tokenizer = load_tokenizer(target)
-        self._folder = PrivateFolder()
+        self._folder = folder = PrivateFolder()
         config = SchedulerConfig(
             mode=settings.mode,
             lookahead=settings.lookahead,
+            branches=settings.branches,
             max_sequences=settings.max_sequences,
             max_context=target.context_within(settings.max_context),
-            branches=settings.branches,
             end_tokens=target.end_tokens | tokenizer.end_tokens,
+            max_queue=settings.max_queue,
+            request_timeout=settings.request_timeout,
+            draft_timeout=settings.draft_timeout,
+            target_timeout=settings.target_timeout,
         )
-        verify = bls_callee("target", VerifyReply, self._folder.secret)
-        draft = bls_callee("draft", DraftReply, self._folder.secret) if settings.draft_model else None
-        self._scheduler = build_scheduler(config, tokenizer.decode, verify, draft, self._folder.mailbox)
+        verify = bls_callee("target", VerifyReply, folder.secret)
+        draft = bls_callee("draft", DraftReply, folder.secret) if settings.draft_model else None
+        recorder = Recorder()
+        self._scheduler = build_scheduler(config, tokenizer.decode, verify, draft, folder.mailbox, recorder)
+        self._publisher = Publisher(recorder, self._scheduler.status, triton_instrument)
+        self._publisher.start()
+        self._responder, self._loop = Responder(), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="pipeline", daemon=True)
+        self._thread.start()
 
-    async def execute(self, requests: list[Any]) -> None:
-        await asyncio.gather(*map(self._serve, requests))
+    def execute(self, requests: list[Any]) -> None:
+        with self.heartbeat.working():
+            for request in requests:
+                try:
+                    self._take(request)
+                except Exception as error:
+                    send(request.get_response_sender(), error_response(error), last=True)
+
+    def before_beat(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._tend(), self._loop).result()
 
     def finalize(self) -> None:
+        super().finalize()
+        asyncio.run_coroutine_threadsafe(self._end_requests(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._responder.close()
+        self._publisher.stop()
         self._folder.leave()
 
-    async def _serve(self, triton_request: Any) -> None:
-        sender = triton_request.get_response_sender()
+    def _take(self, triton_request: Any) -> None:
+        order, sender = read_order(triton_request), triton_request.get_response_sender()
+        if order.request:
+            request = replace(order.request, label=_request_id(triton_request))
+            asyncio.run_coroutine_threadsafe(self._serve(request, sender, order.relayed), self._loop)
+        else:  # Nothing queues a cancel, and nothing refuses one.
+            self._loop.call_soon_threadsafe(self._scheduler.cancel, order.cancel)
+            send(sender, None, last=True)
+
+    async def _serve(self, request: Request, sender: Any, relayed: bool) -> None:
+        self.vitals.requests += 1  # before the next line, or `serve` could find none while this one is admitted
+        self._obey()
         try:
-            request = read_json(triton_request, REQUEST, Request)
-            async with aclosing(self._scheduler.generate(request)) as chunks:
-                async for chunk in chunks:
-                    response = pb_utils.InferenceResponse([json_tensor(CHUNK, chunk)])
-                    send(sender, response, last=chunk.finish_reason is not None)
-        except Exception as error:  # Triton would only log it, and the client would wait for ever.
-            send(sender, error_response(error), last=True)
+            await self._send_chunks(request, sender, relayed)
+        except Exception as error:  # Whatever it is, the client must hear of it.
+            aborted = self.vitals.abort.get()
+            await self._responder.fail(sender, UnavailableError(aborted) if aborted else error)
+        finally:
+            self.vitals.requests -= 1
+
+    async def _send_chunks(self, request: Request, sender: Any, relayed: bool) -> None:
+        ticket = secrets.token_hex(16)
+        async with aclosing(self._scheduler.generate(request, ticket, _KEEP_ALIVE_SECONDS)) as chunks:
+            async for chunk in chunks:
+                last = chunk.finish_reason is not None
+                if relayed:
+                    await self._responder.send(sender, parcel_tensor(Parcel(ticket, chunk), self._folder.secret), last)
+                    continue
+                if await self._responder.is_cancelled(sender):  # Triton tells a model that is called directly.
+                    self._scheduler.cancel(ticket)
+                if not chunk.empty:
+                    await self._responder.send(sender, chunk_tensor(chunk), last)
+
+    async def _tend(self) -> None:
+        """Trade news with `serve`. That this returns shows that neither the loop nor the responder is stuck."""
+        self._obey()
+        status = self._scheduler.status()
+        self.vitals.draft_down.set(status.draft_down)
+        self.vitals.target_down.set(status.target_down)
+        await self._responder.flush()
+
+    def _obey(self) -> None:
+        if self.vitals.draining or self.vitals.abort.get():
+            self._scheduler.stop_admission()
+        if reason := self.vitals.abort.get():
+            self._scheduler.abort(reason)
+
+    async def _end_requests(self) -> None:
+        self._scheduler.abort("the orchestrator is being unloaded")
+        while self.vitals.requests:
+            await self._responder.flush()
+
+
+def _request_id(request: Any) -> str:
+    """Triton 2.51 takes the `id` of a `generate` request for a parameter."""
+    try:
+        return str(request.request_id() or json.loads(request.parameters()).get("id", ""))[:MAX_LABEL_CHARS]
+    except ValueError:  # not UTF-8
+        return ""

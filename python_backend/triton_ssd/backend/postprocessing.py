@@ -1,4 +1,4 @@
-"""The `postprocessing` model: the orchestrator's chunks to public outputs."""
+"""The `postprocessing` model: makes public outputs of chunks, swallows keep-alives, and relays cancels."""
 
 from typing import Any
 
@@ -6,17 +6,36 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.outputs import public_outputs
-from triton_ssd.backend.wire import read_json
-from triton_ssd.deploy.tensors import CHUNK
-from triton_ssd.pipeline.request import Chunk
+from triton_ssd.backend.private_folder import PrivateFolder
+from triton_ssd.backend.relay import Parcel, read_parcel, relay_cancel
+from triton_ssd.deploy.settings import Settings
 
 
 class PostprocessingModel(TritonModel):
+    def load(self, settings: Settings) -> None:
+        self._folder = PrivateFolder()
+
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            try:
-                outputs = public_outputs(read_json(request, CHUNK, Chunk))
-                response = pb_utils.InferenceResponse([pb_utils.Tensor(*output) for output in outputs.items()])
-            except Exception as error:
-                response = error_response(error)
-            send(request.get_response_sender(), response, last=True)  # Each chunk is a request of its own.
+        with self.heartbeat.working():
+            for request in requests:
+                try:
+                    response = _answer(request, read_parcel(request, self._folder.secret))
+                except Exception as error:
+                    response = error_response(error)
+                send(request.get_response_sender(), response, last=True)  # Each chunk is a request of its own.
+
+    def finalize(self) -> None:
+        super().finalize()
+        self._folder.leave()
+
+
+def _answer(request: Any, parcel: Parcel) -> Any:
+    if not parcel.chunk.finish_reason and request.is_cancelled():
+        relay_cancel(parcel.ticket)
+    if parcel.chunk.empty:
+        return None
+    try:
+        return pb_utils.InferenceResponse([pb_utils.Tensor(*each) for each in public_outputs(parcel.chunk).items()])
+    except Exception:
+        relay_cancel(parcel.ticket)  # The ensemble holds an error back until the orchestrator has ended.
+        raise

@@ -9,8 +9,8 @@ import triton_python_backend_utils as pb_utils
 from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.inputs import Inputs
+from triton_ssd.backend.relay import request_tensor
 from triton_ssd.backend.requests import RequestMaker
-from triton_ssd.backend.wire import request_tensor
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import RequestError
@@ -32,10 +32,12 @@ class PreprocessingModel(TritonModel):
         self._slow_lane = ThreadPoolExecutor(1, "large requests")
 
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            self._take(request)
+        with self.heartbeat.working():
+            for request in requests:
+                self._take(request)
 
     def finalize(self) -> None:
+        super().finalize()
         self._slow_lane.shutdown()
 
     def _take(self, request: Any) -> None:
@@ -53,7 +55,8 @@ class PreprocessingModel(TritonModel):
 
     def _answer(self, sender: Any, values: dict[str, object]) -> None:
         try:
-            response = pb_utils.InferenceResponse([request_tensor(self._make_request(Inputs.parse(values)))])
+            with self.heartbeat.working():  # on either thread
+                response = pb_utils.InferenceResponse([request_tensor(self._make_request(Inputs.parse(values)))])
         except Exception as error:
             response = error_response(error)
         send(sender, response, last=True)

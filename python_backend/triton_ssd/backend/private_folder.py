@@ -1,6 +1,6 @@
 """A folder that only the models of one server share. It holds their secret and the mailbox.
 
-Triton lets any client call any model, so the draft and the target refuse a call that lacks the secret.
+Triton lets any client call any model, so draft, target and postprocessing refuse a call made without the secret.
 """
 
 import fcntl
@@ -16,6 +16,7 @@ from triton_ssd.errors import StartupError
 from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
 
 SECRET_BYTES = 32
+INNER_MODEL = "only the orchestrator may call this model; send requests to `ensemble`"
 
 
 class PrivateFolder:

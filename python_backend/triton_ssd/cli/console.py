@@ -45,12 +45,13 @@ class Progress:
 def started_server(settings: Settings, verbose: bool, triton_flags: Sequence[str] = ()) -> Iterator["Server"]:
     from triton_ssd.deploy.server import running_server
 
-    progress = Progress()
+    progress, loading = Progress(), True
 
     def report(line: LogLine) -> None:
         text = f"{line.model}: {line.text}" if line.model else line.text
         if line.level == logging.INFO and line.model and not verbose:
-            progress.show(text, part=line.model)
+            if loading:  # Later ones, such as a line for each request, are for the log file.
+                progress.show(text, part=line.model)
         elif line.level or verbose:
             console.print(text, style="yellow" if line.level > logging.INFO else None)
 
@@ -59,6 +60,7 @@ def started_server(settings: Settings, verbose: bool, triton_flags: Sequence[str
             server = stack.enter_context(running_server(settings, report, triton_flags))
         finally:
             progress.close()
+            loading = False
         target, *draft = server.plans
         console.print(f"Target: {target}\nDraft:  {draft[0] if draft else 'ngram'}", style="dim")
         yield server

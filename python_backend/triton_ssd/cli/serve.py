@@ -1,14 +1,21 @@
 """`triton-ssd serve`."""
 
 import signal
-from contextlib import suppress
-from typing import Annotated
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from triton_ssd.cli.console import console, started_server
 from triton_ssd.cli.options import Verbose, with_settings
+from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.settings import Settings
+
+if TYPE_CHECKING:
+    from triton_ssd.deploy.supervisor import Supervisor
+
+_SIGNALS = (KeyboardInterrupt, SystemExit)  # as they are raised
 
 
 @with_settings()
@@ -19,11 +26,41 @@ def serve(
 ) -> None:
     """Serve the model `ensemble` over gRPC and HTTP until interrupted."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts by ignoring it.
-    # A signal is the normal way to stop, at whatever point it comes.
-    with suppress(KeyboardInterrupt, SystemExit), started_server(settings, verbose, triton_flags or ()) as server:
-        try:
-            console.print(f"Log:    {server.log.path}", style="dim")
-            console.print(f"Ready in {settings.mode} mode on {server.url('http')} and {server.url('grpc')}")
-            server.watch()
-        finally:
-            server.stop_gracefully()
+    with suppress(*_SIGNALS):  # A signal is the normal way to stop, at whatever point it comes.
+        from triton_ssd.gateway.app import create_app
+        from triton_ssd.gateway.server import running_gateway
+
+        service = _Service(settings, triton_flags or (), verbose)
+        with running_gateway(create_app(service.health), settings):
+            while True:
+                service.run_one_server()
+
+
+class _Service:
+    def __init__(self, settings: Settings, triton_flags: Sequence[str], verbose: bool) -> None:
+        self._settings, self._triton_flags, self._verbose = settings, triton_flags, verbose
+        self._supervisor: Supervisor | None = None
+
+    def health(self) -> Health:
+        supervisor = self._supervisor
+        return supervisor.health if supervisor else Health(State.LOADING)
+
+    def run_one_server(self) -> None:
+        """Returns if another should take its place. The first signal drains it, and the second breaks that off."""
+        from triton_ssd.deploy.supervisor import Supervisor
+
+        self._supervisor = None
+        with (
+            started_server(self._settings, self._verbose, self._triton_flags) as server,
+            closing(Supervisor(server)) as supervisor,
+        ):
+            self._supervisor = supervisor
+            try:
+                console.print(f"Log:    {server.log.path}\nHealth: {server.url('openai')}/health", style="dim")
+                console.print(f"Ready in {self._settings.mode} mode on {server.url('http')} and {server.url('grpc')}")
+                supervisor.watch()
+                console.print("Restarting, to get the draft back (--on-draft-failure).", style="yellow")
+                supervisor.drain("restarting")
+            except _SIGNALS:
+                supervisor.drain("stopping")
+                raise

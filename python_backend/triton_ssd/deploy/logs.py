@@ -2,8 +2,10 @@
 
 import logging
 import re
+import shutil
 import tempfile
 import time
+from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -11,7 +13,9 @@ from typing import IO, NamedTuple
 from platformdirs import user_log_path
 
 _KEPT_LOGS = 20
-_MARKED = re.compile(r"\[triton-ssd (?P<level>[A-Z]+) (?P<model>\S+)\] (?P<text>.*)")
+MAX_LOG_BYTES = 2**26
+# Another process may have begun the line. But Triton's own lines quote request ids, which a client chooses.
+_MARKED = re.compile(r"(?![IWE]\d{4} ).*?\[triton-ssd (?P<level>[A-Z]+) (?P<model>\S+)\] (?P<text>.*)")
 _SIGNS_OF_ERROR = "error while loading|not found|unrecognized option|Fatal Python error|LLVM ERROR|terminate called"
 _TRITON_ERROR = re.compile(rf"^(?:E\d{{4}} [^\]]*\] |[Ee]rror: |(?![IW]\d{{4}} )(?=.*(?:{_SIGNS_OF_ERROR})))(.*)")
 _HARMLESS = re.compile(r"CUDA|NVML|DCGM|GPU|pinned", re.IGNORECASE)  # on any machine without a GPU
@@ -41,7 +45,7 @@ class ServerLog:
         self.triton_errors: list[str] = []  # the first few that have been read
 
     def new_lines(self) -> list[LogLine]:
-        *whole, self._rest = (self._rest + self._file.read()).split(b"\n")
+        *whole, self._rest = (self._rest + self._read()).split(b"\n")
         lines = [line.decode(errors="replace") for line in whole]
         errors = [match[1][:300] for line in lines if (match := _TRITON_ERROR.match(line))]
         self.triton_errors = [*self.triton_errors, *filterfalse(_HARMLESS.search, errors)][:3]
@@ -50,9 +54,24 @@ class ServerLog:
     def close(self) -> None:
         self._file.close()
 
+    def _read(self) -> bytes:
+        """A full log is copied aside and emptied, because Triton and its stubs keep appending to the same file."""
+        data = self._file.read()
+        if self._file.tell() > MAX_LOG_BYTES:
+            # If the copy fails, as on a full disk, emptying the log matters all the more.
+            with suppress(OSError), self.path.with_suffix(".old.log").open("wb") as old:
+                read = self._file.tell()
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, old)
+                self._file.seek(read)
+                data += self._file.read()  # what came in during the copy
+            self._file.truncate(0)
+            self._file.seek(0)
+        return data
+
 
 def _parse(line: str) -> LogLine:
-    if match := _MARKED.search(line):
+    if match := _MARKED.match(line):
         return LogLine(match["text"], logging.getLevelNamesMapping().get(match["level"], logging.INFO), match["model"])
     return LogLine(line)
 

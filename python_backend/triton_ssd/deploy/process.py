@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from triton_ssd.deploy.stubs import SHARED_MEMORY, Stub, find_stubs, is_alive
+
 _PR_SET_PDEATHSIG = 1
-_SHARED_MEMORY = Path("/dev/shm")
 _KILL_SECONDS = 10
 _REAP_SECONDS = 2
 
@@ -42,13 +43,16 @@ class TritonProcess:
     def exit_code(self) -> int | None:
         return self._process.poll()
 
+    def stubs(self) -> dict[str, Stub]:
+        return find_stubs(self._children(recursive=False))
+
     def has_dead_stub(self) -> bool:
         """Triton neither reaps nor restarts one, and waits for ever if it was loading.
 
         It also runs short commands, which it does reap. So only a child that stays dead counts.
         """
         now = time.monotonic()
-        dead = [child.pid for child in self._children(recursive=False) if not _is_alive(child)]
+        dead = [child.pid for child in self._children(recursive=False) if not is_alive(child)]
         self._dead_since = {pid: self._dead_since.get(pid, now) for pid in dead}
         return any(now - since > _REAP_SECONDS for since in self._dead_since.values())
 
@@ -63,21 +67,14 @@ class TritonProcess:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._process.wait()
-            deadline = time.monotonic() + _KILL_SECONDS
-            while any(map(_is_alive, processes)) and time.monotonic() < deadline:
-                time.sleep(0.02)
-            for region in _SHARED_MEMORY.glob(f"{self.name}_*"):
+            for region in SHARED_MEMORY.glob(f"{self.name}_*"):
                 region.unlink(missing_ok=True)
+            deadline = time.monotonic() + _KILL_SECONDS
+            while any(map(is_alive, processes)) and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     def _children(self, recursive: bool) -> list[psutil.Process]:
         try:
             return psutil.Process(self.pid).children(recursive) if self.exit_code is None else []
         except psutil.NoSuchProcess:
             return []
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

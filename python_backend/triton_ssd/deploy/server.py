@@ -1,6 +1,7 @@
-"""Starts a server for some settings, watches it, and leaves nothing behind."""
+"""Starts a server for some settings, and leaves nothing behind."""
 
 import logging
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,13 +20,14 @@ from triton_ssd.deploy.process import TritonProcess
 from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
 from triton_ssd.deploy.runtime import find_runtime
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.vitals import VARIABLE, Vitals
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 Report = Callable[[LogLine], None]
 
 _POLL_SECONDS = 0.1
-_EXIT_SECONDS = 5
+EXIT_SECONDS = 5
 _OUR_FLAGS = {
     **dict.fromkeys(("--allow-http", "--id"), "Leave it out."),
     **dict.fromkeys(("--http-port", "--grpc-port"), "Give it before the --."),
@@ -35,56 +37,54 @@ _OUR_FLAGS = {
 
 class Server:
     def __init__(
-        self, settings: Settings, plans: list[EnginePlan], process: TritonProcess, log: ServerLog, report: Report
+        self,
+        settings: Settings,
+        plans: list[EnginePlan],
+        process: TritonProcess,
+        vitals: Vitals,
+        log: ServerLog,
+        report: Report,
     ) -> None:
-        self.settings, self.process, self.log = settings, process, log
+        self.settings, self.process, self.vitals, self.log = settings, process, vitals, log
         self.plans = plans  # the target's, and the draft's if there is one
-        self._report = report
+        self.report = report
 
     def url(self, protocol: str = "grpc") -> str:
         return local_url(self.settings, protocol)
 
     def wait_until_ready(self) -> None:
-        with httpx.Client(base_url=self.url("http"), timeout=_EXIT_SECONDS, trust_env=False) as http:
+        with httpx.Client(base_url=self.url("http"), timeout=EXIT_SECONDS, trust_env=False) as http:
             while not _is_ready(http, self.process.name):
                 time.sleep(_POLL_SECONDS)
                 # In this order: whatever a model logged before it died explains more than its death.
                 exited, dead_stub = self.process.exit_code is not None, self.process.has_dead_stub()
-                if errors := self._pass_on_log(below=logging.CRITICAL):
+                if errors := self.pass_on_log(below=logging.CRITICAL):
                     own = [line.text for line in errors if line.model == errors[0].model]
-                    raise StartupError("\n".join(own), self._log_hint)
+                    raise StartupError("\n".join(own), self.log_hint)
                 if exited or dead_stub:
-                    raise self._death("while starting")
-        self._pass_on_log()
-
-    def watch(self) -> None:
-        """Pass the log on for as long as the server runs, and raise when it ends."""
-        while self.process.exit_code is None:
-            time.sleep(5 * _POLL_SECONDS)
-            self._pass_on_log()
-        raise self._death("unexpectedly")
-
-    def stop_gracefully(self) -> None:
-        self.process.stop(grace_seconds=2 * _EXIT_SECONDS)
+                    raise self.death("while starting")
+        self.pass_on_log()
 
     @property
-    def _log_hint(self) -> str:
+    def log_hint(self) -> str:
         return f"Triton's log: {self.log.path}"
 
-    def _pass_on_log(self, below: int = logging.CRITICAL + 1) -> list[LogLine]:
+    def pass_on_log(self, below: int = logging.CRITICAL + 1) -> list[LogLine]:
         """Report new lines below that level, and return the others."""
         lines = self.log.new_lines()
         for line in lines:
             if line.level < below:
-                self._report(line)
+                self.report(line)
         return [line for line in lines if line.level >= below]
 
-    def _death(self, when: str) -> StartupError:
-        if self.log.triton_errors or (self.process.exit_code or 0) > 0:
-            return StartupError("\n".join([f"Triton stopped {when}.", *self.log.triton_errors]), self._log_hint)
+    def death(self, when: str) -> StartupError:
+        errors = self.log.triton_errors
+        stub_vanished = bool(errors) and "is not healthy" in errors[0]  # All that Triton knows of a killed stub.
+        if (errors or (self.process.exit_code or 0) > 0) and not stub_vanished:
+            return StartupError("\n".join([f"Triton stopped {when}.", *errors]), self.log_hint)
         return StartupError(
             f"One of Triton's processes died {when}, without a word. Most often the cause is lack of memory.",
-            f"Free some memory, or choose smaller models.\n{self._log_hint}",
+            f"Free some memory, or choose smaller models.\n{self.log_hint}",
         )
 
 
@@ -105,10 +105,12 @@ def running_server(
             download(plan.checkpoint)
     with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch, closing(ServerLog()) as log:
         write_repository(_pinned(settings, plans), Path(scratch, "models"))
-        command = [*runtime.command(Path(scratch)), *_flags(settings, Path(scratch, "models")), *triton_flags]
-        process = TritonProcess(command, runtime.environment(Path(scratch)), log.path)
+        flags = [*_flags(settings, Path(scratch, "models")), *_restrictions(triton_flags), *triton_flags]
+        vitals = Vitals.create(vitals_file := Path(scratch, "vitals"))
+        environment = runtime.environment(Path(scratch)) | {VARIABLE: str(vitals_file)}
+        process = TritonProcess([*runtime.command(Path(scratch)), *flags], environment, log.path)
         try:
-            server = Server(settings, plans, process, log, report)
+            server = Server(settings, plans, process, vitals, log, report)
             server.wait_until_ready()
             yield server
         finally:
@@ -130,7 +132,7 @@ def _flags(settings: Settings, repository: Path) -> list[str]:
         f"--model-repository={repository}",
         "--disable-auto-complete-config",  # which would import every model once more
         f"--model-load-thread-count={len(MODEL_NAMES)}",  # so that the target never waits its turn
-        f"--exit-timeout-secs={_EXIT_SECONDS}",
+        f"--exit-timeout-secs={EXIT_SECONDS}",
         f"--http-address={settings.host}",
         f"--http-port={settings.http_port}",
         f"--grpc-address={bracketed(settings.host)}",
@@ -138,6 +140,14 @@ def _flags(settings: Settings, repository: Path) -> list[str]:
         f"--metrics-address={settings.host}",
         f"--metrics-port={settings.metrics_port}",
     ]
+
+
+def _restrictions(triton_flags: Sequence[str]) -> list[str]:
+    """Close the API with which a client has Triton read and write any shared memory that it names, a stub's too."""
+    flags = ("--http-restricted-api", "--grpc-restricted-protocol")
+    if any("shared-memory" in flag for flag in triton_flags):  # Triton refuses to restrict one API twice.
+        return []
+    return [f"{flag}=shared-memory:triton-ssd-key={secrets.token_hex(16)}" for flag in flags]
 
 
 def _check_triton_flags(flags: Sequence[str]) -> None:

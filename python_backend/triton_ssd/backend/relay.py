@@ -1,0 +1,81 @@
+"""The messages along the ensemble, and how a cancel gets back up it.
+
+An ensemble never cancels a step that is running: it only flags the steps that it starts afterwards. So each chunk
+carries its request's ticket, and when postprocessing finds its step flagged, it calls the orchestrator with that
+ticket. A ticket is random and never leaves the ensemble, so no client can cancel another's request.
+"""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import triton_python_backend_utils as pb_utils
+
+from triton_ssd.backend.private_folder import INNER_MODEL
+from triton_ssd.backend.wire import read_text, text_tensor
+from triton_ssd.deploy.tensors import CHUNK, REQUEST
+from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.request import Chunk, Request
+
+MAX_ORDER_BYTES = 2**25  # above anything that preprocessing writes
+_SEAL_CHARS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What the orchestrator is called with. A client may instead send a bare request, and gets bare chunks."""
+
+    request: Request | None = None
+    cancel: str = ""  # a ticket
+    relayed: bool = True  # The chunks go to postprocessing.
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    ticket: str
+    chunk: Chunk  # An empty one is a keep-alive: it gives postprocessing a step whose flag it can read.
+
+
+def request_tensor(request: Request) -> Any:
+    return text_tensor(REQUEST, msgspec.json.encode(Order(request)))
+
+
+def read_order(triton_request: Any) -> Order:
+    data = read_text(triton_request, REQUEST)
+    if len(data) > MAX_ORDER_BYTES:
+        raise RequestError(f"{REQUEST}: {len(data)} bytes is over the limit of {MAX_ORDER_BYTES}")
+    try:
+        order = msgspec.json.decode(data, type=Order)
+        return order if order.request or order.cancel else Order(msgspec.json.decode(data, type=Request), relayed=False)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"{REQUEST}: {error!s:.300}") from error
+
+
+def chunk_tensor(chunk: Chunk) -> Any:
+    return text_tensor(CHUNK, msgspec.json.encode(chunk))
+
+
+def parcel_tensor(parcel: Parcel, secret: bytes) -> Any:
+    """Sealed with the secret rather than carrying it, because a client can have the orchestrator send it parcels."""
+    data = msgspec.json.encode(parcel)
+    return text_tensor(CHUNK, _seal(data, secret) + data)
+
+
+def read_parcel(triton_request: Any, secret: bytes) -> Parcel:
+    sealed = read_text(triton_request, CHUNK)
+    seal, data = sealed[:_SEAL_CHARS], sealed[_SEAL_CHARS:]
+    if not secrets.compare_digest(seal, _seal(data, secret)):
+        raise RequestError(INNER_MODEL)
+    return msgspec.json.decode(data, type=Parcel)
+
+
+def relay_cancel(ticket: str) -> None:
+    inputs = [text_tensor(REQUEST, msgspec.json.encode(Order(cancel=ticket)))]
+    call = pb_utils.InferenceRequest(model_name="orchestrator", inputs=inputs, requested_output_names=[CHUNK])
+    list(call.exec(decoupled=True))
+
+
+def _seal(data: bytes, secret: bytes) -> bytes:
+    return hashlib.blake2b(data, key=secret, digest_size=_SEAL_CHARS // 2).hexdigest().encode()

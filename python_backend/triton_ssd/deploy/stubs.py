@@ -1,0 +1,53 @@
+"""Stubs: the processes in which Triton's Python backend runs the models, one in each."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+SHARED_MEMORY = Path("/dev/shm")
+_ALLOCATION_HEADER_BYTES = 16
+
+
+class Stub:
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        _, model_file, region, _, _, _, _, control_block, *_ = process.cmdline()
+        self.model = Path(model_file).parent.parent.name
+        self._health_flag = (SHARED_MEMORY / region, int(control_block) + _ALLOCATION_HEADER_BYTES)
+
+    @property
+    def alive(self) -> bool:
+        return is_alive(self._process)
+
+    def vouch_if_paused(self) -> None:
+        """Keep Triton waiting for a stub that SIGSTOP or a debugger holds. Call this several times a second.
+
+        During a call, Triton clears a flag in the stub's shared memory every second, and a thread of the stub sets
+        it again. If it stays clear, Triton abandons the call and frees its messages. A stub that then wakes reads
+        and answers them all the same, and the whole server aborts. So we set the flag in its place, and a pause is
+        only a slow call. It is the first byte of the backend's IPCControlShm, from Triton 2.51 to 2.71.
+        """
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            if self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                region, offset = self._health_flag
+                with region.open("r+b") as memory:
+                    os.pwrite(memory.fileno(), b"\1", offset)
+
+
+def find_stubs(children: list[psutil.Process]) -> dict[str, Stub]:
+    """The living stubs among Triton's children, by model."""
+    stubs = {}
+    for child in children:
+        with suppress(psutil.NoSuchProcess, ValueError):  # dead, or no stub
+            stub = Stub(child)
+            stubs[stub.model] = stub
+    return stubs
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

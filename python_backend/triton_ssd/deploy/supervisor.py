@@ -1,0 +1,82 @@
+"""Looks after a running server: goes on without the draft, ends it if anything else fails, and drains it."""
+
+import logging
+import time
+
+from triton_ssd.deploy.health import Health, State
+from triton_ssd.deploy.logs import LogLine
+from triton_ssd.deploy.server import EXIT_SECONDS, Server
+from triton_ssd.deploy.settings import OnDraftFailure
+from triton_ssd.deploy.watchdog import Pinger, Watchdog
+from triton_ssd.errors import StartupError
+
+_POLL_SECONDS = 0.1
+_ABORT_SECONDS = 2  # for the orchestrator to send its errors, and again for Triton to deliver them
+
+
+class Supervisor:
+    """`watch` and `drain` raise StartupError if the server fails, after they have stopped it."""
+
+    def __init__(self, server: Server) -> None:
+        self.health = Health(State.READY)
+        self._server, self._vitals = server, server.vitals
+        self._pinger = Pinger(server.url("http"))
+        self._watchdog = Watchdog(server.settings, server.process.stubs(), server.vitals, lambda: self._pinger.answers)
+        self._drain_deadline: float | None = None
+
+    def watch(self) -> None:
+        """Returns only when the server should be restarted."""
+        restarts = self._server.settings.on_draft_failure == OnDraftFailure.RESTART
+        while True:
+            health = self._check()
+            if health.state != self.health.state:
+                self._say(f"Going on without the draft: {health.reason}." if health.reason else "The draft is back.")
+            self.health = health
+            if restarts and self._watchdog.draft_lost:
+                return
+
+    def drain(self, reason: str) -> None:
+        """Refuse new requests, let the others finish, and stop Triton. A second call takes up where one broke off."""
+        seconds = self._server.settings.drain_timeout
+        self._vitals.draining, self.health = True, Health(State.DRAINING, reason)
+        self._drain_deadline = self._drain_deadline or time.monotonic() + seconds
+        if self._vitals.requests:
+            self._say(
+                f"Waiting up to {seconds} seconds for {self._vitals.requests} requests. A second signal stops at once."
+            )
+        while self._vitals.requests and time.monotonic() < self._drain_deadline:
+            self._check()
+        if self._vitals.requests:
+            self._say(f"Ending {self._vitals.requests} requests that did not finish (--drain-timeout).")
+            self._abort(f"the server is {reason}, and the request did not finish in {seconds} seconds")
+        # Triton delivers what is on its way before it exits, but it would wait in vain for a lost draft.
+        self._server.process.stop(_ABORT_SECONDS if self._watchdog.draft_lost else 2 * EXIT_SECONDS)
+        self._server.pass_on_log()
+
+    def close(self) -> None:
+        self._pinger.close()
+
+    def _check(self) -> Health:
+        time.sleep(_POLL_SECONDS)
+        server = self._server
+        health, exited = self._watchdog.check(), server.process.exit_code is not None
+        server.pass_on_log()
+        if exited:
+            self.health = Health(State.FAILED, "Triton died")
+            raise server.death("unexpectedly")
+        if health.state == State.FAILED:
+            self.health = health
+            self._abort(f"the server has failed: {health.reason}")
+            server.process.stop(_ABORT_SECONDS)
+            raise StartupError(f"Stopped the server, because {health.reason}.", server.log_hint)
+        return health
+
+    def _abort(self, error: str) -> None:
+        """If the orchestrator is past sending it, the requests end when their connections close."""
+        self._vitals.abort.set(error)
+        deadline = time.monotonic() + _ABORT_SECONDS
+        while self._vitals.requests and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+    def _say(self, text: str) -> None:
+        self._server.report(LogLine(text, logging.WARNING))

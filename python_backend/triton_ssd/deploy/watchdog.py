@@ -1,0 +1,108 @@
+"""Notices a model, or Triton itself, that has died or hangs."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import httpx
+
+from triton_ssd.deploy.health import Health, State
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.stubs import Stub
+from triton_ssd.deploy.vitals import Vitals
+
+_ESSENTIAL = ("target", "orchestrator", "preprocessing", "postprocessing")
+_TRITON = "Triton"
+_LONGEST_STEP_SECONDS = 1.0
+_PING_SECONDS = 0.5
+
+
+class Pinger:
+    """Counts Triton's answers. It has a thread, so that a hung Triton holds up no other check."""
+
+    def __init__(self, url: str) -> None:
+        self.answers = 0
+        self._closed = threading.Event()
+        threading.Thread(target=self._ping, args=(f"{url}/v2/health/live",), name="pinger", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _ping(self, url: str) -> None:
+        # Triton's exit would wait for a connection that is kept open.
+        with httpx.Client(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)) as http:
+            while not self._closed.wait(_PING_SECONDS):
+                with suppress(httpx.TransportError):
+                    http.get(url)
+                    self.answers += 1
+
+
+class Watchdog:
+    def __init__(
+        self,
+        settings: Settings,
+        stubs: Mapping[str, Stub],
+        vitals: Vitals,
+        triton_answers: Callable[[], int],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings, self._stubs, self._vitals = settings, stubs, vitals
+        self._triton_answers, self._clock = triton_answers, clock
+        self._checked = clock()
+        self._beats: dict[str, int] = {}
+        self._silence: dict[str, float] = {}  # seconds since the beats last changed
+        self._draft_down_seconds = 0.0
+
+    def check(self) -> Health:
+        """Ready, degraded or failed. Call this several times a second."""
+        for stub in self._stubs.values():
+            stub.vouch_if_paused()
+        self._listen()
+        if failure := self._failure():
+            return Health(State.FAILED, failure)
+        if trouble := self._draft_gone() or self._vitals.draft_down.get():
+            return Health(State.DEGRADED, trouble)
+        return Health(State.READY)
+
+    @property
+    def draft_lost(self) -> bool:
+        """Whether the draft is dead or hung, or has kept failing. One failed call is not enough."""
+        return bool(self._draft_gone()) or self._draft_down_seconds > self._settings.draft_timeout
+
+    def _listen(self) -> None:
+        # A long step means that we were paused, perhaps along with the models: that time is nobody's silence.
+        now = self._clock()
+        step, self._checked = min(now - self._checked, _LONGEST_STEP_SECONDS), now
+        beats = {model: self._vitals.beats(model) for model in (*_ESSENTIAL, "draft")}
+        beats[_TRITON] = self._triton_answers()
+        self._silence = {
+            name: self._silence[name] + step if beats[name] == self._beats.get(name) else 0 for name in beats
+        }
+        self._beats = beats
+        self._draft_down_seconds = self._draft_down_seconds + step if self._vitals.draft_down.get() else 0
+
+    def _failure(self) -> str:
+        if dead := [model for model in _ESSENTIAL if self._is_dead(model)]:
+            return f"the process of the {dead[0]} model died"
+        limit = self._settings.target_timeout
+        down = self._vitals.target_down.get()
+        if down or any(self._silence[name] > limit for name in (_TRITON, *_ESSENTIAL)):
+            # One that hangs silences those that wait for it, so the cause is the first in this order.
+            silent = [name for name in (_TRITON, *_ESSENTIAL) if self._silence[name] > limit * 0.75]
+            if not silent:
+                return f"the target model is down: {down}"
+            who = _TRITON if silent[0] == _TRITON else f"the {silent[0]} model"
+            return f"{who} hung for {limit} seconds (--target-timeout)"
+        return ""
+
+    def _draft_gone(self) -> str:
+        if self._settings.draft_model is None:
+            return ""
+        if self._is_dead("draft"):
+            return "the process of the draft model died"
+        limit = self._settings.draft_timeout
+        return f"the draft model hung for {limit} seconds (--draft-timeout)" if self._silence["draft"] > limit else ""
+
+    def _is_dead(self, model: str) -> bool:
+        return not (model in self._stubs and self._stubs[model].alive)

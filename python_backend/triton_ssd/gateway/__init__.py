@@ -1,0 +1,1 @@
+"""The HTTP server that `serve` runs beside Triton, on the OpenAI port."""
