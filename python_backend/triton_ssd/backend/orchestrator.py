@@ -12,6 +12,7 @@ from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.callee import bls_callee
 from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.metrics import triton_instrument
+from triton_ssd.backend.outputs import spelled
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.relay import Parcel, chunk_tensor, parcel_tensor, read_order
 from triton_ssd.backend.responder import Responder
@@ -33,7 +34,7 @@ class OrchestratorModel(TritonModel):
 
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
-        tokenizer = load_tokenizer(target)
+        self._tokenizer = tokenizer = load_tokenizer(target)
         self._folder = folder = PrivateFolder()
         config = SchedulerConfig(
             mode=settings.mode,
@@ -101,7 +102,7 @@ class OrchestratorModel(TritonModel):
         ticket = secrets.token_hex(16)
         async with aclosing(self._scheduler.generate(request, ticket, _KEEP_ALIVE_SECONDS)) as chunks:
             async for chunk in chunks:
-                last = chunk.finish_reason is not None
+                chunk, last = spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
                 if relayed:
                     await self._responder.send(sender, parcel_tensor(Parcel(ticket, chunk), self._folder.secret), last)
                     continue

@@ -40,7 +40,7 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     if not text or (raw and system):
         raise typer.BadParameter("--raw text has no system message" if text else "the prompt is empty")
-    options = {**_with_speculation(options, settings), "exclude_input_in_output": not echo}
+    options = {**_with_speculation(options, settings), "exclude_input_in_output": False if echo else None}
     with client_errors(), connected(settings, url, verbose) as client:
         try:
             _answer(client, text if raw else [*_opening(system), {"role": "user", "content": text}], options)
