@@ -3,20 +3,22 @@
 import asyncio
 import json
 import queue
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as triton_grpc
+from scipy.special import log_softmax
 
 from tests.support.commands import as_flags
-from tests.support.models import CONTEXT, END_TOKEN, oracle_greedy
+from tests.support.models import CONTEXT, END_TOKEN, VOCAB_SIZE, oracle_generate, oracle_greedy, oracle_logits
 from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.text.tokenizer import Tokenizer
-from triton_ssd_client import AsyncClient, Completion, InvalidRequestError
+from triton_ssd_client import AsyncClient, Client, Completion, InvalidRequestError
 
 PROMPT = "Once upon a time 🦜"
 CHAT = [{"role": "user", "content": PROMPT}]
@@ -35,7 +37,8 @@ def expected(tiny, tokenizer):
 
 
 def post(server, body, model="ensemble", route="generate"):
-    return httpx.post(f"{server.url('http')}/v2/models/{model}/{route}", json=body, timeout=60, trust_env=False)
+    url = f"{server.url('http')}/v2/models/{model}/{route}"
+    return httpx.post(url, content=json.dumps(body), timeout=60, trust_env=False)
 
 
 def stock_grpc(server, tensors):
@@ -133,6 +136,10 @@ def test_leaving_a_stream_harms_no_later_request(client, expected):
         ("a", {"top_p": 1.5}, "top_p"),
         ("a", {"mode": "fast"}, "mode: .*'ar', 'sd' or 'ssd'"),
         ("a", {"num_draft_tokens": 33}, "num_draft_tokens: .* 32"),
+        ("a", {"min_tokens": 9, "max_tokens": 8}, "min_tokens: expected at most max_tokens"),
+        ("a", {"stop_token_ids": [1, VOCAB_SIZE]}, f"stop_token_ids: .* 0 to {VOCAB_SIZE - 1}"),
+        ("a", {"stop_words": ["a"] * 1000}, "stop_words: expected up to 64"),
+        ("a", {"logit_bias": {1: float("inf")}}, "logit_bias.1: .* -100 to 100"),
         ([], {}, "messages"),
         ([{"role": "user"}], {}, "messages.0.content"),
         ([{"role": "user", "content": "\ud800"}], {}, "messages"),
@@ -141,8 +148,25 @@ def test_leaving_a_stream_harms_no_later_request(client, expected):
     ids=lambda value: ascii(value)[:30],
 )
 def test_bad_input_is_a_client_error_that_names_the_field(client, prompt, options, message):
-    with pytest.raises(InvalidRequestError, match=message):
+    with pytest.raises(InvalidRequestError, match=message) as refusal:
         client.generate(prompt, **options)
+    assert refusal.value.field == next(iter(options), "text_input" if isinstance(prompt, str) else "messages")
+
+
+def test_refusals_do_not_bring_the_server_down(server, expected):
+    """Triton 2.51 crashes within a few hundred if the client asks for gRPC status codes."""
+    for _ in range(300):
+        with Client(server.url(), timeout=60) as client, pytest.raises(InvalidRequestError):
+            client.generate(PROMPT, max_tokens=0)
+    assert post(server, {"text_input": PROMPT, **FIXED}).json()["output_ids"] == list(expected)
+
+
+def test_large_requests_are_answered_beside_small_ones(client, expected):
+    def ask(number):
+        return client.generate(PROMPT, stop_words=["never" * 200] * 64 * (number % 2), **FIXED).token_ids
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(ask, range(6))) == [expected] * 6
 
 
 def test_plain_http_gets_one_json_object(server, expected):
@@ -161,6 +185,11 @@ def test_plain_http_gets_one_json_object(server, expected):
         ({"max_tokens": 5}, "exactly one of text_input and messages"),
         ({"text_input": "a", "messages": json.dumps(CHAT)}, "exactly one of text_input and messages"),
         ({"messages": "[{"}, "messages: invalid JSON"),
+        ({"messages": "[" * 100_000}, "messages: invalid JSON: it is nested too deeply"),
+        ({"text_input": "a", "temperature": float("nan")}, "temperature: expected a finite number"),
+        ({"text_input": "a", "top_p": 1e39}, "top_p: expected a number from 0 to 1, not inf"),
+        ({"text_input": "a\udc00"}, "text_input: not valid UTF-8 at byte 1"),
+        ({"text_input": "a", "\udc00": 1}, "parameters: "),
     ],
 )
 def test_plain_http_mistakes_get_a_400(server, body, message):
@@ -185,9 +214,37 @@ def test_tritonclient_gets_the_final_flag_on_the_last_data(server, expected):
     assert results[0].as_numpy("text_output").shape == (1, 1)
 
 
-def test_invalid_utf8_is_named(server):
-    error, *_ = stock_grpc(server, {"text_input": ("BYTES", np.array([[b"a\xff"]], object))})
-    assert "text_input: not valid UTF-8 at byte 1" in str(error)
+def test_stock_clients_idle_values_mean_none(server, expected):
+    idle = {"max_tokens": LENGTH, "stop_words": [""], "bad_words": [""], "stop_token_ids": [], "ignore_eos": True}
+    assert post(server, {"id": "1", "text_input": PROMPT, "parameters": idle}).json()["output_ids"] == list(expected)
+
+
+def test_log_probs_have_the_stock_ensembles_shape(server, tiny, tokenizer, expected):
+    (result,) = stock_grpc(
+        server,
+        {
+            "text_input": ("BYTES", np.array([[PROMPT.encode()]], object)),
+            "max_tokens": ("INT32", np.array([[3]], np.int32)),
+            "return_log_probs": ("BOOL", np.array([[True]])),
+        },
+    )
+    rows = log_softmax(oracle_logits(tiny(), tokenizer.encode(PROMPT) + expected[:2])[-3:], axis=1)
+    assert result.as_numpy("output_log_probs") == pytest.approx(rows.max(axis=1).reshape(1, 1, 3), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "datatype", "array", "message"),
+    [
+        ("text_input", "BYTES", np.array([[b"a\xff"]], object), "text_input: not valid UTF-8 at byte 1"),
+        ("min_p", "FP32", np.array([[np.nan]], np.float32), "min_p: expected a number from 0 to 1, not nan"),
+        ("max_tokens", "FP32", np.array([[1]], np.float32), "'max_tokens' data-type is 'FP32'.* expects 'INT32'"),
+        ("max_tokens", "INT32", np.array([[1, 2]], np.int32), r"shape for input 'max_tokens'.*Expected \[-1,1\]"),
+        ("max_token", "INT32", np.array([[1]], np.int32), "unexpected inference input 'max_token'"),
+    ],
+)
+def test_plain_grpc_mistakes_are_named(server, name, datatype, array, message):
+    error, *_ = stock_grpc(server, {"text_input": ("BYTES", np.array([[b"a"]], object)), name: (datatype, array)})
+    assert re.search(message, str(error))
 
 
 @pytest.mark.parametrize(
@@ -214,9 +271,14 @@ def test_generate_uses_the_running_server(server, command, tiny, tokenizer, prot
     assert all(name in done.stderr for name in ("tokens/s", "acceptance rate", "cache hit rate", "bubble ratio"))
 
 
-def test_generate_reads_a_raw_prompt_as_windows_saves_it(server, command, tiny, tokenizer):
-    done = command("generate", "-", "--raw", "--max-tokens=8", "--url", server.url()).finish("\ufeffone\r\ntwo")
-    assert done.stdout == tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode("one\ntwo"), 8)) + "\n"
+def test_generate_reads_a_raw_prompt_as_windows_saves_it_and_passes_its_flags_on(server, command, tiny, tokenizer):
+    flags = ("--raw", "--echo", "--max-tokens=8", "--repetition-penalty=2", "--logit-bias=64=4", "--logprobs=1")
+    done = command("generate", "-", *flags, "--stop=never", "--url", server.url()).finish("\ufeffone\r\ntwo")
+    tokens = oracle_generate(
+        tiny(), tokenizer.encode("one\ntwo"), 8, repetition_penalty=2.0, sequence_bias={(64,): 4.0}
+    )
+    assert done.stdout == f"one\ntwo{tokenizer.decode(tokens)}\n"
+    assert tuple(int(line.split()[0]) for line in done.stderr.splitlines()[-9:-1]) == tokens
 
 
 def test_generate_does_not_pass_another_model_off_as_the_named_one(server, command, tiny):
