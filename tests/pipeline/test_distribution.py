@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.markov import MarkovDecoder
 from tests.support.pipeline import Pipeline
@@ -26,7 +26,7 @@ DRAFT = MarkovDecoder(TARGET.table + _random.normal(0, 0.8, (VOCAB, VOCAB)))
 
 
 def p_value(settings, draft=DRAFT):
-    pipeline = Pipeline(TARGET, draft, lookahead=2, max_sequences=64, branches=128)
+    pipeline = Pipeline(TARGET, draft, lookahead=2, max_sequences=64, max_queue=SAMPLES, branches=128)
     requests = [Request(PROMPT, LENGTH, Sampling(**settings, seed=seed)) for seed in range(SAMPLES)]
     answers = pipeline.run(*map(pipeline.answer, requests))
     assert 0 < sum(answer.stats.accepted for answer in answers) < sum(answer.stats.drafted for answer in answers)
@@ -44,7 +44,8 @@ def p_value(settings, draft=DRAFT):
 
 def exact_probabilities(sampling):
     scores = torch.from_numpy(TARGET.table).double() / sampling.temperature
-    for warper in (TopKLogitsWarper(sampling.top_k or VOCAB), TopPLogitsWarper(sampling.top_p)):
+    cuts = TopKLogitsWarper(sampling.top_k or VOCAB), TopPLogitsWarper(sampling.top_p), MinPLogitsWarper(sampling.min_p)
+    for warper in cuts:
         scores = warper(None, scores)
     return scores.softmax(-1).numpy()
 
@@ -55,21 +56,19 @@ def exact_probabilities(sampling):
         ({"temperature": 1.0}, DRAFT),
         ({"temperature": 0.7, "top_k": 3}, DRAFT),
         ({"temperature": 1.3, "top_p": 0.7}, DRAFT),
+        ({"temperature": 0.8, "min_p": 0.2}, DRAFT),
         ({"temperature": 1.0}, None),
     ],
-    ids=["temperature", "top-k", "top-p", "ngram"],
+    ids=["temperature", "top-k", "top-p", "min-p", "ngram"],
 )
 def test_the_real_sampler_passes(settings, draft):
     assert p_value(settings, draft) > SIGNIFICANCE
 
 
 def test_a_rule_that_favours_the_draft_fails(monkeypatch):
-    def lenient(proposal, logits, sampling, position):
-        """Also keeps a first drafted token that is one of the target's two likeliest. The first token stays exact."""
-        if proposal and proposal[0] in logits[0].argsort()[-2:]:
-            accepted, bonus = acceptance.accept(proposal[1:], logits[1:], sampling, position + 1)
-            return accepted + 1, bonus
-        return acceptance.accept(proposal, logits, sampling, position)
+    def lenient(proposal, pick):
+        """Keeps a first drafted token whenever it is 0. The answer's first token stays exact."""
+        return acceptance.accept(proposal, lambda row: 0 if row == 0 and proposal[:1] == (0,) else pick(row))
 
     monkeypatch.setattr(local, "accept", lenient)
     assert p_value({"temperature": 1.0}) < SIGNIFICANCE

@@ -60,7 +60,11 @@ def test_seeds_give_different_texts(tiny):
 def test_the_pair_may_differ_in_padding_and_context(tiny, target_options, draft_options):
     target = tiny(**target_options)
     pipeline = Pipeline(decoder(target), decoder(tiny(**draft_options), role="draft"))
-    assert pipeline.generate(PROMPT, LENGTH).tokens == oracle_greedy(target, PROMPT, LENGTH)
+    for prompt in (PROMPT, PROMPT * 2):  # The short draft is outgrown by the answer, and then by the prompt.
+        assert pipeline.generate(prompt, LENGTH).tokens == oracle_greedy(target, prompt, LENGTH)
+    ssd, ar = (pipeline.generate(PROMPT, 20, sampling=Sampling(1.0, seed=3), mode=mode) for mode in (Mode.SSD, Mode.AR))
+    assert ssd.tokens == ar.tokens
+    assert ssd.stats.drafted > 0
 
 
 @pytest.mark.real_models

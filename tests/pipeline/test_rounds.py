@@ -2,27 +2,19 @@
 
 import threading
 import time
+from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
-from tests.support.markov import MarkovDecoder, counting
+from tests.support.markov import count, counting, never_close
 from tests.support.pipeline import Pipeline
-from triton_ssd.errors import GenerationError, RequestError
+from tests.support.simulation import Simulation
+from triton_ssd.pipeline.observer import Ending, Summary
 from triton_ssd.pipeline.request import Request
-from triton_ssd.speculation.messages import Mode, VerifyReply
+from triton_ssd.speculation.messages import Mode
 
 K = 4
-
-
-def count(first, length):
-    return tuple(range(first, first + length))
-
-
-def never_close():
-    """Neither its proposals nor its guesses are ever right."""
-    return MarkovDecoder(30 * np.roll(np.eye(100), 50, axis=1))
 
 
 def recording(pipeline, role):
@@ -113,25 +105,6 @@ def test_an_early_outcome_stops_the_losing_branches_and_still_hits():
     assert sorted(lengths) == [0] * 7 + [K + 1]
 
 
-def test_the_bubble_is_the_time_with_no_target_call():
-    def bubble_with_slow(role):
-        pipeline = Pipeline(counting(), counting(), mode=Mode.SD)
-        worker = getattr(pipeline, role)
-        setattr(pipeline, role, lambda call: time.sleep(0.1) or worker(call))
-        return pipeline.generate((0,), 21).stats.bubble_ratio
-
-    assert 0 <= bubble_with_slow("target") < 0.5 < bubble_with_slow("draft") <= 1
-
-
-@pytest.mark.parametrize("mode", Mode)
-@pytest.mark.parametrize("length", range(1, 2 * K + 3))
-def test_a_stop_is_exact_wherever_in_a_proposal_it_falls(mode, length):
-    pipeline = Pipeline(counting(), counting(), mode=mode, end_tokens=frozenset({length}))
-    stopped, cut = pipeline.generate((0,), 50), pipeline.generate((0,), length, ignore_eos=True)
-    assert (stopped.tokens, stopped.finish_reason) == (count(1, length), "stop")
-    assert (cut.tokens, cut.finish_reason) == (count(1, length), "length")
-
-
 def test_no_branch_is_drafted_for_an_outcome_that_ends_the_request():
     pipeline = Pipeline(counting(), counting(step=2), end_tokens=frozenset({6}))
     calls = recording(pipeline, "draft")
@@ -141,67 +114,62 @@ def test_no_branch_is_drafted_for_an_outcome_that_ends_the_request():
     assert all(tokens[-1] != 6 for tokens in stems)
 
 
-def test_an_answer_ends_at_the_context():
-    answer = Pipeline(counting(), counting(), max_context=12).generate((0, 1), 50)
-    assert (answer.tokens, answer.finish_reason) == (count(2, 10), "length")
-
-
-@pytest.mark.parametrize("length", [0, 12])
-def test_a_prompt_that_leaves_no_room_is_refused(length):
-    with pytest.raises(RequestError, match=f"the prompt has {length} tokens; allowed are 1 to 11"):
-        Pipeline(counting(), max_context=12).generate(count(0, length), 5)
-
-
 def test_ngrams_draft_from_the_prompt():
     answer = Pipeline(counting()).generate((*count(0, 30), 0), 21)
     assert answer.tokens == count(1, 21)
     assert figures(answer.stats) == (5, 16, 16, 0, 0)
 
 
-@pytest.mark.parametrize("role", ["target", "draft"])
-def test_a_callee_that_disagrees_about_a_sequence_gets_it_again(role):
-    pipeline = Pipeline(counting(), counting())
-    worker, opened = getattr(pipeline, role), []
-
-    def confused_once(call):
-        opened.extend(update.round for update in call.updates if update.opens)
-        if call.updates and call.updates[0].round == 2 and len(opened) == 1:
-            call = replace(call, updates=(replace(call.updates[0], length=99),))
-        return worker(call)
-
-    setattr(pipeline, role, confused_once)
-    assert pipeline.generate((0,), 40).tokens == count(1, 40)
-    assert len(opened) == 2
+def test_one_sequences_miss_keeps_anothers_hit():
+    draft = counting()
+    draft.table[50:] = never_close().table[50:]
+    simulation = Simulation(counting(), draft, branches=32)
+    lucky, unlucky = simulation.run(*(simulation.answer(Request((start,), 21)) for start in (0, 50)))
+    assert figures(lucky.stats) == (5, 16, 16, 3, 0)
+    assert figures(unlucky.stats) == (21, 70, 0, 0, 18)
+    assert [len(call.stems) for call in simulation.calls["draft"] if call.target_idle][:4] == [2, 1, 1, 1]
 
 
-def test_a_stale_reply_is_dropped():
-    pipeline = Pipeline(counting(), counting())
-    target, replies = pipeline.target, []
-
-    def stutter(call):
-        replies.append(target(call))
-        return replies[1] if len(replies) == 3 else replies[-1]
-
-    pipeline.target = stutter
-    assert pipeline.generate((0,), 40).tokens == count(1, 40)
-
-
-@pytest.mark.parametrize("broken", [lambda call: 1 / 0, lambda call: VerifyReply(())])
-def test_a_broken_target_fails_the_request_and_not_the_scheduler(broken):
-    pipeline = Pipeline(counting(), counting())
-    target = pipeline.target
-    pipeline.target = lambda call: broken(call) if any(each.tail == (9,) for each in call.updates) else target(call)
-    with pytest.raises(GenerationError):
-        pipeline.generate((9,), 5)
-    assert pipeline.generate((0,), 5).tokens == count(1, 5)
+@pytest.mark.parametrize("mode", Mode)
+def test_only_the_call_that_opens_a_sequence_has_its_prompt_and_settings(mode):
+    simulation = Simulation(counting(), counting(), prefill_chunk=16)
+    simulation.generate(count(0, 60), 30, mode=mode)
+    for calls in filter(None, simulation.calls.values()):
+        first, *later = (update for call in calls for update in call.updates)
+        assert (first.tail, first.sampling.shaping.prompt_length) == (count(0, 60), 60)
+        assert later
+        assert all(update.sampling is None and len(update.tail) <= K + 1 for update in later)
 
 
-def test_one_sequences_failure_touches_no_other():
-    target, draft = counting(), counting()
-    target.table[7] = draft.table[53] = np.nan
-    pipeline = Pipeline(target, draft)
-    requests = [Request((0,), 20), Request((0,), 7), Request((50,), 20), Request((100,), 20)]
-    nan, just_short, nan_in_draft, unknown_token = pipeline.run(*map(pipeline.answer, requests))
-    assert "not finite" in str(nan)
-    assert "outside the target's 100 ids" in str(unknown_token)
-    assert (just_short.tokens, nan_in_draft.tokens) == (count(1, 7), count(51, 20))
+def test_the_observer_hears_of_every_round():
+    simulation = Simulation(counting(), counting(step=2), branches=2, lookahead=2)
+    stats = simulation.generate((0,), 6, label="mine").stats
+    events = simulation.observer.events
+    assert events["verified"] == [(2, 0), (2, 0), (2, 0), (1, 0)]
+    assert events["fell_back"] == [("redraft",)] * (1 + stats.cache_misses)
+    assert Counter(events["looked_up"]) == Counter({(True,): stats.cache_hits, (False,): stats.cache_misses})
+    drafted_ahead = sum(bool(stem.tokens) for call in simulation.calls["draft"] for stem in call.stems)
+    assert sum(branches for (branches,) in events["evicted"]) == drafted_ahead - stats.cache_hits > 0
+    assert events["first_token"] == [(pytest.approx(stats.queue_seconds + stats.prefill_seconds),)]
+    assert [tokens for tokens, _ in events["next_tokens"]] == [1] * 5
+    assert sum(seconds for _, seconds in events["next_tokens"]) == pytest.approx(stats.decode_seconds)
+    assert len(events["round_ended"]) == 5
+    (summary,) = simulation.observer.summaries
+    assert summary == Summary("mine", Mode.SSD, Ending.LENGTH, 1, 6, summary.seconds, stats)
+
+
+@pytest.mark.parametrize(
+    ("mode", "bubbles", "overhead"),
+    [(Mode.AR, (0, 1), 0.1), (Mode.SD, (0.25, 1), 0.15), (Mode.SSD, (0, 0.75), 0.15)],
+)
+def test_a_rounds_time_is_split_into_bubbles_passes_and_overhead(monkeypatch, mode, bubbles, overhead):
+    simulation = Simulation(counting(), counting(), mode=mode)  # A call takes the target 1 s and the draft 0.25 s.
+    monkeypatch.setattr(time, "perf_counter", simulation.loop.time)
+    target, draft = simulation.target, simulation.draft
+    simulation.target = lambda call: replace(target(call), pass_seconds=0.9)
+    simulation.draft = lambda call: replace(draft(call), pass_seconds=0.2)
+    stats = simulation.generate((0,), 51).stats
+    assert simulation.observer.events["round_ended"][3] == (1 + bubbles[0], *bubbles)
+    assert stats.bubble_ratio == pytest.approx(bubbles[0] / (1 + bubbles[0]), abs=0.03)  # `ssd` redrafts once.
+    assert stats.overhead_seconds == pytest.approx(overhead * (stats.rounds - 1))
+    assert (stats.queue_seconds, stats.prefill_seconds) == (1, 1)  # The first call asks for the size of the KV store.

@@ -49,3 +49,12 @@ def counting(vocab_size=100, step=1):
     """Always goes on from n to n + step. Its second choice is n + 1."""
     identity = np.eye(vocab_size)
     return MarkovDecoder(10 * np.roll(identity, step, axis=1) + 8 * np.roll(identity, 1, axis=1))
+
+
+def never_close():
+    """As a draft for `counting`, neither its proposals nor its guesses are ever right."""
+    return MarkovDecoder(30 * np.roll(np.eye(100), 50, axis=1))
+
+
+def count(first, length):
+    return tuple(range(first, first + length))

@@ -95,7 +95,10 @@ class Pipeline:
         return self.loop.run_until_complete(main())
 
     def generate(self, prompt, max_tokens=None, **options):
-        (result,) = self.run(self.answer(Request(prompt, max_tokens, **options)))
+        return self.run_one(Request(prompt, max_tokens, **options))
+
+    def run_one(self, request):
+        (result,) = self.run(self.answer(request))
         if isinstance(result, Exception):
             raise result
         return result

@@ -34,35 +34,37 @@ class IncrementalDetokenizer:
     def add(self, token: int) -> str:
         """The text that this token completes."""
         text = self._text_of((*self._new, token))
-        if text and not text.endswith(_BROKEN):
+        # Where each loose byte shows as a mark, shorter text means that they made a character, if only a real mark.
+        if (text and not text.endswith(_BROKEN)) or len(text) < len(self._new_text):
             piece = text[self._sent :]
             self._restart((*self._new, token))
             return piece
         if not self._decode((token, token)):  # A special token. A lone space has no text either, but two have.
             return ""
-        self._new += (token,)
+        self._new, self._new_text = (*self._new, token), text
         if len(self._new) > _MAX_UNSETTLED:
-            return self._let_go(text)
+            return self._let_go()
         piece = text.rstrip(_BROKEN)[self._sent :]  # The rest of the last character may still come.
         self._sent += len(piece)
         return piece
 
     def flush(self) -> str:
         """What is left when no token follows."""
-        return self._text_of(self._new)[self._sent :] if self._new else ""
+        return self._new_text[self._sent :]
 
     def _restart(self, old: Tokens) -> None:
         self._old, self._old_text = old, self._decode(old)
         self._new: Tokens = ()
-        self._sent = 0  # characters of the new tokens' text
+        self._new_text, self._sent = "", 0  # and how many of its characters
 
     def _text_of(self, new: Tokens) -> str:
         text = self._decode(self._old + new)
         return text[len(self._old_text) :] if text.startswith(self._old_text) else self._decode(new)
 
-    def _let_go(self, text: str) -> str:
+    def _let_go(self) -> str:
         """No token has ended on a character for long. Only the last character can still change: keep just its bytes."""
-        piece, last = text[self._sent : -1], self._new[-_CHARACTER_BYTES:]
+        piece, last = self._new_text[self._sent : -1], self._new[-_CHARACTER_BYTES:]
         self._restart(())
-        self._new, self._sent = last, max(0, len(self._decode(last)) - 1)
+        self._new, self._new_text = last, self._decode(last)
+        self._sent = len(self._new_text) - 1
         return piece

@@ -1,0 +1,321 @@
+"""Whatever arrives, is cancelled, is late or breaks, three laws hold, on the native KV store with a tiny pool:
+
+1. The output is that of plain decoding.
+2. Each request ends exactly once.
+3. All KV and all cache entries return.
+"""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from tests.support.pipeline import joined, spell
+from tests.support.simulation import CALL_SECONDS, VOCAB, Simulation, checksum_decoder, plain_logits
+from triton_ssd.engines.native.kv import PagedContext
+from triton_ssd.engines.native.pool import SlotPool
+from triton_ssd.errors import GenerationError, RequestError, UnavailableError
+from triton_ssd.pipeline.answer import Answer
+from triton_ssd.pipeline.batch import Batch
+from triton_ssd.pipeline.draft_link import DraftLink
+from triton_ssd.pipeline.observer import Ending
+from triton_ssd.pipeline.request import Request
+from triton_ssd.pipeline.sequence import Sequence
+from triton_ssd.sampling.sampler import pick_token
+from triton_ssd.sampling.settings import Sampling, Shaping
+from triton_ssd.speculation.cache import SpeculationCache
+from triton_ssd.speculation.messages import DraftReply, Mode, VerifyReply
+
+EXAMPLES = int(os.environ.get("SIMULATION_EXAMPLES", "120"))
+END, CONTEXT = 0, 160
+PREFIX = tuple(range(1, VOCAB)) * 4  # Prompts start with a part of it, so they share pages.
+
+
+@dataclass
+class Client:
+    arrives: float
+    request: Request
+    leaves: float | None  # so long after it arrived
+    politely: bool  # by `cancel`, or else by dropping its task
+    pause: float  # after each chunk
+
+
+@dataclass
+class World:
+    clients: list[Client]
+    faults: dict[str, dict[int, str]]  # for each callee, by the number of the call
+    target_kv: int
+    draft: dict | None
+    config: dict
+
+
+def rarely(strategy, otherwise=None):
+    return st.integers(0, 3).flatmap(lambda draw: strategy if draw == 3 else st.just(otherwise))
+
+
+def seconds(most):
+    return st.integers(0, 4 * most).map(lambda quarters: quarters / 4)
+
+
+tokens = st.integers(0, VOCAB - 1)
+requests = st.builds(
+    Request,
+    prompt=st.builds(lambda shared, own: (*PREFIX[:shared], *own), st.integers(0, 44), st.lists(tokens, min_size=1)),
+    max_tokens=st.sampled_from([60, 90, 30, 10, 5, 2, 1, None]),
+    sampling=st.builds(
+        Sampling,
+        temperature=st.sampled_from([0.0, 1.0]),
+        seed=st.integers(0, 3),
+        shaping=rarely(st.just(Shaping(frequency_penalty=0.5)), Shaping()),
+    ),
+    mode=st.sampled_from([Mode.SSD, Mode.SSD, Mode.SD, Mode.AR]),
+    lookahead=st.integers(1, 6),
+    ignore_eos=rarely(st.just(False), True),
+    stream=st.booleans(),
+    stop_words=rarely(
+        st.lists(st.tuples(tokens, tokens).map(lambda pair: spell(pair)[:-2]), max_size=6).map(tuple), ()
+    ),
+    stop_tokens=rarely(st.tuples(tokens), ()),
+    min_tokens=rarely(st.integers(1, 20), 0),
+)
+clients = st.builds(Client, seconds(20), requests, rarely(seconds(30)), st.booleans(), rarely(seconds(50), 0))
+FAULTS = ["slow", "hangs", "raises", "breaks off", "forgets", "nonsense"]
+faults = st.dictionaries(st.integers(0, 40), st.sampled_from(FAULTS), max_size=4)
+drafts = st.fixed_dictionaries(
+    {
+        "kv_tokens": st.sampled_from([400, 100, 30]),
+        "wrong_every": st.sampled_from([4, 0, 1]),
+        "max_context": st.sampled_from([CONTEXT, 50]),
+    }
+)
+configs = st.fixed_dictionaries(
+    {
+        "max_sequences": st.sampled_from([4, 8, 2, 1]),
+        "max_queue": rarely(st.just(1), 100),
+        "branches": st.sampled_from([8, 1, 30]),
+        "prefill_chunk": st.sampled_from([16, 5, None]),
+        "request_timeout": rarely(st.just(40), 1e5),
+    }
+)
+worlds = st.builds(
+    World,
+    st.lists(clients, min_size=3, max_size=10),
+    st.fixed_dictionaries({"target": faults, "draft": faults}),
+    st.sampled_from([128, 96, 200]),
+    st.one_of(drafts, drafts.map(dict), st.none()),
+    configs,
+)
+
+
+def plain_decoding(request, room):
+    """The tokens, the text and the finish reason, one token at a time, with none of the pipeline."""
+    ends = {*request.stop_tokens, *(() if request.ignore_eos else (END,))}
+    output = []
+    while len(output) < min(request.max_tokens or room, CONTEXT - len(request.prompt)):
+        logits = plain_logits([*request.prompt, *output]).copy()
+        for token, uses in Counter(output).items():
+            logits[token] -= request.sampling.shaping.frequency_penalty * uses
+        if len(output) < request.min_tokens:
+            logits[list(ends)] = float("-inf")
+        before = spell(output)
+        output.append(pick_token(logits, request.sampling, len(request.prompt) + len(output)))
+        if output[-1] in ends:
+            return tuple(output), before, "stop"
+        text = spell(output)
+        starts = [
+            at for word in request.stop_words if (at := text.find(word, max(0, len(before) - len(word) + 1))) >= 0
+        ]
+        if starts and len(output) > request.min_tokens:
+            return tuple(output), text[: min(starts)], "stop"
+    return tuple(output), spell(output), "length"
+
+
+def disturb(simulation, role, decoder, faults, struck):
+    worker = getattr(simulation, role)
+
+    def fault():
+        return faults.get(len(simulation.calls[role]) - 1)
+
+    def break_off(rows):
+        if fault() == "breaks off":
+            raise MemoryError("the pass broke off")
+
+    def disturbed(call):
+        struck[role, fault()] += 1
+        if fault() == "raises":
+            raise OSError("the call failed")
+        if fault() == "forgets":
+            worker(type(call)() if role == "target" else type(call)(call.number, live=()))
+        reply = worker(call)
+        if fault() == "nonsense":
+            return VerifyReply((), reply.kv) if role == "target" else DraftReply(reply.proposals[1:])
+        return reply
+
+    decoder.model.after_storing = break_off
+    setattr(simulation, role, disturbed)
+    return lambda: {"slow": 5, "hangs": 200}.get(fault(), CALL_SECONDS[role])
+
+
+async def visit(simulation, client, label):
+    """The chunks that the client got, and its error."""
+    chunks = []
+
+    async def read():
+        request = replace(client.request, label=label)
+        async with aclosing(simulation.scheduler.generate(request, label, keep_alive=7)) as stream:
+            async for chunk in stream:
+                chunks.append(chunk)
+                await asyncio.sleep(client.pause)
+
+    await asyncio.sleep(client.arrives)
+    reader = asyncio.create_task(read())
+    await asyncio.wait([reader], timeout=client.leaves)
+    simulation.scheduler.cancel(label) if client.politely else reader.cancel()
+    (error,) = await asyncio.gather(reader, return_exceptions=True)
+    return chunks, error
+
+
+def check_output(world, client, chunks, summary, target_faults):
+    tokens, text, reason = plain_decoding(client.request, world.target_kv - len(client.request.prompt))
+    got = joined(chunks) if chunks else None
+    if got and got.finish_reason in ("stop", "length"):
+        assert (got.tokens, got.text, got.finish_reason) == (tokens, text, reason), "law 1: another output"
+    elif got:
+        assert got.tokens == tokens[: len(got.tokens)], "law 1: another output"
+        assert (spell(tokens) if got.finish_reason else text).startswith(got.text), "law 1: another output"
+    request, broken = client.request, target_faults["hangs"] or target_faults.total() > 1
+    excuses = {
+        Ending.CANCELLED: client.leaves is not None,
+        Ending.DEADLINE: world.config["request_timeout"] < 1e5,
+        Ending.ERROR: broken,  # One fault of the target's fails nobody, and no number of the draft's does.
+        Ending.INVALID: len(request.prompt) + (request.max_tokens or request.min_tokens or 1) > world.target_kv,
+        Ending.UNAVAILABLE: broken or world.config["max_queue"] < 100,
+    }
+    assert excuses.get(summary.ending, True), f"law 1: no output, and no excuse: {summary.error}"
+
+
+def check_ending(client, chunks, error, summaries):
+    assert len(summaries) == 1, "law 2: the observer heard of no end, or of several"
+    assert not any(chunk.finish_reason for chunk in chunks[:-1]), "law 2: a chunk after the last"
+    if not isinstance(error, asyncio.CancelledError):
+        kinds = {"invalid": RequestError, "unavailable": UnavailableError}
+        kinds |= {"error": GenerationError, "deadline": GenerationError}
+        told = type(error) if error else chunks[-1].finish_reason
+        assert told == kinds.get(summaries[0].ending, summaries[0].ending), "law 2: the client heard of another end"
+        assert not (error and chunks and chunks[-1].finish_reason), "law 2: an error after the last chunk"
+
+
+def check_calls(simulation, world):
+    """What the engines rely on."""
+    assert not simulation.overlaps, "calls: a callee had two at once"
+    for call in simulation.rounds:
+        needed = sum(update.length + 1 for update in call.updates) + sum(map(len, call.proposals))
+        assert needed <= world.target_kv, "calls: more than fits"
+        assert len(call.updates) <= world.config["max_sequences"], "calls: too many sequences"
+
+
+def simulate(world):
+    """Returns what happened, so that a test can see that enough did."""
+    decoders = {"target": checksum_decoder(world.target_kv, max_context=CONTEXT)}
+    decoders |= {"draft": checksum_decoder(**world.draft)} if world.draft else {}
+    simulation, struck = Simulation(*decoders.values(), end_tokens=frozenset({END}), **world.config), Counter()
+    delays = {role: disturb(simulation, role, decoders[role], world.faults[role], struck) for role in decoders}
+    simulation.seconds = lambda role, call: delays[role]()
+
+    visits = simulation.run(*(visit(simulation, client, str(index)) for index, client in enumerate(world.clients)))
+    simulation.run(asyncio.sleep(2000))  # Every hung call returns.
+
+    target_faults = Counter({kind: n for (role, kind), n in struck.items() if role == "target" and kind in FAULTS[1:]})
+    for index, (client, (chunks, error)) in enumerate(zip(world.clients, visits, strict=True)):
+        summaries = [summary for summary in simulation.observer.summaries if summary.label == str(index)]
+        check_ending(client, chunks, error, summaries)
+        check_output(world, client, chunks, summaries[0], target_faults)
+    check_calls(simulation, world)
+    status = simulation.scheduler.status()
+    assert (status.running, status.waiting, status.branches) == (0, 0, 0), "law 3: the orchestrator holds something"
+    assert not (status.target_down or status.draft_down or asyncio.all_tasks(simulation.loop)), "law 3: not at rest"
+    for pool in (decoder.pool for decoder in decoders.values()):
+        assert pool.free == pool.total, "law 3: KV is still in use"
+        assert sorted(pool.take(pool.total)) == list(range(pool.total)), "law 3: a slot returned twice"
+    return happenings(simulation, struck, target_faults)
+
+
+def happenings(simulation, struck, target_faults):
+    events, summaries = simulation.observer.events, simulation.observer.summaries
+    return Counter(
+        [
+            *(f"{role} {kind}" for role, kind in struck if kind),
+            *(str(summary.ending) for summary in summaries),
+            *("reused a prefix" for summary in summaries if summary.stats.cached_tokens),
+            *("preempted" for summary in summaries if summary.stats.preemptions and not target_faults),
+            *("hit" if hit else "miss" for (hit,) in events["looked_up"]),
+        ]
+    )
+
+
+def explore(examples, phases):
+    seen = Counter()
+
+    @seed(1)
+    @settings(
+        max_examples=examples, phases=phases, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(worlds)
+    def run(world):
+        seen.update(simulate(world))
+
+    run()
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "triton_ssd")
+
+
+def test_the_three_laws_hold(caplog):
+    seen = explore(EXAMPLES, [Phase.generate, Phase.shrink])
+    assert not caplog.records  # of an exception that nobody expected
+    kinds = [f"{role} {kind}" for role in CALL_SECONDS for kind in FAULTS]
+    assert all(seen[each] for each in (*kinds, *Ending, "reused a prefix", "preempted", "hit", "miss")), seen
+
+
+def _ignores_the_page_before(pool, before, tokens):
+    page = next((page for (_, held), page in pool._pages.items() if held[:4] == tokens[:4]), None)
+    return page and _borrow(pool, *page.key)
+
+
+def _ends_again(sequence, ending, error):
+    sequence.record.ended(ending, error)
+    _fail(sequence, ending, error)
+
+
+_borrow, _fail, _add = SlotPool.borrow, Sequence.fail, Answer._add
+PLANTED = {
+    "a page is mistaken for a similar one": (SlotPool, "borrow", _ignores_the_page_before, "law 1"),
+    "the youngest is never preempted": (Batch, "_fitting", lambda batch, head: head, "law 1|calls"),
+    "a stop is noticed too late": (
+        Answer,
+        "add",
+        lambda self, tokens, _: len([_add(self, t) for t in tokens]),
+        "law 1",
+    ),
+    "a failure is reported twice": (Sequence, "fail", _ends_again, "law 2"),
+    "branches' KV is never freed": (PagedContext, "_cut_tree", lambda context: context._tree.clear(), "law 3"),
+    "the draft is never told of an end": (DraftLink, "holds_more_than", lambda link, running: False, "law 3"),
+    "losing branches stay in the cache": (SpeculationCache, "clear", lambda cache: None, "law 3"),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_breaks_a_law(monkeypatch, fault):
+    *patch, law = PLANTED[fault]
+    monkeypatch.setattr(*patch)
+    with pytest.raises(AssertionError, match=law):
+        explore(EXAMPLES, [Phase.generate])

@@ -1,0 +1,139 @@
+"""The pipeline in simulated time, with no threads: an hour's timeout costs nothing, and every run is the same."""
+
+import asyncio
+import selectors
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.support.pipeline import Pipeline
+from triton_ssd.engines.native.decoder import NativeDecoder
+from triton_ssd.engines.native.pool import SlotPool
+from triton_ssd.pipeline.observer import Observer
+
+CALL_SECONDS = {"target": 1.0, "draft": 0.25}
+VOCAB = 12
+_STATES = 1009
+_TABLE = np.random.default_rng(0).normal(0, 2, (_STATES, VOCAB)).astype(np.float32)
+
+
+class _Clock(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        self.now += timeout  # rather than wait
+        return []
+
+
+class _SimulatedLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._clock = _Clock()
+        super().__init__(self._clock)
+
+    def time(self):
+        return self._clock.now
+
+
+class Events(Observer):
+    """`events["verified"]` lists the arguments of every call of `verified`, and so on."""
+
+    def __init__(self):
+        self.events = defaultdict(list)
+        for name in vars(Observer):
+            if not name.startswith("_"):
+                setattr(self, name, self._note(self.events[name]))
+
+    @staticmethod
+    def _note(calls):
+        return lambda *arguments, **named: calls.append((*arguments, *named.values()))
+
+    @property
+    def summaries(self):
+        return [summary for (summary,) in self.events["ended"]]
+
+
+class Simulation(Pipeline):
+    """A call takes `seconds(role, call)`, and the callee does its work at the end of them."""
+
+    patience = 1e6
+    new_loop = _SimulatedLoop
+
+    def __init__(self, *decoders, **options):
+        self.calls = {"target": [], "draft": []}
+        self.overlaps = 0  # calls sent while the same callee had another
+        self.seconds = lambda role, call: CALL_SECONDS[role]
+        super().__init__(*decoders, **{"observer": Events(), "draft_timeout": 10, "target_timeout": 120} | options)
+
+    def callee(self, role):
+        unanswered = set()
+
+        def answer(call, reply):
+            unanswered.remove(reply)
+            try:
+                reply.set_result(getattr(self, role)(call))
+            except Exception as error:
+                reply.set_exception(error)
+
+        def send(call):
+            self.calls[role].append(call)
+            self.overlaps += len(unanswered)
+            unanswered.add(reply := self.loop.create_future())
+            self.loop.call_later(self.seconds(role, call), answer, call, reply)
+            return reply
+
+        return send
+
+    @property
+    def now(self):
+        return self.loop.time()
+
+    @property
+    def rounds(self):
+        return [call for call in self.calls["target"] if call.updates]
+
+    async def at(self, seconds, action):
+        """Await a coroutine, or call a function, when the clock shows so many seconds."""
+        await asyncio.sleep(seconds - self.now)
+        return await action if asyncio.iscoroutine(action) else action()
+
+    async def timed(self, request, **options):
+        """The answer or the error, and when it came."""
+        (result,) = await asyncio.gather(self.answer(request, **options), return_exceptions=True)
+        return result, self.now
+
+
+def _key(token, position):
+    return (token + 1) * (position * position + 31 * position + 7) % _STATES
+
+
+def plain_logits(tokens):
+    """What a `checksum_decoder` should give after these tokens."""
+    return _TABLE[sum(_key(token, position) for position, token in enumerate(tokens)) % _STATES]
+
+
+class ChecksumModel:
+    """Its logits depend on what every slot of a row's path holds, so any mistake in the KV changes the text."""
+
+    max_rows = 64
+
+    def __init__(self, slots, wrong_every):
+        self.kv = np.zeros(slots, np.int64)
+        self.after_storing = lambda rows: None  # A test may raise here.
+        self._table = _TABLE.copy()
+        if wrong_every:
+            self._table[::wrong_every] = np.roll(_TABLE[::wrong_every], 1, axis=1)
+
+    def run(self, rows, borrow):
+        self.kv[rows.slots[rows.paths, rows.positions]] = _key(rows.tokens.astype(np.int64), rows.positions)
+        self.after_storing(rows)
+        sums = self.kv[rows.slots].cumsum(axis=1)[rows.paths[rows.wanted], rows.positions[rows.wanted]]
+        return self._table[sums % _STATES]
+
+
+def checksum_decoder(kv_tokens=4096, wrong_every=0, max_context=256):
+    """The native decoder and its KV store, round a model that costs nothing. A draft may be wrong now and then."""
+    model = ChecksumModel(kv_tokens, wrong_every)
+    decoder = NativeDecoder(SimpleNamespace(vocab_size=VOCAB, max_context=max_context), model, SlotPool(kv_tokens))
+    decoder.model = model
+    return decoder
