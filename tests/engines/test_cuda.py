@@ -3,9 +3,12 @@
 Triton's interpreter takes 50 ms for each head of a row, so the tests without the `gpu` mark keep to a few rows.
 """
 
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,6 +86,16 @@ def test_a_long_line_is_split_between_workers(tiny):
     (logits,) = model.logits([Query(context, (1,), 3)], borrow=False)
     context.close()
     assert relative_error(logits, oracle_logits(folder, (*TOKENS[:66], 1))[-3:]) < 1e-5
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the other tests compile them")
+def test_the_kernels_compile_within_the_shared_memory_of_a_consumer_card(tiny):
+    command = [sys.executable, "-m", "tests.support.compile_kernels", tiny("qwen3", head_dim=128)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=250)
+    assert done.returncode == 0, done.stderr
+    kernels = [line.split() for line in done.stdout.splitlines()]
+    assert len({name for name, _ in kernels}) == 8
+    assert max(int(size) for _, size in kernels) <= 99 * 1024
 
 
 def test_the_noise_is_the_same_as_on_the_cpu():
