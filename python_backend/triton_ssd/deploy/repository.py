@@ -19,8 +19,10 @@ _TARGET = ("target", "target_revision", "trust_remote_code")
 _LIMITS = ("max_sequences", "max_context")
 _SCHEDULING = ("mode", "lookahead", "branches", "max_queue", "request_timeout", "draft_timeout", "target_timeout")
 # Draft and target divide the cores and the KV memory between them, so each needs the other's settings too.
-_ENGINES = (*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device", "target_engine")
-_ENGINES += ("draft_engine", "branches", "kv_memory", "prefill_chunk")
+_ENGINES = (
+    *(*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device", "target_engine"),
+    *("draft_engine", "branches", "kv_memory", "prefill_chunk"),
+)
 
 
 class _Model(NamedTuple):

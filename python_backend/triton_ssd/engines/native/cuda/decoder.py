@@ -84,7 +84,8 @@ class GraphDecoder(PagedDecoder):
 
     def roll_out(self, asks: Sequence[Ask], advice: Callable[[], Advice]) -> list[Proposal]:
         """Advice counts only at the start: a step takes as long for one branch as for a few dozen."""
-        wanted, proposals = advice().wanted, {}
+        wanted = advice().wanted
+        proposals: dict[int, Proposal] = {}
         order = [index for index in _by_context([ask.query for ask in asks]) if index in wanted]
         for start in range(0, len(order), self._model.max_rows):
             batch = order[start : start + self._model.max_rows]
