@@ -35,12 +35,17 @@ def test_a_fault_ends_every_request_and_the_server(serve, tiny, record_property,
     process.send_signal(SIGNALS[fault])
     since, states = time.monotonic(), []
     answers += [started.start_request(*kind, **ENDLESS) for kind in KINDS if busy]
+    for answer in answers:
+        answer.add_done_callback(lambda _: record_property("seconds_to_an_error", round(time.monotonic() - since, 1)))
     wait_until(lambda: states.append(started.health()) or states[-1] is None)
     assert all(isinstance(answer.exception(TIMEOUT), ClientError) for answer in answers)
     cause = f"{victim} {fault}" if victim == "Triton" else f"{victim} model {fault}"
-    assert next(state for state in reversed(states) if state)[:2] == (503, "failed")
-    started.assert_failed_cleanly("died unexpectedly" if cause == "Triton died" else cause)
-    record_property("seconds_to_exit", time.monotonic() - since)
+    if cause == "Triton died":  # Nothing is left to stop, so /health is gone at once.
+        started.assert_failed_cleanly("died unexpectedly")
+    else:
+        assert next(state for state in reversed(states) if state)[:2] == (503, "failed")
+        started.assert_failed_cleanly(cause)
+    record_property("seconds_to_exit", round(time.monotonic() - since, 1))
 
 
 def test_a_dead_draft_restarts_the_server_if_asked_to_and_draining_has_an_end(serve, tiny):

@@ -44,7 +44,7 @@ class TritonProcess:
         return self._process.poll()
 
     def stubs(self) -> dict[str, Stub]:
-        return find_stubs(self._children(recursive=False))
+        return find_stubs(self._children(recursive=True))  # The tritonserver on the PATH may be a script.
 
     def has_dead_stub(self) -> bool:
         """Triton neither reaps nor restarts one, and waits for ever if it was loading.

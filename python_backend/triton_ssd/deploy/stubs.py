@@ -36,13 +36,13 @@ class Stub:
                     os.pwrite(memory.fileno(), b"\1", offset)
 
 
-def find_stubs(children: list[psutil.Process]) -> dict[str, Stub]:
-    """The living stubs among Triton's children, by model."""
-    stubs = {}
-    for child in children:
+def find_stubs(descendants: list[psutil.Process]) -> dict[str, Stub]:
+    """The living stubs by model. Parents come first in `descendants`, so a stub's own fork is not taken for it."""
+    stubs: dict[str, Stub] = {}
+    for process in descendants:
         with suppress(psutil.NoSuchProcess, ValueError):  # dead, or no stub
-            stub = Stub(child)
-            stubs[stub.model] = stub
+            stub = Stub(process)
+            stubs.setdefault(stub.model, stub)
     return stubs
 
 

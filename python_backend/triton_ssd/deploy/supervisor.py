@@ -23,6 +23,7 @@ class Supervisor:
         self._pinger = Pinger(server.url("http"))
         self._watchdog = Watchdog(server.settings, server.process.stubs(), server.vitals, lambda: self._pinger.answers)
         self._drain_deadline: float | None = None
+        self._failure: StartupError | None = None
 
     def watch(self) -> None:
         """Returns only when the server should be restarted."""
@@ -37,17 +38,17 @@ class Supervisor:
 
     def drain(self, reason: str) -> None:
         """Refuse new requests, let the others finish, and stop Triton. A second call takes up where one broke off."""
+        if self._failure:  # A signal came while the failed server was being stopped.
+            raise self._failure
         seconds = self._server.settings.drain_timeout
         self._vitals.draining, self.health = True, Health(State.DRAINING, reason)
         self._drain_deadline = self._drain_deadline or time.monotonic() + seconds
-        if self._vitals.requests:
-            self._say(
-                f"Waiting up to {seconds} seconds for {self._vitals.requests} requests. A second signal stops at once."
-            )
+        if left := self._vitals.requests:
+            self._say(f"Waiting up to {seconds} seconds for requests: {left} left. A second signal stops at once.")
         while self._vitals.requests and time.monotonic() < self._drain_deadline:
             self._check()
-        if self._vitals.requests:
-            self._say(f"Ending {self._vitals.requests} requests that did not finish (--drain-timeout).")
+        if left := self._vitals.requests:
+            self._say(f"Ending the requests that did not finish within --drain-timeout: {left}.")
             self._abort(f"the server is {reason}, and the request did not finish in {seconds} seconds")
         # Triton delivers what is on its way before it exits, but it would wait in vain for a lost draft.
         self._server.process.stop(_ABORT_SECONDS if self._watchdog.draft_lost else 2 * EXIT_SECONDS)
@@ -65,10 +66,11 @@ class Supervisor:
             self.health = Health(State.FAILED, "Triton died")
             raise server.death("unexpectedly")
         if health.state == State.FAILED:
+            self._failure = StartupError(f"Stopped the server, because {health.reason}.", server.log_hint)
             self.health = health
             self._abort(f"the server has failed: {health.reason}")
             server.process.stop(_ABORT_SECONDS)
-            raise StartupError(f"Stopped the server, because {health.reason}.", server.log_hint)
+            raise self._failure
         return health
 
     def _abort(self, error: str) -> None:

@@ -85,16 +85,14 @@ class Watchdog:
     def _failure(self) -> str:
         if dead := [model for model in _ESSENTIAL if self._is_dead(model)]:
             return f"the process of the {dead[0]} model died"
-        limit = self._settings.target_timeout
-        down = self._vitals.target_down.get()
-        if down or any(self._silence[name] > limit for name in (_TRITON, *_ESSENTIAL)):
-            # One that hangs silences those that wait for it, so the cause is the first in this order.
-            silent = [name for name in (_TRITON, *_ESSENTIAL) if self._silence[name] > limit * 0.75]
-            if not silent:
-                return f"the target model is down: {down}"
-            who = _TRITON if silent[0] == _TRITON else f"the {silent[0]} model"
-            return f"{who} hung for {limit} seconds (--target-timeout)"
-        return ""
+        limit, down = self._settings.target_timeout, self._vitals.target_down.get()
+        if not down and all(self._silence[name] <= limit for name in (_TRITON, *_ESSENTIAL)):
+            return ""
+        # One that hangs silences those that wait for it, at about the same time. The cause is the first in this order.
+        for name in (_TRITON, *_ESSENTIAL):
+            if self._silence[name] > limit / 2:
+                return f"{name if name == _TRITON else f'the {name} model'} hung for {limit} seconds (--target-timeout)"
+        return f"the target model is down: {down}"
 
     def _draft_gone(self) -> str:
         if self._settings.draft_model is None:
