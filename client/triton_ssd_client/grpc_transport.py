@@ -64,7 +64,8 @@ class AsyncGrpcTransport:
 
 
 def _open_channel(api: Any, address: str, secure: bool, use_proxy: bool) -> Any:
-    options = [("grpc.enable_http_proxy", int(use_proxy))]
+    # A long answer with logprobs is over gRPC's default of 4 MB.
+    options = [("grpc.enable_http_proxy", int(use_proxy)), ("grpc.max_receive_message_length", -1)]
     if secure:
         return api.secure_channel(address, grpc.ssl_channel_credentials(), options)
     return api.insecure_channel(address, options)

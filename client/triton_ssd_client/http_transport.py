@@ -60,10 +60,13 @@ class _EventReader:
     """Splits bytes, because httpx's own lines also end at characters such as U+2028, which an answer may hold."""
 
     def __init__(self) -> None:
-        self._rest = b""
+        self._rest = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Tensors]:
-        *lines, self._rest = (self._rest + data).split(b"\n")
+        self._rest += data
+        if b"\n" not in data:  # so that a long event is split once
+            return
+        *lines, self._rest = self._rest.split(b"\n")
         for line in lines:
             if line.startswith(b"data:"):
                 event = json.loads(line.removeprefix(b"data:"))

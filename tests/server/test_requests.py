@@ -102,6 +102,12 @@ def test_the_end_token_is_in_the_ids_and_not_in_the_text(client, tokenizer):
     assert answer.text == tokenizer.decode(answer.token_ids[:-1])
 
 
+def test_control_characters_survive_both_protocols(client, tokenizer):
+    prompt, (nul,) = 'a\x00b\r\n\u2028"\\', tokenizer.encode("\x00")
+    answer = client.generate(prompt, max_tokens=2, logit_bias={nul: 100}, exclude_input_in_output=False)
+    assert answer.text == f"{prompt}\x00\x00"
+
+
 def test_the_lookahead_can_be_set_for_a_request(client):
     stats = client.generate(PROMPT, num_draft_tokens=1, **FIXED).stats
     assert 0 < stats.drafted < stats.rounds
