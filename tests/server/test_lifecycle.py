@@ -12,10 +12,13 @@ import pytest
 
 from tests.support.commands import TIMEOUT, as_flags, free_ports, wait_until
 from tests.support.models import write_tokenizer
+from tests.support.reciter import write_sentencepiece
 from tests.support.serving import PROMPT, greedy
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.deploy.ports import TRITON_PORTS
+from triton_ssd.deploy.repository import write_repository
 from triton_ssd.deploy.runtime import find_runtime
+from triton_ssd.deploy.settings import Settings
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client, UnavailableError
 
@@ -217,3 +220,11 @@ def test_a_model_with_state_refuses_a_second_instance(stock_triton, tmp_path):
     process, _ = stock_triton("--model-control-mode=explicit", "--load-model=target", "--disable-auto-complete-config")
     assert process.wait(200) != 0
     assert "cannot have several instances" in (tmp_path / "triton.log").read_text()
+
+
+def test_a_stock_server_refuses_a_draft_with_another_tokenizer(stock_triton, tiny, tmp_path):
+    other = write_sentencepiece(shutil.copytree(tiny(), tmp_path / "other"))
+    write_repository(Settings(target=str(tiny()), draft=str(other)), tmp_path / "models")
+    process, _ = stock_triton("--model-control-mode=explicit", "--load-model=draft", "--disable-auto-complete-config")
+    assert process.wait(200) != 0
+    assert "their tokenizers differ" in (tmp_path / "triton.log").read_text()

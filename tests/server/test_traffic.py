@@ -1,5 +1,6 @@
 """Many clients on one small server: crowds, cancels, slow readers, direct calls and a paused draft."""
 
+import asyncio
 import json
 import socket
 import time
@@ -18,7 +19,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.commands import TIMEOUT, wait_until
 from tests.support.serving import ENDLESS, LONG_CONTEXT, PROMPT, ROOM, Serve, greedy
-from triton_ssd_client import Completion, UnavailableError
+from triton_ssd_client import AsyncClient, Completion, UnavailableError
 
 SEQUENCES, QUEUE = 4, 50
 PROTOCOLS = ["grpc", "http"]
@@ -100,6 +101,27 @@ def test_closing_a_stream_ends_its_work(served, protocol):
             next(responses)
     wait_until(lambda: len(served.endings(label)) == 50)
     assert {each["finish_reason"] for each in served.endings(label)} == {"cancelled"}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_our_clients_cancel_a_stream_that_is_closed(served, protocol):
+    def cancelled():
+        return served.metric("ssd_requests_total", finish_reason="cancelled")
+
+    async def main():
+        before = cancelled()
+        with served.client(protocol) as client:
+            stream = client.stream(PROMPT, **ENDLESS)
+            next(stream)
+            stream.close()
+            wait_until(lambda: cancelled() > before)
+        async with AsyncClient(served.url(protocol)) as client:
+            stream = client.stream(PROMPT, **ENDLESS)
+            await anext(stream)
+            await stream.aclose()
+            await asyncio.to_thread(wait_until, lambda: cancelled() > before + 1)
+
+    asyncio.run(main())
 
 
 def test_an_unstreamed_request_is_cancelled_and_the_target_drops_it_within_two_rounds(served):
