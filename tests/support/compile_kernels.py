@@ -30,14 +30,12 @@ def main(folder):
 
     from tests.support.pipeline import plan
     from triton_ssd.engines.loading import load_decoder
-    from triton_ssd.engines.native.cuda import overlap
 
     def compile_only(kernel, *arguments, warmup, launch=JITFunction.run, **options):
         print(kernel.fn.__name__, launch(kernel, *arguments, warmup=True, **options).metadata.shared)
 
     driver.set_active(Driver())
     JITFunction.run = compile_only
-    overlap.launch_options = lambda tensor: {"EARLY": True, "launch_pdl": True}
     torch.mm = lambda *matrices, **options: None  # A CPU has no product of bfloat16 into float32.
     InterpretedQueue.capture = lambda queue, work: (work.args[-1] == 1 and work(), work)[1]
     load_decoder(on_gpu(plan(folder, dtype="bfloat16")))

@@ -59,10 +59,8 @@ class _Model:
         (ours,) = self.decoder.logits([Query(context, tokens[-8:], 64)], borrow=False)
         context.close()
         inputs = torch.tensor([tokens], device=self.reference.device)
-        theirs, exact = (
-            self.reference.to(dtype)(inputs, logits_to_keep=64).logits[0].float().cpu().numpy()
-            for dtype in (torch.bfloat16, torch.float32)
-        )
+        theirs = self.reference(inputs, logits_to_keep=64).logits[0].float().cpu().numpy()
+        exact = self.reference.float()(inputs, logits_to_keep=64).logits[0].cpu().numpy()
         del self.reference
         scale = np.linalg.norm(exact)
         return float(np.linalg.norm(ours - exact) / scale), float(np.linalg.norm(theirs - exact) / scale)
@@ -123,7 +121,12 @@ def _reference_step(model: _Model, context: int, batch: int, rows: int) -> Work:
     model.reference(torch.tensor([_tokens(context)], device=device), past_key_values=cache, logits_to_keep=1)
     cache.batch_repeat_interleave(batch)
     tokens = torch.tensor([_tokens(rows)] * batch, device=device)
-    return lambda: model.reference(tokens, past_key_values=cache).logits.argmax(-1).tolist()
+
+    def work() -> None:
+        model.reference(tokens, past_key_values=cache).logits.argmax(-1).tolist()
+        cache.crop(-rows)  # A new length at each step would make cuDNN plan its attention anew, for tens of ms.
+
+    return work
 
 
 def _draft_lines(model: _Model) -> Iterator[str]:

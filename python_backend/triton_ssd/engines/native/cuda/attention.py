@@ -13,11 +13,9 @@ import triton.language as tl
 
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.layout import Grid, Plan
-from triton_ssd.engines.native.cuda.overlap import launch_options, wait_for_inputs
 
 _TILE = 64  # rows times the heads of a group
 _LINE_BLOCK, _LIMB_BLOCK = 64, 16
-_LINE_LAUNCH, _LIMB_LAUNCH = {"num_warps": 4, "num_stages": 2}, {"num_warps": 2}
 _MAX_WORKERS = 32
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
 
@@ -38,11 +36,8 @@ class Attention:
         out = qkv.new_empty(len(qkv), shape.heads * shape.head_size)
         common = plan, qkv, kv, *self._partials, window, math.log2(math.e) / math.sqrt(shape.head_size)
         block = _LINE_BLOCK if self._sizes[-1] * kv.element_size() <= 256 else _LINE_BLOCK // 2  # for shared memory
-        options = launch_options(kv)
-        _attend_lines[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, **_LINE_LAUNCH, **options)
-        _attend_limbs[len(qkv), shape.heads](
-            *common, out, *self._sizes, workers, _LIMB_BLOCK, **_LIMB_LAUNCH, **options
-        )
+        _attend_lines[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, num_warps=4, num_stages=2)
+        _attend_limbs[len(qkv), shape.heads](*common, out, *self._sizes, workers, _LIMB_BLOCK, num_warps=1)
         return out
 
 
@@ -62,7 +57,6 @@ def _attend_lines(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
     group, splits = tl.program_id(1), tl.load(plan.counts + 1)
@@ -79,7 +73,6 @@ def _attend_lines(
         start, end = start + split * span, tl.minimum(start + (split + 1) * span, end)
 
         slot = tl.load(line + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < end, 0)
-        wait_for_inputs(EARLY)
 
         cells = live[:, None] & (column < SIZE)
         queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + column, cells, 0.0)
@@ -122,7 +115,6 @@ def _attend_limbs(
     PADDED: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     row, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
     position, splits = tl.load(plan.positions + row), tl.load(plan.counts + 1)
@@ -130,7 +122,6 @@ def _attend_limbs(
     length = tl.where(active, position + 1 - tl.load(plan.settled + row), 0)
     start = tl.maximum(length - window, 0)
     slot = tl.load(limb + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < length, 0)
-    wait_for_inputs(EARLY)
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column, column < SIZE, 0.0).to(tl.float32)
 
     split = tl.arange(0, MAX_SPLITS)

@@ -6,7 +6,6 @@ import triton.language as tl
 
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.layout import Plan
-from triton_ssd.engines.native.cuda.overlap import launch_options, wait_for_inputs
 
 _HEADS_AT_ONCE = 8
 _GATE_BLOCK = 1024
@@ -18,7 +17,7 @@ def add_and_norm(
     """hidden += update, and out = its RMS norm."""
     rows, size = hidden.shape
     block = triton.next_power_of_2(size)
-    _add_and_norm[rows,](hidden, update, gains, out, epsilon, size, block, num_warps=8, **launch_options(out))
+    _add_and_norm[rows,](hidden, update, gains, out, epsilon, size, block, num_warps=8)
 
 
 def turn_and_store(
@@ -28,23 +27,22 @@ def turn_and_store(
     half = shape.head_size // 2
     sizes = shape.heads, shape.kv_heads, half, _HEADS_AT_ONCE, triton.next_power_of_2(half)
     grid = len(qkv), triton.cdiv(shape.heads + 2 * shape.kv_heads, _HEADS_AT_ONCE)
-    _turn_and_store[grid](plan, qkv, norms, rope, kv, shape.norm_epsilon, *sizes, **launch_options(kv))
+    _turn_and_store[grid](plan, qkv, norms, rope, kv, shape.norm_epsilon, *sizes)
 
 
 def gate(gate_up: torch.Tensor) -> torch.Tensor:
     """silu(gate) * up."""
     rows, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, size)
-    _gate[rows, triton.cdiv(size, _GATE_BLOCK)](gate_up, out, size, _GATE_BLOCK, **launch_options(out))
+    _gate[rows, triton.cdiv(size, _GATE_BLOCK)](gate_up, out, size, _GATE_BLOCK)
     return out
 
 
 @triton.jit
-def _add_and_norm(hidden, update, gains, out, epsilon, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def _add_and_norm(hidden, update, gains, out, epsilon, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)
     inside, cell = column < SIZE, tl.program_id(0) * SIZE + column
     gain = tl.load(gains + column, inside).to(tl.float32)
-    wait_for_inputs(EARLY)
     values = tl.load(hidden + cell, inside, 0.0) + tl.load(update + cell, inside, 0.0).to(tl.float32)
     tl.store(hidden + cell, values, inside)
     tl.store(out + cell, values * tl.rsqrt(tl.sum(values * values) / SIZE + epsilon) * gain, inside)
@@ -63,7 +61,6 @@ def _turn_and_store(
     HALF: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     row = tl.program_id(0)
     position, settled = tl.load(plan.positions + row), tl.load(plan.settled + row)
@@ -75,7 +72,6 @@ def _turn_and_store(
     column = tl.arange(0, BLOCK)[None, :]
     angle = rope + position * (2 * HALF) + column
     cos, sin = tl.load(angle, active & (column < HALF), 0.0), tl.load(angle + HALF, active & (column < HALF), 0.0)
-    wait_for_inputs(EARLY)
 
     inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + column
@@ -96,10 +92,9 @@ def _turn_and_store(
 
 
 @triton.jit
-def _gate(gate_up, out, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def _gate(gate_up, out, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = gate_up + row * (2 * SIZE) + column
-    wait_for_inputs(EARLY)
     gates = tl.load(source, column < SIZE, 0.0).to(tl.float32)
     ups = tl.load(source + SIZE, column < SIZE, 0.0).to(tl.float32)
     tl.store(out + row * SIZE + column, gates * tl.sigmoid(gates) * ups, column < SIZE)
