@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 
 from tests.support.gpu import HAS_GPU, new_queue, on_gpu
 from tests.support.models import CONTEXT, END_TOKEN, NATIVE_FAMILIES, oracle_greedy, oracle_logits, relative_error
@@ -127,8 +128,9 @@ def test_the_sampler_picks_and_ranks_as_on_the_cpu(rows, size):
         token = pick_token(logits[row], sampling, row)
         assert results[row, 0] == token
         if sampling.temperature < 1e6:
-            expected = rank_tokens(logits[row], sampling, row, token, 4)  # whose sum leaves out the unlikeliest
-            assert {each: candidates[each] for each in expected} == pytest.approx(expected, rel=0.02)
+            beliefs = softmax(logits[row] + sampling.temperature * gumbel_noise(sampling.seed, row, size))
+            ranked = rank_tokens(logits[row], sampling, row, token, 4)
+            assert candidates == pytest.approx({each: beliefs[each] for each in ranked}, rel=1e-3)
 
 
 @pytest.mark.parametrize("size", [300, pytest.param(128_256, marks=gpu)])

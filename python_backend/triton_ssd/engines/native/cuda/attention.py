@@ -71,7 +71,6 @@ def _attend_lines(
         start = tl.minimum(tl.min(tl.where(live, starts, end)), end)
         span = tl.cdiv(end - start, splits * BLOCK) * BLOCK
         start, end = start + split * span, tl.minimum(start + (split + 1) * span, end)
-
         slot = tl.load(line + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < end, 0)
 
         cells = live[:, None] & (column < SIZE)
