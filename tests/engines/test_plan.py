@@ -136,7 +136,6 @@ def test_gpus_are_used_when_there_are_some(gpus, devices, chosen):
         (0, "cpu:7", "cpu:7 is not available"),
         (0, "cuda", "no GPU"),
         (2, "cuda:2", "cuda:0,1"),
-        (2, "cuda:0,1", "one GPU"),
     ],
 )
 def test_a_device_that_cannot_be_had_is_refused(gpus, device, message):

@@ -1,11 +1,12 @@
 """From settings to engine plans. `serve` and each model's process come to the same plans on their own."""
 
+import json
 from dataclasses import replace
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.engines.devices import Device, Machine
+from triton_ssd.engines.devices import Device, Machine, Placement
 from triton_ssd.engines.plan import Capacity, EnginePlan, plan_engine
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD
@@ -40,15 +41,41 @@ def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
     target_device, draft_device = devices
     placements = Machine.detect().place(target_device, draft_device, has_draft=settings.draft_model is not None)
     chunk = settings.prefill_chunk or (_CPU_CHUNK if placements[0].gpu is None else _GPU_CHUNK)
-    capacity = Capacity(settings.max_context, settings.max_sequences, settings.max_context, chunk)
-    target = plan_engine(find_target(settings), settings.target_engine, settings.dtype, placements[0], capacity)
+    capacity = Capacity(
+        settings.max_context, settings.max_sequences, settings.max_context, chunk, settings.lookahead, settings.branches
+    )
+    _check_parallelism("target", settings.target_tensor_parallel, placements[0])
+    options = json.loads(settings.target_engine_options or "{}")
+    target = plan_engine(
+        find_target(settings), settings.target_engine, settings.dtype, placements[0], capacity, options
+    )
     if (checkpoint := find_draft(settings)) is None:
         tokens, _ = _divide_kv(settings, target.token_bytes, 0)
         return replace(target, capacity=replace(capacity, kv_tokens=tokens)), None
-    draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, placements[1], capacity)
+    _check_parallelism("draft", settings.draft_tensor_parallel, placements[1])
+    options = json.loads(settings.draft_engine_options or "{}")
+    draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, placements[1], capacity, options)
     tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
+    target = replace(target, capacity=replace(capacity, kv_tokens=tokens))
     draft_capacity = replace(capacity, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
-    return replace(target, capacity=replace(capacity, kv_tokens=tokens)), replace(draft, capacity=draft_capacity)
+    draft = replace(draft, capacity=draft_capacity)
+    return _beside(target, draft), _beside(draft, target)
+
+
+def _check_parallelism(role: str, size: int | None, placement: Placement) -> None:
+    if size is not None and size != (len(placement.gpus) or 1):
+        raise StartupError(
+            f"--{role}-tensor-parallel is {size}, but the {role} is on {placement}.",
+            f"Name that many GPUs in --{role}-device, such as cuda:0-{size - 1}, or leave the setting out.",
+        )
+
+
+def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
+    """On a GPU that both use, each may take only its KV's share of the free memory, whichever loads first."""
+    if not set(plan.placement.gpus) & set(other.placement.gpus):
+        return plan
+    own, others = (each.capacity.kv_tokens * each.token_bytes / len(each.placement.gpus) for each in (plan, other))
+    return replace(plan, capacity=replace(plan.capacity, memory_share=own / (own + others)))
 
 
 def _divide_kv(settings: Settings, target_bytes: int, draft_bytes: int) -> tuple[int, int]:

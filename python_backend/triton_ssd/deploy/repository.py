@@ -21,7 +21,8 @@ _SCHEDULING = ("mode", "lookahead", "branches", "max_queue", "request_timeout", 
 # Draft and target divide the cores and the KV memory between them, so each needs the other's settings too.
 _ENGINES = (
     *(*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device", "target_engine"),
-    *("draft_engine", "branches", "kv_memory", "prefill_chunk"),
+    *("draft_engine", "branches", "kv_memory", "prefill_chunk", "lookahead"),
+    *("target_tensor_parallel", "draft_tensor_parallel", "target_engine_options", "draft_engine_options"),
 )
 
 
@@ -35,7 +36,7 @@ class _Model(NamedTuple):
 _STEPS = {
     "preprocessing": _Model(INPUTS, {REQUEST: _JSON}, (*_TARGET, "max_context")),
     "orchestrator": _Model(
-        {REQUEST: _JSON}, {CHUNK: _JSON}, (*_TARGET, "draft", *_SCHEDULING, *_LIMITS), decoupled=True
+        {REQUEST: _JSON}, {CHUNK: _JSON}, (*_TARGET, "draft", "target_engine", *_SCHEDULING, *_LIMITS), decoupled=True
     ),
     "postprocessing": _Model({CHUNK: _JSON}, OUTPUTS, decoupled=True),
 }

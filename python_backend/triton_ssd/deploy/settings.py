@@ -1,6 +1,7 @@
 """The one schema behind the flags, the TOML file, the `parameters` of config.pbtxt and docs/settings.md."""
 
 import difflib
+import json
 import tomllib
 from collections.abc import Mapping
 from enum import StrEnum
@@ -27,11 +28,23 @@ def _refuse_booleans(value: object) -> object:
     return value
 
 
+def _as_json_object(value: object) -> str:
+    """A flag and config.pbtxt give JSON, and a settings file may give a table."""
+    try:
+        options = json.loads(value) if isinstance(value, str) else value
+        if isinstance(options, dict):
+            return json.dumps(options)
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise ValueError('expected a JSON object, such as {"kv_cache_config": {"dtype": "fp8"}}')
+
+
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Number = Annotated[int, BeforeValidator(_refuse_booleans)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 Size = Annotated[ByteSize, BeforeValidator(_refuse_booleans), Field(gt=0, lt=2**50)]
+Options = Annotated[str, BeforeValidator(_as_json_object)]
 Port = Annotated[Number, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(ge=1, le=86400)]
 
@@ -64,7 +77,7 @@ class Settings(BaseModel):
         Dtype.AUTO, description="Of both models. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
     )
     target_device: DeviceName | None = Field(
-        None, description="Such as `cpu:0-3` or `cuda:0`. Left out: chosen from the machine."
+        None, description="Such as `cpu:0-3`, `cuda:0`, or for `trtllm` `cuda:0-3`. Left out: chosen from the machine."
     )
     draft_device: DeviceName | None = Field(
         None, description="Such as `cpu:4` or `cuda:1`. Left out: chosen from what the target leaves."
@@ -73,10 +86,20 @@ class Settings(BaseModel):
         EngineName.AUTO, description="What runs the target. `auto` is `native` for every model that it supports."
     )
     draft_engine: Annotated[EngineName, AnyCase] = Field(EngineName.AUTO, description="What runs the draft.")
+    target_tensor_parallel: Number | None = Field(
+        None, ge=1, le=64, description="For `trtllm`: how many GPUs `target-device` must name. Left out: any number."
+    )
+    draft_tensor_parallel: Number | None = Field(None, ge=1, le=64, description="The same for the draft.")
+    target_engine_options: Options | None = Field(
+        None, description="For `trtllm`: further arguments of its `LLM`, as a JSON object or a TOML table."
+    )
+    draft_engine_options: Options | None = Field(None, description="The same for the draft.")
     mode: Annotated[Mode, AnyCase] = Field(
         Mode.SSD, description="`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once."
     )
-    lookahead: Number = Field(5, ge=1, le=MAX_LOOKAHEAD, description="The most tokens in a proposal.")
+    lookahead: Number = Field(
+        5, ge=1, le=MAX_LOOKAHEAD, description="The most tokens in a proposal. On `trtllm`, no request can raise it."
+    )
     branches: Number = Field(
         8, ge=1, le=MAX_BRANCHES, description="In `ssd`, how many outcomes of a round get a proposal drafted ahead."
     )

@@ -7,6 +7,7 @@ class EngineName(StrEnum):
     AUTO = "auto"
     NATIVE = "native"
     TRANSFORMERS = "transformers"
+    TRTLLM = "trtllm"
 
 
 class Dtype(StrEnum):

@@ -53,13 +53,18 @@ class Cores:
 class Placement:
     cores: Cores
     gpu: int | None = None
+    further_gpus: tuple[int, ...] = ()  # for tensor parallelism
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        return () if self.gpu is None else (self.gpu, *self.further_gpus)
 
     @property
     def torch_device(self) -> str:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
     def __str__(self) -> str:
-        return self.torch_device if self.gpu is not None else f"cpu:{','.join(map(str, self.cores.own))}"
+        return f"{'cuda' if self.gpus else 'cpu'}:{','.join(map(str, self.gpus or self.cores.own))}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Machine:
         if target == draft == Device("cpu"):
             return self._share_cores()
         first = self._place(target, taken=draft.indices if draft.kind == target.kind else ())
-        taken = first.cores.own if first.gpu is None else (first.gpu,)
+        taken = first.gpus or first.cores.own
         return first, self._place(draft, taken if draft.kind == target.kind else ())
 
     def _share_cores(self) -> tuple[Placement, Placement]:
@@ -96,7 +101,7 @@ class Machine:
         present = self._present(device)
         free = tuple(index for index in present if index not in taken) or present
         if device.kind == "cuda":
-            return Placement(self._within_quota(self.cores), gpu=(device.indices or free)[0])
+            return Placement(self._within_quota(self.cores), (device.indices or free)[0], device.indices[1:])
         return Placement(Cores(device.indices) if device.indices else self._within_quota(free))
 
     def _within_quota(self, cores: tuple[int, ...]) -> Cores:
@@ -117,8 +122,6 @@ class Machine:
                 f"{device.kind}:{absent[0]} is not available to this process.",
                 f"Choose from {device.kind}:{','.join(map(str, present))}.",
             )
-        if device.kind == "cuda" and len(device.indices) > 1:
-            raise StartupError("No engine here spreads one model over several GPUs.", "Name one GPU for each model.")
 
 
 @contextmanager

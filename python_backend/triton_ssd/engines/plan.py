@@ -1,6 +1,7 @@
 """Decides how a checkpoint will run, before anything heavy is imported or loaded."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
@@ -8,7 +9,9 @@ from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Placement
 from triton_ssd.engines.native.cpu import INT8_HEAD_MULTIPLE, instruction_sets
 from triton_ssd.engines.native.support import missing_feature
+from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,9 @@ class Capacity:
     sequences: int
     kv_tokens: int  # in all sequences together, with their proposals and branches
     prefill_chunk: int | None = None  # the most tokens of prompts to read in one call; None: any number
+    lookahead: int = MAX_LOOKAHEAD  # Only trtllm fixes this, and the next two, when it loads.
+    branches: int = 8
+    memory_share: float = 1.0  # of what the weights leave free on a GPU that both models use
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class EnginePlan:
     placement: Placement
     capacity: Capacity
     fallback: str = ""  # why `auto` did not choose the fastest way
+    options: Mapping[str, Any] = field(default_factory=dict)  # further arguments of TensorRT-LLM's `LLM`
 
     @property
     def max_context(self) -> int:
@@ -51,11 +58,25 @@ class EnginePlan:
 
 
 def plan_engine(
-    checkpoint: Checkpoint, engine: EngineName, dtype: Dtype, placement: Placement, capacity: Capacity
+    checkpoint: Checkpoint,
+    engine: EngineName,
+    dtype: Dtype,
+    placement: Placement,
+    capacity: Capacity,
+    options: Mapping[str, Any] | None = None,
 ) -> EnginePlan:
     """Resolve `auto`. What was asked for by name is either kept to or refused."""
     fallback = ""
-    if engine != EngineName.TRANSFORMERS and (feature := missing_feature(checkpoint)):
+    if engine == EngineName.TRTLLM:
+        check_setup(checkpoint, placement, options or {})
+    elif placement.further_gpus:
+        raise StartupError(
+            f"Cannot run {checkpoint.name} on {placement}: only the trtllm engine spreads a model over several GPUs.",
+            "Name one GPU, or use that engine.",
+        )
+    elif options:
+        raise StartupError(f"{checkpoint.name} has engine options, which only the trtllm engine takes.", "Drop them.")
+    elif engine != EngineName.TRANSFORMERS and (feature := missing_feature(checkpoint)):
         fallback = f"the native engine does not support {feature}"
         if engine == EngineName.NATIVE:
             raise StartupError(f"Cannot run {checkpoint.name}: {fallback}.", "Use the transformers engine.")
@@ -66,13 +87,16 @@ def plan_engine(
     obstacle = _int8_obstacle(engine, placement)
     if dtype == Dtype.INT8 and obstacle:
         raise StartupError(f"Cannot run {checkpoint.name} in int8: {fallback or obstacle}.", "Leave --dtype out.")
-    if dtype == Dtype.AUTO and placement.gpu is not None:
+    if dtype == Dtype.AUTO and engine == EngineName.TRTLLM:  # A quantized checkpoint's scales are made for its own.
+        stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+        dtype = Dtype.FLOAT16 if stored == Dtype.FLOAT16 else Dtype.BFLOAT16
+    elif dtype == Dtype.AUTO and placement.gpu is not None:
         dtype = Dtype.BFLOAT16
     elif dtype == Dtype.AUTO:
         # Most CPUs emulate 16-bit floats, several times slower than they compute float32.
         dtype = Dtype.FLOAT32 if obstacle else Dtype.INT8
         fallback = obstacle if engine == EngineName.NATIVE else fallback
-    return EnginePlan(checkpoint, engine, dtype, placement, capacity, fallback)
+    return EnginePlan(checkpoint, engine, dtype, placement, capacity, fallback, options or {})
 
 
 def _first(config: dict[str, Any], *names: str) -> int:

@@ -1,0 +1,1 @@
+"""Target and draft on the LLM API of TensorRT-LLM."""

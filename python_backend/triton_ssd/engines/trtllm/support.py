@@ -1,0 +1,52 @@
+"""Whether a model can run on TensorRT-LLM here, as far as that is known without importing it."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.engines.devices import Placement
+from triton_ssd.errors import StartupError
+
+VERSION = "1.2.1"
+IMAGE = "nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3"
+
+_SETTINGS = {
+    "model": "--target or --draft",
+    "dtype": "--dtype",
+    "trust_remote_code": "--trust-remote-code",
+    "tensor_parallel_size": "--target-device or --draft-device",
+    "max_seq_len": "--max-context",
+    "max_batch_size": "--max-sequences",
+    "max_num_tokens": "--prefill-chunk",
+    "speculative_config": "--lookahead",
+}
+# Every rank must hold every sequence, pick its token from the logits as we leave them, and return it at once.
+_FIXED = (
+    *("pipeline_parallel_size", "context_parallel_size", "enable_attention_dp", "disable_overlap_scheduler"),
+    *("enable_chunked_prefill", "stream_interval", "skip_tokenizer_init", "num_postprocess_workers", "backend"),
+    *("sampler_type", "guided_decoding_backend", "max_beam_width", "scheduler_config", "orchestrator_type"),
+)
+
+
+def check_setup(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, Any]) -> None:
+    if find_spec("tensorrt_llm") is None:
+        raise StartupError(
+            f"The trtllm engine needs the package tensorrt_llm {VERSION}, which is not installed.",
+            f"Use the GPU image, which is built on {IMAGE}, or another engine.",
+        )
+    if not placement.gpus:
+        raise StartupError(
+            f"The trtllm engine needs a GPU, and {checkpoint.name} is on {placement}.",
+            "Name a cuda device, or use another engine.",
+        )
+    heads = (checkpoint.config.get("text_config") or checkpoint.config).get("num_attention_heads", 0)
+    if heads % len(placement.gpus):
+        raise StartupError(
+            f"The {heads} attention heads of {checkpoint.name} cannot be divided among the GPUs {placement}.",
+            f"Name a number of GPUs that divides {heads}.",
+        )
+    for name in options:
+        if name in _SETTINGS or name in _FIXED:
+            remedy = f"Use {_SETTINGS[name]}." if name in _SETTINGS else "Leave it out."
+            raise StartupError(f"The engine option {name} cannot be changed: the trtllm engine sets it.", remedy)
