@@ -54,7 +54,7 @@ class HitRateWatch:
             self._warned = True
             logger.warning(
                 "the hit rate of the speculation cache stays under %.0f%%: it was %.0f%% over the last %d lookups. "
-                "Raise --branches, lower --lookahead, or choose a --draft that is closer to the target. "
+                "Raise --branches, which running requests share, lower --lookahead, or choose a closer --draft. "
                 "If it stays low, --mode sd is likely to be faster.",
                 *(100 * LOW_HIT_RATE, 100 * _rate(self._streak_start, hits, lookups), streak),
             )

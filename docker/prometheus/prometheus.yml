@@ -1,0 +1,11 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: triton-ssd # The alert SsdServerDown knows it by this name.
+    static_configs:
+      - targets: ["127.0.0.1:8002"] # --host and --metrics-port, of each server

@@ -1,0 +1,114 @@
+import logging
+import math
+import re
+import subprocess
+from collections import Counter
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.support.commands import wait_until
+from tests.support.monitoring import alerts, dashboard, needs_prometheus, running_prometheus
+from triton_ssd.metrics.catalog import METRICS
+from triton_ssd_client import Client
+
+SECRET = "The password is swordfish, and nobody may read it."
+
+
+def scrape(server):
+    return httpx.get(f"http://127.0.0.1:{server.settings.metrics_port}/metrics", trust_env=False, timeout=60).text
+
+
+def values(server):
+    return Counter({name: float(value) for name, value in re.findall(r"^(ssd_\S+) (\S+)$", scrape(server), re.M)})
+
+
+def send_traffic(server):
+    with Client(server.url(), timeout=60) as client:
+        return [client.generate(SECRET, max_tokens=40, ignore_eos=True, mode=mode) for mode in ("ssd", "sd", "ar")]
+
+
+def test_the_port_has_every_metric_and_they_agree_with_the_answers(server):
+    before, answers = values(server), send_traffic(server)
+
+    def total(name):
+        return sum(getattr(answer.stats, name) for answer in answers)
+
+    expected = {
+        'ssd_requests_total{finish_reason="length"}': 3,
+        "ssd_prompt_tokens_total": 3 * len(SECRET),
+        "ssd_cached_prompt_tokens_total": total("cached_tokens"),
+        "ssd_output_tokens_total": 120,
+        "ssd_drafted_tokens_total": total("drafted"),
+        "ssd_accepted_tokens_total": total("accepted"),
+        "ssd_cache_hits_total": total("cache_hits"),
+        "ssd_cache_misses_total": total("cache_misses"),
+        "ssd_time_to_first_token_seconds_count": 3,
+        "ssd_inter_token_latency_seconds_count": total("rounds") - 3,
+        "ssd_request_seconds_count": 3,
+    }
+    with suppress(AssertionError):  # The next line tells more.
+        wait_until(lambda: values(server) - before >= Counter(expected), timeout=30)
+    assert {name: (values(server) - before)[name] for name in expected} == expected
+    assert dict(re.findall(r"# TYPE (ssd_\S+) (\S+)", scrape(server))) == {each.name: each.kind for each in METRICS}
+    assert values(server)["ssd_draft_up"] == values(server)["ssd_target_up"] == 1
+    wait_until(lambda: values(server)['ssd_kv_tokens{model="target",state="in_use"}'] == 0)
+    assert values(server)['ssd_kv_tokens{model="target",state="reusable"}'] >= len(SECRET)
+
+
+def test_a_request_gets_one_log_line_whatever_its_id_and_never_its_text(server):
+    label = "order/7 finish_reason=error not found\n[triton-ssd CRITICAL target] é\u2028"
+    body = {"id": label, "text_input": SECRET, "max_tokens": 5, "ignore_eos": True}
+    httpx.post(f"{server.url('http')}/v2/models/ensemble/generate", json=body, trust_env=False, timeout=60)
+    wait_until(lambda: "id=order/7" in server.log.path.read_text())
+    lines = server.log.new_lines()
+    (line,) = (line for line in lines if "order/7" in line.text)
+    assert (line.level, line.model) == (logging.INFO, "orchestrator")
+    assert re.findall(r"(?:finish_reason|output_tokens)=(\w+)", line.text) == ["length", "5"]
+    assert max(line.level for line in lines) < logging.ERROR
+    assert server.log.triton_errors == []
+    assert "swordfish" not in server.log.path.read_text()
+
+
+@needs_prometheus
+def test_promtool_finds_no_fault_in_our_metrics(server):
+    ours = "".join(line for line in scrape(server).splitlines(keepends=True) if re.match(r"(# \w+ )?ssd_", line))
+    assert ours
+    subprocess.run(["promtool", "check", "metrics"], input=ours, text=True, check=True, timeout=60)
+
+
+@needs_prometheus
+def test_every_query_of_the_dashboard_and_the_alerts_finds_data(server, tmp_path):
+    panels = [target["expr"] for panel in dashboard()["panels"] for target in panel.get("targets", ())]
+    instance = f"127.0.0.1:{server.settings.metrics_port}"
+    queries = [query.replace("$instance", instance).replace("$__rate_interval", "5m") for query in panels]
+    # No alert fires on a healthy server, so each is tried without its threshold.
+    queries += [re.fullmatch(r"(.+)\s(?:==|<|>) [\d.]+", rule["expr"], re.S)[1] for rule in alerts()]
+    queries.append(re.fullmatch(r"label_values\((.+), instance\)", dashboard()["templating"]["list"][1]["query"])[1])
+
+    with running_prometheus(tmp_path, server.settings.metrics_port) as api:
+
+        def finds_data(query):
+            with suppress(httpx.ConnectError):  # while it starts
+                reply = api.get("/query", params={"query": query})
+                if reply.status_code == 400:
+                    pytest.fail(f"{query}: {reply.text}")
+                found = reply.json()["data"]["result"] if reply.is_success else []
+                return any(math.isfinite(float(series["value"][1])) for series in found)
+
+        def all_find_data():
+            send_traffic(server)  # A rate needs a rise between two scrapes.
+            queries[:] = [query for query in queries if not finds_data(query)]
+            return not queries
+
+        wait_until(lambda: finds_data("up == 1"))
+        with suppress(AssertionError):
+            wait_until(all_find_data, timeout=60)
+        assert queries == []
+
+        def health():
+            return [rule["health"] for rule in api.get("/rules").json()["data"]["groups"][0]["rules"]]
+
+        wait_until(lambda: "unknown" not in health())
+        assert health() == ["ok"] * len(alerts())
