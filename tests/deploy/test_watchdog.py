@@ -47,7 +47,7 @@ def test_silence_is_a_failure_only_past_the_timeout_and_without_a_break(name):
     world = World()
     assert [world.after(20, [name]), world.after(1), world.after(20, [name])] == [READY] * 3
     health = world.after(1, [name])
-    assert (health.state, name in health.reason, "hung for 20 seconds" in health.reason) == (State.FAILED, True, True)
+    assert (health.state, name in health.reason, "hung for 20 s" in health.reason) == (State.FAILED, True, True)
 
 
 def test_one_that_waits_for_a_hung_one_is_not_blamed():

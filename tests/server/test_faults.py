@@ -56,7 +56,7 @@ def test_a_dead_draft_restarts_the_server_if_asked_to_and_draining_has_an_end(se
         started.stub("draft").kill()
         assert started.wait_for_health("draining") == (503, "draining", "restarting")
         for answer in answers:
-            with pytest.raises(UnavailableError, match="restarting, and the request did not finish in 2 seconds"):
+            with pytest.raises(UnavailableError, match="restarting, and the request did not finish in 2 s"):
                 answer.result(TIMEOUT)
     started.wait_for_health("loading")
     started.wait_for_health("ready")

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from tests.support.commands import TIMEOUT, as_flags, free_ports, wait_until
 from tests.support.models import write_tokenizer
 from tests.support.reciter import write_sentencepiece
-from tests.support.serving import PROMPT, greedy
+from tests.support.serving import HTTP, PROMPT, greedy
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.deploy.ports import TRITON_PORTS
 from triton_ssd.deploy.repository import write_repository
@@ -52,7 +53,7 @@ def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
     started = serve(draft=tiny(), dtype="int8", max_sequences=2, drain_timeout=TIMEOUT, **devices)
     assert started.wait_for_health("loading") == (503, "loading", "")
     assert started.wait_for_health("ready") == (200, "ready", "")
-    assert httpx.get(f"{started.url('openai')}/docs", trust_env=False).status_code == 404
+    assert HTTP.get(f"{started.url('openai')}/docs").status_code == 404
     (plain,) = answers(started.urls[:1], mode="ar")
     for answer in answers(started.urls):
         assert answer.token_ids == plain.token_ids
@@ -203,10 +204,15 @@ def stock_triton(command, tiny, tmp_path):
         process.wait(60)
 
 
+def is_ready(url):
+    with suppress(httpx.TransportError):
+        return HTTP.get(f"{url}/v2/health/ready").is_success
+    return False
+
+
 def test_an_exported_repository_runs_in_a_stock_server(stock_triton, tiny, tmp_path):
     process, url = stock_triton()
-    wait_until(lambda: "Started HTTPService" in (tmp_path / "triton.log").read_text() or process.poll() is not None)
-    assert httpx.get(f"{url}/v2/health/ready", timeout=10, trust_env=False).is_success
+    wait_until(lambda: is_ready(url) or process.poll() is not None)
     (answer,) = answers([url])
     assert (answer.token_ids, answer.stats.hit_rate) == (greedy(tiny()), 1)
     process.terminate()

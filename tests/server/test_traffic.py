@@ -11,14 +11,13 @@ from itertools import count
 from pathlib import Path
 
 import grpc
-import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as triton_grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.commands import TIMEOUT, wait_until
-from tests.support.serving import ENDLESS, LONG_CONTEXT, PROMPT, ROOM, Serve, greedy
+from tests.support.serving import ENDLESS, HTTP, LONG_CONTEXT, PROMPT, ROOM, Serve, greedy
 from triton_ssd_client import AsyncClient, Completion, UnavailableError
 
 SEQUENCES, QUEUE = 4, 50
@@ -67,7 +66,7 @@ def grpc_call(served, model, inputs, label="", options=()):
 @contextmanager
 def http_call(served, model, inputs, label=""):
     url = f"{served.url('http')}/v2/models/{model}/generate_stream"
-    with httpx.stream("POST", url, json=inputs | {"id": label}, timeout=TIMEOUT, trust_env=False) as response:
+    with HTTP.stream("POST", url, json=inputs | {"id": label}) as response:
         yield (line for line in response.iter_lines() if line.startswith("data:"))
 
 
@@ -187,9 +186,18 @@ def test_a_direct_call_to_the_orchestrator_can_be_cancelled(served, protocol, st
 WORDY = {"text_input": PROMPT, "stream": True, "max_tokens": 300, "ignore_eos": True, "top_logprobs": 20, "mode": "ar"}
 
 
+@contextmanager
+def in_bounded_memory(served):
+    """Triton may keep one unread response for each token. The rest is its allocator's slack."""
+    triton = served.stub("target").parent()
+    before = triton.memory_info().rss
+    yield
+    assert triton.memory_info().rss - before < WORDY["max_tokens"] * 2**14 + 2**22
+
+
 def test_a_grpc_client_that_stops_reading_holds_up_nobody(served, target):
     label, narrow = next(LABELS), [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    with grpc_call(served, "ensemble", WORDY, label, narrow) as call:
+    with grpc_call(served, "ensemble", WORDY, label, narrow) as call, in_bounded_memory(served):
         assert ending(served, label)["finish_reason"] == "length"
         assert served.generate().token_ids == greedy(target)
         results = [triton_grpc.InferResult(response.infer_response) for response in call]
@@ -207,7 +215,7 @@ def queued_bytes(connection):
 def test_an_http_client_that_stops_reading_holds_up_nobody(served, target):
     label = next(LABELS)
     narrow = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024), (socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)]
-    with socket.socket() as connection:
+    with socket.socket() as connection, in_bounded_memory(served):
         for option in narrow:  # Before connecting, these keep the kernel's buffers small on both sides.
             connection.setsockopt(*option)
         connection.connect(("127.0.0.1", served.ports["http"]))
@@ -284,7 +292,7 @@ def test_direct_calls_cannot_touch_a_running_request(served, target):
 
 def test_no_client_can_have_triton_map_shared_memory(served):
     url = f"{served.url('http')}/v2/systemsharedmemory/status"
-    assert httpx.get(url, timeout=TIMEOUT, trust_env=False).status_code == 403
+    assert HTTP.get(url).status_code == 403
     with (
         triton_grpc.InferenceServerClient(served.url("grpc").removeprefix("grpc://")) as client,
         pytest.raises(triton_grpc.InferenceServerException, match="restricted"),

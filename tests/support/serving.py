@@ -20,6 +20,9 @@ LONG_CONTEXT = {"max_position_embeddings": 2**17}  # for `tiny`
 ENDLESS = {"max_tokens": 30000, "ignore_eos": True}  # minutes of work, with room for four such requests
 ROOM = {"max_context": 2**17}
 
+# One for all, since making one is slow. It keeps no connection open, for which Triton's exit would wait.
+HTTP = httpx.Client(timeout=TIMEOUT, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
 
 def greedy(folder, count=30, prompt=PROMPT):
     return oracle_greedy(folder, Tokenizer(Checkpoint("tiny", folder)).encode(prompt), count)
@@ -58,12 +61,12 @@ class Serve(Command):
         return answer
 
     def post(self, model, body, route="generate"):
-        return httpx.post(f"{self.url('http')}/v2/models/{model}/{route}", json=body, timeout=TIMEOUT, trust_env=False)
+        return HTTP.post(f"{self.url('http')}/v2/models/{model}/{route}", json=body)
 
     def health(self):
         """The HTTP status, the state and the reason, or None if nothing listens."""
         with suppress(httpx.TransportError):
-            reply = httpx.get(f"{self.url('openai')}/health", timeout=TIMEOUT, trust_env=False)
+            reply = HTTP.get(f"{self.url('openai')}/health")
             return reply.status_code, reply.json()["status"], reply.json()["reason"]
         return None
 
@@ -74,7 +77,7 @@ class Serve(Command):
 
     def metric(self, name, **labels):
         """The sum of the series that have those labels."""
-        text = httpx.get(f"{self.url('metrics')}/metrics", timeout=TIMEOUT, trust_env=False).text
+        text = HTTP.get(f"{self.url('metrics')}/metrics").text
         series = re.findall(rf"^{name}({{.*}})? (\S+)$", text, re.MULTILINE)
         values = [float(value) for own, value in series if all(f'{key}="{labels[key]}"' in own for key in labels)]
         assert values

@@ -44,12 +44,12 @@ class Supervisor:
         self._vitals.draining, self.health = True, Health(State.DRAINING, reason)
         self._drain_deadline = self._drain_deadline or time.monotonic() + seconds
         if left := self._vitals.requests:
-            self._say(f"Waiting up to {seconds} seconds for requests: {left} left. A second signal stops at once.")
+            self._say(f"Waiting up to {seconds} s for requests: {left} left. A second signal stops at once.")
         while self._vitals.requests and time.monotonic() < self._drain_deadline:
             self._check()
         if left := self._vitals.requests:
             self._say(f"Ending the requests that did not finish within --drain-timeout: {left}.")
-            self._abort(f"the server is {reason}, and the request did not finish in {seconds} seconds")
+            self._abort(f"the server is {reason}, and the request did not finish in {seconds} s")
         # Triton delivers what is on its way before it exits, but it would wait in vain for a lost draft.
         self._server.process.stop(_ABORT_SECONDS if self._watchdog.draft_lost else 2 * EXIT_SECONDS)
         self._server.pass_on_log()

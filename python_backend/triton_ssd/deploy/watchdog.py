@@ -91,7 +91,7 @@ class Watchdog:
         # One that hangs silences those that wait for it, at about the same time. The cause is the first in this order.
         for name in (_TRITON, *_ESSENTIAL):
             if self._silence[name] > limit / 2:
-                return f"{name if name == _TRITON else f'the {name} model'} hung for {limit} seconds (--target-timeout)"
+                return f"{name if name == _TRITON else f'the {name} model'} hung for {limit} s (--target-timeout)"
         return f"the target model is down: {down}"
 
     def _draft_gone(self) -> str:
@@ -100,7 +100,7 @@ class Watchdog:
         if self._is_dead("draft"):
             return "the process of the draft model died"
         limit = self._settings.draft_timeout
-        return f"the draft model hung for {limit} seconds (--draft-timeout)" if self._silence["draft"] > limit else ""
+        return f"the draft model hung for {limit} s (--draft-timeout)" if self._silence["draft"] > limit else ""
 
     def _is_dead(self, model: str) -> bool:
         return not (model in self._stubs and self._stubs[model].alive)
