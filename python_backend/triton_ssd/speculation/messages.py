@@ -27,7 +27,7 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    """candidates[i] ranks the tokens that could follow tokens[:i]. Only `ssd` asks for them."""
+    """candidates[i] ranks the tokens that could follow tokens[:i]. `ssd` and an adaptive lookahead ask for them."""
 
     tokens: Tokens = ()
     candidates: tuple[Candidates, ...] = ()
@@ -35,6 +35,15 @@ class Proposal:
     def cut(self, length: int) -> "Proposal":
         # One more list of candidates than tokens: the last predicts the bonus token after full acceptance.
         return Proposal(self.tokens[:length], self.candidates[: length + 1])
+
+    def sure(self, confidence: float) -> int:
+        """For how many tokens the draft stays that sure of being accepted. It never looks at which were drawn."""
+        reach = 1.0
+        for length, candidates in enumerate(self.candidates):
+            reach *= max(candidates.values())
+            if reach < confidence:
+                return length
+        return len(self.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +128,7 @@ class Stem:
     tokens: Tokens
     steps: int
     top_n: int = 0
+    confidence: float = 0.0  # An engine may stop after the first token that is not `Proposal.sure`.
 
 
 @dataclass(frozen=True, slots=True)
