@@ -2,7 +2,7 @@
 
 from triton_ssd_client.client import DEFAULT_URL, AsyncClient, Client
 from triton_ssd_client.errors import ClientError, InvalidRequestError, ServerError, UnavailableError
-from triton_ssd_client.values import Completion, Logprob, Message, Options, Prompt, Stats
+from triton_ssd_client.values import Completion, Event, Logprob, Message, Options, Prompt, Stats
 
 __all__ = [
     "DEFAULT_URL",
@@ -10,6 +10,7 @@ __all__ = [
     "Client",
     "ClientError",
     "Completion",
+    "Event",
     "InvalidRequestError",
     "Logprob",
     "Message",

@@ -7,7 +7,7 @@ from typing import Any
 
 from triton_ssd_client.errors import InvalidRequestError
 from triton_ssd_client.tensors import INPUTS
-from triton_ssd_client.values import Completion, Logprob, Options, Prompt, Stats
+from triton_ssd_client.values import Completion, Event, Logprob, Options, Prompt, Stats
 
 Tensors = dict[str, list[Any]]
 
@@ -30,9 +30,14 @@ def from_outputs(outputs: Tensors) -> Completion:
         token_ids=tuple(outputs["output_ids"]),
         prompt_tokens=outputs["num_input_tokens"][0],
         finish_reason=outputs["finish_reason"][0] or None,
-        stats=stats and Stats(**{name: stats[name] for name in stats.keys() & Stats.__annotations__.keys()}),
+        stats=stats and _stats(stats),
         logprobs=tuple(map(_logprob, logprobs)),
     )
+
+
+def _stats(fields: dict[str, Any]) -> Stats:
+    known = {name: fields[name] for name in fields.keys() & Stats.__annotations__.keys()}
+    return Stats(**known | {"timeline": tuple(Event(**event) for event in fields.get("timeline", ()))})
 
 
 def _logprob(entry: dict[str, Any]) -> Logprob:

@@ -46,6 +46,7 @@ INPUTS = {
     "embedding_bias_weights": Tensor("FP32", length=-1),
     "return_log_probs": Tensor("BOOL"),
     "top_logprobs": Tensor("INT32"),
+    "return_timeline": Tensor("BOOL"),
     "exclude_input_in_output": Tensor("BOOL"),
     "cache_salt": Tensor("BYTES"),
     "mode": Tensor("BYTES"),

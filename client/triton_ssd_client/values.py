@@ -35,10 +35,22 @@ class Options(TypedDict, total=False):
     embedding_bias_weights: Sequence[float] | None
     return_log_probs: bool | None
     top_logprobs: int | None
+    return_timeline: bool | None
     exclude_input_in_output: bool | None
     cache_salt: str | None
     mode: str | None  # "ar", "sd" or "ssd"
     num_draft_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Event:
+    """A call to the draft or the target, or a lookup in the speculation cache."""
+
+    lane: str  # "draft", "target" or "cache"
+    name: str
+    start: float  # in seconds since the request arrived
+    end: float | None  # None for a lookup, and for a call that was unanswered when the request ended
+    details: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,7 @@ class Stats:
     cached_tokens: int = 0
     preemptions: int = 0
     overhead_seconds: float = 0.0
+    timeline: tuple[Event, ...] = ()  # if it was asked for
 
     @property
     def acceptance_rate(self) -> float | None:

@@ -103,6 +103,7 @@ class Inputs(BaseModel):
     embedding_bias_weights: list[_Bias] = _list(MAX_WORDS, f"numbers {_BIAS_RANGE}")
     return_log_probs: bool | None = _flag(None)
     top_logprobs: Number = _integer(0, 0, MAX_LOGPROBS)
+    return_timeline: bool = _flag(False)
     exclude_input_in_output: bool = _flag(True)
     cache_salt: str = Field("", max_length=MAX_CACHE_SALT_CHARS, description=f"up to {MAX_CACHE_SALT_CHARS} characters")
     mode: Annotated[Mode, AnyCase] | None = Field(None, description="'ar', 'sd' or 'ssd'")

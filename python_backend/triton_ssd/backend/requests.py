@@ -31,6 +31,7 @@ class RequestMaker:
             stop_words=tuple(filter(None, inputs.stop_words)),  # Stock clients send one empty string for "none".
             stop_tokens=self._in_vocabulary("stop_token_ids", inputs.stop_token_ids),
             min_tokens=inputs.min_tokens,
+            timeline=inputs.return_timeline,
             echo="" if inputs.exclude_input_in_output else inputs.text_input or self.tokenizer.decode(prompt),
         )
 

@@ -99,7 +99,9 @@ def _running(load: Callable[[EnginePlan], EngineT], plan: EnginePlan) -> Iterato
         engine.shutdown()
 
 
-def _write(engine: TargetEngine, takes: list[Take], max_tokens: int, context: int, ends: frozenset[int]) -> list[Tokens]:
+def _write(
+    engine: TargetEngine, takes: list[Take], max_tokens: int, context: int, ends: frozenset[int]
+) -> list[Tokens]:
     limits = {str(index): min(max_tokens, context - len(take.prompt)) for index, take in enumerate(takes)}
     texts: dict[str, list[int]] = {sequence: [] for sequence in limits}
     for (sequence, limit), take in zip(limits.items(), takes, strict=True):

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Iterable
 
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.line import TRIAL, Line
-from triton_ssd.pipeline.sequence import Sequence
+from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.pipeline.timeline import Span
 from triton_ssd.speculation.mailbox import Mailbox
 from triton_ssd.speculation.messages import DraftCall, DraftReply, Proposal, SequenceId, Stem, Update
 
@@ -25,7 +26,12 @@ class DraftLink:
         named = {stem.sequence for stem in stems}
         updates = [sequence.update(self._seen.get(sequence.id, 0)) for sequence in running if sequence.id in named]
         self._seen |= {update.sequence: update.length for update in updates}
-        return self._proposals(self._send(self._seen, updates, stems, target_idle), stems)
+        spans = [
+            timeline.drafting(each.phase is Phase.DECODING, target_idle, [s for s in stems if s.sequence == each.id])
+            for each in running
+            if (timeline := each.record.timeline) and each.id in named
+        ]
+        return self._proposals(self._send(self._seen, updates, stems, target_idle, spans), stems)
 
     def holds_more_than(self, running: list[Sequence]) -> bool:
         return bool(self._seen.keys() - {sequence.id for sequence in running})
@@ -35,10 +41,16 @@ class DraftLink:
         self._mailbox.post(self._number, stems)
 
     def _send(
-        self, live: Iterable[SequenceId], updates: list[Update], stems: list[Stem], target_idle: bool = False
+        self,
+        live: Iterable[SequenceId],
+        updates: list[Update],
+        stems: list[Stem],
+        target_idle: bool = False,
+        spans: Iterable[Span] = (),
     ) -> Awaitable[DraftReply]:
         self._number += 1
-        return self._line.send(DraftCall(self._number, tuple(live), tuple(updates), tuple(stems), target_idle))
+        call = DraftCall(self._number, tuple(live), tuple(updates), tuple(stems), target_idle)
+        return self._line.send(call, tuple(spans))
 
     async def _proposals(self, pending: Awaitable[DraftReply], stems: list[Stem]) -> list[Proposal]:
         try:

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
 from triton_ssd.pipeline.callee import Call, Callee
+from triton_ssd.pipeline.timeline import Span
 from triton_ssd.pipeline.timing import Stopwatch
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import DraftReply, KvUsage, Update, VerifyReply
@@ -48,10 +50,12 @@ class Line(Generic[Call, Reply]):
     def unanswered(self) -> bool:
         return self._latest is not None and not self._latest.done()
 
-    def send(self, call: Call) -> Awaitable[Reply]:
+    def send(self, call: Call, spans: Sequence[Span] = ()) -> Awaitable[Reply]:
         """Send the call now. Awaiting it raises what the callee raised, or TimeoutError."""
         self.state.busy.start()
         self._latest = self._callee(call)
+        if spans:
+            self._latest.add_done_callback(partial(_close, spans))
         return self._reply(self._latest)
 
     def mark_down(self, error: Exception, consequence: str, probe: Callable[[], Awaitable[None]]) -> None:
@@ -84,6 +88,12 @@ class Line(Generic[Call, Reply]):
                 self.state.down = ""
         self._back_since = clock()
         logger.warning("the %s is back", self._name)
+
+
+def _close(spans: Sequence[Span], answered: asyncio.Future[Reply]) -> None:
+    pass_seconds = 0.0 if answered.cancelled() or answered.exception() else answered.result().pass_seconds
+    for span in spans:
+        span.close(pass_seconds)
 
 
 def describe(error: Exception) -> str:

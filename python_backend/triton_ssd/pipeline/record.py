@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from triton_ssd.pipeline.observer import Ending, Observer, Summary
 from triton_ssd.pipeline.request import Request, Stats
+from triton_ssd.pipeline.timeline import Timeline
 from triton_ssd.pipeline.timing import Times
 from triton_ssd.speculation.messages import Mode, Outcome
 
@@ -15,6 +16,7 @@ class Record:
         self._stats = Stats()
         self._output_tokens = 0
         self._arrived = time.perf_counter()
+        self.timeline = Timeline(self._arrived) if request.timeline else None
         self._admitted: float | None = None
         self._first_token: Times | None = None
 
@@ -30,6 +32,8 @@ class Record:
         self._stats.cache_hits += hit
         self._stats.cache_misses += not hit
         self._observer.looked_up(hit)
+        if self.timeline:
+            self.timeline.looked_up(hit)
 
     def advanced(self, drafted: int, outcome: Outcome, kept: int, times: Times) -> None:
         """A round has ended, and the answer has `kept` of its tokens: a stop string may leave out the last ones."""
@@ -38,6 +42,8 @@ class Record:
         stats.drafted += drafted
         stats.accepted += accepted
         self._output_tokens += kept
+        if self.timeline:
+            self.timeline.advanced(accepted, kept)
         if drafted:
             self._observer.verified(drafted, accepted)
         if self._first_token is None:
@@ -56,4 +62,4 @@ class Record:
         stats = replace(self._stats, queue_seconds=(self._admitted or now) - self._arrived)
         counts = len(request.prompt), self._output_tokens
         self._observer.ended(Summary(request.label, self._mode, ending, *counts, now - self._arrived, stats, error))
-        return stats
+        return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats

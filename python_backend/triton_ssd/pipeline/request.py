@@ -6,6 +6,7 @@ from enum import StrEnum
 from itertools import chain
 
 from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.timeline import Event
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Mode, Tokens
 
@@ -35,6 +36,7 @@ class Request:
     min_tokens: int = 0
     echo: str = ""  # put before the answer's text
     label: str = ""  # the client's name for the request, for the log. It need not be unique.
+    timeline: bool = False  # whether its stats are to have one
 
     def __post_init__(self) -> None:
         # Preprocessing checks these too, but any client can call the orchestrator without it.
@@ -79,6 +81,7 @@ class Stats:
     cached_tokens: int = 0  # of the prompt
     preemptions: int = 0
     overhead_seconds: float = 0.0  # the part of decode time outside the models' passes
+    timeline: tuple[Event, ...] = ()  # if the request asks
 
 
 @dataclass(frozen=True, slots=True)

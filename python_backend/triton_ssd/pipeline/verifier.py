@@ -25,7 +25,12 @@ class Verifier:
         """Send the proposals now. A sequence that gets no outcome is being read, will be recomputed, or has failed."""
         updates = tuple(each.update(0 if each.phase is Phase.CLOSED else len(each.tokens)) for each in sequences)
         call = VerifyCall(updates, tuple(sequence.proposal.tokens for sequence in sequences), draft_idle)
-        return self._outcomes(sequences, self._line.send(call))
+        spans = [
+            timeline.verifying(each.phase is Phase.DECODING, len(each.proposal.tokens))
+            for each in sequences
+            if (timeline := each.record.timeline)
+        ]
+        return self._outcomes(sequences, self._line.send(call, spans))
 
     async def release(self) -> None:
         """Close whatever the target holds. Its reply also tells the size of its KV store."""
