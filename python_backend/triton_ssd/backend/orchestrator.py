@@ -47,6 +47,8 @@ class OrchestratorModel(TritonModel):
             request_timeout=settings.request_timeout,
             draft_timeout=settings.draft_timeout,
             target_timeout=settings.target_timeout,
+            acceptance=settings.acceptance,
+            saguaro_c=settings.saguaro_c,
         )
         verify = bls_callee("target", VerifyReply, folder.secret)
         draft = bls_callee("draft", DraftReply, folder.secret) if settings.draft_model else None

@@ -6,9 +6,11 @@ from dataclasses import replace
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.devices import Device, Machine, Placement
 from triton_ssd.engines.plan import Capacity, EnginePlan, plan_engine
 from triton_ssd.errors import StartupError
+from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
 _CPU_CHUNK, _GPU_CHUNK = 64, 512  # about where a larger pass stops being cheaper for each token
@@ -37,6 +39,7 @@ def plan_draft(settings: Settings) -> EnginePlan | None:
 
 
 def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
+    _check_rule(settings)
     devices = (Device.parse(name) if name else None for name in (settings.target_device, settings.draft_device))
     target_device, draft_device = devices
     placements = Machine.detect().place(target_device, draft_device, has_draft=settings.draft_model is not None)
@@ -60,6 +63,20 @@ def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
     draft_capacity = replace(capacity, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
     draft = replace(draft, capacity=draft_capacity)
     return _beside(target, draft), _beside(draft, target)
+
+
+def _check_rule(settings: Settings) -> None:
+    engines = settings.target_engine, settings.draft_model and settings.draft_engine
+    if settings.acceptance == Acceptance.REJECTION and EngineName.TRTLLM in engines:
+        raise StartupError(
+            "The trtllm engine lacks the rule that --acceptance rejection asks for.",
+            "Leave --acceptance out, or use another engine.",
+        )
+    if settings.acceptance != Acceptance.REJECTION and settings.saguaro_c < 1:
+        raise StartupError(
+            f"--saguaro-c is {settings.saguaro_c:g}, but Saguaro sampling works only with the rejection rule.",
+            "Add --acceptance rejection, or leave --saguaro-c out.",
+        )
 
 
 def _check_parallelism(role: str, size: int | None, placement: Placement) -> None:

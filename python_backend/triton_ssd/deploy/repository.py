@@ -17,11 +17,15 @@ from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS, Tensor
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
 _TARGET = ("target", "target_revision", "trust_remote_code")
 _LIMITS = ("max_sequences", "max_context")
-_SCHEDULING = ("mode", "lookahead", "branches", "max_queue", "request_timeout", "draft_timeout", "target_timeout")
+_RULE = ("acceptance", "saguaro_c")
+_SCHEDULING = (
+    *("mode", "lookahead", "branches", *_RULE),
+    *("max_queue", "request_timeout", "draft_timeout", "target_timeout"),
+)
 # Draft and target divide the cores and the KV memory between them, so each needs the other's settings too.
 _ENGINES = (
     *(*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device", "target_engine"),
-    *("draft_engine", "branches", "kv_memory", "prefill_chunk", "lookahead"),
+    *("draft_engine", "branches", "kv_memory", "prefill_chunk", "lookahead", *_RULE),
     *("target_tensor_parallel", "draft_tensor_parallel", "target_engine_options", "draft_engine_options"),
 )
 

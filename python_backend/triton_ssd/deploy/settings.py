@@ -14,6 +14,7 @@ from triton_ssd.checkpoints.drafts import NGRAM, default_draft
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Device
 from triton_ssd.errors import StartupError
+from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
 
 
@@ -102,6 +103,18 @@ class Settings(BaseModel):
     )
     branches: Number = Field(
         8, ge=1, le=MAX_BRANCHES, description="In `ssd`, how many outcomes of a round get a proposal drafted ahead."
+    )
+    acceptance: Annotated[Acceptance, AnyCase] = Field(
+        Acceptance.SHARED_NOISE,
+        description="For requests that sample. `shared-noise`: a seed gives one text, whatever is drafted. "
+        "`rejection`: the classical rule, which promises only the target's distribution.",
+    )
+    saguaro_c: Annotated[float, BeforeValidator(_refuse_booleans)] = Field(
+        1.0,
+        ge=MIN_SAGUARO_C,
+        le=1,
+        description="With `rejection`: the factor on the draft's likeliest tokens. Below 1, it trades accepted tokens "
+        "for cache hits.",
     )
     max_sequences: Number = Field(8, ge=1, le=256, description="The most requests that run at once. Others wait.")
     max_context: Number = Field(

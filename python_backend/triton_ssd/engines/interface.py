@@ -6,9 +6,11 @@ never rolls back or skips a round, and a branch is no more than a request that s
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from triton_ssd.errors import GenerationError
+from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
 
@@ -19,6 +21,7 @@ class Reading:
 
 
 Result = Outcome | Reading | GenerationError
+NO_DRAWS: Mapping[SequenceId, Draws] = MappingProxyType({})
 
 
 class Engine(Protocol):
@@ -39,12 +42,14 @@ class Engine(Protocol):
 
 
 class TargetEngine(Engine, Protocol):
-    def verify(self, proposals: Mapping[SequenceId, Tokens], borrow: bool) -> Mapping[SequenceId, Result]:
+    def verify(
+        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+    ) -> Mapping[SequenceId, Result]:
         """Run one round for every open sequence, and append each outcome's tokens to its sequence.
 
         An empty proposal yields one token. An error concerns its own sequence alone, which must then be closed.
         A long prompt is read a chunk in each round, so that the other sequences keep moving.
-        With `borrow`, the engine may use the other model's cores.
+        With `borrow`, the engine may use the other model's cores. Only an engine with the rejection rule gets `draws`.
         """
 
 

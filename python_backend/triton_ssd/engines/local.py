@@ -6,10 +6,10 @@ from itertools import cycle, takewhile
 from typing import Any
 
 from triton_ssd.engines.decoder import Context, Decoder, Query
-from triton_ssd.engines.interface import Advice, Reading, Result
+from triton_ssd.engines.interface import NO_DRAWS, Advice, Reading, Result
 from triton_ssd.engines.picker import Ask, HostPicker, Picker, Picks
 from triton_ssd.errors import GenerationError
-from triton_ssd.sampling.acceptance import accept
+from triton_ssd.sampling.acceptance import Draws, accept
 from triton_ssd.sampling.history import History
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
@@ -32,8 +32,8 @@ class _Open:
         self.cached += reused
         return self.unstored
 
-    def ask(self, suffix: Tokens, count: int, steps: int = 0, top_n: int = 0) -> Ask:
-        return Ask(Query(self.context, suffix, count), self.sampling, self.history, steps, top_n)
+    def ask(self, suffix: Tokens, count: int) -> Ask:
+        return Ask(Query(self.context, suffix, count), self.sampling, self.history)
 
     @property
     def unstored(self) -> int:
@@ -43,7 +43,8 @@ class _Open:
 class _LocalEngine:
     def __init__(self, decoder: Decoder[Any], prefill_chunk: int | None = None) -> None:
         self.decoder = decoder
-        self._picker = decoder if isinstance(decoder, Picker) else HostPicker(decoder)
+        self._host_picker = HostPicker(decoder)
+        self._own_picker = decoder if isinstance(decoder, Picker) else self._host_picker
         self._prefill_chunk = prefill_chunk or decoder.max_context
         self._open: dict[SequenceId, _Open] = {}
         self._shortest_first = cycle((False, True))
@@ -75,6 +76,10 @@ class _LocalEngine:
         for sequence in readers:
             budget -= sequence.read(budget)
 
+    def _picker(self, asks: Iterable[Ask]) -> Picker:
+        """Only the host knows the rejection rule, and one pass serves all the asks."""
+        return self._host_picker if any(ask.sampling.rejects for ask in asks) else self._own_picker
+
     def _knows(self, token: int) -> bool:
         return 0 <= token < self.decoder.vocab_size
 
@@ -87,21 +92,24 @@ class LocalTarget(_LocalEngine):
             raise GenerationError(f"the prompt has a token outside the target's {self.decoder.vocab_size} ids")
         self._start(sequence, tokens, sampling)
 
-    def verify(self, proposals: Mapping[SequenceId, Tokens], borrow: bool) -> dict[SequenceId, Result]:
+    def verify(
+        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+    ) -> dict[SequenceId, Result]:
         self._read((self._open[sequence] for sequence in proposals), self._prefill_chunk)
-        asks = {sequence: ask for sequence, tokens in proposals.items() if (ask := self._ask(sequence, tokens))}
+        asks = {each: ask for each in proposals if (ask := self._ask(each, proposals[each], draws.get(each, ())))}
+        picked = self._picker(asks.values()).pick([*asks.values()], borrow)
         results: dict[SequenceId, Result] = dict.fromkeys(proposals, Reading())
-        for (sequence, ask), picks in zip(asks.items(), self._picker.pick([*asks.values()], borrow), strict=True):
+        for (sequence, ask), picks in zip(asks.items(), picked, strict=True):
             if ask.query.count:
                 results[sequence] = self._settle(sequence, ask.query.suffix, picks)
         return results
 
-    def _ask(self, sequence: SequenceId, proposal: Tokens) -> Ask | None:
+    def _ask(self, sequence: SequenceId, proposal: Tokens, draws: Draws) -> Ask | None:
         held = self._open[sequence]
         if held.unread:
             return held.ask((), count=0) if held.unstored else None
         proposal = tuple(takewhile(self._knows, proposal))  # The draft's vocabulary may be padded further.
-        return held.ask(proposal, count=len(proposal) + 1)
+        return held.ask(proposal, count=len(proposal) + 1)._replace(draws=draws)
 
     def _settle(self, sequence: SequenceId, proposal: Tokens, picks: Picks) -> Result:
         held = self._open[sequence]
@@ -147,7 +155,7 @@ class LocalDraft(_LocalEngine):
             wanted, borrow = advice()
             return Advice({place for place, index in enumerate(asks) if index in wanted}, borrow)
 
-        proposals = dict(zip(asks, self._picker.roll_out([*asks.values()], advise), strict=True))
+        proposals = dict(zip(asks, self._picker(asks.values()).roll_out([*asks.values()], advise), strict=True))
         for held in fitting:
             held.context.commit(())  # which offers what has just been stored to other sequences
         return [proposals.get(index, Proposal()) for index in range(len(stems))]
@@ -169,7 +177,8 @@ class LocalDraft(_LocalEngine):
         if held.unread:
             return held.ask((), count=0) if held.unstored else None
         steps = min(stem.steps, self.decoder.max_context + 1 - len(held.context.tokens) - len(stem.tokens))
-        return held.ask(self._readable(stem.tokens), 1, steps, stem.top_n) if steps > 0 else None
+        ask = held.ask(self._readable(stem.tokens), count=1)
+        return ask._replace(steps=steps, top_n=stem.top_n, confidence=stem.confidence) if steps > 0 else None
 
     def _readable(self, tokens: Tokens) -> Tokens:
         """The target's vocabulary may be padded further. Misreading such a token can only spoil a guess."""

@@ -1,15 +1,16 @@
 """Picks tokens from a decoder's logits. A decoder whose logits stay on its device is its own picker."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.interface import Advice
+from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.history import History
-from triton_ssd.sampling.sampler import Logits, log_probabilities, pick_token, rank_tokens
+from triton_ssd.sampling.rules import Drafted, rule_for
+from triton_ssd.sampling.sampler import Logits, log_probabilities
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Candidates, Logprobs, Proposal
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Proposal, Tokens
 
 
 class Ask(NamedTuple):
@@ -20,12 +21,17 @@ class Ask(NamedTuple):
     history: History
     steps: int = 0  # for a rollout: how many tokens to go on for
     top_n: int = 0
+    confidence: float = 0.0  # A rollout may end with the step at which the draft grows less sure than this.
+    draws: Draws = ()  # for a verification: those of its first rows
 
     def rows(self) -> list["Ask"]:
-        """An ask for each row of this one. The rows end within the suffix, or at its start."""
-        context, suffix = self.query.context, self.query.suffix
-        lengths = range(len(suffix) + 1 - self.query.count, len(suffix) + 1)
-        return [Ask(Query(context, suffix[:length]), self.sampling, self.history) for length in lengths]
+        return [self.row(row) for row in range(self.query.count)]
+
+    def row(self, row: int) -> "Ask":
+        """An ask for one row of this one. The rows end within the suffix, or at its start."""
+        query = self.query
+        suffix = query.suffix[: len(query.suffix) + 1 - query.count + row]
+        return Ask(Query(query.context, suffix), self.sampling, self.history)
 
 
 class Picks(Protocol):
@@ -50,38 +56,50 @@ class Picker(Protocol):
 class _HostPicks(NamedTuple):
     """Picks on demand, since the rows after a rejection are never needed."""
 
-    rows: list[Ask]
+    ask: Ask
     logits: Logits
 
     def token(self, row: int) -> int | None:
-        query, sampling, history, *_ = self.rows[row]
-        return pick_token(history.shape(self.logits[row], query.suffix), sampling, query.length)
+        ask = self.ask
+        query, draw = ask.row(row).query, ask.draws[row] if row < len(ask.draws) else None
+        return rule_for(ask.sampling).verify(ask.history.shape(self.logits[row], query.suffix), query.length, draw)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        return Logprobs(*log_probabilities(self.logits[row], token, self.rows[row].sampling.logprobs or 0))
+        return Logprobs(*log_probabilities(self.logits[row], token, self.ask.sampling.logprobs or 0))
 
 
-@dataclass
 class _Rollout:
     """A proposal in the making."""
 
-    ask: Ask
-    query: Query[Any] | None  # for the next step
-    tokens: list[int] = field(default_factory=list)
-    candidates: list[Candidates] = field(default_factory=list)
+    def __init__(self, ask: Ask) -> None:
+        self.query: Query[Any] | None = ask.query  # for the next step
+        self._ask, self._rule, self._origin = ask, rule_for(ask.sampling), _origin(ask.query)
+        self._steps: list[Drafted] = []
+        self._sureness = 1.0
 
     def step(self, query: Query[Any], rows: Logits) -> None:
-        ask, self.query = self.ask, None
+        ask, self.query = self._ask, None
         if not ask.steps:
             return
         logits = ask.history.shape(rows[0], query.suffix)
-        if (token := pick_token(logits, ask.sampling, query.length)) is None:
+        if (step := self._rule.draft(logits, query.length, self._origin, ask.top_n)) is None:
             return
-        self.tokens.append(token)
-        if ask.top_n:
-            self.candidates.append(rank_tokens(logits, ask.sampling, query.length, token, ask.top_n))
-        if len(self.tokens) < ask.steps:
-            self.query = Query(query.context, (*query.suffix, token))
+        self._steps.append(step)
+        self._sureness *= max(step.candidates.values(), default=1.0)
+        if len(self._steps) < ask.steps and self._sureness >= ask.confidence:
+            self.query = Query(query.context, (*query.suffix, step.token))
+
+    def proposal(self) -> Proposal:
+        return Proposal(
+            tuple(step.token for step in self._steps),
+            tuple(step.candidates for step in self._steps if step.candidates),
+            draws=tuple(step.draw for step in self._steps if step.draw),
+        )
+
+
+def _origin(query: Query[Any]) -> Tokens:
+    """Where a proposal starts, and after what: a branch that loses leaves the text within one round's tokens."""
+    return query.length, *query.tokens_from(max(0, query.length - MAX_LOOKAHEAD - 1))
 
 
 class HostPicker:
@@ -89,15 +107,15 @@ class HostPicker:
         self._decoder = decoder
 
     def pick(self, asks: Sequence[Ask], borrow: bool) -> list[_HostPicks]:
-        return list(map(_HostPicks, map(Ask.rows, asks), self._decoder.logits([ask.query for ask in asks], borrow)))
+        return list(map(_HostPicks, asks, self._decoder.logits([ask.query for ask in asks], borrow)))
 
     def roll_out(self, asks: Sequence[Ask], advice: Callable[[], Advice]) -> list[Proposal]:
-        rollouts = [_Rollout(ask, ask.query) for ask in asks]
+        rollouts = [_Rollout(ask) for ask in asks]
         while True:
             wanted, borrow = advice()
             active = [(each, each.query) for index, each in enumerate(rollouts) if each.query and index in wanted]
             if not active:
-                return [Proposal(tuple(rollout.tokens), tuple(rollout.candidates)) for rollout in rollouts]
+                return [rollout.proposal() for rollout in rollouts]
             rows = self._decoder.logits([query for _, query in active], borrow)
             for (rollout, query), logits in zip(active, rows, strict=True):
                 rollout.step(query, logits)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from triton_ssd.engines.interface import Advice, Result
+from triton_ssd.engines.interface import NO_DRAWS, Advice, Result
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import accept
+from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Candidates, KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
 
@@ -97,7 +98,9 @@ class _ReplayEngine:
 
 
 class ReplayTarget(_ReplayEngine):
-    def verify(self, proposals: Mapping[SequenceId, Tokens], borrow: bool) -> dict[SequenceId, Result]:
+    def verify(
+        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+    ) -> dict[SequenceId, Result]:
         start = time.perf_counter()
         results = {sequence: self._settle(sequence, proposal) for sequence, proposal in proposals.items()}
         _wait_until(start + self._costs.verification)

@@ -71,7 +71,7 @@ class TargetWorker:
                 results[update.sequence] = error
         if proposals:
             with self._sequences.closing_on_error():
-                results.update(self.engine.verify(proposals, call.draft_idle))
+                results.update(self.engine.verify(proposals, call.draft_idle, call.draws))
         verdicts = tuple(self._verdict(update, results.get(update.sequence)) for update in call.updates)
         return VerifyReply(verdicts, self.engine.usage(), self.engine.pass_seconds - before)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.messages import Mode
 
 
@@ -17,3 +18,5 @@ class SchedulerConfig:
     request_timeout: float = 3600.0  # seconds from a request's arrival to its end
     draft_timeout: float = 10.0  # seconds for one call
     target_timeout: float = 120.0
+    acceptance: Acceptance = Acceptance.SHARED_NOISE
+    saguaro_c: float = 1.0

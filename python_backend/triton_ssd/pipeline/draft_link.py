@@ -87,6 +87,8 @@ def _checked(reply: DraftReply, stems: list[Stem]) -> DraftReply:
 
 
 def _fits(proposal: Proposal, stem: Stem) -> bool:
+    if not all(draw.plausible for draw in proposal.draws):
+        return False
     return len(proposal.candidates) <= len(proposal.tokens) <= stem.steps and all(
         candidates and all(0 <= chance <= 1 for chance in candidates.values()) for candidates in proposal.candidates
     )

@@ -13,6 +13,7 @@ from triton_ssd.pipeline.observer import Ending, Observer
 from triton_ssd.pipeline.record import Record
 from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, FinishReason, Request, Stats
 from triton_ssd.pipeline.timing import Times
+from triton_ssd.sampling.acceptance import Draws, untried
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.cache import CacheKey
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Update
@@ -48,11 +49,13 @@ class Sequence:
         self.round = 0
         self.phase = Phase.CLOSED
         self.proposal = Proposal()  # the one for the current round
+        self.draws: Draws = ()  # for the next positions: the proposal's, unless an earlier one's are still untried
         self.calibration = Calibration()
         self.suspect = False  # Since its latest outcome, it was in a call that failed.
         self.lost = False  # Since then, the target has asked for a recompute.
         self.ended = False
         self.on_end = ExitStack()
+        self._config = config
         self._lookahead = 0 if self.mode == Mode.AR else request.lookahead or config.lookahead
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else config.end_tokens)
         self.answer = Answer(request, self._end_tokens, decode)
@@ -78,6 +81,7 @@ class Sequence:
         """Cut before any end token: the target picks it as the bonus token, and nothing after it is of use."""
         ends = (index for index, token in enumerate(proposal.tokens) if token in self._end_tokens)
         self.proposal = proposal.cut(min(self.lookahead, next(ends, self.lookahead)))
+        self.draws = self.draws or self.proposal.draws
 
     def key(self, outcome: Outcome) -> CacheKey:
         """For an outcome of the current round."""
@@ -115,19 +119,20 @@ class Sequence:
             self.answer.close(_ERRORS[ending](error))
 
     def _sampling(self) -> Sampling:
-        request = self.request
+        request, config = self.request, self._config
         shaping = replace(
             request.sampling.shaping,
             min_tokens=request.min_tokens,
             end_tokens=tuple(self._end_tokens),
             prompt_length=len(request.prompt),
         )
-        return replace(request.sampling, shaping=shaping)
+        return replace(request.sampling, shaping=shaping, acceptance=config.acceptance, saguaro_c=config.saguaro_c)
 
     def _advance(self, outcome: Outcome, times: Times) -> None:
         tokens = outcome.tokens(self.proposal.tokens)
         kept = self.answer.add(tokens, outcome.logprobs)
         self.tokens += tokens
+        self.draws = untried(self.draws, tokens)
         self.round += 1
         self.calibration.learn(self.proposal, outcome.accepted)
         self.record.advanced(len(self.proposal.tokens), outcome, kept, times)

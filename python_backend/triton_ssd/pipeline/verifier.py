@@ -24,7 +24,8 @@ class Verifier:
     def verify(self, sequences: list[Sequence], draft_idle: bool) -> Awaitable[dict[SequenceId, Outcome]]:
         """Send the proposals now. A sequence that gets no outcome is being read, will be recomputed, or has failed."""
         updates = tuple(each.update(0 if each.phase is Phase.CLOSED else len(each.tokens)) for each in sequences)
-        call = VerifyCall(updates, tuple(sequence.proposal.tokens for sequence in sequences), draft_idle)
+        draws = {sequence.id: sequence.draws for sequence in sequences if sequence.draws}
+        call = VerifyCall(updates, tuple(sequence.proposal.tokens for sequence in sequences), draft_idle, draws)
         spans = [
             timeline.verifying(each.phase is Phase.DECODING, len(each.proposal.tokens))
             for each in sequences

@@ -1,1 +1,1 @@
-"""From logits to tokens: sampling settings, shared noise and acceptance."""
+"""From logits to tokens: sampling settings, and the two acceptance rules."""

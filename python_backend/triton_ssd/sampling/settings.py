@@ -3,6 +3,7 @@
 import math
 import secrets
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Self
 
 from triton_ssd.errors import RequestError
@@ -12,6 +13,12 @@ MAX_CACHE_SALT_CHARS = 256
 MAX_BIAS = 100.0
 MAX_PENALTY = 2.0
 MAX_REPETITION_PENALTY = 100.0
+MIN_SAGUARO_C = 0.01
+
+
+class Acceptance(StrEnum):
+    SHARED_NOISE = "shared-noise"  # one text for each seed, whatever is drafted
+    REJECTION = "rejection"  # the classical rule, which promises only the distribution
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +64,8 @@ class Sampling:
     shaping: Shaping = field(default_factory=Shaping)
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each picked one
     cache_salt: str = ""  # Requests share the KV of a common prefix only if their salts are equal.
+    acceptance: Acceptance = Acceptance.SHARED_NOISE  # The server sets this and the next, not the request.
+    saguaro_c: float = 1.0
 
     def __post_init__(self) -> None:
         in_range = (
@@ -67,6 +76,7 @@ class Sampling:
             and 0 <= self.min_p <= 1
             and 0 <= (self.logprobs or 0) <= MAX_LOGPROBS
             and len(self.cache_salt) <= MAX_CACHE_SALT_CHARS
+            and MIN_SAGUARO_C <= self.saguaro_c <= 1
         )
         if not in_range:
             raise RequestError("a sampling setting is out of range")
@@ -74,6 +84,11 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+    @property
+    def rejects(self) -> bool:
+        """Greedily, the two rules are one."""
+        return self.acceptance == Acceptance.REJECTION and not self.greedy
 
     @property
     def cuts(self) -> bool:

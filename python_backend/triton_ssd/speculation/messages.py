@@ -9,6 +9,7 @@ One call carries all sequences, and only token ids and short top-N lists are in 
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
 
 MAX_LOOKAHEAD = 32
@@ -31,10 +32,12 @@ class Proposal:
 
     tokens: Tokens = ()
     candidates: tuple[Candidates, ...] = ()
+    draws: Draws = ()  # under the rejection rule: each token with the q that it was drawn from
 
     def cut(self, length: int) -> "Proposal":
         # One more list of candidates than tokens: the last predicts the bonus token after full acceptance.
-        return Proposal(self.tokens[:length], self.candidates[: length + 1])
+        # One more draw too, which decides that token. So a cut may look at the first token that it removes.
+        return Proposal(self.tokens[:length], self.candidates[: length + 1], self.draws[: length + 1])
 
     def sure(self, confidence: float) -> int:
         """For how many tokens the draft stays that sure of being accepted. It never looks at which were drawn."""
@@ -91,6 +94,7 @@ class VerifyCall:
     updates: tuple[Update, ...] = ()
     proposals: tuple[Tokens, ...] = ()  # one for each update
     draft_idle: bool = False  # the target may borrow the draft's cores
+    draws: dict[SequenceId, Draws] = field(default_factory=dict)  # under the rejection rule
 
 
 @dataclass(frozen=True, slots=True)

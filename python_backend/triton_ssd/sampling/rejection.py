@@ -1,0 +1,70 @@
+"""The classical rule (Leviathan et al., arXiv 2211.17192), and Saguaro sampling (Kumar et al., arXiv 2603.03251).
+
+The draft draws x from q. The target keeps x with probability min(1, p(x) / q(x)), and otherwise draws from the
+residual max(p - q, 0). That is an exact sample from p for any q, since min(p, q) + max(p - q, 0) = p.
+"""
+
+import random
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_ssd.sampling.acceptance import Draw
+from triton_ssd.sampling.sampler import Logits, allowed_tokens
+from triton_ssd.sampling.settings import Sampling
+
+Key = tuple[str | int, ...]  # names one random number
+
+TOP_N = 32  # The draft draws from this many tokens, so q travels whole.
+SAGUARO_TOKENS = 3  # at each position: the one that is drawn, and the few that get a branch
+
+
+def target_chances(logits: Logits, sampling: Sampling) -> Logits:
+    """p, for every token id."""
+    chances, allowed = np.zeros(len(logits)), allowed_tokens(logits, sampling) if sampling.cuts else slice(None)
+    chances[allowed] = _tempered(logits[allowed], sampling)
+    return chances
+
+
+def draft_chances(logits: Logits, sampling: Sampling, saguaro_c: float) -> tuple[dict[int, float], dict[int, float]]:
+    """q, and the draft's belief about the target's token, which knows neither the cuts nor Saguaro.
+
+    Saguaro scales q down on the likeliest tokens. That moves the residual onto them, where the branches are.
+    """
+    tokens = np.argpartition(logits, -min(TOP_N, len(logits)))[-TOP_N:]
+    tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
+    chances = target_chances(logits[tokens], sampling)
+    chances[:SAGUARO_TOKENS] *= saguaro_c
+    return _by_token(tokens, chances / chances.sum()), _by_token(tokens, _tempered(logits[tokens], sampling))
+
+
+def draw_from(chances: dict[int, float], key: Key) -> Draw:
+    return Draw(list(chances)[choose(np.array(list(chances.values())), key)], chances)
+
+
+def keep_or_replace(chances: Logits, draw: Draw, key: Key) -> int:
+    """A sample from p that is the drawn token as often as any can be. q may have ids that p lacks."""
+    known = {token: q for token, q in draw.chances.items() if 0 <= token < len(chances)}
+    kept = min(1.0, chances[draw.token] / known[draw.token]) if draw.token in known else 0.0
+    if choose(np.array([kept, 1 - kept]), (*key, "keep")) == 0:
+        return draw.token
+    residual = chances.copy()
+    residual[list(known)] = np.maximum(residual[list(known)] - list(known.values()), 0)
+    return choose(residual if residual.any() else chances, key)  # Rounding can reject where p equals q.
+
+
+def choose(weights: Logits, key: Key) -> int:
+    """An index, in proportion to its weight. The rule has no other randomness, and different keys are independent."""
+    sums = weights.cumsum()
+    return int(sums.searchsorted(random.Random(repr(key)).random() * sums[-1], side="right"))
+
+
+def _tempered(logits: Logits, sampling: Sampling) -> Logits:
+    with np.errstate(over="ignore"):  # to minus infinity, at a tiny temperature
+        weights: Logits = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)
+    weights /= weights.sum()
+    return weights
+
+
+def _by_token(tokens: NDArray[np.intp], chances: Logits) -> dict[int, float]:
+    return {token: chance for token, chance in zip(tokens.tolist(), chances.tolist(), strict=True) if chance}
