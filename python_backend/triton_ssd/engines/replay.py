@@ -11,8 +11,7 @@ from itertools import islice
 
 from triton_ssd.engines.interface import NO_DRAWS, Advice, Result
 from triton_ssd.errors import GenerationError
-from triton_ssd.sampling.acceptance import accept
-from triton_ssd.sampling.acceptance import Draws
+from triton_ssd.sampling.acceptance import Draws, accept
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Candidates, KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
 
