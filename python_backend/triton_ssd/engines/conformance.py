@@ -1,0 +1,366 @@
+"""What every engine must do, through `interface.py` alone. The tests and `triton-ssd doctor` both run these checks."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+
+from triton_ssd.engines.interface import Advice, Reading
+from triton_ssd.engines.trial import (
+    GREEDY,
+    DraftTrial,
+    NonconformanceError,
+    TargetTrial,
+    TooSmallError,
+    Trial,
+    everything,
+    require,
+)
+from triton_ssd.errors import GenerationError
+from triton_ssd.sampling.noise import gumbel_noise
+from triton_ssd.sampling.sampler import pick_token
+from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, Sampling, Shaping
+from triton_ssd.speculation.messages import Logprobs, Outcome, Stem, Tokens
+
+_FLOAT_ERROR = 1e-3
+
+
+@dataclass(frozen=True)
+class Check:
+    function: Callable[[Any], object]
+    slow: bool = False  # It fills the context or the KV store, which on a real model takes minutes.
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.replace("_", " ")
+
+    def __call__(self, trial: Trial[Any]) -> None:
+        try:
+            self.function(trial)
+        finally:
+            trial.close_all()
+
+
+def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> None:
+    k = trial.terms.lookahead
+    places = (*range(k + 1), 0, k)  # k spoils nothing
+    for sampling in _rules(trial, trial.prompt):
+        text = trial.plain(trial.prompt, sum(places) + len(places), sampling)
+        said: Tokens = ()
+        trial.open("a", trial.prompt, sampling)
+        for wrong in places:
+            proposal = spoiled(trial, text[len(said) :][:k], wrong)
+            said += trial.outcome("a", proposal, borrow=wrong % 2 == 0).tokens(proposal)
+        trial.close("a")
+        trial.expect(trial.prompt, said, sampling)
+
+
+def keeps_sequences_apart_as_they_join_and_leave_a_batch(trial: TargetTrial) -> None:
+    k = trial.terms.lookahead
+    prompts = {"a": trial.prompt, "b": trial.tokens(7), "c": trial.prompt * 5}
+    rules = {"a": GREEDY, "b": Sampling(1.0, seed=1), "c": Sampling(1.0, seed=2)}
+    texts = {name: trial.plain(prompts[name], 3 * k + 1, rules[name]) for name in prompts}
+    said: dict[str, Tokens] = dict.fromkeys(prompts, ())
+    batches = ["", "a", "ab", "abc", "cab", "bc", "c"]
+    for round_, (before, names) in enumerate(pairwise(batches)):
+        for name in set(before) - set(names):
+            trial.close(name)
+        for name in set(names) - set(before):
+            trial.open(name, prompts[name], rules[name])
+        drafted = {name: texts[name][len(said[name]) :][: (round_ + at) % (k + 1)] for at, name in enumerate(names)}
+        for name, result in trial.verify(drafted, borrow=False).items():
+            said[name] += trial.settled(result, drafted[name])
+    for name in prompts:
+        trial.expect(prompts[name], said[name], rules[name])
+
+
+def resumes_a_closed_sequence_by_recompute(trial: TargetTrial) -> None:
+    for sampling in _rules(trial, trial.prompt):
+        start = trial.plain(trial.prompt, 12, sampling)[:5]
+        trial.expect(trial.prompt, start + trial.decode(trial.prompt + start, 7, sampling), sampling)
+
+
+def reports_the_models_own_logprobs_for_every_token(trial: TargetTrial) -> None:
+    k, bare = trial.terms.lookahead, Sampling(logprobs=3)
+    sampling = Sampling(0.7, top_k=5, seed=1, shaping=shaping(trial, trial.prompt), logprobs=3)
+    proposal = spoiled(trial, trial.plain(trial.prompt, k, sampling), k - 1)
+    trial.open("a", trial.prompt, sampling)
+    outcome = trial.outcome("a", proposal)
+    said = outcome.tokens(proposal)
+    for index, entry in enumerate(_logprobs(outcome, 3)):
+        (own,) = _logprobs(trial.outcomes(trial.prompt + said[:index], 1, bare)[0], 3)
+        values, own_values = ([value for _, value in each.top] for each in (entry, own))
+        close = np.allclose(values, own_values, rtol=0, atol=trial.terms.rounding + _FLOAT_ERROR)
+        require(close, f"it reported {values} for the likeliest tokens, and {own_values} in plain decoding")
+        listed = dict(entry.top).get(said[index], min(entry.picked, values[-1]))
+        require(abs(entry.picked - listed) <= _FLOAT_ERROR, f"the picked token's {entry.picked} is not in {entry.top}")
+
+
+def samples_by_the_shared_noise_within_the_cuts(trial: TargetTrial) -> None:
+    """Each token is picked again here, from the logprobs of its very row."""
+    sampling = Sampling(1.5, top_k=8, top_p=0.9, seed=3, min_p=0.1, logprobs=min(MAX_LOGPROBS, trial.terms.vocab_size))
+    for position, outcome in enumerate(trial.outcomes(trial.prompt, 12, sampling), len(trial.prompt)):
+        top = dict(_logprobs(outcome, sampling.logprobs or 0)[0].top)
+        row = np.full(trial.terms.vocab_size, -np.inf)
+        row[list(top)] = list(top.values())
+        expected = pick_token(row, sampling, position) or 0
+        # 16-bit logits are often equal, and a cut may fall on either side of equals.
+        equals = any([*top.values()].count(row[token]) > 1 for token in (expected, outcome.bonus))
+        require(
+            outcome.bonus == expected or (equals and trial.terms.rounding),
+            f"it sampled token {outcome.bonus} at position {position}, where its logprobs give {expected}",
+        )
+
+
+def bans_a_bad_word_wherever_it_starts(trial: TargetTrial) -> None:
+    """The bias makes any model repeat one token, and the ban breaks that off at every third."""
+    (liked,) = trial.tokens(4)
+    sampling = Sampling(shaping=Shaping(logit_bias=((liked, MAX_BIAS),), bad_words=((liked,) * 3,)))
+    trial.open("a", trial.prompt, sampling)
+    said: Tokens = ()
+    for length in (3, 0, 2, 1, 1, 0, 0, 1):  # The word starts among drafted tokens, settled ones, and both.
+        proposal = (liked,) * min(length, trial.terms.lookahead)
+        said += trial.outcome("a", proposal).tokens(proposal)
+    require(
+        all((token == liked) == (index % 3 < 2) for index, token in enumerate(said)),
+        f"it said {said} with a bias for {liked} and a ban on three of those in a row",
+    )
+
+
+def reads_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, length: int = 0) -> list[int]:
+    """Returns how many tokens a running, the long and a short sequence got."""
+    if _chunk(trial) < 8:  # The running sequence would outgrow its room.
+        raise TooSmallError("it takes a prefill chunk of 8 tokens")
+    long = trial.long_prompt(length or _chunk(trial) + len(trial.prompt))
+    prompts, sampling = {"running": trial.prompt, "long": long, "short": trial.tokens(1, 2, 3)}, _cold("long")
+    trial.open("running", trial.prompt, sampling)
+    said: dict[str, Tokens] = {"running": (trial.outcome("running").bonus,), "long": (), "short": ()}
+    for name in ("long", "short"):
+        trial.open(name, prompts[name], sampling)
+    for round_ in range(32):
+        results = trial.verify(dict.fromkeys(prompts, ()), borrow=False)
+        if not trial.terms.paces_itself:
+            require(round_ or results["long"] == Reading(), f"it read {len(long)} tokens in one round")
+            require(results["running"] != Reading(), "a running sequence had to wait for another's prompt")
+        said = {name: said[name] + trial.settled(results[name]) for name in prompts}
+        if len(said["long"]) == 3:
+            break
+    require(all(said.values()), f"it had not read {len(long)} tokens after 32 rounds")
+    for name in prompts:
+        trial.expect(prompts[name], said[name])
+    return [len(tokens) for tokens in said.values()]
+
+
+def reuses_a_first_turn_only_under_the_same_salt(trial: TargetTrial) -> int:
+    """Returns how many tokens it reused. An engine need not reuse any."""
+    first = trial.prompt * 3
+    first += trial.decode(first, 20, _cold("one user"))
+    second = first + trial.prompt
+    own, other = (trial.outcomes(second, 1, _cold(salt))[0] for salt in ("one user", "another user"))
+    require(own.cached <= len(first), f"it reused {own.cached} tokens of a first turn of {len(first)}")
+    require(not other.cached, f"it reused {other.cached} tokens under another cache salt")
+    for outcome in (own, other):
+        trial.expect(second, (outcome.bonus,))
+    return own.cached
+
+
+def fails_only_the_sequence_whose_row_allows_no_token(trial: TargetTrial) -> None:
+    banned = tuple((token,) for token in range(trial.terms.vocab_size))
+    trial.open("a", trial.prompt, Sampling(shaping=Shaping(bad_words=banned)))
+    trial.open("b", trial.prompt)
+    said: Tokens = ()
+    for _ in trial.patience:
+        results = trial.verify({"a": (), "b": ()})
+        said += trial.settled(results["b"])
+        if results["a"] != Reading():
+            break
+    require(isinstance(results["a"], GenerationError), f"with every token banned, it answered {results['a']}")
+    trial.close("a")
+    trial.expect(trial.prompt, (*said, trial.outcome("b").bonus))
+
+
+def rejects_a_drafted_token_that_it_has_no_row_for(trial: TargetTrial) -> None:
+    k, unknown = trial.terms.lookahead, trial.terms.vocab_size
+    proposal = (*trial.plain(trial.prompt, min(1, k - 1)), unknown, *trial.tokens(3))[:k]
+    trial.open("a", trial.prompt)
+    said = trial.outcome("a", proposal).tokens(proposal)
+    require(unknown not in said, f"it accepted token {unknown}, which is outside its vocabulary")
+    trial.expect(trial.prompt, said)
+
+
+def refuses_a_sequence_that_it_cannot_hold(trial: TargetTrial) -> None:
+    too_long = trial.terms.capacity.context + 1
+    for prompt, max_length in (((trial.terms.vocab_size,), 5), ((-1,), 5), (trial.prompt, too_long)):
+        try:
+            trial.engine.open("a", prompt, GREEDY, max_length)
+        except GenerationError:
+            continue
+        trial.engine.close("a")
+        raise NonconformanceError(f"it opened a sequence of up to {max_length} tokens that starts with {prompt[0]}")
+
+
+def gives_the_memory_of_a_closed_sequence_back(trial: Trial[Any]) -> None:
+    trial.decode(trial.prompt, 2, _cold("closed"))
+    require(not (held := trial.engine.usage().in_use), f"it holds {held} tokens of KV with no sequence open")
+
+
+def fills_its_memory_twice_over(trial: TargetTrial) -> None:
+    capacity = trial.terms.capacity
+    prompt = trial.tokens(*range(capacity.context - 1))
+    for salt in range(2 * capacity.kv_tokens // capacity.context):
+        trial.expect(prompt, trial.decode(prompt, 1, _cold(str(salt))))
+    gives_the_memory_of_a_closed_sequence_back(trial)
+
+
+def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
+    prompts = {"a": trial.prompt, "b": trial.tokens(5)}
+    shapes = [("a", (), 5), ("a", (1, 2, 3), 5), ("b", (9,), 2), ("a", (1, 2, 4), 3), ("a", (1,), 5), ("b", (), 3)]
+    stems = [Stem(name, trial.tokens(*stem), min(steps, trial.terms.lookahead + 1)) for name, stem, steps in shapes]
+    stems.append(stems[4])
+    for samplings in zip(*(_rules(trial, prompt) for prompt in prompts.values()), strict=True):
+        rules = dict(zip(prompts, samplings, strict=True))
+        for name, prompt in prompts.items():
+            trial.open(name, prompt, rules[name])
+        proposals = [*trial.propose(stems), *trial.propose(stems)]  # Drafting leaves the sequences as they were.
+        trial.close_all()
+        for stem, proposal in zip(stems * 2, proposals, strict=True):
+            trial.expect(prompts[stem.sequence] + stem.tokens, proposal.tokens, rules[stem.sequence])
+
+
+def follows_whichever_tokens_are_settled(trial: DraftTrial) -> None:
+    k, line, tree = trial.terms.lookahead, [(1, 2, 3)], [(1, 2, 3), (1, 4), ()]
+    for stems, numbers in product((line, tree), [(1, 2, 3), (1, 2), (1, 8), (9, 9, 9, 9), ()]):
+        trial.open("a", trial.prompt)
+        trial.propose([Stem("a", trial.tokens(*stem), k) for stem in stems])
+        trial.engine.extend("a", settled := trial.tokens(*numbers))
+        (proposal,) = trial.propose([Stem("a", (), k)])
+        trial.close("a")
+        trial.expect(trial.prompt + settled, proposal.tokens)
+
+
+def samples_by_the_shared_noise(trial: DraftTrial) -> None:
+    """At this temperature the noise alone decides. A draft with other noise than the target's is always rejected."""
+    sampling = Sampling(1e5, seed=3)
+    trial.open("a", trial.prompt, sampling)
+    (proposal,) = trial.propose([Stem("a", (), trial.terms.lookahead)])
+    for position, token in enumerate(proposal.tokens, len(trial.prompt)):
+        noise = gumbel_noise(sampling.seed, position, trial.terms.vocab_size)
+        problem = f"it sampled token {token} at position {position}, where the noise gives {noise.argmax()}"
+        require(noise[token] >= noise.max() - 0.01, problem)
+
+
+def ranks_candidates_at_every_step(trial: DraftTrial) -> None:
+    k = trial.terms.lookahead
+    trial.open("a", trial.prompt)
+    ranked, bare = trial.propose([Stem("a", (), k, top_n=3), Stem("a", trial.tokens(1), k)])
+    require(not bare.candidates, "it ranked candidates for a stem that asks for none")
+    require(len(ranked.candidates) == k, f"it ranked candidates for {len(ranked.candidates)} of {k} steps")
+    # A real model can be too sure of one token to rank others, or have equals.
+    sizes, most = (range(1, 5), 1 + _FLOAT_ERROR) if trial.terms.rounding else ((3,), 1)
+    for token, candidates in zip(ranked.tokens, ranked.candidates, strict=True):
+        sound = len(candidates) in sizes and 0 < sum(candidates.values()) <= most
+        require(sound and candidates.get(token) == max(candidates.values()), f"it drafted {token} from {candidates}")
+
+
+def finishes_a_wanted_stem_when_the_others_are_dropped(trial: DraftTrial) -> None:
+    k, advice = trial.terms.lookahead, iter([everything()] * 2)
+    stems = [Stem("a", trial.tokens(number), k) for number in (1, 2)]
+    trial.open("a", trial.prompt)
+    if trial.may_be_reading:
+        trial.propose([Stem("a", (), 1)])
+    _, kept = trial.draft(stems, lambda: next(advice, Advice({1}, borrow=True)))
+    require(len(kept.tokens) == k, f"it drafted {len(kept.tokens)} of the {k} tokens that were still wanted")
+    trial.expect(trial.prompt + stems[1].tokens, kept.tokens)
+
+
+def catches_up_with_a_long_sequence(trial: DraftTrial) -> int:
+    """Returns how many calls it spent reading."""
+    chunk, k = _chunk(trial), trial.terms.lookahead
+    prompt, more = trial.long_prompt(chunk + 3), trial.long_prompt(42)  # more than a round can settle
+    trial.open("a", prompt, _cold("long"), room=len(more) + k)
+    trial.engine.extend("a", more)
+    for calls in trial.patience:
+        if said := trial.draft([Stem("a", (), k)])[0].tokens:
+            require(len(said) == k, f"it drafted {len(said)} of {k} tokens")
+            trial.expect(prompt + more, said)
+            return calls
+    raise NonconformanceError("it never finished reading a prompt")
+
+
+def ends_a_proposal_at_its_context(trial: DraftTrial) -> None:
+    context, stems = trial.terms.capacity.context, [Stem("a", (), trial.terms.lookahead)]
+    trial.engine.open("a", trial.tokens(3) * (context - 1), GREEDY, 2 * context)  # The target's may be longer.
+    near = trial.draft(stems)[0].tokens
+    trial.engine.extend("a", (*trial.tokens(3, 3), trial.terms.vocab_size))
+    past = trial.draft(stems)[0].tokens
+    trial.engine.close("a")
+    require(len(near) <= 2 and not past, f"it drafted {near} near the end of its context, and {past} past it")
+
+
+TARGET_CHECKS = (
+    Check(rejects_at_every_place_and_goes_on_as_if_never_asked),
+    Check(keeps_sequences_apart_as_they_join_and_leave_a_batch),
+    Check(resumes_a_closed_sequence_by_recompute),
+    Check(reports_the_models_own_logprobs_for_every_token),
+    Check(samples_by_the_shared_noise_within_the_cuts),
+    Check(bans_a_bad_word_wherever_it_starts),
+    Check(reads_a_long_prompt_in_chunks_while_the_others_go_on),
+    Check(reuses_a_first_turn_only_under_the_same_salt),
+    Check(fails_only_the_sequence_whose_row_allows_no_token),
+    Check(gives_the_memory_of_a_closed_sequence_back),
+    Check(fills_its_memory_twice_over, slow=True),
+    # These come last: an unknown token that reaches a GPU spoils every later call.
+    Check(rejects_a_drafted_token_that_it_has_no_row_for),
+    Check(refuses_a_sequence_that_it_cannot_hold),
+)
+DRAFT_CHECKS = (
+    Check(drafts_each_branch_as_the_model_would_go_on),
+    Check(follows_whichever_tokens_are_settled),
+    Check(samples_by_the_shared_noise),
+    Check(ranks_candidates_at_every_step),
+    Check(finishes_a_wanted_stem_when_the_others_are_dropped),
+    Check(catches_up_with_a_long_sequence),
+    Check(gives_the_memory_of_a_closed_sequence_back),
+    Check(ends_a_proposal_at_its_context, slow=True),
+)
+
+
+def shaping(trial: Trial[Any], prompt: Tokens) -> Shaping:
+    """Every kind at once, but for a bad word of several tokens: a draft may miss one that starts within a rollout."""
+    end, liked, banned = trial.tokens(3, 4, 5)
+    return Shaping(1.3, 0.5, 0.2, ((end, 4.0), (liked, 4.0)), ((banned,),), 9, (end,), len(prompt))
+
+
+def spoiled(trial: Trial[Any], tokens: Tokens, index: int) -> Tokens:
+    return tuple((token + (place == index)) % trial.terms.vocab_size for place, token in enumerate(tokens))
+
+
+def _rules(trial: Trial[Any], prompt: Tokens) -> Iterator[Sampling]:
+    yield GREEDY
+    # Rounding can carry a token across a cut, and the tokens that then differ need not be close.
+    yield Sampling(0.9, seed=5) if trial.terms.rounding else Sampling(0.9, 30, 0.95, 5, 0.01)
+    yield Sampling(shaping=shaping(trial, prompt))
+
+
+def _cold(salt: str) -> Sampling:
+    """Greedy, and with nothing cached by other checks."""
+    return replace(GREEDY, cache_salt=salt)
+
+
+def _chunk(trial: Trial[Any]) -> int:
+    if (chunk := trial.terms.capacity.prefill_chunk) is None:
+        raise TooSmallError("the engine reads every prompt at once")
+    return chunk
+
+
+def _logprobs(outcome: Outcome, top: int) -> tuple[Logprobs, ...]:
+    entries = outcome.logprobs
+    require(len(entries) == outcome.accepted + 1, f"it gave {len(entries)} logprobs for {outcome.accepted + 1} tokens")
+    for entry in entries:
+        values = [value for _, value in entry.top]
+        ranked = len(values) == top and values == sorted(values, reverse=True)
+        require(ranked and sum(map(math.exp, values)) <= 1 + _FLOAT_ERROR, f"{values} are not the top {top} logprobs")
+    return entries
