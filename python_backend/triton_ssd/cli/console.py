@@ -13,7 +13,7 @@ from triton_ssd.deploy.logs import LogLine
 from triton_ssd.deploy.settings import Settings
 
 if TYPE_CHECKING:
-    from triton_ssd.deploy.server import Server
+    from triton_ssd.deploy.server import Amend, Server
 
 # Names and errors may hold square brackets or colons, which are text and not markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -42,7 +42,9 @@ class Progress:
 
 
 @contextmanager
-def started_server(settings: Settings, verbose: bool, triton_flags: Sequence[str] = ()) -> Iterator["Server"]:
+def started_server(
+    settings: Settings, verbose: bool, triton_flags: Sequence[str] = (), amend: "Amend | None" = None
+) -> Iterator["Server"]:
     from triton_ssd.deploy.server import running_server
 
     progress, loading = Progress(), True
@@ -57,7 +59,7 @@ def started_server(settings: Settings, verbose: bool, triton_flags: Sequence[str
 
     with ExitStack() as stack:
         try:
-            server = stack.enter_context(running_server(settings, report, triton_flags))
+            server = stack.enter_context(running_server(settings, report, triton_flags, amend))
         finally:
             progress.close()
             loading = False

@@ -25,6 +25,7 @@ from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 Report = Callable[[LogLine], None]
+Amend = Callable[[Path], None]  # changes a model repository before it is loaded
 
 _POLL_SECONDS = 0.1
 EXIT_SECONDS = 5
@@ -90,7 +91,10 @@ class Server:
 
 @contextmanager
 def running_server(
-    settings: Settings, report: Report = lambda line: None, triton_flags: Sequence[str] = ()
+    settings: Settings,
+    report: Report = lambda line: None,
+    triton_flags: Sequence[str] = (),
+    amend: Amend | None = None,
 ) -> Iterator[Server]:
     """A ready, warm server. Everything that can be checked is checked before any weights are downloaded."""
     runtime = find_runtime()
@@ -105,6 +109,8 @@ def running_server(
             download(plan.checkpoint)
     with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch, closing(ServerLog()) as log:
         write_repository(_pinned(settings, plans), Path(scratch, "models"))
+        if amend:
+            amend(Path(scratch, "models"))
         flags = [*_flags(settings, Path(scratch, "models")), *_restrictions(triton_flags), *triton_flags]
         vitals = Vitals.create(vitals_file := Path(scratch, "vitals"))
         environment = runtime.environment(Path(scratch)) | {VARIABLE: str(vitals_file)}

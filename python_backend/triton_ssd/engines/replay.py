@@ -144,8 +144,14 @@ class ReplayDraft(_ReplayEngine):
 
     def _roll_out(self, stem: Stem) -> Iterator[tuple[int, Candidates]]:
         """A stem that has left the text cannot win. It gets the rollout of the one as long that has not."""
-        if (held := self._open.get(stem.sequence)) and held.take.rollouts:
-            yield from islice(held.take.steps(held.position + len(stem.tokens)), stem.steps)
+        if (held := self._open.get(stem.sequence)) is None or not held.take.rollouts:
+            return
+        reach = 1.0
+        for token, ranked in islice(held.take.steps(held.position + len(stem.tokens)), stem.steps):
+            yield token, ranked
+            reach *= next(iter(ranked.values()))
+            if stem.top_n and reach < stem.confidence:
+                return
 
 
 def _deciding(sampling: Sampling) -> Sampling:

@@ -1,0 +1,101 @@
+"""The real server at another machine's speed: a recording of the real pair takes the place of both models."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from triton_ssd.bench.recording import Progress, record_rollouts, record_texts
+from triton_ssd.checkpoints.hub import download
+from triton_ssd.deploy.memory import check_memory
+from triton_ssd.deploy.pair import check_pair
+from triton_ssd.deploy.plans import plan_draft, plan_target
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.replay import Costs, Simulation, Take
+from triton_ssd.errors import StartupError
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from triton_ssd_client import Options, Prompt
+
+_MAX_MILLISECONDS = 10_000
+_FILE = "simulation.msgpack"
+_MODEL = """from pathlib import Path
+
+from triton_ssd.backend.replay import {base}
+
+
+class TritonPythonModel({base}):
+    file = Path(__file__).with_name("{file}")
+"""
+
+
+def parse_costs(text: str) -> Costs:
+    try:
+        verification, draft_step = map(float, text.split(","))
+        if all(0 < each <= _MAX_MILLISECONDS for each in (verification, draft_step)):
+            return Costs(verification / 1000, draft_step / 1000)
+    except ValueError:
+        pass
+    raise StartupError(
+        f"--simulate cannot be {text!r:.80}.",
+        f"Give the milliseconds of a verification and of a draft step, above 0 and up to {_MAX_MILLISECONDS}: 15,1.6",
+    )
+
+
+def record(
+    settings: Settings, requests: Sequence[tuple["Prompt", "Options"]], max_tokens: int, progress: Progress
+) -> tuple[Take, ...]:
+    """What the pair does for each request. Of the options, only temperature, top_k, top_p, min_p and seed count."""
+    target, draft = plan_target(settings), plan_draft(settings)
+    check_pair(settings)
+    check_memory([plan for plan in (target, draft) if plan])
+    for plan in (target, draft):
+        if plan and plan.checkpoint.pending:
+            progress(f"downloading {plan.checkpoint.name}")
+            download(plan.checkpoint)
+    tokenizer = Tokenizer(target.checkpoint)
+    takes = list(dict.fromkeys(_blank(prompt, options, tokenizer) for prompt, options in requests))
+    if (longest := max(len(take.prompt) for take in takes)) >= target.max_context:
+        cause = f"A prompt has {longest} tokens, and the target's context is {target.max_context}."
+        raise StartupError(cause, "Use shorter prompts, or raise --max-context if the target allows it.")
+
+    def recording(what: str) -> None:
+        progress(f"recording {what}")
+
+    takes = record_texts(target, takes, max_tokens, target.checkpoint.end_tokens | tokenizer.end_tokens, recording)
+    takes = record_rollouts(draft, takes, recording) if draft else takes
+    gc.collect()  # The models' memory goes back before a server starts.
+    return tuple(takes)
+
+
+def install(simulation: Simulation, repository: Path) -> None:
+    """Replace the repository's target and draft. The other models stay as `serve` runs them."""
+    data = msgspec.msgpack.encode(simulation)
+    for role in ("target", "draft"):
+        if (folder := repository / role / "1").exists():
+            (folder / _FILE).write_bytes(data)
+            (folder / "model.py").write_text(_MODEL.format(base=f"Replay{role.title()}Model", file=_FILE))
+
+
+def _blank(prompt: "Prompt", options: "Options", tokenizer: Tokenizer) -> Take:
+    """With the prompt and the sampling that the server will make of this request."""
+    temperature, top_p = options.get("temperature"), options.get("top_p")
+    sampling = Sampling.from_request(
+        None if temperature is None else _as_sent(temperature),
+        options.get("top_k") or 0,
+        1.0 if top_p is None else _as_sent(top_p),
+        options.get("seed"),
+        _as_sent(options.get("min_p") or 0.0),
+    )
+    if not sampling.greedy and options.get("seed") is None:
+        raise ValueError("a sampled request can be recorded only with a seed")
+    return Take(tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt), sampling, ())
+
+
+def _as_sent(value: float) -> float:
+    return float(np.float32(value))
