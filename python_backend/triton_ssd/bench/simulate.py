@@ -16,7 +16,7 @@ from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.replay import Costs, Simulation, Take
 from triton_ssd.errors import StartupError
-from triton_ssd.sampling.settings import Sampling
+from triton_ssd.sampling.settings import Acceptance, Sampling
 from triton_ssd.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ def record(
     settings: Settings, requests: Sequence[tuple["Prompt", "Options"]], max_tokens: int, progress: Progress
 ) -> tuple[Take, ...]:
     """What the pair does for each request. Of the options, only temperature, top_k, top_p, min_p and seed count."""
+    if settings.acceptance != Acceptance.SHARED_NOISE:
+        cause = f"Under --acceptance {settings.acceptance} the text depends on the proposals, so it cannot be replayed."
+        raise StartupError(cause, "Leave out --acceptance or --simulate.")
     target, draft = plan_target(settings), plan_draft(settings)
     check_pair(settings)
     check_memory([plan for plan in (target, draft) if plan])

@@ -84,7 +84,9 @@ def _draw(file: Path, timelines: Mapping[str, list[Event]]) -> None:
         for panel, (title, events) in zip(panels, decoding.items(), strict=True):
             _draw_panel(panel, title, [event for event in events if event.start < width], width)
         panels[-1].set_xlabel("milliseconds after the first token")
-        legend = {label: handle for panel in panels for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)}
+        legend = {
+            label: handle for panel in panels for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+        }
         figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=6, frameon=False)
         figure.savefig(file, dpi=150, metadata={"Date": None})
 

@@ -12,6 +12,10 @@ from triton_ssd.deploy.settings import Settings, allowed_values, flag_name, load
 
 Command = Callable[..., None]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Triton's own log, which otherwise goes to a file.")]
+Timeline = Annotated[
+    Path | None,
+    typer.Option(dir_okay=False, help="Write what draft and target did when: a .json for Perfetto, an .svg or a .png."),
+]
 
 
 def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:

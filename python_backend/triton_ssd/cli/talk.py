@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from triton_ssd.cli.console import client_errors, console
-from triton_ssd.cli.options import Verbose, with_flags, with_settings
+from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.cli.request_flags import request_options
 from triton_ssd.deploy.settings import Settings
 
@@ -29,11 +29,13 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="What to ask, or - to read it from standard input.")],
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     echo: Annotated[bool, typer.Option("--echo", help="Print the prompt before the answer.")] = False,
+    timeline: Timeline = None,
     system: System = None,
     url: Url = None,
     verbose: Verbose = False,
 ) -> None:
     """Stream one answer, from a running server or from one started for the occasion."""
+    from triton_ssd.bench.timeline import check_timeline_file, write_timelines
     from triton_ssd.cli.connect import connected
     from triton_ssd_client import InvalidRequestError
 
@@ -41,13 +43,18 @@ def generate(
     if not text or (raw and system):
         raise typer.BadParameter("--raw text has no system message" if text else "the prompt is empty")
     options = {**_with_speculation(options, settings), "exclude_input_in_output": False if echo else None}
+    if timeline:
+        check_timeline_file(timeline)
+        options["return_timeline"] = True
     with client_errors(), connected(settings, url, verbose) as client:
         try:
-            _answer(client, text if raw else [*_opening(system), {"role": "user", "content": text}], options)
+            answer = _answer(client, text if raw else [*_opening(system), {"role": "user", "content": text}], options)
         except InvalidRequestError as error:
             if system or error.field != "chat_template":
                 raise
-            _answer(client, text, options)  # A base model can only continue text.
+            answer = _answer(client, text, options)  # A base model can only continue text.
+    if timeline and answer.stats:
+        write_timelines(timeline, {options["mode"] or "request": answer.stats.timeline})
 
 
 @with_settings(*_NOT_FOR_ONE_USER)
