@@ -1,23 +1,25 @@
 """What a long prompt costs: in every later round, and at the start of a chat's next turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
 
-from triton_ssd.bench.measure import Progress, Row, Run, ServerContender, new_salt, ratio, total
+from triton_ssd.bench.contenders import Contender, Job, Label, Progress, Run, new_salt
+from triton_ssd.bench.figures import ratio, total
+from triton_ssd.bench.measure import measure, read_beforehand
+from triton_ssd.bench.prompt_files import from_user
 from triton_ssd.bench.prompts import as_prompt, long_text
-from triton_ssd.speculation.messages import Mode
 from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd_client import Message
 
 TURN_ROOM = 160  # tokens for the template, both answers and the follow-up
 
-_REPEATS = 3
 _ANSWER_TOKENS = 8
 _FOLLOW_UP = "Which task is the hardest?"
 
 
 @dataclass(frozen=True)
-class RoundTime(Row):
+class RoundTime:
+    label: Label
     prompt_tokens: int
     rounds: int
     drafted_tokens: int  # few or none if the prompt is beyond the draft's context
@@ -26,7 +28,8 @@ class RoundTime(Row):
 
 
 @dataclass(frozen=True)
-class SecondTurn(Row):
+class SecondTurn:
+    label: Label
     prompt_tokens: int
     cached_tokens: int
     first_token_seconds: float
@@ -35,55 +38,46 @@ class SecondTurn(Row):
 
 
 def measure_rounds(
-    contenders: Sequence[ServerContender],
+    contenders: Sequence[Contender],
     tokenizer: Tokenizer,
     lengths: Sequence[int],
     max_tokens: int,
+    repeats: int,
     progress: Progress,
 ) -> list[RoundTime]:
     """No prefill is timed, so both models read each prompt once, beforehand, for all contenders."""
-    salt, prompts = new_salt(), [long_text(length, tokenizer) for length in lengths]
-    reader = next((each for each in contenders if each.mode != Mode.AR), contenders[0])
-    for length, prompt in zip(lengths, prompts, strict=True):
-        progress(f"reading {length} tokens")
-        reader.run(prompt, max_tokens, salt, ignore_eos=True)
-    cases = list(product(contenders, prompts))
-    runs: list[list[Run]] = [[] for _ in cases]
-    for repeat in range(_REPEATS):
-        progress(f"timing rounds, {repeat + 1} of {_REPEATS}")
-        for own, (contender, prompt) in zip(runs, cases, strict=True):
-            own.append(contender.run(prompt, max_tokens, salt, ignore_eos=True))
-    return [round_time(contender, own) for own, (contender, _) in zip(runs, cases, strict=True)]
+    progress("reading the long prompts")
+    jobs = read_beforehand(
+        contenders, [Job(long_text(each, tokenizer), max_tokens, ignore_eos=True) for each in lengths]
+    )
+    waves = list(measure(contenders, [[job] for job in jobs], repeats, lambda text: progress(f"long prompts, {text}")))
+    return [
+        round_time(each.label, [wave.runs[each.label][0] for wave in waves[number :: len(jobs)]])
+        for each in contenders
+        for number in range(len(jobs))
+    ]
 
 
-def round_time(contender: ServerContender, runs: Sequence[Run]) -> RoundTime:
+def round_time(label: Label, runs: Sequence[Run]) -> RoundTime:
     stats = [run.stats for run in runs if run.stats]
     rounds = sum(each.rounds - 1 for each in stats)  # The first is the prefill.
     whole, overhead = (ratio(total(stats, name), rounds) for name in ("decode_seconds", "overhead_seconds"))
-    drafted = sum(each.drafted for each in stats)
-    return RoundTime(contender.mode, contender.lookahead, runs[0].prompt_tokens, rounds, drafted, whole, overhead)
+    return RoundTime(label, runs[0].prompt_tokens, rounds, sum(each.drafted for each in stats), whole, overhead)
 
 
-def measure_second_turn(
-    contenders: Sequence[ServerContender], tokenizer: Tokenizer, length: int, progress: Progress
-) -> list[SecondTurn]:
+def measure_second_turn(contender: Contender, tokenizer: Tokenizer, length: int, progress: Progress) -> SecondTurn:
     """The same second turn twice: with the salt of the first turn, and with another."""
-    question, rows = long_text(length, tokenizer), []
-    for contender in contenders:
-        progress(f"a second turn: {contender.mode}")
-        salt = new_salt()
-        first = contender.run(as_prompt([question], tokenizer), _ANSWER_TOKENS, salt)
-        chat = as_prompt([question, first.text, _FOLLOW_UP], tokenizer)
-        cached, cold = contender.run(chat, _ANSWER_TOKENS, salt), contender.run(chat, _ANSWER_TOKENS)
-        rows.append(
-            SecondTurn(
-                mode=contender.mode,
-                lookahead=contender.lookahead,
-                prompt_tokens=cached.prompt_tokens,
-                cached_tokens=cached.stats.cached_tokens if cached.stats else 0,
-                first_token_seconds=cached.first_token_seconds,
-                cold_first_token_seconds=cold.first_token_seconds,
-                equal_output=cached.tokens == cold.tokens,
-            )
-        )
-    return rows
+    progress(f"a second turn: {contender.label.name}")
+    question = from_user(long_text(length, tokenizer))
+    first = Job(as_prompt(question, tokenizer), _ANSWER_TOKENS, salt=new_salt())
+    answer: Message = {"role": "assistant", "content": contender.run(first).text}
+    second = replace(first, prompt=as_prompt([*question, answer, *from_user(_FOLLOW_UP)], tokenizer))
+    cached, cold = contender.run(second), contender.run(replace(second, salt=""))
+    return SecondTurn(
+        label=contender.label,
+        prompt_tokens=cached.prompt_tokens,
+        cached_tokens=cached.cached_tokens,
+        first_token_seconds=cached.first_token_seconds,
+        cold_first_token_seconds=cold.first_token_seconds,
+        equal_output=cached.says_the_same(cold),
+    )

@@ -1,115 +1,72 @@
-"""Times contenders on the same prompts. All are timed alike: from outside, by when their tokens arrive."""
+"""The measuring loop. Contenders take turns on every wave of jobs, so a machine that slows down slows them all."""
 
-import secrets
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import product
 
-from triton_ssd_client import Client, Prompt, Stats
-
-Progress = Callable[[str], None]
+from triton_ssd.bench.contenders import Contender, Job, Label, Progress, Run, new_salt
+from triton_ssd.speculation.messages import Mode
 
 _WARM_UP_TOKENS = 4
 
 
-@dataclass
-class Run:
-    """One answer. Decoding is what comes after the first tokens, so it leaves prefill out."""
-
-    started: float = field(default_factory=time.perf_counter)
-    tokens: list[int] = field(default_factory=list)
-    first_token_seconds: float = 0.0
-    decode_tokens: int = 0
-    decode_seconds: float = 0.0
-    stats: Stats | None = None
-    text: str = ""
-    prompt_tokens: int = 0
-    arrivals: list[float] = field(default_factory=list)  # when each token came
-
-    def add(self, tokens: Sequence[int]) -> None:
-        now = time.perf_counter()
-        elapsed = now - self.started
-        if self.tokens:
-            self.decode_tokens += len(tokens)
-            self.decode_seconds = elapsed - self.first_token_seconds
-        else:
-            self.first_token_seconds = elapsed
-        self.tokens += tokens
-        self.arrivals += [now] * len(tokens)
-
-
 @dataclass(frozen=True)
-class Row:
-    """Of results. Rates pool all runs: total over total, not a mean of ratios. None: nothing was counted."""
+class Wave:
+    """Jobs that start together, and what each contender made of them."""
 
-    mode: str
-    lookahead: int | None
-
-
-class Contender(Protocol):
-    mode: str
-    lookahead: int | None
-    dtype: str
-
-    def run(self, prompt: Prompt, max_tokens: int) -> Run: ...
+    repeat: int
+    jobs: Sequence[Job]
+    runs: dict[Label, list[Run]]
 
 
-@dataclass
-class ServerContender:
-    client: Client
-    mode: str
-    lookahead: int | None
-    dtype: str
-
-    def run(self, prompt: Prompt, max_tokens: int, salt: str = "", ignore_eos: bool = False) -> Run:
-        """Only runs with the same `salt` share KV. Without one, the server reads the whole prompt afresh."""
-        run = Run()
-        for piece in self.client.stream(
-            prompt,
-            max_tokens=max_tokens,
-            ignore_eos=ignore_eos,
-            mode=self.mode,
-            num_draft_tokens=self.lookahead,
-            cache_salt=salt or new_salt(),
-        ):
-            run.add(piece.token_ids)
-            run.text += piece.text
-            run.stats, run.prompt_tokens = piece.stats, piece.prompt_tokens
-        return run
-
-
-def new_salt() -> str:
-    return secrets.token_hex(8)
-
-
-def total(records: Iterable[object], name: str) -> float:
-    return float(sum(getattr(record, name) for record in records))
-
-
-def ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
-
-
-def hit_rate(runs: Iterable[Run]) -> float | None:
-    stats = [run.stats for run in runs if run.stats]
-    return ratio(total(stats, "cache_hits"), total(stats, "cache_hits") + total(stats, "cache_misses"))
+def warm_up(contenders: Sequence[Contender], waves: Sequence[Sequence[Job]], progress: Progress) -> None:
+    """Also shows at once if a contender refuses its settings."""
+    salt, firsts = new_salt(), {jobs[0].temperature: jobs[0] for jobs in reversed(waves)}
+    for contender in contenders:
+        progress(f"warming up {contender.label.name}")
+        for job in firsts.values():
+            contender.run(replace(job, max_tokens=min(job.max_tokens, _WARM_UP_TOKENS), salt=salt))
 
 
 def measure(
-    contenders: Sequence[Contender], prompts: Sequence[Prompt], max_tokens: int, progress: Progress
-) -> list[list[Run]]:
-    """Each contender's runs. They take turns on every prompt, so a machine that slows down slows them all."""
-    for contender in contenders:
-        progress(f"warming up {contender.mode}")
-        contender.run("Hello, my name is", _WARM_UP_TOKENS)
-    runs: list[list[Run]] = [[] for _ in contenders]
-    for number, prompt in enumerate(prompts):
-        for index in _rotated(len(contenders), number):
-            progress(f"prompt {number + 1} of {len(prompts)}: {contenders[index].mode}")
-            runs[index].append(contenders[index].run(prompt, max_tokens))
-    return runs
+    contenders: Sequence[Contender],
+    waves: Sequence[Sequence[Job]],
+    repeats: int,
+    progress: Progress,
+    reuse_prompts: bool = False,
+) -> Iterator[Wave]:
+    """With `reuse_prompts`, a wave's prompts are read once, off the clock, for contenders that share one server."""
+    for turn, (repeat, jobs) in enumerate(product(range(repeats), waves)):
+        present = [each for each in contenders if each.concurrent or len(jobs) == 1]
+        asked = read_beforehand(present, jobs) if reuse_prompts else jobs
+        runs = {}
+        # Each repeat of a wave has another one go first.
+        for contender in _rotated(present, turn % len(waves) + repeat):
+            progress(f"{turn + 1} of {repeats * len(waves)}: {contender.label.name}")
+            runs[contender.label] = _together(contender, asked)
+        yield Wave(repeat, jobs, {each.label: runs[each.label] for each in present})
 
 
-def _rotated(count: int, start: int) -> Iterator[int]:
-    return ((start + step) % count for step in range(count))
+def read_beforehand(contenders: Sequence[Contender], jobs: Sequence[Job]) -> list[Job]:
+    """The same jobs, with a salt under which the server has their prompts: in the draft too, if anyone uses it."""
+    drafting = (each for each in contenders if each.label.mode in (Mode.SD, Mode.SSD))
+    reader, salt = next(drafting, contenders[-1]), new_salt()
+    for job in jobs:
+        reader.run(replace(job, max_tokens=min(job.max_tokens, _WARM_UP_TOKENS), salt=salt))
+    return [replace(job, salt=salt) for job in jobs]
+
+
+def _together(contender: Contender, jobs: Sequence[Job]) -> list[Run]:
+    if len(jobs) == 1:
+        return [contender.run(jobs[0])]
+    threads = ThreadPoolExecutor(len(jobs))
+    try:
+        return list(threads.map(contender.run, jobs))
+    finally:
+        threads.shutdown(wait=False)  # Ctrl-C waits for no answer.
+
+
+def _rotated(contenders: list[Contender], steps: int) -> list[Contender]:
+    first = steps % len(contenders)
+    return contenders[first:] + contenders[:first]

@@ -1,161 +1,228 @@
 """`triton-ssd bench`."""
 
-import json
-import os
-import re
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
 
-from triton_ssd.bench.prompts import as_prompt, load_prompts
-from triton_ssd.cli.console import Progress, client_errors, console, started_server
-from triton_ssd.cli.options import Verbose, with_settings
+from triton_ssd.bench.peers import PEERS, Wanted, loaded_peers
+from triton_ssd.cli import measuring
+from triton_ssd.cli.console import Progress, client_errors, started_server
+from triton_ssd.cli.measuring import JsonFile, MaxTokens, NumPrompts, PromptFiles, Repeats, whole_numbers
+from triton_ssd.cli.options import Verbose, with_flags, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
+from triton_ssd.engines.choices import Dtype
 from triton_ssd.errors import StartupError
+from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.messages import Mode
 
 if TYPE_CHECKING:
-    from triton_ssd.bench.measure import Contender, ServerContender
+    from triton_ssd.bench.contenders import Contender, Label
+    from triton_ssd.bench.peers.openai import Endpoint
     from triton_ssd.bench.report import Report
-    from triton_ssd.deploy.server import Server
-    from triton_ssd_client import Client
+    from triton_ssd.bench.stage import Stage
+    from triton_ssd.bench.workload import Workload
 
-_TRANSFORMERS = "transformers"
-_MODES = (*Mode, _TRANSFORMERS)
-_ANSWER_SECONDS = 3600
-_MAX_CLIENTS = 1024  # Each is a thread.
+_FLOATS = (Dtype.BFLOAT16, Dtype.FLOAT16, Dtype.FLOAT32)
+_Text = str | None
+
+
+@dataclass(frozen=True)
+class Lineup:
+    served: Sequence["Label"]
+    peers: Wanted
+    openai: Sequence[str]
+    openai_key: str | None
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self.peers.names or self.openai)
+
+
+@dataclass(frozen=True)
+class Course:
+    """What is measured."""
+
+    workload: "Workload"
+    reuse_prompts: bool
+    contexts: Sequence[int]
+    second_turn: int | None
+
+
+def _lineup(
+    modes: Annotated[
+        str,
+        typer.Option(
+            help="What to compare: modes, such as `ssd` or `ssd:lookahead=4:branches=8`, "
+            f"and peers: {', '.join(PEERS)}."
+        ),
+    ] = ",".join(sorted(Mode, key=lambda mode: mode == "auto")),
+    lookaheads: Annotated[_Text, typer.Option(help="Time `sd` and `ssd` at each, such as 3,5,default.")] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SETTING=A,B", help="The same for a setting, such as branches=4,8. May be repeated."),
+    ] = None,
+    peer_dtypes: Annotated[
+        _Text, typer.Option(help="Of Transformers, such as bfloat16,float32. Left out: the server's, or bfloat16.")
+    ] = None,
+    openai: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=URL", help="Also time this running OpenAI-compatible server. May be repeated."),
+    ] = None,
+    openai_key: Annotated[_Text, typer.Option(envvar="TRITON_SSD_OPENAI_KEY", help="Sent to those servers.")] = None,
+) -> Lineup:
+    from triton_ssd.bench.lineup import parse_lineup
+
+    sweeps = [*([] if lookaheads is None else [f"lookahead={lookaheads}"]), *(vary or ())]
+    served, peers = parse_lineup(modes, sweeps, list(PEERS))
+    dtypes = list(dict.fromkeys(part.strip() for part in peer_dtypes.lower().split(","))) if peer_dtypes else []
+    if not set(dtypes) <= set(_FLOATS):
+        raise StartupError(f"--peer-dtypes cannot be {peer_dtypes!r:.80}.", f"Use some of {','.join(_FLOATS)}.")
+    if dtypes and not peers:
+        raise StartupError("--peer-dtypes has no peer to apply to.", "Add transformers to --modes.")
+    return Lineup(served, Wanted(peers, list(map(Dtype, dtypes))), openai or (), openai_key)
+
+
+def _course(
+    prompts: PromptFiles = None,
+    num_prompts: NumPrompts = 6,
+    max_tokens: MaxTokens = 64,
+    repeats: Repeats = 2,
+    temperatures: Annotated[str, typer.Option(help="Measure at each, such as 0,1. 0 is greedy.")] = "0",
+    clients: Annotated[_Text, typer.Option(help="Also measure with this many clients at once, such as 4,16.")] = None,
+    reuse_prompts: Annotated[
+        bool, typer.Option("--reuse-prompts", help="Read each prompt once for all modes: quicker, but no first token.")
+    ] = False,
+    contexts: Annotated[
+        _Text, typer.Option(help="Also time a round after prompts of this many tokens, such as 400,4000.")
+    ] = None,
+    second_turn: Annotated[
+        int | None, typer.Option(min=1, help="Also time a chat's second turn, cached and cold, after this many tokens.")
+    ] = None,
+) -> Course:
+    from triton_ssd.bench.workload import Workload
+
+    crowds = sorted({1, *whole_numbers("--clients", clients)})
+    questions = measuring.enough_questions(prompts, num_prompts, crowds[-1])
+    heats = measuring.parse_temperatures("--temperatures", temperatures)
+    workload = Workload(questions, num_prompts, max_tokens, heats, crowds, repeats)
+    return Course(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn)
 
 
 @with_settings("mode", *SERVE_ONLY)
+@with_flags("course", _course)
+@with_flags("lineup", _lineup)
 def bench(
     settings: Settings,
-    modes: Annotated[str, typer.Option(help="What to compare. `transformers` is timed plain and assisted.")] = ",".join(
-        _MODES
-    ),
-    lookaheads: Annotated[str | None, typer.Option(help="Time `sd` and `ssd` at each, such as 3,5,7.")] = None,
-    prompts: Annotated[
-        list[Path] | None, typer.Option(help='JSON lines with a "prompt" field. Repeat it to mix files.')
-    ] = None,
-    num_prompts: Annotated[int, typer.Option(min=1, help="The most prompts to use.")] = 6,
-    max_tokens: Annotated[int, typer.Option(min=2, max=2**31 - 1, help="The most tokens in an answer.")] = 64,
-    clients: Annotated[
-        str | None, typer.Option(help="Also measure the throughput with this many clients at once, such as 4,8.")
-    ] = None,
-    contexts: Annotated[
-        str | None, typer.Option(help="Also time a round after prompts of this many tokens, such as 400,4000.")
-    ] = None,
-    second_turn: Annotated[
-        int | None,
-        typer.Option(min=1, help="Also time a chat's second turn, cached and cold, after this many tokens."),
-    ] = None,
-    json_file: Annotated[
-        Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")
-    ] = None,
+    lineup: Lineup,
+    course: Course,
+    json_file: JsonFile = None,
+    plots: Annotated[Path | None, typer.Option(file_okay=False, help="Also draw the results into this folder.")] = None,
     verbose: Verbose = False,
 ) -> None:
-    """Compare the speed of the modes and of Transformers, with greedy requests."""
-    from triton_ssd.bench.concurrency import measure_concurrency
-    from triton_ssd.bench.long_prompts import measure_rounds, measure_second_turn
-    from triton_ssd.bench.measure import measure
-    from triton_ssd.bench.report import Report, as_json, summarize
+    """Compare the speed of the modes, of their settings and of other servers, on the same prompts."""
+    _check_flags(lineup, course, json_file, plots)
+    with ExitStack() as stack:
+        stack.enter_context(client_errors())
+        endpoints = stack.enter_context(_endpoints(lineup))
+        stage = stack.enter_context(_stage(settings, verbose))
+        _check_room(stage, course)
+        report = _new_report(stage, lineup, course, endpoints)
+        try:
+            _measure(report, stage, lineup, course, endpoints)
+        finally:  # also after Ctrl-C or a peer's failure
+            if report.waves:
+                measuring.show(report, json_file)
+                _draw(report, plots)
+    if any(row.label.dtype == Dtype.INT8 for row in report.unequal()):
+        raise SystemExit(1)
+
+
+@contextmanager
+def _stage(settings: Settings, verbose: bool) -> Iterator["Stage"]:
+    """The server to measure."""
+    from triton_ssd.bench.stage import staged
     from triton_ssd.deploy.ports import on_private_ports
-    from triton_ssd.text.tokenizer import Tokenizer
-    from triton_ssd_client import Client
 
-    chosen, crowds, lengths = _parse_modes(modes), _numbers("--clients", clients), _numbers("--contexts", contexts)
-    ks = [Settings.parse({"lookahead": k}).lookahead for k in (lookaheads or str(settings.lookahead)).split(",")]
-    texts = _texts(prompts or [], num_prompts, max(crowds, default=1))
-    if chosen == [_TRANSFORMERS] and (crowds or lengths or second_turn):
+    with started_server(on_private_ports(settings), verbose) as server, staged(server) as stage:
+        yield stage
+
+
+@contextmanager
+def _endpoints(lineup: Lineup) -> Iterator[list["Endpoint"]]:
+    from triton_ssd.bench.peers.openai import Endpoint
+
+    with ExitStack() as stack:
+        endpoints = [stack.enter_context(Endpoint.open(spec, lineup.openai_key)) for spec in lineup.openai]
+        names = [*Mode, *PEERS, *(each.name for each in endpoints)]
+        if taken := [name for name in names if names.count(name) > 1]:
+            raise StartupError(f"The name {taken[0]} is taken.", "Give each --openai a name of its own.")
+        yield endpoints
+
+
+def _new_report(stage: "Stage", lineup: Lineup, course: Course, endpoints: Sequence["Endpoint"]) -> "Report":
+    from triton_ssd.bench.report import Report
+
+    setup = measuring.setup_of(stage, course.workload) | {"openai": {each.name: each.model for each in endpoints}}
+    served = [each.label for each in stage.contenders(lineup.served)]
+    seed_fixes_text = stage.server.settings.acceptance == Acceptance.SHARED_NOISE
+    return Report(setup, served, stage.simulated, course.reuse_prompts, seed_fixes_text)
+
+
+def _measure(report: "Report", stage: "Stage", lineup: Lineup, course: Course, endpoints: Sequence["Endpoint"]) -> None:
+    from triton_ssd.bench.long_prompts import measure_rounds, measure_second_turn
+    from triton_ssd.bench.measure import measure, warm_up
+    from triton_ssd.bench.peers.openai import OpenAiContender
+
+    workload, tokenizer, served = course.workload, stage.tokenizer, stage.contenders(lineup.served)
+    waves, remote = list(workload.waves(tokenizer)), [OpenAiContender(each, tokenizer) for each in endpoints]
+    with closing(Progress()) as progress, ExitStack() as stack:
+        progress.show("getting the contenders ready")
+        for peer in remote:
+            peer.negotiate(replace(waves[0][0], max_tokens=1))
+        contenders: list[Contender] = [*served, *stack.enter_context(loaded_peers(stage, lineup.peers)), *remote]
+        warm_up(contenders, waves, progress.show)
+        for wave in measure(contenders, waves, workload.repeats, progress.show, course.reuse_prompts):
+            report.waves.append(wave)
+        if lengths := course.contexts:
+            sizes = (lengths, workload.max_tokens, workload.repeats)
+            report.contexts = measure_rounds(served, tokenizer, *sizes, progress.show)
+        if length := course.second_turn:
+            report.second_turn = [measure_second_turn(each, tokenizer, length, progress.show) for each in served]
+    report.complete = True
+
+
+def _draw(report: "Report", folder: Path | None) -> None:
+    if folder:
+        from triton_ssd.bench.plots import write_plots
+
+        folder.mkdir(exist_ok=True)
+        write_plots(report, folder)
+
+
+def _check_flags(lineup: Lineup, course: Course, json_file: Path | None, plots: Path | None) -> None:
+    if not lineup.served and (course.workload.clients[-1] > 1 or course.contexts or course.second_turn):
         raise StartupError("--clients, --contexts and --second-turn time the server.", "Add ar, sd or ssd to --modes.")
-    if json_file and not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK):
-        raise StartupError(f"Cannot write {json_file}.", "Give --json a file in a folder that you can write to.")
-    with (
-        client_errors(),
-        started_server(on_private_ports(settings), verbose) as server,
-        Client(server.url(), timeout=_ANSWER_SECONDS) as client,
-        closing(Progress()) as progress,
-    ):
-        _check_room(server, max(lengths, default=0), second_turn, max_tokens)
-        tokenizer = Tokenizer(server.plans[0].checkpoint)
-        served = _server_contenders(server, client, chosen, ks)
-        contenders: list[Contender] = [*served]
-        if _TRANSFORMERS in chosen:
-            from triton_ssd.bench.peers import transformers_contenders
-
-            progress.show("loading the models in Transformers")
-            contenders += transformers_contenders(server.plans, tokenizer)
-        inputs = [as_prompt([text], tokenizer) for text in texts]
-        runs = measure(contenders, inputs, max_tokens, progress.show)
-        report = Report(
-            [summarize(contender, own, runs[0]) for contender, own in zip(contenders, runs, strict=True)],
-            measure_concurrency(served, runs, inputs, crowds, max_tokens, progress.show) if crowds else [],
-            measure_rounds(served, tokenizer, lengths, max_tokens, progress.show) if lengths else [],
-            measure_second_turn(served, tokenizer, second_turn, progress.show) if second_turn else [],
-        )
-    _show(report, len(texts), max_tokens)
-    if json_file:
-        setup = {"models": list(map(str, server.plans)), "branches": settings.branches}
-        setup |= {"prompts": len(texts), "max_tokens": max_tokens}
-        json_file.write_text(json.dumps(as_json(report, setup), indent=2) + "\n")
+    if lineup.has_peers and course.reuse_prompts:
+        raise StartupError("--reuse-prompts would give the server a start on its peers.", "Leave it out, or them.")
+    measuring.check_writable("--json", json_file)
+    measuring.check_writable("--plots", plots)
+    if plots and not find_spec("matplotlib"):
+        raise StartupError("--plots needs matplotlib.", "Run: pip install matplotlib")
 
 
-def _show(report: "Report", prompts: int, max_tokens: int) -> None:
-    from triton_ssd.bench.report import as_tables
-
-    console.print(f"{prompts} prompts of up to {max_tokens} new tokens.", style="dim")
-    output = Console(width=max(console.width, 100), highlight=False)
-    for caption, table in as_tables(report, prompts):
-        output.print(f"\n{caption}", style="dim")
-        output.print(table)
-
-
-def _numbers(flag: str, text: str | None) -> list[int]:
-    parts = [] if text is None else text.split(",")
-    if not all(re.fullmatch(r"\s*[1-9][0-9]{0,8}\s*", part) for part in parts):
-        raise StartupError(f"{flag} cannot be {text!r:.80}.", "Use whole numbers from 1, with commas between them.")
-    return sorted(set(map(int, parts)))
-
-
-def _texts(files: list[Path], count: int, clients: int) -> list[str]:
-    if clients > _MAX_CLIENTS:
-        raise StartupError(f"--clients cannot be {clients}.", f"Use 1..{_MAX_CLIENTS}.")
-    texts = load_prompts(files, max(count, clients))
-    if len(texts) < clients:
-        remedy = "Give more with --prompts, or use fewer clients."
-        raise StartupError(f"{clients} clients need a prompt each, and there are {len(texts)}.", remedy)
-    return texts
-
-
-def _check_room(server: "Server", length: int, second_turn: int | None, max_tokens: int) -> None:
-    """Now, not after minutes of measuring."""
+def _check_room(stage: "Stage", course: Course) -> None:
     from triton_ssd.bench.long_prompts import TURN_ROOM
 
-    context = server.plans[0].max_context
-    for flag, tokens, more in (("--contexts", length, max_tokens), ("--second-turn", second_turn, TURN_ROOM)):
-        if tokens and tokens + more > context:
-            cause = f"{flag} {tokens} needs a context of {tokens + more} tokens, and the server has {context}."
+    course.workload.check(stage.tokenizer, stage.context)
+    for flag, tokens, more in (
+        ("--contexts", max(course.contexts, default=0), course.workload.max_tokens),
+        ("--second-turn", course.second_turn, TURN_ROOM),
+    ):
+        if tokens and tokens + more > stage.context:
+            cause = f"{flag} {tokens} needs a context of {tokens + more} tokens, and the server has {stage.context}."
             raise StartupError(cause, "Use fewer tokens, or raise --max-context if the target allows it.")
-
-
-def _parse_modes(text: str) -> list[str]:
-    modes = list(dict.fromkeys(mode.strip().lower() for mode in text.split(",")))
-    if unknown := [mode for mode in modes if mode not in _MODES]:
-        raise StartupError(f"--modes cannot hold {unknown[0]!r}.", f"Use some of {','.join(_MODES)}.")
-    return modes
-
-
-def _server_contenders(
-    server: "Server", client: "Client", modes: list[str], lookaheads: list[int]
-) -> list["ServerContender"]:
-    from triton_ssd.bench.measure import ServerContender
-
-    dtype = "+".join(dict.fromkeys(plan.dtype for plan in server.plans))  # the target's, and the draft's if it differs
-    return [
-        ServerContender(client, mode, lookahead, dtype)
-        for mode in modes
-        if mode != _TRANSFORMERS
-        for lookahead in ([None] if mode == Mode.AR else lookaheads)
-    ]

@@ -136,7 +136,7 @@ def _logprob_line(entry: "Logprob") -> str:
 
 
 def _figures(answer: "Completion") -> str:
-    from triton_ssd.bench.report import figure
+    from triton_ssd.bench.tables import figure
 
     stats, count = answer.stats, len(answer.token_ids)
     assert stats is not None  # The last piece has them.

@@ -1,0 +1,78 @@
+"""Which contenders `--modes`, `--lookaheads` and `--vary` name."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import product
+
+from triton_ssd.bench.contenders import Label, Value
+from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.errors import StartupError
+from triton_ssd.speculation.messages import Mode
+
+# What a request can set, and the modes that a sweep of it applies to. `auto` is there to choose for itself.
+CONTROLS: Mapping[str, tuple[str, ...]] = {
+    "lookahead": (Mode.SD, Mode.SSD),
+    "confidence": (Mode.SD, Mode.SSD),
+    "long_match": (Mode.SD, Mode.SSD),
+    "branches": (Mode.SSD,),
+    "spread": (Mode.SSD,),
+    "fallback": (Mode.SSD,),
+}
+_UNSET = "default"
+_MAX_CONTENDERS = 256
+
+Choices = Mapping[str, Value | None]  # by control; None leaves one to the server
+
+
+def parse_lineup(modes: str, sweeps: Sequence[str], peers: Sequence[str]) -> tuple[list[Label], list[str]]:
+    """The server's contenders, and the peers that were named. A sweep is such as `branches=4,8`."""
+    values = _parse_sweeps(sweeps)
+    entries = list(dict.fromkeys(entry.strip().lower() for entry in modes.split(",")))
+    labels = [label for entry in entries if entry not in peers for label in _labels(entry, values, peers)]
+    for control in values:
+        if not set(CONTROLS[control]) & set(entries):
+            remedy = f"Add {' or '.join(CONTROLS[control])} to --modes."
+            raise StartupError(f"No mode here takes a sweep of {flag_name(control)}.", remedy)
+    return list(dict.fromkeys(labels)), [entry for entry in entries if entry in peers]
+
+
+def label_of(mode: str, choices: Choices) -> Label:
+    overrides = [(name, value) for name in CONTROLS if name != "lookahead" and (value := choices.get(name)) is not None]
+    lookahead = choices.get("lookahead")
+    return Label(str(mode), None if lookahead is None else int(lookahead), tuple(overrides))
+
+
+def choices_of(label: Label) -> dict[str, Value]:
+    return ({"lookahead": label.lookahead} if label.lookahead else {}) | dict(label.overrides)
+
+
+def _labels(entry: str, sweeps: Mapping[str, Sequence[Value | None]], peers: Sequence[str]) -> list[Label]:
+    """`ssd` takes every combination of the sweeps. `ssd:lookahead=4:branches=8` is just what it says."""
+    mode, *own = (part.strip() for part in entry.split(":"))
+    if mode not in list(Mode):
+        raise StartupError(f"--modes cannot hold {entry!r:.80}.", f"Use some of {','.join([*Mode, *peers])}.")
+    if own:
+        return [label_of(mode, {control: values[0] for control, values in _parse_sweeps(own).items()})]
+    swept = {control: values for control, values in sweeps.items() if mode in CONTROLS[control]}
+    if (count := math.prod(map(len, swept.values()))) > _MAX_CONTENDERS:
+        raise StartupError(f"The sweeps make {count} contenders of {mode}.", f"Keep to {_MAX_CONTENDERS}.")
+    return [label_of(mode, dict(zip(swept, values, strict=True))) for values in product(*swept.values())]
+
+
+def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[Value | None]]:
+    parsed: dict[str, list[Value | None]] = {}
+    for sweep in sweeps:
+        name, equals, values = sweep.lower().partition("=")
+        control = name.strip().replace("-", "_")
+        if not equals or control not in CONTROLS:
+            remedy = f"Write such as branches=8, with one of {', '.join(map(flag_name, CONTROLS))}."
+            raise StartupError(f"A request cannot set {sweep!r:.80}.", remedy)
+        if control in parsed:
+            raise StartupError(f"{flag_name(control)} is given twice.", "Keep one of them.")
+        parsed[control] = [_value(control, text.strip()) for text in values.split(",")]
+    return parsed
+
+
+def _value(control: str, text: str) -> Value | None:
+    """Checked as the server's setting of that name is."""
+    return None if text == _UNSET else Settings.parse({control: text}).model_dump(mode="json")[control]

@@ -1,0 +1,101 @@
+"""Transformers' own `generate`: plain, and assisted by the same draft, with a lookahead that it adapts itself."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from triton_ssd.bench.contenders import Job, Label, Run
+from triton_ssd.bench.peers import Wanted
+from triton_ssd.bench.stage import Stage
+from triton_ssd.deploy.memory import check_memory
+from triton_ssd.engines.choices import Dtype, EngineName
+from triton_ssd.engines.devices import confine_process
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.text.tokenizer import Tokenizer
+
+_ASSISTED = "transformers-assisted"
+_LOOKUP_TOKENS = 10  # what Transformers' documentation suggests
+
+
+@dataclass(frozen=True)
+class TransformersContender:
+    label: Label
+    tokenizer: Tokenizer
+    target: Any
+    assistance: dict[str, Any]  # arguments of `generate`
+    concurrent: bool = False
+
+    def run(self, job: Job) -> Run:
+        torch.manual_seed(job.seed)
+        sampling = {"do_sample": True, "temperature": job.temperature, "top_k": 0} if job.temperature else {}
+        run, prompt = Run(), job.prompt
+        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
+        inputs = torch.tensor([tokens], device=self.target.device)
+        with torch.inference_mode():
+            self.target.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=job.max_tokens,
+                streamer=_Streamer(run),
+                **sampling,
+                **self.assistance,
+            )
+        run.text, run.prompt_tokens = self.tokenizer.decode(run.tokens), len(tokens)
+        return run
+
+
+@contextmanager
+def contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[TransformersContender]]:
+    """They get every core that the server's two models have between them."""
+    plans = stage.server.plans
+    cores = {core for plan in plans for core in plan.placement.cores.all}
+    confine_process(plans[0].placement.cores.affinity(*cores))
+    torch.set_num_threads(len(cores))
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    dtypes = wanted.dtypes or [Dtype.BFLOAT16 if plans[0].dtype == Dtype.INT8 else plans[0].dtype]
+    yield [contender for dtype in dtypes for contender in _in_dtype(stage, wanted, dtype)]
+
+
+def _in_dtype(stage: Stage, wanted: Wanted, dtype: Dtype) -> Iterator[TransformersContender]:
+    needed = stage.server.plans if _ASSISTED in wanted.names else stage.server.plans[:1]
+    plans = [replace(plan, engine=EngineName.TRANSFORMERS, dtype=dtype) for plan in needed]
+    # Its KV grows with one request, and is no store of a fixed size.
+    weights = [replace(plan, capacity=replace(plan.capacity, kv_tokens=0)) for plan in plans]
+    check_memory(weights, beside=0, remedy="Free some memory, or leave Transformers out of --modes.")
+    end_tokens = sorted(plans[0].checkpoint.end_tokens | stage.tokenizer.end_tokens)
+    target, *drafts = (_load(plan, end_tokens).to(plans[0].placement.torch_device) for plan in plans)
+    for draft in drafts:  # Transformers takes a differently padded vocabulary for a different tokenizer.
+        draft.resize_token_embeddings(target.get_input_embeddings().num_embeddings)
+    assistance = {"assistant_model": drafts[0]} if drafts else {"prompt_lookup_num_tokens": _LOOKUP_TOKENS}
+    for name in wanted.names:
+        label = Label(name, None, (("dtype", str(dtype)),) if len(wanted.dtypes) > 1 else (), str(dtype))
+        yield TransformersContender(label, stage.tokenizer, target, assistance if name == _ASSISTED else {})
+
+
+def _load(plan: EnginePlan, end_tokens: list[int]) -> Any:
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        plan.checkpoint.folder, dtype=getattr(torch, plan.dtype), trust_remote_code=plan.checkpoint.remote_code
+    )
+    # As on the server, whatever sampling and penalties the checkpoint suggests.
+    model.generation_config = GenerationConfig(do_sample=False, eos_token_id=end_tokens or None, pad_token_id=0)
+    return model
+
+
+class _Streamer:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._had_prompt = False
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if self._had_prompt:
+            self._run.add(tokens.flatten().tolist())
+        self._had_prompt = True
+
+    def end(self) -> None:
+        pass

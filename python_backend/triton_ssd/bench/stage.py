@@ -1,0 +1,39 @@
+"""The server that a benchmark measures."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from triton_ssd.bench.contenders import Label, ServerContender
+from triton_ssd.deploy.server import Server
+from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd_client import Client
+
+ANSWER_SECONDS = 3600
+
+
+@dataclass
+class Stage:
+    server: Server
+    client: Client
+    simulated: str = ""  # If its engines only pretend: how, in words. Every table, file and plot then says so.
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.server.plans[0].checkpoint)
+
+    @property
+    def context(self) -> int:
+        return self.server.plans[0].max_context
+
+    def contenders(self, labels: Sequence[Label]) -> list[ServerContender]:
+        # the target's, and the draft's if it differs
+        dtype = "+".join(dict.fromkeys(plan.dtype for plan in self.server.plans))
+        return [ServerContender(self.client, replace(label, dtype=dtype)) for label in labels]
+
+
+@contextmanager
+def staged(server: Server, simulated: str = "") -> Iterator[Stage]:
+    with Client(server.url(), timeout=ANSWER_SECONDS) as client:
+        yield Stage(server, client, simulated)

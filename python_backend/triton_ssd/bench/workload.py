@@ -1,0 +1,49 @@
+"""What every contender is asked."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from triton_ssd.bench.contenders import Job
+from triton_ssd.bench.prompt_files import Question
+from triton_ssd.bench.prompts import as_prompt
+from triton_ssd.errors import RequestError, StartupError
+from triton_ssd.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Workload:
+    questions: Sequence[Question]  # at least as many as the most clients
+    num_prompts: int  # how many of them to ask, unless a wave of clients needs more
+    max_tokens: int
+    temperatures: Sequence[float] = (0.0,)
+    clients: Sequence[int] = (1,)
+    repeats: int = 1
+
+    def jobs(self, tokenizer: Tokenizer, temperature: float) -> list[Job]:
+        """One for each question."""
+        return [
+            Job(as_prompt(question.chat, tokenizer), self.max_tokens, temperature, number, question.task)
+            for number, question in enumerate(self.questions)
+        ]
+
+    def waves(self, tokenizer: Tokenizer) -> Iterator[list[Job]]:
+        """Of one repeat. The jobs of a wave start together, and the last wave is as full as the others."""
+        for clients, temperature in product(self.clients, self.temperatures):
+            jobs = self.jobs(tokenizer, temperature)
+            for first in range(0, min(self.num_prompts, len(jobs)), clients):
+                yield [jobs[number % len(jobs)] for number in range(first, first + clients)]
+
+    def check(self, tokenizer: Tokenizer, context: int) -> None:
+        """Now, not after minutes of measuring."""
+        encode, encode_chat = tokenizer.encode, tokenizer.encode_chat
+        for question in self.questions:
+            prompt = as_prompt(question.chat, tokenizer)
+            remedy = "Leave that prompt out, lower --max-tokens, or raise --max-context if the target allows it."
+            try:
+                tokens = encode(prompt, context) if isinstance(prompt, str) else encode_chat(prompt, context)
+            except RequestError as error:
+                raise StartupError(f"Cannot use {question.place}: {error}.", remedy) from error
+            if len(tokens) + self.max_tokens > context:
+                cause = f"{question.place} has {len(tokens)} tokens and its answer up to {self.max_tokens}"
+                raise StartupError(f"{cause}, but the context holds {context}.", remedy)

@@ -1,0 +1,97 @@
+"""What `bench` and `tune` have in common: flags, their checks, and how a report is shown."""
+
+import json
+import math
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from triton_ssd.bench.prompt_files import Question
+from triton_ssd.bench.prompts import load_questions
+from triton_ssd.cli.console import console
+from triton_ssd.errors import StartupError
+
+if TYPE_CHECKING:
+    from triton_ssd.bench.report import Report
+    from triton_ssd.bench.stage import Stage
+    from triton_ssd.bench.workload import Workload
+
+_MAX_CLIENTS = 1024  # Each is a thread.
+_MAX_TEMPERATURE = 100
+
+PromptFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--prompts", metavar="FILE", help="Text, JSON lines or JSON. May be repeated, to mix files."),
+]
+NumPrompts = Annotated[int, typer.Option(min=1, help="The most prompts to use.")]
+MaxTokens = Annotated[int, typer.Option(min=2, max=2**31 - 1, help="The most tokens in an answer.")]
+Repeats = Annotated[int, typer.Option(min=1, max=1000, help="How often to go through the prompts.")]
+JsonFile = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")]
+
+# Wider than any table, since rich would cut figures short to fit a terminal.
+output = Console(width=1000, markup=False, emoji=False, highlight=False)
+
+
+def whole_numbers(flag: str, text: str | None) -> list[int]:
+    parts = [] if text is None else text.split(",")
+    if not all(re.fullmatch(r"\s*[1-9][0-9]{0,8}\s*", part) for part in parts):
+        raise StartupError(f"{flag} cannot be {text!r:.80}.", "Use whole numbers from 1, with commas between them.")
+    return sorted(set(map(int, parts)))
+
+
+def parse_temperatures(flag: str, text: str) -> list[float]:
+    values = [math.nan]
+    with suppress(ValueError):
+        values = [float(part) for part in text.split(",")]
+    if not all(0 <= value <= _MAX_TEMPERATURE for value in values):
+        raise StartupError(f"{flag} cannot be {text!r:.80}.", f"Use 0..{_MAX_TEMPERATURE}, written as 0.7 is.")
+    return sorted(set(values))
+
+
+def enough_questions(files: list[Path] | None, count: int, clients: int) -> list[Question]:
+    if clients > _MAX_CLIENTS:
+        raise StartupError(f"--clients cannot be {clients}.", f"Use 1..{_MAX_CLIENTS}.")
+    questions = load_questions(files or [], max(count, clients))
+    if len(questions) < clients:
+        remedy = "Give more with --prompts, or use fewer clients."
+        raise StartupError(f"{clients} clients need a prompt each, and there are {len(questions)}.", remedy)
+    return questions
+
+
+def check_writable(flag: str, file: Path | None) -> None:
+    """Now, not after minutes of measuring."""
+    if file and not (file.parent.is_dir() and os.access(file if file.exists() else file.parent, os.W_OK)):
+        raise StartupError(f"Cannot write {file}.", f"Give {flag} a place in a folder that you can write to.")
+
+
+def setup_of(stage: "Stage", workload: "Workload") -> dict[str, object]:
+    from triton_ssd.deploy.settings import SERVE_ONLY
+
+    settings = stage.server.settings
+    return {
+        "models": list(map(str, stage.server.plans)),
+        "settings": settings.model_dump(mode="json", exclude_unset=True, exclude=set(SERVE_ONLY)),
+        "prompts": min(workload.num_prompts, len(workload.questions)),
+        "max_tokens": workload.max_tokens,
+        "repeats": workload.repeats,
+    }
+
+
+def show(report: "Report", json_file: Path | None) -> None:
+    from triton_ssd.bench.report import as_json
+    from triton_ssd.bench.tables import as_tables
+
+    size = "Prompts: {prompts}. New tokens: up to {max_tokens}. Repeats: {repeats}."
+    output.print(size.format(**report.setup), style="dim")
+    for caption, table in as_tables(report):
+        output.print(f"\n{caption}", style="dim")
+        output.print(table)
+    for warning in report.warnings():
+        console.print(f"warning: {warning}", style="yellow")
+    if json_file:
+        json_file.write_text(json.dumps(as_json(report), indent=2) + "\n")
