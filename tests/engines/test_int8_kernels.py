@@ -57,7 +57,7 @@ def product(instructions, weights, activations):
 
 
 @pytest.mark.parametrize("rows", [*range(1, TILE_ROWS + 2), 23, 64])
-@pytest.mark.parametrize(("outputs", "inputs"), [(16, 64), (48, 576), (32, 8192)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (96, 576), (32, 8192)])
 def test_the_product_is_exact(instructions, rows, outputs, inputs):
     random = np.random.default_rng(rows)
     weights, _ = quantized(instructions, random.normal(size=(outputs, inputs)))

@@ -9,6 +9,7 @@ class SpeltOutVnni(NamedTuple):
     """VNNI's layout and limits, with `vpdpbusd` spelt out in portable IR."""
 
     lanes: int = Avx512Vnni().lanes
+    block: int = Avx512Vnni().block
     zero: int = Avx512Vnni().zero
     run_limit: int = Avx512Vnni().run_limit
 

@@ -1,40 +1,76 @@
-"""Attention for one head of one row, over the KV slots that the row names.
+"""Attention over the KV slots that each row names.
 
-Every sum runs over positions in order, so the result does not depend on where the slots lie.
+Queries that read the same slots, such as a proposal's rows or the heads of one group, form a *bundle*, which loads
+each key and value once. Every sum has one order, in a bundle or alone, so a result depends neither on its
+neighbours nor on where the slots lie.
 """
 
 import numpy as np
 
-from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, kernel
-from triton_ssd.engines.native.int8.vectors import WIDTH, exp, fma, largest, load, maximum, splat, store, total
+from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, inlined, kernel
+from triton_ssd.engines.native.int8.vectors import (
+    WIDTH,
+    exp,
+    fma,
+    four_totals,
+    largest,
+    load,
+    maximum,
+    prefetch,
+    splat,
+    store,
+    total,
+)
 
-HEAD_MULTIPLE = 4 * WIDTH  # Heads are padded with zeros to this, the span of `_mix_values`.
+BUNDLE = 4
+HEAD_MULTIPLE = 4 * WIDTH  # Heads are padded with zeros to this, the span of `mix_values`.
+
+_KEYS_AHEAD = 24
 
 
 @kernel
-def attend(query: Floats, keys: Halves, values: Halves, slots: Ints, scores: Floats) -> None:
-    """Replace the scaled `query` by its result. `keys` and `values` are [slot, padded head]."""
-    _score_keys(query, keys, slots, scores)
-    weight = _exponentiate(scores, len(slots))
-    _mix_values(scores, values, slots, 1 / weight, query)
-
-
-@kernel
-def _score_keys(query: Floats, keys: Halves, slots: Ints, scores: Floats) -> None:
+def score_keys(query: Floats, keys: Halves, values: Halves, slots: Ints, scores: Floats) -> None:
+    """`keys` and `values` are [slot, padded head], and the query is scaled."""
     size = len(query)
     for position in range(len(slots)):
-        key = slots[position] * size
-        even = odd = splat(0.0)
-        for index in range(0, size, HEAD_MULTIPLE):
-            even = fma(load(query, index), load(keys, key + index), even)
-            odd = fma(load(query, index + WIDTH), load(keys, key + index + WIDTH), odd)
-            even = fma(load(query, index + 2 * WIDTH), load(keys, key + index + 2 * WIDTH), even)
-            odd = fma(load(query, index + 3 * WIDTH), load(keys, key + index + 3 * WIDTH), odd)
-        scores[position] = total(even + odd)
+        key, products = slots[position] * size, splat(0.0)
+        for start in range(0, size, HEAD_MULTIPLE):
+            _fetch_ahead(keys, values, slots, position, start)
+            for offset in range(0, HEAD_MULTIPLE, WIDTH):
+                products = fma(load(query, start + offset), load(keys, key + start + offset), products)
+        scores[position] = total(products)
 
 
 @kernel
-def _exponentiate(scores: Floats, count: int) -> float:
+def score_keys_together(queries: Floats, keys: Halves, values: Halves, slots: Ints, scores: Floats) -> None:
+    """`score_keys` for BUNDLE queries."""
+    size = queries.shape[1]
+    for position in range(len(slots)):
+        first = second = third = fourth = splat(0.0)
+        for start in range(0, size, HEAD_MULTIPLE):
+            _fetch_ahead(keys, values, slots, position, start)
+            for offset in range(0, HEAD_MULTIPLE, WIDTH):
+                index = start + offset
+                key = load(keys, slots[position] * size + index)
+                first = fma(load(queries, index), key, first)
+                second = fma(load(queries, size + index), key, second)
+                third = fma(load(queries, 2 * size + index), key, third)
+                fourth = fma(load(queries, 3 * size + index), key, fourth)
+        totals = four_totals(first, second, third, fourth)
+        scores[0, position], scores[1, position], scores[2, position], scores[3, position] = totals
+
+
+@inlined
+def _fetch_ahead(keys: Halves, values: Halves, slots: Ints, position: int, start: int) -> None:
+    """The CPU's own prefetcher stops at the end of each small page, and knows nothing of the values."""
+    size, later = keys.shape[1], min(position + _KEYS_AHEAD, len(slots) - 1)
+    for offset in range(0, HEAD_MULTIPLE, 2 * WIDTH):
+        prefetch(keys, slots[np.uintp(later)] * size + start + offset)
+        prefetch(values, slots[position] * size + start + offset)
+
+
+@kernel
+def exponentiate(scores: Floats, count: int) -> float:
     """Softmax in place, but for the division. Returns the divisor."""
     peaks = splat(-np.inf)
     store(scores, count, peaks)  # pads the last vector
@@ -50,10 +86,30 @@ def _exponentiate(scores: Floats, count: int) -> float:
 
 
 @kernel
-def _mix_values(weights: Floats, values: Halves, slots: Ints, scale: float, out: Floats) -> None:
+def mix_values_together(weights: Floats, values: Halves, slots: Ints, sums: Floats) -> None:
+    """Start the sums of BUNDLE queries, for `mix_values` to finish."""
+    size = values.shape[1]
+    for index in range(0, size, WIDTH):
+        first = second = third = fourth = splat(0.0)
+        for position in range(len(slots)):
+            value = load(values, slots[position] * size + index)
+            first = fma(splat(weights[0, position]), value, first)
+            second = fma(splat(weights[1, position]), value, second)
+            third = fma(splat(weights[2, position]), value, third)
+            fourth = fma(splat(weights[3, position]), value, fourth)
+        store(sums, index, first)
+        store(sums, size + index, second)
+        store(sums, 2 * size + index, third)
+        store(sums, 3 * size + index, fourth)
+
+
+@kernel
+def mix_values(weights: Floats, values: Halves, slots: Ints, sums: Floats, scale: float, out: Floats) -> None:
+    """out = (sums + weights @ values[slots]) * scale."""
     size = len(out)
     for index in range(0, size, HEAD_MULTIPLE):
-        first = second = third = fourth = splat(0.0)
+        first, second = load(sums, index), load(sums, index + WIDTH)
+        third, fourth = load(sums, index + 2 * WIDTH), load(sums, index + 3 * WIDTH)
         for position in range(len(slots)):
             weight, value = splat(weights[position]), slots[position] * size + index
             first = fma(weight, load(values, value), first)

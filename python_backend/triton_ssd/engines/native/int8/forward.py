@@ -6,7 +6,7 @@ belongs to one row and has one order. That is why `ar`, `sd` and `ssd` give the 
 
 from typing import NamedTuple
 
-from triton_ssd.engines.native.int8.attention import attend
+from triton_ssd.engines.native.int8.bundles import Attention, attend_rows, compare_rows
 from triton_ssd.engines.native.int8.heads import Heads, join_heads, rms_norm, split_heads
 from triton_ssd.engines.native.int8.instructions import InstructionSet
 from triton_ssd.engines.native.int8.jit import Floats, Ints, entry_point, kernel
@@ -30,9 +30,9 @@ class Weights(NamedTuple):
 
 class Buffers(NamedTuple):
     hidden: Floats  # [row, padded hidden]: the residual stream
-    update: Floats  # [row, padded hidden]: what the last block adds to it
+    update: Floats  # [row, padded hidden]: what the last block adds to each row that it ran
     projected: Floats  # [row, the widest projection]
-    heads: Floats  # [row, query head, padded size]: queries, and then their results
+    attention: Attention
     activations: Activations
     scratch: Floats  # [thread, the longest row of anything]
     every_row: Ints  # 0, 1, 2, ...
@@ -50,23 +50,25 @@ def forward(
 ) -> None:
     """`buffers.hidden` holds the embeddings, and `buffers.update` zeros. Each call in the loop is a stage."""
     count, layers = len(rows.tokens), len(heads.windows)
-    _, update, projected, results, activations, _, every_row = buffers
-    scratch, every_row = buffers.scratch[worker.thread], every_row[:count]
+    _, update, projected, attention, activations, _, every_row = buffers
+    scratch, live = buffers.scratch[worker.thread], every_row[:count]
+    joined, gated = scratch[: input_size(weights.attention_out)], scratch[: input_size(weights.down)]
+    compare_rows(worker, rows, attention.common)
     for layer in range(layers):
-        _norm_rows(instructions, worker, buffers, every_row, weights.norms[2 * layer], heads.epsilon)
+        _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer], heads.epsilon)
         project(instructions, worker, weights.qkv, layer, activations, count, projected)
-        _split_rows(worker, heads, layer, rows, projected, results, scratch)
-        _attend_rows(worker, heads, layer, rows, results, scratch)
-        _join_rows(
-            instructions, worker, results[:count], heads.size, scratch[: input_size(weights.attention_out)], activations
-        )
+        _split_rows(worker, heads, layer, rows, projected, attention.queries, scratch)
+        attend_rows(worker, heads, layer, rows, attention)
+        if layer == layers - 1:  # All KV is stored, and what follows only leads to logits.
+            live, count = rows.wanted, len(rows.wanted)
+        _join_rows(instructions, worker, heads, live, attention.queries, joined, activations)
         project(instructions, worker, weights.attention_out, layer, activations, count, update)
 
-        _norm_rows(instructions, worker, buffers, every_row, weights.norms[2 * layer + 1], heads.epsilon)
+        _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer + 1], heads.epsilon)
         project(instructions, worker, weights.gate_up, layer, activations, count, projected)
-        _gate_rows(instructions, worker, projected[:count], scratch[: input_size(weights.down)], activations)
+        _gate_rows(instructions, worker, projected[:count], gated, activations)
         project(instructions, worker, weights.down, layer, activations, count, update)
-    _norm_rows(instructions, worker, buffers, rows.wanted, weights.norms[2 * layers], heads.epsilon)
+    _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layers], heads.epsilon)
     only_layer = len(weights.head.scales) - 1  # For a literal 0, Numba would compile `project` once more.
     project(instructions, worker, weights.head, only_layer, activations, len(logits), logits)
 
@@ -79,7 +81,7 @@ def _norm_rows(
     normed = buffers.scratch[worker.thread][: buffers.hidden.shape[1]]
     while take_task(worker, len(rows)):
         task = current_task(worker)
-        hidden, update = buffers.hidden[rows[task]], buffers.update[rows[task]]
+        hidden, update = buffers.hidden[rows[task]], buffers.update[task]
         for index in range(0, len(hidden), WIDTH):
             value = load(hidden, index) + load(update, index)
             store(hidden, index, value)
@@ -95,29 +97,23 @@ def _split_rows(
     while take_task(worker, len(rows.tokens)):
         row = current_task(worker)
         position = rows.positions[row]
-        split_heads(heads, layer, position, rows.slots[rows.paths[row], position], qkv[row], queries[row], scratch)
-
-
-@kernel
-def _attend_rows(worker: Worker, heads: Heads, layer: int, rows: Rows, queries: Floats, scratch: Floats) -> None:
-    """A task is one head of every row, so that the head's KV is read from memory once."""
-    while take_task(worker, heads.queries):
-        head = current_task(worker)
-        group = head // (heads.queries // heads.groups)
-        for row in range(len(rows.tokens)):
-            end = rows.positions[row] + 1
-            slots = rows.slots[rows.paths[row]][max(0, end - heads.windows[layer]) : end]
-            attend(queries[row, head], heads.kv[layer, 0, group], heads.kv[layer, 1, group], slots, scratch)
+        split_heads(heads, layer, row, position, rows.slots[rows.paths[row], position], qkv[row], queries, scratch)
 
 
 @kernel
 def _join_rows(
-    instructions: InstructionSet, worker: Worker, results: Floats, size: int, joined: Floats, out: Activations
+    instructions: InstructionSet,
+    worker: Worker,
+    heads: Heads,
+    rows: Ints,
+    results: Floats,
+    joined: Floats,
+    out: Activations,
 ) -> None:
-    while take_task(worker, len(results)):
-        row = current_task(worker)
-        join_heads(results[row], size, joined)
-        quantize_activations(instructions, joined, out, row)
+    while take_task(worker, len(rows)):
+        task = current_task(worker)
+        join_heads(heads, results, rows[task], joined)
+        quantize_activations(instructions, joined, out, task)
 
 
 @kernel

@@ -23,10 +23,10 @@ class Heads(NamedTuple):
 
 @kernel
 def split_heads(
-    heads: Heads, layer: int, position: int, slot: int, qkv: Floats, queries: Floats, scratch: Floats
+    heads: Heads, layer: int, row: int, position: int, slot: int, qkv: Floats, queries: Floats, scratch: Floats
 ) -> None:
     """Norm and turn one row's heads. Queries go to `queries`, keys and values to the row's slot."""
-    padded = scratch[: queries.shape[1]]
+    padded, per_row = scratch[: queries.shape[2]], heads.queries // heads.groups
     for head in range(heads.queries + 2 * heads.groups):
         _copy_padded(qkv[head * heads.size : (head + 1) * heads.size], padded)
         is_query = head < heads.queries
@@ -35,9 +35,9 @@ def split_heads(
                 rms_norm(padded, heads.norms[layer, 0 if is_query else 1], heads.epsilon)
             _turn(padded, heads.rope[position, 0], heads.rope[position, 1])
         if is_query:
-            scale = splat(1 / np.sqrt(heads.size))
+            query, scale = queries[head // per_row, row * per_row + head % per_row], splat(1 / np.sqrt(heads.size))
             for index in range(0, len(padded), WIDTH):
-                store(queries[head], index, load(padded, index) * scale)
+                store(query, index, load(padded, index) * scale)
         else:
             kind, group = divmod(head - heads.queries, heads.groups)
             for index in range(0, len(padded), WIDTH):
@@ -45,11 +45,12 @@ def split_heads(
 
 
 @kernel
-def join_heads(results: Floats, size: int, out: Floats) -> None:
-    last = len(results) - 1
-    for head in range(last):
-        _copy_padded(results[head][:size], out[head * size : (head + 1) * size])
-    _copy_padded(results[last][:size], out[last * size :])
+def join_heads(heads: Heads, results: Floats, row: int, out: Floats) -> None:
+    per_row = heads.queries // heads.groups
+    for head in range(heads.queries):
+        end = len(out) if head == heads.queries - 1 else (head + 1) * heads.size
+        result = results[head // per_row, row * per_row + head % per_row]
+        _copy_padded(result[: heads.size], out[head * heads.size : end])
 
 
 @kernel

@@ -26,6 +26,7 @@ class Avx2(NamedTuple):
     """
 
     lanes: int = 8
+    block: int = 8  # the outputs of a tile, in whole registers
     zero: int = 72  # the byte that stands for an activation of 0
     run_limit: int = 229
 
@@ -51,6 +52,7 @@ class Avx512Vnni(NamedTuple):
     """One instruction adds four byte products to a 32-bit lane, so nothing needs limiting."""
 
     lanes: int = 16
+    block: int = 32  # With one register, loading the activations would take longer than multiplying them.
     zero: int = 128
     run_limit: int = 2048  # out of reach
 

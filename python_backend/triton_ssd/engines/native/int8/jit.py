@@ -29,6 +29,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A kernel so small that a call would cost more than its work."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """An operation written as LLVM IR. `definition` maps argument types to a signature and an emitter."""
     return cast(Callable[..., Any], numba_intrinsic(definition))

@@ -10,26 +10,28 @@ from triton_ssd.engines.native.int8.jit import Floats, Ints, entry_point, kernel
 from triton_ssd.engines.native.int8.memory import round_up, zeros
 from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, Activations
 from triton_ssd.engines.native.int8.tasks import Worker, current_task, take_task
-from triton_ssd.engines.native.int8.tile import CACHE_LINE, GROUP, TILE_ROWS, multiply_tile
+from triton_ssd.engines.native.int8.tile import CACHE_LINE, FEW_ROWS, GROUP, TILE_ROWS, multiply_tile
 from triton_ssd.engines.native.int8.vectors import WIDTH, fma, load, splat, store
 
-_PREFETCH_BYTES = 2048
-_TASKS_PER_THREAD = 4  # More even out a slow core; fewer keep the streams of weights long.
+SPAN = 32  # Outputs are padded to this: whole blocks, and whole vectors.
+
+_NEAR, _FAR = 4096, 8192  # how many bytes to prefetch ahead, for few rows and for more
+_TASKS_PER_THREAD = 16
 
 
 class Matrix(NamedTuple):
     """The same projection of every layer."""
 
-    weights: NDArray[np.int8]  # [layer, output / lanes, input / 4, lanes, 4]
+    weights: NDArray[np.int8]  # [layer, output / block, input / 4, block, 4]
     offsets: Ints  # [layer, output]: takes the activations' zero out of the sums
     scales: Floats  # [layer, output]
     biases: Floats  # [layer, output]
 
 
 def new_matrix(instructions: InstructionSet, layers: int, outputs: int, inputs: int) -> Matrix:
-    outputs, inputs, lanes = round_up(outputs, WIDTH), round_up(inputs, INPUT_MULTIPLE), instructions.lanes
+    outputs, inputs, block = round_up(outputs, SPAN), round_up(inputs, INPUT_MULTIPLE), instructions.block
     return Matrix(
-        zeros((layers, outputs // lanes, inputs // 4, lanes, 4), np.int8),
+        zeros((layers, outputs // block, inputs // 4, block, 4), np.int8),
         zeros((layers, outputs), np.int32),
         zeros((layers, outputs), np.float32),
         zeros((layers, outputs), np.float32),
@@ -40,7 +42,7 @@ def new_matrix(instructions: InstructionSet, layers: int, outputs: int, inputs: 
 def pack(instructions: InstructionSet, weights: NDArray[np.int8], matrix: Matrix, layer: int, first: int) -> None:
     """Write [output, input] weights, from output `first` on."""
     for index in range(len(weights)):
-        block, lane = divmod(first + index, instructions.lanes)
+        block, lane = divmod(first + index, instructions.block)
         row, row_sum = weights[index], 0
         quads, packed = row.view(np.int32), matrix.weights[layer, block].view(np.int32)
         for quad in range(len(quads)):
@@ -66,19 +68,18 @@ def project(
     out: Floats,
 ) -> None:
     """One stage: out[:rows] = activations @ matrix[layer].T + bias."""
-    spans = matrix.scales.shape[1] // WIDTH
+    spans = matrix.scales.shape[1] // SPAN
     tasks = min(spans, worker.threads * _TASKS_PER_THREAD)
     sums = out.view(np.int32)
     while take_task(worker, tasks):
         task = current_task(worker)
-        first, last = spans * task // tasks * WIDTH, spans * (task + 1) // tasks * WIDTH
-        multiply(instructions, matrix, layer, first, last, activations, rows, sums)
-        scales, biases = matrix.scales[layer], matrix.biases[layer]
-        for row in range(rows):
-            row_scale = splat(activations.scales[row])
-            for output in range(first, last, WIDTH):
-                scale = load(scales, output) * row_scale
-                store(out[row], output, fma(load(sums[row], output), scale, load(biases, output)))
+        for first in range(spans * task // tasks * SPAN, spans * (task + 1) // tasks * SPAN, SPAN):
+            multiply(instructions, matrix, layer, first, first + SPAN, activations, rows, sums)
+            for output in range(first, first + SPAN, WIDTH):
+                scales, biases = load(matrix.scales[layer], output), load(matrix.biases[layer], output)
+                for row in range(rows):
+                    scale = scales * splat(activations.scales[row])
+                    store(out[row], output, fma(load(sums[row], output), scale, biases))
 
 
 @kernel
@@ -96,10 +97,11 @@ def multiply(
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     block_bytes = matrix.weights.strides[1]
     # Memory must stay busy while later tiles reuse a block, so each tile prefetches its share of the next.
-    ahead = _PREFETCH_BYTES if tiles == 1 else block_bytes
-    for output in range(first, last, instructions.lanes):
-        weights = np.int64(matrix.weights[layer, output // instructions.lanes].ctypes.data)
+    ahead = _NEAR if rows <= FEW_ROWS else _FAR if tiles == 1 else block_bytes + _FAR
+    for output in range(first, last, instructions.block):
+        weights = np.int64(matrix.weights[layer, output // instructions.block].ctypes.data)
         for tile in range(tiles):
+            tile_rows = min(TILE_ROWS, rows - tile * TILE_ROWS)
             operands = (
                 input_size(matrix) // GROUP,
                 weights,
@@ -107,7 +109,7 @@ def multiply(
                 np.int64(matrix.offsets[layer].ctypes.data) + 4 * output,
                 np.int64(sums[tile * TILE_ROWS].ctypes.data) + 4 * output,
                 sums.strides[0],
-                weights + ahead + block_bytes * tile // tiles,
-                (CACHE_LINE + tiles - 1) // tiles,
+                weights + ahead + block_bytes * tile * TILE_ROWS // rows,
+                (CACHE_LINE * tile_rows + rows - 1) // rows,
             )
-            multiply_tile(instructions, min(TILE_ROWS, rows - tile * TILE_ROWS), operands)
+            multiply_tile(instructions, tile_rows, operands)

@@ -8,7 +8,8 @@ import torch
 
 from triton_ssd.engines.devices import Cores, pinned
 from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.int8.attention import HEAD_MULTIPLE
+from triton_ssd.engines.native.int8.attention import BUNDLE, HEAD_MULTIPLE
+from triton_ssd.engines.native.int8.bundles import Attention
 from triton_ssd.engines.native.int8.forward import STAGES_PER_LAYER, Buffers, Weights, forward
 from triton_ssd.engines.native.int8.heads import Heads
 from triton_ssd.engines.native.int8.instructions import InstructionSet
@@ -93,10 +94,15 @@ def _new_buffers(shape: Architecture, weights: Weights, rows: int, threads: int)
         hidden=zeros((rows, hidden), np.float32),
         update=zeros((rows, hidden), np.float32),
         projected=zeros((rows, outputs), np.float32),
-        heads=zeros((rows, shape.heads, padded_head), np.float32),
+        attention=Attention(
+            queries=zeros((shape.kv_heads, rows * shape.heads // shape.kv_heads + BUNDLE, padded_head), np.float32),
+            common=zeros((rows,), np.int32),
+            scores=zeros((threads, BUNDLE, round_up(shape.max_context + WIDTH + 1, WIDTH)), np.float32),
+            sums=zeros((threads, BUNDLE, padded_head), np.float32),
+        ),
         activations=Activations(
             zeros((rows // TILE_ROWS, inputs // GROUP, TILE_ROWS, GROUP), np.uint8), zeros((rows,), np.float32)
         ),
-        scratch=zeros((threads, round_up(max(inputs, shape.max_context + WIDTH), WIDTH)), np.float32),
+        scratch=zeros((threads, inputs), np.float32),
         every_row=np.arange(rows, dtype=np.int32),
     )

@@ -1,6 +1,6 @@
 """The innermost loop of a matrix product, as LLVM IR: one block of outputs for up to TILE_ROWS rows.
 
-weights      [input / 4][lane][4 inputs], so that they stream from memory in order
+weights      [input / 4][output][4 inputs], so that they stream from memory in order
 activations  [input / GROUP][TILE_ROWS][GROUP inputs], so that every row is at a fixed offset
 """
 
@@ -11,11 +11,14 @@ from numba import types
 from numba.core import cgutils
 
 from triton_ssd.engines.native.int8.jit import intrinsic
-from triton_ssd.engines.native.int8.vectors import call_llvm, emit_splat
+from triton_ssd.engines.native.int8.vectors import emit_prefetch, emit_splat
 
 TILE_ROWS = 8
 GROUP = 16
 CACHE_LINE = 64
+FEW_ROWS = 4  # Up to here the CPU's own prefetcher nearly keeps up, and more help than every other line hurts.
+
+_QUADS = range(0, GROUP, 4)
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -26,8 +29,8 @@ class _Operands(NamedTuple):
     groups: Any
     weights: Any
     activations: Any
-    offsets: Any  # int32 [lane]: what the sums start from
-    sums: Any  # int32 [row][lane]
+    offsets: Any  # int32 [output]: what the sums start from
+    sums: Any  # int32 [row][output]
     sums_stride: Any
     prefetch: Any
     prefetch_stride: Any  # how far prefetching moves for each cache line of weights
@@ -53,35 +56,32 @@ def multiply_tile(_: Any, instructions: Any, rows: Any, operands: Any) -> Any:
 
 
 def _emit_loop(builder: Any, instructions: Any, rows: int, operands: _Operands) -> None:
-    lanes = instructions.lanes
-    register = ir.VectorType(_I32, lanes)
+    lanes, block = instructions.lanes, instructions.block
+    register, columns = ir.VectorType(_I32, lanes), range(0, 4 * block, 4 * lanes)  # each register's first byte
 
     def at(address: Any, index: Any, stride: Any, offset: int = 0, pointee: Any = register) -> Any:
         start = builder.gep(builder.inttoptr(address, _I8.as_pointer()), [builder.mul(index, stride)])
         return builder.bitcast(builder.gep(start, [_I64(offset)]), pointee.as_pointer())
 
-    start = builder.load(builder.inttoptr(operands.offsets, register.as_pointer()), align=1)
-    sums = [cgutils.alloca_once_value(builder, start) for _ in range(rows)]
+    def load(address: Any, index: Any, stride: int, offset: int, pointee: Any = register) -> Any:
+        return builder.load(at(address, index, _I64(stride), offset, pointee), align=1)
+
+    starts = [load(operands.offsets, _I64(0), 0, column) for column in columns]
+    sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in range(rows)]
     with cgutils.for_range(builder, operands.groups) as loop:
-        lines = GROUP * lanes // CACHE_LINE
-        for line in range(lines):
+        lines = GROUP * block // CACHE_LINE
+        for line in range(0, lines, 2 if rows <= FEW_ROWS else 1):
             index = builder.add(builder.mul(loop.index, _I64(lines)), _I64(line))
-            _emit_prefetch(builder, at(operands.prefetch, index, operands.prefetch_stride, pointee=_I8))
+            emit_prefetch(builder, at(operands.prefetch, index, operands.prefetch_stride, pointee=_I8))
         weights = [
-            builder.load(at(operands.weights, loop.index, _I64(GROUP * lanes), first * lanes), align=1)
-            for first in range(0, GROUP, 4)
+            [load(operands.weights, loop.index, GROUP * block, first * block + column) for first in _QUADS]
+            for column in columns
         ]
         for row, row_sums in enumerate(sums):
-            quads = [
-                at(operands.activations, loop.index, _I64(GROUP * TILE_ROWS), row * GROUP + first, _I32)
-                for first in range(0, GROUP, 4)
-            ]
-            activations = [emit_splat(builder, builder.load(quad, align=1), lanes) for quad in quads]
-            builder.store(instructions.emit_dot(builder, builder.load(row_sums), activations, weights), row_sums)
+            quads = [load(operands.activations, loop.index, GROUP * TILE_ROWS, row * GROUP + at, _I32) for at in _QUADS]
+            activations = [emit_splat(builder, quad, lanes) for quad in quads]
+            for cell, column_weights in zip(row_sums, weights, strict=True):
+                builder.store(instructions.emit_dot(builder, builder.load(cell), activations, column_weights), cell)
     for row, row_sums in enumerate(sums):
-        builder.store(builder.load(row_sums), at(operands.sums, _I64(row), operands.sums_stride), align=1)
-
-
-def _emit_prefetch(builder: Any, address: Any) -> None:
-    read, keep_close, data = _I32(0), _I32(3), _I32(1)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep_close, data)
+        for cell, column in zip(row_sums, columns, strict=True):
+            builder.store(builder.load(cell), at(operands.sums, _I64(row), operands.sums_stride, column), align=1)

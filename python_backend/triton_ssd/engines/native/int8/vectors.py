@@ -49,6 +49,11 @@ def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
     return _emit_shuffle(builder, single, [0] * lanes)
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    read, into_l2, data = _I32(0), _I32(2), _I32(1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, into_l2, data)
+
+
 def _emit_shuffle(builder: Any, value: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(value, value, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
@@ -97,6 +102,13 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
         builder.store(stored, _emit_address(context, builder, signature, arguments, stored.type), align=1)
 
     return types.none(array, types.intp, _vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    return types.none(array, types.intp), lambda context, builder, *call: emit_prefetch(
+        builder, _emit_address(context, builder, *call, ir.IntType(8))
+    )
 
 
 @intrinsic
@@ -159,6 +171,24 @@ absolute = _unary(lambda builder, value: call_llvm(builder, "llvm.fabs.v16f32", 
 exp = _unary(_emit_exp)
 hadamard = _unary(_emit_hadamard)  # the 16-point transform, not normalised
 run_totals = _unary(_emit_run_totals)  # each lane's run, summed: see instructions.Avx2
+
+
+@intrinsic
+def four_totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
+    """The `total` of each, with the same additions in a third of the instructions."""
+
+    def fold(builder: Any, left: Any, right: Any, half: int) -> Any:
+        lanes = ([lane for lane in range(2 * WIDTH) if lane & half == side] for side in (0, half))
+        return builder.fadd(*(builder.shuffle_vector(left, right, _INTS(side)) for side in lanes))
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = fold(builder, fold(builder, values[0], values[1], 8), fold(builder, values[2], values[3], 8), 4)
+        for stride in (2, 1):
+            value = builder.fadd(value, _emit_swap(builder, value, stride))
+        totals = [builder.extract_element(value, _I32(lane)) for lane in range(0, WIDTH, 4)]
+        return context.make_tuple(builder, signature.return_type, totals)
+
+    return types.UniTuple(types.float32, 4)(*[_vector] * 4), emit
 
 
 @intrinsic
