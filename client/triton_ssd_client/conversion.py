@@ -46,7 +46,7 @@ def _logprob(entry: dict[str, Any]) -> Logprob:
 
 
 def _elements(name: str, value: Any) -> list[Any]:
-    if name in ("messages", "logit_bias"):
+    if name in ("messages", "logit_bias", "speculation"):
         return [_as_json(name, value)]
     several = INPUTS[name].is_list and isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return list(value) if several else [value]

@@ -51,6 +51,7 @@ INPUTS = {
     "cache_salt": Tensor("BYTES"),
     "mode": Tensor("BYTES"),
     "num_draft_tokens": Tensor("INT32"),
+    "speculation": Tensor("BYTES"),
 }
 
 OUTPUTS = {

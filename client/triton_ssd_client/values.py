@@ -38,8 +38,9 @@ class Options(TypedDict, total=False):
     return_timeline: bool | None
     exclude_input_in_output: bool | None
     cache_salt: str | None
-    mode: str | None  # "ar", "sd" or "ssd"
+    mode: str | None  # "auto", "ar", "sd" or "ssd"
     num_draft_tokens: int | None
+    speculation: Mapping[str, object] | None  # confidence, branches, spread, fallback, long_match
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Stats:
     cached_tokens: int = 0
     preemptions: int = 0
     overhead_seconds: float = 0.0
+    choice: str = ""  # in `auto` mode: the tactic of the last round, and why
     timeline: tuple[Event, ...] = ()  # if it was asked for
 
     @property

@@ -13,8 +13,9 @@ from triton_ssd.metrics import catalog
 from triton_ssd.metrics.log import HitRateWatch, request_line
 from triton_ssd.metrics.publisher import Publisher
 from triton_ssd.metrics.recorder import MAX_SAMPLES, Recorder
-from triton_ssd.pipeline.observer import Ending, Fallback, Status, Summary
+from triton_ssd.pipeline.observer import Ending, Status, Summary
 from triton_ssd.pipeline.request import Stats
+from triton_ssd.speculation.controls import Fallback
 from triton_ssd.speculation.messages import KvUsage, Mode
 
 STATUS = Status(2, 5, True, "", "", KvUsage(100, 30, 20), KvUsage(), 4)

@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.monitoring import PROMETHEUS_FILES, ROOT, alerts, dashboard, needs_prometheus
 from triton_ssd.metrics.catalog import METRICS
-from triton_ssd.pipeline.observer import Ending, Fallback
+from triton_ssd.pipeline.observer import Ending
+from triton_ssd.speculation.controls import FALLBACKS
 
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
 
@@ -16,7 +17,7 @@ def test_the_manual_lists_every_metric_as_it_is_declared():
         [f"`{metric.name}`", metric.kind, ", ".join(f"`{label}`" for label in metric.labels), metric.help]
         for metric in METRICS
     ]
-    assert [value for value in (*Ending, *Fallback) if f"`{value}`" not in MANUAL] == []
+    assert [value for value in (*Ending, *FALLBACKS) if f"`{value}`" not in MANUAL] == []
 
 
 def test_every_alert_is_in_the_manual_and_fires_in_a_rule_test():

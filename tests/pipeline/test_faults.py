@@ -14,7 +14,7 @@ from tests.support.pipeline import spell
 from tests.support.simulation import CALL_SECONDS, Simulation
 from triton_ssd.errors import GenerationError, UnavailableError
 from triton_ssd.pipeline.request import Request
-from triton_ssd.pipeline.speculator import DraftSpeculator
+from triton_ssd.pipeline.speculator import Speculator
 from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, VerifyReply
 
@@ -70,7 +70,7 @@ def test_a_broken_draft_is_left_out_probed_with_backoff_and_taken_back(caplog, s
     assert 3 < len(gaps) < 12
     assert gaps[0] < 1 < 10 <= gaps[-1] < 11
     assert len(simulation.rounds[-2].proposals[0]) == 4
-    assert ("none",) in simulation.observer.events["fell_back"]
+    assert ("ar",) in simulation.observer.events["fell_back"]
 
 
 def test_a_draft_may_propose_any_tokens_at_all():
@@ -248,8 +248,8 @@ def test_a_target_that_keeps_losing_a_sequence_halfway_through_it_fails_it():
 
 def test_a_bug_in_a_round_leaves_no_client_waiting(monkeypatch):
     simulation = Simulation(counting(), counting(), max_sequences=1)
-    observe = DraftSpeculator.observe
-    monkeypatch.setattr(DraftSpeculator, "observe", lambda *args: 1 / 0 if simulation.now == 2 else observe(*args))
+    observe = Speculator.observe
+    monkeypatch.setattr(Speculator, "observe", lambda *args: 1 / 0 if simulation.now == 2 else observe(*args))
     running, queued = simulation.run(*(simulation.answer(Request((0,), 20)) for _ in range(2)))
     assert (str(running), queued.tokens) == ("the round failed: division by zero", count(1, 20))
     assert not asyncio.all_tasks(simulation.loop)

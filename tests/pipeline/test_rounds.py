@@ -130,7 +130,7 @@ def test_one_sequences_miss_keeps_anothers_hit():
     assert [len(call.stems) for call in simulation.calls["draft"] if call.target_idle][:4] == [2, 1, 1, 1]
 
 
-@pytest.mark.parametrize("mode", Mode)
+@pytest.mark.parametrize("mode", [Mode.AR, Mode.SD, Mode.SSD])
 def test_only_the_call_that_opens_a_sequence_has_its_prompt_and_settings(mode):
     simulation = Simulation(counting(), counting(), prefill_chunk=16)
     simulation.generate(count(0, 60), 30, mode=mode)

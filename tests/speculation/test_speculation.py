@@ -1,10 +1,10 @@
 import pytest
 
-from triton_ssd.speculation.cache import CacheKey, SpeculationCache
+from triton_ssd.speculation.cache import CacheKey, Eviction, SpeculationCache
 from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
 from triton_ssd.speculation.messages import MAX_BRANCHES, Proposal
-from triton_ssd.speculation.ngram import NgramIndex
-from triton_ssd.speculation.prediction import Calibration, best_guesses, guess_outcomes
+from triton_ssd.speculation.ngram import NgramLookup
+from triton_ssd.speculation.prediction import Calibration, fan_out, geometric, guess_outcomes
 
 PROPOSAL = Proposal((1, 2), ({1: 0.9, 5: 0.1}, {2: 0.5, 6: 0.3, 7: 0.2}, {2: 0.8, 8: 0.2}))
 AT_ITS_WORD = Calibration(doubt=1, rejections=1)
@@ -20,7 +20,11 @@ def test_one_budget_goes_to_the_best_guesses_of_all_sequences():
         *guess_outcomes("a", PROPOSAL, AT_ITS_WORD),
         *guess_outcomes("b", Proposal((), ({3: 0.7, 4: 0.05},)), AT_ITS_WORD),
     ]
-    assert [guess[1:] for guess in best_guesses(guesses, 3)] == [("b", 0, 3), ("a", 2, 2), ("a", 1, 6)]
+    assert [guess[1:] for guess in SpeculationCache(3, Eviction.PROBABILITY).admit(guesses)] == [
+        ("b", 0, 3),
+        ("a", 2, 2),
+        ("a", 1, 6),
+    ]
 
 
 @pytest.mark.parametrize(("accepted", "best"), [(3, (3, 1)), (0, (0, 2))])
@@ -28,7 +32,7 @@ def test_an_unsure_draft_is_trusted_as_far_as_it_has_been_right(accepted, best):
     unsure, calibration = Proposal((1, 1, 1), ({1: 0.2, 2: 0.19},) * 4), Calibration()
     for _ in range(5):
         calibration.learn(unsure, accepted)
-    assert best_guesses(guess_outcomes("a", unsure, calibration), 1)[0][2:] == best
+    assert max(guess_outcomes("a", unsure, calibration))[2:] == best
 
 
 def test_a_cut_proposal_keeps_the_candidates_for_its_bonus_token():
@@ -36,7 +40,7 @@ def test_a_cut_proposal_keeps_the_candidates_for_its_bonus_token():
 
 
 def test_the_cache_answers_only_the_exact_outcome_of_the_exact_round():
-    cache, key = SpeculationCache(), CacheKey("a", round=3, accepted=1, bonus=6)
+    cache, key = SpeculationCache(8, Eviction.LRU), CacheKey("a", round=3, accepted=1, bonus=6)
     cache.store(key, PROPOSAL)
     cache.store(key._replace(bonus=7), Proposal())
     for change in ({"sequence": "b"}, {"round": 4}, {"accepted": 2}, {"bonus": 7}):
@@ -56,9 +60,25 @@ def test_the_cache_answers_only_the_exact_outcome_of_the_exact_round():
     ],
 )
 def test_ngrams_propose_what_followed_before(tokens, proposal):
-    assert NgramIndex().propose(tokens, 3) == proposal
-    growing = NgramIndex()
-    assert [growing.propose(tokens[:end], 3) for end in range(1, len(tokens) + 1)][-1] == proposal
+    assert NgramLookup().match(tokens, 3).tokens == proposal
+    growing = NgramLookup()
+    assert [growing.match(tokens[:end], 3).tokens for end in range(1, len(tokens) + 1)][-1] == proposal
+
+
+@pytest.mark.parametrize(("repeated", "length"), [(1, 0), (2, 2), (9, 9), (16, 16), (25, 16)])
+def test_a_match_tells_its_length_whatever_the_token_ids(repeated, length):
+    text = [0xD800, 2**31 - 1, 0, *range(1, 30)]
+    assert NgramLookup().match(text + text[:repeated], 1) == (length, tuple(text[repeated:][: bool(length)]))
+
+
+def test_the_geometric_spread_is_the_papers_formula():
+    acceptance, lookahead, branches = 0.8, 7, 24
+    ratio, last = acceptance**0.5, (1 - acceptance) ** -0.5
+    first = branches / ((1 - ratio**lookahead) / (1 - ratio) + ratio**lookahead * last)
+    shares = geometric(lookahead, acceptance)
+    expected = [first * ratio**k for k in range(lookahead)] + [first * ratio**lookahead * last]
+    assert [branches * share / sum(shares) for share in shares] == pytest.approx(expected)
+    assert fan_out(branches, shares) == [4, 3, 3, 3, 3, 2, 2, 4]
 
 
 def test_the_mailbox_speaks_only_of_the_call_that_it_names():

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -18,11 +18,13 @@ from triton_ssd.pipeline.callee import ThreadCallee
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.observer import Observer
 from triton_ssd.pipeline.request import Request
+from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.mailbox import Mailbox
 from triton_ssd.speculation.messages import Mode
 
 CAPACITY = Capacity(context=256, sequences=8, kv_tokens=4096)
 TIMEOUT = 200
+CONTROLS = [control.name for control in fields(Controls)]
 
 
 def plan(folder, engine="native", dtype="float32", role="target", capacity=CAPACITY):
@@ -65,7 +67,8 @@ class Pipeline:
         self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder, prefill_chunk), self.mailbox)
         self.loop = self.new_loop()
         weakref.finalize(self, self.loop.close)
-        defaults = {"mode": Mode.SSD, "lookahead": 4, "branches": 8, "max_sequences": 8, "end_tokens": frozenset()}
+        controls = {"mode": Mode.SSD, "lookahead": 4} | {name: config.pop(name) for name in CONTROLS if name in config}
+        defaults = {"controls": Controls(**controls), "max_sequences": 8, "end_tokens": frozenset()}
         limits = {"max_context": target_decoder.max_context, "draft_timeout": TIMEOUT, "target_timeout": TIMEOUT}
         self.config = SchedulerConfig(**defaults | limits | config)
         callees = self.callee("target"), draft_decoder and self.callee("draft")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, ValidationError
 from typing_extensions import TypedDict
 
-from triton_ssd.deploy.settings import AnyCase, Number
+from triton_ssd.deploy.settings import AnyCase, Number, Real
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import (
     MAX_BAD_WORDS,
@@ -25,20 +25,30 @@ from triton_ssd.sampling.settings import (
     MAX_PENALTY,
     MAX_REPETITION_PENALTY,
 )
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
+from triton_ssd.speculation.controls import Fallback, Spread
+from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
+from triton_ssd.speculation.ngram import LONGEST_MATCH
 
 MAX_INPUT_BYTES = 2**21  # about half a million tokens
 MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
 MAX_WORD_CHARS = 128
 
-_JSON_INPUTS = ("messages", "logit_bias")
+_JSON_INPUTS = ("messages", "logit_bias", "speculation")
 _BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
 
 
 class _Message(TypedDict):
     role: Literal["system", "user", "assistant"]
     content: Annotated[str, Field(max_length=MAX_INPUT_BYTES)]  # With a bound, pydantic refuses lone surrogates too.
+
+
+class _Speculation(TypedDict, total=False):
+    confidence: Annotated[Real, Field(ge=0, le=1)]
+    branches: Annotated[Number, Field(ge=1, le=MAX_BRANCHES)]
+    spread: Annotated[Spread, AnyCase]
+    fallback: Annotated[Fallback, AnyCase]
+    long_match: Annotated[Number, Field(ge=0, le=LONGEST_MATCH)]
 
 
 _StopWord = Annotated[str, Field(max_length=MAX_STOP_WORD_CHARS)]
@@ -106,8 +116,13 @@ class Inputs(BaseModel):
     return_timeline: bool = _flag(False)
     exclude_input_in_output: bool = _flag(True)
     cache_salt: str = Field("", max_length=MAX_CACHE_SALT_CHARS, description=f"up to {MAX_CACHE_SALT_CHARS} characters")
-    mode: Annotated[Mode, AnyCase] | None = Field(None, description="'ar', 'sd' or 'ssd'")
+    mode: Annotated[Mode, AnyCase] | None = Field(None, description="'auto', 'ar', 'sd' or 'ssd'")
     num_draft_tokens: Number | None = _integer(None, 1, MAX_LOOKAHEAD)
+    speculation: _Speculation = Field(
+        _Speculation(),
+        description=f"a JSON object with any of confidence (0 to 1), branches (1 to {MAX_BRANCHES}), spread "
+        f"({', '.join(Spread)}), fallback ({', '.join(Fallback)}) and long_match (0 to {LONGEST_MATCH})",
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:

@@ -24,6 +24,7 @@ from triton_ssd.metrics.recorder import Recorder
 from triton_ssd.pipeline.assembly import build_scheduler
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
+from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.messages import DraftReply, VerifyReply
 
 _KEEP_ALIVE_SECONDS = 0.2
@@ -37,9 +38,10 @@ class OrchestratorModel(TritonModel):
         self._tokenizer = tokenizer = load_tokenizer(target)
         self._folder = folder = PrivateFolder()
         config = SchedulerConfig(
-            mode=settings.mode,
-            lookahead=settings.lookahead,
-            branches=settings.branches,
+            controls=Controls.merged(settings),
+            lookahead_ceiling=settings.lookahead_ceiling,
+            cache_capacity=settings.cache_capacity,
+            cache_eviction=settings.cache_eviction,
             max_sequences=settings.max_sequences,
             max_context=target.context_within(settings.max_context),
             end_tokens=target.end_tokens | tokenizer.end_tokens,

@@ -8,6 +8,7 @@ from triton_ssd.backend.inputs import Inputs
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
 from triton_ssd.sampling.settings import MAX_BIAS, Sampling, Shaping
+from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
 
@@ -26,6 +27,7 @@ class RequestMaker:
             self._sampling(inputs),
             mode=inputs.mode,
             lookahead=inputs.num_draft_tokens,
+            speculation=Controls(**inputs.speculation),
             ignore_eos=inputs.ignore_eos,
             stream=inputs.stream,
             stop_words=tuple(filter(None, inputs.stop_words)),  # Stock clients send one empty string for "none".

@@ -145,4 +145,4 @@ def _figures(answer: "Completion") -> str:
     return (
         f"{count} tokens{cut}, {figure(speed, '.1f')} tokens/s, acceptance rate {figure(stats.acceptance_rate)}, "
         f"cache hit rate {figure(stats.hit_rate)}, bubble ratio {figure(stats.bubble_ratio)}"
-    )
+    ) + (stats.choice and f"\nauto chose {stats.choice}")

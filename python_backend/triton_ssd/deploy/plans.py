@@ -11,7 +11,6 @@ from triton_ssd.engines.devices import Device, Machine, Placement
 from triton_ssd.engines.plan import Capacity, EnginePlan, plan_engine
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
 _CPU_CHUNK, _GPU_CHUNK = 64, 512  # about where a larger pass stops being cheaper for each token
 _DRAFT_CHUNKS = 4  # The draft reads faster than the target, so that it can also catch up.
@@ -45,7 +44,12 @@ def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
     placements = Machine.detect().place(target_device, draft_device, has_draft=settings.draft_model is not None)
     chunk = settings.prefill_chunk or (_CPU_CHUNK if placements[0].gpu is None else _GPU_CHUNK)
     capacity = Capacity(
-        settings.max_context, settings.max_sequences, settings.max_context, chunk, settings.lookahead, settings.branches
+        settings.max_context,
+        settings.max_sequences,
+        settings.max_context,
+        chunk,
+        settings.lookahead_ceiling,
+        settings.cache_capacity,
     )
     _check_parallelism("target", settings.target_tensor_parallel, placements[0])
     options = json.loads(settings.target_engine_options or "{}")
@@ -97,7 +101,7 @@ def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
 
 def _divide_kv(settings: Settings, target_bytes: int, draft_bytes: int) -> tuple[int, int]:
     """The tokens that both models hold, and the draft's further ones for branches: at most a quarter of the memory."""
-    branch_tokens = (2 * settings.branches + settings.max_sequences) * (MAX_LOOKAHEAD + 1)
+    branch_tokens = (settings.cache_capacity + 2 * settings.max_sequences) * (settings.lookahead_ceiling + 2)
     if settings.kv_memory is None:
         return settings.max_context, branch_tokens
     branch_tokens = min(branch_tokens, settings.kv_memory // 4 // max(1, draft_bytes))

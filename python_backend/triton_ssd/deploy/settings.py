@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
@@ -15,7 +15,10 @@ from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Device
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
+from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
+from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, LOOKAHEAD_CEILING, Fallback, Spread
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
+from triton_ssd.speculation.ngram import LONGEST_MATCH
 
 
 def _check_device(text: str) -> str:
@@ -43,11 +46,14 @@ def _as_json_object(value: object) -> str:
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Number = Annotated[int, BeforeValidator(_refuse_booleans)]
+Real = Annotated[float, BeforeValidator(_refuse_booleans), Field(allow_inf_nan=False)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 Size = Annotated[ByteSize, BeforeValidator(_refuse_booleans), Field(gt=0, lt=2**50)]
 Options = Annotated[str, BeforeValidator(_as_json_object)]
 Port = Annotated[Number, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(ge=1, le=86400)]
+
+_TRTLLM_LOOKAHEAD = 7
 
 # What only `serve` itself acts on. No model gets these.
 SERVE_ONLY = ("drain_timeout", "on_draft_failure", "host", "http_port", "grpc_port", "metrics_port", "openai_port")
@@ -96,13 +102,49 @@ class Settings(BaseModel):
     )
     draft_engine_options: Options | None = Field(None, description="The same for the draft.")
     mode: Annotated[Mode, AnyCase] = Field(
-        Mode.SSD, description="`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once."
+        Mode.AUTO,
+        description="`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once. "
+        "`auto`: whichever it measures to be fastest, and it also chooses the controls that you leave out.",
     )
-    lookahead: Number = Field(
-        5, ge=1, le=MAX_LOOKAHEAD, description="The most tokens in a proposal. On `trtllm`, no request can raise it."
+    lookahead: Number | None = Field(
+        None,
+        ge=1,
+        le=MAX_LOOKAHEAD,
+        description="The most tokens in a proposal. On `trtllm`, no request can raise it. "
+        f"In a fixed mode: {DEFAULT_LOOKAHEAD}.",
     )
-    branches: Number = Field(
-        8, ge=1, le=MAX_BRANCHES, description="In `ssd`, how many outcomes of a round get a proposal drafted ahead."
+    confidence: Real | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Makes the lookahead adaptive: a proposal ends once the draft's probability for all of it is "
+        "below this. In a fixed mode: 0, which never ends one.",
+    )
+    branches: Number | None = Field(
+        None,
+        ge=1,
+        le=MAX_BRANCHES,
+        description="In `ssd`, how many of a request's outcomes get a proposal drafted ahead in each round. "
+        f"In a fixed mode: {DEFAULT_BRANCHES}.",
+    )
+    spread: Annotated[Spread, AnyCase] = Field(Spread.BEST_FIRST, description="Which outcomes those are.")
+    cache_capacity: Number = Field(
+        DEFAULT_CAPACITY, ge=1, le=MAX_BRANCHES, description="The most branches of all running requests together."
+    )
+    cache_eviction: Annotated[Eviction, AnyCase] = Field(
+        Eviction.PROBABILITY,
+        description="What gives way beyond that: the least likely branches, or those of the request that has gone "
+        "longest without a hit.",
+    )
+    fallback: Annotated[Fallback, AnyCase] | None = Field(
+        None, description="In `ssd`, what makes the proposal after a miss. In a fixed mode: `redraft`."
+    )
+    long_match: Number | None = Field(
+        None,
+        ge=0,
+        le=LONGEST_MATCH,
+        description="When this many of the last tokens came before, what followed them is proposed in place of the "
+        "draft's. In a fixed mode: 0, for never, or 2 with `--draft ngram`.",
     )
     acceptance: Annotated[Acceptance, AnyCase] = Field(
         Acceptance.SHARED_NOISE,
@@ -161,6 +203,11 @@ class Settings(BaseModel):
         draft = self.draft or default_draft(self.target)
         return None if draft.lower() == NGRAM else draft
 
+    @property
+    def lookahead_ceiling(self) -> int:
+        """For a lookahead that varies. TensorRT-LLM pays for all of it in every round."""
+        return self.lookahead or (_TRTLLM_LOOKAHEAD if self.target_engine == EngineName.TRTLLM else LOOKAHEAD_CEILING)
+
     @classmethod
     def parse(cls, values: Mapping[str, object], source: str = "") -> Self:
         """Keys may have dashes or underscores. `source` names where they are from, unless they are flags."""
@@ -192,11 +239,17 @@ def allowed_values(setting: str) -> str:
     field = Settings.model_fields[setting]
     if field.annotation is bool:
         return "true|false"
-    if isinstance(field.default, StrEnum):
-        return "|".join(type(field.default))
+    if choices := _choices(field.annotation):
+        return "|".join(choices)
     return "..".join(
         str(getattr(limit, end)) for end in ("ge", "le") for limit in field.metadata if hasattr(limit, end)
     )
+
+
+def _choices(annotation: Any) -> list[str]:
+    if isinstance(annotation, type) and issubclass(annotation, StrEnum):
+        return list(annotation)
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
 
 
 def _read_toml(file: Path) -> dict[str, Any]:

@@ -81,8 +81,14 @@ ACCEPTED_AT = _counter("accepted_tokens_by_position", "Accepted tokens by their 
 HITS = _counter("cache_hits", "Outcomes for which the speculation cache had a branch.")
 MISSES = _counter("cache_misses", "Outcomes for which it had none.")
 EVICTIONS = _counter("cache_evictions", "Branches that left the speculation cache unused.")
+CROWDED_OUT = _counter("cache_crowded_out", "Branches that were not drafted, for lack of room in that cache.")
 BRANCHES = _gauge("cache_branches", "Branches in the speculation cache.")
 FALLBACKS = _counter("fallbacks", "Times that a request wanted a proposal and had no branch.", "kind")
+MATCHES = _counter("long_matches", "Times that an n-gram match took the place of the draft's proposal.")
+
+MODE_ROUNDS = _counter("request_rounds", "Rounds of single requests, by the mode that they ran in.", "mode")
+CHOSEN = _gauge("auto_choice", "The latest choice of `auto`, and the batch that it was for.", "control")
+FORECAST = _gauge("auto_forecast_tokens_per_second", "What `auto` then expected of each mode at its best.", "mode")
 
 ROUNDS = _counter("rounds", "Rounds in which some request was decoding.")
 ROUND_SECONDS = _counter("round_seconds", "Time in those rounds.")

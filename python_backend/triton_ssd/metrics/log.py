@@ -54,8 +54,8 @@ class HitRateWatch:
             self._warned = True
             logger.warning(
                 "the hit rate of the speculation cache stays under %.0f%%: it was %.0f%% over the last %d lookups. "
-                "Raise --branches, which running requests share, lower --lookahead, or choose a closer --draft. "
-                "If it stays low, --mode sd is likely to be faster.",
+                "Raise --branches or --cache-capacity, lower --lookahead, or choose a closer --draft. "
+                "--mode auto leaves ssd wherever another mode is faster.",
                 *(100 * LOW_HIT_RATE, 100 * _rate(self._streak_start, hits, lookups), streak),
             )
 

@@ -10,8 +10,9 @@ from typing import TypeVar
 
 from triton_ssd.metrics import catalog
 from triton_ssd.metrics.catalog import METRICS, Kind, Metric, Series
-from triton_ssd.pipeline.observer import Ending, Fallback, Observer, Status, Summary
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.pipeline.observer import Ending, Observer, Status, Summary
+from triton_ssd.speculation.controls import FALLBACKS, Fallback
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
 
 MAX_SAMPLES = 1024  # of one histogram, between two readings. Older ones give way.
 MAX_SUMMARIES = 2**14
@@ -23,7 +24,8 @@ class Recorder(Observer):
     def __init__(self) -> None:
         self._totals = {metric: 0.0 for metric in METRICS if metric.kind == Kind.COUNTER and not metric.labels}
         self._endings = dict.fromkeys(Ending, 0)
-        self._fallbacks = dict.fromkeys(Fallback, 0)
+        self._fallbacks = dict.fromkeys(FALLBACKS, 0)
+        self._modes = {mode: 0 for mode in Mode if mode != Mode.AUTO}
         self._bubbles = {"verifier": 0.0, "speculator": 0.0}
         self._drafted = [0] * (MAX_LOOKAHEAD + 1)  # [n]: how many proposals had n tokens
         self._accepted = [0] * (MAX_LOOKAHEAD + 1)
@@ -35,6 +37,15 @@ class Recorder(Observer):
 
     def evicted(self, branches: int) -> None:
         self._totals[catalog.EVICTIONS] += branches
+
+    def crowded_out(self, branches: int) -> None:
+        self._totals[catalog.CROWDED_OUT] += branches
+
+    def matched(self) -> None:
+        self._totals[catalog.MATCHES] += 1
+
+    def followed(self, mode: Mode) -> None:
+        self._modes[mode] += 1
 
     def fell_back(self, kind: Fallback) -> None:
         self._fallbacks[kind] += 1
@@ -80,6 +91,7 @@ class Recorder(Observer):
         totals = {metric(): total for metric, total in self._totals.items()}
         totals |= {catalog.REQUESTS(ending): count for ending, count in self._endings.items()}
         totals |= {catalog.FALLBACKS(kind): count for kind, count in self._fallbacks.items()}
+        totals |= {catalog.MODE_ROUNDS(mode): count for mode, count in self._modes.items()}
         totals |= {catalog.BUBBLE_SECONDS(part): seconds for part, seconds in self._bubbles.items()}
         for position in range(MAX_LOOKAHEAD):
             if drafted := sum(self._drafted[position + 1 :]):
@@ -106,6 +118,10 @@ def gauges(status: Status) -> dict[Series, float]:
     for model, kv in (("target", status.target_kv), ("draft", status.draft_kv)):
         states = {"in_use": kv.in_use, "reusable": kv.reusable, "free": max(0, kv.total - kv.in_use - kv.reusable)}
         values |= {catalog.KV_TOKENS(model, state): tokens for state, tokens in states.items()}
+    if choice := status.choice:
+        controls = {"lookahead": choice.tactic.lookahead, "branches": choice.tactic.branches, "batch": choice.batch}
+        values |= {catalog.CHOSEN(control): value for control, value in controls.items()}
+        values |= {catalog.FORECAST(mode): speed for mode, speed in choice.speeds.items()}
     return values
 
 

@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 
 from triton_ssd.sampling.settings import Acceptance
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
+from triton_ssd.speculation.controls import LOOKAHEAD_CEILING, Controls
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    mode: Mode
-    lookahead: int
-    branches: int
+    controls: Controls  # A request may override each.
     max_sequences: int
     max_context: int  # for one sequence
     end_tokens: frozenset[int]
+    lookahead_ceiling: int = LOOKAHEAD_CEILING
+    cache_capacity: int = DEFAULT_CAPACITY  # branches, of all sequences together
+    cache_eviction: Eviction = Eviction.PROBABILITY
     max_queue: int = 1024  # requests beyond `max_sequences`
     request_timeout: float = 3600.0  # seconds from a request's arrival to its end
     draft_timeout: float = 10.0  # seconds for one call

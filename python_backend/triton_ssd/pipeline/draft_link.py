@@ -7,14 +7,15 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.line import TRIAL, Line
 from triton_ssd.pipeline.sequence import Phase, Sequence
 from triton_ssd.pipeline.timeline import Span
+from triton_ssd.speculation.evidence import Evidence
 from triton_ssd.speculation.mailbox import Mailbox
 from triton_ssd.speculation.messages import DraftCall, DraftReply, Proposal, SequenceId, Stem, Update
 
 
 class DraftLink:
-    def __init__(self, line: Line[DraftCall, DraftReply], mailbox: Mailbox) -> None:
+    def __init__(self, line: Line[DraftCall, DraftReply], mailbox: Mailbox, evidence: Evidence) -> None:
         self.state = line.state
-        self._line, self._mailbox = line, mailbox
+        self._line, self._mailbox, self._evidence = line, mailbox, evidence
         self._number = secrets.randbits(62)  # unlike any that an earlier orchestrator left in the mailbox
         self._seen: dict[SequenceId, int] = {}  # how many tokens of each sequence the draft holds
 
@@ -31,7 +32,9 @@ class DraftLink:
             for each in running
             if (timeline := each.record.timeline) and each.id in named
         ]
-        return self._proposals(self._send(self._seen, updates, stems, target_idle, spans), stems)
+        typical = target_idle or all(sequence.phase is Phase.DECODING for sequence in running)  # with no prefill
+        pending = self._send(self._seen, updates, stems, target_idle, spans)
+        return self._proposals(pending, stems, typical, overlapped=not target_idle)
 
     def holds_more_than(self, running: list[Sequence]) -> bool:
         return bool(self._seen.keys() - {sequence.id for sequence in running})
@@ -52,7 +55,9 @@ class DraftLink:
         call = DraftCall(self._number, tuple(live), tuple(updates), tuple(stems), target_idle)
         return self._line.send(call, tuple(spans))
 
-    async def _proposals(self, pending: Awaitable[DraftReply], stems: list[Stem]) -> list[Proposal]:
+    async def _proposals(
+        self, pending: Awaitable[DraftReply], stems: list[Stem], typical: bool, overlapped: bool
+    ) -> list[Proposal]:
         try:
             reply = _checked(await pending, stems)
         except Exception as error:
@@ -63,6 +68,8 @@ class DraftLink:
             return await _nothing(stems)
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
+        if typical:
+            self._evidence.drafted(stems, reply, self.state.latest_seconds, overlapped)
         return list(reply.proposals)
 
     async def _probe(self) -> None:

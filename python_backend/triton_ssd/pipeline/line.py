@@ -32,6 +32,7 @@ class CalleeState:
     kv: KvUsage = field(default_factory=KvUsage)
     busy: Stopwatch = field(default_factory=Stopwatch)  # with a call in flight
     pass_seconds: float = 0.0  # the part of that in the model itself
+    latest_seconds: float = 0.0  # of the latest call that was answered
 
 
 class Line(Generic[Call, Reply]):
@@ -56,7 +57,7 @@ class Line(Generic[Call, Reply]):
         self._latest = self._callee(call)
         if spans:
             self._latest.add_done_callback(partial(_close, spans))
-        return self._reply(self._latest)
+        return self._reply(self._latest, sent=self._latest.get_loop().time())
 
     def mark_down(self, error: Exception, consequence: str, probe: Callable[[], Awaitable[None]]) -> None:
         """From now on only `probe` may send, until it gets through without raising."""
@@ -64,13 +65,13 @@ class Line(Generic[Call, Reply]):
         logger.warning("the %s is down, so %s: %s", self._name, consequence, self.state.down)
         self._recovery = asyncio.create_task(self._recover(probe))
 
-    async def _reply(self, pending: asyncio.Future[Reply]) -> Reply:
+    async def _reply(self, pending: asyncio.Future[Reply], sent: float) -> Reply:
         await asyncio.wait([pending], timeout=self._timeout)
         self.state.busy.stop()
         if not pending.done():
             raise TimeoutError(f"no answer within {self._timeout:g} s")
         reply = pending.result()
-        self.state.kv = reply.kv
+        self.state.kv, self.state.latest_seconds = reply.kv, pending.get_loop().time() - sent
         self.state.pass_seconds += reply.pass_seconds
         return reply
 

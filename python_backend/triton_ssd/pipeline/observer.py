@@ -4,14 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from triton_ssd.pipeline.request import Stats
+from triton_ssd.speculation.controls import Fallback
 from triton_ssd.speculation.messages import KvUsage, Mode
-
-
-class Fallback(StrEnum):
-    """What served a sequence that wanted a proposal and had no branch."""
-
-    REDRAFT = "redraft"
-    NONE = "none"  # The draft is down, still reading, or out of context or KV: the round goes unspeculated.
+from triton_ssd.speculation.policy import Choice
 
 
 class Ending(StrEnum):
@@ -50,6 +45,7 @@ class Status:
     target_kv: KvUsage  # as of the latest reply
     draft_kv: KvUsage
     branches: int  # in the speculation cache
+    choice: Choice | None = None  # the latest in `auto` mode
 
 
 class Observer:
@@ -60,6 +56,15 @@ class Observer:
 
     def evicted(self, branches: int) -> None:
         """So many branches left the cache unused."""
+
+    def crowded_out(self, branches: int) -> None:
+        """So many were not drafted, for lack of room in the cache."""
+
+    def matched(self) -> None:
+        """A long n-gram match took the place of the draft's proposal."""
+
+    def followed(self, mode: Mode) -> None:
+        """A sequence had a round in this mode, which is never `auto`. Its prefill does not count."""
 
     def fell_back(self, kind: Fallback) -> None:
         """After a miss, in a sequence's first round with a proposal, and in every round of `sd`."""

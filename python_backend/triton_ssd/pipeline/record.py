@@ -8,6 +8,7 @@ from triton_ssd.pipeline.request import Request, Stats
 from triton_ssd.pipeline.timeline import Timeline
 from triton_ssd.pipeline.timing import Times
 from triton_ssd.speculation.messages import Mode, Outcome
+from triton_ssd.speculation.policy import Choice
 
 
 class Record:
@@ -19,6 +20,7 @@ class Record:
         self.timeline = Timeline(self._arrived) if request.timeline else None
         self._admitted: float | None = None
         self._first_token: Times | None = None
+        self._choice: Choice | None = None
 
     def admitted(self) -> None:
         if self._admitted is None:  # It is admitted again after each preemption.
@@ -27,6 +29,10 @@ class Record:
     def preempted(self) -> None:
         self._stats.preemptions += 1
         self._observer.preempted()
+
+    def followed(self, choice: Choice) -> None:
+        self._choice = choice
+        self._observer.followed(choice.tactic.mode)
 
     def looked_up(self, hit: bool) -> None:
         self._stats.cache_hits += hit
@@ -59,7 +65,8 @@ class Record:
 
     def ended(self, ending: Ending, error: str) -> Stats:
         now, request = time.perf_counter(), self._request
-        stats = replace(self._stats, queue_seconds=(self._admitted or now) - self._arrived)
+        choice = str(self._choice) if self._choice and self._mode == Mode.AUTO else ""
+        stats = replace(self._stats, queue_seconds=(self._admitted or now) - self._arrived, choice=choice)
         counts = len(request.prompt), self._output_tokens
         self._observer.ended(Summary(request.label, self._mode, ending, *counts, now - self._arrived, stats, error))
         return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats

@@ -8,6 +8,7 @@ from itertools import chain
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.timeline import Event
 from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Mode, Tokens
 
 DEFAULT_MAX_TOKENS = 512
@@ -29,6 +30,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     mode: Mode | None = None  # None: the server's
     lookahead: int | None = None
+    speculation: Controls = field(default_factory=Controls)  # the further ones
     ignore_eos: bool = False
     stream: bool = False
     stop_words: tuple[str, ...] = ()
@@ -81,6 +83,7 @@ class Stats:
     cached_tokens: int = 0  # of the prompt
     preemptions: int = 0
     overhead_seconds: float = 0.0  # the part of decode time outside the models' passes
+    choice: str = ""  # in `auto` mode: the tactic of the last round, and why
     timeline: tuple[Event, ...] = ()  # if the request asks
 
 

@@ -74,8 +74,9 @@ class Scheduler:
 
     def status(self) -> Status:
         target, draft, running = self._verifier.target, self._speculator.draft, len(self._batch.running)
-        waiting, branches = max(0, len(self._batch) - running), self._speculator.cached_branches
-        return Status(running, waiting, self._admitting, draft.down, target.down, target.kv, draft.kv, branches)
+        waiting, branches = max(0, len(self._batch) - running), len(self._speculator.branches.cache)
+        states = self._admitting, draft.down, target.down, target.kv, draft.kv
+        return Status(running, waiting, *states, branches, self._speculator.choice)
 
     async def _round(self, sequences: list[Sequence]) -> None:
         proposals = await self._speculator.propose(sequences)  # On a hit, this is a lookup.
@@ -87,8 +88,7 @@ class Scheduler:
         settled, times = {}, self._times()
         for sequence in sequences:
             if outcome := outcomes.get(sequence.id):
-                key = sequence.key(outcome)
-                settled[key] = sequence.advance(outcome, times)
+                settled[sequence] = sequence.key(outcome), sequence.advance(outcome, times)
         self._speculator.observe(settled)
 
     async def _run(self) -> None:

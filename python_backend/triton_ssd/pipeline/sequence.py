@@ -16,7 +16,10 @@ from triton_ssd.pipeline.timing import Times
 from triton_ssd.sampling.acceptance import Draws, untried
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.cache import CacheKey
+from triton_ssd.speculation.controls import Controls, Tactic
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Update
+from triton_ssd.speculation.ngram import Match, NgramLookup
+from triton_ssd.speculation.policy import Choice
 from triton_ssd.speculation.prediction import Calibration
 from triton_ssd.text.detokenizer import Decode
 
@@ -42,13 +45,15 @@ class Sequence:
     def __init__(self, request: Request, config: SchedulerConfig, decode: Decode, observer: Observer) -> None:
         self.id = secrets.token_hex(16)
         self.request = request
-        self.mode = request.mode or config.mode
+        self.controls = Controls.merged(config.controls, request.speculation, request)
         self.tokens = list(request.prompt)
         max_tokens = request.max_tokens or max(DEFAULT_MAX_TOKENS, request.min_tokens)
         self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
         self.round = 0
         self.phase = Phase.CLOSED
-        self.proposal = Proposal()  # the one for the current round
+        self.tactic = Tactic()  # for the current round, as are the next two
+        self.match: Match | None = None  # if one was looked for
+        self.proposal = Proposal()
         self.draws: Draws = ()  # for the next positions: the proposal's, unless an earlier one's are still untried
         self.calibration = Calibration()
         self.suspect = False  # Since its latest outcome, it was in a call that failed.
@@ -56,31 +61,46 @@ class Sequence:
         self.ended = False
         self.on_end = ExitStack()
         self._config = config
-        self._lookahead = 0 if self.mode == Mode.AR else request.lookahead or config.lookahead
+        self._longest_proposal = self.controls.longest_proposal(config.lookahead_ceiling)
+        self._ngrams = NgramLookup()
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else config.end_tokens)
         self.answer = Answer(request, self._end_tokens, decode)
-        self.record = Record(request, self.mode, observer)
+        self.record = Record(request, self.controls.mode or Mode.AUTO, observer)
 
     @property
-    def lookahead(self) -> int:
-        """For the current round. There is no proposal while the target reads, so a first token waits for no draft."""
-        return self.lookahead_after(0) if self.phase is Phase.DECODING else 0
+    def wants_proposal(self) -> bool:
+        """There is none while the target reads, so a first token waits for no draft."""
+        return self.phase is Phase.DECODING and self.room_after(0) > 0
 
-    def lookahead_after(self, new_tokens: int) -> int:
+    @property
+    def speculates(self) -> bool:
+        """Whether branches are drafted for this round's outcomes."""
+        return self.tactic.mode == Mode.SSD and self.wants_proposal
+
+    def room_after(self, new_tokens: int) -> int:
+        """For a proposal, once the sequence has grown so much."""
         room = self.max_length - len(self.tokens) - new_tokens - 1  # A round adds a bonus token too.
-        return max(0, min(self._lookahead, room))
+        return max(0, min(self._longest_proposal, room))
 
     def kv_after(self, new_tokens: int) -> int:
         """The most KV, in tokens, that a round can need once the sequence has grown so much."""
-        return min(len(self.tokens) + new_tokens + self._lookahead + 1, self.max_length)
+        return min(len(self.tokens) + new_tokens + self._longest_proposal + 1, self.max_length)
 
     def needs_proposal_after(self, accepted: int, bonus: int) -> bool:
-        return bonus not in self._end_tokens and self.lookahead_after(accepted + 1) > 0
+        return bonus not in self._end_tokens and self.room_after(accepted + 1) > 0
+
+    def follow(self, choice: Choice) -> None:
+        """Begin a round."""
+        self.tactic, self.match = choice.tactic, None
+        if self.phase is Phase.DECODING:
+            self.record.followed(choice)
+            if choice.needs_match:
+                self.match = self._ngrams.match(self.tokens, self.room_after(0))
 
     def propose(self, proposal: Proposal) -> None:
         """Cut before any end token: the target picks it as the bonus token, and nothing after it is of use."""
         ends = (index for index, token in enumerate(proposal.tokens) if token in self._end_tokens)
-        self.proposal = proposal.cut(min(self.lookahead, next(ends, self.lookahead)))
+        self.proposal = proposal.cut(min(self.room_after(0), next(ends, len(proposal.tokens))))
         self.draws = self.draws or self.proposal.draws
 
     def key(self, outcome: Outcome) -> CacheKey:

@@ -1,172 +1,99 @@
-"""The part of the orchestrator that comes up with proposals, and drafts ahead for the next round."""
+"""The part of the orchestrator that comes up with proposals: a long n-gram match, a hit, or else the fallback."""
 
-import asyncio
-from collections.abc import Awaitable
-from typing import Protocol
-
+from triton_ssd.pipeline.branches import Branches
 from triton_ssd.pipeline.draft_link import DraftLink
-from triton_ssd.pipeline.line import CalleeState
-from triton_ssd.pipeline.observer import Fallback, Observer
+from triton_ssd.pipeline.observer import Observer
 from triton_ssd.pipeline.sequence import Phase, Sequence
 from triton_ssd.pipeline.timing import Stopwatch
-from triton_ssd.speculation.cache import CacheKey, SpeculationCache
-from triton_ssd.speculation.messages import Mode, Outcome, Proposal, SequenceId, Stem, Tokens
-from triton_ssd.speculation.ngram import NgramIndex
-from triton_ssd.speculation.prediction import best_guesses, guess_outcomes
-
-_MAX_CANDIDATES = 16
+from triton_ssd.speculation.cache import CacheKey
+from triton_ssd.speculation.controls import Fallback
+from triton_ssd.speculation.messages import Mode, Outcome, Proposal, SequenceId
+from triton_ssd.speculation.policy import Choice, Policy
 
 
-class Speculator(Protocol):
-    """The scheduler calls `propose`, `idles`, `speculate` and `observe` in every round, with all running sequences."""
+class Speculator:
+    """The scheduler calls `propose`, `idles`, `speculate` and `observe` in every round, with all running sequences.
 
-    draft: CalleeState
-    waited: Stopwatch  # while a round waits for the draft
+    In `sd` nothing is drafted ahead, so every round is a redraft. In `ar` there is not even that.
+    """
 
-    @property
-    def cached_branches(self) -> int: ...
+    def __init__(self, link: DraftLink, branches: Branches, policy: Policy, observer: Observer) -> None:
+        self.draft, self.branches = link.state, branches
+        self.waited = Stopwatch()  # while a round waits for the draft
+        self.choice: Choice | None = None  # the latest in `auto` mode
+        self._link, self._policy, self._observer = link, policy, observer
+        self._drafted: set[SequenceId] = set()  # whose proposals are the draft's
 
     async def propose(self, sequences: list[Sequence]) -> dict[SequenceId, Proposal]:
         """This round's proposals. A sequence may get none."""
+        with self.waited:
+            await self.branches.finish()
+        self._choose_tactics(sequences)
+        wanting = [sequence for sequence in sequences if sequence.wants_proposal]
+        copies = {sequence.id: copy for sequence in wanting if (copy := self._long_match(sequence))}
+        wanting = [sequence for sequence in wanting if sequence.tactic.lookahead and sequence.id not in copies]
+        drafts = self.branches.look_up(wanting)
+        missed = [sequence for sequence in wanting if sequence.id not in drafts]
+        copies |= {sequence.id: self._instant(sequence) for sequence in missed if not sequence.tactic.redraft_lookahead}
+        drafts |= await self._redraft(sequences, [sequence for sequence in missed if sequence.id not in copies])
+        self._drafted = set(drafts)
+        return copies | drafts
 
     def idles(self, sequences: list[Sequence]) -> bool:
         """Whether the draft has little or nothing to do during this verification."""
+        prefills = any(sequence.phase is not Phase.DECODING for sequence in sequences)  # The draft's are far shorter.
+        return prefills or bool(self.draft.down) or not any(sequence.speculates for sequence in sequences)
 
     def speculate(self, sequences: list[Sequence]) -> None:
         """Start work for the next round, while the target verifies this one."""
+        self.branches.start(sequences, self._drafted)
 
-    def observe(self, outcomes: dict[CacheKey, Outcome]) -> None:
+    def observe(self, outcomes: dict[Sequence, tuple[CacheKey, Outcome]]) -> None:
         """Learn how the round ended."""
+        self.branches.settle([key for key, outcome in outcomes.values() if not outcome.ends])
+        for sequence, (_, outcome) in outcomes.items():
+            if sequence.id in self._drafted:
+                self._policy.evidence.judged(sequence.proposal, outcome.accepted)
+            if sequence.match:
+                self._policy.evidence.compared(sequence.match, outcome.tokens(sequence.proposal.tokens))
 
     async def release(self) -> None:
         """No sequence is left: free everything."""
-
-
-class DraftSpeculator:
-    """Proposes with a draft model. In `sd` nothing is drafted ahead, so every round takes the fallback."""
-
-    def __init__(self, link: DraftLink, branches: int, observer: Observer) -> None:
-        self.draft, self.waited = link.state, Stopwatch()
-        self._cache = SpeculationCache()
-        self._link, self._branches, self._observer = link, branches, observer
-        self._drafting: asyncio.Task[None] | None = None
-        self._guessed: list[CacheKey] = []  # the outcomes that the latest branches are for
-        self._actual: dict[SequenceId, CacheKey] = {}
-
-    @property
-    def cached_branches(self) -> int:
-        return len(self._cache)
-
-    async def propose(self, sequences: list[Sequence]) -> dict[SequenceId, Proposal]:
-        await self._finish_branches()
-        wanting = [sequence for sequence in sequences if sequence.lookahead]
-        proposals = {sequence.id: branch for sequence in wanting if (branch := self._look_up(sequence))}
-        self._evict()
-        if stems := [self._stem(sequence, ()) for sequence in wanting if sequence.id not in proposals]:
-            proposals |= await self._redraft(sequences, stems)
-        return proposals
-
-    def idles(self, sequences: list[Sequence]) -> bool:
-        prefills = any(sequence.phase is not Phase.DECODING for sequence in sequences)  # The draft's are far shorter.
-        return prefills or not any(sequence.proposal.candidates for sequence in sequences)
-
-    def speculate(self, sequences: list[Sequence]) -> None:
-        branches = self._predict(sequences)
-        self._guessed = list(branches)
-        # One step on a new sequence makes the draft read the prompt while the target does.
-        reading = [new for new in sequences if new.phase is not Phase.DECODING and new.lookahead_after(1)]
-        stems = [*branches.values(), *(Stem(new.id, (), steps=1) for new in reading)]
-        if stems or self._link.holds_more_than(sequences):
-            self._drafting = asyncio.create_task(self._store(self._link.call(sequences, stems, target_idle=False)))
-
-    def observe(self, outcomes: dict[CacheKey, Outcome]) -> None:
-        self._actual = {key.sequence: key for key, outcome in outcomes.items() if not outcome.ends}
-        if self._drafting and not self._drafting.done():
-            self._link.keep_only(i for i, key in enumerate(self._guessed) if key == self._actual.get(key.sequence))
-
-    async def release(self) -> None:
-        await self._finish_branches()
-        self._evict()
+        await self.branches.finish()
+        self.branches.look_up([])
         if self._link.holds_more_than([]):
             await self._link.call([], [], target_idle=True)
 
-    async def _redraft(self, sequences: list[Sequence], stems: list[Stem]) -> dict[SequenceId, Proposal]:
-        """The fallback. The sequences that hit keep their branches, and wait for it too."""
-        with self.waited:
-            proposals = await self._link.call(sequences, stems, target_idle=True)
-        for proposal in proposals:
-            self._observer.fell_back(Fallback.REDRAFT if proposal.tokens else Fallback.NONE)
-        return {stem.sequence: proposal for stem, proposal in zip(stems, proposals, strict=True)}
+    def _choose_tactics(self, sequences: list[Sequence]) -> None:
+        batch = sum(sequence.phase is Phase.DECODING for sequence in sequences) or 1
+        for sequence in sequences:
+            choice = self._policy.choose(sequence.controls, batch)
+            sequence.follow(choice)
+            self.choice = choice if sequence.controls.mode == Mode.AUTO else self.choice
 
-    def _predict(self, sequences: list[Sequence]) -> dict[CacheKey, Stem]:
-        by_id = {sequence.id: sequence for sequence in sequences}
-        guesses = (
-            guess
-            for sequence in sequences
-            for guess in guess_outcomes(sequence.id, sequence.proposal, sequence.calibration)
-            if sequence.needs_proposal_after(guess.accepted, guess.bonus)
-        )
-        branches = {}
-        for guess in best_guesses(guesses, self._branches):
-            sequence, outcome = by_id[guess.sequence], Outcome(guess.accepted, guess.bonus)
-            branches[sequence.key(outcome)] = self._stem(sequence, outcome.tokens(sequence.proposal.tokens))
-        return branches
-
-    def _stem(self, sequence: Sequence, tokens: Tokens) -> Stem:
-        lookahead = sequence.lookahead_after(len(tokens))
-        if sequence.mode != Mode.SSD:
-            return Stem(sequence.id, tokens, steps=lookahead)
-        # The extra step ranks the bonus token after full acceptance. The extra candidate is the drafted token.
-        return Stem(sequence.id, tokens, steps=lookahead + 1, top_n=min(self._branches + 1, _MAX_CANDIDATES))
-
-    async def _store(self, branches: Awaitable[list[Proposal]]) -> None:
-        for key, branch in zip(self._guessed, await branches, strict=False):  # The rest are prefills.
-            self._cache.store(key, branch)
-
-    async def _finish_branches(self) -> None:
-        drafting, self._drafting = self._drafting, None
-        if drafting:
-            with self.waited:
-                await drafting
-
-    def _look_up(self, sequence: Sequence) -> Proposal | None:
-        key = self._actual.get(sequence.id)
-        if key is None or not sequence.proposal.candidates:  # The last round had nothing to guess outcomes from.
+    def _long_match(self, sequence: Sequence) -> Proposal | None:
+        if not (sequence.match and (length := sequence.tactic.after_match[sequence.match.length])):
             return None
-        branch = self._cache.take(key)
-        sequence.record.looked_up(hit=branch is not None)
-        return branch
+        self._observer.matched()
+        return Proposal(sequence.match.tokens[:length])
 
-    def _evict(self) -> None:
-        self._observer.evicted(len(self._cache))
-        self._cache.clear()
+    def _instant(self, sequence: Sequence) -> Proposal:
+        """The fallbacks that wait for nothing."""
+        tactic = sequence.tactic
+        tokens = (
+            sequence.match.tokens[: tactic.lookahead] if sequence.match and tactic.fallback == Fallback.NGRAM else ()
+        )
+        self._observer.fell_back(Fallback.NGRAM if tokens else Fallback.AR)
+        return Proposal(tokens)
 
-
-class NgramSpeculator:
-    """Proposes by lookup in prompt and output. That is instant, so there is nothing to draft ahead."""
-
-    cached_branches = 0
-
-    def __init__(self) -> None:
-        self.draft, self.waited = CalleeState(), Stopwatch()
-        self._indices: dict[Sequence, NgramIndex] = {}
-
-    async def propose(self, sequences: list[Sequence]) -> dict[SequenceId, Proposal]:
-        wanting = [sequence for sequence in sequences if sequence.lookahead]
-        self._indices = {sequence: self._indices.get(sequence) or NgramIndex() for sequence in wanting}
-        return {
-            sequence.id: Proposal(index.propose(sequence.tokens, sequence.lookahead))
-            for sequence, index in self._indices.items()
-        }
-
-    def idles(self, sequences: list[Sequence]) -> bool:
-        return True
-
-    def speculate(self, sequences: list[Sequence]) -> None:
-        pass
-
-    def observe(self, outcomes: dict[CacheKey, Outcome]) -> None:
-        pass
-
-    async def release(self) -> None:
-        self._indices = {}
+    async def _redraft(self, running: list[Sequence], missed: list[Sequence]) -> dict[SequenceId, Proposal]:
+        """The others. The sequences that hit keep their branches, and wait too."""
+        if not missed:
+            return {}
+        lookaheads = {each: min(each.tactic.redraft_lookahead, each.room_after(0)) for each in missed}
+        stems = [each.tactic.stem(each.id, (), lookahead) for each, lookahead in lookaheads.items()]
+        with self.waited:
+            drafts = dict(zip(missed, await self._link.call(running, stems, target_idle=True), strict=True))
+        for sequence, draft in drafts.items():  # The draft may be down, still reading, or out of context or KV.
+            self._observer.fell_back(sequence.tactic.fallback if draft.tokens else Fallback.AR)
+        return {each.id: each.tactic.trim(draft, lookaheads[each]) for each, draft in drafts.items()}

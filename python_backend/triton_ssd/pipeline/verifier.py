@@ -7,6 +7,7 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.line import TRIAL, Line, describe
 from triton_ssd.pipeline.observer import Ending
 from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.speculation.evidence import Evidence
 from triton_ssd.speculation.messages import Outcome, SequenceId, Verdict, VerifyCall, VerifyReply
 
 logger = logging.getLogger(__name__)
@@ -17,9 +18,9 @@ class TargetDownError(GenerationError):
 
 
 class Verifier:
-    def __init__(self, line: Line[VerifyCall, VerifyReply]) -> None:
+    def __init__(self, line: Line[VerifyCall, VerifyReply], evidence: Evidence) -> None:
         self.target = line.state
-        self._line = line
+        self._line, self._evidence = line, evidence
 
     def verify(self, sequences: list[Sequence], draft_idle: bool) -> Awaitable[dict[SequenceId, Outcome]]:
         """Send the proposals now. A sequence that gets no outcome is being read, will be recomputed, or has failed."""
@@ -31,20 +32,25 @@ class Verifier:
             for each in sequences
             if (timeline := each.record.timeline)
         ]
-        return self._outcomes(sequences, self._line.send(call, spans))
+        return self._outcomes(sequences, call, self._line.send(call, spans))
 
     async def release(self) -> None:
         """Close whatever the target holds. Its reply also tells the size of its KV store."""
         if not self.target.down:
             await self.verify([], draft_idle=True)
 
-    async def _outcomes(self, sequences: list[Sequence], pending: Awaitable[VerifyReply]) -> dict[SequenceId, Outcome]:
+    async def _outcomes(
+        self, sequences: list[Sequence], call: VerifyCall, pending: Awaitable[VerifyReply]
+    ) -> dict[SequenceId, Outcome]:
         try:
             verdicts = {(verdict.sequence, verdict.round): verdict for verdict in (await pending).verdicts}
         except Exception as error:
             await self._survive(error)
             _suspect(sequences, error)
             return {}
+        if sequences and all(sequence.phase is Phase.DECODING for sequence in sequences):
+            rows = sum(len(proposal) + 1 for proposal in call.proposals)
+            self._evidence.verified(rows, self.target.latest_seconds, overlapped=not call.draft_idle)
         # A verdict for another round is stale.
         outcomes = {each.id: _read(each, verdicts.get((each.id, each.round))) for each in sequences}
         return {sequence: outcome for sequence, outcome in outcomes.items() if outcome}

@@ -1,1 +1,1 @@
-"""The algorithm: messages, outcome prediction and the speculation cache. No I/O, no tensors."""
+"""The algorithm: messages, outcome prediction, the speculation cache and the policy. No I/O, no tensors."""

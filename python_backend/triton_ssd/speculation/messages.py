@@ -21,6 +21,7 @@ Candidates = dict[int, float]  # the draft's top-N at one position: token -> pro
 
 
 class Mode(StrEnum):
+    AUTO = "auto"  # whichever of the others the policy expects to be fastest, round by round
     AR = "ar"  # the target alone
     SD = "sd"  # draft and target take turns
     SSD = "ssd"  # the draft works on branches while the target verifies

@@ -1,30 +1,35 @@
 """Proposals without a draft model: text tends to repeat what followed the same tokens before."""
 
+import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from triton_ssd.speculation.messages import Tokens
 
-_MATCH_LENGTHS = (4, 3, 2)
+SHORTEST_MATCH, LONGEST_MATCH = 2, 16
 
 
-class NgramIndex:
+class Match(NamedTuple):
+    """The last `length` tokens came before, and were followed by `tokens`."""
+
+    length: int = 0
+    tokens: Tokens = ()
+
+
+class NgramLookup:
     """Looks up the end of one growing token list in the rest of it."""
 
     def __init__(self) -> None:
-        self._followers: dict[Tokens, int] = {}  # n-gram -> where the tokens after its latest use start
-        self._indexed = 0
+        self._text = ""  # A character for each token, so that the search runs in C and needs no index.
 
-    def propose(self, tokens: Sequence[int], lookahead: int) -> Tokens:
-        self._index(tokens)
-        for length in _MATCH_LENGTHS:
-            if start := self._followers.get(tuple(tokens[-length:])):
-                period = len(tokens) - start  # A match close to the end means a loop: go round it.
-                return tuple(tokens[start + step % period] for step in range(lookahead))
-        return ()
-
-    def _index(self, tokens: Sequence[int]) -> None:
-        for start in range(self._indexed, len(tokens)):
-            for length in _MATCH_LENGTHS:
-                if length <= start:
-                    self._followers[tuple(tokens[start - length : start])] = start
-        self._indexed = len(tokens)
+    def match(self, tokens: Sequence[int], lookahead: int) -> Match:
+        """The longest match, and of those the latest."""
+        self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
+        matched, end = 0, len(tokens) - 1
+        for length in range(SHORTEST_MATCH, LONGEST_MATCH + 1):
+            # A longer match cannot end later than a shorter one, so all searches together read the text once.
+            if (start := self._text.rfind(self._text[-length:], 0, end)) < 0:
+                break
+            matched, end = length, start + length
+        period = len(tokens) - end  # A match close to the end means a loop: go round it.
+        return Match(matched, tuple(tokens[end + step % period] for step in range(lookahead if matched else 0)))

@@ -1,0 +1,149 @@
+"""What the policy knows: costs and rates that are measured while serving.
+
+Whatever has not been measured is guessed hopefully, and every measurement fades. So a tactic that lost is tried again
+once the evidence against it is old. That is all the probing there is.
+"""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from statistics import median_low
+
+from triton_ssd.speculation.messages import DraftReply, Proposal, Stem, Tokens
+from triton_ssd.speculation.ngram import LONGEST_MATCH, Match
+
+MEMORY = 512  # rounds
+MISS_EXPONENT = 0.7  # With B branches, the share of misses goes as B to the minus this, on the default pair.
+_SAMPLES = 7
+
+
+@dataclass
+class Rate:
+    """A ratio of two fading sums, which starts at `prior` and drifts back to it."""
+
+    prior: float
+    weight: float = 4.0  # how many tries the prior counts for
+    part: float = 0.0
+    whole: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return (self.part + self.prior * self.weight) / (self.whole + self.weight)
+
+    def add(self, part: float, whole: float) -> None:
+        self.part, self.whole = self.part + part, self.whole + whole
+
+    def add_round(self, accepted: int, proposed: int) -> None:
+        """The tokens after a rejected one were never tried."""
+        self.add(accepted, min(accepted + 1, proposed))
+
+    def fade(self, rounds: int) -> None:
+        kept = math.exp(-2 * rounds / MEMORY)
+        self.part, self.whole = self.part * kept, self.whole * kept
+
+
+class Curve:
+    """The seconds of a pass by its rows."""
+
+    def __init__(self) -> None:
+        self._samples = defaultdict[int, deque[tuple[int, float, float]]](lambda: deque(maxlen=_SAMPLES))
+        self._rows: list[float] = []
+        self._seconds: list[float] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def add(self, rows: float, seconds: float, now: int) -> None:
+        self._samples[round(2 * math.log2(rows))].append((now, rows, seconds))  # in steps of 41%
+
+    def fit(self, now: int) -> None:
+        """A point for each size with two fresh samples or more. One could be a hiccup."""
+        fresh = ([each for each in samples if now - each[0] < MEMORY] for _, samples in sorted(self._samples.items()))
+        typical = [sorted(each, key=lambda sample: sample[2])[(len(each) - 1) // 2] for each in fresh if len(each) > 1]
+        self._rows = [rows for _, rows, _ in typical]
+        # A smaller pass is never the slower one.
+        self._seconds = list(accumulate((seconds for *_, seconds in reversed(typical)), min))[::-1]
+        if typical:  # The last slope is trusted up to twice the largest size.
+            rows, seconds = self._rows[-2:], self._seconds[-2:]
+            slope = (seconds[-1] - seconds[0]) / (rows[-1] - rows[0] or 1)
+            self._rows.append(2 * rows[-1])
+            self._seconds.append(seconds[-1] + min(slope * rows[-1], seconds[-1]))
+
+    def __call__(self, rows: float) -> float:
+        """Straight between the points, and in proportion outside them. Without any, a pass is taken to be free."""
+        after = bisect_right(self._rows, rows)
+        if not 0 < after < len(self._rows):
+            nearest = max(0, after - 1)
+            return self._seconds[nearest] * rows / self._rows[nearest] if self else 0.0
+        (left, right), (low, high) = self._rows[after - 1 : after + 1], self._seconds[after - 1 : after + 1]
+        return low + (high - low) * (rows - left) / (right - left)
+
+
+@dataclass
+class Costs:
+    """Of both models, either while the other is idle or while it works. They differ where the two share a device."""
+
+    verification: Curve = field(default_factory=Curve)  # a whole call
+    step: Curve = field(default_factory=Curve)  # one pass of the draft
+    overheads: deque[float] = field(default_factory=lambda: deque([0.0], _SAMPLES))  # of a call to the draft
+    overhead: float = 0.0
+
+    def fit(self, now: int) -> None:
+        self.verification.fit(now)
+        self.step.fit(now)
+        self.overhead = median_low(self.overheads)
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self.rounds = 0
+        self.seconds = 0.0  # in those rounds' verifications
+        self.alone, self.overlapped = Costs(), Costs()
+        self.acceptance = Rate(0.75)  # of a drafted token, if those before it were accepted
+        self.sureness = Rate(0.75)  # the draft's own probability for its best token
+        self.misses = Rate(0.75)  # with one branch
+        self.after_match = [Rate(length / (length + 4)) for length in range(LONGEST_MATCH + 1)]  # acceptance
+        self.after_any = Rate(0.2)  # the same after a match of any length, or none
+        self.draft_stops = True  # where it grows unsure. A draft whose steps are all queued at once cannot.
+        self._fitted = 0
+
+    def verified(self, rows: int, seconds: float, overlapped: bool) -> None:
+        self.rounds, self.seconds = self.rounds + 1, self.seconds + seconds
+        self._costs(overlapped).verification.add(rows, seconds, self.rounds)
+
+    def drafted(self, stems: Sequence[Stem], reply: DraftReply, seconds: float, overlapped: bool) -> None:
+        drafts, in_passes = reply.proposals, reply.pass_seconds
+        if steps := max((len(draft.tokens) for draft in drafts), default=0):
+            costs, rows = self._costs(overlapped), sum(len(draft.tokens) for draft in drafts)
+            costs.step.add(rows / steps, in_passes / steps, self.rounds)
+            costs.overheads.append(seconds - in_passes)
+        if stems and stems[0].confidence and len(drafts[0].tokens) > drafts[0].sure(stems[0].confidence) + 1:
+            self.draft_stops = False
+
+    def judged(self, drafted: Proposal, accepted: int) -> None:
+        self.acceptance.add_round(accepted, len(drafted.tokens))
+        tried = drafted.candidates[: accepted + 1]
+        self.sureness.add(sum(max(candidates.values()) for candidates in tried), len(tried))
+
+    def looked_up(self, branches: int, hit: bool) -> None:
+        self.misses.add(not hit, branches**-MISS_EXPONENT if branches else 1.0)
+
+    def compared(self, match: Match, tokens: Tokens) -> None:
+        """The target's `tokens` show how a match would have fared, so it need not be proposed to be measured."""
+        agreeing = [copied == token for copied, token in zip(match.tokens, tokens, strict=False)] or [False]
+        accepted = [*agreeing, False].index(False)
+        for rate in (self.after_match[match.length], self.after_any):
+            rate.add_round(accepted, len(agreeing))
+
+    def fit(self) -> None:
+        for rate in (self.acceptance, self.sureness, self.misses, self.after_any, *self.after_match):
+            rate.fade(self.rounds - self._fitted)
+        self.alone.fit(self.rounds)
+        self.overlapped.fit(self.rounds)
+        self._fitted = self.rounds
+
+    def _costs(self, overlapped: bool) -> Costs:
+        return self.overlapped if overlapped else self.alone

@@ -1,0 +1,112 @@
+"""The policy: of the tactics that a request's controls leave open, the one with the best forecast."""
+
+from dataclasses import dataclass
+
+from triton_ssd.speculation.controls import (
+    DEFAULT_BRANCHES,
+    DEFAULT_LOOKAHEAD,
+    FALLBACKS,
+    Controls,
+    Fallback,
+    Spread,
+    Tactic,
+)
+from triton_ssd.speculation.evidence import Evidence
+from triton_ssd.speculation.forecast import Forecast
+from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH
+
+_LOOKAHEADS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
+_BRANCHES = (1, 2, 4, 8, 12, 16, 24, 32, 48)
+_MATCHING_FALLBACKS = (Fallback.NGRAM, Fallback.AUTO)
+_PATIENCE = 0.25  # seconds of verification for which a choice stands, since choosing takes about a millisecond
+_MARGIN = 1.02  # what a mode must gain over a simpler one
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A tactic, and why."""
+
+    tactic: Tactic
+    batch: int
+    speeds: dict[Mode, float]  # the forecast for each mode at its best, in tokens a second
+    acceptance: float
+    needs_match: bool  # to propose it, or to learn whether that would pay
+
+    def __str__(self) -> str:
+        speeds = ", ".join(f"{mode} {speed:.1f}" for mode, speed in self.speeds.items())
+        return f"{self.tactic} (batch {self.batch}, acceptance {self.acceptance:.2f}; expected tokens/s: {speeds})"
+
+
+class Policy:
+    def __init__(self, ceiling: int, cache_capacity: int, has_draft: bool) -> None:
+        self.evidence = Evidence()
+        self._ceiling, self._cache_capacity, self._has_draft = ceiling, cache_capacity, has_draft
+        self._choices: dict[tuple[Controls, int], Choice] = {}
+        self._due = 0.0
+
+    def choose(self, controls: Controls, batch: int) -> Choice:
+        if self.evidence.seconds >= self._due or len(self._choices) > 2 * batch + len(Mode):
+            self.evidence.fit()
+            self._choices.clear()
+            self._due = self.evidence.seconds + min(_PATIENCE, self.evidence.seconds / 8)  # Early rounds teach most.
+        if (controls, batch) not in self._choices:
+            self._choices[controls, batch] = self._choose(controls, batch)
+        return self._choices[controls, batch]
+
+    def _choose(self, controls: Controls, batch: int) -> Choice:
+        forecast = Forecast(self.evidence, batch, self._cache_capacity)
+        modes = [Mode.AR, Mode.SD, Mode.SSD] if controls.mode == Mode.AUTO else [controls.mode or Mode.AR]
+        rivals = [self._best(mode, controls, forecast) for mode in (modes if self._has_draft else [Mode.AR])]
+        speeds = {rival.mode: forecast.speed(rival) for rival in rivals}
+        _, tactic = max((speeds[rival.mode] / _MARGIN**rank, rival) for rank, rival in enumerate(rivals))
+        after_match = tuple(self._after_match(n, tactic, controls, forecast) for n in range(LONGEST_MATCH + 1))
+        tactic = self._adaptive(tactic, controls, batch)._replace(after_match=after_match)
+        needs_match = any(after_match) or controls.mode == Mode.AUTO or controls.fallback in _MATCHING_FALLBACKS
+        return Choice(tactic, batch, speeds, self.evidence.acceptance.value, needs_match)
+
+    def _best(self, mode: Mode, controls: Controls, forecast: Forecast) -> Tactic:
+        """Improves one control at a time, twice over."""
+        if mode == Mode.AR:
+            return Tactic()
+        options: dict[str, tuple[object, ...]] = {"lookahead": self._lookaheads(controls)}
+        tactic = Tactic(mode, confidence=controls.confidence or 0.0, spread=controls.spread or Spread.BEST_FIRST)
+        if mode == Mode.SSD:
+            auto, tactic = controls.mode == Mode.AUTO, tactic._replace(branches=controls.branches or DEFAULT_BRANCHES)
+            fallback = controls.fallback or (Fallback.AUTO if auto else Fallback.REDRAFT)
+            options["fallback"] = FALLBACKS if fallback == Fallback.AUTO else (fallback,)
+            options["branches"] = _BRANCHES if auto and not controls.branches else (tactic.branches,)
+        for name, values in 2 * [*options.items()]:
+            tactic = max((tactic._replace(**{name: value}) for value in values), key=forecast.speed)  # type: ignore[arg-type]
+        return tactic
+
+    def _lookaheads(self, controls: Controls) -> tuple[int, ...]:
+        longest = controls.longest_proposal(self._ceiling)
+        if controls.mode != Mode.AUTO or controls.lookahead:
+            return (longest,)
+        if not (self.evidence.alone.verification or self.evidence.overlapped.verification):
+            return (min(longest, DEFAULT_LOOKAHEAD),)  # Nothing is known, so the longest would look free.
+        return (*(lookahead for lookahead in _LOOKAHEADS if lookahead < longest), longest)
+
+    def _adaptive(self, tactic: Tactic, controls: Controls, batch: int) -> Tactic:
+        """If K tokens are best on average, a further one pays while the draft is as sure as it usually is after K."""
+        left_open = controls.mode == Mode.AUTO and controls.lookahead is None and controls.confidence is None
+        if not (left_open and tactic.mode == Mode.SD and self.evidence.draft_stops):
+            return tactic
+        # A whole batch waits for its longest proposal, so a large one gets little slack.
+        lookahead = min(tactic.lookahead + 2 * tactic.lookahead // batch, self._ceiling)
+        return tactic._replace(lookahead=lookahead, confidence=self.evidence.sureness.value ** (tactic.lookahead - 0.5))
+
+    def _after_match(self, length: int, tactic: Tactic, controls: Controls, forecast: Forecast) -> int:
+        """How many tokens to copy, in place of the draft's, after a match of this length."""
+        longest, least = controls.longest_proposal(self._ceiling), controls.long_match
+        if least is None and controls.mode != Mode.AUTO:
+            least = 0 if self._has_draft else SHORTEST_MATCH
+        if least is not None or length < SHORTEST_MATCH:
+            return longest if least and length >= least else 0
+        if tactic.mode == Mode.SSD:  # A hit is just as instant.
+            return 0
+        acceptance = self.evidence.after_match[length].value
+        speed, lookahead = max((forecast.match_speed(acceptance, each), each) for each in self._lookaheads(controls))
+        # Where copying is right, so is the draft.
+        return lookahead if speed > forecast.speed(tactic, max(acceptance, self.evidence.acceptance.value)) else 0

@@ -1,0 +1,148 @@
+"""`auto` against the fixed modes, on machines that exist only in simulated time."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from tests.support.markov import MarkovDecoder
+from tests.support.simulation import Simulation
+from triton_ssd.pipeline.request import Request
+from triton_ssd.speculation.controls import Fallback
+from triton_ssd.speculation.messages import Mode
+
+VOCAB = 1000
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A pass takes its first time for up to that many rows, and more in proportion beyond."""
+
+    verification: tuple[float, int]
+    step: tuple[float, int]
+    crowding: float = 1.0  # how much slower each model is while the other works
+
+
+TWO_GPUS = Machine((0.015, 128), (0.0016, 24))
+ONE_CPU = Machine((0.060, 6), (0.006, 4), crowding=2.0)
+
+
+def target():
+    return MarkovDecoder(10 * np.roll(np.eye(VOCAB), 1, axis=1))
+
+
+def draft(right):
+    """Is right after that share of the tokens. Where it is wrong, its second choice is right three times in five."""
+    table, random = target().table, np.random.default_rng(0)
+    for token in np.flatnonzero(random.random(VOCAB) > right):
+        table[token] = 0
+        table[token, [token - 7, (token + 1) % VOCAB if random.random() < 0.6 else token - 9]] = 10, 9.5
+    return MarkovDecoder(table)
+
+
+class Bench(Simulation):
+    def __init__(self, machine, draft_decoder, **controls):
+        super().__init__(target(), draft_decoder, **{"mode": Mode.AUTO, "lookahead": None} | controls, max_sequences=16)
+        self.machine, self.seconds = machine, self._seconds
+        if worker := self.draft:
+            self.draft = lambda call: self._timed(worker, call)
+
+    def _seconds(self, role, call):
+        if role == "target":
+            rows = sum(len(proposal) + 1 for proposal in call.proposals)
+            return self._pass(self.machine.verification, rows, call.draft_idle)
+        self._reply = self.draft(call)  # early, since the time depends on where its proposals end
+        self._number = call.number
+        return 0.001 + self._reply.pass_seconds
+
+    def _timed(self, worker, call):
+        if getattr(self, "_number", None) == call.number:
+            return self._reply
+        reply = worker(call)
+        widths = Counter(step for proposal in reply.proposals for step in range(len(proposal.tokens))).values()
+        return replace(reply, pass_seconds=sum(self._pass(self.machine.step, n, call.target_idle) for n in widths))
+
+    def _pass(self, cost, rows, alone):
+        return cost[0] * max(1, rows / cost[1]) * (1 if alone else self.machine.crowding)
+
+    def speed(self, clients=1, each=3, prompt=lambda start: (start,)):
+        async def client(number):
+            for turn in range(each):
+                await self.answer(Request(prompt((37 * number + 211 * turn) % 700), 120))
+
+        start = self.now
+        assert not any(self.run(*map(client, range(clients))))
+        return clients * each * 120 / (self.now - start)
+
+    def mostly(self, rounds=30):
+        return Counter(self.observer.events["followed"][-rounds:]).most_common(1)[0][0][0]
+
+
+@pytest.mark.parametrize(
+    ("machine", "clients", "mode", "lookaheads"),
+    [(TWO_GPUS, 1, Mode.SSD, (6, 8)), (ONE_CPU, 1, Mode.SD, (3, 5)), (ONE_CPU, 16, Mode.AR, (1,))],
+    ids=["two devices", "one device", "heavy load"],
+)
+def test_auto_finds_the_mode_and_is_about_as_fast_as_the_best_fixed_one(machine, clients, mode, lookaheads):
+    each = 6 if clients == 1 else 1
+    auto = Bench(machine, draft(0.8))
+    auto.speed(clients, each=1)
+    speed = auto.speed(clients, each)
+    fixed = [{"mode": Mode.AR}, *({"mode": m, "lookahead": k} for m in (Mode.SD, Mode.SSD) for k in lookaheads)]
+    assert speed > 0.95 * max(Bench(machine, draft(0.8), **controls).speed(clients, each) for controls in fixed)
+    assert auto.mostly(60 * clients) == mode
+
+
+@pytest.mark.parametrize("machine", [TWO_GPUS, ONE_CPU])
+def test_a_useless_draft_costs_little_and_is_taken_up_again_once_it_is_good(machine):
+    decoder = MarkovDecoder(np.random.default_rng(0).normal(0, 1, (VOCAB, VOCAB)))
+    auto, plain = Bench(machine, decoder), Bench(machine, None, mode=Mode.AR).speed(each=1)
+    assert auto.speed(each=5) > 0.95 * plain
+    decoder.table[:] = draft(0.8).table
+    auto.speed(each=3)
+    assert auto.speed(each=2) > 1.8 * plain
+
+
+def test_auto_changes_its_mind_when_the_draft_gets_a_device_of_its_own():
+    auto = Bench(replace(TWO_GPUS, crowding=2.5), draft(0.8))
+    auto.speed()
+    assert auto.mostly() == Mode.SD
+    auto.machine = TWO_GPUS
+    auto.speed(each=22)
+    assert auto.mostly() == Mode.SSD
+
+
+def test_auto_keeps_to_what_the_user_set():
+    auto = Bench(TWO_GPUS, draft(0.8), lookahead=3, branches=2, fallback=Fallback.REDRAFT, long_match=0)
+    auto.speed()
+    assert max(len(call.proposals[0]) for call in auto.rounds) == 3
+    assert max(len(call.stems) for call in auto.calls["draft"]) == 2
+    assert set(auto.observer.events["fell_back"]) == {(Fallback.REDRAFT,)}
+
+
+@pytest.mark.parametrize(("clients", "waits"), [(1, True), (12, False)])
+def test_the_auto_fallback_stops_waiting_for_the_draft_in_a_large_batch(clients, waits):
+    machine = Machine((0.015, 128), (0.0007, 128))
+    bench = Bench(machine, draft(0.8), mode=Mode.SSD, lookahead=5, branches=4, fallback=Fallback.AUTO)
+    bench.speed(clients, each=2)
+    ((kind,), _), *_ = Counter(bench.observer.events["fell_back"]).most_common()
+    assert (kind in (Fallback.REDRAFT, Fallback.SHORT)) == waits
+
+
+@pytest.mark.parametrize("has_draft", [True, False])
+def test_auto_copies_from_the_prompt_where_that_pays(has_draft):
+    def quoting(start):
+        return (*range(start, start + 125), start)
+
+    auto, plain = (Bench(ONE_CPU, draft(0.8) if has_draft else None, long_match=least) for least in (None, 0))
+    assert auto.speed(prompt=quoting) > 1.3 * plain.speed(prompt=quoting)
+
+
+def test_a_request_says_what_was_chosen_and_why():
+    auto = Bench(TWO_GPUS, draft(0.8))
+    auto.speed()
+    choice = auto.generate((0,), 50).stats.choice
+    assert choice.startswith("ssd, lookahead")
+    assert all(part in choice for part in ("branches", "batch 1, acceptance 0.", "tokens/s: ar ", ", sd ", ", ssd "))
+    assert auto.generate((0,), 50, mode=Mode.SD).stats.choice == ""
