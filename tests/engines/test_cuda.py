@@ -31,7 +31,7 @@ from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.tensors import read_tensors
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.noise import gumbel_noise
-from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
+from triton_ssd.sampling.sampler import allowed_tokens, pick_token
 from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Mode, Stem
 
@@ -128,8 +128,9 @@ def test_the_sampler_picks_and_ranks_as_on_the_cpu(rows, size):
         token = pick_token(logits[row], sampling, row)
         assert results[row, 0] == token
         if sampling.temperature < 1e6:
-            beliefs = softmax(logits[row] + sampling.temperature * gumbel_noise(sampling.seed, row, size))
-            ranked = rank_tokens(logits[row], sampling, row, token, 4)
+            scores = logits[row] + sampling.temperature * gumbel_noise(sampling.seed, row, size)
+            beliefs = softmax(scores)
+            ranked = {token, *np.argsort(-scores)[:4].tolist()}
             assert candidates == pytest.approx({each: beliefs[each] for each in ranked}, rel=1e-3)
 
 

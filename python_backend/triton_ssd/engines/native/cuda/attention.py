@@ -124,7 +124,7 @@ def _attend_limbs(
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column, column < SIZE, 0.0).to(tl.float32)
 
     split = tl.arange(0, MAX_SPLITS)
-    partial, written = (row * splits + split) * HEADS + head, active & (split < splits)
+    partial, written = (row * splits + split) * HEADS + head, split < tl.where(active, splits, 0)
     parts = tl.load(mixes + partial[:, None] * SIZE + column[None, :], written[:, None] & (column < SIZE)[None, :], 0.0)
     scores = tl.load(peaks + partial, written, _NO_SCORE)
     peak = tl.max(scores)

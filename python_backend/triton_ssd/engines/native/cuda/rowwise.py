@@ -71,7 +71,8 @@ def _turn_and_store(
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     angle = rope + position * (2 * HALF) + column
-    cos, sin = tl.load(angle, active & (column < HALF), 0.0), tl.load(angle + HALF, active & (column < HALF), 0.0)
+    live = column < tl.where(active, HALF, 0)  # Triton 3.9's interpreter cannot broadcast `active` itself.
+    cos, sin = tl.load(angle, live, 0.0), tl.load(angle + HALF, live, 0.0)
 
     inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + column
@@ -87,8 +88,8 @@ def _turn_and_store(
     tl.store(source, low, inside & (head < HEADS))
     tl.store(source + HALF, high, inside & (head < HEADS))
     stored = kv + (slot * (2 * KV_HEADS) + (head - HEADS)) * (2 * HALF) + column
-    tl.store(stored, low, inside & active & (head >= HEADS))
-    tl.store(stored + HALF, high, inside & active & (head >= HEADS))
+    tl.store(stored, low, inside & live & (head >= HEADS))
+    tl.store(stored + HALF, high, inside & live & (head >= HEADS))
 
 
 @triton.jit
