@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from threading import Thread
+from threading import Lock, Thread
 from typing import Generic, Protocol, TypeVar
 
 Call = TypeVar("Call", contravariant=True)
 Reply = TypeVar("Reply")
+
+_HAND_OVER_SECONDS = 0.002  # for a thread that is still busy with an earlier call
 
 
 class Callee(Protocol[Call, Reply]):
@@ -24,13 +26,17 @@ class ThreadCallee(Generic[Call, Reply]):
 
     def __init__(self, name: str, function: Callable[[Call], Reply]) -> None:
         self._function = function
-        self._calls: SimpleQueue[tuple[Call, Future[Reply]] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[Call, Future[Reply], Lock] | None] = SimpleQueue()
         Thread(target=self._serve, name=name, daemon=True).start()
 
     def __call__(self, call: Call, /) -> asyncio.Future[Reply]:
         reply: Future[Reply] = Future()
         reply.set_running_or_notify_cancel()  # A call cannot be taken back.
-        self._calls.put((call, reply))
+        taken = Lock()
+        taken.acquire()
+        self._calls.put((call, reply, taken))
+        # The thread needs the GIL to send. Unless we wait here, it gets that only after the rest of the round's work.
+        taken.acquire(timeout=_HAND_OVER_SECONDS)
         return asyncio.wrap_future(reply)
 
     def close(self) -> None:
@@ -38,7 +44,8 @@ class ThreadCallee(Generic[Call, Reply]):
         self._calls.put(None)
 
     def _serve(self) -> None:
-        for call, reply in iter(self._calls.get, None):
+        for call, reply, taken in iter(self._calls.get, None):
+            taken.release()
             try:
                 reply.set_result(self._function(call))
             except Exception as error:
