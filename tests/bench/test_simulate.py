@@ -1,15 +1,18 @@
 """The recording, and the engines that replay it."""
 
+import json
 import os
 import shutil
 import time
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.support.models import END_TOKEN
 from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.bench.simulate import parse_costs, record
+from triton_ssd.cli.main import app
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.interface import Advice
 from triton_ssd.engines.replay import Costs, ReplayDraft, ReplayTarget, Simulation, Take
@@ -20,7 +23,7 @@ from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Stem
 
 LENGTH = 24
-REQUESTS = [("abcabcabcab", {}), ("Once", {}), ("Once", {"temperature": 0.7, "top_p": 0.9, "seed": 3})]
+REQUESTS = [("abcabcabcab", {}), ("Once", {}), ("Once", {"temperature": 0.7, "seed": 3})]
 
 
 @pytest.fixture(scope="module")
@@ -108,12 +111,37 @@ def test_a_damaged_recording_is_made_again(settings, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [({"acceptance": "rejection"}, "cannot be replayed"), ({"max_context": 11}, "A prompt has 11 tokens")],
+    ("flags", "message"),
+    [
+        ("--simulate=15,1.6 --acceptance=rejection", "cannot be replayed"),
+        ("--simulate=15,1.6 --modes=sd,transformers", "--simulate replays only"),
+        ("--simulate=15,1.6 --contexts=400", "--simulate replays only"),
+        ("--timeline=trace.txt", "--timeline cannot be trace.txt"),
+        ("--timeline=no/trace.json", "Cannot write"),
+        ("--timeline=trace.json --modes=transformers", "the server's own modes"),
+    ],
 )
-def test_what_cannot_be_recorded_is_refused(settings, change, message):
-    with pytest.raises(StartupError, match=message):
-        record(settings.model_copy(update=change), REQUESTS, LENGTH, pytest.fail)
+def test_a_wrong_flag_is_refused_before_a_model_is_looked_for(flags, message):
+    error = CliRunner().invoke(app, ["bench", "--target=./nowhere", *flags.split()]).exception
+    assert isinstance(error, StartupError) and message in str(error)
+
+
+def test_bench_replays_through_a_real_server_and_says_that_it_did(command, settings, tmp_path):
+    pair = ("--target", settings.target, "--draft", settings.draft, "--dtype=float32")
+    sizes = ("--num-prompts=2", "--max-tokens=12", "--repeats=1", "--temperatures=0,0.7", "--clients=2")
+    files = ("--json=out.json", "--timeline=trace.json")
+    done = command("bench", *pair, *sizes, *files, "--modes=sd,ssd,auto", "--simulate=7,0.5").finish()
+    report = json.loads((tmp_path / "out.json").read_text())
+    label = "7 ms a verification, 0.5 ms a draft step"
+    assert (done.process.returncode, done.leftovers()) == (0, [])
+    assert label in done.stdout and label in report["simulated"]
+    assert {row["mode"] for row in report["results"]} == {"sd", "ssd", "auto"}
+
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    titles = [event["args"]["name"] for event in events if event["name"] == "process_name"]
+    assert titles == [f"{mode} (simulated: {label})" for mode in ("sd", "ssd", "auto")]
+    verifications = [event for event in events if event["name"] == "verify"]
+    assert min(event["args"]["pass_seconds"] for event in verifications) >= 0.007  # A sleep is never short.
 
 
 @pytest.mark.parametrize("text", ["", "15", "15,1.6,2", "15,0", "-1,2", "nan,1", "inf,1", "15ms,2"])

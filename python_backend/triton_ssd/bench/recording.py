@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 from platformdirs import user_cache_path
 
+from triton_ssd.bench.contenders import Progress
 from triton_ssd.engines.interface import Advice, DraftEngine, Engine, TargetEngine
 from triton_ssd.engines.native.cpu import instruction_sets
 from triton_ssd.engines.plan import EnginePlan
@@ -26,7 +27,6 @@ from triton_ssd.speculation.messages import Outcome, Proposal, Stem, Tokens
 
 logger = logging.getLogger(__name__)
 
-Progress = Callable[[str], None]
 Part = TypeVar("Part")
 EngineT = TypeVar("EngineT", bound=Engine)
 

@@ -3,12 +3,13 @@
 import gc
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
-from triton_ssd.bench.recording import Progress, record_rollouts, record_texts
+from triton_ssd.bench.contenders import Progress
+from triton_ssd.bench.recording import record_rollouts, record_texts
+from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.memory import check_memory
 from triton_ssd.deploy.pair import check_pair
@@ -18,9 +19,7 @@ from triton_ssd.engines.replay import Costs, Simulation, Take
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance, Sampling
 from triton_ssd.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from triton_ssd_client import Options, Prompt
+from triton_ssd_client import Options, Prompt
 
 _MAX_MILLISECONDS = 10_000
 _FILE = "simulation.msgpack"
@@ -47,13 +46,22 @@ def parse_costs(text: str) -> Costs:
     )
 
 
-def record(
-    settings: Settings, requests: Sequence[tuple["Prompt", "Options"]], max_tokens: int, progress: Progress
-) -> tuple[Take, ...]:
-    """What the pair does for each request. Of the options, only temperature, top_k, top_p, min_p and seed count."""
+def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Progress) -> Simulation:
     if settings.acceptance != Acceptance.SHARED_NOISE:
         cause = f"Under --acceptance {settings.acceptance} the text depends on the proposals, so it cannot be replayed."
         raise StartupError(cause, "Leave out --acceptance or --simulate.")
+    target = plan_target(settings)
+    tokenizer = Tokenizer(download(target.checkpoint, weights=False))
+    workload.check(tokenizer, target.max_context)
+    jobs = [job for wave in workload.waves(tokenizer) for job in wave]
+    requests = [(job.prompt, Options(temperature=job.temperature, seed=job.seed)) for job in jobs]
+    return Simulation(record(settings, requests, workload.max_tokens, progress), costs)
+
+
+def record(
+    settings: Settings, requests: Sequence[tuple[Prompt, Options]], max_tokens: int, progress: Progress
+) -> tuple[Take, ...]:
+    """What the pair does for each request. Of the options, only the temperature and the seed count."""
     target, draft = plan_target(settings), plan_draft(settings)
     check_pair(settings)
     check_memory([plan for plan in (target, draft) if plan])
@@ -63,9 +71,6 @@ def record(
             download(plan.checkpoint)
     tokenizer = Tokenizer(target.checkpoint)
     takes = list(dict.fromkeys(_blank(prompt, options, tokenizer) for prompt, options in requests))
-    if (longest := max(len(take.prompt) for take in takes)) >= target.max_context:
-        cause = f"A prompt has {longest} tokens, and the target's context is {target.max_context}."
-        raise StartupError(cause, "Use shorter prompts, or raise --max-context if the target allows it.")
 
     def recording(what: str) -> None:
         progress(f"recording {what}")
@@ -85,20 +90,8 @@ def install(simulation: Simulation, repository: Path) -> None:
             (folder / "model.py").write_text(_MODEL.format(base=f"Replay{role.title()}Model", file=_FILE))
 
 
-def _blank(prompt: "Prompt", options: "Options", tokenizer: Tokenizer) -> Take:
+def _blank(prompt: Prompt, options: Options, tokenizer: Tokenizer) -> Take:
     """With the prompt and the sampling that the server will make of this request."""
-    temperature, top_p = options.get("temperature"), options.get("top_p")
-    sampling = Sampling.from_request(
-        None if temperature is None else _as_sent(temperature),
-        options.get("top_k") or 0,
-        1.0 if top_p is None else _as_sent(top_p),
-        options.get("seed"),
-        _as_sent(options.get("min_p") or 0.0),
-    )
-    if not sampling.greedy and options.get("seed") is None:
-        raise ValueError("a sampled request can be recorded only with a seed")
-    return Take(tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt), sampling, ())
-
-
-def _as_sent(value: float) -> float:
-    return float(np.float32(value))
+    temperature = float(np.float32(options.get("temperature") or 0))  # as its tensor holds it
+    tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+    return Take(tokens, Sampling.from_request(temperature, seed=options.get("seed")), ())

@@ -1,9 +1,9 @@
 """Writes requests' timelines as a trace for Perfetto, or as a picture."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,8 +32,8 @@ def check_timeline_file(file: Path) -> None:
     if file.suffix.lower() not in (".json", *_PICTURES):
         remedy = "End it in .json for Perfetto, or in .svg or .png for a picture."
         raise StartupError(f"--timeline cannot be {file}.", remedy)
-    if not os.access(file if file.exists() else file.parent, os.W_OK):
-        raise StartupError(f"Cannot write {file}.", "Give --timeline a file in a folder that you can write to.")
+    if file.suffix.lower() in _PICTURES and not find_spec("matplotlib"):
+        raise StartupError("A picture of a timeline needs matplotlib.", "Run: pip install matplotlib")
 
 
 def write_timelines(file: Path, timelines: Timelines) -> None:

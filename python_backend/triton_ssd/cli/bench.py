@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +14,7 @@ from triton_ssd.bench.peers import PEERS, Wanted, loaded_peers
 from triton_ssd.cli import measuring
 from triton_ssd.cli.console import Progress, client_errors, started_server
 from triton_ssd.cli.measuring import JsonFile, MaxTokens, NumPrompts, PromptFiles, Repeats, whole_numbers
-from triton_ssd.cli.options import Verbose, with_flags, with_settings
+from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.errors import StartupError
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from triton_ssd.bench.report import Report
     from triton_ssd.bench.stage import Stage
     from triton_ssd.bench.workload import Workload
+    from triton_ssd.engines.replay import Costs
 
 _FLOATS = (Dtype.BFLOAT16, Dtype.FLOAT16, Dtype.FLOAT32)
 _Text = str | None
@@ -51,6 +53,7 @@ class Course:
     reuse_prompts: bool
     contexts: Sequence[int]
     second_turn: int | None
+    simulated: "Costs | None"
 
 
 def _lineup(
@@ -103,14 +106,22 @@ def _course(
     second_turn: Annotated[
         int | None, typer.Option(min=1, help="Also time a chat's second turn, cached and cold, after this many tokens.")
     ] = None,
+    simulate: Annotated[
+        _Text,
+        typer.Option(
+            metavar="MS,MS", help="Replay the pair as if a verification and a draft step took so long, such as 15,1.6."
+        ),
+    ] = None,
 ) -> Course:
+    from triton_ssd.bench.simulate import parse_costs
     from triton_ssd.bench.workload import Workload
 
     crowds = sorted({1, *whole_numbers("--clients", clients)})
     questions = measuring.enough_questions(prompts, num_prompts, crowds[-1])
     heats = measuring.parse_temperatures("--temperatures", temperatures)
     workload = Workload(questions, num_prompts, max_tokens, heats, crowds, repeats)
-    return Course(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn)
+    costs = None if simulate is None else parse_costs(simulate)
+    return Course(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn, costs)
 
 
 @with_settings("mode", *SERVE_ONLY)
@@ -122,14 +133,16 @@ def bench(
     course: Course,
     json_file: JsonFile = None,
     plots: Annotated[Path | None, typer.Option(file_okay=False, help="Also draw the results into this folder.")] = None,
+    timeline: Timeline = None,
     verbose: Verbose = False,
 ) -> None:
     """Compare the speed of the modes, of their settings and of other servers, on the same prompts."""
     _check_flags(lineup, course, json_file, plots)
+    _check_timeline(lineup, timeline)
     with ExitStack() as stack:
         stack.enter_context(client_errors())
         endpoints = stack.enter_context(_endpoints(lineup))
-        stage = stack.enter_context(_stage(settings, verbose))
+        stage = stack.enter_context(_stage(settings, course, verbose))
         _check_room(stage, course)
         report = _new_report(stage, lineup, course, endpoints)
         try:
@@ -138,17 +151,26 @@ def bench(
             if report.waves:
                 measuring.show(report, json_file)
                 _draw(report, plots)
+        _trace(stage, lineup, course, timeline)
     if any(row.label.dtype == Dtype.INT8 for row in report.unequal()):
         raise SystemExit(1)
 
 
 @contextmanager
-def _stage(settings: Settings, verbose: bool) -> Iterator["Stage"]:
+def _stage(settings: Settings, course: Course, verbose: bool) -> Iterator["Stage"]:
     """The server to measure."""
+    from triton_ssd.bench.simulate import install, simulate
     from triton_ssd.bench.stage import staged
     from triton_ssd.deploy.ports import on_private_ports
 
-    with started_server(on_private_ports(settings), verbose) as server, staged(server) as stage:
+    amend = None
+    if course.simulated:
+        with closing(Progress()) as progress:
+            amend = partial(install, simulate(settings, course.workload, course.simulated, progress.show))
+    with (
+        started_server(on_private_ports(settings), verbose, amend=amend) as server,
+        staged(server, str(course.simulated or "")) as stage,
+    ):
         yield stage
 
 
@@ -204,11 +226,37 @@ def _draw(report: "Report", folder: Path | None) -> None:
         write_plots(report, folder)
 
 
+def _trace(stage: "Stage", lineup: Lineup, course: Course, file: Path | None) -> None:
+    """The first prompt once more in each mode, so that no measured request pays for a timeline."""
+    if file:
+        from triton_ssd.bench.timeline import write_timelines
+
+        job, timelines = next(course.workload.waves(stage.tokenizer))[0], {}
+        for each in stage.contenders(lineup.served):
+            stats = stage.client.generate(job.prompt, **each.options(job) | {"return_timeline": True}).stats
+            assert stats is not None  # A whole answer has them.
+            timelines[each.label.name + f" (simulated: {stage.simulated})" * bool(stage.simulated)] = stats.timeline
+        write_timelines(file, timelines)
+
+
+def _check_timeline(lineup: Lineup, file: Path | None) -> None:
+    if file:
+        from triton_ssd.bench.timeline import check_timeline_file
+
+        if not lineup.served:
+            raise StartupError("--timeline shows the server's own modes.", "Add ar, sd or ssd to --modes.")
+        check_timeline_file(file)
+        measuring.check_writable("--timeline", file)
+
+
 def _check_flags(lineup: Lineup, course: Course, json_file: Path | None, plots: Path | None) -> None:
     if not lineup.served and (course.workload.clients[-1] > 1 or course.contexts or course.second_turn):
         raise StartupError("--clients, --contexts and --second-turn time the server.", "Add ar, sd or ssd to --modes.")
     if lineup.has_peers and course.reuse_prompts:
         raise StartupError("--reuse-prompts would give the server a start on its peers.", "Leave it out, or them.")
+    if course.simulated and (lineup.has_peers or course.contexts or course.second_turn):
+        cause = "--simulate replays only the server's decoding of the prompts, with no cost for reading them."
+        raise StartupError(cause, "Leave out the peers, --contexts and --second-turn.")
     measuring.check_writable("--json", json_file)
     measuring.check_writable("--plots", plots)
     if plots and not find_spec("matplotlib"):

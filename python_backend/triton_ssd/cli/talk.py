@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from triton_ssd.cli.console import client_errors, console
+from triton_ssd.cli.measuring import check_writable
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.cli.request_flags import request_options
 from triton_ssd.deploy.settings import Settings
@@ -45,6 +46,7 @@ def generate(
     options = {**_with_speculation(options, settings), "exclude_input_in_output": False if echo else None}
     if timeline:
         check_timeline_file(timeline)
+        check_writable("--timeline", timeline)
         options["return_timeline"] = True
     with client_errors(), connected(settings, url, verbose) as client:
         try:
