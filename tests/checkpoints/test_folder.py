@@ -65,3 +65,16 @@ def test_end_tokens_come_from_both_of_the_models_files(tmp_path):
 def test_the_context_is_the_models_own_within_the_setting(tmp_path, config, context):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert Checkpoint("model", tmp_path).context_within(1000) == context
+
+
+@pytest.mark.parametrize(("installed", "old_keys"), [("4.57.3", {}), ("4.57.3", {"rope_theta": 5e5}), ("5.17.0", {})])
+def test_transformers_4_refuses_a_rotation_that_it_would_skip(tiny, tmp_path, monkeypatch, installed, old_keys):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    config = {"model_type": "llama", "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}} | old_keys
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("triton_ssd.checkpoints.hub.version", lambda name: installed)
+    if installed == "4.57.3" and not old_keys:
+        with pytest.raises(StartupError, match=r"rope_parameters .* Transformers 4\.57\.3"):
+            find_model(str(folder), None, with_tokenizer=True)
+    else:
+        assert find_model(str(folder), None, with_tokenizer=True).config == config

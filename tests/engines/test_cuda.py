@@ -231,7 +231,7 @@ def test_every_family_and_dtype_has_the_logits_of_transformers(tiny, family, dty
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(14, 2, 64), (4, 4, 128), (8, 1, 256)])
 def test_long_and_short_lines_share_a_pass(tiny, heads, kv_heads, size):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
-    folder = tiny("qwen3", max_position_embeddings=4096, rope_parameters=None, **sizes)
+    folder = tiny("qwen3", max_position_embeddings=4096, rope_scaling=None, **sizes)
     model = with_buckets(folder, (8, 512), context=4096)
     contexts = [model.open(TOKENS[:length]) for length in (3000, 1, 700)]
     for suffix in ((), (1, 2, 3)):

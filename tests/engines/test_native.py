@@ -8,6 +8,7 @@ from itertools import cycle, islice
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests.support.models import NATIVE_FAMILIES, edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
@@ -20,6 +21,8 @@ from triton_ssd.engines.native.floating import FloatModel
 from triton_ssd.errors import StartupError
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 150).tolist())
+
+needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs Transformers 5")
 
 
 def all_logits(model, tokens=TOKENS, borrow=False):
@@ -53,6 +56,7 @@ def test_shards_load_like_one_file(tiny):
     assert np.array_equal(all_logits(decoder(sharded)), all_logits(decoder(tiny())))
 
 
+@needs_transformers_5
 def test_the_config_spelling_of_transformers_4_means_the_same(tiny, tmp_path):
     shutil.copytree(tiny("llama3-rope"), tmp_path, dirs_exist_ok=True)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -62,6 +66,7 @@ def test_the_config_spelling_of_transformers_4_means_the_same(tiny, tmp_path):
     assert np.array_equal(all_logits(decoder(tmp_path)), all_logits(decoder(tiny("llama3-rope"))))
 
 
+@needs_transformers_5
 def test_a_stored_head_wins_over_tying_as_in_transformers(tiny, tmp_path):
     edited(tiny("smollm2"), tmp_path, lambda tensors: tensors.update({"lm_head.weight": torch.randn(258, 48)}))
     assert relative_error(all_logits(decoder(tmp_path)), oracle_logits(tmp_path, TOKENS)) < 1e-5

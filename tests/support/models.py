@@ -27,20 +27,21 @@ _LLAMA_LIKE = {
     "max_position_embeddings": CONTEXT,
 }
 _LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-_YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+_YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 # Between them, every feature of the native engine. No size is a multiple of a vector.
+# The rotation is spelled as both Transformers 4 and 5 read it.
 NATIVE_FAMILIES = {
     "llama": ("llama", {}),
-    "llama3-rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3_ROPE}}),
+    "llama3-rope": ("llama", {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **_LLAMA3_ROPE}}),
     "llama-biases": (
         "llama",
-        {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+        {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     ),
     "smollm2": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
     "mistral": ("mistral", {"sliding_window": 9, "head_dim": 10, "num_key_value_heads": 1}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 80, "rope_parameters": _YARN_ROPE}),
+    "qwen3": ("qwen3", {"head_dim": 80, "rope_scaling": _YARN_ROPE}),
 }
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),

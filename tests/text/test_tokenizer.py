@@ -41,9 +41,8 @@ def chat(*contents):
 
 def test_a_chat_is_tokenized_as_transformers_does(tokenizer, stock):
     messages = [{"role": "system", "content": "Be brief {{ 1 + 1 }}"}, *chat("Hi 🦜")]
-    assert (
-        list(tokenizer.encode_chat(messages))
-        == stock.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    assert list(tokenizer.encode_chat(messages)) == stock.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
     )
 
 
@@ -52,7 +51,7 @@ def test_a_special_tokens_spelling_in_a_message_is_text_like_any_other(tokenizer
     """The oracle gets ! for |, which is a token of its own too, and spells nothing."""
     bar, bang = (word for (word,) in tokenizer.encode_words(["|", "!"]))
     harmless = chat(*(content.replace("|", "!") for content in contents))
-    expected = stock.apply_chat_template(harmless, add_generation_prompt=True).input_ids
+    expected = stock.apply_chat_template(harmless, add_generation_prompt=True, return_dict=False)
     assert list(tokenizer.encode_chat(chat(*contents))) == [bar if token == bang else token for token in expected]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatch
+from importlib.metadata import version
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
@@ -38,6 +39,7 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_
         raise StartupError(
             f"{name} has no model_type in its config.json.", "Name a model in the format of Transformers."
         )
+    _check_rope_spelling(checkpoint)
     if not remote_code and _needs_code(checkpoint, with_tokenizer):
         raise checkpoint.code_refused()
     if missing := checkpoint.missing(with_tokenizer):
@@ -63,6 +65,16 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 
 def is_folder_name(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or os.path.exists(name)  # noqa: PTH110 (Path raises on a long name)
+
+
+def _check_rope_spelling(checkpoint: Checkpoint) -> None:
+    """Transformers 4, which TensorRT-LLM pins, would skip the new key and run the model with the default rotation."""
+    only_new = checkpoint.config.get("rope_parameters") and "rope_theta" not in checkpoint.config
+    if only_new and (installed := version("transformers")).startswith("4."):
+        raise StartupError(
+            f"{checkpoint.name} has rope_parameters in its config.json, which Transformers {installed} cannot read.",
+            "In a copy of the model, give them as rope_theta and rope_scaling instead.",
+        )
 
 
 def _needs_code(checkpoint: Checkpoint, with_tokenizer: bool) -> bool:
@@ -133,10 +145,10 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         raise StartupError(f"{name} is gated.", remedy) from error
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"{name} has no revision {revision}.", "Name a branch, a tag or a full commit.") from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise StartupError(f"{name} has no config.json.", "Name a model in the format of Transformers.") from error
     except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
         status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.EntryNotFoundError) and status == 404:
+            raise StartupError(f"{name} has no config.json.", "Name a model in the format of Transformers.") from error
         if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
             raise StartupError(
                 f"{name} is neither a folder nor a model that the hub shows us.",

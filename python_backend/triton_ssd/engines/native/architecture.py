@@ -70,11 +70,13 @@ def _windows(config: Any, max_context: int) -> tuple[int, ...]:
 
 
 def _rope_table(config: Any, head_size: int, max_context: int) -> torch.Tensor:
-    kind = config.rope_parameters["rope_type"]
+    # Transformers 4, which TensorRT-LLM pins, keeps the base apart from the scaling.
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        frequencies, scale = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+        frequencies, scale = 1.0 / (rope.get("rope_theta") or config.rope_theta) ** exponents, 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
     angles = torch.outer(torch.arange(max_context, dtype=torch.float32), frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
