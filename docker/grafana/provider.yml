@@ -1,0 +1,7 @@
+apiVersion: 1
+
+providers:
+  - name: triton-ssd
+    type: file
+    options:
+      path: /dashboards
