@@ -22,6 +22,7 @@ COPY --chown=1000:1000 . /opt/triton-ssd
 # Our own package has no version to pin.
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir /opt/triton-ssd
+COPY docker/settings /settings
 
 EXPOSE 8000 8001 8002 9000
 # The first start downloads the models.
