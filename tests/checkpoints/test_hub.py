@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from tests.support.commands import as_flags, free_ports
 from tests.support.hub import TOKEN, Hub
@@ -97,6 +97,7 @@ def test_a_models_code_is_downloaded_only_once_it_is_trusted(hub, tiny, tmp_path
         "HF_HUB_OFFLINE": False,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # its copy, before 1.0
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with pytest.raises(StartupError, match="--trust-remote-code"):
         find_model("open/own", None, with_tokenizer=True)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 from scipy.special import log_softmax
+from transformers import AutoConfig
 
 from tests.support.gpu import on_gpu
 from tests.support.models import CONTEXT, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
@@ -128,6 +129,7 @@ def test_a_drafted_token_that_gives_nan_is_only_rejected(start, target, engine_p
     text = target.plain(PROMPT, 1)
     poison = next(token for token in range(100, 200) if token not in text)
     folder = edited(engine_plan.checkpoint.folder, tmp_path, lambda tensors: poison_embedding(tensors, poison))
+    AutoConfig.from_pretrained(folder, tie_word_embeddings=False).save_pretrained(folder)  # or version 4 ties it again
     poisoned = start("target", folder)
     poisoned.open("a", PROMPT)
     result = poisoned.verify({"a": (poison,)})["a"]
