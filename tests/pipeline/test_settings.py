@@ -1,6 +1,7 @@
 """Each setting of a request acts as in plain decoding at every position of a proposal. Transformers is the oracle."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling, Shaping
+from triton_ssd.speculation.controls import FALLBACKS, Controls
 from triton_ssd.speculation.messages import Mode
 from triton_ssd.text.tokenizer import Tokenizer
 
@@ -31,14 +33,17 @@ def greedy(tiny):
 
 @pytest.fixture(params=["twin", "stranger"])
 def answers(request, tiny, tokenizer):
-    """Runs requests side by side in `ssd`, every other one streamed."""
+    """Runs requests side by side in `ssd`, with each fallback in turn, streamed and not."""
     twin = request.param == "twin"
     draft = decoder(tiny() if twin else tiny(seed=1), role="draft")
     pipeline = Pipeline(decoder(tiny()), draft, decode=tokenizer.decode, prefill_chunk=32, max_sequences=16)
 
     def run(requests):
-        results = pipeline.run(*(pipeline.answer(replace(each, stream=i % 2)) for i, each in enumerate(requests)))
-        accepted, drafted = (sum(getattr(each.stats, name) for each in results) for name in ("accepted", "drafted"))
+        ways = zip(requests, cycle(FALLBACKS), cycle((False, True, True)), strict=False)
+        varied = [replace(each, speculation=Controls(fallback=fallback), stream=on) for each, fallback, on in ways]
+        results = pipeline.run(*map(pipeline.answer, varied))
+        redrafted = [each.stats for each in results[:: len(FALLBACKS)]]
+        accepted, drafted = (sum(getattr(stats, name) for stats in redrafted) for name in ("accepted", "drafted"))
         assert accepted > 0.7 * drafted if twin else accepted < 0.5 * drafted
         return results
 

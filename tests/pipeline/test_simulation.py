@@ -29,7 +29,8 @@ from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.cache import SpeculationCache
+from triton_ssd.speculation.cache import Eviction, SpeculationCache
+from triton_ssd.speculation.controls import FALLBACKS, Controls, Fallback, Spread
 from triton_ssd.speculation.messages import DraftReply, Mode, VerifyReply
 
 EXAMPLES = int(os.environ.get("SIMULATION_EXAMPLES", "120"))
@@ -74,8 +75,15 @@ requests = st.builds(
         seed=st.integers(0, 3),
         shaping=rarely(st.just(Shaping(frequency_penalty=0.5)), Shaping()),
     ),
-    mode=st.sampled_from([Mode.SSD, Mode.SSD, Mode.SD, Mode.AR]),
+    mode=st.sampled_from([Mode.SSD, Mode.SSD, Mode.AUTO, Mode.SD, Mode.AR]),
     lookahead=st.integers(1, 6),
+    speculation=st.builds(
+        Controls,
+        confidence=rarely(st.just(0.2)),
+        spread=st.sampled_from(Spread),
+        fallback=st.sampled_from(Fallback),
+        long_match=rarely(st.just(2)),
+    ),
     ignore_eos=rarely(st.just(False), True),
     stream=st.booleans(),
     stop_words=rarely(
@@ -87,6 +95,7 @@ requests = st.builds(
 clients = st.builds(Client, seconds(20), requests, rarely(seconds(30)), st.booleans(), rarely(seconds(50), 0))
 FAULTS = ["slow", "hangs", "raises", "breaks off", "forgets", "nonsense"]
 faults = st.dictionaries(st.integers(0, 40), st.sampled_from(FAULTS), max_size=4)
+every_fault = st.permutations(range(0, 30, 5)).map(lambda calls: dict(zip(calls, FAULTS, strict=True)))
 drafts = st.fixed_dictionaries(
     {
         "kv_tokens": st.sampled_from([400, 100, 30]),
@@ -99,6 +108,8 @@ configs = st.fixed_dictionaries(
         "max_sequences": st.sampled_from([4, 8, 2, 1]),
         "max_queue": rarely(st.just(1), 100),
         "branches": st.sampled_from([8, 1, 30]),
+        "cache_capacity": st.sampled_from([64, 6]),
+        "cache_eviction": st.sampled_from(Eviction),
         "prefill_chunk": st.sampled_from([16, 5, None]),
         "request_timeout": rarely(st.just(40), 1e5),
     }
@@ -106,7 +117,7 @@ configs = st.fixed_dictionaries(
 worlds = st.builds(
     World,
     st.lists(clients, min_size=3, max_size=10),
-    st.fixed_dictionaries({"target": faults, "draft": faults}),
+    st.fixed_dictionaries({"target": faults, "draft": faults | every_fault}),
     st.sampled_from([128, 96, 200]),
     st.one_of(drafts, drafts.map(dict), st.none()),
     configs,
@@ -255,6 +266,7 @@ def happenings(simulation, struck, target_faults):
             *("reused a prefix" for summary in summaries if summary.stats.cached_tokens),
             *("preempted" for summary in summaries if summary.stats.preemptions and not target_faults),
             *("hit" if hit else "miss" for (hit,) in events["looked_up"]),
+            *(kind for (kind,) in events["fell_back"]),
         ]
     )
 
@@ -283,7 +295,7 @@ def test_the_three_laws_hold(caplog):
     seen = explore(EXAMPLES, [Phase.generate, Phase.shrink])
     assert not caplog.records  # of an exception that nobody expected
     kinds = [f"{role} {kind}" for role in CALL_SECONDS for kind in FAULTS]
-    assert all(seen[each] for each in (*kinds, *Ending, "reused a prefix", "preempted", "hit", "miss")), seen
+    assert not {*kinds, *Ending, *FALLBACKS, "reused a prefix", "preempted", "hit", "miss"} - seen.keys()
 
 
 def _ignores_the_page_before(pool, before, tokens):

@@ -9,20 +9,22 @@ from tests.support.pipeline import joined, spell
 from tests.support.simulation import Simulation
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.controls import FALLBACKS, Controls
 from triton_ssd.speculation.messages import Mode
 
 K = 4
+WAYS = [Controls(Mode.SD), *(Controls(Mode.SSD, fallback=fallback) for fallback in FALLBACKS)]
 every_position = pytest.mark.parametrize("n", range(1, 2 * K + 3))
 
 
 def outcome(request, **config):
-    """The tokens, text and finish reason, which must not depend on the draft, the mode or streaming."""
+    """The tokens, text and finish reason, which must not depend on the draft, the mode, the fallback or streaming."""
     request = replace(request, sampling=Sampling(logprobs=2))
     plain = Simulation(counting(), **config).run_one(replace(request, mode=Mode.AR))
     assert tuple(entry.top[0][0] for entry in plain.logprobs) == plain.tokens
     for draft in (counting(), never_close()):
         simulation = Simulation(counting(), draft, **config)
-        variants = [replace(request, mode=mode, stream=on) for mode in (Mode.SD, Mode.SSD) for on in (False, True)]
+        variants = [replace(request, speculation=each, stream=on) for each in WAYS for on in (False, True)]
         for variant, chunks in zip(variants, simulation.run(*map(simulation.chunks, variants)), strict=True):
             assert replace(joined(chunks), stats=None) == replace(plain, stats=None)
             assert len(chunks) == (chunks[-1].stats.rounds if variant.stream else 1)
