@@ -92,7 +92,7 @@ class ServerContender:
         return run
 
     def options(self, job: Job) -> Options:
-        options: Options = {
+        return {
             "max_tokens": job.max_tokens,
             "ignore_eos": job.ignore_eos,
             "temperature": job.temperature,
@@ -100,10 +100,8 @@ class ServerContender:
             "cache_salt": job.salt or new_salt(),
             "mode": self.label.mode,
             "num_draft_tokens": self.label.lookahead,
+            "speculation": dict(self.label.overrides) or None,
         }
-        if self.label.overrides:
-            options["speculation"] = dict(self.label.overrides)  # type: ignore[typeddict-unknown-key,unused-ignore]
-        return options
 
 
 def new_salt() -> str:

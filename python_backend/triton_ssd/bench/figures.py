@@ -16,6 +16,8 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Work = tuple[int, float]  # tokens, and the seconds that they took
 
+_UNKNOWN_DOUBT = 0.1  # for a ratio that has no error
+
 
 @dataclass(frozen=True)
 class Percentiles:
@@ -31,8 +33,15 @@ class Speedup:
 
     @property
     def is_gain(self) -> bool:
-        """By more than twice the error."""
-        return self.error is not None and self.ratio - 2 * self.error > 1
+        return self.ratio - self._doubt > 1
+
+    @property
+    def is_loss(self) -> bool:
+        return self.ratio + self._doubt < 1
+
+    @property
+    def _doubt(self) -> float:
+        return _UNKNOWN_DOUBT if self.error is None else 2 * self.error
 
     def __str__(self) -> str:
         return f"{self.ratio:.2f}" + ("" if self.error is None else f" ±{self.error:.2f}")

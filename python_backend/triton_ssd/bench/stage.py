@@ -27,6 +27,15 @@ class Stage:
     def context(self) -> int:
         return self.server.plans[0].max_context
 
+    @property
+    def shares_a_device(self) -> bool:
+        """Whether what the draft computes on is lost to the target."""
+        placements = [plan.placement for plan in self.server.plans]
+        used = [
+            {("cuda", gpu) for gpu in each.gpus} or {("cpu", core) for core in each.cores.all} for each in placements
+        ]
+        return len(used) > 1 and bool(used[0] & used[1])
+
     def contenders(self, labels: Sequence[Label]) -> list[ServerContender]:
         # the target's, and the draft's if it differs
         dtype = "+".join(dict.fromkeys(plan.dtype for plan in self.server.plans))

@@ -1,8 +1,9 @@
 """What every contender is asked."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Self
 
 from triton_ssd.bench.contenders import Job
 from triton_ssd.bench.prompt_files import Question
@@ -33,6 +34,13 @@ class Workload:
             jobs = self.jobs(tokenizer, temperature)
             for first in range(0, min(self.num_prompts, len(jobs)), clients):
                 yield [jobs[number % len(jobs)] for number in range(first, first + clients)]
+
+    def split(self) -> tuple[Self, Self]:
+        """A third of the questions and the rest. They overlap only where a wave of clients needs that."""
+        third, least = len(self.questions) // 3, max(self.clients)
+        parts = self.questions[: max(least, third)], self.questions[-max(least, len(self.questions) - third) :]
+        first, second = (replace(self, questions=part, num_prompts=len(part)) for part in parts)
+        return first, second
 
     def check(self, tokenizer: Tokenizer, context: int) -> None:
         """Now, not after minutes of measuring."""

@@ -11,6 +11,7 @@ from triton_ssd.cli.console import console
 from triton_ssd.cli.export import export
 from triton_ssd.cli.serve import serve
 from triton_ssd.cli.talk import chat, generate
+from triton_ssd.cli.tune import tune
 from triton_ssd.errors import StartupError
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, bench, export):
+for command in (serve, generate, chat, bench, tune, export):
     app.command()(command)
 
 

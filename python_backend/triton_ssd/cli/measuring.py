@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,8 +16,10 @@ from triton_ssd.bench.prompt_files import Question
 from triton_ssd.bench.prompts import load_questions
 from triton_ssd.cli.console import console
 from triton_ssd.errors import StartupError
+from triton_ssd.sampling.settings import Acceptance
 
 if TYPE_CHECKING:
+    from triton_ssd.bench.contenders import Contender
     from triton_ssd.bench.report import Report
     from triton_ssd.bench.stage import Stage
     from triton_ssd.bench.workload import Workload
@@ -80,6 +83,14 @@ def setup_of(stage: "Stage", workload: "Workload") -> dict[str, object]:
         "max_tokens": workload.max_tokens,
         "repeats": workload.repeats,
     }
+
+
+def new_report(stage: "Stage", workload: "Workload", served: Sequence["Contender"]) -> "Report":
+    from triton_ssd.bench.report import Report
+
+    seed_fixes_text = stage.server.settings.acceptance == Acceptance.SHARED_NOISE
+    labels = [each.label for each in served]
+    return Report(setup_of(stage, workload), labels, stage.simulated, seed_fixes_text=seed_fixes_text)
 
 
 def show(report: "Report", json_file: Path | None) -> None:
