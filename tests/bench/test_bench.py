@@ -8,7 +8,7 @@ from triton_ssd.bench.lineup import parse_lineup
 from triton_ssd.cli.main import app
 from triton_ssd.errors import StartupError
 
-SERVED = ["ar", "sd K=2", "sd K=4", "ssd K=2", "ssd K=4"]
+SERVED = ["ar", "sd K=2", "ssd K=2 branches=1", "ssd K=2 branches=3"]
 
 
 @pytest.fixture(scope="module")
@@ -18,8 +18,8 @@ def done(tiny, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("bench")
     pair = ("--target", tiny(), "--draft", tiny(vocab_size=320), "--dtype=float32")
-    lineup = ("--modes=ar,sd,ssd,transformers,transformers-assisted", "--lookaheads=2,4")
-    sizes = ("--num-prompts=2", "--max-tokens=10", "--temperatures=0,1")
+    lineup = ("--modes=ar,sd,ssd,transformers,transformers-assisted", "--lookaheads=2", "--vary=branches=1,3")
+    sizes = ("--num-prompts=2", "--max-tokens=7", "--temperatures=0,1")
     extras = ("--clients=2", "--contexts=20,200", "--second-turn=80", "--json=out.json", "--plots=plots")
     usage = {"completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 1}}
     with openai_server(answer("a", "bc", usage=usage)) as peer:
@@ -33,9 +33,9 @@ def test_modes_and_peers_are_compared_at_each_temperature(done):
     rows = done.report["results"]
     assert (done.report["format_version"], done.report["complete"], done.report["simulated"]) == (1, True, None)
     assert [row["name"] for row in rows] == [*SERVED, "transformers", "transformers-assisted", "other"] * 2
-    assert [row["temperature"] for row in rows] == [0] * 8 + [1] * 8
-    assert [row["equal_outputs"] for row in rows] == [4] * 7 + [0] + [4] * 5 + [None] * 3
-    for row in rows:
+    assert [row["temperature"] for row in rows] == [0] * 7 + [1] * 7
+    assert [row["equal_outputs"] for row in rows] == [4] * 6 + [0] + [4] * 4 + [None] * 3
+    for row in (row for row in rows if row["name"] != "other"):  # whose answer comes all at once
         assert row["decode_tokens_per_second"] > 0 and len(row["repeats"]) == 2
         assert (row["hit_rate"] is not None) == (row["mode"] == "ssd")
         assert f"{row['decode_tokens_per_second']:.1f}" in done.stdout
@@ -60,8 +60,8 @@ def test_several_clients_are_timed_on_all_that_can_serve_them(done):
 
 def test_rounds_are_timed_after_long_prompts(done):
     rows = done.report["contexts"]
-    assert [row["prompt_tokens"] for row in rows] == [20, 200] * 5
-    assert rows[0]["rounds"] == 2 * 9
+    assert [row["prompt_tokens"] for row in rows] == [20, 200] * 4
+    assert rows[0]["rounds"] == 2 * 6
     for row in rows:
         assert row["overhead_seconds"] > 0 and row["round_seconds"] > 0
         assert row["overhead_seconds"] < row["round_seconds"] or row["mode"] == "ssd"
@@ -69,7 +69,7 @@ def test_rounds_are_timed_after_long_prompts(done):
 
 
 def test_a_second_turn_reads_the_first_from_the_cache(done):
-    assert len(done.report["second_turn"]) == 5
+    assert len(done.report["second_turn"]) == 4
     for row in done.report["second_turn"]:
         assert 80 < row["cached_tokens"] < row["prompt_tokens"]
         assert row["equal_output"]
@@ -78,6 +78,17 @@ def test_a_second_turn_reads_the_first_from_the_cache(done):
 def test_plots_are_written(done):
     plots = {file.stem for file in done.plots.iterdir() if file.read_bytes().startswith(b"\x89PNG")}
     assert plots == {"speed", "first-token", "inter-token", "tasks", "concurrency"}
+
+
+@pytest.mark.exhaustive
+def test_what_was_measured_outlives_a_failing_peer(command, tiny, tmp_path):
+    with openai_server(answer("a"), lifetime=3) as peer:  # a probe, a warm-up and one prompt
+        flags = ("--target", tiny(), "--dtype=float32", "--modes=ar", "--max-tokens=4", "--json=out.json")
+        done = command("bench", *flags, f"--openai=frail={peer.url}").finish()
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert "frail: HTTP 500" in done.error[0] and "cut short" in done.stderr
+    assert (report["complete"], [row["requests"] for row in report["results"]]) == (False, [1, 1])
+    assert done.leftovers() == []
 
 
 @pytest.mark.parametrize(

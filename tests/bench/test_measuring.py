@@ -80,7 +80,7 @@ def test_an_answer_that_should_be_equal_and_is_not_gets_a_warning(temperature, s
 
 def test_a_simulation_is_labelled_everywhere_and_names_stay_text(tmp_path):
     waves = [wave(number, {AR: timed(1, 2)}, task=task) for number, task in enumerate(["$\\x$", "[red]\x1b[2J"])]
-    report = Report({"models": ["tiny"]}, [AR], simulated="15 ms", reused_prompts=True, waves=waves)
+    report = Report({"models": ["tiny"]}, [AR], simulated="15 ms", waves=waves)
     console = Console(file=StringIO(), markup=False)
     for caption, table in as_tables(report):
         assert caption.startswith("SIMULATED (15 ms)")
@@ -88,6 +88,7 @@ def test_a_simulation_is_labelled_everywhere_and_names_stay_text(tmp_path):
     assert "[red] [2J" in console.file.getvalue()
     assert {picture.get_suptitle() for _, picture in pictures(report)} == {"SIMULATED (15 ms)"}
     assert as_json(report)["simulated"] == "15 ms" and as_json(report)["results"][0]["simulated"]
+    assert as_json(report)["results"][0]["first_token_seconds"] is None
     write_plots(report, tmp_path)  # which would fail on \x as mathematics
     assert {file.stem for file in tmp_path.iterdir()} == {"speed", "inter-token", "tasks"}
 
@@ -120,7 +121,7 @@ def test_a_reused_prompt_is_read_once_by_a_mode_that_drafts():
 def test_a_request_sets_only_what_its_label_names_and_starts_cold():
     plain, tuned = ServerContender(None, SSD), ServerContender(None, Label("ssd", 3, (("branches", 4),)))
     first, second = plain.options(Job("", 9)), tuned.options(Job("", 9))
-    assert (first["num_draft_tokens"], first.get("speculation")) == (None, None)
+    assert (first["num_draft_tokens"], first["speculation"]) == (None, None)
     assert (second["num_draft_tokens"], second["speculation"]) == (3, {"branches": 4})
     assert first["cache_salt"] != second["cache_salt"]
 

@@ -52,7 +52,7 @@ def test_tokens_are_counted_and_not_pieces(peer, options, tokens):
     with peer(answer("a", "b\u2028c", **options)) as (contender, _):
         run = contender.run(CHAT)
     assert (run.text, len(run.arrivals)) == ("ab\u2028c", tokens)
-    assert run.started < run.arrivals[0] < run.arrivals[1]
+    assert run.started < run.arrivals[0] <= run.arrivals[-1]
 
 
 def test_a_piece_brings_its_share_of_the_tokens():

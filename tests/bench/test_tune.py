@@ -18,7 +18,7 @@ from triton_ssd.errors import StartupError
 def test_tune_writes_settings_that_serve_takes(command, tiny, sibling, tmp_path):
     (tmp_path / "prompts.txt").write_text("One\nTwo\nThree\n")
     pair = ("--target", tiny(), "--draft", sibling(tiny()), "--dtype=float32", "--branches=3")
-    done = command("tune", *pair, "--prompts=prompts.txt", "--max-tokens=12", "--json=out.json").finish()
+    done = command("tune", *pair, "--prompts=prompts.txt", "--max-tokens=6", "--json=out.json").finish()
     assert done.process.returncode == 0, done.stderr
     report, settings = json.loads((tmp_path / "out.json").read_text()), load_settings(tmp_path / "triton-ssd.toml", {})
     rows = {row["mode"]: row for row in report["results"]}

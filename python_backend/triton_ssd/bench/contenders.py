@@ -56,7 +56,12 @@ class Label:
     mode: str  # or a peer's name
     lookahead: int | None = None
     overrides: tuple[tuple[str, Value], ...] = ()
-    dtype: str = ""
+    dtype: str = ""  # the target's, and after a + the draft's if it differs
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every mode promises the same text, with no exception for near-ties."""
+        return self.dtype.startswith("int8")
 
     @property
     def name(self) -> str:

@@ -42,7 +42,7 @@ def pictures(report: Report) -> Iterator[tuple[str, Figure]]:
     loaded = overall if any(row.condition.clients > 1 for row in overall) else []
     plots: dict[str, tuple[Draw, Panels]] = {
         "speed": (_speeds, conditions),
-        "first-token": (_first_tokens, {} if report.reused_prompts else conditions),
+        "first-token": (_first_tokens, conditions if report.times_prefill else {}),
         "inter-token": (_gaps, conditions),
         "tasks": (_speeds, tasks),
         "concurrency": (_load, grouped(loaded, lambda row: describe(row.condition).partition(",")[0])),

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,10 @@ class Report:
     contexts: list[RoundTime] = field(default_factory=list)
     second_turn: list[SecondTurn] = field(default_factory=list)
 
+    @property
+    def times_prefill(self) -> bool:
+        return not (self.reused_prompts or self.simulated)
+
     def results(self) -> Results:
         return Results(self.waves, self.served if self.seed_fixes_text else ())
 
@@ -48,7 +53,7 @@ class Report:
                 yield f"{label.name} had {cached} prompt tokens in its cache, so its first tokens are not cold."
         for label, rows in grouped(self.unequal(), lambda row: row.label).items():
             count = sum(row.requests - (row.equal_outputs or 0) for row in rows)
-            cause = "In int8 that is a bug." if label.dtype == "int8" else "Floating point does that at near-ties."
+            cause = "In int8 that is a bug." if label.is_exact else "Floating point does that at near-ties."
             yield f"{label.name} gave {count} answers that differ from the first of {self.served[0].name}. {cause}"
 
 
@@ -64,6 +69,11 @@ def as_json(report: Report) -> dict[str, Any]:
         "second_turn": report.second_turn,
     }
     rows = {name: list(map(_flat, own)) for name, own in lists.items()} | {"runs": list(_runs(report.waves))}
+    for row in chain.from_iterable(rows.values()):
+        row["simulated"] = bool(report.simulated)  # Rows get copied out on their own.
+    if not report.times_prefill:
+        for row in chain.from_iterable(own for name, own in rows.items() if name != "second_turn"):
+            row.update({name: None for name in row if name.startswith("first_token")})
     return {
         "format_version": FORMAT_VERSION,
         "simulated": report.simulated or None,
@@ -73,8 +83,7 @@ def as_json(report: Report) -> dict[str, Any]:
         "machine": {"cpu": cpu_name(), "cores": len(os.sched_getaffinity(0)), "instruction_sets": instruction_sets()},
         "versions": {package: version(package) for package in ("triton-ssd", "torch", "transformers", "numba")},
         "warnings": list(report.warnings()),
-        # A row says it too, since rows get copied out on their own.
-        **{name: [row | {"simulated": bool(report.simulated)} for row in own] for name, own in rows.items()},
+        **rows,
     }
 
 

@@ -37,7 +37,6 @@ class Stage:
         return len(used) > 1 and bool(used[0] & used[1])
 
     def contenders(self, labels: Sequence[Label]) -> list[ServerContender]:
-        # the target's, and the draft's if it differs
         dtype = "+".join(dict.fromkeys(plan.dtype for plan in self.server.plans))
         return [ServerContender(self.client, replace(label, dtype=dtype)) for label in labels]
 

@@ -33,9 +33,9 @@ def printable(text: str) -> str:
 
 
 def _tables(report: Report) -> Iterator[Captioned]:
-    results, cold = report.results(), not report.reused_prompts
+    results, cold = report.results(), report.times_prefill
     overall, tasks, comparisons = results.overall(), results.by_task(), list(results.comparisons())
-    cache = "with nothing cached" if cold else "with the prompts read beforehand"
+    cache = "with nothing cached" if cold else "with the reading of prompts off the clock"
     singles = {(row.label, row.condition.temperature): row for row in overall if row.condition.clients == 1}
     for condition, rows in grouped(overall, lambda row: row.condition).items():
         if condition.clients == 1:
@@ -45,7 +45,7 @@ def _tables(report: Report) -> Iterator[Captioned]:
         else:
             alone = [singles.get((row.label, condition.temperature)) for row in rows]
             yield (
-                f"{describe(condition)} that start together, {cache}. The total has prefill in it.",
+                f"{describe(condition)} that start together, {cache}. The total counts from the start.",
                 _load(rows, alone),
             )
         yield "Milliseconds of waiting. Tokens that come together are 0 apart.", _waits(rows, cold)

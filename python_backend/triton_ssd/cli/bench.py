@@ -18,7 +18,6 @@ from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.errors import StartupError
-from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.messages import Mode
 
 if TYPE_CHECKING:
@@ -144,7 +143,9 @@ def bench(
         endpoints = stack.enter_context(_endpoints(lineup))
         stage = stack.enter_context(_stage(settings, course, verbose))
         _check_room(stage, course)
-        report = _new_report(stage, lineup, course, endpoints)
+        report = measuring.new_report(stage, course.workload, stage.contenders(lineup.served))
+        report.reused_prompts = course.reuse_prompts
+        report.setup["openai"] = {each.name: each.model for each in endpoints}
         try:
             _measure(report, stage, lineup, course, endpoints)
         finally:  # also after Ctrl-C or a peer's failure
@@ -152,7 +153,7 @@ def bench(
                 measuring.show(report, json_file)
                 _draw(report, plots)
         _trace(stage, lineup, course, timeline)
-    if any(row.label.dtype == Dtype.INT8 for row in report.unequal()):
+    if any(row.label.is_exact for row in report.unequal()):
         raise SystemExit(1)
 
 
@@ -184,15 +185,6 @@ def _endpoints(lineup: Lineup) -> Iterator[list["Endpoint"]]:
         if taken := [name for name in names if names.count(name) > 1]:
             raise StartupError(f"The name {taken[0]} is taken.", "Give each --openai a name of its own.")
         yield endpoints
-
-
-def _new_report(stage: "Stage", lineup: Lineup, course: Course, endpoints: Sequence["Endpoint"]) -> "Report":
-    from triton_ssd.bench.report import Report
-
-    setup = measuring.setup_of(stage, course.workload) | {"openai": {each.name: each.model for each in endpoints}}
-    served = [each.label for each in stage.contenders(lineup.served)]
-    seed_fixes_text = stage.server.settings.acceptance == Acceptance.SHARED_NOISE
-    return Report(setup, served, stage.simulated, course.reuse_prompts, seed_fixes_text)
 
 
 def _measure(report: "Report", stage: "Stage", lineup: Lineup, course: Course, endpoints: Sequence["Endpoint"]) -> None:

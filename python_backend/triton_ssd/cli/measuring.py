@@ -15,6 +15,7 @@ from rich.console import Console
 from triton_ssd.bench.prompt_files import Question
 from triton_ssd.bench.prompts import load_questions
 from triton_ssd.cli.console import console
+from triton_ssd.deploy.settings import SERVE_ONLY
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance
 
@@ -72,25 +73,19 @@ def check_writable(flag: str, file: Path | None) -> None:
         raise StartupError(f"Cannot write {file}.", f"Give {flag} a place in a folder that you can write to.")
 
 
-def setup_of(stage: "Stage", workload: "Workload") -> dict[str, object]:
-    from triton_ssd.deploy.settings import SERVE_ONLY
+def new_report(stage: "Stage", workload: "Workload", served: Sequence["Contender"]) -> "Report":
+    from triton_ssd.bench.report import Report
 
     settings = stage.server.settings
-    return {
+    setup = {
         "models": list(map(str, stage.server.plans)),
         "settings": settings.model_dump(mode="json", exclude_unset=True, exclude=set(SERVE_ONLY)),
         "prompts": min(workload.num_prompts, len(workload.questions)),
         "max_tokens": workload.max_tokens,
         "repeats": workload.repeats,
     }
-
-
-def new_report(stage: "Stage", workload: "Workload", served: Sequence["Contender"]) -> "Report":
-    from triton_ssd.bench.report import Report
-
-    seed_fixes_text = stage.server.settings.acceptance == Acceptance.SHARED_NOISE
-    labels = [each.label for each in served]
-    return Report(setup_of(stage, workload), labels, stage.simulated, seed_fixes_text=seed_fixes_text)
+    seed_fixes_text = settings.acceptance == Acceptance.SHARED_NOISE
+    return Report(setup, [each.label for each in served], stage.simulated, seed_fixes_text=seed_fixes_text)
 
 
 def show(report: "Report", json_file: Path | None) -> None:

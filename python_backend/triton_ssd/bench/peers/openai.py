@@ -17,6 +17,8 @@ from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import ClientError, InvalidRequestError, ServerError
 
+Timed = tuple[float, bytes]  # when it came, and what
+
 _SPEC = re.compile(r"\s*(?P<name>[\w.+-]{1,40})\s*=\s*(?P<url>https?://[^#\s]+)(#(?P<model>.+?))?\s*")
 _PROBE_SECONDS = 10
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # from JSON of another shape
@@ -68,23 +70,24 @@ class OpenAiContender:
 
     def _stream(self, job: Job, extensions: dict[str, Any]) -> Run:
         path, key = ("completions", "prompt") if isinstance(job.prompt, str) else ("chat/completions", "messages")
-        body = {"model": self.endpoint.model, key: job.prompt, "max_tokens": job.max_tokens, "stream": True}
-        body |= {"temperature": job.temperature, "top_p": 1, "seed": job.seed, **extensions}
+        sampling = {"max_tokens": job.max_tokens, "temperature": job.temperature, "top_p": 1, "seed": job.seed}
+        body = {"model": self.endpoint.model, key: job.prompt, "stream": True, **sampling, **extensions}
         run = Run()
         try:
             with self.endpoint.http.stream("POST", path, json=body) as response:
                 _check(response)
-                lines = [(time.perf_counter(), line) for line in _lines(response)]
-            return self._read(run, lines)
+                chunks = [(time.perf_counter(), data) for data in response.iter_bytes()]
+            return self._read(run, chunks)
         except ClientError as error:
             raise type(error)(f"{self.endpoint.name}: {error}") from error
         except (httpx.HTTPError, *_MALFORMED) as error:
             raise ServerError(f"{self.endpoint.name}: no OpenAI stream came: {error!r:.200}") from error
 
-    def _read(self, run: Run, lines: Sequence[tuple[float, bytes]]) -> Run:
+    def _read(self, run: Run, chunks: Sequence[Timed]) -> Run:
         """Off the clock. A piece of text may hold several tokens, so the tokenizer shares out the server's count."""
-        times, texts, usage, ending = [], [], {}, None
-        for arrival, event in _events(lines):
+        usage: dict[str, Any] = {}
+        times, texts, ending = [], [], None
+        for arrival, event in _events(chunks):
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
                 if text := _text(choice):
@@ -149,17 +152,16 @@ def _check(response: httpx.Response) -> None:
         raise error(f"HTTP {response.status_code}: {response.text!r:.300}")
 
 
-def _lines(response: httpx.Response) -> Iterator[bytes]:
+def _lines(chunks: Sequence[Timed]) -> Iterator[Timed]:
     """httpx's own would also split at a U+2028 in the text."""
     rest = b""
-    for chunk in response.iter_bytes():
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from lines
-    yield rest
+    for arrival, data in chunks:
+        *lines, rest = (rest + data).split(b"\n")
+        yield from ((arrival, line) for line in lines)
 
 
-def _events(lines: Sequence[tuple[float, bytes]]) -> Iterator[tuple[float, Any]]:
-    for arrival, line in lines:
+def _events(chunks: Sequence[Timed]) -> Iterator[tuple[float, Any]]:
+    for arrival, line in _lines(chunks):
         name, _, data = line.partition(b":")
         if name == b"data" and data.strip() != b"[DONE]":
             if (event := json.loads(data)).get("error"):
