@@ -1,5 +1,6 @@
 """What all of our Triton models do alike: read their settings, log, show signs of life, and explain a failed load."""
 
+import gc
 import json
 import logging
 from typing import Any
@@ -48,6 +49,8 @@ class TritonModel:
         except Exception as error:
             logger.critical("%s", _explain(name, error))  # `serve` shows this as the cause
             raise
+        gc.collect()
+        gc.freeze()  # Or each full collection would walk all that the libraries hold, for as long as many rounds take.
         self.heartbeat = Heartbeat(self.vitals, name, self.before_beat)
 
     def finalize(self) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Generic, Protocol, TypeVar
@@ -26,18 +27,17 @@ class ThreadCallee(Generic[Call, Reply]):
 
     def __init__(self, name: str, function: Callable[[Call], Reply]) -> None:
         self._function = function
-        self._calls: SimpleQueue[tuple[Call, Future[Reply], Lock] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[Call, asyncio.Future[Reply], Lock] | None] = SimpleQueue()
         Thread(target=self._serve, name=name, daemon=True).start()
 
     def __call__(self, call: Call, /) -> asyncio.Future[Reply]:
-        reply: Future[Reply] = Future()
-        reply.set_running_or_notify_cancel()  # A call cannot be taken back.
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         taken = Lock()
         taken.acquire()
         self._calls.put((call, reply, taken))
         # The thread needs the GIL to send. Unless we wait here, it gets that only after the rest of the round's work.
         taken.acquire(timeout=_HAND_OVER_SECONDS)
-        return asyncio.wrap_future(reply)
+        return reply
 
     def close(self) -> None:
         """The thread ends after the calls that it has, and nobody waits for that."""
@@ -47,6 +47,13 @@ class ThreadCallee(Generic[Call, Reply]):
         for call, reply, taken in iter(self._calls.get, None):
             taken.release()
             try:
-                reply.set_result(self._function(call))
+                settle = partial(reply.set_result, self._function(call))
             except Exception as error:
-                reply.set_exception(error)
+                settle = partial(reply.set_exception, error)
+            with suppress(RuntimeError):  # The loop has closed.
+                reply.get_loop().call_soon_threadsafe(_unless_cancelled, reply, settle)
+
+
+def _unless_cancelled(reply: asyncio.Future[Reply], settle: Callable[[], None]) -> None:
+    if not reply.cancelled():
+        settle()
