@@ -6,6 +6,7 @@ class StartupError(Exception):
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}\n{remedy}".strip())
+        self.cause, self.remedy = cause, remedy
 
 
 class RequestError(ValueError):

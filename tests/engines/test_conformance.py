@@ -83,11 +83,18 @@ def test_the_target(target, check):
     check(target)
 
 
-@every(conformance.DRAFT_CHECKS, conformance.catches_up_with_a_long_sequence)
+@every(
+    conformance.DRAFT_CHECKS, conformance.catches_up_with_a_long_sequence, conformance.ranks_candidates_at_every_step
+)
 def test_the_draft(start, target, check):
     draft = start("draft")
     draft.judge = target
     check(draft)
+
+
+def test_the_draft_ranks_as_many_candidates_as_asked(start):
+    ranked = conformance.ranks_candidates_at_every_step(start("draft"))
+    assert all(len(candidates) == 3 and sum(candidates.values()) <= 1 for candidates in ranked)
 
 
 def test_a_long_prompt_is_read_a_chunk_at_a_time(start):

@@ -8,6 +8,7 @@ import typer
 
 from triton_ssd.cli.bench import bench
 from triton_ssd.cli.console import console
+from triton_ssd.cli.doctor import doctor
 from triton_ssd.cli.export import export
 from triton_ssd.cli.serve import serve
 from triton_ssd.cli.talk import chat, generate
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, bench, tune, export):
+for command in (serve, generate, chat, bench, tune, doctor, export):
     app.command()(command)
 
 

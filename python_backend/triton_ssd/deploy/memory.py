@@ -14,9 +14,13 @@ _REMEDY = "Lower --kv-memory, or choose a smaller model, such as --target Huggin
 _WEIGHT_BYTES = {Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
 
 
-def check_memory(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES, remedy: str = _REMEDY) -> None:
+def memory_needed(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES) -> int:
     """Counts the weights, the KV stores, which fill up with prefixes in time, and `beside` more bytes."""
-    needed = beside + sum(_model_bytes(plan) for plan in plans if plan.placement.gpu is None)
+    return beside + sum(_model_bytes(plan) for plan in plans if plan.placement.gpu is None)
+
+
+def check_memory(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES, remedy: str = _REMEDY) -> None:
+    needed = memory_needed(plans, beside)
     available = min(filter(None, (psutil.virtual_memory().available, memory_limit())))
     if needed > available:
         raise StartupError(

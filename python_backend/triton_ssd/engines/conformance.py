@@ -23,7 +23,7 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, Sampling, Shaping
-from triton_ssd.speculation.messages import Logprobs, Outcome, Stem, Tokens
+from triton_ssd.speculation.messages import Candidates, Logprobs, Outcome, Stem, Tokens
 
 _FLOAT_ERROR = 1e-3
 
@@ -252,17 +252,17 @@ def samples_by_the_shared_noise(trial: DraftTrial) -> None:
         require(noise[token] >= noise.max() - 0.01, problem)
 
 
-def ranks_candidates_at_every_step(trial: DraftTrial) -> None:
+def ranks_candidates_at_every_step(trial: DraftTrial) -> tuple[Candidates, ...]:
     k = trial.terms.lookahead
     trial.open("a", trial.prompt)
     ranked, bare = trial.propose([Stem("a", (), k, top_n=3), Stem("a", trial.tokens(1), k)])
     require(not bare.candidates, "it ranked candidates for a stem that asks for none")
     require(len(ranked.candidates) == k, f"it ranked candidates for {len(ranked.candidates)} of {k} steps")
-    # A real model can be too sure of one token to rank others, or have equals.
-    sizes, most = (range(1, 5), 1 + _FLOAT_ERROR) if trial.terms.rounding else ((3,), 1)
     for token, candidates in zip(ranked.tokens, ranked.candidates, strict=True):
-        sound = len(candidates) in sizes and 0 < sum(candidates.values()) <= most
+        # A real model can be too sure of one token to rank others, or have equals.
+        sound = len(candidates) <= 4 and 0 < sum(candidates.values()) <= 1 + _FLOAT_ERROR
         require(sound and candidates.get(token) == max(candidates.values()), f"it drafted {token} from {candidates}")
+    return ranked.candidates
 
 
 def finishes_a_wanted_stem_when_the_others_are_dropped(trial: DraftTrial) -> None:

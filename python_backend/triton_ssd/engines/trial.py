@@ -52,7 +52,7 @@ class Trial(ABC, Generic[EngineT]):
     def __init__(self, engine: EngineT, terms: Terms, on_call: Callable[[], None] = lambda: None) -> None:
         self.engine, self.terms, self._on_call = engine, terms, on_call
         self.prompt = self.tokens(*range(10, 31))
-        self.near_ties = 0
+        self.compared = self.near_ties = 0  # tokens, by `expect`
         self._max_lengths: dict[SequenceId, int] = {}
         self._texts: dict[tuple[Tokens, Sampling], Tokens] = {}
 
@@ -94,6 +94,7 @@ class Trial(ABC, Generic[EngineT]):
     def expect(self, prompt: Tokens, said: Tokens, sampling: Sampling = GREEDY) -> None:
         """`said` must be what plain decoding says after the prompt. Past a near-tie, the reference follows it."""
         for index, (token, expected) in enumerate(zip(said, self.plain(prompt, len(said), sampling), strict=True)):
+            self.compared += 1
             if token != expected:
                 before = prompt + said[:index]
                 require(

@@ -1,0 +1,1 @@
+"""`triton-ssd doctor`: whether this installation is right, and what to do if not."""

@@ -1,0 +1,148 @@
+"""Examines an engine in a process of its own, as Triton runs it.
+
+There it can choose its GPUs before CUDA starts, gives all of its memory back, and may crash or hang without taking
+the report with it.
+"""
+
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import IO, NamedTuple
+
+from triton_ssd.doctor.conformity import Patient, run_checks
+from triton_ssd.doctor.findings import Finding, Status, failure
+from triton_ssd.engines.devices import confine_process
+
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.2
+_LAST_LINES, _LAST_BYTES = 12, 2**16
+_LESS_MEMORY = "Free some memory, or lower --kv-memory or --max-context, or choose a smaller model."
+
+
+class Step(NamedTuple):
+    """What the engine's process is at, until it names another step. Without a name, it is done."""
+
+    name: str = ""
+    seconds: int | None = None  # that it may then stay silent
+
+
+def examine_engine(patient: Patient) -> Iterator[Finding]:
+    with tempfile.TemporaryFile() as output, _started(output) as (process, connection):
+        connection.send(patient)
+        step = Step("starts")
+        try:
+            while step.name:
+                if isinstance(message := _receive(connection, process, step.seconds), Finding):
+                    yield message
+                else:
+                    step = message
+        except TimeoutError:
+            process.send_signal(signal.SIGUSR1)  # for its stack
+            time.sleep(_POLL_SECONDS)
+            detail = f"a call took over {step.seconds} s{_last_words(output)}"
+            remedy = f"On a slow or busy machine, raise --{patient.role}-timeout. Otherwise: {patient.remedy()}"
+            yield Finding(Status.FAILED, step.name, detail, remedy)
+        except (EOFError, ConnectionError):
+            code = process.wait()
+            how = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+            remedy = _LESS_MEMORY if code == -signal.SIGKILL else patient.remedy()
+            yield Finding(Status.FAILED, step.name, f"the engine's process {how}{_last_words(output)}", remedy)
+
+
+@contextmanager
+def _started(output: IO[bytes]) -> Iterator[tuple["subprocess.Popen[bytes]", Connection]]:
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"import {__name__} as module; module.main({theirs.fileno()})"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # It imports what this process does.
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # so that an engine's own workers can be killed with it
+        )
+    try:
+        with ours:
+            yield process, ours
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _receive(connection: Connection, process: "subprocess.Popen[bytes]", seconds: int | None) -> Finding | Step:
+    started = time.monotonic()
+    while not connection.poll(_POLL_SECONDS):
+        if process.poll() is not None and not connection.poll():  # A worker that it forked may hold the pipe open.
+            raise EOFError
+        if seconds and time.monotonic() - started > seconds:
+            raise TimeoutError
+    message: Finding | Step = connection.recv()
+    return message
+
+
+def _last_words(output: IO[bytes]) -> str:
+    """Python's dump of a stack starts with the innermost call, and any other output ends with what matters."""
+    size = os.fstat(output.fileno()).st_size
+    text = os.pread(output.fileno(), _LAST_BYTES, max(0, size - _LAST_BYTES)).decode(errors="replace")
+    before, _, stack = text.partition("Stack (most recent call first):")
+    lines = [line for line in before.splitlines() if line.strip()][-_LAST_LINES:]
+    lines += [line for line in stack.splitlines() if line.startswith("  File")][:_LAST_LINES]
+    return "".join(f"\n{line}" for line in lines)
+
+
+def main(descriptor: int) -> None:
+    """The engine's process."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    logging.getLogger("triton_ssd").addHandler(_Warnings(connection))
+    _examine(connection.recv(), connection)
+    connection.send(Step())
+
+
+def _examine(patient: Patient, connection: Connection) -> None:
+    cores, started = patient.plan.placement.cores, time.monotonic()
+    confine_process(cores.affinity(*cores.all))
+    connection.send(step := Step("loads"))
+    try:
+        engine = patient.load(patient.plan)
+    except Exception as error:
+        short = isinstance(error, MemoryError) or "memory" in str(error).lower()
+        remedy = _LESS_MEMORY if short else f"Check that the model's files are whole. If so: {patient.remedy()}"
+        connection.send(failure(step.name, error, remedy))
+        return
+    connection.send(Finding(Status.OK, step.name, f"in {time.monotonic() - started:.0f} s"))
+
+    def begin(name: str) -> None:
+        nonlocal step
+        connection.send(step := Step(name, patient.timeout))
+
+    for finding in run_checks(patient, patient.trial(engine, on_call=lambda: connection.send(step)), begin):
+        connection.send(finding)
+    begin("shuts down")
+    engine.shutdown()
+
+
+class _Warnings(logging.Handler):
+    """An engine warns when it falls back on a slower way."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._connection.send(Finding(Status.WARNING, "the engine says", record.getMessage()))

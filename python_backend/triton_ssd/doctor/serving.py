@@ -1,0 +1,67 @@
+"""Starts the real server on private ports, and asks it for the same text in every mode."""
+
+import logging
+from collections.abc import Iterator
+
+import httpx
+
+from triton_ssd.deploy.logs import LogLine
+from triton_ssd.deploy.ports import on_private_ports
+from triton_ssd.deploy.server import EXIT_SECONDS, running_server
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.doctor.conformity import ROUNDING
+from triton_ssd.doctor.findings import REPORT_IT, Finding, Status
+from triton_ssd.sampling.settings import MAX_LOGPROBS
+from triton_ssd.speculation.messages import Mode
+from triton_ssd_client import Client, ClientError, Completion
+
+_PROMPT = "The first ten prime numbers are 2, 3,"
+_TOKENS = 24
+
+
+def examine_server(settings: Settings) -> Iterator[Finding]:
+    log: list[LogLine] = []
+    with running_server(on_private_ports(settings), log.append) as server:
+        version = httpx.get(f"{server.url('http')}/v2", timeout=EXIT_SECONDS, trust_env=False).json()["version"]
+        yield Finding(Status.OK, "starts", f"Triton {version}, with its log in {server.log.path}")
+        try:
+            with Client(server.url(), timeout=settings.target_timeout + settings.draft_timeout) as client:
+                yield from _modes(client, ROUNDING[server.plans[0].dtype], has_draft=len(server.plans) > 1)
+        except ClientError as error:
+            yield Finding(Status.FAILED, "answers", str(error), f"{REPORT_IT} {server.log_hint}")
+        server.pass_on_log()
+    for line in dict.fromkeys(line for line in log if line.level >= logging.WARNING):
+        yield Finding(Status.WARNING, f"{line.model} says", line.text)
+
+
+def compare(mode: Mode, answer: Completion, plain: Completion, rounding: float, has_draft: bool) -> Finding:
+    """`plain` is the answer in `ar`, with its logprobs."""
+    subject, stats = f"answers in {mode}", answer.stats
+    assert stats is not None
+    verdict = "the same text"
+    for index, (token, own) in enumerate(zip(answer.token_ids, plain.logprobs, strict=True)):
+        if token != own.id:
+            if not rounding or all(
+                each.id != token or own.logprob - each.logprob > rounding for each in own.top_logprobs
+            ):
+                remedy = f"{REPORT_IT} Meanwhile, serve with --mode ar."
+                return Finding(Status.FAILED, subject, f"{answer.text!r}, which is not the text of ar", remedy)
+            verdict = f"the same text up to a near-tie at token {index}"
+            break
+    detail = f"{verdict}, with {stats.accepted} of {stats.drafted} drafted tokens accepted"
+    if has_draft and not stats.drafted:
+        remedy = "The server's log says why the draft is down. Meanwhile, serve with --draft ngram."
+        return Finding(Status.FAILED, subject, "the draft proposed nothing", remedy)
+    if has_draft and not stats.accepted:
+        return Finding(Status.WARNING, subject, detail, "Choose a draft from the target's family, or --draft ngram.")
+    return Finding(Status.OK, subject, detail)
+
+
+def _modes(client: Client, rounding: float, has_draft: bool) -> Iterator[Finding]:
+    plain = client.generate(
+        _PROMPT, mode=Mode.AR, max_tokens=_TOKENS, ignore_eos=True, return_log_probs=True, top_logprobs=MAX_LOGPROBS
+    )
+    yield Finding(Status.OK, "answers in ar", f"{_PROMPT!r} goes on {plain.text!r}")
+    for mode in (Mode.SD, Mode.SSD):
+        answer = client.generate(_PROMPT, mode=mode, max_tokens=_TOKENS, ignore_eos=True)
+        yield compare(mode, answer, plain, rounding, has_draft)

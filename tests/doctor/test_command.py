@@ -1,0 +1,134 @@
+"""`triton-ssd doctor`: once in full, and then its first steps on machines that are set up wrongly."""
+
+import json
+import shutil
+import socket
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+from rich.console import Console
+from typer.testing import CliRunner
+
+from tests.support.commands import as_flags, free_ports
+from triton_ssd.cli.main import app
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.doctor import installation
+from triton_ssd.doctor.findings import Finding, Status
+from triton_ssd.doctor.report import Report
+from triton_ssd.engines.conformance import DRAFT_CHECKS, TARGET_CHECKS
+from triton_ssd.engines.devices import Machine
+
+
+@pytest.fixture
+def doctor(tiny):
+    """Runs it in this process, and returns the exit status and the report."""
+
+    def run(*flags):
+        arguments = ["doctor", f"--target={tiny()}", "--dtype=float32", *as_flags(free_ports()), *flags]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        return result.exit_code, result.stdout
+
+    return run
+
+
+def test_a_sound_installation_passes_every_check(command, tiny, sibling):
+    flags = {"target": tiny(), "draft": sibling(tiny()), "dtype": "float32", "prefill-chunk": 16, **free_ports()}
+    doctor = command("doctor", "--thorough", *as_flags(flags | {"max-context": 256, "kv-memory": "1MB"})).finish()
+    assert doctor.process.returncode == 0, doctor.stdout + doctor.stderr
+    for check in (*TARGET_CHECKS, *DRAFT_CHECKS):
+        assert f"  ok    {check.name}\n" in doctor.stdout
+    assert "  ok    answers in ssd: the same text" in doctor.stdout
+    assert "  warn  copies a repeated pattern" in doctor.stdout  # The weights are random.
+    assert f"torch {metadata.version('torch')}" in doctor.stdout
+    assert not doctor.leftovers()
+
+
+def test_quick_loads_nothing(doctor):
+    status, report = doctor("--quick")
+    assert (status, "loads: in" in report, "ngram suits any target" in report) == (0, False, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause", "remedy"),
+    [
+        (["--target=./absent"], "is not a folder", "Name the folder"),
+        (["--target-device=cpu:9999"], "cpu:9999 is not available", "Choose from"),
+        (["--target-device=cpu", "--target-tensor-parallel=2"], "--target-tensor-parallel is 2", "Name that many"),
+        (["--target-device=cpu", "--kv-memory=900TB"], "GB of memory", "Lower --kv-memory"),
+    ],
+)
+def test_settings_that_cannot_run_fail_before_any_weights_load(doctor, flags, cause, remedy):
+    status, report = doctor(*flags)
+    assert (status, cause in report, f"Remedy: {remedy}" in report, "loads: in" in report) == (1, True, True, False)
+
+
+def test_a_draft_with_another_tokenizer_fails(doctor, tiny, tmp_path):
+    file = shutil.copytree(tiny(), tmp_path / "draft") / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    file.write_text(json.dumps(tokenizer))
+    status, report = doctor(f"--draft={file.parent}")
+    assert (status, "FAIL  pair: " in report) == (1, True)
+
+
+def test_a_port_in_use_is_only_a_warning(doctor):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, report = doctor("--quick", f"--http-port={taken.getsockname()[1]}")
+    assert (status, "warn  ports: Port" in report) == (0, True)
+
+
+def test_too_little_shared_memory_fails(doctor, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**26, free=2**20))
+    status, report = doctor("--quick")
+    assert (status, "FAIL  shared memory: 1 of 64 MiB" in report, "--shm-size" in report) == (1, True, True)
+
+
+def test_packages_are_held_against_the_requirements(doctor, monkeypatch):
+    needs = ["numpy<1", "an-absent-package>=1", "an-extra; extra == 'dev'"]
+    monkeypatch.setattr(metadata, "requires", lambda name: needs)
+    status, report = doctor("--quick")
+    assert (status, "warn  numpy: " in report, "FAIL  an-absent-package" in report) == (1, True, True)
+    assert "an-extra" not in report
+
+
+def test_a_gpu_that_torch_cannot_see_is_pointed_out(doctor, monkeypatch, tmp_path):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho '0, NVIDIA H100, 9.0, 81000 MiB, 81559 MiB, 580.1'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(installation, "Machine", SimpleNamespace(detect=lambda: Machine((0,))))
+    _, report = doctor("--quick")
+    assert "GPU 0: NVIDIA H100, compute capability 9.0, 81000 MiB of 81559 MiB free, driver 580.1" in report
+    assert "warn  GPUs: torch sees none" in report
+
+
+def test_the_report_holds_no_secret_of_the_settings_or_the_environment(doctor, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "sesame-one")
+    options = {"store": {"api_key": 'sesame"two'}, "max_tokens": "unlimited"}
+    _, report = doctor("--quick", f"--target-engine-options={json.dumps(options)}")
+    assert ("sesame" in report, "HF_TOKEN is set" in report, "unlimited" in report) == (False, True, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("denied for sesame-three", "denied for [hidden]"),
+        (f"token hf_{'a' * 34}.", "token [hidden]."),
+        ("Authorization: Bearer abc.def", "Authorization: Bearer [hidden]"),
+        (
+            "GET https://me:pa@ss@hub.example/file?sig=abc&x=1 failed",
+            "GET https://[hidden]@hub.example/file?[hidden] failed",
+        ),
+        ("/home/someone/model", "~/model"),
+        ("[red]text[/red] :smile: \x1b[2J", r"[red]text[/red] :smile: \x1b[2J"),
+    ],
+)
+def test_what_other_libraries_say_is_made_fit_to_publish(monkeypatch, text, shown):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "sesame-three")
+    monkeypatch.setenv("HOME", "/home/someone")
+    console = Console(soft_wrap=True, color_system=None)
+    with console.capture() as captured:
+        Report(Settings(), console).section("Title", [Finding(Status.FAILED, "loads", text)])
+    assert captured.get() == f"Title\n  FAIL  loads: {shown}\n\n"

@@ -1,0 +1,88 @@
+"""Targets that are wrong in one way each. An engine's process imports this, so it stays clear of torch."""
+
+import os
+import signal
+import sys
+import threading
+from dataclasses import replace
+
+import numpy as np
+
+from triton_ssd.engines.local import LocalTarget
+from triton_ssd.speculation.messages import Outcome
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Jittery(Wrapper):
+    """A decoder whose passes of several rows move each logit by up to `error`."""
+
+    def __init__(self, inner, error):
+        super().__init__(inner)
+        self.error, self.random = error, np.random.default_rng(0)
+
+    def logits(self, queries, borrow):
+        return [
+            rows + self.error * (len(rows) > 1) * self.random.uniform(-1, 1, rows.shape).astype(rows.dtype)
+            for rows in self.inner.logits(queries, borrow)
+        ]
+
+
+class Myopic(Wrapper):
+    """A decoder whose rows all see the first drafted token in place of their own."""
+
+    def logits(self, queries, borrow):
+        return self.inner.logits([replace(q, suffix=q.suffix[:1] * len(q.suffix)) for q in queries], borrow)
+
+
+class Credulous(LocalTarget):
+    def verify(self, proposals, borrow):
+        results = super().verify(proposals, borrow)
+        return {
+            name: replace(result, accepted=len(proposals[name])) if isinstance(result, Outcome) else result
+            for name, result in results.items()
+        }
+
+
+class Unsalted(LocalTarget):
+    def open(self, sequence, tokens, sampling, max_length):
+        super().open(sequence, tokens, replace(sampling, cache_salt=""), max_length)
+
+
+class ShortSighted(LocalTarget):
+    """It knows only bad words of one token."""
+
+    def open(self, sequence, tokens, sampling, max_length):
+        shaping = replace(sampling.shaping, bad_words=tuple(w for w in sampling.shaping.bad_words if len(w) == 1))
+        super().open(sequence, tokens, replace(sampling, shaping=shaping), max_length)
+
+
+class Hanging:
+    def __init__(self, plan):
+        pass
+
+    def open(self, *arguments):
+        threading.Event().wait()
+
+
+class Raising(Hanging):
+    def open(self, *arguments):
+        raise RuntimeError("an illegal access")
+
+    def shutdown(self):
+        pass
+
+
+def load_and_die(plan):
+    print("the last words", file=sys.stderr, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def load_too_much(plan):
+    raise RuntimeError("CUDA out of memory")
