@@ -33,8 +33,9 @@ def doctor(tiny):
 
 
 def test_a_sound_installation_passes_every_check(command, tiny, sibling):
-    flags = {"target": tiny(), "draft": sibling(tiny()), "dtype": "float32", "prefill-chunk": 16, **free_ports()}
-    doctor = command("doctor", "--thorough", *as_flags(flags | {"max-context": 256, "kv-memory": "1MB"})).finish()
+    target = tiny(num_hidden_layers=1)
+    flags = {"target": target, "draft": sibling(target), "dtype": "float32", "prefill-chunk": 16, **free_ports()}
+    doctor = command("doctor", "--thorough", *as_flags(flags | {"max-context": 256, "kv-memory": "200kB"})).finish()
     assert doctor.process.returncode == 0, doctor.stdout + doctor.stderr
     for check in (*TARGET_CHECKS, *DRAFT_CHECKS):
         assert f"  ok    {check.name}\n" in doctor.stdout

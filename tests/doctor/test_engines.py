@@ -6,74 +6,67 @@ import psutil
 import pytest
 
 from tests.support import faulty
-from tests.support.pipeline import decoder, plan
+from tests.support.pipeline import plan
 from triton_ssd.doctor.conformity import Patient, run_checks
 from triton_ssd.doctor.findings import Status
 from triton_ssd.doctor.isolation import examine_engine
 from triton_ssd.doctor.serving import compare
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.loading import load_target
+from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local import LocalTarget
 from triton_ssd.speculation.messages import Mode
 from triton_ssd_client import Completion, Logprob, Stats
 
 
 @pytest.fixture
-def examined(tiny):
-    """The findings for a target made of the tiny model's decoder, by subject, as if it ran in that dtype."""
+def examine(tiny):
+    """The findings, as they come, for a target made of the tiny model's decoder, as if it ran in that dtype."""
 
-    def examine(make, dtype=Dtype.BFLOAT16, **capacity):
-        exact = plan(tiny())
+    def findings(make, dtype=Dtype.BFLOAT16, **capacity):
+        exact = plan(tiny(num_hidden_layers=1))
         patient = Patient("target", replace(exact, dtype=dtype, capacity=replace(exact.capacity, **capacity)), None, 1)
-        findings = run_checks(patient, patient.trial(make(decoder(tiny()))), lambda name: None)
-        return {finding.subject: finding for finding in findings}
+        return run_checks(patient, patient.trial(make(load_decoder(exact))), lambda name: None)
 
-    return examine
-
-
-def failed(findings):
-    assert all(finding.remedy for finding in findings.values() if finding.status == Status.FAILED)
-    return " | ".join(subject for subject, finding in findings.items() if finding.status == Status.FAILED)
+    return findings
 
 
-def test_rounding_is_counted_and_forgiven_only_where_the_dtype_has_it(examined):
-    def rounding(inner):
-        return LocalTarget(faulty.Jittery(inner, 0.12))
+def jittery(error, scale=1.0):
+    return lambda decoder: LocalTarget(faulty.Jittery(decoder, error, scale))
 
-    findings = examined(rounding)
-    assert not failed(findings)
-    assert int(findings["near-ties"].detail.split()[0]) > 0
-    assert "rejects at every place" in failed(examined(rounding, Dtype.FLOAT32))
+
+def first_failure(findings):
+    return next((finding for finding in findings if finding.status == Status.FAILED), None)
+
+
+def test_rounding_is_counted_and_forgiven_only_where_the_dtype_has_it(examine):
+    findings = list(examine(jittery(0.12)))
+    assert first_failure(findings) is None
+    assert int(findings[-1].detail.split()[0]) > 0
+    assert "rejects at every place" in first_failure(examine(jittery(0.12), Dtype.FLOAT32)).subject
 
 
 @pytest.mark.parametrize(
     ("make", "subject"),
     [
-        (lambda inner: LocalTarget(faulty.Jittery(inner, 1.0)), "rejects at every place"),
-        (lambda inner: LocalTarget(faulty.Myopic(inner)), "rejects at every place"),
+        (jittery(1.0), "rejects at every place"),
+        (jittery(0.12, scale=0.02), "near-ties"),
+        (lambda decoder: LocalTarget(faulty.Myopic(decoder)), "rejects at every place"),
         (faulty.Credulous, "rejects at every place"),
         (faulty.Unsalted, "under the same salt"),
         (faulty.ShortSighted, "bans a bad word"),
     ],
-    ids=["jittery", "myopic", "credulous", "unsalted", "short-sighted"],
+    ids=["jittery", "flat", "myopic", "credulous", "unsalted", "short-sighted"],
 )
-def test_the_widest_tolerance_hides_no_fault(examined, make, subject):
-    assert subject in failed(examined(make))
+def test_the_widest_tolerance_hides_no_fault(examine, make, subject):
+    finding = first_failure(examine(make))
+    assert subject in finding.subject
+    assert "Meanwhile" in finding.remedy
 
 
-def test_what_the_settings_leave_no_room_for_is_skipped(examined):
-    findings = examined(LocalTarget, sequences=1, lookahead=1)
-    assert not failed(findings)
-    skipped = findings["keeps sequences apart as they join and leave a batch"]
-    assert (skipped.status, skipped.detail) == (Status.SKIPPED, "it takes 2 sequences, and the engine has 1")
-
-
-def test_too_many_near_ties_are_a_failure(tiny):
-    patient = Patient("target", replace(plan(tiny()), dtype=Dtype.BFLOAT16), load_target, 1)
-    trial = patient.trial(LocalTarget(faulty.Jittery(decoder(tiny()), 0.0)))
-    trial.compared = trial.near_ties = 100
-    *_, last = run_checks(patient, trial, lambda name: None)
-    assert (last.subject, last.status) == ("near-ties", Status.FAILED)
+def test_what_the_settings_leave_no_room_for_is_skipped(examine):
+    findings = list(examine(LocalTarget, sequences=1, lookahead=1))
+    assert first_failure(findings) is None
+    assert (Status.SKIPPED, "it takes 2 sequences, and the engine has 1") in [(f.status, f.detail) for f in findings]
 
 
 @pytest.mark.parametrize(
@@ -82,13 +75,13 @@ def test_too_many_near_ties_are_a_failure(tiny):
         (faulty.load_too_much, "loads", ["CUDA out of memory", "in load_too_much"], "--kv-memory"),
         (faulty.load_and_die, "loads", ["Killed", "the last words"], "--kv-memory"),
         (faulty.Raising, "copies a repeated pattern", ["an illegal access"], "--target-engine transformers"),
-        (faulty.Hanging, "copies a repeated pattern", ["over 2 s"], "--target-timeout"),
+        (faulty.Hanging, "copies a repeated pattern", ["over 1 s"], "--target-timeout"),
     ],
     ids=["load", "death", "error", "hang"],
 )
 def test_a_broken_engine_is_reported_and_its_process_ends(tiny, load, subject, words, remedy):
     children = psutil.Process().children()
-    patient = Patient("target", plan(tiny()), load, timeout=2 if load is faulty.Hanging else 100)
+    patient = Patient("target", plan(tiny()), load, timeout=1 if load is faulty.Hanging else 100)
     (finding,) = (each for each in examine_engine(patient) if each.status == Status.FAILED)
     assert finding.subject == subject
     assert all(word in finding.detail for word in words)
@@ -110,6 +103,6 @@ def test_a_broken_engine_is_reported_and_its_process_ends(tiny, load, subject, w
 )
 def test_a_mode_must_give_the_text_of_ar_with_the_drafts_help(second, rounding, drafted, accepted, status):
     top = tuple(Logprob(token, "", b"", value) for token, value in {1: -1.0, 2: -1.1, 3: -3.0}.items())
-    plain = Completion("a", (1, 1), 1, logprobs=(replace(top[0], top_logprobs=top),) * 2)
-    answer = Completion("b", (1, second), 1, stats=Stats(1, drafted, accepted, 0, 0, 0.0, 0.0, 0.0))
-    assert compare(Mode.SD, answer, plain, rounding, has_draft=True).status == status
+    plain = Completion("a", (1, 1), 1, "length", None, logprobs=(replace(top[0], top_logprobs=top),) * 2)
+    answer = Completion("b", (1, second), 1, "length", Stats(1, drafted, accepted, 0, 0, 0.0, 0.0, 0.0))
+    assert compare(Mode.SD, answer, plain, rounding, must_draft=True).status == status

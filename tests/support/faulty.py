@@ -21,15 +21,15 @@ class Wrapper:
 
 
 class Jittery(Wrapper):
-    """A decoder whose passes of several rows move each logit by up to `error`."""
+    """A decoder whose passes of several rows move each logit by up to `error`. `scale` flattens them all."""
 
-    def __init__(self, inner, error):
+    def __init__(self, inner, error, scale=1.0):
         super().__init__(inner)
-        self.error, self.random = error, np.random.default_rng(0)
+        self.error, self.scale, self.random = error, scale, np.random.default_rng(0)
 
     def logits(self, queries, borrow):
         return [
-            rows + self.error * (len(rows) > 1) * self.random.uniform(-1, 1, rows.shape).astype(rows.dtype)
+            rows * self.scale + self.error * (len(rows) > 1) * self.random.uniform(-1, 1, rows.shape).astype(rows.dtype)
             for rows in self.inner.logits(queries, borrow)
         ]
 

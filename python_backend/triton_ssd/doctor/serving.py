@@ -24,9 +24,10 @@ def examine_server(settings: Settings) -> Iterator[Finding]:
     with running_server(on_private_ports(settings), log.append) as server:
         version = httpx.get(f"{server.url('http')}/v2", timeout=EXIT_SECONDS, trust_env=False).json()["version"]
         yield Finding(Status.OK, "starts", f"Triton {version}, with its log in {server.log.path}")
+        must_draft = len(server.plans) > 1 and not settings.confidence  # which may end every proposal at once
         try:
             with Client(server.url(), timeout=settings.target_timeout + settings.draft_timeout) as client:
-                yield from _modes(client, ROUNDING[server.plans[0].dtype], has_draft=len(server.plans) > 1)
+                yield from _modes(client, ROUNDING[server.plans[0].dtype], must_draft)
         except ClientError as error:
             yield Finding(Status.FAILED, "answers", str(error), f"{REPORT_IT} {server.log_hint}")
         server.pass_on_log()
@@ -34,7 +35,7 @@ def examine_server(settings: Settings) -> Iterator[Finding]:
         yield Finding(Status.WARNING, f"{line.model} says", line.text)
 
 
-def compare(mode: Mode, answer: Completion, plain: Completion, rounding: float, has_draft: bool) -> Finding:
+def compare(mode: Mode, answer: Completion, plain: Completion, rounding: float, must_draft: bool) -> Finding:
     """`plain` is the answer in `ar`, with its logprobs."""
     subject, stats = f"answers in {mode}", answer.stats
     assert stats is not None
@@ -49,19 +50,19 @@ def compare(mode: Mode, answer: Completion, plain: Completion, rounding: float, 
             verdict = f"the same text up to a near-tie at token {index}"
             break
     detail = f"{verdict}, with {stats.accepted} of {stats.drafted} drafted tokens accepted"
-    if has_draft and not stats.drafted:
+    if must_draft and not stats.drafted:
         remedy = "The server's log says why the draft is down. Meanwhile, serve with --draft ngram."
         return Finding(Status.FAILED, subject, "the draft proposed nothing", remedy)
-    if has_draft and not stats.accepted:
+    if must_draft and not stats.accepted:
         return Finding(Status.WARNING, subject, detail, "Choose a draft from the target's family, or --draft ngram.")
     return Finding(Status.OK, subject, detail)
 
 
-def _modes(client: Client, rounding: float, has_draft: bool) -> Iterator[Finding]:
+def _modes(client: Client, rounding: float, must_draft: bool) -> Iterator[Finding]:
     plain = client.generate(
         _PROMPT, mode=Mode.AR, max_tokens=_TOKENS, ignore_eos=True, return_log_probs=True, top_logprobs=MAX_LOGPROBS
     )
     yield Finding(Status.OK, "answers in ar", f"{_PROMPT!r} goes on {plain.text!r}")
     for mode in (Mode.SD, Mode.SSD):
         answer = client.generate(_PROMPT, mode=mode, max_tokens=_TOKENS, ignore_eos=True)
-        yield compare(mode, answer, plain, rounding, has_draft)
+        yield compare(mode, answer, plain, rounding, must_draft)
