@@ -30,8 +30,8 @@ def examine(tiny):
     return findings
 
 
-def jittery(error, scale=1.0):
-    return lambda decoder: LocalTarget(faulty.Jittery(decoder, error, scale))
+def jittery(error):
+    return lambda decoder: LocalTarget(faulty.Jittery(decoder, error))
 
 
 def first_failure(findings):
@@ -49,13 +49,13 @@ def test_rounding_is_counted_and_forgiven_only_where_the_dtype_has_it(examine):
     ("make", "subject"),
     [
         (jittery(1.0), "rejects at every place"),
-        (jittery(0.12, scale=0.02), "near-ties"),
+        (lambda decoder: LocalTarget(faulty.Mumbling(decoder, 0.1)), "near-ties"),
         (lambda decoder: LocalTarget(faulty.Myopic(decoder)), "rejects at every place"),
         (faulty.Credulous, "rejects at every place"),
         (faulty.Unsalted, "under the same salt"),
         (faulty.ShortSighted, "bans a bad word"),
     ],
-    ids=["jittery", "flat", "myopic", "credulous", "unsalted", "short-sighted"],
+    ids=["jittery", "mumbling", "myopic", "credulous", "unsalted", "short-sighted"],
 )
 def test_the_widest_tolerance_hides_no_fault(examine, make, subject):
     finding = first_failure(examine(make))

@@ -21,17 +21,24 @@ class Wrapper:
 
 
 class Jittery(Wrapper):
-    """A decoder whose passes of several rows move each logit by up to `error`. `scale` flattens them all."""
+    """A decoder whose passes of several rows move each logit by up to `error`."""
 
-    def __init__(self, inner, error, scale=1.0):
+    def __init__(self, inner, error):
         super().__init__(inner)
-        self.error, self.scale, self.random = error, scale, np.random.default_rng(0)
+        self.error, self.random = error, np.random.default_rng(0)
 
     def logits(self, queries, borrow):
         return [
-            rows * self.scale + self.error * (len(rows) > 1) * self.random.uniform(-1, 1, rows.shape).astype(rows.dtype)
+            rows + self.error * (len(rows) > 1) * self.random.uniform(-1, 1, rows.shape).astype(rows.dtype)
             for rows in self.inner.logits(queries, borrow)
         ]
+
+
+class Mumbling(Jittery):
+    """A decoder whose logits are nothing but noise, all within a near-tie of each other."""
+
+    def logits(self, queries, borrow):
+        return [self.random.uniform(0, self.error, rows.shape) for rows in self.inner.logits(queries, borrow)]
 
 
 class Myopic(Wrapper):

@@ -16,7 +16,7 @@ from triton_ssd.text.tokenizer import Tokenizer
 # How far apart two logits may be and still change places in a pass of another shape. Logits reach about 32, where
 # a bfloat16 has steps of 0.25, and each of the two may be a step off.
 ROUNDING = {Dtype.INT8: 0.0, Dtype.FLOAT32: 0.002, Dtype.FLOAT16: 0.0625, Dtype.BFLOAT16: 0.5}
-_MOST_NEAR_TIES = 0.25  # of the compared tokens
+_MOST_NEAR_TIES = 0.15  # of the compared tokens: between the 5% seen in bfloat16 and the 22% of random logits
 _COPIED_TOKENS = 8
 
 _WORKAROUNDS: dict[object, str] = {

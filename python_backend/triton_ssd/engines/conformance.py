@@ -52,6 +52,10 @@ def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> 
         said: Tokens = ()
         trial.open("a", trial.prompt, sampling)
         for wrong in places:
+            if said != text[: len(said)]:  # After a near-tie, every further proposal would be rejected at its start.
+                text = said + trial.plain(trial.prompt + said, len(text) - len(said), sampling)
+                trial.close_all()
+                trial.open("a", trial.prompt + said, sampling)
             proposal = spoiled(trial, text[len(said) :][:k], wrong)
             said += trial.outcome("a", proposal, borrow=wrong % 2 == 0).tokens(proposal)
         trial.close("a")
@@ -220,8 +224,8 @@ def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
     shapes = [("a", (), 5), ("a", (1, 2, 3), 5), ("b", (9,), 2), ("a", (1, 2, 4), 3), ("a", (1,), 5), ("b", (), 3)]
     stems = [Stem(name, trial.tokens(*stem), min(steps, trial.terms.lookahead + 1)) for name, stem, steps in shapes]
     stems.append(stems[4])
-    for samplings in zip(*(_rules(trial, prompt) for prompt in prompts.values()), strict=True):
-        rules = dict(zip(prompts, samplings, strict=True))
+    for first, second in zip(_rules(trial, prompts["a"]), _rules(trial, prompts["b"]), strict=True):
+        rules = {"a": first, "b": second}
         for name, prompt in prompts.items():
             trial.open(name, prompt, rules[name])
         proposals = [*trial.propose(stems), *trial.propose(stems)]  # Drafting leaves the sequences as they were.
