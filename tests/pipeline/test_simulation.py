@@ -271,10 +271,10 @@ def happenings(simulation, struck, target_faults):
     )
 
 
-def explore(examples, phases):
+def explore(examples, phases, number=1):
     seen = Counter()
 
-    @seed(1)
+    @seed(number)
     @settings(
         max_examples=examples, phases=phases, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
@@ -292,10 +292,13 @@ def quiet(caplog):
 
 
 def test_the_three_laws_hold(caplog):
-    seen = explore(EXAMPLES, [Phase.generate, Phase.shrink])
-    assert not caplog.records  # of an exception that nobody expected
     kinds = [f"{role} {kind}" for role in CALL_SECONDS for kind in FAULTS]
-    assert not {*kinds, *Ending, *FALLBACKS, "reused a prefix", "preempted", "hit", "miss"} - seen.keys()
+    unseen = {*kinds, *Ending, *FALLBACKS, "reused a prefix", "preempted", "hit", "miss"}
+    for number in range(1, 6):  # One seed may leave out a rare kind.
+        if unseen:
+            unseen -= explore(EXAMPLES, [Phase.generate, Phase.shrink], number).keys()
+    assert not caplog.records  # of an exception that nobody expected
+    assert not unseen
 
 
 def _ignores_the_page_before(pool, before, tokens):
