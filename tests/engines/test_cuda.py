@@ -198,6 +198,15 @@ def test_every_mode_gives_the_text_of_transformers(tiny, sibling, kind):
     assert answer.stats.cache_hits > 0
 
 
+def test_the_rejection_rule_picks_on_the_host_as_on_the_cpu(tiny):
+    folder, length = tiny(**SMALL), 40 if HAS_GPU else 4
+    rule = {"acceptance": "rejection", "saguaro_c": 0.5, "lookahead": 1, "branches": 1}
+    pipelines = (Pipeline(load(folder), load(folder, role="draft"), **rule) for load in (cuda, decoder))
+    ours, theirs = (each.generate(TOKENS[:2], length, sampling=Sampling(1.0, top_k=8, seed=1)) for each in pipelines)
+    assert (ours.tokens, ours.stats.accepted) == (theirs.tokens, theirs.stats.accepted)
+    assert ours.stats.accepted > 0
+
+
 @gpu
 @pytest.mark.parametrize("kind", ["twin", "stranger"])
 def test_a_mixed_batch_gives_what_each_request_gets_alone_on_the_cpu(tiny, kind):

@@ -5,16 +5,15 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from scipy import stats
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tests.support.exact import step_probabilities
 from tests.support.markov import MarkovDecoder
 from tests.support.pipeline import Pipeline
 from triton_ssd.engines import local
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling import acceptance, sampler
-from triton_ssd.sampling.settings import Sampling
+from triton_ssd.sampling.settings import Acceptance, Sampling
 
 VOCAB, LENGTH, SAMPLES = 5, 4, 4000
 PROMPT = (0, 1, 2, 3, 4, 0, 1, 3, 0)  # gives n-grams something to match
@@ -25,14 +24,14 @@ TARGET = MarkovDecoder(_random.normal(0, 1, (VOCAB, VOCAB)))
 DRAFT = MarkovDecoder(TARGET.table + _random.normal(0, 0.8, (VOCAB, VOCAB)))
 
 
-def p_value(settings, draft=DRAFT):
-    pipeline = Pipeline(TARGET, draft, lookahead=2, max_sequences=64, max_queue=SAMPLES, branches=128)
+def p_value(settings, draft=DRAFT, **config):
+    pipeline = Pipeline(TARGET, draft, lookahead=2, max_sequences=64, max_queue=SAMPLES, branches=128, **config)
     requests = [Request(PROMPT, LENGTH, Sampling(**settings, seed=seed)) for seed in range(SAMPLES)]
     answers = pipeline.run(*map(pipeline.answer, requests))
     assert 0 < sum(answer.stats.accepted for answer in answers) < sum(answer.stats.drafted for answer in answers)
     counts = Counter(answer.tokens for answer in answers)
     sequences = list(itertools.product(range(VOCAB), repeat=LENGTH))
-    step = exact_probabilities(Sampling(**settings))
+    step = step_probabilities(TARGET.table, Sampling(**settings))
     expected = SAMPLES * np.array([step[(PROMPT[-1], *each[:-1]), each].prod() for each in sequences])
     observed = np.array([counts[each] for each in sequences])
     if observed[expected == 0].any():
@@ -40,14 +39,6 @@ def p_value(settings, draft=DRAFT):
     common = expected >= 5  # The test holds for cells of at least 5, so the rare ones are pooled.
     cells = [np.append(each[common], each[~common].sum()) for each in (observed, expected)]
     return stats.chisquare(*(each[cells[1] > 0] for each in cells)).pvalue
-
-
-def exact_probabilities(sampling):
-    scores = torch.from_numpy(TARGET.table).double() / sampling.temperature
-    cuts = TopKLogitsWarper(sampling.top_k or VOCAB), TopPLogitsWarper(sampling.top_p), MinPLogitsWarper(sampling.min_p)
-    for warper in cuts:
-        scores = warper(None, scores)
-    return scores.softmax(-1).numpy()
 
 
 @pytest.mark.parametrize(
@@ -63,6 +54,20 @@ def exact_probabilities(sampling):
 )
 def test_the_real_sampler_passes(settings, draft):
     assert p_value(settings, draft) > SIGNIFICANCE
+
+
+@pytest.mark.parametrize(
+    ("settings", "draft", "saguaro_c"),
+    [
+        ({"temperature": 1.0, "top_k": 4}, DRAFT, 0.3),
+        pytest.param({"temperature": 1.0, "top_k": 3}, DRAFT, 1.0, marks=pytest.mark.exhaustive),
+        pytest.param({"temperature": 1.0, "top_p": 0.7}, DRAFT, 1.0, marks=pytest.mark.exhaustive),
+        pytest.param({"temperature": 1.0}, None, 1.0, marks=pytest.mark.exhaustive),
+    ],
+    ids=["Saguaro", "top-k", "top-p", "ngram"],
+)
+def test_the_rejection_rule_passes_with_its_real_random_numbers(settings, draft, saguaro_c):
+    assert p_value(settings, draft, acceptance=Acceptance.REJECTION, saguaro_c=saguaro_c) > SIGNIFICANCE
 
 
 def test_a_rule_that_favours_the_draft_fails(monkeypatch):

@@ -62,7 +62,7 @@ class GraphDecoder(PagedDecoder):
             }
 
     def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
-        """For checks. Serving never brings a row of logits to the host."""
+        """For checks and for the rejection rule. Nothing else brings a row of logits to the host."""
         layout, wanted = _lay_out(queries)
         with self._running():
             parts = [self._head(states).clone() for states in self._batches(layout, wanted)]
