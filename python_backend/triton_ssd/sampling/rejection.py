@@ -1,4 +1,4 @@
-"""The classical rule (Leviathan et al., arXiv 2211.17192), and Saguaro sampling (Kumar et al., arXiv 2603.03251).
+"""The classical accept/reject rule, and Saguaro sampling (Kumar, Dao and May, arXiv 2603.03251).
 
 The draft draws x from q. The target keeps x with probability min(1, p(x) / q(x)), and otherwise draws from the
 residual max(p - q, 0). That is an exact sample from p for any q, since min(p, q) + max(p - q, 0) = p.
