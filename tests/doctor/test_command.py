@@ -32,12 +32,14 @@ def doctor(tiny):
     return run
 
 
-def test_a_sound_installation_passes_every_check(command, tiny, sibling):
+@pytest.mark.parametrize("has_draft", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["ngram", "pair"])
+def test_a_sound_installation_passes_every_check(command, tiny, sibling, has_draft):
     target = tiny(num_hidden_layers=1)
-    flags = {"target": target, "draft": sibling(target), "dtype": "float32", "prefill-chunk": 16, **free_ports()}
+    draft = sibling(target) if has_draft else "ngram"
+    flags = {"target": target, "draft": draft, "dtype": "float32", "prefill-chunk": 16, **free_ports()}
     doctor = command("doctor", "--thorough", *as_flags(flags | {"max-context": 256, "kv-memory": "200kB"})).finish()
     assert doctor.process.returncode == 0, doctor.stdout + doctor.stderr
-    for check in (*TARGET_CHECKS, *DRAFT_CHECKS):
+    for check in TARGET_CHECKS + DRAFT_CHECKS * has_draft:
         assert f"  ok    {check.name}\n" in doctor.stdout
     assert "  ok    answers in ssd: the same text" in doctor.stdout
     assert "  warn  copies a repeated pattern" in doctor.stdout  # The weights are random.
