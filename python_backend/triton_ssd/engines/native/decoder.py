@@ -1,6 +1,7 @@
 """The native decoder on a CPU: turns queries into the rows of one pass over the paged KV store."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -30,14 +31,17 @@ class NativeDecoder(PagedDecoder):
     def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
         rows, answers = _plan(queries)
         step, started = self._model.max_rows, time.perf_counter()
-        parts = [self._model.run(rows.part(start, start + step), borrow) for start in range(0, len(rows.tokens), step)]
+        if len(rows.tokens) <= step:
+            logits = self._model.run(rows, borrow)
+        else:
+            parts = (rows.part(start, start + step) for start in range(0, len(rows.tokens), step))
+            logits = np.concatenate([self._model.run(part, borrow) for part in parts])
         self.pass_seconds += time.perf_counter() - started
-        logits = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return [logits[np.searchsorted(rows.wanted, answer)] for answer in answers]
+        return [logits[answer] for answer in answers]
 
 
-def _plan(queries: Sequence[Query[PagedContext]]) -> tuple[Rows, list[list[int]]]:
-    """The rows to run, and for each query those that answer it."""
+def _plan(queries: Sequence[Query[PagedContext]]) -> tuple[Rows, list[slice | list[int]]]:
+    """The rows to run, and for each query the rows of logits that answer it."""
     slots = np.zeros((len(queries), max(query.length for query in queries)), np.int32)
     rows: list[tuple[int, int, int]] = []
     row_of_slot: dict[int, int] = {}
@@ -56,4 +60,11 @@ def _plan(queries: Sequence[Query[PagedContext]]) -> tuple[Rows, list[list[int]]
     first_paths: dict[PagedContext, int] = {}
     sequences = [first_paths.setdefault(query.context, path) for path, query in enumerate(queries)]
     wanted = sorted({row for answer in answers for row in answer})
-    return Rows(tokens, positions, paths, slots, np.array(sequences, np.int32), np.array(wanted, np.int32)), answers
+    places = [_as_slice([bisect_left(wanted, row) for row in answer]) for answer in answers]
+    return Rows(tokens, positions, paths, slots, np.array(sequences, np.int32), np.array(wanted, np.int32)), places
+
+
+def _as_slice(places: list[int]) -> slice | list[int]:
+    """If they are adjacent, which saves copying their logits."""
+    start = places[0] if places else 0
+    return slice(start, start + len(places)) if places == [*range(start, start + len(places))] else places

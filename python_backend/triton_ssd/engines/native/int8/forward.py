@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton_ssd.engines.native.int8.bundles import Attention, attend_rows, compare_rows
 from triton_ssd.engines.native.int8.heads import Heads, join_heads, rms_norm, split_heads
 from triton_ssd.engines.native.int8.instructions import InstructionSet
-from triton_ssd.engines.native.int8.jit import Floats, Ints, entry_point, kernel
+from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, entry_point, kernel
 from triton_ssd.engines.native.int8.matrix import Matrix, input_size, project
 from triton_ssd.engines.native.int8.quantize import Activations, quantize_activations
 from triton_ssd.engines.native.int8.tasks import Worker, current_task, take_task
@@ -20,6 +20,7 @@ STAGES_PER_LAYER = 10
 
 
 class Weights(NamedTuple):
+    embeddings: Halves  # [token, padded hidden]
     norms: Floats  # [2 * layer + 1, hidden]: before attention, before the MLP, and last the final one
     qkv: Matrix
     attention_out: Matrix
@@ -48,11 +49,12 @@ def forward(
     rows: Rows,
     logits: Floats,
 ) -> None:
-    """`buffers.hidden` holds the embeddings, and `buffers.update` zeros. Each call in the loop is a stage."""
+    """Each call is a stage."""
     count, layers = len(rows.tokens), len(heads.windows)
     _, update, projected, attention, activations, _, every_row = buffers
     scratch, live = buffers.scratch[worker.thread], every_row[:count]
     joined, gated = scratch[: input_size(weights.attention_out)], scratch[: input_size(weights.down)]
+    _embed_rows(worker, weights.embeddings, rows.tokens, buffers)
     compare_rows(worker, rows, attention.common)
     for layer in range(layers):
         _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer], heads.epsilon)
@@ -71,6 +73,15 @@ def forward(
     _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layers], heads.epsilon)
     only_layer = len(weights.head.scales) - 1  # For a literal 0, Numba would compile `project` once more.
     project(instructions, worker, weights.head, only_layer, activations, len(logits), logits)
+
+
+@kernel
+def _embed_rows(worker: Worker, embeddings: Halves, tokens: Ints, buffers: Buffers) -> None:
+    while take_task(worker, len(tokens)):
+        row = current_task(worker)
+        for index in range(0, embeddings.shape[1], WIDTH):
+            store(buffers.hidden[row], index, load(embeddings[tokens[row]], index))
+            store(buffers.update[row], index, splat(0.0))
 
 
 @kernel

@@ -34,6 +34,7 @@ class _Part(NamedTuple):
 def new_weights(instructions: InstructionSet, shape: Architecture) -> Weights:
     layers, hidden = shape.layers, shape.hidden_size
     return Weights(
+        embeddings=zeros((shape.vocab_size, round_up(hidden, INPUT_MULTIPLE)), np.uint16),
         norms=zeros((2 * layers + 1, hidden), np.float32),
         qkv=new_matrix(instructions, layers, (shape.heads + 2 * shape.kv_heads) * shape.head_size, hidden),
         attention_out=new_matrix(instructions, layers, hidden, shape.heads * shape.head_size),
@@ -46,6 +47,7 @@ def new_weights(instructions: InstructionSet, shape: Architecture) -> Weights:
 def fill_weights(instructions: InstructionSet, weights: Weights, tensors: ModelTensors, threads: int) -> None:
     norms = [norm for layer in tensors.layers for norm in (layer.attention_norm, layer.mlp_norm)]
     weights.norms[:] = as_floats(torch.stack([*norms, tensors.final_norm]))
+    torch.from_numpy(weights.embeddings.view(np.float16))[:, : len(tensors.final_norm)] = tensors.embeddings
     parts = list(_parts(weights, tensors))
     with ThreadPoolExecutor(threads) as pool:
         for done, _ in enumerate(pool.map(lambda part: _fill_part(instructions, part), parts), start=1):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_ssd.engines.native.int8.instructions import InstructionSet
-from triton_ssd.engines.native.int8.jit import Floats, Ints, entry_point, kernel
+from triton_ssd.engines.native.int8.jit import Floats, Ints, entry_point, inlined, kernel
 from triton_ssd.engines.native.int8.memory import round_up, zeros
 from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, Activations
 from triton_ssd.engines.native.int8.tasks import Worker, current_task, take_task
@@ -52,7 +52,7 @@ def pack(instructions: InstructionSet, weights: NDArray[np.int8], matrix: Matrix
         matrix.offsets[layer, first + index] = -instructions.zero * row_sum
 
 
-@kernel
+@inlined
 def input_size(matrix: Matrix) -> int:
     return int(matrix.weights.shape[2] * 4)
 
@@ -69,7 +69,7 @@ def project(
 ) -> None:
     """One stage: out[:rows] = activations @ matrix[layer].T + bias."""
     spans = matrix.scales.shape[1] // SPAN
-    tasks = min(spans, worker.threads * _TASKS_PER_THREAD)
+    tasks = min(spans, worker.threads * _TASKS_PER_THREAD) if rows else 0
     sums = out.view(np.int32)
     while take_task(worker, tasks):
         task = current_task(worker)
@@ -82,7 +82,7 @@ def project(
                     store(out[row], output, fma(load(sums[row], output), scale, biases))
 
 
-@kernel
+@inlined
 def multiply(
     instructions: InstructionSet,
     matrix: Matrix,

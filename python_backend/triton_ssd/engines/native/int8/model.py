@@ -33,7 +33,6 @@ class Int8Model:
         self, shape: Architecture, tensors: ModelTensors, slots: int, cores: Cores, instructions: InstructionSet
     ) -> None:
         self._shape, self._cores, self._instructions = shape, cores, instructions
-        self._embeddings = tensors.embeddings.clone()  # A view would keep the whole checkpoint mapped.
         self._weights = new_weights(instructions, shape)
         self._heads = _new_heads(shape, tensors, slots)
         self._buffers = _new_buffers(shape, self._weights, self.max_rows, len(cores.all))
@@ -47,9 +46,8 @@ class Int8Model:
         fill_weights(instructions, self._weights, tensors, len(cores.all))
 
     def run(self, rows: Rows, borrow: bool) -> Floats:
-        count, hidden_size = len(rows.tokens), self._shape.hidden_size
-        self._buffers.hidden[:count] = self._buffers.update[:count] = 0
-        self._buffers.hidden[:count, :hidden_size] = as_floats(self._embeddings[torch.from_numpy(rows.tokens)])
+        if not all(0 <= token < self._shape.vocab_size for token in rows.tokens.tolist()):  # Kernels check no index.
+            raise IndexError("a token is outside the vocabulary")
         logits = np.empty((len(rows.wanted), self._weights.head.scales.shape[1]), np.float32)
         cores = self._cores.usable(borrow)
         first, *others = new_workers(len(cores), (self._shape.layers + 1) * STAGES_PER_LAYER)

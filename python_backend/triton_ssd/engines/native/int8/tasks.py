@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from triton_ssd.engines.native.int8.jit import intrinsic, kernel
+from triton_ssd.engines.native.int8.jit import inlined, intrinsic, kernel
 from triton_ssd.engines.native.int8.vectors import call_llvm
 
 _LINE = 8  # Counters lie a cache line apart.
@@ -34,7 +34,7 @@ def new_workers(threads: int, stages: int) -> list[Worker]:
     return [Worker(thread, threads, board, np.zeros(2 * _LINE, np.int64)) for thread in range(threads)]
 
 
-@kernel
+@inlined
 def current_task(worker: Worker) -> int:
     return int(worker.state[_TASK])
 
