@@ -25,8 +25,6 @@ from triton_ssd.engines.native.int8.vectors import (
 BUNDLE = 4
 HEAD_MULTIPLE = 4 * WIDTH  # Heads are padded with zeros to this, the span of `mix_values`.
 
-_KEYS_AHEAD = 24
-
 
 @kernel
 def score_keys(query: Floats, keys: Halves, values: Halves, slots: Ints, scores: Floats) -> None:
@@ -35,7 +33,7 @@ def score_keys(query: Floats, keys: Halves, values: Halves, slots: Ints, scores:
     for position in range(len(slots)):
         key, products = slots[position] * size, splat(0.0)
         for start in range(0, size, HEAD_MULTIPLE):
-            _fetch_ahead(keys, values, slots, position, start)
+            _fetch_value(values, slots[position] * size + start)
             for offset in range(0, HEAD_MULTIPLE, WIDTH):
                 products = fma(load(query, start + offset), load(keys, key + start + offset), products)
         scores[position] = total(products)
@@ -48,7 +46,7 @@ def score_keys_together(queries: Floats, keys: Halves, values: Halves, slots: In
     for position in range(len(slots)):
         first = second = third = fourth = splat(0.0)
         for start in range(0, size, HEAD_MULTIPLE):
-            _fetch_ahead(keys, values, slots, position, start)
+            _fetch_value(values, slots[position] * size + start)
             for offset in range(0, HEAD_MULTIPLE, WIDTH):
                 index = start + offset
                 key = load(keys, slots[position] * size + index)
@@ -61,12 +59,10 @@ def score_keys_together(queries: Floats, keys: Halves, values: Halves, slots: In
 
 
 @inlined
-def _fetch_ahead(keys: Halves, values: Halves, slots: Ints, position: int, start: int) -> None:
-    """The CPU's own prefetcher stops at the end of each small page, and knows nothing of the values."""
-    size, later = keys.shape[1], min(position + _KEYS_AHEAD, len(slots) - 1)
-    for offset in range(0, HEAD_MULTIPLE, 2 * WIDTH):
-        prefetch(keys, slots[np.uintp(later)] * size + start + offset)
-        prefetch(values, slots[position] * size + start + offset)
+def _fetch_value(values: Halves, index: int) -> None:
+    """So that it arrives while the keys are being scored."""
+    prefetch(values, index)
+    prefetch(values, index + HEAD_MULTIPLE // 2)
 
 
 @kernel

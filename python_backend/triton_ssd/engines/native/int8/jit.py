@@ -24,6 +24,11 @@ def entry_point(function: Function) -> Function:
     return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
+def specialized(function: Function, *examples: Any) -> Function:
+    """An entry point for exactly the types of these arguments. It skips the check of them, which takes 0.1 ms."""
+    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, examples))))
+
+
 def kernel(function: Function) -> Function:
     """A kernel that only other kernels call. Leaving out its Python wrapper saves compile time."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

@@ -13,7 +13,7 @@ from triton_ssd.engines.native.int8.bundles import Attention
 from triton_ssd.engines.native.int8.forward import STAGES_PER_LAYER, Buffers, Weights, forward
 from triton_ssd.engines.native.int8.heads import Heads
 from triton_ssd.engines.native.int8.instructions import InstructionSet
-from triton_ssd.engines.native.int8.jit import Floats
+from triton_ssd.engines.native.int8.jit import Floats, specialized
 from triton_ssd.engines.native.int8.kernel_cache import cached_kernels
 from triton_ssd.engines.native.int8.loader import as_floats, fill_weights, new_weights
 from triton_ssd.engines.native.int8.matrix import pack
@@ -54,16 +54,16 @@ class Int8Model:
         arguments = self._weights, self._heads, self._buffers, rows, logits
         with pinned(self._cores.affinity(cores[0])):
             for helper, worker in zip(self._helpers, others, strict=False):
-                helper.submit(forward, self._instructions, worker, *arguments)
-            forward(self._instructions, first, *arguments)  # returns when every task is done, by anyone
+                helper.submit(self._forward, self._instructions, worker, *arguments)
+            self._forward(self._instructions, first, *arguments)  # returns when every task is done, by anyone
         return logits[:, : self._shape.vocab_size]
 
     def _compile(self) -> None:
-        """Call each kernel with nothing to do."""
-        nothing = np.empty(0, np.int32)
+        ints, no_weights = np.empty(0, np.int32), np.empty((0, 0), np.float32)
+        rows, (worker,) = Rows(ints, ints, ints, ints.reshape(0, 0), ints, ints), new_workers(1, 0)
+        arguments = self._instructions, worker, self._weights, self._heads, self._buffers, rows, no_weights
         with cached_kernels(type(self._instructions).__name__, [forward, quantize_weights, pack]):
-            self.run(Rows(nothing, nothing, nothing, nothing.reshape(0, 0), nothing, nothing), borrow=False)
-            no_weights = np.empty((0, 0), np.float32)
+            self._forward = specialized(forward, *arguments)
             quantize_weights(self._instructions, no_weights, no_weights.astype(np.int8), no_weights.ravel())
             pack(self._instructions, no_weights.astype(np.int8), self._weights.head, 0, 0)
 
