@@ -1,3 +1,4 @@
 from triton_ssd.cli.main import main
 
-main()
+if __name__ == "__main__":  # TensorRT-LLM's workers import the main module again.
+    main()

@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from tests.support.gpu import on_gpu
 from tests.support.models import CONTEXT, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
 from tests.support.pipeline import plan
+from tests.support.trtllm import on_stand_in
 from triton_ssd.engines import conformance
 from triton_ssd.engines.interface import Reading
 from triton_ssd.engines.loading import load_draft, load_target
@@ -27,6 +28,8 @@ ENGINES = [
     pytest.param(("qwen3", "transformers", "float32"), id="transformers-qwen3"),
     pytest.param(("mistral", "transformers", "float32"), id="transformers-sliding-window"),
     pytest.param(("gpt2", "transformers", "float32"), id="transformers-gpt2"),
+    pytest.param(("qwen3", "trtllm", "float32"), id="trtllm-stand-in"),
+    pytest.param(("qwen3", "trtllm-public", "float32"), id="trtllm-stand-in-public-api"),
     pytest.param(("qwen3", "cuda", "float32"), id="native-cuda", marks=pytest.mark.gpu),
     pytest.param(("mistral", "cuda", "float32"), id="native-cuda-sliding-window", marks=pytest.mark.gpu),
 ]
@@ -42,8 +45,10 @@ def every(checks, *but):
 
 
 @pytest.fixture(params=ENGINES)
-def engine_plan(request, tiny):
+def engine_plan(request, tiny, monkeypatch):
     family, engine, dtype = request.param
+    if engine.startswith("trtllm"):
+        return on_stand_in(monkeypatch, plan(tiny(family), dtype=dtype), public_api_only=engine == "trtllm-public")
     return on_gpu(plan(tiny(family), dtype=dtype)) if engine == "cuda" else plan(tiny(family), engine, dtype)
 
 

@@ -18,6 +18,7 @@ from triton_ssd.backend.relay import Parcel, chunk_tensor, parcel_tensor, read_o
 from triton_ssd.backend.responder import Responder
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.choices import EngineName
 from triton_ssd.errors import UnavailableError
 from triton_ssd.metrics.publisher import Publisher
 from triton_ssd.metrics.recorder import Recorder
@@ -25,7 +26,7 @@ from triton_ssd.pipeline.assembly import build_scheduler
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
 from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.messages import DraftReply, VerifyReply
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, DraftReply, VerifyReply
 
 _KEEP_ALIVE_SECONDS = 0.2
 
@@ -40,6 +41,7 @@ class OrchestratorModel(TritonModel):
         config = SchedulerConfig(
             controls=Controls.merged(settings),
             lookahead_ceiling=settings.lookahead_ceiling,
+            max_lookahead=settings.lookahead_ceiling if settings.target_engine == EngineName.TRTLLM else MAX_LOOKAHEAD,
             cache_capacity=settings.cache_capacity,
             cache_eviction=settings.cache_eviction,
             max_sequences=settings.max_sequences,

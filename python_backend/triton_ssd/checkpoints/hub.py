@@ -18,7 +18,10 @@ from triton_ssd.checkpoints.folder import WEIGHT_FORMATS, Checkpoint
 from triton_ssd.errors import StartupError
 
 _TIMEOUT_SECONDS = 30
-_DESCRIPTIONS = ("generation_config.json", "tokenizer_config.json", *(f"{name}.index.json" for name in WEIGHT_FORMATS))
+_DESCRIPTIONS = (
+    *("generation_config.json", "tokenizer_config.json", "hf_quant_config.json"),
+    *(f"{name}.index.json" for name in WEIGHT_FORMATS),
+)
 _TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.*")
 _SLOW_TOKENIZER_FILES = ("tokenizer.model", "merges.txt", "vocab.json")
 _CODE_FILES = ("*.py", "*.tiktoken", "*.model")  # with the vocabularies that such code reads

@@ -16,7 +16,7 @@ from triton_ssd.cli.console import Progress, client_errors, started_server
 from triton_ssd.cli.measuring import JsonFile, MaxTokens, NumPrompts, PromptFiles, Repeats, whole_numbers
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
-from triton_ssd.engines.choices import Dtype
+from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import Mode
 
@@ -138,6 +138,7 @@ def bench(
     """Compare the speed of the modes, of their settings and of other servers, on the same prompts."""
     _check_flags(lineup, course, json_file, plots)
     _check_timeline(lineup, timeline)
+    lineup = _with_fair_baseline(settings, lineup, course)
     with ExitStack() as stack:
         stack.enter_context(client_errors())
         endpoints = stack.enter_context(_endpoints(lineup))
@@ -155,6 +156,14 @@ def bench(
         _trace(stage, lineup, course, timeline)
     if any(row.label.is_exact for row in report.unequal()):
         raise SystemExit(1)
+
+
+def _with_fair_baseline(settings: Settings, lineup: Lineup, course: Course) -> Lineup:
+    """On TensorRT-LLM, `ar` pays for the loaded lookahead in every round."""
+    unfair = settings.target_engine == EngineName.TRTLLM and any(each.mode == Mode.AR for each in lineup.served)
+    if not unfair or course.reuse_prompts or course.simulated:
+        return lineup
+    return replace(lineup, peers=replace(lineup.peers, names=list(dict.fromkeys([*lineup.peers.names, "trtllm"]))))
 
 
 @contextmanager

@@ -8,15 +8,26 @@ from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.interface import DraftEngine, TargetEngine
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.trtllm.environment import import_trtllm
 
 logger = logging.getLogger(__name__)
 
 
 def load_target(plan: EnginePlan) -> TargetEngine:
+    if plan.engine == EngineName.TRTLLM:
+        _prepare_trtllm(plan)
+        from triton_ssd.engines.trtllm import loading
+
+        return loading.load_target(plan)
     return LocalTarget(load_decoder(plan), plan.capacity.prefill_chunk)
 
 
 def load_draft(plan: EnginePlan) -> DraftEngine:
+    if plan.engine == EngineName.TRTLLM:
+        _prepare_trtllm(plan)
+        from triton_ssd.engines.trtllm import loading
+
+        return loading.load_draft(plan)
     return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk)
 
 
@@ -36,6 +47,11 @@ def load_decoder(plan: EnginePlan) -> Decoder[Any]:
         decoder = TransformersDecoder(plan)
     _warm_up(decoder)
     return decoder
+
+
+def _prepare_trtllm(plan: EnginePlan) -> None:
+    logger.info("loading %s", plan)
+    import_trtllm(plan.placement.gpus)
 
 
 def _warm_up(decoder: Decoder[Any]) -> None:

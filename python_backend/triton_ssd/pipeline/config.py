@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
 from triton_ssd.speculation.controls import LOOKAHEAD_CEILING, Controls
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class SchedulerConfig:
     max_context: int  # for one sequence
     end_tokens: frozenset[int]
     lookahead_ceiling: int = LOOKAHEAD_CEILING
+    max_lookahead: int = MAX_LOOKAHEAD  # that the target can verify
     cache_capacity: int = DEFAULT_CAPACITY  # branches, of all sequences together
     cache_eviction: Eviction = Eviction.PROBABILITY
     max_queue: int = 1024  # requests beyond `max_sequences`

@@ -138,6 +138,8 @@ class Scheduler:
         config, length = self._config, len(request.prompt)
         if not 0 < length < config.max_context:
             return Ending.INVALID, f"the prompt has {length} tokens; allowed are 1 to {config.max_context - 1}"
+        if (request.lookahead or 0) > (most := config.max_lookahead):
+            return Ending.INVALID, f"num_draft_tokens: expected at most {most}, which the server's --lookahead fixes"
         if not self._admitting:
             return Ending.UNAVAILABLE, "the server is stopping"
         if cause := self._verifier.target.down:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 PEERS = {
     "transformers": "transformers",
     "transformers-assisted": "transformers",
+    "trtllm": "trtllm",
 }
 
 

@@ -10,12 +10,14 @@ from triton_ssd.errors import StartupError
 
 VERSION = "1.2.1"
 IMAGE = "nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3"
+PUBLIC_API_ONLY = "public_api_only"  # the one engine option that is ours
 
 _SETTINGS = {
     "model": "--target or --draft",
     "dtype": "--dtype",
     "trust_remote_code": "--trust-remote-code",
     "tensor_parallel_size": "--target-device or --draft-device",
+    "gpus_per_node": "--target-device or --draft-device",
     "max_seq_len": "--max-context",
     "max_batch_size": "--max-sequences",
     "max_num_tokens": "--prefill-chunk",
@@ -46,7 +48,20 @@ def check_setup(checkpoint: Checkpoint, placement: Placement, options: Mapping[s
             f"The {heads} attention heads of {checkpoint.name} cannot be divided among the GPUs {placement}.",
             f"Name a number of GPUs that divides {heads}.",
         )
+    _check_options(options)
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    _check_type(options, PUBLIC_API_ONLY, bool, "true")
+    _check_type(options, "kv_cache_config", dict, '{"dtype": "fp8"}')
+    _check_type(options.get("kv_cache_config", {}), "tokens_per_block", int, "64")
     for name in options:
         if name in _SETTINGS or name in _FIXED:
             remedy = f"Use {_SETTINGS[name]}." if name in _SETTINGS else "Leave it out."
             raise StartupError(f"The engine option {name} cannot be changed: the trtllm engine sets it.", remedy)
+
+
+def _check_type(options: Mapping[str, Any], name: str, kind: type, example: str) -> None:
+    """Of an option that we read ourselves. TensorRT-LLM checks the others."""
+    if name in options and not isinstance(options[name], kind):
+        raise StartupError(f"The engine option {name} cannot be {options[name]!r:.80}.", f"Give it as in: {example}")

@@ -1,0 +1,84 @@
+"""What the engines on TensorRT-LLM share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Generic, TypeVar
+
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.trtllm.link import Pick
+from triton_ssd.engines.trtllm.session import Job, Session
+from triton_ssd.errors import GenerationError
+from triton_ssd.sampling.acceptance import accept
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.messages import KvUsage, Outcome, SequenceId, Tokens
+
+
+@dataclass
+class Held:
+    tokens: Tokens
+    sampling: Sampling
+
+
+@dataclass
+class Prefix(Held):
+    """A sequence that TensorRT-LLM holds only in its cache of prefixes. Every request sends all of it."""
+
+    read: int = 0
+
+    def next_chunk(self, chunk: int | None) -> Job | None:
+        """A job that only gets more of it cached, unless one call can read the rest."""
+        if chunk is None or len(self.tokens) - self.read <= chunk:
+            self.read = len(self.tokens)
+            return None
+        self.read += chunk
+        return Job(self.tokens[: self.read], Sampling(cache_salt=self.sampling.cache_salt), steps=1)
+
+
+HeldT = TypeVar("HeldT", bound=Held)
+
+
+class SessionEngine(Generic[HeldT]):
+    def __init__(self, session: Session, plan: EnginePlan) -> None:
+        self._session, self._capacity, self._max_context = session, plan.capacity, plan.max_context
+        self._open: dict[SequenceId, HeldT] = {}
+
+    @property
+    def pass_seconds(self) -> float:
+        return self._session.waited_seconds
+
+    def usage(self) -> KvUsage:
+        return KvUsage(self._capacity.kv_tokens, in_use=sum(len(held.tokens) for held in self._open.values()))
+
+    def close(self, sequence: SequenceId) -> None:
+        del self._open[sequence]
+
+    def shutdown(self) -> None:
+        self._session.shutdown()
+
+    def _knows(self, token: int) -> bool:
+        return 0 <= token < self._session.vocab_size
+
+
+class SessionTarget(SessionEngine[HeldT]):
+    def _check(self, tokens: Tokens, max_length: int) -> None:
+        if max_length > self._max_context:
+            raise GenerationError(f"{max_length} tokens exceed the target's context of {self._max_context}")
+        if not all(map(self._knows, tokens)):
+            raise GenerationError(f"the prompt has a token outside the target's {self._session.vocab_size} ids")
+
+    def _verifiable(self, proposal: Tokens) -> Tokens:
+        """The draft's vocabulary may be padded further."""
+        return tuple(takewhile(self._knows, proposal[: self._capacity.lookahead]))
+
+
+def outcome_of(proposal: Tokens, picks: Sequence[Pick]) -> Outcome | None:
+    """`picks` are the target's tokens along the proposal, as far as they are known. None if there are none."""
+    if (result := accept(proposal, lambda row: picks[row].token if row < len(picks) else None)) is None:
+        return None
+    logprobs = tuple(pick.logprobs for pick in picks[: result[0] + 1] if pick.logprobs)
+    return Outcome(*result, logprobs=logprobs)
+
+
+def unusable(position: int) -> str:
+    return f"the target's logits for position {position} are not finite, or allow no token"

@@ -1,0 +1,45 @@
+"""The target by the *fan method*, on the public API alone: a round is a request of one token for each of its rows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice, takewhile
+
+from triton_ssd.engines.interface import NO_DRAWS, Reading, Result
+from triton_ssd.engines.trtllm.base import Prefix, SessionTarget, outcome_of, unusable
+from triton_ssd.engines.trtllm.session import Answer, Job
+from triton_ssd.errors import GenerationError
+from triton_ssd.sampling.acceptance import Draws
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.messages import SequenceId, Tokens
+
+
+class FanTarget(SessionTarget[Prefix]):
+    def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
+        self._check(tokens, max_length)
+        self._open[sequence] = Prefix(tokens, sampling)
+
+    def verify(
+        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+    ) -> dict[SequenceId, Result]:
+        proposals = {sequence: self._verifiable(proposal) for sequence, proposal in proposals.items()}
+        jobs = {sequence: self._jobs(self._open[sequence], proposal) for sequence, proposal in proposals.items()}
+        answers = iter(self._session.run([job for own in jobs.values() for job in own]))
+        return {
+            sequence: _settle(self._open[sequence], proposals[sequence], list(islice(answers, len(own))))
+            for sequence, own in jobs.items()
+        }
+
+    def _jobs(self, held: Prefix, proposal: Tokens) -> list[Job]:
+        if chunk := held.next_chunk(self._capacity.prefill_chunk):
+            return [chunk]
+        return [Job(held.tokens + proposal[:row], held.sampling, steps=1) for row in range(len(proposal) + 1)]
+
+
+def _settle(held: Prefix, proposal: Tokens, answers: Sequence[Answer]) -> Result:
+    if held.read < len(held.tokens):
+        return Reading()
+    picks = [answer[0] for answer in takewhile(bool, answers)]
+    if (outcome := outcome_of(proposal, picks)) is None:
+        return GenerationError(unusable(len(held.tokens)))
+    held.tokens += outcome.tokens(proposal)
+    held.read = len(held.tokens)
+    return outcome

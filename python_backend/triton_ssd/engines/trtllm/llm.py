@@ -1,0 +1,56 @@
+"""Starts TensorRT-LLM's `LLM` for a plan."""
+
+from typing import Any
+
+from tensorrt_llm import LLM, SamplingParams
+from tensorrt_llm.llmapi import KvCacheConfig
+
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.trtllm.support import PUBLIC_API_ONLY, VERSION
+from triton_ssd.errors import StartupError
+
+# TensorRT-LLM's defaults
+_BLOCK_TOKENS = 32
+_WINDOW_CHUNK = 256
+_MEMORY_FRACTION = 0.9
+
+
+def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool = True, **more: Any) -> Any:
+    """For so many requests at once, each with so many drafted tokens in a step."""
+    capacity, options = plan.capacity, dict(plan.options)
+    options.pop(PUBLIC_API_ONLY, None)
+    kv = options.pop("kv_cache_config", {})
+    block = kv.get("tokens_per_block", _BLOCK_TOKENS)
+    least_chunk = max(block, _WINDOW_CHUNK if kv.get("max_attention_window") else 0)
+    # It takes the lesser of the two sizes. Each request ends in a partly filled block of its own.
+    ours = {
+        "max_tokens": capacity.kv_tokens + requests * (block + lookahead),
+        "free_gpu_memory_fraction": _MEMORY_FRACTION * capacity.memory_share,
+        "enable_block_reuse": reuse,
+    }
+    try:
+        return LLM(
+            model=str(plan.checkpoint.folder),
+            dtype=plan.dtype.value,
+            trust_remote_code=plan.checkpoint.remote_code,
+            skip_tokenizer_init=True,
+            tensor_parallel_size=len(plan.placement.gpus),
+            gpus_per_node=len(plan.placement.gpus),
+            max_seq_len=plan.max_context,
+            max_batch_size=requests,
+            max_num_tokens=max(capacity.prefill_chunk or plan.max_context, least_chunk) + requests * (lookahead + 1),
+            enable_chunked_prefill=True,
+            kv_cache_config=KvCacheConfig(**ours | kv),
+            **more,
+            **options,
+        )
+    except ValueError as error:  # It checks its arguments before it reads any weights.
+        raise StartupError(
+            f"TensorRT-LLM refused to load {plan.checkpoint.name}: {' '.join(str(error).split()):.400}",
+            f"Check the model and its engine options against TensorRT-LLM {VERSION}.",
+        ) from error
+
+
+def endless(max_tokens: int, **more: Any) -> Any:
+    """Greedy unless told otherwise. With no tokenizer it insists on an end token, even to ignore it."""
+    return SamplingParams(max_tokens=max_tokens, end_id=0, ignore_eos=True, detokenize=False, **more)

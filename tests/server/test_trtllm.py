@@ -1,0 +1,40 @@
+"""The trtllm engine in the real server, on the stand-in for its package."""
+
+import json
+
+import pytest
+
+from tests.support.serving import Serve, greedy
+from tests.support.trtllm import FOR_COMMANDS
+from triton_ssd_client import InvalidRequestError
+
+
+def test_both_models_serve_from_their_own_gpus(tiny, sibling, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", FOR_COMMANDS["PYTHONPATH"])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    engines = {"target_engine": "trtllm", "draft_engine": "trtllm", "target_device": "cuda:1-2", "lookahead": 3}
+    server = Serve(tmp_path, target=tiny(), draft=sibling(tiny()), target_tensor_parallel=2, branches=2, **engines)
+    try:
+        server.wait_for("Log:").wait_for_health("ready")
+        options = {"max_tokens": 12, "ignore_eos": True}
+        answers = [server.start_request(mode=mode, **options) for mode in ("ar", "sd", "ssd", "auto")]
+        assert [each.result().token_ids for each in answers] == [greedy(tiny(), 12)] * 4
+        assert answers[2].result().stats.accepted > 0
+        sampled = {server.generate(mode=mode, temperature=1, seed=1, **options).token_ids for mode in ("ar", "ssd")}
+        assert len(sampled) == 1
+        with pytest.raises(InvalidRequestError, match=r"num_draft_tokens: expected at most 3, .* --lookahead"):
+            server.generate(num_draft_tokens=4)
+        server.wait_until_idle()
+    finally:
+        server.close()
+    assert server.leftovers() == []
+
+
+@pytest.mark.exhaustive
+def test_bench_times_a_plain_llm_beside_ar(tiny, command, tmp_path):
+    pair = ("--target", tiny(), "--draft", tiny(), "--dtype=float32", "--target-engine=trtllm", "--draft-device=cpu")
+    sizes = ("--modes=ar,ssd", "--num-prompts=1", "--max-tokens=6", "--repeats=1", "--json=out.json")
+    bench = command("bench", *pair, *sizes, env=FOR_COMMANDS).finish()
+    assert bench.process.returncode == 0, bench.stderr
+    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [(row["mode"], row["equal_outputs"]) for row in rows] == [("ar", 1), ("ssd", 1), ("trtllm", 1)]
