@@ -37,7 +37,8 @@ def from_outputs(outputs: Tensors) -> Completion:
 
 def _stats(fields: dict[str, Any]) -> Stats:
     known = {name: fields[name] for name in fields.keys() & Stats.__annotations__.keys()}
-    return Stats(**known | {"timeline": tuple(Event(**event) for event in fields.get("timeline", ()))})
+    known["timeline"] = tuple(Event(**event) for event in fields.get("timeline", ()))
+    return Stats(**known)
 
 
 def _logprob(entry: dict[str, Any]) -> Logprob:

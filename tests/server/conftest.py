@@ -11,8 +11,8 @@ from triton_ssd_client import Client
 
 @pytest.fixture(scope="module")
 def server(tiny, sibling):
-    """A real Triton server on a tiny pair that agrees some of the time."""
-    settings = Settings(target=str(tiny()), draft=str(sibling(tiny())), dtype="float32", lookahead=4)
+    """A real Triton server on a tiny pair that agrees some of the time. What `auto` drafts would depend on timing."""
+    settings = Settings(target=str(tiny()), draft=str(sibling(tiny())), dtype="float32", mode="ssd", lookahead=4)
     with running_server(on_private_ports(settings)) as running:
         yield running
 

@@ -187,7 +187,7 @@ def test_generate_starts_a_server_for_a_base_model_in_an_awkward_folder(command,
 @pytest.fixture
 def stock_triton(command, tiny, tmp_path):
     """Runs `tritonserver` on an exported repository, with none of what `serve` adds."""
-    command("export", "models", "--target", tiny(), "--draft", tiny(), "--dtype=float32").finish()
+    command("export", "models", "--target", tiny(), "--draft", tiny(), "--dtype=float32", "--mode=ssd").finish()
     runtime, ports, processes = find_runtime(), free_ports(TRITON_PORTS), []
     addresses = {f"{service}-address": "127.0.0.1" for service in ("http", "grpc", "metrics")}
     arguments = [*runtime.command(tmp_path), *as_flags({"model-repository": tmp_path / "models"} | ports | addresses)]

@@ -13,6 +13,7 @@ from tests.support.monitoring import alerts, dashboard, needs_prometheus, runnin
 from triton_ssd.metrics.catalog import METRICS
 from triton_ssd_client import Client
 
+MODES = ("ssd", "sd", "ar", "auto")
 SECRET = "The password is swordfish, and nobody may read it."
 
 
@@ -26,7 +27,7 @@ def values(server):
 
 def send_traffic(server):
     with Client(server.url(), timeout=60) as client:
-        return [client.generate(SECRET, max_tokens=40, ignore_eos=True, mode=mode) for mode in ("ssd", "sd", "ar")]
+        return [client.generate(SECRET, max_tokens=40, ignore_eos=True, mode=mode) for mode in MODES]
 
 
 def test_the_port_has_every_metric_and_they_agree_with_the_answers(server):
@@ -36,17 +37,17 @@ def test_the_port_has_every_metric_and_they_agree_with_the_answers(server):
         return sum(getattr(answer.stats, name) for answer in answers)
 
     expected = {
-        'ssd_requests_total{finish_reason="length"}': 3,
-        "ssd_prompt_tokens_total": 3 * len(SECRET),
+        'ssd_requests_total{finish_reason="length"}': len(MODES),
+        "ssd_prompt_tokens_total": len(MODES) * len(SECRET),
         "ssd_cached_prompt_tokens_total": total("cached_tokens"),
-        "ssd_output_tokens_total": 120,
+        "ssd_output_tokens_total": len(MODES) * 40,
         "ssd_drafted_tokens_total": total("drafted"),
         "ssd_accepted_tokens_total": total("accepted"),
         "ssd_cache_hits_total": total("cache_hits"),
         "ssd_cache_misses_total": total("cache_misses"),
-        "ssd_time_to_first_token_seconds_count": 3,
-        "ssd_inter_token_latency_seconds_count": total("rounds") - 3,
-        "ssd_request_seconds_count": 3,
+        "ssd_time_to_first_token_seconds_count": len(MODES),
+        "ssd_inter_token_latency_seconds_count": total("rounds") - len(MODES),
+        "ssd_request_seconds_count": len(MODES),
     }
     with suppress(AssertionError):  # The next line tells more.
         wait_until(lambda: values(server) - before >= Counter(expected), timeout=30)

@@ -63,6 +63,20 @@ def test_every_mode_gives_the_targets_own_tokens(client, tokenizer, expected, mo
     assert (answer.stats.cache_hits > 0) == (mode in ("ssd", None))
 
 
+def test_auto_gives_them_too_and_says_what_it_chose(client, expected):
+    answer = client.generate(PROMPT, mode="auto", **FIXED)
+    assert answer.token_ids == expected
+    assert re.fullmatch(r"(ar|sd|ssd)\b.* expected tokens/s: ar [\d.]+, sd [\d.]+, ssd [\d.]+\)", answer.stats.choice)
+
+
+def test_a_request_sets_its_own_controls(client, expected):
+    few, many = (client.generate(PROMPT, speculation={"branches": count}, **FIXED) for count in (1, 32))
+    instant = client.generate(PROMPT, speculation={"branches": 1, "fallback": "AR", "spread": "uniform"}, **FIXED)
+    assert few.token_ids == many.token_ids == instant.token_ids == expected
+    assert few.stats.cache_hits < many.stats.cache_hits
+    assert instant.stats.drafted < few.stats.drafted
+
+
 def test_a_stream_comes_round_by_round_and_joins_to_the_whole(client):
     pieces, whole = list(client.stream(PROMPT, **FIXED)), client.generate(PROMPT, **FIXED)
     assert len(pieces) == pieces[-1].stats.rounds
@@ -87,7 +101,7 @@ def test_a_seed_gives_one_text_in_every_mode(client, tiny, tokenizer):
     plain = Pipeline(decoder(tiny())).generate(
         tokenizer.encode(PROMPT), LENGTH, sampling=Sampling(**options), mode="ar"
     )
-    for mode in ("ar", "sd", "ssd"):
+    for mode in ("ar", "sd", "ssd", "auto"):
         assert client.generate(PROMPT, mode=mode, **options, **FIXED).token_ids == plain.tokens
 
 
@@ -142,6 +156,9 @@ def test_leaving_a_stream_harms_no_later_request(client, expected):
         ("a", {"top_p": 1.5}, "top_p"),
         ("a", {"mode": "fast"}, "mode: .*'ar', 'sd' or 'ssd'"),
         ("a", {"num_draft_tokens": 33}, "num_draft_tokens: .* 32"),
+        ("a", {"speculation": {"branches": 0}}, "speculation.branches: .* branches \\(1 to"),
+        ("a", {"speculation": {"fallback": "wait"}}, "speculation.fallback: .*redraft, short"),
+        ("a", {"speculation": {"branch": 4}}, "speculation.branch: unknown"),
         ("a", {"min_tokens": 9, "max_tokens": 8}, "min_tokens: expected at most max_tokens"),
         ("a", {"stop_token_ids": [1, VOCAB_SIZE]}, f"stop_token_ids: .* 0 to {VOCAB_SIZE - 1}"),
         ("a", {"stop_words": ["a"] * 1000}, "stop_words: expected up to 64"),

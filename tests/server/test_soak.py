@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.commands import TIMEOUT, wait_until
 from tests.support.serving import LONG_CONTEXT, ROOM, greedy
+from triton_ssd.speculation.controls import Fallback
+from triton_ssd.speculation.messages import Mode
 from triton_ssd_client import AsyncClient, Completion
 
 CLIENTS = 32
@@ -34,6 +36,14 @@ def make_jobs(rng, count):
     prompts = (rng.choice(["", "Once upon a time, " * 5]) + f"request {rng.random()}" for _ in range(count))
     base = ({"max_tokens": rng.randint(1, 16), "ignore_eos": True, "seed": seed} for seed in range(count))
     return [Job(prompt, options | rng.choice(extras)) for prompt, options in zip(prompts, base, strict=True)]
+
+
+def any_speculation(rng):
+    return {
+        "mode": rng.choice(list(Mode)),
+        "num_draft_tokens": rng.randint(1, 6),
+        "speculation": {"fallback": rng.choice(list(Fallback)), "long_match": rng.choice([0, 3])},
+    }
 
 
 def essence(answer):
@@ -64,7 +74,7 @@ async def run_client(started, protocol, numbers, expected, rng, before_each):
         for number in numbers:
             await asyncio.to_thread(before_each, number)
             job, answer = rng.choice(expected)
-            options = job.options | {"mode": rng.choice(["ar", "sd", "ssd"]), "num_draft_tokens": rng.randint(1, 6)}
+            options = job.options | any_speculation(rng)
             stream = rng.random() < 0.5
             if number % 10 == 0:
                 await leave_early(client, Job(job.prompt, options), rng, stream or protocol == "http")

@@ -100,7 +100,7 @@ def pair(request, real, tmp_path_factory):
             for file in draft.glob("tokenizer*"):
                 file.unlink()
     limits = {"lookahead": LOOKAHEAD, "branches": 4, "max_context": 2048, "max_sequences": 32}
-    settings = Settings(target=str(target), draft=str(draft), dtype="float32", **limits)
+    settings = Settings(target=str(target), draft=str(draft), dtype="float32", mode="ssd", **limits)
     with (
         running_server(on_private_ports(settings)) as server,
         Client(server.url("grpc")) as grpc,

@@ -30,7 +30,8 @@ def greedy(folder, count=30, prompt=PROMPT):
 
 class Serve(Command):
     def __init__(self, scratch, *extra, **settings):
-        flags = {"dtype": "float32"} | free_ports() | {name.replace("_", "-"): settings[name] for name in settings}
+        flags = {"dtype": "float32", "mode": "ssd"} | free_ports()
+        flags |= {name.replace("_", "-"): settings[name] for name in settings}
         super().__init__(scratch, "serve", *as_flags(flags), *extra)
         self.ports = {name: flags[f"{name}-port"] for name in ("grpc", "http", "metrics", "openai")}
         self.urls = [self.url("grpc"), self.url("http")]

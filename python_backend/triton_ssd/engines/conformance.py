@@ -235,8 +235,9 @@ def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
 
 
 def follows_whichever_tokens_are_settled(trial: DraftTrial) -> None:
-    k, line, tree = trial.terms.lookahead, [(1, 2, 3)], [(1, 2, 3), (1, 4), ()]
-    for stems, numbers in product((line, tree), [(1, 2, 3), (1, 2), (1, 8), (9, 9, 9, 9), ()]):
+    k = trial.terms.lookahead
+    line_and_tree: list[list[tuple[int, ...]]] = [[(1, 2, 3)], [(1, 2, 3), (1, 4), ()]]
+    for stems, numbers in product(line_and_tree, [(1, 2, 3), (1, 2), (1, 8), (9, 9, 9, 9), ()]):
         trial.open("a", trial.prompt)
         trial.propose([Stem("a", trial.tokens(*stem), k) for stem in stems])
         trial.engine.extend("a", settled := trial.tokens(*numbers))

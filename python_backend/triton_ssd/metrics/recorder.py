@@ -24,8 +24,8 @@ class Recorder(Observer):
     def __init__(self) -> None:
         self._totals = {metric: 0.0 for metric in METRICS if metric.kind == Kind.COUNTER and not metric.labels}
         self._endings = dict.fromkeys(Ending, 0)
-        self._fallbacks = dict.fromkeys(FALLBACKS, 0)
-        self._modes = {mode: 0 for mode in Mode if mode != Mode.AUTO}
+        self._fallbacks: dict[Fallback, int] = dict.fromkeys(FALLBACKS, 0)
+        self._modes: dict[Mode, int] = {mode: 0 for mode in Mode if mode != Mode.AUTO}
         self._bubbles = {"verifier": 0.0, "speculator": 0.0}
         self._drafted = [0] * (MAX_LOOKAHEAD + 1)  # [n]: how many proposals had n tokens
         self._accepted = [0] * (MAX_LOOKAHEAD + 1)

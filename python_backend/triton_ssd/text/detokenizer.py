@@ -23,6 +23,10 @@ class IncrementalDetokenizer:
     token costs the same however long the text is.
     """
 
+    _new: Tokens
+    _new_text: str
+    _sent: int  # how many of its characters
+
     def __init__(self, decode: Decode, prompt: Tokens) -> None:
         self._decode = decode
         old = prompt[-_PROMPT_CONTEXT:]
@@ -54,8 +58,7 @@ class IncrementalDetokenizer:
 
     def _restart(self, old: Tokens) -> None:
         self._old, self._old_text = old, self._decode(old)
-        self._new: Tokens = ()
-        self._new_text, self._sent = "", 0  # and how many of its characters
+        self._new, self._new_text, self._sent = (), "", 0
 
     def _text_of(self, new: Tokens) -> str:
         text = self._decode(self._old + new)

@@ -106,9 +106,10 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    return types.none(array, types.intp), lambda context, builder, *call: emit_prefetch(
-        builder, _emit_address(context, builder, *call, ir.IntType(8))
-    )
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit_prefetch(builder, _emit_address(context, builder, signature, arguments, ir.IntType(8)))
+
+    return types.none(array, types.intp), emit
 
 
 @intrinsic
