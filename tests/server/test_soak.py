@@ -60,7 +60,7 @@ def memory(started):
 
 async def leave_early(client, job, rng, stream):
     """Only where Triton can tell: over HTTP that is after a first response."""
-    options = job.options | {"max_tokens": 2000, "stop_words": None, "stop_token_ids": None}
+    options = job.options | {"max_tokens": 1500, "stop_words": None, "stop_token_ids": None}
     if stream:
         async with aclosing(client.stream(job.prompt, **options)) as pieces:
             await anext(pieces)
