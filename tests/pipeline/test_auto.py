@@ -41,6 +41,11 @@ def draft(right):
     return MarkovDecoder(table)
 
 
+def quoting(start):
+    """A prompt that holds its whole answer."""
+    return (*range(start, start + 125), start)
+
+
 class Bench(Simulation):
     def __init__(self, machine, draft_decoder, **controls):
         super().__init__(target(), draft_decoder, **{"mode": Mode.AUTO, "lookahead": None} | controls, max_sequences=16)
@@ -113,6 +118,14 @@ def test_auto_changes_its_mind_when_the_draft_gets_a_device_of_its_own():
     assert auto.mostly() == Mode.SSD
 
 
+def test_a_slow_start_does_not_mislead_auto_for_long():
+    auto = Bench(Machine((0.150, 6), (0.015, 4)), draft(0.8))
+    auto.generate((0,), 20)
+    auto.machine = ONE_CPU
+    auto.speed(each=3)
+    assert auto.mostly() == Mode.SD
+
+
 def test_auto_keeps_to_what_the_user_set():
     auto = Bench(TWO_GPUS, draft(0.8), lookahead=3, branches=2, fallback=Fallback.REDRAFT, long_match=0)
     auto.speed()
@@ -132,11 +145,15 @@ def test_the_auto_fallback_stops_waiting_for_the_draft_in_a_large_batch(clients,
 
 @pytest.mark.parametrize("has_draft", [True, False])
 def test_auto_copies_from_the_prompt_where_that_pays(has_draft):
-    def quoting(start):
-        return (*range(start, start + 125), start)
-
     auto, plain = (Bench(ONE_CPU, draft(0.8) if has_draft else None, long_match=least) for least in (None, 0))
     assert auto.speed(prompt=quoting) > 1.3 * plain.speed(prompt=quoting)
+
+
+def test_auto_counts_copying_when_sd_and_ssd_otherwise_tie():
+    machine = replace(ONE_CPU, crowding=1.3)
+    auto, copying = Bench(machine, draft(0.8)), Bench(machine, None, mode=Mode.SD, lookahead=16)
+    auto.speed()
+    assert auto.speed(each=12, prompt=quoting) > 0.9 * copying.speed(prompt=quoting)
 
 
 def test_a_request_says_what_was_chosen_and_why():

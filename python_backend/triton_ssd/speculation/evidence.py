@@ -18,6 +18,7 @@ from triton_ssd.speculation.ngram import LONGEST_MATCH, Match
 MEMORY = 512  # rounds
 MISS_EXPONENT = 0.7  # With B branches, the share of misses goes as B to the minus this, on the default pair.
 _SAMPLES = 7
+_FIRST_MEMORY = 24  # rounds, for the very first times: a server that has just started is often slow
 
 
 @dataclass
@@ -56,12 +57,18 @@ class Curve:
     def __bool__(self) -> bool:
         return bool(self._rows)
 
+    @property
+    def reach(self) -> float:
+        """The most rows that the samples say something about."""
+        return self._rows[-1] if self else 0.0
+
     def add(self, rows: float, seconds: float, now: int) -> None:
-        self._samples[round(2 * math.log2(rows))].append((now, rows, seconds))  # in steps of 41%
+        stale = now + min(MEMORY, _FIRST_MEMORY + 2 * now)
+        self._samples[round(2 * math.log2(rows))].append((stale, rows, seconds))  # in steps of 41%
 
     def fit(self, now: int) -> None:
         """A point for each size with two fresh samples or more. One could be a hiccup."""
-        fresh = ([each for each in samples if now - each[0] < MEMORY] for _, samples in sorted(self._samples.items()))
+        fresh = ([each for each in samples if now < each[0]] for _, samples in sorted(self._samples.items()))
         typical = [sorted(each, key=lambda sample: sample[2])[(len(each) - 1) // 2] for each in fresh if len(each) > 1]
         self._rows = [rows for _, rows, _ in typical]
         # A smaller pass is never the slower one.
@@ -106,6 +113,8 @@ class Evidence:
         self.sureness = Rate(0.75)  # the draft's own probability for its best token
         self.misses = Rate(0.75)  # with one branch
         self.after_match = [Rate(length / (length + 4)) for length in range(LONGEST_MATCH + 1)]  # acceptance
+        # Of all tokens, those from rounds after such a match. They add up to 1.
+        self.match_shares = [Rate(float(length == 0)) for length in range(LONGEST_MATCH + 1)]
         self.after_any = Rate(0.2)  # the same after a match of any length, or none
         self.draft_stops = True  # where it grows unsure. A draft whose steps are all queued at once cannot.
         self._fitted = 0
@@ -137,9 +146,18 @@ class Evidence:
         accepted = [*agreeing, False].index(False)
         for rate in (self.after_match[match.length], self.after_any):
             rate.add_round(accepted, len(agreeing))
+        for length, share in enumerate(self.match_shares):
+            share.add(len(tokens) * (length == match.length), len(tokens))
 
     def fit(self) -> None:
-        for rate in (self.acceptance, self.sureness, self.misses, self.after_any, *self.after_match):
+        for rate in (
+            self.acceptance,
+            self.sureness,
+            self.misses,
+            self.after_any,
+            *self.after_match,
+            *self.match_shares,
+        ):
             rate.fade(self.rounds - self._fitted)
         self.alone.fit(self.rounds)
         self.overlapped.fit(self.rounds)

@@ -62,7 +62,11 @@ class Forecast:
 
     def _verifying(self, costs: Costs, lookahead: float) -> float:
         curve = costs.verification or self._alone.verification or self._overlapped.verification
-        return curve(self._batch * (lookahead + 1)) or _INSTANT
+        rows, overlapped = self._batch * (lookahead + 1), self._overlapped.verification
+        if costs is self._alone and overlapped and rows > curve.reach:
+            # Only `ssd` has run so many rows. The hope is that the draft's rest halves their time.
+            return min(curve(rows), max(curve(curve.reach), overlapped(rows) / 2))
+        return curve(rows) or _INSTANT
 
     def _drafting(self, costs: Costs, rows: float, steps: int) -> float:
         curve = costs.step or self._alone.step or self._overlapped.step

@@ -19,7 +19,7 @@ from triton_ssd.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH
 _LOOKAHEADS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _BRANCHES = (1, 2, 4, 8, 12, 16, 24, 32, 48)
 _MATCHING_FALLBACKS = (Fallback.NGRAM, Fallback.AUTO)
-_PATIENCE = 0.25  # seconds of verification for which a choice stands, since choosing takes about a millisecond
+_PATIENCE = 0.25  # seconds of verification for which a choice stands, since choosing takes a millisecond or two
 _MARGIN = 1.02  # what a mode must gain over a simpler one
 
 
@@ -58,11 +58,10 @@ class Policy:
         forecast = Forecast(self.evidence, batch, self._cache_capacity)
         modes = [Mode.AR, Mode.SD, Mode.SSD] if controls.mode == Mode.AUTO else [controls.mode or Mode.AR]
         rivals = [self._best(mode, controls, forecast) for mode in (modes if self._has_draft else [Mode.AR])]
-        speeds = {rival.mode: forecast.speed(rival) for rival in rivals}
-        _, tactic = max((speeds[rival.mode] / _MARGIN**rank, rival) for rank, rival in enumerate(rivals))
-        after_match = tuple(self._after_match(n, tactic, controls, forecast) for n in range(LONGEST_MATCH + 1))
-        tactic = self._adaptive(tactic, controls, batch)._replace(after_match=after_match)
-        needs_match = any(after_match) or controls.mode == Mode.AUTO or controls.fallback in _MATCHING_FALLBACKS
+        rated = [self._with_copying(rival, controls, forecast) for rival in rivals]
+        _, tactic = max((speed / _MARGIN**rank, rival) for rank, (rival, speed) in enumerate(rated))
+        tactic, speeds = self._adaptive(tactic, controls, batch), {rival.mode: speed for rival, speed in rated}
+        needs_match = any(tactic.after_match) or controls.mode == Mode.AUTO or controls.fallback in _MATCHING_FALLBACKS
         return Choice(tactic, batch, speeds, self.evidence.acceptance.value, needs_match)
 
     def _best(self, mode: Mode, controls: Controls, forecast: Forecast) -> Tactic:
@@ -97,16 +96,24 @@ class Policy:
         lookahead = min(tactic.lookahead + 2 * tactic.lookahead // batch, self._ceiling)
         return tactic._replace(lookahead=lookahead, confidence=self.evidence.sureness.value ** (tactic.lookahead - 0.5))
 
-    def _after_match(self, length: int, tactic: Tactic, controls: Controls, forecast: Forecast) -> int:
-        """How many tokens to copy, in place of the draft's, after a match of this length."""
+    def _with_copying(self, tactic: Tactic, controls: Controls, forecast: Forecast) -> tuple[Tactic, float]:
+        """The tactic with its long matches, and its speed over text that has them as often as the recent text."""
+        copies = [self._after_match(length, tactic, controls, forecast) for length in range(LONGEST_MATCH + 1)]
+        shares = [share.value for share in self.evidence.match_shares]
+        seconds = sum(share / speed for share, (_, speed) in zip(shares, copies, strict=True))
+        return tactic._replace(after_match=tuple(tokens for tokens, _ in copies)), 1 / seconds
+
+    def _after_match(self, length: int, tactic: Tactic, controls: Controls, forecast: Forecast) -> tuple[int, float]:
+        """How many tokens to copy in place of the draft's after a match of this length, and the speed there."""
+        acceptance = self.evidence.after_match[length].value
+        # Where copying is right, so is the draft.
+        drafting = forecast.speed(tactic, max(acceptance, self.evidence.acceptance.value))
         longest, least = controls.longest_proposal(self._ceiling), controls.long_match
         if least is None and controls.mode != Mode.AUTO:
             least = 0 if self._has_draft else SHORTEST_MATCH
-        if least is not None or length < SHORTEST_MATCH:
-            return longest if least and length >= least else 0
-        if tactic.mode == Mode.SSD:  # A hit is just as instant.
-            return 0
-        acceptance = self.evidence.after_match[length].value
+        if least and length >= least:
+            return longest, forecast.match_speed(acceptance, longest)
+        if least is not None or length < SHORTEST_MATCH or tactic.mode == Mode.SSD:  # There a hit is just as instant.
+            return 0, drafting
         speed, lookahead = max((forecast.match_speed(acceptance, each), each) for each in self._lookaheads(controls))
-        # Where copying is right, so is the draft.
-        return lookahead if speed > forecast.speed(tactic, max(acceptance, self.evidence.acceptance.value)) else 0
+        return (lookahead, speed) if speed > drafting else (0, drafting)
