@@ -1,10 +1,13 @@
+import re
 from pathlib import Path
 
+import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+import triton_ssd
 from triton_ssd.backend.inputs import Inputs
-from triton_ssd.deploy.repository import write_repository
+from triton_ssd.deploy.repository import _CALLEES, _STEPS, write_repository
 from triton_ssd.deploy.settings import Settings
 from triton_ssd_client import Options
 from triton_ssd_client.tensors import INPUTS
@@ -23,6 +26,26 @@ def parameters(folder, model):
 def test_the_checked_in_repository_is_an_export_of_the_defaults(tmp_path):
     write_repository(Settings(), tmp_path)
     assert contents(Path(__file__).parents[2] / "model_repository") == contents(tmp_path)
+
+
+def test_every_setting_reaches_a_model_unless_it_is_for_serve_itself():
+    for_serve = {"host", "http_port", "grpc_port", "metrics_port", "openai_port", "drain_timeout", "on_draft_failure"}
+    passed_on = {name for model in (_STEPS | _CALLEES).values() for name in model.settings}
+    assert passed_on == Settings.model_fields.keys() - for_serve
+
+
+@pytest.mark.parametrize(("model", "reader"), [("orchestrator", "backend/orchestrator"), ("draft", "deploy/plans")])
+def test_a_model_gets_every_setting_that_its_code_reads(model, reader):
+    source = (Path(triton_ssd.__file__).parent / f"{reader}.py").read_text()
+    read = set(re.findall(r"\bsettings\.(\w+)", source)) & Settings.model_fields.keys()
+    assert "cache_capacity" in read
+    assert read <= set((_STEPS | _CALLEES)[model].settings)
+
+
+def test_the_controls_reach_the_orchestrator(tmp_path):
+    given = {"confidence": "0.25", "spread": "uniform", "fallback": "ngram", "long-match": "3", "cache-eviction": "lru"}
+    write_repository(Settings.parse(given), tmp_path)
+    assert given.items() <= parameters(tmp_path, "orchestrator").items()
 
 
 def test_a_name_stays_text_in_the_config(tmp_path):

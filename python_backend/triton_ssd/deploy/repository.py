@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from triton_ssd.checkpoints.drafts import NGRAM
 from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.deploy.settings import Settings, flag_name
 from triton_ssd.deploy.tensors import CALL, CHUNK, REPLY, REQUEST
+from triton_ssd.speculation.controls import Controls
 from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS, Tensor
 
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
@@ -19,13 +21,14 @@ _TARGET = ("target", "target_revision", "trust_remote_code")
 _LIMITS = ("max_sequences", "max_context")
 _RULE = ("acceptance", "saguaro_c")
 _SCHEDULING = (
-    *("mode", "lookahead", "branches", *_RULE),
+    *(control.name for control in fields(Controls)),
+    *("cache_capacity", "cache_eviction", *_RULE),
     *("max_queue", "request_timeout", "draft_timeout", "target_timeout"),
 )
 # Draft and target divide the cores and the KV memory between them, so each needs the other's settings too.
 _ENGINES = (
     *(*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device", "target_engine"),
-    *("draft_engine", "branches", "kv_memory", "prefill_chunk", "lookahead", *_RULE),
+    *("draft_engine", "cache_capacity", "kv_memory", "prefill_chunk", "lookahead", *_RULE),
     *("target_tensor_parallel", "draft_tensor_parallel", "target_engine_options", "draft_engine_options"),
 )
 
