@@ -94,7 +94,9 @@ class Policy:
             return tactic
         # A whole batch waits for its longest proposal, so a large one gets little slack.
         lookahead = min(tactic.lookahead + 2 * tactic.lookahead // batch, self._ceiling)
-        return tactic._replace(lookahead=lookahead, confidence=self.evidence.sureness.value ** (tactic.lookahead - 0.5))
+        # There an early end saves a row but seldom a step, so it takes more doubt.
+        confidence = self.evidence.sureness.value ** (tactic.lookahead + 1 - 1.5 / batch)
+        return tactic._replace(lookahead=lookahead, confidence=confidence)
 
     def _with_copying(self, tactic: Tactic, controls: Controls, forecast: Forecast) -> tuple[Tactic, float]:
         """The tactic with its long matches, and its speed over text that has them as often as the recent text."""
