@@ -22,9 +22,11 @@ class Client:
     `timeout`, in seconds, bounds a whole request over gRPC, and each wait for data over HTTP.
     """
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT) -> None:
+    def __init__(
+        self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT, api_key: str | None = None
+    ) -> None:
         grpc, address, secure, use_proxy = _parse(url)
-        self._transport = (GrpcTransport if grpc else HttpTransport)(address, secure, use_proxy, timeout)
+        self._transport = (GrpcTransport if grpc else HttpTransport)(address, secure, use_proxy, timeout, api_key)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.join(self._infer(prompt, options, stream=False))
@@ -58,9 +60,13 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT) -> None:
+    def __init__(
+        self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT, api_key: str | None = None
+    ) -> None:
         grpc, address, secure, use_proxy = _parse(url)
-        self._transport = (AsyncGrpcTransport if grpc else AsyncHttpTransport)(address, secure, use_proxy, timeout)
+        self._transport = (AsyncGrpcTransport if grpc else AsyncHttpTransport)(
+            address, secure, use_proxy, timeout, api_key
+        )
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.join([piece async for piece in self._infer(prompt, options, stream=False)])

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from triton_ssd_client.errors import InvalidRequestError
-from triton_ssd_client.tensors import INPUTS
+from triton_ssd_client.tensors import INPUTS, JSON_INPUTS
 from triton_ssd_client.values import Completion, Event, Logprob, Options, Prompt, Stats
 
 Tensors = dict[str, list[Any]]
@@ -47,7 +47,7 @@ def _logprob(entry: dict[str, Any]) -> Logprob:
 
 
 def _elements(name: str, value: Any) -> list[Any]:
-    if name in ("messages", "logit_bias", "speculation"):
+    if name in JSON_INPUTS:
         return [_as_json(name, value)]
     several = INPUTS[name].is_list and isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return list(value) if several else [value]

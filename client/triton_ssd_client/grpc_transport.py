@@ -9,6 +9,7 @@ from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
 from triton_ssd_client.conversion import Tensors
 from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError, from_message
+from triton_ssd_client.keys import key_headers
 from triton_ssd_client.tensors import INPUTS, MODEL
 
 _CONTENTS = {
@@ -26,30 +27,32 @@ _ERRORS = {
 
 
 class GrpcTransport:
-    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
+    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
         self._channel = _open_channel(grpc, address, secure, use_proxy)
-        self._stub, self._timeout = service_pb2_grpc.GRPCInferenceServiceStub(self._channel), timeout
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._options = {"timeout": timeout, "metadata": tuple(key_headers(api_key, grpc=True).items())}
 
     def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
-        call = _start(self._stub, inputs, self._timeout)
+        call = _start(self._stub, inputs, self._options)
         with _translated_errors(call):
             yield from map(_outputs, call)
 
     def parameters(self, model: str) -> dict[str, str]:
         with _translated_errors():
-            return _parameters(self._stub.ModelConfig(service_pb2.ModelConfigRequest(name=model), self._timeout))
+            return _parameters(self._stub.ModelConfig(service_pb2.ModelConfigRequest(name=model), **self._options))
 
     def close(self) -> None:
         self._channel.close()
 
 
 class AsyncGrpcTransport:
-    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
+    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
         self._channel = _open_channel(grpc.aio, address, secure, use_proxy)
-        self._stub, self._timeout = service_pb2_grpc.GRPCInferenceServiceStub(self._channel), timeout
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._options = {"timeout": timeout, "metadata": tuple(key_headers(api_key, grpc=True).items())}
 
     async def infer(self, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
-        call = _start(self._stub, inputs, self._timeout)
+        call = _start(self._stub, inputs, self._options)
         with _translated_errors(call):
             async for response in call:
                 yield _outputs(response)
@@ -57,7 +60,7 @@ class AsyncGrpcTransport:
     async def parameters(self, model: str) -> dict[str, str]:
         request = service_pb2.ModelConfigRequest(name=model)
         with _translated_errors():
-            return _parameters(await self._stub.ModelConfig(request, timeout=self._timeout))
+            return _parameters(await self._stub.ModelConfig(request, **self._options))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -71,13 +74,13 @@ def _open_channel(api: Any, address: str, secure: bool, use_proxy: bool) -> Any:
     return api.insecure_channel(address, options)
 
 
-def _start(stub: Any, inputs: Tensors, timeout: float) -> Any:
+def _start(stub: Any, inputs: Tensors, options: dict[str, Any]) -> Any:
     request = service_pb2.ModelInferRequest(model_name=MODEL)
     for name, values in inputs.items():
         datatype = INPUTS[name].datatype
         tensor = request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
         getattr(tensor.contents, _CONTENTS[datatype]).extend(map(str.encode, values) if datatype == "BYTES" else values)
-    return stub.ModelStreamInfer(iter([request]), timeout=timeout)
+    return stub.ModelStreamInfer(iter([request]), **options)
 
 
 def _outputs(response: Any) -> Tensors:

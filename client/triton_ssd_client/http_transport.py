@@ -8,6 +8,7 @@ import httpx
 
 from triton_ssd_client.conversion import Tensors
 from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError, from_message
+from triton_ssd_client.keys import key_headers
 from triton_ssd_client.tensors import MODEL
 
 _GENERATE = f"/v2/models/{MODEL}/generate_stream"
@@ -15,8 +16,10 @@ _ERRORS = {httpx.codes.BAD_REQUEST.value: InvalidRequestError, httpx.codes.SERVI
 
 
 class HttpTransport:
-    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
-        self._http = httpx.Client(base_url=_base_url(address, secure), timeout=timeout, trust_env=use_proxy)
+    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
+        self._http = httpx.Client(
+            base_url=_base_url(address, secure), headers=key_headers(api_key), timeout=timeout, trust_env=use_proxy
+        )
 
     def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         with _translated_errors(), self._http.stream("POST", _GENERATE, json=inputs) as response:
@@ -35,8 +38,10 @@ class HttpTransport:
 
 
 class AsyncHttpTransport:
-    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float) -> None:
-        self._http = httpx.AsyncClient(base_url=_base_url(address, secure), timeout=timeout, trust_env=use_proxy)
+    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
+        self._http = httpx.AsyncClient(
+            base_url=_base_url(address, secure), headers=key_headers(api_key), timeout=timeout, trust_env=use_proxy
+        )
 
     async def infer(self, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         with _translated_errors():

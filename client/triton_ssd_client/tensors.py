@@ -26,6 +26,14 @@ class Tensor(NamedTuple):
 INPUTS = {
     "text_input": Tensor("BYTES"),
     "messages": Tensor("BYTES"),
+    "chat_template_kwargs": Tensor("BYTES"),
+    "tools": Tensor("BYTES"),
+    "tool_choice": Tensor("BYTES"),
+    "forced_tool": Tensor("BYTES"),
+    "parallel_tool_calls": Tensor("BOOL"),
+    "allow_reasoning": Tensor("BOOL"),
+    "guided_decoding_guide_type": Tensor("BYTES"),
+    "guided_decoding_guide": Tensor("BYTES"),
     "max_tokens": Tensor("INT32"),
     "min_tokens": Tensor("INT32"),
     "ignore_eos": Tensor("BOOL"),
@@ -53,6 +61,7 @@ INPUTS = {
     "num_draft_tokens": Tensor("INT32"),
     "speculation": Tensor("BYTES"),
 }
+JSON_INPUTS = ("messages", "chat_template_kwargs", "tools", "guided_decoding_guide", "logit_bias", "speculation")
 
 OUTPUTS = {
     "text_output": Tensor("BYTES"),

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 
 class Message(TypedDict):
     role: str
     content: str
+    name: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[Sequence[Mapping[str, Any]]]
+    tool_call_id: NotRequired[str]
 
 
 Prompt = str | Sequence[Message]  # plain text, or a chat for the model's template
@@ -16,6 +20,14 @@ Prompt = str | Sequence[Message]  # plain text, or a chat for the model's templa
 class Options(TypedDict, total=False):
     """The public model's inputs. Whatever is left out, or None, gets the server's default."""
 
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's format
+    tool_choice: str | None  # "auto", "none" or "required"
+    forced_tool: str | None
+    parallel_tool_calls: bool | None
+    allow_reasoning: bool | None
+    guided_decoding_guide_type: str | None  # "json" or "json_schema"
+    guided_decoding_guide: Mapping[str, Any] | None  # a JSON schema
     max_tokens: int | None
     min_tokens: int | None
     ignore_eos: bool | None

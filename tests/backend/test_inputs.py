@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.models import CONTEXT, VOCAB_SIZE
 from triton_ssd.backend.inputs import Inputs
+from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.requests import RequestMaker
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
@@ -22,7 +23,7 @@ USER = {"role": "user", "content": "a"}
 
 @pytest.fixture(scope="module")
 def maker(tiny):
-    return RequestMaker(Tokenizer(Checkpoint("tiny", tiny())), CONTEXT, VOCAB_SIZE)
+    return RequestMaker(Prompter(Tokenizer(Checkpoint("tiny", tiny())), CONTEXT), VOCAB_SIZE)
 
 
 def request(maker, **values):

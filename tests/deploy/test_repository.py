@@ -8,7 +8,7 @@ from tritonclient.grpc import model_config_pb2
 import triton_ssd
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.deploy.repository import _CALLEES, _STEPS, write_repository
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.settings import SERVE_ONLY, Settings
 from triton_ssd_client import Options
 from triton_ssd_client.tensors import INPUTS
 
@@ -29,9 +29,8 @@ def test_the_checked_in_repository_is_an_export_of_the_defaults(tmp_path):
 
 
 def test_every_setting_reaches_a_model_unless_it_is_for_serve_itself():
-    for_serve = {"host", "http_port", "grpc_port", "metrics_port", "openai_port", "drain_timeout", "on_draft_failure"}
     passed_on = {name for model in (_STEPS | _CALLEES).values() for name in model.settings}
-    assert passed_on == Settings.model_fields.keys() - for_serve
+    assert passed_on == Settings.model_fields.keys() - set(SERVE_ONLY)
 
 
 @pytest.mark.parametrize(("model", "reader"), [("orchestrator", "backend/orchestrator"), ("draft", "deploy/plans")])

@@ -60,11 +60,19 @@ class Pipeline:
     new_loop = staticmethod(asyncio.new_event_loop)
 
     def __init__(
-        self, target_decoder, draft_decoder=None, *, decode=spell, prefill_chunk=None, observer=None, **config
+        self,
+        target_decoder,
+        draft_decoder=None,
+        *,
+        decode=spell,
+        prefill_chunk=None,
+        observer=None,
+        grammars=None,
+        **config,
     ):
         self.mailbox, self.observer = Mailbox(), observer or Observer()
-        self.target = TargetWorker(LocalTarget(target_decoder, prefill_chunk))
-        self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder, prefill_chunk), self.mailbox)
+        self.target = TargetWorker(LocalTarget(target_decoder, prefill_chunk, grammars))
+        self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder, prefill_chunk, grammars), self.mailbox)
         self.loop = self.new_loop()
         weakref.finalize(self, self.loop.close)
         controls = {"mode": Mode.SSD, "lookahead": 4} | {name: config.pop(name) for name in CONTROLS if name in config}

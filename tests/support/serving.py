@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import openai
 import psutil
 
 from tests.support.commands import TIMEOUT, Command, as_flags, free_ports, wait_until
@@ -41,6 +42,12 @@ class Serve(Command):
 
     def client(self, protocol="grpc"):
         return Client(self.url(protocol), timeout=TIMEOUT)
+
+    def openai(self, key="none"):
+        """The real client, which here also checks every response against its own models."""
+        http = openai.DefaultHttpxClient(trust_env=False)
+        options = {"timeout": TIMEOUT, "max_retries": 0, "_strict_response_validation": True}
+        return openai.OpenAI(base_url=f"{self.url('openai')}/v1", api_key=key, http_client=http, **options)
 
     def generate(self, protocol="grpc", prompt=PROMPT, **options):
         with self.client(protocol) as client:

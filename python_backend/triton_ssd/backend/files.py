@@ -26,9 +26,9 @@ def fetch(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, folder=Path(f"/proc/{os.getpid()}/fd/{os.open(checkpoint.folder, os.O_RDONLY)}"))
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def load_tokenizer(checkpoint: Checkpoint, chat_template: str | None = None) -> Tokenizer:
     """For a stub that runs no model. Transformers would import torch, which costs it 2 seconds and 230 MB."""
     if not checkpoint.remote_code:  # which may well import it
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # about torch being missing
-    return Tokenizer(checkpoint)
+    return Tokenizer(checkpoint, chat_template)

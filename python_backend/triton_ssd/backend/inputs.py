@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, ValidationError
+from pydantic_core import from_json
 from typing_extensions import TypedDict
 
+from triton_ssd.backend.chat_inputs import MAX_INPUT_BYTES, JsonObject, Message, Tool, ToolName
 from triton_ssd.deploy.settings import AnyCase, Number, Real
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import (
@@ -28,19 +30,17 @@ from triton_ssd.sampling.settings import (
 from triton_ssd.speculation.controls import Fallback, Spread
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
 from triton_ssd.speculation.ngram import LONGEST_MATCH
+from triton_ssd_client.tensors import JSON_INPUTS
 
-MAX_INPUT_BYTES = 2**21  # about half a million tokens
 MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
 MAX_WORD_CHARS = 128
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 2**19
 
-_JSON_INPUTS = ("messages", "logit_bias", "speculation")
+_FREE_JSON_INPUTS = ("tools", "guided_decoding_guide", "chat_template_kwargs")  # They may hold any JSON somewhere.
+_LIMITS = dict.fromkeys(_FREE_JSON_INPUTS, MAX_SCHEMA_BYTES)
 _BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
-
-
-class _Message(TypedDict):
-    role: Literal["system", "user", "assistant"]
-    content: Annotated[str, Field(max_length=MAX_INPUT_BYTES)]  # With a bound, pydantic refuses lone surrogates too.
 
 
 class _Speculation(TypedDict, total=False):
@@ -79,14 +79,22 @@ class Inputs(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     text_input: str | None = Field(None, description="text")
-    messages: list[_Message] | None = Field(
+    messages: list[Message] | None = Field(
         None,
         min_length=1,
         max_length=MAX_MESSAGES,
         fail_fast=True,
-        description=f"a JSON list of 1 to {MAX_MESSAGES} objects, each with just a role (system, user or assistant) "
-        "and a content of valid Unicode",
+        description=f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
+        "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls or tool_call_id",
     )
+    chat_template_kwargs: JsonObject = Field({}, description="a JSON object")
+    tools: list[Tool] = _list(MAX_TOOLS, "functions in OpenAI's format, each named with up to 128 of a-zA-Z0-9_.:-")
+    tool_choice: Literal["auto", "none", "required"] = Field("auto", description="'auto', 'none' or 'required'")
+    forced_tool: ToolName | None = Field(None, description="the name of one of the tools")
+    parallel_tool_calls: bool = _flag(True)
+    allow_reasoning: bool = _flag(False)
+    guided_decoding_guide_type: Literal["", "json", "json_schema"] = Field("", description="'json' or 'json_schema'")
+    guided_decoding_guide: JsonObject | None = Field(None, description="a JSON schema that is an object")
     max_tokens: Number | None = _integer(None, 1)
     min_tokens: Number = _integer(0, 0)
     ignore_eos: bool = _flag(False)
@@ -132,7 +140,45 @@ class Inputs(BaseModel):
         except ValidationError as error:
             raise RequestError(_explain(error.errors()[0])) from error
         inputs._check_agreement()
+        inputs._check_tools()
+        inputs._check_guide()
         return inputs
+
+    @property
+    def prompt_name(self) -> str:
+        return "messages" if self.messages else "text_input"
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def guided_by(self) -> str:
+        """The input that gives the answer a grammar, if one does."""
+        if self.guided_decoding_guide_type or self.guided_decoding_guide is not None:
+            return "guided_decoding_guide"
+        return "tools" if self.offered_tools else ""
+
+    def _check_tools(self) -> None:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if not self.messages and (names or self.chat_template_kwargs):
+            raise RequestError(f"{'tools' if names else 'chat_template_kwargs'}: expected messages, not text_input")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise RequestError(f"tools: two are named {twice[0]}")
+        if self.tool_choice == "required" and not names:
+            raise RequestError("tool_choice: a call is required, but there are no tools")
+        if self.forced_tool and self.forced_tool not in names:
+            raise RequestError(f"forced_tool: none of the tools is named {self.forced_tool}")
+
+    def _check_guide(self) -> None:
+        kind, schema = self.guided_decoding_guide_type, self.guided_decoding_guide
+        if kind and (kind == "json_schema") != (schema is not None):
+            raise RequestError(f"guided_decoding_guide: expected {'none' if schema is not None else 'one'} for {kind}")
+        for name in ("ignore_eos", "min_tokens"):
+            if self.guided_by and getattr(self, name):
+                raise RequestError(
+                    f"{name}: not with a schema or tools, whose grammar decides where the answer may end"
+                )
 
     def _check_agreement(self) -> None:
         if (self.text_input is None) == (self.messages is None):
@@ -157,18 +203,21 @@ def _decoded(name: str, value: object) -> object:
         value = value.encode(errors="surrogatepass")
     if not isinstance(value, bytes):
         return value
-    if len(value) > MAX_INPUT_BYTES:
-        raise RequestError(f"{name}: {len(value)} bytes is over the limit of {MAX_INPUT_BYTES}")
+    if len(value) > (limit := _LIMITS.get(name, MAX_INPUT_BYTES)):
+        raise RequestError(f"{name}: {len(value)} bytes is over the limit of {limit}")
     try:
         text = value.decode()
     except UnicodeDecodeError as error:
         raise RequestError(f"{name}: not valid UTF-8 at byte {error.start}") from error
-    return _from_json(name, text) if name in _JSON_INPUTS else text
+    return _from_json(name, text) if name in JSON_INPUTS else text
 
 
 def _from_json(name: str, text: str) -> object:
     try:
-        return json.loads(text.removeprefix("\N{BYTE ORDER MARK}") or "null", object_pairs_hook=_without_repeats)
+        text = text.removeprefix("\N{BYTE ORDER MARK}") or "null"
+        if name in _FREE_JSON_INPUTS:
+            from_json(text, allow_inf_nan=False)  # which refuses what no field would: NaN, lone surrogates, great depth
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError as error:
         raise RequestError(f"{name}: invalid JSON: it is nested too deeply") from error
     except ValueError as error:

@@ -85,7 +85,7 @@ class OrchestratorModel(TritonModel):
         self._folder.leave()
 
     def _take(self, triton_request: Any) -> None:
-        order, sender = read_order(triton_request), triton_request.get_response_sender()
+        order, sender = read_order(triton_request, self._folder.secret), triton_request.get_response_sender()
         if order.request:
             request = replace(order.request, label=_request_id(triton_request))
             asyncio.run_coroutine_threadsafe(self._serve(request, sender, order.relayed), self._loop)

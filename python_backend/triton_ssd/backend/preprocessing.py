@@ -7,17 +7,23 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response, send
-from triton_ssd.backend.files import fetch, load_tokenizer
+from triton_ssd.backend.files import as_file_name, fetch, load_tokenizer
 from triton_ssd.backend.inputs import Inputs
+from triton_ssd.backend.private_folder import PrivateFolder
+from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.relay import request_tensor
 from triton_ssd.backend.requests import RequestMaker
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.errors import RequestError
+from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import MAX_INT
+from triton_ssd.sampling.grammar import grammars_for
+from triton_ssd.text.chat_format import ChatFormat, read_template
 from triton_ssd_client.tensors import INPUTS
 
 _LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
+_WITH_SCHEMAS = ("tools", "guided_decoding_guide", "guided_decoding_guide_type")
+_TRIALS_AT_ONCE = 4
 _TRITONS_OWN = ("triton_", "binary_data_")
 _REQUEST_ID = "id"  # Over HTTP, older servers pass it on as a parameter.
 
@@ -25,10 +31,21 @@ _REQUEST_ID = "id"  # Over HTTP, older servers pass it on as a parameter.
 class PreprocessingModel(TritonModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
-        tokenizer = load_tokenizer(target)
+        template = read_template(settings.chat_template and as_file_name(settings.chat_template))
+        tokenizer, variables = load_tokenizer(target, template), json.loads(settings.chat_template_kwargs or "{}")
+        try:
+            tokenizer.check_variables(variables)
+            if template:
+                tokenizer.encode_chat([{"role": "user", "content": "Hello"}], variables=variables)
+        except RequestError as error:
+            raise StartupError(f"Cannot render a chat: {error}", "Check --chat-template and its kwargs.") from error
         # The orchestrator's limit is the one that counts, so a config.pbtxt that names none here adds no default.
         context = target.context_within(settings.given().get("max_context", MAX_INT))
-        self._make_request = RequestMaker(tokenizer, context, target.vocab_size or tokenizer.size)
+        chat_format = ChatFormat.of(target, template, settings.tool_format)
+        prompter = Prompter(tokenizer, context, chat_format, variables, grammars_for(target.tokenizer_file))
+        self._make_request = RequestMaker(prompter, target.vocab_size or tokenizer.size)
+        self._folder = PrivateFolder()
+        self._schema_lane = ThreadPoolExecutor(_TRIALS_AT_ONCE, "requests with schemas")
         self._slow_lane = ThreadPoolExecutor(1, "large requests")
 
     def execute(self, requests: list[Any]) -> None:
@@ -39,24 +56,29 @@ class PreprocessingModel(TritonModel):
     def finalize(self) -> None:
         super().finalize()
         self._slow_lane.shutdown()
+        self._schema_lane.shutdown()
+        self._folder.leave()
 
     def _take(self, request: Any) -> None:
-        """A large request can take seconds to tokenize, so it holds up only other large ones."""
+        """A large request can take seconds to tokenize, and a schema to try. Each holds up only its own kind."""
         sender = request.get_response_sender()
         try:
             values = _values(request)
         except Exception as error:
             send(sender, error_response(error), last=True)
             return
-        if _size(list(values.values())) > _LARGE_BYTES:
+        if any(map(values.get, _WITH_SCHEMAS)):
+            self._schema_lane.submit(self._answer, sender, values)
+        elif _size(list(values.values())) > _LARGE_BYTES:
             self._slow_lane.submit(self._answer, sender, values)
         else:
             self._answer(sender, values)
 
     def _answer(self, sender: Any, values: dict[str, object]) -> None:
         try:
-            with self.heartbeat.working():  # on either thread
-                response = pb_utils.InferenceResponse([request_tensor(self._make_request(Inputs.parse(values)))])
+            with self.heartbeat.working():  # on any thread
+                request = self._make_request(Inputs.parse(values))
+                response = pb_utils.InferenceResponse([request_tensor(request, self._folder.secret)])
         except Exception as error:
             response = error_response(error)
         send(sender, response, last=True)

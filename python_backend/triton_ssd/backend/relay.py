@@ -30,6 +30,7 @@ class Order:
     request: Request | None = None
     cancel: str = ""  # a ticket
     relayed: bool = True  # The chunks go to postprocessing.
+    seal: str = ""  # on the request's grammar. An engine could take minutes over one that preprocessing has not tried.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +39,19 @@ class Parcel:
     chunk: Chunk  # An empty one is a keep-alive: it gives postprocessing a step whose flag it can read.
 
 
-def request_tensor(request: Request) -> Any:
-    return text_tensor(REQUEST, msgspec.json.encode(Order(request)))
+def request_tensor(request: Request, secret: bytes) -> Any:
+    return text_tensor(REQUEST, msgspec.json.encode(Order(request, seal=_grammar_seal(request, secret))))
 
 
-def read_order(triton_request: Any) -> Order:
-    data = read_text(triton_request, REQUEST)
+def read_order(triton_request: Any, secret: bytes) -> Order:
+    order = _decode_order(read_text(triton_request, REQUEST))
+    expected = _grammar_seal(order.request, secret) if order.request else ""
+    if not secrets.compare_digest(order.seal.encode(), expected.encode()):
+        raise RequestError("grammar: only preprocessing may write one; send a schema to `ensemble`")
+    return order
+
+
+def _decode_order(data: bytes) -> Order:
     if len(data) > MAX_ORDER_BYTES:
         raise RequestError(f"{REQUEST}: {len(data)} bytes is over the limit of {MAX_ORDER_BYTES}")
     try:
@@ -75,6 +83,11 @@ def relay_cancel(ticket: str) -> None:
     inputs = [text_tensor(REQUEST, msgspec.json.encode(Order(cancel=ticket)))]
     call = pb_utils.InferenceRequest(model_name="orchestrator", inputs=inputs, requested_output_names=[CHUNK])
     list(call.exec(decoupled=True))
+
+
+def _grammar_seal(request: Request, secret: bytes) -> str:
+    grammar = request.sampling.shaping.grammar
+    return grammar and _seal(grammar.encode(), secret).decode()
 
 
 def _seal(data: bytes, secret: bytes) -> bytes:

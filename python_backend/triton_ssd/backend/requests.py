@@ -5,26 +5,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from triton_ssd.backend.inputs import Inputs
+from triton_ssd.backend.prompting import Prompter
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
 from triton_ssd.sampling.settings import MAX_BIAS, Sampling, Shaping
 from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.messages import Tokens
-from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
+from triton_ssd.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class RequestMaker:
-    tokenizer: Tokenizer
-    max_context: int
+    prompter: Prompter
     vocab_size: int  # the target's rows, which may be more or fewer than the tokenizer's tokens
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.prompter.tokenizer
+
     def __call__(self, inputs: Inputs) -> Request:
-        prompt = self._prompt(inputs)
+        prompt, grammar, opening = self.prompter(inputs)
         return Request(
-            prompt,
+            self._in_vocabulary(inputs.prompt_name, prompt),
             inputs.max_tokens,
-            self._sampling(inputs),
+            self._sampling(inputs, grammar),
             mode=inputs.mode,
             lookahead=inputs.num_draft_tokens,
             speculation=Controls(**inputs.speculation),
@@ -34,29 +38,17 @@ class RequestMaker:
             stop_tokens=self._in_vocabulary("stop_token_ids", inputs.stop_token_ids),
             min_tokens=inputs.min_tokens,
             timeline=inputs.return_timeline,
-            echo="" if inputs.exclude_input_in_output else inputs.text_input or self.tokenizer.decode(prompt),
+            echo=opening if inputs.exclude_input_in_output else inputs.text_input or self.tokenizer.decode(prompt),
         )
 
-    def _prompt(self, inputs: Inputs) -> Tokens:
-        name, limit = "messages" if inputs.messages else "text_input", self.max_context - 1
-        try:
-            if inputs.messages:
-                prompt = self.tokenizer.encode_chat(inputs.messages, limit)
-            else:
-                prompt = self.tokenizer.encode(inputs.text_input or "", limit)
-        except PromptTooLongError as error:
-            raise RequestError(f"{name}: the prompt has over {limit} tokens; allowed are 1 to {limit}") from error
-        if not 0 < len(prompt) <= limit:
-            raise RequestError(f"{name}: the prompt has {len(prompt)} tokens; allowed are 1 to {limit}")
-        return self._in_vocabulary(name, prompt)
-
-    def _sampling(self, inputs: Inputs) -> Sampling:
+    def _sampling(self, inputs: Inputs, grammar: str) -> Sampling:
         shaping = Shaping(
             repetition_penalty=inputs.repetition_penalty,
             presence_penalty=inputs.presence_penalty,
             frequency_penalty=inputs.frequency_penalty,
             logit_bias=self._biases(inputs),
             bad_words=self._bad_words(inputs.bad_words),
+            grammar=grammar,
         )
         sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)
         logprobs = inputs.top_logprobs if inputs.return_log_probs or inputs.top_logprobs else None

@@ -1,5 +1,6 @@
 """Whatever can be timed: one of the server's modes, or a peer. All are timed alike, by when their tokens arrive."""
 
+import json
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ class Job:
     task: str = ""
     salt: str = ""  # Only jobs with the same one share KV. Without one, the whole prompt is read afresh.
     ignore_eos: bool = False
+    schema: str = ""  # that the answer must follow, as JSON
 
 
 @dataclass
@@ -102,6 +104,7 @@ class ServerContender:
             "ignore_eos": job.ignore_eos,
             "temperature": job.temperature,
             "seed": job.seed,
+            "guided_decoding_guide": json.loads(job.schema or "null"),
             "cache_salt": job.salt or new_salt(),
             "mode": self.label.mode,
             "num_draft_tokens": self.label.lookahead,

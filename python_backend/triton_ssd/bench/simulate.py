@@ -18,6 +18,7 @@ from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.replay import Costs, Simulation, Take
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance, Sampling
+from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Options, Prompt
 
@@ -51,7 +52,7 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
         cause = f"Under --acceptance {settings.acceptance} the text depends on the proposals, so it cannot be replayed."
         raise StartupError(cause, "Leave out --acceptance or --simulate.")
     target = plan_target(settings)
-    tokenizer = Tokenizer(download(target.checkpoint, weights=False))
+    tokenizer = Tokenizer(download(target.checkpoint, weights=False), read_template(settings.chat_template))
     workload.check(tokenizer, target.max_context)
     jobs = [job for wave in workload.waves(tokenizer) for job in wave]
     requests = [(job.prompt, Options(temperature=job.temperature, seed=job.seed)) for job in jobs]
@@ -69,7 +70,7 @@ def record(
         if plan and plan.checkpoint.pending:
             progress(f"downloading {plan.checkpoint.name}")
             download(plan.checkpoint)
-    tokenizer = Tokenizer(target.checkpoint)
+    tokenizer = Tokenizer(target.checkpoint, read_template(settings.chat_template))
     takes = list(dict.fromkeys(_blank(prompt, options, tokenizer) for prompt, options in requests))
 
     def recording(what: str) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from triton_ssd.bench.contenders import Label, ServerContender
 from triton_ssd.deploy.server import Server
+from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client
 
@@ -21,7 +22,7 @@ class Stage:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.server.plans[0].checkpoint)
+        return Tokenizer(self.server.plans[0].checkpoint, read_template(self.server.settings.chat_template))
 
     @property
     def context(self) -> int:

@@ -20,11 +20,19 @@ class Workload:
     temperatures: Sequence[float] = (0.0,)
     clients: Sequence[int] = (1,)
     repeats: int = 1
+    schema: str = ""
 
     def jobs(self, tokenizer: Tokenizer, temperature: float) -> list[Job]:
         """One for each question."""
         return [
-            Job(as_prompt(question.chat, tokenizer), self.max_tokens, temperature, number, question.task)
+            Job(
+                as_prompt(question.chat, tokenizer),
+                self.max_tokens,
+                temperature,
+                number,
+                question.task,
+                schema=self.schema,
+            )
             for number, question in enumerate(self.questions)
         ]
 

@@ -67,6 +67,10 @@ class Checkpoint:
         return frozenset(tokens)
 
     @property
+    def tokenizer_file(self) -> Path:
+        return self.folder / "tokenizer.json"
+
+    @property
     def has_standard_tokenizer(self) -> bool:
         return any(map(self.has, TOKENIZER_MODELS))
 

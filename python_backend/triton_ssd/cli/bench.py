@@ -105,6 +105,9 @@ def _course(
     second_turn: Annotated[
         int | None, typer.Option(min=1, help="Also time a chat's second turn, cached and cold, after this many tokens.")
     ] = None,
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Hold every answer to the JSON schema in this file.")
+    ] = None,
     simulate: Annotated[
         _Text,
         typer.Option(
@@ -118,7 +121,7 @@ def _course(
     crowds = sorted({1, *whole_numbers("--clients", clients)})
     questions = measuring.enough_questions(prompts, num_prompts, crowds[-1])
     heats = measuring.parse_temperatures("--temperatures", temperatures)
-    workload = Workload(questions, num_prompts, max_tokens, heats, crowds, repeats)
+    workload = Workload(questions, num_prompts, max_tokens, heats, crowds, repeats, measuring.read_schema(json_schema))
     costs = None if simulate is None else parse_costs(simulate)
     return Course(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn, costs)
 
@@ -161,7 +164,7 @@ def bench(
 def _with_fair_baseline(settings: Settings, lineup: Lineup, course: Course) -> Lineup:
     """On TensorRT-LLM, `ar` pays for the loaded lookahead in every round."""
     unfair = settings.target_engine == EngineName.TRTLLM and any(each.mode == Mode.AR for each in lineup.served)
-    if not unfair or course.reuse_prompts or course.simulated:
+    if not unfair or course.reuse_prompts or course.simulated or course.workload.schema:
         return lineup
     return replace(lineup, peers=replace(lineup.peers, names=list(dict.fromkeys([*lineup.peers.names, "trtllm"]))))
 
@@ -258,6 +261,9 @@ def _check_flags(lineup: Lineup, course: Course, json_file: Path | None, plots: 
     if course.simulated and (lineup.has_peers or course.contexts or course.second_turn):
         cause = "--simulate replays only the server's decoding of the prompts, with no cost for reading them."
         raise StartupError(cause, "Leave out the peers, --contexts and --second-turn.")
+    if course.workload.schema and (course.simulated or set(lineup.peers.names) - {"gateway"}):
+        cause = "--json-schema holds only the server's modes, its gateway and --openai servers to a schema."
+        raise StartupError(cause, "Leave out --simulate and the other peers.")
     measuring.check_writable("--json", json_file)
     measuring.check_writable("--plots", plots)
     if plots and not find_spec("matplotlib"):

@@ -67,6 +67,13 @@ def enough_questions(files: list[Path] | None, count: int, clients: int) -> list
     return questions
 
 
+def read_schema(file: Path | None) -> str:
+    try:
+        return json.dumps({**json.loads(file.read_bytes())}) if file else ""
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise StartupError(f"Cannot read {file}: {error}", "Give --json-schema a file with one JSON object.") from error
+
+
 def check_writable(flag: str, file: Path | None) -> None:
     """Now, not after minutes of measuring."""
     if file and not (file.parent.is_dir() and os.access(file if file.exists() else file.parent, os.W_OK)):
@@ -83,6 +90,7 @@ def new_report(stage: "Stage", workload: "Workload", served: Sequence["Contender
         "prompts": min(workload.num_prompts, len(workload.questions)),
         "max_tokens": workload.max_tokens,
         "repeats": workload.repeats,
+        "json_schema": json.loads(workload.schema or "null"),
     }
     seed_fixes_text = settings.acceptance == Acceptance.SHARED_NOISE
     return Report(setup, [each.label for each in served], stage.simulated, seed_fixes_text=seed_fixes_text)

@@ -14,6 +14,7 @@ from triton_ssd.deploy.settings import Settings
 
 if TYPE_CHECKING:
     from triton_ssd.deploy.supervisor import Supervisor
+    from triton_ssd.gateway.upstream import Upstream
 
 _SIGNALS = (KeyboardInterrupt, SystemExit)  # as they are raised
 
@@ -24,14 +25,14 @@ def serve(
     triton_flags: Annotated[list[str] | None, typer.Argument(metavar="[-- TRITONSERVER FLAGS]")] = None,
     verbose: Verbose = False,
 ) -> None:
-    """Serve the model `ensemble` over gRPC and HTTP until interrupted."""
+    """Serve OpenAI's API, and the model `ensemble` over Triton's gRPC and HTTP, until interrupted."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts by ignoring it.
     with suppress(*_SIGNALS):  # A signal is the normal way to stop, at whatever point it comes.
         from triton_ssd.gateway.app import create_app
         from triton_ssd.gateway.server import running_gateway
 
         service = _Service(settings, triton_flags or (), verbose)
-        with running_gateway(create_app(service.health), settings):
+        with running_gateway(create_app(settings, service), settings):
             while True:
                 service.run_one_server()
 
@@ -40,7 +41,9 @@ class _Service:
     def __init__(self, settings: Settings, triton_flags: Sequence[str], verbose: bool) -> None:
         self._settings, self._triton_flags, self._verbose = settings, triton_flags, verbose
         self._supervisor: Supervisor | None = None
+        self.upstream: Upstream | None = None
 
+    @property
     def health(self) -> Health:
         supervisor = self._supervisor
         return supervisor.health if supervisor else Health(State.LOADING)
@@ -48,16 +51,19 @@ class _Service:
     def run_one_server(self) -> None:
         """Returns if another should take its place. The first signal drains it, and the second breaks that off."""
         from triton_ssd.deploy.supervisor import Supervisor
+        from triton_ssd.gateway.upstream import Upstream
 
         self._supervisor = None
         with (
             started_server(self._settings, self._verbose, self._triton_flags) as server,
             closing(Supervisor(server)) as supervisor,
         ):
+            self.upstream = Upstream.of(self._settings, server.plans[0].checkpoint, self._triton_flags)
             self._supervisor = supervisor
             try:
                 console.print(f"Log:    {server.log.path}\nHealth: {server.url('openai')}/health", style="dim")
-                console.print(f"Ready in {self._settings.mode} mode on {server.url('http')} and {server.url('grpc')}")
+                urls = f"{server.url('openai')}/v1 (OpenAI), {server.url('http')} and {server.url('grpc')}"
+                console.print(f"Ready in {self._settings.mode} mode on {urls}")
                 supervisor.watch()
                 console.print("Restarting, to get the draft back (--on-draft-failure).", style="yellow")
                 supervisor.drain("restarting")

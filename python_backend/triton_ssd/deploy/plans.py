@@ -65,7 +65,7 @@ def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
     tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
     target = replace(target, capacity=replace(capacity, kv_tokens=tokens))
     draft_capacity = replace(capacity, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
-    draft = replace(draft, capacity=draft_capacity)
+    draft = replace(draft, capacity=draft_capacity, tokenizer_file=target.tokenizer_file)
     return _beside(target, draft), _beside(draft, target)
 
 

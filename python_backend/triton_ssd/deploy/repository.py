@@ -19,6 +19,7 @@ from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS, Tensor
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
 _TARGET = ("target", "target_revision", "trust_remote_code")
 _LIMITS = ("max_sequences", "max_context")
+_CHAT = ("chat_template", "chat_template_kwargs", "tool_format")
 _RULE = ("acceptance", "saguaro_c")
 _SCHEDULING = (
     *(control.name for control in fields(Controls)),
@@ -41,7 +42,7 @@ class _Model(NamedTuple):
 
 
 _STEPS = {
-    "preprocessing": _Model(INPUTS, {REQUEST: _JSON}, (*_TARGET, "max_context")),
+    "preprocessing": _Model(INPUTS, {REQUEST: _JSON}, (*_TARGET, "max_context", *_CHAT)),
     "orchestrator": _Model(
         {REQUEST: _JSON}, {CHUNK: _JSON}, (*_TARGET, "draft", "target_engine", *_SCHEDULING, *_LIMITS), decoupled=True
     ),
@@ -68,6 +69,8 @@ def parameters(settings: Settings) -> dict[str, str]:
     for name in ("target", "draft") if settings.draft_model else ("target",):
         if is_folder_name(values[name]):
             values[name] = Path(values[name]).expanduser().resolve()
+    if settings.chat_template:
+        values["chat_template"] = Path(settings.chat_template).expanduser().resolve()
     return {flag_name(name): str(value) for name, value in values.items()}
 
 

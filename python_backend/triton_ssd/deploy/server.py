@@ -19,16 +19,19 @@ from triton_ssd.deploy.ports import bracketed, check_ports, local_url
 from triton_ssd.deploy.process import TritonProcess
 from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
 from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.settings import KEY_VARIABLE, Settings
 from triton_ssd.deploy.vitals import VARIABLE, Vitals
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
+from triton_ssd.text.chat_format import read_template
+from triton_ssd_client.keys import KEY_HEADER, key_digest, key_headers
 
 Report = Callable[[LogLine], None]
 Amend = Callable[[Path], None]  # changes a model repository before it is loaded
 
 _POLL_SECONDS = 0.1
 EXIT_SECONDS = 5
+_KEYED_APIS = "inference,metadata,model-config,model-repository,statistics,trace,logging"  # all others but health
 _OUR_FLAGS = {
     **dict.fromkeys(("--allow-http", "--id"), "Leave it out."),
     **dict.fromkeys(("--http-port", "--grpc-port"), "Give it before the --."),
@@ -54,7 +57,8 @@ class Server:
         return local_url(self.settings, protocol)
 
     def wait_until_ready(self) -> None:
-        with httpx.Client(base_url=self.url("http"), timeout=EXIT_SECONDS, trust_env=False) as http:
+        headers = key_headers(self.settings.api_key)
+        with httpx.Client(base_url=self.url("http"), headers=headers, timeout=EXIT_SECONDS, trust_env=False) as http:
             while not _is_ready(http, self.process.name):
                 time.sleep(_POLL_SECONDS)
                 # In this order: whatever a model logged before it died explains more than its death.
@@ -100,6 +104,7 @@ def running_server(
     runtime = find_runtime()
     _check_triton_flags(triton_flags)
     check_ports(settings)
+    read_template(settings.chat_template)
     plans = [plan for plan in (plan_target(settings), plan_draft(settings)) if plan]
     check_pair(settings)
     check_memory(plans)
@@ -111,9 +116,10 @@ def running_server(
         write_repository(_pinned(settings, plans), Path(scratch, "models"))
         if amend:
             amend(Path(scratch, "models"))
-        flags = [*_flags(settings, Path(scratch, "models")), *_restrictions(triton_flags), *triton_flags]
+        flags = [*_flags(settings, Path(scratch, "models")), *_restrictions(settings, triton_flags), *triton_flags]
         vitals = Vitals.create(vitals_file := Path(scratch, "vitals"))
         environment = runtime.environment(Path(scratch)) | {VARIABLE: str(vitals_file)}
+        environment.pop(KEY_VARIABLE, None)
         process = TritonProcess([*runtime.command(Path(scratch)), *flags], environment, log.path)
         try:
             server = Server(settings, plans, process, vitals, log, report)
@@ -148,12 +154,13 @@ def _flags(settings: Settings, repository: Path) -> list[str]:
     ]
 
 
-def _restrictions(triton_flags: Sequence[str]) -> list[str]:
-    """Close the API with which a client has Triton read and write any shared memory that it names, a stub's too."""
+def _restrictions(settings: Settings, triton_flags: Sequence[str]) -> list[str]:
+    """No client gets the API with which Triton reads and writes any shared memory that it is told, a stub's too."""
+    keys = {_KEYED_APIS: key_digest(settings.api_key)} if settings.api_key else {}
+    if not any("shared-memory" in flag for flag in triton_flags):  # Triton refuses to restrict one API twice.
+        keys["shared-memory"] = secrets.token_hex(16)
     flags = ("--http-restricted-api", "--grpc-restricted-protocol")
-    if any("shared-memory" in flag for flag in triton_flags):  # Triton refuses to restrict one API twice.
-        return []
-    return [f"{flag}=shared-memory:triton-ssd-key={secrets.token_hex(16)}" for flag in flags]
+    return [f"{flag}={apis}:{KEY_HEADER}={key}" for flag in flags for apis, key in keys.items()]
 
 
 def _check_triton_flags(flags: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import tomllib
 from collections.abc import Mapping
 from enum import StrEnum
@@ -19,6 +20,7 @@ from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
 from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, LOOKAHEAD_CEILING, Fallback, Spread
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
 from triton_ssd.speculation.ngram import LONGEST_MATCH
+from triton_ssd.text.chat_format import ToolFormat
 
 
 def _check_device(text: str) -> str:
@@ -40,7 +42,7 @@ def _as_json_object(value: object) -> str:
             return json.dumps(options)
     except (TypeError, ValueError, RecursionError):
         pass
-    raise ValueError('expected a JSON object, such as {"kv_cache_config": {"dtype": "fp8"}}')
+    raise ValueError('expected a JSON object, such as {"name": "value"}')
 
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -50,13 +52,18 @@ Real = Annotated[float, BeforeValidator(_refuse_booleans), Field(allow_inf_nan=F
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 Size = Annotated[ByteSize, BeforeValidator(_refuse_booleans), Field(gt=0, lt=2**50)]
 Options = Annotated[str, BeforeValidator(_as_json_object)]
+Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it
 Port = Annotated[Number, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(ge=1, le=86400)]
 
 _TRTLLM_LOOKAHEAD = 7
 
 # What only `serve` itself acts on. No model gets these.
-SERVE_ONLY = ("drain_timeout", "on_draft_failure", "host", "http_port", "grpc_port", "metrics_port", "openai_port")
+SERVE_ONLY = (
+    *("drain_timeout", "on_draft_failure", "host", "http_port", "grpc_port", "metrics_port", "openai_port"),
+    *("api_key", "served_model_name", "separate_reasoning", "generation_config"),
+)
+KEY_VARIABLE = "TRITON_SSD_API_KEY"
 
 
 class OnDraftFailure(StrEnum):
@@ -191,11 +198,32 @@ class Settings(BaseModel):
         OnDraftFailure.CONTINUE,
         description="When the draft dies or hangs: `continue` without it, or drain and `restart` the server.",
     )
-    host: Name = Field("127.0.0.1", description="The address to listen on. The server has no authentication.")
+    chat_template: Name | None = Field(None, description="A file of Jinja, in place of the target's chat template.")
+    chat_template_kwargs: Options | None = Field(
+        None, description="Variables for the chat template, as a JSON object or a TOML table. A request's own win."
+    )
+    tool_format: Annotated[ToolFormat, AnyCase] = Field(
+        ToolFormat.AUTO,
+        description="How the target calls tools. `auto` goes by the chat template, and is `prompted` if that has "
+        "neither of the others: the server then describes the tools itself.",
+    )
+    served_model_name: Name | None = Field(
+        None, description="The only `model` that the OpenAI endpoint answers to. Left out: it answers to any."
+    )
+    separate_reasoning: bool = Field(
+        True, description="The OpenAI endpoint gives a leading `<think>` block as `reasoning_content`."
+    )
+    generation_config: bool = Field(
+        False, description="The OpenAI endpoint takes its sampling defaults from the target's generation_config.json."
+    )
+    api_key: Key | None = Field(
+        None, repr=False, description=f"What clients must show on every port but the metrics'. Also `{KEY_VARIABLE}`."
+    )
+    host: Name = Field("127.0.0.1", description="The address to listen on. Beyond loopback, set `api-key`.")
     http_port: Port = Field(8000, description="Triton's HTTP port.")
     grpc_port: Port = Field(8001, description="Triton's gRPC port.")
     metrics_port: Port = Field(8002, description="Triton's Prometheus port.")
-    openai_port: Port = Field(9000, description="The port of `/health`, for probes.")
+    openai_port: Port = Field(9000, description="The port of the OpenAI endpoint, and of `/health` for probes.")
 
     @property
     def draft_model(self) -> str | None:
@@ -225,7 +253,9 @@ class Settings(BaseModel):
 
 
 def load_settings(file: Path | None, flags: Mapping[str, object]) -> Settings:
-    """A flag wins over the file."""
+    """A flag wins over the environment, and that over the file."""
+    if (key := os.environ.get(KEY_VARIABLE)) and flags.get("api_key") is None:
+        flags = {**flags, "api_key": key}
     from_file = Settings.parse(_read_toml(file), str(file)).given() if file else {}
     return Settings.parse(from_file | {name: value for name, value in flags.items() if value is not None})
 
@@ -266,5 +296,7 @@ def _explain(problem: Mapping[str, Any], source: str) -> StartupError:
         close = difflib.get_close_matches(setting, Settings.model_fields, n=1)
         remedy = f"Did you mean {flag_name(close[0])}?" if close else "`triton-ssd serve --help` lists the settings."
         return StartupError(f"{name} is not a setting.", remedy)
+    if setting == "api_key":  # which no message may show
+        return StartupError(f"{name} cannot be used.", "Use 1 to 1,024 visible ASCII characters.")
     allowed, reason = allowed_values(setting), problem["msg"].removeprefix("Value error, ")
     return StartupError(f"{name} cannot be {problem['input']!r:.80}.", f"Use {allowed}." if allowed else f"{reason}.")

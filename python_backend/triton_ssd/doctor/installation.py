@@ -41,7 +41,8 @@ def software(settings: Settings) -> Iterator[Finding]:
     yield Finding(Status.OK, "system", f"{platform.platform()}, Python {platform.python_version()}")
     yield from guarded("packages", _packages())
     yield from guarded("tritonserver", _server_program())
-    given = [f"--{flag_name(name)} {value}" for name, value in settings.given().items()]
+    shown = settings.given() | ({"api_key": "(set)"} if settings.api_key else {})
+    given = [f"--{flag_name(name)} {value}" for name, value in shown.items()]
     yield Finding(Status.OK, "settings", " ".join(given) or "the defaults")
     variables = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
     variables += [f"{name} is set" for name in _PRIVATE_VARIABLES if name in os.environ]

@@ -9,6 +9,7 @@ from triton_ssd.engines.interface import DraftEngine, TargetEngine
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.trtllm.environment import import_trtllm
+from triton_ssd.sampling.grammar import grammars_for
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ def load_target(plan: EnginePlan) -> TargetEngine:
         from triton_ssd.engines.trtllm import loading
 
         return loading.load_target(plan)
-    return LocalTarget(load_decoder(plan), plan.capacity.prefill_chunk)
+    return LocalTarget(load_decoder(plan), plan.capacity.prefill_chunk, grammars_for(plan.tokenizer_file))
 
 
 def load_draft(plan: EnginePlan) -> DraftEngine:
@@ -28,7 +29,7 @@ def load_draft(plan: EnginePlan) -> DraftEngine:
         from triton_ssd.engines.trtllm import loading
 
         return loading.load_draft(plan)
-    return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk)
+    return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk, grammars_for(plan.tokenizer_file))
 
 
 def load_decoder(plan: EnginePlan) -> Decoder[Any]:

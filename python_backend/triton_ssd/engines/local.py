@@ -1,7 +1,7 @@
 """Target and draft on a decoder in this process: the part that the native and transformers engines share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, takewhile
 from typing import Any
 
@@ -10,6 +10,7 @@ from triton_ssd.engines.interface import NO_DRAWS, Advice, Reading, Result
 from triton_ssd.engines.picker import Ask, HostPicker, Picker, Picks
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws, accept
+from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.history import History
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
@@ -41,8 +42,11 @@ class _Open:
 
 
 class _LocalEngine:
-    def __init__(self, decoder: Decoder[Any], prefill_chunk: int | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder[Any], prefill_chunk: int | None = None, grammars: Grammars | None = None
+    ) -> None:
         self.decoder = decoder
+        self._grammars = grammars
         self._host_picker = HostPicker(decoder)
         self._own_picker = decoder if isinstance(decoder, Picker) else self._host_picker
         self._prefill_chunk = prefill_chunk or decoder.max_context
@@ -64,7 +68,7 @@ class _LocalEngine:
             self.close(sequence)
 
     def _start(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling) -> None:
-        history = History(sampling.shaping, self.decoder.vocab_size)
+        history = History(sampling.shaping, self.decoder.vocab_size, self._grammars)
         history.extend(tokens)
         self._open[sequence] = _Open(self.decoder.open((), sampling.cache_salt), sampling, history, tokens)
 
@@ -97,7 +101,7 @@ class LocalTarget(_LocalEngine):
     ) -> dict[SequenceId, Result]:
         self._read((self._open[sequence] for sequence in proposals), self._prefill_chunk)
         asks = {each: ask for each in proposals if (ask := self._ask(each, proposals[each], draws.get(each, ())))}
-        picked = self._picker(asks.values()).pick([*asks.values()], borrow)
+        picked = self._picker(asks.values()).pick([*asks.values()], borrow) if asks else []
         results: dict[SequenceId, Result] = dict.fromkeys(proposals, Reading())
         for (sequence, ask), picks in zip(asks.items(), picked, strict=True):
             if ask.query.count:
@@ -108,6 +112,8 @@ class LocalTarget(_LocalEngine):
         held = self._open[sequence]
         if held.unread:
             return held.ask((), count=0) if held.unstored else None
+        if not held.history.ready:
+            return None
         proposal = tuple(takewhile(self._knows, proposal))  # The draft's vocabulary may be padded further.
         return held.ask(proposal, count=len(proposal) + 1)._replace(draws=draws)
 
@@ -125,6 +131,8 @@ class LocalTarget(_LocalEngine):
     def _fail(self, sequence: SequenceId, proposal: Tokens) -> Result:
         held = self._open[sequence]
         tokens = tuple(held.context.tokens)
+        if not proposal and (guide := held.history.guide) and guide.fault:
+            return GenerationError(f"the grammar cannot go on at position {len(tokens)}: {guide.fault:.200}")
         if not proposal:
             return GenerationError(f"the target's logits for position {len(tokens)} are not finite, or allow no token")
         # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame. Try again without it.
@@ -135,6 +143,8 @@ class LocalTarget(_LocalEngine):
 
 class LocalDraft(_LocalEngine):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
+        if not self._grammars:  # Its guesses only get worse.
+            sampling = replace(sampling, shaping=replace(sampling.shaping, grammar=""))
         self._start(sequence, self._readable(tokens), sampling)
 
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
@@ -176,6 +186,8 @@ class LocalDraft(_LocalEngine):
     def _ask(self, held: _Open, stem: Stem) -> Ask | None:
         if held.unread:
             return held.ask((), count=0) if held.unstored else None
+        if not held.history.ready:
+            return None
         steps = min(stem.steps, self.decoder.max_context + 1 - len(held.context.tokens) - len(stem.tokens))
         ask = held.ask(self._readable(stem.tokens), count=1)
         return ask._replace(steps=steps, top_n=stem.top_n, confidence=stem.confidence) if steps > 0 else None

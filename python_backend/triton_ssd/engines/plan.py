@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
@@ -36,6 +37,7 @@ class EnginePlan:
     capacity: Capacity
     fallback: str = ""  # why `auto` did not choose the fastest way
     options: Mapping[str, Any] = field(default_factory=dict)  # further arguments of TensorRT-LLM's `LLM`
+    tokenizer_file: Path | None = None  # for grammars: the target's, also in the draft's plan
 
     @property
     def max_context(self) -> int:
@@ -96,7 +98,9 @@ def plan_engine(
         # Most CPUs emulate 16-bit floats, several times slower than they compute float32.
         dtype = Dtype.FLOAT32 if obstacle else Dtype.INT8
         fallback = obstacle if engine == EngineName.NATIVE else fallback
-    return EnginePlan(checkpoint, engine, dtype, placement, capacity, fallback, options or {})
+    return EnginePlan(
+        checkpoint, engine, dtype, placement, capacity, fallback, options or {}, checkpoint.tokenizer_file
+    )
 
 
 def _first(config: dict[str, Any], *names: str) -> int:

@@ -1,1 +1,1 @@
-"""The HTTP server that `serve` runs beside Triton, on the OpenAI port."""
+"""The OpenAI endpoint: a thin layer over the client, which `serve` runs beside Triton."""

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from triton_ssd.pipeline.observer import Ending
+from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.pipeline.sequence import Phase, Sequence
 
 # A sequence joins only if all could then grow by this many tokens. Or else it would be read, and preempted at once.
@@ -68,7 +69,7 @@ class Batch:
 
 def _fit(sequence: Sequence, kv_tokens: int) -> None:
     request, prompt = sequence.request, len(sequence.request.prompt)
-    if request.max_tokens is None:
+    if request.max_tokens in (None, MAX_INT):
         sequence.max_length = min(sequence.max_length, max(kv_tokens, prompt + (request.min_tokens or 1)))
     if sequence.max_length > kv_tokens:
         sequence.fail(

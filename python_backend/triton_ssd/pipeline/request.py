@@ -26,7 +26,7 @@ MAX_INT = 2**31 - 1  # for token ids and counts of tokens
 @dataclass(frozen=True, slots=True)
 class Request:
     prompt: Tokens
-    max_tokens: int | None = None  # None: the default, or as many as fit
+    max_tokens: int | None = None  # None: the default, or as many as fit. MAX_INT: as many as fit.
     sampling: Sampling = field(default_factory=Sampling)
     mode: Mode | None = None  # None: the server's
     lookahead: int | None = None

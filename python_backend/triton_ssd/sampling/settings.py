@@ -36,6 +36,7 @@ class Shaping:
     min_tokens: int = 0
     end_tokens: tuple[int, ...] = ()  # banned until the output has `min_tokens` tokens
     prompt_length: int = 0  # An engine cannot tell: a sequence that is recomputed opens with its output too.
+    grammar: str = ""  # for the output. It bans the end tokens until it is complete.
 
     def __post_init__(self) -> None:
         in_range = (

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,17 +16,20 @@ class SpecialTokens:
         self._tokenizer = tokenizer
         special = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._tokens, self._ids = special, {token.content: index for index, token in special.items()}
+        self.ids = frozenset(special)
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         # No client knows it, and no template or normalizer changes digits.
         self._mark = str(10**19 + secrets.randbelow(9 * 10**19))
         self._escaped = re.compile(f"{self._mark}e([0-9]+)e")
 
-    def occur_in(self, text: str) -> bool:
-        return self._spelling.search(text) is not None
-
-    def escape(self, text: str) -> str:
-        return self._spelling.sub(lambda hit: f"{self._mark}e{self._ids[hit[0]]}e", text)
+    def escape(self, value: Any) -> Any:
+        """Every string in it, as a template may write any of them."""
+        if isinstance(value, str):
+            return self._spelling.sub(lambda hit: f"{self._mark}e{self._ids[hit[0]]}e", value)
+        if isinstance(value, Mapping):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return list(map(self.escape, value)) if isinstance(value, list) else value
 
     def encode(self, rendered: str) -> Tokens:
         """As Transformers would, had the escaped spellings been ordinary text."""

@@ -1,5 +1,6 @@
 """The target's tokenizer and chat template."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.chat_format import MARKERS
 from triton_ssd.text.special import SpecialTokens
 
 Message = Mapping[str, Any]  # a role and a content
@@ -25,7 +27,7 @@ class PromptTooLongError(RequestError):
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
         from transformers import AutoTokenizer  # late, so that a process can keep it from importing torch
 
         try:
@@ -36,9 +38,11 @@ class Tokenizer:
             if checkpoint.tokenizer_code and not checkpoint.remote_code:
                 raise checkpoint.code_refused() from error
             raise
+        self._tokenizer.chat_template = chat_template or self._tokenizer.chat_template
         self.size = len(self._tokenizer)
         self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
         self._special = SpecialTokens(self._tokenizer)
+        self._markers = {token for token in self._special.ids if self._added[token] in MARKERS}
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -53,13 +57,32 @@ class Tokenizer:
         self._refuse_early(text, limit)
         return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Message], limit: int | None = None) -> Tokens:
-        """Only the template can write a special token. Its spelling in a message stays text."""
-        self._refuse_early(text := self._render(messages), limit)
-        if not any(self._special.occur_in(message["content"]) for message in messages):
-            return self._encode(text)
-        escaped = [{**message, "content": self._special.escape(message["content"])} for message in messages]
-        return self._special.encode(self._render(escaped))
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        limit: int | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> Tokens:
+        """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
+        self.check_variables(variables or {})
+        chat = {**(variables or {}), "conversation": list(messages), "tools": list(tools) or None}
+        self._refuse_early(text := self._render(chat), limit)
+        if dropped := [name for tool in tools if (name := tool["function"]["name"]) not in text]:
+            raise RequestError(f"tools: the chat template leaves {dropped[0]} out; serve with --tool-format prompted")
+        escaped = self._special.escape(chat)
+        return self._encode(text) if escaped == chat else self._special.encode(self._render(escaped))
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        """They pass through Transformers, which would take `chat_template`, for one, as a program to run."""
+        taken = {
+            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
+            "messages",
+            "conversations",
+            "self",
+        }
+        if names := sorted(variables.keys() & (taken | self._tokenizer.special_tokens_map.keys())):
+            raise RequestError(f"chat_template_kwargs: {names[0]} cannot be set")
 
     def encode_words(self, words: Sequence[str]) -> list[Tokens]:
         """As each stands within a text. At its start, a SentencePiece tokenizer would add a space."""
@@ -71,7 +94,11 @@ class Tokenizer:
         ]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Without special tokens, but for those that mark a thought or a tool call."""
+        if self._markers:
+            tokens = [token for token in tokens if token in self._markers or token not in self._special.ids]
+        skip = not self._markers
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
 
     def spell(self, token: int) -> bytes:
         """A token's own bytes, which need not be whole characters. A row that only pads the model has none."""
@@ -103,10 +130,10 @@ class Tokenizer:
     def _encode(self, text: str, add_special_tokens: bool = False) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, chat: Mapping[str, Any]) -> str:
         if not self.has_chat_template:
             raise RequestError("chat_template: the target has no chat template; send text_input, and not messages")
         try:
-            return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+            return str(self._tokenizer.apply_chat_template(**chat, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"messages: the chat template refused them: {error!s:.300}") from error

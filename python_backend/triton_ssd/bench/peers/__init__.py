@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # Each name's module in this package, imported only on request. It has a context manager
 # `contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[Contender]]`.
 PEERS = {
+    "gateway": "gateway",
     "transformers": "transformers",
     "transformers-assisted": "transformers",
     "trtllm": "trtllm",

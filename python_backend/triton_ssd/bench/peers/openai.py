@@ -72,6 +72,9 @@ class OpenAiContender:
         path, key = ("completions", "prompt") if isinstance(job.prompt, str) else ("chat/completions", "messages")
         sampling = {"max_tokens": job.max_tokens, "temperature": job.temperature, "top_p": 1, "seed": job.seed}
         body = {"model": self.endpoint.model, key: job.prompt, "stream": True, **sampling, **extensions}
+        if job.schema:
+            described = {"name": "answer", "schema": json.loads(job.schema)}
+            body["response_format"] = {"type": "json_schema", "json_schema": described}
         run = Run()
         try:
             with self.endpoint.http.stream("POST", path, json=body) as response:

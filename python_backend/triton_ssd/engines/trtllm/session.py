@@ -44,7 +44,12 @@ class Session:
         self._llm = start_llm(plan, requests, lookahead, disable_overlap_scheduler=True, **arguments)
         self.link = Link()
         self._setup = Setup(
-            self.link.folder, len(plan.placement.gpus), vocab_size, requests * (lookahead + 1), take_over
+            self.link.folder,
+            len(plan.placement.gpus),
+            vocab_size,
+            requests * (lookahead + 1),
+            take_over,
+            plan.tokenizer_file,
         )
         self._running: dict[int, Any] = {}
         self.vocab_size = vocab_size

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from tensorrt_llm.sampling_params import LogitsProcessor
 from triton_ssd.engines.trtllm.link import Orders, Pick, Progress, Report, connect
 from triton_ssd.engines.trtllm.picking import Row, RowPicker
 from triton_ssd.sampling.acceptance import accept
+from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.history import History
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Tokens
@@ -34,6 +36,7 @@ class Setup(NamedTuple):
     vocab_size: int
     max_rows: int
     take_over: Callable[[], None] | None  # gets us whole batches, from the next step on
+    tokenizer_file: Path | None
 
 
 @dataclass(eq=False)
@@ -58,7 +61,10 @@ class Ticket(LogitsProcessor):  # type: ignore[misc]
             self.setup.take_over()
 
     def history(self, tokens: Callable[[], list[int]]) -> History:
-        self._history = self._history or History(self.sampling.shaping, self.setup.vocab_size)
+        setup = self.setup
+        self._history = self._history or History(
+            self.sampling.shaping, setup.vocab_size, grammars_for(setup.tokenizer_file)
+        )
         if self._history.shapes:  # Most requests never need their tokens, which take time to fetch.
             new = tuple(tokens()[self._seen :])
             self._history.extend(new)

@@ -36,6 +36,8 @@ class DeviceShaping:
             repetition, presence, frequency = self._penalties
             seen = torch.where(logits < 0, logits * repetition, logits / repetition)
             torch.where(uses == UNSEEN, logits, seen - frequency * uses - presence * (uses > 0), out=logits)
+        if not self._unknown:  # A grammar cannot follow tokens that only the device knows. They are only a draft's.
+            self._mask()
 
     def append(self, tokens: torch.Tensor) -> None:
         """Each row has moved on by a token that only the device knows."""
@@ -43,6 +45,12 @@ class DeviceShaping:
         if self._uses is not None:
             column = tokens.long().clamp(min=0)[:, None]
             self._uses.scatter_(1, column, self._uses.gather(1, column).clamp(min=0) + 1)
+
+    def _mask(self) -> None:
+        allowed = {row: each.guide.allowed(suffix) for row, (each, suffix) in enumerate(self._rows) if each.guide}
+        if allowed:
+            rows, banned = self._queue.upload(np.array([*allowed])), self._queue.upload(~np.stack([*allowed.values()]))
+            self._logits.index_copy_(0, rows, self._logits.index_select(0, rows).masked_fill_(banned, -torch.inf))
 
     def _upload(self, rows: Sequence[tuple[NDArray[np.intp], NDArray[Any]]]) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's tokens and values, as cells of the flattened logits."""

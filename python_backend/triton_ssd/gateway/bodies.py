@@ -1,0 +1,261 @@
+"""What a request's body may hold, and which inputs of the public model that comes to. The model checks their ranges."""
+
+import difflib
+import hashlib
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Annotated, Any, Literal, NotRequired, Self, cast
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
+from typing_extensions import TypedDict
+
+from triton_ssd.gateway.errors import ApiError, refusal
+from triton_ssd.pipeline.request import MAX_INT
+from triton_ssd.sampling.settings import MAX_LOGPROBS
+from triton_ssd_client import Message, Options, Prompt
+
+MAX_CHOICES = 128
+
+# They cannot change the answer. `prediction` only asks for it sooner.
+_IGNORED = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
+}
+# They can, unless they have this value.
+_IDLE: Mapping[str, object] = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": []}
+
+_JsonObject = dict[str, Any]
+_Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_MaxTokens = Annotated[int, Field(ge=1, le=MAX_INT)]
+
+
+class _Lenient(BaseModel):
+    """Clients send back messages with whatever their library has added to them."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+
+class _StreamOptions(_Lenient):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _Inputs(BaseModel):
+    """The fields that are inputs of the public model under the same name."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    cache_salt: str | None = None
+    mode: str | None = None
+    num_draft_tokens: int | None = None
+    speculation: _JsonObject | None = None
+
+
+class _Schema(_Lenient):
+    body: _JsonObject = Field(alias="schema")
+
+
+class _ResponseFormat(TypedDict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NotRequired[_Schema | None]
+
+
+class Body(_Inputs):
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: _Strings = Field(default_factory=list)
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            fields = from_json(data.removeprefix("\N{BYTE ORDER MARK}".encode()), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(HTTPStatus.BAD_REQUEST, f"the body is not valid JSON: {error}") from error
+        if not isinstance(fields, dict):
+            raise ApiError(HTTPStatus.BAD_REQUEST, "the body must be a JSON object")
+        given = {name: value for name, value in fields.items() if value not in (None, _IDLE.get(name))}
+        try:
+            body = cls.model_validate({name: value for name, value in given.items() if name not in _IGNORED})
+        except ValidationError as error:
+            raise cls._explain(error.errors()[0]) from error
+        if body.stream_options and not body.stream:
+            raise refusal("stream_options", "allowed only when stream is true")
+        if len(body.prompts) * body.n > MAX_CHOICES:
+            raise refusal("n", f"all prompts together may have up to {MAX_CHOICES} choices")
+        return body
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
+
+    def options(self) -> Options:
+        options = cast(Options, self.model_dump(include=set(_Inputs.model_fields), exclude_none=True))
+        kind, described = self.response_format["type"], self.response_format.get("json_schema")
+        if kind == "json_object":
+            options["guided_decoding_guide_type"] = "json"
+        elif kind == "json_schema":
+            if not described:
+                raise refusal("response_format.json_schema", "missing")
+            options["guided_decoding_guide"] = described.body
+        return options | {"stop_words": self.stop}
+
+    def seed_of(self, choice: int) -> int | None:
+        """Hashed, or the second choice of one seed would be the first of the next."""
+        if self.seed is None or not choice:
+            return self.seed and self.seed % 2**64
+        return int.from_bytes(hashlib.blake2b(f"{self.seed},{choice}".encode(), digest_size=8).digest())
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> ApiError:
+        param = ".".join(f"{part!s:.60}" for part in problem["loc"])
+        if problem["type"] != "extra_forbidden":
+            reason = problem["msg"].removeprefix("Value error, ")
+            return refusal(param, reason[0].lower() + reason[1:])
+        close = difflib.get_close_matches(param, cls.model_fields, n=1, cutoff=0.8)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        return refusal(param, f"not supported by this server{hint}", "unsupported_parameter")
+
+
+class CompletionBody(Body):
+    prompt: _Strings = Field(min_length=1, fail_fast=True)
+    max_tokens: _MaxTokens = 16
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [*self.prompt]
+
+    def options(self) -> Options:
+        if self.echo and self.logprobs is not None:
+            raise refusal("echo", "not supported with logprobs: the prompt's are not computed", "unsupported_parameter")
+        return super().options() | {
+            "max_tokens": self.max_tokens,
+            "return_log_probs": self.logprobs is not None,
+            "top_logprobs": self.logprobs,
+            "exclude_input_in_output": not self.echo,
+        }
+
+
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+            raise ValueError(f"only parts of the type text are supported, each with its text, and not {kind!r:.40}")
+        texts.append(part[kind])
+    return "\n".join(texts)
+
+
+class _CalledFunction(_Lenient):
+    name: str
+    arguments: str = ""
+
+
+class _ToolCall(_Lenient):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _CalledFunction
+
+
+class _Message(_Lenient):
+    role: Literal["developer", "system", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+    def plain(self) -> Message:
+        """Templates take the key `tool_calls` for a call, even if its list is empty."""
+        fields = {name: value for name, value in self.model_dump(exclude_none=True).items() if value != []}
+        return cast(Message, fields | {"role": "system" if self.role == "developer" else self.role})
+
+
+class _Named(_Lenient):
+    name: str
+
+
+class _NamedChoice(_Lenient):
+    type: Literal["function"]
+    function: _Named
+
+
+class _Function(_Named):
+    description: str | None = None
+    parameters: _JsonObject | None = None
+    strict: bool | None = None
+
+
+class _Tool(_Lenient):
+    type: Literal["function"]
+    function: _Function
+
+
+def _tool_choice(value: object) -> object:
+    if isinstance(value, dict):
+        return _NamedChoice.model_validate(value)
+    if value not in ("auto", "none", "required"):
+        raise ValueError("expected auto, none, required or a named function")
+    return value
+
+
+class ChatBody(Body):
+    messages: list[_Message] = Field(min_length=1, fail_fast=True)
+    max_tokens: _MaxTokens = MAX_INT
+    max_completion_tokens: _MaxTokens | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[_Tool] = Field(default_factory=list, fail_fast=True)
+    tool_choice: Annotated[str | _NamedChoice, BeforeValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: _JsonObject | None = None
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [[message.plain() for message in self.messages]]
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise refusal("top_logprobs", "allowed only when logprobs is true")
+        for index, message in enumerate(self.messages):
+            if message.role != "assistant" and "content" not in message.model_fields_set:
+                raise refusal(f"messages.{index}.content", "missing")
+        choice = self.tool_choice
+        own: Options = {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "return_log_probs": self.logprobs,
+            "top_logprobs": self.top_logprobs,
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
+            "tool_choice": choice if isinstance(choice, str) else None,
+            "forced_tool": None if isinstance(choice, str) else choice.function.name,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "allow_reasoning": True,
+        }
+        return super().options() | own

@@ -1,0 +1,45 @@
+"""Errors in OpenAI's shape."""
+
+import re
+from http import HTTPStatus
+from typing import Any
+
+from triton_ssd_client import ClientError, InvalidRequestError, UnavailableError
+
+# The public model's inputs that have another name here.
+_FIELDS = {
+    "text_input": "prompt",
+    "stop_words": "stop",
+    "guided_decoding_guide": "response_format",
+    "forced_tool": "tool_choice",
+}
+_TOO_LONG = re.compile(r"\w+: the prompt has (over )?[1-9]|the prompt's \d+ tokens")
+
+
+class ApiError(Exception):
+    def __init__(self, status: HTTPStatus, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+        message = str(self).encode(errors="backslashreplace").decode()  # It may quote a lone surrogate.
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def refusal(param: str, reason: str, code: str | None = None) -> ApiError:
+    return ApiError(HTTPStatus.BAD_REQUEST, f"{param}: {reason}", param, code)
+
+
+def from_client(error: ClientError) -> ApiError:
+    message = str(error)
+    if not isinstance(error, InvalidRequestError):
+        full = isinstance(error, UnavailableError)
+        return ApiError(HTTPStatus.SERVICE_UNAVAILABLE if full else HTTPStatus.INTERNAL_SERVER_ERROR, message)
+    code, field = "context_length_exceeded" if _TOO_LONG.match(message) else None, error.field
+    if field == "chat_template":
+        return refusal("messages", "the model has no chat template; use /v1/completions, or serve with --chat-template")
+    if field in _FIELDS:
+        message, field = message.replace(field, _FIELDS[field], 1), _FIELDS[field]
+    return ApiError(HTTPStatus.BAD_REQUEST, message, field, code)

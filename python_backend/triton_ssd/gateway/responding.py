@@ -1,0 +1,68 @@
+"""Sends an answer over HTTP, for only as long as its client is there."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from fastapi.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from triton_ssd.gateway.answers import Answer
+from triton_ssd.gateway.choices import Json
+from triton_ssd.gateway.errors import from_client
+from triton_ssd_client import ClientError
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
+]
+
+
+class AnswerResponse(Response):
+    """Starlette's own responses notice a dropped connection only once they have begun to send."""
+
+    def __init__(self, answer: Answer, stream: bool) -> None:
+        super().__init__()
+        self._answer, self._stream = answer, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending, leaving = asyncio.create_task(self._send(scope, receive, send)), asyncio.create_task(_left(receive))
+        try:
+            await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            sending.cancel()
+            leaving.cancel()
+            await asyncio.wait((sending, leaving))
+        if not sending.cancelled():
+            sending.result()
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._stream:
+            await JSONResponse(await self._answer.whole())(scope, receive, send)
+            return
+        async with aclosing(self._answer.chunks()) as chunks:
+            first = await anext(chunks)  # Until then, an error can still have its own status.
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await _send_event(send, first)
+            await _send_rest(send, chunks)
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+async def _send_rest(send: Send, chunks: AsyncGenerator[Json, None]) -> None:
+    try:
+        async for chunk in chunks:
+            await _send_event(send, chunk)
+    except ClientError as error:
+        await _send_event(send, from_client(error).body)
+
+
+async def _send_event(send: Send, event: Json) -> None:
+    """In ASCII, because some clients would take a U+2028 for the end of the line."""
+    await send({"type": "http.response.body", "body": f"data: {json.dumps(event)}\n\n".encode(), "more_body": True})
+
+
+async def _left(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,49 @@
+"""Tools for a template that knows none: they, their calls and their results become ordinary messages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from triton_ssd.text.chat_format import HERMES, NAME_KEY
+
+Json = Mapping[str, Any]
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+
+When a function helps with the user's request, reply with nothing but the call:
+{example}
+Its result then comes between <tool_response> tags. Use that result to answer the user in plain words."""
+
+
+def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+    plain: list[Json] = []
+    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:  # as one message, since many templates want the roles to alternate
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            plain.append({"role": "user", "content": "\n".join(results)})
+        else:
+            plain += map(_with_calls_as_text, group)
+    if not tools:
+        return plain
+    described = "\n".join(_dumps(tool["function"]) for tool in tools)
+    instructions = _INSTRUCTIONS.format(tools=described, example=_call("function_name", {"argument_name": "value"}))
+    own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, instructions])}, *plain]
+
+
+def _with_calls_as_text(message: Json) -> Json:
+    calls = [_call(**call["function"]) for call in message.get("tool_calls", ())]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _call(name: str, arguments: object) -> str:
+    return f"{HERMES.opening}{NAME_KEY}{name}{HERMES.arguments_key}{_dumps(arguments)}{HERMES.closing}"
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
