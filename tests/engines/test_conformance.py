@@ -12,14 +12,14 @@ from scipy.special import log_softmax
 from transformers import AutoConfig
 
 from tests.support.gpu import on_gpu
-from tests.support.models import CONTEXT, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
+from tests.support.models import CONTEXT, END_TOKEN, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
 from tests.support.pipeline import plan
 from tests.support.trtllm import on_stand_in
 from triton_ssd.engines import conformance
 from triton_ssd.engines.interface import Reading
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.trial import DraftTrial, TargetTrial, Terms
-from triton_ssd.sampling.settings import Sampling
+from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Outcome, Stem
 
 ENGINES = [
@@ -70,6 +70,24 @@ def start(engine_plan):
 @pytest.fixture
 def target(start):
     return start("target")
+
+
+def test_a_grammar_masks_every_verified_row(start):
+    """The ids of digits start at 15. The drafted ones are right, then break the grammar, and then end too soon."""
+    shaping = Shaping(grammar="start: /123[45]6/", end_tokens=(END_TOKEN,), prompt_length=len(PROMPT))
+    target, sampling = start("target"), Sampling(shaping=replace(shaping, logit_bias=((20, 50.0), (99, 100.0))))
+    target.open("a", PROMPT, sampling)
+    said = ()
+    for proposal in ((16, 17, 99), (20, END_TOKEN), ()):
+        said += target.outcome("a", proposal).tokens(proposal)
+    assert said == (16, 17, 18, 20, 21, END_TOKEN)
+
+
+def test_a_grammar_masks_the_first_step_of_every_branch(start):
+    draft = start("draft")
+    draft.open("a", PROMPT, Sampling(shaping=Shaping(grammar="start: /(12|34)5+/", prompt_length=len(PROMPT))))
+    proposals = draft.propose([Stem("a", (16,), 1, top_n=3), Stem("a", (18,), 1, top_n=3)])
+    assert [(each.tokens, list(each.candidates[0])) for each in proposals] == [((17,), [17]), ((19,), [19])]
 
 
 def poison_embedding(tensors, token):

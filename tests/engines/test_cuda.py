@@ -30,10 +30,11 @@ from triton_ssd.engines.native.cuda.scores import score
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.tensors import read_tensors
 from triton_ssd.pipeline.request import Request
+from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.sampler import allowed_tokens, pick_token
 from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.messages import Mode, Stem
+from triton_ssd.speculation.messages import Mode, Outcome, Stem
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
@@ -167,6 +168,19 @@ def test_branches_roll_out_on_the_device_as_on_the_cpu_and_the_winner_keeps_its_
     for ours, theirs in zip(*proposals, strict=True):
         assert ours.tokens == theirs.tokens != ()
         assert list(ours.candidates) == [pytest.approx(candidates, abs=1e-4) for candidates in theirs.candidates]
+
+
+def test_a_grammar_masks_its_own_rows_and_only_a_rollouts_first_step(tiny):
+    folder = tiny(**SMALL)
+    grammars, device = grammars_for(folder / "tokenizer.json"), with_buckets(folder, (4,))
+    guided = Sampling(shaping=Shaping(grammar="start: /123/", prompt_length=1))
+    for engine in (target := LocalTarget(device, None, grammars)), (draft := LocalDraft(device, None, grammars)):
+        engine.open("free", (5,), Sampling(), CONTEXT)
+        engine.open("guided", (5,), guided, CONTEXT)
+    free = oracle_greedy(folder, (5,), 1)[0]
+    assert target.verify({"free": (), "guided": (16,)}, False) == {"free": Outcome(0, free), "guided": Outcome(1, 17)}
+    (proposal,) = draft.draft([Stem("guided", (), 2)], lambda: Advice({0}, False))
+    assert proposal.tokens == (16, *oracle_greedy(folder, (5, 16), 1))
 
 
 def test_the_target_shapes_and_reports_as_on_the_cpu(tiny):

@@ -42,7 +42,7 @@ SCHEMAS = {
     "ipv4": {"type": "string", "format": "ipv4"},
     "enum": {"enum": ["red", "reddish", 3, None, [1]]},
     "const": {"const": {"a": [1, "two"]}},
-    "unicode": record(**{"名前": {"enum": ["🦜", "é\u2028"]}}),
+    "unicode": record(名前={"enum": ["🦜", "é\u2028"]}),
     "quotes": record(**{'a "b" \\': {"const": '}\n</tool_call> "<|end|>"'}}),
     "nullable": {"type": ["string", "null"], "maxLength": 4},
     "array": array(DIGIT, minItems=1),

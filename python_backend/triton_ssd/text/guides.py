@@ -76,7 +76,7 @@ class GrammarWriter:
         return "\n".join([f"start: {thought}({' | '.join(answers)})", *rules, *self._options(form)])
 
     def _options(self, form: Form) -> list[str]:
-        """Text that leaves no choice gets the tokenizer's own tokens. That must not make a special one of a schema's."""
+        """Text that leaves no choice is tokenized, which would turn a schema's spelling of a special token into it."""
         schemas = json.dumps([form.schema, form.functions], ensure_ascii=False)
         return ['%llguidance {"no_forcing": true}'] if any(spelling in schemas for spelling in self.special) else []
 
