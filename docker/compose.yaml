@@ -6,7 +6,7 @@ x-server: &server
   init: true # reaps the processes that a dead model leaves
   stop_grace_period: 45s # --drain-timeout, and the time that Triton takes to stop
   restart: on-failure:3
-  ports: # The server has no authentication.
+  ports: # Without TRITON_SSD_API_KEY, they are open to all who reach them.
     - ${SSD_BIND:-127.0.0.1}:8000:8000 # HTTP
     - ${SSD_BIND:-127.0.0.1}:8001:8001 # gRPC
     - ${SSD_BIND:-127.0.0.1}:8002:8002 # metrics
@@ -30,7 +30,7 @@ services:
     pull_policy: build
     build: {context: .., dockerfile: docker/gpu.Dockerfile}
     command: [serve, --host, 0.0.0.0, --config, "/settings/${SSD_SETTINGS:-two-gpus.toml}"]
-    environment: [HF_TOKEN, HF_HUB_OFFLINE]
+    environment: [TRITON_SSD_API_KEY, HF_TOKEN, HF_HUB_OFFLINE]
     shm_size: 2gb # Triton's tensors, and NCCL's buffers between the target's GPUs
     ulimits: {memlock: -1, stack: 67108864}
     deploy:
@@ -48,7 +48,7 @@ services:
     platform: linux/amd64
     build: {context: .., dockerfile: docker/cpu.Dockerfile}
     command: [serve, --host, 0.0.0.0, --config, "/settings/${SSD_SETTINGS:-cpu.toml}"]
-    environment: [HF_TOKEN, HF_HUB_OFFLINE]
+    environment: [TRITON_SSD_API_KEY, HF_TOKEN, HF_HUB_OFFLINE]
     shm_size: 1gb
 
   prometheus:
