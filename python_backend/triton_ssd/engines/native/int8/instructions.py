@@ -29,6 +29,7 @@ class Avx2(NamedTuple):
     block: int = 8  # the outputs of a tile, in whole registers
     zero: int = 72  # the byte that stands for an activation of 0
     run_limit: int = 229
+    prefetch_step: int = 1  # in cache lines, for few rows. On Zen 3, every other line makes such a pass 1.8 times slower.
 
     @staticmethod
     def emit_dot(builder: Any, sums: Any, activations: list[Any], weights: list[Any]) -> Any:
@@ -55,6 +56,7 @@ class Avx512Vnni(NamedTuple):
     block: int = 32  # With one register, loading the activations would take longer than multiplying them.
     zero: int = 128
     run_limit: int = 2048  # out of reach
+    prefetch_step: int = 2  # More help than every other line hurts.
 
     @staticmethod
     def emit_dot(builder: Any, sums: Any, activations: list[Any], weights: list[Any]) -> Any:

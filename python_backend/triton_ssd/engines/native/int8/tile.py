@@ -16,7 +16,7 @@ from triton_ssd.engines.native.int8.vectors import emit_prefetch, emit_splat
 TILE_ROWS = 8
 GROUP = 16
 CACHE_LINE = 64
-FEW_ROWS = 4  # Up to here the CPU's own prefetcher nearly keeps up, and more help than every other line hurts.
+FEW_ROWS = 4  # Up to here the CPU's own prefetcher needs less help.
 
 _QUADS = range(0, GROUP, 4)
 
@@ -70,7 +70,7 @@ def _emit_loop(builder: Any, instructions: Any, rows: int, operands: _Operands) 
     sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in range(rows)]
     with cgutils.for_range(builder, operands.groups) as loop:
         lines = GROUP * block // CACHE_LINE
-        for line in range(0, lines, 2 if rows <= FEW_ROWS else 1):
+        for line in range(0, lines, instructions.prefetch_step if rows <= FEW_ROWS else 1):
             index = builder.add(builder.mul(loop.index, _I64(lines)), _I64(line))
             emit_prefetch(builder, at(operands.prefetch, index, operands.prefetch_stride, pointee=_I8))
         weights = [
