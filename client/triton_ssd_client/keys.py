@@ -13,4 +13,5 @@ def key_digest(api_key: str) -> str:
 
 
 def key_headers(api_key: str | None, grpc: bool = False) -> dict[str, str]:
-    return {"triton-grpc-protocol-" * grpc + KEY_HEADER: key_digest(api_key)} if api_key else {}
+    name = f"triton-grpc-protocol-{KEY_HEADER}" if grpc else KEY_HEADER
+    return {name: key_digest(api_key)} if api_key else {}

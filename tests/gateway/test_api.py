@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.commands import TIMEOUT
+from tests.support.commands import TIMEOUT, wait_until
 from tests.support.models import END_TOKEN
 from tests.support.schemas import BRIEF, CLOCK, SCHEMAS, WEATHER, assert_valid
 from tests.support.serving import HTTP, LONG_CONTEXT, PROMPT, ROOM
@@ -123,6 +123,13 @@ def test_usage_counts_cached_tokens(api):
     assert first == 0 and second >= 96
 
 
+def test_further_choices_reuse_the_first_ones_prompt(server, api):
+    server.wait_until_idle()
+    before = server.metric("ssd_cached_prompt_tokens_total")
+    chat(api, [{"role": "user", "content": "Read me once. " * 10}], n=3)
+    wait_until(lambda: server.metric("ssd_cached_prompt_tokens_total") >= before + 2 * 144, timeout=20)
+
+
 def test_messages_as_clients_send_them_mean_the_same(api):
     plain = [{"role": "system", "content": "A\nB"}, {"role": "assistant", "content": ""}, *ASK]
     parts = [{"type": "text", "text": "A", "cache_control": {}}, {"type": "text", "text": "B"}]
@@ -217,12 +224,14 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"t
         ({"max_tokens": 0}, "max_tokens", None),
         ({"stop": ["x" * 2000]}, "stop", None),
         ({"logit_bias": {"99999": 1}}, "logit_bias", None),
+        ({"stop": [1] * 20000}, "stop", None),
         ({"top_logprobs": 2}, "top_logprobs", None),
         ({"messages": []}, "messages", None),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages.0.role", None),
         ({"messages": [{"role": "user"}]}, "messages.0.content", None),
         ({"messages": IMAGE}, "messages.0.content", None),
         ({"messages": [{"role": "user", "content": "x" * 2**18}]}, "messages", "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "x" * 2**21}]}, "messages", "context_length_exceeded"),
         ({"max_tokens": 2 * KV_TOKENS}, None, "context_length_exceeded"),
         ({"response_format": BAD_SCHEMA}, "response_format", None),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", None),
@@ -241,6 +250,7 @@ def test_a_bad_field_is_refused_by_name(api, fields, param, code, stream):
     error = caught.value
     assert (error.type, error.param, error.code) == ("invalid_request_error", param, code)
     assert error.body["message"].startswith(param or "")
+    assert ("model's maximum context length is" in error.body["message"]) == (code == "context_length_exceeded")
 
 
 @pytest.mark.parametrize(
@@ -293,12 +303,12 @@ def test_another_route_is_not_found(api):
 
 
 def test_an_enormous_schema_holds_up_no_other_request(api):
-    def ask(schema):
-        return chat(api, response_format={"type": "json_schema", "json_schema": {"name": "it", "schema": schema}})
+    def ask(schema, n=1):
+        return chat(api, n=n, response_format={"type": "json_schema", "json_schema": {"name": "it", "schema": schema}})
 
     ask({"const": 1})
     with ThreadPoolExecutor(1) as pool:
-        refused = pool.submit(ask, {"type": "integer", "multipleOf": 9999991})
+        refused = pool.submit(ask, {"type": "integer", "multipleOf": 9999991}, n=128)
         assert (ask({"const": 1}).choices[0].message.content, chat(api, max_tokens=2).object) == (
             "1",
             "chat.completion",

@@ -20,7 +20,9 @@ from tests.support.schemas import (
     write_tool_user,
 )
 from tests.support.serving import HTTP, LONG_CONTEXT, ROOM
-from triton_ssd.deploy.settings import KEY_VARIABLE, load_settings
+from triton_ssd.bench.contenders import Label
+from triton_ssd.bench.verdict import settings_file
+from triton_ssd.deploy.settings import KEY_VARIABLE, Settings, load_settings
 from triton_ssd.errors import StartupError
 from triton_ssd_client import Client, ClientError
 
@@ -104,6 +106,25 @@ def test_a_model_may_choose_to_call_or_not_and_may_call_twice(api):
     once = ask(logit_bias=eager, parallel_tool_calls=False)
     assert (once.finish_reason, len(once.message.tool_calls)) == ("tool_calls", 1)
     assert ask(logit_bias=eager, tool_choice="none").message.tool_calls is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_thought_then_text_and_calls_are_the_same_in_every_mode(api, seed):
+    def ask(mode):
+        bias = biased(**{"<think>": 60, "</think>": 4, "<tool_call>": 4}) | {str(END_TOKEN): 1}
+        extra = {"chat_template_kwargs": {"enable_thinking": True}, "top_k": 0, "mode": mode}
+        fields = {"tools": [WEATHER, CLOCK], "logit_bias": bias, "temperature": 1, "seed": seed, "logprobs": True}
+        choice = chat(api, max_tokens=400, extra_body=extra, **fields).choices[0]
+        return b"".join(bytes(each.bytes) for each in choice.logprobs.content)
+
+    plain, *others = map(ask, ("ar", "sd", "ssd", "auto"))
+    assert plain.startswith(b"<think>") and b"<tool_call>" in plain
+    assert others == [plain] * 3
+
+
+def test_tune_writes_no_key():
+    assert KEY not in (text := settings_file(Settings(api_key=KEY), Label("sd"), []))
+    assert KEY_VARIABLE in text
 
 
 @pytest.mark.parametrize("key", ["", "wrong", KEY + "x"])

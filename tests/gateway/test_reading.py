@@ -22,6 +22,7 @@ CASES = [
     (HERMES, CALL[:50], ("", "", [("run", ARGUMENTS[:9])], False)),
     (HERMES, f"{OTHER}\n<tool_call>\n{{", ("", "", [("wait", "{}")], True)),
     (LLAMA3, LLAMA_CALL, ("", "", [("run", ARGUMENTS)], True)),
+    (LLAMA3, '{"type": "function", ' + LLAMA_CALL[1:], ("", "", [("run", ARGUMENTS)], True)),
     (LLAMA3, LLAMA_CALL[:36], ("", "", [("run", ARGUMENTS[:6])], False)),
     (LLAMA3, '{"names": 1}', ("", '{"names": 1}', [], False)),
     (LLAMA3, f"See {LLAMA_CALL}", ("", f"See {LLAMA_CALL}", [], False)),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.models import END_TOKEN
+from tests.support.models import CHAT_TEMPLATE, END_TOKEN
 from tests.support.schemas import (
     CLOCK,
     DIGIT,
@@ -20,7 +20,8 @@ from triton_ssd.backend.prompting import Prompter
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.sampling.grammar import Guide, grammars_for
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat, read_template
+from triton_ssd.text.chat_format import HERMES, ChatFormat, ToolFormat, read_template
+from triton_ssd.text.guides import Form, Function, GrammarWriter
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client.tensors import JSON_INPUTS
 
@@ -108,6 +109,7 @@ def test_a_grammar_allows_just_what_was_asked_for(chats, kind, inputs, allowed, 
 
 def test_a_llama_call_is_the_whole_answer(chats):
     allowed = ["Text", '{"a": 1}', f"See {LLAMA_CALL}", LLAMA_CALL, f"<|python_tag|>{LLAMA_CALL}"]
+    allowed.append('{"type": "function", ' + LLAMA_CALL[1:])
     refused = ['{"name": "other"}', LLAMA_CALL.replace("2", "22"), f"{LLAMA_CALL} and", "<|python_tag|>print()"]
     assert [answer for answer in allowed + refused if chats["llama3"].allows(answer, **TOOLS)] == allowed
     assert not chats["llama3"].allows("Text", **TOOLS, tool_choice="required")
@@ -139,8 +141,38 @@ def test_the_prompt_has_the_tools_the_calls_and_their_results(chats, kind, call)
 
 
 def test_a_template_that_drops_the_tools_is_found_out(tiny):
-    with pytest.raises(RequestError, match=r"^tools: the chat template leaves get_weather out"):
-        Chat(tiny(), tool_format=ToolFormat.HERMES)(**TOOLS)
+    with pytest.raises(RequestError, match=r"^tools: the chat template leaves them out"):
+        Chat(tiny(), tool_format=ToolFormat.HERMES)(tools=[tool("Hi")])
+
+
+def test_prompted_tools_suit_a_template_with_no_system_role_and_alternating_turns(tiny):
+    strict = (
+        "{% for m in messages if m.role != loop_roles[messages.index(m) % 2] %}{{ raise_exception('no') }}{% endfor %}"
+    )
+    chat = Chat(tiny(), "{% set loop_roles = ['user', 'assistant'] %}" + strict + CHAT_TEMPLATE)
+    called = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "get_time", "arguments": ""}}]}
+    results = [{"role": "tool", "content": text} for text in ("noon", "midday")]
+    prompt = chat.spelt(messages=[*ASK, called, *results, {"role": "user", "content": "So?"}], **TOOLS)
+    assert all(part in prompt for part in ("The forecast.", "Hi", CLOCK_CALL, "noon", "midday", "So?"))
+
+
+def test_optional_arguments_come_in_any_order_unless_the_tool_is_strict(chats):
+    parameters = record("path", offset=DIGIT, path=DIGIT, limit=DIGIT)
+
+    def allowed(strict):
+        texts = ['{"path": 1}', '{"path": 1, "limit": 2, "offset": 3}', '{"limit": 2}', '{"path": 1, "limit": "2"}']
+        texts += ['{"path": 1, "limits": 2}', '{"offset": 3, "path": 1}']
+        tools = [tool("get_time", parameters, strict=strict)]
+        return [int(chats["prompted"].allows(CLOCK_CALL.replace("{}", text), tools=tools)) for text in texts]
+
+    assert (allowed(strict=False), allowed(strict=True)) == ([1, 1, 0, 0, 0, 0], [1, 0, 0, 0, 0, 1])
+
+
+def test_hundreds_of_tools_compile(chats):
+    words = {"type": "string", "description": "Some words. " * 10}
+    tools = [tool(f"tool_{index}", record("a", a=words, b=DIGIT, **{f"c{index}": words})) for index in range(250)]
+    grammar = GrammarWriter(HERMES, {})(Form(functions=[Function(**each["function"], strict=False) for each in tools]))
+    assert chats["prompted"].grammars.compiled(grammar).result().get_error() == ""
 
 
 @pytest.mark.parametrize("kind", ["hermes", "prompted"])

@@ -23,7 +23,7 @@ from triton_ssd_client.tensors import INPUTS
 
 _LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
 _WITH_SCHEMAS = ("tools", "guided_decoding_guide", "guided_decoding_guide_type")
-_TRIALS_AT_ONCE = 4
+_SCHEMA_THREADS = 32  # Most of those that are busy only wait for a trial.
 _TRITONS_OWN = ("triton_", "binary_data_")
 _REQUEST_ID = "id"  # Over HTTP, older servers pass it on as a parameter.
 
@@ -45,7 +45,7 @@ class PreprocessingModel(TritonModel):
         prompter = Prompter(tokenizer, context, chat_format, variables, grammars_for(target.tokenizer_file))
         self._make_request = RequestMaker(prompter, target.vocab_size or tokenizer.size)
         self._folder = PrivateFolder()
-        self._schema_lane = ThreadPoolExecutor(_TRIALS_AT_ONCE, "requests with schemas")
+        self._schema_lane = ThreadPoolExecutor(_SCHEMA_THREADS, "requests with schemas")
         self._slow_lane = ThreadPoolExecutor(1, "large requests")
 
     def execute(self, requests: list[Any]) -> None:

@@ -52,7 +52,8 @@ class Prompter:
         messages, tools = inputs.messages or [], inputs.offered_tools
         variables = {**self.variables, **inputs.chat_template_kwargs}
         if self.format.tools == ToolFormat.PROMPTED:
-            return self.tokenizer.encode_chat(with_tools_as_text(messages, tools), limit, variables=variables)
+            plain = with_tools_as_text(messages, tools, self.tokenizer.shows_system_messages)
+            return self.tokenizer.encode_chat(plain, limit, variables=variables)
         return self.tokenizer.encode_chat(messages, limit, tools, variables)
 
     def _thought(self, prompt: Tokens) -> Thought:
@@ -79,4 +80,7 @@ class Prompter:
             several_calls=inputs.parallel_tool_calls and not inputs.forced_tool,
             thought=thought,
         )
-        return GrammarWriter(self.format.calls, self.grammars.special)(form)
+        grammar = GrammarWriter(self.format.calls, self.grammars.special)(form)
+        if fault := self.grammars.compiled(grammar).result().get_error().partition("\n")[0]:
+            raise RequestError(f"{inputs.guided_by}: too complex as a whole: {fault:.200}")
+        return grammar

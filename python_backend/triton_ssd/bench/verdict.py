@@ -12,7 +12,7 @@ from triton_ssd.bench.figures import Speedup, speed, speedup
 from triton_ssd.bench.lineup import choices_of
 from triton_ssd.bench.measure import Wave
 from triton_ssd.checkpoints.hub import is_folder_name
-from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.deploy.settings import KEY_VARIABLE, Settings, flag_name
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import Mode
 
@@ -66,7 +66,7 @@ def judge(waves: Sequence[Wave]) -> Verdict:
 
 def settings_file(settings: Settings, chosen: Label, comments: Sequence[str]) -> str:
     """What the user gave, and what was chosen. It names both models, and holds in any working directory."""
-    values = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    values = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"api_key"})
     for role, name in {"target": settings.target, "draft": settings.draft_model}.items():
         if name:
             values[role] = str(Path(name).expanduser().absolute()) if is_folder_name(name) else name
@@ -74,7 +74,7 @@ def settings_file(settings: Settings, chosen: Label, comments: Sequence[str]) ->
         values["chat_template"] = str(Path(settings.chat_template).expanduser().absolute())
     values |= {"mode": chosen.mode, **choices_of(chosen)}
     document = tomlkit.document()
-    for comment in comments:
+    for comment in [*comments, *([f"The API key is left out: give it in {KEY_VARIABLE}."] if settings.api_key else [])]:
         document.add(tomlkit.comment(comment))
     document.add(tomlkit.nl())
     document.update({flag_name(name): value for name, value in values.items()})

@@ -79,10 +79,9 @@ class _Usage:
 def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream) -> Choice:
     if isinstance(body, CompletionBody):
         return TextChoice(str(prompt), body.logprobs is not None)
-    thinks = upstream.format.thinks
-    reader = AnswerReader(
-        thinks and upstream.settings.separate_reasoning, upstream.format.calls if body.may_call else None
-    )
+    # A thought would spoil JSON, and may spell out a call that is none.
+    apart = upstream.settings.separate_reasoning or body.may_call or body.response_format["type"] != "text"
+    reader = AnswerReader(upstream.format.thinks and apart, upstream.format.calls if body.may_call else None)
     return ChatChoice(reader, body.logprobs)
 
 

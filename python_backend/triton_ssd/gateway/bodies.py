@@ -4,9 +4,9 @@ import difflib
 import hashlib
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Annotated, Any, Literal, NotRequired, Self, cast
+from typing import Annotated, Any, Literal, NotRequired, Self, TypeVar, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
@@ -20,13 +20,16 @@ MAX_CHOICES = 128
 # They cannot change the answer. `prediction` only asks for it sooner.
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
 }
 # They can, unless they have this value.
 _IDLE: Mapping[str, object] = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": []}
 
 _JsonObject = dict[str, Any]
-_Strings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_Item = TypeVar("_Item")
+# Above every limit of the model's. Millions of items, or of errors, would hold up every stream.
+_List = Annotated[list[_Item], Field(max_length=2**13, fail_fast=True)]
+_Strings = Annotated[_List[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _MaxTokens = Annotated[int, Field(ge=1, le=MAX_INT)]
 
 
@@ -34,6 +37,13 @@ class _Lenient(BaseModel):
     """Clients send back messages with whatever their library has added to them."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: object) -> object:
+        return (
+            {name: fields[name] for name in fields if fields[name] is not None} if isinstance(fields, dict) else fields
+        )
 
 
 class _StreamOptions(_Lenient):
@@ -44,20 +54,20 @@ class _StreamOptions(_Lenient):
 class _Inputs(BaseModel):
     """The fields that are inputs of the public model under the same name."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(strict=True)
 
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: _JsonObject | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
+    stop_token_ids: _List[int] | None = None
+    bad_words: _List[str] | None = None
     cache_salt: str | None = None
     mode: str | None = None
     num_draft_tokens: int | None = None
@@ -91,10 +101,12 @@ class Body(_Inputs):
         if not isinstance(fields, dict):
             raise ApiError(HTTPStatus.BAD_REQUEST, "the body must be a JSON object")
         given = {name: value for name, value in fields.items() if value not in (None, _IDLE.get(name))}
+        if unknown := given.keys() - cls.model_fields.keys() - _IGNORED:
+            raise cls._unsupported(min(unknown)[:60])
         try:
-            body = cls.model_validate({name: value for name, value in given.items() if name not in _IGNORED})
+            body = cls.model_validate(given)
         except ValidationError as error:
-            raise cls._explain(error.errors()[0]) from error
+            raise _explain(error.errors()[0]) from error
         if body.stream_options and not body.stream:
             raise refusal("stream_options", "allowed only when stream is true")
         if len(body.prompts) * body.n > MAX_CHOICES:
@@ -118,23 +130,26 @@ class Body(_Inputs):
 
     def seed_of(self, choice: int) -> int | None:
         """Hashed, or the second choice of one seed would be the first of the next."""
-        if self.seed is None or not choice:
-            return self.seed and self.seed % 2**64
+        if self.seed is None:
+            return None
+        if choice == 0:
+            return self.seed % 2**64
         return int.from_bytes(hashlib.blake2b(f"{self.seed},{choice}".encode(), digest_size=8).digest())
 
     @classmethod
-    def _explain(cls, problem: Mapping[str, Any]) -> ApiError:
-        param = ".".join(f"{part!s:.60}" for part in problem["loc"])
-        if problem["type"] != "extra_forbidden":
-            reason = problem["msg"].removeprefix("Value error, ")
-            return refusal(param, reason[0].lower() + reason[1:])
+    def _unsupported(cls, param: str) -> ApiError:
         close = difflib.get_close_matches(param, cls.model_fields, n=1, cutoff=0.8)
         hint = f"; did you mean {close[0]}?" if close else ""
         return refusal(param, f"not supported by this server{hint}", "unsupported_parameter")
 
 
+def _explain(problem: Mapping[str, Any]) -> ApiError:
+    reason = problem["msg"].removeprefix("Value error, ")
+    return refusal(".".join(f"{part!s:.60}" for part in problem["loc"]), reason[0].lower() + reason[1:])
+
+
 class CompletionBody(Body):
-    prompt: _Strings = Field(min_length=1, fail_fast=True)
+    prompt: _Strings = Field(min_length=1)
     max_tokens: _MaxTokens = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
@@ -156,7 +171,7 @@ class CompletionBody(Body):
 
 def _joined(content: object) -> object:
     if not isinstance(content, list):
-        return "" if content is None else content
+        return content
     texts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
@@ -182,7 +197,7 @@ class _Message(_Lenient):
     content: Annotated[str, BeforeValidator(_joined)] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
@@ -222,12 +237,12 @@ def _tool_choice(value: object) -> object:
 
 
 class ChatBody(Body):
-    messages: list[_Message] = Field(min_length=1, fail_fast=True)
+    messages: _List[_Message] = Field(min_length=1)
     max_tokens: _MaxTokens = MAX_INT
     max_completion_tokens: _MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[_Tool] = Field(default_factory=list, fail_fast=True)
+    tools: _List[_Tool] = Field(default_factory=list)
     tool_choice: Annotated[str | _NamedChoice, BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: _JsonObject | None = None
@@ -244,7 +259,7 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "allowed only when logprobs is true")
         for index, message in enumerate(self.messages):
-            if message.role != "assistant" and "content" not in message.model_fields_set:
+            if message.role in ("developer", "system", "user") and "content" not in message.model_fields_set:
                 raise refusal(f"messages.{index}.content", "missing")
         choice = self.tool_choice
         own: Options = {

@@ -13,7 +13,9 @@ _FIELDS = {
     "guided_decoding_guide": "response_format",
     "forced_tool": "tool_choice",
 }
-_TOO_LONG = re.compile(r"\w+: the prompt has (over )?[1-9]|the prompt's \d+ tokens")
+_TOO_LONG = re.compile(
+    r"(messages|text_input): (the prompt has (over )?[1-9]|\d+ bytes is over)|the prompt's \d+ tokens"
+)
 
 
 class ApiError(Exception):
@@ -42,4 +44,6 @@ def from_client(error: ClientError) -> ApiError:
         return refusal("messages", "the model has no chat template; use /v1/completions, or serve with --chat-template")
     if field in _FIELDS:
         message, field = message.replace(field, _FIELDS[field], 1), _FIELDS[field]
+    if code:  # LiteLLM, for one, knows the error only by these words.
+        message += ". This model's maximum context length is exceeded."
     return ApiError(HTTPStatus.BAD_REQUEST, message, field, code)

@@ -6,7 +6,7 @@ The grammar has fixed how a call is written, so this only looks for markers.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from triton_ssd.text.chat_format import NAME_KEY, THINK, THINK_END, TOOL_CALL, CallSyntax
+from triton_ssd.text.chat_format import LLAMA3_STARTS, THINK, THINK_END, TOOL_CALL, CallSyntax
 
 
 @dataclass
@@ -59,9 +59,9 @@ class AnswerReader:
     def _before_content(self) -> bool:
         """A call that has no opening is the whole answer."""
         if self._syntax and not self._syntax.opening:
-            if self._text.startswith(NAME_KEY):
+            if self._text.startswith(LLAMA3_STARTS):
                 return self._go(self._name)
-            if self._may_become(self._text, NAME_KEY):
+            if any(self._may_become(self._text, start) for start in LLAMA3_STARTS):
                 return False
         return self._go(self._content)
 
@@ -78,7 +78,7 @@ class AnswerReader:
         head, found, rest = self._text.partition(self._syntax.arguments_key)
         if not found:
             return False
-        self._parts.calls.append(CallPart(self._begun, head.partition(NAME_KEY)[2]))
+        self._parts.calls.append(CallPart(self._begun, head.rpartition('"')[2]))
         self._text, self._begun = rest, self._begun + 1
         return self._go(self._arguments)
 

@@ -44,7 +44,10 @@ class Upstream:
         return cls(settings, local_url(settings, protocol), chat_format, defaults)
 
     async def stream(self, requests: Sequence[tuple[Prompt, Options]]) -> AsyncGenerator[tuple[int, Completion], None]:
-        """The pieces of all the answers as they come, by request. An error or closing this cancels them all."""
+        """The pieces of all the answers as they come, by request. An error or closing this cancels them all.
+
+        The first goes ahead until it has a token. So a bad request is refused once, and a prompt is read once.
+        """
         pieces: asyncio.Queue[tuple[int, Completion] | Exception] = asyncio.Queue()  # at most the whole answers
 
         async def pump(index: int, prompt: Prompt, options: Options) -> None:
@@ -58,12 +61,13 @@ class Upstream:
         # A connection of its own: one that outlived a request would have to notice Triton's restarts.
         timeout = self.settings.request_timeout + _SLACK_SECONDS
         async with AsyncClient(self.url, timeout=timeout, api_key=self.settings.api_key) as client:
-            pumps = [asyncio.create_task(pump(index, *request)) for index, request in enumerate(requests)]
+            pumps = [asyncio.create_task(pump(0, *requests[0]))]
             try:
-                running = len(pumps)
+                running = len(requests)
                 while running:
                     if isinstance(item := await pieces.get(), Exception):
                         raise item
+                    pumps += [asyncio.create_task(pump(at, *requests[at])) for at in range(len(pumps), len(requests))]
                     running -= bool(item[1].finish_reason)
                     yield item
             finally:

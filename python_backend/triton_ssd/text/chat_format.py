@@ -35,6 +35,7 @@ class CallSyntax(NamedTuple):
 
 
 NAME_KEY = '{"name": "'
+LLAMA3_STARTS = (NAME_KEY, '{"type": "function", "name": "')  # The second is how its prompt lists the tools.
 HERMES = CallSyntax(f"{TOOL_CALL}\n", '", "arguments": ', f"}}\n{TOOL_CALL_END}")
 LLAMA3 = CallSyntax("", '", "parameters": ', "}")  # It is the whole answer.
 

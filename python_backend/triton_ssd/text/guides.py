@@ -1,6 +1,7 @@
 """Writes the grammar of an answer that must be JSON, may call tools, or both. The syntax is llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,6 +11,7 @@ from triton_ssd.errors import RequestError
 from triton_ssd.text.chat_format import (
     HERMES,
     LLAMA3,
+    LLAMA3_STARTS,
     NAME_KEY,
     PYTHON_TAG,
     THINK,
@@ -26,6 +28,8 @@ ANY_OBJECT: Schema = {"type": "object"}
 _TEXT = "(?s:.*)"
 # One line, spaced as models have mostly seen JSON. With free whitespace a model can emit nothing else for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_PLAIN_NAME = re.compile("[a-zA-Z0-9_-]+")
+_MOST_UNORDERED = 32  # llguidance compares each pair of patterns.
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
 
 
@@ -96,7 +100,10 @@ class GrammarWriter:
                 "tool_choice: in the llama3 format a JSON answer looks like a call; use none or required"
             )
         tag = "" if (token := self.special.get(PYTHON_TAG)) is None else f"<[{token}]>? "
-        return [f"calls: {tag}first named {_quoted(LLAMA3.closing)}", f"first[lazy]: {_quoted(NAME_KEY)}"]
+        return [
+            f"calls: {tag}first named {_quoted(LLAMA3.closing)}",
+            f"first[lazy]: {' | '.join(map(_quoted, LLAMA3_STARTS))}",
+        ]
 
     def _named_calls(self, functions: Sequence[Function]) -> list[str]:
         rules = [
@@ -127,7 +134,7 @@ def _answer_schema(schema: Schema) -> str:
 
 def _argument_schemas(functions: Sequence[Function]) -> list[str]:
     """A function that is not strict is held to as much of its schema as can be enforced."""
-    written = [_written(_closed(function.parameters), function.strict) for function in functions]
+    written = [_written(_arguments(function), function.strict) for function in functions]
     for index, fault in enumerate(_tried("tools", written)):
         if fault and functions[index].strict:
             raise RequestError(f"tools.{index}.function.parameters: the schema cannot be enforced: {fault}")
@@ -136,13 +143,25 @@ def _argument_schemas(functions: Sequence[Function]) -> list[str]:
     return written
 
 
-def _closed(parameters: Schema | None) -> Schema:
+def _arguments(function: Function) -> Schema:
     """JSON Schema allows further keys unless it says otherwise, but a function takes no argument that it lacks."""
-    schema = {"properties": {}} if not parameters else dict(parameters)
+    schema = {**(function.parameters or {"properties": {}}), **ANY_OBJECT}
     named, required = schema.get("properties"), schema.get("required", [])
-    is_plain = isinstance(named, dict) and isinstance(required, list) and _COMBINING.isdisjoint(schema)
-    closes = is_plain and all(name in list(named or ()) for name in required)
-    return {**({"additionalProperties": False} if closes else {}), **schema, **ANY_OBJECT}
+    if not (isinstance(named, dict) and isinstance(required, list) and _COMBINING.isdisjoint(schema)):
+        return schema
+    if not all(isinstance(name, str) and name in named for name in required):
+        return schema
+    schema = {"additionalProperties": False, **schema}
+    return schema if function.strict else _in_any_order(schema, named, required)
+
+
+def _in_any_order(schema: Schema, named: Schema, required: Sequence[str]) -> Schema:
+    """Properties come in order, so an optional one that the model skips is lost. Keys that match patterns do not."""
+    optional = [name for name in named if name not in required and _PLAIN_NAME.fullmatch(name)]
+    if not 0 < len(optional) <= _MOST_UNORDERED or "#/properties/" in json.dumps(schema):
+        return schema
+    ordered = {name: each for name, each in named.items() if name not in optional}
+    return {**schema, "properties": ordered, "patternProperties": {f"^{name}$": named[name] for name in optional}}
 
 
 def _written(schema: Schema, strict: bool) -> str:

@@ -8,10 +8,11 @@ import re
 import resource
 import subprocess
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
 _CPU_SECONDS = 2  # Real schemas take milliseconds.
-_WALL_SECONDS = 30
+_TRIALS = ThreadPoolExecutor(4, "schema trials")
 _MEMORY_BYTES = 2**31
 _PREAMBLE = re.compile(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?")
 
@@ -20,16 +21,20 @@ class TooComplexError(ValueError):
     pass
 
 
-@lru_cache(64)
 def faults(schemas: tuple[str, ...]) -> tuple[str, ...]:
-    """For each schema, why it cannot be enforced, or nothing."""
+    """For each schema, why it cannot be enforced, or nothing. The same ones share a trial, and its verdict is kept."""
+    return _started(schemas).result()
+
+
+@lru_cache(64)
+def _started(schemas: tuple[str, ...]) -> Future[tuple[str, ...]]:
+    return _TRIALS.submit(_try, schemas)
+
+
+def _try(schemas: tuple[str, ...]) -> tuple[str, ...]:
+    """Only its own use of the core counts, so a busy machine refuses no schema."""
     command = [sys.executable, "-P", "-m", __name__]
-    try:
-        trial = subprocess.run(
-            command, input=json.dumps(schemas), capture_output=True, text=True, timeout=_WALL_SECONDS
-        )
-    except subprocess.TimeoutExpired as error:
-        raise TooComplexError(f"too complex: it does not compile within {_WALL_SECONDS} s") from error
+    trial = subprocess.run(command, input=json.dumps(schemas), capture_output=True, text=True)
     if trial.returncode < 0:
         raise TooComplexError(f"too complex: it does not compile within {_CPU_SECONDS} s of a core and 2 GB")
     trial.check_returncode()

@@ -52,6 +52,15 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
+    @cached_property
+    def shows_system_messages(self) -> bool:
+        """Some templates refuse one, and some drop it."""
+        probe = [{"role": "system", "content": "314159"}, {"role": "user", "content": "Hello"}]
+        try:
+            return probe[0]["content"] in self._render({"conversation": probe})
+        except RequestError:
+            return False
+
     def encode(self, text: str, limit: int | None = None) -> Tokens:
         """With a limit, a text far over it raises PromptTooLongError. One just over it may still be returned."""
         self._refuse_early(text, limit)
@@ -68,8 +77,8 @@ class Tokenizer:
         self.check_variables(variables or {})
         chat = {**(variables or {}), "conversation": list(messages), "tools": list(tools) or None}
         self._refuse_early(text := self._render(chat), limit)
-        if dropped := [name for tool in tools if (name := tool["function"]["name"]) not in text]:
-            raise RequestError(f"tools: the chat template leaves {dropped[0]} out; serve with --tool-format prompted")
+        if tools and text == self._render(chat | {"tools": None}):
+            raise RequestError("tools: the chat template leaves them out; serve with --tool-format prompted")
         escaped = self._special.escape(chat)
         return self._encode(text) if escaped == chat else self._special.encode(self._render(escaped))
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from triton_ssd.text.chat_format import HERMES, NAME_KEY
@@ -19,23 +18,25 @@ When a function helps with the user's request, reply with nothing but the call:
 Its result then comes between <tool_response> tags. Use that result to answer the user in plain words."""
 
 
-def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json], as_system: bool = True) -> list[Json]:
     plain: list[Json] = []
-    for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if are_results:  # as one message, since many templates want the roles to alternate
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
-            plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain += map(_with_calls_as_text, group)
+    for before, message in zip([None, *messages], messages, strict=False):
+        text = _as_text(message)
+        if before and before["role"] == "tool" and text["role"] == "user":  # Many templates want roles to alternate.
+            text = {"role": "user", "content": f"{plain.pop()['content']}\n{text['content']}"}
+        plain.append(text)
     if not tools:
         return plain
     described = "\n".join(_dumps(tool["function"]) for tool in tools)
     instructions = _INSTRUCTIONS.format(tools=described, example=_call("function_name", {"argument_name": "value"}))
-    own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, instructions])}, *plain]
+    role = "system" if as_system else "user"
+    own = [plain.pop(0)["content"]] if plain[0]["role"] == role else []
+    return [{"role": role, "content": "\n\n".join([*own, instructions] if as_system else [instructions, *own])}, *plain]
 
 
-def _with_calls_as_text(message: Json) -> Json:
+def _as_text(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     calls = [_call(**call["function"]) for call in message.get("tool_calls", ())]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
