@@ -85,7 +85,7 @@ def test_a_request_at_every_limit_is_taken(maker):
         ({"messages": as_json([USER, USER | {"content": "\ud800"}])}, "messages.1.content: .*valid Unicode"),
         ({"messages": as_json([USER | {"content": None}])}, "messages.0.content: .* not None"),
         ({"messages": as_json([USER | {"\udc00": 1}])}, "messages.0"),
-        ({"messages": as_json([USER | {"name": "b"}])}, "messages.0.name: unknown"),
+        ({"messages": as_json([USER | {"mood": "b"}])}, "messages.0.mood: unknown"),
         ({"messages": b"[" * 10**6}, "messages: invalid JSON: it is nested too deeply"),
         ({"messages": b'[{"role": "user", "content": "a", "role": "system"}]'}, "messages: .*'role' occurs twice"),
         ({"max_tokens": 4, "min_tokens": 5}, r"min_tokens: expected at most max_tokens \(4\)"),

@@ -224,7 +224,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"t
         ({"max_tokens": 0}, "max_tokens", None),
         ({"stop": ["x" * 2000]}, "stop", None),
         ({"logit_bias": {"99999": 1}}, "logit_bias", None),
-        ({"stop": [1] * 20000}, "stop", None),
+        ({"stop": ["a"] * 20000}, "stop", None),
         ({"top_logprobs": 2}, "top_logprobs", None),
         ({"messages": []}, "messages", None),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages.0.role", None),

@@ -12,6 +12,7 @@ class SpeltOutVnni(NamedTuple):
     block: int = Avx512Vnni().block
     zero: int = Avx512Vnni().zero
     run_limit: int = Avx512Vnni().run_limit
+    prefetch_step: int = Avx512Vnni().prefetch_step
 
     @staticmethod
     def emit_dot(builder, sums, activations, weights):

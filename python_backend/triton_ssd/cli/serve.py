@@ -1,5 +1,6 @@
 """`triton-ssd serve`."""
 
+import os
 import signal
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -27,6 +28,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's API, and the model `ensemble` over Triton's gRPC and HTTP, until interrupted."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts by ignoring it.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # We fork only to start Triton, which gRPC need not prepare for.
     with suppress(*_SIGNALS):  # A signal is the normal way to stop, at whatever point it comes.
         from triton_ssd.gateway.app import create_app
         from triton_ssd.gateway.server import running_gateway

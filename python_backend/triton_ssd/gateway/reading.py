@@ -70,7 +70,7 @@ class AnswerReader:
             self._parts.content, self._text = self._parts.content + self._text, ""
             return False
         text, ended = self._up_to(TOOL_CALL, trim=True)
-        self._parts.content += text if text.strip() or not self._begun else ""
+        self._parts.content += "" if self._begun else text  # After a call, the grammar allows only line breaks.
         return ended and self._go(self._name)
 
     def _name(self) -> bool:
