@@ -140,6 +140,13 @@ def test_the_prompt_has_the_tools_the_calls_and_their_results(chats, kind, call)
     assert "get_time" not in chats[kind].spelt(messages=messages, tool_choice="none", **TOOLS)
 
 
+def test_a_template_finds_every_part_of_a_tool(tiny):
+    template = (
+        "{% for t in tools or [] %}{{ t.function.description + t.function.parameters.properties | tojson }}{% endfor %}"
+    )
+    assert Chat(tiny(), template + HERMES_TEMPLATE).spelt(tools=[CLOCK]).startswith("{}")
+
+
 def test_a_template_that_drops_the_tools_is_found_out(tiny):
     with pytest.raises(RequestError, match=r"^tools: the chat template leaves them out"):
         Chat(tiny(), tool_format=ToolFormat.HERMES)(tools=[tool("Hi")])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from triton_ssd.backend.chat_inputs import Tool
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.grammar import Grammars
@@ -54,7 +55,7 @@ class Prompter:
         if self.format.tools == ToolFormat.PROMPTED:
             plain = with_tools_as_text(messages, tools, self.tokenizer.shows_system_messages)
             return self.tokenizer.encode_chat(plain, limit, variables=variables)
-        return self.tokenizer.encode_chat(messages, limit, tools, variables)
+        return self.tokenizer.encode_chat(messages, limit, list(map(_in_full, tools)), variables)
 
     def _thought(self, prompt: Tokens) -> Thought:
         """A template may begin a thought, or write an empty one to turn thinking off."""
@@ -84,3 +85,13 @@ class Prompter:
         if fault := self.grammars.compiled(grammar).result().get_error().partition("\n")[0]:
             raise RequestError(f"{inputs.guided_by}: too complex as a whole: {fault:.200}")
         return grammar
+
+
+def _in_full(tool: Tool) -> Mapping[str, Any]:
+    """OpenAI lets a function leave out what templates such as Hermes' count on."""
+    function = tool["function"]
+    parameters = {**ANY_OBJECT, "properties": {}, **(function.get("parameters") or {})}
+    return {
+        **tool,
+        "function": {**function, "description": function.get("description") or "", "parameters": parameters},
+    }
