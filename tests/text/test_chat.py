@@ -147,6 +147,11 @@ def test_a_template_finds_every_part_of_a_tool(tiny):
     assert Chat(tiny(), template + HERMES_TEMPLATE).spelt(tools=[CLOCK]).startswith("{}")
 
 
+def test_a_template_made_only_for_tools_need_not_cope_without_them(tiny):
+    template = "{% for t in tools %}{{ t.function.name }}{% endfor %}"
+    assert Chat(tiny(), template + HERMES_TEMPLATE).spelt(tools=[CLOCK]).startswith("get_time")
+
+
 def test_a_template_that_drops_the_tools_is_found_out(tiny):
     with pytest.raises(RequestError, match=r"^tools: the chat template leaves them out"):
         Chat(tiny(), tool_format=ToolFormat.HERMES)(tools=[tool("Hi")])

@@ -77,7 +77,7 @@ class Tokenizer:
         self.check_variables(variables or {})
         chat = {**(variables or {}), "conversation": list(messages), "tools": list(tools) or None}
         self._refuse_early(text := self._render(chat), limit)
-        if tools and text == self._render(chat | {"tools": None}):
+        if tools and text == self._render(chat | {"tools": []}):
             raise RequestError("tools: the chat template leaves them out; serve with --tool-format prompted")
         escaped = self._special.escape(chat)
         return self._encode(text) if escaped == chat else self._special.encode(self._render(escaped))
