@@ -215,7 +215,7 @@ def test_the_pipeline_gives_the_native_engines_text(start, tiny, sibling):
 
 def test_the_plain_llm_of_bench_has_no_speculation_and_stops_at_an_end_token(tiny, monkeypatch):
     engine_plan = on_stand_in(monkeypatch, plan(tiny()))
-    stage = Stage(SimpleNamespace(plans=[engine_plan]), client=None)
+    stage = Stage(SimpleNamespace(plans=[engine_plan], settings=Settings()), client=None)
     text = oracle_greedy(tiny(), stage.tokenizer.encode("Once"), 8)
     with loaded_peers(stage, Wanted(["trtllm"])) as (peer,):
         assert (peer.llm.args.speculative_config, peer.llm.args.disable_overlap_scheduler) == (None, False)

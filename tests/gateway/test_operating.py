@@ -111,7 +111,7 @@ def test_a_model_may_choose_to_call_or_not_and_may_call_twice(api):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_thought_then_text_and_calls_are_the_same_in_every_mode(api, seed):
     def ask(mode):
-        bias = biased(**{"<think>": 60, "</think>": 4, "<tool_call>": 4}) | {str(END_TOKEN): 1}
+        bias = biased(**{"<think>": 60, "</think>": 4, "<tool_call>": 5.5}) | {str(END_TOKEN): 1}
         extra = {"chat_template_kwargs": {"enable_thinking": True}, "top_k": 0, "mode": mode}
         fields = {"tools": [WEATHER, CLOCK], "logit_bias": bias, "temperature": 1, "seed": seed, "logprobs": True}
         choice = chat(api, max_tokens=400, extra_body=extra, **fields).choices[0]

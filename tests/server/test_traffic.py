@@ -44,6 +44,7 @@ def served(running, target):
     yield running
     running.wait_until_idle()
     assert running.generate().token_ids == greedy(target)
+    running.wait_until_idle()  # The gauges lag, and the next test would take this request for its own.
 
 
 @contextmanager
