@@ -19,6 +19,7 @@ from triton_ssd.engines import conformance
 from triton_ssd.engines.interface import Reading
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.trial import DraftTrial, TargetTrial, Terms
+from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Outcome, Stem
 
@@ -72,9 +73,16 @@ def target(start):
     return start("target")
 
 
-def test_a_grammar_masks_every_verified_row(start):
+def compiled(grammar, engine_plan):
+    """An engine sits rounds out while a grammar compiles, which a trial would hold against it."""
+    grammars_for(engine_plan.tokenizer_file).compiled(grammar).result()
+    return grammar
+
+
+def test_a_grammar_masks_every_verified_row(start, engine_plan):
     """The ids of digits start at 15. The drafted ones are right, then break the grammar, and then end too soon."""
-    shaping = Shaping(grammar="start: /123[45]6/", end_tokens=(END_TOKEN,), prompt_length=len(PROMPT))
+    grammar = compiled("start: /123[45]6/", engine_plan)
+    shaping = Shaping(grammar=grammar, end_tokens=(END_TOKEN,), prompt_length=len(PROMPT))
     target, sampling = start("target"), Sampling(shaping=replace(shaping, logit_bias=((20, 50.0), (99, 100.0))))
     target.open("a", PROMPT, sampling)
     said = ()
@@ -83,9 +91,9 @@ def test_a_grammar_masks_every_verified_row(start):
     assert said == (16, 17, 18, 20, 21, END_TOKEN)
 
 
-def test_a_grammar_masks_the_first_step_of_every_branch(start):
-    draft = start("draft")
-    draft.open("a", PROMPT, Sampling(shaping=Shaping(grammar="start: /(12|34)5+/", prompt_length=len(PROMPT))))
+def test_a_grammar_masks_the_first_step_of_every_branch(start, engine_plan):
+    draft, grammar = start("draft"), compiled("start: /(12|34)5+/", engine_plan)
+    draft.open("a", PROMPT, Sampling(shaping=Shaping(grammar=grammar, prompt_length=len(PROMPT))))
     proposals = draft.propose([Stem("a", (16,), 1, top_n=3), Stem("a", (18,), 1, top_n=3)])
     assert [(each.tokens, list(each.candidates[0])) for each in proposals] == [((17,), [17]), ((19,), [19])]
 

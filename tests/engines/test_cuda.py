@@ -174,6 +174,7 @@ def test_a_grammar_masks_its_own_rows_and_only_a_rollouts_first_step(tiny):
     folder = tiny(**SMALL)
     grammars, device = grammars_for(folder / "tokenizer.json"), with_buckets(folder, (4,))
     guided = Sampling(shaping=Shaping(grammar="start: /123/", prompt_length=1))
+    grammars.compiled(guided.shaping.grammar).result()  # Until then, the sequence would sit rounds out.
     for engine in (target := LocalTarget(device, None, grammars)), (draft := LocalDraft(device, None, grammars)):
         engine.open("free", (5,), Sampling(), CONTEXT)
         engine.open("guided", (5,), guided, CONTEXT)

@@ -17,7 +17,7 @@ from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, Sequence
 
 @dataclass(frozen=True)
 class Reading:
-    """A round's result for a sequence whose tokens the target has not all read yet. Its proposal was ignored."""
+    """A round's result while the target still reads a sequence, or compiles its grammar. The proposal was ignored."""
 
 
 Result = Outcome | Reading | GenerationError
@@ -68,5 +68,5 @@ class DraftEngine(Engine, Protocol):
         """Continue every stem, leaving the sequences as they are.
 
         Where it cannot go on, for lack of context or KV, a proposal ends early. It is empty while the draft is still
-        reading the sequence, a chunk in each call.
+        reading the sequence, a chunk in each call, or compiling its grammar.
         """
