@@ -29,9 +29,8 @@ class Avx2(NamedTuple):
     block: int = 8  # the outputs of a tile, in whole registers
     zero: int = 72  # the byte that stands for an activation of 0
     run_limit: int = 229
-    prefetch_step: int = (
-        1  # in cache lines, for few rows. On Zen 3, every other line makes such a pass 1.8 times slower.
-    )
+    # In cache lines, for few rows. On Zen 3, every other line makes such a pass 1.8 times slower.
+    prefetch_step: int = 1
 
     @staticmethod
     def emit_dot(builder: Any, sums: Any, activations: list[Any], weights: list[Any]) -> Any:
