@@ -16,7 +16,8 @@ from triton_ssd.deploy.settings import Settings
 from triton_ssd.doctor import installation
 from triton_ssd.doctor.findings import Finding, Status
 from triton_ssd.doctor.report import Report
-from triton_ssd.engines.conformance import DRAFT_CHECKS, TARGET_CHECKS
+from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
+from triton_ssd.engines.conformance.target import TARGET_CHECKS
 from triton_ssd.engines.devices import Machine
 
 

@@ -1,4 +1,4 @@
-"""Runs `engines/conformance.py` on every engine, allowing for no rounding. A new engine adds a line to ENGINES.
+"""Runs `engines/conformance/` on every engine, allowing for no rounding. A new engine adds a line to ENGINES.
 
 The reference there is the same model as a target, decoding one token at a time. The further tests here need more than
 the interface: Transformers, which that reference must equal in float32, or an engine loaded in a special way.
@@ -15,10 +15,12 @@ from tests.support.gpu import on_gpu
 from tests.support.models import CONTEXT, END_TOKEN, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
 from tests.support.pipeline import plan
 from tests.support.trtllm import on_stand_in
-from triton_ssd.engines import conformance
+from triton_ssd.engines.conformance import draft as draft_checks
+from triton_ssd.engines.conformance import target as target_checks
+from triton_ssd.engines.conformance.common import full_shaping, spoiled
+from triton_ssd.engines.conformance.trial import DraftTrial, TargetTrial, Terms
 from triton_ssd.engines.interface import Reading
 from triton_ssd.engines.loading import load_draft, load_target
-from triton_ssd.engines.trial import DraftTrial, TargetTrial, Terms
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Outcome, Stem
@@ -106,16 +108,16 @@ def poison_embedding(tensors, token):
 
 
 @every(
-    conformance.TARGET_CHECKS,
-    conformance.reads_a_long_prompt_in_chunks_while_the_others_go_on,
-    conformance.reuses_a_first_turn_only_under_the_same_salt,
+    target_checks.TARGET_CHECKS,
+    target_checks.reads_a_long_prompt_in_chunks_while_the_others_go_on,
+    target_checks.reuses_a_first_turn_only_under_the_same_salt,
 )
 def test_the_target(target, check):
     check(target)
 
 
 @every(
-    conformance.DRAFT_CHECKS, conformance.catches_up_with_a_long_sequence, conformance.ranks_candidates_at_every_step
+    draft_checks.DRAFT_CHECKS, draft_checks.catches_up_with_a_long_sequence, draft_checks.ranks_candidates_at_every_step
 )
 def test_the_draft(start, target, check):
     draft = start("draft")
@@ -124,24 +126,24 @@ def test_the_draft(start, target, check):
 
 
 def test_the_draft_ranks_as_many_candidates_as_asked(start):
-    ranked = conformance.ranks_candidates_at_every_step(start("draft"))
+    ranked = draft_checks.ranks_candidates_at_every_step(start("draft"))
     assert all(len(candidates) == 3 and sum(candidates.values()) <= 1 for candidates in ranked)
 
 
 def test_a_long_prompt_is_read_a_chunk_at_a_time(start):
     target = start("target", prefill_chunk=CHUNK)
-    counts = conformance.reads_a_long_prompt_in_chunks_while_the_others_go_on(target, length=189)
+    counts = target_checks.reads_a_long_prompt_in_chunks_while_the_others_go_on(target, length=189)
     assert target.terms.paces_itself or counts == [8, 3, 6]
 
 
 def test_the_draft_catches_up_a_chunk_at_a_time(start, target):
     draft = start("draft", prefill_chunk=CHUNK)
     draft.judge = target
-    assert conformance.catches_up_with_a_long_sequence(draft) == 2 or draft.terms.paces_itself
+    assert draft_checks.catches_up_with_a_long_sequence(draft) == 2 or draft.terms.paces_itself
 
 
 def test_a_second_turn_reuses_whole_pages(target, engine_plan):
-    cached = conformance.reuses_a_first_turn_only_under_the_same_salt(target)
+    cached = target_checks.reuses_a_first_turn_only_under_the_same_salt(target)
     assert cached == {"native": 80, "transformers": 0}.get(engine_plan.engine, cached)
 
 
@@ -151,10 +153,10 @@ def test_plain_decoding_equals_transformers(target, engine_plan):
 
 
 def test_logprobs_equal_those_of_transformers(target, engine_plan):
-    sampling = Sampling(0.7, top_k=5, seed=1, shaping=conformance.shaping(target, PROMPT), logprobs=3)
+    sampling = Sampling(0.7, top_k=5, seed=1, shaping=full_shaping(target, PROMPT), logprobs=3)
     text = target.plain(PROMPT, K, sampling)
     target.open("a", PROMPT, sampling)
-    reported = target.outcome("a", conformance.spoiled(target, text, K - 1)).logprobs
+    reported = target.outcome("a", spoiled(target, text, K - 1)).logprobs
     exact = log_softmax(oracle_logits(engine_plan.checkpoint.folder, PROMPT + text)[-K - 1 : -1], axis=1)
     tolerance = 0.3 if engine_plan.dtype == "int8" else 1e-4
     for entry, token, row in zip(reported, text, exact, strict=True):

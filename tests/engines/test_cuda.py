@@ -18,6 +18,7 @@ from scipy.special import softmax
 from tests.support.gpu import HAS_GPU, new_queue, on_gpu
 from tests.support.models import CONTEXT, END_TOKEN, NATIVE_FAMILIES, oracle_greedy, oracle_logits, relative_error
 from tests.support.pipeline import Pipeline, decoder, plan
+from triton_ssd.engines.conformance.trial import everything
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.interface import Advice
 from triton_ssd.engines.loading import load_decoder
@@ -63,10 +64,6 @@ def with_buckets(folder, buckets, context=CONTEXT):
     checkpoint = plan(folder).checkpoint
     shape = Architecture.read(checkpoint, context)
     return GraphDecoder(shape, read_tensors(checkpoint, shape), SlotPool(20_000), torch.float32, new_queue(), buckets)
-
-
-def everything():
-    return Advice(range(1000), borrow=False)
 
 
 @pytest.mark.parametrize(

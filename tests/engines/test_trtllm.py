@@ -23,11 +23,13 @@ from triton_ssd.bench.peers import Wanted, loaded_peers
 from triton_ssd.bench.stage import Stage
 from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.engines import conformance, devices
+from triton_ssd.engines import devices
+from triton_ssd.engines.conformance import target as target_checks
+from triton_ssd.engines.conformance.common import spoiled
+from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, TargetTrial, Terms
 from triton_ssd.engines.interface import Reading
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.native.cuda.sampler import DeviceSampler
-from triton_ssd.engines.trial import GREEDY, DraftTrial, TargetTrial, Terms
 from triton_ssd.engines.trtllm import environment, picking
 from triton_ssd.engines.trtllm.link import Link, Order, Orders, Pick, Progress, connect
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
@@ -122,7 +124,7 @@ def test_the_ranks_of_a_padded_model_follow_the_first(start, text, public):
     target, draft = (start(role, gpus=(1, 3), public_api_only=public) for role in ("target", "draft"))
     assert (target.plain(PROMPT, 5), draft.plain(PROMPT, 5)) == (text[:5], text[:5])
     assert (llm(target).args.tensor_parallel_size, os.environ["CUDA_VISIBLE_DEVICES"]) == (2, "1,3")
-    conformance.keeps_sequences_apart_as_they_join_and_leave_a_batch(target)
+    target_checks.keeps_sequences_apart_as_they_join_and_leave_a_batch(target)
 
 
 @pytest.mark.parametrize("gpus", [(0,), (0, 1)])
@@ -146,7 +148,7 @@ def test_a_drafter_that_tires_of_waiting_changes_no_token(start, text, monkeypat
         said += (target.outcome("a").bonus,)
         wait_until(lambda: len(seen.steps) > 4)
     while len(said) < 26:
-        proposal = conformance.spoiled(target, text[len(said) :][:4], len(said) % 5)
+        proposal = spoiled(target, text[len(said) :][:4], len(said) % 5)
         said += target.outcome("a", proposal).tokens(proposal)
     assert said == text[: len(said)]
 
@@ -181,7 +183,7 @@ def test_an_aborted_sequence_leaves_no_kv_to_reuse(start, tiny):
 
 def test_the_target_reuses_prefixes_when_asked_to(start):
     target = start(kv_cache_config={"enable_block_reuse": True})
-    assert conformance.reuses_a_first_turn_only_under_the_same_salt(target) == 64
+    assert target_checks.reuses_a_first_turn_only_under_the_same_salt(target) == 64
 
 
 def test_the_samplers_own_kernels_pick_the_same(start, monkeypatch):

@@ -5,12 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status, failure
-from triton_ssd.engines import conformance
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.conformance import DRAFT_CHECKS, TARGET_CHECKS, Check
+from triton_ssd.engines.conformance import target
+from triton_ssd.engines.conformance.common import Check
+from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
+from triton_ssd.engines.conformance.target import TARGET_CHECKS
+from triton_ssd.engines.conformance.trial import (
+    DraftTrial,
+    NonconformanceError,
+    TargetTrial,
+    Terms,
+    TooSmallError,
+    Trial,
+)
 from triton_ssd.engines.interface import Engine
 from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.engines.trial import DraftTrial, NonconformanceError, TargetTrial, Terms, TooSmallError, Trial
 from triton_ssd.text.tokenizer import Tokenizer
 
 # How far apart two logits may be and still change places in a pass of another shape. Logits reach about 32, where
@@ -20,14 +29,14 @@ _MOST_NEAR_TIES = 0.15  # of the compared tokens: between the 5% seen in bfloat1
 _COPIED_TOKENS = 8
 
 _WORKAROUNDS: dict[object, str] = {
-    conformance.rejects_at_every_place_and_goes_on_as_if_never_asked: "serve with --mode ar",
-    conformance.keeps_sequences_apart_as_they_join_and_leave_a_batch: "serve with --max-sequences 1",
-    conformance.reports_the_models_own_logprobs_for_every_token: "ask for logprobs only in mode ar",
-    conformance.samples_by_the_shared_noise_within_the_cuts: "send only greedy requests",
-    conformance.bans_a_bad_word_wherever_it_starts: "do not rely on bad_words or logit_bias",
-    conformance.reads_a_long_prompt_in_chunks_while_the_others_go_on: "raise --prefill-chunk to --max-context",
-    conformance.reuses_a_first_turn_only_under_the_same_salt: "do not rely on cache_salt to keep users apart",
-    conformance.fails_only_the_sequence_whose_row_allows_no_token: "serve with --max-sequences 1",
+    target.rejects_at_every_place_and_goes_on_as_if_never_asked: "serve with --mode ar",
+    target.keeps_sequences_apart_as_they_join_and_leave_a_batch: "serve with --max-sequences 1",
+    target.reports_the_models_own_logprobs_for_every_token: "ask for logprobs only in mode ar",
+    target.samples_by_the_shared_noise_within_the_cuts: "send only greedy requests",
+    target.bans_a_bad_word_wherever_it_starts: "do not rely on bad_words or logit_bias",
+    target.reads_a_long_prompt_in_chunks_while_the_others_go_on: "raise --prefill-chunk to --max-context",
+    target.reuses_a_first_turn_only_under_the_same_salt: "do not rely on cache_salt to keep users apart",
+    target.fails_only_the_sequence_whose_row_allows_no_token: "serve with --max-sequences 1",
 }
 
 

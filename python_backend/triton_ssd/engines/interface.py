@@ -1,4 +1,4 @@
-"""What an engine must do to serve as a target or as a draft. `conformance.py` checks it.
+"""What an engine must do to serve as a target or as a draft. `conformance/` checks it.
 
 The interface is as narrow as the tightest engine, TensorRT-LLM, needs it: no logits cross it, the target
 never rolls back or skips a round, and a branch is no more than a request that shares a prefix.

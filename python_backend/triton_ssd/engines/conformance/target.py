@@ -1,53 +1,38 @@
-"""What every engine must do, through `interface.py` alone. The tests and `triton-ssd doctor` both run these checks."""
+"""What a `TargetEngine` must do."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import pairwise, product
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
-from triton_ssd.engines.interface import Advice, Reading
-from triton_ssd.engines.trial import (
+from triton_ssd.engines.conformance.common import (
+    FLOAT_ERROR,
+    Check,
+    cold,
+    full_shaping,
+    gives_the_memory_of_a_closed_sequence_back,
+    prefill_chunk,
+    spoiled,
+    varied_samplings,
+)
+from triton_ssd.engines.conformance.trial import (
     GREEDY,
-    DraftTrial,
     NonconformanceError,
     TargetTrial,
     TooSmallError,
-    Trial,
-    everything,
     require,
 )
+from triton_ssd.engines.interface import Reading
 from triton_ssd.errors import GenerationError
-from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, Sampling, Shaping
-from triton_ssd.speculation.messages import Candidates, Logprobs, Outcome, Stem, Tokens
-
-_FLOAT_ERROR = 1e-3
-
-
-@dataclass(frozen=True)
-class Check:
-    function: Callable[[Any], object]
-    slow: bool = False  # It fills the context or the KV store, which on a real model takes minutes.
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__.replace("_", " ")
-
-    def __call__(self, trial: Trial[Any]) -> None:
-        try:
-            self.function(trial)
-        finally:
-            trial.close_all()
+from triton_ssd.speculation.messages import Logprobs, Outcome, Tokens
 
 
 def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> None:
     k = trial.terms.lookahead
     places = (*range(k + 1), 0, k)  # k spoils nothing
-    for sampling in _rules(trial, trial.prompt):
+    for sampling in varied_samplings(trial, trial.prompt):
         text = trial.plain(trial.prompt, sum(places) + len(places), sampling)
         said: Tokens = ()
         trial.open("a", trial.prompt, sampling)
@@ -65,31 +50,31 @@ def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> 
 def keeps_sequences_apart_as_they_join_and_leave_a_batch(trial: TargetTrial) -> None:
     k = trial.terms.lookahead
     prompts = {"a": trial.prompt, "b": trial.tokens(7), "c": trial.prompt * 5}
-    rules = {"a": GREEDY, "b": Sampling(1.0, seed=1), "c": Sampling(1.0, seed=2)}
-    texts = {name: trial.plain(prompts[name], 3 * k + 1, rules[name]) for name in prompts}
+    samplings = {"a": GREEDY, "b": Sampling(1.0, seed=1), "c": Sampling(1.0, seed=2)}
+    texts = {name: trial.plain(prompts[name], 3 * k + 1, samplings[name]) for name in prompts}
     said: dict[str, Tokens] = dict.fromkeys(prompts, ())
     batches = ["", "a", "ab", "abc", "cab", "bc", "c"]
     for round_, (before, names) in enumerate(pairwise(batches)):
         for name in set(before) - set(names):
             trial.close(name)
         for name in set(names) - set(before):
-            trial.open(name, prompts[name], rules[name])
+            trial.open(name, prompts[name], samplings[name])
         drafted = {name: texts[name][len(said[name]) :][: (round_ + at) % (k + 1)] for at, name in enumerate(names)}
         for name, result in trial.verify(drafted, borrow=False).items():
             said[name] += trial.settled(result, drafted[name])
     for name in prompts:
-        trial.expect(prompts[name], said[name], rules[name])
+        trial.expect(prompts[name], said[name], samplings[name])
 
 
 def resumes_a_closed_sequence_by_recompute(trial: TargetTrial) -> None:
-    for sampling in _rules(trial, trial.prompt):
+    for sampling in varied_samplings(trial, trial.prompt):
         start = trial.plain(trial.prompt, 12, sampling)[:5]
         trial.expect(trial.prompt, start + trial.decode(trial.prompt + start, 7, sampling), sampling)
 
 
 def reports_the_models_own_logprobs_for_every_token(trial: TargetTrial) -> None:
     k, bare = trial.terms.lookahead, Sampling(logprobs=3)
-    sampling = Sampling(0.7, top_k=5, seed=1, shaping=shaping(trial, trial.prompt), logprobs=3)
+    sampling = Sampling(0.7, top_k=5, seed=1, shaping=full_shaping(trial, trial.prompt), logprobs=3)
     proposal = spoiled(trial, trial.plain(trial.prompt, k, sampling), k - 1)
     trial.open("a", trial.prompt, sampling)
     outcome = trial.outcome("a", proposal)
@@ -97,10 +82,10 @@ def reports_the_models_own_logprobs_for_every_token(trial: TargetTrial) -> None:
     for index, entry in enumerate(_logprobs(outcome, 3)):
         (own,) = _logprobs(trial.outcomes(trial.prompt + said[:index], 1, bare)[0], 3)
         values, own_values = ([value for _, value in each.top] for each in (entry, own))
-        close = np.allclose(values, own_values, rtol=0, atol=trial.terms.rounding + _FLOAT_ERROR)
+        close = np.allclose(values, own_values, rtol=0, atol=trial.terms.rounding + FLOAT_ERROR)
         require(close, f"it reported {values} for the likeliest tokens, and {own_values} in plain decoding")
         listed = dict(entry.top).get(said[index], min(entry.picked, values[-1]))
-        require(abs(entry.picked - listed) <= _FLOAT_ERROR, f"the picked token's {entry.picked} is not in {entry.top}")
+        require(abs(entry.picked - listed) <= FLOAT_ERROR, f"the picked token's {entry.picked} is not in {entry.top}")
 
 
 def samples_by_the_shared_noise_within_the_cuts(trial: TargetTrial) -> None:
@@ -136,10 +121,10 @@ def bans_a_bad_word_wherever_it_starts(trial: TargetTrial) -> None:
 
 def reads_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, length: int = 0) -> list[int]:
     """Returns how many tokens a running, the long and a short sequence got."""
-    if _chunk(trial) < 8:  # The running sequence would outgrow its room.
+    if prefill_chunk(trial) < 8:  # The running sequence would outgrow its room.
         raise TooSmallError("it takes a prefill chunk of 8 tokens")
-    long = trial.long_prompt(length or _chunk(trial) + len(trial.prompt))
-    prompts, sampling = {"running": trial.prompt, "long": long, "short": trial.tokens(1, 2, 3)}, _cold("long")
+    long = trial.long_prompt(length or prefill_chunk(trial) + len(trial.prompt))
+    prompts, sampling = {"running": trial.prompt, "long": long, "short": trial.tokens(1, 2, 3)}, cold("long")
     trial.open("running", trial.prompt, sampling)
     said: dict[str, Tokens] = {"running": (trial.outcome("running").bonus,), "long": (), "short": ()}
     for name in ("long", "short"):
@@ -161,9 +146,9 @@ def reads_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, len
 def reuses_a_first_turn_only_under_the_same_salt(trial: TargetTrial) -> int:
     """Returns how many tokens it reused. An engine need not reuse any."""
     first = trial.prompt * 3
-    first += trial.decode(first, 20, _cold("one user"))
+    first += trial.decode(first, 20, cold("one user"))
     second = first + trial.prompt
-    own, other = (trial.outcomes(second, 1, _cold(salt))[0] for salt in ("one user", "another user"))
+    own, other = (trial.outcomes(second, 1, cold(salt))[0] for salt in ("one user", "another user"))
     require(own.cached <= len(first), f"it reused {own.cached} tokens of a first turn of {len(first)}")
     require(not other.cached, f"it reused {other.cached} tokens under another cache salt")
     for outcome in (own, other):
@@ -206,103 +191,12 @@ def refuses_a_sequence_that_it_cannot_hold(trial: TargetTrial) -> None:
         raise NonconformanceError(f"it opened a sequence of up to {max_length} tokens that starts with {prompt[0]}")
 
 
-def gives_the_memory_of_a_closed_sequence_back(trial: Trial[Any]) -> None:
-    trial.decode(trial.prompt, 2, _cold("closed"))
-    require(not (held := trial.engine.usage().in_use), f"it holds {held} tokens of KV with no sequence open")
-
-
 def fills_its_memory_twice_over(trial: TargetTrial) -> None:
     capacity = trial.terms.capacity
     prompt = trial.tokens(*range(capacity.context - 1))
     for salt in range(2 * capacity.kv_tokens // capacity.context):
-        trial.expect(prompt, trial.decode(prompt, 1, _cold(str(salt))))
+        trial.expect(prompt, trial.decode(prompt, 1, cold(str(salt))))
     gives_the_memory_of_a_closed_sequence_back(trial)
-
-
-def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
-    prompts = {"a": trial.prompt, "b": trial.tokens(5)}
-    shapes = [("a", (), 5), ("a", (1, 2, 3), 5), ("b", (9,), 2), ("a", (1, 2, 4), 3), ("a", (1,), 5), ("b", (), 3)]
-    stems = [Stem(name, trial.tokens(*stem), min(steps, trial.terms.lookahead + 1)) for name, stem, steps in shapes]
-    stems.append(stems[4])
-    for first, second in zip(_rules(trial, prompts["a"]), _rules(trial, prompts["b"]), strict=True):
-        rules = {"a": first, "b": second}
-        for name, prompt in prompts.items():
-            trial.open(name, prompt, rules[name])
-        proposals = [*trial.propose(stems), *trial.propose(stems)]  # Drafting leaves the sequences as they were.
-        trial.close_all()
-        for stem, proposal in zip(stems * 2, proposals, strict=True):
-            trial.expect(prompts[stem.sequence] + stem.tokens, proposal.tokens, rules[stem.sequence])
-
-
-def follows_whichever_tokens_are_settled(trial: DraftTrial) -> None:
-    k = trial.terms.lookahead
-    line_and_tree: list[list[tuple[int, ...]]] = [[(1, 2, 3)], [(1, 2, 3), (1, 4), ()]]
-    for stems, numbers in product(line_and_tree, [(1, 2, 3), (1, 2), (1, 8), (9, 9, 9, 9), ()]):
-        trial.open("a", trial.prompt)
-        trial.propose([Stem("a", trial.tokens(*stem), k) for stem in stems])
-        trial.engine.extend("a", settled := trial.tokens(*numbers))
-        (proposal,) = trial.propose([Stem("a", (), k)])
-        trial.close("a")
-        trial.expect(trial.prompt + settled, proposal.tokens)
-
-
-def samples_by_the_shared_noise(trial: DraftTrial) -> None:
-    """At this temperature the noise alone decides. A draft with other noise than the target's is always rejected."""
-    sampling = Sampling(1e5, seed=3)
-    trial.open("a", trial.prompt, sampling)
-    (proposal,) = trial.propose([Stem("a", (), trial.terms.lookahead)])
-    for position, token in enumerate(proposal.tokens, len(trial.prompt)):
-        noise = gumbel_noise(sampling.seed, position, trial.terms.vocab_size)
-        problem = f"it sampled token {token} at position {position}, where the noise gives {noise.argmax()}"
-        require(noise[token] >= noise.max() - 0.01, problem)
-
-
-def ranks_candidates_at_every_step(trial: DraftTrial) -> tuple[Candidates, ...]:
-    k = trial.terms.lookahead
-    trial.open("a", trial.prompt)
-    ranked, bare = trial.propose([Stem("a", (), k, top_n=3), Stem("a", trial.tokens(1), k)])
-    require(not bare.candidates, "it ranked candidates for a stem that asks for none")
-    require(len(ranked.candidates) == k, f"it ranked candidates for {len(ranked.candidates)} of {k} steps")
-    for token, candidates in zip(ranked.tokens, ranked.candidates, strict=True):
-        # A real model can be too sure of one token to rank others, or have equals.
-        sound = len(candidates) <= 4 and 0 < sum(candidates.values()) <= 1 + _FLOAT_ERROR
-        require(sound and candidates.get(token) == max(candidates.values()), f"it drafted {token} from {candidates}")
-    return ranked.candidates
-
-
-def finishes_a_wanted_stem_when_the_others_are_dropped(trial: DraftTrial) -> None:
-    k, advice = trial.terms.lookahead, iter([everything()] * 2)
-    stems = [Stem("a", trial.tokens(number), k) for number in (1, 2)]
-    trial.open("a", trial.prompt)
-    if trial.may_be_reading:
-        trial.propose([Stem("a", (), 1)])
-    _, kept = trial.draft(stems, lambda: next(advice, Advice({1}, borrow=True)))
-    require(len(kept.tokens) == k, f"it drafted {len(kept.tokens)} of the {k} tokens that were still wanted")
-    trial.expect(trial.prompt + stems[1].tokens, kept.tokens)
-
-
-def catches_up_with_a_long_sequence(trial: DraftTrial) -> int:
-    """Returns how many calls it spent reading."""
-    chunk, k = _chunk(trial), trial.terms.lookahead
-    prompt, more = trial.long_prompt(chunk + 3), trial.long_prompt(42)  # more than a round can settle
-    trial.open("a", prompt, _cold("long"), room=len(more) + k)
-    trial.engine.extend("a", more)
-    for calls in trial.patience:
-        if said := trial.draft([Stem("a", (), k)])[0].tokens:
-            require(len(said) == k, f"it drafted {len(said)} of {k} tokens")
-            trial.expect(prompt + more, said)
-            return calls
-    raise NonconformanceError("it never finished reading a prompt")
-
-
-def ends_a_proposal_at_its_context(trial: DraftTrial) -> None:
-    context, stems = trial.terms.capacity.context, [Stem("a", (), trial.terms.lookahead)]
-    trial.engine.open("a", trial.tokens(3) * (context - 1), GREEDY, 2 * context)  # The target's may be longer.
-    near = trial.draft(stems)[0].tokens
-    trial.engine.extend("a", (*trial.tokens(3, 3), trial.terms.vocab_size))
-    past = trial.draft(stems)[0].tokens
-    trial.engine.close("a")
-    require(len(near) <= 2 and not past, f"it drafted {near} near the end of its context, and {past} past it")
 
 
 TARGET_CHECKS = (
@@ -321,44 +215,6 @@ TARGET_CHECKS = (
     Check(rejects_a_drafted_token_that_it_has_no_row_for),
     Check(refuses_a_sequence_that_it_cannot_hold),
 )
-DRAFT_CHECKS = (
-    Check(drafts_each_branch_as_the_model_would_go_on),
-    Check(follows_whichever_tokens_are_settled),
-    Check(samples_by_the_shared_noise),
-    Check(ranks_candidates_at_every_step),
-    Check(finishes_a_wanted_stem_when_the_others_are_dropped),
-    Check(catches_up_with_a_long_sequence),
-    Check(gives_the_memory_of_a_closed_sequence_back),
-    Check(ends_a_proposal_at_its_context, slow=True),
-)
-
-
-def shaping(trial: Trial[Any], prompt: Tokens) -> Shaping:
-    """Every kind at once, but for a bad word of several tokens: a draft may miss one that starts within a rollout."""
-    end, liked, banned = trial.tokens(3, 4, 5)
-    return Shaping(1.3, 0.5, 0.2, ((end, 4.0), (liked, 4.0)), ((banned,),), 9, (end,), len(prompt))
-
-
-def spoiled(trial: Trial[Any], tokens: Tokens, index: int) -> Tokens:
-    return tuple((token + (place == index)) % trial.terms.vocab_size for place, token in enumerate(tokens))
-
-
-def _rules(trial: Trial[Any], prompt: Tokens) -> Iterator[Sampling]:
-    yield GREEDY
-    # Rounding can carry a token across a cut, and the tokens that then differ need not be close.
-    yield Sampling(0.9, seed=5) if trial.terms.rounding else Sampling(0.9, 30, 0.95, 5, 0.01)
-    yield Sampling(shaping=shaping(trial, prompt))
-
-
-def _cold(salt: str) -> Sampling:
-    """Greedy, and with nothing cached by other checks."""
-    return replace(GREEDY, cache_salt=salt)
-
-
-def _chunk(trial: Trial[Any]) -> int:
-    if (chunk := trial.terms.capacity.prefill_chunk) is None:
-        raise TooSmallError("the engine reads every prompt at once")
-    return chunk
 
 
 def _logprobs(outcome: Outcome, top: int) -> tuple[Logprobs, ...]:
@@ -367,5 +223,5 @@ def _logprobs(outcome: Outcome, top: int) -> tuple[Logprobs, ...]:
     for entry in entries:
         values = [value for _, value in entry.top]
         ranked = len(values) == top and values == sorted(values, reverse=True)
-        require(ranked and sum(map(math.exp, values)) <= 1 + _FLOAT_ERROR, f"{values} are not the top {top} logprobs")
+        require(ranked and sum(map(math.exp, values)) <= 1 + FLOAT_ERROR, f"{values} are not the top {top} logprobs")
     return entries

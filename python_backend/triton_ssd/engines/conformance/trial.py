@@ -1,4 +1,4 @@
-"""Drives an engine for the checks in `conformance.py`, and judges what it says against plain decoding.
+"""Drives an engine for the checks, and judges what it says against plain decoding.
 
 Plain decoding is the same model going one token at a time. Passes of other shapes round differently, so where two
 tokens nearly tie, a sound engine may pick either.
