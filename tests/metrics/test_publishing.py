@@ -15,7 +15,7 @@ from triton_ssd.metrics.publisher import Publisher
 from triton_ssd.metrics.recorder import MAX_SAMPLES, Recorder
 from triton_ssd.pipeline.observer import Ending, Status, Summary
 from triton_ssd.pipeline.request import Stats
-from triton_ssd.speculation.controls import Fallback
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import KvUsage, Mode
 
 STATUS = Status(2, 5, True, "", "", KvUsage(100, 30, 20), KvUsage(), 4)

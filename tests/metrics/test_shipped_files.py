@@ -6,7 +6,7 @@ import pytest
 from tests.support.monitoring import PROMETHEUS_FILES, ROOT, alerts, dashboard, needs_prometheus
 from triton_ssd.metrics.catalog import METRICS
 from triton_ssd.pipeline.observer import Ending
-from triton_ssd.speculation.controls import FALLBACKS
+from triton_ssd.speculation.fallback import FALLBACKS
 
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
 

@@ -12,8 +12,10 @@ from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.cache import Eviction
-from triton_ssd.speculation.controls import Controls, Fallback, Spread
+from triton_ssd.speculation.controls import Controls
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.spread import Spread
 
 SEEN_BEFORE = (*count(0, 40), 0, 1, 2)  # The answer, 3, 4, 5 and so on, is in this prompt.
 

@@ -15,7 +15,8 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import Grammars, Guide, grammars_for
 from triton_ssd.sampling.settings import Acceptance, Sampling, Shaping
-from triton_ssd.speculation.controls import Controls, Fallback
+from triton_ssd.speculation.controls import Controls
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode
 from triton_ssd.text.chat_format import HERMES
 from triton_ssd.text.guides import Form, GrammarWriter

@@ -13,7 +13,7 @@ from triton_ssd.pipeline import sequence
 from triton_ssd.sampling import rejection
 from triton_ssd.sampling.acceptance import Draw
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.speculation.controls import Fallback
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode, Proposal
 
 REJECTION = {"acceptance": Acceptance.REJECTION}

@@ -12,7 +12,8 @@ from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.controls import FALLBACKS, Controls
+from triton_ssd.speculation.controls import Controls
+from triton_ssd.speculation.fallback import FALLBACKS
 from triton_ssd.speculation.messages import Mode
 from triton_ssd.text.tokenizer import Tokenizer
 

@@ -30,8 +30,10 @@ from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.cache import Eviction, SpeculationCache
-from triton_ssd.speculation.controls import FALLBACKS, Controls, Fallback, Spread
+from triton_ssd.speculation.controls import Controls
+from triton_ssd.speculation.fallback import FALLBACKS, Fallback
 from triton_ssd.speculation.messages import DraftReply, Mode, VerifyReply
+from triton_ssd.speculation.spread import Spread
 
 EXAMPLES = int(os.environ.get("SIMULATION_EXAMPLES", "120"))
 END, CONTEXT = 0, 160

@@ -9,7 +9,8 @@ from tests.support.pipeline import joined, spell
 from tests.support.simulation import Simulation
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.controls import FALLBACKS, Controls
+from triton_ssd.speculation.controls import Controls
+from triton_ssd.speculation.fallback import FALLBACKS
 from triton_ssd.speculation.messages import Mode
 
 K = 4

@@ -4,7 +4,8 @@ from triton_ssd.speculation.cache import CacheKey, Eviction, SpeculationCache
 from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
 from triton_ssd.speculation.messages import MAX_BRANCHES, Proposal
 from triton_ssd.speculation.ngram import NgramLookup
-from triton_ssd.speculation.prediction import Calibration, fan_out, geometric, guess_outcomes
+from triton_ssd.speculation.prediction import Calibration, guess_outcomes
+from triton_ssd.speculation.spread import SPREADS, Budget, Spread, fan_out, geometric_shares
 
 PROPOSAL = Proposal((1, 2), ({1: 0.9, 5: 0.1}, {2: 0.5, 6: 0.3, 7: 0.2}, {2: 0.8, 8: 0.2}))
 AT_ITS_WORD = Calibration(doubt=1, rejections=1)
@@ -71,11 +72,19 @@ def test_a_match_tells_its_length_whatever_the_token_ids(repeated, length):
     assert NgramLookup().match(text + text[:repeated], 1) == (length, tuple(text[repeated:][: bool(length)]))
 
 
+@pytest.mark.parametrize("spread", Spread)
+@pytest.mark.parametrize("branches", [1, 3, 99])
+def test_every_spread_keeps_some_of_the_guesses_within_its_budget(spread, branches):
+    guesses = list(guess_outcomes("a", PROPOSAL, AT_ITS_WORD))
+    kept = SPREADS[spread](iter(guesses), Budget(branches, len(PROPOSAL.tokens), acceptance=0.8))
+    assert 0 < len(set(kept) & set(guesses)) == len(kept) <= branches
+
+
 def test_the_geometric_spread_is_the_papers_formula():
     acceptance, lookahead, branches = 0.8, 7, 24
     ratio, last = acceptance**0.5, (1 - acceptance) ** -0.5
     first = branches / ((1 - ratio**lookahead) / (1 - ratio) + ratio**lookahead * last)
-    shares = geometric(lookahead, acceptance)
+    shares = geometric_shares(Budget(branches, lookahead, acceptance))
     expected = [first * ratio**k for k in range(lookahead)] + [first * ratio**lookahead * last]
     assert [branches * share / sum(shares) for share in shares] == pytest.approx(expected)
     assert fan_out(branches, shares) == [4, 3, 3, 3, 3, 2, 2, 4]

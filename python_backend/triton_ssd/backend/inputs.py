@@ -27,9 +27,10 @@ from triton_ssd.sampling.settings import (
     MAX_PENALTY,
     MAX_REPETITION_PENALTY,
 )
-from triton_ssd.speculation.controls import Fallback, Spread
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
 from triton_ssd.speculation.ngram import LONGEST_MATCH
+from triton_ssd.speculation.spread import Spread
 from triton_ssd_client.tensors import JSON_INPUTS
 
 MAX_MESSAGES = 4096

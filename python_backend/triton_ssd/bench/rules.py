@@ -24,9 +24,10 @@ from triton_ssd.sampling.rejection import keep_or_replace, target_chances
 from triton_ssd.sampling.rules import Drafted, rule_for
 from triton_ssd.sampling.sampler import Logits, pick_token
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, Tactic
+from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD
 from triton_ssd.speculation.messages import Mode, Proposal, Tokens
 from triton_ssd.speculation.prediction import Calibration, guess_outcomes
+from triton_ssd.speculation.tactic import Tactic
 from triton_ssd.text.tokenizer import Tokenizer
 
 TEMPERATURES = (0.7, 1.0)

@@ -17,9 +17,11 @@ from triton_ssd.engines.devices import Device
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
 from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
-from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, LOOKAHEAD_CEILING, Fallback, Spread
+from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, LOOKAHEAD_CEILING
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
 from triton_ssd.speculation.ngram import LONGEST_MATCH
+from triton_ssd.speculation.spread import Spread
 from triton_ssd.text.chat_format import ToolFormat
 
 

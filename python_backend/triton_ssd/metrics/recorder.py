@@ -11,7 +11,7 @@ from typing import TypeVar
 from triton_ssd.metrics import catalog
 from triton_ssd.metrics.catalog import METRICS, Kind, Metric, Series
 from triton_ssd.pipeline.observer import Ending, Observer, Status, Summary
-from triton_ssd.speculation.controls import FALLBACKS, Fallback
+from triton_ssd.speculation.fallback import FALLBACKS, Fallback
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
 
 MAX_SAMPLES = 1024  # of one histogram, between two readings. Older ones give way.

@@ -11,7 +11,8 @@ from triton_ssd.pipeline.sequence import Phase, Sequence
 from triton_ssd.speculation.cache import CacheKey, SpeculationCache
 from triton_ssd.speculation.evidence import Evidence
 from triton_ssd.speculation.messages import Outcome, Proposal, SequenceId, Stem
-from triton_ssd.speculation.prediction import Guess, guess_outcomes, truncate
+from triton_ssd.speculation.prediction import Guess, guess_outcomes
+from triton_ssd.speculation.spread import SPREADS, Budget
 
 
 class Branches:
@@ -79,8 +80,8 @@ class Branches:
     def _guesses(self, sequence: Sequence) -> list[Guess]:
         guesses = guess_outcomes(sequence.id, sequence.proposal, sequence.calibration)
         useful = (guess for guess in guesses if sequence.needs_proposal_after(guess.accepted, guess.bonus))
-        tactic, length = sequence.tactic, len(sequence.proposal.tokens)
-        return truncate(useful, tactic.branches, tactic.spread, length, self._evidence.acceptance.value)
+        budget = Budget(sequence.tactic.branches, len(sequence.proposal.tokens), self._evidence.acceptance.value)
+        return SPREADS[sequence.tactic.spread](useful, budget)
 
     async def _branch_once_scored(
         self, sequences: list[Sequence], unscored: list[Sequence], scores: Awaitable[list[Proposal]]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from triton_ssd.pipeline.request import Stats
-from triton_ssd.speculation.controls import Fallback
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import KvUsage, Mode
 from triton_ssd.speculation.policy import Choice
 

@@ -16,11 +16,12 @@ from triton_ssd.pipeline.timing import Times
 from triton_ssd.sampling.acceptance import Draws, untried
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.cache import CacheKey
-from triton_ssd.speculation.controls import Controls, Tactic
+from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Update
 from triton_ssd.speculation.ngram import Match, NgramLookup
 from triton_ssd.speculation.policy import Choice
 from triton_ssd.speculation.prediction import Calibration
+from triton_ssd.speculation.tactic import Tactic
 from triton_ssd.text.detokenizer import Decode
 
 logger = logging.getLogger(__name__)

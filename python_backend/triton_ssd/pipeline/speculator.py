@@ -6,7 +6,7 @@ from triton_ssd.pipeline.observer import Observer
 from triton_ssd.pipeline.sequence import Phase, Sequence
 from triton_ssd.pipeline.timing import Stopwatch
 from triton_ssd.speculation.cache import CacheKey
-from triton_ssd.speculation.controls import Fallback
+from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, SequenceId
 from triton_ssd.speculation.policy import Choice, Policy
 
@@ -72,18 +72,15 @@ class Speculator:
             self.choice = choice if sequence.controls.mode == Mode.AUTO else self.choice
 
     def _long_match(self, sequence: Sequence) -> Proposal | None:
-        if not (sequence.match and (length := sequence.tactic.after_match[sequence.match.length])):
+        if not (sequence.match and (length := sequence.tactic.copy_lengths[sequence.match.length])):
             return None
         self._observer.matched()
         return Proposal(sequence.match.tokens[:length])
 
     def _instant(self, sequence: Sequence) -> Proposal:
         """The fallbacks that wait for nothing."""
-        tactic = sequence.tactic
-        tokens = (
-            sequence.match.tokens[: tactic.lookahead] if sequence.match and tactic.fallback == Fallback.NGRAM else ()
-        )
-        self._observer.fell_back(Fallback.NGRAM if tokens else Fallback.AR)
+        tokens = sequence.match.tokens[: sequence.tactic.copy_lookahead] if sequence.match else ()
+        self._observer.fell_back(sequence.tactic.fallback if tokens else Fallback.AR)
         return Proposal(tokens)
 
     async def _redraft(self, running: list[Sequence], missed: list[Sequence]) -> dict[SequenceId, Proposal]:

@@ -1,8 +1,8 @@
 """The cost model: how many tokens a second a tactic should give, if every sequence of the batch follows it."""
 
-from triton_ssd.speculation.controls import Fallback, Tactic
 from triton_ssd.speculation.evidence import MISS_EXPONENT, Costs, Evidence
 from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.tactic import Tactic
 
 _INSTANT = 1e-6  # seconds, for a pass that was never measured
 
@@ -49,7 +49,7 @@ class Forecast:
         if length := tactic.redraft_lookahead:
             stall = self._drafting(self._alone, max(1, missing), length + 1)
             return length, expected_tokens(acceptance, length), stall or _INSTANT
-        length = tactic.lookahead if tactic.fallback == Fallback.NGRAM else 0
+        length = tactic.copy_lookahead
         return length, expected_tokens(self._evidence.after_any.value, length), 0.0
 
     def _lateness(self, tactic: Tactic, hidden: float) -> float:

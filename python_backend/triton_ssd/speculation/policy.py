@@ -2,23 +2,17 @@
 
 from dataclasses import dataclass
 
-from triton_ssd.speculation.controls import (
-    DEFAULT_BRANCHES,
-    DEFAULT_LOOKAHEAD,
-    FALLBACKS,
-    Controls,
-    Fallback,
-    Spread,
-    Tactic,
-)
+from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, Controls
 from triton_ssd.speculation.evidence import Evidence
+from triton_ssd.speculation.fallback import FALLBACKS, Fallback
 from triton_ssd.speculation.forecast import Forecast
 from triton_ssd.speculation.messages import Mode
 from triton_ssd.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH
+from triton_ssd.speculation.spread import Spread
+from triton_ssd.speculation.tactic import Tactic
 
 _LOOKAHEADS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _BRANCHES = (1, 2, 4, 8, 12, 16, 24, 32, 48)
-_MATCHING_FALLBACKS = (Fallback.NGRAM, Fallback.AUTO)
 _PATIENCE = 0.25  # seconds of verification for which a choice stands, since choosing takes a millisecond or two
 _MARGIN = 1.02  # what a mode must gain over a simpler one
 
@@ -61,7 +55,8 @@ class Policy:
         rated = [self._with_copying(rival, controls, forecast) for rival in rivals]
         _, tactic = max((speed / _MARGIN**rank, rival) for rank, (rival, speed) in enumerate(rated))
         tactic, speeds = self._adaptive(tactic, controls, batch), {rival.mode: speed for rival, speed in rated}
-        needs_match = any(tactic.after_match) or controls.mode == Mode.AUTO or controls.fallback in _MATCHING_FALLBACKS
+        learning = controls.mode == Mode.AUTO or controls.fallback == Fallback.AUTO
+        needs_match = learning or any(tactic.copy_lengths) or tactic.copy_lookahead > 0
         return Choice(tactic, batch, speeds, self.evidence.acceptance.value, needs_match)
 
     def _best(self, mode: Mode, controls: Controls, forecast: Forecast) -> Tactic:
@@ -73,7 +68,7 @@ class Policy:
         if mode == Mode.SSD:
             auto, tactic = controls.mode == Mode.AUTO, tactic._replace(branches=controls.branches or DEFAULT_BRANCHES)
             fallback = controls.fallback or (Fallback.AUTO if auto else Fallback.REDRAFT)
-            options["fallback"] = FALLBACKS if fallback == Fallback.AUTO else (fallback,)
+            options["fallback"] = tuple(FALLBACKS) if fallback == Fallback.AUTO else (fallback,)
             options["branches"] = _BRANCHES if auto and not controls.branches else (tactic.branches,)
         for name, values in 2 * [*options.items()]:
             tactic = max((tactic._replace(**{name: value}) for value in values), key=forecast.speed)  # type: ignore[arg-type]
@@ -103,7 +98,7 @@ class Policy:
         copies = [self._after_match(length, tactic, controls, forecast) for length in range(LONGEST_MATCH + 1)]
         shares = [share.value for share in self.evidence.match_shares]
         seconds = sum(share / speed for share, (_, speed) in zip(shares, copies, strict=True))
-        return tactic._replace(after_match=tuple(tokens for tokens, _ in copies)), 1 / seconds
+        return tactic._replace(copy_lengths=tuple(tokens for tokens, _ in copies)), 1 / seconds
 
     def _after_match(self, length: int, tactic: Tactic, controls: Controls, forecast: Forecast) -> tuple[int, float]:
         """How many tokens to copy in place of the draft's after a match of this length, and the speed there."""

@@ -1,21 +1,19 @@
-"""Outcome prediction: which outcomes deserve a branch.
+"""Outcome prediction: how likely each outcome of a round is.
 
 With the draft's probabilities q and its proposal x, the outcome "k accepted, then t" scores
-q_1(x_1) ... q_k(x_k) * q_(k+1)(t). `best-first` takes the best scores, and so spends the branches where the draft is
-unsure in this very round. The paper's spreads fix the number of branches for each k beforehand.
+q_1(x_1) ... q_k(x_k) * q_(k+1)(t). `spread.py` decides which of these guesses get a branch.
 """
 
-import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
-from triton_ssd.speculation.controls import Spread
 from triton_ssd.speculation.messages import Candidates, Proposal, SequenceId
 
 
 class Guess(NamedTuple):
+    """An outcome that the round may have. Guesses sort by their scores."""
+
     score: float  # a probability, so those of different sequences compare
     sequence: SequenceId
     accepted: int
@@ -56,25 +54,3 @@ def guess_outcomes(sequence: SequenceId, proposal: Proposal, calibration: Calibr
             if token != drafted:  # Had the target picked the drafted token, it would have gone on.
                 yield Guess(reach * chance, sequence, accepted, token)
         reach *= chances.get(favourite, 0.0)
-
-
-def truncate(guesses: Iterable[Guess], branches: int, spread: Spread, length: int, acceptance: float) -> list[Guess]:
-    """Those of one sequence's guesses that get a branch. Its proposal has `length` tokens."""
-    if spread == Spread.BEST_FIRST:
-        return heapq.nlargest(branches, guesses)
-    counts = fan_out(branches, geometric(length, acceptance) if spread == Spread.GEOMETRIC else [1.0] * (length + 1))
-    by_position = groupby(guesses, key=lambda guess: guess.accepted)
-    return [guess for accepted, rivals in by_position for guess in heapq.nlargest(counts[accepted], rivals)]
-
-
-def geometric(length: int, acceptance: float) -> list[float]:
-    """The paper's Theorem 12: if F guesses miss 1/F of the time, a position's share is the root of its chance."""
-    chances = [acceptance**accepted * (1 - acceptance) for accepted in range(length)] + [acceptance**length]
-    return [chance**0.5 for chance in chances]
-
-
-def fan_out(branches: int, shares: list[float]) -> list[int]:
-    """Whole numbers in these proportions, by largest remainder."""
-    exact = [branches * share / sum(shares) for share in shares]
-    rounded_up = heapq.nlargest(branches - sum(map(int, exact)), range(len(exact)), key=lambda index: exact[index] % 1)
-    return [int(count) + (index in rounded_up) for index, count in enumerate(exact)]
