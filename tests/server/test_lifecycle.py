@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -52,6 +53,7 @@ def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
     devices = {"target_device": f"cpu:{cores[0]}", "draft_device": f"cpu:{cores[-1]}"}
     started = serve(draft=tiny(), dtype="int8", max_sequences=2, drain_timeout=TIMEOUT, **devices)
     assert started.wait_for_health("loading") == (503, "loading", "")
+    assert HTTP.get(f"{started.url('openai')}/health/live").status_code == 200
     assert started.wait_for_health("ready") == (200, "ready", "")
     assert HTTP.get(f"{started.url('openai')}/docs").status_code == 404
     (plain,) = answers(started.urls[:1], mode="ar")
@@ -69,6 +71,26 @@ def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
     for url in started.urls:
         with pytest.raises(UnavailableError):
             next(answers([url]))
+
+
+def test_a_server_that_leaves_still_takes_requests_and_its_drain_admits_every_choice(serve, tiny):
+    started = serve(drain_delay=3, drain_timeout=TIMEOUT).wait_for("Ready")
+    body = {"prompt": PROMPT, "n": 3, "max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    with ThreadPoolExecutor() as threads, started.paused("target"):
+        started.process.terminate()
+        assert started.wait_for_health("leaving") == (503, "leaving", "stopping")
+        pending = [started.start_request(protocol, max_tokens=30, ignore_eos=True) for protocol in ("grpc", "http")]
+        # Two of its choices go to Triton only once the first has a token, which is during the drain.
+        choices = threads.submit(HTTP.post, f"{started.url('openai')}/v1/completions", json=body)
+        started.wait_for_requests(3)
+        started.wait_for_health("draining")
+        assert HTTP.post(f"{started.url('openai')}/v1/completions", json=body).status_code == 503
+        assert HTTP.get(f"{started.url('openai')}/health/live").status_code == 200
+    (text,) = {answer.result(TIMEOUT).text for answer in pending}
+    assert [choice["text"] for choice in choices.result().raise_for_status().json()["choices"]] == [text] * 3
+    assert choices.result().headers["connection"] == "close"
+    assert pending[0].result().token_ids == greedy(tiny())
+    started.assert_stopped_cleanly()
 
 
 def test_a_stranger_on_the_transformers_engine_until_ctrl_c_twice(serve, tiny):

@@ -14,6 +14,7 @@ from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.settings import Settings
 
 if TYPE_CHECKING:
+    from triton_ssd.deploy.server import Server
     from triton_ssd.deploy.supervisor import Supervisor
     from triton_ssd.gateway.upstream import Upstream
 
@@ -56,19 +57,21 @@ class _Service:
         from triton_ssd.gateway.upstream import Upstream
 
         self._supervisor = None
-        with (
-            started_server(self._settings, self._verbose, self._triton_flags) as server,
-            closing(Supervisor(server)) as supervisor,
-        ):
-            self.upstream = Upstream.of(self._settings, server.plans[0].checkpoint, self._triton_flags)
-            self._supervisor = supervisor
-            try:
-                console.print(f"Log:    {server.log.path}\nHealth: {server.url('openai')}/health", style="dim")
-                urls = f"{server.url('openai')}/v1 (OpenAI), {server.url('http')} and {server.url('grpc')}"
-                console.print(f"Ready in {self._settings.mode} mode on {urls}")
-                supervisor.watch()
-                console.print("Restarting, to get the draft back (--on-draft-failure).", style="yellow")
-                supervisor.drain("restarting")
-            except _SIGNALS:
-                supervisor.drain("stopping")
-                raise
+        with started_server(self._settings, self._verbose, self._triton_flags) as server:
+            self.upstream = upstream = Upstream.of(self._settings, server.plans[0].checkpoint, self._triton_flags)
+            with closing(Supervisor(server, lambda: len(upstream.held_back))) as supervisor:
+                try:
+                    self._supervisor = supervisor
+                    _announce(server)
+                    supervisor.watch()
+                    console.print("Restarting, to get the draft back (--on-draft-failure).", style="yellow")
+                    supervisor.drain("restarting")
+                except _SIGNALS:
+                    supervisor.drain("stopping")
+                    raise
+
+
+def _announce(server: "Server") -> None:
+    console.print(f"Log:    {server.log.path}\nHealth: {server.url('openai')}/health", style="dim")
+    urls = f"{server.url('openai')}/v1 (OpenAI), {server.url('http')} and {server.url('grpc')}"
+    console.print(f"Ready in {server.settings.mode} mode on {urls}")

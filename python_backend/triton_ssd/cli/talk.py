@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Url = Annotated[str | None, typer.Option(help="A server to use: grpc://HOST:PORT or http://HOST:PORT.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
-_NOT_FOR_ONE_USER = ("drain_timeout", "on_draft_failure", "metrics_port", "openai_port")
+_NOT_FOR_ONE_USER = ("drain_delay", "drain_timeout", "on_draft_failure", "metrics_port", "openai_port")
 
 
 @with_settings(*_NOT_FOR_ONE_USER)

@@ -8,6 +8,7 @@ class State(StrEnum):
     LOADING = "loading"
     READY = "ready"
     DEGRADED = "degraded"  # without the draft: the same text, only later
+    LEAVING = "leaving"  # about to drain, and serving what load balancers send until they have noticed
     DRAINING = "draining"
     FAILED = "failed"
 
@@ -18,5 +19,9 @@ class Health:
     reason: str = ""
 
     @property
-    def serves(self) -> bool:
+    def wants_requests(self) -> bool:
         return self.state in (State.READY, State.DEGRADED)
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.wants_requests or self.state == State.LEAVING

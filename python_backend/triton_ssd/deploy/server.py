@@ -149,6 +149,8 @@ def _flags(settings: Settings, repository: Path) -> list[str]:
         f"--http-port={settings.http_port}",
         f"--grpc-address={bracketed(settings.host)}",
         f"--grpc-port={settings.grpc_port}",
+        # gRPC's clients then connect again in time, through the balancer. Their calls go on, and 0 sets no limit.
+        f"--grpc-max-connection-age={settings.drain_delay * 1000 // 3}",
         f"--metrics-address={settings.host}",
         f"--metrics-port={settings.metrics_port}",
     ]

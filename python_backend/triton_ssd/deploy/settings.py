@@ -62,7 +62,8 @@ _TRTLLM_LOOKAHEAD = 7
 
 # What only `serve` itself acts on. No model gets these.
 SERVE_ONLY = (
-    *("drain_timeout", "on_draft_failure", "host", "http_port", "grpc_port", "metrics_port", "openai_port"),
+    *("drain_delay", "drain_timeout", "on_draft_failure"),
+    *("host", "http_port", "grpc_port", "metrics_port", "openai_port"),
     *("api_key", "served_model_name", "separate_reasoning", "generation_config"),
 )
 KEY_VARIABLE = "TRITON_SSD_API_KEY"
@@ -192,6 +193,13 @@ class Settings(BaseModel):
     )
     target_timeout: Seconds = Field(
         120, description="Seconds after which a silent target, or any other model but the draft, counts as hung."
+    )
+    drain_delay: Number = Field(
+        0,
+        ge=0,
+        le=3600,
+        description="Behind a load balancer: seconds for which a server that stops or restarts still takes requests, "
+        "while `/health` turns the balancer away.",
     )
     drain_timeout: Number = Field(
         25, ge=0, le=86400, description="Seconds that requests get to finish when the server stops or restarts."

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.logs import LogLine
@@ -17,12 +18,13 @@ _ABORT_SECONDS = 2  # for the orchestrator to send its errors, and again for Tri
 class Supervisor:
     """`watch` and `drain` raise StartupError if the server fails, after they have stopped it."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, held_back: Callable[[], int]) -> None:
+        """`held_back` counts the requests that the gateway has promised to its clients, and Triton has yet to admit."""
         self.health = Health(State.READY)
-        self._server, self._vitals = server, server.vitals
+        self._server, self._vitals, self._held_back = server, server.vitals, held_back
         self._pinger = Pinger(server.url("http"))
         self._watchdog = Watchdog(server.settings, server.process.stubs(), server.vitals, lambda: self._pinger.answers)
-        self._drain_deadline: float | None = None
+        self._drain_start: float | None = None
         self._failure: StartupError | None = None
 
     def watch(self) -> None:
@@ -37,25 +39,40 @@ class Supervisor:
                 return
 
     def drain(self, reason: str) -> None:
-        """Refuse new requests, let the others finish, and stop Triton. A second call takes up where one broke off."""
+        """Leave the balancers, let requests finish, and stop Triton. A second call takes up where one broke off."""
         if self._failure:  # A signal came while the failed server was being stopped.
             raise self._failure
-        seconds = self._server.settings.drain_timeout
-        self._vitals.draining, self.health = True, Health(State.DRAINING, reason)
-        self._drain_deadline = self._drain_deadline or time.monotonic() + seconds
-        if left := self._vitals.requests:
-            self._say(f"Waiting up to {seconds} s for requests: {left} left. A second signal stops at once.")
-        while self._vitals.requests and time.monotonic() < self._drain_deadline:
-            self._check()
-        if left := self._vitals.requests:
-            self._say(f"Ending the requests that did not finish within --drain-timeout: {left}.")
-            self._abort(f"the server is {reason}, and the request did not finish in {seconds} s")
+        self._drain_start = self._drain_start or time.monotonic() + self._server.settings.drain_delay
+        self._leave(reason, self._drain_start)
+        self._finish_requests(reason, self._drain_start)
         # Triton delivers what is on its way before it exits, but it would wait in vain for a lost draft.
         self._server.process.stop(_ABORT_SECONDS if self._watchdog.draft_lost else 2 * EXIT_SECONDS)
         self._server.pass_on_log()
 
     def close(self) -> None:
         self._pinger.close()
+
+    def _leave(self, reason: str, until: float) -> None:
+        if (seconds := until - time.monotonic()) > 0:
+            self.health = Health(State.LEAVING, reason)
+            self._say(f"Taking requests for {seconds:.0f} s more (--drain-delay). A second signal stops at once.")
+            self._wait(lambda: True, until)
+
+    def _finish_requests(self, reason: str, since: float) -> None:
+        seconds = self._server.settings.drain_timeout
+        self.health = Health(State.DRAINING, reason)
+        if left := self._vitals.requests:
+            self._say(f"Waiting up to {seconds} s for requests: {left} left. A second signal stops at once.")
+        self._wait(self._held_back, since + seconds)
+        self._vitals.draining = True
+        self._wait(lambda: self._vitals.requests, since + seconds)
+        if left := self._vitals.requests:
+            self._say(f"Ending the requests that did not finish within --drain-timeout: {left}.")
+            self._abort(f"the server is {reason}, and the request did not finish in {seconds} s")
+
+    def _wait(self, is_busy: Callable[[], int], until: float) -> None:
+        while is_busy() and time.monotonic() < until:
+            self._check()
 
     def _check(self) -> Health:
         time.sleep(_POLL_SECONDS)

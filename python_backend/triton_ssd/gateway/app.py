@@ -40,8 +40,13 @@ def create_app(settings: Settings, service: Service) -> FastAPI:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> JSONResponse:
         now = service.health
-        status = HTTPStatus.OK if now.serves else HTTPStatus.SERVICE_UNAVAILABLE
+        status = HTTPStatus.OK if now.wants_requests else HTTPStatus.SERVICE_UNAVAILABLE
         return JSONResponse({"status": now.state, "reason": now.reason}, status)
+
+    @app.api_route("/health/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        """For a probe that kills on failure, as it must not while the server loads or drains."""
+        return Response()
 
     app.include_router(_Api(settings, service).router)
     return app
@@ -78,7 +83,7 @@ class _Api:
     def _answer(self, body: ChatBody | CompletionBody) -> Response:
         self._check_model(body.model)
         health, upstream = self._service.health, self._service.upstream
-        if not (health.serves and upstream):
+        if not (health.takes_requests and upstream):
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"the server's status is {health.state}; try again later")
         return AnswerResponse(Answer(body, upstream), body.stream)
 

@@ -15,7 +15,10 @@ _EXIT_SECONDS = 1
 
 @contextmanager
 def running_gateway(app: FastAPI, settings: Settings) -> Iterator[None]:
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=_EXIT_SECONDS))
+    # A balancer of connections, such as a Kubernetes Service, can only move a client that connects again.
+    headers = [("connection", "close")] if settings.drain_delay else []
+    config = uvicorn.Config(app, headers=headers, log_level="error", timeout_graceful_shutdown=_EXIT_SECONDS)
+    server = uvicorn.Server(config)
     with listen(settings, "openai_port") as listener:
         thread = threading.Thread(target=server.run, args=([listener],), name="gateway", daemon=True)
         thread.start()

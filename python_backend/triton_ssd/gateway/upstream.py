@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, cast
 
@@ -33,6 +33,8 @@ class Upstream:
     url: str
     format: ChatFormat
     defaults: Options
+    # The requests that follow a first one, until each has a token. A drain must still admit them.
+    held_back: set[object] = field(default_factory=set)
 
     @classmethod
     def of(cls, settings: Settings, target: Checkpoint, triton_flags: Sequence[str] = ()) -> Self:
@@ -49,6 +51,7 @@ class Upstream:
         The first goes ahead until it has a token. So a bad request is refused once, and a prompt is read once.
         """
         pieces: asyncio.Queue[tuple[int, Completion] | Exception] = asyncio.Queue()  # at most the whole answers
+        followers = {(pieces, index) for index in range(1, len(requests))}
 
         async def pump(index: int, prompt: Prompt, options: Options) -> None:
             try:
@@ -63,14 +66,17 @@ class Upstream:
         async with AsyncClient(self.url, timeout=timeout, api_key=self.settings.api_key) as client:
             pumps = [asyncio.create_task(pump(0, *requests[0]))]
             try:
+                self.held_back.update(followers)
                 running = len(requests)
                 while running:
                     if isinstance(item := await pieces.get(), Exception):
                         raise item
                     pumps += [asyncio.create_task(pump(at, *requests[at])) for at in range(len(pumps), len(requests))]
+                    self.held_back.discard((pieces, item[0]))
                     running -= bool(item[1].finish_reason)
                     yield item
             finally:
+                self.held_back.difference_update(followers)
                 for each in pumps:
                     each.cancel()
                 await asyncio.wait(pumps)
