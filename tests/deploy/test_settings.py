@@ -1,9 +1,6 @@
-import re
-from pathlib import Path
-
 import pytest
 
-from triton_ssd.deploy.settings import Settings, allowed_values, flag_name, load_settings
+from triton_ssd.deploy.settings import load_settings
 from triton_ssd.errors import StartupError
 
 CLEAN = b'mode = "sd"\nmax-context = 512\ntarget-device = "cpu:0"\n'
@@ -48,14 +45,3 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, data):
 def test_a_wrong_file_names_the_key_or_the_line(tmp_path, data, message):
     with pytest.raises(StartupError, match=message):
         load(tmp_path, data)
-
-
-def test_the_reference_page_lists_the_schema():
-    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
-    rows = []
-    for name, field in Settings.model_fields.items():
-        default = "" if field.default is None else f"`{field.default}`"
-        rows.append(
-            f"| `{flag_name(name)}` | {allowed_values(name).replace('|', ', ')} | {default} | {field.description} |"
-        )
-    assert re.findall(r"^\| `[a-z-]+` \|.*", page, re.MULTILINE) == rows

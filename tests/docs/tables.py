@@ -1,0 +1,40 @@
+"""The tables that come from the code's own declarations. Run as a program, this rewrites them in the pages."""
+
+import re
+
+from tests.docs.markdown import PAGES, code, table
+from triton_ssd.deploy.settings import Settings, allowed_values, flag_name
+from triton_ssd.metrics.catalog import METRICS
+
+MARKED = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def settings():
+    return table(["Setting", "Values", "Default", "Meaning"], map(_setting, Settings.model_fields))
+
+
+def _setting(name):
+    field = Settings.model_fields[name]
+    default = str(field.default).lower() if field.annotation is bool else field.default
+    values = allowed_values(name).replace("|", ", ")
+    return [code(flag_name(name)), values, "" if default is None else code(default), field.description]
+
+
+def metrics():
+    rows = [[code(metric.name), metric.kind, code(*metric.labels), metric.help] for metric in METRICS]
+    return table(["Metric", "Type", "Labels", "Meaning"], rows)
+
+
+TABLES = {
+    "settings": settings,
+    "metrics": metrics,
+}
+
+
+def updated(text):
+    return MARKED.sub(lambda found: f"{found[1]}{TABLES[found[2]]()}\n{found[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(updated(page.read_text(encoding="utf-8")), encoding="utf-8")
