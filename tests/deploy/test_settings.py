@@ -38,7 +38,10 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, data):
         (b'dtype = "int4"', r"Use auto\|int8"),
         (b'target-device = "gpu"', "such as cpu"),
         (b"mode = sd", "line 1"),
-        (b"max-context = 8\nmax_context = 9", "two spellings"),
+        (b"max-context = 8\nmax_context = 9", "max-context and max_context in .* are the same setting"),
+        (b'[server]\nmode = "sd"', r"\[server\] in .* is not a setting.\nWrite settings under no heading"),
+        (b"[target-engin-options]\na = 1", "Did you mean target-engine-options"),
+        (b'--mode = "sd"', "Did you mean mode"),
         (CLEAN.decode().encode("utf-16"), "UTF-8"),
     ],
 )

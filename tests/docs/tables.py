@@ -3,6 +3,7 @@
 import re
 
 from tests.docs.markdown import PAGES, code, table
+from triton_ssd.deploy.sections import SECTIONS
 from triton_ssd.deploy.settings import Settings, allowed_values, flag_name
 from triton_ssd.metrics.catalog import METRICS
 
@@ -10,7 +11,8 @@ MARKED = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL
 
 
 def settings():
-    return table(["Setting", "Values", "Default", "Meaning"], map(_setting, Settings.model_fields))
+    header = ["Setting", "Values", "Default", "Meaning"]
+    return "\n\n".join(f"## {each.heading}\n\n{table(header, map(_setting, each.model_fields))}" for each in SECTIONS)
 
 
 def _setting(name):

@@ -22,7 +22,8 @@ from tests.support.schemas import (
 from tests.support.serving import HTTP, LONG_CONTEXT, ROOM
 from triton_ssd.bench.contenders import Label
 from triton_ssd.bench.verdict import settings_file
-from triton_ssd.deploy.settings import KEY_VARIABLE, Settings, load_settings
+from triton_ssd.deploy.sections import KEY_VARIABLE
+from triton_ssd.deploy.settings import Settings, load_settings
 from triton_ssd.errors import StartupError
 from triton_ssd_client import Client, ClientError
 

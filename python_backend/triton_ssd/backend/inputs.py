@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from triton_ssd.backend.chat_inputs import MAX_INPUT_BYTES, JsonObject, Message, Tool, ToolName
-from triton_ssd.deploy.settings import AnyCase, Number, Real
+from triton_ssd.deploy.value_types import AnyCase, Number, Real
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import (
     MAX_BAD_WORDS,

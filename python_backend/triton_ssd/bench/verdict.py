@@ -12,7 +12,8 @@ from triton_ssd.bench.figures import Speedup, speed, speedup
 from triton_ssd.bench.lineup import choices_of
 from triton_ssd.bench.measure import Wave
 from triton_ssd.checkpoints.hub import is_folder_name
-from triton_ssd.deploy.settings import KEY_VARIABLE, Settings, flag_name
+from triton_ssd.deploy.sections import KEY_VARIABLE
+from triton_ssd.deploy.settings import Settings, flag_name
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import Mode
 

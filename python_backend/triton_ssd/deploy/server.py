@@ -19,7 +19,8 @@ from triton_ssd.deploy.ports import bracketed, check_ports, local_url
 from triton_ssd.deploy.process import TritonProcess
 from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
 from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.settings import KEY_VARIABLE, Settings
+from triton_ssd.deploy.sections import KEY_VARIABLE
+from triton_ssd.deploy.settings import Settings
 from triton_ssd.deploy.vitals import VARIABLE, Vitals
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError

@@ -1,62 +1,20 @@
-"""The one schema behind the flags, the TOML file, the `parameters` of config.pbtxt and docs/settings.md."""
+"""Reads the settings from flags, from a TOML file or from the `parameters` of config.pbtxt, and says what is wrong."""
 
 import difflib
-import json
 import os
 import tomllib
 from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Any, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
-from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.devices import Device
+from triton_ssd.deploy.sections import KEY_VARIABLE, Chat, Everyday, Models, Operation, Research
+from triton_ssd.engines.choices import EngineName
 from triton_ssd.errors import StartupError
-from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
-from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
-from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, LOOKAHEAD_CEILING
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
-from triton_ssd.speculation.ngram import LONGEST_MATCH
-from triton_ssd.speculation.spread import Spread
-from triton_ssd.text.chat_format import ToolFormat
-
-
-def _check_device(text: str) -> str:
-    Device.parse(text)
-    return text
-
-
-def _refuse_booleans(value: object) -> object:
-    if isinstance(value, bool):  # pydantic would read true as 1
-        raise ValueError("expected a number")
-    return value
-
-
-def _as_json_object(value: object) -> str:
-    """A flag and config.pbtxt give JSON, and a settings file may give a table."""
-    try:
-        options = json.loads(value) if isinstance(value, str) else value
-        if isinstance(options, dict):
-            return json.dumps(options)
-    except (TypeError, ValueError, RecursionError):
-        pass
-    raise ValueError('expected a JSON object, such as {"name": "value"}')
-
-
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-Name = Annotated[str, Field(min_length=1, max_length=4096)]
-Number = Annotated[int, BeforeValidator(_refuse_booleans)]
-Real = Annotated[float, BeforeValidator(_refuse_booleans), Field(allow_inf_nan=False)]
-DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
-Size = Annotated[ByteSize, BeforeValidator(_refuse_booleans), Field(gt=0, lt=2**50)]
-Options = Annotated[str, BeforeValidator(_as_json_object)]
-Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it
-Port = Annotated[Number, Field(ge=1, le=65535)]
-Seconds = Annotated[Number, Field(ge=1, le=86400)]
+from triton_ssd.speculation.controls import LOOKAHEAD_CEILING
 
 _TRTLLM_LOOKAHEAD = 7
 
@@ -66,175 +24,9 @@ SERVE_ONLY = (
     *("host", "http_port", "grpc_port", "metrics_port", "openai_port"),
     *("api_key", "served_model_name", "separate_reasoning", "generation_config"),
 )
-KEY_VARIABLE = "TRITON_SSD_API_KEY"
 
 
-class OnDraftFailure(StrEnum):
-    CONTINUE = "continue"
-    RESTART = "restart"
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
-
-    target: Name = Field(
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct", description="The model whose output you get: a hub name or a folder."
-    )
-    draft: Name | None = Field(
-        None,
-        description="A small model with the target's tokenizer, or `ngram` for lookup in prompt and output. "
-        "Left out: the smallest of a known family, and `ngram` for any other.",
-    )
-    target_revision: Name | None = Field(None, description="The target's branch, tag or commit on the hub.")
-    draft_revision: Name | None = Field(None, description="The draft's branch, tag or commit on the hub.")
-    trust_remote_code: bool = Field(
-        False, description="Run the Python code that comes with a model or its tokenizer, with your rights."
-    )
-    dtype: Annotated[Dtype, AnyCase] = Field(
-        Dtype.AUTO, description="Of both models. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
-    )
-    target_device: DeviceName | None = Field(
-        None, description="Such as `cpu:0-3`, `cuda:0`, or for `trtllm` `cuda:0-3`. Left out: chosen from the machine."
-    )
-    draft_device: DeviceName | None = Field(
-        None, description="Such as `cpu:4` or `cuda:1`. Left out: chosen from what the target leaves."
-    )
-    target_engine: Annotated[EngineName, AnyCase] = Field(
-        EngineName.AUTO, description="What runs the target. `auto` is `native` for every model that it supports."
-    )
-    draft_engine: Annotated[EngineName, AnyCase] = Field(EngineName.AUTO, description="What runs the draft.")
-    target_tensor_parallel: Number | None = Field(
-        None, ge=1, le=64, description="For `trtllm`: how many GPUs `target-device` must name. Left out: any number."
-    )
-    draft_tensor_parallel: Number | None = Field(None, ge=1, le=64, description="The same for the draft.")
-    target_engine_options: Options | None = Field(
-        None, description="For `trtllm`: further arguments of its `LLM`, as a JSON object or a TOML table."
-    )
-    draft_engine_options: Options | None = Field(None, description="The same for the draft.")
-    mode: Annotated[Mode, AnyCase] = Field(
-        Mode.AUTO,
-        description="`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once. "
-        "`auto`: whichever it measures to be fastest, and it also chooses the controls that you leave out.",
-    )
-    lookahead: Number | None = Field(
-        None,
-        ge=1,
-        le=MAX_LOOKAHEAD,
-        description="The most tokens in a proposal. On `trtllm`, no request can raise it. "
-        f"In a fixed mode: {DEFAULT_LOOKAHEAD}.",
-    )
-    confidence: Real | None = Field(
-        None,
-        ge=0,
-        le=1,
-        description="Makes the lookahead adaptive: a proposal ends once the draft's probability for all of it is "
-        "below this. In a fixed mode: 0, which never ends one.",
-    )
-    branches: Number | None = Field(
-        None,
-        ge=1,
-        le=MAX_BRANCHES,
-        description="In `ssd`, how many of a request's outcomes get a proposal drafted ahead in each round. "
-        f"In a fixed mode: {DEFAULT_BRANCHES}.",
-    )
-    spread: Annotated[Spread, AnyCase] = Field(Spread.BEST_FIRST, description="Which outcomes those are.")
-    cache_capacity: Number = Field(
-        DEFAULT_CAPACITY, ge=1, le=MAX_BRANCHES, description="The most branches of all running requests together."
-    )
-    cache_eviction: Annotated[Eviction, AnyCase] = Field(
-        Eviction.PROBABILITY,
-        description="What gives way beyond that: the least likely branches, or those of the request that has gone "
-        "longest without a hit.",
-    )
-    fallback: Annotated[Fallback, AnyCase] | None = Field(
-        None, description="In `ssd`, what makes the proposal after a miss. In a fixed mode: `redraft`."
-    )
-    long_match: Number | None = Field(
-        None,
-        ge=0,
-        le=LONGEST_MATCH,
-        description="When this many of the last tokens came before, what followed them is proposed in place of the "
-        "draft's. In a fixed mode: 0, for never, or 2 with `--draft ngram`.",
-    )
-    acceptance: Annotated[Acceptance, AnyCase] = Field(
-        Acceptance.SHARED_NOISE,
-        description="For requests that sample. `shared-noise`: a seed gives one text, whatever is drafted. "
-        "`rejection`: the classical rule, which promises only the target's distribution.",
-    )
-    saguaro_c: Annotated[float, BeforeValidator(_refuse_booleans)] = Field(
-        1.0,
-        ge=MIN_SAGUARO_C,
-        le=1,
-        description="With `rejection`: the factor on the draft's likeliest tokens. Below 1, it trades accepted tokens "
-        "for cache hits.",
-    )
-    max_sequences: Number = Field(8, ge=1, le=256, description="The most requests that run at once. Others wait.")
-    max_context: Number = Field(
-        8192, ge=2, le=2**21, description="The most tokens in a request, prompt included. The target's limit holds too."
-    )
-    kv_memory: Size | None = Field(
-        None,
-        description="For the KV of both models together, such as `4GB` or `512MiB`. Running requests share it, and "
-        "what they leave keeps prefixes for later ones. Left out: as much as `max-context` tokens take.",
-    )
-    prefill_chunk: Number | None = Field(
-        None,
-        ge=1,
-        le=2**21,
-        description="The most prompt tokens that the target reads in one round, while running streams wait. "
-        "Left out: 64 on a CPU and 512 on a GPU.",
-    )
-    max_queue: Number = Field(1024, ge=1, le=65536, description="The most requests that wait. Others are refused.")
-    request_timeout: Seconds = Field(
-        3600, description="Seconds after which a request ends with an error, its time in the queue included."
-    )
-    draft_timeout: Seconds = Field(
-        30, description="Seconds that one call to the draft may take, before requests go on without it."
-    )
-    target_timeout: Seconds = Field(
-        120, description="Seconds after which a silent target, or any other model but the draft, counts as hung."
-    )
-    drain_delay: Number = Field(
-        0,
-        ge=0,
-        le=3600,
-        description="Behind a load balancer: seconds for which a server that stops or restarts still takes requests, "
-        "while `/health` turns the balancer away.",
-    )
-    drain_timeout: Number = Field(
-        25, ge=0, le=86400, description="Seconds that requests get to finish when the server stops or restarts."
-    )
-    on_draft_failure: Annotated[OnDraftFailure, AnyCase] = Field(
-        OnDraftFailure.CONTINUE,
-        description="When the draft dies or hangs: `continue` without it, or drain and `restart` the server.",
-    )
-    chat_template: Name | None = Field(None, description="A file of Jinja, in place of the target's chat template.")
-    chat_template_kwargs: Options | None = Field(
-        None, description="Variables for the chat template, as a JSON object or a TOML table. A request's own win."
-    )
-    tool_format: Annotated[ToolFormat, AnyCase] = Field(
-        ToolFormat.AUTO,
-        description="How the target calls tools. `auto` goes by the chat template, and is `prompted` if that has "
-        "neither of the others: the server then describes the tools itself.",
-    )
-    served_model_name: Name | None = Field(
-        None, description="The only `model` that the OpenAI endpoint answers to. Left out: it answers to any."
-    )
-    separate_reasoning: bool = Field(
-        True, description="The OpenAI endpoint gives a leading `<think>` block as `reasoning_content`."
-    )
-    generation_config: bool = Field(
-        False, description="The OpenAI endpoint takes its sampling defaults from the target's generation_config.json."
-    )
-    api_key: Key | None = Field(
-        None, repr=False, description=f"What clients must show on every port but the metrics'. Also `{KEY_VARIABLE}`."
-    )
-    host: Name = Field("127.0.0.1", description="The address to listen on. Beyond loopback, set `api-key`.")
-    http_port: Port = Field(8000, description="Triton's HTTP port.")
-    grpc_port: Port = Field(8001, description="Triton's gRPC port.")
-    metrics_port: Port = Field(8002, description="Triton's Prometheus port.")
-    openai_port: Port = Field(9000, description="The port of the OpenAI endpoint, and of `/health` for probes.")
-
+class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in the reverse order of the bases.
     @property
     def draft_model(self) -> str | None:
         """None when proposals come from n-grams."""
@@ -249,11 +41,12 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, object], source: str = "") -> Self:
         """Keys may have dashes or underscores. `source` names where they are from, unless they are flags."""
-        named = {key.lower().replace("-", "_"): value for key, value in values.items()}
-        if len(named) < len(values):
-            raise StartupError(f"{source} gives one setting under two spellings.", "Keep one of them.")
+        keys: dict[str, str] = {}
+        for key in values:
+            if (first := keys.setdefault(key.lower().replace("-", "_"), key)) != key:
+                raise StartupError(f"{first} and {key} in {source} are the same setting.", "Keep one of them.")
         try:
-            return cls.model_validate(named)
+            return cls.model_validate({name: values[key] for name, key in keys.items()})
         except ValidationError as error:
             raise _explain(error.errors()[0], source) from error
 
@@ -303,6 +96,8 @@ def _explain(problem: Mapping[str, Any], source: str) -> StartupError:
     setting = str(problem["loc"][0])
     name = f"{flag_name(setting)} in {source}" if source else f"--{flag_name(setting)}"
     if problem["type"] == "extra_forbidden":
+        if isinstance(problem["input"], dict) and not setting.endswith(("options", "kwargs")):
+            return StartupError(f"[{setting}] in {source} is not a setting.", "Write settings under no heading.")
         close = difflib.get_close_matches(setting, Settings.model_fields, n=1)
         remedy = f"Did you mean {flag_name(close[0])}?" if close else "`triton-ssd serve --help` lists the settings."
         return StartupError(f"{name} is not a setting.", remedy)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.logs import LogLine
+from triton_ssd.deploy.sections import OnDraftFailure
 from triton_ssd.deploy.server import EXIT_SECONDS, Server
-from triton_ssd.deploy.settings import OnDraftFailure
 from triton_ssd.deploy.watchdog import Pinger, Watchdog
 from triton_ssd.errors import StartupError
 
