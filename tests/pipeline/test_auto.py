@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.markov import MarkovDecoder
 from tests.support.simulation import Simulation
+from triton_ssd.metrics import catalog
+from triton_ssd.metrics.recorder import gauges
 from triton_ssd.pipeline.request import Request
 from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode
@@ -163,3 +165,12 @@ def test_a_request_says_what_was_chosen_and_why():
     assert choice.startswith("ssd, lookahead")
     assert all(part in choice for part in ("branches", "batch 1, acceptance 0.", "tokens/s: ar ", ", sd ", ", ssd "))
     assert auto.generate((0,), 50, mode=Mode.SD).stats.choice == ""
+
+
+def test_a_speed_that_is_only_a_hope_is_not_shown():
+    auto, lengths = Bench(TWO_GPUS, draft(0.8)), (8, 20, 120, 240, 240, 240)
+    assert auto.generate((0,), 3).stats.choice.endswith("ar not measured, sd not measured, ssd not measured)")
+    assert [gauges(auto.scheduler.status())[catalog.FORECAST(mode)] for mode in ("ar", "sd", "ssd")] == [0, 0, 0]
+    speeds = [auto.generate((0,), length) and auto.scheduler.status().choice.speeds for length in lengths]
+    assert {each[Mode.AR] and round(each[Mode.AR]) for each in speeds} == {round(1 / 0.015), None}  # It grows stale.
+    assert 150 < speeds[-1][Mode.SSD] <= max(each[Mode.SSD] or 0 for each in speeds) < 240

@@ -66,7 +66,10 @@ def test_every_mode_gives_the_targets_own_tokens(client, tokenizer, expected, mo
 def test_auto_gives_them_too_and_says_what_it_chose(client, expected):
     answer = client.generate(PROMPT, mode="auto", **FIXED)
     assert answer.token_ids == expected
-    assert re.fullmatch(r"(ar|sd|ssd)\b.* expected tokens/s: ar [\d.]+, sd [\d.]+, ssd [\d.]+\)", answer.stats.choice)
+    speed = r"([\d.]+|not measured)"
+    assert re.fullmatch(
+        rf"(ar|sd|ssd)\b.* expected tokens/s: ar {speed}, sd {speed}, ssd {speed}\)", answer.stats.choice
+    )
 
 
 def test_a_request_sets_its_own_controls(client, expected):

@@ -88,7 +88,7 @@ MATCHES = _counter("long_matches", "Times that an n-gram match took the place of
 
 MODE_ROUNDS = _counter("request_rounds", "Rounds of single requests, by the mode that they ran in.", "mode")
 CHOSEN = _gauge("auto_choice", "The latest choice of `auto`, and the batch that it was for.", "control")
-FORECAST = _gauge("auto_forecast_tokens_per_second", "What `auto` then expected of each mode at its best.", "mode")
+FORECAST = _gauge("auto_forecast_tokens_per_second", "What `auto` then expected of each mode. 0: not measured.", "mode")
 
 ROUNDS = _counter("rounds", "Rounds in which some request was decoding.")
 ROUND_SECONDS = _counter("round_seconds", "Time in those rounds.")

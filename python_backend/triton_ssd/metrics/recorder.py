@@ -121,7 +121,7 @@ def gauges(status: Status) -> dict[Series, float]:
     if choice := status.choice:
         controls = {"lookahead": choice.tactic.lookahead, "branches": choice.tactic.branches, "batch": choice.batch}
         values |= {catalog.CHOSEN(control): value for control, value in controls.items()}
-        values |= {catalog.FORECAST(mode): speed for mode, speed in choice.speeds.items()}
+        values |= {catalog.FORECAST(mode): speed or 0.0 for mode, speed in choice.speeds.items()}
     return values
 
 

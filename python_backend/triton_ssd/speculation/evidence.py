@@ -17,7 +17,8 @@ from triton_ssd.speculation.ngram import LONGEST_MATCH, Match
 
 MEMORY = 512  # rounds
 MISS_EXPONENT = 0.7  # With B branches, the share of misses goes as B to the minus this, on the default pair.
-_SAMPLES = 7
+_SAMPLES = 7  # the latest, of each size
+_SIZE_STEP = math.sqrt(2)
 _FIRST_MEMORY = 24  # rounds, for the very first times: a server that has just started is often slow
 
 
@@ -62,9 +63,13 @@ class Curve:
         """The most rows that the samples say something about."""
         return self._rows[-1] if self else 0.0
 
+    def covers(self, rows: float) -> bool:
+        """Whether the time for so many rows rests on samples of about that size, and is no mere proportion."""
+        return bool(self) and self._rows[0] / _SIZE_STEP <= rows <= self.reach
+
     def add(self, rows: float, seconds: float, now: int) -> None:
         stale = now + min(MEMORY, _FIRST_MEMORY + 2 * now)
-        self._samples[round(2 * math.log2(rows))].append((stale, rows, seconds))  # in steps of 41%
+        self._samples[round(math.log(rows, _SIZE_STEP))].append((stale, rows, seconds))
 
     def fit(self, now: int) -> None:
         """A point for each size with two fresh samples or more. One could be a hiccup."""

@@ -22,6 +22,12 @@ class Forecast:
         tokens, seconds = (self._at_once if tactic.mode == Mode.SSD else self._in_turn)(tactic, acceptance)
         return self._batch * tokens / seconds
 
+    def is_measured(self, tactic: Tactic) -> bool:
+        """If not, its speed is only a hope, which is meant to get it tried and can be far too high."""
+        costs = self._overlapped if tactic.mode == Mode.SSD else self._alone
+        drafting_is_known = bool(costs.step) or not tactic.lookahead
+        return drafting_is_known and costs.verification.covers(self._batch * (tactic.lookahead + 1))
+
     def match_speed(self, acceptance: float, lookahead: int) -> float:
         """Of proposals that cost nothing to make."""
         return self._batch * expected_tokens(acceptance, lookahead) / self._verifying(self._alone, lookahead)

@@ -23,12 +23,14 @@ class Choice:
 
     tactic: Tactic
     batch: int
-    speeds: dict[Mode, float]  # the forecast for each mode at its best, in tokens a second
+    speeds: dict[Mode, float | None]  # in tokens a second, for each mode at its best. None if it is not measured.
     acceptance: float
     needs_match: bool  # to propose it, or to learn whether that would pay
 
     def __str__(self) -> str:
-        speeds = ", ".join(f"{mode} {speed:.1f}" for mode, speed in self.speeds.items())
+        speeds = ", ".join(
+            f"{mode} not measured" if speed is None else f"{mode} {speed:.1f}" for mode, speed in self.speeds.items()
+        )
         return f"{self.tactic} (batch {self.batch}, acceptance {self.acceptance:.2f}; expected tokens/s: {speeds})"
 
 
@@ -54,7 +56,8 @@ class Policy:
         rivals = [self._best(mode, controls, forecast) for mode in (modes if self._has_draft else [Mode.AR])]
         rated = [self._with_copying(rival, controls, forecast) for rival in rivals]
         _, tactic = max((speed / _MARGIN**rank, rival) for rank, (rival, speed) in enumerate(rated))
-        tactic, speeds = self._adaptive(tactic, controls, batch), {rival.mode: speed for rival, speed in rated}
+        tactic = self._adaptive(tactic, controls, batch)
+        speeds = {rival.mode: speed if forecast.is_measured(rival) else None for rival, speed in rated}
         learning = controls.mode == Mode.AUTO or controls.fallback == Fallback.AUTO
         needs_match = learning or any(tactic.copy_lengths) or tactic.copy_lookahead > 0
         return Choice(tactic, batch, speeds, self.evidence.acceptance.value, needs_match)
