@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -13,18 +12,16 @@ import pytest
 import yaml
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
-from typer.main import get_command
 
+from tests.support.docker import DOCKER, STOP_SECONDS, instruction, needs, served_settings
 from tests.support.monitoring import PROMETHEUS_FILES, ROOT
 from triton_ssd.checkpoints.drafts import default_draft
-from triton_ssd.cli.main import app
 from triton_ssd.deploy.ports import PORTS
 from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
 from triton_ssd.deploy.settings import Settings, load_settings
 from triton_ssd.engines.devices import Device, Machine
 from triton_ssd.engines.trtllm.support import IMAGE
 
-DOCKER = ROOT / "docker"
 GPUS = {  # of the target and of the draft
     "llama-70b.toml": ((0, 1, 2, 3), (4,)),
     "qwen3-32b.toml": ((0, 1), (2,)),
@@ -34,17 +31,8 @@ GPUS = {  # of the target and of the draft
 }
 
 
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program} on the PATH")
-
-
 def output(*command, env=None):
     return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True, timeout=120).stdout
-
-
-def instruction(image, name):
-    """The arguments of the last one of its kind."""
-    return re.findall(rf"^{name} (.*)", (DOCKER / f"{image}.Dockerfile").read_text(), re.MULTILINE)[-1]
 
 
 def services(*profiles, **variables):
@@ -55,15 +43,6 @@ def services(*profiles, **variables):
 
 def mounts(service):
     return {mount["target"]: Path(mount["source"]) for mount in service["volumes"] if mount["type"] == "bind"}
-
-
-def served_settings(arguments, folder=None):
-    """As our own command line reads them. `folder` stands for /settings."""
-    name, *flags = (argument.replace("/settings", str(folder)) for argument in arguments)
-    assert name == "serve"
-    values = get_command(app).commands[name].make_context(name, flags).params
-    file = values["config"] and Path(values["config"])
-    return load_settings(file, {key: values[key] for key in Settings.model_fields if key in values})
 
 
 def test_every_settings_file_is_tested_and_in_the_manual():
@@ -147,7 +126,8 @@ def test_compose_starts_one_server_on_loopback_and_lets_it_drain(profile, variab
     assert settings == load_settings(DOCKER / "settings" / file, {"host": "0.0.0.0"})
     published = [(port["host_ip"], port["target"]) for port in server["ports"]]
     assert published == [("127.0.0.1", getattr(settings, port)) for port in PORTS]
-    assert int(server["stop_grace_period"].removesuffix("s")) >= settings.drain_timeout + 15
+    grace = int(server["stop_grace_period"].removesuffix("s"))
+    assert grace >= settings.drain_delay + settings.drain_timeout + STOP_SECONDS
     assert ("deploy" in server) == (profile == "gpu")
 
 

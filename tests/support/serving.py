@@ -29,11 +29,10 @@ def greedy(folder, count=30, prompt=PROMPT):
     return oracle_greedy(folder, Tokenizer(Checkpoint("tiny", folder)).encode(prompt), count)
 
 
-class Serve(Command):
-    def __init__(self, scratch, *extra, **settings):
-        flags = {"dtype": "float32", "mode": "ssd"} | free_ports()
-        flags |= {name.replace("_", "-"): settings[name] for name in settings}
-        super().__init__(scratch, "serve", *as_flags(flags), *extra)
+class Endpoints:
+    """The ports of a server, or of a balancer in front of several."""
+
+    def __init__(self, flags):
         self.ports = {name: flags[f"{name}-port"] for name in ("grpc", "http", "metrics", "openai")}
         self.urls = [self.url("grpc"), self.url("http")]
 
@@ -43,10 +42,10 @@ class Serve(Command):
     def client(self, protocol="grpc"):
         return Client(self.url(protocol), timeout=TIMEOUT)
 
-    def openai(self, key="none"):
+    def openai(self, key="none", strict=True):
         """The real client, which here also checks every response against its own models."""
         http = openai.DefaultHttpxClient(trust_env=False)
-        options = {"timeout": TIMEOUT, "max_retries": 0, "_strict_response_validation": True}
+        options = {"timeout": TIMEOUT, "max_retries": 0, "_strict_response_validation": strict}
         return openai.OpenAI(base_url=f"{self.url('openai')}/v1", api_key=key, http_client=http, **options)
 
     def generate(self, protocol="grpc", prompt=PROMPT, **options):
@@ -77,6 +76,14 @@ class Serve(Command):
             reply = HTTP.get(f"{self.url('openai')}/health")
             return reply.status_code, reply.json()["status"], reply.json()["reason"]
         return None
+
+
+class Serve(Command, Endpoints):
+    def __init__(self, scratch, *extra, **settings):
+        flags = {"dtype": "float32", "mode": "ssd"} | free_ports()
+        flags |= {name.replace("_", "-"): settings[name] for name in settings}
+        Command.__init__(self, scratch, "serve", *as_flags(flags), *extra)
+        Endpoints.__init__(self, flags)
 
     def wait_for_health(self, state):
         seen = [None]
