@@ -1,0 +1,10 @@
+# Values for the Helm chart prometheus-community/prometheus-adapter. They give ../kubernetes/autoscaler.yaml its metrics.
+rules:
+  custom:
+    - seriesQuery: '{__name__=~"ssd_requests_(waiting|running)", namespace!="", pod!=""}'
+      resources:
+        overrides:
+          namespace: {resource: namespace}
+          pod: {resource: pod}
+      # Over a minute, so that one burst starts no replica.
+      metricsQuery: max by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
