@@ -64,10 +64,18 @@ def running_cluster(folder):
     etcd = {"data-dir": folder / "etcd", "listen-client-urls": store, "advertise-client-urls": store}
     etcd |= {"listen-peer-urls": peer, "initial-advertise-peer-urls": peer, "initial-cluster": f"default={peer}"}
     api = {
-        **{"bind-address": "127.0.0.1", "advertise-address": "127.0.0.1", "secure-port": port, "cert-dir": folder},
-        **{"etcd-servers": store, "token-auth-file": folder / "tokens.csv", "authorization-mode": "RBAC"},
-        **{"service-account-key-file": key, "service-account-signing-key-file": key, "service-account-issuer": "test"},
-        **{"service-cluster-ip-range": "192.0.2.0/24", "endpoint-reconciler-type": "none"},
+        "bind-address": "127.0.0.1",
+        "advertise-address": "127.0.0.1",
+        "secure-port": port,
+        "cert-dir": folder,
+        "etcd-servers": store,
+        "token-auth-file": folder / "tokens.csv",
+        "authorization-mode": "RBAC",
+        "service-account-key-file": key,
+        "service-account-signing-key-file": key,
+        "service-account-issuer": "test",
+        "service-cluster-ip-range": "192.0.2.0/24",
+        "endpoint-reconciler-type": "none",
         "disable-admission-plugins": "TaintNodesByCondition",  # No kubelet will report on a node.
     }
     client = {"kubeconfig": cluster.config, "leader-elect": "false", "secure-port": 0}
