@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,12 +19,17 @@ _KILL_SECONDS = 10
 _REAP_SECONDS = 2
 
 
+def ending_with_us() -> Callable[[], object]:
+    """A `preexec_fn`, after which a child gets SIGTERM when the thread that started it ends, even by SIGKILL."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 class TritonProcess:
     def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         """The thread that calls this must outlive the server: Linux signals it when that thread ends."""
         self.name = f"triton_ssd_{secrets.token_hex(8)}"  # of the server, and the start of its shared memory's names
         self._dead_since: dict[int, float] = {}
-        prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as output:
             self._process = subprocess.Popen(
                 [*command, f"--id={self.name}", f"--backend-config=python,shm-region-prefix-name={self.name}_"],
@@ -32,7 +38,7 @@ class TritonProcess:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is for us, and the group can be killed as one.
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+                preexec_fn=ending_with_us(),
             )
 
     @property

@@ -16,14 +16,15 @@ _ABORT_SECONDS = 2  # for the orchestrator to send its errors, and again for Tri
 
 
 class Supervisor:
-    """`watch` and `drain` raise StartupError if the server fails, after they have stopped it."""
+    """`watch`, `check` and `drain` raise StartupError if the server fails, after they have stopped it."""
 
     def __init__(self, server: Server, held_back: Callable[[], int]) -> None:
         """`held_back` counts the requests that the gateway has promised to its clients, and Triton has yet to admit."""
         self.health = Health(State.READY)
         self._server, self._vitals, self._held_back = server, server.vitals, held_back
         self._pinger = Pinger(server.url("http"))
-        self._watchdog = Watchdog(server.settings, server.process.stubs(), server.vitals, lambda: self._pinger.answers)
+        self._stubs = server.process.stubs()
+        self._watchdog = Watchdog(server.settings, self._stubs, server.vitals, lambda: self._pinger.answers)
         self._drain_start: float | None = None
         self._failure: StartupError | None = None
 
@@ -31,7 +32,7 @@ class Supervisor:
         """Returns only when the server should be restarted."""
         restarts = self._server.settings.on_draft_failure == OnDraftFailure.RESTART
         while True:
-            health = self._check()
+            health = self.check()
             if health.state != self.health.state:
                 self._say(f"Going on without the draft: {health.reason}." if health.reason else "The draft is back.")
             self.health = health
@@ -72,12 +73,13 @@ class Supervisor:
 
     def _wait(self, is_busy: Callable[[], int], until: float) -> None:
         while is_busy() and time.monotonic() < until:
-            self._check()
+            self.check()
 
-    def _check(self) -> Health:
+    def check(self) -> Health:
+        """Waits a moment first, so it can be called in a loop."""
         time.sleep(_POLL_SECONDS)
         server = self._server
-        health, exited = self._watchdog.check(), server.process.exit_code is not None
+        health, exited = self._examine(), server.process.exit_code is not None
         server.pass_on_log()
         if exited:
             self.health = Health(State.FAILED, "Triton died")
@@ -89,6 +91,13 @@ class Supervisor:
             server.process.stop(_ABORT_SECONDS)
             raise self._failure
         return health
+
+    def _examine(self) -> Health:
+        """Under explicit model control, a stub also ends because a reload has put another in its place."""
+        if (health := self._watchdog.check()).state == State.READY:
+            return health
+        self._stubs.update(self._server.process.stubs())
+        return self._watchdog.check()
 
     def _abort(self, error: str) -> None:
         """If the orchestrator is past sending it, the requests end when their connections close."""
