@@ -10,6 +10,7 @@ from triton_ssd.cli.bench import bench
 from triton_ssd.cli.console import console
 from triton_ssd.cli.doctor import doctor
 from triton_ssd.cli.export import export
+from triton_ssd.cli.profile import profile
 from triton_ssd.cli.serve import serve
 from triton_ssd.cli.talk import chat, generate
 from triton_ssd.cli.tune import tune
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, generate, chat, bench, tune, doctor, export):
+for command in (serve, generate, chat, bench, tune, profile, doctor, export):
     app.command()(command)
 
 

@@ -1,0 +1,103 @@
+"""`triton-ssd profile`."""
+
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from triton_ssd.cli import measuring
+from triton_ssd.cli.console import Progress, client_errors, console, started_server
+from triton_ssd.cli.measuring import NumPrompts, PromptFiles, whole_numbers
+from triton_ssd.cli.options import Verbose, with_settings
+from triton_ssd.deploy.settings import SERVE_ONLY, Settings
+from triton_ssd.errors import StartupError
+
+if TYPE_CHECKING:
+    from triton_ssd.profiling.inputs import Inputs
+    from triton_ssd.profiling.measure import Profile
+    from triton_ssd.profiling.plan import Plan
+
+_Text = str | None
+
+
+@with_settings(*SERVE_ONLY)
+def profile(
+    settings: Settings,
+    clients: Annotated[
+        _Text, typer.Option(help="The loads on the ensemble. The sweep has the lowest. [default: 1,2,4,8]")
+    ] = None,
+    lookaheads: Annotated[_Text, typer.Option(help="Sweep these. [default: 3,5,7]")] = None,
+    branch_counts: Annotated[_Text, typer.Option(help="In `ssd`, each with these branches. [default: 4,16]")] = None,
+    prompts: PromptFiles = None,
+    num_prompts: NumPrompts = 4,
+    max_tokens: Annotated[int, typer.Option(min=2, max=2**31 - 1, help="The tokens in every answer.")] = 64,
+    temperature: Annotated[str, typer.Option(metavar="NUMBER", help="Of the requests. 0 is greedy.")] = "0",
+    output: Annotated[Path, typer.Option(file_okay=False, help="The folder for files and reports.")] = Path("profile"),
+    force: Annotated[bool, typer.Option("--force", help="Replace `load` and `sweep` in that folder.")] = False,
+    files_only: Annotated[
+        bool, typer.Option("--files-only", help="Only write the tools' configurations and input files.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    """How do throughput and latency change with load? Ask Triton's Model Analyzer.
+
+    It also sweeps the lookahead and the branches. The mode is fixed: `auto` stands for `ssd`, or `sd` without a draft
+    model.
+    """
+    from triton_ssd.bench.workload import Workload
+    from triton_ssd.profiling.inputs import Inputs
+    from triton_ssd.profiling.plan import Plan
+    from triton_ssd.profiling.studies import write_studies
+
+    lists = {"--clients": clients, "--lookaheads": lookaheads, "--branch-counts": branch_counts}
+    plan = Plan.of(settings, *(whole_numbers(flag, text) for flag, text in lists.items()))
+    _check_flags(temperature, output, force)
+    questions = measuring.enough_questions(prompts, num_prompts, max(plan.clients))
+    temperatures = measuring.parse_temperatures("--temperature", temperature)
+    inputs = Inputs.of(settings, Workload(questions, num_prompts, max_tokens, temperatures, plan.clients))
+    if files_only:
+        write_studies(output, plan, inputs, settings.grpc_port)
+        console.print(f"Wrote {output}.")
+    else:
+        _show(_measure(settings, plan, inputs, output, verbose), plan, max_tokens, output)
+
+
+def _measure(settings: Settings, plan: "Plan", inputs: "Inputs", output: Path, verbose: bool) -> "Profile":
+    from triton_ssd.deploy.runtime import find_runtime
+    from triton_ssd.profiling.measure import measure
+    from triton_ssd.profiling.stage import TRITON_FLAGS, server_settings, set_variant
+    from triton_ssd.profiling.tools import find_tools
+
+    find_runtime()  # It explains a system that will not do, which a failed install would not.
+    tools = find_tools(console.print)
+    console.print(f"Tools:  {tools.model_analyzer}, {tools.perf_analyzer}", style="dim")
+    starting = started_server(server_settings(settings, plan), verbose, TRITON_FLAGS, partial(set_variant, plan.served))
+    with client_errors(), starting as server, closing(Progress()) as progress:
+        return measure(server, tools, plan, inputs, output, progress.show)
+
+
+def _show(profile: "Profile", plan: "Plan", max_tokens: int, output: Path) -> None:
+    from triton_ssd.profiling.analyzer import reports
+    from triton_ssd.profiling.studies import LOAD, SWEEP
+    from triton_ssd.profiling.tables import load_table, sweep_table
+
+    say = measuring.output.print
+    say(f"Every answer has {max_tokens} tokens, and its prompt's KV is reused. Times run to the last.", style="dim")
+    say(f"\nThe ensemble, with {plan.served.flags}.", style="dim")
+    say(load_table(profile, max_tokens))
+    say(f"\nThe orchestrator, in {plan.served.mode} mode. Clients: {plan.clients[0]}.", style="dim")
+    say(sweep_table(profile, max_tokens))
+    say("\nModel Analyzer's reports:", *reports(output / LOAD), *reports(output / SWEEP), sep="\n  ")
+    say(f"\nTo serve the winner, add to the same settings: {profile.winner.flags}")
+
+
+def _check_flags(temperature: str, output: Path, force: bool) -> None:
+    from triton_ssd.profiling.studies import earlier_studies
+
+    if "," in temperature:
+        raise StartupError(f"--temperature cannot be {temperature!r:.80}.", "Give one number, such as 0.7.")
+    if not force and (earlier := earlier_studies(output)):
+        raise StartupError(f"{earlier[0]} exists.", "Add --force to replace it, or name another folder with --output.")
+    measuring.check_writable("--output", output)

@@ -1,0 +1,1 @@
+"""Runs Model Analyzer and perf_analyzer on a server of ours."""
