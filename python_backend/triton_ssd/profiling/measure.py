@@ -34,7 +34,7 @@ def measure(
     write_studies(folder, plan, inputs, server.settings.grpc_port)
     show("Reading the prompts")
     _warm_up(server, inputs)
-    with closing(Supervisor(server)) as supervisor:
+    with closing(Supervisor(server, held_back=lambda: 0)) as supervisor:
         analyzer = Analyzer(tools, supervisor, show)
         loads = analyzer.run(folder / LOAD, len(plan.clients))
         sweep = analyzer.run(folder / SWEEP, 1 + len(plan.swept))  # last, since it leaves another variant loaded

@@ -23,9 +23,6 @@ dcgm_disable: true
 duration_seconds: 1
 run_config_search_mode: brute
 run_config_search_disable: true
-
-# With the clients fixed, the lowest mean latency is the highest throughput, and no window's edge blurs it.
-objectives: [perf_latency_avg]
 inference_output_fields: [model_name, model_config_path, concurrency, perf_throughput, perf_latency_avg,
   perf_latency_p99]
 
@@ -71,6 +68,9 @@ profile_models:
     model_config_parameters:
       parameters:
 {parameters}
+
+# With the clients fixed, the lowest mean latency is the highest throughput, and no window's edge blurs it.
+objectives: [perf_latency_avg]
 """
 
 
