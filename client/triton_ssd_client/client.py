@@ -20,12 +20,18 @@ class Client:
     """`url` starts with grpc://, grpcs://, http:// or https://.
 
     `timeout`, in seconds, bounds a whole request over gRPC, and each wait for data over HTTP.
+    `use_proxy=False` ignores a proxy that the environment names.
     """
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT, api_key: str | None = None
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float = _DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+        use_proxy: bool = True,
     ) -> None:
-        grpc, address, secure, use_proxy = _parse(url)
+        grpc, address, secure, use_proxy = _parse(url, use_proxy)
         self._transport = (GrpcTransport if grpc else HttpTransport)(address, secure, use_proxy, timeout, api_key)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -61,9 +67,14 @@ class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, timeout: float = _DEFAULT_TIMEOUT, api_key: str | None = None
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float = _DEFAULT_TIMEOUT,
+        api_key: str | None = None,
+        use_proxy: bool = True,
     ) -> None:
-        grpc, address, secure, use_proxy = _parse(url)
+        grpc, address, secure, use_proxy = _parse(url, use_proxy)
         self._transport = (AsyncGrpcTransport if grpc else AsyncHttpTransport)(
             address, secure, use_proxy, timeout, api_key
         )
@@ -102,10 +113,10 @@ class _Url(NamedTuple):
     use_proxy: bool
 
 
-def _parse(url: str) -> _Url:
+def _parse(url: str, use_proxy: bool) -> _Url:
     parts = urlsplit(url)
     if parts.scheme not in ("grpc", "grpcs", "http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"expected a URL such as {DEFAULT_URL} or http://127.0.0.1:8000, not {url!r}")
     grpc = parts.scheme.startswith("grpc")
     local = parts.hostname in ("127.0.0.1", "::1", "localhost")  # No proxy can reach this machine's loopback.
-    return _Url(grpc, parts.netloc + ("" if grpc else parts.path), parts.scheme.endswith("s"), not local)
+    return _Url(grpc, parts.netloc + ("" if grpc else parts.path), parts.scheme.endswith("s"), use_proxy and not local)

@@ -63,7 +63,7 @@ class Upstream:
 
         # A connection of its own: one that outlived a request would have to notice Triton's restarts.
         timeout = self.settings.request_timeout + _SLACK_SECONDS
-        async with AsyncClient(self.url, timeout=timeout, api_key=self.settings.api_key) as client:
+        async with AsyncClient(self.url, timeout=timeout, api_key=self.settings.api_key, use_proxy=False) as client:
             pumps = [asyncio.create_task(pump(0, *requests[0]))]
             try:
                 self.held_back.update(followers)
