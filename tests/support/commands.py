@@ -8,8 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from triton_ssd.cli.main import load_command
 from triton_ssd.deploy.ports import PORTS, on_private_ports
-from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.deploy.settings import Settings, flag_name, load_settings
 
 TIMEOUT = 200
 
@@ -22,6 +23,14 @@ def free_ports(names=PORTS):
 
 def as_flags(values):
     return [f"--{name}={value}" for name, value in values.items()]
+
+
+def parsed_settings(arguments):
+    """As our own command line reads them. Raises if any flag is unknown or malformed."""
+    name, *flags = arguments
+    values = load_command(name).make_context(name, flags).params
+    file = values["config"] and Path(values["config"])
+    return load_settings(file, {key: values[key] for key in Settings.model_fields if key in values})
 
 
 class Command:

@@ -2,14 +2,11 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
-from typer.main import get_command
 
+from tests.support.commands import parsed_settings
 from tests.support.monitoring import ROOT
-from triton_ssd.cli.main import app
-from triton_ssd.deploy.settings import Settings, load_settings
 
 DOCKER = ROOT / "docker"
 STOP_SECONDS = 15  # that `serve` may take after its drain
@@ -25,9 +22,6 @@ def instruction(image, name):
 
 
 def served_settings(arguments, folder=None):
-    """As our own command line reads them. `folder` stands for /settings."""
-    name, *flags = (argument.replace("/settings/", f"{folder}/") for argument in arguments)
-    assert name == "serve"
-    values = get_command(app).commands[name].make_context(name, flags).params
-    file = values["config"] and Path(values["config"])
-    return load_settings(file, {key: values[key] for key in Settings.model_fields if key in values})
+    """`folder` stands for /settings."""
+    assert arguments[0] == "serve"
+    return parsed_settings([argument.replace("/settings", str(folder)) for argument in arguments])

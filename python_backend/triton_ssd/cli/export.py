@@ -17,7 +17,6 @@ def export(
     folder: Annotated[Path, typer.Argument(help="Where to write it.")],
     force: Annotated[bool, typer.Option("--force", help="Replace models of the same names in the folder.")] = False,
 ) -> None:
-    """Write a model repository for your own tritonserver."""
     from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
 
     try:

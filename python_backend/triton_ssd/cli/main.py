@@ -1,30 +1,56 @@
-"""The command's entry point. Each command imports what is slow only when it runs, so `--help` is quick."""
+"""The entry point. A command is imported only when named, and what is slow only when it runs, so `--help` is quick."""
 
+import inspect
 import signal
 import sys
-from typing import NoReturn
+from importlib import import_module
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
+from typer.main import get_command
 
-from triton_ssd.cli.bench import bench
-from triton_ssd.cli.console import console
-from triton_ssd.cli.doctor import doctor
-from triton_ssd.cli.export import export
-from triton_ssd.cli.profile import profile
-from triton_ssd.cli.serve import serve
-from triton_ssd.cli.talk import chat, generate
-from triton_ssd.cli.tune import tune
+from triton_ssd.cli.help import SectionedCommand
 from triton_ssd.errors import StartupError
 
+# Each command's module, and the first line of its help. Its function's docstring follows that.
+COMMANDS = {
+    "serve": ("serve", "Serve OpenAI's API and Triton's, until interrupted."),
+    "generate": ("talk", "Stream one answer."),
+    "chat": ("talk", "Hold a conversation."),
+    "doctor": ("doctor", "Is this installation right?"),
+    "tune": ("tune", "Does SSD pay on my prompts, and with what settings?"),
+    "bench": ("bench", "Which mode, or which other server, is faster?"),
+    "profile": ("profile", "How do throughput and latency change with load?"),
+    "export": ("export", "Write a model repository for your own tritonserver."),
+}
+_PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+
+
+def load_command(name: str) -> Any:
+    module, summary = COMMANDS[name]
+    function = getattr(import_module(f"triton_ssd.cli.{module}"), name)
+    alone = typer.Typer(**_PLAIN)
+    alone.command(name, cls=SectionedCommand, help=f"{summary}\n\n{inspect.getdoc(function) or ''}")(function)
+    return get_command(alone)
+
+
+class _LazyGroup(TyperGroup):
+    """Lists placeholders, and runs the real command."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, name and load_command(name), rest
+
+
 app = typer.Typer(
+    cls=_LazyGroup,
     help="Speculative speculative decoding on Triton Inference Server: the target's own output, sooner.",
     no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    **_PLAIN,
 )
-for command in (serve, generate, chat, bench, tune, profile, doctor, export):
-    app.command()(command)
+for _name, (_, _summary) in COMMANDS.items():
+    app.command(_name, help=_summary)(lambda: None)
 
 
 def main() -> None:
@@ -35,6 +61,8 @@ def main() -> None:
     try:
         app(prog_name="triton-ssd")
     except StartupError as error:
+        from triton_ssd.cli.console import console
+
         console.print(f"error: {error}", style="red")
         sys.exit(1)
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from triton_ssd.deploy.sections import SECTIONS
 from triton_ssd.deploy.settings import Settings, allowed_values, flag_name, load_settings
 
 Command = Callable[..., None]
@@ -42,7 +43,7 @@ def with_settings(*left_out: str) -> Callable[[Command], Command]:
         return load_settings(config, flags)
 
     config = typer.Option(metavar="FILE.toml", help="Settings by their flags' names. A flag wins over the file.")
-    flags = [_flag(name) for name in Settings.model_fields if name not in left_out]
+    flags = [_flag(name, each.heading) for each in SECTIONS for name in each.model_fields if name not in left_out]
     _set_parameters(build, [_parameter("config", Annotated[Path | None, config]), *flags])
     return with_flags("settings", build)
 
@@ -52,15 +53,16 @@ def _set_parameters(function: Any, parameters: list[inspect.Parameter]) -> None:
     function.__annotations__ = {each.name: each.annotation for each in parameters}
 
 
-def _flag(name: str) -> inspect.Parameter:
+def _flag(name: str, heading: str) -> inspect.Parameter:
     """Text that defaults to None, so that the schema alone validates, and can tell what was given."""
-    field = Settings.model_fields[name]
+    field, flag = Settings.model_fields[name], flag_name(name)
     if field.annotation is bool:
-        switch = typer.Option(f"--{flag_name(name)}/--no-{flag_name(name)}", help=field.description)
+        text = f"{field.description} [default: {flag if field.default else f'no-{flag}'}]"
+        switch = typer.Option(f"--{flag}/--no-{flag}", help=text, rich_help_panel=heading)
         return _parameter(name, Annotated[bool | None, switch])
     default = "" if field.default is None else f" [default: {field.default}]"
     metavar = allowed_values(name) or name.rpartition("_")[2].upper()
-    option = typer.Option(f"--{flag_name(name)}", metavar=metavar, help=f"{field.description}{default}")
+    option = typer.Option(f"--{flag}", metavar=metavar, help=f"{field.description}{default}", rich_help_panel=heading)
     return _parameter(name, Annotated[str | None, option])
 
 

@@ -27,7 +27,7 @@ def serve(
     triton_flags: Annotated[list[str] | None, typer.Argument(metavar="[-- TRITONSERVER FLAGS]")] = None,
     verbose: Verbose = False,
 ) -> None:
-    """Serve OpenAI's API, and the model `ensemble` over Triton's gRPC and HTTP, until interrupted."""
+    """On Triton's gRPC and HTTP ports, the model to call is `ensemble`."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts by ignoring it.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # We fork only to start Triton, which gRPC need not prepare for.
     with suppress(*_SIGNALS):  # A signal is the normal way to stop, at whatever point it comes.
