@@ -1,0 +1,109 @@
+"""The manual's examples, on a tiny pair in place of the default one, and on free ports in place of the usual ones."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from contextlib import closing
+
+import pytest
+
+from tests.docs.markdown import PAGES, examples
+from tests.docs.shell import shell_examples
+from tests.support.commands import TIMEOUT, as_flags, free_ports, parsed_settings
+from tests.support.serving import Serve
+from triton_ssd.deploy.settings import Settings
+
+SHELL = shell_examples()
+OURS = [example for example in SHELL if example.program == "triton-ssd"]
+USUAL_PORTS = {"8000": "http", "8001": "grpc", "8002": "metrics", "9000": "openai"}
+USUAL_ADDRESS = re.compile(rf"(?:localhost|127\.0\.0\.1):({'|'.join(USUAL_PORTS)})\b")
+# Flags for GPUs, more cores, an open network or another server. Such a command is only parsed.
+NEEDS_MORE = re.compile(r"cuda:|cpu:0-5|--host |--openai ")
+TALKING = ("generate", "chat")
+SMALL = ["--num-prompts=3", "--max-tokens=8"]
+FILES = {
+    **dict.fromkeys(["mine.jsonl", "gsm8k.jsonl", "humaneval.jsonl", "mtbench.jsonl"], '"Count."\n"Sing."\n' * 8),
+    **dict.fromkeys(["settings.toml", "sd.toml", "triton-ssd.toml"], 'mode = "sd"'),
+    "schema.json": '{"type": "object"}',
+}
+
+
+def blocks(language):
+    return [pytest.param(block, id=page.name) for page in PAGES for block in examples(page, language)]
+
+
+@pytest.fixture(scope="module")
+def pair(tiny, sibling):
+    target = tiny(max_position_embeddings=4096)
+    return {"target": target, "draft": sibling(target)}
+
+
+@pytest.fixture(scope="module")
+def server(pair, tmp_path_factory):
+    with closing(Serve(tmp_path_factory.mktemp("serve"), **pair, mode="auto", max_context=256)) as serve:
+        yield serve.wait_for("Ready")
+
+
+@pytest.fixture(autouse=True)
+def users_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+
+
+def on(server, text):
+    return USUAL_ADDRESS.sub(lambda found: f"127.0.0.1:{server.ports[USUAL_PORTS[found[1]]]}", text)
+
+
+@pytest.mark.parametrize("block", blocks("toml"))
+def test_a_settings_file_is_valid(block):
+    assert Settings.parse(tomllib.loads(block)).given()
+
+
+@pytest.mark.parametrize("example", OURS, ids=str)
+def test_a_command_has_valid_flags(example):
+    assert isinstance(parsed_settings(example.arguments), Settings)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [each for each in SHELL if each.program == "curl" and any(map(USUAL_ADDRESS.search, each.arguments))],
+    ids=str,
+)
+def test_a_request_is_answered(example, server):
+    curl = ["curl", "--fail-with-body", "--noproxy", "*", *(on(server, each) for each in example.arguments)]
+    answer = subprocess.run(curl, capture_output=True, text=True, timeout=TIMEOUT)
+    assert (answer.returncode, bool(answer.stdout)) == (0, True), answer.stdout
+    events = re.findall(r"^(?:data: )?(\{.*)", answer.stdout, re.MULTILINE)
+    assert [event for event in map(json.loads, events) if "error" in event] == []
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_a_program_runs(block, server):
+    program = subprocess.run([sys.executable, "-c", on(server, block)], capture_output=True, text=True, timeout=TIMEOUT)
+    assert (program.returncode, bool(program.stdout)) == (0, True), program.stderr
+
+
+@pytest.mark.parametrize("example", [each for each in OURS if each.arguments[0] in TALKING], ids=str)
+def test_a_command_gets_an_answer(example, server, command):
+    done = command(*example.arguments, f"--grpc-port={server.ports['grpc']}").finish("Hello\n")
+    assert (done.process.returncode, "tokens/s" in done.stderr) == (0, True), done.stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "example",
+    [each for each in OURS if each.arguments[0] not in TALKING and not NEEDS_MORE.search(" ".join(each.arguments))],
+    ids=str,
+)
+def test_a_command_runs_to_its_end(example, pair, command):
+    name = example.arguments[0]
+    ports = as_flags(free_ports())
+    smaller = {"serve": ports, "doctor": ports, "bench": SMALL, "tune": [*SMALL, "--force"], "profile": SMALL}
+    started = command(*example.arguments, *as_flags(pair), *smaller.get(name, []))
+    if name == "serve":
+        started.wait_for("Ready").process.terminate()
+    assert started.finish().process.returncode == 0, started.stderr
