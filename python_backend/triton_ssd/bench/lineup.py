@@ -1,10 +1,13 @@
-"""Which contenders `--modes`, `--lookaheads` and `--vary` name."""
+"""Who is timed: the contenders that `--modes`, `--lookaheads`, `--vary` and `--openai` name."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Self
 
 from triton_ssd.bench.contenders import Label, Value
+from triton_ssd.bench.peers import Wanted
 from triton_ssd.deploy.settings import Settings, flag_name
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import Mode
@@ -22,6 +25,21 @@ _UNSET = "default"
 _MAX_CONTENDERS = 256
 
 Choices = Mapping[str, Value | None]  # by control; None leaves one to the server
+
+
+@dataclass(frozen=True)
+class Lineup:
+    served: Sequence[Label]
+    peers: Wanted
+    openai: Sequence[str]  # each as NAME=URL
+    openai_key: str | None
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self.peers.names or self.openai)
+
+    def with_peer(self, name: str) -> Self:
+        return replace(self, peers=replace(self.peers, names=list(dict.fromkeys([*self.peers.names, name]))))
 
 
 def parse_lineup(modes: str, sweeps: Sequence[str], peers: Sequence[str]) -> tuple[list[Label], list[str]]:

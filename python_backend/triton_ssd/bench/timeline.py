@@ -28,7 +28,7 @@ _BARS = {
 _MARKS = {"hit": ("#009e73", "o"), "miss": ("#c1272d", "X")}
 
 
-def check_timeline_file(file: Path) -> None:
+def check_timeline_format(file: Path) -> None:
     if file.suffix.lower() not in (".json", *_PICTURES):
         remedy = "End it in .json for Perfetto, or in .svg or .png for a picture."
         raise StartupError(f"--timeline cannot be {file}.", remedy)

@@ -16,7 +16,7 @@ def doctor(
     quick: Annotated[bool, typer.Option("--quick", help="Stop before any weights are downloaded or loaded.")] = False,
     thorough: Annotated[bool, typer.Option("--thorough", help="Also fill the context and the KV memory.")] = False,
 ) -> None:
-    """Check this installation for the settings of `serve`, and print what a bug report needs."""
+    """It checks what `serve` would run with these settings, and prints what a bug report needs."""
     if quick and thorough:
         raise StartupError("--quick loads no weights, and --thorough needs them.", "Give one of the two.")
     from triton_ssd.doctor.examination import examine

@@ -80,6 +80,14 @@ def check_writable(flag: str, file: Path | None) -> None:
         raise StartupError(f"Cannot write {file}.", f"Give {flag} a place in a folder that you can write to.")
 
 
+def check_timeline(file: Path | None) -> None:
+    if file:
+        from triton_ssd.bench.timeline import check_timeline_format
+
+        check_timeline_format(file)
+        check_writable("--timeline", file)
+
+
 def new_report(stage: "Stage", workload: "Workload", served: Sequence["Contender"]) -> "Report":
     from triton_ssd.bench.report import Report
 

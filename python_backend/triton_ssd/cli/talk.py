@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from triton_ssd.cli.console import client_errors, console
-from triton_ssd.cli.measuring import check_writable
+from triton_ssd.cli.measuring import check_timeline
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.cli.request_flags import request_options
 from triton_ssd.deploy.settings import Settings
@@ -35,8 +35,8 @@ def generate(
     url: Url = None,
     verbose: Verbose = False,
 ) -> None:
-    """Stream one answer, from a running server or from one started for the occasion."""
-    from triton_ssd.bench.timeline import check_timeline_file, write_timelines
+    """It comes from a running server, or from one started for the occasion."""
+    from triton_ssd.bench.timeline import write_timelines
     from triton_ssd.cli.connect import connected
     from triton_ssd_client import InvalidRequestError
 
@@ -44,9 +44,8 @@ def generate(
     if not text or (raw and system):
         raise typer.BadParameter("--raw text has no system message" if text else "the prompt is empty")
     options = {**_with_speculation(options, settings), "exclude_input_in_output": False if echo else None}
+    check_timeline(timeline)
     if timeline:
-        check_timeline_file(timeline)
-        check_writable("--timeline", timeline)
         options["return_timeline"] = True
     with client_errors(), connected(settings, url, verbose) as client:
         try:
@@ -68,7 +67,7 @@ def chat(
     url: Url = None,
     verbose: Verbose = False,
 ) -> None:
-    """Hold a conversation, with a running server or with one started for the occasion."""
+    """It uses a running server, or one started for the occasion."""
     from triton_ssd.cli.connect import connected
     from triton_ssd_client import InvalidRequestError
 

@@ -40,7 +40,7 @@ def tune(
     json_file: JsonFile = None,
     verbose: Verbose = False,
 ) -> None:
-    """Find out whether SSD pays on your prompts, and write the fastest settings for `serve --config`."""
+    """It searches the settings of `sd` and `ssd`, and writes the fastest to a file for `serve --config`."""
     from triton_ssd.bench.stage import staged
     from triton_ssd.bench.tables import describe
     from triton_ssd.bench.verdict import judge, settings_file

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self
@@ -12,8 +12,10 @@ from typing import Any, Self
 import httpx
 
 from triton_ssd.bench.contenders import Job, Label, Run, new_salt
+from triton_ssd.bench.peers import PEERS
 from triton_ssd.bench.stage import ANSWER_SECONDS
 from triton_ssd.errors import StartupError
+from triton_ssd.speculation.messages import Mode
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import ClientError, InvalidRequestError, ServerError
 
@@ -38,6 +40,16 @@ class Endpoint:
             raise StartupError("--openai needs a name and a URL.", "Write such as llama=http://127.0.0.1:8080/v1.")
         with _client(match["name"], match["url"], key) as http:
             yield cls(match["name"], http, _model(match["name"], http, match["model"]))
+
+
+@contextmanager
+def open_endpoints(specs: Sequence[str], key: str | None) -> Iterator[list[Endpoint]]:
+    with ExitStack() as stack:
+        endpoints = [stack.enter_context(Endpoint.open(spec, key)) for spec in specs]
+        names = [*Mode, *PEERS, *(each.name for each in endpoints)]
+        if taken := [name for name in names if names.count(name) > 1]:
+            raise StartupError(f"The name {taken[0]} is taken.", "Give each --openai a name of its own.")
+        yield endpoints
 
 
 @dataclass
