@@ -12,6 +12,7 @@ class Tensor(NamedTuple):
     datatype: str  # as the inference protocol spells it
     length: int = 1  # of the last axis; -1 for any
     beam_axis: bool = False  # The stock ensemble has one in some outputs. Here it always holds one beam.
+    meaning: str = ""  # of an output. An input's is with its checks, in the server.
 
     @property
     def dims(self) -> list[int]:
@@ -64,12 +65,27 @@ INPUTS = {
 JSON_INPUTS = ("messages", "chat_template_kwargs", "tools", "guided_decoding_guide", "logit_bias", "speculation")
 
 OUTPUTS = {
-    "text_output": Tensor("BYTES"),
-    "output_ids": Tensor("INT32", length=-1),
-    "num_output_tokens": Tensor("INT32"),
-    "num_input_tokens": Tensor("INT32"),
-    "finish_reason": Tensor("BYTES"),
-    "stats": Tensor("BYTES"),
-    "output_log_probs": Tensor("FP32", length=-1, beam_axis=True),
-    "logprobs": Tensor("BYTES"),
+    "text_output": Tensor(
+        "BYTES",
+        meaning="Part of a character, and what may be the start of a stop string, is held back until that is settled.",
+    ),
+    "output_ids": Tensor("INT32", length=-1, meaning="An end token is in these, and not in the text."),
+    "num_output_tokens": Tensor("INT32", meaning="The count of `output_ids`."),
+    "num_input_tokens": Tensor("INT32", meaning="The prompt's length."),
+    "finish_reason": Tensor("BYTES", meaning="Empty until the last response, then `stop`, `length` or `cancelled`."),
+    "stats": Tensor("BYTES", meaning="Empty until the last response, then a JSON object."),
+    "output_log_probs": Tensor(
+        "FP32",
+        length=-1,
+        beam_axis=True,
+        meaning="The target's log-probability for each token, before any bias, penalty or temperature. "
+        "Empty unless asked for.",
+    ),
+    "cum_log_probs": Tensor("FP32", meaning="Their sum over the whole answer so far. 0 unless asked for."),
+    "logprobs": Tensor(
+        "BYTES",
+        meaning="A JSON list with `id`, `token`, `bytes`, `logprob` and `top_logprobs` for each token, as in OpenAI's "
+        "chat format. Empty unless asked for.",
+    ),
+    "batch_index": Tensor("INT32", meaning="Always 0. Some of the stock ensemble's scripts read it."),
 }

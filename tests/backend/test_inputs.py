@@ -12,7 +12,9 @@ from tests.support.models import CONTEXT, VOCAB_SIZE
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.requests import RequestMaker
+from triton_ssd.backend.stock import StockInputs, own_inputs
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.deploy.tensors import ALL_INPUTS, STOCK_INPUTS
 from triton_ssd.errors import RequestError
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import InvalidRequestError, Options
@@ -27,7 +29,8 @@ def maker(tiny):
 
 
 def request(maker, **values):
-    return maker(Inputs.parse(values if "messages" in values else {"text_input": b"a"} | values))
+    with own_inputs(values if "messages" in values else {"text_input": b"a"} | values) as inputs:
+        return maker(inputs)
 
 
 def as_json(value):
@@ -36,6 +39,7 @@ def as_json(value):
 
 def test_tensors_schema_and_client_have_the_same_inputs():
     assert INPUTS.keys() == Inputs.model_fields.keys() == {*Options.__annotations__, "text_input", "messages", "stream"}
+    assert STOCK_INPUTS.keys() == StockInputs.model_fields.keys()
 
 
 def test_idle_values_change_nothing(maker):
@@ -43,6 +47,40 @@ def test_idle_values_change_nothing(maker):
     idle = {"logit_bias": b"", "stop_token_ids": [], "top_k": -1, "top_p": 1.0, "min_p": 0.0, "return_log_probs": False}
     assert request(maker, **lists, **idle) == request(maker)
     assert request(maker, messages=b"", text_input=b"a") == request(maker)
+
+
+SAMPLED = {"temperature": 0.5, "seed": 1}
+ANY_JSON = {"guided_decoding_guide_type": b"json"}
+
+
+@pytest.mark.parametrize(
+    ("stock", "own"),
+    [
+        ({"temperature": 0.5, "random_seed": 0}, {"temperature": 0.5, "seed": 0}),
+        (SAMPLED | {"random_seed": 1}, SAMPLED),
+        ({"min_length": 3}, {"min_tokens": 3}),
+        ({"end_id": 7}, {"ignore_eos": True, "stop_token_ids": [7]}),
+        ({"end_id": 0}, {"ignore_eos": True, "stop_token_ids": [0]}),
+        ({"end_id": -1}, {"ignore_eos": True}),
+        ({"max_tokens": 2000, "max_completion_tokens": 8}, {"max_tokens": 8}),
+        ({"sampling_parameters": b'{"max_tokens": "8", "min_tokens": "1"}'}, {"max_tokens": 8, "min_tokens": 1}),
+        ({"sampling_parameters": as_json(SAMPLED | {"ignore_eos": True})}, SAMPLED | {"ignore_eos": True}),
+        ({"sampling_parameters": b""}, {}),
+        ({"beam_width": 1, "num_return_sequences": 1, "length_penalty": 1.0, "pad_id": 2}, {}),
+        ({"length_penalty": 0.0, "return_num_input_tokens": True, "return_num_output_tokens": False}, {}),
+        ({"return_context_logits": False, "return_generation_logits": False, "return_perf_metrics": False}, {}),
+        ({"beam_width": 1, "exclude_input_in_output": False}, {"exclude_input_in_output": False}),
+        ({"beam_width": 1, "exclude_input_in_output": False, "stream": True}, {"stream": True}),
+    ],
+    ids=lambda value: ",".join(value)[:40],
+)
+def test_stock_inputs_give_the_request_that_ours_would(maker, stock, own):
+    assert request(maker, **stock) == request(maker, **own)
+
+
+def test_an_end_id_may_come_with_a_schema():
+    with own_inputs({"text_input": b"a", "end_id": 2} | ANY_JSON) as inputs:
+        assert (inputs.ignore_eos, inputs.stop_token_ids) == (False, [2])
 
 
 @pytest.mark.parametrize("word", [b"ab", b" ab"])
@@ -113,6 +151,21 @@ def test_a_request_at_every_limit_is_taken(maker):
         ({"top_logprobs": 2, "return_log_probs": False}, "top_logprobs: expected 0"),
         ({"logprobs": 2}, "logprobs: no such input; did you mean top_logprobs"),
         ({"stop": "a"}, "stop: no such input; did you mean stop_words"),
+        ({"beam_width": 2}, "beam_width: expected 1, not 2"),
+        ({"num_return_sequences": 2}, "num_return_sequences: expected 1, not 2"),
+        ({"length_penalty": 1.5}, "length_penalty: expected 0 or 1, not 1.5"),
+        ({"return_context_logits": True}, "return_context_logits: expected false"),
+        ({"return_generation_logits": True}, "return_generation_logits: expected false"),
+        ({"return_perf_metrics": True}, "return_perf_metrics: expected false"),
+        ({"random_seed": 1, "seed": 2}, "random_seed: disagrees with seed"),
+        ({"min_length": 0, "min_tokens": 2}, "min_length: disagrees with min_tokens"),
+        ({"min_length": 5, "max_tokens": 4}, r"min_length: expected at most max_tokens \(4\)"),
+        ({"end_id": 1, "ignore_eos": False}, "end_id: disagrees with ignore_eos"),
+        ({"end_id": 258}, "end_id: the target has the token ids 0 to 257, and not 258"),
+        ({"end_id": -1} | ANY_JSON, "end_id: not with a schema"),
+        ({"sampling_parameters": b'{"n": 2}'}, "sampling_parameters.n: expected a JSON object with any of max_tokens"),
+        ({"sampling_parameters": b'{"top_p": "2"}'}, "sampling_parameters.top_p: expected a number from 0 to 1"),
+        ({"sampling_parameters": b'{"seed": 1}', "random_seed": 2}, "sampling_parameters.seed: .* with random_seed"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -141,12 +194,12 @@ _ELEMENTS = {
 }
 
 
-@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.parametrize("name", ALL_INPUTS)
 @settings(max_examples=25)
 @given(data=st.data())
 def test_whatever_a_tensor_holds_is_taken_or_refused_by_name(maker, name, data):
-    element = _ELEMENTS[INPUTS[name].datatype]
-    value = data.draw(st.lists(element, max_size=3) if INPUTS[name].is_list else element)
+    element = _ELEMENTS[ALL_INPUTS[name].datatype]
+    value = data.draw(st.lists(element, max_size=3) if ALL_INPUTS[name].is_list else element)
     try:
         request(maker, **{name: value})
     except RequestError as error:

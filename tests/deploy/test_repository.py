@@ -6,11 +6,8 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 import triton_ssd
-from triton_ssd.backend.inputs import Inputs
 from triton_ssd.deploy.repository import _CALLEES, _STEPS, write_repository
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
-from triton_ssd_client import Options
-from triton_ssd_client.tensors import INPUTS
 
 
 def contents(folder):
@@ -61,8 +58,3 @@ def test_export_replaces_models_only_when_forced(command, tmp_path):
     command("export", "out", "--force", "--draft=ngram").finish()
     assert parameters(tmp_path / "out", "orchestrator")["draft"] == "ngram"
     assert not (tmp_path / "out" / "draft").exists()
-
-
-def test_server_and_client_know_every_declared_input():
-    assert Inputs.model_fields.keys() == INPUTS.keys()
-    assert {*Options.__annotations__, "text_input", "messages", "stream"} == INPUTS.keys()

@@ -3,6 +3,7 @@
 import re
 
 from tests.docs.markdown import PAGES, code, table
+from tests.docs.tensor_tables import TENSOR_TABLES
 from triton_ssd.deploy.sections import SECTIONS
 from triton_ssd.deploy.settings import Settings, allowed_values, flag_name
 from triton_ssd.metrics.catalog import METRICS
@@ -30,6 +31,7 @@ def metrics():
 TABLES = {
     "settings": settings,
     "metrics": metrics,
+    **TENSOR_TABLES,
 }
 
 

@@ -2,15 +2,21 @@
 
 import asyncio
 import json
+import os
 import queue
 import re
+import subprocess
+import sys
+import venv
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as triton_grpc
 from scipy.special import log_softmax
+from tritonclient.utils import np_to_triton_dtype
 
 from tests.support.commands import as_flags
 from tests.support.models import CONTEXT, END_TOKEN, VOCAB_SIZE, oracle_generate, oracle_greedy, oracle_logits
@@ -208,6 +214,8 @@ def test_plain_http_gets_one_json_object(server, expected):
     ("body", "message"),
     [
         ({"text_input": "a", "max_token": 5}, "did you mean max_tokens?"),
+        ({"text_input": "a", "beam_width": 4}, "beam_width: expected 1, not 4"),
+        ({"text_input": "a", "lora_task_id": 1}, "lora_task_id: no such input"),
         ({"max_tokens": 5}, "exactly one of text_input and messages"),
         ({"text_input": "a", "messages": json.dumps(CHAT)}, "exactly one of text_input and messages"),
         ({"messages": "[{"}, "messages: invalid JSON"),
@@ -243,6 +251,66 @@ def test_tritonclient_gets_the_final_flag_on_the_last_data(server, expected):
 def test_stock_clients_idle_values_mean_none(server, expected):
     idle = {"max_tokens": LENGTH, "stop_words": [""], "bad_words": [""], "stop_token_ids": [], "ignore_eos": True}
     assert post(server, {"id": "1", "text_input": PROMPT, "parameters": idle}).json()["output_ids"] == list(expected)
+
+
+def test_a_stock_client_gets_the_stock_ensembles_outputs(server, tokenizer, expected):
+    """Every stock input, in its stock type. tests/ecosystem runs the clients themselves."""
+    yes, no, one = np.True_, np.False_, np.int32(1)
+    values = {
+        "text_input": np.bytes_(PROMPT.encode()),
+        "max_tokens": np.int32(LENGTH),
+        "min_length": one,
+        "end_id": -one,
+        "pad_id": one,
+        "beam_width": one,
+        "num_return_sequences": one,
+        "length_penalty": np.float32(1),
+        "temperature": np.float32(1),
+        "top_k": one,
+        "top_p": np.float32(0),
+        "random_seed": np.uint64(0),
+        "stream": yes,
+        "return_log_probs": yes,
+        "exclude_input_in_output": no,
+        "return_num_input_tokens": yes,
+        "return_num_output_tokens": yes,
+        "return_context_logits": no,
+        "return_generation_logits": no,
+        "return_perf_metrics": no,
+        "sampling_parameters": np.bytes_(b"{}"),
+    }
+    tensors = {name: (np_to_triton_dtype(value.dtype), np.array([[value]])) for name, value in values.items()}
+    results = stock_grpc(server, tensors)
+    assert "".join(result.as_numpy("text_output")[0].decode() for result in results) == tokenizer.decode(expected)
+    assert {result.as_numpy("batch_index")[0][0] for result in results} == {0}
+    sums = np.cumsum([result.as_numpy("output_log_probs").sum() for result in results])
+    assert len(sums) > 1
+    assert [result.as_numpy("cum_log_probs")[0][0] for result in results] == pytest.approx(sums, abs=1e-3)
+
+
+def test_stock_inputs_come_over_http_too(server, tokenizer, expected):
+    idle = {"text_input": PROMPT, "max_tokens": 2000, "bad_words": "", "stop_words": "", "pad_id": 2}
+    short = post(server, idle | {"parameters": {"max_completion_tokens": 3}}).json()
+    assert (short["output_ids"], short["text_output"]) == (list(expected[:3]), tokenizer.decode(expected[:3]))
+    ended = post(server, idle | {"end_id": expected[5]}).json()
+    assert (ended["num_output_tokens"], ended["finish_reason"]) == (expected.index(expected[5]) + 1, "stop")
+
+
+def test_the_client_installs_alone_and_talks_to_a_server(server, expected, tmp_path):
+    venv.create(tmp_path / "venv")
+    python, source = tmp_path / "venv/bin/python", Path(__file__).parents[2] / "client"
+    isolated = {"cwd": tmp_path, "check": True, "timeout": 280, "text": True, "stdout": subprocess.PIPE}
+    isolated["env"] = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", source], **isolated)
+    program = f"""
+from importlib.util import find_spec
+from triton_ssd_client import Client
+assert not any(map(find_spec, ["torch", "transformers", "triton_ssd"]))
+for url in {[server.url("grpc"), server.url("http")]}:
+    with Client(url, timeout=60) as client:
+        print(client.generate({PROMPT!a}, **{FIXED}).token_ids)
+"""
+    assert subprocess.run([python, "-c", program], **isolated).stdout.splitlines() == [str(expected)] * 2
 
 
 def test_log_probs_have_the_stock_ensembles_shape(server, tiny, tokenizer, expected):

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, JsonValue, StrictBool
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-MAX_INPUT_BYTES = 2**21  # about half a million tokens
+from triton_ssd.backend.fields import MAX_INPUT_BYTES
 
 JsonObject = dict[str, JsonValue]
 _Text = Annotated[str, Field(max_length=MAX_INPUT_BYTES)]  # With a bound, pydantic refuses lone surrogates too.

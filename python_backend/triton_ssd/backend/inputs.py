@@ -1,18 +1,19 @@
-"""What the public model's inputs may hold. Each refusal starts with the input's name and says what is allowed."""
+"""The public model's inputs: what each may hold, its default and its meaning."""
 
-import difflib
-import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictFloat, ValidationError
-from pydantic_core import from_json
+from pydantic import Field, StrictFloat
 from typing_extensions import TypedDict
 
-from triton_ssd.backend.chat_inputs import MAX_INPUT_BYTES, JsonObject, Message, Tool, ToolName
+from triton_ssd.backend.chat_inputs import JsonObject, Message, Tool, ToolName
+from triton_ssd.backend.fields import Declared, declare, flag, integer, real, up_to
+from triton_ssd.backend.parsing import parse
 from triton_ssd.deploy.value_types import AnyCase, Number, Real
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import (
+    DEFAULT_MAX_TOKENS,
+    MAX_BAD_WORD_TOKENS,
     MAX_BAD_WORDS,
     MAX_BIASED_TOKENS,
     MAX_INT,
@@ -31,17 +32,14 @@ from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
 from triton_ssd.speculation.ngram import LONGEST_MATCH
 from triton_ssd.speculation.spread import Spread
-from triton_ssd_client.tensors import JSON_INPUTS
 
 MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
 MAX_WORD_CHARS = 128
 MAX_TOOLS = 512
-MAX_SCHEMA_BYTES = 2**19
 
-_FREE_JSON_INPUTS = ("tools", "guided_decoding_guide", "chat_template_kwargs")  # They may hold any JSON somewhere.
-_LIMITS = dict.fromkeys(_FREE_JSON_INPUTS, MAX_SCHEMA_BYTES)
 _BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
+_WORDS = f"strings of up to {MAX_WORD_CHARS} characters"
 
 
 class _Speculation(TypedDict, total=False):
@@ -58,88 +56,174 @@ _Bias = Annotated[StrictFloat, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
 _TokenName = Annotated[str, Field(pattern="^(0|-?[1-9][0-9]{0,9})$")]  # One id has one spelling.
 
 
-def _integer(default: int | None, low: int, high: int = MAX_INT) -> Any:
-    return Field(default, ge=low, le=high, description=f"an integer from {low} to {high}")
-
-
-def _real(default: float | None, low: float, high: float) -> Any:
-    return Field(default, ge=low, le=high, description=f"a number from {low:g} to {high:g}")
-
-
-def _flag(default: bool | None) -> Any:
-    return Field(default, description="true or false")
-
-
-def _list(count: int, elements: str) -> Any:
-    return Field([], max_length=count, fail_fast=True, description=f"up to {count} {elements}")
-
-
-class Inputs(BaseModel):
-    """A field's description completes "expected ..."."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    text_input: str | None = Field(None, description="text")
-    messages: list[Message] | None = Field(
+class PromptInputs(Declared):
+    text_input: str | None = declare(
         None,
+        "text",
+        "The prompt, tokenized as it is, with no chat template. It must leave room for one token in the context.",
+    )
+    messages: list[Message] | None = declare(
+        None,
+        f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
+        "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls or tool_call_id",
+        "Instead of `text_input`: a chat in OpenAI's format, for the target's template. Here, in `tools` and in "
+        "`chat_template_kwargs`, the spelling of any token that the tokenizer marks as special stays text.",
         min_length=1,
         max_length=MAX_MESSAGES,
         fail_fast=True,
-        description=f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
-        "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls or tool_call_id",
     )
-    chat_template_kwargs: JsonObject = Field({}, description="a JSON object")
-    tools: list[Tool] = _list(MAX_TOOLS, "functions in OpenAI's format, each named with up to 128 of a-zA-Z0-9_.:-")
-    tool_choice: Literal["auto", "none", "required"] = Field("auto", description="'auto', 'none' or 'required'")
-    forced_tool: ToolName | None = Field(None, description="the name of one of the tools")
-    parallel_tool_calls: bool = _flag(True)
-    allow_reasoning: bool = _flag(False)
-    guided_decoding_guide_type: Literal["", "json", "json_schema"] = Field("", description="'json' or 'json_schema'")
-    guided_decoding_guide: JsonObject | None = Field(None, description="a JSON schema that is an object")
-    max_tokens: Number | None = _integer(None, 1)
-    min_tokens: Number = _integer(0, 0)
-    ignore_eos: bool = _flag(False)
-    stop_words: list[_StopWord] = _list(MAX_STOP_WORDS, f"strings of up to {MAX_STOP_WORD_CHARS} characters")
-    stop_token_ids: list[int] = _list(MAX_STOP_TOKENS, "token ids")
-    stream: bool = _flag(False)
-    temperature: float | None = Field(None, ge=0, lt=1e39, description="a finite number of at least 0")
-    top_k: Number = _integer(0, -1)
-    top_p: float = _real(1.0, 0, 1)
-    min_p: float = _real(0.0, 0, 1)
-    seed: Number | None = _integer(None, 0, 2**64 - 1)
-    repetition_penalty: float = Field(
-        1.0, gt=0, le=MAX_REPETITION_PENALTY, description=f"a number above 0 and up to {MAX_REPETITION_PENALTY:g}"
-    )
-    presence_penalty: float = _real(0.0, -MAX_PENALTY, MAX_PENALTY)
-    frequency_penalty: float = _real(0.0, -MAX_PENALTY, MAX_PENALTY)
-    bad_words: list[_Word] = _list(MAX_WORDS, f"strings of up to {MAX_WORD_CHARS} characters")
-    logit_bias: dict[_TokenName, _Bias] = Field(
+    chat_template_kwargs: JsonObject = declare(
         {},
+        "a JSON object",
+        "Variables for the template, on top of the server's. Transformers' own arguments and the special tokens' "
+        "names are refused.",
+    )
+    cache_salt: str = declare(
+        "",
+        f"up to {MAX_CACHE_SALT_CHARS} characters",
+        "Requests share the KV of a common prefix only if their salts are equal. Give each tenant its own, so that "
+        "timing and `cached_tokens` tell nothing of another's prompts.",
+        max_length=MAX_CACHE_SALT_CHARS,
+    )
+
+
+class StructureInputs(Declared):
+    guided_decoding_guide: JsonObject | None = declare(None, "a JSON schema that is an object", "For the answer.")
+    guided_decoding_guide_type: Literal["", "json", "json_schema"] = declare(
+        "", "'json' or 'json_schema'", "`json` is for any object. `json_schema` may come with a schema."
+    )
+    tools: list[Tool] = up_to(
+        MAX_TOOLS,
+        "functions in OpenAI's format, each named with up to 128 of a-zA-Z0-9_.:-",
+        "With `messages`: a JSON list of what the model may call.",
+    )
+    tool_choice: Literal["auto", "none", "required"] = declare(
+        "auto", "'auto', 'none' or 'required'", "Whether the model may, must not or must call a function."
+    )
+    forced_tool: ToolName | None = declare(
+        None, "the name of one of the tools", "The one function that must be called."
+    )
+    parallel_tool_calls: bool = flag(True, "Whether an answer may have several calls.")
+    allow_reasoning: bool = flag(
+        False,
+        "A thought may come before the JSON or the calls. If the template has begun one, the text starts with its "
+        "`<think>`.",
+    )
+
+
+class StoppingInputs(Declared):
+    max_tokens: Number | None = integer(
+        None,
+        1,
+        f"Without it {DEFAULT_MAX_TOKENS}, or `min_tokens` if that is more. The answer also ends at the context. "
+        f"{MAX_INT} means as many as the KV memory holds.",
+    )
+    min_tokens: Number = integer(
+        0,
+        0,
+        "Until the answer is this long, end and stop tokens are banned and stop strings do not count. "
+        "At most `max_tokens`.",
+    )
+    ignore_eos: bool = flag(
+        False,
+        "Go on past the target's end tokens: those of its `config.json`, its `generation_config.json` and its "
+        "tokenizer.",
+    )
+    stop_token_ids: list[int] = up_to(
+        MAX_STOP_TOKENS, "token ids", "Further end tokens. They hold under `ignore_eos` too."
+    )
+    stop_words: list[_StopWord] = up_to(
+        MAX_STOP_WORDS,
+        f"strings of up to {MAX_STOP_WORD_CHARS} characters",
+        "The text ends just before the first match, and the ids with the token that completes it.",
+    )
+
+
+class SamplingInputs(Declared):
+    """In the order in which they apply."""
+
+    logit_bias: dict[_TokenName, _Bias] = declare(
+        {},
+        f"a JSON object of up to {MAX_BIASED_TOKENS} token ids, with biases {_BIAS_RANGE}",
+        'Added to the logits, as in `{"42": -5}`.',
         max_length=MAX_BIASED_TOKENS,
-        description=f"a JSON object of up to {MAX_BIASED_TOKENS} token ids, with biases {_BIAS_RANGE}",
     )
-    embedding_bias_words: list[_Word] = _list(MAX_WORDS, f"strings of up to {MAX_WORD_CHARS} characters")
-    embedding_bias_weights: list[_Bias] = _list(MAX_WORDS, f"numbers {_BIAS_RANGE}")
-    return_log_probs: bool | None = _flag(None)
-    top_logprobs: Number = _integer(0, 0, MAX_LOGPROBS)
-    return_timeline: bool = _flag(False)
-    exclude_input_in_output: bool = _flag(True)
-    cache_salt: str = Field("", max_length=MAX_CACHE_SALT_CHARS, description=f"up to {MAX_CACHE_SALT_CHARS} characters")
-    mode: Annotated[Mode, AnyCase] | None = Field(None, description="'auto', 'ar', 'sd' or 'ssd'")
-    num_draft_tokens: Number | None = _integer(None, 1, MAX_LOOKAHEAD)
-    speculation: _Speculation = Field(
+    embedding_bias_words: list[_Word] = up_to(
+        MAX_WORDS, _WORDS, "The same by word: each token of a word gets the word's weight."
+    )
+    embedding_bias_weights: list[_Bias] = up_to(
+        MAX_WORDS,
+        f"numbers {_BIAS_RANGE}",
+        f"One for each of those words. A token's biases add up, to at most {MAX_BIAS:g} either way.",
+    )
+    bad_words: list[_Word] = up_to(
+        MAX_WORDS,
+        _WORDS,
+        f"A word may have {MAX_BAD_WORD_TOKENS} tokens. Its last is banned right after the others, with and without "
+        "a leading space. The model can still spell the word with other tokens.",
+    )
+    repetition_penalty: float = declare(
+        1.0,
+        f"a number above 0 and up to {MAX_REPETITION_PENALTY:g}",
+        "For the tokens of prompt and answer.",
+        gt=0,
+        le=MAX_REPETITION_PENALTY,
+    )
+    presence_penalty: float = real(
+        0.0, -MAX_PENALTY, MAX_PENALTY, "Taken off the logit of each token of the answer, once."
+    )
+    frequency_penalty: float = real(0.0, -MAX_PENALTY, MAX_PENALTY, "The same, for each use.")
+    temperature: float | None = declare(
+        None,
+        "a finite number of at least 0",
+        "0 is greedy. Without it, decoding is greedy if the next three are off, and otherwise it is 1.",
+        ge=0,
+        lt=1e39,
+    )
+    top_k: Number = integer(0, -1, "Keeps this many of the likeliest tokens. 0 and -1 are off, and 1 is greedy.")
+    top_p: float = real(1.0, 0, 1, "Keeps the likeliest tokens up to this mass. 1 is off, and 0 is greedy.")
+    min_p: float = real(0.0, 0, 1, "Drops tokens below this share of the top probability. 0 is off.")
+    seed: Number | None = integer(
+        None,
+        0,
+        "Random without it. A seed gives the same text in every mode and with every draft, under the default "
+        "[acceptance rule](acceptance.md).",
+        high=2**64 - 1,
+    )
+
+
+class ResponseInputs(Declared):
+    stream: bool = flag(False, "Send a response after each round. Joined, they equal the unstreamed one.")
+    return_log_probs: bool | None = flag(None, "If true, fill `output_log_probs`, `cum_log_probs` and `logprobs`.")
+    top_logprobs: Number = integer(
+        0,
+        0,
+        "How many of the likeliest tokens `logprobs` lists at each position. Implies `return_log_probs`.",
+        high=MAX_LOGPROBS,
+    )
+    return_timeline: bool = flag(False, "Fill `timeline` in `stats`.")
+    exclude_input_in_output: bool = flag(
+        True, "If false, the first `text_output` starts with the prompt. Ids and counts never include it."
+    )
+
+
+class SpeculationInputs(Declared):
+    mode: Annotated[Mode, AnyCase] | None = declare(None, "'auto', 'ar', 'sd' or 'ssd'", "In place of the server's.")
+    num_draft_tokens: Number | None = integer(None, 1, "The lookahead, in place of the server's.", high=MAX_LOOKAHEAD)
+    speculation: _Speculation = declare(
         _Speculation(),
-        description=f"a JSON object with any of confidence (0 to 1), branches (1 to {MAX_BRANCHES}), spread "
+        f"a JSON object with any of confidence (0 to 1), branches (1 to {MAX_BRANCHES}), spread "
         f"({', '.join(Spread)}), fallback ({', '.join(Fallback)}) and long_match (0 to {LONGEST_MATCH})",
+        "[Controls](tuning.md), in place of the server's.",
     )
+
+
+class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, StructureInputs, PromptInputs):
+    """All of them, and the rules that hold between them."""
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> Self:
-        decoded = {name: _decoded(name, value) for name, value in values.items()}
-        try:
-            inputs = cls.model_validate({name: value for name, value in decoded.items() if value is not None})
-        except ValidationError as error:
-            raise RequestError(_explain(error.errors()[0])) from error
+        inputs = parse(cls, values)
         inputs._check_agreement()
         inputs._check_tools()
         inputs._check_guide()
@@ -194,62 +278,3 @@ class Inputs(BaseModel):
                 f"embedding_bias_weights: expected one for each of embedding_bias_words ({len(words)}), "
                 f"not {len(weights)}"
             )
-
-
-def _decoded(name: str, value: object) -> object:
-    """Text for bytes, and what it holds for JSON. None for JSON that is left blank."""
-    if isinstance(value, list):
-        return [_decoded(name, element) for element in value]
-    if isinstance(value, str):  # a request parameter
-        value = value.encode(errors="surrogatepass")
-    if not isinstance(value, bytes):
-        return value
-    if len(value) > (limit := _LIMITS.get(name, MAX_INPUT_BYTES)):
-        raise RequestError(f"{name}: {len(value)} bytes is over the limit of {limit}")
-    try:
-        text = value.decode()
-    except UnicodeDecodeError as error:
-        raise RequestError(f"{name}: not valid UTF-8 at byte {error.start}") from error
-    return _from_json(name, text) if name in JSON_INPUTS else text
-
-
-def _from_json(name: str, text: str) -> object:
-    try:
-        text = text.removeprefix("\N{BYTE ORDER MARK}") or "null"
-        if name in _FREE_JSON_INPUTS:
-            from_json(text, allow_inf_nan=False)  # which refuses what no field would: NaN, lone surrogates, great depth
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except RecursionError as error:
-        raise RequestError(f"{name}: invalid JSON: it is nested too deeply") from error
-    except ValueError as error:
-        raise RequestError(f"{name}: invalid JSON: {error}") from error
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """Parsers disagree on which of two values counts, so a filter in front of us may have seen the other."""
-    found: dict[str, object] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r:.60} occurs twice")
-        found[key] = value
-    return found
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    name, *within = problem["loc"]
-    place = ".".join(f"{part!r:.60}".strip("'") for part in problem["loc"] if part != "[key]")
-    if name not in Inputs.model_fields:
-        longer = [known for known in Inputs.model_fields if known.startswith(f"{place}_")]  # such as for OpenAI's stop
-        close = longer or difflib.get_close_matches(place, Inputs.model_fields, n=1)
-        return f"{place}: no such input; did you mean {close[0]}?" if close else f"{place}: no such input"
-    expected = f"expected {Inputs.model_fields[name].description}"
-    if within and problem["type"] in ("missing", "extra_forbidden"):
-        return f"{place}: {'missing' if problem['type'] == 'missing' else 'unknown'}; {expected}"
-    found = problem["input"]
-    return f"{place}: {expected}, not {f'{len(found)} items' if isinstance(found, list | dict) else _short(found)}"
-
-
-def _short(value: object) -> str:
-    if isinstance(value, str) and len(value) > 40:
-        return f"{value[:40]!r}... ({len(value)} characters)"
-    return f"{value:.7g}" if isinstance(value, float) else f"{value!r:.60}"

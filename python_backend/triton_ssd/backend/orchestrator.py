@@ -14,7 +14,7 @@ from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.metrics import triton_instrument
 from triton_ssd.backend.outputs import spelled
 from triton_ssd.backend.private_folder import PrivateFolder
-from triton_ssd.backend.relay import Parcel, chunk_tensor, parcel_tensor, read_order
+from triton_ssd.backend.relay import Order, Parcel, chunk_tensor, parcel_tensor, read_order
 from triton_ssd.backend.responder import Responder
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
@@ -88,29 +88,31 @@ class OrchestratorModel(TritonModel):
         order, sender = read_order(triton_request, self._folder.secret), triton_request.get_response_sender()
         if order.request:
             request = replace(order.request, label=_request_id(triton_request))
-            asyncio.run_coroutine_threadsafe(self._serve(request, sender, order.relayed), self._loop)
+            asyncio.run_coroutine_threadsafe(self._serve(request, order, sender), self._loop)
         else:  # Nothing queues a cancel, and nothing refuses one.
             self._loop.call_soon_threadsafe(self._scheduler.cancel, order.cancel)
             send(sender, None, last=True)
 
-    async def _serve(self, request: Request, sender: Any, relayed: bool) -> None:
+    async def _serve(self, request: Request, order: Order, sender: Any) -> None:
         self.vitals.requests += 1  # before the next line, or `serve` could find none while this one is admitted
         self._obey()
         try:
-            await self._send_chunks(request, sender, relayed)
+            await self._send_chunks(request, order, sender)
         except Exception as error:  # Whatever it is, the client must hear of it.
             aborted = self.vitals.abort.get()
             await self._responder.fail(sender, UnavailableError(aborted) if aborted else error)
         finally:
             self.vitals.requests -= 1
 
-    async def _send_chunks(self, request: Request, sender: Any, relayed: bool) -> None:
-        ticket = secrets.token_hex(16)
+    async def _send_chunks(self, request: Request, order: Order, sender: Any) -> None:
+        ticket, logprob = secrets.token_hex(16), 0.0
         async with aclosing(self._scheduler.generate(request, ticket, _KEEP_ALIVE_SECONDS)) as chunks:
             async for chunk in chunks:
                 chunk, last = spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
-                if relayed:
-                    await self._responder.send(sender, parcel_tensor(Parcel(ticket, chunk), self._folder.secret), last)
+                if order.relayed:
+                    logprob += sum(entry.picked for entry in chunk.logprobs)
+                    parcel = Parcel(ticket, chunk, logprob, order.stock)
+                    await self._responder.send(sender, parcel_tensor(parcel, self._folder.secret), last)
                     continue
                 if await self._responder.is_cancelled(sender):  # Triton tells a model that is called directly.
                     self._scheduler.cancel(ticket)

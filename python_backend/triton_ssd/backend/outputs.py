@@ -12,6 +12,8 @@ from tritonclient.utils import triton_to_np_dtype
 from triton_ssd.pipeline.request import Chunk
 from triton_ssd_client.tensors import OUTPUTS
 
+_DTYPES = {name: triton_to_np_dtype(tensor.datatype) for name, tensor in OUTPUTS.items()}
+
 
 def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
     """The orchestrator's share of the work, which spares postprocessing a tokenizer of its own."""
@@ -21,7 +23,8 @@ def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
     return replace(chunk, spellings={token: spell(token) for token in tokens})
 
 
-def public_outputs(chunk: Chunk) -> dict[str, NDArray[Any]]:
+def public_outputs(chunk: Chunk, logprob: float) -> dict[str, NDArray[Any]]:
+    """Triton 2.51 drops a response that lacks one of the ensemble's outputs, so each has them all."""
     values = {
         "text_output": [chunk.text.encode()],
         "output_ids": chunk.tokens,
@@ -30,9 +33,11 @@ def public_outputs(chunk: Chunk) -> dict[str, NDArray[Any]]:
         "finish_reason": [(chunk.finish_reason or "").encode()],
         "stats": [msgspec.json.encode(chunk.stats) if chunk.stats else b""],
         "output_log_probs": [[entry.picked for entry in chunk.logprobs]],
+        "cum_log_probs": [logprob],
         "logprobs": [msgspec.json.encode(_logprobs(chunk)) if chunk.logprobs else b""],
+        "batch_index": [0],
     }
-    return {name: np.array([values[name]], triton_to_np_dtype(tensor.datatype)) for name, tensor in OUTPUTS.items()}
+    return {name: np.array([values[name]], dtype) for name, dtype in _DTYPES.items()}
 
 
 def _logprobs(chunk: Chunk) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.outputs import public_outputs
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.relay import Parcel, read_parcel, relay_cancel
+from triton_ssd.backend.stock import in_stock_shapes
 from triton_ssd.deploy.settings import Settings
 
 
@@ -35,7 +36,9 @@ def _answer(request: Any, parcel: Parcel) -> Any:
     if parcel.chunk.empty:
         return None
     try:
-        return pb_utils.InferenceResponse([pb_utils.Tensor(*each) for each in public_outputs(parcel.chunk).items()])
+        outputs = public_outputs(parcel.chunk, parcel.logprob)
+        shaped = in_stock_shapes(outputs) if parcel.stock else outputs
+        return pb_utils.InferenceResponse([pb_utils.Tensor(*each) for each in shaped.items()])
     except Exception:
         relay_cancel(parcel.ticket)  # The ensemble holds an error back until the orchestrator has ended.
         raise

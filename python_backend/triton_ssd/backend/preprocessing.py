@@ -8,18 +8,18 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel, error_response, send
 from triton_ssd.backend.files import as_file_name, fetch, load_tokenizer
-from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.prompting import Prompter
-from triton_ssd.backend.relay import request_tensor
+from triton_ssd.backend.relay import order_tensor
 from triton_ssd.backend.requests import RequestMaker
+from triton_ssd.backend.stock import is_stock, own_inputs
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.tensors import ALL_INPUTS
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.text.chat_format import ChatFormat, read_template
-from triton_ssd_client.tensors import INPUTS
 
 _LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
 _WITH_SCHEMAS = ("tools", "guided_decoding_guide", "guided_decoding_guide_type")
@@ -76,9 +76,9 @@ class PreprocessingModel(TritonModel):
 
     def _answer(self, sender: Any, values: dict[str, object]) -> None:
         try:
-            with self.heartbeat.working():  # on any thread
-                request = self._make_request(Inputs.parse(values))
-                response = pb_utils.InferenceResponse([request_tensor(request, self._folder.secret)])
+            with self.heartbeat.working(), own_inputs(values) as inputs:  # on any thread
+                order = order_tensor(self._make_request(inputs), is_stock(values), self._folder.secret)
+                response = pb_utils.InferenceResponse([order])
         except Exception as error:
             response = error_response(error)
         send(sender, response, last=True)
@@ -103,5 +103,5 @@ def _values(request: Any) -> dict[str, object]:
     for tensor in request.inputs():
         if (name := tensor.name()) in values:
             raise RequestError(f"{name}: given both as an input and as a parameter")
-        values[name] = tensor.as_numpy().ravel().tolist() if INPUTS[name].is_list else tensor.as_numpy().item()
+        values[name] = tensor.as_numpy().ravel().tolist() if ALL_INPUTS[name].is_list else tensor.as_numpy().item()
     return values

@@ -30,6 +30,7 @@ class Order:
     request: Request | None = None
     cancel: str = ""  # a ticket
     relayed: bool = True  # The chunks go to postprocessing.
+    stock: bool = False  # The client expects the stock ensemble's shapes.
     seal: str = ""  # on the request's grammar. An engine could take minutes over one that preprocessing has not tried.
 
 
@@ -37,10 +38,12 @@ class Order:
 class Parcel:
     ticket: str
     chunk: Chunk  # An empty one is a keep-alive: it gives postprocessing a step whose flag it can read.
+    logprob: float  # of the whole answer so far, which postprocessing could not add up: it keeps no state
+    stock: bool
 
 
-def request_tensor(request: Request, secret: bytes) -> Any:
-    return text_tensor(REQUEST, msgspec.json.encode(Order(request, seal=_grammar_seal(request, secret))))
+def order_tensor(request: Request, stock: bool, secret: bytes) -> Any:
+    return text_tensor(REQUEST, msgspec.json.encode(Order(request, stock=stock, seal=_grammar_seal(request, secret))))
 
 
 def read_order(triton_request: Any, secret: bytes) -> Order:

@@ -12,9 +12,9 @@ from tritonclient.grpc import model_config_pb2
 from triton_ssd.checkpoints.drafts import NGRAM
 from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.deploy.settings import Settings, flag_name
-from triton_ssd.deploy.tensors import CALL, CHUNK, REPLY, REQUEST
+from triton_ssd.deploy.tensors import ALL_INPUTS, CALL, CHUNK, REPLY, REQUEST
 from triton_ssd.speculation.controls import Controls
-from triton_ssd_client.tensors import INPUTS, MODEL, OUTPUTS, Tensor
+from triton_ssd_client.tensors import MODEL, OUTPUTS, Tensor
 
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
 _TARGET = ("target", "target_revision", "trust_remote_code")
@@ -42,7 +42,7 @@ class _Model(NamedTuple):
 
 
 _STEPS = {
-    "preprocessing": _Model(INPUTS, {REQUEST: _JSON}, (*_TARGET, "max_context", *_CHAT)),
+    "preprocessing": _Model(ALL_INPUTS, {REQUEST: _JSON}, (*_TARGET, "max_context", *_CHAT)),
     "orchestrator": _Model(
         {REQUEST: _JSON}, {CHUNK: _JSON}, (*_TARGET, "draft", "target_engine", *_SCHEDULING, *_LIMITS), decoupled=True
     ),
@@ -86,7 +86,7 @@ def _files(settings: Settings) -> Iterator[tuple[str, str]]:
 
 def _config(name: str, model: _Model) -> model_config_pb2.ModelConfig:
     config = model_config_pb2.ModelConfig(name=name, max_batch_size=0 if name in _CALLEES else 1)
-    for tensors, declared, optional in ((model.inputs, config.input, INPUTS), (model.outputs, config.output, ())):
+    for tensors, declared, optional in ((model.inputs, config.input, ALL_INPUTS), (model.outputs, config.output, ())):
         for tensor_name, tensor in tensors.items():
             data_type = "TYPE_STRING" if tensor.datatype == "BYTES" else f"TYPE_{tensor.datatype}"
             options = {"optional": True} if tensor_name in optional else {}
@@ -106,7 +106,7 @@ def _python_config(name: str, model: _Model, values: dict[str, str]) -> model_co
 
 
 def _ensemble_config() -> model_config_pb2.ModelConfig:
-    config = _config(MODEL, _Model(INPUTS, OUTPUTS))
+    config = _config(MODEL, _Model(ALL_INPUTS, OUTPUTS))
     config.platform = "ensemble"
     for name, model in _STEPS.items():
         config.ensemble_scheduling.step.add(

@@ -1,0 +1,50 @@
+"""The tables of the public model's inputs and outputs."""
+
+from functools import partial
+
+from tests.docs.markdown import code, table
+from triton_ssd.backend import inputs
+from triton_ssd.backend.stock import StockInputs
+from triton_ssd.deploy.tensors import ALL_INPUTS
+from triton_ssd_client.tensors import OUTPUTS
+
+_GROUPS = {
+    "prompt": inputs.PromptInputs,
+    "structure": inputs.StructureInputs,
+    "stopping": inputs.StoppingInputs,
+    "sampling": inputs.SamplingInputs,
+    "response": inputs.ResponseInputs,
+    "speculation": inputs.SpeculationInputs,
+    "stock": StockInputs,
+}
+assert [name for name in ALL_INPUTS if not any(name in group.model_fields for group in _GROUPS.values())] == []
+
+
+def _inputs(group):
+    rows = [
+        [code(name), _type(ALL_INPUTS[name]), field.title, _default(field.default), field.description]
+        for name, field in group.model_fields.items()
+    ]
+    return table(["Name", "Type", "Values", "Default", "Meaning"], rows)
+
+
+def _outputs():
+    return table(
+        ["Name", "Type", "Meaning"], [[code(name), _type(each), each.meaning] for name, each in OUTPUTS.items()]
+    )
+
+
+def _type(tensor):
+    shape = ", ".join("n" if size == -1 else str(size) for size in (1, *tensor.dims))
+    return f"{tensor.datatype} `[{shape}]`" if tensor.is_list else tensor.datatype
+
+
+def _default(value):
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return f"{value:g}"
+    return code(value) if value else ""
+
+
+TENSOR_TABLES = {f"{name}-inputs": partial(_inputs, group) for name, group in _GROUPS.items()} | {"outputs": _outputs}
