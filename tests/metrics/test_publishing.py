@@ -18,7 +18,7 @@ from triton_ssd.pipeline.request import Stats
 from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import KvUsage, Mode
 
-STATUS = Status(2, 5, True, "", "", KvUsage(100, 30, 20), KvUsage(), 4)
+STATUS = Status(2, 5, "", "", KvUsage(100, 30, 20), KvUsage(), 4)
 STATS = Stats(rounds=3, decode_seconds=2.0, queue_seconds=0.5, cached_tokens=4)
 SUMMARY = Summary("a", Mode.SSD, Ending.STOP, prompt_tokens=7, output_tokens=5, seconds=3.0, stats=STATS)
 

@@ -171,7 +171,7 @@ def test_a_stopping_server_finishes_what_it_has_and_takes_no_more():
         simulation.at(4, simulation.answer(request)),
     )
     assert running.tokens == queued.tokens == count(1, 20)
-    assert (type(late), simulation.scheduler.status().admitting) == (UnavailableError, False)
+    assert (type(late), str(late)) == (UnavailableError, "the server is stopping")
 
 
 def test_giving_up_on_a_drain_stops_no_request():

@@ -248,8 +248,8 @@ def test_a_target_that_keeps_losing_a_sequence_halfway_through_it_fails_it():
 
 def test_a_bug_in_a_round_leaves_no_client_waiting(monkeypatch):
     simulation = Simulation(counting(), counting(), max_sequences=1)
-    observe = Speculator.observe
-    monkeypatch.setattr(Speculator, "observe", lambda *args: 1 / 0 if simulation.now == 2 else observe(*args))
+    settle = Speculator.settle
+    monkeypatch.setattr(Speculator, "settle", lambda *args: 1 / 0 if simulation.now == 2 else settle(*args))
     running, queued = simulation.run(*(simulation.answer(Request((0,), 20)) for _ in range(2)))
     assert (str(running), queued.tokens) == ("the round failed: division by zero", count(1, 20))
     assert not asyncio.all_tasks(simulation.loop)

@@ -4,9 +4,9 @@ from typing import NoReturn
 
 from triton_ssd.pipeline.branches import Branches
 from triton_ssd.pipeline.callee import Callee
+from triton_ssd.pipeline.caller import Caller
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.draft_link import DraftLink
-from triton_ssd.pipeline.line import Line
 from triton_ssd.pipeline.observer import Observer
 from triton_ssd.pipeline.scheduler import Scheduler
 from triton_ssd.pipeline.speculator import Speculator
@@ -29,10 +29,10 @@ def build_scheduler(
     """Without a draft, proposals come from n-grams."""
     observer = observer or Observer()
     policy = Policy(config.lookahead_ceiling, config.cache_capacity, has_draft=draft is not None)
-    link = DraftLink(Line("draft", draft or _no_draft, config.draft_timeout), mailbox, policy.evidence)
+    link = DraftLink(Caller("draft", draft or _no_draft, config.draft_timeout), mailbox, policy.evidence)
     cache = SpeculationCache(config.cache_capacity, config.cache_eviction)
     speculator = Speculator(link, Branches(link, cache, policy.evidence, observer), policy, observer)
-    verifier = Verifier(Line("target", target, config.target_timeout), policy.evidence)
+    verifier = Verifier(Caller("target", target, config.target_timeout), policy.evidence)
     return Scheduler(config, speculator, verifier, decode, observer)
 
 

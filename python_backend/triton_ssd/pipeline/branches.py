@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from triton_ssd.pipeline.draft_link import DraftLink
 from triton_ssd.pipeline.observer import Observer
-from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.speculation.cache import CacheKey, SpeculationCache
 from triton_ssd.speculation.evidence import Evidence
 from triton_ssd.speculation.messages import Outcome, Proposal, SequenceId, Stem
@@ -37,6 +37,7 @@ class Branches:
             self._drafting = asyncio.create_task(self._store(branches))
 
     def settle(self, outcomes: list[CacheKey]) -> None:
+        """If the draft is still at work, it may drop all branches but the winners."""
         self._actual = actual = {key.sequence: key for key in outcomes}
         if self._drafting and not self._drafting.done():
             self._link.keep_only(index for index, key in enumerate(self._guessed) if key == actual.get(key.sequence))
@@ -60,6 +61,7 @@ class Branches:
         return hits
 
     def _branch(self, sequences: list[Sequence]) -> Awaitable[list[Proposal]] | None:
+        """Guess the outcomes, and send the draft a stem for each guess that the cache has room for."""
         guessing = {each.id: each for each in sequences if each.speculates and each.proposal.candidates}
         wanted = [guess for sequence in guessing.values() for guess in self._guesses(sequence)]
         admitted, stems = self.cache.admit(wanted), []
@@ -71,7 +73,7 @@ class Branches:
             self._guessed.append(sequence.key(outcome))
             stems.append(tactic.stem(sequence.id, tokens, min(tactic.lookahead, sequence.room_after(len(tokens)))))
         # One step on a new sequence makes the draft read the prompt while the target does.
-        reading = [new for new in sequences if new.phase is not Phase.DECODING and new.tactic.lookahead]
+        reading = [new for new in sequences if not new.decoding and new.tactic.lookahead]
         stems += [Stem(new.id, (), steps=1) for new in reading if new.room_after(1)]
         if stems or self._link.holds_more_than(sequences):
             return self._link.call(sequences, stems, target_idle=False)

@@ -20,7 +20,7 @@ class SchedulerConfig:
     cache_eviction: Eviction = Eviction.PROBABILITY
     max_queue: int = 1024  # requests beyond `max_sequences`
     request_timeout: float = 3600.0  # seconds from a request's arrival to its end
-    draft_timeout: float = 10.0  # seconds for one call
+    draft_timeout: float = 30.0  # seconds for one call
     target_timeout: float = 120.0
     acceptance: Acceptance = Acceptance.SHARED_NOISE
     saguaro_c: float = 1.0

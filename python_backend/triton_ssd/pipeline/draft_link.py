@@ -1,11 +1,11 @@
-"""The speculator's end of the calls to the draft. One that is down proposes nothing, and nobody waits for it."""
+"""Turns stems into calls to the draft. A draft that is down proposes nothing, and nobody waits for it."""
 
 import secrets
 from collections.abc import Awaitable, Iterable
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.pipeline.line import TRIAL, Line
-from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.pipeline.caller import PROBE, Caller
+from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.timeline import Span
 from triton_ssd.speculation.evidence import Evidence
 from triton_ssd.speculation.mailbox import Mailbox
@@ -13,9 +13,9 @@ from triton_ssd.speculation.messages import DraftCall, DraftReply, Proposal, Seq
 
 
 class DraftLink:
-    def __init__(self, line: Line[DraftCall, DraftReply], mailbox: Mailbox, evidence: Evidence) -> None:
-        self.state = line.state
-        self._line, self._mailbox, self._evidence = line, mailbox, evidence
+    def __init__(self, caller: Caller[DraftCall, DraftReply], mailbox: Mailbox, evidence: Evidence) -> None:
+        self.state = caller.state
+        self._caller, self._mailbox, self._evidence = caller, mailbox, evidence
         self._number = secrets.randbits(62)  # unlike any that an earlier orchestrator left in the mailbox
         self._seen: dict[SequenceId, int] = {}  # how many tokens of each sequence the draft holds
 
@@ -28,11 +28,11 @@ class DraftLink:
         updates = [sequence.update(self._seen.get(sequence.id, 0)) for sequence in running if sequence.id in named]
         self._seen |= {update.sequence: update.length for update in updates}
         spans = [
-            timeline.drafting(each.phase is Phase.DECODING, target_idle, [s for s in stems if s.sequence == each.id])
+            timeline.drafting(each.decoding, target_idle, [stem for stem in stems if stem.sequence == each.id])
             for each in running
             if (timeline := each.record.timeline) and each.id in named
         ]
-        typical = target_idle or all(sequence.phase is Phase.DECODING for sequence in running)  # with no prefill
+        typical = target_idle or all(sequence.decoding for sequence in running)  # A prefill's time is no evidence.
         pending = self._send(self._seen, updates, stems, target_idle, spans)
         return self._proposals(pending, stems, typical, overlapped=not target_idle)
 
@@ -53,7 +53,7 @@ class DraftLink:
     ) -> Awaitable[DraftReply]:
         self._number += 1
         call = DraftCall(self._number, tuple(live), tuple(updates), tuple(stems), target_idle)
-        return self._line.send(call, tuple(spans))
+        return self._caller.send(call, tuple(spans))
 
     async def _proposals(
         self, pending: Awaitable[DraftReply], stems: list[Stem], typical: bool, overlapped: bool
@@ -62,9 +62,9 @@ class DraftLink:
             reply = _checked(await pending, stems)
         except Exception as error:
             # A slow draft keeps what it has read, or it might never get through a long prompt.
-            if not self._line.unanswered:
+            if not self._caller.unanswered:
                 self._seen = {}
-            self._line.mark_down(error, "requests go on without speculation", self._probe)
+            self._caller.mark_down(error, "requests go on without speculation", self._probe)
             return await _nothing(stems)
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
@@ -74,8 +74,8 @@ class DraftLink:
 
     async def _probe(self) -> None:
         if not self._seen:
-            stems = [Stem(TRIAL.sequence, (), steps=1, top_n=1)]
-            _checked(await self._send([TRIAL.sequence], [TRIAL], stems), stems)
+            stems = [Stem(PROBE.sequence, (), steps=1, top_n=1)]
+            _checked(await self._send([PROBE.sequence], [PROBE], stems), stems)
         live = None
         while live != self._seen.keys():  # A sequence may end during the call, and no other call would close it.
             live = set(self._seen)

@@ -39,7 +39,6 @@ class Summary:
 class Status:
     running: int
     waiting: int
-    admitting: bool
     draft_down: str  # why, or empty while it is up
     target_down: str
     target_kv: KvUsage  # as of the latest reply

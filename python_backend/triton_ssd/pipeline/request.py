@@ -30,7 +30,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     mode: Mode | None = None  # None: the server's
     lookahead: int | None = None
-    speculation: Controls = field(default_factory=Controls)  # the further ones
+    speculation: Controls = field(default_factory=Controls)  # the controls other than these two
     ignore_eos: bool = False
     stream: bool = False
     stop_words: tuple[str, ...] = ()

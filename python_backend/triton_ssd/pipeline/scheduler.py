@@ -10,7 +10,7 @@ from triton_ssd.pipeline.batch import Batch
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.observer import Ending, Observer, Status
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request
-from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.speculator import Speculator
 from triton_ssd.pipeline.timing import Times
 from triton_ssd.pipeline.verifier import TargetDownError, Verifier
@@ -19,7 +19,7 @@ from triton_ssd.text.detokenizer import Decode
 
 logger = logging.getLogger(__name__)
 
-_QUEUE_KEEP_ALIVES = 32
+_QUEUE_KEEP_ALIVES = 32  # A queue of any length sends at most as many as this many running requests.
 
 
 class Scheduler:
@@ -49,7 +49,7 @@ class Scheduler:
         else:
             self._enter(sequence, ticket or sequence.id)
         try:
-            async for chunk in sequence.answer.chunks(lambda: keep_alive and keep_alive * self._patience(sequence)):
+            async for chunk in sequence.answer.chunks(lambda: keep_alive and self._stretched(keep_alive, sequence)):
                 yield chunk
         finally:
             sequence.finish(FinishReason.CANCELLED)
@@ -75,26 +75,28 @@ class Scheduler:
     def status(self) -> Status:
         target, draft, running = self._verifier.target, self._speculator.draft, len(self._batch.running)
         waiting, branches = max(0, len(self._batch) - running), len(self._speculator.branches.cache)
-        states = self._admitting, draft.down, target.down, target.kv, draft.kv
+        states = draft.down, target.down, target.kv, draft.kv
         return Status(running, waiting, *states, branches, self._speculator.choice)
 
     async def _round(self, sequences: list[Sequence]) -> None:
         proposals = await self._speculator.propose(sequences)  # On a hit, this is a lookup.
         for sequence in sequences:
             sequence.propose(proposals.get(sequence.id, Proposal()))
-        verification = self._verifier.verify(sequences, self._speculator.idles(sequences))
+        verification = self._verifier.verify(sequences, self._speculator.draft_idles(sequences))
         self._speculator.speculate(sequences)  # The draft works while the target verifies.
         outcomes = await verification
         settled, times = {}, self._times()
         for sequence in sequences:
             if outcome := outcomes.get(sequence.id):
-                settled[sequence] = sequence.key(outcome), sequence.advance(outcome, times)
-        self._speculator.observe(settled)
+                key = sequence.key(outcome)  # while it is still in this round
+                settled[sequence] = key, sequence.advance(outcome, times)
+        self._speculator.settle(settled)
 
     async def _run(self) -> None:
+        """Rounds for as long as there are requests. Then both models are told to free everything."""
         while self._batch:
             with self._failing_requests():
-                if not self._batch.kv_tokens:
+                if not self._batch.kv_tokens:  # An empty call finds it out.
                     await self._verifier.release()
                     self._batch.set_kv_tokens(self._verifier.target.kv.total)
                 while sequences := self._batch.choose():
@@ -118,7 +120,7 @@ class Scheduler:
 
     @contextmanager
     def _observed(self, sequences: list[Sequence]) -> Iterator[None]:
-        decoding, start = any(sequence.phase is Phase.DECODING for sequence in sequences), self._times()
+        decoding, start = any(sequence.decoding for sequence in sequences), self._times()
         yield
         if decoding:
             spent = self._times().since(start)
@@ -130,9 +132,10 @@ class Scheduler:
         overhead = now - target.pass_seconds - self._speculator.waited.seconds + draft.busy.seconds - draft.pass_seconds
         return Times(now, now - target.busy.seconds, now - draft.busy.seconds, overhead)
 
-    def _patience(self, sequence: Sequence) -> float:
-        """Keep-alives are rarer in a long queue, so that all of it costs no more than a few running requests."""
-        return 1 if sequence in self._batch.running else 1 + self.status().waiting / _QUEUE_KEEP_ALIVES
+    def _stretched(self, keep_alive: float, sequence: Sequence) -> float:
+        """Keep-alives are rarer in a long queue."""
+        waiting = 0 if sequence in self._batch.running else self.status().waiting
+        return keep_alive * (1 + waiting / _QUEUE_KEEP_ALIVES)
 
     def _refusal(self, request: Request) -> tuple[Ending, str] | None:
         config, length = self._config, len(request.prompt)

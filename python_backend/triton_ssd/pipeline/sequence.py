@@ -38,7 +38,7 @@ class Phase(Enum):
     """What the target has of a sequence."""
 
     CLOSED = auto()  # nothing: it is new, preempted or lost
-    READING = auto()  # all of its tokens, but not yet their KV
+    READING = auto()  # all of its tokens, but not yet their KV: this is its prefill
     DECODING = auto()
 
 
@@ -46,7 +46,7 @@ class Sequence:
     def __init__(self, request: Request, config: SchedulerConfig, decode: Decode, observer: Observer) -> None:
         self.id = secrets.token_hex(16)
         self.request = request
-        self.controls = Controls.merged(config.controls, request.speculation, request)
+        self.controls = Controls.merged(config.controls, request.speculation, request)  # The last one wins.
         self.tokens = list(request.prompt)
         max_tokens = request.max_tokens or max(DEFAULT_MAX_TOKENS, request.min_tokens)
         self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
@@ -69,9 +69,14 @@ class Sequence:
         self.record = Record(request, self.controls.mode or Mode.AUTO, observer)
 
     @property
+    def decoding(self) -> bool:
+        """Its prefill is over."""
+        return self.phase is Phase.DECODING
+
+    @property
     def wants_proposal(self) -> bool:
         """There is none while the target reads, so a first token waits for no draft."""
-        return self.phase is Phase.DECODING and self.room_after(0) > 0
+        return self.decoding and self.room_after(0) > 0
 
     @property
     def speculates(self) -> bool:
@@ -93,7 +98,7 @@ class Sequence:
     def follow(self, choice: Choice) -> None:
         """Begin a round."""
         self.tactic, self.match = choice.tactic, None
-        if self.phase is Phase.DECODING:
+        if self.decoding:
             self.record.followed(choice)
             if choice.needs_match:
                 self.match = self._ngrams.match(self.tokens, self.room_after(0))

@@ -3,7 +3,7 @@
 from triton_ssd.pipeline.branches import Branches
 from triton_ssd.pipeline.draft_link import DraftLink
 from triton_ssd.pipeline.observer import Observer
-from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.timing import Stopwatch
 from triton_ssd.speculation.cache import CacheKey
 from triton_ssd.speculation.fallback import Fallback
@@ -12,7 +12,7 @@ from triton_ssd.speculation.policy import Choice, Policy
 
 
 class Speculator:
-    """The scheduler calls `propose`, `idles`, `speculate` and `observe` in every round, with all running sequences.
+    """The scheduler calls `propose`, `draft_idles`, `speculate` and `settle` in every round.
 
     In `sd` nothing is drafted ahead, so every round is a redraft. In `ar` there is not even that.
     """
@@ -32,24 +32,24 @@ class Speculator:
         wanting = [sequence for sequence in sequences if sequence.wants_proposal]
         copies = {sequence.id: copy for sequence in wanting if (copy := self._long_match(sequence))}
         wanting = [sequence for sequence in wanting if sequence.tactic.lookahead and sequence.id not in copies]
-        drafts = self.branches.look_up(wanting)
-        missed = [sequence for sequence in wanting if sequence.id not in drafts]
+        hits = self.branches.look_up(wanting)
+        missed = [sequence for sequence in wanting if sequence.id not in hits]
         copies |= {sequence.id: self._instant(sequence) for sequence in missed if not sequence.tactic.redraft_lookahead}
-        drafts |= await self._redraft(sequences, [sequence for sequence in missed if sequence.id not in copies])
-        self._drafted = set(drafts)
-        return copies | drafts
+        redrafts = await self._redraft(sequences, [sequence for sequence in missed if sequence.id not in copies])
+        self._drafted = hits.keys() | redrafts.keys()
+        return copies | hits | redrafts
 
-    def idles(self, sequences: list[Sequence]) -> bool:
+    def draft_idles(self, sequences: list[Sequence]) -> bool:
         """Whether the draft has little or nothing to do during this verification."""
-        prefills = any(sequence.phase is not Phase.DECODING for sequence in sequences)  # The draft's are far shorter.
-        return prefills or bool(self.draft.down) or not any(sequence.speculates for sequence in sequences)
+        prefilling = not all(sequence.decoding for sequence in sequences)  # The draft's prefills are far shorter.
+        return prefilling or bool(self.draft.down) or not any(sequence.speculates for sequence in sequences)
 
     def speculate(self, sequences: list[Sequence]) -> None:
         """Start work for the next round, while the target verifies this one."""
         self.branches.start(sequences, self._drafted)
 
-    def observe(self, outcomes: dict[Sequence, tuple[CacheKey, Outcome]]) -> None:
-        """Learn how the round ended."""
+    def settle(self, outcomes: dict[Sequence, tuple[CacheKey, Outcome]]) -> None:
+        """The round has ended: stop the branches that lost, and learn from it."""
         self.branches.settle([key for key, outcome in outcomes.values() if not outcome.ends])
         for sequence, (_, outcome) in outcomes.items():
             if sequence.id in self._drafted:
@@ -65,11 +65,12 @@ class Speculator:
             await self._link.call([], [], target_idle=True)
 
     def _choose_tactics(self, sequences: list[Sequence]) -> None:
-        batch = sum(sequence.phase is Phase.DECODING for sequence in sequences) or 1
+        batch = sum(sequence.decoding for sequence in sequences) or 1
         for sequence in sequences:
             choice = self._policy.choose(sequence.controls, batch)
             sequence.follow(choice)
-            self.choice = choice if sequence.controls.mode == Mode.AUTO else self.choice
+            if sequence.controls.mode == Mode.AUTO:
+                self.choice = choice
 
     def _long_match(self, sequence: Sequence) -> Proposal | None:
         if not (sequence.match and (length := sequence.tactic.copy_lengths[sequence.match.length])):
@@ -84,13 +85,13 @@ class Speculator:
         return Proposal(tokens)
 
     async def _redraft(self, running: list[Sequence], missed: list[Sequence]) -> dict[SequenceId, Proposal]:
-        """The others. The sequences that hit keep their branches, and wait too."""
+        """The fallbacks that wait for the draft. The sequences that hit keep their branches, and wait too."""
         if not missed:
             return {}
         lookaheads = {each: min(each.tactic.redraft_lookahead, each.room_after(0)) for each in missed}
         stems = [each.tactic.stem(each.id, (), lookahead) for each, lookahead in lookaheads.items()]
         with self.waited:
-            drafts = dict(zip(missed, await self._link.call(running, stems, target_idle=True), strict=True))
-        for sequence, draft in drafts.items():  # The draft may be down, still reading, or out of context or KV.
-            self._observer.fell_back(sequence.tactic.fallback if draft.tokens else Fallback.AR)
-        return {each.id: each.tactic.trim(draft, lookaheads[each]) for each, draft in drafts.items()}
+            drafted = dict(zip(missed, await self._link.call(running, stems, target_idle=True), strict=True))
+        for sequence, proposal in drafted.items():  # The draft may be down, still reading, or out of context or KV.
+            self._observer.fell_back(sequence.tactic.fallback if proposal.tokens else Fallback.AR)
+        return {each.id: each.tactic.trim(proposal, lookaheads[each]) for each, proposal in drafted.items()}

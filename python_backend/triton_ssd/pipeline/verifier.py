@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.pipeline.line import TRIAL, Line, describe
+from triton_ssd.pipeline.caller import PROBE, Caller, describe
 from triton_ssd.pipeline.observer import Ending
 from triton_ssd.pipeline.sequence import Phase, Sequence
 from triton_ssd.speculation.evidence import Evidence
@@ -18,9 +18,9 @@ class TargetDownError(GenerationError):
 
 
 class Verifier:
-    def __init__(self, line: Line[VerifyCall, VerifyReply], evidence: Evidence) -> None:
-        self.target = line.state
-        self._line, self._evidence = line, evidence
+    def __init__(self, caller: Caller[VerifyCall, VerifyReply], evidence: Evidence) -> None:
+        self.target = caller.state
+        self._caller, self._evidence = caller, evidence
 
     def verify(self, sequences: list[Sequence], draft_idle: bool) -> Awaitable[dict[SequenceId, Outcome]]:
         """Send the proposals now. A sequence that gets no outcome is being read, will be recomputed, or has failed."""
@@ -28,11 +28,11 @@ class Verifier:
         draws = {sequence.id: sequence.draws for sequence in sequences if sequence.draws}
         call = VerifyCall(updates, tuple(sequence.proposal.tokens for sequence in sequences), draft_idle, draws)
         spans = [
-            timeline.verifying(each.phase is Phase.DECODING, len(each.proposal.tokens))
+            timeline.verifying(each.decoding, len(each.proposal.tokens))
             for each in sequences
             if (timeline := each.record.timeline)
         ]
-        return self._outcomes(sequences, call, self._line.send(call, spans))
+        return self._outcomes(sequences, call, self._caller.send(call, spans))
 
     async def release(self) -> None:
         """Close whatever the target holds. Its reply also tells the size of its KV store."""
@@ -48,7 +48,7 @@ class Verifier:
             await self._survive(error)
             _suspect(sequences, error)
             return {}
-        if sequences and all(sequence.phase is Phase.DECODING for sequence in sequences):
+        if sequences and all(sequence.decoding for sequence in sequences):
             rows = sum(len(proposal) + 1 for proposal in call.proposals)
             self._evidence.verified(rows, self.target.latest_seconds, overlapped=not call.draft_idle)
         # A verdict for another round is stale.
@@ -58,17 +58,17 @@ class Verifier:
     async def _survive(self, error: Exception) -> None:
         """After a failed call, find out whether the target still works."""
         try:
-            if self._line.unanswered:
+            if self._caller.unanswered:
                 raise error
             await self._probe()
         except Exception:
-            self._line.mark_down(error, "every request fails", self._probe)
+            self._caller.mark_down(error, "every request fails", self._probe)
             raise TargetDownError(f"the target is down: {self.target.down}") from error
         logger.warning("a call to the target failed, so its sequences are tried one by one: %s", describe(error))
 
     async def _probe(self) -> None:
-        await self._line.send(VerifyCall((TRIAL,), ((),)))
-        await self._line.send(VerifyCall())
+        await self._caller.send(VerifyCall((PROBE,), ((),)))
+        await self._caller.send(VerifyCall())
 
 
 def _suspect(sequences: list[Sequence], error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""The line to a callee: it times each call, gives up on a slow one, and finds out when a failed callee is back."""
+"""Our end of a callee: it times each call, gives up on a slow one, and finds out when a failed callee is back."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ FIRST_BACKOFF_SECONDS = 0.1
 LAST_BACKOFF_SECONDS = 10.0
 
 # A sequence of no client's. A callee that fails on it is broken, and has not merely tripped over one request.
-TRIAL = Update("trial", round=0, length=1, tail=(0,), sampling=Sampling(), max_length=2)
+PROBE = Update("probe", round=0, length=1, tail=(0,), sampling=Sampling(), max_length=2)
 
 
 @dataclass
@@ -35,7 +35,7 @@ class CalleeState:
     latest_seconds: float = 0.0  # of the latest call that was answered
 
 
-class Line(Generic[Call, Reply]):
+class Caller(Generic[Call, Reply]):
     """At most one call is unanswered: one that timed out keeps its thread, and the callee is down till it returns."""
 
     def __init__(self, name: str, callee: Callee[Call, Reply], timeout: float) -> None:
