@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from statistics import median_low
+from typing import NamedTuple
 
 from triton_ssd.speculation.messages import DraftReply, Proposal, Stem, Tokens
 from triton_ssd.speculation.ngram import LONGEST_MATCH, Match
@@ -47,12 +48,18 @@ class Rate:
         self.part, self.whole = self.part * kept, self.whole * kept
 
 
+class _Sample(NamedTuple):
+    rows: float
+    seconds: float
+    stale: int  # from this round on
+
+
 class Curve:
-    """The seconds of a pass by its rows."""
+    """The seconds of a pass by its rows. `now` counts rounds."""
 
     def __init__(self) -> None:
-        self._samples = defaultdict[int, deque[tuple[int, float, float]]](lambda: deque(maxlen=_SAMPLES))
-        self._rows: list[float] = []
+        self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))  # by size
+        self._rows: list[float] = []  # the fitted points, in rising order
         self._seconds: list[float] = []
 
     def __bool__(self) -> bool:
@@ -69,15 +76,15 @@ class Curve:
 
     def add(self, rows: float, seconds: float, now: int) -> None:
         stale = now + min(MEMORY, _FIRST_MEMORY + 2 * now)
-        self._samples[round(math.log(rows, _SIZE_STEP))].append((stale, rows, seconds))
+        self._samples[round(math.log(rows, _SIZE_STEP))].append(_Sample(rows, seconds, stale))
 
     def fit(self, now: int) -> None:
         """A point for each size with two fresh samples or more. One could be a hiccup."""
-        fresh = ([each for each in samples if now < each[0]] for _, samples in sorted(self._samples.items()))
-        typical = [sorted(each, key=lambda sample: sample[2])[(len(each) - 1) // 2] for each in fresh if len(each) > 1]
-        self._rows = [rows for _, rows, _ in typical]
+        fresh = ([each for each in samples if now < each.stale] for _, samples in sorted(self._samples.items()))
+        typical = [_median(samples) for samples in fresh if len(samples) > 1]
+        self._rows = [sample.rows for sample in typical]
         # A smaller pass is never the slower one.
-        self._seconds = list(accumulate((seconds for *_, seconds in reversed(typical)), min))[::-1]
+        self._seconds = list(accumulate((sample.seconds for sample in reversed(typical)), min))[::-1]
         if typical:  # The last slope is trusted up to twice the largest size.
             rows, seconds = self._rows[-2:], self._seconds[-2:]
             slope = (seconds[-1] - seconds[0]) / (rows[-1] - rows[0] or 1)
@@ -92,6 +99,10 @@ class Curve:
             return self._seconds[nearest] * rows / self._rows[nearest] if self else 0.0
         (left, right), (low, high) = self._rows[after - 1 : after + 1], self._seconds[after - 1 : after + 1]
         return low + (high - low) * (rows - left) / (right - left)
+
+
+def _median(samples: list[_Sample]) -> _Sample:
+    return sorted(samples, key=lambda sample: sample.seconds)[(len(samples) - 1) // 2]
 
 
 @dataclass
@@ -110,6 +121,8 @@ class Costs:
 
 
 class Evidence:
+    """The pipeline reports what happens. The forecast reads the rates and the costs."""
+
     def __init__(self) -> None:
         self.rounds = 0
         self.seconds = 0.0  # in those rounds' verifications
@@ -117,10 +130,11 @@ class Evidence:
         self.acceptance = Rate(0.75)  # of a drafted token, if those before it were accepted
         self.sureness = Rate(0.75)  # the draft's own probability for its best token
         self.misses = Rate(0.75)  # with one branch
-        self.after_match = [Rate(length / (length + 4)) for length in range(LONGEST_MATCH + 1)]  # acceptance
-        # Of all tokens, those from rounds after such a match. They add up to 1.
+        # [n]: the acceptance of a token that is copied after an n-gram match of n tokens
+        self.after_match = [Rate(length / (length + 4)) for length in range(LONGEST_MATCH + 1)]
+        self.after_any_match = Rate(0.2)  # the same whatever the length, 0 too
+        # [n]: of all tokens, the share from rounds after a match of n. They add up to 1.
         self.match_shares = [Rate(float(length == 0)) for length in range(LONGEST_MATCH + 1)]
-        self.after_any = Rate(0.2)  # the same after a match of any length, or none
         self.draft_stops = True  # where it grows unsure. A draft whose steps are all queued at once cannot.
         self._fitted = 0
 
@@ -129,15 +143,16 @@ class Evidence:
         self._costs(overlapped).verification.add(rows, seconds, self.rounds)
 
     def drafted(self, stems: Sequence[Stem], reply: DraftReply, seconds: float, overlapped: bool) -> None:
-        drafts, in_passes = reply.proposals, reply.pass_seconds
-        if steps := max((len(draft.tokens) for draft in drafts), default=0):
-            costs, rows = self._costs(overlapped), sum(len(draft.tokens) for draft in drafts)
-            costs.step.add(rows / steps, in_passes / steps, self.rounds)
-            costs.overheads.append(seconds - in_passes)
-        if stems and stems[0].confidence and len(drafts[0].tokens) > drafts[0].sure(stems[0].confidence) + 1:
+        lengths = [len(proposal.tokens) for proposal in reply.proposals]
+        if steps := max(lengths, default=0):
+            costs = self._costs(overlapped)
+            costs.step.add(sum(lengths) / steps, reply.pass_seconds / steps, self.rounds)
+            costs.overheads.append(seconds - reply.pass_seconds)
+        if stems and stems[0].confidence and lengths[0] > reply.proposals[0].sure(stems[0].confidence) + 1:
             self.draft_stops = False
 
     def judged(self, drafted: Proposal, accepted: int) -> None:
+        """The target accepted so many tokens of a proposal that the draft made."""
         self.acceptance.add_round(accepted, len(drafted.tokens))
         tried = drafted.candidates[: accepted + 1]
         self.sureness.add(sum(max(candidates.values()) for candidates in tried), len(tried))
@@ -149,20 +164,15 @@ class Evidence:
         """The target's `tokens` show how a match would have fared, so it need not be proposed to be measured."""
         agreeing = [copied == token for copied, token in zip(match.tokens, tokens, strict=False)] or [False]
         accepted = [*agreeing, False].index(False)
-        for rate in (self.after_match[match.length], self.after_any):
+        for rate in (self.after_match[match.length], self.after_any_match):
             rate.add_round(accepted, len(agreeing))
         for length, share in enumerate(self.match_shares):
             share.add(len(tokens) * (length == match.length), len(tokens))
 
     def fit(self) -> None:
-        for rate in (
-            self.acceptance,
-            self.sureness,
-            self.misses,
-            self.after_any,
-            *self.after_match,
-            *self.match_shares,
-        ):
+        """Fade the rates by the rounds since the last time, and draw the curves anew."""
+        of_matches = self.after_any_match, *self.after_match, *self.match_shares
+        for rate in (self.acceptance, self.sureness, self.misses, *of_matches):
             rate.fade(self.rounds - self._fitted)
         self.alone.fit(self.rounds)
         self.overlapped.fit(self.rounds)

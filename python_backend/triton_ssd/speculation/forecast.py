@@ -14,10 +14,12 @@ def expected_tokens(acceptance: float, lookahead: int) -> float:
 
 class Forecast:
     def __init__(self, evidence: Evidence, batch: int, cache_capacity: int) -> None:
-        self._evidence, self._batch, self._room = evidence, batch, cache_capacity / batch
+        self._evidence, self._batch = evidence, batch
+        self._room = cache_capacity / batch  # for the branches of one sequence
         self._alone, self._overlapped = evidence.alone, evidence.overlapped
 
     def speed(self, tactic: Tactic, acceptance: float | None = None) -> float:
+        """At the measured acceptance, unless another is given."""
         acceptance = self._evidence.acceptance.value if acceptance is None else acceptance
         tokens, seconds = (self._at_once if tactic.mode == Mode.SSD else self._in_turn)(tactic, acceptance)
         return self._batch * tokens / seconds
@@ -32,7 +34,7 @@ class Forecast:
         """Of proposals that cost nothing to make."""
         return self._batch * expected_tokens(acceptance, lookahead) / self._verifying(self._alone, lookahead)
 
-    def hit_rate(self, tactic: Tactic) -> float:
+    def _hit_rate(self, tactic: Tactic) -> float:
         return max(0.0, 1 - self._evidence.misses.value * min(tactic.branches, self._room) ** -MISS_EXPONENT)
 
     def _in_turn(self, tactic: Tactic, acceptance: float) -> tuple[float, float]:
@@ -42,7 +44,7 @@ class Forecast:
 
     def _at_once(self, tactic: Tactic, acceptance: float) -> tuple[float, float]:
         """The same for `ssd`. One miss makes the whole batch wait, so a large one is better off without a redraft."""
-        hit = self.hit_rate(tactic)
+        hit = self._hit_rate(tactic)
         any_miss = 1 - hit**self._batch
         length, tokens, stall = self._after_miss(tactic, acceptance, self._batch * (1 - hit) / (any_miss or 1))
         verifying = self._verifying(self._overlapped, hit * tactic.lookahead + (1 - hit) * length)
@@ -51,12 +53,12 @@ class Forecast:
         return hit * expected_tokens(acceptance, tactic.lookahead) + (1 - hit) * tokens, seconds
 
     def _after_miss(self, tactic: Tactic, acceptance: float, missing: float) -> tuple[int, float, float]:
-        """The length of the fallback's proposal, the tokens that it gives, and the wait for it."""
+        """The length of the fallback's proposal, the tokens that it gives, and the wait for `missing` of them."""
         if length := tactic.redraft_lookahead:
             stall = self._drafting(self._alone, max(1, missing), length + 1)
             return length, expected_tokens(acceptance, length), stall or _INSTANT
         length = tactic.copy_lookahead
-        return length, expected_tokens(self._evidence.after_any.value, length), 0.0
+        return length, expected_tokens(self._evidence.after_any_match.value, length), 0.0
 
     def _lateness(self, tactic: Tactic, hidden: float) -> float:
         """The wait for the branches, of which `hidden` seconds cost nothing. After those, only the winners go on."""
@@ -67,6 +69,7 @@ class Forecast:
         return min(needed - hidden, (1 - hidden / needed) * self._drafting(self._alone, self._batch, steps))
 
     def _verifying(self, costs: Costs, lookahead: float) -> float:
+        """In seconds. Until these costs are measured, the others stand in for them."""
         curve = costs.verification or self._alone.verification or self._overlapped.verification
         rows, overlapped = self._batch * (lookahead + 1), self._overlapped.verification
         if costs is self._alone and overlapped and rows > curve.reach:

@@ -1,7 +1,8 @@
 """The words of the algorithm, and the calls that carry them to the draft and the target.
 
 A *proposal* is up to K drafted tokens, where K is the *lookahead*. A *round* verifies one proposal, and ends
-in an *outcome*. A *branch* is a proposal drafted ahead for one guessed outcome.
+in an *outcome*. A *branch* is a proposal drafted ahead for one guessed outcome, and grows from a *stem*: the tokens
+that this outcome would add to its sequence.
 
 One call carries all sequences, and only token ids and short top-N lists are in it, never a row of logits.
 """

@@ -25,7 +25,7 @@ class Choice:
     batch: int
     speeds: dict[Mode, float | None]  # in tokens a second, for each mode at its best. None if it is not measured.
     acceptance: float
-    needs_match: bool  # to propose it, or to learn whether that would pay
+    needs_match: bool  # an n-gram match: to propose it, or to learn whether that would pay
 
     def __str__(self) -> str:
         speeds = ", ".join(
@@ -42,7 +42,9 @@ class Policy:
         self._due = 0.0
 
     def choose(self, controls: Controls, batch: int) -> Choice:
-        if self.evidence.seconds >= self._due or len(self._choices) > 2 * batch + len(Mode):
+        """For a sequence in a batch of that size. A choice is kept until there is enough new evidence."""
+        too_many = len(self._choices) > 2 * batch + len(Mode)  # Each request may bring controls of its own.
+        if self.evidence.seconds >= self._due or too_many:
             self.evidence.fit()
             self._choices.clear()
             self._due = self.evidence.seconds + min(_PATIENCE, self.evidence.seconds / 8)  # Early rounds teach most.
@@ -51,6 +53,7 @@ class Policy:
         return self._choices[controls, batch]
 
     def _choose(self, controls: Controls, batch: int) -> Choice:
+        """The best tactic of each mode, and then the best of those. Simpler modes come first."""
         forecast = Forecast(self.evidence, batch, self._cache_capacity)
         modes = [Mode.AR, Mode.SD, Mode.SSD] if controls.mode == Mode.AUTO else [controls.mode or Mode.AR]
         rivals = [self._best(mode, controls, forecast) for mode in (modes if self._has_draft else [Mode.AR])]
@@ -69,7 +72,8 @@ class Policy:
         options: dict[str, tuple[object, ...]] = {"lookahead": self._lookaheads(controls)}
         tactic = Tactic(mode, confidence=controls.confidence or 0.0, spread=controls.spread or Spread.BEST_FIRST)
         if mode == Mode.SSD:
-            auto, tactic = controls.mode == Mode.AUTO, tactic._replace(branches=controls.branches or DEFAULT_BRANCHES)
+            auto = controls.mode == Mode.AUTO
+            tactic = tactic._replace(branches=controls.branches or DEFAULT_BRANCHES)
             fallback = controls.fallback or (Fallback.AUTO if auto else Fallback.REDRAFT)
             options["fallback"] = tuple(FALLBACKS) if fallback == Fallback.AUTO else (fallback,)
             options["branches"] = _BRANCHES if auto and not controls.branches else (tactic.branches,)
@@ -108,12 +112,16 @@ class Policy:
         acceptance = self.evidence.after_match[length].value
         # Where copying is right, so is the draft.
         drafting = forecast.speed(tactic, max(acceptance, self.evidence.acceptance.value))
-        longest, least = controls.longest_proposal(self._ceiling), controls.long_match
-        if least is None and controls.mode != Mode.AUTO:
-            least = 0 if self._has_draft else SHORTEST_MATCH
-        if least and length >= least:
-            return longest, forecast.match_speed(acceptance, longest)
-        if least is not None or length < SHORTEST_MATCH or tactic.mode == Mode.SSD:  # There a hit is just as instant.
+        if (long_match := self._long_match(controls)) is not None:
+            longest = controls.longest_proposal(self._ceiling)
+            return (longest, forecast.match_speed(acceptance, longest)) if 0 < long_match <= length else (0, drafting)
+        if length < SHORTEST_MATCH or tactic.mode == Mode.SSD:  # There a hit is just as instant.
             return 0, drafting
         speed, lookahead = max((forecast.match_speed(acceptance, each), each) for each in self._lookaheads(controls))
         return (lookahead, speed) if speed > drafting else (0, drafting)
+
+    def _long_match(self, controls: Controls) -> int | None:
+        """As the user set it, or its default in a fixed mode. None leaves it to the forecast."""
+        if controls.long_match is None and controls.mode != Mode.AUTO:
+            return 0 if self._has_draft else SHORTEST_MATCH
+        return controls.long_match
