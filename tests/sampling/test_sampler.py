@@ -82,8 +82,10 @@ def test_an_unusable_row_picks_nothing(row, sampling):
     assert pick_token(np.array(row, np.float32), sampling, 0) is None
 
 
-def test_a_tiny_temperature_is_as_good_as_greedy():
-    assert pick_token(np.array([1, 30, 2], np.float32), Sampling(1e-38, top_p=0.9), 0) == 1
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("temperature", [1e-38, 1e-320])
+def test_a_tiny_temperature_is_as_good_as_greedy(temperature):
+    assert pick_token(np.array([1, 30, 2], np.float32), Sampling(temperature, top_p=0.9), 0) == 1
 
 
 def test_ranking_gives_the_best_tokens_and_the_picked_one():

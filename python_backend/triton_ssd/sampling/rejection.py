@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_ssd.sampling.acceptance import Draw
-from triton_ssd.sampling.sampler import Logits, allowed_tokens
+from triton_ssd.sampling.sampler import Logits, allowed_tokens, tempered
 from triton_ssd.sampling.settings import Sampling
 
 Key = tuple[str | int, ...]  # names one random number
@@ -22,7 +22,7 @@ SAGUARO_TOKENS = 3  # at each position: the one that is drawn, and the few that 
 def target_chances(logits: Logits, sampling: Sampling) -> Logits:
     """p, for every token id."""
     chances, allowed = np.zeros(len(logits)), allowed_tokens(logits, sampling) if sampling.cuts else slice(None)
-    chances[allowed] = _tempered(logits[allowed], sampling)
+    chances[allowed] = tempered(logits[allowed], sampling)
     return chances
 
 
@@ -35,7 +35,7 @@ def draft_chances(logits: Logits, sampling: Sampling, saguaro_c: float) -> tuple
     tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
     chances = target_chances(logits[tokens], sampling)
     chances[:SAGUARO_TOKENS] *= saguaro_c
-    return _by_token(tokens, chances / chances.sum()), _by_token(tokens, _tempered(logits[tokens], sampling))
+    return _by_token(tokens, chances / chances.sum()), _by_token(tokens, tempered(logits[tokens], sampling))
 
 
 def draw_from(chances: dict[int, float], key: Key) -> Draw:
@@ -57,13 +57,6 @@ def choose(weights: Logits, key: Key) -> int:
     """An index, in proportion to its weight. The rule has no other randomness, and different keys are independent."""
     sums = weights.cumsum()
     return int(sums.searchsorted(random.Random(repr(key)).random() * sums[-1], side="right"))
-
-
-def _tempered(logits: Logits, sampling: Sampling) -> Logits:
-    with np.errstate(over="ignore"):  # to minus infinity, at a tiny temperature
-        weights: Logits = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)
-    weights /= weights.sum()
-    return weights
 
 
 def _by_token(tokens: NDArray[np.intp], chances: Logits) -> dict[int, float]:

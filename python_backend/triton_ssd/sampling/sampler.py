@@ -34,9 +34,14 @@ def allowed_tokens(logits: Logits, sampling: Sampling) -> NDArray[np.intp]:
     if 0 < sampling.top_k < len(logits):
         tokens = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
     if sampling.top_p < 1:
-        kept = logits[tokens].astype(np.float64)
-        tokens = tokens[_nucleus(_softmax((kept - kept.max()) / sampling.temperature), sampling.top_p)]
+        tokens = tokens[_nucleus(tempered(logits[tokens], sampling), sampling.top_p)]
     return tokens[logits[tokens] >= float(logits.max()) - sampling.min_p_margin] if sampling.min_p else tokens
+
+
+def tempered(logits: Logits, sampling: Sampling) -> Logits:
+    """The probabilities at the request's temperature, in float64."""
+    with np.errstate(over="ignore"):  # to minus infinity, at a tiny temperature
+        return _softmax((logits.astype(np.float64) - logits.max()) / sampling.temperature)
 
 
 def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int, count: int) -> dict[int, float]:
