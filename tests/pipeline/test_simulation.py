@@ -305,7 +305,7 @@ def test_the_three_laws_hold(caplog):
 
 def _ignores_the_page_before(pool, before, tokens):
     page = next((page for (_, held), page in pool._pages.items() if held[:4] == tokens[:4]), None)
-    return page and _borrow(pool, *page.key)
+    return page and _acquire(pool, *page.key)
 
 
 def _ends_again(sequence, ending, error):
@@ -313,9 +313,9 @@ def _ends_again(sequence, ending, error):
     _fail(sequence, ending, error)
 
 
-_borrow, _fail, _add = SlotPool.borrow, Sequence.fail, Answer._add
+_acquire, _fail, _add = SlotPool.acquire, Sequence.fail, Answer._add
 PLANTED = {
-    "a page is mistaken for a similar one": (SlotPool, "borrow", _ignores_the_page_before, "law 1"),
+    "a page is mistaken for a similar one": (SlotPool, "acquire", _ignores_the_page_before, "law 1"),
     "the youngest is never preempted": (Batch, "_fitting", lambda batch, head: head, "law 1|calls"),
     "a stop is noticed too late": (
         Answer,

@@ -46,11 +46,11 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int | None:
-        return self._text_config.get("vocab_size")
+        return self.text_config.get("vocab_size")
 
     def context_within(self, limit: int) -> int:
         """The model's own context, or `limit` if that is less."""
-        config = self._text_config
+        config = self.text_config
         trained: int = config.get("max_position_embeddings") or config.get("n_positions") or limit
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if rope.get("rope_type", rope.get("type")) == "yarn":  # which is often added without raising that figure
@@ -61,7 +61,7 @@ class Checkpoint:
     @property
     def end_tokens(self) -> frozenset[int]:
         tokens: set[int] = set()
-        for config in (self.config, self._text_config, self.read_json("generation_config.json")):
+        for config in (self.config, self.text_config, self.read_json("generation_config.json")):
             ids = config.get("eos_token_id")
             tokens.update([ids] if isinstance(ids, int) else ids or [])
         return frozenset(tokens)
@@ -114,7 +114,7 @@ class Checkpoint:
             raise StartupError(f"Cannot read {file}: {error}", "Mend the file, or download it again.") from error
 
     @property
-    def _text_config(self) -> dict[str, Any]:
+    def text_config(self) -> dict[str, Any]:
         return self.config.get("text_config") or self.config
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, takewhile
+from itertools import cycle
 from typing import Any
 
 from triton_ssd.engines.decoder import Context, Decoder, Query
 from triton_ssd.engines.interface import NO_DRAWS, Advice, Reading, Result
+from triton_ssd.engines.limits import check_sequence, readable, unusable, verifiable
 from triton_ssd.engines.picker import Ask, HostPicker, Picker, Picks
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws, accept
@@ -84,16 +85,10 @@ class _LocalEngine:
         """Only the host knows the rejection rule, and one pass serves all the asks."""
         return self._host_picker if any(ask.sampling.rejects for ask in asks) else self._own_picker
 
-    def _knows(self, token: int) -> bool:
-        return 0 <= token < self.decoder.vocab_size
-
 
 class LocalTarget(_LocalEngine):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
-        if max_length > self.decoder.max_context:
-            raise GenerationError(f"{max_length} tokens exceed the target's context of {self.decoder.max_context}")
-        if not all(map(self._knows, tokens)):
-            raise GenerationError(f"the prompt has a token outside the target's {self.decoder.vocab_size} ids")
+        check_sequence(tokens, max_length, self.decoder.vocab_size, self.decoder.max_context)
         self._start(sequence, tokens, sampling)
 
     def verify(
@@ -114,7 +109,7 @@ class LocalTarget(_LocalEngine):
             return held.ask((), count=0) if held.unstored else None
         if not held.history.ready:
             return None
-        proposal = tuple(takewhile(self._knows, proposal))  # The draft's vocabulary may be padded further.
+        proposal = verifiable(proposal, self.decoder.vocab_size)
         return held.ask(proposal, count=len(proposal) + 1)._replace(draws=draws)
 
     def _settle(self, sequence: SequenceId, proposal: Tokens, picks: Picks) -> Result:
@@ -134,7 +129,7 @@ class LocalTarget(_LocalEngine):
         if not proposal and (guide := held.history.guide) and guide.fault:
             return GenerationError(f"the grammar cannot go on at position {len(tokens)}: {guide.fault:.200}")
         if not proposal:
-            return GenerationError(f"the target's logits for position {len(tokens)} are not finite, or allow no token")
+            return GenerationError(unusable(len(tokens)))
         # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame. Try again without it.
         self.close(sequence)
         self._start(sequence, tokens, held.sampling)
@@ -145,10 +140,10 @@ class LocalDraft(_LocalEngine):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
         if not self._grammars:  # Its guesses only get worse.
             sampling = replace(sampling, shaping=replace(sampling.shaping, grammar=""))
-        self._start(sequence, self._readable(tokens), sampling)
+        self._start(sequence, readable(tokens, self.decoder.vocab_size), sampling)
 
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
-        held, tokens = self._open[sequence], self._readable(tokens)
+        held, tokens = self._open[sequence], readable(tokens, self.decoder.vocab_size)
         held.history.extend(tokens)
         if held.unread or len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
             held.unread += tokens
@@ -189,9 +184,5 @@ class LocalDraft(_LocalEngine):
         if not held.history.ready:
             return None
         steps = min(stem.steps, self.decoder.max_context + 1 - len(held.context.tokens) - len(stem.tokens))
-        ask = held.ask(self._readable(stem.tokens), count=1)
+        ask = held.ask(readable(stem.tokens, self.decoder.vocab_size), count=1)
         return ask._replace(steps=steps, top_n=stem.top_n, confidence=stem.confidence) if steps > 0 else None
-
-    def _readable(self, tokens: Tokens) -> Tokens:
-        """The target's vocabulary may be padded further. Misreading such a token can only spoil a guess."""
-        return tuple(token if self._knows(token) else 0 for token in tokens)

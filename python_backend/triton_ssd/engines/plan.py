@@ -8,7 +8,7 @@ from typing import Any
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Placement
-from triton_ssd.engines.native.cpu import INT8_HEAD_MULTIPLE, instruction_sets
+from triton_ssd.engines.native.cpu import HEAD_MULTIPLE, instruction_sets
 from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
@@ -46,12 +46,12 @@ class EnginePlan:
     @property
     def token_bytes(self) -> int:
         """The KV of one token."""
-        config = self.checkpoint.config.get("text_config") or self.checkpoint.config
+        config = self.checkpoint.text_config
         layers = _first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
         heads = _first(config, "num_attention_heads", "n_head", "num_heads", "n_heads")
         size = config.get("head_dim") or _first(config, "hidden_size", "n_embd", "d_model") // heads or 1
         if self.dtype == Dtype.INT8:
-            size += -size % INT8_HEAD_MULTIPLE
+            size += -size % HEAD_MULTIPLE
         values = layers * 2 * int(config.get("num_key_value_heads") or heads) * int(size)
         return values * (4 if self.dtype == Dtype.FLOAT32 else 2)
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 import time
 from collections.abc import Sequence
 from itertools import takewhile
@@ -30,7 +31,7 @@ class CachedContext:
         self.ahead: Tokens = ()
 
     def commit(self, tokens: Tokens) -> None:
-        agreed = _shared_length([self.ahead, tokens])
+        agreed = _shared_length(self.ahead, tokens)
         if agreed < len(tokens):
             self.roll_back(len(self.tokens) + agreed)
         self.ahead = self.ahead[len(tokens) :]
@@ -89,7 +90,7 @@ class TransformersDecoder:
     def _follow(self, query: Query[CachedContext]) -> Logits:
         """Move the context's own cache to the end of the query."""
         context = query.context
-        agreed = len(context.tokens) + _shared_length([context.ahead, query.suffix])
+        agreed = len(context.tokens) + _shared_length(context.ahead, query.suffix)
         context.roll_back(min(agreed, query.length - query.count))
         logits: Logits = self._forward([query.tokens_from(context.stored)], context.cache, query.count)[0]
         context.stored, context.ahead = query.length, query.suffix
@@ -132,5 +133,5 @@ def _cache_argument(model: Any, name: str) -> str:
     return min(keywords)
 
 
-def _shared_length(lines: Sequence[Tokens]) -> int:
-    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*lines, strict=False)))
+def _shared_length(first: Tokens, second: Tokens) -> int:
+    return sum(takewhile(bool, map(operator.eq, first, second)))

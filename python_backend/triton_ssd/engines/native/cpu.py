@@ -2,7 +2,7 @@
 
 from llvmlite import binding
 
-INT8_HEAD_MULTIPLE = 64  # The kernels pad each head of the KV store to this.
+HEAD_MULTIPLE = 64  # The int8 kernels pad each head with zeros to this: the four vectors that `mix_values` spans.
 
 _BASELINE = ("avx2", "fma", "f16c")
 _FEATURES = {"avx512-vnni": (*_BASELINE, "avx512f", "avx512bw", "avx512vnni"), "avx2": _BASELINE}

@@ -54,7 +54,7 @@ class PagedContext:
             self._descend(tokens)
         while (start := self._shared) + PAGE_TOKENS <= self.stored:
             key = self._last_page, tuple(self.tokens[start : start + PAGE_TOKENS])
-            if page := self._pool.borrow(*key):
+            if page := self._pool.acquire(*key):
                 self._switch_to(page)
             else:
                 self._pages.append(self._pool.add(*key, self._slots[start : start + PAGE_TOKENS].tolist()))
@@ -62,7 +62,7 @@ class PagedContext:
     def reuse(self, upcoming: Tokens) -> int:
         self.commit(())
         length, tokens = len(self.tokens), (*self.tokens, *upcoming)
-        while page := self._pool.borrow(self._last_page, tokens[self._shared : self._shared + PAGE_TOKENS]):
+        while page := self._pool.acquire(self._last_page, tokens[self._shared : self._shared + PAGE_TOKENS]):
             self._cut_tree()
             self._switch_to(page)
         self.tokens += tokens[length : self.stored]

@@ -2,6 +2,7 @@
 
 import torch
 
+from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.decoder import Decoder
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu import instruction_sets
@@ -18,7 +19,7 @@ def load_native(plan: EnginePlan) -> Decoder[PagedContext]:
     tensors = read_tensors(plan.checkpoint, shape)
     pool, cores = SlotPool(plan.capacity.kv_tokens), plan.placement.cores
     # The kernels are imported late: Numba is slow to import, and a CPU build of torch comes without a GPU compiler.
-    if plan.dtype == "int8":
+    if plan.dtype == Dtype.INT8:
         from triton_ssd.engines.native.int8.instructions import INSTRUCTION_SETS
         from triton_ssd.engines.native.int8.model import Int8Model
 

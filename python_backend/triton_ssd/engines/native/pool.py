@@ -52,7 +52,8 @@ class SlotPool:
         for slot in slots:
             heapq.heappush(self._returned, slot)
 
-    def borrow(self, before: Page | str, tokens: Tokens) -> Page | None:
+    def acquire(self, before: Page | str, tokens: Tokens) -> Page | None:
+        """The page with these tokens, if there is one. The caller uses it until `release`."""
         if page := self._pages.get((before, tokens)):
             page.users += 1
             self._reusable.pop(page, None)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Generic, TypeVar
 
+from triton_ssd.engines.limits import check_sequence, verifiable
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.trtllm.link import Pick
 from triton_ssd.engines.trtllm.session import Job, Session
-from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import KvUsage, Outcome, SequenceId, Tokens
@@ -56,20 +55,13 @@ class SessionEngine(Generic[HeldT]):
     def shutdown(self) -> None:
         self._session.shutdown()
 
-    def _knows(self, token: int) -> bool:
-        return 0 <= token < self._session.vocab_size
-
 
 class SessionTarget(SessionEngine[HeldT]):
     def _check(self, tokens: Tokens, max_length: int) -> None:
-        if max_length > self._max_context:
-            raise GenerationError(f"{max_length} tokens exceed the target's context of {self._max_context}")
-        if not all(map(self._knows, tokens)):
-            raise GenerationError(f"the prompt has a token outside the target's {self._session.vocab_size} ids")
+        check_sequence(tokens, max_length, self._session.vocab_size, self._max_context)
 
     def _verifiable(self, proposal: Tokens) -> Tokens:
-        """The draft's vocabulary may be padded further."""
-        return tuple(takewhile(self._knows, proposal[: self._capacity.lookahead]))
+        return verifiable(proposal[: self._capacity.lookahead], self._session.vocab_size)
 
 
 def outcome_of(proposal: Tokens, picks: Sequence[Pick]) -> Outcome | None:
@@ -78,7 +70,3 @@ def outcome_of(proposal: Tokens, picks: Sequence[Pick]) -> Outcome | None:
         return None
     logprobs = tuple(pick.logprobs for pick in picks[: result[0] + 1] if pick.logprobs)
     return Outcome(*result, logprobs=logprobs)
-
-
-def unusable(position: int) -> str:
-    return f"the target's logits for position {position} are not finite, or allow no token"

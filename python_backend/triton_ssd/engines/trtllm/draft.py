@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from triton_ssd.engines.interface import Advice
+from triton_ssd.engines.limits import readable
 from triton_ssd.engines.trtllm.base import Prefix, SessionEngine
 from triton_ssd.engines.trtllm.session import Answer, Job
 from triton_ssd.sampling.settings import Sampling
@@ -12,10 +13,10 @@ from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Proposal, SequenceId,
 
 class RequestDraft(SessionEngine[Prefix]):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
-        self._open[sequence] = Prefix(self._readable(tokens), replace(sampling, logprobs=None))
+        self._open[sequence] = Prefix(readable(tokens, self._session.vocab_size), replace(sampling, logprobs=None))
 
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
-        held, tokens = self._open[sequence], self._readable(tokens)
+        held, tokens = self._open[sequence], readable(tokens, self._session.vocab_size)
         if held.read == len(held.tokens) and len(tokens) <= MAX_LOOKAHEAD + 1:  # A round's never hold a proposal up.
             held.read += len(tokens)
         held.tokens += tokens
@@ -36,15 +37,11 @@ class RequestDraft(SessionEngine[Prefix]):
         room = self._capacity.kv_tokens - sum(len(held.tokens) for held in read.values())
         for index, stem in enumerate(stems):
             if index in wanted and (held := read.get(stem.sequence)):
-                tokens = held.tokens + self._readable(stem.tokens)
+                tokens = held.tokens + readable(stem.tokens, self._session.vocab_size)
                 steps = min(stem.steps, self._max_context - len(tokens))
                 if 0 < steps <= room - len(stem.tokens):
                     room -= len(stem.tokens) + steps
                     yield index, Job(tokens, held.sampling, steps, stem.top_n)
-
-    def _readable(self, tokens: Tokens) -> Tokens:
-        """The target's vocabulary may be padded further. Misreading such a token can only spoil a guess."""
-        return tuple(token if self._knows(token) else 0 for token in tokens)
 
 
 def _proposal(picks: Answer) -> Proposal:

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import islice, takewhile
 
 from triton_ssd.engines.interface import NO_DRAWS, Reading, Result
-from triton_ssd.engines.trtllm.base import Prefix, SessionTarget, outcome_of, unusable
+from triton_ssd.engines.limits import unusable
+from triton_ssd.engines.trtllm.base import Prefix, SessionTarget, outcome_of
 from triton_ssd.engines.trtllm.session import Answer, Job
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws

@@ -42,7 +42,7 @@ def check_setup(checkpoint: Checkpoint, placement: Placement, options: Mapping[s
             f"The trtllm engine needs a GPU, and {checkpoint.name} is on {placement}.",
             "Name a cuda device, or use another engine.",
         )
-    heads = (checkpoint.config.get("text_config") or checkpoint.config).get("num_attention_heads", 0)
+    heads = checkpoint.text_config.get("num_attention_heads", 0)
     if heads % len(placement.gpus):
         raise StartupError(
             f"The {heads} attention heads of {checkpoint.name} cannot be divided among the GPUs {placement}.",

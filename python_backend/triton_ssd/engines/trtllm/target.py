@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from triton_ssd.engines.interface import NO_DRAWS, Reading, Result
-from triton_ssd.engines.trtllm.base import Held, SessionTarget, outcome_of, unusable
+from triton_ssd.engines.limits import unusable
+from triton_ssd.engines.trtllm.base import Held, SessionTarget, outcome_of
 from triton_ssd.engines.trtllm.link import Ended, Order, Orders, Pick, Progress, Report
 from triton_ssd.engines.trtllm.session import Job
 from triton_ssd.errors import GenerationError

@@ -7,6 +7,7 @@ neighbours nor on where the slots lie.
 
 import numpy as np
 
+from triton_ssd.engines.native.cpu import HEAD_MULTIPLE
 from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, inlined, kernel
 from triton_ssd.engines.native.int8.vectors import (
     WIDTH,
@@ -23,7 +24,6 @@ from triton_ssd.engines.native.int8.vectors import (
 )
 
 BUNDLE = 4
-HEAD_MULTIPLE = 4 * WIDTH  # Heads are padded with zeros to this, the span of `mix_values`.
 
 
 @kernel

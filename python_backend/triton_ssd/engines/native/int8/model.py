@@ -8,7 +8,8 @@ import torch
 
 from triton_ssd.engines.devices import Cores, pinned
 from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.int8.attention import BUNDLE, HEAD_MULTIPLE
+from triton_ssd.engines.native.cpu import HEAD_MULTIPLE
+from triton_ssd.engines.native.int8.attention import BUNDLE
 from triton_ssd.engines.native.int8.bundles import Attention
 from triton_ssd.engines.native.int8.forward import STAGES_PER_LAYER, Buffers, Weights, forward
 from triton_ssd.engines.native.int8.heads import Heads

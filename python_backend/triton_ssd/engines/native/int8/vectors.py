@@ -16,8 +16,6 @@ from triton_ssd.engines.native.int8.jit import intrinsic
 
 WIDTH = 16
 
-Vector = Any  # exists only in compiled code
-
 _I32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _HALVES = ir.VectorType(ir.HalfType(), WIDTH)
