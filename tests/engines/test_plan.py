@@ -11,7 +11,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines import plan as plan_module
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Cores, Device, Machine, Placement
-from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.loading import DECODERS, LOADERS, load_decoder
 from triton_ssd.engines.native import cpu
 from triton_ssd.errors import StartupError
 
@@ -25,7 +25,7 @@ def with_config(source, folder, changes):
 @pytest.mark.int8
 def test_a_llama_on_a_cpu_runs_native_in_int8(tiny):
     chosen = plan(tiny(), "auto", "auto")
-    assert (chosen.engine, chosen.dtype, chosen.fallback) == ("native", "int8", "")
+    assert (chosen.engine, chosen.dtype, chosen.obstacle) == ("native", "int8", "")
 
 
 @pytest.mark.parametrize(
@@ -46,13 +46,17 @@ def test_nothing_in_a_config_is_ignored(tiny, tmp_path, changes, named):
     folder = with_config(tiny(), tmp_path, changes)
     chosen = plan(folder, "auto", "auto")
     assert (chosen.engine, chosen.dtype) == ("transformers", "float32")
-    assert named in chosen.fallback
+    assert named in chosen.obstacle
     for engine, dtype in (("native", "auto"), ("auto", "int8")):
         with pytest.raises(StartupError, match=named):
             plan(folder, engine, dtype)
 
 
-def test_the_fallback_is_logged(tiny, tmp_path, caplog):
+def test_every_engine_that_can_be_named_loads_in_one_way():
+    assert sorted([EngineName.AUTO, *DECODERS, *LOADERS]) == sorted(EngineName)
+
+
+def test_the_obstacle_is_logged(tiny, tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         load_decoder(plan(with_config(tiny(), tmp_path, {"hidden_act": "gelu"}), "auto", "auto"))
     assert (
@@ -64,7 +68,7 @@ def test_a_cpu_without_avx2_falls_back_to_floating_point(tiny, monkeypatch):
     monkeypatch.setattr(cpu.binding, "get_host_cpu_features", lambda: {"avx": True, "avx2": False, "f16c": True})
     chosen = plan(tiny(), "auto", "auto")
     assert (chosen.engine, chosen.dtype) == ("native", "float32")
-    assert "AVX2" in chosen.fallback
+    assert "AVX2" in chosen.obstacle
     with pytest.raises(StartupError, match="AVX2"):
         plan(tiny(), "auto", "int8")
 

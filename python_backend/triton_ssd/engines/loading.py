@@ -1,7 +1,8 @@
 """Loads the engine that a plan names, and warms it up."""
 
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.decoder import Decoder, Query
@@ -14,45 +15,69 @@ from triton_ssd.sampling.grammar import grammars_for
 logger = logging.getLogger(__name__)
 
 
-def load_target(plan: EnginePlan) -> TargetEngine:
-    if plan.engine == EngineName.TRTLLM:
-        _prepare_trtllm(plan)
-        from triton_ssd.engines.trtllm import loading
+class Loader(Protocol):
+    """For an engine that has a target and a draft of its own. A module will do."""
 
-        return loading.load_target(plan)
+    def load_target(self, plan: EnginePlan) -> TargetEngine: ...
+
+    def load_draft(self, plan: EnginePlan) -> DraftEngine: ...
+
+
+def _native(plan: EnginePlan) -> Decoder[Any]:
+    from triton_ssd.engines.native.loading import load_native
+
+    return load_native(plan)
+
+
+def _transformers(plan: EnginePlan) -> Decoder[Any]:
+    from triton_ssd.engines.transformers_decoder import TransformersDecoder
+
+    return TransformersDecoder(plan)
+
+
+def _trtllm(plan: EnginePlan) -> Loader:
+    import_trtllm(plan.placement.gpus)
+    from triton_ssd.engines.trtllm import loading
+
+    return loading
+
+
+# Every engine is in one of these. Each is imported late, since it brings libraries that the others do without.
+DECODERS: dict[EngineName, Callable[[EnginePlan], Decoder[Any]]] = {
+    EngineName.NATIVE: _native,
+    EngineName.TRANSFORMERS: _transformers,
+}
+LOADERS: dict[EngineName, Callable[[EnginePlan], Loader]] = {EngineName.TRTLLM: _trtllm}
+
+
+def load_target(plan: EnginePlan) -> TargetEngine:
+    if plan.engine in LOADERS:
+        return _loader(plan).load_target(plan)
     return LocalTarget(load_decoder(plan), plan.capacity.prefill_chunk, grammars_for(plan.tokenizer_file))
 
 
 def load_draft(plan: EnginePlan) -> DraftEngine:
-    if plan.engine == EngineName.TRTLLM:
-        _prepare_trtllm(plan)
-        from triton_ssd.engines.trtllm import loading
-
-        return loading.load_draft(plan)
+    if plan.engine in LOADERS:
+        return _loader(plan).load_draft(plan)
     return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk, grammars_for(plan.tokenizer_file))
 
 
 def load_decoder(plan: EnginePlan) -> Decoder[Any]:
-    if plan.fallback:
-        logger.warning("using the %s engine in %s, because %s", plan.engine, plan.dtype, plan.fallback)
-    logger.info("loading %s", plan)
-    decoder: Decoder[Any]
-    # Engines are imported late: each brings libraries that the other does without.
-    if plan.engine == EngineName.NATIVE:
-        from triton_ssd.engines.native.loading import load_native
-
-        decoder = load_native(plan)
-    else:
-        from triton_ssd.engines.transformers_decoder import TransformersDecoder
-
-        decoder = TransformersDecoder(plan)
+    _announce(plan)
+    decoder = DECODERS[plan.engine](plan)
     _warm_up(decoder)
     return decoder
 
 
-def _prepare_trtllm(plan: EnginePlan) -> None:
+def _loader(plan: EnginePlan) -> Loader:
+    _announce(plan)
+    return LOADERS[plan.engine](plan)
+
+
+def _announce(plan: EnginePlan) -> None:
+    if plan.obstacle:
+        logger.warning("using the %s engine in %s, because %s", plan.engine, plan.dtype, plan.obstacle)
     logger.info("loading %s", plan)
-    import_trtllm(plan.placement.gpus)
 
 
 def _warm_up(decoder: Decoder[Any]) -> None:

@@ -24,7 +24,7 @@ class Capacity:
     kv_tokens: int  # in all sequences together, with their proposals and branches
     prefill_chunk: int | None = None  # the most tokens of prompts to read in one call; None: any number
     lookahead: int = MAX_LOOKAHEAD  # Only trtllm fixes this, and the next two, when it loads.
-    branches: int = 8
+    branches: int = 8  # of all sequences together
     memory_share: float = 1.0  # of what the weights leave free on a GPU that both models use
 
 
@@ -35,7 +35,7 @@ class EnginePlan:
     dtype: Dtype  # never auto
     placement: Placement
     capacity: Capacity
-    fallback: str = ""  # why `auto` did not choose the fastest way
+    obstacle: str = ""  # what kept `auto` from the fastest engine and dtype
     options: Mapping[str, Any] = field(default_factory=dict)  # further arguments of TensorRT-LLM's `LLM`
     tokenizer_file: Path | None = None  # for grammars: the target's, also in the draft's plan
 
@@ -68,9 +68,22 @@ def plan_engine(
     options: Mapping[str, Any] | None = None,
 ) -> EnginePlan:
     """Resolve `auto`. What was asked for by name is either kept to or refused."""
-    fallback = ""
+    options = options or {}
+    _check_setup(checkpoint, engine, placement, options)
+    engine, obstacle = _choose_engine(checkpoint, engine)
+    no_int8 = _int8_obstacle(engine, placement)
+    if dtype == Dtype.INT8 and no_int8:
+        raise StartupError(f"Cannot run {checkpoint.name} in int8: {obstacle or no_int8}.", "Leave --dtype out.")
+    if dtype == Dtype.AUTO:
+        dtype = _float_dtype(checkpoint, engine, placement) if no_int8 else Dtype.INT8
+        if engine == EngineName.NATIVE and dtype == Dtype.FLOAT32:
+            obstacle = no_int8
+    return EnginePlan(checkpoint, engine, dtype, placement, capacity, obstacle, options, checkpoint.tokenizer_file)
+
+
+def _check_setup(checkpoint: Checkpoint, engine: EngineName, placement: Placement, options: Mapping[str, Any]) -> None:
     if engine == EngineName.TRTLLM:
-        check_setup(checkpoint, placement, options or {})
+        check_setup(checkpoint, placement, options)
     elif placement.further_gpus:
         raise StartupError(
             f"Cannot run {checkpoint.name} on {placement}: only the trtllm engine spreads a model over several GPUs.",
@@ -78,29 +91,26 @@ def plan_engine(
         )
     elif options:
         raise StartupError(f"{checkpoint.name} has engine options, which only the trtllm engine takes.", "Drop them.")
-    elif engine != EngineName.TRANSFORMERS and (feature := missing_feature(checkpoint)):
-        fallback = f"the native engine does not support {feature}"
-        if engine == EngineName.NATIVE:
-            raise StartupError(f"Cannot run {checkpoint.name}: {fallback}.", "Use the transformers engine.")
-        engine = EngineName.TRANSFORMERS
-    elif engine == EngineName.AUTO:
-        engine = EngineName.NATIVE
 
-    obstacle = _int8_obstacle(engine, placement)
-    if dtype == Dtype.INT8 and obstacle:
-        raise StartupError(f"Cannot run {checkpoint.name} in int8: {fallback or obstacle}.", "Leave --dtype out.")
-    if dtype == Dtype.AUTO and engine == EngineName.TRTLLM:  # A quantized checkpoint's scales are made for its own.
+
+def _choose_engine(checkpoint: Checkpoint, engine: EngineName) -> tuple[EngineName, str]:
+    """Also what kept `auto` from `native`, if anything did."""
+    if engine not in (EngineName.AUTO, EngineName.NATIVE):
+        return engine, ""
+    if not (feature := missing_feature(checkpoint)):
+        return EngineName.NATIVE, ""
+    obstacle = f"the native engine does not support {feature}"
+    if engine == EngineName.NATIVE:
+        raise StartupError(f"Cannot run {checkpoint.name}: {obstacle}.", "Use the transformers engine.")
+    return EngineName.TRANSFORMERS, obstacle
+
+
+def _float_dtype(checkpoint: Checkpoint, engine: EngineName, placement: Placement) -> Dtype:
+    if engine == EngineName.TRTLLM:  # A quantized checkpoint's scales are made for its own.
         stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-        dtype = Dtype.FLOAT16 if stored == Dtype.FLOAT16 else Dtype.BFLOAT16
-    elif dtype == Dtype.AUTO and placement.gpu is not None:
-        dtype = Dtype.BFLOAT16
-    elif dtype == Dtype.AUTO:
-        # Most CPUs emulate 16-bit floats, several times slower than they compute float32.
-        dtype = Dtype.FLOAT32 if obstacle else Dtype.INT8
-        fallback = obstacle if engine == EngineName.NATIVE else fallback
-    return EnginePlan(
-        checkpoint, engine, dtype, placement, capacity, fallback, options or {}, checkpoint.tokenizer_file
-    )
+        return Dtype.FLOAT16 if stored == Dtype.FLOAT16 else Dtype.BFLOAT16
+    # Most CPUs emulate 16-bit floats, several times slower than they compute float32.
+    return Dtype.FLOAT32 if placement.gpu is None else Dtype.BFLOAT16
 
 
 def _first(config: dict[str, Any], *names: str) -> int:
