@@ -9,8 +9,9 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.models import END_TOKEN
+from tests.support.models import CHAT_TEMPLATE, END_TOKEN
 from tests.support.pipeline import Pipeline, decoder
+from triton_ssd.bench.contenders import Job
 from triton_ssd.bench.simulate import parse_costs, record
 from triton_ssd.cli.main import app
 from triton_ssd.deploy.settings import Settings
@@ -23,7 +24,7 @@ from triton_ssd.sampling.settings import Sampling, Shaping
 from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Stem
 
 LENGTH = 24
-REQUESTS = [("abcabcabcab", {}), ("Once", {}), ("Once", {"temperature": 0.7, "seed": 3})]
+JOBS = [Job("abcabcabcab", LENGTH), Job("Once", LENGTH), Job("Once", LENGTH, temperature=0.7, seed=3)]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def settings(tiny, sibling):
 
 @pytest.fixture(scope="module")
 def takes(settings):
-    return record(settings, REQUESTS, LENGTH, lambda text: None)
+    return record(settings, JOBS, LENGTH, lambda text: None)
 
 
 def pipelines(settings, takes, kv_tokens=4096, **config):
@@ -84,15 +85,15 @@ def test_what_was_not_recorded_is_an_error_and_never_made_up(settings, takes, ch
 
 
 def test_a_recording_is_kept_until_something_that_it_depends_on_changes(settings, takes, tmp_path):
-    def recorded(settings=settings, requests=REQUESTS[:1], length=LENGTH):
+    def recorded(settings=settings, jobs=JOBS[:1], length=LENGTH):
         steps = []
-        record(settings, requests, length, steps.append)
+        record(settings, jobs, length, steps.append)
         return [step.split()[2] for step in steps]
 
     both = ["target's", "draft's"]
-    assert record(settings, REQUESTS, LENGTH, pytest.fail) == takes
-    assert recorded(requests=[("Once", REQUESTS[2][1] | {"seed": 4})], length=3) == both
-    assert recorded(requests=[("Once", REQUESTS[2][1] | {"seed": 5})], length=3) == both
+    assert record(settings, JOBS, LENGTH, pytest.fail) == takes
+    assert recorded(jobs=[replace(JOBS[2], seed=4)], length=3) == both
+    assert recorded(jobs=[replace(JOBS[2], seed=5)], length=3) == both
     assert recorded(length=3) == both
     assert recorded(settings.model_copy(update={"dtype": "bfloat16"}), length=3) == both
     copied = settings.model_copy(update={"draft": str(shutil.copytree(settings.draft, tmp_path / "draft"))})
@@ -103,11 +104,11 @@ def test_a_recording_is_kept_until_something_that_it_depends_on_changes(settings
 
 def test_a_damaged_recording_is_made_again(settings, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    first = record(settings, REQUESTS[:1], 3, lambda text: None)
+    first = record(settings, JOBS[:1], 3, lambda text: None)
     files = list(tmp_path.rglob("*.msgpack"))
     for file in files:
         file.write_bytes(file.read_bytes()[:-1])
-    assert (len(files), record(settings, REQUESTS[:1], 3, lambda text: None)) == (2, first)
+    assert (len(files), record(settings, JOBS[:1], 3, lambda text: None)) == (2, first)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,10 @@ def test_bench_replays_through_a_real_server_and_says_that_it_did(command, setti
     pair = ("--target", settings.target, "--draft", settings.draft, "--dtype=float32")
     sizes = ("--num-prompts=2", "--max-tokens=12", "--repeats=1", "--temperatures=0,0.7", "--clients=2")
     files = ("--json=out.json", "--timeline=trace.json")
-    done = command("bench", *pair, *sizes, *files, "--modes=sd,ssd,auto", "--simulate=7,0.5").finish()
+    # The recording is of no use unless it renders each prompt as the server does.
+    (tmp_path / "chat.jinja").write_text("{{ greeting }}" + CHAT_TEMPLATE)
+    chat = ("--chat-template=chat.jinja", '--chat-template-kwargs={"greeting": "Hello"}')
+    done = command("bench", *pair, *sizes, *files, *chat, "--modes=sd,ssd,auto", "--simulate=7,0.5").finish()
     report = json.loads((tmp_path / "out.json").read_text())
     label = "7 ms a verification, 0.5 ms a draft step"
     assert (done.process.returncode, done.leftovers()) == (0, [])

@@ -41,7 +41,7 @@ class Chat:
         checkpoint = Checkpoint("tiny", folder)
         self.tokenizer, self.grammars = Tokenizer(checkpoint, template), grammars_for(checkpoint.tokenizer_file)
         self.format = ChatFormat.of(checkpoint, template, tool_format)
-        self._prompter = Prompter(self.tokenizer, 4096, self.format, {}, self.grammars)
+        self._prompter = Prompter(self.tokenizer, 4096, self.format, self.grammars)
 
     def __call__(self, **inputs):
         inputs = {"messages": ASK} | inputs

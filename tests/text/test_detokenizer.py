@@ -93,7 +93,7 @@ def test_no_run_of_tokens_makes_the_next_one_cost_more(token):
 
 
 def test_special_tokens_cost_no_word_its_space_and_no_character_its_bytes(sentencepiece, byte_level):
-    (end,) = sentencepiece.end_tokens
+    (end,) = sentencepiece.encode("</s>")
     tokens = (*(end,) * 50, *sentencepiece.encode("a b"))
     assert "".join(stream(sentencepiece.decode, sentencepiece.encode("c"), tokens)) == " a b"
     first, *rest = byte_level.encode("聪")

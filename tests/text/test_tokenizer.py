@@ -61,6 +61,18 @@ def test_a_second_turn_starts_with_the_tokens_of_the_first(tokenizer, first, ans
     assert tokenizer.encode_chat(chat(first, answer, second))[: len(opening)] == opening
 
 
+def test_a_chats_own_variables_win_over_the_tokenizers(tiny):
+    tokenizer = Tokenizer(Checkpoint("tiny", tiny()), "{{ a }}{{ b }}", {"a": "1", "b": "2"})
+    assert tokenizer.encode_prompt(chat("Hi")) == tokenizer.encode_prompt("12")
+    assert tokenizer.encode_chat(chat("Hi"), variables={"b": "3"}) == tokenizer.encode("13")
+
+
+def test_end_tokens_are_the_tokenizers_and_the_models(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": 7}')
+    assert Tokenizer(Checkpoint("tiny", tmp_path)).end_tokens == {7, END_TOKEN}
+
+
 def test_a_raw_prompt_may_hold_special_tokens(tiny):
     assert Tokenizer(Checkpoint("tiny", tiny())).encode("<|end|>") == (END_TOKEN,)
 
@@ -71,8 +83,8 @@ def test_a_words_tokens_spell_it_and_no_more(tokenizer, word):
     assert b"".join(map(tokenizer.spell, tokens)) == word.encode()
 
 
-def test_special_tokens_have_a_spelling_and_padding_has_none(tokenizer):
-    assert [tokenizer.spell(token) for token in (*tokenizer.end_tokens, tokenizer.size)] == [b"<|end|>", b""]
+def test_special_tokens_have_a_spelling_and_padding_has_none(tokenizer, stock):
+    assert [tokenizer.spell(token) for token in (stock.eos_token_id, tokenizer.size)] == [b"<|end|>", b""]
 
 
 @pytest.mark.parametrize("encode", [Tokenizer.encode, lambda self, text, limit: self.encode_chat(chat(text), limit)])

@@ -6,8 +6,10 @@ lone surrogates. Python's own calls take those, but the libraries that read weig
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
@@ -26,9 +28,11 @@ def fetch(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, folder=Path(f"/proc/{os.getpid()}/fd/{os.open(checkpoint.folder, os.O_RDONLY)}"))
 
 
-def load_tokenizer(checkpoint: Checkpoint, chat_template: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    checkpoint: Checkpoint, chat_template: str | None = None, variables: Mapping[str, Any] | None = None
+) -> Tokenizer:
     """For a stub that runs no model. Transformers would import torch, which costs it 2 seconds and 230 MB."""
     if not checkpoint.remote_code:  # which may well import it
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # about torch being missing
-    return Tokenizer(checkpoint, chat_template)
+    return Tokenizer(checkpoint, chat_template, variables)

@@ -46,7 +46,7 @@ class OrchestratorModel(TritonModel):
             cache_eviction=settings.cache_eviction,
             max_sequences=settings.max_sequences,
             max_context=target.context_within(settings.max_context),
-            end_tokens=target.end_tokens | tokenizer.end_tokens,
+            end_tokens=tokenizer.end_tokens,
             max_queue=settings.max_queue,
             request_timeout=settings.request_timeout,
             draft_timeout=settings.draft_timeout,

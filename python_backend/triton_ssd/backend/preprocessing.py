@@ -32,17 +32,18 @@ class PreprocessingModel(TritonModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
         template = read_template(settings.chat_template and as_file_name(settings.chat_template))
-        tokenizer, variables = load_tokenizer(target, template), json.loads(settings.chat_template_kwargs or "{}")
+        variables = json.loads(settings.chat_template_kwargs or "{}")
+        tokenizer = load_tokenizer(target, template, variables)
         try:
             tokenizer.check_variables(variables)
             if template:
-                tokenizer.encode_chat([{"role": "user", "content": "Hello"}], variables=variables)
+                tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         except RequestError as error:
             raise StartupError(f"Cannot render a chat: {error}", "Check --chat-template and its kwargs.") from error
         # The orchestrator's limit is the one that counts, so a config.pbtxt that names none here adds no default.
         context = target.context_within(settings.given().get("max_context", MAX_INT))
         chat_format = ChatFormat.of(target, template, settings.tool_format)
-        prompter = Prompter(tokenizer, context, chat_format, variables, grammars_for(target.tokenizer_file))
+        prompter = Prompter(tokenizer, context, chat_format, grammars_for(target.tokenizer_file))
         self._make_request = RequestMaker(prompter, target.vocab_size or tokenizer.size)
         self._folder = PrivateFolder()
         self._schema_lane = ThreadPoolExecutor(_SCHEMA_THREADS, "requests with schemas")

@@ -28,7 +28,6 @@ class Prompter:
     tokenizer: Tokenizer
     max_context: int
     format: ChatFormat = field(default_factory=ChatFormat)
-    variables: Mapping[str, Any] = field(default_factory=dict)  # the server's, for the template
     grammars: Grammars | None = None
 
     def __call__(self, inputs: Inputs) -> Prompt:
@@ -50,8 +49,7 @@ class Prompter:
         return tokens
 
     def _chat(self, inputs: Inputs, limit: int) -> Tokens:
-        messages, tools = inputs.messages or [], inputs.offered_tools
-        variables = {**self.variables, **inputs.chat_template_kwargs}
+        messages, tools, variables = inputs.messages or [], inputs.offered_tools, inputs.chat_template_kwargs
         if self.format.tools == ToolFormat.PROMPTED:
             plain = with_tools_as_text(messages, tools, self.tokenizer.shows_system_messages)
             return self.tokenizer.encode_chat(plain, limit, variables=variables)

@@ -8,6 +8,7 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM
 
+from triton_ssd.bench.prompt_files import from_user
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.plans import plan_target
@@ -39,8 +40,8 @@ def measure_quality(model: str, prompts: Sequence[str], max_tokens: int) -> dict
     parts: dict[str, list[torch.Tensor]] = {"answers": [], "prompts": [], "first token": []}
     seen: set[Tokens] = set()
     for prompt in prompts:
-        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}])
-        read, logits = _answer(decoder, tokens, max_tokens, checkpoint.end_tokens)
+        tokens = tokenizer.encode_chat(from_user(prompt))
+        read, logits = _answer(decoder, tokens, max_tokens, tokenizer.end_tokens)
         with torch.inference_mode():
             scores = _compare(logits, reference(torch.tensor([read])).logits[0])
         for position in range(len(tokens) - 1):

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import typer
 
+from triton_ssd.bench.prompt_files import from_user
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.plans import plan_draft, plan_target
@@ -134,14 +135,15 @@ def main(
     settings = Settings.parse({"max_context": 2048 * num_prompts})
     target_plan, draft_plan = plan_target(settings), plan_draft(settings)
     assert draft_plan
-    checkpoint, _ = download(target_plan.checkpoint), download(draft_plan.checkpoint)
-    tokenizer, target, draft = Tokenizer(checkpoint), load_decoder(target_plan), load_decoder(draft_plan)
+    for plan in (target_plan, draft_plan):
+        download(plan.checkpoint)
+    tokenizer, target, draft = Tokenizer(target_plan.checkpoint), load_decoder(target_plan), load_decoder(draft_plan)
     asked = load_prompts(prompts or [], num_prompts)
-    chats = [tokenizer.encode_chat([{"role": "user", "content": prompt}]) for prompt in asked]
+    chats = [tokenizer.encode_chat(from_user(prompt)) for prompt in asked]
     print("| Temperature | `acceptance` | `saguaro-c` | Rounds | Tokens per round | Hit rate |\n" + "| --- " * 6 + "|")
     for temperature in TEMPERATURES:
         samplings = [Sampling(temperature, seed=seed) for seed in range(len(chats))]
-        texts = write_texts(target, chats, samplings, max_tokens, checkpoint.end_tokens)
+        texts = write_texts(target, chats, samplings, max_tokens, tokenizer.end_tokens)
         for acceptance, saguaro_c in RULES:
             rounds = replay(draft, texts, acceptance, saguaro_c)
             figures = " | ".join(map(_estimate, zip(*rounds, strict=True)))

@@ -7,8 +7,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from triton_ssd.bench.contenders import Progress
+from triton_ssd.bench.contenders import Job, Progress
 from triton_ssd.bench.recording import record_rollouts, record_texts
+from triton_ssd.bench.stage import served_tokenizer
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.memory import check_memory
@@ -18,9 +19,7 @@ from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.replay import Costs, Simulation, Take
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.tokenizer import Tokenizer
-from triton_ssd_client import Options, Prompt
 
 _MAX_MILLISECONDS = 10_000
 _FILE = "simulation.msgpack"
@@ -52,17 +51,14 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
         cause = f"Under --acceptance {settings.acceptance} the text depends on the proposals, so it cannot be replayed."
         raise StartupError(cause, "Leave out --acceptance or --simulate.")
     target = plan_target(settings)
-    tokenizer = Tokenizer(download(target.checkpoint, weights=False), read_template(settings.chat_template))
+    tokenizer = served_tokenizer(download(target.checkpoint, weights=False), settings)
     workload.check(tokenizer, target.max_context)
     jobs = [job for wave in workload.waves(tokenizer) for job in wave]
-    requests = [(job.prompt, Options(temperature=job.temperature, seed=job.seed)) for job in jobs]
-    return Simulation(record(settings, requests, workload.max_tokens, progress), costs)
+    return Simulation(record(settings, jobs, workload.max_tokens, progress), costs)
 
 
-def record(
-    settings: Settings, requests: Sequence[tuple[Prompt, Options]], max_tokens: int, progress: Progress
-) -> tuple[Take, ...]:
-    """What the pair does for each request. Of the options, only the temperature and the seed count."""
+def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: Progress) -> tuple[Take, ...]:
+    """What the pair does for each job. Only its prompt, its temperature and its seed count."""
     target, draft = plan_target(settings), plan_draft(settings)
     check_pair(settings)
     check_memory([plan for plan in (target, draft) if plan])
@@ -70,13 +66,13 @@ def record(
         if plan and plan.checkpoint.pending:
             progress(f"downloading {plan.checkpoint.name}")
             download(plan.checkpoint)
-    tokenizer = Tokenizer(target.checkpoint, read_template(settings.chat_template))
-    takes = list(dict.fromkeys(_blank(prompt, options, tokenizer) for prompt, options in requests))
+    tokenizer = served_tokenizer(target.checkpoint, settings)
+    takes = list(dict.fromkeys(_blank(job, tokenizer) for job in jobs))
 
     def recording(what: str) -> None:
         progress(f"recording {what}")
 
-    takes = record_texts(target, takes, max_tokens, target.checkpoint.end_tokens | tokenizer.end_tokens, recording)
+    takes = record_texts(target, takes, max_tokens, tokenizer.end_tokens, recording)
     takes = record_rollouts(draft, takes, recording) if draft else takes
     gc.collect()  # The models' memory goes back before a server starts.
     return tuple(takes)
@@ -91,8 +87,7 @@ def install(simulation: Simulation, repository: Path) -> None:
             (folder / "model.py").write_text(_MODEL.format(base=f"Replay{role.title()}Model", file=_FILE))
 
 
-def _blank(prompt: Prompt, options: Options, tokenizer: Tokenizer) -> Take:
-    """With the prompt and the sampling that the server will make of this request."""
-    temperature = float(np.float32(options.get("temperature") or 0))  # as its tensor holds it
-    tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
-    return Take(tokens, Sampling.from_request(temperature, seed=options.get("seed")), ())
+def _blank(job: Job, tokenizer: Tokenizer) -> Take:
+    """With the prompt and the sampling that the server will make of this job."""
+    temperature = float(np.float32(job.temperature))  # as its tensor holds it
+    return Take(tokenizer.encode_prompt(job.prompt), Sampling.from_request(temperature, seed=job.seed), ())

@@ -1,17 +1,18 @@
 """The server that a benchmark measures."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from triton_ssd.bench.contenders import Label, ServerContender
-from triton_ssd.deploy.server import Server
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.deploy.server import ANSWER_SECONDS, Server
+from triton_ssd.deploy.settings import Settings
 from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client
-
-ANSWER_SECONDS = 3600
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Stage:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.server.plans[0].checkpoint, read_template(self.server.settings.chat_template))
+        return served_tokenizer(self.server.plans[0].checkpoint, self.server.settings)
 
     @property
     def context(self) -> int:
@@ -40,6 +41,11 @@ class Stage:
     def contenders(self, labels: Sequence[Label]) -> list[ServerContender]:
         dtype = "+".join(dict.fromkeys(plan.dtype for plan in self.server.plans))
         return [ServerContender(self.client, replace(label, dtype=dtype)) for label in labels]
+
+
+def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:
+    """It makes the same tokens of a prompt as a server with these settings does."""
+    return Tokenizer(target, read_template(settings.chat_template), json.loads(settings.chat_template_kwargs or "{}"))
 
 
 @contextmanager

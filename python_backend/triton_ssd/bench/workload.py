@@ -52,12 +52,10 @@ class Workload:
 
     def check(self, tokenizer: Tokenizer, context: int) -> None:
         """Now, not after minutes of measuring."""
-        encode, encode_chat = tokenizer.encode, tokenizer.encode_chat
+        remedy = "Leave that prompt out, lower --max-tokens, or raise --max-context if the target allows it."
         for question in self.questions:
-            prompt = as_prompt(question.chat, tokenizer)
-            remedy = "Leave that prompt out, lower --max-tokens, or raise --max-context if the target allows it."
             try:
-                tokens = encode(prompt, context) if isinstance(prompt, str) else encode_chat(prompt, context)
+                tokens = tokenizer.encode_prompt(as_prompt(question.chat, tokenizer), context)
             except RequestError as error:
                 raise StartupError(f"Cannot use {question.place}: {error}.", remedy) from error
             if len(tokens) + self.max_tokens > context:

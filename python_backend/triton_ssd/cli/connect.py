@@ -7,12 +7,12 @@ from triton_ssd.checkpoints.hub import cached_folder, is_folder_name
 from triton_ssd.cli.console import console, started_server
 from triton_ssd.deploy.ports import local_url, on_private_ports
 from triton_ssd.deploy.repository import parameters
+from triton_ssd.deploy.server import ANSWER_SECONDS
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings, flag_name
 from triton_ssd.errors import StartupError
 from triton_ssd_client import Client, ClientError
 
 _PROBE_SECONDS = 2
-_ANSWER_SECONDS = 3600
 _PER_REQUEST = ("mode", "lookahead")
 
 
@@ -23,7 +23,7 @@ def connected(settings: Settings, url: str | None, verbose: bool) -> Iterator[Cl
             _check_given_server(settings, url)
         elif (url := _find_running(settings)) is None:
             url = stack.enter_context(started_server(on_private_ports(settings), verbose)).url()
-        yield stack.enter_context(Client(url, timeout=_ANSWER_SECONDS, api_key=settings.api_key))
+        yield stack.enter_context(Client(url, timeout=ANSWER_SECONDS, api_key=settings.api_key))
 
 
 def _check_given_server(settings: Settings, url: str) -> None:

@@ -32,6 +32,7 @@ Amend = Callable[[Path], None]  # changes a model repository before it is loaded
 
 _POLL_SECONDS = 0.1
 EXIT_SECONDS = 5
+ANSWER_SECONDS = 3600  # that our own commands wait for one answer
 _KEYED_APIS = "inference,metadata,model-config,model-repository,statistics,trace,logging"  # all others but health
 _OUR_FLAGS = {
     **dict.fromkeys(("--allow-http", "--id"), "Leave it out."),

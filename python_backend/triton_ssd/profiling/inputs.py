@@ -1,17 +1,17 @@
 """The requests that perf_analyzer sends. Each gets the same number of tokens, so that all variants do the same work."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from triton_ssd.bench.contenders import Job
+from triton_ssd.bench.stage import served_tokenizer
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.deploy.tensors import REQUEST
-from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Options
 from triton_ssd_client.conversion import Tensors, to_inputs
@@ -22,17 +22,16 @@ class Inputs:
     jobs: Sequence[Job]  # one for each of the most clients, at least
     sweep_jobs: Sequence[Job]  # the first of them
     tokenizer: Tokenizer
-    variables: Mapping[str, Any]  # the server's, for the chat template
 
     @classmethod
     def of(cls, settings: Settings, workload: Workload) -> Self:
         """This needs the target's tokenizer, but not its weights."""
         target = download(find_target(settings), weights=False)
-        tokenizer = Tokenizer(target, read_template(settings.chat_template))
+        tokenizer = served_tokenizer(target, settings)
         workload.check(tokenizer, target.context_within(settings.max_context))
         jobs = workload.jobs(tokenizer, workload.temperatures[0])
         few = jobs[: max(workload.num_prompts, min(workload.clients))]
-        return cls(jobs, few, tokenizer, json.loads(settings.chat_template_kwargs or "{}"))
+        return cls(jobs, few, tokenizer)
 
     def for_ensemble(self) -> str:
         return _input_file(to_inputs(job.prompt, _options(job), stream=True) for job in self.jobs)
@@ -42,17 +41,13 @@ class Inputs:
         return _input_file({REQUEST: [json.dumps(self._request(job))]} for job in self.sweep_jobs)
 
     def _request(self, job: Job) -> dict[str, Any]:
-        if isinstance(job.prompt, str):
-            prompt = self.tokenizer.encode(job.prompt)
-        else:
-            prompt = self.tokenizer.encode_chat(job.prompt, variables=self.variables)
         sampling = {"temperature": job.temperature, "seed": job.seed}
         return {
             "max_tokens": job.max_tokens,
             "ignore_eos": True,
             "stream": True,
             "sampling": sampling,
-            "prompt": prompt,
+            "prompt": self.tokenizer.encode_prompt(job.prompt),
         }
 
 

@@ -27,7 +27,11 @@ class PromptTooLongError(RequestError):
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+    """`chat_template` replaces the checkpoint's. `variables` are for it, and a chat's own win over them."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, chat_template: str | None = None, variables: Mapping[str, Any] | None = None
+    ) -> None:
         from transformers import AutoTokenizer  # late, so that a process can keep it from importing torch
 
         try:
@@ -39,6 +43,7 @@ class Tokenizer:
                 raise checkpoint.code_refused() from error
             raise
         self._tokenizer.chat_template = chat_template or self._tokenizer.chat_template
+        self._checkpoint, self._variables = checkpoint, variables or {}
         self.size = len(self._tokenizer)
         self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
         self._special = SpecialTokens(self._tokenizer)
@@ -46,7 +51,8 @@ class Tokenizer:
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        return frozenset({self._tokenizer.eos_token_id} - {None})
+        """Its own, and those that the model's files name."""
+        return self._checkpoint.end_tokens | ({self._tokenizer.eos_token_id} - {None})
 
     @property
     def has_chat_template(self) -> bool:
@@ -74,13 +80,17 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
     ) -> Tokens:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
-        self.check_variables(variables or {})
-        chat = {**(variables or {}), "conversation": list(messages), "tools": list(tools) or None}
+        variables = {**self._variables, **(variables or {})}
+        self.check_variables(variables)
+        chat = {**variables, "conversation": list(messages), "tools": list(tools) or None}
         self._refuse_early(text := self._render(chat), limit)
         if tools and text == self._render(chat | {"tools": []}):
             raise RequestError("tools: the chat template leaves them out; serve with --tool-format prompted")
         escaped = self._special.escape(chat)
         return self._encode(text) if escaped == chat else self._special.encode(self._render(escaped))
+
+    def encode_prompt(self, prompt: str | Sequence[Message], limit: int | None = None) -> Tokens:
+        return self.encode(prompt, limit) if isinstance(prompt, str) else self.encode_chat(prompt, limit)
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         """They pass through Transformers, which would take `chat_template`, for one, as a program to run."""

@@ -33,8 +33,8 @@ class TransformersContender:
     def run(self, job: Job) -> Run:
         torch.manual_seed(job.seed)
         sampling = {"do_sample": True, "temperature": job.temperature, "top_k": 0} if job.temperature else {}
-        run, prompt = Run(), job.prompt
-        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
+        run = Run()
+        tokens = self.tokenizer.encode_prompt(job.prompt)
         inputs = torch.tensor([tokens], device=self.target.device)
         with torch.inference_mode():
             self.target.generate(
@@ -68,7 +68,7 @@ def _in_dtype(stage: Stage, wanted: Wanted, dtype: Dtype) -> Iterator[Transforme
     # Its KV grows with one request, and is no store of a fixed size.
     weights = [replace(plan, capacity=replace(plan.capacity, kv_tokens=0)) for plan in plans]
     check_memory(weights, beside=0, remedy="Free some memory, or leave Transformers out of --modes.")
-    end_tokens = sorted(plans[0].checkpoint.end_tokens | stage.tokenizer.end_tokens)
+    end_tokens = sorted(stage.tokenizer.end_tokens)
     target, *drafts = (_load(plan, end_tokens).to(plans[0].placement.torch_device) for plan in plans)
     for draft in drafts:  # Transformers takes a differently padded vocabulary for a different tokenizer.
         draft.resize_token_embeddings(target.get_input_embeddings().num_embeddings)

@@ -27,8 +27,8 @@ class TrtllmContender:
     def run(self, job: Job) -> Run:
         from triton_ssd.engines.trtllm.llm import endless
 
-        run, prompt = Run(), job.prompt
-        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
+        run = Run()
+        tokens = self.tokenizer.encode_prompt(job.prompt)
         sampling = {"temperature": job.temperature, "seed": job.seed} if job.temperature else {}
         try:
             result = self.llm.generate_async(list(tokens), endless(job.max_tokens, **sampling), streaming=True)
@@ -66,7 +66,8 @@ def contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[TrtllmContende
         remedy = "It needs room on the target's GPUs. Without that, leave trtllm and ar out of --modes."
         raise StartupError(f"Cannot load a second copy of {plan}: {error!s:.300}", remedy) from error
     try:
-        end_tokens = plan.checkpoint.end_tokens | stage.tokenizer.end_tokens
-        yield [TrtllmContender(Label("trtllm", dtype=str(plan.dtype)), stage.tokenizer, end_tokens, llm)]
+        yield [
+            TrtllmContender(Label("trtllm", dtype=str(plan.dtype)), stage.tokenizer, stage.tokenizer.end_tokens, llm)
+        ]
     finally:
         llm.shutdown()
