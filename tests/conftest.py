@@ -1,3 +1,4 @@
+import os
 from functools import cache
 
 import pytest
@@ -16,9 +17,14 @@ def private_caches(tmp_path_factory):
     """Kernels are compiled afresh in every run, and neither they nor logs land in the user's folders."""
     from huggingface_hub import constants
 
+    caches = tmp_path_factory.mktemp("cache")
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers of one run share their kernels, which are saved atomically.
+        (kernels := tmp_path_factory.getbasetemp().parent / "kernels").mkdir(exist_ok=True)
+        (caches / "triton-ssd").mkdir()
+        (caches / "triton-ssd" / "kernels").symlink_to(kernels)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move with XDG_CACHE_HOME
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(caches))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

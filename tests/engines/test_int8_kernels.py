@@ -28,6 +28,8 @@ pytestmark = pytest.mark.int8
 def instructions(request):
     if request.param in INSTRUCTION_SETS and request.param not in instruction_sets():
         pytest.skip(f"this CPU cannot run {request.param}")
+    if request.param == "spelt-out-vnni" and "avx512-vnni" in instruction_sets():
+        pytest.skip("this CPU runs the real instruction")
     return INSTRUCTION_SETS.get(request.param, SpeltOutVnni())
 
 
