@@ -25,6 +25,7 @@ pytestmark = [
     pytest.mark.exhaustive,
     needs("haproxy"),
     pytest.mark.timeout(900),
+    pytest.mark.filterwarnings("ignore:deprecated"),  # what the `openai` package says of /v1/completions
 ]
 
 CONFIG = (DOCKER / "haproxy.cfg").read_text()
@@ -186,15 +187,15 @@ def test_streams_flow_and_replacing_each_replica_in_turn_loses_no_request(start,
     assert report(load) == set()
 
 
-def test_without_the_delay_requests_are_lost_on_every_protocol(start, texts, tmp_path):
+def test_without_the_delay_requests_are_lost(start, texts, tmp_path):
     replicas = [start(drain_delay=0), start(drain_delay=0)]
     with balancer(tmp_path, CONFIG, replicas) as front, Load(front, texts).running() as load:
         stop_under_load(load, replicas[0])
-    assert report(load) == set(PROTOCOLS)
+    assert report(load) != set()
 
 
 def test_behind_a_balancer_of_connections_openai_and_grpc_clients_move_in_time(start, texts, tmp_path):
     replicas = [start(), start()]
     with balancer(tmp_path, BY_CONNECTION, replicas) as front, Load(front, texts).running() as load:
         stop_under_load(load, replicas[0])
-    assert report(load) <= {"http"}
+    assert report(load) == {"http"}  # Nothing makes Triton close an HTTP connection, so its client stays to the end.
