@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.support.commands import wait_until
 from triton_ssd.metrics import catalog
-from triton_ssd.metrics.log import HitRateWatch, request_line
+from triton_ssd.metrics.advice import HitRateWatch
+from triton_ssd.metrics.log import request_line
 from triton_ssd.metrics.publisher import Publisher
 from triton_ssd.metrics.recorder import MAX_SAMPLES, Recorder
 from triton_ssd.pipeline.observer import Ending, Status, Summary

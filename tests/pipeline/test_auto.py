@@ -9,7 +9,7 @@ import pytest
 from tests.support.markov import MarkovDecoder
 from tests.support.simulation import Simulation
 from triton_ssd.metrics import catalog
-from triton_ssd.metrics.recorder import gauges
+from triton_ssd.metrics.gauges import gauges
 from triton_ssd.pipeline.request import Request
 from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode

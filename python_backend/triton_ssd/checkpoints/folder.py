@@ -45,6 +45,10 @@ class Checkpoint:
         return sum(sizes[file.name] if file.name in sizes else file.stat().st_size for file in self.weight_files)
 
     @property
+    def stored_dtype(self) -> str | None:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
+
+    @property
     def vocab_size(self) -> int | None:
         return self.text_config.get("vocab_size")
 

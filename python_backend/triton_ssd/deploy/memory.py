@@ -32,7 +32,7 @@ def check_memory(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES, remed
 
 def _model_bytes(plan: EnginePlan) -> int:
     config = plan.checkpoint.config
-    stored_bytes = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16") else 4
+    stored_bytes = 2 if plan.checkpoint.stored_dtype in (Dtype.BFLOAT16, Dtype.FLOAT16) else 4
     size = plan.checkpoint.weight_bytes // stored_bytes * _WEIGHT_BYTES[plan.dtype]
     if plan.dtype == Dtype.INT8:  # The input embeddings stay as they are stored.
         size += int(config.get("vocab_size", 0) * config.get("hidden_size", 0) * stored_bytes)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
@@ -39,34 +40,46 @@ def plan_draft(settings: Settings) -> EnginePlan | None:
 
 def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
     _check_rule(settings)
-    devices = (Device.parse(name) if name else None for name in (settings.target_device, settings.draft_device))
-    target_device, draft_device = devices
-    placements = Machine.detect().place(target_device, draft_device, has_draft=settings.draft_model is not None)
-    chunk = settings.prefill_chunk or (_CPU_CHUNK if placements[0].gpu is None else _GPU_CHUNK)
-    capacity = Capacity(
-        settings.max_context,
-        settings.max_sequences,
-        settings.max_context,
-        chunk,
-        settings.lookahead_ceiling,
-        settings.cache_capacity,
-    )
-    _check_parallelism("target", settings.target_tensor_parallel, placements[0])
+    for_target, for_draft = _placements(settings)
+    chunk = settings.prefill_chunk or (_CPU_CHUNK if for_target.gpu is None else _GPU_CHUNK)
+    capacity = _capacity(settings, chunk)
     options = json.loads(settings.target_engine_options or "{}")
-    target = plan_engine(
-        find_target(settings), settings.target_engine, settings.dtype, placements[0], capacity, options
-    )
+    target = plan_engine(find_target(settings), settings.target_engine, settings.dtype, for_target, capacity, options)
     if (checkpoint := find_draft(settings)) is None:
         tokens, _ = _divide_kv(settings, target.token_bytes, 0)
-        return replace(target, capacity=replace(capacity, kv_tokens=tokens)), None
-    _check_parallelism("draft", settings.draft_tensor_parallel, placements[1])
+        return _with_capacity(target, kv_tokens=tokens), None
     options = json.loads(settings.draft_engine_options or "{}")
-    draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, placements[1], capacity, options)
+    draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, for_draft, capacity, options)
     tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
-    target = replace(target, capacity=replace(capacity, kv_tokens=tokens))
-    draft_capacity = replace(capacity, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
-    draft = replace(draft, capacity=draft_capacity, tokenizer_file=target.tokenizer_file)
+    target = _with_capacity(target, kv_tokens=tokens)
+    draft = _with_capacity(draft, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
+    draft = replace(draft, tokenizer_file=target.tokenizer_file)
     return _beside(target, draft), _beside(draft, target)
+
+
+def _placements(settings: Settings) -> tuple[Placement, Placement]:
+    devices = [Device.parse(name) if name else None for name in (settings.target_device, settings.draft_device)]
+    target, draft = Machine.detect().place(devices[0], devices[1], has_draft=settings.draft_model is not None)
+    _check_parallelism("target", settings.target_tensor_parallel, target)
+    if settings.draft_model:
+        _check_parallelism("draft", settings.draft_tensor_parallel, draft)
+    return target, draft
+
+
+def _capacity(settings: Settings, prefill_chunk: int) -> Capacity:
+    """Before the KV memory is divided."""
+    return Capacity(
+        context=settings.max_context,
+        sequences=settings.max_sequences,
+        kv_tokens=settings.max_context,
+        prefill_chunk=prefill_chunk,
+        lookahead=settings.lookahead_ceiling,
+        branches=settings.cache_capacity,
+    )
+
+
+def _with_capacity(plan: EnginePlan, **changes: Any) -> EnginePlan:
+    return replace(plan, capacity=replace(plan.capacity, **changes))
 
 
 def _check_rule(settings: Settings) -> None:
@@ -96,7 +109,7 @@ def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
     if not set(plan.placement.gpus) & set(other.placement.gpus):
         return plan
     own, others = (each.capacity.kv_tokens * each.token_bytes / len(each.placement.gpus) for each in (plan, other))
-    return replace(plan, capacity=replace(plan.capacity, memory_share=own / (own + others)))
+    return _with_capacity(plan, memory_share=own / (own + others))
 
 
 def _divide_kv(settings: Settings, target_bytes: int, draft_bytes: int) -> tuple[int, int]:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.logs import LogLine
+from triton_ssd.deploy.pinger import Pinger
 from triton_ssd.deploy.sections import OnDraftFailure
 from triton_ssd.deploy.server import EXIT_SECONDS, Server
-from triton_ssd.deploy.watchdog import Pinger, Watchdog
+from triton_ssd.deploy.watchdog import Watchdog
 from triton_ssd.errors import StartupError
 
 _POLL_SECONDS = 0.1
@@ -102,8 +103,8 @@ class Supervisor:
     def _abort(self, error: str) -> None:
         """If the orchestrator is past sending it, the requests end when their connections close."""
         self._vitals.abort.set(error)
-        deadline = time.monotonic() + _ABORT_SECONDS
-        while self._vitals.requests and time.monotonic() < deadline:
+        until = time.monotonic() + _ABORT_SECONDS
+        while self._vitals.requests and time.monotonic() < until:
             time.sleep(_POLL_SECONDS)
 
     def _say(self, text: str) -> None:

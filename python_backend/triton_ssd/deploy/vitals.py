@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Self
 
 VARIABLE = "TRITON_SSD_VITALS"  # names the file to the models
+# Without any of these, no request can be served. When several fall silent, the watchdog blames the first.
+ESSENTIAL = ("target", "orchestrator", "preprocessing", "postprocessing")
+MODELS = (*ESSENTIAL, "draft")
 _TEXT_BYTES = 400
 
 
@@ -27,7 +30,7 @@ class _Text(ctypes.Structure):
 class Vitals(ctypes.Structure):
     _fields_ = (
         # Each model counts its own up for as long as it is not stuck.
-        *((model, ctypes.c_uint64) for model in ("preprocessing", "orchestrator", "postprocessing", "target", "draft")),
+        *((model, ctypes.c_uint64) for model in MODELS),
         # From the orchestrator:
         ("requests", ctypes.c_uint64),  # that have yet to get their last response
         ("draft_down", _Text),  # why, or empty
@@ -48,7 +51,7 @@ class Vitals(ctypes.Structure):
         return cls._map(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else cls()
 
     def beats(self, model: str) -> int:
-        return int(getattr(self, model, 0))
+        return int(getattr(self, model, 0))  # Under a stock tritonserver, a model may have any name.
 
     def beat(self, model: str) -> None:
         setattr(self, model, self.beats(model) + 1)

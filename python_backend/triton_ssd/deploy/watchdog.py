@@ -1,41 +1,15 @@
 """Notices a model, or Triton itself, that has died or hangs."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-
-import httpx
 
 from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.deploy.stubs import Stub
-from triton_ssd.deploy.vitals import Vitals
+from triton_ssd.deploy.vitals import ESSENTIAL, MODELS, Vitals
 
-_ESSENTIAL = ("target", "orchestrator", "preprocessing", "postprocessing")
 _TRITON = "Triton"
 _LONGEST_STEP_SECONDS = 1.0
-_PING_SECONDS = 0.5
-
-
-class Pinger:
-    """Counts Triton's answers. It has a thread, so that a hung Triton holds up no other check."""
-
-    def __init__(self, url: str) -> None:
-        self.answers = 0
-        self._closed = threading.Event()
-        threading.Thread(target=self._ping, args=(f"{url}/v2/health/live",), name="pinger", daemon=True).start()
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _ping(self, url: str) -> None:
-        # Triton's exit would wait for a connection that is kept open.
-        with httpx.Client(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)) as http:
-            while not self._closed.wait(_PING_SECONDS):
-                with suppress(httpx.TransportError):
-                    http.get(url)
-                    self.answers += 1
 
 
 class Watchdog:
@@ -74,7 +48,7 @@ class Watchdog:
         # A long step means that we were paused, perhaps along with the models: that time is nobody's silence.
         now = self._clock()
         step, self._checked = min(now - self._checked, _LONGEST_STEP_SECONDS), now
-        beats = {model: self._vitals.beats(model) for model in (*_ESSENTIAL, "draft")}
+        beats = {model: self._vitals.beats(model) for model in MODELS}
         beats[_TRITON] = self._triton_answers()
         self._silence = {
             name: self._silence[name] + step if beats[name] == self._beats.get(name) else 0 for name in beats
@@ -83,13 +57,13 @@ class Watchdog:
         self._draft_down_seconds = self._draft_down_seconds + step if self._vitals.draft_down.get() else 0
 
     def _failure(self) -> str:
-        if dead := [model for model in _ESSENTIAL if self._is_dead(model)]:
+        if dead := [model for model in ESSENTIAL if self._is_dead(model)]:
             return f"the process of the {dead[0]} model died"
         limit, down = self._settings.target_timeout, self._vitals.target_down.get()
-        if not down and all(self._silence[name] <= limit for name in (_TRITON, *_ESSENTIAL)):
+        if not down and all(self._silence[name] <= limit for name in (_TRITON, *ESSENTIAL)):
             return ""
         # One that hangs silences those that wait for it, at about the same time. The cause is the first in this order.
-        for name in (_TRITON, *_ESSENTIAL):
+        for name in (_TRITON, *ESSENTIAL):
             if self._silence[name] > limit / 2:
                 return f"{name if name == _TRITON else f'the {name} model'} hung for {limit} s (--target-timeout)"
         return f"the target model is down: {down}"

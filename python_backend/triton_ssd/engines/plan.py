@@ -107,8 +107,7 @@ def _choose_engine(checkpoint: Checkpoint, engine: EngineName) -> tuple[EngineNa
 
 def _float_dtype(checkpoint: Checkpoint, engine: EngineName, placement: Placement) -> Dtype:
     if engine == EngineName.TRTLLM:  # A quantized checkpoint's scales are made for its own.
-        stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-        return Dtype.FLOAT16 if stored == Dtype.FLOAT16 else Dtype.BFLOAT16
+        return Dtype.FLOAT16 if checkpoint.stored_dtype == Dtype.FLOAT16 else Dtype.BFLOAT16
     # Most CPUs emulate 16-bit floats, several times slower than they compute float32.
     return Dtype.FLOAT32 if placement.gpu is None else Dtype.BFLOAT16
 

@@ -6,8 +6,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from triton_ssd.gateway.bodies import Body, ChatBody, CompletionBody
-from triton_ssd.gateway.choices import ChatChoice, Choice, Json, TextChoice
+from triton_ssd.gateway.choices import ChatChoice, Choice, TextChoice
 from triton_ssd.gateway.reading import AnswerReader
+from triton_ssd.gateway.shapes import Json
 from triton_ssd.gateway.upstream import Upstream, model_name
 from triton_ssd_client import Completion, Prompt
 

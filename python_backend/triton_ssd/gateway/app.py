@@ -3,7 +3,7 @@
 import secrets
 import time
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Protocol
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
@@ -16,6 +16,7 @@ from triton_ssd.gateway.answers import Answer
 from triton_ssd.gateway.bodies import ChatBody, CompletionBody
 from triton_ssd.gateway.errors import ApiError, from_client
 from triton_ssd.gateway.responding import AnswerResponse
+from triton_ssd.gateway.shapes import Json
 from triton_ssd.gateway.upstream import Upstream, model_name
 from triton_ssd_client import ClientError
 
@@ -67,10 +68,10 @@ class _Api:
         router.post("/chat/completions")(self._chat)
         router.post("/completions")(self._complete)
 
-    async def _models(self) -> dict[str, Any]:
+    async def _models(self) -> Json:
         return {"object": "list", "data": [self._model]}
 
-    async def _one_model(self, name: str) -> dict[str, Any]:
+    async def _one_model(self, name: str) -> Json:
         self._check_model(name)
         return self._model
 

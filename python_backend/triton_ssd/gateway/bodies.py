@@ -4,16 +4,18 @@ import difflib
 import hashlib
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Annotated, Any, Literal, NotRequired, Self, TypeVar, cast
+from typing import Annotated, Any, Literal, NotRequired, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
+from triton_ssd.gateway.conversation import ChatMessage, Tool, ToolChoice
 from triton_ssd.gateway.errors import ApiError, refusal
+from triton_ssd.gateway.shapes import BoundedList, Json, Lenient
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.settings import MAX_LOGPROBS
-from triton_ssd_client import Message, Options, Prompt
+from triton_ssd_client import Options, Prompt
 
 MAX_CHOICES = 128
 
@@ -25,28 +27,11 @@ _IGNORED = {
 # They can, unless they have this value.
 _IDLE: Mapping[str, object] = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": []}
 
-_JsonObject = dict[str, Any]
-_Item = TypeVar("_Item")
-# Above every limit of the model's. Millions of items, or of errors, would hold up every stream.
-_List = Annotated[list[_Item], Field(max_length=2**13, fail_fast=True)]
-_Strings = Annotated[_List[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_Strings = Annotated[BoundedList[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _MaxTokens = Annotated[int, Field(ge=1, le=MAX_INT)]
 
 
-class _Lenient(BaseModel):
-    """Clients send back messages with whatever their library has added to them."""
-
-    model_config = ConfigDict(strict=True, extra="ignore")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: object) -> object:
-        return (
-            {name: fields[name] for name in fields if fields[name] is not None} if isinstance(fields, dict) else fields
-        )
-
-
-class _StreamOptions(_Lenient):
+class _StreamOptions(Lenient):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -60,22 +45,22 @@ class _Inputs(BaseModel):
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: _JsonObject | None = None
+    logit_bias: Json | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: _List[int] | None = None
-    bad_words: _List[str] | None = None
+    stop_token_ids: BoundedList[int] | None = None
+    bad_words: BoundedList[str] | None = None
     cache_salt: str | None = None
     mode: str | None = None
     num_draft_tokens: int | None = None
-    speculation: _JsonObject | None = None
+    speculation: Json | None = None
 
 
-class _Schema(_Lenient):
-    body: _JsonObject = Field(alias="schema")
+class _Schema(Lenient):
+    body: Json = Field(alias="schema")
 
 
 class _ResponseFormat(TypedDict):
@@ -169,83 +154,16 @@ class CompletionBody(Body):
         }
 
 
-def _joined(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f"only parts of the type text are supported, each with its text, and not {kind!r:.40}")
-        texts.append(part[kind])
-    return "\n".join(texts)
-
-
-class _CalledFunction(_Lenient):
-    name: str
-    arguments: str = ""
-
-
-class _ToolCall(_Lenient):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _CalledFunction
-
-
-class _Message(_Lenient):
-    role: Literal["developer", "system", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: _List[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    function_call: None = None
-    audio: None = None
-
-    def plain(self) -> Message:
-        """Templates take the key `tool_calls` for a call, even if its list is empty."""
-        fields = {name: value for name, value in self.model_dump(exclude_none=True).items() if value != []}
-        return cast(Message, fields | {"role": "system" if self.role == "developer" else self.role})
-
-
-class _Named(_Lenient):
-    name: str
-
-
-class _NamedChoice(_Lenient):
-    type: Literal["function"]
-    function: _Named
-
-
-class _Function(_Named):
-    description: str | None = None
-    parameters: _JsonObject | None = None
-    strict: bool | None = None
-
-
-class _Tool(_Lenient):
-    type: Literal["function"]
-    function: _Function
-
-
-def _tool_choice(value: object) -> object:
-    if isinstance(value, dict):
-        return _NamedChoice.model_validate(value)
-    if value not in ("auto", "none", "required"):
-        raise ValueError("expected auto, none, required or a named function")
-    return value
-
-
 class ChatBody(Body):
-    messages: _List[_Message] = Field(min_length=1)
+    messages: BoundedList[ChatMessage] = Field(min_length=1)
     max_tokens: _MaxTokens = MAX_INT
     max_completion_tokens: _MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: _List[_Tool] = Field(default_factory=list)
-    tool_choice: Annotated[str | _NamedChoice, BeforeValidator(_tool_choice)] = "auto"
+    tools: BoundedList[Tool] = Field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: _JsonObject | None = None
+    chat_template_kwargs: Json | None = None
 
     @property
     def prompts(self) -> list[Prompt]:

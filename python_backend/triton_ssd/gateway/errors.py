@@ -2,8 +2,8 @@
 
 import re
 from http import HTTPStatus
-from typing import Any
 
+from triton_ssd.gateway.shapes import Json
 from triton_ssd_client import ClientError, InvalidRequestError, UnavailableError
 
 # The public model's inputs that have another name here.
@@ -24,7 +24,7 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param, code
 
     @property
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Json:
         kind = "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
         message = str(self).encode(errors="backslashreplace").decode()  # It may quote a lone surrogate.
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
@@ -36,9 +36,10 @@ def refusal(param: str, reason: str, code: str | None = None) -> ApiError:
 
 def from_client(error: ClientError) -> ApiError:
     message = str(error)
+    if isinstance(error, UnavailableError):
+        return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
     if not isinstance(error, InvalidRequestError):
-        full = isinstance(error, UnavailableError)
-        return ApiError(HTTPStatus.SERVICE_UNAVAILABLE if full else HTTPStatus.INTERNAL_SERVER_ERROR, message)
+        return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, message)
     code, field = "context_length_exceeded" if _TOO_LONG.match(message) else None, error.field
     if field == "chat_template":
         return refusal("messages", "the model has no chat template; use /v1/completions, or serve with --chat-template")

@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from triton_ssd.gateway.answers import Answer
-from triton_ssd.gateway.choices import Json
 from triton_ssd.gateway.errors import from_client
+from triton_ssd.gateway.shapes import Json
 from triton_ssd_client import ClientError
 
 _STREAM_HEADERS = [

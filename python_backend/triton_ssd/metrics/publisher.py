@@ -5,9 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
+from triton_ssd.metrics.advice import HitRateWatch
 from triton_ssd.metrics.catalog import HITS, MISSES, Series
-from triton_ssd.metrics.log import HitRateWatch, request_line
-from triton_ssd.metrics.recorder import Recorder, gauges
+from triton_ssd.metrics.gauges import gauges
+from triton_ssd.metrics.log import request_line
+from triton_ssd.metrics.recorder import Recorder
 from triton_ssd.pipeline.observer import Status
 
 logger = logging.getLogger(__name__)

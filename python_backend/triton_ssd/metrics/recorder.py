@@ -5,12 +5,11 @@ The event loop alone writes, and a total never falls. So another thread can read
 
 import time
 from collections import deque
-from collections.abc import Iterator
 from typing import TypeVar
 
 from triton_ssd.metrics import catalog
 from triton_ssd.metrics.catalog import METRICS, Kind, Metric, Series
-from triton_ssd.pipeline.observer import Ending, Observer, Status, Summary
+from triton_ssd.pipeline.observer import Ending, Observer, Summary
 from triton_ssd.speculation.fallback import FALLBACKS, Fallback
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
 
@@ -100,31 +99,13 @@ class Recorder(Observer):
         return totals
 
     def take_samples(self) -> dict[Metric, list[float]]:
-        return {metric: list(_drain(samples)) for metric, samples in self._samples.items()}
+        return {metric: _take(samples) for metric, samples in self._samples.items()}
 
     def take_summaries(self) -> list[tuple[float, Summary]]:
         """Each with the time of its end."""
-        return list(_drain(self._summaries))
+        return _take(self._summaries)
 
 
-def gauges(status: Status) -> dict[Series, float]:
-    values: dict[Series, float] = {
-        catalog.RUNNING(): status.running,
-        catalog.WAITING(): status.waiting,
-        catalog.BRANCHES(): status.branches,
-        catalog.DRAFT_UP(): int(not status.draft_down),
-        catalog.TARGET_UP(): int(not status.target_down),
-    }
-    for model, kv in (("target", status.target_kv), ("draft", status.draft_kv)):
-        states = {"in_use": kv.in_use, "reusable": kv.reusable, "free": max(0, kv.total - kv.in_use - kv.reusable)}
-        values |= {catalog.KV_TOKENS(model, state): tokens for state, tokens in states.items()}
-    if choice := status.choice:
-        controls = {"lookahead": choice.tactic.lookahead, "branches": choice.tactic.branches, "batch": choice.batch}
-        values |= {catalog.CHOSEN(control): value for control, value in controls.items()}
-        values |= {catalog.FORECAST(mode): speed or 0.0 for mode, speed in choice.speeds.items()}
-    return values
-
-
-def _drain(queue: deque[Item]) -> Iterator[Item]:
+def _take(queue: deque[Item]) -> list[Item]:
     """As many as it holds now, however fast the writer is."""
-    return (queue.popleft() for _ in range(len(queue)))
+    return [queue.popleft() for _ in range(len(queue))]
