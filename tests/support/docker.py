@@ -24,4 +24,4 @@ def instruction(image, name):
 def served_settings(arguments, folder=None):
     """`folder` stands for /settings."""
     assert arguments[0] == "serve"
-    return parsed_settings([argument.replace("/settings", str(folder)) for argument in arguments])
+    return parsed_settings([argument.replace("/settings/", f"{folder}/") for argument in arguments])
