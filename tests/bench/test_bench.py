@@ -126,15 +126,15 @@ def test_sweeps_multiply_only_the_modes_that_they_apply_to():
     ]
 
 
-def test_a_schema_holds_the_modes_and_the_gateway_to_the_same_text(tiny, tmp_path):
-    from tests.support.commands import Command
-
+def test_a_schema_holds_the_modes_and_the_gateway_to_the_same_text(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     schema = {"const": "the only answer"}
     (tmp_path / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
     pair = ("--target", tiny(), "--draft", tiny(vocab_size=320), "--dtype=float32")
     sizes = ("--num-prompts=1", "--repeats=1", "--max-tokens=60", "--json=out.json")
-    command = Command(tmp_path, "bench", *pair, *sizes, "--modes=ar,sd,gateway", "--json-schema=schema.json").finish()
-    assert command.process.returncode == 0, command.stderr
+    arguments = ["bench", *map(str, pair), *sizes, "--modes=ar,sd,gateway", "--json-schema=schema.json"]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["json_schema"] == schema
     assert [(row["name"], row["equal_outputs"]) for row in report["results"]] == [("ar", 1), ("sd", 1), ("gateway", 1)]

@@ -1,4 +1,4 @@
-"""Models as people get them, through the real command and the real hub client."""
+"""Models as people get them, through the real hub client."""
 
 import shutil
 
@@ -12,6 +12,10 @@ from tests.support.own_code import write_own_code
 from tests.support.reciter import write_sentencepiece
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download, find_model
+from triton_ssd.deploy.pair import check_pair
+from triton_ssd.deploy.plans import find_draft, find_target
+from triton_ssd.deploy.server import running_server
+from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer
 
@@ -36,69 +40,89 @@ def hub(tmp_path, tiny):
         server.shutdown()
 
 
-def test_token_home_revision_and_offline_mode_reach_every_process(command, hub, tiny):
-    models = ("--target=private/target", "--target-revision=v2", "--draft=gated/draft", "--dtype=float32")
-    ports = free_ports()
-
-    def generate(**env):
-        arguments = ("--raw", "Hello", "--max-tokens=12", f"--grpc-port={ports['grpc-port']}", *models)
-        return command("generate", *arguments, env=hub.env | env).finish()
-
-    tokenizer = Tokenizer(Checkpoint("tiny", tiny()))
-    expected = tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode("Hello"), 12)) + "\n"
-    first = generate(HF_TOKEN=TOKEN)
-    assert (first.stdout, "Downloading private/target" in first.stderr) == (expected, True)
-    needed = [f"private/target/{file.name}" for file in tiny(shard_size="100KB").iterdir()]
-    needed += [f"gated/draft/{file.name}" for file in tiny().iterdir()]
-    assert sorted(hub.downloads) == sorted(needed)
-
-    hub.requests.clear()
-    assert generate(HF_HUB_OFFLINE="1").stdout == expected
-    command("serve", *models, *as_flags(ports), env=hub.env).wait_for("Ready")
-    served = generate()
-    assert (served.stdout, "Using the server" in served.stderr) == (expected, True)
-    assert hub.requests == []
-
-
-@pytest.mark.parametrize(
-    ("settings", "env", "cause", "remedy"),
-    [
-        ({"target": "open/typo"}, {}, "open/typo is neither a folder nor a model", "spelling"),
-        ({"target": "not a name"}, {}, "not a name is neither a folder nor a model", "spelling"),
-        ({"target": "private/target"}, {}, "private/target is neither", "HF_TOKEN"),
-        ({"draft": "gated/draft"}, {}, "gated/draft is gated", "HF_TOKEN"),
-        ({"target-revision": "v9"}, {}, "open/target has no revision v9", "branch"),
-        ({}, {"HF_HUB_OFFLINE": "1"}, "offline mode is on", "HF_HUB_OFFLINE"),
-    ],
-)
-def test_a_model_out_of_reach_is_named_before_any_weights_are_downloaded(command, hub, settings, env, cause, remedy):
-    done = command("serve", *as_flags({"target": "open/target"} | settings | free_ports()), env=hub.env | env).finish()
-    assert len(done.error) == 2
-    assert cause in done.error[0]
-    assert remedy in done.error[1]
-    assert not any(file.endswith(".safetensors") for file in hub.downloads)
-
-
-def test_another_tokenizer_is_refused_before_any_weights_are_downloaded(command, hub, tiny, tmp_path):
-    hub.add("open/other", write_sentencepiece(shutil.copytree(tiny(), tmp_path / "other")))
-    done = command("serve", "--target=open/target", "--draft=open/other", *as_flags(free_ports()), env=hub.env).finish()
-    assert "open/other cannot draft for open/target: their tokenizers differ" in done.error[0]
-    assert "--draft ngram" in done.error[1]
-    assert not any(file.endswith(".safetensors") for file in hub.downloads)
-
-
-def test_a_models_code_is_downloaded_only_once_it_is_trusted(hub, tiny, tmp_path, monkeypatch):
-    hub.add("open/own", write_own_code(tiny(), tmp_path / "own"))
+@pytest.fixture
+def local_hub(hub, monkeypatch):
+    """The same hub for this process, whose client has long read its variables."""
     template = f"{hub.env['HF_ENDPOINT']}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
     for name, value in {
         "ENDPOINT": hub.env["HF_ENDPOINT"],
         "HUGGINGFACE_CO_URL_TEMPLATE": template,
         "HF_HUB_CACHE": hub.env["HF_HUB_CACHE"],
         "HF_HUB_OFFLINE": False,
+        "HF_TOKEN_PATH": f"{hub.env['HF_HOME']}/token",
     }.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # its copy, before 1.0
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in ("HF_TOKEN", "no_proxy"):
+        monkeypatch.setenv(name, hub.env[name])
+    return hub
+
+
+def refusal(hub, settings):
+    """Why a server does not start, which it must know before it downloads any weights."""
+    settings = Settings.parse({"target": "open/target"} | settings | free_ports())
+    with pytest.raises(StartupError) as raised, running_server(settings):
+        pass
+    assert not any(file.endswith(".safetensors") for file in hub.downloads)
+    return str(raised.value).splitlines()
+
+
+def test_models_are_downloaded_once_and_then_no_process_needs_the_hub(command, local_hub, tiny, monkeypatch):
+    hub, ports = local_hub, free_ports()
+    models = {"target": "private/target", "target-revision": "v2", "draft": "gated/draft", "dtype": "float32"}
+    server = command("serve", *as_flags(models | ports), env=hub.env | {"HF_TOKEN": TOKEN}).wait_for("Ready")
+    assert "Downloading private/target" in server.stderr
+    needed = [f"private/target/{file.name}" for file in tiny(shard_size="100KB").iterdir()]
+    needed += [f"gated/draft/{file.name}" for file in tiny().iterdir()]
+    assert sorted(hub.downloads) == sorted(needed)
+    assert hub.requests[-1].endswith("/model.safetensors")  # the last download: Triton's models asked for nothing
+
+    hub.requests.clear()
+    flags = as_flags(models | {"max-tokens": 12, "grpc-port": ports["grpc-port"]})
+    served = command("generate", "--raw", "Hello", *flags, env=hub.env).finish()
+    tokenizer = Tokenizer(Checkpoint("tiny", tiny()))
+    expected = tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode("Hello"), 12)) + "\n"
+    assert (served.stdout, "Using the server" in served.stderr) == (expected, True)
+    for offline in (False, True):  # The next start, which has no token.
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        settings = Settings.parse(models)
+        check_pair(settings)
+        assert (find_target(settings).pending, find_draft(settings).pending) == ((), ())
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause", "remedy"),
+    [
+        ({"target": "open/typo"}, "open/typo is neither a folder nor a model", "spelling"),
+        ({"target": "not a name"}, "not a name is neither a folder nor a model", "spelling"),
+        ({"target": "private/target"}, "private/target is neither", "HF_TOKEN"),
+        ({"draft": "gated/draft"}, "gated/draft is gated", "HF_TOKEN"),
+        ({"target-revision": "v9"}, "open/target has no revision v9", "branch"),
+    ],
+)
+def test_a_model_out_of_reach_is_named_before_any_weights_are_downloaded(local_hub, settings, cause, remedy):
+    first, second = refusal(local_hub, settings)
+    assert cause in first
+    assert remedy in second
+
+
+def test_offline_mode_is_named_where_the_cache_lacks_a_model(command, hub):
+    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+    cause, remedy = command("serve", "--target=open/target", *as_flags(free_ports()), env=offline).finish().error
+    assert ("offline mode is on" in cause, "HF_HUB_OFFLINE" in remedy, hub.requests) == (True, True, [])
+
+
+def test_another_tokenizer_is_refused_before_any_weights_are_downloaded(local_hub, tiny, tmp_path):
+    local_hub.add("open/other", write_sentencepiece(shutil.copytree(tiny(), tmp_path / "other")))
+    cause, remedy = refusal(local_hub, {"draft": "open/other"})
+    assert "open/other cannot draft for open/target: their tokenizers differ" in cause
+    assert "--draft ngram" in remedy
+
+
+def test_a_models_code_is_downloaded_only_once_it_is_trusted(local_hub, tiny, tmp_path):
+    hub = local_hub
+    hub.add("open/own", write_own_code(tiny(), tmp_path / "own"))
     with pytest.raises(StartupError, match="--trust-remote-code"):
         find_model("open/own", None, with_tokenizer=True)
     assert not any(file.endswith((".py", ".safetensors")) for file in hub.downloads)
@@ -110,8 +134,7 @@ def test_a_models_code_is_downloaded_only_once_it_is_trusted(hub, tiny, tmp_path
     assert hub.requests == []
 
 
-def test_a_hub_that_is_down(command, hub):
-    hub.shutdown()
-    hub.server_close()
-    done = command("serve", "--target=open/target", *as_flags(free_ports()), env=hub.env).finish()
-    assert "Cannot download open/target" in done.error[0]
+def test_a_hub_that_is_down(local_hub):
+    local_hub.shutdown()
+    local_hub.server_close()
+    assert "Cannot download open/target" in refusal(local_hub, {})[0]

@@ -18,7 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.requests, self.downloads = {}, [], []
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home), "HF_HUB_OFFLINE": "0"}
         self.env |= {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def add(self, repo, folder, revision="main", extra_files=()):
         """Models of the owners `private` and `gated` need the token."""
