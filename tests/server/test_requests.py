@@ -385,7 +385,7 @@ def test_chat_remembers_until_it_is_cleared(server, command, tiny, tokenizer):
         chat = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(contents)]
         return tokenizer.decode(oracle_greedy(tiny(), tokenizer.encode_chat(chat), 6))
 
-    typed = f"one\n\ntwo\n{'x' * CONTEXT}\n/clear\ntwo\n/exit\nthree\n"
+    typed = f"\ufeffone\r\n\ntwo\n{'x' * CONTEXT}\n/clear\ntwo\n/exit\nthree\n"
     done = command("chat", "--max-tokens=6", "--url", server.url()).finish(typed)
     assert done.stdout == f"{reply('one')}\n{reply('one', reply('one'), 'two')}\n{reply('two')}\n"
     assert "error: " in done.stderr  # The long line did not end the chat.

@@ -1,5 +1,6 @@
 """`triton-ssd generate` and `triton-ssd chat`."""
 
+import codecs
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -40,7 +41,7 @@ def generate(
     from triton_ssd.cli.connect import connected
     from triton_ssd_client import InvalidRequestError
 
-    text = _read_stdin() if prompt == "-" else prompt
+    text = "".join(_piped_lines()) if prompt == "-" else prompt
     if not text or (raw and system):
         raise typer.BadParameter("--raw text has no system message" if text else "the prompt is empty")
     options = {**_with_speculation(options, settings), "exclude_input_in_output": False if echo else None}
@@ -75,7 +76,9 @@ def chat(
     with client_errors(), connected(settings, url, verbose) as client:
         console.print("/clear starts over. /exit or Ctrl-D leaves.", style="dim")
         history = _opening(system)
-        for line in _typed_lines():
+        for line in filter(None, map(str.strip, _typed_lines() if sys.stdin.isatty() else _piped_lines())):
+            if line == "/exit":
+                return
             if line == "/clear":
                 history = _opening(system)
                 continue
@@ -98,21 +101,19 @@ def _opening(system: str | None) -> list["Message"]:
     return [{"role": "system", "content": system}] if system else []
 
 
-def _read_stdin() -> str:
+def _piped_lines() -> Iterator[str]:
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+        yield from (line.replace("\r\n", "\n") for line in codecs.iterdecode(sys.stdin.buffer, "utf-8-sig"))
     except UnicodeDecodeError as error:
         raise typer.BadParameter(f"standard input is not UTF-8: {error}") from error
 
 
 def _typed_lines() -> Iterator[str]:
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` line editing and a history)
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing and a history)
     with suppress(EOFError):
-        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/exit":
-            if line:
-                yield line
+        while True:
+            yield input("> ")
 
 
 def _answer(client: "Client", prompt: "Prompt", options: "Options") -> "Completion":
@@ -137,13 +138,15 @@ def _logprob_line(entry: "Logprob") -> str:
 
 
 def _figures(answer: "Completion") -> str:
+    """The hit rate comes with its counts, since `auto` may have run only a few rounds in `ssd`."""
     from triton_ssd.bench.tables import figure
 
     stats, count = answer.stats, len(answer.token_ids)
     assert stats is not None  # The last piece has them.
     speed = (count - 1) / stats.decode_seconds if stats.decode_seconds else None
     cut = " (cut at the token limit)" if answer.finish_reason == "length" else ""
+    lookups = f" ({stats.cache_hits} of {stats.cache_hits + stats.cache_misses})" if stats.hit_rate is not None else ""
     return (
         f"{count} tokens{cut}, {figure(speed, '.1f')} tokens/s, acceptance rate {figure(stats.acceptance_rate)}, "
-        f"cache hit rate {figure(stats.hit_rate)}, bubble ratio {figure(stats.bubble_ratio)}"
+        f"cache hit rate {figure(stats.hit_rate)}{lookups}, bubble ratio {figure(stats.bubble_ratio)}"
     ) + (stats.choice and f"\nauto chose {stats.choice}")
