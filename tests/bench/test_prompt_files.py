@@ -61,6 +61,12 @@ def test_files_and_categories_are_mixed_and_name_the_tasks(tmp_path):
     assert [question.task for question in load_questions([first], 9)] == ["a", "b", "a"]
 
 
+def test_files_of_one_name_are_still_a_task_each(tmp_path):
+    (tmp_path / "gsm8k").mkdir()
+    files = [write(tmp_path, name, "x") for name in ("gsm8k/test.txt", "test.txt", "other.txt")]
+    assert [question.task for question in load_questions(files, 9)] == ["gsm8k/test.txt", "test.txt", "other"]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [

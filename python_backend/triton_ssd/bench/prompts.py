@@ -1,5 +1,6 @@
 """The prompts of a benchmark: our own, or those in the user's files."""
 
+import os
 from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -42,10 +43,10 @@ def load_questions(files: Sequence[Path], count: int) -> list[Question]:
     if not files:
         return [Question(from_user(text), task, "a built-in prompt") for task, text in _BUILT_IN[:count]]
     by_file = []
-    for file in files:
+    for file, name in zip(files, _task_names(files), strict=True):
         tasks: dict[str, list[Question]] = {}
         for question in read_questions(file):
-            own = question if len(files) == 1 else question._replace(task=file.name.partition(".")[0])
+            own = question if len(files) == 1 else question._replace(task=name)
             tasks.setdefault(question.task, []).append(own)
         by_file.append(_in_turn(tasks.values()))
     return _in_turn(by_file)[:count]
@@ -66,6 +67,16 @@ def long_text(tokens: int, tokenizer: "Tokenizer") -> str:
     lines = range(tokens // 8 + 1)  # Each has more than eight words.
     text = "".join(f"Task {line + 1}: {_BUILT_IN[line % len(_BUILT_IN)][1]}\n" for line in lines)
     return tokenizer.decode(tokenizer.encode(text)[:tokens])
+
+
+def _task_names(files: Sequence[Path]) -> list[str]:
+    """Many sets call their file test.jsonl. Namesakes keep the end of their paths that tells them apart."""
+    names = [file.name.partition(".")[0] for file in files]
+    shared = os.path.commonpath([file.absolute().parent for file in files])
+    return [
+        name if names.count(name) == 1 else os.path.relpath(file, shared)
+        for file, name in zip(files, names, strict=True)
+    ]
 
 
 def _as_text(chat: Sequence["Message"]) -> str:
