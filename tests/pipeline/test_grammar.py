@@ -19,7 +19,7 @@ from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode
 from triton_ssd.text.chat_format import HERMES
-from triton_ssd.text.guides import Form, GrammarWriter
+from triton_ssd.text.grammar_writer import Form, GrammarWriter
 from triton_ssd.text.tokenizer import Tokenizer
 
 PROMPT = tuple(range(40, 50))

@@ -21,7 +21,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.sampling.grammar import Guide, grammars_for
 from triton_ssd.text.chat_format import HERMES, ChatFormat, ToolFormat, read_template
-from triton_ssd.text.guides import Form, Function, GrammarWriter
+from triton_ssd.text.grammar_writer import Form, Function, GrammarWriter
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client.tensors import JSON_INPUTS
 

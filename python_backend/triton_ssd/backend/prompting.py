@@ -10,7 +10,7 @@ from triton_ssd.errors import RequestError
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat_format import THINK, THINK_END, ChatFormat, ToolFormat
-from triton_ssd.text.guides import ANY_OBJECT, Form, Function, GrammarWriter, Thought
+from triton_ssd.text.grammar_writer import ANY_OBJECT, Form, Function, GrammarWriter, Thought
 from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
 from triton_ssd.text.tool_prompt import with_tools_as_text
 

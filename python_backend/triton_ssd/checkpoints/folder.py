@@ -11,6 +11,7 @@ from triton_ssd.errors import StartupError
 # In order of preference. Each is one file, or shards listed in NAME.index.json.
 WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_MODELS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+NAME_A_MODEL = "Name a model in the format of Transformers."
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise StartupError(f"{self.name} has no config.json.", "Name a model in the format of Transformers.")
+            raise StartupError(f"{self.name} has no config.json.", NAME_A_MODEL)
         return self.read_json("config.json")
 
     @cached_property

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
-from triton_ssd.checkpoints.folder import WEIGHT_FORMATS, Checkpoint
+from triton_ssd.checkpoints.folder import NAME_A_MODEL, WEIGHT_FORMATS, Checkpoint
 from triton_ssd.errors import StartupError
 
 _TIMEOUT_SECONDS = 30
@@ -39,9 +39,7 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_
             cached = _find_cached(name, revision, with_tokenizer, remote_code)
             checkpoint = cached or _find_on_hub(name, revision, remote_code)
     if "model_type" not in checkpoint.config:
-        raise StartupError(
-            f"{name} has no model_type in its config.json.", "Name a model in the format of Transformers."
-        )
+        raise StartupError(f"{name} has no model_type in its config.json.", NAME_A_MODEL)
     _check_rope_spelling(checkpoint)
     if not remote_code and _needs_code(checkpoint, with_tokenizer):
         raise checkpoint.code_refused()
@@ -151,13 +149,14 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.EntryNotFoundError) and status == 404:
-            raise StartupError(f"{name} has no config.json.", "Name a model in the format of Transformers.") from error
+            raise StartupError(f"{name} has no config.json.", NAME_A_MODEL) from error
         if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
             raise StartupError(
                 f"{name} is neither a folder nor a model that the hub shows us.",
                 "Check the spelling. A private or gated model needs HF_TOKEN.",
             ) from error
+        cause = next(iter(str(error).strip().splitlines()), repr(error))
         raise StartupError(
-            f"Cannot download {name}: {str(error).strip().splitlines()[0] if str(error) else repr(error)}",
+            f"Cannot download {name}: {cause}",
             f"Check the network and the space in {constants.HF_HUB_CACHE}, or name a folder.",
         ) from error

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, by llguidance. `text/guides.py` writes the grammars."""
+"""Which tokens a grammar allows next, by llguidance. `text/grammar_writer.py` writes the grammars."""
 
 import json
 import logging

@@ -15,7 +15,7 @@ TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 MARKERS = (THINK, THINK_END, TOOL_CALL, TOOL_CALL_END)
 
-_MAX_TEMPLATE_BYTES = 2**20
+_MAX_TEMPLATE_CHARACTERS = 2**20
 _OTHER_CALLS = ("<function=", "<arg_key>")  # what some templates have within the same tags, in place of JSON
 
 
@@ -62,10 +62,10 @@ def read_template(file: str | None) -> str | None:
     remedy = "Give --chat-template a file of Jinja in UTF-8, as a model's chat_template.jinja is."
     try:
         with Path(file).expanduser().open(encoding="utf-8-sig") as stream:
-            template = stream.read(_MAX_TEMPLATE_BYTES + 1)
+            template = stream.read(_MAX_TEMPLATE_CHARACTERS + 1)
     except (OSError, ValueError) as error:
         raise StartupError(f"Cannot read the chat template {file}: {error}", remedy) from error
-    if len(template) > _MAX_TEMPLATE_BYTES:
+    if len(template) > _MAX_TEMPLATE_CHARACTERS:
         raise StartupError(f"The chat template {file} is over the limit of 1 MiB.", remedy)
     with suppress(ValueError, RecursionError):
         json.loads(template)

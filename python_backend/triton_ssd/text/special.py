@@ -14,10 +14,10 @@ class SpecialTokens:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        special = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._tokens, self._ids = special, {token.content: index for index, token in special.items()}
-        self.ids = frozenset(special)
-        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._tokens = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._id_of = {token.content: index for index, token in self._tokens.items()}
+        self.ids = frozenset(self._tokens)
+        longest_first = sorted(self._id_of, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         # No client knows it, and no template or normalizer changes digits.
         self._mark = str(10**19 + secrets.randbelow(9 * 10**19))
@@ -26,7 +26,7 @@ class SpecialTokens:
     def escape(self, value: Any) -> Any:
         """Every string in it, as a template may write any of them."""
         if isinstance(value, str):
-            return self._spelling.sub(lambda hit: f"{self._mark}e{self._ids[hit[0]]}e", value)
+            return self._spelling.sub(lambda hit: f"{self._mark}e{self._id_of[hit[0]]}e", value)
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return list(map(self.escape, value)) if isinstance(value, list) else value
@@ -39,7 +39,7 @@ class SpecialTokens:
 
     def _encode_whole(self, pieces: list[str]) -> Tokens:
         """In one pass, since a piece's tokens depend on its neighbours: a first one can gain a space, for example."""
-        pieces[1::2] = (self._alias(self._ids[spelling]) for spelling in pieces[1::2])
+        pieces[1::2] = (self._alias(self._id_of[spelling]) for spelling in pieces[1::2])
         backend, originals = self._aliased
         (encoding,) = backend.encode_batch(["".join(pieces)], add_special_tokens=False)  # which frees the GIL
         return tuple(originals.get(token, token) for token in encoding.ids)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from triton_ssd.checkpoints.folder import Checkpoint
 
-_UNSHARED_SHARE = 0.01  # of a vocabulary, that the other may lack altogether
+_MOST_UNSHARED = 0.01  # the share of the ids that only one of two vocabularies may have
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Vocabulary:
         ids = (self.pieces.keys() | other.pieces.keys()) - self.added - other.added
         differing = sorted(token for token in ids if self.pieces.get(token) != other.pieces.get(token))
         clashing = [token for token in differing if token in self.pieces and token in other.pieces]
-        return clashing or (differing if len(differing) > _UNSHARED_SHARE * len(ids) else [])
+        return clashing or (differing if len(differing) > _MOST_UNSHARED * len(ids) else [])
 
 
 def _by_id(vocabulary: Any) -> dict[int, str]:
