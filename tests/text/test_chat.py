@@ -209,6 +209,14 @@ def test_a_tool_is_held_to_what_can_be_enforced_unless_it_is_strict(chats):
         chat(tools=[WEATHER, tool("get_time", unique, strict=True)])
 
 
+def test_a_trial_that_could_not_run_is_not_held_against_the_schema(chats, monkeypatch):
+    inputs = {"guided_decoding_guide": {"const": "tried twice"}}
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr("sys.executable", "/absent")
+        chats["prompted"](**inputs)
+    assert chats["prompted"].allows('"tried twice"', **inputs)
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 

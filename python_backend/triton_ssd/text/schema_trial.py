@@ -23,7 +23,11 @@ class TooComplexError(ValueError):
 
 def faults(schemas: tuple[str, ...]) -> tuple[str, ...]:
     """For each schema, why it cannot be enforced, or nothing. The same ones share a trial, and its verdict is kept."""
-    return _started(schemas).result()
+    try:
+        return _started(schemas).result()
+    except (OSError, subprocess.CalledProcessError):  # The trial itself failed, which is no verdict.
+        _started.cache_clear()
+        raise
 
 
 @lru_cache(64)
