@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from tests.support.openai_server import answer, openai_server
 from triton_ssd.bench.lineup import parse_lineup
+from triton_ssd.bench.schema_file import read_schema
 from triton_ssd.cli.main import app
 from triton_ssd.errors import StartupError
 
@@ -114,6 +115,21 @@ def test_what_was_measured_outlives_a_failing_peer(command, tiny, tmp_path):
 def test_a_wrong_flag_is_refused_before_a_server_starts(flags, message):
     error = CliRunner().invoke(app, ["bench", "--target=./nowhere", *flags.split()]).exception
     assert isinstance(error, StartupError) and message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"type": "object",}', "Cannot read .*column 1[89]"),
+        ("[1]", "holds no JSON object"),
+        ('{"name": "answer", "schema": {"type": "integer"}}', 'under "schema"'),
+        ('{"type": "json_schema", "json_schema": {"schema": {}}}', 'under "json_schema"'),
+    ],
+)
+def test_a_file_that_is_no_bare_schema_is_refused(tmp_path, text, message):
+    (tmp_path / "schema.json").write_text(text)
+    with pytest.raises(StartupError, match=message):
+        read_schema(tmp_path / "schema.json")
 
 
 def test_sweeps_multiply_only_the_modes_that_they_apply_to():

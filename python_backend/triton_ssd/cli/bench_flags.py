@@ -82,6 +82,7 @@ def course_flags(
     ] = None,
 ) -> "Course":
     from triton_ssd.bench.course import Course
+    from triton_ssd.bench.schema_file import read_schema
     from triton_ssd.bench.simulate import parse_costs
     from triton_ssd.bench.workload import Workload
 
@@ -93,7 +94,7 @@ def course_flags(
         measuring.parse_temperatures("--temperatures", temperatures),
         client_counts,
         repeats,
-        measuring.read_schema(json_schema),
+        read_schema(json_schema) if json_schema else "",
     )
     costs = None if simulate is None else parse_costs(simulate)
     return Course(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn, costs)

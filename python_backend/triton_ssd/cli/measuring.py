@@ -57,6 +57,13 @@ def parse_temperatures(flag: str, text: str) -> list[float]:
     return sorted(set(values))
 
 
+def one_temperature(text: str) -> list[float]:
+    """With a comma, it is a list or a decimal comma."""
+    if "," in text:
+        raise StartupError(f"--temperature cannot be {text!r:.80}.", "Give one number, such as 0.7.")
+    return parse_temperatures("--temperature", text)
+
+
 def enough_questions(files: list[Path] | None, count: int, clients: int) -> list[Question]:
     if clients > _MAX_CLIENTS:
         raise StartupError(f"--clients cannot be {clients}.", f"Use 1..{_MAX_CLIENTS}.")
@@ -65,13 +72,6 @@ def enough_questions(files: list[Path] | None, count: int, clients: int) -> list
         remedy = "Give more with --prompts, or use fewer clients."
         raise StartupError(f"{clients} clients need a prompt each, and there are {len(questions)}.", remedy)
     return questions
-
-
-def read_schema(file: Path | None) -> str:
-    try:
-        return json.dumps({**json.loads(file.read_bytes())}) if file else ""
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise StartupError(f"Cannot read {file}: {error}", "Give --json-schema a file with one JSON object.") from error
 
 
 def check_writable(flag: str, file: Path | None) -> None:

@@ -53,9 +53,9 @@ def profile(
 
     lists = {"--clients": clients, "--lookaheads": lookaheads, "--branch-counts": branch_counts}
     plan = Plan.of(settings, *(whole_numbers(flag, text) for flag, text in lists.items()))
-    _check_flags(temperature, output, force)
+    _check_outputs(output, force)
     questions = measuring.enough_questions(prompts, num_prompts, max(plan.clients))
-    temperatures = measuring.parse_temperatures("--temperature", temperature)
+    temperatures = measuring.one_temperature(temperature)
     inputs = Inputs.of(settings, Workload(questions, num_prompts, max_tokens, temperatures, plan.clients))
     if files_only:
         write_studies(output, plan, inputs, settings.grpc_port)
@@ -93,11 +93,9 @@ def _show(profile: "Profile", plan: "Plan", max_tokens: int, output: Path) -> No
     say(f"\nTo serve the winner, add to the same settings: {profile.winner.flags}")
 
 
-def _check_flags(temperature: str, output: Path, force: bool) -> None:
+def _check_outputs(output: Path, force: bool) -> None:
     from triton_ssd.profiling.studies import earlier_studies
 
-    if "," in temperature:
-        raise StartupError(f"--temperature cannot be {temperature!r:.80}.", "Give one number, such as 0.7.")
     if not force and (earlier := earlier_studies(output)):
         raise StartupError(f"{earlier[0]} exists.", "Add --force to replace it, or name another folder with --output.")
     measuring.check_writable("--output", output)

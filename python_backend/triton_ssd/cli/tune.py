@@ -47,9 +47,9 @@ def tune(
     from triton_ssd.bench.workload import Workload
     from triton_ssd.deploy.ports import on_private_ports
 
-    _check_flags(temperature, output, force, json_file)
+    _check_outputs(output, force, json_file)
     questions = measuring.enough_questions(prompts, num_prompts, clients)
-    temperatures = measuring.parse_temperatures("--temperature", temperature)
+    temperatures = measuring.one_temperature(temperature)
     workload = Workload(questions, len(questions), max_tokens, temperatures, [clients], repeats)
     with client_errors(), started_server(on_private_ports(settings), verbose) as server, staged(server) as stage:
         workload.check(stage.tokenizer, stage.context)
@@ -99,9 +99,7 @@ def _final(stage: "Stage", workload: "Workload", best: Sequence["Label"]) -> "Re
         return replace(report, waves=list(measure(contenders, waves, workload.repeats, progress.show)), complete=True)
 
 
-def _check_flags(temperature: str, output: Path, force: bool, json_file: Path | None) -> None:
-    if "," in temperature:
-        raise StartupError(f"--temperature cannot be {temperature!r:.80}.", "Give one number, such as 0.7.")
+def _check_outputs(output: Path, force: bool, json_file: Path | None) -> None:
     if output.exists() and not force:
         raise StartupError(f"{output} exists.", "Add --force to replace it, or name another with --output.")
     measuring.check_writable("--output", output)
