@@ -57,6 +57,7 @@ def test_quick_loads_nothing(doctor):
     ("flags", "cause", "remedy"),
     [
         (["--target=./absent"], "is not a folder", "Name the folder"),
+        (["--chat-template=absent.jinja"], "Cannot read the chat template", "Give --chat-template"),
         (["--target-device=cpu:9999"], "cpu:9999 is not available", "Choose from"),
         (["--target-device=cpu", "--target-tensor-parallel=2"], "--target-tensor-parallel is 2", "Name that many"),
         (["--target-device=cpu", "--kv-memory=900TB"], "GB of memory", "Lower --kv-memory"),

@@ -15,6 +15,7 @@ from triton_ssd.doctor.isolation import examine_engine
 from triton_ssd.doctor.report import Report
 from triton_ssd.doctor.serving import examine_server
 from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.text.chat_format import read_template
 
 
 def examine(settings: Settings, report: Report, quick: bool, thorough: bool) -> None:
@@ -39,6 +40,7 @@ def _plan(settings: Settings, thorough: bool, patients: list[Patient]) -> Iterat
         patients.append(Patient("draft", draft, load_draft, settings.draft_timeout, thorough))
     yield from map(_description, patients)
     yield from guarded("pair", _pair(settings))
+    yield from guarded("chat template", _chat_template(settings))
     yield from guarded("memory", _memory(patients))
 
 
@@ -59,6 +61,11 @@ def _description(patient: Patient) -> Finding:
 def _pair(settings: Settings) -> Iterator[Finding]:
     check_pair(settings)
     yield Finding(Status.OK, "pair", "no token id differs" if settings.draft_model else "ngram suits any target")
+
+
+def _chat_template(settings: Settings) -> Iterator[Finding]:
+    if read_template(settings.chat_template):
+        yield Finding(Status.OK, "chat template", f"{settings.chat_template} can be read")
 
 
 def _memory(patients: list[Patient]) -> Iterator[Finding]:
