@@ -57,11 +57,10 @@ def parse_temperatures(flag: str, text: str) -> list[float]:
     return sorted(set(values))
 
 
-def one_temperature(text: str) -> list[float]:
-    """With a comma, it is a list or a decimal comma."""
-    if "," in text:
+def one_temperature(text: str) -> float:
+    if "," in text:  # a list, or a decimal comma
         raise StartupError(f"--temperature cannot be {text!r:.80}.", "Give one number, such as 0.7.")
-    return parse_temperatures("--temperature", text)
+    return parse_temperatures("--temperature", text)[0]
 
 
 def enough_questions(files: list[Path] | None, count: int, clients: int) -> list[Question]:

@@ -55,7 +55,7 @@ def profile(
     plan = Plan.of(settings, *(whole_numbers(flag, text) for flag, text in lists.items()))
     _check_outputs(output, force)
     questions = measuring.enough_questions(prompts, num_prompts, max(plan.clients))
-    temperatures = measuring.one_temperature(temperature)
+    temperatures = [measuring.one_temperature(temperature)]
     inputs = Inputs.of(settings, Workload(questions, num_prompts, max_tokens, temperatures, plan.clients))
     if files_only:
         write_studies(output, plan, inputs, settings.grpc_port)

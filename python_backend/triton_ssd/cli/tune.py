@@ -49,7 +49,7 @@ def tune(
 
     _check_outputs(output, force, json_file)
     questions = measuring.enough_questions(prompts, num_prompts, clients)
-    temperatures = measuring.one_temperature(temperature)
+    temperatures = [measuring.one_temperature(temperature)]
     workload = Workload(questions, len(questions), max_tokens, temperatures, [clients], repeats)
     with client_errors(), started_server(on_private_ports(settings), verbose) as server, staged(server) as stage:
         workload.check(stage.tokenizer, stage.context)
