@@ -31,7 +31,8 @@ FILES = {
 
 
 def blocks(language):
-    return [pytest.param(block, id=page.name) for page in PAGES for block in examples(page, language)]
+    pages = [page for page in PAGES if page.name != "clients.md"]  # Its programs run in tests/ecosystem.
+    return [pytest.param(block, id=page.name) for page in pages for block in examples(page, language)]
 
 
 @pytest.fixture(scope="module")
