@@ -1,7 +1,7 @@
 """A typed client for triton-ssd: gRPC or HTTP, streaming or not, sync or async."""
 
 from triton_ssd_client.client import DEFAULT_URL, AsyncClient, Client
-from triton_ssd_client.errors import ClientError, InvalidRequestError, ServerError, UnavailableError
+from triton_ssd_client.errors import ClientError, InvalidRequestError, ServerError, TooLongError, UnavailableError
 from triton_ssd_client.values import Completion, Event, Logprob, Message, Options, Prompt, Stats
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "Prompt",
     "ServerError",
     "Stats",
+    "TooLongError",
     "UnavailableError",
 ]

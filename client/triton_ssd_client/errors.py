@@ -5,6 +5,7 @@ import re
 # An error within a stream has no code, so the server ends its message with one of these. gRPC can be asked for codes
 # with the header `triton_grpc_error`, but Triton 2.51 then crashes on some errors.
 INVALID_TAG, UNAVAILABLE_TAG = " [invalid request]", " [unavailable]"
+TOO_LONG_TAG = f" [too long]{INVALID_TAG}"
 
 _ENSEMBLE = re.compile(r"^in ensemble '[^']*', ")
 _TRITON_UNAVAILABLE = re.compile(r"Server (not ready|exiting|is stopping)|Request for unknown model")
@@ -25,6 +26,10 @@ class InvalidRequestError(ClientError):
         return match[1] if match else None
 
 
+class TooLongError(InvalidRequestError):
+    """The prompt is too long for the context, or the request can never fit in the KV memory."""
+
+
 class UnavailableError(ClientError):
     """No server answered in time, or it is full or stopping. The same request may succeed later."""
 
@@ -33,11 +38,15 @@ class ServerError(ClientError):
     """The server took the request and could not finish it."""
 
 
+_KINDS = {TOO_LONG_TAG: TooLongError, INVALID_TAG: InvalidRequestError, UNAVAILABLE_TAG: UnavailableError}
+
+
 def from_message(message: str, otherwise: type[ClientError] = ServerError) -> ClientError:
     """`otherwise` is what the status says. For a model's error it says nothing: Triton 2.51 makes each a 400."""
     message, from_model = _ENSEMBLE.subn("", message)
-    if message.endswith(INVALID_TAG):
-        return InvalidRequestError(message.removesuffix(INVALID_TAG))
-    if message.endswith(UNAVAILABLE_TAG) or _TRITON_UNAVAILABLE.match(message):
-        return UnavailableError(message.removesuffix(UNAVAILABLE_TAG))
+    for tag, kind in _KINDS.items():
+        if message.endswith(tag):
+            return kind(message.removesuffix(tag))
+    if _TRITON_UNAVAILABLE.match(message):
+        return UnavailableError(message)
     return ServerError(message) if from_model else otherwise(message)

@@ -13,6 +13,10 @@ class RequestError(ValueError):
     """A request is invalid. The message names the field."""
 
 
+class TooLongError(RequestError):
+    """The prompt, or the prompt and its answer, can never fit."""
+
+
 class UnavailableError(RuntimeError):
     """The server takes no request now, because it is full or stopping. The same request may succeed later."""
 

@@ -1,14 +1,18 @@
 """What the real server cannot be made to do on demand. tests/server has the rest."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager
+from dataclasses import fields
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 
-from triton_ssd_client import Client, InvalidRequestError, ServerError, UnavailableError
+from tests.docs.markdown import ROOT
+from triton_ssd.pipeline import request
+from triton_ssd_client import Client, InvalidRequestError, ServerError, Stats, TooLongError, UnavailableError
 from triton_ssd_client.conversion import to_inputs
 
 PIECE = {"text_output": "a\u2028b\x85", "output_ids": 7, "num_input_tokens": 1, "finish_reason": "", "stats": ""}
@@ -52,14 +56,16 @@ def test_a_stream_that_breaks_off_raises_after_its_pieces(events, kind, message)
     ("message", "kind"),
     [
         ("in ensemble 'ensemble', top_p: too high [invalid request]", InvalidRequestError),
+        ("in ensemble 'ensemble', text_input: 9 tokens [too long] [invalid request]", TooLongError),
         ("in ensemble 'ensemble', the queue is full [unavailable]", UnavailableError),
         ("in ensemble 'ensemble', the deadline has passed", ServerError),
         ("input 'top_k' already exists in request", InvalidRequestError),
     ],
 )
 def test_a_400_may_be_any_kind_of_error(message, kind):
-    with replying({"error": message}, status=400) as client, pytest.raises(kind):
+    with replying({"error": message}, status=400) as client, pytest.raises(kind) as raised:
         client.generate("a")
+    assert (raised.type, "[" in str(raised.value)) == (kind, False)
 
 
 def test_options_may_come_in_any_natural_form():
@@ -114,3 +120,10 @@ def test_a_misspelt_option_is_refused():
 def test_a_url_needs_a_protocol_and_a_host(url):
     with pytest.raises(ValueError, match=r"such as grpc://|80a0"):
         Client(url)
+
+
+def test_the_client_and_the_manual_know_every_field_of_the_stats():
+    names = [field.name for field in fields(request.Stats)]
+    assert [field.name for field in fields(Stats)] == names
+    table = (ROOT / "docs/requests.md").read_text().partition("| In `stats` |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", "".join(row.split("|")[1] for row in table.splitlines()[1:]))) == sorted(names)

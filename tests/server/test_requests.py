@@ -24,7 +24,7 @@ from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.text.tokenizer import Tokenizer
-from triton_ssd_client import AsyncClient, Client, Completion, InvalidRequestError
+from triton_ssd_client import AsyncClient, Client, Completion, InvalidRequestError, TooLongError
 
 PROMPT = "Once upon a time 🦜"
 CHAT = [{"role": "user", "content": PROMPT}]
@@ -183,6 +183,7 @@ def test_bad_input_is_a_client_error_that_names_the_field(client, prompt, option
     with pytest.raises(InvalidRequestError, match=message) as refusal:
         client.generate(prompt, **options)
     assert refusal.value.field == next(iter(options), "text_input" if isinstance(prompt, str) else "messages")
+    assert isinstance(refusal.value, TooLongError) == (len(prompt) >= CONTEXT)
 
 
 def test_refusals_do_not_bring_the_server_down(server, expected):

@@ -3,30 +3,27 @@
 import gc
 import json
 import logging
-from typing import Any
-
-import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.files import as_file_name
 from triton_ssd.backend.heartbeat import Heartbeat
+from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.deploy.logs import MarkingFormatter
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.deploy.vitals import Vitals
-from triton_ssd.errors import RequestError, StartupError, UnavailableError
-from triton_ssd_client.errors import INVALID_TAG, UNAVAILABLE_TAG
+from triton_ssd.errors import StartupError
 
 logger = logging.getLogger(__name__)
-
-# By name, since the stub adds TritonError to its module only after it has imported the model.
-_CODES = {RequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE", Exception: "INTERNAL"}
-_TAGS = {"INVALID_ARG": INVALID_TAG, "UNAVAILABLE": UNAVAILABLE_TAG, "INTERNAL": ""}
 
 
 class TritonModel:
     holds_state = False
+    folder: PrivateFolder  # `load` joins it, as late as it can: no `finalize` follows a failed load
 
     def load(self, settings: Settings) -> None:
         """A subclass's part of `initialize`."""
+
+    def unload(self) -> None:
+        """A subclass's part of `finalize`."""
 
     def before_beat(self) -> None:
         """Called on the heartbeat's thread. For as long as it blocks, the model counts as stuck."""
@@ -55,19 +52,8 @@ class TritonModel:
 
     def finalize(self) -> None:
         self.heartbeat.stop()
-
-
-def error_response(error: Exception) -> Any:
-    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-    message = str(error).encode(errors="replace").decode()  # TritonError raises on a lone surrogate.
-    return pb_utils.InferenceResponse(
-        error=pb_utils.TritonError(message + _TAGS[code], getattr(pb_utils.TritonError, code))
-    )
-
-
-def send(sender: Any, response: Any, last: bool) -> None:
-    """The final flag rides on the last data: sent alone, it can arrive as an extra, empty message."""
-    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0)
+        self.unload()
+        self.folder.leave()
 
 
 def _log_to_triton(model: str) -> None:
@@ -82,7 +68,8 @@ def _log_to_triton(model: str) -> None:
 def _explain(model: str, error: Exception) -> str:
     if isinstance(error, StartupError):
         return str(error)
-    cause = f"{model} failed to load: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+    first_line = str(error).strip().partition("\n")[0]
+    cause = f"{model} failed to load: {type(error).__name__}: {first_line:.300}"
     if isinstance(error, MemoryError) or "memory" in str(error).lower():
         return f"{cause}\nFree some memory, or choose a smaller model or --max-context."
     return f"{cause}\nCheck that Transformers can load the model."

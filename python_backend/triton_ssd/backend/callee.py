@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.backend.base import TritonModel, error_response
+from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import fetch
-from triton_ssd.backend.private_folder import INNER_MODEL, SECRET_BYTES, PrivateFolder
+from triton_ssd.backend.private_folder import INNER_MODEL, SECRET_BYTES
+from triton_ssd.backend.responses import error_response
 from triton_ssd.backend.wire import packed_tensor, unpack
 from triton_ssd.deploy.tensors import CALL, REPLY
 from triton_ssd.engines.devices import confine_process
@@ -42,7 +43,6 @@ class CalleeModel(TritonModel):
 
     holds_state = True
     call_type: type
-    folder: PrivateFolder
     engine: Engine
     worker: Callable[[Any], object]
 
@@ -57,10 +57,8 @@ class CalleeModel(TritonModel):
         with self.heartbeat.working():
             return [self._answer(request) for request in requests]
 
-    def finalize(self) -> None:
-        super().finalize()
+    def unload(self) -> None:
         self.engine.shutdown()
-        self.folder.leave()
 
     def _answer(self, request: Any) -> Any:
         data = pb_utils.get_input_tensor_by_name(request, CALL).as_numpy()

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from triton_ssd.backend.base import TritonModel, error_response, send
+from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.callee import bls_callee
 from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.metrics import triton_instrument
@@ -16,6 +16,7 @@ from triton_ssd.backend.outputs import spelled
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.relay import Order, Parcel, chunk_tensor, parcel_tensor, read_order
 from triton_ssd.backend.responder import Responder
+from triton_ssd.backend.responses import error_response, send
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.choices import EngineName
@@ -37,7 +38,7 @@ class OrchestratorModel(TritonModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
         self._tokenizer = tokenizer = load_tokenizer(target)
-        self._folder = folder = PrivateFolder()
+        self.folder = folder = PrivateFolder()
         config = SchedulerConfig(
             controls=Controls.merged(settings),
             lookahead_ceiling=settings.lookahead_ceiling,
@@ -75,17 +76,15 @@ class OrchestratorModel(TritonModel):
     def before_beat(self) -> None:
         asyncio.run_coroutine_threadsafe(self._tend(), self._loop).result()
 
-    def finalize(self) -> None:
-        super().finalize()
+    def unload(self) -> None:
         asyncio.run_coroutine_threadsafe(self._end_requests(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._responder.close()
         self._publisher.stop()
-        self._folder.leave()
 
     def _take(self, triton_request: Any) -> None:
-        order, sender = read_order(triton_request, self._folder.secret), triton_request.get_response_sender()
+        order, sender = read_order(triton_request, self.folder.secret), triton_request.get_response_sender()
         if order.request:
             request = replace(order.request, label=_request_id(triton_request))
             asyncio.run_coroutine_threadsafe(self._serve(request, order, sender), self._loop)
@@ -112,7 +111,7 @@ class OrchestratorModel(TritonModel):
                 if order.relayed:
                     logprob += sum(entry.picked for entry in chunk.logprobs)
                     parcel = Parcel(ticket, chunk, logprob, order.stock)
-                    await self._responder.send(sender, parcel_tensor(parcel, self._folder.secret), last)
+                    await self._responder.send(sender, parcel_tensor(parcel, self.folder.secret), last)
                     continue
                 if await self._responder.is_cancelled(sender):  # Triton tells a model that is called directly.
                     self._scheduler.cancel(ticket)

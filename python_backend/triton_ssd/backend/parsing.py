@@ -11,11 +11,12 @@ from pydantic_core import from_json
 
 from triton_ssd.backend.fields import MAX_INPUT_BYTES, Declared
 from triton_ssd.deploy.tensors import ALL_JSON_INPUTS
-from triton_ssd.errors import RequestError
+from triton_ssd.errors import RequestError, TooLongError
 
 MAX_SCHEMA_BYTES = 2**19
 
 _FREE_JSON_INPUTS = ("tools", "guided_decoding_guide", "chat_template_kwargs")  # They may hold any JSON somewhere.
+_PROMPTS = ("text_input", "messages")
 _LIMITS = dict.fromkeys(_FREE_JSON_INPUTS, MAX_SCHEMA_BYTES)
 
 Parsed = TypeVar("Parsed", bound=Declared)
@@ -38,7 +39,8 @@ def _decoded(name: str, value: object) -> object:
     if not isinstance(value, bytes):
         return value
     if len(value) > (limit := _LIMITS.get(name, MAX_INPUT_BYTES)):
-        raise RequestError(f"{name}: {len(value)} bytes is over the limit of {limit}")
+        refusal = TooLongError if name in _PROMPTS else RequestError
+        raise refusal(f"{name}: {len(value)} bytes is over the limit of {limit}")
     try:
         text = value.decode()
     except UnicodeDecodeError as error:

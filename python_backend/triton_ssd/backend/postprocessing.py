@@ -4,30 +4,27 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.backend.base import TritonModel, error_response, send
+from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.outputs import public_outputs
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.relay import Parcel, read_parcel, relay_cancel
+from triton_ssd.backend.responses import error_response, send
 from triton_ssd.backend.stock import in_stock_shapes
 from triton_ssd.deploy.settings import Settings
 
 
 class PostprocessingModel(TritonModel):
     def load(self, settings: Settings) -> None:
-        self._folder = PrivateFolder()
+        self.folder = PrivateFolder()
 
     def execute(self, requests: list[Any]) -> None:
         with self.heartbeat.working():
             for request in requests:
                 try:
-                    response = _answer(request, read_parcel(request, self._folder.secret))
+                    response = _answer(request, read_parcel(request, self.folder.secret))
                 except Exception as error:
                     response = error_response(error)
                 send(request.get_response_sender(), response, last=True)  # Each chunk is a request of its own.
-
-    def finalize(self) -> None:
-        super().finalize()
-        self._folder.leave()
 
 
 def _answer(request: Any, parcel: Parcel) -> Any:

@@ -6,12 +6,13 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.backend.base import TritonModel, error_response, send
+from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import as_file_name, fetch, load_tokenizer
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.relay import order_tensor
 from triton_ssd.backend.requests import RequestMaker
+from triton_ssd.backend.responses import error_response, send
 from triton_ssd.backend.stock import is_stock, own_inputs
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
@@ -45,7 +46,7 @@ class PreprocessingModel(TritonModel):
         chat_format = ChatFormat.of(target, template, settings.tool_format)
         prompter = Prompter(tokenizer, context, chat_format, grammars_for(target.tokenizer_file))
         self._make_request = RequestMaker(prompter, target.vocab_size or tokenizer.size)
-        self._folder = PrivateFolder()
+        self.folder = PrivateFolder()
         self._schema_lane = ThreadPoolExecutor(_SCHEMA_THREADS, "requests with schemas")
         self._slow_lane = ThreadPoolExecutor(1, "large requests")
 
@@ -54,11 +55,9 @@ class PreprocessingModel(TritonModel):
             for request in requests:
                 self._take(request)
 
-    def finalize(self) -> None:
-        super().finalize()
+    def unload(self) -> None:
         self._slow_lane.shutdown()
         self._schema_lane.shutdown()
-        self._folder.leave()
 
     def _take(self, request: Any) -> None:
         """A large request can take seconds to tokenize, and a schema to try. Each holds up only its own kind."""
@@ -78,7 +77,7 @@ class PreprocessingModel(TritonModel):
     def _answer(self, sender: Any, values: dict[str, object]) -> None:
         try:
             with self.heartbeat.working(), own_inputs(values) as inputs:  # on any thread
-                order = order_tensor(self._make_request(inputs), is_stock(values), self._folder.secret)
+                order = order_tensor(self._make_request(inputs), is_stock(values), self.folder.secret)
                 response = pb_utils.InferenceResponse([order])
         except Exception as error:
             response = error_response(error)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from triton_ssd.backend.chat_inputs import Tool
 from triton_ssd.backend.inputs import Inputs
-from triton_ssd.errors import RequestError
+from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat_format import THINK, THINK_END, ChatFormat, ToolFormat
@@ -43,9 +43,10 @@ class Prompter:
                 self._chat(inputs, limit) if inputs.messages else self.tokenizer.encode(inputs.text_input or "", limit)
             )
         except PromptTooLongError as error:
-            raise RequestError(f"{name}: the prompt has over {limit} tokens; allowed are 1 to {limit}") from error
+            raise TooLongError(f"{name}: the prompt has over {limit} tokens; allowed are 1 to {limit}") from error
         if not 0 < len(tokens) <= limit:
-            raise RequestError(f"{name}: the prompt has {len(tokens)} tokens; allowed are 1 to {limit}")
+            refusal = TooLongError if tokens else RequestError
+            raise refusal(f"{name}: the prompt has {len(tokens)} tokens; allowed are 1 to {limit}")
         return tokens
 
     def _chat(self, inputs: Inputs, limit: int) -> Tokens:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.backend.base import error_response, send
+from triton_ssd.backend.responses import error_response, send
 
 Result = TypeVar("Result")
 

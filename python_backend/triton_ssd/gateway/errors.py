@@ -1,10 +1,9 @@
 """Errors in OpenAI's shape."""
 
-import re
 from http import HTTPStatus
 
 from triton_ssd.gateway.shapes import Json
-from triton_ssd_client import ClientError, InvalidRequestError, UnavailableError
+from triton_ssd_client import ClientError, InvalidRequestError, TooLongError, UnavailableError
 
 # The public model's inputs that have another name here.
 _FIELDS = {
@@ -13,9 +12,6 @@ _FIELDS = {
     "guided_decoding_guide": "response_format",
     "forced_tool": "tool_choice",
 }
-_TOO_LONG = re.compile(
-    r"(messages|text_input): (the prompt has (over )?[1-9]|\d+ bytes is over)|the prompt's \d+ tokens"
-)
 
 
 class ApiError(Exception):
@@ -40,7 +36,7 @@ def from_client(error: ClientError) -> ApiError:
         return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
     if not isinstance(error, InvalidRequestError):
         return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, message)
-    code, field = "context_length_exceeded" if _TOO_LONG.match(message) else None, error.field
+    code, field = "context_length_exceeded" if isinstance(error, TooLongError) else None, error.field
     if field == "chat_template":
         return refusal("messages", "the model has no chat template; use /v1/completions, or serve with --chat-template")
     if field in _FIELDS:

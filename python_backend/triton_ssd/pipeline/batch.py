@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from triton_ssd.errors import TooLongError
 from triton_ssd.pipeline.observer import Ending
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.pipeline.sequence import Phase, Sequence
@@ -76,4 +77,5 @@ def _fit(sequence: Sequence, kv_tokens: int) -> None:
             Ending.INVALID,
             f"the prompt's {prompt} tokens and {sequence.max_length - prompt} of output can never fit in the KV store, "
             f"which holds {kv_tokens}; shorten the prompt, lower max_tokens, or raise the server's --kv-memory",
+            TooLongError,
         )

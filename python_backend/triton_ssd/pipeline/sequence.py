@@ -138,11 +138,11 @@ class Sequence:
         else:
             self.answer.close((reason, self._leave(Ending(reason))))
 
-    def fail(self, ending: Ending, error: str) -> None:
-        """End with an error."""
+    def fail(self, ending: Ending, error: str, kind: type[Exception] | None = None) -> None:
+        """End with an error, which is of the ending's own kind unless another is given."""
         if not self.ended:
             self._leave(ending, error)
-            self.answer.close(_ERRORS[ending](error))
+            self.answer.close((kind or _ERRORS[ending])(error))
 
     def _sampling(self) -> Sampling:
         request, config = self.request, self._config
