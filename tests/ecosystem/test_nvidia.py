@@ -90,7 +90,7 @@ def test_genai_perf(environment, server, real, tmp_path, port, flags):
     report = json.loads(next(tmp_path.rglob("*_genai_perf.json")).read_text())
     assert report["request_count"]["avg"] == 3
     assert report["output_sequence_length"]["avg"] == pytest.approx(6, abs=1.5)  # It tokenizes the text anew.
-    assert ("time_to_first_token" in report) == ("--streaming" in flags)
+    assert ("time_to_second_token" in report) == ("--streaming" in flags)
     wait_until(lambda: server.metric("ssd_output_tokens_total") == before + 3 * 6, timeout=10)
 
 
