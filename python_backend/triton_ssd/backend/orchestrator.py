@@ -61,6 +61,7 @@ class OrchestratorModel(TritonModel):
         self._scheduler = build_scheduler(config, tokenizer.decode, verify, draft, folder.mailbox, recorder)
         self._publisher = Publisher(recorder, self._scheduler.status, triton_instrument)
         self._publisher.start()
+        self._own_requests = 0  # During a reload, the vitals also count those of the other orchestrator.
         self._responder, self._loop = Responder(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="pipeline", daemon=True)
         self._thread.start()
@@ -94,6 +95,7 @@ class OrchestratorModel(TritonModel):
 
     async def _serve(self, request: Request, order: Order, sender: Any) -> None:
         self.vitals.requests += 1  # before the next line, or `serve` could find none while this one is admitted
+        self._own_requests += 1
         self._obey()
         try:
             await self._send_chunks(request, order, sender)
@@ -102,6 +104,7 @@ class OrchestratorModel(TritonModel):
             await self._responder.fail(sender, UnavailableError(aborted) if aborted else error)
         finally:
             self.vitals.requests -= 1
+            self._own_requests -= 1
 
     async def _send_chunks(self, request: Request, order: Order, sender: Any) -> None:
         ticket, logprob = secrets.token_hex(16), 0.0
@@ -134,7 +137,7 @@ class OrchestratorModel(TritonModel):
 
     async def _end_requests(self) -> None:
         self._scheduler.abort("the orchestrator is being unloaded")
-        while self.vitals.requests:
+        while self._own_requests:
             await self._responder.flush()
 
 
