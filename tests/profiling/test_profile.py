@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.support.commands import wait_until
+from triton_ssd.engines.native.pool import PAGE_TOKENS
 
 OUTPUT = "a b=é $(c) 'd'"  # Model Analyzer splits its commands at spaces and at `=`.
 TOKENS = 24
@@ -47,7 +48,7 @@ def test_a_sweep_measures_each_variant_and_names_the_winner(profile, tmp_path):
     for requests, lookahead in zip(variants, (1, 1, 1, 3), strict=True):
         assert {each["mode"] for each in requests} == {"ssd"}
         assert lookahead - 0.5 < total(requests, "drafted") / (total(requests, "rounds") - len(requests)) <= lookahead
-        assert total(requests, "cached_tokens") >= total(requests, "prompt_tokens") - len(requests)
+        assert all(int(each["prompt_tokens"]) - int(each["cached_tokens"]) <= PAGE_TOKENS for each in requests)
     misses = [total(requests, "cache_misses") / len(requests) for requests in (default, short)]
     assert misses[0] < misses[1] / 2  # 32 branches, and one
     work = [{(each["prompt_tokens"], each["accepted"]) for each in requests} for requests in (served, default, short)]

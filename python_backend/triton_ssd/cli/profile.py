@@ -84,7 +84,10 @@ def _show(profile: "Profile", plan: "Plan", max_tokens: int, output: Path) -> No
     from triton_ssd.profiling.tables import load_table, sweep_table
 
     say = measuring.output.print
-    say(f"Every answer has {max_tokens} tokens, and its prompt's KV is reused. Times run to the last.", style="dim")
+    say(
+        f"Every answer has {max_tokens} tokens, and times run to the last. Prompts repeat, so none is cold.",
+        style="dim",
+    )
     say(f"\nThe ensemble, with {plan.served.flags}.", style="dim")
     say(load_table(profile, max_tokens))
     say(f"\nThe orchestrator, in {plan.served.mode} mode. Clients: {plan.clients[0]}.", style="dim")
