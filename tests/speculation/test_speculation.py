@@ -1,9 +1,11 @@
 import pytest
 
 from triton_ssd.speculation.cache import CacheKey, Eviction, SpeculationCache
+from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
-from triton_ssd.speculation.messages import MAX_BRANCHES, Proposal
+from triton_ssd.speculation.messages import MAX_BRANCHES, Mode, Proposal
 from triton_ssd.speculation.ngram import NgramLookup
+from triton_ssd.speculation.policy import Policy
 from triton_ssd.speculation.prediction import Calibration, guess_outcomes
 from triton_ssd.speculation.spread import SPREADS, Budget, Spread, fan_out, geometric_shares
 
@@ -88,6 +90,15 @@ def test_the_geometric_spread_is_the_papers_formula():
     expected = [first * ratio**k for k in range(lookahead)] + [first * ratio**lookahead * last]
     assert [branches * share / sum(shares) for share in shares] == pytest.approx(expected)
     assert fan_out(branches, shares) == [4, 3, 3, 3, 3, 2, 2, 4]
+
+
+def test_a_choice_stands_until_a_verification_has_been_timed():
+    """None is while every round has a prefill in it, and choosing anew for each sequence would slow those rounds."""
+    policy, controls = Policy(ceiling=16, cache_capacity=64, has_draft=True), Controls(Mode.AUTO)
+    first = policy.choose(controls, batch=8)
+    assert policy.choose(controls, batch=8) is first
+    policy.evidence.verified(rows=8, seconds=0.015, overlapped=False)
+    assert policy.choose(controls, batch=8) is not first
 
 
 def test_the_mailbox_speaks_only_of_the_call_that_it_names():

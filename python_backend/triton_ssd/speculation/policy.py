@@ -44,7 +44,7 @@ class Policy:
     def choose(self, controls: Controls, batch: int) -> Choice:
         """For a sequence in a batch of that size. A choice is kept until there is enough new evidence."""
         too_many = len(self._choices) > 2 * batch + len(Mode)  # Each request may bring controls of its own.
-        if self.evidence.seconds >= self._due or too_many:
+        if self.evidence.seconds > self._due or too_many:
             self.evidence.fit()
             self._choices.clear()
             self._due = self.evidence.seconds + min(_PATIENCE, self.evidence.seconds / 8)  # Early rounds teach most.
