@@ -42,7 +42,7 @@ def test_litellm(environment, server, answer):
         found["sampled"] = text(max_tokens=8, **{sampling}, allowed_openai_params={list(sampling)})
         found["unlisted"], found["refused"] = text(temperature=1), text(beam_width=2)
         gateway = dict(model="openai/any", api_base="{server.url("openai")}/v1", api_key="none", max_tokens=8)
-        found["gateway"] = litellm.completion(**call | gateway).choices[0].message.content
+        found["gateway"] = litellm.completion(**call | gateway, temperature=0).choices[0].message.content
     """)
     assert {found[way] for way in ("whole", "new name", "async", "streamed")} == {answer(COUNT, max_tokens=8)}
     assert found["stopped"] == answer(COUNT, stop_words="6") == " 4, 5, "
