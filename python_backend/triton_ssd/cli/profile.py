@@ -41,10 +41,9 @@ def profile(
     ] = False,
     verbose: Verbose = False,
 ) -> None:
-    """How do throughput and latency change with load? Ask Triton's Model Analyzer.
+    """Triton's Model Analyzer measures that, and then sweeps the lookahead and the branches.
 
-    It also sweeps the lookahead and the branches. The mode is fixed: `auto` stands for `ssd`, or `sd` without a draft
-    model.
+    The mode is fixed: `auto` stands for `ssd`, or for `sd` without a draft model.
     """
     from triton_ssd.bench.workload import Workload
     from triton_ssd.profiling.inputs import Inputs
