@@ -12,9 +12,8 @@ from triton_ssd.bench.recording import record_rollouts, record_texts
 from triton_ssd.bench.stage import served_tokenizer
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
-from triton_ssd.deploy.memory import check_memory
-from triton_ssd.deploy.pair import check_pair
-from triton_ssd.deploy.plans import plan_draft, plan_target
+from triton_ssd.deploy.plans import plan_target
+from triton_ssd.deploy.server import prepare_models
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.replay import Costs, Simulation, Take
 from triton_ssd.errors import StartupError
@@ -59,13 +58,7 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
 
 def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: Progress) -> tuple[Take, ...]:
     """What the pair does for each job. Only its prompt, its temperature and its seed count."""
-    target, draft = plan_target(settings), plan_draft(settings)
-    check_pair(settings)
-    check_memory([plan for plan in (target, draft) if plan])
-    for plan in (target, draft):
-        if plan and plan.checkpoint.pending:
-            progress(f"downloading {plan.checkpoint.name}")
-            download(plan.checkpoint)
+    target, *draft = prepare_models(settings, progress)
     tokenizer = served_tokenizer(target.checkpoint, settings)
     takes = list(dict.fromkeys(_blank(job, tokenizer) for job in jobs))
 
@@ -73,7 +66,7 @@ def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: P
         progress(f"recording {what}")
 
     takes = record_texts(target, takes, max_tokens, tokenizer.end_tokens, recording)
-    takes = record_rollouts(draft, takes, recording) if draft else takes
+    takes = record_rollouts(draft[0], takes, recording) if draft else takes
     gc.collect()  # The models' memory goes back before a server starts.
     return tuple(takes)
 

@@ -19,10 +19,10 @@ _KILL_SECONDS = 10
 _REAP_SECONDS = 2
 
 
-def ending_with_us() -> Callable[[], object]:
-    """A `preexec_fn`, after which a child gets SIGTERM when the thread that started it ends, even by SIGKILL."""
+def ending_with_us(by: signal.Signals = signal.SIGTERM) -> Callable[[], object]:
+    """A `preexec_fn`, after which a child gets that signal when the thread that started it ends, even by SIGKILL."""
     prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    return lambda: prctl(_PR_SET_PDEATHSIG, by)
 
 
 class TritonProcess:

@@ -106,14 +106,7 @@ def running_server(
     runtime = find_runtime()
     _check_triton_flags(triton_flags)
     check_ports(settings)
-    read_template(settings.chat_template)
-    plans = [plan for plan in (plan_target(settings), plan_draft(settings)) if plan]
-    check_pair(settings)
-    check_memory(plans)
-    for plan in plans:
-        if size := sum(size for _, size in plan.checkpoint.pending):
-            report(LogLine(f"Downloading {plan.checkpoint.name} ({size / 1e9:.2f} GB)", logging.INFO))
-            download(plan.checkpoint)
+    plans = prepare_models(settings, lambda text: report(LogLine(text, logging.INFO)))
     with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch, closing(ServerLog()) as log:
         write_repository(_pinned(settings, plans), Path(scratch, "models"))
         if amend:
@@ -129,6 +122,19 @@ def running_server(
             yield server
         finally:
             process.stop(grace_seconds=0)
+
+
+def prepare_models(settings: Settings, announce: Callable[[str], None]) -> list[EnginePlan]:
+    """The target's plan, and the draft's if there is one, with their weights on disk."""
+    read_template(settings.chat_template)
+    plans = [plan for plan in (plan_target(settings), plan_draft(settings)) if plan]
+    check_pair(settings)
+    check_memory(plans)
+    for plan in plans:
+        if size := sum(size for _, size in plan.checkpoint.pending):
+            announce(f"Downloading {plan.checkpoint.name} ({size / 1e9:.2f} GB)")
+            download(plan.checkpoint)
+    return plans
 
 
 def _pinned(settings: Settings, plans: list[EnginePlan]) -> Settings:

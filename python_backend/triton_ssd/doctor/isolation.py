@@ -4,7 +4,6 @@ There it can choose its GPUs before CUDA starts, gives all of its memory back, a
 the report with it.
 """
 
-import ctypes
 import faulthandler
 import logging
 import os
@@ -19,11 +18,11 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import IO, NamedTuple
 
+from triton_ssd.deploy.process import ending_with_us
 from triton_ssd.doctor.conformity import Patient, run_checks
 from triton_ssd.doctor.findings import Finding, Status, failure
 from triton_ssd.engines.devices import confine_process
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
 _LAST_LINES, _LAST_BYTES = 12, 2**16
 _LESS_MEMORY = "Free some memory, or lower --kv-memory or --max-context, or choose a smaller model."
@@ -71,6 +70,7 @@ def _started(output: IO[bytes]) -> Iterator[tuple["subprocess.Popen[bytes]", Con
             stdout=output,
             stderr=output,
             start_new_session=True,  # so that an engine's own workers can be killed with it
+            preexec_fn=ending_with_us(signal.SIGKILL),
         )
     try:
         with ours:
@@ -104,7 +104,6 @@ def _last_words(output: IO[bytes]) -> str:
 
 def main(descriptor: int) -> None:
     """The engine's process."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     os.set_inheritable(descriptor, False)
