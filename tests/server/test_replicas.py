@@ -97,21 +97,23 @@ def asker(front, protocol):
 
 
 class Load:
-    """One client of each kind, asking again as soon as it has an answer."""
+    """One client of each kind, asking again as soon as it has an answer. At `burst`, two more of each ask once."""
 
     def __init__(self, front, texts):
         self._front, self._texts, self._stopped = front, texts, threading.Event()
         self.right, self.wrong, self.lost = (Counter(dict.fromkeys(KINDS, 0)) for _ in range(3))
-        self.errors = set()
+        self.errors, self.burst = set(), threading.Event()
 
     @contextmanager
     def running(self):
-        with ThreadPoolExecutor(len(KINDS)) as threads:
-            clients = [threads.submit(self._ask, kind) for kind in KINDS]
+        with ThreadPoolExecutor(3 * len(KINDS)) as threads:
+            clients = [threads.submit(self._keep_asking, kind) for kind in KINDS]
+            clients += [threads.submit(self._ask_in_burst, kind) for kind in 2 * KINDS]
             try:
                 yield self
             finally:
                 self._stopped.set()
+                self.burst.set()
         for client in clients:
             client.result()
 
@@ -120,16 +122,23 @@ class Load:
         before = self.right.copy()
         wait_until(lambda: all(self.right[kind] >= before[kind] + count for kind in KINDS))
 
-    def _ask(self, kind):
-        protocol, stream = kind
-        with asker(self._front, protocol) as ask:
+    def _keep_asking(self, kind):
+        with asker(self._front, kind[0]) as ask:
             for prompt in itertools.takewhile(lambda _: not self._stopped.is_set(), itertools.cycle(PROMPTS)):
-                try:
-                    text = "".join(ask(prompt, stream, max_tokens=TOKENS, ignore_eos=True))
-                    (self.right if text == self._texts[prompt] else self.wrong)[kind] += 1
-                except (ClientError, openai.APIError, httpx.TransportError) as error:
-                    self.lost[kind] += 1
-                    self.errors.add(f"{protocol}: {error}")
+                self._count(ask, kind, prompt)
+
+    def _ask_in_burst(self, kind):
+        with asker(self._front, kind[0]) as ask:
+            self.burst.wait()
+            self._count(ask, kind, PROMPTS[0])
+
+    def _count(self, ask, kind, prompt):
+        try:
+            text = "".join(ask(prompt, kind[1], max_tokens=TOKENS, ignore_eos=True))
+            (self.right if text == self._texts[prompt] else self.wrong)[kind] += 1
+        except (ClientError, openai.APIError, httpx.TransportError) as error:
+            self.lost[kind] += 1
+            self.errors.add(f"{kind[0]}: {error}")
 
 
 def total(replicas, metric):
@@ -144,6 +153,8 @@ def stop_under_load(load, replica):
     load.wait_for_answers()
     wait_until(lambda: answered(replica) > 10)
     replica.process.terminate()
+    wait_until(lambda: replica.health()[0] == 503)
+    load.burst.set()  # The balancer has yet to notice. On a slow machine, all the others may be busy until it has.
     replica.assert_stopped_cleanly()
     load.wait_for_answers()
 
