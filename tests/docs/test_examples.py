@@ -23,6 +23,7 @@ USUAL_ADDRESS = re.compile(rf"(?:localhost|127\.0\.0\.1):({'|'.join(USUAL_PORTS)
 NEEDS_MORE = re.compile(r"cuda:|cpu:0-5|--host |--openai ")
 TALKING = ("generate", "chat")
 SMALL = ["--num-prompts=3", "--max-tokens=8"]
+SMALLER = {"bench": SMALL, "tune": [*SMALL, "--force"], "profile": [*SMALL, "--clients=1", "--lookaheads=2"]}
 FILES = {
     **dict.fromkeys(["mine.jsonl", "gsm8k.jsonl", "humaneval.jsonl", "mtbench.jsonl"], '"Count."\n"Sing."\n' * 8),
     **dict.fromkeys(["settings.toml", "sd.toml", "triton-ssd.toml"], 'mode = "sd"'),
@@ -53,6 +54,12 @@ def users_folder(tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
+
+
+def with_flags(arguments, *flags):
+    """After the example's own, over which they win, and before those for Triton."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return [*arguments[:end], *flags, *arguments[end:]]
 
 
 def on(server, text):
@@ -103,8 +110,8 @@ def test_a_command_gets_an_answer(example, server, command):
 def test_a_command_runs_to_its_end(example, pair, command):
     name = example.arguments[0]
     ports = as_flags(free_ports())
-    smaller = {"serve": ports, "doctor": ports, "bench": SMALL, "tune": [*SMALL, "--force"], "profile": SMALL}
-    started = command(*example.arguments, *as_flags(pair), *smaller.get(name, []))
+    further = {"serve": ports, "doctor": ports} | SMALLER
+    started = command(*with_flags(example.arguments, *as_flags(pair), *further.get(name, [])))
     if name == "serve":
         started.wait_for("Ready").process.terminate()
     assert started.finish().process.returncode == 0, started.stderr
