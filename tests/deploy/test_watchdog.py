@@ -35,6 +35,11 @@ class World:
         return health
 
 
+def test_a_server_that_stops_before_the_first_check_has_not_lost_its_draft():
+    world = World()
+    assert not Watchdog(Settings(), world.stubs, world.vitals, lambda: 0).draft_lost
+
+
 @pytest.mark.parametrize("model", ESSENTIAL)
 def test_a_death_is_a_failure_at_once(model):
     world = World()

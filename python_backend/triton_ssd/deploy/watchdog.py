@@ -25,7 +25,7 @@ class Watchdog:
         self._triton_answers, self._clock = triton_answers, clock
         self._checked = clock()
         self._beats: dict[str, int] = {}
-        self._silence: dict[str, float] = {}  # seconds since the beats last changed
+        self._silence = dict.fromkeys((_TRITON, *MODELS), 0.0)  # seconds since the beats last changed
         self._draft_down_seconds = 0.0
 
     def check(self) -> Health:
