@@ -90,6 +90,8 @@ def _refusal(status: int, body: bytes) -> Exception:
         message = json.loads(body.removeprefix(b"data:"))["error"]
     except (ValueError, KeyError, TypeError):  # not from Triton
         message = f"HTTP status {status}"
+    if not isinstance(message, str):  # OpenAI's shape
+        return ServerError("this is an OpenAI endpoint. Use Triton's HTTP or gRPC port, by default 8000 and 8001")
     return from_message(message, _ERRORS.get(status, ServerError))
 
 

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from typer.testing import CliRunner
@@ -48,3 +49,12 @@ def test_everyday_settings_come_before_the_others():
 def test_a_misspelt_command_or_flag_suggests_the_right_one():
     assert "'serve'" in CliRunner().invoke(app, ["serv"]).output
     assert "--lookahead" in CliRunner().invoke(app, ["serve", "--lookahed=3"]).output
+
+
+@pytest.mark.parametrize(("flag", "meant"), [("--model", "--target"), ("--max-model-len", "--max-context")])
+def test_another_servers_flag_suggests_ours(flag, meant):
+    assert re.findall(r"--[\w-]+", CliRunner().invoke(app, ["serve", f"{flag}=1"]).output)[-2:] == [flag, meant]
+
+
+def test_the_version_is_the_distributions():
+    assert CliRunner().invoke(app, ["--version"]).output == f"triton-ssd {version('triton-ssd')}\n"

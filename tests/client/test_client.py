@@ -68,6 +68,11 @@ def test_a_400_may_be_any_kind_of_error(message, kind):
     assert (raised.type, "[" in str(raised.value)) == (kind, False)
 
 
+def test_an_error_in_openais_shape_points_to_tritons_ports():
+    with replying({"error": {"message": "Not Found"}}, status=404) as client, pytest.raises(ServerError, match="8001"):
+        client.generate("a")
+
+
 def test_options_may_come_in_any_natural_form():
     options = {
         "stop_words": "ab",

@@ -33,6 +33,8 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, data):
     ("data", "message"),
     [
         (b"lookahed = 3", r"lookahed in .*ssd.toml is not a setting.\nDid you mean lookahead\?"),
+        (b'model = "gpt2"', r"Did you mean target\?"),
+        (b"max_model_len = 9", r"Did you mean max-context\?"),
         (b"lookahead = 0", r"lookahead in .* cannot be 0.\nUse 1..32"),
         (b"lookahead = true", "cannot be True"),
         (b'dtype = "int4"', r"Use auto\|int8"),

@@ -169,6 +169,11 @@ def test_a_wrong_triton_flag(serve, flag, hint):
     serve("--", f"{flag}=0").assert_failed_cleanly(flag, hint)
 
 
+@pytest.mark.parametrize("words", [["gpt2"], ["--", "--log-verbose", "0", "gpt2"], ["--", "--log-verbose=0", "gpt2"]])
+def test_a_word_that_is_no_flags_value(serve, words):
+    serve(*words).assert_failed_cleanly("'gpt2' is not a flag", "--target")
+
+
 def test_a_stub_that_cannot_start_gives_its_own_reason(serve, tmp_path):
     stub_folder = tmp_path / "backends" / "python"
     find_runtime().command(tmp_path)

@@ -1,13 +1,25 @@
-"""Help in sections. Typer has them only in its rich help, which is slow to import and takes brackets for markup."""
+"""How a command helps its user: with its flags in sections, and with the one that was meant."""
 
 from collections import defaultdict
 from typing import Any
 
 from typer.core import TyperCommand
 
+from triton_ssd.deploy.settings import OTHER_NAMES
 
-class SectionedCommand(TyperCommand):
+
+class HelpfulCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # NoSuchOption, whose module differs between Typer's releases
+            if meant := OTHER_NAMES.get(getattr(error, "option_name", "").lstrip("-")):
+                own = [flag for parameter in self.params for flag in parameter.opts if flag == f"--{meant}"]
+                vars(error)["possibilities"] = own
+            raise
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Typer has sections only in its rich help, which is slow to import and takes brackets for markup."""
         sections = defaultdict(list)
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):

@@ -4,13 +4,12 @@ import inspect
 import signal
 import sys
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from triton_ssd.cli.help import SectionedCommand
 from triton_ssd.errors import StartupError
 
 # Each command's module, and the first line of its help. Its function's docstring follows that.
@@ -28,10 +27,12 @@ _PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": F
 
 
 def load_command(name: str) -> Any:
+    from triton_ssd.cli.help import HelpfulCommand
+
     module, summary = COMMANDS[name]
     function = getattr(import_module(f"triton_ssd.cli.{module}"), name)
     alone = typer.Typer(**_PLAIN)
-    alone.command(name, cls=SectionedCommand, help=f"{summary}\n\n{inspect.getdoc(function) or ''}")(function)
+    alone.command(name, cls=HelpfulCommand, help=f"{summary}\n\n{inspect.getdoc(function) or ''}")(function)
     return get_command(alone)
 
 
@@ -43,12 +44,21 @@ class _LazyGroup(TyperGroup):
         return name, name and load_command(name), rest
 
 
-app = typer.Typer(
-    cls=_LazyGroup,
-    help="Speculative speculative decoding on Triton Inference Server: the target's own output, sooner.",
-    no_args_is_help=True,
-    **_PLAIN,
-)
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("triton-ssd", version("triton-ssd"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Speculative speculative decoding on Triton Inference Server: the target's own output, sooner."""
+
+
+app = typer.Typer(cls=_LazyGroup, callback=_root, no_args_is_help=True, **_PLAIN)
 for _name, (_, _summary) in COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)
 

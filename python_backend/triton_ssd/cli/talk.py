@@ -17,7 +17,7 @@ from triton_ssd.deploy.settings import Settings
 if TYPE_CHECKING:
     from triton_ssd_client import Client, Completion, Logprob, Message, Options, Prompt
 
-Url = Annotated[str | None, typer.Option(help="A server to use: grpc://HOST:PORT or http://HOST:PORT.")]
+Url = Annotated[str | None, typer.Option(help="A server's Triton port: grpc://HOST:8001 or http://HOST:8000.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
 _NOT_FOR_ONE_USER = ("drain_delay", "drain_timeout", "on_draft_failure", "metrics_port", "openai_port")

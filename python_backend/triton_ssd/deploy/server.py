@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -174,8 +175,11 @@ def _restrictions(settings: Settings, triton_flags: Sequence[str]) -> list[str]:
 
 
 def _check_triton_flags(flags: Sequence[str]) -> None:
-    for name in (flag.partition("=")[0] for flag in flags):
-        if name in _OUR_FLAGS:
+    for before, flag in pairwise(["", *flags]):
+        is_value = before.startswith("-") and "=" not in before
+        if not flag.startswith("-") and not is_value:
+            raise StartupError(f"{flag!r:.80} is not a flag.", "Name a model with --target, and a file with --config.")
+        if (name := flag.partition("=")[0]) in _OUR_FLAGS:
             raise StartupError(f"{name} cannot be passed on to Triton: `serve` depends on it.", _OUR_FLAGS[name])
 
 

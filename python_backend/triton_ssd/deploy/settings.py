@@ -24,6 +24,16 @@ SERVE_ONLY = (
     *("host", "http_port", "grpc_port", "metrics_port", "openai_port"),
     *("api_key", "served_model_name", "separate_reasoning", "generation_config"),
 )
+# What users of other servers try first. The nearest spelling would mislead them: `mode` for `model`.
+OTHER_NAMES = {
+    "model": "target",
+    "port": "openai-port",
+    "tensor-parallel-size": "target-tensor-parallel",
+    "max-num-seqs": "max-sequences",
+    **dict.fromkeys(("draft-model", "speculative-model"), "draft"),
+    **dict.fromkeys(("max-model-len", "ctx-size"), "max-context"),
+    **dict.fromkeys(("num-speculative-tokens", "num-draft-tokens", "gamma"), "lookahead"),
+}
 
 
 class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in the reverse order of the bases.
@@ -67,6 +77,12 @@ def flag_name(setting: str) -> str:
     return setting.replace("_", "-")
 
 
+def meant_flag(unknown: str) -> str | None:
+    flag = flag_name(unknown).lstrip("-")
+    close = difflib.get_close_matches(flag, [*map(flag_name, Settings.model_fields), *OTHER_NAMES], n=1)
+    return OTHER_NAMES.get(close[0], close[0]) if close else None
+
+
 def allowed_values(setting: str) -> str:
     """Such as "1..32" or "ar|sd|ssd", or nothing for free text."""
     field = Settings.model_fields[setting]
@@ -98,8 +114,8 @@ def _explain(problem: Mapping[str, Any], source: str) -> StartupError:
     if problem["type"] == "extra_forbidden":
         if isinstance(problem["input"], dict) and not setting.endswith(("options", "kwargs")):
             return StartupError(f"[{setting}] in {source} is not a setting.", "Write settings under no heading.")
-        close = difflib.get_close_matches(setting, Settings.model_fields, n=1)
-        remedy = f"Did you mean {flag_name(close[0])}?" if close else "`triton-ssd serve --help` lists the settings."
+        meant = meant_flag(setting)
+        remedy = f"Did you mean {meant}?" if meant else "`triton-ssd serve --help` lists the settings."
         return StartupError(f"{name} is not a setting.", remedy)
     if setting == "api_key":  # which no message may show
         return StartupError(f"{name} cannot be used.", "Use 1 to 1,024 visible ASCII characters.")
