@@ -33,6 +33,15 @@ def test_a_conversation_calls_a_tool_and_then_uses_its_result(chat):
     assert "23" in second.message.content
 
 
+@pytest.mark.parametrize(
+    ("question", "offered"),
+    [("What is the weather in Lima?", WEATHER), ("Do I need a coat in Kyiv?", WEATHER), ("Quote me MSFT.", STOCK)],
+)
+def test_a_single_tool_is_called_without_being_required(chat, question, offered):
+    answer = chat([{"role": "user", "content": question}], tools=[offered])
+    assert [call.function.name for call in answer.message.tool_calls or ()] == [offered["function"]["name"]], answer
+
+
 def test_every_schema_gives_one_valid_answer_in_every_mode(chat):
     finished = 0
     for schema in SCHEMAS.values():

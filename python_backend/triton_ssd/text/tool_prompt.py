@@ -8,6 +8,7 @@ from triton_ssd.text.chat_format import HERMES, NAME_KEY
 
 Json = Mapping[str, Any]
 
+# The tags around a result go unnamed: SmolLM2 would take them for those of a call.
 _INSTRUCTIONS = """You can call these functions:
 <tools>
 {tools}
@@ -15,7 +16,7 @@ _INSTRUCTIONS = """You can call these functions:
 
 When a function helps with the user's request, reply with nothing but the call:
 {example}
-Its result then comes between <tool_response> tags. Use that result to answer the user in plain words."""
+Its result then comes in the next message. Use that result to answer the user in plain words."""
 
 
 def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json], as_system: bool = True) -> list[Json]:
