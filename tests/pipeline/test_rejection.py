@@ -105,11 +105,15 @@ def test_every_text_has_exactly_the_targets_probability(small, case):
     assert error(**CASES[case]) < ROUNDING
 
 
+UNCUT = {case: {"settings": None, "lookahead": 2} for case in ROUNDS}
+UNCUT["short, Saguaro"]["length"] = 5  # Its first residual is all outside the draft's top-N, so a hit comes later.
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("case", "larger"),
     [
-        *(pytest.param(case, {"settings": None, "lookahead": 2}, id=f"uncut {case}") for case in ROUNDS),
+        *(pytest.param(case, larger, id=f"uncut {case}") for case, larger in UNCUT.items()),
         *(pytest.param(case, {"length": 5}, id=f"longer {case}") for case in ("redraft", "short, Saguaro", "ar")),
     ],
 )
