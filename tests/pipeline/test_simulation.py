@@ -20,7 +20,7 @@ from tests.support.pipeline import joined, spell
 from tests.support.simulation import CALL_SECONDS, VOCAB, Simulation, checksum_decoder, plain_logits
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.errors import GenerationError, RequestError, UnavailableError
+from triton_ssd.errors import GenerationError, TooLongError, UnavailableError
 from triton_ssd.pipeline.answer import Answer
 from triton_ssd.pipeline.batch import Batch
 from triton_ssd.pipeline.draft_link import DraftLink
@@ -217,7 +217,7 @@ def check_ending(client, chunks, error, summaries):
     assert len(summaries) == 1, "law 2: the observer heard of no end, or of several"
     assert not any(chunk.finish_reason for chunk in chunks[:-1]), "law 2: a chunk after the last"
     if not isinstance(error, asyncio.CancelledError):
-        kinds = {"invalid": RequestError, "unavailable": UnavailableError}
+        kinds = {"invalid": TooLongError, "unavailable": UnavailableError}
         kinds |= {"error": GenerationError, "deadline": GenerationError}
         told = type(error) if error else chunks[-1].finish_reason
         assert told == kinds.get(summaries[0].ending, summaries[0].ending), "law 2: the client heard of another end"

@@ -102,6 +102,7 @@ def test_a_stranger_on_the_transformers_engine_until_ctrl_c_twice(serve, tiny):
     assert next(answers(started.urls)).stats.hit_rate is None  # The server's own mode looks nothing up.
     assert "target: using the transformers engine" in started.stderr
     assert "Started GRPCInferenceService" in started.stderr
+    started.wait_until_idle()  # The metrics lag, and could still count the request before.
     with started.paused("target"):
         answer = started.start_request()
         started.wait_for_requests(1)
