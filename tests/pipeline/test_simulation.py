@@ -93,6 +93,7 @@ requests = st.builds(
     ),
     stop_tokens=rarely(st.tuples(tokens), ()),
     min_tokens=rarely(st.integers(1, 20), 0),
+    caller=st.sampled_from(["", "one", "another"]),
 )
 clients = st.builds(Client, seconds(20), requests, rarely(seconds(30)), st.booleans(), rarely(seconds(50), 0))
 FAULTS = ["slow", "hangs", "raises", "breaks off", "forgets", "nonsense"]
@@ -227,9 +228,8 @@ def check_ending(client, chunks, error, summaries):
 def check_calls(simulation, world):
     """What the engines rely on."""
     assert not simulation.overlaps, "calls: a callee had two at once"
+    assert not simulation.overflows, "calls: more than fits"
     for call in simulation.rounds:
-        needed = sum(update.length + 1 for update in call.updates) + sum(map(len, call.proposals))
-        assert needed <= world.target_kv, "calls: more than fits"
         assert len(call.updates) <= world.config["max_sequences"], "calls: too many sequences"
 
 
@@ -316,7 +316,12 @@ def _ends_again(sequence, ending, error):
 _acquire, _fail, _add = SlotPool.acquire, Sequence.fail, Answer._add
 PLANTED = {
     "a page is mistaken for a similar one": (SlotPool, "acquire", _ignores_the_page_before, "law 1"),
-    "the youngest is never preempted": (Batch, "_fitting", lambda batch, head: head, "law 1|calls"),
+    "the youngest is never preempted": (
+        Batch,
+        "_fitting",
+        lambda batch, line: line[: batch._max_sequences],
+        "law 1|calls",
+    ),
     "a stop is noticed too late": (
         Answer,
         "add",

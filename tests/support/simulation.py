@@ -63,6 +63,7 @@ class Simulation(Pipeline):
         self.calls = {"target": [], "draft": []}
         self.overlaps = 0  # calls sent while the same callee had another
         self.seconds = lambda role, call: CALL_SECONDS[role]
+        self._target_decoder = decoders[0]
         super().__init__(*decoders, **{"observer": Events(), "draft_timeout": 10, "target_timeout": 120} | options)
 
     def callee(self, role):
@@ -83,6 +84,11 @@ class Simulation(Pipeline):
             return reply
 
         return send
+
+    @property
+    def overflows(self):
+        """How often a `checksum_decoder` as the target was asked for more KV than it had."""
+        return self._target_decoder.pool.overflows
 
     @property
     def now(self):
@@ -131,9 +137,18 @@ class ChecksumModel:
         return self._table[sums % _STATES]
 
 
+class _WatchedPool(SlotPool):
+    overflows = 0
+
+    def take(self, count):
+        self.overflows += count > self.free
+        return super().take(count)
+
+
 def checksum_decoder(kv_tokens=4096, wrong_every=0, max_context=256):
     """The native decoder and its KV store, round a model that costs nothing. A draft may be wrong now and then."""
     model = ChecksumModel(kv_tokens, wrong_every)
-    decoder = NativeDecoder(SimpleNamespace(vocab_size=VOCAB, max_context=max_context), model, SlotPool(kv_tokens))
+    shape = SimpleNamespace(vocab_size=VOCAB, max_context=max_context)
+    decoder = NativeDecoder(shape, model, _WatchedPool(kv_tokens))
     decoder.model = model
     return decoder

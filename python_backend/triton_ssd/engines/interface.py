@@ -5,7 +5,7 @@ never rolls back or skips a round, and a branch is no more than a request that s
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
@@ -18,6 +18,8 @@ from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, Sequence
 @dataclass(frozen=True)
 class Reading:
     """A round's result while the target still reads a sequence, or compiles its grammar. The proposal was ignored."""
+
+    spare_kv: int = field(default=0, compare=False)  # tokens whose KV the next round will not store yet
 
 
 Result = Outcome | Reading | GenerationError

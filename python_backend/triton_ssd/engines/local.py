@@ -97,11 +97,15 @@ class LocalTarget(_LocalEngine):
         self._read((self._open[sequence] for sequence in proposals), self._prefill_chunk)
         asks = {each: ask for each in proposals if (ask := self._ask(each, proposals[each], draws.get(each, ())))}
         picked = self._picker(asks.values()).pick([*asks.values()], borrow) if asks else []
-        results: dict[SequenceId, Result] = dict.fromkeys(proposals, Reading())
+        results: dict[SequenceId, Result] = {each: self._reading(self._open[each]) for each in proposals}
         for (sequence, ask), picks in zip(asks.items(), picked, strict=True):
             if ask.query.count:
                 results[sequence] = self._settle(sequence, ask.query.suffix, picks)
         return results
+
+    def _reading(self, held: _Open) -> Reading:
+        """A round stores a chunk, after it has taken over what a sequence with the same prefix stored in the last two."""
+        return Reading(max(0, len(held.unread) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
 
     def _ask(self, sequence: SequenceId, proposal: Tokens, draws: Draws) -> Ask | None:
         held = self._open[sequence]

@@ -77,7 +77,7 @@ class TargetWorker:
 
     def _verdict(self, update: Update, result: Result | None) -> Verdict:
         if isinstance(result, Reading):
-            return Verdict(update.sequence, update.round, reading=True)
+            return Verdict(update.sequence, update.round, reading=True, spare_kv=result.spare_kv)
         if isinstance(result, Outcome):
             self._sequences.lengths[update.sequence] += result.accepted + 1
             return Verdict(update.sequence, update.round, result)

@@ -1,51 +1,58 @@
 """Continuous batching: which sequences are in the next round."""
 
+from bisect import bisect_left
+from collections import Counter
 from itertools import islice
 
 from triton_ssd.errors import TooLongError
 from triton_ssd.pipeline.observer import Ending
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.pipeline.sequence import Phase, Sequence
+from triton_ssd.speculation.messages import KvUsage
 
 # A sequence joins only if all could then grow by this many tokens. Or else it would be read, and preempted at once.
 HEADROOM = 32
+# Of the room that long prompts have yet to fill, newcomers may take this share. They keep it for most of that prefill.
+_LENT_SHARE = 0.25
 
 
 class Batch:
-    """All sequences stand in one line, oldest first, and those at its head run: as many as fit.
+    """All sequences stand in one line, and each runs if it fits beside those that run before it in the line.
 
-    When they outgrow the KV store, the youngest no longer fits, which preempts it. The oldest always fits, because a
-    request that could outgrow the store alone is refused. So the oldest always gets on, and each becomes the oldest.
+    So one that fits passes one that waits, and costs it nothing: the passer is preempted once its room is all that
+    the other lacks. The first always fits, because a request that could outgrow the store alone is refused. So the
+    first always gets on, and each becomes the first.
     """
 
     def __init__(self, max_sequences: int) -> None:
         self.running: list[Sequence] = []
-        self.kv_tokens = 0  # the size of the target's store, once it has told
+        self.kv = KvUsage()  # the target's store, once it has told
         self._max_sequences = max_sequences
-        self._line: dict[Sequence, None] = {}
+        self._arrived: dict[Sequence, None] = {}
+        self._line: list[Sequence] = []  # made anew after an arrival or an end
 
     def __len__(self) -> int:
-        return len(self._line)
+        return len(self._arrived)
 
     @property
     def sequences(self) -> list[Sequence]:
-        return list(self._line)
+        return list(self._arrived)
 
     def add(self, sequence: Sequence) -> None:
-        self._line[sequence] = None
+        self._arrived[sequence], self._line = None, []
         sequence.on_end.callback(self._remove, sequence)
-        if self.kv_tokens:
-            _fit(sequence, self.kv_tokens)
+        if self.kv.total:
+            _fit(sequence, self.kv.total)
 
-    def set_kv_tokens(self, kv_tokens: int) -> None:
-        self.kv_tokens = kv_tokens
+    def set_kv(self, kv: KvUsage) -> None:
+        self.kv = kv
         for sequence in self.sequences:
-            _fit(sequence, kv_tokens)
+            _fit(sequence, kv.total)
 
     def choose(self) -> list[Sequence]:
         """The next round's sequences. Leaving one out of a round closes it in both models."""
-        head = list(islice(self._line, self._max_sequences))
-        chosen = [sequence for sequence in head if sequence.suspect][:1] or self._fitting(head)
+        line = self._line = self._line or _in_turns(self.sequences)
+        chosen = [sequence for sequence in line if sequence.suspect][:1] or self._fitting(line)
         for sequence in set(self.running).difference(chosen):
             sequence.phase = Phase.CLOSED
             sequence.record.preempted()
@@ -55,17 +62,51 @@ class Batch:
         self.running = chosen
         return chosen
 
-    def _fitting(self, head: list[Sequence]) -> list[Sequence]:
-        running, now, soon = set(self.running), 0, 0
-        for count, sequence in enumerate(head):
-            now, soon = now + sequence.kv_after(0), soon + sequence.kv_after(HEADROOM)
-            if (now if sequence in running else soon) > self.kv_tokens:
-                return head[:count]
-        return head
+    def _fitting(self, line: list[Sequence]) -> list[Sequence]:
+        head = line[: self._max_sequences]
+        if sum(sequence.kv_after(HEADROOM) for sequence in head) <= self.kv.total:
+            return head
+        room, running = _Room(self.kv), set(self.running)
+        return list(islice((each for each in line if room.take(each, each in running)), self._max_sequences))
 
     def _remove(self, sequence: Sequence) -> None:
         self.running = [other for other in self.running if other is not sequence]  # A round may hold the old list.
-        del self._line[sequence]
+        del self._arrived[sequence]
+        self._line = []
+
+
+class _Room:
+    """What the sequences chosen so far leave of the KV store."""
+
+    def __init__(self, kv: KvUsage) -> None:
+        self._now = self._soon = kv.total  # in this round, and after all have grown by HEADROOM
+        self._spare = 0  # counted as taken, but not filled in this round
+        self._page_tokens = kv.page_tokens
+        self._stored: set[int] = set()  # pages of prompts, which a sequence with the same prefix gets for nothing
+
+    def take(self, sequence: Sequence, running: bool) -> bool:
+        pages = sequence.pages(self._page_tokens) if self._page_tokens else ()
+        found = bisect_left(pages, True, key=lambda page: page not in self._stored)
+        shared = found * self._page_tokens
+        now, soon = self._now + shared - sequence.kv_after(0), self._soon + shared - sequence.kv_after(HEADROOM)
+        spare = self._spare + (max(0, sequence.spare_kv - shared) if sequence.phase is Phase.READING else 0)
+        if (now + spare if running else soon + spare * _LENT_SHARE) < 0:
+            return False
+        self._now, self._soon, self._spare = now, soon, spare
+        if sequence.decoding:
+            self._stored.update(pages[found:])
+        return True
+
+
+def _in_turns(oldest_first: list[Sequence]) -> list[Sequence]:
+    """Every caller's first sequence comes before any caller's second."""
+    counts: Counter[str] = Counter()
+
+    def turn(sequence: Sequence) -> int:
+        counts[caller := sequence.request.caller or sequence.id] += 1
+        return counts[caller]
+
+    return sorted(oldest_first, key=turn)
 
 
 def _fit(sequence: Sequence, kv_tokens: int) -> None:

@@ -39,6 +39,7 @@ class Request:
     echo: str = ""  # put before the answer's text
     label: str = ""  # the client's name for the request, for the log. It need not be unique.
     timeline: bool = False  # whether its stats are to have one
+    caller: str = ""  # Requests with the same one, such as the choices of an answer, share one caller's turns.
 
     def __post_init__(self) -> None:
         # Preprocessing checks these too, but any client can call the orchestrator without it.

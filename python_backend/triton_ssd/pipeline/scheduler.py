@@ -96,9 +96,9 @@ class Scheduler:
         """Rounds for as long as there are requests. Then both models are told to free everything."""
         while self._batch:
             with self._failing_requests():
-                if not self._batch.kv_tokens:  # An empty call finds it out.
+                if not self._batch.kv.total:  # An empty call finds it out.
                     await self._verifier.release()
-                    self._batch.set_kv_tokens(self._verifier.target.kv.total)
+                    self._batch.set_kv(self._verifier.target.kv)
                 while sequences := self._batch.choose():
                     with self._observed(sequences):
                         await self._round(sequences)

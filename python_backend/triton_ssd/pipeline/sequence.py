@@ -5,6 +5,7 @@ import secrets
 from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum, auto
+from itertools import accumulate
 
 from triton_ssd.errors import GenerationError, RequestError, UnavailableError
 from triton_ssd.pipeline.answer import Answer
@@ -52,6 +53,7 @@ class Sequence:
         self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
         self.round = 0
         self.phase = Phase.CLOSED
+        self.spare_kv = 0  # in its prefill: tokens whose KV the next round will not store yet
         self.tactic = Tactic()  # for the current round, as are the next two
         self.match: Match | None = None  # if one was looked for
         self.proposal = Proposal()
@@ -64,6 +66,7 @@ class Sequence:
         self._config = config
         self._longest_proposal = self.controls.longest_proposal(config.lookahead_ceiling)
         self._ngrams = NgramLookup()
+        self._pages: tuple[int, ...] | None = None
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else config.end_tokens)
         self.answer = Answer(request, self._end_tokens, decode)
         self.record = Record(request, self.controls.mode or Mode.AUTO, observer)
@@ -91,6 +94,14 @@ class Sequence:
     def kv_after(self, new_tokens: int) -> int:
         """The most KV, in tokens, that a round can need once the sequence has grown so much."""
         return min(len(self.tokens) + new_tokens + self._longest_proposal + 1, self.max_length)
+
+    def pages(self, size: int) -> tuple[int, ...]:
+        """A hash for each page of the prompt that can be shared, over the salt and all tokens up to the page's end."""
+        if self._pages is None:
+            prompt, salt = self.request.prompt, hash(self.request.sampling.cache_salt)
+            pages = (prompt[end - size : end] for end in range(size, len(prompt), size))  # The last token must run.
+            self._pages = tuple(accumulate(pages, lambda before, page: hash((before, page)), initial=salt))[1:]
+        return self._pages
 
     def needs_proposal_after(self, accepted: int, bonus: int) -> bool:
         return bonus not in self._end_tokens and self.room_after(accepted + 1) > 0

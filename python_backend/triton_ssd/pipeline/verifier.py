@@ -84,7 +84,7 @@ def _read(sequence: Sequence, verdict: Verdict | None) -> Outcome | None:
         sequence.phase, sequence.suspect, sequence.lost = Phase.DECODING, False, False
         return verdict.outcome
     if verdict and verdict.reading:
-        sequence.phase = Phase.READING
+        sequence.phase, sequence.spare_kv = Phase.READING, verdict.spare_kv
     elif verdict and verdict.error:
         sequence.fail(Ending.ERROR, verdict.error)
     elif sequence.lost:  # This was the recompute, so another would fare no better.

@@ -108,15 +108,17 @@ class Verdict:
     outcome: Outcome | None = None
     error: str = ""
     reading: bool = False  # The target holds the sequence but has more of it to read, and ignored the proposal.
+    spare_kv: int = 0  # while reading: tokens whose KV the next round will not store yet
 
 
 @dataclass(frozen=True, slots=True)
 class KvUsage:
     """In tokens. What is neither in use nor reusable is free."""
 
-    total: int = 0  # The open sequences and their proposals must fit in this, counted as if they shared nothing.
+    total: int = 0  # The open sequences and their proposals must fit in this.
     in_use: int = 0
     reusable: int = 0  # of closed sequences, kept for requests with the same prefix
+    page_tokens: int = field(default=0, compare=False)  # Stored prefixes are shared in pages of this size. 0: never.
 
 
 @dataclass(frozen=True, slots=True)

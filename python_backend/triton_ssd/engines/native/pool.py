@@ -35,7 +35,7 @@ class SlotPool:
         return self._empty + len(self._reusable) * PAGE_TOKENS
 
     def usage(self) -> KvUsage:
-        return KvUsage(self.total, self.total - self.free, self.free - self._empty)
+        return KvUsage(self.total, self.total - self.free, self.free - self._empty, PAGE_TOKENS)
 
     def take(self, count: int) -> list[int]:
         """The lowest empty slots, which keeps a sequence's KV mostly in order."""
