@@ -19,12 +19,16 @@ def to_inputs(prompt: Prompt, options: Options, stream: bool) -> Tensors:
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
     values = {"text_input" if isinstance(prompt, str) else "messages": prompt, **options, "stream": stream}
     inputs = {name: _elements(name, value) for name, value in values.items() if value is not None}
-    return {name: [_checked(name, element) for element in elements] for name, elements in inputs.items() if elements}
+    return {
+        name: [checked(name, INPUTS[name].datatype, each) for each in elements]
+        for name, elements in inputs.items()
+        if elements
+    }
 
 
 def from_outputs(outputs: Tensors) -> Completion:
     stats = json.loads(outputs["stats"][0] or "null")
-    logprobs = json.loads(outputs.get("logprobs", [""])[0] or "[]")  # An older model repository has no such output.
+    logprobs = json.loads(outputs["logprobs"][0] or "[]")
     return Completion(
         text=outputs["text_output"][0],
         token_ids=tuple(outputs["output_ids"]),
@@ -61,9 +65,8 @@ def _as_json(name: str, value: Any) -> str:
         raise InvalidRequestError(f"{name}: cannot be written as JSON: {error}") from error
 
 
-def _checked(name: str, value: Any) -> Any:
+def checked(name: str, datatype: str, value: Any) -> Any:
     """Refuse what the tensor cannot hold, which one protocol or the other would round, wrap or garble."""
-    datatype = INPUTS[name].datatype
     number = isinstance(value, Real) and not isinstance(value, bool)
     if datatype in _INTEGER_RANGES:
         low, high = _INTEGER_RANGES[datatype]
@@ -77,7 +80,7 @@ def _checked(name: str, value: Any) -> Any:
     elif datatype == "BOOL":
         if isinstance(value, bool):
             return value
-        expected = "True or False"
+        expected = "true or false"
     else:
         if isinstance(value, str):
             return _checked_text(name, value)

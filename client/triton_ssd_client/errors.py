@@ -3,7 +3,7 @@
 import re
 
 # An error within a stream has no code, so the server ends its message with one of these. gRPC can be asked for codes
-# with the header `triton_grpc_error`, but Triton 2.51 then crashes on some errors.
+# with the header `triton_grpc_error`, but that crashes a Triton 2.51 that has no front door.
 INVALID_TAG, UNAVAILABLE_TAG = " [invalid request]", " [unavailable]"
 TOO_LONG_TAG = f" [too long]{INVALID_TAG}"
 
@@ -21,7 +21,7 @@ class InvalidRequestError(ClientError):
 
     @property
     def field(self) -> str | None:
-        """The input at fault, or `chat_template` if the target has none. None if Triton itself refused."""
+        """The input at fault, or `chat_template` if the target has none. None if it is the whole request."""
         match = _FIELD.match(str(self))
         return match[1] if match else None
 

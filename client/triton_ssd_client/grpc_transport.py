@@ -8,11 +8,11 @@ import grpc
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
 from triton_ssd_client.conversion import Tensors
-from triton_ssd_client.errors import InvalidRequestError, ServerError, UnavailableError, from_message
+from triton_ssd_client.errors import InvalidRequestError, ServerError, TooLongError, UnavailableError, from_message
 from triton_ssd_client.keys import key_headers
 from triton_ssd_client.tensors import INPUTS, MODEL
 
-_CONTENTS = {
+CONTENTS = {
     "BYTES": "bytes_contents",
     "BOOL": "bool_contents",
     "INT32": "int_contents",
@@ -21,6 +21,7 @@ _CONTENTS = {
 }
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: TooLongError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: UnavailableError,
 }
@@ -35,7 +36,7 @@ class GrpcTransport:
     def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         call = _start(self._stub, inputs, self._options)
         with _translated_errors(call):
-            yield from map(_outputs, call)
+            yield from map(response_outputs, call)
 
     def parameters(self, model: str) -> dict[str, str]:
         with _translated_errors():
@@ -55,7 +56,7 @@ class AsyncGrpcTransport:
         call = _start(self._stub, inputs, self._options)
         with _translated_errors(call):
             async for response in call:
-                yield _outputs(response)
+                yield response_outputs(response)
 
     async def parameters(self, model: str) -> dict[str, str]:
         request = service_pb2.ModelConfigRequest(name=model)
@@ -75,15 +76,19 @@ def _open_channel(api: Any, address: str, secure: bool, use_proxy: bool) -> Any:
 
 
 def _start(stub: Any, inputs: Tensors, options: dict[str, Any]) -> Any:
+    return stub.ModelStreamInfer(iter([request_message(inputs)]), **options)
+
+
+def request_message(inputs: Tensors) -> Any:
     request = service_pb2.ModelInferRequest(model_name=MODEL)
     for name, values in inputs.items():
         datatype = INPUTS[name].datatype
         tensor = request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
-        getattr(tensor.contents, _CONTENTS[datatype]).extend(map(str.encode, values) if datatype == "BYTES" else values)
-    return stub.ModelStreamInfer(iter([request]), **options)
+        getattr(tensor.contents, CONTENTS[datatype]).extend(map(str.encode, values) if datatype == "BYTES" else values)
+    return request
 
 
-def _outputs(response: Any) -> Tensors:
+def response_outputs(response: Any) -> Tensors:
     if response.error_message:
         raise from_message(response.error_message)
     result = InferResult(response.infer_response)
@@ -100,7 +105,7 @@ def _translated_errors(call: Any = None) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise _ERRORS.get(error.code(), ServerError)(error.details()) from error
+        raise _ERRORS.get(error.code(), ServerError)((error.details() or "").removeprefix("SERVER: ")) from error
     finally:
         if call is not None:
             call.cancel()  # does nothing to a call that has ended

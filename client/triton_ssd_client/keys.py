@@ -1,11 +1,9 @@
-"""How an API key is shown on Triton's own ports.
-
-Triton takes what it expects on its command line, which every user of the machine can read. So it gets a digest.
-"""
+"""How an API key is shown on Triton's ports."""
 
 import hashlib
 
 KEY_HEADER = "triton-ssd-key"
+GRPC_KEY_HEADER = f"triton-grpc-protocol-{KEY_HEADER}"
 
 
 def key_digest(api_key: str) -> str:
@@ -13,5 +11,4 @@ def key_digest(api_key: str) -> str:
 
 
 def key_headers(api_key: str | None, grpc: bool = False) -> dict[str, str]:
-    name = f"triton-grpc-protocol-{KEY_HEADER}" if grpc else KEY_HEADER
-    return {name: key_digest(api_key)} if api_key else {}
+    return {GRPC_KEY_HEADER if grpc else KEY_HEADER: key_digest(api_key)} if api_key else {}

@@ -14,9 +14,9 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download, find_model
 from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import find_draft, find_target
-from triton_ssd.deploy.server import running_server
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import StartupError
+from triton_ssd.service import running_server
 from triton_ssd.text.tokenizer import Tokenizer
 
 UNNEEDED = (

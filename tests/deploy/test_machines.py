@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.server import running_server
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines import cgroups
 from triton_ssd.errors import StartupError
+from triton_ssd.service import running_server
 
 ROOT = Path(__file__).parents[2]
 

@@ -19,7 +19,7 @@ READY = Health(State.READY)
 class World:
     def __init__(self, draft="some/draft"):
         models = (*ESSENTIAL, "draft") if draft != "ngram" else ESSENTIAL
-        self.stubs = {model: SimpleNamespace(alive=True, vouch_if_paused=lambda: None) for model in models}
+        self.stubs = {model: SimpleNamespace(alive=True) for model in models}
         self.vitals, self.now, self.answers = Vitals(), 0, 0
         settings = Settings(draft=draft, draft_timeout=5, target_timeout=20)
         self.watchdog = Watchdog(settings, self.stubs, self.vitals, lambda: self.answers, lambda: self.now)

@@ -181,3 +181,14 @@ def test_the_last_branches_give_way_when_kv_is_short(start, target):
     draft.engine.open("a", PROMPT, Sampling(), CONTEXT)
     proposals = draft.draft([Stem("a", (token,), K) for token in (1, 2, 3)])
     assert [each.tokens for each in proposals] == [*(target.plain((*PROMPT, token), K) for token in (1, 2)), ()]
+
+
+def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start):
+    target = start(prefill_chunk=CHUNK, sequences=2)
+    target.open("long", target.long_prompt(240))
+    target.open("short", PROMPT[:3])
+    for _ in range(100):
+        results = target.verify({"long": (), "short": ()}, borrow=False)
+        if isinstance(results["short"], Outcome):
+            break
+    assert (type(results["short"]), results["long"]) == (Outcome, Reading())

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.serving import Serve
 from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.server import running_server
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.service import running_server
 from triton_ssd_client import Client
 
 

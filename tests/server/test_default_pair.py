@@ -5,9 +5,9 @@ import pytest
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.quality import measure_quality
 from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.server import running_server
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.native.cpu import instruction_sets
+from triton_ssd.service import running_server
 from triton_ssd_client import Client
 
 pytestmark = [pytest.mark.default_pair, pytest.mark.int8, pytest.mark.timeout(1800)]

@@ -17,7 +17,7 @@ from tests.support.models import write_tokenizer
 from tests.support.reciter import write_sentencepiece
 from tests.support.serving import HTTP, PROMPT, greedy
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.deploy.ports import TRITON_PORTS
+from triton_ssd.deploy.ports import PORTS
 from triton_ssd.deploy.repository import write_repository
 from triton_ssd.deploy.runtime import find_runtime
 from triton_ssd.deploy.settings import Settings
@@ -216,7 +216,7 @@ def test_generate_starts_a_server_for_a_base_model_in_an_awkward_folder(command,
 def stock_triton(command, tiny, tmp_path):
     """Runs `tritonserver` on an exported repository, with none of what `serve` adds."""
     command("export", "models", "--target", tiny(), "--draft", tiny(), "--dtype=float32", "--mode=ssd").finish()
-    runtime, ports, processes = find_runtime(), free_ports(TRITON_PORTS), []
+    runtime, ports, processes = find_runtime(), free_ports(set(PORTS) - {"openai_port"}), []
     addresses = {f"{service}-address": "127.0.0.1" for service in ("http", "grpc", "metrics")}
     arguments = [*runtime.command(tmp_path), *as_flags({"model-repository": tmp_path / "models"} | ports | addresses)]
 

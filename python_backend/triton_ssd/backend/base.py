@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 class TritonModel:
     holds_state = False
-    folder: PrivateFolder  # `load` joins it, as late as it can: no `finalize` follows a failed load
 
     def load(self, settings: Settings) -> None:
         """A subclass's part of `initialize`."""
@@ -32,7 +31,7 @@ class TritonModel:
         name, config = args["model_name"], json.loads(args["model_config"])
         _log_to_triton(name)
         try:
-            self.vitals = Vitals.inherit()
+            self.vitals, self.folder = Vitals.inherit(), PrivateFolder()
             if self.holds_state and sum(group["count"] for group in config["instance_group"]) > 1:
                 raise StartupError(
                     f"{name} holds the state of sequences, so it cannot have several instances.", "Set count: 1."
@@ -45,6 +44,8 @@ class TritonModel:
             self.load(settings.model_copy(update=names))
         except Exception as error:
             logger.critical("%s", _explain(name, error))  # `serve` shows this as the cause
+            if hasattr(self, "folder"):  # No `finalize` follows a failed load.
+                self.folder.leave()
             raise
         gc.collect()
         gc.freeze()  # Or each full collection would walk all that the libraries hold, for as long as many rounds take.

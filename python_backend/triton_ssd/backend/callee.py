@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,10 +10,11 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import fetch
-from triton_ssd.backend.private_folder import INNER_MODEL, SECRET_BYTES
+from triton_ssd.backend.private_folder import SECRET_BYTES
 from triton_ssd.backend.responses import error_response
 from triton_ssd.backend.wire import packed_tensor, unpack
-from triton_ssd.deploy.tensors import CALL, REPLY
+from triton_ssd.deploy.memory import free_gpu_memory
+from triton_ssd.deploy.tensors import CALL, INNER_MODEL, REPLY
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.interface import Engine
 from triton_ssd.engines.plan import EnginePlan
@@ -39,7 +40,7 @@ def bls_callee(model: str, reply_type: type[Reply], secret: bytes) -> ThreadCall
 
 
 class CalleeModel(TritonModel):
-    """A subclass's `load` sets `folder`, `engine` and `worker`."""
+    """A subclass's `load` sets `engine` and `worker`."""
 
     holds_state = True
     call_type: type
@@ -52,6 +53,10 @@ class CalleeModel(TritonModel):
         cores = plan.placement.cores
         confine_process(cores.affinity(*cores.all))
         return replace(plan, checkpoint=fetch(plan.checkpoint))
+
+    def free_memory(self, gpus: Sequence[int]) -> list[int]:
+        """As it was before either model loaded, which they do at the same time."""
+        return self.folder.agree(f"free-on-{'-'.join(map(str, gpus))}", lambda: free_gpu_memory(gpus))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         with self.heartbeat.working():

@@ -1,7 +1,6 @@
 """The `draft` model."""
 
 from triton_ssd.backend.callee import CalleeModel
-from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import plan_draft
 from triton_ssd.deploy.settings import Settings
@@ -16,8 +15,7 @@ class DraftModel(CalleeModel):
 
     def load(self, settings: Settings) -> None:
         check_pair(settings)
-        if (plan := plan_draft(settings)) is None:
+        if (plan := plan_draft(settings, self.free_memory)) is None:
             raise StartupError("The ngram draft needs no model.", "Remove draft/ from the model repository.")
         self.engine = engine = load_draft(self.take_up(plan))
-        self.folder = PrivateFolder()
         self.worker = DraftWorker(engine, self.folder.mailbox)

@@ -13,12 +13,12 @@ from triton_ssd.backend.callee import bls_callee
 from triton_ssd.backend.files import fetch, load_tokenizer
 from triton_ssd.backend.metrics import triton_instrument
 from triton_ssd.backend.outputs import spelled
-from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.relay import Order, Parcel, chunk_tensor, parcel_tensor, read_order
 from triton_ssd.backend.responder import Responder
 from triton_ssd.backend.responses import error_response, send
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.deploy.tensors import REQUEST_ID, TICKET
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.errors import UnavailableError
 from triton_ssd.metrics.publisher import Publisher
@@ -38,7 +38,7 @@ class OrchestratorModel(TritonModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
         self._tokenizer = tokenizer = load_tokenizer(target)
-        self.folder = folder = PrivateFolder()
+        folder = self.folder
         config = SchedulerConfig(
             controls=Controls.merged(settings),
             lookahead_ceiling=settings.lookahead_ceiling,
@@ -87,18 +87,19 @@ class OrchestratorModel(TritonModel):
     def _take(self, triton_request: Any) -> None:
         order, sender = read_order(triton_request, self.folder.secret), triton_request.get_response_sender()
         if order.request:
-            request = replace(order.request, label=_request_id(triton_request))
-            asyncio.run_coroutine_threadsafe(self._serve(request, order, sender), self._loop)
+            label, ticket = _names(triton_request)
+            request = replace(order.request, label=label, caller=ticket.rpartition("/")[0])
+            asyncio.run_coroutine_threadsafe(self._serve(request, ticket, order, sender), self._loop)
         else:  # Nothing queues a cancel, and nothing refuses one.
             self._loop.call_soon_threadsafe(self._scheduler.cancel, order.cancel)
             send(sender, None, last=True)
 
-    async def _serve(self, request: Request, order: Order, sender: Any) -> None:
+    async def _serve(self, request: Request, ticket: str, order: Order, sender: Any) -> None:
         self.vitals.requests += 1  # before the next line, or `serve` could find none while this one is admitted
         self._own_requests += 1
         self._obey()
         try:
-            await self._send_chunks(request, order, sender)
+            await self._send_chunks(request, ticket, order, sender)
         except Exception as error:  # Whatever it is, the client must hear of it.
             aborted = self.vitals.abort.get()
             await self._responder.fail(sender, UnavailableError(aborted) if aborted else error)
@@ -106,8 +107,8 @@ class OrchestratorModel(TritonModel):
             self.vitals.requests -= 1
             self._own_requests -= 1
 
-    async def _send_chunks(self, request: Request, order: Order, sender: Any) -> None:
-        ticket, logprob = secrets.token_hex(16), 0.0
+    async def _send_chunks(self, request: Request, ticket: str, order: Order, sender: Any) -> None:
+        logprob = 0.0
         async with aclosing(self._scheduler.generate(request, ticket, _KEEP_ALIVE_SECONDS)) as chunks:
             async for chunk in chunks:
                 chunk, last = spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
@@ -141,9 +142,11 @@ class OrchestratorModel(TritonModel):
             await self._responder.flush()
 
 
-def _request_id(request: Any) -> str:
-    """Triton 2.51 takes the `id` of a `generate` request for a parameter."""
+def _names(request: Any) -> tuple[str, str]:
+    """The client's id for the request, and its ticket."""
     try:
-        return str(request.request_id() or json.loads(request.parameters()).get("id", ""))[:MAX_LABEL_CHARS]
+        parameters = json.loads(request.parameters())
+        label, ticket = request.request_id() or parameters.get(REQUEST_ID, ""), parameters.get(TICKET)
     except ValueError:  # not UTF-8
-        return ""
+        label, ticket = "", None
+    return str(label)[:MAX_LABEL_CHARS], str(ticket or secrets.token_hex(16))

@@ -1,6 +1,5 @@
 """From what tensors hold to checked inputs. Each refusal starts with the input's name and says what is allowed."""
 
-import difflib
 import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 
 from triton_ssd.backend.fields import MAX_INPUT_BYTES, Declared
-from triton_ssd.deploy.tensors import ALL_JSON_INPUTS
+from triton_ssd.deploy.tensors import ALL_JSON_INPUTS, no_such_input, without_repeats
 from triton_ssd.errors import RequestError, TooLongError
 
 MAX_SCHEMA_BYTES = 2**19
@@ -53,30 +52,18 @@ def _from_json(name: str, text: str) -> object:
         text = text.removeprefix("\N{BYTE ORDER MARK}") or "null"
         if name in _FREE_JSON_INPUTS:
             from_json(text, allow_inf_nan=False)  # which refuses what no field would: NaN, lone surrogates, great depth
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=without_repeats)
     except RecursionError as error:
         raise RequestError(f"{name}: invalid JSON: it is nested too deeply") from error
     except ValueError as error:
         raise RequestError(f"{name}: invalid JSON: {error}") from error
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """Parsers disagree on which of two values counts, so a filter in front of us may have seen the other."""
-    found: dict[str, object] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r:.60} occurs twice")
-        found[key] = value
-    return found
-
-
 def _explain(problem: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> str:
     name, *within = problem["loc"]
     place = ".".join(f"{part!r:.60}".strip("'") for part in problem["loc"] if part != "[key]")
     if name not in fields:
-        longer = [known for known in fields if known.startswith(f"{place}_")]  # such as for OpenAI's stop
-        close = sorted(longer, key=len) or difflib.get_close_matches(place, fields, n=1)
-        return f"{place}: no such input; did you mean {close[0]}?" if close else f"{place}: no such input"
+        return no_such_input(name, fields)
     expected = f"expected {fields[name].title}"
     if within and problem["type"] in ("missing", "extra_forbidden"):
         return f"{place}: {'missing' if problem['type'] == 'missing' else 'unknown'}; {expected}"

@@ -6,17 +6,12 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.outputs import public_outputs
-from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.relay import Parcel, read_parcel, relay_cancel
 from triton_ssd.backend.responses import error_response, send
 from triton_ssd.backend.stock import in_stock_shapes
-from triton_ssd.deploy.settings import Settings
 
 
 class PostprocessingModel(TritonModel):
-    def load(self, settings: Settings) -> None:
-        self.folder = PrivateFolder()
-
     def execute(self, requests: list[Any]) -> None:
         with self.heartbeat.working():
             for request in requests:

@@ -8,7 +8,6 @@ import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import as_file_name, fetch, load_tokenizer
-from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.relay import order_tensor
 from triton_ssd.backend.requests import RequestMaker
@@ -16,7 +15,7 @@ from triton_ssd.backend.responses import error_response, send
 from triton_ssd.backend.stock import is_stock, own_inputs
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.deploy.tensors import ALL_INPUTS
+from triton_ssd.deploy.tensors import ALL_INPUTS, REQUEST_ID, TICKET, TRITONS_OWN
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
@@ -25,8 +24,6 @@ from triton_ssd.text.chat_format import ChatFormat, read_template
 _LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
 _WITH_SCHEMAS = ("tools", "guided_decoding_guide", "guided_decoding_guide_type")
 _SCHEMA_THREADS = 32  # Most of those that are busy only wait for a trial.
-_TRITONS_OWN = ("triton_", "binary_data_")
-_REQUEST_ID = "id"  # Over HTTP, older servers pass it on as a parameter.
 
 
 class PreprocessingModel(TritonModel):
@@ -46,7 +43,6 @@ class PreprocessingModel(TritonModel):
         chat_format = ChatFormat.of(target, template, settings.tool_format)
         prompter = Prompter(tokenizer, context, chat_format, grammars_for(target.tokenizer_file))
         self._make_request = RequestMaker(prompter, target.vocab_size or tokenizer.size)
-        self.folder = PrivateFolder()
         self._schema_lane = ThreadPoolExecutor(_SCHEMA_THREADS, "requests with schemas")
         self._slow_lane = ThreadPoolExecutor(1, "large requests")
 
@@ -98,8 +94,8 @@ def _values(request: Any) -> dict[str, object]:
         parameters = json.loads(request.parameters())
     except ValueError as error:
         raise RequestError("parameters: a name or a value is not valid UTF-8") from error
-    values = {name: value for name, value in parameters.items() if not name.startswith(_TRITONS_OWN)}
-    values.pop(_REQUEST_ID, None)
+    given = parameters.keys() - {REQUEST_ID, TICKET}
+    values = {name: value for name, value in parameters.items() if name in given and not name.startswith(TRITONS_OWN)}
     for tensor in request.inputs():
         if (name := tensor.name()) in values:
             raise RequestError(f"{name}: given both as an input and as a parameter")

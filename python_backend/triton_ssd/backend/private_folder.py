@@ -4,19 +4,20 @@ Triton lets any client call any model, so draft, target and postprocessing refus
 """
 
 import fcntl
+import json
 import mmap
 import os
 import secrets
 import shutil
 import stat
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
 
 SECRET_BYTES = 32
-INNER_MODEL = "only the orchestrator may call this model; send requests to `ensemble`"
 
 
 class PrivateFolder:
@@ -36,6 +37,15 @@ class PrivateFolder:
             shared = memoryview(mmap.mmap(file.fileno(), 0))
             fcntl.lockf(file, fcntl.LOCK_UN)
         self.secret, self.mailbox = bytes(shared[:SECRET_BYTES]), Mailbox(shared[SECRET_BYTES:])
+
+    def agree(self, name: str, find: Callable[[], list[int]]) -> list[int]:
+        """What the first model to ask has found. The others wait for it."""
+        with (self._path / name).open("a+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_size == 0:
+                json.dump(find(), file)
+            file.seek(0)
+            return list(json.load(file))
 
     def leave(self) -> None:
         """Models can be reloaded one at a time, so only the last to go removes the folder."""

@@ -2,7 +2,9 @@
 
 An ensemble never cancels a step that is running: it only flags the steps that it starts afterwards. So each chunk
 carries its request's ticket, and when postprocessing finds its step flagged, it calls the orchestrator with that
-ticket. A ticket is random and never leaves the ensemble, so no client can cancel another's request.
+ticket. A ticket is random and never leaves the server, so no client can cancel another's request.
+
+The front door of `serve` needs no relay: it names each request's ticket, and calls the orchestrator itself.
 """
 
 import hashlib
@@ -13,9 +15,8 @@ from typing import Any
 import msgspec
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.backend.private_folder import INNER_MODEL
 from triton_ssd.backend.wire import read_text, text_tensor
-from triton_ssd.deploy.tensors import CHUNK, REQUEST
+from triton_ssd.deploy.tensors import CHUNK, INNER_MODEL, REQUEST
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Chunk, Request
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from triton_ssd.backend.callee import CalleeModel
-from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.backend.wire import unpack
 from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.settings import Settings
@@ -19,7 +18,6 @@ class ReplayTargetModel(CalleeModel):
     def load(self, settings: Settings) -> None:
         simulation = unpack(self.file.read_bytes(), Simulation)
         self.engine = engine = ReplayTarget(simulation, plan_target(settings).capacity.kv_tokens)
-        self.folder = PrivateFolder()
         self.worker = TargetWorker(engine)
 
 
@@ -31,5 +29,4 @@ class ReplayDraftModel(CalleeModel):
         simulation, plan = unpack(self.file.read_bytes(), Simulation), plan_draft(settings)
         assert plan is not None  # or the repository would have no draft
         self.engine = engine = ReplayDraft(simulation, plan.capacity.kv_tokens)
-        self.folder = PrivateFolder()
         self.worker = DraftWorker(engine, self.folder.mailbox)

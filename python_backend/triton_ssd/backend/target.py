@@ -1,7 +1,6 @@
 """The `target` model."""
 
 from triton_ssd.backend.callee import CalleeModel
-from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import plan_target
 from triton_ssd.deploy.settings import Settings
@@ -15,6 +14,5 @@ class TargetModel(CalleeModel):
 
     def load(self, settings: Settings) -> None:
         check_pair(settings)
-        self.engine = engine = load_target(self.take_up(plan_target(settings)))
-        self.folder = PrivateFolder()
+        self.engine = engine = load_target(self.take_up(plan_target(settings, self.free_memory)))
         self.worker = TargetWorker(engine)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import ByteSize
 
 from triton_ssd.cli import measuring
 from triton_ssd.cli.bench_flags import check_combination, check_outputs, course_flags, lineup_flags
@@ -46,7 +47,7 @@ def bench(
     with (
         client_errors(),
         open_endpoints(lineup.openai, lineup.openai_key) as endpoints,
-        _stage(settings, course, verbose) as stage,
+        _stage(_for_lineup(settings, lineup), course, verbose) as stage,
     ):
         course.check(stage)
         report = measuring.new_report(stage, course.workload, stage.contenders(lineup.served))
@@ -70,6 +71,17 @@ def _with_fair_baseline(settings: Settings, lineup: "Lineup", course: "Course") 
     unfair = settings.target_engine == EngineName.TRTLLM and any(each.mode == Mode.AR for each in lineup.served)
     allows_peer = not (course.reuse_prompts or course.simulated or course.workload.schema)
     return lineup.with_peer("trtllm") if unfair and allows_peer else lineup
+
+
+def _for_lineup(settings: Settings, lineup: "Lineup") -> Settings:
+    """Only the OpenAI endpoint would have these defaults. A peer that loads the target needs room on its GPU."""
+    from triton_ssd.deploy.plans import plan_draft, plan_target
+
+    changes: dict[str, object] = {"generation_config": False, "separate_reasoning": False}
+    shares = bool(set(lineup.peers.names) - {"gateway"})
+    if shares and not settings.kv_memory and (plan := plan_target(settings)).placement.gpus:
+        changes["kv_memory"] = ByteSize(sum(each.kv_bytes for each in (plan, plan_draft(settings)) if each))
+    return settings.model_copy(update=changes)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from triton_ssd.deploy.settings import Settings
 
 if TYPE_CHECKING:
     from triton_ssd.deploy.server import Amend, Server
+    from triton_ssd.service import Service
 
 # Names and errors may hold square brackets or colons, which are text and not markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -42,11 +43,26 @@ class Progress:
 
 
 @contextmanager
+def open_service(settings: Settings, triton_flags: Sequence[str] = ()) -> Iterator["Service"]:
+    from triton_ssd.service import Service
+
+    service = Service(settings, triton_flags)
+    if (most := service.limits.connections) < settings.max_queue + settings.max_sequences:
+        console.print(f"The hard limit on open files (ulimit -Hn) leaves room for {most} connections.", style="yellow")
+    with service.door:
+        yield service
+
+
+@contextmanager
 def started_server(
     settings: Settings, verbose: bool, triton_flags: Sequence[str] = (), amend: "Amend | None" = None
 ) -> Iterator["Server"]:
-    from triton_ssd.deploy.server import running_server
+    with open_service(settings, triton_flags) as service, started_triton(service, verbose, amend) as server:
+        yield server
 
+
+@contextmanager
+def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = None) -> Iterator["Server"]:
     progress, loading = Progress(), True
 
     def report(line: LogLine) -> None:
@@ -59,7 +75,7 @@ def started_server(
 
     with ExitStack() as stack:
         try:
-            server = stack.enter_context(running_server(settings, report, triton_flags, amend))
+            server = stack.enter_context(service.running(report, amend))
         finally:
             progress.close()
             loading = False

@@ -1,6 +1,7 @@
 """The entry point. A command is imported only when named, and what is slow only when it runs, so `--help` is quick."""
 
 import inspect
+import os
 import signal
 import sys
 from importlib import import_module
@@ -64,6 +65,7 @@ for _name, (_, _summary) in COMMANDS.items():
 
 
 def main() -> None:
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # We fork only to start programs, which gRPC need not prepare for.
     # Left to their defaults, these would end the process without stopping the server.
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup

@@ -1,22 +1,18 @@
 """`triton-ssd serve`."""
 
-import os
 import signal
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from triton_ssd.cli.console import console, started_server
+from triton_ssd.cli.console import console, open_service, started_triton
 from triton_ssd.cli.options import Verbose, with_settings
-from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.settings import Settings
 
 if TYPE_CHECKING:
     from triton_ssd.deploy.server import Server
-    from triton_ssd.deploy.supervisor import Supervisor
-    from triton_ssd.gateway.upstream import Upstream
+    from triton_ssd.service import Service
 
 _SIGNALS = (KeyboardInterrupt, SystemExit)  # as they are raised
 
@@ -29,46 +25,26 @@ def serve(
 ) -> None:
     """On Triton's gRPC and HTTP ports, the model to call is `ensemble`."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts by ignoring it.
-    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # We fork only to start Triton, which gRPC need not prepare for.
-    with suppress(*_SIGNALS):  # A signal is the normal way to stop, at whatever point it comes.
-        from triton_ssd.gateway.app import create_app
-        from triton_ssd.gateway.server import running_gateway
-
-        service = _Service(settings, triton_flags or (), verbose)
-        with running_gateway(create_app(settings, service), settings):
-            while True:
-                service.run_one_server()
+    # A signal is the normal way to stop, at whatever point it comes.
+    with suppress(*_SIGNALS), open_service(settings, triton_flags or ()) as service:
+        while True:
+            _run_one_triton(service, verbose)
 
 
-class _Service:
-    def __init__(self, settings: Settings, triton_flags: Sequence[str], verbose: bool) -> None:
-        self._settings, self._triton_flags, self._verbose = settings, triton_flags, verbose
-        self._supervisor: Supervisor | None = None
-        self.upstream: Upstream | None = None
+def _run_one_triton(service: "Service", verbose: bool) -> None:
+    """Returns if another should take its place. The first signal drains it, and the second breaks that off."""
+    from triton_ssd.deploy.supervisor import Supervisor
 
-    @property
-    def health(self) -> Health:
-        supervisor = self._supervisor
-        return supervisor.health if supervisor else Health(State.LOADING)
-
-    def run_one_server(self) -> None:
-        """Returns if another should take its place. The first signal drains it, and the second breaks that off."""
-        from triton_ssd.deploy.supervisor import Supervisor
-        from triton_ssd.gateway.upstream import Upstream
-
-        self._supervisor = None
-        with started_server(self._settings, self._verbose, self._triton_flags) as server:
-            self.upstream = upstream = Upstream.of(self._settings, server.plans[0].checkpoint, self._triton_flags)
-            with closing(Supervisor(server, lambda: len(upstream.held_back))) as supervisor:
-                try:
-                    self._supervisor = supervisor
-                    _announce(server)
-                    supervisor.watch()
-                    console.print("Restarting, to get the draft back (--on-draft-failure).", style="yellow")
-                    supervisor.drain("restarting")
-                except _SIGNALS:
-                    supervisor.drain("stopping")
-                    raise
+    with started_triton(service, verbose) as server, closing(Supervisor(server, service.held_back)) as supervisor:
+        try:
+            service.health = lambda: supervisor.health
+            _announce(server)
+            supervisor.watch()
+            console.print("Restarting, to get the draft back (--on-draft-failure).", style="yellow")
+            supervisor.drain("restarting")
+        except _SIGNALS:
+            supervisor.drain("stopping")
+            raise
 
 
 def _announce(server: "Server") -> None:

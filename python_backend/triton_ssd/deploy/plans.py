@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import replace
-from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
+from triton_ssd.deploy.memory import FreeMemory, fill_gpus
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.devices import Device, Machine, Placement
@@ -30,15 +30,23 @@ def find_draft(settings: Settings) -> Checkpoint | None:
     return find_model(name, settings.draft_revision, with_tokenizer=False, remote_code=settings.trust_remote_code)
 
 
-def plan_target(settings: Settings) -> EnginePlan:
-    return _plan_pair(settings)[0]
+def plan_target(settings: Settings, measure: FreeMemory | None = None) -> EnginePlan:
+    return _plan_models(settings, measure)[0]
 
 
-def plan_draft(settings: Settings) -> EnginePlan | None:
-    return _plan_pair(settings)[1]
+def plan_draft(settings: Settings, measure: FreeMemory | None = None) -> EnginePlan | None:
+    return next(iter(_plan_models(settings, measure)[1:]), None)
 
 
-def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
+def _plan_models(settings: Settings, measure: FreeMemory | None) -> list[EnginePlan]:
+    """Only a server's models `measure` their GPUs. Any other plan holds one context, unless `kv_memory` is set."""
+    plans = _plan_pair(settings)
+    if measure and settings.kv_memory is None and plans[0].placement.gpus:
+        return fill_gpus(plans, measure)
+    return [_beside(*plans), _beside(*reversed(plans))] if len(plans) > 1 else plans
+
+
+def _plan_pair(settings: Settings) -> list[EnginePlan]:
     _check_rule(settings)
     for_target, for_draft = _placements(settings)
     chunk = settings.prefill_chunk or (_CPU_CHUNK if for_target.gpu is None else _GPU_CHUNK)
@@ -47,14 +55,12 @@ def _plan_pair(settings: Settings) -> tuple[EnginePlan, EnginePlan | None]:
     target = plan_engine(find_target(settings), settings.target_engine, settings.dtype, for_target, capacity, options)
     if (checkpoint := find_draft(settings)) is None:
         tokens, _ = _divide_kv(settings, target.token_bytes, 0)
-        return _with_capacity(target, kv_tokens=tokens), None
+        return [target.with_capacity(kv_tokens=tokens)]
     options = json.loads(settings.draft_engine_options or "{}")
     draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, for_draft, capacity, options)
     tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
-    target = _with_capacity(target, kv_tokens=tokens)
-    draft = _with_capacity(draft, kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
-    draft = replace(draft, tokenizer_file=target.tokenizer_file)
-    return _beside(target, draft), _beside(draft, target)
+    draft = draft.with_capacity(kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
+    return [target.with_capacity(kv_tokens=tokens), replace(draft, tokenizer_file=target.tokenizer_file)]
 
 
 def _placements(settings: Settings) -> tuple[Placement, Placement]:
@@ -76,10 +82,6 @@ def _capacity(settings: Settings, prefill_chunk: int) -> Capacity:
         lookahead=settings.lookahead_ceiling,
         branches=settings.cache_capacity,
     )
-
-
-def _with_capacity(plan: EnginePlan, **changes: Any) -> EnginePlan:
-    return replace(plan, capacity=replace(plan.capacity, **changes))
 
 
 def _check_rule(settings: Settings) -> None:
@@ -108,8 +110,8 @@ def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
     """On a GPU that both use, each may take only its KV's share of the free memory, whichever loads first."""
     if not set(plan.placement.gpus) & set(other.placement.gpus):
         return plan
-    own, others = (each.capacity.kv_tokens * each.token_bytes / len(each.placement.gpus) for each in (plan, other))
-    return _with_capacity(plan, memory_share=own / (own + others))
+    own, others = (each.kv_bytes / len(each.placement.gpus) for each in (plan, other))
+    return plan.with_capacity(memory_share=own / (own + others))
 
 
 def _divide_kv(settings: Settings, target_bytes: int, draft_bytes: int) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from triton_ssd.deploy.exits import zombie_exit_code
 from triton_ssd.deploy.stubs import SHARED_MEMORY, Stub, find_stubs, is_alive
 
 _PR_SET_PDEATHSIG = 1
@@ -29,6 +30,7 @@ class TritonProcess:
     def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         """The thread that calls this must outlive the server: Linux signals it when that thread ends."""
         self.name = f"triton_ssd_{secrets.token_hex(8)}"  # of the server, and the start of its shared memory's names
+        self.stub_exit_code: int | None = None  # of the latest that `has_dead_stub` saw to have failed
         self._dead_since: dict[int, float] = {}
         with log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -60,6 +62,7 @@ class TritonProcess:
         now = time.monotonic()
         dead = [child.pid for child in self._children(recursive=False) if not is_alive(child)]
         self._dead_since = {pid: self._dead_since.get(pid, now) for pid in dead}
+        self.stub_exit_code = next(filter(None, map(zombie_exit_code, dead)), self.stub_exit_code)
         return any(now - since > _REAP_SECONDS for since in self._dead_since.values())
 
     def stop(self, grace_seconds: float) -> None:

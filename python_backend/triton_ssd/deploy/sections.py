@@ -63,7 +63,8 @@ class Everyday(Section):
     kv_memory: Size | None = Field(
         None,
         description="For the KV of both models together, such as `4GB` or `512MiB`. Running requests share it, and "
-        "what they leave keeps prefixes for later ones. Left out: as much as `max-context` tokens take.",
+        "what they leave keeps prefixes for later ones. Left out: on a GPU most of the free memory, and on a CPU as "
+        "much as `max-context` tokens take.",
     )
     host: Name = Field("127.0.0.1", description="The address to listen on. Beyond loopback, set `api-key`.")
     openai_port: Port = Field(9000, description="The port of the OpenAI endpoint, and of `/health` for probes.")

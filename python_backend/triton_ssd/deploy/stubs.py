@@ -6,8 +6,12 @@ from pathlib import Path
 
 import psutil
 
+from triton_ssd.deploy.exits import zombie_exit_code
+
 SHARED_MEMORY = Path("/dev/shm")
 _ALLOCATION_HEADER_BYTES = 16
+_TESTED_VERSIONS = ("2.51.0",)  # of Triton. In any other, that byte of its private memory may be something else.
+_PAUSED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class Stub:
@@ -21,16 +25,20 @@ class Stub:
     def alive(self) -> bool:
         return is_alive(self._process)
 
-    def vouch_if_paused(self) -> None:
+    @property
+    def exit_code(self) -> int | None:
+        return zombie_exit_code(self._process.pid)
+
+    def vouch_if_paused(self, triton_version: str) -> None:
         """Keep Triton waiting for a stub that SIGSTOP or a debugger holds. Call this several times a second.
 
         During a call, Triton clears a flag in the stub's shared memory every second, and a thread of the stub sets
         it again. If it stays clear, Triton abandons the call and frees its messages. A stub that then wakes reads
         and answers them all the same, and the whole server aborts. So we set the flag in its place, and a pause is
-        only a slow call. It is the first byte of the backend's IPCControlShm, from Triton 2.51 to 2.71.
+        only a slow call. It is the first byte of the backend's IPCControlShm.
         """
         with suppress(psutil.NoSuchProcess, FileNotFoundError):
-            if self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            if triton_version in _TESTED_VERSIONS and self._process.status() in _PAUSED:
                 region, offset = self._health_flag
                 with region.open("r+b") as memory:
                     os.pwrite(memory.fileno(), b"\1", offset)

@@ -9,6 +9,7 @@ from triton_ssd.deploy.logs import LogLine
 from triton_ssd.deploy.pinger import Pinger
 from triton_ssd.deploy.sections import OnDraftFailure
 from triton_ssd.deploy.server import EXIT_SECONDS, Server
+from triton_ssd.deploy.vitals import ESSENTIAL
 from triton_ssd.deploy.watchdog import Watchdog
 from triton_ssd.errors import StartupError
 
@@ -23,7 +24,7 @@ class Supervisor:
         """`held_back` counts the requests that the gateway has promised to its clients, and Triton has yet to admit."""
         self.health = Health(State.READY)
         self._server, self._vitals, self._held_back = server, server.vitals, held_back
-        self._pinger = Pinger(server.url("http"))
+        self._pinger = Pinger(server.sockets)
         self._stubs = server.process.stubs()
         self._watchdog = Watchdog(server.settings, self._stubs, server.vitals, lambda: self._pinger.answers)
         self._drain_start: float | None = None
@@ -80,13 +81,19 @@ class Supervisor:
         """Waits a moment first, so it can be called in a loop."""
         time.sleep(_POLL_SECONDS)
         server = self._server
+        server.exits.watch()
+        for stub in self._stubs.values():
+            stub.vouch_if_paused(server.version)
         health, exited = self._examine(), server.process.exit_code is not None
         server.pass_on_log()
         if exited:
             self.health = Health(State.FAILED, "Triton died")
             raise server.death("unexpectedly")
         if health.state == State.FAILED:
-            self._failure = StartupError(f"Stopped the server, because {health.reason}.", server.log_hint)
+            codes = [self._stubs[model].exit_code for model in ESSENTIAL if model in self._stubs]
+            cause = server.exits.explain(next((code for code in codes if code is not None), None))
+            lines = [f"Stopped the server, because {health.reason}.", *cause]
+            self._failure = StartupError("\n".join(lines), server.log_hint)
             self.health = health
             self._abort(f"the server has failed: {health.reason}")
             server.process.stop(_ABORT_SECONDS)

@@ -30,8 +30,6 @@ class Watchdog:
 
     def check(self) -> Health:
         """Ready, degraded or failed. Call this several times a second."""
-        for stub in self._stubs.values():
-            stub.vouch_if_paused()
         self._listen()
         if failure := self._failure():
             return Health(State.FAILED, failure)

@@ -53,7 +53,7 @@ def _description(patient: Patient) -> Finding:
         checkpoint.config["model_type"],
         f"{checkpoint.weight_bytes / 1e9:.2f} GB of weights",
         f"a context of {plan.max_context}",
-        f"KV for {plan.capacity.kv_tokens} tokens",
+        f"KV for {'at least ' if plan.placement.gpus else ''}{plan.capacity.kv_tokens} tokens",
     ]
     return Finding(Status.OK, patient.role, ", ".join(parts + [f"{pending / 1e9:.2f} GB to download"] * bool(pending)))
 

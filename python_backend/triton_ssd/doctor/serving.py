@@ -3,15 +3,13 @@
 import logging
 from collections.abc import Iterator
 
-import httpx
-
 from triton_ssd.deploy.logs import LogLine
 from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.server import EXIT_SECONDS, running_server
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.doctor.conformity import ROUNDING
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status
 from triton_ssd.sampling.settings import MAX_LOGPROBS
+from triton_ssd.service import running_server
 from triton_ssd.speculation.messages import Mode
 from triton_ssd_client import Client, ClientError, Completion
 
@@ -22,8 +20,7 @@ _TOKENS = 24
 def examine_server(settings: Settings) -> Iterator[Finding]:
     log: list[LogLine] = []
     with running_server(on_private_ports(settings), log.append) as server:
-        version = httpx.get(f"{server.url('http')}/v2", timeout=EXIT_SECONDS, trust_env=False).json()["version"]
-        yield Finding(Status.OK, "starts", f"Triton {version}, with its log in {server.log.path}")
+        yield Finding(Status.OK, "starts", f"Triton {server.version}, with its log in {server.log.path}")
         must_draft = len(server.plans) > 1 and not settings.confidence  # which may end every proposal at once
         try:
             with Client(server.url(), timeout=settings.target_timeout + settings.draft_timeout) as client:

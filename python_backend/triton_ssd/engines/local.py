@@ -104,7 +104,7 @@ class LocalTarget(_LocalEngine):
         return results
 
     def _reading(self, held: _Open) -> Reading:
-        """A round stores a chunk, after it has taken over what a sequence with the same prefix stored in the last two."""
+        """A round stores a chunk, after taking over what a sequence with the same prefix stored in the last two."""
         return Reading(max(0, len(held.unread) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
 
     def _ask(self, sequence: SequenceId, proposal: Tokens, draws: Draws) -> Ask | None:

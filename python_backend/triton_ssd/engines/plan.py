@@ -1,9 +1,9 @@
 """Decides how a checkpoint will run, before anything heavy is imported or loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
@@ -13,6 +13,8 @@ from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+
+_WEIGHT_BYTES = {Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,23 @@ class EnginePlan:
             size += -size % HEAD_MULTIPLE
         values = layers * 2 * int(config.get("num_key_value_heads") or heads) * int(size)
         return values * (4 if self.dtype == Dtype.FLOAT32 else 2)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Once they are loaded."""
+        config = self.checkpoint.config
+        stored_bytes = 2 if self.checkpoint.stored_dtype in (Dtype.BFLOAT16, Dtype.FLOAT16) else 4
+        size = self.checkpoint.weight_bytes // stored_bytes * _WEIGHT_BYTES[self.dtype]
+        if self.dtype == Dtype.INT8:  # The input embeddings stay as they are stored.
+            size += int(config.get("vocab_size", 0) * config.get("hidden_size", 0) * stored_bytes)
+        return size
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.capacity.kv_tokens * self.token_bytes
+
+    def with_capacity(self, **changes: Any) -> Self:
+        return replace(self, capacity=replace(self.capacity, **changes))
 
     def __str__(self) -> str:
         return f"{self.checkpoint.name} ({self.engine}, {self.dtype}, {self.placement})"

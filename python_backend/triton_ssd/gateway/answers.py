@@ -7,10 +7,13 @@ from contextlib import aclosing
 
 from triton_ssd.gateway.bodies import Body, ChatBody, CompletionBody
 from triton_ssd.gateway.choices import ChatChoice, Choice, TextChoice
+from triton_ssd.gateway.errors import refusal
 from triton_ssd.gateway.reading import AnswerReader
 from triton_ssd.gateway.shapes import Json
 from triton_ssd.gateway.upstream import Upstream, model_name
 from triton_ssd_client import Completion, Prompt
+
+MAX_WHOLE_TOKENS = 2**20  # in an answer that is not streamed, which `serve` must hold
 
 
 class Answer:
@@ -26,10 +29,15 @@ class Answer:
 
     async def whole(self) -> Json:
         pieces: list[list[Completion]] = [[] for _ in self._requests]
+        held = 0
         async with aclosing(self._upstream.stream(self._requests)) as stream:
             async for index, piece in stream:
                 self._usage.add(index, piece)
                 pieces[index].append(piece)
+                held += len(piece.token_ids) + sum(len(entry.top_logprobs) for entry in piece.logprobs)
+                if held > MAX_WHOLE_TOKENS:
+                    limit = f"the limit of {MAX_WHOLE_TOKENS} tokens, with those of top_logprobs"
+                    raise refusal("stream", f"expected true, since the whole answer is over {limit}")
         choices = [
             {"index": index, **self._choices[index].whole(Completion.join(own))} for index, own in enumerate(pieces)
         ]

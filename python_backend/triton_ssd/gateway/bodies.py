@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
+from triton_ssd.door.checks import check_structure
 from triton_ssd.gateway.conversation import ChatMessage, Tool, ToolChoice
 from triton_ssd.gateway.errors import ApiError, refusal
 from triton_ssd.gateway.shapes import BoundedList, Json, Lenient
@@ -79,6 +80,7 @@ class Body(_Inputs):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        check_structure(data)
         try:
             fields = from_json(data.removeprefix("\N{BYTE ORDER MARK}".encode()), allow_inf_nan=False)
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 from http import HTTPStatus
 
+from triton_ssd.door.limits import Refusal
 from triton_ssd.gateway.shapes import Json
 from triton_ssd_client import ClientError, InvalidRequestError, TooLongError, UnavailableError
 
@@ -12,18 +13,19 @@ _FIELDS = {
     "guided_decoding_guide": "response_format",
     "forced_tool": "tool_choice",
 }
+_CODES = {HTTPStatus.UNAUTHORIZED: "invalid_api_key"}
 
 
-class ApiError(Exception):
+class ApiError(Refusal):
     def __init__(self, status: HTTPStatus, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        super().__init__(status, message)
+        self.param, self.code = param, code
 
-    @property
-    def body(self) -> Json:
-        kind = "server_error" if self.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
-        message = str(self).encode(errors="backslashreplace").decode()  # It may quote a lone surrogate.
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+def error_body(error: Refusal) -> Json:
+    kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+    param, code = (error.param, error.code) if isinstance(error, ApiError) else (None, _CODES.get(error.status))
+    return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
 def refusal(param: str, reason: str, code: str | None = None) -> ApiError:

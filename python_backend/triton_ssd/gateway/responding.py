@@ -1,6 +1,5 @@
-"""Sends an answer over HTTP, for only as long as its client is there."""
+"""Sends an answer over HTTP."""
 
-import asyncio
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,7 +8,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from triton_ssd.gateway.answers import Answer
-from triton_ssd.gateway.errors import from_client
+from triton_ssd.gateway.errors import error_body, from_client
 from triton_ssd.gateway.shapes import Json
 from triton_ssd_client import ClientError
 
@@ -21,24 +20,13 @@ _STREAM_HEADERS = [
 
 
 class AnswerResponse(Response):
-    """Starlette's own responses notice a dropped connection only once they have begun to send."""
+    """Starlette's own streaming response fixes the status before there is a first chunk."""
 
     def __init__(self, answer: Answer, stream: bool) -> None:
         super().__init__()
         self._answer, self._stream = answer, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending, leaving = asyncio.create_task(self._send(scope, receive, send)), asyncio.create_task(_left(receive))
-        try:
-            await asyncio.wait((sending, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            sending.cancel()
-            leaving.cancel()
-            await asyncio.wait((sending, leaving))
-        if not sending.cancelled():
-            sending.result()
-
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._stream:
             await JSONResponse(await self._answer.whole())(scope, receive, send)
             return
@@ -55,14 +43,9 @@ async def _send_rest(send: Send, chunks: AsyncGenerator[Json, None]) -> None:
         async for chunk in chunks:
             await _send_event(send, chunk)
     except ClientError as error:
-        await _send_event(send, from_client(error).body)
+        await _send_event(send, error_body(from_client(error)))
 
 
 async def _send_event(send: Send, event: Json) -> None:
     """In ASCII, because some clients would take a U+2028 for the end of the line."""
     await send({"type": "http.response.body", "body": f"data: {json.dumps(event)}\n\n".encode(), "more_body": True})
-
-
-async def _left(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -66,7 +66,7 @@ def _in_dtype(stage: Stage, wanted: Wanted, dtype: Dtype) -> Iterator[Transforme
     needed = stage.server.plans if _ASSISTED in wanted.names else stage.server.plans[:1]
     plans = [replace(plan, engine=EngineName.TRANSFORMERS, dtype=dtype) for plan in needed]
     # Its KV grows with one request, and is no store of a fixed size.
-    weights = [replace(plan, capacity=replace(plan.capacity, kv_tokens=0)) for plan in plans]
+    weights = [plan.with_capacity(kv_tokens=0) for plan in plans]
     check_memory(weights, beside=0, remedy="Free some memory, or leave Transformers out of --modes.")
     end_tokens = sorted(stage.tokenizer.end_tokens)
     target, *drafts = (_load(plan, end_tokens).to(plans[0].placement.torch_device) for plan in plans)

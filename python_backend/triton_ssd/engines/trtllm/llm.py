@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensorrt_llm import LLM, SamplingParams
-from tensorrt_llm.llmapi import KvCacheConfig
+from tensorrt_llm.llmapi import ContextChunkingPolicy, KvCacheConfig, SchedulerConfig
 
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.trtllm.support import PUBLIC_API_ONLY, VERSION
@@ -40,6 +40,8 @@ def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool =
             max_batch_size=requests,
             max_num_tokens=max(capacity.prefill_chunk or plan.max_context, least_chunk) + requests * (lookahead + 1),
             enable_chunked_prefill=True,
+            # By default, a short prompt would wait for the whole prefill of a long one.
+            scheduler_config=SchedulerConfig(context_chunking_policy=ContextChunkingPolicy.EQUAL_PROGRESS),
             kv_cache_config=KvCacheConfig(**ours | kv),
             **more,
             **options,

@@ -3,6 +3,7 @@ import os
 import pickle
 import threading
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from itertools import count
 from pathlib import Path
 from queue import SimpleQueue
@@ -32,6 +33,16 @@ class KvCacheConfig(_Strict):
     dtype: str = "auto"
 
 
+class ContextChunkingPolicy(StrEnum):
+    FIRST_COME_FIRST_SERVED = "FIRST_COME_FIRST_SERVED"
+    EQUAL_PROGRESS = "EQUAL_PROGRESS"
+
+
+@dataclass(kw_only=True)
+class SchedulerConfig(_Strict):
+    context_chunking_policy: ContextChunkingPolicy | None = None
+
+
 @dataclass(kw_only=True)
 class UserProvidedDecodingConfig(_Strict):
     max_draft_len: int
@@ -52,6 +63,7 @@ class TorchLlmArgs(_Strict):
     enable_chunked_prefill: bool = False
     disable_overlap_scheduler: bool = False
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
+    scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
     speculative_config: UserProvidedDecodingConfig | None = None
     cuda_graph_config: dict | None = None
 

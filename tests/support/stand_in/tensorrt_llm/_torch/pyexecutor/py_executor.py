@@ -113,12 +113,17 @@ class PyExecutor:
             self._reusable.popitem(last=False)
         batch = ScheduledRequests([], [request for request in fitting if not request.unread])
         budget = self._args.max_num_tokens - len(batch.generation_requests) * (1 + self._draft_len)
-        for request in (request for request in fitting if request.unread):
+        readers = [request for request in fitting if request.unread]
+        for request in readers:
             self._reuse(request)
-            request.context_chunk_size = request.unread if request.unread <= budget else budget - budget % self._block
-            if request.context_chunk_size > 0:
-                batch.context_requests.append(request)
-                budget -= request.context_chunk_size
+            request.context_chunk_size = 0
+        in_turns = self._args.scheduler_config.context_chunking_policy == "EQUAL_PROGRESS"
+        blocks = [(start, request) for request in readers for start in range(0, request.unread, self._block)]
+        for start, request in sorted(blocks, key=lambda block: block[0]) if in_turns else blocks:
+            if start == request.context_chunk_size and (size := min(self._block, request.unread - start)) <= budget:
+                request.context_chunk_size += size
+                budget -= size
+        batch.context_requests += [request for request in readers if request.context_chunk_size]
         return batch
 
     def _step(self, batch):

@@ -1,0 +1,157 @@
+"""The flags after `--`. Those about the public ports are for the front door, and the rest go to Triton."""
+
+import argparse
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from triton_ssd.errors import StartupError
+
+_REFUSED = {
+    **dict.fromkeys(("--allow-http", "--id", "--reuse-http-port", "--reuse-grpc-port"), "Leave it out."),
+    **dict.fromkeys(("--allow-sagemaker", "--allow-vertex-ai"), "Its port would have no key and no limits."),
+    **dict.fromkeys(("--http-port", "--grpc-port"), "Give it before the --."),
+    **dict.fromkeys(("--http-address", "--grpc-address"), "Give --host before the --."),
+}
+_BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "off", "0"), False)
+_LEVELS = ("none", "low", "medium", "high")
+_TRACING_HEADERS = ("traceparent", "tracestate")
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError(text)
+    return _BOOLEANS[text.lower()]
+
+
+def _level(text: str) -> int:
+    return _LEVELS.index(text.lower())
+
+
+# What Triton makes of each for its own gRPC server.
+_CHANNEL_OPTIONS: Mapping[str, tuple[str, Any]] = {
+    "--grpc-keepalive-time": ("grpc.keepalive_time_ms", int),
+    "--grpc-keepalive-timeout": ("grpc.keepalive_timeout_ms", int),
+    "--grpc-keepalive-permit-without-calls": ("grpc.keepalive_permit_without_calls", _boolean),
+    "--grpc-http2-max-pings-without-data": ("grpc.http2.max_pings_without_data", int),
+    "--grpc-http2-min-recv-ping-interval-without-data": ("grpc.http2.min_ping_interval_without_data_ms", int),
+    "--grpc-http2-max-ping-strikes": ("grpc.http2.max_ping_strikes", int),
+    "--grpc-max-connection-age": ("grpc.max_connection_age_ms", lambda text: int(text) or 2**31 - 1),
+    "--grpc-max-connection-age-grace": ("grpc.max_connection_age_grace_ms", lambda text: int(text) or 2**31 - 1),
+    "--grpc-infer-response-compression-level": ("grpc.default_compression_level", _level),
+}
+_DOORS: Mapping[str, Any] = {
+    **dict.fromkeys(("--allow-grpc", "--grpc-use-ssl", "--grpc-use-ssl-mutual"), _boolean),
+    **dict.fromkeys(("--grpc-server-cert", "--grpc-server-key", "--grpc-root-cert"), Path),
+    "--metrics-address": str,
+    "--metrics-port": int,
+    **{flag: kind for flag, (_, kind) in _CHANNEL_OPTIONS.items()},
+}
+_SHARED: Mapping[str, Any] = {
+    "--allow-metrics": _boolean,
+    **dict.fromkeys(("--http-header-forward-pattern", "--grpc-header-forward-pattern"), str),
+    **dict.fromkeys(("--http-restricted-api", "--grpc-restricted-protocol"), str),
+}
+
+
+class Tls(NamedTuple):
+    certificate: Path
+    key: Path
+    root: Path | None
+    mutual: bool
+
+
+@dataclass(frozen=True)
+class Forwarding:
+    """What Triton may be sent on one protocol."""
+
+    names: frozenset[str] = frozenset()
+    pattern: re.Pattern[str] | None = None
+    shared_memory: bool = False  # That API reads and writes any shared memory that it is told, a stub's too.
+
+    @classmethod
+    def parse(cls, own: Iterable[str], patterns: Sequence[str], restrictions: Sequence[str], prefix: str = "") -> Self:
+        """A restriction is `APIS:HEADER=VALUE`. The shared-memory API is open only if one covers it."""
+        apis = [api for each in restrictions for api in each.partition(":")[0].split(",")]
+        keys = [prefix + each.partition(":")[2].partition("=")[0].lower() for each in restrictions]
+        try:
+            pattern = re.compile(patterns[-1], re.IGNORECASE) if patterns and patterns[-1] else None
+        except re.error as error:
+            raise StartupError(f"{patterns[-1]!r:.80} is no pattern for headers: {error}.") from error
+        return cls(frozenset((*own, *_TRACING_HEADERS, *keys)), pattern, "shared-memory" in apis)
+
+    def of(self, headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+        return tuple((name, value) for name, value in headers if self._passes(name, value))
+
+    def _passes(self, name: str, value: str) -> bool:
+        wanted = name in self.names or (self.pattern and self.pattern.search(name) and not _NEVER.match(name))
+        return bool(wanted and _PLAIN_VALUE.fullmatch(value))
+
+
+_NEVER = re.compile(r"content-|transfer-|connection$|expect$|upgrade$|te$|grpc-|triton_grpc_error$")  # the door's own
+_PLAIN_VALUE = re.compile(r"[ -~]{0,4096}")
+
+
+@dataclass(frozen=True)
+class TritonFlags:
+    for_triton: Sequence[str] = ()
+    http: Forwarding = Forwarding()
+    grpc: Forwarding = Forwarding()
+    allow_grpc: bool = True
+    allow_metrics: bool = True
+    tls: Tls | None = None
+    grpc_options: dict[str, int] = field(default_factory=dict)
+    metrics_place: dict[str, object] = field(default_factory=dict)  # in place of these settings
+
+    @classmethod
+    def parse(cls, flags: Sequence[str]) -> Self:
+        _check(flags)
+        given, rest = _take(flags, _DOORS)
+        shared, _ = _take(rest, _SHARED)
+        last = {flag: values[-1] for flag, values in (given | shared).items() if values}
+        http = shared["--http-header-forward-pattern"], shared["--http-restricted-api"]
+        grpc = shared["--grpc-header-forward-pattern"], shared["--grpc-restricted-protocol"]
+        places = {"host": "--metrics-address", "metrics_port": "--metrics-port"}
+        return cls(
+            rest,
+            Forwarding.parse(["accept-encoding"], *http),
+            Forwarding.parse([], *grpc, prefix="triton-grpc-protocol-"),
+            last.get("--allow-grpc", True),
+            last.get("--allow-metrics", True),
+            _tls(last),
+            {option: int(last[flag]) for flag, (option, _) in _CHANNEL_OPTIONS.items() if flag in last},
+            {setting: last[flag] for setting, flag in places.items() if flag in last},
+        )
+
+
+def _check(flags: Sequence[str]) -> None:
+    for before, flag in pairwise(["", *flags]):
+        is_value = before.startswith("-") and "=" not in before
+        if not flag.startswith("-") and not is_value:
+            raise StartupError(f"{flag!r:.80} is not a flag.", "Name a model with --target, and a file with --config.")
+        if (name := flag.partition("=")[0]) in _REFUSED:
+            raise StartupError(f"{name} cannot be passed on to Triton: `serve` owns the ports.", _REFUSED[name])
+
+
+def _take(flags: Sequence[str], kinds: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
+    """The values of these flags, and the other flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag, kind in kinds.items():
+        parser.add_argument(flag, dest=flag, type=kind, action="append", default=[])
+    try:
+        values, rest = parser.parse_known_args(flags)
+    except argparse.ArgumentError as error:
+        raise StartupError(f"{error.argument_name} has no value that Triton takes.", "See Triton's --help.") from error
+    return vars(values), rest
+
+
+def _tls(given: Mapping[str, Any]) -> Tls | None:
+    mutual = given.get("--grpc-use-ssl-mutual", False)
+    if not (mutual or given.get("--grpc-use-ssl")):
+        return None
+    if not given.keys() >= {"--grpc-server-cert", "--grpc-server-key"}:
+        raise StartupError("TLS needs a certificate and its key.", "Add --grpc-server-cert and --grpc-server-key.")
+    return Tls(given["--grpc-server-cert"], given["--grpc-server-key"], given.get("--grpc-root-cert"), mutual)

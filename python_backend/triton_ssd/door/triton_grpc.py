@@ -1,0 +1,206 @@
+"""The gRPC port. Every method is served as a stream of bytes, so that nothing is read before the key is checked."""
+
+import asyncio
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import grpc
+import psutil
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from triton_ssd.deploy.tensors import GENERATING
+from triton_ssd.deploy.triton_flags import Forwarding
+from triton_ssd.door.checks import check_message, declared_inputs
+from triton_ssd.door.key import Key
+from triton_ssd.door.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, Limits, Refusal, invalid, unavailable
+from triton_ssd.door.link import SERVICE, STREAM_INFER, FindLink, Metadata
+from triton_ssd.door.outbox import Backlog, Outbox
+from triton_ssd.door.triton_http import CLOSED_API
+from triton_ssd_client import InvalidRequestError, UnavailableError
+from triton_ssd_client.errors import from_message
+from triton_ssd_client.keys import GRPC_KEY_HEADER
+
+_HEALTH = {
+    "/grpc.health.v1.Health/Check",
+    *(f"{SERVICE}/{name}" for name in ("ServerLive", "ServerReady", "ModelReady")),
+}
+_METHODS = _HEALTH | {
+    f"{SERVICE}/{method.name}" for method in service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
+}
+_CODES = {
+    HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
+    HTTPStatus.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
+    HTTPStatus.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    HTTPStatus.REQUEST_TIMEOUT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    HTTPStatus.INTERNAL_SERVER_ERROR: grpc.StatusCode.INTERNAL,
+    HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+}
+_MAX_DETAILS = 1000  # characters. They travel as a header, and clients refuse long ones.
+_WATCH_SECONDS = 0.05
+
+
+def server_options(limits: Limits) -> dict[str, int]:
+    milliseconds = int(1000 * limits.send_seconds)
+    return {
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": MAX_BODY_BYTES,  # also once it is decompressed
+        "grpc.max_metadata_size": MAX_HEADER_BYTES,
+        "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
+        "grpc.max_allowed_incoming_connections": limits.connections,
+        "grpc.server.max_pending_requests": limits.connections,  # Beyond these, it cancels calls of a burst.
+        "grpc.server.max_pending_requests_hard_limit": 2 * limits.connections,
+        "grpc.server_handshake_timeout_ms": milliseconds,
+        "grpc.max_connection_idle_ms": milliseconds,  # without any call. Clients connect again by themselves.
+        "grpc.http2.bdp_probe": 0,  # It would let a call send megabytes before anyone has asked for them.
+        "grpc.http2.lookahead_bytes": 2**16,
+    }
+
+
+class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
+    def __init__(self, link: FindLink, forwarding: Forwarding, key: Key, limits: Limits, backlog: Backlog) -> None:
+        self._link, self._forwarding, self._key, self._limits, self._backlog = link, forwarding, key, limits, backlog
+        self._reader, self._calls = _Reader(limits), 0
+
+    def service(self, details: Any) -> Any:
+        if details.method not in _METHODS:
+            return None
+        return grpc.stream_stream_rpc_method_handler(partial(self._handle, details.method))
+
+    async def _handle(self, method: str, _: object, context: Any) -> None:
+        headers = {name: value for name, value in context.invocation_metadata() if isinstance(value, str)}
+        self._calls += 1
+        try:
+            self._admit(method, headers)
+            metadata = self._forwarding.of(headers.items())
+            if method == STREAM_INFER:
+                outbox: Outbox[bytes] = Outbox(self._backlog)
+                stream = _Stream(self._link, outbox, metadata, with_codes=headers.get("triton_grpc_error") == "true")
+                await outbox.relay(stream.serve(partial(self._reader.read, context)), context.write)
+            else:
+                await context.write(await self._unary(method, context, metadata))
+        except Refusal as refusal:
+            _end(context, _CODES[refusal.status], str(refusal))
+        except grpc.aio.AioRpcError as error:
+            _end(context, error.code(), error.details() or "")
+        except grpc.aio.InternalError:  # The client has left during a write.
+            pass
+        finally:
+            self._calls -= 1
+
+    def _admit(self, method: str, headers: dict[str, str]) -> None:
+        if not (method in _HEALTH or self._key.is_in(headers)):
+            raise Refusal(HTTPStatus.UNAUTHORIZED, f"This protocol is restricted, expecting header '{GRPC_KEY_HEADER}'")
+        if "SharedMemory" in method and not self._forwarding.shared_memory:
+            raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
+        if self._calls > self._limits.connections:
+            raise unavailable(f"the server has reached its limit of {self._limits.connections} calls at once")
+
+    async def _unary(self, method: str, context: Any, metadata: Metadata) -> bytes:
+        if (data := await self._reader.read(context, self._limits.send_seconds)) is None:
+            raise invalid("the call has no request")
+        if method == f"{SERVICE}/ModelInfer":
+            _check(_parsed(data))
+        return await self._link("").unary(method, data, metadata)
+
+
+class _Stream:
+    """One ModelStreamInfer. An error is a response, unless the client has asked for codes: then it ends the stream."""
+
+    def __init__(self, link: FindLink, outbox: Outbox[bytes], metadata: Metadata, with_codes: bool) -> None:
+        self._link, self._outbox, self._metadata, self._with_codes = link, outbox, metadata, with_codes
+        self._error = ""
+
+    async def serve(self, read: Callable[[], Any]) -> None:
+        try:
+            async with asyncio.TaskGroup() as requests:
+                while (data := await read()) is not None:
+                    request = _parsed(data)
+                    task = requests.create_task(self._infer(request))
+                    if request.model_name not in GENERATING:  # Triton answers a model that does not stream in order.
+                        await task
+        except* Refusal as refusals:
+            raise refusals.exceptions[0] from None
+
+    async def _infer(self, request: Any) -> None:
+        try:
+            _check(request)
+            await self._link(request.model_name).infer(request, self._take, self._metadata)
+        except Refusal as refusal:
+            response = service_pb2.ModelStreamInferResponse(error_message=refusal.tagged)
+            response.infer_response.id = request.id[:_MAX_DETAILS]
+            response.infer_response.parameters["triton_final_response"].bool_param = True
+            self._take(response.SerializeToString())
+        if self._error:
+            kinds = {InvalidRequestError: HTTPStatus.BAD_REQUEST, UnavailableError: HTTPStatus.SERVICE_UNAVAILABLE}
+            error = from_message(self._error, InvalidRequestError)
+            status = next((kinds[kind] for kind in kinds if isinstance(error, kind)), HTTPStatus.INTERNAL_SERVER_ERROR)
+            raise Refusal(status, self._error)
+
+    def _take(self, response: bytes) -> None:
+        if self._with_codes and not self._error:
+            self._error = service_pb2.ModelStreamInferResponse.FromString(response).error_message
+        if not self._error:
+            self._outbox.put(response, len(response))
+
+
+class _Reader:
+    """Reads the calls' messages, within a bound on those that are half sent.
+
+    gRPC shows nothing of a message until it is whole, so a stream that is silent looks like one that holds megabytes.
+    Only the process's memory tells them apart. While that has grown too far, the newest calls that wait are refused.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._process = limits, psutil.Process()
+        self._always_allowed = limits.request_bytes // MAX_BODY_BYTES
+        self._most_memory = self._process.memory_info().rss + 2 * limits.request_bytes + limits.all_unread_bytes
+        self._reads: dict[asyncio.Timeout, None] = {}
+        self._watch: asyncio.Task[None] | None = None
+
+    async def read(self, context: Any, seconds: float | None = None) -> bytes | None:
+        """None after the last message."""
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                self._reads[deadline] = None
+                if len(self._reads) > self._always_allowed and (not self._watch or self._watch.done()):
+                    self._watch = asyncio.create_task(self._watch_memory())
+                data = await context.read()
+        except TimeoutError:
+            crowded = unavailable("large requests have reached the limit of the memory for them")
+            raise self._limits.too_slow if deadline in self._reads else crowded from None
+        finally:
+            self._reads.pop(deadline, None)
+        return None if data is grpc.aio.EOF else data
+
+    async def _watch_memory(self) -> None:
+        while len(self._reads) > self._always_allowed:
+            if self._is_full():
+                ctypes.CDLL(None).malloc_trim(0)  # What was freed is no reason.
+            while len(self._reads) > self._always_allowed and self._is_full():
+                if not (deadline := self._reads.popitem()[0]).expired():
+                    deadline.reschedule(0)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _is_full(self) -> bool:
+        return self._process.memory_info().rss > self._most_memory
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return service_pb2.ModelInferRequest.FromString(data)
+    except DecodeError as error:
+        raise invalid("the message is no ModelInferRequest") from error
+
+
+def _check(request: Any) -> None:
+    if inputs := declared_inputs(request.model_name):
+        check_message(request, inputs)
+
+
+def _end(context: Any, code: Any, details: str) -> None:
+    context.set_code(code)
+    context.set_details(details[:_MAX_DETAILS])
