@@ -1,11 +1,12 @@
 """gRPC. Each request has a stream of its own, so that leaving one early cancels no other."""
 
+from array import array
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
-from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from triton_ssd_client.conversion import Tensors
 from triton_ssd_client.errors import InvalidRequestError, ServerError, TooLongError, UnavailableError, from_message
@@ -19,6 +20,7 @@ CONTENTS = {
     "UINT64": "uint64_contents",
     "FP32": "fp32_contents",
 }
+_TYPECODES = {"INT32": "i", "FP32": "f"}
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: TooLongError,
@@ -91,9 +93,13 @@ def request_message(inputs: Tensors) -> Any:
 def response_outputs(response: Any) -> Tensors:
     if response.error_message:
         raise from_message(response.error_message)
-    result = InferResult(response.infer_response)
-    values = {each.name: result.as_numpy(each.name).ravel().tolist() for each in response.infer_response.outputs}
-    return {name: [item.decode() if isinstance(item, bytes) else item for item in values[name]] for name in values}
+    tensors = zip(response.infer_response.outputs, response.infer_response.raw_output_contents, strict=True)
+    return {tensor.name: _values(tensor.datatype, raw) for tensor, raw in tensors}
+
+
+def _values(datatype: str, raw: bytes) -> list[Any]:
+    """Each output of text holds one string, after its length."""
+    return [raw[4:].decode()] if datatype == "BYTES" else array(_TYPECODES[datatype], raw).tolist()
 
 
 def _parameters(response: Any) -> dict[str, str]:

@@ -15,7 +15,8 @@ from triton_ssd.pipeline import request
 from triton_ssd_client import Client, InvalidRequestError, ServerError, Stats, TooLongError, UnavailableError
 from triton_ssd_client.conversion import to_inputs
 
-PIECE = {"text_output": "a\u2028b\x85", "output_ids": 7, "num_input_tokens": 1, "finish_reason": "", "stats": ""}
+PIECE = {"text_output": "a\u2028b\x85", "output_ids": 7, "num_input_tokens": 1}
+PIECE |= dict.fromkeys(("finish_reason", "stats", "logprobs"), "")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tests.support.commands import TIMEOUT, wait_until
 from tests.support.models import END_TOKEN
 from tests.support.schemas import BRIEF, CLOCK, SCHEMAS, WEATHER, assert_valid
 from tests.support.serving import HTTP, LONG_CONTEXT, PROMPT, ROOM
-from triton_ssd.gateway.app import MAX_BODY_BYTES
+from triton_ssd.door.limits import MAX_BODY_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the package says of /v1/completions
 

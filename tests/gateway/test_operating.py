@@ -4,6 +4,7 @@ import json
 
 import grpc
 import openai
+import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
@@ -26,6 +27,7 @@ from triton_ssd.deploy.sections import KEY_VARIABLE
 from triton_ssd.deploy.settings import Settings, load_settings
 from triton_ssd.errors import StartupError
 from triton_ssd_client import Client, ClientError
+from triton_ssd_client.keys import key_digest
 
 KEY = "sk-a:b,c=d"
 ASK = [{"role": "user", "content": "Hello"}]
@@ -169,7 +171,8 @@ def test_the_key_opens_tritons_ports_and_is_written_nowhere(server, command):
     assert asked.process.returncode == 0, asked.stderr
     others = [each.info["cmdline"] for each in server.descendants() if each.pid != server.process.pid]
     configs = [file.read_text() for file in server.temp.rglob("config.pbtxt")]
-    assert configs and KEY not in str([others, configs, server.stderr, server.log.read_text(errors="replace")])
+    written = str([others, configs, server.stderr, server.log.read_text(errors="replace")])
+    assert configs and KEY not in written and key_digest(KEY) not in written
 
 
 def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(tmp_path, monkeypatch):
@@ -181,13 +184,16 @@ def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(
             load_settings(None, {"api_key": key})
 
 
-def test_llamas_calls_come_through_a_server_without_plain_grpc(start, tmp_path):
+def test_llamas_calls_come_through_a_server_without_a_grpc_port(start, tmp_path):
     started = start("--", "--allow-grpc=false", target=write_tool_user(tmp_path, LLAMA_TEMPLATE))
     with started.openai() as api:
         answer = chat(api, tools=[WEATHER], max_tokens=200, logit_bias=biased(**{"<|python_tag|>": 60})).choices[0]
     (call,) = answer.message.tool_calls
     assert (answer.finish_reason, answer.message.content, call.function.name) == ("tool_calls", None, "get_weather")
     assert_valid(call.function.arguments, WEATHER["function"]["parameters"])
+    assert started.ports["grpc"] not in {
+        each.laddr.port for each in psutil.Process(started.process.pid).net_connections()
+    }
     started.close()
 
 
@@ -196,8 +202,13 @@ def test_a_full_queue_a_restart_a_failure_and_a_drain(start, tiny, sibling):
     limits = {"max_sequences": 1, "max_queue": 1, "drain_timeout": 1, "on_draft_failure": "restart", **ROOM}
     started = start(target=target, draft=sibling(target), **limits)
     with started.openai() as api:
-        with pytest.raises(openai.InternalServerError, match="queue") as full:
-            chat(api, n=8, **ENDLESS)
+        assert len(chat(api, n=8).choices) == 8  # Those that cannot run yet take no place in the queue.
+        with started.paused("target"):
+            held = [started.start_request(max_tokens=1) for _ in range(2)]
+            started.wait_for_requests(2)
+            with pytest.raises(openai.InternalServerError, match="queue") as full:
+                chat(api, n=8, **ENDLESS)
+        assert all(answer.result(TIMEOUT).finish_reason for answer in held)
         assert (full.value.status_code, full.value.type) == (503, "server_error")
         with pytest.raises(openai.InternalServerError, match="allow no token") as failed:
             started.wait_until_idle()

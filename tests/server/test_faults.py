@@ -4,11 +4,10 @@ import itertools
 import signal
 import time
 
-import httpx
 import pytest
 
 from tests.support.commands import TIMEOUT, wait_until
-from tests.support.serving import ENDLESS, LONG_CONTEXT, PROMPT, ROOM, greedy
+from tests.support.serving import ENDLESS, LONG_CONTEXT, ROOM, greedy
 from triton_ssd_client import ClientError, ServerError, UnavailableError
 
 KINDS = list(itertools.product(("grpc", "http"), (True, False)))  # the protocol, and whether it streams
@@ -44,7 +43,7 @@ def test_a_fault_ends_every_request_and_the_server(serve, tiny, record_property,
         started.assert_failed_cleanly("died unexpectedly")
     else:
         assert next(state for state in reversed(states) if state)[:2] == (503, "failed")
-        started.assert_failed_cleanly(cause)
+        started.assert_failed_cleanly(cause, *["ended by SIGKILL"] * (fault == "died"))
     record_property("seconds_to_exit", round(time.monotonic() - since, 1))
 
 
@@ -69,14 +68,10 @@ def test_a_dead_draft_restarts_the_server_if_asked_to_and_draining_has_an_end(se
 def test_the_deadline_ends_requests_and_tritons_death_ends_serve(serve, tiny):
     started = serve(target=tiny(**LONG_CONTEXT), request_timeout=2, **ROOM).wait_for("Ready")
     answers = [started.start_request(*kind, **ENDLESS) for kind in KINDS]
-    with pytest.raises(httpx.ReadTimeout):  # a client that leaves unnoticed
-        body = {"text_input": PROMPT, "id": "left", **ENDLESS}
-        httpx.post(f"{started.url('http')}/v2/models/ensemble/generate", json=body, timeout=0.5, trust_env=False)
     for answer in answers:
         with pytest.raises(ServerError, match="deadline of 2 s"):
             answer.result(TIMEOUT)
-    wait_until(lambda: started.endings("left"))
-    assert started.endings("left")[0]["finish_reason"] in ("deadline", "cancelled")  # A later Triton may notice.
     started.wait_until_idle()
-    started.stub("target").parent().kill()
-    started.assert_failed_cleanly("died unexpectedly")
+    started.triton.send_signal(signal.SIGUSR1)
+    started.assert_failed_cleanly("Triton died unexpectedly", "ended by SIGUSR1")
+    assert "memory" not in started.stderr

@@ -117,7 +117,7 @@ def test_triton_takes_tls_and_tracing_flags_and_dies_with_serve(serve, tiny, com
     openssl = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     names = ("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
     subprocess.run([*openssl.split(), *names], check=True, capture_output=True)
-    tls = ("--grpc-use-ssl=true", f"--grpc-server-key={key}", f"--grpc-server-cert={certificate}")
+    tls = ("--grpc-use-ssl", "true", f"--grpc-server-key={key}", f"--grpc-server-cert={certificate}")
     tracing = (f"triton,file={trace}", "triton,log-frequency=1", "rate=1", "level=TIMESTAMPS")
     started = serve("--", *tls, *(f"--trace-config={each}" for each in tracing)).wait_for("Ready")
     with pytest.raises(UnavailableError):
@@ -143,7 +143,8 @@ def test_a_model_killed_while_loading_is_noticed(serve):
     started = serve()
     wait_until(lambda: started.stub("target"))
     started.stub("target").kill()
-    started.assert_failed_cleanly("lack of memory")
+    started.assert_failed_cleanly("died while starting", "ended by SIGKILL.")
+    assert "memory" not in started.stderr
 
 
 @pytest.mark.parametrize("name", ["grpc", "openai"])

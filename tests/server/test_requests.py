@@ -24,7 +24,7 @@ from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.text.tokenizer import Tokenizer
-from triton_ssd_client import AsyncClient, Client, Completion, InvalidRequestError, TooLongError
+from triton_ssd_client import AsyncClient, Completion, InvalidRequestError, TooLongError
 
 PROMPT = "Once upon a time 🦜"
 CHAT = [{"role": "user", "content": PROMPT}]
@@ -186,14 +186,6 @@ def test_bad_input_is_a_client_error_that_names_the_field(client, prompt, option
     assert isinstance(refusal.value, TooLongError) == (len(prompt) >= CONTEXT)
 
 
-def test_refusals_do_not_bring_the_server_down(server, expected):
-    """Triton 2.51 crashes within a few hundred if the client asks for gRPC status codes."""
-    for _ in range(300):
-        with Client(server.url(), timeout=60) as client, pytest.raises(InvalidRequestError):
-            client.generate(PROMPT, max_tokens=0)
-    assert post(server, {"text_input": PROMPT, **FIXED}).json()["output_ids"] == list(expected)
-
-
 def test_large_requests_are_answered_beside_small_ones(client, expected):
     def ask(number):
         return client.generate(PROMPT, stop_words=["never" * 200] * 64 * (number % 2), **FIXED).token_ids
@@ -222,9 +214,9 @@ def test_plain_http_gets_one_json_object(server, expected):
         ({"messages": "[{"}, "messages: invalid JSON"),
         ({"messages": "[" * 100_000}, "messages: invalid JSON: it is nested too deeply"),
         ({"text_input": "a", "temperature": float("nan")}, "temperature: expected a finite number"),
-        ({"text_input": "a", "top_p": 1e39}, "top_p: expected a number from 0 to 1, not inf"),
-        ({"text_input": "a\udc00"}, "text_input: not valid UTF-8 at byte 1"),
-        ({"text_input": "a", "\udc00": 1}, "parameters: "),
+        ({"text_input": "a", "top_p": 1e39}, "top_p: expected a finite number, not 1e+39"),
+        ({"text_input": "a\udc00"}, "text_input: not valid Unicode at character 1"),
+        ({"text_input": "a", "\udc00": 1}, "udc00: no such input"),
     ],
 )
 def test_plain_http_mistakes_get_a_400(server, body, message):
@@ -332,9 +324,9 @@ def test_log_probs_have_the_stock_ensembles_shape(server, tiny, tokenizer, expec
     [
         ("text_input", "BYTES", np.array([[b"a\xff"]], object), "text_input: not valid UTF-8 at byte 1"),
         ("min_p", "FP32", np.array([[np.nan]], np.float32), "min_p: expected a number from 0 to 1, not nan"),
-        ("max_tokens", "FP32", np.array([[1]], np.float32), "'max_tokens' data-type is 'FP32'.* expects 'INT32'"),
-        ("max_tokens", "INT32", np.array([[1, 2]], np.int32), r"shape for input 'max_tokens'.*Expected \[-1,1\]"),
-        ("max_token", "INT32", np.array([[1]], np.int32), "unexpected inference input 'max_token'"),
+        ("max_tokens", "FP32", np.array([[1]], np.float32), "max_tokens: expected the datatype INT32, not 'FP32'"),
+        ("max_tokens", "INT32", np.array([[1, 2]], np.int32), r"max_tokens: expected the shape \[1, 1\], not \[1, 2\]"),
+        ("max_token", "INT32", np.array([[1]], np.int32), "max_token: no such input; did you mean max_tokens"),
     ],
 )
 def test_plain_grpc_mistakes_are_named(server, name, datatype, array, message):

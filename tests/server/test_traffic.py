@@ -6,6 +6,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from itertools import count
 from pathlib import Path
@@ -19,6 +20,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tests.support.commands import TIMEOUT, wait_until
 from tests.support.serving import ENDLESS, HTTP, LONG_CONTEXT, PROMPT, ROOM, Serve, greedy
 from triton_ssd_client import AsyncClient, Completion, UnavailableError
+from triton_ssd_client.grpc_transport import response_outputs
 
 SEQUENCES, QUEUE = 4, 50
 PROTOCOLS = ["grpc", "http"]
@@ -48,14 +50,14 @@ def served(running, target):
 
 
 @contextmanager
-def grpc_call(served, model, inputs, label="", options=()):
+def grpc_call(served, model, inputs, label="", options=(), behind=False):
     """One request on a stream of its own, which is cancelled at the end."""
     request = service_pb2.ModelInferRequest(model_name=model, id=label)
     for name, value in inputs.items():
         datatype, field = {str: ("BYTES", "bytes"), bool: ("BOOL", "bool"), int: ("INT32", "int")}[type(value)]
         contents = request.inputs.add(name=name, datatype=datatype, shape=[1, 1]).contents
         getattr(contents, f"{field}_contents").append(value.encode() if datatype == "BYTES" else value)
-    address = served.url("grpc").removeprefix("grpc://")
+    address = f"unix:{served.sockets.grpc}" if behind else served.url("grpc").removeprefix("grpc://")
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options]) as channel:
         call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]), timeout=TIMEOUT)
         try:
@@ -71,7 +73,13 @@ def http_call(served, model, inputs, label=""):
         yield (line for line in response.iter_lines() if line.startswith("data:"))
 
 
-CALLS = {"grpc": grpc_call, "http": http_call}
+CALLS = {"grpc": grpc_call, "http": http_call, "behind": partial(grpc_call, behind=True)}
+
+
+def post_behind(served, model, body):
+    """As to a user's own Triton."""
+    with served.sockets.http_client(TIMEOUT) as http:
+        return http.post(f"/v2/models/{model}/generate", json=body)
 
 
 def ending(served, label):
@@ -93,7 +101,7 @@ def test_more_streams_than_room_each_get_their_own_answer_and_one_ending(served,
             assert all(piece.token_ids for piece in pieces)
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("protocol", CALLS)
 def test_closing_a_stream_ends_its_work(served, protocol):
     label = next(LABELS)
     for _ in range(50):
@@ -137,10 +145,10 @@ def test_an_unstreamed_request_is_cancelled_and_the_target_drops_it_within_two_r
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_request_is_cancelled_while_its_prompt_is_read(served, stream):
+def test_without_the_door_a_grpc_request_is_cancelled_while_its_prompt_is_read(served, stream):
     label = next(LABELS)
     with served.paused("target"):
-        with grpc_call(served, "ensemble", {"text_input": PROMPT * 100, "stream": stream}, label):
+        with grpc_call(served, "ensemble", {"text_input": PROMPT * 100, "stream": stream}, label, behind=True):
             served.wait_for_requests(1)
         assert ending(served, label).items() >= {"finish_reason": "cancelled", "output_tokens": "0"}.items()
 
@@ -161,22 +169,23 @@ def test_a_full_queue_refuses_at_once_and_a_cancel_still_gets_in(served, target)
 
 def test_keep_alives_never_reach_a_client(served, target):
     def post(model, body):
-        return pool.submit(lambda: served.post(model, body).json())
+        return pool.submit(lambda: post_behind(served, model, body).json())
 
     before = served.metric("nv_inference_count", model="postprocessing")
-    with ThreadPoolExecutor() as pool, served.client() as client:
+    streaming = {"text_input": PROMPT, "max_tokens": 30, "ignore_eos": True, "stream": True}
+    with ThreadPoolExecutor() as pool, ExitStack() as calls:
         with served.paused("target"):
             direct = post("orchestrator", {"request": '{"prompt": [1], "max_tokens": 3, "ignore_eos": true}'})
             plain = post("ensemble", {"text_input": PROMPT, "max_tokens": 30, "ignore_eos": True})
-            streamed = pool.submit(lambda: list(client.stream(PROMPT, max_tokens=30, ignore_eos=True)))
+            streamed = calls.enter_context(grpc_call(served, "ensemble", streaming, behind=True))
             served.wait_for_requests(3)
             wait_until(lambda: served.metric("nv_inference_count", model="postprocessing") > before + 8)
         assert tuple(plain.result()["output_ids"]) == greedy(target)
-        assert all(piece.token_ids for piece in streamed.result())
+        assert all(response_outputs(response)["output_ids"] for response in streamed)
         assert len(json.loads(direct.result()["chunk"])["tokens"]) == 3
 
 
-@pytest.mark.parametrize(("protocol", "stream"), [("grpc", True), ("grpc", False), ("http", True)])
+@pytest.mark.parametrize(("protocol", "stream"), [("grpc", True), ("grpc", False), ("http", True), ("behind", False)])
 def test_a_direct_call_to_the_orchestrator_can_be_cancelled(served, protocol, stream):
     label, request = next(LABELS), json.dumps({"prompt": [1, 2], "stream": stream, **ENDLESS})
     with CALLS[protocol](served, "orchestrator", {"request": request}, label):
@@ -189,11 +198,10 @@ WORDY = {"text_input": PROMPT, "stream": True, "max_tokens": 300, "ignore_eos": 
 
 @contextmanager
 def in_bounded_memory(served):
-    """Triton may keep one unread response for each token. The rest is its allocator's slack."""
-    triton = served.stub("target").parent()
-    before = triton.memory_info().rss
+    """One unread response is kept for each token. The rest is the allocators' slack."""
+    before = served.memory()
     yield
-    assert triton.memory_info().rss - before < WORDY["max_tokens"] * 2**14 + 2**22
+    assert served.memory() - before < WORDY["max_tokens"] * 2**14 + 2**22
 
 
 def test_a_grpc_client_that_stops_reading_holds_up_nobody(served, target):
@@ -228,7 +236,7 @@ def test_an_http_client_that_stops_reading_holds_up_nobody(served, target):
         in_kernel = queued_bytes(connection)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
         body = http.getresponse().read()
-    assert len(body) > in_kernel + 2**14  # So Triton had found the connection full.
+    assert len(body) > in_kernel + 2**14  # So the server had found the connection full.
     events = [json.loads(line.removeprefix(b"data:")) for line in body.split(b"\n") if line]
     assert tuple(np.hstack([event["output_ids"] for event in events])) == greedy(target, 300)
 
@@ -276,7 +284,8 @@ def test_direct_calls_cannot_touch_a_running_request(served, target):
     with grpc_call(served, "ensemble", {"text_input": PROMPT, "stream": True, **ENDLESS}, label) as victim:
         served.wait_for_requests(1)
         for model, body, message in REFUSED:
-            assert message in served.post(model, body).json()["error"]
+            assert message in post_behind(served, model, body).json()["error"]
+            assert served.post(model, body).is_error
         for body in HARMLESS:
             assert served.post("orchestrator", body).json().keys() & {"chunk", "error"}
         for guess in (label, "0" * 32, "\0", "x" * 10**6):

@@ -1,9 +1,11 @@
 """Runs the real command, and notices whatever it leaves behind."""
 
 import os
+import resource
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -34,7 +36,8 @@ def parsed_settings(arguments):
 
 
 class Command:
-    def __init__(self, scratch, *arguments, env=None):
+    def __init__(self, scratch, *arguments, env=None, open_files=None):
+        """`open_files` is the soft and the hard limit."""
         self.temp = scratch / f"temp-{time.monotonic_ns()}"
         self.temp.mkdir()
         self._stderr = self.temp.with_suffix(".log")
@@ -47,6 +50,7 @@ class Command:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
+                preexec_fn=open_files and partial(resource.setrlimit, resource.RLIMIT_NOFILE, open_files),
             )
 
     @property

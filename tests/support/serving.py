@@ -13,15 +13,17 @@ import psutil
 from tests.support.commands import TIMEOUT, Command, as_flags, free_ports, wait_until
 from tests.support.models import oracle_greedy
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.deploy.ports import Sockets
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client, Completion
+from triton_ssd_client.keys import key_headers
 
 PROMPT = "Once upon a time"
 LONG_CONTEXT = {"max_position_embeddings": 2**17}  # for `tiny`
 ENDLESS = {"max_tokens": 30000, "ignore_eos": True}  # minutes of work, with room for four such requests
 ROOM = {"max_context": 2**17}
 
-# One for all, since making one is slow. It keeps no connection open, for which Triton's exit would wait.
+# One for all, since making one is slow. It keeps no connection open, for which a stock Triton's exit would wait.
 HTTP = httpx.Client(timeout=TIMEOUT, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
@@ -33,6 +35,7 @@ class Endpoints:
     """The ports of a server, or of a balancer in front of several."""
 
     def __init__(self, flags):
+        self.key = flags.get("api-key")
         self.ports = {name: flags[f"{name}-port"] for name in ("grpc", "http", "metrics", "openai")}
         self.urls = [self.url("grpc"), self.url("http")]
 
@@ -40,7 +43,7 @@ class Endpoints:
         return f"{'grpc' if port == 'grpc' else 'http'}://127.0.0.1:{self.ports[port]}"
 
     def client(self, protocol="grpc"):
-        return Client(self.url(protocol), timeout=TIMEOUT)
+        return Client(self.url(protocol), timeout=TIMEOUT, api_key=self.key)
 
     def openai(self, key="none", strict=True):
         """The real client, which here also checks every response against its own models."""
@@ -68,7 +71,7 @@ class Endpoints:
         return answer
 
     def post(self, model, body, route="generate"):
-        return HTTP.post(f"{self.url('http')}/v2/models/{model}/{route}", json=body)
+        return HTTP.post(f"{self.url('http')}/v2/models/{model}/{route}", json=body, headers=key_headers(self.key))
 
     def health(self):
         """The HTTP status, the state and the reason, or None if nothing listens."""
@@ -79,10 +82,10 @@ class Endpoints:
 
 
 class Serve(Command, Endpoints):
-    def __init__(self, scratch, *extra, **settings):
+    def __init__(self, scratch, *extra, open_files=None, **settings):
         flags = {"dtype": "float32", "mode": "ssd"} | free_ports()
         flags |= {name.replace("_", "-"): settings[name] for name in settings}
-        Command.__init__(self, scratch, "serve", *as_flags(flags), *extra)
+        Command.__init__(self, scratch, "serve", *as_flags(flags), *extra, open_files=open_files)
         Endpoints.__init__(self, flags)
 
     def wait_for_health(self, state):
@@ -120,6 +123,21 @@ class Serve(Command, Endpoints):
             if f"/{model}/1/model.py" in " ".join((process.info["cmdline"] or [])[:2]):
                 return process
         return None
+
+    @property
+    def triton(self):
+        return self.stub("target").parent()
+
+    @property
+    def sockets(self):
+        """Behind the door, where the models are as in a user's own Triton."""
+        flags = dict(flag.split("=", 1) for flag in self.triton.cmdline() if "=unix:" in flag)
+        http, grpc, metrics = (flags[f"--{name}-address"].removeprefix("unix:") for name in Sockets._fields)
+        return Sockets(http, f"{grpc}:1", metrics)
+
+    def memory(self):
+        """The resident bytes of `serve` and of Triton."""
+        return sum(each.memory_info().rss for each in (psutil.Process(self.process.pid), self.triton))
 
     @contextmanager
     def paused(self, model):

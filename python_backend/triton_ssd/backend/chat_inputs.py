@@ -2,11 +2,12 @@
 
 from typing import Annotated, Literal, NotRequired
 
-from pydantic import AfterValidator, Field, JsonValue, StrictBool
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from triton_ssd.backend.fields import MAX_INPUT_BYTES
+from triton_ssd.backend.fields import MAX_INPUT_BYTES, NullsLeftOut
+from triton_ssd.deploy.tensors import without_nulls
 
 JsonObject = dict[str, JsonValue]
 _Text = Annotated[str, Field(max_length=MAX_INPUT_BYTES)]  # With a bound, pydantic refuses lone surrogates too.
@@ -38,8 +39,17 @@ class Message(TypedDict):
     content: _Text
     name: NotRequired[_Text]
     reasoning_content: NotRequired[_Text]
-    tool_calls: NotRequired[list[_ToolCall]]
+    tool_calls: NotRequired[list[Annotated[_ToolCall, NullsLeftOut]]]
     tool_call_id: NotRequired[_Text]
+
+
+def _as_sent(message: object) -> object:
+    """OpenAI's clients send back a message of tool calls with a null for its content."""
+    fields = without_nulls(message)
+    return {"content": "", **fields} if isinstance(fields, dict) and fields.get("tool_calls") else fields
+
+
+SentMessage = Annotated[Message, BeforeValidator(_as_sent)]
 
 
 class _Function(TypedDict):

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from triton_ssd.deploy.tensors import without_nulls
 from triton_ssd.pipeline.request import MAX_INT
 
 MAX_INPUT_BYTES = 2**21  # in any one string: about half a million tokens
@@ -13,6 +14,9 @@ class Declared(BaseModel):
     """A field's title completes "expected ...", and its description says what the input does."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+NullsLeftOut = BeforeValidator(without_nulls)
 
 
 def declare(default: object, allowed: str, meaning: str, **checks: Any) -> Any:

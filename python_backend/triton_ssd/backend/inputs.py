@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StrictFloat
 from typing_extensions import TypedDict
 
-from triton_ssd.backend.chat_inputs import JsonObject, Message, Tool, ToolName
-from triton_ssd.backend.fields import Declared, declare, flag, integer, real, up_to
+from triton_ssd.backend.chat_inputs import JsonObject, SentMessage, Tool, ToolName
+from triton_ssd.backend.fields import Declared, NullsLeftOut, declare, flag, integer, real, up_to
 from triton_ssd.backend.parsing import parse
 from triton_ssd.deploy.value_types import AnyCase, Number, Real
 from triton_ssd.errors import RequestError
@@ -62,7 +62,7 @@ class PromptInputs(Declared):
         "text",
         "The prompt, tokenized as it is, with no chat template. It must leave room for one token in the context.",
     )
-    messages: list[Message] | None = declare(
+    messages: list[SentMessage] | None = declare(
         None,
         f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
         "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls or tool_call_id",
@@ -210,7 +210,7 @@ class ResponseInputs(Declared):
 class SpeculationInputs(Declared):
     mode: Annotated[Mode, AnyCase] | None = declare(None, "'auto', 'ar', 'sd' or 'ssd'", "In place of the server's.")
     num_draft_tokens: Number | None = integer(None, 1, "The lookahead, in place of the server's.", high=MAX_LOOKAHEAD)
-    speculation: _Speculation = declare(
+    speculation: Annotated[_Speculation, NullsLeftOut] = declare(
         _Speculation(),
         f"a JSON object with any of confidence (0 to 1), branches (1 to {MAX_BRANCHES}), spread "
         f"({', '.join(Spread)}), fallback ({', '.join(Fallback)}) and long_match (0 to {LONGEST_MATCH})",

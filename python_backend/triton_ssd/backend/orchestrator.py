@@ -108,17 +108,19 @@ class OrchestratorModel(TritonModel):
             self._own_requests -= 1
 
     async def _send_chunks(self, request: Request, ticket: str, order: Order, sender: Any) -> None:
-        logprob = 0.0
-        async with aclosing(self._scheduler.generate(request, ticket, _KEEP_ALIVE_SECONDS)) as chunks:
+        """The front door cancels by the `ticket` that it gave. For any other request, Triton must be asked."""
+        watched, logprob = "" if ticket else secrets.token_hex(16), 0.0
+        keep_alive = _KEEP_ALIVE_SECONDS if watched else None
+        async with aclosing(self._scheduler.generate(request, ticket or watched, keep_alive)) as chunks:
             async for chunk in chunks:
                 chunk, last = spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
                 if order.relayed:
                     logprob += sum(entry.picked for entry in chunk.logprobs)
-                    parcel = Parcel(ticket, chunk, logprob, order.stock)
+                    parcel = Parcel(ticket or watched, chunk, logprob, order.stock, relays=bool(watched))
                     await self._responder.send(sender, parcel_tensor(parcel, self.folder.secret), last)
                     continue
-                if await self._responder.is_cancelled(sender):  # Triton tells a model that is called directly.
-                    self._scheduler.cancel(ticket)
+                if watched and await self._responder.is_cancelled(sender):  # It tells a model that is called directly.
+                    self._scheduler.cancel(watched)
                 if not chunk.empty:
                     await self._responder.send(sender, chunk_tensor(chunk), last)
 
@@ -143,10 +145,10 @@ class OrchestratorModel(TritonModel):
 
 
 def _names(request: Any) -> tuple[str, str]:
-    """The client's id for the request, and its ticket."""
+    """The client's id for the request, and the front door's ticket. Either may be empty."""
     try:
         parameters = json.loads(request.parameters())
-        label, ticket = request.request_id() or parameters.get(REQUEST_ID, ""), parameters.get(TICKET)
+        label, ticket = request.request_id() or parameters.get(REQUEST_ID, ""), parameters.get(TICKET, "")
     except ValueError:  # not UTF-8
-        label, ticket = "", None
-    return str(label)[:MAX_LABEL_CHARS], str(ticket or secrets.token_hex(16))
+        label, ticket = "", ""
+    return str(label)[:MAX_LABEL_CHARS], str(ticket)

@@ -23,7 +23,7 @@ class PostprocessingModel(TritonModel):
 
 
 def _answer(request: Any, parcel: Parcel) -> Any:
-    if not parcel.chunk.finish_reason and request.is_cancelled():
+    if parcel.relays and not parcel.chunk.finish_reason and request.is_cancelled():
         relay_cancel(parcel.ticket)
     if parcel.chunk.empty:
         return None

@@ -41,6 +41,7 @@ class Parcel:
     chunk: Chunk  # An empty one is a keep-alive: it gives postprocessing a step whose flag it can read.
     logprob: float  # of the whole answer so far, which postprocessing could not add up: it keeps no state
     stock: bool
+    relays: bool  # whether postprocessing is to look out for a cancel
 
 
 def order_tensor(request: Request, stock: bool, secret: bytes) -> Any:

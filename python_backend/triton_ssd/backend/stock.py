@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from numpy.typing import NDArray
 
-from triton_ssd.backend.fields import Declared, declare, flag, integer
+from triton_ssd.backend.fields import Declared, NullsLeftOut, declare, flag, integer
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.parsing import parse
 from triton_ssd.deploy.tensors import STOCK_INPUTS
@@ -41,7 +41,7 @@ class StockInputs(Declared):
     max_completion_tokens: Number | None = integer(
         None, 1, "Replaces `max_tokens`, of which LiteLLM sends its own default beside it."
     )
-    sampling_parameters: dict[_SamplingParameter, bool | int | float | str] = declare(
+    sampling_parameters: Annotated[dict[_SamplingParameter, bool | int | float | str], NullsLeftOut] = declare(
         {},
         f"a JSON object with any of {', '.join(get_args(_SamplingParameter))}",
         "Those inputs, as Triton's vLLM backend takes them. A number may be written as a string.",

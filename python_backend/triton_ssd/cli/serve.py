@@ -29,6 +29,8 @@ def serve(
     with suppress(*_SIGNALS), open_service(settings, triton_flags or ()) as service:
         while True:
             _run_one_triton(service, verbose)
+    for number in (signal.SIGINT, signal.SIGTERM):  # All is stopped, and another would only break off Python's exit.
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _run_one_triton(service: "Service", verbose: bool) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection
+from typing import Any
 
 from triton_ssd_client.tensors import INPUTS, JSON_INPUTS, MODEL, Tensor
 
@@ -53,3 +54,8 @@ def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise ValueError(f"the key {key!r:.60} occurs twice")
         found[key] = value
     return found
+
+
+def without_nulls(fields: Any) -> Any:
+    """A null counts as left out. What is no JSON object stays as it is, for its own check to refuse."""
+    return {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields

@@ -19,6 +19,9 @@ _REFUSED = {
 _BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "off", "0"), False)
 _LEVELS = ("none", "low", "medium", "high")
 _TRACING_HEADERS = ("traceparent", "tracestate")
+# Whatever a pattern says. They are about the client's own connection, or Triton 2.51 crashes on some of their values.
+_NEVER = re.compile(r"content-|transfer-|accept-|inference-|grpc-|(connection|expect|upgrade|te|triton_grpc_error)$")
+_PLAIN_VALUE = re.compile(r"[ -~]{0,4096}")
 
 
 def _boolean(text: str) -> bool:
@@ -73,7 +76,7 @@ class Forwarding:
     shared_memory: bool = False  # That API reads and writes any shared memory that it is told, a stub's too.
 
     @classmethod
-    def parse(cls, own: Iterable[str], patterns: Sequence[str], restrictions: Sequence[str], prefix: str = "") -> Self:
+    def parse(cls, patterns: Sequence[str], restrictions: Sequence[str], prefix: str = "") -> Self:
         """A restriction is `APIS:HEADER=VALUE`. The shared-memory API is open only if one covers it."""
         apis = [api for each in restrictions for api in each.partition(":")[0].split(",")]
         keys = [prefix + each.partition(":")[2].partition("=")[0].lower() for each in restrictions]
@@ -81,7 +84,7 @@ class Forwarding:
             pattern = re.compile(patterns[-1], re.IGNORECASE) if patterns and patterns[-1] else None
         except re.error as error:
             raise StartupError(f"{patterns[-1]!r:.80} is no pattern for headers: {error}.") from error
-        return cls(frozenset((*own, *_TRACING_HEADERS, *keys)), pattern, "shared-memory" in apis)
+        return cls(frozenset((*_TRACING_HEADERS, *keys)), pattern, "shared-memory" in apis)
 
     def of(self, headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
         return tuple((name, value) for name, value in headers if self._passes(name, value))
@@ -89,10 +92,6 @@ class Forwarding:
     def _passes(self, name: str, value: str) -> bool:
         wanted = name in self.names or (self.pattern and self.pattern.search(name) and not _NEVER.match(name))
         return bool(wanted and _PLAIN_VALUE.fullmatch(value))
-
-
-_NEVER = re.compile(r"content-|transfer-|connection$|expect$|upgrade$|te$|grpc-|triton_grpc_error$")  # the door's own
-_PLAIN_VALUE = re.compile(r"[ -~]{0,4096}")
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,8 @@ class TritonFlags:
         places = {"host": "--metrics-address", "metrics_port": "--metrics-port"}
         return cls(
             rest,
-            Forwarding.parse(["accept-encoding"], *http),
-            Forwarding.parse([], *grpc, prefix="triton-grpc-protocol-"),
+            Forwarding.parse(*http),
+            Forwarding.parse(*grpc, prefix="triton-grpc-protocol-"),
             last.get("--allow-grpc", True),
             last.get("--allow-metrics", True),
             _tls(last),

@@ -129,13 +129,10 @@ class Connection(H11Protocol):
         """End the connection. What still comes is dropped: closed at once, the client might never see the refusal."""
         if self not in self._all.open:
             return
-        if self.cycle:
-            self.cycle.disconnected = True
-            self.cycle.message_event.set()
         if self.transport.is_closing() or self.conn.our_state is h11.SEND_BODY:
             self.abort()
             return
-        self._all.forget(self)
+        self._detach()
         self._all.refused[self] = None
         self.transport.write(_as_bytes(self._render(refusal)))
         with suppress(OSError):
@@ -146,8 +143,15 @@ class Connection(H11Protocol):
         self._all.make_room()
 
     def abort(self) -> None:
-        self._all.forget(self)
+        self._detach()
         self.transport.abort()
+
+    def _detach(self) -> None:
+        """To the request that is under way, its client has left."""
+        self._all.forget(self)
+        if self.cycle:
+            self.cycle.disconnected, self.cycle.waiting_for_100_continue = True, False
+            self.cycle.message_event.set()
 
     @property
     def _answering(self) -> bool:

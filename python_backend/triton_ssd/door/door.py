@@ -32,12 +32,14 @@ class Door:
     def __init__(
         self, settings: Settings, flags: TritonFlags, limits: Limits, openai: HttpPort, health: Callable[[], Health]
     ) -> None:
+        import uvloop  # Windows has none, and is told before this that it cannot serve.
+
         self._health = health
         self._settings, self._flags, self._limits, self._openai = settings, flags, limits, openai
         self._key, self._budget, self._backlog = Key(settings.api_key), Budget(limits.request_bytes), Backlog(limits)
         self._link: Link | None = None
         self._ports = AsyncExitStack()
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="door", daemon=True)
 
     def __enter__(self) -> Self:

@@ -7,7 +7,14 @@ from http import HTTPStatus
 from typing import Self
 
 from triton_ssd.deploy.settings import Settings
-from triton_ssd_client.errors import INVALID_TAG, TOO_LONG_TAG, UNAVAILABLE_TAG
+from triton_ssd_client.errors import (
+    INVALID_TAG,
+    TOO_LONG_TAG,
+    UNAVAILABLE_TAG,
+    InvalidRequestError,
+    UnavailableError,
+    from_message,
+)
 
 MAX_BODY_BYTES = 2**23  # room for the longest prompt, with every character escaped
 MAX_HEADER_BYTES = 2**16
@@ -43,6 +50,14 @@ def invalid(message: str) -> Refusal:
 
 def unavailable(cause: str) -> Refusal:
     return Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"{cause}; try again later")
+
+
+def status_of(message: str) -> HTTPStatus:
+    """For an error of an inference. Triton 2.51 makes each a 400 on HTTP, and gives it no code within a stream."""
+    error = from_message(message, InvalidRequestError)
+    if isinstance(error, UnavailableError):
+        return HTTPStatus.SERVICE_UNAVAILABLE
+    return HTTPStatus.BAD_REQUEST if isinstance(error, InvalidRequestError) else HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,5 @@ def _session(socket: str) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.UnixConnector(socket, force_close=True, limit=0),  # Triton's exit waits for open ones.
         timeout=aiohttp.ClientTimeout(),  # The orchestrator has the deadline, and the supervisor notices a hang.
-        auto_decompress=False,
         skip_auto_headers=("accept-encoding",),
     )

@@ -14,14 +14,12 @@ from tritonclient.grpc import service_pb2
 
 from triton_ssd.deploy.tensors import GENERATING
 from triton_ssd.deploy.triton_flags import Forwarding
-from triton_ssd.door.checks import check_message, declared_inputs
 from triton_ssd.door.key import Key
-from triton_ssd.door.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, Limits, Refusal, invalid, unavailable
+from triton_ssd.door.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, Limits, Refusal, invalid, status_of, unavailable
 from triton_ssd.door.link import SERVICE, STREAM_INFER, FindLink, Metadata
 from triton_ssd.door.outbox import Backlog, Outbox
+from triton_ssd.door.tensors import check_message, declared_inputs
 from triton_ssd.door.triton_http import CLOSED_API
-from triton_ssd_client import InvalidRequestError, UnavailableError
-from triton_ssd_client.errors import from_message
 from triton_ssd_client.keys import GRPC_KEY_HEADER
 
 _HEALTH = {
@@ -77,9 +75,9 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             self._admit(method, headers)
             metadata = self._forwarding.of(headers.items())
             if method == STREAM_INFER:
-                outbox: Outbox[bytes] = Outbox(self._backlog)
+                outbox: Outbox[bytes | None] = Outbox(self._backlog)
                 stream = _Stream(self._link, outbox, metadata, with_codes=headers.get("triton_grpc_error") == "true")
-                await outbox.relay(stream.serve(partial(self._reader.read, context)), context.write)
+                await outbox.relay(stream.serve(partial(self._reader.read, context)), partial(_write, context))
             else:
                 await context.write(await self._unary(method, context, metadata))
         except Refusal as refusal:
@@ -110,11 +108,12 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
 class _Stream:
     """One ModelStreamInfer. An error is a response, unless the client has asked for codes: then it ends the stream."""
 
-    def __init__(self, link: FindLink, outbox: Outbox[bytes], metadata: Metadata, with_codes: bool) -> None:
+    def __init__(self, link: FindLink, outbox: Outbox[bytes | None], metadata: Metadata, with_codes: bool) -> None:
         self._link, self._outbox, self._metadata, self._with_codes = link, outbox, metadata, with_codes
         self._error = ""
 
     async def serve(self, read: Callable[[], Any]) -> None:
+        self._outbox.put(None, 0)
         try:
             async with asyncio.TaskGroup() as requests:
                 while (data := await read()) is not None:
@@ -135,10 +134,7 @@ class _Stream:
             response.infer_response.parameters["triton_final_response"].bool_param = True
             self._take(response.SerializeToString())
         if self._error:
-            kinds = {InvalidRequestError: HTTPStatus.BAD_REQUEST, UnavailableError: HTTPStatus.SERVICE_UNAVAILABLE}
-            error = from_message(self._error, InvalidRequestError)
-            status = next((kinds[kind] for kind in kinds if isinstance(error, kind)), HTTPStatus.INTERNAL_SERVER_ERROR)
-            raise Refusal(status, self._error)
+            raise Refusal(status_of(self._error), self._error)
 
     def _take(self, response: bytes) -> None:
         if self._with_codes and not self._error:
@@ -187,6 +183,11 @@ class _Reader:
 
     def _is_full(self) -> bool:
         return self._process.memory_info().rss > self._most_memory
+
+
+async def _write(context: Any, response: bytes | None) -> None:
+    """None for the headers. If they went with a first response that is never read, no status could follow."""
+    await (context.send_initial_metadata(()) if response is None else context.write(response))
 
 
 def _parsed(data: bytes) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -9,12 +10,14 @@ import aiohttp
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from triton_ssd.deploy.tensors import TICKET
+from triton_ssd.deploy.tensors import GENERATING, TICKET
 from triton_ssd.deploy.triton_flags import Forwarding
-from triton_ssd.door.checks import declared_inputs, generate_fields, infer_header, read_object
+from triton_ssd.door.bodies import control_fields, generate_fields, infer_header
 from triton_ssd.door.guard import HttpPort
-from triton_ssd.door.limits import Refusal, invalid
+from triton_ssd.door.limits import Refusal, invalid, status_of
 from triton_ssd.door.link import FindLink, new_ticket
+from triton_ssd.door.structure import read_object
+from triton_ssd.door.tensors import declared_inputs
 from triton_ssd_client.keys import KEY_HEADER
 
 CLOSED_API = "the shared-memory API is restricted on this server"
@@ -25,7 +28,7 @@ _INFERENCE = re.compile(rf"{_MODEL}/(?P<route>infer|generate|generate_stream)")
 _SHARED_MEMORY = re.compile(r"/v2/(?:system|cuda)sharedmemory/.*")
 _PLAIN_PATH = re.compile(r"(?:/\w[\w.:@+=,~-]{0,255}){1,8}/?", re.ASCII)  # which no two parsers read differently
 _JSON_LENGTH = "inference-header-content-length"
-_RESPONSE_HEADERS = (b"content-type", b"content-length", b"content-encoding", _JSON_LENGTH.encode())
+_RESPONSE_HEADERS = (b"content-type", b"content-length", _JSON_LENGTH.encode())
 _LOCKED = HTTPStatus.FORBIDDEN, f"This API is restricted, expecting header '{KEY_HEADER}'"
 
 
@@ -61,7 +64,7 @@ class _Proxy:
         headers["content-type"] = "application/json"  # Typed as a form, a large body overflows Triton's stack.
 
         async def take(response: aiohttp.ClientResponse) -> None:
-            await _relay(response, send)
+            await _relay(response, send, generates=call.model in GENERATING)
 
         await self._link(call.model).http(self._port, method, path, headers, call.body, take, call.ticket)
 
@@ -76,7 +79,7 @@ class _Proxy:
 
 def _checked(path: str, body: bytes, json_length: str | None) -> _Call:
     if not (inference := _INFERENCE.fullmatch(path)):
-        return _Call(body and _as_json(read_object(body)))
+        return _Call(_as_json(control_fields(read_object(body or b"{}"))))
     model = inference["model"]
     inputs = declared_inputs(model)
     if inference["route"] == "infer":
@@ -104,12 +107,15 @@ def _as_json(fields: object) -> bytes:
         raise invalid(f"the body is not valid JSON: {error}") from error
 
 
-async def _relay(response: aiohttp.ClientResponse, send: Send) -> None:
+async def _relay(response: aiohttp.ClientResponse, send: Send, generates: bool) -> None:
     """Only events go on as they come. A whole answer is one item of the outbox, however long it is."""
-    events = response.content_type == "text/event-stream"
+    status, events = response.status, response.ok and response.content_type == "text/event-stream"
     rest = b"" if events else await response.read()
+    if generates and status == HTTPStatus.BAD_REQUEST:
+        with suppress(ValueError, KeyError):
+            status = status_of(json.loads(rest.removeprefix(b"data:"))["error"])
     headers = [(name.lower(), value) for name, value in response.raw_headers if name.lower() in _RESPONSE_HEADERS]
-    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+    await send({"type": "http.response.start", "status": status, "headers": headers})
     if events:
         async for data in response.content.iter_any():
             await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from triton_ssd.door.checks import check_structure
+from triton_ssd.door.structure import check_structure
 from triton_ssd.gateway.conversation import ChatMessage, Tool, ToolChoice
 from triton_ssd.gateway.errors import ApiError, refusal
 from triton_ssd.gateway.shapes import BoundedList, Json, Lenient

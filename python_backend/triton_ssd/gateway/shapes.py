@@ -4,6 +4,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from triton_ssd.deploy.tensors import without_nulls
+
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
 # Above every limit of the model's. Millions of items, or of errors, would hold up every stream.
@@ -18,6 +20,4 @@ class Lenient(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: object) -> object:
-        return (
-            {name: fields[name] for name in fields if fields[name] is not None} if isinstance(fields, dict) else fields
-        )
+        return without_nulls(fields)

@@ -1,0 +1,40 @@
+"""Reads a body of JSON, within the limits on its structure."""
+
+import json
+from http import HTTPStatus
+from itertools import accumulate
+from typing import Any
+
+from triton_ssd.deploy.tensors import (
+    without_repeats,
+)
+from triton_ssd.door.limits import MAX_DEPTH, MAX_VALUES, Refusal, invalid
+
+Json = dict[str, Any]
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+
+
+def check_structure(body: bytes) -> None:
+    """Without parsing it, which would take the memory that these limits save."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    too_many = marks.count(b'"') > 4 * MAX_VALUES  # A value may have a name.
+    if not too_many:
+        marks = b"".join(marks.split(b'"')[::2])  # those outside strings
+    if too_many or sum(map(marks.count, b",[{")) > MAX_VALUES:
+        raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over the limit of {MAX_VALUES} JSON values")
+    brackets = marks.replace(b",", b"")[: 2 * MAX_VALUES]  # Any more would close what was never opened.
+    if max(accumulate(map(_STEPS.__getitem__, brackets)), default=0) > MAX_DEPTH:
+        raise invalid(f"the body is nested more deeply than the limit of {MAX_DEPTH} levels")
+
+
+def read_object(body: bytes) -> Json:
+    check_structure(body)
+    try:
+        fields = json.loads(body.decode("utf-8-sig"), object_pairs_hook=without_repeats)
+    except ValueError as error:
+        raise invalid(f"the body is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise invalid("the body must be a JSON object")
+    return fields
