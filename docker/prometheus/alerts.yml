@@ -65,7 +65,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Running requests keep losing their KV.
-          description: Raise --kv-memory, or lower --max-sequences.
+          description: Raise --kv-memory, or lower --max-sequences. If clients ask for many choices, raise it.
 
       - alert: SsdLowHitRate
         expr: |-

@@ -3,11 +3,12 @@
 import asyncio
 import gzip
 import json
+import threading
 import urllib.error
 import urllib.request
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -22,7 +23,8 @@ from tests.support.commands import TIMEOUT, wait_until
 from tests.support.serving import ENDLESS, PROMPT, Serve, greedy
 from tests.support.wire import GENERATE, ROUTES
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.door.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_HEADER_BYTES, MAX_VALUES, Limits
+from triton_ssd.door.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_HEADER_BYTES, MAX_HEADERS, MAX_VALUES, Limits
+from triton_ssd.door.link import SERVICE
 from triton_ssd_client import TooLongError
 from triton_ssd_client.grpc_transport import response_outputs
 from triton_ssd_client.keys import key_digest, key_headers
@@ -99,6 +101,7 @@ OVER_A_LIMIT = {
     "deflate": (lambda: zlib.compress(bytes(128 * MIB), 1), {"content-encoding": "deflate"}, 413, MAX_BODY_BYTES),
     "brotli": (lambda: b"a", {"content-encoding": "br"}, 415, "gzip, deflate or none"),
     "headers": (lambda: b"", {"cookie": "a" * MAX_HEADER_BYTES}, 431, MAX_HEADER_BYTES),
+    "many headers": (lambda: b"", {f"a{number}": "" for number in range(5000)}, 431, MAX_HEADERS),
     "endless headers": (lambda: b"", {"cookie": "a" * 8 * MIB}, 431, MAX_HEADER_BYTES),
     "nested": (lambda: nested(60_000), {}, 400, MAX_DEPTH),
     "values": (lambda: b'{"stop": [' + b"[]," * 2 * MIB + b"[]]}", {}, 413, MAX_VALUES),
@@ -137,6 +140,65 @@ def test_our_client_takes_a_body_over_the_limit_for_too_long(server, protocol):
 def test_a_header_on_which_triton_aborts_never_reaches_it(server):
     body = {"text_input": "a", "max_tokens": 1}
     assert generate(server, body, accept_encoding="gzip;q=1e999", cookie="a" * 30000)[0] == 200
+
+
+def spoiled(model="ensemble", outputs=(), parameters=(), inputs=0):
+    request = wire.message(max_tokens=1)
+    request.model_name = model
+    for name in outputs:
+        request.outputs.add(name=name).parameters["classification"].int64_param = 2
+    for name in parameters:
+        request.parameters[name].string_param = "a"
+    return request.SerializeToString() + b"\x2a\0" * inputs
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"outputs": ["text_output"]}, "text_output: the parameter 'classification'"),
+        ({"outputs": ["text_output"], "model": "ensemble\0"}, "unknown model"),
+        ({"model": "target"}, "only the orchestrator"),
+        ({"model": "other", "inputs": 10**5}, "unknown model"),
+        ({"inputs": 10**5}, "inputs: expected 1 to"),
+        ({"parameters": ["ssd_ticket\0"]}, "has a NUL"),
+        ({"parameters": [str(number) for number in range(65)]}, "parameters: expected 0 to 64"),
+        ({"parameters": ["a" * 2**14]}, f"limit of {2**14} bytes"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_grpc_request_that_triton_would_misread_never_reaches_it(server, fields, message):
+    with wire.channel(server) as channel:
+        for method in ("ModelStreamInfer", "ModelInfer"):
+            with pytest.raises(grpc.RpcError, match=message):
+                list(wire.stream(channel, [spoiled(**fields)], server.key, WITH_CODES, f"{SERVICE}/{method}"))
+
+
+def test_health_checks_without_the_key_keep_nobody_out(server):
+    never, live = threading.Event(), f"{SERVICE}/ServerLive"
+    with wire.channel(server) as channel, ExitStack() as stack:
+        stack.callback(never.set)
+        silent = [wire.stream(channel, iter(never.wait, True), method=live) for _ in range(100)]
+        wait_until(lambda: sum(not call.done() for call in silent) <= 16)
+        assert service_pb2.ServerLiveResponse.FromString(next(wire.stream(channel, [b""], method=live))).live
+        assert wire.stream(channel, [b"\x08\0" * MIB], method=live).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_client_that_sends_ever_further_ahead_is_closed(server):
+    with memory_within(server, 16 * MIB), wire.connect(server, "openai") as connection, suppress(ConnectionError):
+        for _ in range(5000):
+            connection.sendall(wire.head("/health/live", {}, "GET") * 700)
+            if not connection.recv(65536):
+                return
+        pytest.fail("it is still open")
+
+
+def test_a_body_of_tiny_chunks_is_served_and_lets_others_by(server):
+    body = json.dumps({"text_input": "a", "max_tokens": 1}).encode() + b" " * 40_000
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n"
+    start = wire.head(GENERATE, {"transfer-encoding": "chunked", **key_headers(server.key)})
+    with wire.connect(server, "http", start + chunks) as connection:
+        assert server.health()[0] == 200
+        assert wire.reply(connection)[0] == 200
 
 
 def test_grpc_codes_end_a_stream_at_its_first_error_and_crash_nothing(server):

@@ -1,5 +1,7 @@
 """The limits that take long to reach at their real values, on a real server whose door has low ones."""
 
+import gzip
+import json
 import select
 import socket
 import threading
@@ -116,6 +118,14 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(server):
         uploads = [stack.enter_context(wire.connect(server, "http", start)) for _ in range(3)]
         status, text = wire.reply(select.select(uploads, [], [], TIMEOUT)[0][0])
     assert (status, f"limit of {16 * MIB} bytes together" in text) == (503, True)
+
+
+def test_a_body_counts_for_as_long_as_its_request_runs(running):
+    padded = gzip.compress(json.dumps({"prompt": "a", **ENDLESS}).encode() + b" " * 7 * MIB)
+    request = wire.post(ROUTES["openai"], padded, content_encoding="gzip")
+    with ExitStack() as stack:
+        connections = [stack.enter_context(wire.connect(running, "openai", request)) for _ in range(3)]
+        assert wire.reply(select.select(connections, [], [], TIMEOUT)[0][0])[0] == 503
 
 
 def send_most_of_a_message(connection, size):

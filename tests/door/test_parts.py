@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from tests.support import wire
 from triton_ssd.deploy.tensors import ALL_INPUTS, ALL_JSON_INPUTS
 from triton_ssd.door import structure
 from triton_ssd.door.bodies import generate_fields
-from triton_ssd.door.limits import Budget, Limits, Refusal
+from triton_ssd.door.limits import Budget, Claim, Limits, Refusal
 from triton_ssd.door.outbox import Backlog, Outbox
 from triton_ssd.door.tensors import check_message
 
@@ -90,15 +89,17 @@ def test_raw_strings_pass_only_if_they_fill_their_shape_exactly(strings, more_by
 
 
 def test_a_budget_is_never_exceeded_and_all_of_it_comes_back():
-    budget, held, draw = Budget(10**6), [], random.Random(1)
-    for _ in range(500):
-        wanted = draw.choice([100, 2**16, 2**16 + 10**5, 2**16 + 7 * 10**5])
-        stack, counted = ExitStack(), max(0, wanted - 2**16)
-        fits = counted + sum(each for _, each in held) <= 10**6
-        assert bool(refusal(stack.enter_context, budget.holding(wanted))) != fits
-        held += [(stack, counted)] * fits
-        while held and draw.random() < 0.45:
-            held.pop(draw.randrange(len(held)))[0].close()
+    budget, draw = Budget(10**6), random.Random(1)
+    sizes = {Claim(budget): 0 for _ in range(5)}
+    for _ in range(1000):
+        claim, more = draw.choice(list(sizes)), draw.choice([100, 2**16, 3 * 10**5])
+        fits = sum(max(0, size + more * (each is claim) - 2**16) for each, size in sizes.items()) <= 10**6
+        assert bool(refusal(claim.grow, more)) != fits
+        sizes[claim] += more * fits
+        if draw.random() < 0.3:
+            claim.close()
+            del sizes[claim]
+            sizes[Claim(budget)] = 0
 
 
 @seed(1)

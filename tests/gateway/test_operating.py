@@ -8,6 +8,7 @@ import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from tests.support import wire
 from tests.support.commands import TIMEOUT, wait_until
 from tests.support.models import END_TOKEN
 from tests.support.schemas import (
@@ -182,6 +183,20 @@ def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(
     for key in ("sec ret", ""):
         with pytest.raises(StartupError, match=r"^--api-key cannot be used\.\nUse 1 to"):
             load_settings(None, {"api_key": key})
+
+
+def test_a_client_that_leaves_is_cancelled_where_the_user_has_restricted_grpc(start, tiny):
+    started = start("--", "--grpc-restricted-protocol=inference:Own=word", target=tiny(**LONG_CONTEXT), **ROOM)
+    request = wire.message(max_tokens=1)
+    with wire.channel(started) as channel:
+        assert b"restricted" in next(wire.stream(channel, [request]))
+        assert b"text_output" in next(wire.stream(channel, [request], metadata=[("triton-grpc-protocol-own", "word")]))
+    body = {"text_input": "a", "max_tokens": 30000, "ignore_eos": True, "id": "left"}
+    with wire.connect(started, "http", wire.post(wire.GENERATE, body)):
+        started.wait_for_requests(1)
+    wait_until(lambda: started.endings("left"))
+    assert started.endings("left")[0]["finish_reason"] == "cancelled"
+    started.close()
 
 
 def test_llamas_calls_come_through_a_server_without_a_grpc_port(start, tmp_path):

@@ -205,8 +205,8 @@ def test_without_the_delay_requests_are_lost(start, texts, tmp_path):
     assert report(load) != set()
 
 
-def test_behind_a_balancer_of_connections_openai_and_grpc_clients_move_in_time(start, texts, tmp_path):
+def test_behind_a_balancer_of_connections_all_clients_move_in_time(start, texts, tmp_path):
     replicas = [start(), start()]
     with balancer(tmp_path, BY_CONNECTION, replicas) as front, Load(front, texts).running() as load:
         stop_under_load(load, replicas[0])
-    assert report(load) == {"http"}  # Nothing makes Triton close an HTTP connection, so its client stays to the end.
+    assert report(load) == set()

@@ -64,6 +64,7 @@ _NAMES = [
     *("BYTES", "INT32", "FP16", "classification", "shared_memory_region", "binary_data_size", "binary_data_output"),
     *("timeout", "priority", "sequence_id", "sequence_start", "triton_enable_empty_final_response", "triton_other"),
     *(*_TRACE, "trace_file", "trace_mode", "TIMESTAMPS", "TENSORS", "log_file", "log_error"),
+    *("ensemble\0", "target\0", "ssd_ticket\0", "text_output"),
 ]
 _HEADERS = {
     "content-type": ["application/x-www-form-urlencoded", "multipart/form-data; boundary=a", "", "\xff"],

@@ -55,6 +55,7 @@ _DOORS: Mapping[str, Any] = {
 }
 _SHARED: Mapping[str, Any] = {
     "--allow-metrics": _boolean,
+    **dict.fromkeys(("--model-repository", "--model-store"), str),
     **dict.fromkeys(("--http-header-forward-pattern", "--grpc-header-forward-pattern"), str),
     **dict.fromkeys(("--http-restricted-api", "--grpc-restricted-protocol"), str),
 }
@@ -71,26 +72,29 @@ class Tls(NamedTuple):
 class Forwarding:
     """What Triton may be sent on one protocol."""
 
-    names: frozenset[str] = frozenset()
-    pattern: re.Pattern[str] | None = None
+    keys: tuple[tuple[str, str], ...] = ()  # the headers to which the user has restricted some of its APIs
+    pattern: re.Pattern[str] | None = None  # for further headers
     shared_memory: bool = False  # That API reads and writes any shared memory that it is told, a stub's too.
+    other_models: bool = False  # inferences for models of the user's own, whose inputs the door does not know
 
     @classmethod
-    def parse(cls, patterns: Sequence[str], restrictions: Sequence[str], prefix: str = "") -> Self:
+    def parse(cls, patterns: Sequence[str], restrictions: Sequence[str], other_models: bool, prefix: str = "") -> Self:
         """A restriction is `APIS:HEADER=VALUE`. The shared-memory API is open only if one covers it."""
         apis = [api for each in restrictions for api in each.partition(":")[0].split(",")]
-        keys = [prefix + each.partition(":")[2].partition("=")[0].lower() for each in restrictions]
+        headers = [each.partition(":")[2].partition("=") for each in restrictions]
+        keys = tuple((prefix + name.lower(), value) for name, _, value in headers)
         try:
             pattern = re.compile(patterns[-1], re.IGNORECASE) if patterns and patterns[-1] else None
         except re.error as error:
             raise StartupError(f"{patterns[-1]!r:.80} is no pattern for headers: {error}.") from error
-        return cls(frozenset((*_TRACING_HEADERS, *keys)), pattern, "shared-memory" in apis)
+        return cls(keys, pattern, "shared-memory" in apis, other_models)
 
     def of(self, headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
         return tuple((name, value) for name, value in headers if self._passes(name, value))
 
     def _passes(self, name: str, value: str) -> bool:
-        wanted = name in self.names or (self.pattern and self.pattern.search(name) and not _NEVER.match(name))
+        named = name in _TRACING_HEADERS or any(name == key for key, _ in self.keys)
+        wanted = named or (self.pattern and self.pattern.search(name) and not _NEVER.match(name))
         return bool(wanted and _PLAIN_VALUE.fullmatch(value))
 
 
@@ -113,11 +117,12 @@ class TritonFlags:
         last = {flag: values[-1] for flag, values in (given | shared).items() if values}
         http = shared["--http-header-forward-pattern"], shared["--http-restricted-api"]
         grpc = shared["--grpc-header-forward-pattern"], shared["--grpc-restricted-protocol"]
+        other_models = bool(shared["--model-repository"] or shared["--model-store"])
         places = {"host": "--metrics-address", "metrics_port": "--metrics-port"}
         return cls(
             rest,
-            Forwarding.parse(*http),
-            Forwarding.parse(*grpc, prefix="triton-grpc-protocol-"),
+            Forwarding.parse(*http, other_models),
+            Forwarding.parse(*grpc, other_models, prefix="triton-grpc-protocol-"),
             last.get("--allow-grpc", True),
             last.get("--allow-metrics", True),
             _tls(last),

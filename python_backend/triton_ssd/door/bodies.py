@@ -99,12 +99,12 @@ def infer_header(fields: Json, binary: bytes, inputs: Mapping[str, Tensor]) -> b
     """The JSON of `infer`, as Triton can take it. `binary` holds the tensors that follow it."""
     try:
         request = msgspec.convert(fields, _JsonInference)
+        check_lists(request, inputs)
         parts: list[Any] = [request, *request.inputs, *(request.outputs or ())]
         for part in parts:
             part.parameters = without_nulls(part.parameters or {}) or None
             _check_types(part.parameters or {}, _RESERVED_PARAMETERS)
         check_parameters(len(msgspec.json.encode([request.id, request.parameters])), request.parameters or {})
-        check_lists(request.inputs, request.outputs or (), inputs)
         for each in request.inputs:
             tensor, size = declared(each.name, inputs), (each.parameters or {}).get("binary_data_size")
             if isinstance(size, int):

@@ -11,15 +11,17 @@ import h11
 from starlette.responses import Response
 from starlette.types import ASGIApp
 from uvicorn import Config
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from triton_ssd.door.limits import MAX_HEADER_BYTES, Limits, Refusal, invalid, unavailable
+from triton_ssd.door.limits import MAX_HEADER_BYTES, MAX_HEADERS, Limits, Refusal, invalid, unavailable
 
 Render = Callable[[Refusal], Response]
 
 _IDLE_SECONDS = 650  # longer than load balancers keep a connection, so that they are the ones to close it
 _MAX_REFUSED = 64
+_SLICE_BYTES = 2**13
 _RETRY_SECONDS = 0.05
 
 
@@ -72,50 +74,57 @@ class Connections:
             connection.abort()
 
 
+class _WritingOnly(FlowControl):
+    """The connection decides by itself when it reads."""
+
+    def pause_reading(self) -> None:
+        pass
+
+    def resume_reading(self) -> None:
+        pass
+
+
 class Connection(H11Protocol):
-    """uvicorn's, which by itself waits for a request for ever, and stops watching a client that sends ahead."""
+    """uvicorn's waits for a request for ever, parses any amount at once, and loses a client that sends ahead."""
 
     def __init__(self, connections: Connections, config: Config, render: Render) -> None:
         super().__init__(config, connections.state, {"refuse": self.refuse})
         self._all, self._render = connections, render
         self._timer: asyncio.TimerHandle | None = None
-        self._sent_ahead = 0
+        self._unparsed = bytearray()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, transport))
+        self.flow = _WritingOnly(self.transport)
         self._all.open.add(self)
         self._track()
         self._all.make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(None)  # After an error, it would leave its keep-alive timer holding the connection.
-        self._all.forget(self)
+        self._detach()
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
-        if self not in self._all.open:
-            return
-        if self._answering:
-            self._sent_ahead += len(data)
-            if self._sent_ahead > MAX_HEADER_BYTES:
-                self.cycle.keep_alive = False
-                return
-        super().data_received(data)
-        self._track()
+        if self in self._all.open:
+            self._unparsed += data
+            self._parse()
 
     def handle_events(self) -> None:
+        earlier = self.cycle
         super().handle_events()
-        if self.cycle and sum(len(name) + len(value) + 4 for name, value in self.headers) > MAX_HEADER_BYTES:
-            self.refuse(_long_headers())
+        if self.cycle is not earlier:
+            size = sum(len(name) + len(value) + 4 for name, value in self.headers) + len(self.scope["raw_path"])
+            if size > MAX_HEADER_BYTES or len(self.headers) > MAX_HEADERS:
+                self.refuse(_long_headers())
 
     def send_400_response(self, msg: str) -> None:
         too_long = self.conn.our_state is h11.IDLE and len(self.conn.trailing_data[0]) > MAX_HEADER_BYTES
         self.refuse(_long_headers() if too_long else invalid("the request is not valid HTTP/1.1"))
 
     def on_response_complete(self) -> None:
-        self._sent_ahead = 0
         super().on_response_complete()
-        self._track()
+        self._parse()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -137,7 +146,7 @@ class Connection(H11Protocol):
         self.transport.write(_as_bytes(self._render(refusal)))
         with suppress(OSError):
             self.transport.write_eof()
-        self.flow.resume_reading()
+        self.transport.resume_reading()
         self._stop_timer()
         self._timer = self.loop.call_later(self._all.limits.send_seconds, self.abort)
         self._all.make_room()
@@ -149,6 +158,7 @@ class Connection(H11Protocol):
     def _detach(self) -> None:
         """To the request that is under way, its client has left."""
         self._all.forget(self)
+        self._unparsed.clear()
         if self.cycle:
             self.cycle.disconnected, self.cycle.waiting_for_100_continue = True, False
             self.cycle.message_event.set()
@@ -156,6 +166,24 @@ class Connection(H11Protocol):
     @property
     def _answering(self) -> bool:
         return self.conn.their_state in (h11.DONE, h11.MUST_CLOSE) and not self.cycle.response_complete
+
+    def _parse(self) -> None:
+        """A slice in each turn of the loop, since a body of one-byte chunks takes seconds for a megabyte."""
+        if self._unparsed and not (self._answering or self.transport.is_closing()):
+            data = bytes(self._unparsed[:_SLICE_BYTES])
+            del self._unparsed[:_SLICE_BYTES]
+            super().data_received(data)
+        self._track()
+        if self.transport.is_closing():
+            return
+        if self._unparsed and not self._answering:
+            self.transport.pause_reading()
+            self.loop.call_soon(self._parse)
+            return
+        self.transport.resume_reading()  # also while it is answered: only a read shows that the client has left
+        if len(self._unparsed) > MAX_HEADER_BYTES:  # It is far ahead, and must send that again on another connection.
+            self._unparsed.clear()
+            self.cycle.keep_alive = False
 
     def _track(self) -> None:
         if self not in self._all.open:
@@ -166,7 +194,6 @@ class Connection(H11Protocol):
             self._all.waiting.setdefault(self)
         if self._answering:
             self._stop_timer()
-            self.flow.resume_reading()  # Only a read shows that the client has left.
         elif not (self._timer or self.timeout_keep_alive_task):
             self._timer = self.loop.call_later(self._all.limits.send_seconds, self.refuse, self._all.limits.too_slow)
 
@@ -177,7 +204,7 @@ class Connection(H11Protocol):
 
 
 def _long_headers() -> Refusal:
-    message = f"the headers are over the limit of {MAX_HEADER_BYTES} bytes"
+    message = f"the headers are over the limit of {MAX_HEADER_BYTES} bytes, or of {MAX_HEADERS} lines"
     return Refusal(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
 
 

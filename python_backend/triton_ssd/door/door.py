@@ -63,7 +63,7 @@ class Door:
         """To a Triton that is ready."""
 
         async def connect() -> Link:
-            self._link = Link(sockets, self._limits, self._budget)
+            self._link = Link(sockets, self._limits, self._budget, self._flags.grpc.keys)
             return self._link
 
         return self._run(connect())

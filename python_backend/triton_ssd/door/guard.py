@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
@@ -14,10 +14,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triton_ssd.door.key import Key
-from triton_ssd.door.limits import MAX_BODY_BYTES, Budget, Refusal, invalid
+from triton_ssd.door.limits import MAX_BODY_BYTES, Budget, Claim, Refusal, invalid
 from triton_ssd.door.outbox import Backlog, Outbox
 
 _PIECE_BYTES = 2**16
+_MARK_BYTES = 32  # about what each comma or bracket of JSON costs once it is parsed
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -42,28 +43,12 @@ class Guard:
         try:
             if not (is_open or self._key.is_in(request.headers)):
                 raise Refusal(*self._port.locked)
-            await self._answer(scope, await self._read(request, keep=not is_open), receive, send)
+            with closing(Claim(self._budget)) as claim:
+                await self._answer(scope, await _read(request, None if is_open else claim), receive, send)
         except Refusal as refusal:
             scope["state"]["refuse"](refusal)
         except ClientDisconnect:
             pass
-
-    async def _read(self, request: Request, keep: bool) -> bytes:
-        _check_size(int(request.headers.get("content-length", 0)))
-        body, sent, size, inflater = bytearray(), 0, 0, _inflater(request.headers)
-        with ExitStack() as held:
-            async for data in request.stream():
-                _check_size(sent := sent + len(data))
-                plain = _inflated(inflater, data, MAX_BODY_BYTES + 1 - size) if inflater else data
-                _check_size(size := size + len(plain))
-                if keep:
-                    # By whole pieces, or a body that comes a byte at a time would leave an entry for each.
-                    if more := (size // _PIECE_BYTES - len(body) // _PIECE_BYTES) * _PIECE_BYTES:
-                        held.enter_context(self._budget.holding(more, before=len(body) - len(body) % _PIECE_BYTES))
-                    body += plain
-        if inflater and sent and (not inflater.eof or inflater.unused_data):
-            raise invalid("the body is not one whole compressed stream")
-        return bytes(body)
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         outbox: Outbox[Message] = Outbox(self._backlog)
@@ -78,6 +63,22 @@ class Guard:
             await self._port.app(scope, whole_body, put)
 
         await outbox.relay(work(), partial(_send_in_pieces, send), _left(receive))
+
+
+async def _read(request: Request, claim: Claim | None) -> bytes:
+    """Without a claim, the body is only measured."""
+    _check_size(int(request.headers.get("content-length", 0)))
+    body, sent, size, inflater = bytearray(), 0, 0, _inflater(request.headers)
+    async for data in request.stream():
+        _check_size(sent := sent + len(data))
+        plain = _inflated(inflater, data, MAX_BODY_BYTES + 1 - size) if inflater else data
+        _check_size(size := size + len(plain))
+        if claim:
+            claim.grow(len(plain) + _MARK_BYTES * sum(map(plain.count, b",[{")))
+            body += plain
+    if inflater and sent and (not inflater.eof or inflater.unused_data):
+        raise invalid("the body is not one whole compressed stream")
+    return bytes(body)
 
 
 def _check_size(size: int) -> None:

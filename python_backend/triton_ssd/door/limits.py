@@ -1,7 +1,5 @@
 """What clients may ask of the server, on every port alike."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Self
@@ -18,10 +16,12 @@ from triton_ssd_client.errors import (
 
 MAX_BODY_BYTES = 2**23  # room for the longest prompt, with every character escaped
 MAX_HEADER_BYTES = 2**16
+MAX_HEADERS = 256
 MAX_DEPTH = 200  # of JSON
 MAX_VALUES = 2**18  # in JSON. Each costs about 100 bytes once it is parsed, however short it is.
 MAX_ELEMENTS = 2**13  # in a tensor
 MAX_PARAMETER_BYTES = 2**14  # with the id. Triton copies both for each response.
+MAX_CONTROL_BYTES = 2**16  # of a gRPC message that is no inference and loads no model. Parsed, it can grow 100-fold.
 
 _LEAST_CONNECTIONS = 4096
 _OWN_FILES = 256  # the process's own, and connections that are being refused
@@ -64,7 +64,7 @@ def status_of(message: str) -> HTTPStatus:
 class Limits:
     connections: int  # on the HTTP ports together, and again on gRPC. Also the gRPC calls, and the calls to Triton.
     send_seconds: float = 30
-    request_bytes: int = 2**28  # of all requests that are arriving or running
+    request_bytes: int = 2**29  # of all requests that are arriving or running, in the door and again in Triton
     unread_bytes: int = 2**25  # of one client's responses
     all_unread_bytes: int = 2**28
 
@@ -89,16 +89,22 @@ class Budget:
     """The bytes of all requests that are arriving or running."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._used = limit, 0
+        self.limit, self.used = limit, 0
 
-    @contextmanager
-    def holding(self, size: int, before: int = 0) -> Iterator[None]:
-        """`size` more bytes of a request that already holds `before`."""
-        counted = max(0, min(size, before + size - _FREE_BYTES))
-        if self._used + counted > self._limit:
-            raise unavailable(f"large requests have reached their limit of {self._limit} bytes together")
-        self._used += counted
-        try:
-            yield
-        finally:
-            self._used -= counted
+
+class Claim:
+    """One request's part of the budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._size = budget, -_FREE_BYTES
+
+    def grow(self, size: int) -> None:
+        more, budget = max(0, self._size + size) - max(0, self._size), self._budget
+        if budget.used + more > budget.limit:
+            raise unavailable(f"large requests have reached their limit of {budget.limit} bytes together")
+        self._size += size
+        budget.used += more
+
+    def close(self) -> None:
+        self._budget.used -= max(0, self._size)
+        self._size = 0

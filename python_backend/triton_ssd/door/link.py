@@ -9,7 +9,7 @@ import asyncio
 import json
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import aiohttp
@@ -18,7 +18,7 @@ from tritonclient.grpc import service_pb2
 
 from triton_ssd.deploy.ports import Sockets
 from triton_ssd.deploy.tensors import GENERATING, REQUEST, TICKET
-from triton_ssd.door.limits import Budget, Limits, unavailable
+from triton_ssd.door.limits import Budget, Claim, Limits, unavailable
 
 Result = TypeVar("Result")
 Metadata = tuple[tuple[str, str], ...]
@@ -38,8 +38,9 @@ def new_ticket(model: str, caller: str = "") -> str:
 class Link:
     """To one run of Triton. It belongs to the door's event loop. Each call raises Refusal if it cannot be made."""
 
-    def __init__(self, sockets: Sockets, limits: Limits, budget: Budget) -> None:
-        self._limits, self._budget = limits, budget
+    def __init__(self, sockets: Sockets, limits: Limits, budget: Budget, keys: Metadata = ()) -> None:
+        """`keys` open what the user has restricted in Triton. Only a cancel gets them."""
+        self._limits, self._budget, self._keys = limits, budget, keys
         self._channel = grpc.aio.insecure_channel(f"unix:{sockets.grpc}", _CHANNEL_OPTIONS)
         self._stream_infer = self._channel.unary_stream(STREAM_INFER)  # Each request has a stream of its own.
         self._sessions = {"http": _session(sockets.http), "metrics": _session(sockets.metrics)}
@@ -96,10 +97,10 @@ class Link:
         """A call counts against the limits for as long as Triton has it, whether or not its client is there."""
         if len(self._calls) >= self._limits.connections:
             raise unavailable(f"the server has reached its limit of {self._limits.connections} requests at once")
-        held = ExitStack()
-        held.enter_context(self._budget.holding(size))
+        claim = Claim(self._budget)
+        claim.grow(size)
         task = _tracked(call(), self._calls)
-        task.add_done_callback(lambda _: held.close())
+        task.add_done_callback(lambda _: claim.close())
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
@@ -121,7 +122,7 @@ class Link:
         tensor.contents.bytes_contents.append(json.dumps({"cancel": ticket}).encode())
         while ticket and not task.done():
             with suppress(Exception):
-                await self._infer(order.SerializeToString(), lambda _: None)
+                await self._infer(order.SerializeToString(), lambda _: None, self._keys)
             await asyncio.wait([task], timeout=_CANCEL_SECONDS * (1 + len(self._cancels) / 32))
         await asyncio.gather(task, return_exceptions=True)
 

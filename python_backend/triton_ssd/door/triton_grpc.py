@@ -1,22 +1,30 @@
 """The gRPC port. Every method is served as a stream of bytes, so that nothing is read before the key is checked."""
 
 import asyncio
-import ctypes
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 import grpc
-import psutil
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from triton_ssd.deploy.tensors import GENERATING
 from triton_ssd.deploy.triton_flags import Forwarding
 from triton_ssd.door.key import Key
-from triton_ssd.door.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, Limits, Refusal, invalid, status_of, unavailable
+from triton_ssd.door.limits import (
+    MAX_BODY_BYTES,
+    MAX_CONTROL_BYTES,
+    MAX_HEADER_BYTES,
+    Limits,
+    Refusal,
+    invalid,
+    status_of,
+    unavailable,
+)
 from triton_ssd.door.link import SERVICE, STREAM_INFER, FindLink, Metadata
+from triton_ssd.door.messages import Messages, Read
 from triton_ssd.door.outbox import Backlog, Outbox
 from triton_ssd.door.tensors import check_message, declared_inputs
 from triton_ssd.door.triton_http import CLOSED_API
@@ -33,12 +41,13 @@ _CODES = {
     HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     HTTPStatus.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
     HTTPStatus.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    HTTPStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
     HTTPStatus.REQUEST_TIMEOUT: grpc.StatusCode.DEADLINE_EXCEEDED,
     HTTPStatus.INTERNAL_SERVER_ERROR: grpc.StatusCode.INTERNAL,
     HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
 _MAX_DETAILS = 1000  # characters. They travel as a header, and clients refuse long ones.
-_WATCH_SECONDS = 0.05
 
 
 def server_options(limits: Limits) -> dict[str, int]:
@@ -61,7 +70,7 @@ def server_options(limits: Limits) -> dict[str, int]:
 class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, link: FindLink, forwarding: Forwarding, key: Key, limits: Limits, backlog: Backlog) -> None:
         self._link, self._forwarding, self._key, self._limits, self._backlog = link, forwarding, key, limits, backlog
-        self._reader, self._calls = _Reader(limits), 0
+        self._messages, self._calls = Messages(limits), 0
 
     def service(self, details: Any) -> Any:
         if details.method not in _METHODS:
@@ -70,16 +79,18 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
 
     async def _handle(self, method: str, _: object, context: Any) -> None:
         headers = {name: value for name, value in context.invocation_metadata() if isinstance(value, str)}
-        self._calls += 1
+        keyed = self._key.is_in(headers)
+        self._calls += keyed  # Those without the key have a small limit of their own, so they keep nobody out.
         try:
-            self._admit(method, headers)
-            metadata = self._forwarding.of(headers.items())
+            self._admit(method, keyed)
+            read, metadata = self._messages.reader(context, keyed), self._forwarding.of(headers.items())
             if method == STREAM_INFER:
                 outbox: Outbox[bytes | None] = Outbox(self._backlog)
-                stream = _Stream(self._link, outbox, metadata, with_codes=headers.get("triton_grpc_error") == "true")
-                await outbox.relay(stream.serve(partial(self._reader.read, context)), partial(_write, context))
+                infer = partial(self._infer, metadata)
+                stream = _Stream(infer, outbox, with_codes=headers.get("triton_grpc_error") == "true")
+                await outbox.relay(stream.serve(read), partial(_write, context))
             else:
-                await context.write(await self._unary(method, context, metadata))
+                await context.write(await self._unary(method, await read(self._limits.send_seconds), metadata))
         except Refusal as refusal:
             _end(context, _CODES[refusal.status], str(refusal))
         except grpc.aio.AioRpcError as error:
@@ -87,47 +98,59 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         except grpc.aio.InternalError:  # The client has left during a write.
             pass
         finally:
-            self._calls -= 1
+            self._calls -= keyed
 
-    def _admit(self, method: str, headers: dict[str, str]) -> None:
-        if not (method in _HEALTH or self._key.is_in(headers)):
+    def _admit(self, method: str, keyed: bool) -> None:
+        if not (keyed or method in _HEALTH):
             raise Refusal(HTTPStatus.UNAUTHORIZED, f"This protocol is restricted, expecting header '{GRPC_KEY_HEADER}'")
         if "SharedMemory" in method and not self._forwarding.shared_memory:
             raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
         if self._calls > self._limits.connections:
             raise unavailable(f"the server has reached its limit of {self._limits.connections} calls at once")
 
-    async def _unary(self, method: str, context: Any, metadata: Metadata) -> bytes:
-        if (data := await self._reader.read(context, self._limits.send_seconds)) is None:
+    async def _unary(self, method: str, data: bytes | None, metadata: Metadata) -> bytes:
+        if data is None:
             raise invalid("the call has no request")
         if method == f"{SERVICE}/ModelInfer":
-            _check(_parsed(data))
+            data = self._checked(_parsed(data)).SerializeToString()
+        elif method != f"{SERVICE}/RepositoryModelLoad" and len(data) > MAX_CONTROL_BYTES:
+            message = f"the message is over the limit of {MAX_CONTROL_BYTES} bytes for this method"
+            raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
         return await self._link("").unary(method, data, metadata)
+
+    async def _infer(self, metadata: Metadata, request: Any, take: Callable[[bytes], None]) -> None:
+        await self._link(request.model_name).infer(self._checked(request), take, metadata)
+
+    def _checked(self, request: Any) -> Any:
+        if inputs := declared_inputs(request.model_name, self._forwarding.other_models):
+            check_message(request, inputs)
+        return request
 
 
 class _Stream:
     """One ModelStreamInfer. An error is a response, unless the client has asked for codes: then it ends the stream."""
 
-    def __init__(self, link: FindLink, outbox: Outbox[bytes | None], metadata: Metadata, with_codes: bool) -> None:
-        self._link, self._outbox, self._metadata, self._with_codes = link, outbox, metadata, with_codes
+    def __init__(self, infer: Callable[..., Awaitable[None]], outbox: Outbox[bytes | None], with_codes: bool) -> None:
+        self._infer, self._outbox, self._with_codes = infer, outbox, with_codes
         self._error = ""
 
-    async def serve(self, read: Callable[[], Any]) -> None:
+    async def serve(self, read: Read) -> None:
         self._outbox.put(None, 0)
         try:
             async with asyncio.TaskGroup() as requests:
-                while (data := await read()) is not None:
+                while (data := await read(None)) is not None:
                     request = _parsed(data)
-                    task = requests.create_task(self._infer(request))
-                    if request.model_name not in GENERATING:  # Triton answers a model that does not stream in order.
+                    task = requests.create_task(self._answer(request))
+                    in_order = request.model_name not in GENERATING  # as Triton answers a model that does not stream
+                    del data, request  # which a stream that rests would keep
+                    if in_order:
                         await task
         except* Refusal as refusals:
             raise refusals.exceptions[0] from None
 
-    async def _infer(self, request: Any) -> None:
+    async def _answer(self, request: Any) -> None:
         try:
-            _check(request)
-            await self._link(request.model_name).infer(request, self._take, self._metadata)
+            await self._infer(request, self._take)
         except Refusal as refusal:
             response = service_pb2.ModelStreamInferResponse(error_message=refusal.tagged)
             response.infer_response.id = request.id[:_MAX_DETAILS]
@@ -143,48 +166,6 @@ class _Stream:
             self._outbox.put(response, len(response))
 
 
-class _Reader:
-    """Reads the calls' messages, within a bound on those that are half sent.
-
-    gRPC shows nothing of a message until it is whole, so a stream that is silent looks like one that holds megabytes.
-    Only the process's memory tells them apart. While that has grown too far, the newest calls that wait are refused.
-    """
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits, self._process = limits, psutil.Process()
-        self._always_allowed = limits.request_bytes // MAX_BODY_BYTES
-        self._most_memory = self._process.memory_info().rss + 2 * limits.request_bytes + limits.all_unread_bytes
-        self._reads: dict[asyncio.Timeout, None] = {}
-        self._watch: asyncio.Task[None] | None = None
-
-    async def read(self, context: Any, seconds: float | None = None) -> bytes | None:
-        """None after the last message."""
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                self._reads[deadline] = None
-                if len(self._reads) > self._always_allowed and (not self._watch or self._watch.done()):
-                    self._watch = asyncio.create_task(self._watch_memory())
-                data = await context.read()
-        except TimeoutError:
-            crowded = unavailable("large requests have reached the limit of the memory for them")
-            raise self._limits.too_slow if deadline in self._reads else crowded from None
-        finally:
-            self._reads.pop(deadline, None)
-        return None if data is grpc.aio.EOF else data
-
-    async def _watch_memory(self) -> None:
-        while len(self._reads) > self._always_allowed:
-            if self._is_full():
-                ctypes.CDLL(None).malloc_trim(0)  # What was freed is no reason.
-            while len(self._reads) > self._always_allowed and self._is_full():
-                if not (deadline := self._reads.popitem()[0]).expired():
-                    deadline.reschedule(0)
-            await asyncio.sleep(_WATCH_SECONDS)
-
-    def _is_full(self) -> bool:
-        return self._process.memory_info().rss > self._most_memory
-
-
 async def _write(context: Any, response: bytes | None) -> None:
     """None for the headers. If they went with a first response that is never read, no status could follow."""
     await (context.send_initial_metadata(()) if response is None else context.write(response))
@@ -195,11 +176,6 @@ def _parsed(data: bytes) -> Any:
         return service_pb2.ModelInferRequest.FromString(data)
     except DecodeError as error:
         raise invalid("the message is no ModelInferRequest") from error
-
-
-def _check(request: Any) -> None:
-    if inputs := declared_inputs(request.model_name):
-        check_message(request, inputs)
 
 
 def _end(context: Any, code: Any, details: str) -> None:

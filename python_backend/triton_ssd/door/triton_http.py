@@ -59,7 +59,8 @@ class _Proxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, method, path = Request(scope, receive), scope["method"], scope["path"]
         self._check_route(method, path)
-        call = _checked(path, await request.body(), request.headers.get(_JSON_LENGTH)) if method == "POST" else _Call()
+        length, other_models = request.headers.get(_JSON_LENGTH), self._forwarding.other_models
+        call = _checked(path, await request.body(), length, other_models) if method == "POST" else _Call()
         headers = dict(self._forwarding.of(request.headers.items())) | call.headers
         headers["content-type"] = "application/json"  # Typed as a form, a large body overflows Triton's stack.
 
@@ -77,11 +78,11 @@ class _Proxy:
             raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
 
 
-def _checked(path: str, body: bytes, json_length: str | None) -> _Call:
+def _checked(path: str, body: bytes, json_length: str | None, other_models: bool) -> _Call:
     if not (inference := _INFERENCE.fullmatch(path)):
         return _Call(_as_json(control_fields(read_object(body or b"{}"))))
     model = inference["model"]
-    inputs = declared_inputs(model)
+    inputs = declared_inputs(model, other_models)
     if inference["route"] == "infer":
         length = _length_within(body, json_length)
         fields, binary = read_object(body[:length]), body[length:]

@@ -1,9 +1,13 @@
 """One request's answer: its choices, their usage, and the envelope around them."""
 
+import asyncio
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+
+import msgspec
 
 from triton_ssd.gateway.bodies import Body, ChatBody, CompletionBody
 from triton_ssd.gateway.choices import ChatChoice, Choice, TextChoice
@@ -27,9 +31,10 @@ class Answer:
         self._usage = _Usage(body)
         self._envelope = _envelope(body, model_name(upstream.settings))
 
-    async def whole(self) -> Json:
-        pieces: list[list[Completion]] = [[] for _ in self._requests]
-        held = 0
+    async def whole(self) -> bytes:
+        """Each choice is encoded as it ends. All at once, their logprobs would hold up every port for seconds."""
+        pieces: dict[int, list[Completion]] = defaultdict(list)
+        choices, held = [msgspec.Raw()] * len(self._requests), 0
         async with aclosing(self._upstream.stream(self._requests)) as stream:
             async for index, piece in stream:
                 self._usage.add(index, piece)
@@ -38,10 +43,11 @@ class Answer:
                 if held > MAX_WHOLE_TOKENS:
                     limit = f"the limit of {MAX_WHOLE_TOKENS} tokens, with those of top_logprobs"
                     raise refusal("stream", f"expected true, since the whole answer is over {limit}")
-        choices = [
-            {"index": index, **self._choices[index].whole(Completion.join(own))} for index, own in enumerate(pieces)
-        ]
-        return {**self._envelope, "choices": choices, "usage": self._usage.as_json()}
+                if piece.finish_reason:
+                    choice = self._choices[index].whole(Completion.join(pieces.pop(index)))
+                    choices[index] = msgspec.Raw(msgspec.json.encode({"index": index, **choice}))
+                    await asyncio.sleep(0)
+        return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage.as_json()})
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         options = self._body.stream_options

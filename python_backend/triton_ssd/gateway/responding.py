@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from triton_ssd.gateway.answers import Answer
@@ -28,7 +28,7 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._stream:
-            await JSONResponse(await self._answer.whole())(scope, receive, send)
+            await Response(await self._answer.whole(), media_type="application/json")(scope, receive, send)
             return
         async with aclosing(self._answer.chunks()) as chunks:
             first = await anext(chunks)  # Until then, an error can still have its own status.

@@ -123,7 +123,7 @@ class PyExecutor:
             if start == request.context_chunk_size and (size := min(self._block, request.unread - start)) <= budget:
                 request.context_chunk_size += size
                 budget -= size
-        batch.context_requests += [request for request in readers if request.context_chunk_size]
+        batch.context_requests.extend(request for request in readers if request.context_chunk_size)
         return batch
 
     def _step(self, batch):
