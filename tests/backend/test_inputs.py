@@ -121,7 +121,7 @@ def test_a_request_at_every_limit_is_taken(maker):
         ({"messages": as_json([USER] * 4097)}, "messages: expected a JSON list of 1 to 4096 .* not 4097 items"),
         ({"messages": as_json(USER)}, "messages: expected a JSON list"),
         ({"messages": as_json([USER, USER | {"content": "\ud800"}])}, "messages.1.content: .*valid Unicode"),
-        ({"messages": as_json([USER | {"content": None}])}, "messages.0.content: .* not None"),
+        ({"messages": as_json([USER | {"content": None}])}, "messages.0.content: missing"),
         ({"messages": as_json([USER | {"\udc00": 1}])}, "messages.0"),
         ({"messages": as_json([USER | {"mood": "b"}])}, "messages.0.mood: unknown"),
         ({"messages": b"[" * 10**6}, "messages: invalid JSON: it is nested too deeply"),

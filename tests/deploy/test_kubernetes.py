@@ -17,7 +17,7 @@ from tests.support.docker import DOCKER, STOP_SECONDS, instruction, needs, serve
 from triton_ssd.deploy.health import Health, State
 from triton_ssd.deploy.ports import PORTS
 from triton_ssd.engines.devices import Device, Machine
-from triton_ssd.gateway.app import create_app
+from triton_ssd.gateway.app import openai_port
 from triton_ssd.metrics import catalog
 
 OLDEST = "1.27"  # that the manual names
@@ -101,10 +101,12 @@ def test_the_pod_runs_as_the_images_user_with_its_cache_and_shared_memory():
 
 @pytest.mark.parametrize("state", State)
 def test_probes_send_requests_only_to_a_server_that_wants_them_and_kill_none_that_answers(settings, state):
-    service = SimpleNamespace(health=Health(state), upstream=None)
-    with TestClient(create_app(settings.model_copy(update={"api_key": "unknown to probes"}), service)) as gateway:
+    service = SimpleNamespace(health=lambda: Health(state), upstream=None)
+    port = openai_port(settings, service)
+    with TestClient(port.app) as gateway:
         probes = [SERVER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
         codes = [gateway.get(probe["path"]).status_code for probe in probes]
+    assert all(port.is_open(probe["path"]) for probe in probes)  # Probes know no key.
     assert {PORT_NUMBERS[probe["port"]] for probe in probes} == {settings.openai_port}
     assert codes == ([200, 200, 200] if state in (State.READY, State.DEGRADED) else [503, 503, 200])
 

@@ -184,11 +184,10 @@ def test_the_last_branches_give_way_when_kv_is_short(start, target):
 
 
 def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start):
-    target = start(prefill_chunk=CHUNK, sequences=2)
-    target.open("long", target.long_prompt(240))
-    target.open("short", PROMPT[:3])
-    for _ in range(100):
-        results = target.verify({"long": (), "short": ()}, borrow=False)
-        if isinstance(results["short"], Outcome):
-            break
-    assert (type(results["short"]), results["long"]) == (Outcome, Reading())
+    target = start("target", prefill_chunk=CHUNK)
+    if target.terms.paces_itself:
+        pytest.skip("its loop reads on between rounds; test_trtllm.py checks that it is told to share each chunk")
+    target.open("long", target.long_prompt(190))
+    target.open("short", PROMPT)
+    rounds = [target.verify({"long": (), "short": ()}, borrow=False) for _ in range(2)]
+    assert (type(rounds[-1]["short"]), rounds[-1]["long"]) == (Outcome, Reading())

@@ -249,6 +249,7 @@ def test_without_the_hooks_it_warns_and_takes_the_fan_method(start, text, monkey
 def test_options_reach_the_llm_and_a_shared_gpu_is_divided(start):
     options = {"cuda_graph_config": {"enable_padding": True}, "kv_cache_config": {"dtype": "fp8"}}
     args = llm(start(capacity=replace(CAPACITY, memory_share=0.5, prefill_chunk=100), **options)).args
+    assert args.scheduler_config.context_chunking_policy == "EQUAL_PROGRESS"
     assert (args.cuda_graph_config, args.kv_cache_config.dtype) == ({"enable_padding": True}, "fp8")
     assert (args.kv_cache_config.free_gpu_memory_fraction, args.max_seq_len) == (0.45, CONTEXT)
     assert args.max_num_tokens == 100 + args.max_batch_size * 5

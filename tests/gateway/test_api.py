@@ -333,7 +333,7 @@ def test_a_dropped_connection_cancels_every_choice(server, stream):
     with socket.create_connection(("127.0.0.1", server.ports["openai"]), TIMEOUT) as connection:
         head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
-        server.wait_for_requests(12)
+        server.wait_for_requests(8)  # The others are sent only as these end.
     server.wait_until_idle()
-    assert server.metric("ssd_requests_total", finish_reason="cancelled") == before + 12
+    assert server.metric("ssd_requests_total", finish_reason="cancelled") == before + 8
     assert "Traceback" not in server.stderr

@@ -186,7 +186,7 @@ def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(
 
 
 def test_a_client_that_leaves_is_cancelled_where_the_user_has_restricted_grpc(start, tiny):
-    started = start("--", "--grpc-restricted-protocol=inference:Own=word", target=tiny(**LONG_CONTEXT), **ROOM)
+    started = start("--", "--grpc-restricted-protocol=inference:own=word", target=tiny(**LONG_CONTEXT), **ROOM)
     request = wire.message(max_tokens=1)
     with wire.channel(started) as channel:
         assert b"restricted" in next(wire.stream(channel, [request]))

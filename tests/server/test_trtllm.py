@@ -25,6 +25,7 @@ def test_both_models_serve_from_their_own_gpus(tiny, sibling, tmp_path, monkeypa
         with pytest.raises(InvalidRequestError, match=r"num_draft_tokens: expected at most 3, .* --lookahead"):
             server.generate(num_draft_tokens=4)
         server.wait_until_idle()
+        assert server.metric("ssd_kv_tokens", model="target") > 10 * 8192  # by the free memory, not by the context
     finally:
         server.close()
     assert server.leftovers() == []

@@ -19,14 +19,13 @@ _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 def check_structure(body: bytes) -> None:
     """Without parsing it, which would take the memory that these limits save."""
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    too_many = marks.count(b'"') > 4 * MAX_VALUES  # A value may have a name.
-    if not too_many:
-        marks = b"".join(marks.split(b'"')[::2])  # those outside strings
-    if too_many or sum(map(marks.count, b",[{")) > MAX_VALUES:
-        raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over the limit of {MAX_VALUES} JSON values")
-    brackets = marks.replace(b",", b"")[: 2 * MAX_VALUES]  # Any more would close what was never opened.
+    strings = marks.count(b'"') // 2
+    marks = b"".join(marks.split(b'"')[::2]) if strings <= 2 * MAX_VALUES else b""  # those outside strings
+    brackets = marks.replace(b",", b"")[: 2 * MAX_VALUES]  # Any more are too many, or close what was never opened.
     if max(accumulate(map(_STEPS.__getitem__, brackets)), default=0) > MAX_DEPTH:
         raise invalid(f"the body is nested more deeply than the limit of {MAX_DEPTH} levels")
+    if strings > 2 * MAX_VALUES or sum(map(marks.count, b",[{")) > MAX_VALUES:  # A value may have a name.
+        raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over the limit of {MAX_VALUES} JSON values")
 
 
 def read_object(body: bytes) -> Json:
