@@ -118,7 +118,7 @@ def test_langchains_own_connector_is_refused_for_its_types(environment, server):
             found["refusal"] = str(frame.tb_frame.f_locals["token"])
         llm.client.stop_stream()
     """)
-    assert re.search("data-type is 'UINT32'.* expects 'INT32'", found["refusal"])
+    assert re.search("expected the datatype INT32, not 'UINT32'", found["refusal"])
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -59,7 +59,7 @@ def test_a_stock_scripts_flags_work_or_are_refused_by_name(stock_script, answer)
     assert run("--guided-decoding-guide-type", "json", "--end-id", "2").startswith(f"0: {COUNT}{{")
     assert "beam_width: expected 1, not 2" in run("--beam-width", "2")
     assert "unexpected inference output 'context_logits'" in run("--return-context-logits")
-    assert "unexpected inference input 'lora_task_id'" in run("--lora-task-id", "1")
+    assert "lora_task_id: no such input" in run("--lora-task-id", "1")
 
 
 @pytest.mark.parametrize(
