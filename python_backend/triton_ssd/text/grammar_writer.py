@@ -54,6 +54,7 @@ class Form:
     must_call: bool = False
     several_calls: bool = True
     thought: Thought = Thought.NONE
+    strict: bool = False  # whether all of `schema` must be enforced
 
 
 @dataclass(frozen=True)
