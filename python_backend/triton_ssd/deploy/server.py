@@ -125,8 +125,9 @@ def prepare_models(settings: Settings, announce: Callable[[str], None]) -> list[
     check_pair(settings)
     check_memory(plans)
     for plan in plans:
-        if size := sum(size for _, size in plan.checkpoint.pending):
-            announce(f"Downloading {plan.checkpoint.name} ({size / 1e9:.2f} GB)")
+        if pending := plan.checkpoint.pending:
+            size = sum(size for _, size in pending)  # 0 from a mirror that lists no sizes
+            announce(f"Downloading {plan.checkpoint.name}" + (f" ({size / 1e9:.2f} GB)" if size else ""))
             download(plan.checkpoint)
     return plans
 
