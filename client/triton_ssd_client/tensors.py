@@ -26,6 +26,7 @@ class Tensor(NamedTuple):
 
 INPUTS = {
     "text_input": Tensor("BYTES"),
+    "add_special_tokens": Tensor("BOOL"),
     "messages": Tensor("BYTES"),
     "chat_template_kwargs": Tensor("BYTES"),
     "tools": Tensor("BYTES"),
@@ -35,6 +36,7 @@ INPUTS = {
     "allow_reasoning": Tensor("BOOL"),
     "guided_decoding_guide_type": Tensor("BYTES"),
     "guided_decoding_guide": Tensor("BYTES"),
+    "guided_decoding_strict": Tensor("BOOL"),
     "max_tokens": Tensor("INT32"),
     "min_tokens": Tensor("INT32"),
     "ignore_eos": Tensor("BOOL"),

@@ -20,6 +20,7 @@ Prompt = str | Sequence[Message]  # plain text, or a chat for the model's templa
 class Options(TypedDict, total=False):
     """The public model's inputs. Whatever is left out, or None, gets the server's default."""
 
+    add_special_tokens: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's format
     tool_choice: str | None  # "auto", "none" or "required"
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     allow_reasoning: bool | None
     guided_decoding_guide_type: str | None  # "json" or "json_schema"
     guided_decoding_guide: Mapping[str, Any] | None  # a JSON schema
+    guided_decoding_strict: bool | None
     max_tokens: int | None
     min_tokens: int | None
     ignore_eos: bool | None

@@ -100,7 +100,9 @@ def test_choices_differ_under_one_seed_and_come_again_with_it(api):
 
     assert texts(n=4) == texts(n=4)
     assert texts(n=4)[:1] == texts()
-    assert len({*texts(n=4), *texts(n=4, seed=2), *texts(seed=-1), *texts(seed=None, n=2)}) == 11
+    assert len({*texts(n=4), *texts(n=4, seed=2), *texts(seed=-2), *texts(seed=None, n=2)}) == 11
+    assert texts(seed=-2) == texts(seed=-2)
+    assert len({*texts(seed=-1, n=2), *texts(seed=-1, n=2)}) == 4
 
 
 def test_finish_reasons_are_true(api):
@@ -184,6 +186,35 @@ def test_json_object_and_the_packages_own_parsing(server, api):
     assert server.post("ensemble", body).json()["text_output"] == "[1]"
 
 
+ONE = {"const": [1]}
+
+
+@pytest.mark.parametrize(
+    ("form", "schema"),
+    [
+        ({"type": "json_object", "schema": ONE}, ONE),
+        ({"type": "json_object", "json_schema": {"schema": ONE}}, ONE),
+        ({"type": "json_schema", "name": "it", "schema": ONE, "strict": None}, ONE),
+        ({"type": "json_schema", "json_schema": {"name": "it", "description": "Any"}}, {"type": "object"}),
+    ],
+)
+def test_a_schema_holds_wherever_other_servers_take_it(api, form, schema):
+    assert_valid(chat(api, max_tokens=300, logit_bias=BIAS, response_format=form).choices[0].message.content, schema)
+
+
+def test_stops_cut_neither_a_call_nor_json(api):
+    stops = {"stop": ["\n", "city", '"'], "extra_body": {"stop_token_ids": [1, 92]}}  # " and }
+    fields = {"max_tokens": 200, "logit_bias": BIAS}
+    form = {"type": "json_schema", "json_schema": {"name": "it", "schema": WEATHER["function"]["parameters"]}}
+    assert (
+        chat(api, response_format=form, **fields | stops).choices == chat(api, response_format=form, **fields).choices
+    )
+    fields |= {"tools": [WEATHER], "tool_choice": "required"}
+    for choice in (chat(api, **fields | stops).choices[0], streamed(api, **fields | stops).choices[0]):
+        assert choice.finish_reason == "tool_calls"
+        assert_valid(choice.message.tool_calls[0].function.arguments, WEATHER["function"]["parameters"])
+
+
 def test_a_forced_call_is_the_same_whole_and_streamed_in_every_mode(api):
     choice = {"type": "function", "function": {"name": "get_weather"}}
     fields = {"tools": [CLOCK, WEATHER], "tool_choice": choice, "max_tokens": 200, "logit_bias": BIAS}
@@ -235,6 +266,15 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"t
         ({"max_tokens": 2 * KV_TOKENS}, None, "context_length_exceeded"),
         ({"response_format": BAD_SCHEMA}, "response_format", None),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", None),
+        ({"response_format": {"type": "text", "schema": ONE}}, "response_format.type", None),
+        ({"response_format": {**BAD_SCHEMA, "schema": ONE}}, "response_format.schema", None),
+        ({"response_format": {"type": "json_object", "value": ONE}}, "response_format.value", "unsupported_parameter"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": ONE}},
+            "response_format.json_schema.const",
+            "unsupported_parameter",
+        ),
+        ({"add_special_tokens": True}, "add_special_tokens", None),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools.0.type", None),
         ({"tools": [CLOCK], "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice", None),
         ({"tool_choice": "always"}, "tool_choice", None),

@@ -107,8 +107,8 @@ def test_stop_strings_send_all_that_is_safe_and_no_part_of_a_match(words, pieces
     for piece in pieces:
         text, sent = text + piece, sent + stops.add(piece)
         if matches := [text.index(word) for word in words if word in text]:
-            assert (stops.matched, sent + stops.flush("")) == (True, text[: min(matches)])
+            assert (stops.matched, sent + stops.flush()) == (True, text[: min(matches)])
             return
         held = max((n for word in words for n in range(len(word)) if text.endswith(word[:n])), default=0)
         assert (stops.matched, sent) == (False, text[: len(text) - held])
-    assert sent + stops.flush("!") == text + "!"
+    assert sent + stops.flush() == text

@@ -62,6 +62,9 @@ class PromptInputs(Declared):
         "text",
         "The prompt, tokenized as it is, with no chat template. It must leave room for one token in the context.",
     )
+    add_special_tokens: bool | None = flag(
+        None, "If false, `text_input` does not get the tokens that the tokenizer puts before a text, such as BOS."
+    )
     messages: list[SentMessage] | None = declare(
         None,
         f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
@@ -91,6 +94,9 @@ class StructureInputs(Declared):
     guided_decoding_guide: JsonObject | None = declare(None, "a JSON schema that is an object", "For the answer.")
     guided_decoding_guide_type: Literal["", "json", "json_schema"] = declare(
         "", "'json' or 'json_schema'", "`json` is for any object. `json_schema` may come with a schema."
+    )
+    guided_decoding_strict: bool = flag(
+        False, "If true, a schema with a constraint that cannot be enforced is refused. Otherwise that one is left out."
     )
     tools: list[Tool] = up_to(
         MAX_TOOLS,
@@ -130,7 +136,7 @@ class StoppingInputs(Declared):
         "tokenizer.",
     )
     stop_token_ids: list[int] = up_to(
-        MAX_STOP_TOKENS, "token ids", "Further end tokens. They hold under `ignore_eos` too."
+        MAX_STOP_TOKENS, "token ids", "Further tokens that end the answer. They hold under `ignore_eos` too."
     )
     stop_words: list[_StopWord] = up_to(
         MAX_STOP_WORDS,
@@ -238,9 +244,17 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
         return [] if self.tool_choice == "none" else self.tools
 
     @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or bool(self.forced_tool)
+
+    @property
+    def wants_json(self) -> bool:
+        return bool(self.guided_decoding_guide_type) or self.guided_decoding_guide is not None
+
+    @property
     def guided_by(self) -> str:
         """The input that gives the answer a grammar, if one does."""
-        if self.guided_decoding_guide_type or self.guided_decoding_guide is not None:
+        if self.wants_json:
             return "guided_decoding_guide"
         return "tools" if self.offered_tools else ""
 
@@ -254,6 +268,8 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
             raise RequestError("tool_choice: a call is required, but there are no tools")
         if self.forced_tool and self.forced_tool not in names:
             raise RequestError(f"forced_tool: none of the tools is named {self.forced_tool}")
+        if self.forced_tool and self.tool_choice == "none":
+            raise RequestError("forced_tool: not with the tool_choice none")
 
     def _check_guide(self) -> None:
         kind, schema = self.guided_decoding_guide_type, self.guided_decoding_guide
@@ -268,6 +284,8 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
     def _check_agreement(self) -> None:
         if (self.text_input is None) == (self.messages is None):
             raise RequestError("text_input: give exactly one of text_input and messages")
+        if self.messages and self.add_special_tokens:
+            raise RequestError("add_special_tokens: not with messages, whose template writes all special tokens")
         if self.max_tokens and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens: expected at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
         if self.top_logprobs and self.return_log_probs is False:

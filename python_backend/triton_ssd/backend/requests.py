@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.prompting import Prompter
+from triton_ssd.backend.stopping import Stopping
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
 from triton_ssd.sampling.settings import MAX_BIAS, Sampling, Shaping
 from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.stop_strings import Layout
 from triton_ssd.text.tokenizer import Tokenizer
 
 
@@ -24,8 +26,12 @@ class RequestMaker:
         return self.prompter.tokenizer
 
     def __call__(self, inputs: Inputs) -> Request:
+        self._in_vocabulary("stop_token_ids", inputs.stop_token_ids)
+        stopping = Stopping(inputs, self.tokenizer)
+        if stopping.at_first_call:
+            inputs = inputs.model_copy(update={"parallel_tool_calls": False})
         prompt, grammar, opening = self.prompter(inputs)
-        return Request(
+        request = Request(
             self._in_vocabulary(inputs.prompt_name, prompt),
             inputs.max_tokens,
             self._sampling(inputs, grammar),
@@ -34,11 +40,18 @@ class RequestMaker:
             speculation=Controls(**inputs.speculation),
             ignore_eos=inputs.ignore_eos,
             stream=inputs.stream,
-            stop_words=tuple(filter(None, inputs.stop_words)),  # Stock clients send one empty string for "none".
-            stop_tokens=self._in_vocabulary("stop_token_ids", inputs.stop_token_ids),
             min_tokens=inputs.min_tokens,
             timeline=inputs.return_timeline,
             echo=opening if inputs.exclude_input_in_output else inputs.text_input or self.tokenizer.decode(prompt),
+        )
+        return stopping.applied(request, self._layout(inputs, opening))
+
+    def _layout(self, inputs: Inputs, opening: str) -> Layout:
+        return Layout(
+            may_think=inputs.allow_reasoning and self.prompter.format.thinks,
+            starts_in_thought=bool(opening),
+            calls=self.prompter.format.calls if inputs.offered_tools else None,
+            free_text=not (inputs.wants_json or inputs.must_call),
         )
 
     def _sampling(self, inputs: Inputs, grammar: str) -> Sampling:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from triton_ssd.backend.fields import Declared, NullsLeftOut, declare, flag, integer
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.parsing import parse
-from triton_ssd.deploy.tensors import STOCK_INPUTS
+from triton_ssd.deploy.tensors import GRAMMAR_INPUTS, STOCK_INPUTS
 from triton_ssd.deploy.value_types import Number
 from triton_ssd.errors import RequestError
 
@@ -100,7 +100,7 @@ def _translate(values: Mapping[str, object]) -> tuple[dict[str, object], dict[st
     if stock.max_completion_tokens:
         own.pop("max_tokens", None)
     sent_as: dict[str, str] = {}
-    for sent, name, value in stock.translations(guided=bool(own.get("guided_decoding_guide_type"))):
+    for sent, name, value in stock.translations(guided=any(map(own.get, GRAMMAR_INPUTS))):
         if value is not None:
             if own.setdefault(name, value) != value:
                 raise RequestError(f"{sent}: disagrees with {sent_as.get(name, name)}; give one of the two")

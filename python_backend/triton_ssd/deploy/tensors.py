@@ -32,6 +32,7 @@ STOCK_INPUTS = {
 }
 ALL_INPUTS = INPUTS | STOCK_INPUTS
 ALL_JSON_INPUTS = (*JSON_INPUTS, "sampling_parameters")
+GRAMMAR_INPUTS = ("tools", "guided_decoding_guide", "guided_decoding_guide_type")
 
 CALLABLE = {MODEL: ALL_INPUTS, "preprocessing": ALL_INPUTS, "orchestrator": {REQUEST: Tensor("BYTES")}}  # by clients
 GENERATING = (MODEL, "orchestrator")

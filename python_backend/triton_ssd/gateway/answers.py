@@ -12,9 +12,9 @@ import msgspec
 from triton_ssd.gateway.bodies import Body, ChatBody, CompletionBody
 from triton_ssd.gateway.choices import ChatChoice, Choice, TextChoice
 from triton_ssd.gateway.errors import refusal
-from triton_ssd.gateway.reading import AnswerReader
 from triton_ssd.gateway.shapes import Json
 from triton_ssd.gateway.upstream import Upstream, model_name
+from triton_ssd.text.reading import AnswerReader
 from triton_ssd_client import Completion, Prompt
 
 MAX_WHOLE_TOKENS = 2**20  # in an answer that is not streamed, which `serve` must hold
@@ -95,7 +95,7 @@ def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream)
     if isinstance(body, CompletionBody):
         return TextChoice(str(prompt), body.logprobs is not None)
     # A thought would spoil JSON, and may spell out a call that is none.
-    apart = upstream.settings.separate_reasoning or body.may_call or body.response_format["type"] != "text"
+    apart = upstream.settings.separate_reasoning or body.may_call or body.response_format.type != "text"
     reader = AnswerReader(upstream.format.thinks and apart, upstream.format.calls if body.may_call else None)
     return ChatChoice(reader, body.logprobs)
 

@@ -4,21 +4,22 @@ import difflib
 import hashlib
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Annotated, Any, Literal, NotRequired, Self, cast
+from typing import Annotated, Any, Self, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
-from typing_extensions import TypedDict
 
 from triton_ssd.door.structure import check_structure
 from triton_ssd.gateway.conversation import ChatMessage, Tool, ToolChoice
 from triton_ssd.gateway.errors import ApiError, refusal
+from triton_ssd.gateway.response_format import ResponseFormat
 from triton_ssd.gateway.shapes import BoundedList, Json, Lenient
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd_client import Options, Prompt
 
 MAX_CHOICES = 128
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 # They cannot change the answer. `prediction` only asks for it sooner.
 _IGNORED = {
@@ -54,19 +55,11 @@ class _Inputs(BaseModel):
     ignore_eos: bool | None = None
     stop_token_ids: BoundedList[int] | None = None
     bad_words: BoundedList[str] | None = None
+    add_special_tokens: bool | None = None
     cache_salt: str | None = None
     mode: str | None = None
     num_draft_tokens: int | None = None
     speculation: Json | None = None
-
-
-class _Schema(Lenient):
-    body: Json = Field(alias="schema")
-
-
-class _ResponseFormat(TypedDict):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NotRequired[_Schema | None]
 
 
 class Body(_Inputs):
@@ -76,7 +69,7 @@ class Body(_Inputs):
     stop: _Strings = Field(default_factory=list)
     stream: bool = False
     stream_options: _StreamOptions | None = None
-    response_format: _ResponseFormat = _ResponseFormat(type="text")
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -106,18 +99,11 @@ class Body(_Inputs):
 
     def options(self) -> Options:
         options = cast(Options, self.model_dump(include=set(_Inputs.model_fields), exclude_none=True))
-        kind, described = self.response_format["type"], self.response_format.get("json_schema")
-        if kind == "json_object":
-            options["guided_decoding_guide_type"] = "json"
-        elif kind == "json_schema":
-            if not described:
-                raise refusal("response_format.json_schema", "missing")
-            options["guided_decoding_guide"] = described.body
-        return options | {"stop_words": self.stop}
+        return options | self.response_format.options() | {"stop_words": self.stop}
 
     def seed_of(self, choice: int) -> int | None:
         """Hashed, or the second choice of one seed would be the first of the next."""
-        if self.seed is None:
+        if self.seed is None or self.seed == _RANDOM_SEED:
             return None
         if choice == 0:
             return self.seed % 2**64
@@ -131,8 +117,11 @@ class Body(_Inputs):
 
 
 def _explain(problem: Mapping[str, Any]) -> ApiError:
+    param = ".".join(f"{part!s:.60}" for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return refusal(param, "not supported by this server", "unsupported_parameter")
     reason = problem["msg"].removeprefix("Value error, ")
-    return refusal(".".join(f"{part!s:.60}" for part in problem["loc"]), reason[0].lower() + reason[1:])
+    return refusal(param, reason[0].lower() + reason[1:])
 
 
 class CompletionBody(Body):

@@ -4,8 +4,8 @@ import secrets
 from itertools import accumulate
 from typing import Protocol
 
-from triton_ssd.gateway.reading import AnswerReader, CallPart
 from triton_ssd.gateway.shapes import Json
+from triton_ssd.text.reading import AnswerReader, CallPart
 from triton_ssd_client import Completion, Logprob
 
 _NEVER = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

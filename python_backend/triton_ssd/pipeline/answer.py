@@ -7,7 +7,7 @@ from functools import cached_property
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.messages import Logprobs, Tokens
 from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
-from triton_ssd.text.stop_strings import StopStrings
+from triton_ssd.text.stop_strings import AnswerStops
 
 
 class Answer:
@@ -19,7 +19,7 @@ class Answer:
     def __init__(self, request: Request, end_tokens: frozenset[int], decode: Decode) -> None:
         self.stopped = False  # by an end token or a stop string
         self._request, self._end_tokens, self._decode = request, end_tokens, decode
-        self._stop_strings = StopStrings(request.stop_words)
+        self._stops = AnswerStops(request.stop_words, request.layout, request.special_in_stop_words)
         self._length = 0
         self._text = [request.echo]
         self._tokens: list[int] = []
@@ -41,7 +41,8 @@ class Answer:
 
     def flush(self) -> None:
         """No token will follow: release the text that was held back."""
-        self._text.append(self._stop_strings.flush(self._detokenizer.flush()))
+        self._text.append(self._stops.flush(self._detokenizer.flush(), self._may_stop))
+        self.stopped |= self._stops.matched
 
     def close(self, end: tuple[FinishReason, Stats] | Exception) -> None:
         self._end = end
@@ -73,18 +74,25 @@ class Answer:
     def _streamable(self) -> bool:
         return self._request.stream and bool(self._tokens)
 
+    @property
+    def _may_stop(self) -> bool:
+        return self._length > self._request.min_tokens
+
     @cached_property
     def _detokenizer(self) -> IncrementalDetokenizer:
         return IncrementalDetokenizer(self._decode, self._request.prompt)
 
     def _add(self, token: int) -> None:
         self._length += 1
-        if token in self._end_tokens:
+        if token in self._end_tokens or self._ends_content(token):
             self.stopped = True
         else:
-            may_stop = self._length > self._request.min_tokens
-            self._text.append(self._stop_strings.add(self._detokenizer.add(token), may_stop))
-            self.stopped = self._stop_strings.matched
+            self._text.append(self._stops.add(token, self._detokenizer.add(token), self._may_stop))
+            self.stopped = self._stops.matched
+
+    def _ends_content(self, token: int) -> bool:
+        named = token in self._request.content_stop_tokens and self._may_stop
+        return named and self._stops.would_count(self._decode((token,)))
 
     def _take(self, reason: FinishReason | None = None, stats: Stats | None = None) -> Chunk:
         text, tokens, logprobs = "".join(self._text), tuple(self._tokens), tuple(self._logprobs)

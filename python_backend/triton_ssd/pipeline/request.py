@@ -10,6 +10,7 @@ from triton_ssd.pipeline.timeline import Event
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Mode, Tokens
+from triton_ssd.text.stop_strings import Layout
 
 DEFAULT_MAX_TOKENS = 512
 MAX_STOP_WORDS = 64
@@ -34,7 +35,10 @@ class Request:
     ignore_eos: bool = False
     stream: bool = False
     stop_words: tuple[str, ...] = ()
-    stop_tokens: Tokens = ()
+    special_in_stop_words: tuple[tuple[int, str], ...] = ()  # tokens that add no text, with their spellings
+    stop_tokens: Tokens = ()  # further end tokens
+    content_stop_tokens: Tokens = ()  # These count only where stop words do, and are plain text elsewhere.
+    layout: Layout = field(default_factory=Layout)
     min_tokens: int = 0
     echo: str = ""  # put before the answer's text
     label: str = ""  # the client's name for the request, for the log. It need not be unique.
@@ -50,7 +54,9 @@ class Request:
         _check("lookahead", [self.lookahead], 1, MAX_LOOKAHEAD)
         _check("the number of stop_words", [len(self.stop_words)], 0, MAX_STOP_WORDS)
         _check("the length of each of stop_words", map(len, self.stop_words), 1, MAX_STOP_WORD_CHARS)
-        _check("the number of stop tokens", [len(self.stop_tokens)], 0, MAX_STOP_TOKENS)
+        stop_tokens = self.stop_tokens, self.content_stop_tokens, self.special_in_stop_words
+        _check("the number of stop tokens", map(len, stop_tokens), 0, MAX_STOP_TOKENS)
+        _check("the length of a special token", (len(each) for _, each in self.special_in_stop_words), 1, MAX_INT)
         _check("the number of bad_words", [len(shaping.bad_words)], 0, MAX_BAD_WORDS)
         _check("the tokens in each of bad_words", map(len, shaping.bad_words), 1, MAX_BAD_WORD_TOKENS)
         _check("the number of tokens in logit_bias", [len(biased)], 0, MAX_BIASED_TOKENS)

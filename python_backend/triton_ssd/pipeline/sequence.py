@@ -147,6 +147,7 @@ class Sequence:
         except Exception as error:
             self._crash(error)
         else:
+            reason = FinishReason.STOP if self.answer.stopped else reason  # What was held back may have had a stop.
             self.answer.close((reason, self._leave(Ending(reason))))
 
     def fail(self, ending: Ending, error: str, kind: type[Exception] | None = None) -> None:

@@ -1,4 +1,68 @@
-"""Finds stop strings in text that comes in pieces."""
+"""Finds where a request's stop strings end an answer that comes in pieces.
+
+They count in its content. They never cut a thought, a tool call or JSON, whose ends the model and the grammar decide.
+"""
+
+from dataclasses import dataclass
+
+from triton_ssd.text.chat_format import THINK, THINK_END, TOOL_CALL, CallSyntax
+from triton_ssd.text.reading import AnswerReader
+
+_FIRST_SURROGATE = 0xD800  # No decoded text has one.
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What an answer may consist of."""
+
+    may_think: bool = False
+    starts_in_thought: bool = False
+    calls: CallSyntax | None = None
+    free_text: bool = True  # as opposed to JSON, or nothing but calls
+
+
+class AnswerStops:
+    """Passes an answer's text on, up to the first stop string that counts."""
+
+    def __init__(self, words: tuple[str, ...], layout: Layout, special: tuple[tuple[int, str], ...] = ()) -> None:
+        """`special` has the tokens that `words` spell, but that add no text. A surrogate stands in for each."""
+        self._stand_ins = {token: chr(_FIRST_SURROGATE + index) for index, (token, _) in enumerate(special)}
+        self._hide = dict.fromkeys(map(ord, self._stand_ins.values()))
+        with_stand_ins = words
+        for token, spelling in special:
+            with_stand_ins = tuple(word.replace(spelling, self._stand_ins[token]) for word in with_stand_ins)
+        self._free_text = layout.free_text
+        self._in_content = StopStrings(tuple({*words, *with_stand_ins}) if layout.free_text else ())
+        # A client that names one of these markers means the place where it stands.
+        markers = (THINK, THINK_END) * layout.may_think + (TOOL_CALL,) * bool(layout.calls)
+        self._anywhere = StopStrings(tuple(word for word in words if any(each in word for each in markers)))
+        self._reader = AnswerReader(layout.may_think, layout.calls)
+        self._reader.read(THINK * layout.starts_in_thought, last=False)
+
+    @property
+    def matched(self) -> bool:
+        return self._in_content.matched or self._anywhere.matched
+
+    def would_count(self, text: str) -> bool:
+        """Whether a stop counts at this text, if that comes next."""
+        return self._free_text and self._reader.would_be_content(text)
+
+    def add(self, token: int, piece: str, may_stop: bool) -> str:
+        """The text that is now safe to send."""
+        return self._search(piece + self._stand_ins.get(token, ""), may_stop, last=False)
+
+    def flush(self, piece: str, may_stop: bool) -> str:
+        """The text ends with this piece, which is not searched."""
+        text = "" if self.matched else self._search("", may_stop, last=True)
+        return text + self._anywhere.flush() + ("" if self.matched else piece)
+
+    def _search(self, piece: str, may_stop: bool, last: bool) -> str:
+        parts = self._reader.read(piece, last)
+        before, after = parts.source[: parts.content_start], parts.source[parts.content_start + len(parts.content) :]
+        text = before + self._in_content.add(parts.content, may_stop)
+        if (after or last) and not self._in_content.matched:
+            text += self._in_content.flush() + after
+        return self._anywhere.add(text.translate(self._hide) if self._hide else text, may_stop)
 
 
 class StopStrings:
@@ -11,19 +75,22 @@ class StopStrings:
 
     def add(self, piece: str, may_stop: bool = True) -> str:
         """The text that is now safe to send. At a match, that is all before it; of several, before the first."""
+        if not self._words:
+            return piece
         text, held = self._held + piece, len(self._held)
         # Only a match that ends in this piece is new.
         starts = [start for word in self._words if (start := text.find(word, max(0, held - len(word) + 1))) >= 0]
         if starts and may_stop:
-            self.matched = True
+            self.matched, self._held = True, ""
             return text[: min(starts)]
         safe = next((start for start in range(len(text)) if self._begins_word(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]
 
-    def flush(self, piece: str) -> str:
-        """The text ends with this piece, which is not searched."""
-        return "" if self.matched else self._held + piece
+    def flush(self) -> str:
+        """What was held back, when no match can follow."""
+        held, self._held = self._held, ""
+        return held
 
     def _begins_word(self, text: str) -> bool:
         return any(len(text) < len(word) and word.startswith(text) for word in self._words)

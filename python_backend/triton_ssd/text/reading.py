@@ -21,6 +21,8 @@ class Parts:
     reasoning: str = ""
     content: str = ""
     calls: list[CallPart] = field(default_factory=list)
+    source: str = ""  # the text that these were read from, with its markers
+    content_start: int = 0  # in `source`
 
 
 class AnswerReader:
@@ -29,6 +31,7 @@ class AnswerReader:
     def __init__(self, thinks: bool, syntax: CallSyntax | None) -> None:
         """Without a `syntax`, nothing is a call."""
         self._syntax = syntax
+        self._call_starts = LLAMA3_STARTS if syntax and not syntax.opening else ()  # Such a call is the whole answer.
         self._step: Callable[[], bool] = self._before_thought if thinks else self._before_content
         self._text, self._last, self._parts = "", False, Parts()
         self._begun = self._ended = 0  # calls
@@ -39,38 +42,55 @@ class AnswerReader:
         return 0 < self._begun == self._ended
 
     def read(self, text: str, last: bool) -> Parts:
-        self._text, self._last, self._parts = self._text + text, last, Parts()
+        self._text, self._last = self._text + text, last
+        self._parts = parts = Parts(source=self._text)
         while self._step():
             pass
-        return self._parts
+        parts.source = parts.source if last else parts.source.removesuffix(self._text)
+        return parts
+
+    def would_be_content(self, text: str) -> bool:
+        """If it came next."""
+        if self._step == self._content:
+            return not self._begun
+        start = text.lstrip() if self._step == self._after_thought else self._text + text
+        may_call = any(each.startswith(start) or start.startswith(each) for each in self._call_starts)
+        at_start = self._step in (self._before_thought, self._after_thought, self._before_content)
+        return at_start and bool(start) and not may_call
 
     def _before_thought(self) -> bool:
         text = self._text.lstrip()
         if text.startswith(THINK):
             self._text = text.removeprefix(THINK)
-            return self._after_space(self._thought)
+            return self._go(self._opened_thought)
         return not self._may_become(text, THINK) and self._go(self._before_content)
+
+    def _opened_thought(self) -> bool:
+        return self._after_space(self._thought)
 
     def _thought(self) -> bool:
         text, ended = self._up_to(THINK_END, trim=True)
         self._parts.reasoning += text
-        return ended and self._after_space(self._before_content)
+        return ended and self._go(self._after_thought)
+
+    def _after_thought(self) -> bool:
+        return self._after_space(self._before_content)
 
     def _before_content(self) -> bool:
-        """A call that has no opening is the whole answer."""
-        if self._syntax and not self._syntax.opening:
-            if self._text.startswith(LLAMA3_STARTS):
-                return self._go(self._name)
-            if any(self._may_become(self._text, start) for start in LLAMA3_STARTS):
-                return False
+        if self._text.startswith(self._call_starts):
+            return self._go(self._name)
+        if any(self._may_become(self._text, start) for start in self._call_starts):
+            return False
         return self._go(self._content)
 
     def _content(self) -> bool:
-        if not (self._syntax and self._syntax.opening):
-            self._parts.content, self._text = self._parts.content + self._text, ""
-            return False
-        text, ended = self._up_to(TOOL_CALL, trim=True)
-        self._parts.content += "" if self._begun else text  # After a call, the grammar allows only line breaks.
+        start = len(self._parts.source) - len(self._text)
+        if self._syntax and self._syntax.opening:
+            text, ended = self._up_to(TOOL_CALL, trim=True)
+        else:
+            text, ended, self._text = self._text, False, ""
+        if not self._begun:  # After a call, the grammar allows only line breaks.
+            self._parts.content, self._parts.content_start = text, start
         return ended and self._go(self._name)
 
     def _name(self) -> bool:
@@ -116,11 +136,8 @@ class AnswerReader:
         return not self._last and marker.startswith(text)
 
     def _after_space(self, step: Callable[[], bool]) -> bool:
-        def skip() -> bool:
-            self._text = self._text.lstrip()
-            return bool(self._text) and self._go(step)
-
-        return self._go(skip)
+        self._text = self._text.lstrip()
+        return bool(self._text) and self._go(step)
 
     def _go(self, step: Callable[[], bool]) -> bool:
         self._step = step

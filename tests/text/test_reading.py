@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triton_ssd.gateway.reading import AnswerReader
 from triton_ssd.text.chat_format import HERMES, LLAMA3
+from triton_ssd.text.reading import AnswerReader
 
 ARGUMENTS = r'{"code": "}\n</tool_call> {\"name\": \"x\", \"arguments\": ", "more": {"a": {}}}'
 CALL = f'<tool_call>\n{{"name": "run", "arguments": {ARGUMENTS}}}\n</tool_call>'
