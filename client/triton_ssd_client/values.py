@@ -12,6 +12,7 @@ class Message(TypedDict):
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[Sequence[Mapping[str, Any]]]
     tool_call_id: NotRequired[str]
+    prefix: NotRequired[bool]  # on a last message of the assistant's, which the answer then continues
 
 
 Prompt = str | Sequence[Message]  # plain text, or a chat for the model's template

@@ -152,9 +152,10 @@ def test_a_template_made_only_for_tools_need_not_cope_without_them(tiny):
     assert Chat(tiny(), template + HERMES_TEMPLATE).spelt(tools=[CLOCK]).startswith("get_time")
 
 
-def test_a_template_that_drops_the_tools_is_found_out(tiny):
-    with pytest.raises(RequestError, match=r"^tools: the chat template leaves them out"):
-        Chat(tiny(), tool_format=ToolFormat.HERMES)(tools=[tool("Hi")])
+def test_tools_that_a_template_drops_are_described_by_us_or_refused(chats, tiny):
+    assert Chat(tiny(), tool_format=ToolFormat.HERMES)(tools=[WEATHER]) == chats["prompted"](tools=[WEATHER])
+    with pytest.raises(RequestError, match=r"^tools\.0: the chat template leaves it out; serve with"):
+        Chat(tiny(), tool_format=ToolFormat.LLAMA3)(tools=[tool("Hi")])
 
 
 def test_prompted_tools_suit_a_template_with_no_system_role_and_alternating_turns(tiny):

@@ -62,9 +62,9 @@ def test_a_second_turn_starts_with_the_tokens_of_the_first(tokenizer, first, ans
 
 
 def test_a_chats_own_variables_win_over_the_tokenizers(tiny):
-    tokenizer = Tokenizer(Checkpoint("tiny", tiny()), "{{ a }}{{ b }}", {"a": "1", "b": "2"})
-    assert tokenizer.encode_prompt(chat("Hi")) == tokenizer.encode_prompt("12")
-    assert tokenizer.encode_chat(chat("Hi"), variables={"b": "3"}) == tokenizer.encode("13")
+    tokenizer = Tokenizer(Checkpoint("tiny", tiny()), "{{ a }}{{ b }}{{ messages[0].content }}", {"a": "1", "b": "2"})
+    assert tokenizer.encode_prompt(chat("Hi")) == tokenizer.encode_prompt("12Hi")
+    assert tokenizer.encode_chat(chat("Hi"), variables={"b": "3"}) == tokenizer.encode("13Hi")
 
 
 def test_end_tokens_are_the_tokenizers_and_the_models(tmp_path):

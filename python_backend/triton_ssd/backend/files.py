@@ -4,15 +4,16 @@ The stub starts Python without a locale, so its file names are ASCII whatever LA
 lone surrogates. Python's own calls take those, but the libraries that read weights and tokenizers do not.
 """
 
+import json
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 
 
@@ -28,11 +29,13 @@ def fetch(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, folder=Path(f"/proc/{os.getpid()}/fd/{os.open(checkpoint.folder, os.O_RDONLY)}"))
 
 
-def load_tokenizer(
-    checkpoint: Checkpoint, chat_template: str | None = None, variables: Mapping[str, Any] | None = None
-) -> Tokenizer:
+def given_template(settings: Settings) -> str | None:
+    return read_template(settings.chat_template and as_file_name(settings.chat_template))
+
+
+def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
     """For a stub that runs no model. Transformers would import torch, which costs it 2 seconds and 230 MB."""
     if not checkpoint.remote_code:  # which may well import it
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # about torch being missing
-    return Tokenizer(checkpoint, chat_template, variables)
+    return Tokenizer(checkpoint, given_template(settings), json.loads(settings.chat_template_kwargs or "{}"))

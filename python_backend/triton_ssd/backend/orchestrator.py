@@ -37,7 +37,7 @@ class OrchestratorModel(TritonModel):
 
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
-        self._tokenizer = tokenizer = load_tokenizer(target)
+        self._tokenizer = tokenizer = load_tokenizer(target, settings)
         folder = self.folder
         config = SchedulerConfig(
             controls=Controls.merged(settings),

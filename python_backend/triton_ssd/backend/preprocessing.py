@@ -7,7 +7,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.backend.base import TritonModel
-from triton_ssd.backend.files import as_file_name, fetch, load_tokenizer
+from triton_ssd.backend.files import fetch, given_template, load_tokenizer
 from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.relay import order_tensor
 from triton_ssd.backend.requests import RequestMaker
@@ -19,7 +19,7 @@ from triton_ssd.deploy.tensors import ALL_INPUTS, REQUEST_ID, TICKET, TRITONS_OW
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
-from triton_ssd.text.chat_format import ChatFormat, read_template
+from triton_ssd.text.chat_format import ChatFormat
 
 _LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
 _WITH_SCHEMAS = ("tools", "guided_decoding_guide", "guided_decoding_guide_type")
@@ -29,11 +29,9 @@ _SCHEMA_THREADS = 32  # Most of those that are busy only wait for a trial.
 class PreprocessingModel(TritonModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
-        template = read_template(settings.chat_template and as_file_name(settings.chat_template))
-        variables = json.loads(settings.chat_template_kwargs or "{}")
-        tokenizer = load_tokenizer(target, template, variables)
+        template, tokenizer = given_template(settings), load_tokenizer(target, settings)
         try:
-            tokenizer.check_variables(variables)
+            tokenizer.check_variables(json.loads(settings.chat_template_kwargs or "{}"))
             if template:
                 tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         except RequestError as error:

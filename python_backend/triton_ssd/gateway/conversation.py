@@ -1,70 +1,25 @@
-"""The messages and tools in a chat request."""
+"""The messages and tools in a chat request, and its choice among the tools."""
 
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from triton_ssd.gateway.shapes import BoundedList, Json, Lenient
-from triton_ssd_client import Message
+from triton_ssd.text.messages import ChatMessage, Closed, Tool
+
+__all__ = ["ChatMessage", "Tool", "ToolChoice"]
 
 
-def _joined(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f"only parts of the type text are supported, each with its text, and not {kind!r:.40}")
-        texts.append(part[kind])
-    return "\n".join(texts)
-
-
-class _CalledFunction(Lenient):
+class _Named(Closed):
     name: str
-    arguments: str = ""
+    # Some clients name a tool by sending it once more. What counts is its entry in `tools`.
+    description: object = None
+    parameters: object = None
+    strict: object = None
 
 
-class _ToolCall(Lenient):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _CalledFunction
-
-
-class ChatMessage(Lenient):
-    role: Literal["developer", "system", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: BoundedList[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    function_call: None = None
-    audio: None = None
-
-    def plain(self) -> Message:
-        """Templates take the key `tool_calls` for a call, even if its list is empty."""
-        fields = {name: value for name, value in self.model_dump(exclude_none=True).items() if value != []}
-        return cast(Message, fields | {"role": "system" if self.role == "developer" else self.role})
-
-
-class _Named(Lenient):
-    name: str
-
-
-class _NamedChoice(Lenient):
+class _NamedChoice(Closed):
     type: Literal["function"]
     function: _Named
-
-
-class _Function(_Named):
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class Tool(Lenient):
-    type: Literal["function"]
-    function: _Function
 
 
 def _tool_choice(value: object) -> object:

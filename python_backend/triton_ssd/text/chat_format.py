@@ -48,8 +48,9 @@ class ChatFormat:
     @classmethod
     def of(cls, checkpoint: Checkpoint, template: str | None, tools: ToolFormat) -> Self:
         """`template` replaces the checkpoint's."""
-        template = template or _own_template(checkpoint)
-        return cls(_tool_format(template) if tools == ToolFormat.AUTO else tools, THINK_END in template)
+        template = template or _own_templates(checkpoint)
+        thinks = THINK in template or THINK_END in template
+        return cls(_tool_format(template) if tools == ToolFormat.AUTO else tools, thinks)
 
     @property
     def calls(self) -> CallSyntax:
@@ -75,11 +76,19 @@ def read_template(file: str | None) -> str | None:
     return template
 
 
-def _own_template(checkpoint: Checkpoint) -> str:
+def processor_template(checkpoint: Checkpoint) -> str | None:
+    """Some models that also take images have theirs only in this file, which no tokenizer reads."""
+    return checkpoint.read_json("chat_template.json").get("chat_template")
+
+
+def _own_templates(checkpoint: Checkpoint) -> str:
     """Of several, all: Transformers takes the one for tools when there are any."""
-    if (file := checkpoint.folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8")
-    return str(checkpoint.read_json("tokenizer_config.json").get("chat_template") or "")
+    files = [
+        *checkpoint.folder.glob("chat_template.jinja"),
+        *checkpoint.folder.glob("additional_chat_templates/*.jinja"),
+    ]
+    configured = checkpoint.read_json("tokenizer_config.json").get("chat_template") or processor_template(checkpoint)
+    return "".join(file.read_text(encoding="utf-8") for file in files) or str(configured or "")
 
 
 def _tool_format(template: str) -> ToolFormat:

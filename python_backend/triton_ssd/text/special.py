@@ -2,21 +2,21 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
 from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.chat import map_strings
 
 
 class SpecialTokens:
     """Messages are escaped, then rendered, and then encoded here."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._tokens = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._tokens = {index: token for index, token in tokenizer.added_tokens_decoder.items() if index in ids}
         self._id_of = {token.content: index for index, token in self._tokens.items()}
-        self.ids = frozenset(self._tokens)
         longest_first = sorted(self._id_of, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         # No client knows it, and no template or normalizer changes digits.
@@ -24,17 +24,15 @@ class SpecialTokens:
         self._escaped = re.compile(f"{self._mark}e([0-9]+)e")
 
     def escape(self, value: Any) -> Any:
-        """Every string in it, as a template may write any of them."""
-        if isinstance(value, str):
-            return self._spelling.sub(lambda hit: f"{self._mark}e{self._id_of[hit[0]]}e", value)
-        if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return list(map(self.escape, value)) if isinstance(value, list) else value
+        return map_strings(lambda text: self._spelling.sub(self._escape, text), value)
+
+    def unescape(self, text: str) -> str:
+        return self._escaped.sub(lambda hit: self._tokens[int(hit[1])].content, text)
 
     def encode(self, rendered: str) -> Tokens:
         """As Transformers would, had the escaped spellings been ordinary text."""
         pieces = self._spelling.split(rendered)  # text, a special token, text, ...
-        pieces[::2] = (self._escaped.sub(lambda hit: self._tokens[int(hit[1])].content, text) for text in pieces[::2])
+        pieces[::2] = map(self.unescape, pieces[::2])
         return self._encode_whole(pieces) if self._tokenizer.is_fast else self._encode_apart(pieces)
 
     def _encode_whole(self, pieces: list[str]) -> Tokens:
@@ -51,6 +49,9 @@ class SpecialTokens:
             tokens += self._tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=index % 2 == 0)
         return tuple(tokens)
 
+    def _escape(self, spelling: re.Match[str]) -> str:
+        return f"{self._mark}e{self._id_of[spelling[0]]}e"
+
     def _alias(self, token: int) -> str:
         return f"{self._mark}a{token}a"
 
@@ -60,6 +61,7 @@ class SpecialTokens:
         from tokenizers import AddedToken, Tokenizer
 
         backend: Any = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        backend.add_special_tokens([token.content for token in self._tokens.values() if not token.special])
         backend.encode_special_tokens = True
         backend.add_tokens(
             [

@@ -3,17 +3,25 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.speculation.messages import Tokens
-from triton_ssd.text.chat_format import MARKERS
+from triton_ssd.text.chat import Chat, Json
+from triton_ssd.text.chat_format import MARKERS, ChatFormat, processor_template
+from triton_ssd.text.prefix import Prefix
+from triton_ssd.text.rewrites import rewrites_for
 from triton_ssd.text.special import SpecialTokens
+from triton_ssd.text.template import Template
+from triton_ssd.text.tokenizer_files import TAG, leading_tokens, read_tokenizer
+from triton_ssd.text.turns import Turns
 
-Message = Mapping[str, Any]  # a role and a content
+Message = Json  # a role and a content
 
+_NO_TOOLS_OR_THOUGHTS = ChatFormat()
+_END_NAMES = ("eos_token", "eot_token", "eom_token")
 _CHARACTERS_PER_TOKEN = 8  # twice what English has, so that a prompt which fits is seldom tokenized twice
 _CUT_TOKENS = 256  # more than cutting a text short can add to its tokens
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
@@ -32,62 +40,66 @@ class Tokenizer:
     def __init__(
         self, checkpoint: Checkpoint, chat_template: str | None = None, variables: Mapping[str, Any] | None = None
     ) -> None:
-        from transformers import AutoTokenizer  # late, so that a process can keep it from importing torch
-
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                checkpoint.folder, trust_remote_code=checkpoint.remote_code
-            )
-        except ValueError as error:
-            if checkpoint.tokenizer_code and not checkpoint.remote_code:
-                raise checkpoint.code_refused() from error
-            raise
-        self._tokenizer.chat_template = chat_template or self._tokenizer.chat_template
+        self._tokenizer = tokenizer = read_tokenizer(checkpoint)
+        tokenizer.chat_template = chat_template or tokenizer.chat_template or processor_template(checkpoint)
         self._checkpoint, self._variables = checkpoint, variables or {}
-        self.size = len(self._tokenizer)
-        self._added = {index: token.content for index, token in self._tokenizer.added_tokens_decoder.items()}
-        self._special = SpecialTokens(self._tokenizer)
-        self._markers = {token for token in self._special.ids if self._added[token] in MARKERS}
+        self.size = len(tokenizer)
+        self._leading = leading_tokens(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self._added: dict[int, str] = {index: token.content for index, token in added.items()}
+        self._special = {index for index, token in added.items() if token.special}
+        self._markers = {token for token in self._special if self._added[token] in MARKERS}
+        self._turns = Turns.of(self._template(_NO_TOOLS_OR_THOUGHTS, self._variables))
+        # DeepSeek's files, for one, do not mark the tokens between turns as special.
+        between = {token for tag, token in self._tags.items() if tag in self._turns.before + self._turns.after}
+        self._guarded = SpecialTokens(tokenizer, self._special | between)
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        """Its own, and those that the model's files name."""
-        return self._checkpoint.end_tokens | ({self._tokenizer.eos_token_id} - {None})
+        """Those that the model's files name, and the template's end of turn."""
+        named = [self._tokenizer.special_tokens_map.get(name) for name in _END_NAMES]
+        own = {token for token, spelling in self._added.items() if spelling in (*named, *self._ends)}
+        return self._checkpoint.end_tokens | own | ({self._tokenizer.eos_token_id} - {None})
+
+    @cached_property
+    def end_strings(self) -> tuple[str, ...]:
+        """The ends of an answer in a chat that are no token of their own."""
+        return tuple(end for end in self._ends if end not in self._added.values())
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    @cached_property
-    def shows_system_messages(self) -> bool:
-        """Some templates refuse one, and some drop it."""
-        probe = [{"role": "system", "content": "314159"}, {"role": "user", "content": "Hello"}]
-        try:
-            return probe[0]["content"] in self._render({"conversation": probe})
-        except RequestError:
-            return False
+    def encode(self, text: str, limit: int | None = None, *, add_special_tokens: bool = True) -> Tokens:
+        """With a limit, a text far over it raises PromptTooLongError. One just over it may still be returned.
 
-    def encode(self, text: str, limit: int | None = None) -> Tokens:
-        """With a limit, a text far over it raises PromptTooLongError. One just over it may still be returned."""
+        The special tokens are those that the tokenizer puts first, such as a BOS, unless the text starts with them.
+        """
         self._refuse_early(text, limit)
-        return self._encode(text, add_special_tokens=True)
+        tokens = self._encode(text)
+        return (
+            self._leading + tokens if add_special_tokens and tokens[: len(self._leading)] != self._leading else tokens
+        )
 
     def encode_chat(
         self,
         messages: Sequence[Message],
         limit: int | None = None,
-        tools: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[Json] = (),
         variables: Mapping[str, Any] | None = None,
+        chat_format: ChatFormat = _NO_TOOLS_OR_THOUGHTS,
     ) -> Tokens:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
         variables = {**self._variables, **(variables or {})}
         self.check_variables(variables)
-        chat = {**variables, "conversation": list(messages), "tools": list(tools) or None}
-        self._refuse_early(text := self._render(chat), limit)
-        if tools and text == self._render(chat | {"tools": []}):
-            raise RequestError("tools: the chat template leaves them out; serve with --tool-format prompted")
-        escaped = self._special.escape(chat)
-        return self._encode(text) if escaped == chat else self._special.encode(self._render(escaped))
+        escape, prefix = self._guarded.escape, Prefix.of(messages, chat_format.thinks)
+        template, chat = self._template(chat_format, escape(variables)), Chat(escape(messages), escape(tools))
+        if prefix and prefix.thought is not None:
+            escaped = Prefix(*escape(prefix)).after(template.write(chat.having(chat.messages[:-1])))
+        else:
+            escaped = template.write(chat)
+        self._refuse_early(text := self._guarded.unescape(escaped), limit)
+        return self._encode(text) if text == escaped else self._guarded.encode(escaped)
 
     def encode_prompt(self, prompt: str | Sequence[Message], limit: int | None = None) -> Tokens:
         return self.encode(prompt, limit) if isinstance(prompt, str) else self.encode_chat(prompt, limit)
@@ -115,14 +127,14 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """Without special tokens, but for those that mark a thought or a tool call."""
         if self._markers:
-            tokens = [token for token in tokens if token in self._markers or token not in self._special.ids]
+            tokens = [token for token in tokens if token in self._markers or token not in self._special]
         skip = not self._markers
         return str(self._tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
 
     def spell(self, token: int) -> bytes:
         """A token's own bytes, which need not be whole characters. A row that only pads the model has none."""
         if token in self._added:
-            return str(self._added[token]).encode()
+            return self._added[token].encode()
         piece = self._tokenizer.convert_ids_to_tokens(token) if token < self.size else None
         if not isinstance(piece, str):
             return piece or b""  # Tokenizers built on tiktoken have bytes for pieces.
@@ -136,6 +148,22 @@ class Tokenizer:
     def _byte_level(self) -> bool:
         return bool(self._tokenizer.convert_tokens_to_string(["aĠb"]) == "a b")
 
+    @cached_property
+    def _tags(self) -> dict[str, int]:
+        """The added tokens that may have a part in the frame of a chat, by spelling."""
+        return {
+            spelling: token
+            for token, spelling in self._added.items()
+            if (token in self._special or TAG.fullmatch(spelling)) and spelling.strip() and spelling not in MARKERS
+        }
+
+    @cached_property
+    def _ends(self) -> list[str]:
+        special = [tag for tag, token in self._tags.items() if token in self._special]
+        named = self._checkpoint.read_json("generation_config.json").get("stop_strings") or []
+        ends = [*sorted(self._turns.ends(special, self._tags)), *([named] if isinstance(named, str) else named)]
+        return list(filter(None, ends))
+
     def _refuse_early(self, text: str, limit: int | None) -> None:
         """Read ever longer starts of a long text, so that the work is bounded by what fits and not by what was sent."""
         if limit is None:
@@ -146,13 +174,17 @@ class Tokenizer:
                 raise PromptTooLongError(f"the prompt has over {limit} tokens")
             length *= 4
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> Tokens:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    def _encode(self, text: str) -> Tokens:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _render(self, chat: Mapping[str, Any]) -> str:
+    def _template(self, chat_format: ChatFormat, variables: Mapping[str, Any]) -> Template:
+        return Template(partial(self._render, variables), rewrites_for(chat_format))
+
+    def _render(self, variables: Mapping[str, Any], chat: Chat, next_turn: bool) -> str:
         if not self.has_chat_template:
             raise RequestError("chat_template: the target has no chat template; send text_input, and not messages")
+        given = {"conversation": chat.messages, "tools": chat.tools or None, "add_generation_prompt": next_turn}
         try:
-            return str(self._tokenizer.apply_chat_template(**chat, add_generation_prompt=True, tokenize=False))
+            return str(self._tokenizer.apply_chat_template(**variables, **given, tokenize=False))
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"messages: the chat template refused them: {error!s:.300}") from error

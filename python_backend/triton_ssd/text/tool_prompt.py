@@ -1,12 +1,9 @@
 """Tools for a template that knows none: they, their calls and their results become ordinary messages."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
 
-from triton_ssd.text.chat_format import HERMES, NAME_KEY
-
-Json = Mapping[str, Any]
+from triton_ssd.text.chat import Chat, Json, without
+from triton_ssd.text.chat_format import HERMES, NAME_KEY, CallSyntax
 
 # The tags around a result go unnamed: SmolLM2 would take them for those of a call.
 _INSTRUCTIONS = """You can call these functions:
@@ -19,32 +16,37 @@ When a function helps with the user's request, reply with nothing but the call:
 Its result then comes in the next message. Use that result to answer the user in plain words."""
 
 
-def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json], as_system: bool = True) -> list[Json]:
+def tools_as_text(chat: Chat) -> Chat:
+    if not chat.tools:
+        return chat
+    described = "\n".join(_dumps(tool["function"]) for tool in chat.tools)
+    example = _call(HERMES, "function_name", {"argument_name": "value"})
+    instructions = _INSTRUCTIONS.format(tools=described, example=example)
+    if chat.messages and (first := chat.messages[0])["role"] == "system":
+        return Chat([{**first, "content": f"{first['content']}\n\n{instructions}"}, *chat.messages[1:]])
+    return Chat([{"role": "system", "content": instructions}, *chat.messages])
+
+
+def calls_as_text(syntax: CallSyntax, chat: Chat) -> Chat:
+    """Results make one turn of the user's, together with what the user says next."""
     plain: list[Json] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        text = _as_text(message)
-        if before and before["role"] == "tool" and text["role"] == "user":  # Many templates want roles to alternate.
-            text = {"role": "user", "content": f"{plain.pop()['content']}\n{text['content']}"}
+    for before, message in zip([None, *chat.messages], chat.messages, strict=False):
+        text = _as_text(syntax, message)
+        if before and before["role"] == "tool" and text["role"] == "user":
+            text = {**text, "content": f"{plain.pop()['content']}\n{text['content']}"}
         plain.append(text)
-    if not tools:
-        return plain
-    described = "\n".join(_dumps(tool["function"]) for tool in tools)
-    instructions = _INSTRUCTIONS.format(tools=described, example=_call("function_name", {"argument_name": "value"}))
-    role = "system" if as_system else "user"
-    own = [plain.pop(0)["content"]] if plain[0]["role"] == role else []
-    return [{"role": role, "content": "\n\n".join([*own, instructions] if as_system else [instructions, *own])}, *plain]
+    return chat.having(plain)
 
 
-def _as_text(message: Json) -> Json:
+def _as_text(syntax: CallSyntax, message: Json) -> Json:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    calls = [_call(**call["function"]) for call in message.get("tool_calls", ())]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    calls = [_call(syntax, **call["function"]) for call in message.get("tool_calls", ())]
+    return without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
-def _call(name: str, arguments: object) -> str:
-    return f"{HERMES.opening}{NAME_KEY}{name}{HERMES.arguments_key}{_dumps(arguments)}{HERMES.closing}"
+def _call(syntax: CallSyntax, name: str, arguments: object) -> str:
+    return f"{syntax.opening}{NAME_KEY}{name}{syntax.arguments_key}{_dumps(arguments)}{syntax.closing}"
 
 
 def _dumps(value: object) -> str:

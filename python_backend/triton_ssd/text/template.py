@@ -1,0 +1,161 @@
+"""Fits a chat to a template, so that all that it says reaches the prompt.
+
+A template is a program that was written for a few shapes of chat. It refuses others, or drops parts of them in
+silence. So each text gets a mark, and the chat is rewritten no more than it takes for all the marks to come through.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from triton_ssd.errors import RequestError
+from triton_ssd.text.chat import Chat, Json, map_strings, split_thought, without
+from triton_ssd.text.chat_format import THINK, THINK_END
+from triton_ssd.text.rewrites import Rewrite, first_turn, is_unprompted, named_roles, user_last
+from triton_ssd.text.tool_results import with_results_in_order
+
+Render = Callable[[Chat, bool], str]  # with or without the start of the assistant's next turn
+
+# No client knows it, and no template changes digits.
+_SECRET = str(10**19 + secrets.randbelow(9 * 10**19))
+_MARK = re.compile(f"{_SECRET}0([0-9]{{7}})")
+_CUT, _MENTION = f"{_SECRET}1", f"{_SECRET}2"
+
+
+@dataclass(frozen=True)
+class Template:
+    render: Render
+    rewrites: Sequence[Rewrite]
+
+    def write(self, chat: Chat, next_turn: bool = True) -> str:
+        """If the last message is a prefix, the text ends within that."""
+        chat = chat.having([*map(_with_mentions_hidden, chat.messages)])
+        marks = _Marks(chat)
+        rewrites = self._least_rewrites(_ready(marks.chat), marks, next_turn)
+        return self._text(_rewritten(_ready(chat), rewrites), next_turn).replace(_MENTION, THINK_END)
+
+    def _least_rewrites(self, chat: Chat, marks: "_Marks", next_turn: bool) -> list[Rewrite]:
+        """Add one after the other until the chat fits, and then take back each that it fits without."""
+        tried: list[tuple[Chat, str]] = []
+
+        def fits(rewrites: list[Rewrite]) -> bool:
+            rewritten = _rewritten(chat, rewrites)
+            if all(rewritten != each for each, _ in tried):
+                tried.append((rewritten, self._fault(rewritten, marks, next_turn)))
+            return (rewritten, "") in tried
+
+        counts = range(len(self.rewrites) + 1)
+        attempts = ([each for at, each in enumerate(self.rewrites) if at < count or each.always] for count in counts)
+        if (chosen := next(filter(fits, attempts), None)) is None:
+            raise RequestError(tried[0][1])
+        for rewrite in chosen[::-1]:
+            if not rewrite.always and fits(fewer := [each for each in chosen if each is not rewrite]):
+                chosen = fewer
+        return chosen
+
+    def _fault(self, chat: Chat, marks: "_Marks", next_turn: bool) -> str:
+        try:
+            text = self._text(chat, next_turn)
+        except RequestError as error:
+            return str(error)
+        if place := marks.missing_from(text):
+            remedy = "; serve with --tool-format prompted" if place.startswith("tools") else ""
+            return f"{place}: the chat template leaves it out{remedy}"
+        return self._misreading(chat, text, next_turn)
+
+    def _misreading(self, chat: Chat, text: str, next_turn: bool) -> str:
+        """Some templates count on the user to speak first and last, and do not look."""
+        messages, at = list(chat.messages), first_turn(chat.messages)
+        with suppress(RequestError):
+            if next_turn and is_unprompted(messages) and self._text(user_last(chat), next_turn).startswith(text):
+                return "messages: the chat template opens a turn for the answer only after the user's"
+        with suppress(RequestError):
+            if at < len(messages) and messages[at]["role"] != "user":
+                messages[at] = {**without(messages[at], "tool_calls"), "role": "user"}
+                if self._text(chat.having(messages), next_turn) == text:
+                    return "messages: the chat template takes the first turn for the user's, whoever's it is"
+        return ""
+
+    def _text(self, chat: Chat, next_turn: bool) -> str:
+        continued = bool(chat.messages and chat.messages[-1].get("prefix"))
+        messages = [_for_any_template(message) for message in chat.messages]
+        text, cut, _ = self.render(chat.having(messages), next_turn and not continued).partition(_CUT)
+        if continued and not cut:
+            raise RequestError("messages: the chat template leaves out the message that is to be continued")
+        return text
+
+
+class _Marks:
+    """A copy of a chat, with a mark at the end of each text that must reach the prompt.
+
+    Thoughts get none, except in a prefix: a model is trained to see only those that its template keeps.
+    """
+
+    def __init__(self, chat: Chat) -> None:
+        self._places: list[str] = []
+        self._named = named_roles(chat.messages) if chat.messages else set()
+        self.chat = Chat(
+            [self._message(message, f"messages.{at}") for at, message in enumerate(chat.messages)],
+            [self._tool(tool, f"tools.{at}") for at, tool in enumerate(chat.tools)],
+        )
+
+    def missing_from(self, text: str) -> str | None:
+        found = set(map(int, _MARK.findall(text)))
+        return next((place for number, place in enumerate(self._places) if number not in found), None)
+
+    def _message(self, message: Json, place: str) -> Json:
+        due = {
+            "content": message["content"] or message["role"] == "tool",
+            "name": "name" in message and message["role"] in self._named,
+            "reasoning_content": "reasoning_content" in message and message.get("prefix"),
+        }
+        marked: dict[str, Any] = {key: message[key] + self._new(f"{place}.{key}") for key in due if due[key]}
+        if calls := message.get("tool_calls"):
+            marked["tool_calls"] = [self._call(call, f"{place}.tool_calls.{at}") for at, call in enumerate(calls)]
+        return {**message, **marked}
+
+    def _call(self, call: Json, place: str) -> Json:
+        arguments, mark = call["function"]["arguments"], self._new(place)
+        marked = {**arguments, _SECRET: mark} if isinstance(arguments, dict) else f"{arguments}{mark}"
+        return {**call, "function": {**call["function"], "arguments": marked}}
+
+    def _tool(self, tool: Json, place: str) -> Json:
+        return {**tool, "function": {**tool["function"], "name": tool["function"]["name"] + self._new(place)}}
+
+    def _new(self, place: str) -> str:
+        self._places.append(place)
+        return f"{_SECRET}0{len(self._places) - 1:07}"
+
+
+def _with_mentions_hidden(message: Json) -> Json:
+    """Templates drop all of an answer up to its last `</think>`, even if that ends no thought."""
+    if message["role"] != "assistant":
+        return message
+    thought, rest = split_thought(message["content"])
+    if "reasoning_content" in message and not thought.lstrip().startswith(THINK):
+        thought, rest = "", message["content"]
+    hidden = map_strings(lambda text: text.replace(THINK_END, _MENTION), {**message, "content": rest})
+    return {**hidden, "content": thought + hidden["content"]}
+
+
+def _ready(chat: Chat) -> Chat:
+    messages = list(with_results_in_order(chat.messages))
+    if messages and (last := messages[-1]).get("prefix"):
+        key = "reasoning_content" if "reasoning_content" in last and not last["content"] else "content"
+        messages[-1] = {**last, key: last[key] + _CUT}
+    return chat.having(messages)
+
+
+def _rewritten(chat: Chat, rewrites: Sequence[Rewrite]) -> Chat:
+    for rewrite in rewrites:
+        chat = rewrite.apply(chat)
+    return chat
+
+
+def _for_any_template(message: Json) -> Json:
+    """They know a thought by three names."""
+    names = ("thinking", "reasoning") if "reasoning_content" in message else ()
+    return without(message, "prefix") | dict.fromkeys(names, message.get("reasoning_content"))
