@@ -190,6 +190,13 @@ def test_what_cannot_reach_the_prompt_is_refused_with_its_place(target, template
         target(template)(history)
 
 
+def test_a_slow_template_is_not_run_again_and_again(target, monkeypatch):
+    slow = target("{% for _ in range(20000 if messages | length > 3 else 0) %}{% endfor %}" + CHAT_TEMPLATE)
+    monkeypatch.setattr("triton_ssd.text.template.MAX_SECONDS", 1e-4)
+    with pytest.raises(RequestError, match=r"^messages: the chat template takes over"):
+        slow(HISTORIES["turns"])
+
+
 def anonymous(message):
     return {key: value for key, value in message.items() if key not in ("id", "tool_call_id")}
 

@@ -96,6 +96,11 @@ def test_only_the_start_of_an_oversized_prompt_is_read(tokenizer, monkeypatch, e
     assert sum(read) < 60_000
 
 
+def test_an_oversized_chat_is_refused_before_its_template_runs(tiny):
+    with pytest.raises(PromptTooLongError):
+        Tokenizer(Checkpoint("tiny", tiny()), "{{ raise_exception('ran') }}").encode_chat(chat("little " * 9000), 1000)
+
+
 def test_a_prompt_of_long_tokens_that_just_fits_is_not_refused(tmp_path):
     write_tokenizer(tmp_path)
     assert Tokenizer(Checkpoint("tiny", tmp_path)).encode("<|start|>" * 5000, 5000) == (END_TOKEN + 1,) * 5000

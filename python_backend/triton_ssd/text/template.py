@@ -6,9 +6,10 @@ silence. So each text gets a mark, and the chat is rewritten no more than it tak
 
 import re
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from triton_ssd.errors import RequestError
@@ -19,6 +20,8 @@ from triton_ssd.text.tool_results import with_results_in_order
 
 Render = Callable[[Chat, bool], str]  # with or without the start of the assistant's next turn
 
+MAX_SECONDS = 10  # of a core. Some templates take time by the square of the number of messages.
+
 # No client knows it, and no template changes digits.
 _SECRET = str(10**19 + secrets.randbelow(9 * 10**19))
 _MARK = re.compile(f"{_SECRET}0([0-9]{{7}})")
@@ -27,15 +30,21 @@ _CUT, _MENTION = f"{_SECRET}1", f"{_SECRET}2"
 
 @dataclass(frozen=True)
 class Template:
+    """For one request, on one thread."""
+
     render: Render
     rewrites: Sequence[Rewrite]
+    started: float = field(default_factory=time.thread_time)
 
     def write(self, chat: Chat, next_turn: bool = True) -> str:
         """If the last message is a prefix, the text ends within that."""
         chat = chat.having([*map(_with_mentions_hidden, chat.messages)])
         marks = _Marks(chat)
-        rewrites = self._least_rewrites(_ready(marks.chat), marks, next_turn)
-        return self._text(_rewritten(_ready(chat), rewrites), next_turn).replace(_MENTION, THINK_END)
+        try:
+            rewrites = self._least_rewrites(_ready(marks.chat), marks, next_turn)
+            return self._text(_rewritten(_ready(chat), rewrites), next_turn).replace(_MENTION, THINK_END)
+        except TimeoutError as error:
+            raise RequestError(f"messages: the chat template takes over {MAX_SECONDS} s for so many") from error
 
     def _least_rewrites(self, chat: Chat, marks: "_Marks", next_turn: bool) -> list[Rewrite]:
         """Add one after the other until the chat fits, and then take back each that it fits without."""
@@ -80,6 +89,8 @@ class Template:
         return ""
 
     def _text(self, chat: Chat, next_turn: bool) -> str:
+        if time.thread_time() - self.started > MAX_SECONDS:
+            raise TimeoutError
         continued = bool(chat.messages and chat.messages[-1].get("prefix"))
         messages = [_for_any_template(message) for message in chat.messages]
         text, cut, _ = self.render(chat.having(messages), next_turn and not continued).partition(_CUT)

@@ -92,6 +92,10 @@ class Tokenizer:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
         variables = {**self._variables, **(variables or {})}
         self.check_variables(variables)
+        # All of this must reach the prompt, and to fit a chat may take several runs of the template.
+        self._refuse_early(
+            "\n".join(each["content"].strip() for each in messages if each["role"] != "assistant"), limit
+        )
         escape, prefix = self._guarded.escape, Prefix.of(messages, chat_format.thinks)
         template, chat = self._template(chat_format, escape(variables)), Chat(escape(messages), escape(tools))
         if prefix and prefix.thought is not None:
