@@ -59,6 +59,7 @@ TEMPLATES = {
     "plain": CHAT_TEMPLATE,
     "qwen": HERMES_TEMPLATE,
     "no earlier calls": "{{ tools | tojson if tools }}{# <tool_call> #}" + CHAT_TEMPLATE,
+    "only the tools' names": HERMES_TEMPLATE.replace("tools | tojson", "tools | map(attribute='function.name') | join"),
     "only parts": CHAT_TEMPLATE.replace("message.content", "message.content[0].text"),
     "llama": LLAMA,
     "mistral": MISTRAL,

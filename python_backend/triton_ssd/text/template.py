@@ -134,7 +134,9 @@ class _Marks:
         return {**call, "function": {**call["function"], "arguments": marked}}
 
     def _tool(self, tool: Json, place: str) -> Json:
-        return {**tool, "function": {**tool["function"], "name": tool["function"]["name"] + self._new(place)}}
+        function = tool["function"]
+        marked = {key: function[key] + self._new(place) for key in ("name", "description") if function.get(key)}
+        return {**tool, "function": {**function, **marked}}
 
     def _new(self, place: str) -> str:
         self._places.append(place)
