@@ -53,20 +53,6 @@ def test_end_tokens_come_from_both_of_the_models_files(tmp_path):
     assert Checkpoint("model", tmp_path).end_tokens == {0, 7, 8}
 
 
-@pytest.mark.parametrize(
-    ("config", "context"),
-    [
-        ({"max_position_embeddings": 100}, 100),
-        ({"n_positions": 5000}, 1000),
-        ({"model_type": "bloom"}, 1000),
-        ({"max_position_embeddings": 100, "rope_scaling": {"type": "yarn", "factor": 4}}, 400),
-    ],
-)
-def test_the_context_is_the_models_own_within_the_setting(tmp_path, config, context):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert Checkpoint("model", tmp_path).context_within(1000) == context
-
-
 @pytest.mark.parametrize(("installed", "old_keys"), [("4.57.3", {}), ("4.57.3", {"rope_theta": 5e5}), ("5.17.0", {})])
 def test_transformers_4_refuses_a_rotation_that_it_would_skip(tiny, tmp_path, monkeypatch, installed, old_keys):
     folder = shutil.copytree(tiny(), tmp_path / "model")

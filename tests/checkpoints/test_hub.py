@@ -3,12 +3,16 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, hf_hub_download
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
 
+from tests.support.adapters import beside, write_adapter
 from tests.support.commands import as_flags, free_ports
 from tests.support.hub import TOKEN, Hub
-from tests.support.models import oracle_greedy
+from tests.support.models import amend, oracle_greedy
 from tests.support.own_code import write_own_code
+from tests.support.pipeline import Pipeline, decoder
 from tests.support.reciter import write_sentencepiece
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download, find_model
@@ -132,6 +136,72 @@ def test_a_models_code_is_downloaded_only_once_it_is_trusted(local_hub, tiny, tm
     hub.requests.clear()
     assert find_model("open/own", None, with_tokenizer=True, remote_code=True) == checkpoint
     assert hub.requests == []
+
+
+@pytest.fixture
+def merged(local_hub, tiny, tmp_path):
+    """What PEFT makes of open/adapter, which has two more tokens than its base."""
+    write_adapter(tiny(), adapter := tmp_path / "adapter", vocab_size=260)
+    tokenizer = AutoTokenizer.from_pretrained(tiny())
+    tokenizer.add_tokens(["<a>", "<b>"])
+    tokenizer.save_pretrained(adapter)
+    AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(tmp_path / "merged")
+    tokenizer.save_pretrained(tmp_path / "merged")
+    amend(adapter / "adapter_config.json", base_model_name_or_path="private/target", revision="v2")
+    local_hub.add("open/adapter", adapter, extra_files=["training_args.bin", "adapter_model.bin"])
+    return tmp_path / "merged"
+
+
+def test_an_adapter_on_the_hub_gets_the_revision_of_its_base(local_hub, merged, monkeypatch):
+    with pytest.raises(StartupError, match=r"whose base is out of reach: private/target .*\n.*HF_TOKEN"):
+        find_model("open/adapter", None, with_tokenizer=True)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    described = download(find_model("open/adapter", None, with_tokenizer=True), weights=False)
+    prompt = Tokenizer(described).encode("Hi<b>")
+    assert (prompt[-1], [file for file in local_hub.downloads if file.endswith(".safetensors")]) == (259, [])
+    assert Pipeline(decoder(download(described).folder)).generate(prompt, 8).tokens == oracle_greedy(merged, prompt, 8)
+    assert not any(file.endswith(".bin") for file in local_hub.downloads)
+    local_hub.requests.clear()
+    pinned = find_model("open/adapter", described.folder.name, with_tokenizer=True)
+    assert (pinned.folder, pinned.pending, local_hub.requests) == (described.folder, (), [])
+
+
+def test_an_upload_of_both_an_adapter_and_its_merge_is_not_adapted_twice(local_hub, merged, tmp_path, monkeypatch):
+    local_hub.add("open/both", beside(merged, tmp_path / "adapter", tmp_path / "both"))
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    folder = download(find_model("open/both", None, with_tokenizer=True)).folder
+    assert Pipeline(decoder(folder)).generate((1, 259), 8).tokens == oracle_greedy(merged, (1, 259), 8)
+    assert "open/both/model.safetensors" not in local_hub.downloads
+    local_hub.requests.clear()
+    assert (find_model("open/both", None, with_tokenizer=True).folder, local_hub.requests) == (folder, [])
+
+
+@pytest.mark.exhaustive
+def test_a_server_runs_an_adapter_as_target_and_as_draft(command, hub, merged):
+    flags = as_flags({"target": "open/adapter", "draft": "open/adapter", "dtype": "float32", "max-tokens": 12})
+    flags += as_flags({"grpc-port": free_ports()["grpc-port"]})
+    served = command("generate", "--raw", "Hi<b>", *flags, env=hub.env | {"HF_TOKEN": TOKEN}).finish()
+    tokenizer = Tokenizer(Checkpoint("merged", merged))
+    assert served.stdout == tokenizer.decode(oracle_greedy(merged, tokenizer.encode("Hi<b>"), 12)) + "\n", served.stderr
+
+
+@pytest.mark.parametrize("lacking", ["adapter_*", "generation_config.json", "chat_template.jinja", "model.safetensors"])
+def test_a_copy_that_another_program_cached_in_part_is_completed(local_hub, tiny, tmp_path, lacking):
+    write_adapter(tiny(), tmp_path / "adapter")
+    local_hub.add("open/both", both := beside(tiny(), tmp_path / "adapter", tmp_path / "both"))
+    for file in set(both.iterdir()) - set(both.glob(lacking)):
+        hf_hub_download("open/both", file.name)
+    checkpoint = download(find_model("open/both", None, with_tokenizer=True))
+    assert {file.name for file in checkpoint.folder.iterdir()} == {file.name for file in both.iterdir()}
+    assert checkpoint.sources == ()
+
+
+def test_a_copy_that_another_program_cached_needs_no_hub(local_hub, tiny):
+    for file in tiny().iterdir():
+        hf_hub_download("open/target", file.name)
+    local_hub.shutdown()
+    local_hub.server_close()
+    assert find_model("open/target", None, with_tokenizer=True).pending == ()
 
 
 def test_a_hub_that_is_down(local_hub):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.models import NATIVE_FAMILIES, edited, oracle_logits, relative_error
+from tests.support.models import NATIVE_FAMILIES, amend, edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.quality import measure_quality
@@ -23,6 +23,10 @@ from triton_ssd.errors import StartupError
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 150).tolist())
 
 needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs Transformers 5")
+
+
+def adding(*names):
+    return lambda tensors: tensors.update({name: torch.ones(3) for name in names})
 
 
 def all_logits(model, tokens=TOKENS, borrow=False):
@@ -66,10 +70,28 @@ def test_the_config_spelling_of_transformers_4_means_the_same(tiny, tmp_path):
     assert np.array_equal(all_logits(decoder(tmp_path)), all_logits(decoder(tiny("llama3-rope"))))
 
 
-@needs_transformers_5
-def test_a_stored_head_wins_over_tying_as_in_transformers(tiny, tmp_path):
-    edited(tiny("smollm2"), tmp_path, lambda tensors: tensors.update({"lm_head.weight": torch.randn(258, 48)}))
-    assert relative_error(all_logits(decoder(tmp_path)), oracle_logits(tmp_path, TOKENS)) < 1e-5
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_a_single_file_wins_over_a_stale_index_as_in_transformers(tiny, tmp_path, engine):
+    shutil.copytree(tiny(seed=1, shard_size="40KB"), tmp_path, dirs_exist_ok=True)
+    shutil.copy(tiny() / "model.safetensors", tmp_path)
+    assert relative_error(all_logits(decoder(tmp_path, engine)), oracle_logits(tiny(), TOKENS)) < 1e-5
+
+
+def test_a_tied_pair_may_be_stored_as_the_head(tiny, tmp_path):
+    edited(tiny("smollm2"), tmp_path, lambda all: all.update({"lm_head.weight": all.pop("model.embed_tokens.weight")}))
+    assert np.array_equal(all_logits(decoder(tmp_path)), all_logits(decoder(tiny("smollm2"))))
+
+
+def test_transformers_skips_tensors_that_are_no_part_of_the_decoder(tiny, tmp_path):
+    harmless = "v_head.summary.weight", "model.layers.0.self_attn.masked_bias", "model.layers.2.eh_proj.weight"
+    folder = edited(tiny(num_nextn_predict_layers=1), tmp_path, adding(*harmless))
+    assert relative_error(all_logits(decoder(folder, "transformers")), oracle_logits(tiny(), TOKENS)) < 1e-5
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_a_stored_head_wins_over_tying(tiny, tmp_path, engine):
+    tied = amend(shutil.copytree(tiny(), tmp_path / "tied") / "config.json", tie_word_embeddings=True)
+    assert relative_error(all_logits(decoder(tied, engine)), oracle_logits(tiny(), TOKENS)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -79,6 +101,11 @@ def test_a_stored_head_wins_over_tying_as_in_transformers(tiny, tmp_path):
         ("native", lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}), r"but has \[3\]"),
         ("native", lambda tensors: tensors.update({"model.gate": torch.ones(3)}), "does not account for: gate"),
         ("transformers", lambda tensors: tensors.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
+        ("transformers", adding("model.layers.2.mlp.up_proj.weight"), "does not account for: model.layers.2"),
+        ("transformers", adding("model.layers.0.mlp.up_proj.bias"), "does not account for: .*up_proj.bias"),
+        ("transformers", adding("model.layers.0.mlp.up_proj.weight_scale"), "does not account for: .*weight_scale"),
+        ("transformers", adding("model.layers.0.self_attn.q_norm.weight"), "does not account for: .*q_norm"),
+        ("transformers", adding("lm_head.bias"), "does not account for: lm_head.bias"),
     ],
 )
 def test_tensors_that_do_not_fit_the_config_are_refused(tiny, tmp_path, engine, edit, message):

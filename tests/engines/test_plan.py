@@ -33,7 +33,10 @@ def test_a_llama_on_a_cpu_runs_native_in_int8(tiny):
     [
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_type = 'longrope'"),
+        (
+            {"rope_scaling": {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}},
+            "rope_type = 'longrope'",
+        ),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"sliding_window": 8}, "sliding_window = 8"),
@@ -84,6 +87,13 @@ def test_a_model_that_cannot_roll_back_is_refused(tmp_path):
     config = AutoConfig.for_model("mamba", vocab_size=32, hidden_size=16, num_hidden_layers=1)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match="no KV cache that can roll back"):
+        load_decoder(plan(tmp_path, "auto"))
+
+
+def test_a_model_that_attends_to_later_tokens_is_refused(tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": 24, "num_hidden_layers": 1, "initializer_range": 0.2}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("bert", **sizes)).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="attend to later ones"):
         load_decoder(plan(tmp_path, "auto"))
 
 

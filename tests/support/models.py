@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and Transformers as the oracle for what they should say."""
 
+import json
 import shutil
 from functools import cache
 
@@ -13,6 +14,7 @@ SPECIAL_TOKENS = ["<|end|>", "<|start|>"]
 END_TOKEN = 256
 VOCAB_SIZE = 258
 CONTEXT = 256
+SWITCH = 40  # the length beyond which phi3 turns its keys the long way
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -27,7 +29,9 @@ _LLAMA_LIKE = {
     "max_position_embeddings": CONTEXT,
 }
 _LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_GEMMA = {"sliding_window": 6, "attn_logit_softcapping": 0.5}
 _YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0, 3.0, 5.0, 8.0, 13.0, 21.0]}
 
 # Between them, every feature of the native engine. No size is a multiple of a vector.
 # The rotation is spelled as both Transformers 4 and 5 read it.
@@ -45,7 +49,8 @@ NATIVE_FAMILIES = {
 }
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
-    "gemma2": ("gemma2", {**_LLAMA_LIKE, "head_dim": 12, "sliding_window": 6, "tie_word_embeddings": False}),
+    "gemma2": ("gemma2", {**_LLAMA_LIKE, **_GEMMA, "head_dim": 12, "tie_word_embeddings": False}),
+    "phi3": ("phi3", {**_LLAMA_LIKE, "original_max_position_embeddings": SWITCH, "rope_scaling": _LONG_ROPE}),
 }
 
 
@@ -96,6 +101,11 @@ def edited(source, folder, edit):
     edit(tensors)
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def amend(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | changes))
+    return file.parent
 
 
 @cache

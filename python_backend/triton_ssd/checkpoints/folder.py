@@ -1,17 +1,25 @@
 """A model on disk, as far as its small files describe it."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from triton_ssd.checkpoints.config import read_text_config
 from triton_ssd.errors import StartupError
 
 # In order of preference. Each is one file, or shards listed in NAME.index.json.
 WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
 TOKENIZER_MODELS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
 NAME_A_MODEL = "Name a model in the format of Transformers."
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_CLASS = re.compile(r"(.+--)?[^/.]+\.[^/.]+")
 
 
 @dataclass(frozen=True)
@@ -20,43 +28,76 @@ class Checkpoint:
     folder: Path
     pending: tuple[tuple[str, int], ...] = ()  # files that are still to be downloaded, with their sizes
     remote_code: bool = False  # whether Python files that come with the model may run
+    sources: tuple["Checkpoint", ...] = ()  # a base and an adapter, if the folder only links to their files
+    base_elsewhere: bool = False  # whether its adapter is meant for other weights than those beside it
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """As the file has it."""
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self.name} has no config.json.", NAME_A_MODEL)
-        return self.read_json("config.json")
+        if not isinstance((config := self.read_json("config.json")).get("model_type"), str):
+            raise StartupError(f"{self.name} has no model_type in its config.json.", NAME_A_MODEL)
+        return config
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """As `AutoConfig` reads it. TensorRT-LLM has architectures of its own, for which there is only the file."""
+        return self._auto_config or self._stored_text_config
+
+    @property
+    def is_known_to_transformers(self) -> bool:
+        return self._auto_config is not None
 
     @cached_property
+    def adapter(self) -> Adapter | None:
+        if not self.has(ADAPTER_CONFIG):
+            return None
+        file = next(filter(self.has, ADAPTER_WEIGHTS), ADAPTER_WEIGHTS[0])
+        return Adapter(self.name, self.read_json(ADAPTER_CONFIG), self.folder / file)
+
+    @property
+    def is_lone_adapter(self) -> bool:
+        return self.has(ADAPTER_CONFIG) and not self._base_weights
+
+    @property
     def weight_files(self) -> list[Path]:
-        for name in WEIGHT_FORMATS:
-            if self.has(name):
-                return [self.folder / name]
-            if shards := self.read_json(f"{name}.index.json").get("weight_map"):
-                return [self.folder / shard for shard in sorted(set(shards.values()))]
-        return []
+        """With the adapter's last."""
+        return [self.folder / name for name in (*self._base_weights, *[*filter(self.has, ADAPTER_WEIGHTS)][:1])]
+
+    @property
+    def base_weight_files(self) -> list[Path]:
+        return [self.folder / name for name in self._base_weights]
 
     @property
     def has_safetensors(self) -> bool:
-        return all(file.suffix == ".safetensors" for file in self.weight_files)
+        return all(name.endswith(".safetensors") for name in self._base_weights)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(config.get("quantization_config") for config in (self.config, self._stored_text_config))
 
     @property
     def weight_bytes(self) -> int:
+        """An adapter adds none, once it is merged."""
         sizes = dict(self.pending)
-        return sum(sizes[file.name] if file.name in sizes else file.stat().st_size for file in self.weight_files)
+        return sum(sizes[name] if name in sizes else (self.folder / name).stat().st_size for name in self._base_weights)
 
     @property
     def stored_dtype(self) -> str | None:
-        return self.config.get("dtype") or self.config.get("torch_dtype")
+        configs = self.config, self._stored_text_config
+        return next((config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), None)
 
     @property
     def vocab_size(self) -> int | None:
-        return self.text_config.get("vocab_size")
+        """With an adapter, it needs the adapter's weights."""
+        size: int | None = self.text_config.get("vocab_size")
+        return self.adapter.vocab_size(size) if size and self.adapter else size
 
     def context_within(self, limit: int) -> int:
         """The model's own context, or `limit` if that is less."""
         config = self.text_config
-        trained: int = config.get("max_position_embeddings") or config.get("n_positions") or limit
+        trained: int = next(filter(None, map(config.get, _CONTEXT_KEYS)), limit)
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if rope.get("rope_type", rope.get("type")) == "yarn":  # which is often added without raising that figure
             original = rope.get("original_max_position_embeddings", trained)
@@ -65,10 +106,12 @@ class Checkpoint:
 
     @property
     def end_tokens(self) -> frozenset[int]:
+        """Only those that a file names. A family's default is an id of its first model's tokenizer."""
         tokens: set[int] = set()
-        for config in (self.config, self.text_config, self.read_json("generation_config.json")):
-            ids = config.get("eos_token_id")
-            tokens.update([ids] if isinstance(ids, int) else ids or [])
+        for config in (self.read_json("config.json"), self.read_json("generation_config.json")):
+            for part in (config, config.get("text_config") or {}):
+                ids = part.get("eos_token_id")
+                tokens.update([ids] if isinstance(ids, int) else ids or [])
         return frozenset(tokens)
 
     @property
@@ -80,9 +123,13 @@ class Checkpoint:
         return any(map(self.has, TOKENIZER_MODELS))
 
     @property
+    def has_tokenizer(self) -> bool:
+        return self.has_standard_tokenizer or bool(self.tokenizer_code)
+
+    @property
     def model_code(self) -> list[str]:
         """The classes of its own that the model names, each as MODULE.CLASS or REPOSITORY--MODULE.CLASS."""
-        return _classes(self.config)
+        return _classes(self.read_json("config.json"))
 
     @property
     def tokenizer_code(self) -> list[str]:
@@ -90,8 +137,9 @@ class Checkpoint:
 
     @property
     def code_files(self) -> list[str]:
-        """Transformers itself fetches those of another repository."""
-        return [f"{name.partition('.')[0]}.py" for name in self.model_code + self.tokenizer_code if "--" not in name]
+        """Transformers itself fetches those of another repository. A lone adapter runs the model code of its base."""
+        names = self.tokenizer_code + ([] if self.is_lone_adapter else self.model_code)
+        return [f"{name.partition('.')[0]}.py" for name in names if "--" not in name]
 
     def code_refused(self) -> StartupError:
         return StartupError(
@@ -103,12 +151,14 @@ class Checkpoint:
         return (self.folder / file).is_file() or file in dict(self.pending)
 
     def missing(self, with_tokenizer: bool) -> str | None:
-        """Something that loading would need and not find."""
+        """Something that loading would need and not find. A lone adapter leaves the rest to its base."""
+        if self.has(ADAPTER_CONFIG) != any(map(self.has, ADAPTER_WEIGHTS)):
+            return f"the adapter's {ADAPTER_WEIGHTS[0] if self.has(ADAPTER_CONFIG) else ADAPTER_CONFIG}"
         if not self.weight_files:
             return f"weights ({' or '.join(WEIGHT_FORMATS)})"
-        if with_tokenizer and not (self.has_standard_tokenizer or self.tokenizer_code):
+        if with_tokenizer and not (self.has_tokenizer or self.is_lone_adapter):
             return "a tokenizer (tokenizer.json)"
-        needed = [file.name for file in self.weight_files] + (self.code_files if self.remote_code else [])
+        needed = self._base_weights + (self.code_files if self.remote_code else [])
         return next((file for file in needed if not self.has(file)), None)
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -118,13 +168,37 @@ class Checkpoint:
         except (OSError, TypeError, ValueError) as error:
             raise StartupError(f"Cannot read {file}: {error}", "Mend the file, or download it again.") from error
 
+    @cached_property
+    def _auto_config(self) -> dict[str, Any] | None:
+        return read_text_config(self.folder, self.remote_code and bool(_classes(self.config)))
+
     @property
-    def text_config(self) -> dict[str, Any]:
+    def _stored_text_config(self) -> dict[str, Any]:
         return self.config.get("text_config") or self.config
+
+    @cached_property
+    def _base_weights(self) -> list[str]:
+        for name in () if self.base_elsewhere else WEIGHT_FORMATS:
+            if self.has(name):
+                return [name]
+            if shards := self.read_json(f"{name}.index.json").get("weight_map"):
+                return sorted(set(shards.values()))
+        return []
+
+
+def unaccounted(model: str, tensor: str) -> StartupError:
+    return StartupError(
+        f"{model} has a tensor that its config.json does not account for: {tensor}.",
+        "Mend the config, or save the model without that tensor.",
+    )
 
 
 def _classes(config: dict[str, Any]) -> list[str]:
-    """A tokenizer's entry is a pair of a slow class and a fast one. In old files that pair is the whole map."""
+    """A tokenizer's entry is a pair of a slow class and a fast one. In old files that pair is the whole map.
+
+    Some entries name no class, but the model on the hub that the tokenizer came from.
+    """
     mapped = config.get("auto_map") or {}
     entries = mapped.values() if isinstance(mapped, dict) else [mapped]
-    return [name for entry in entries for name in ([entry] if isinstance(entry, str) else entry) if name]
+    names = (name for entry in entries for name in ([entry] if isinstance(entry, str) else entry or ()))
+    return [name for name in names if name and _CLASS.fullmatch(name)]

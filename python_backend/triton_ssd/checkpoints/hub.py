@@ -8,23 +8,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from fnmatch import fnmatch
 from importlib.metadata import version
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
-from triton_ssd.checkpoints.folder import NAME_A_MODEL, WEIGHT_FORMATS, Checkpoint
+from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, Adapter
+from triton_ssd.checkpoints.folder import NAME_A_MODEL, Checkpoint
+from triton_ssd.checkpoints.overlay import overlay
+from triton_ssd.checkpoints.snapshots import CONFIGS, find_snapshot
 from triton_ssd.errors import StartupError
-
-_TIMEOUT_SECONDS = 30
-_DESCRIPTIONS = (
-    *("generation_config.json", "tokenizer_config.json", "hf_quant_config.json"),
-    *(f"{name}.index.json" for name in WEIGHT_FORMATS),
-)
-_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.*")
-_SLOW_TOKENIZER_FILES = ("tokenizer.model", "merges.txt", "vocab.json")
-_CODE_FILES = ("*.py", "*.tiktoken", "*.model")  # with the vocabularies that such code reads
 
 
 def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_code: bool = False) -> Checkpoint:
@@ -32,36 +25,30 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_
 
     Without `with_tokenizer` a model may lack one. If it has one, that is downloaded too, to compare.
     """
-    if is_folder_name(name):
-        checkpoint = _find_folder(name, revision, remote_code)
-    else:
-        with _explained(name, revision):
-            cached = _find_cached(name, revision, with_tokenizer, remote_code)
-            checkpoint = cached or _find_on_hub(name, revision, remote_code)
-    if "model_type" not in checkpoint.config:
-        raise StartupError(f"{name} has no model_type in its config.json.", NAME_A_MODEL)
+    checkpoint = _locate(name, revision, with_tokenizer, remote_code)
+    if (adapter := checkpoint.adapter) and checkpoint.is_lone_adapter:  # which refuses an option before anything else
+        base = _find_base(adapter, with_tokenizer and not checkpoint.has_tokenizer, remote_code)
+        checkpoint = overlay(checkpoint, base)
     _check_rope_spelling(checkpoint)
     if not remote_code and _needs_code(checkpoint, with_tokenizer):
         raise checkpoint.code_refused()
-    if missing := checkpoint.missing(with_tokenizer):
-        raise StartupError(f"{name} lacks {missing}.", "Name a complete model in the format of Transformers.")
-    return checkpoint
+    return _complete(checkpoint, with_tokenizer)
 
 
 def download(checkpoint: Checkpoint, *, weights: bool = True) -> Checkpoint:
-    commit = checkpoint.folder.name
     left = [] if weights else [file.name for file in checkpoint.weight_files]
-    with _explained(checkpoint.name, commit):
-        for file, _ in checkpoint.pending:
-            if file not in left:
-                hf_hub_download(checkpoint.name, file, revision=commit)
+    for source in checkpoint.sources or [checkpoint]:
+        with _explained(source.name, commit := source.folder.name):
+            for file, _ in source.pending:
+                if file not in left:
+                    hf_hub_download(source.name, file, revision=commit)
     return replace(checkpoint, pending=tuple((file, size) for file, size in checkpoint.pending if file in left))
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
     """Where the cache keeps that revision. The folder's name is the commit."""
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    configs = (try_to_load_from_cache(name, file, revision=revision) for file in CONFIGS)
+    return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
 def is_folder_name(name: str) -> bool:
@@ -70,7 +57,8 @@ def is_folder_name(name: str) -> bool:
 
 def _check_rope_spelling(checkpoint: Checkpoint) -> None:
     """Transformers 4, which TensorRT-LLM pins, would skip the new key and run the model with the default rotation."""
-    only_new = checkpoint.config.get("rope_parameters") and "rope_theta" not in checkpoint.config
+    config = checkpoint.config.get("text_config") or checkpoint.config
+    only_new = config.get("rope_parameters") and "rope_theta" not in config
     if only_new and (installed := version("transformers")).startswith("4."):
         raise StartupError(
             f"{checkpoint.name} has rope_parameters in its config.json, which Transformers {installed} cannot read.",
@@ -79,14 +67,39 @@ def _check_rope_spelling(checkpoint: Checkpoint) -> None:
 
 
 def _needs_code(checkpoint: Checkpoint, with_tokenizer: bool) -> bool:
-    """Many models still name code for an architecture that Transformers has since gained."""
     if with_tokenizer and checkpoint.tokenizer_code and not checkpoint.has_standard_tokenizer:
         return True
-    if not checkpoint.model_code:
-        return False
-    from transformers import CONFIG_MAPPING  # late, since it takes seconds
+    return bool(checkpoint.model_code) and not checkpoint.is_known_to_transformers
 
-    return checkpoint.config["model_type"] not in CONFIG_MAPPING
+
+def _complete(checkpoint: Checkpoint, with_tokenizer: bool) -> Checkpoint:
+    if missing := checkpoint.missing(with_tokenizer):
+        remedy = "Name a complete model in the format of Transformers."
+        raise StartupError(f"{checkpoint.name} lacks {missing}.", remedy)
+    return checkpoint
+
+
+def _locate(name: str, revision: str | None, with_tokenizer: bool, remote_code: bool) -> Checkpoint:
+    if is_folder_name(name):
+        return _find_folder(name, revision, remote_code)
+    with _explained(name, revision):
+        return find_snapshot(name, revision, cached_folder(name, revision), with_tokenizer, remote_code)
+
+
+def _find_base(adapter: Adapter, with_tokenizer: bool, remote_code: bool) -> Checkpoint:
+    remedy = f"Name its base as base_model_name_or_path in {ADAPTER_CONFIG}, or copy it into its base's folder."
+    if not (named := adapter.options.get("base_model_name_or_path")):
+        raise StartupError(f"{adapter.name} is an adapter that names no base.", remedy)
+    name = os.fsdecode(named.encode())
+    revision = None if is_folder_name(name) else adapter.options.get("revision")
+    try:
+        base = _complete(_locate(name, revision, with_tokenizer, remote_code), with_tokenizer)
+    except StartupError as error:
+        cause = f"{adapter.name} is an adapter, whose base is out of reach: {error.cause}"
+        raise StartupError(cause, remedy if is_folder_name(name) else error.remedy) from error
+    if base.has(ADAPTER_CONFIG):
+        raise StartupError(f"{adapter.name} is an adapter, and so is its base {name}.", remedy)
+    return base
 
 
 def _find_folder(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
@@ -96,43 +109,6 @@ def _find_folder(name: str, revision: str | None, remote_code: bool) -> Checkpoi
     if revision:
         raise StartupError(f"{name} is a folder, which has no revision {revision}.", "Leave the revision out.")
     return Checkpoint(name, folder, remote_code=remote_code)
-
-
-def _find_cached(name: str, revision: str | None, with_tokenizer: bool, remote_code: bool) -> Checkpoint | None:
-    if (folder := cached_folder(name, revision)) is None:
-        return None
-    checkpoint = Checkpoint(name, folder, remote_code=remote_code)
-    return None if checkpoint.missing(with_tokenizer) else checkpoint
-
-
-def _find_on_hub(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
-    if constants.HF_HUB_OFFLINE:
-        raise StartupError(
-            f"{name} is not complete in {constants.HF_HUB_CACHE}, and offline mode is on.",
-            "Unset HF_HUB_OFFLINE for one start, or set HF_HOME to the cache that has it.",
-        )
-    listing = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or () if "/" not in file.rfilename}
-    # A gated model lists its files to anyone. Downloading one is the test of access.
-    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    for file in _matching(sizes, _DESCRIPTIONS):
-        hf_hub_download(name, file, revision=folder.name)
-    listed = Checkpoint(name, folder, tuple(sizes.items()))
-    # Files that mark a copy as complete come last, so that an interrupted download is taken up again.
-    needed = sorted(_matching(sizes, _CODE_FILES), key=listed.code_files.__contains__) if remote_code else []
-    needed += [file for file in _tokenizer_files(sizes) if file not in needed]
-    needed += [file.name for file in listed.weight_files if file.name in sizes]
-    pending = tuple((file, sizes[file]) for file in needed if not (folder / file).is_file())
-    return Checkpoint(name, folder, pending, remote_code)
-
-
-def _tokenizer_files(files: dict[str, int]) -> list[str]:
-    models = ("tokenizer.json",) if "tokenizer.json" in files else _SLOW_TOKENIZER_FILES
-    return _matching(files, _TOKENIZER_FILES + models)
-
-
-def _matching(files: dict[str, int], patterns: tuple[str, ...]) -> list[str]:
-    return [file for pattern in patterns for file in files if fnmatch(file, pattern)]
 
 
 @contextmanager

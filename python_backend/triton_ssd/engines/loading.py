@@ -30,9 +30,11 @@ def _native(plan: EnginePlan) -> Decoder[Any]:
 
 
 def _transformers(plan: EnginePlan) -> Decoder[Any]:
+    from triton_ssd.engines.longrope import LongRopeDecoder, switch_length
     from triton_ssd.engines.transformers_decoder import TransformersDecoder
 
-    return TransformersDecoder(plan)
+    decoder, switch = TransformersDecoder(plan), switch_length(plan.checkpoint.text_config)
+    return LongRopeDecoder(decoder, switch) if switch and switch < plan.max_context else decoder
 
 
 def _trtllm(plan: EnginePlan) -> Loader:
@@ -77,7 +79,7 @@ def _loader(plan: EnginePlan) -> Loader:
 def _announce(plan: EnginePlan) -> None:
     if plan.obstacle:
         logger.warning("using the %s engine in %s, because %s", plan.engine, plan.dtype, plan.obstacle)
-    logger.info("loading %s", plan)
+    logger.info("loading %s%s", plan, ", and merging its LoRA adapter" if plan.checkpoint.adapter else "")
 
 
 def _warm_up(decoder: Decoder[Any]) -> None:

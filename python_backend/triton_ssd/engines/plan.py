@@ -60,7 +60,7 @@ class EnginePlan:
     @property
     def weight_bytes(self) -> int:
         """Once they are loaded."""
-        config = self.checkpoint.config
+        config = self.checkpoint.text_config
         stored_bytes = 2 if self.checkpoint.stored_dtype in (Dtype.BFLOAT16, Dtype.FLOAT16) else 4
         size = self.checkpoint.weight_bytes // stored_bytes * _WEIGHT_BYTES[self.dtype]
         if self.dtype == Dtype.INT8:  # The input embeddings stay as they are stored.
@@ -88,6 +88,7 @@ def plan_engine(
 ) -> EnginePlan:
     """Resolve `auto`. What was asked for by name is either kept to or refused."""
     options = options or {}
+    _check_model(checkpoint, engine)
     _check_setup(checkpoint, engine, placement, options)
     engine, obstacle = _choose_engine(checkpoint, engine)
     no_int8 = _int8_obstacle(engine, placement)
@@ -98,6 +99,21 @@ def plan_engine(
         if engine == EngineName.NATIVE and dtype == Dtype.FLOAT32:
             obstacle = no_int8
     return EnginePlan(checkpoint, engine, dtype, placement, capacity, obstacle, options, checkpoint.tokenizer_file)
+
+
+def _check_model(checkpoint: Checkpoint, engine: EngineName) -> None:
+    if checkpoint.adapter and engine == EngineName.TRTLLM:
+        raise checkpoint.adapter.refusal("the trtllm engine reads the weights itself")
+    if checkpoint.adapter and checkpoint.is_quantized:
+        raise StartupError(
+            f"Cannot merge the adapter of {checkpoint.name}: its base has a quantization_config.",
+            "Name the unquantized base as base_model_name_or_path in its adapter_config.json, or put it beside that.",
+        )
+    if engine != EngineName.TRTLLM and not checkpoint.is_known_to_transformers:
+        raise StartupError(
+            f"Transformers does not know the model_type of {checkpoint.name}, {checkpoint.config['model_type']!r:.60}.",
+            "Upgrade Transformers, or choose another model.",
+        )
 
 
 def _check_setup(checkpoint: Checkpoint, engine: EngineName, placement: Placement, options: Mapping[str, Any]) -> None:
@@ -132,7 +148,7 @@ def _float_dtype(checkpoint: Checkpoint, engine: EngineName, placement: Placemen
 
 
 def _first(config: dict[str, Any], *names: str) -> int:
-    """Model families spell their sizes differently."""
+    """A model's own code need not know the usual names."""
     return next((config[name] for name in names if config.get(name)), 1)
 
 

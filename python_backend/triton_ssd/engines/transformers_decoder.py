@@ -9,12 +9,14 @@ from itertools import takewhile
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.transformers_model import load_model
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.messages import KvUsage, Tokens
@@ -23,8 +25,9 @@ from triton_ssd.speculation.messages import KvUsage, Tokens
 class CachedContext:
     """A Transformers cache holds a single line of tokens: the first `stored` of tokens + `ahead`."""
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, least_length: int) -> None:
         self.tokens = list(tokens)
+        self.least_length = least_length  # The model takes the text to be at least this long.
         # Given no config, the cache keeps every position even for a sliding window, so it can always go back.
         self.cache: Any = DynamicCache()
         self.stored = 0
@@ -47,21 +50,13 @@ class CachedContext:
             self.ahead = self.ahead[: max(0, length - len(self.tokens))]
 
     def close(self) -> None:
-        self.cache, self.stored = None, 0
+        self.cache, self.stored, self.ahead = DynamicCache(), 0, ()
 
 
 class TransformersDecoder:
     def __init__(self, plan: EnginePlan) -> None:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            plan.checkpoint.folder,
-            dtype=getattr(torch, plan.dtype),
-            trust_remote_code=plan.checkpoint.remote_code,
-            output_loading_info=True,
-        )
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
-            raise StartupError(f"{plan.checkpoint.name} lacks the tensor {missing[0]}.", "Download or copy it again.")
-        self._model = model.to(plan.placement.torch_device).eval()
+        model = load_model(plan.checkpoint, getattr(torch, plan.dtype))
+        self._model = model.to(plan.placement.torch_device)
         self._cores = plan.placement.cores
         self._cache_argument = _cache_argument(model, plan.checkpoint.name)
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
@@ -70,9 +65,14 @@ class TransformersDecoder:
         self.pass_seconds = 0.0
         self._kv_tokens = plan.capacity.kv_tokens
         self._contexts: WeakSet[CachedContext] = WeakSet()
+        if self._looks_ahead():
+            raise StartupError(
+                f"{plan.checkpoint.name} ({model.config.model_type}) lets a token attend to later ones.",
+                "Choose a decoder-only model with causal attention.",
+            )
 
-    def open(self, tokens: Tokens, salt: str = "") -> CachedContext:
-        self._contexts.add(context := CachedContext(tokens))
+    def open(self, tokens: Tokens, salt: str = "", least_length: int = 0) -> CachedContext:
+        self._contexts.add(context := CachedContext(tokens, least_length))
         return context
 
     def usage(self) -> KvUsage:
@@ -87,12 +87,26 @@ class TransformersDecoder:
             answers.update(zip(group, self._fork(group) if len(group) > 1 else [self._follow(group[0])], strict=True))
         return [answers[query] for query in queries]
 
+    @torch.inference_mode()
+    def _looks_ahead(self) -> bool:
+        """Families say so in many ways or not at all, and the logits would depend on the proposal."""
+        torch.set_num_threads(len(self._cores.usable(borrow=True)))
+        first, second = self._forward([[4, 5, 6, 7], [4, 8, 9, 10]], DynamicCache(), 4)[:, 0]
+        rounding = max(1e-3, 8 * torch.finfo(self._model.dtype).eps)
+        return bool(np.linalg.norm(first - second) > rounding * np.linalg.norm(first))
+
     def _follow(self, query: Query[CachedContext]) -> Logits:
         """Move the context's own cache to the end of the query."""
         context = query.context
         agreed = len(context.tokens) + _shared_length(context.ahead, query.suffix)
         context.roll_back(min(agreed, query.length - query.count))
-        logits: Logits = self._forward([query.tokens_from(context.stored)], context.cache, query.count)[0]
+        row = query.tokens_from(context.stored)
+        if query.length < context.least_length:  # One more token, at that position, tells the model so.
+            positions = torch.tensor([[*range(context.stored, query.length), context.least_length - 1]])
+            logits: Logits = self._forward([[*row, 0]], context.cache, query.count + 1, positions)[0, :-1]
+            context.cache.crop(-1)
+        else:
+            logits = self._forward([row], context.cache, query.count)[0]
         context.stored, context.ahead = query.length, query.suffix
         return logits
 
@@ -111,9 +125,10 @@ class TransformersDecoder:
         logits = self._forward([row + [0] * (width - len(row)) for row in rows], cache, width)
         return [logits[index, len(row) - queries[index].count : len(row)] for index, row in enumerate(rows)]
 
-    def _forward(self, rows: list[list[int]], cache: Any, count: int) -> Logits:
+    def _forward(self, rows: list[list[int]], cache: Any, count: int, positions: torch.Tensor | None = None) -> Logits:
         """[row, the last `count` positions, vocabulary]."""
         options = {self._cache_argument: cache} | ({"logits_to_keep": count or 1} if self._trims_logits else {})
+        options |= {} if positions is None else {"position_ids": positions.to(self._model.device)}
         started = time.perf_counter()
         output = self._model(torch.tensor(rows, device=self._model.device), use_cache=True, **options)
         logits: Logits = output.logits[:, output.logits.shape[1] - count :].float().cpu().numpy()

@@ -1,6 +1,6 @@
 """The shape of a Llama-family model. Transformers reads the config, so its defaults and old spellings hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -32,7 +32,8 @@ class Architecture:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_context: int) -> Self:
-        return cls.of(AutoConfig.from_pretrained(checkpoint.folder), max_context)
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return replace(cls.of(config, max_context), vocab_size=checkpoint.vocab_size or config.vocab_size)
 
     @classmethod
     def of(cls, config: Any, max_context: int) -> Self:

@@ -24,7 +24,7 @@ _INERT_KEYS = {
     *("architectures", "dtype", "torch_dtype", "transformers_version", "transformers.js_config", "use_cache"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "is_llama_config", "unsloth_fixed", "unsloth_version"),
     *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "_name_or_path"),
-    *("_attn_implementation_autoset", "_flash_attn_2_enabled"),
+    *("_attn_implementation_autoset", "_flash_attn_2_enabled", "auto_map"),
 }
 # Features that the engine lacks, with the value that turns each off.
 _OFF_VALUES = {

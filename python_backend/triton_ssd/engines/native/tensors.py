@@ -1,6 +1,6 @@
 """A checkpoint's tensors under the decoder's names: mapped from their files, checked, and not yet read."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,11 +8,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.folder import Checkpoint, unaccounted
+from triton_ssd.engines.lora import merge_adapter
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.errors import StartupError
 
 _REMEDY = "Download or copy the model again."
+_EMBEDDINGS, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class Linear(NamedTuple):
@@ -42,46 +44,63 @@ class ModelTensors:
     head: torch.Tensor
 
 
-def read_tensors(checkpoint: Checkpoint, shape: Architecture) -> ModelTensors:
+def map_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """As the base stores them."""
     stored: dict[str, torch.Tensor] = {}
-    for file in checkpoint.weight_files:
+    for file in checkpoint.base_weight_files:
         try:
             stored |= load_file(file)
         except SafetensorError as error:
             raise StartupError(f"{file} is damaged: {error}", _REMEDY) from error
-    return arrange_tensors(checkpoint.name, stored, shape)
+    return stored
+
+
+def read_tensors(checkpoint: Checkpoint, shape: Architecture) -> ModelTensors:
+    stored, changes = _with_head(map_tensors(checkpoint), shape), {}
+    if checkpoint.adapter and {_EMBEDDINGS, _HEAD} <= stored.keys():
+        changes = merge_adapter(checkpoint.adapter, stored, _EMBEDDINGS, _HEAD)
+    return _arrange(_Reader(checkpoint.name, stored | changes, shape, added=changes.keys() - stored.keys()), shape)
 
 
 def arrange_tensors(model: str, stored: Mapping[str, torch.Tensor], shape: Architecture) -> ModelTensors:
     """`stored` has the names that Transformers gives them."""
-    reader = _Reader(model, stored, shape)
-    embeddings = reader.take("embed_tokens.weight", shape.vocab_size, shape.hidden_size)
-    tied = shape.tied_embeddings and "lm_head.weight" not in reader.unread
+    return _arrange(_Reader(model, _with_head(stored, shape), shape), shape)
+
+
+def _with_head(stored: Mapping[str, torch.Tensor], shape: Architecture) -> dict[str, torch.Tensor]:
+    """A tied pair may be stored under either name. If both are stored and differ, it is not tied after all."""
+    tensors = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
+    pair = [tensors[name] for name in (_EMBEDDINGS, _HEAD) if name in tensors]
+    if shape.tied_embeddings and pair and (len(pair) == 1 or torch.equal(*pair)):
+        tensors[_EMBEDDINGS] = tensors[_HEAD] = pair[0]
+    return tensors
+
+
+def _arrange(reader: "_Reader", shape: Architecture) -> ModelTensors:
     tensors = ModelTensors(
-        embeddings=embeddings,
+        embeddings=reader.take(_EMBEDDINGS, shape.vocab_size, shape.hidden_size),
         layers=[reader.layer(f"layers.{index}") for index in range(shape.layers)],
         final_norm=reader.take("norm.weight", shape.hidden_size),
-        head=embeddings if tied else reader.take("lm_head.weight", shape.vocab_size, shape.hidden_size),
+        head=reader.take(_HEAD, shape.vocab_size, shape.hidden_size),
     )
     # Old checkpoints store the rotary frequencies, which follow from the config.
     if unused := [name for name in reader.unread if not name.endswith("rotary_emb.inv_freq")]:
-        raise StartupError(
-            f"{model} has a tensor that its config.json does not account for: {unused[0]}.",
-            "Mend the config, or use the transformers engine, which skips such tensors.",
-        )
+        raise unaccounted(reader.name, unused[0])
     return tensors
 
 
 class _Reader:
-    def __init__(self, model: str, stored: Mapping[str, torch.Tensor], shape: Architecture) -> None:
-        self._name, self._shape = model, shape
-        self.unread = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
+    def __init__(
+        self, model: str, tensors: dict[str, torch.Tensor], shape: Architecture, added: Container[str] = ()
+    ) -> None:
+        self.name, self.unread, self._shape = model, tensors, shape
+        self._added = added  # biases that only an adapter has
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self.unread.pop(name, None)
         if tensor is None or tensor.shape != shape:
             found = "none" if tensor is None else list(tensor.shape)
-            raise StartupError(f"{self._name} needs a tensor {name} of shape {list(shape)}, but has {found}.", _REMEDY)
+            raise StartupError(f"{self.name} needs a tensor {name} of shape {list(shape)}, but has {found}.", _REMEDY)
         return tensor
 
     def layer(self, prefix: str) -> LayerTensors:
@@ -102,5 +121,6 @@ class _Reader:
         )
 
     def _linear(self, prefix: str, name: str, outputs: int, inputs: int) -> Linear:
-        bias = self.take(f"{prefix}.{name}.bias", outputs) if name in self._shape.biased else None
+        biased = name in self._shape.biased or f"{prefix}.{name}.bias" in self._added
+        bias = self.take(f"{prefix}.{name}.bias", outputs) if biased else None
         return Linear(self.take(f"{prefix}.{name}.weight", outputs, inputs), bias)

@@ -31,8 +31,9 @@ def load_weights(tensors: ModelTensors, device: torch.device, dtype: torch.dtype
         return torch.cat([part.to(device, dtype) for part in parts])  # a copy, so the files can be unmapped
 
     def join(*linears: Linear) -> Linear:
-        biases = [linear.bias for linear in linears if linear.bias is not None]  # of all of them, or of none
-        return Linear(load(*(linear.weight for linear in linears)), load(*biases) if biases else None)
+        biases = [torch.zeros(len(weight)) if bias is None else bias for weight, bias in linears]
+        biased = any(linear.bias is not None for linear in linears)
+        return Linear(load(*(linear.weight for linear in linears)), load(*biases) if biased else None)
 
     def load_layer(layer: LayerTensors) -> Layer:
         return Layer(

@@ -1,0 +1,81 @@
+"""Reads config.json through `AutoConfig`, which knows each family's defaults and its own names for the usual keys.
+
+Importing Transformers takes seconds and brings torch along. So a process that has not done so asks a child, and the
+answer is kept on disk for the server's other processes and for its next start.
+"""
+
+import hashlib
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from triton_ssd.errors import StartupError
+
+_CHILD_SECONDS = 300
+
+
+def read_text_config(folder: Path, remote_code: bool) -> dict[str, Any] | None:
+    """The config of the part that writes text. None if Transformers lacks the architecture, and may not import it."""
+    sources = [Path(__file__), folder / "config.json", *(sorted(folder.glob("*.py")) if remote_code else ())]
+    inputs = [version("transformers"), remote_code, *(file.read_bytes() for file in sources)]
+    answer = _answer(hashlib.sha256(repr(inputs).encode()).hexdigest(), folder, remote_code)
+    if "error" in answer:
+        raise StartupError(f"Transformers cannot read {folder / 'config.json'}: {answer['error']}", "Mend the file.")
+    return answer.get("config")
+
+
+@cache
+def _answer(digest: str, folder: Path, remote_code: bool) -> dict[str, Any]:
+    file = user_cache_path("triton-ssd") / "configs" / f"{digest}.json"
+    with suppress(OSError, ValueError):
+        return dict(json.loads(file.read_bytes()))
+    text = (_ask if "transformers.configuration_utils" in sys.modules else _ask_child)(folder, remote_code)
+    if "error" not in (answer := dict(json.loads(text))):
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+    return answer
+
+
+def _ask_child(folder: Path, remote_code: bool) -> str:
+    command = [sys.executable, "-P", "-m", __name__, str(folder), *["trusted"] * remote_code]
+    asked = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_CHILD_SECONDS)
+    last_line = (asked.stderr if asked.returncode else asked.stdout).strip().rpartition("\n")[2]
+    return json.dumps({"error": last_line}) if asked.returncode else last_line
+
+
+def _ask(folder: Path, remote_code: bool) -> str:
+    """One line of JSON."""
+    try:
+        return json.dumps({"config": _resolve(folder, remote_code)}, default=str)
+    except Exception as error:  # Each family checks its config in its own way.
+        return json.dumps({"error": f"{' '.join(str(error).split()):.300}"})
+
+
+def _resolve(folder: Path, remote_code: bool) -> dict[str, Any] | None:
+    import transformers
+
+    stored = json.loads((folder / "config.json").read_bytes())
+    own = stored.get("auto_map") or ()
+    if not remote_code:
+        # Many models still name code for an architecture that Transformers has since gained.
+        named = {name.lower() for name in stored.get("architectures") or () if "AutoModelForCausalLM" in own}
+        novel = named and named.isdisjoint(map(str.lower, dir(transformers)))
+        if novel or stored["model_type"] not in transformers.CONFIG_MAPPING:
+            return None
+    text = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code).get_text_config(decoder=True)
+    values: dict[str, Any] = text.to_dict()
+    return values | {usual: values[name] for usual, name in text.attribute_map.items() if name in values}
+
+
+if __name__ == "__main__":
+    if not (trusted := len(sys.argv) > 2):  # A model's own code may well import torch.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    print(f"\n{_ask(Path(sys.argv[1]), trusted)}")
