@@ -14,7 +14,8 @@ from triton_ssd.backend.stock import own_inputs
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.answer import Answer
 from triton_ssd.sampling.grammar import grammars_for
-from triton_ssd.text.chat_format import HERMES, LLAMA3, ChatFormat, ToolFormat
+from triton_ssd.text.chat_format import ChatFormat, ToolFormat
+from triton_ssd.text.markers import HERMES, LLAMA3
 from triton_ssd.text.reading import AnswerReader
 from triton_ssd.text.stop_strings import AnswerStops, Layout
 from triton_ssd.text.tokenizer import Tokenizer
@@ -152,3 +153,12 @@ def test_the_content_ends_before_its_first_match_however_the_text_is_cut(calls, 
     whole = AnswerReader(True, calls).read(text, last=True)
     assert stops.matched == (word in whole.content)
     assert sent == (text[: whole.content_start + whole.content.index(word)] if stops.matched else text)
+
+
+def test_a_chat_ends_where_a_template_without_special_tokens_begins_the_next_turn(tmp_path):
+    turns = "{% for each in messages %}### {{ each.role }}: {{ each.content }}\n{% endfor %}"
+    maker = make_maker(tmp_path, turns + "{% if add_generation_prompt %}### assistant:{% endif %}")
+    text = " Lima.\n### user: And Chile?"
+    assert ending(maker, text) == (" Lima.", True)
+    assert ending(maker, text, [str(number) for number in range(64)]) == (" Lima.", True)
+    assert ending(maker, text, ignore_eos=True) == (text, False)

@@ -18,6 +18,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download, find_model
 from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import find_draft, find_target
+from triton_ssd.deploy.server import prepare_models
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.service import running_server
@@ -109,6 +110,13 @@ def test_a_model_out_of_reach_is_named_before_any_weights_are_downloaded(local_h
     first, second = refusal(local_hub, settings)
     assert cause in first
     assert remedy in second
+
+
+def test_a_model_is_downloaded_from_a_mirror_that_lists_no_sizes(local_hub):
+    local_hub.lists_sizes, said = False, []
+    prepare_models(Settings.parse({"target": "open/target", "draft": "ngram"}), said.append)
+    assert said == ["Downloading open/target"]
+    assert "open/target/model.safetensors" in local_hub.downloads
 
 
 def test_offline_mode_is_named_where_the_cache_lacks_a_model(command, hub):

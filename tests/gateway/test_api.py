@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.commands import TIMEOUT, wait_until
 from tests.support.models import END_TOKEN
-from tests.support.schemas import BRIEF, CLOCK, SCHEMAS, WEATHER, assert_valid
+from tests.support.schemas import BRIEF, CLOCK, ENDLESS, SCHEMAS, WEATHER, assert_valid
 from tests.support.serving import HTTP, LONG_CONTEXT, PROMPT, ROOM
 from triton_ssd.door.limits import MAX_BODY_BYTES
 
@@ -183,7 +183,7 @@ def test_json_object_and_the_packages_own_parsing(server, api):
     answer = chat(api, max_tokens=300, logit_bias=BIAS, response_format={"type": "json_object"})
     assert_valid(answer.choices[0].message.content, {"type": "object"})
     body = {"text_input": "x", "guided_decoding_guide_type": "json_schema", "guided_decoding_guide": '{"const": [1]}'}
-    assert server.post("ensemble", body).json()["text_output"] == "[1]"
+    assert json.loads(server.post("ensemble", body).json()["text_output"]) == [1]
 
 
 ONE = {"const": [1]}
@@ -200,6 +200,16 @@ ONE = {"const": [1]}
 )
 def test_a_schema_holds_wherever_other_servers_take_it(api, form, schema):
     assert_valid(chat(api, max_tokens=300, logit_bias=BIAS, response_format=form).choices[0].message.content, schema)
+
+
+def test_the_descriptions_of_a_format_reach_the_model(api):
+    def prompt_tokens(**described):
+        form = {"type": "json_schema", "json_schema": {"name": "it"} | described}
+        return chat(api, max_tokens=1, response_format=form).usage.prompt_tokens
+
+    own = ONE | {"description": "Own"}
+    assert prompt_tokens(schema=ONE) < prompt_tokens(schema=own) == prompt_tokens(schema=ONE, description="Its")
+    assert prompt_tokens(schema=own, description="Its") == prompt_tokens(schema=ONE, description="Its\n\nOwn")
 
 
 def test_stops_cut_neither_a_call_nor_json(api):
@@ -346,11 +356,11 @@ def test_an_enormous_schema_holds_up_no_other_request(api):
     def ask(schema, n=1):
         return chat(api, n=n, response_format={"type": "json_schema", "json_schema": {"name": "it", "schema": schema}})
 
-    ask({"const": 1})
+    ask({"const": True})
     with ThreadPoolExecutor(1) as pool:
-        refused = pool.submit(ask, {"type": "integer", "multipleOf": 9999991}, n=128)
-        assert (ask({"const": 1}).choices[0].message.content, chat(api, max_tokens=2).object) == (
-            "1",
+        refused = pool.submit(ask, ENDLESS, n=128)
+        assert (ask({"const": True}).choices[0].message.content, chat(api, max_tokens=2).object) == (
+            "true",
             "chat.completion",
         )
         assert not refused.done()

@@ -197,7 +197,7 @@ def shaped(**fields):
         (lambda n: shaped(logit_bias=((n, 1.0),)), limits.MAX_INT),
         (lambda n: shaped(bad_words=((1, n),)), limits.MAX_INT),
         (lambda n: {"stop_tokens": (1,) * n}, limits.MAX_STOP_TOKENS),
-        (lambda n: {"stop_words": ("a",) * n}, limits.MAX_STOP_WORDS),
+        (lambda n: {"stop_words": ("a",) * n}, 2 * limits.MAX_STOP_WORDS),
         (lambda n: {"stop_words": ("a" * n,)}, limits.MAX_STOP_WORD_CHARS),
         (lambda n: shaped(bad_words=((1,),) * n), limits.MAX_BAD_WORDS),
         (lambda n: shaped(bad_words=((1,) * n,)), limits.MAX_BAD_WORD_TOKENS),

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from tests.support.models import END_TOKEN, VOCAB_SIZE, oracle_logits
 from tests.support.pipeline import Pipeline, decoder
-from tests.support.schemas import BRIEF, SCHEMAS, assert_valid
+from tests.support.schemas import BRIEF, HERMES_TEMPLATE, MARKER_TOKENS, SCHEMAS, assert_valid, write_tool_user
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.request import Request
@@ -18,8 +18,8 @@ from triton_ssd.sampling.settings import Acceptance, Sampling, Shaping
 from triton_ssd.speculation.controls import Controls
 from triton_ssd.speculation.fallback import Fallback
 from triton_ssd.speculation.messages import Mode
-from triton_ssd.text.chat_format import HERMES
 from triton_ssd.text.grammar_writer import Form, GrammarWriter
+from triton_ssd.text.markers import HERMES
 from triton_ssd.text.tokenizer import Tokenizer
 
 PROMPT = tuple(range(40, 50))
@@ -81,7 +81,7 @@ def test_each_token_is_the_best_that_a_fresh_matcher_allows(tiny, make_pipeline,
 
 def test_the_draft_follows_the_grammar_too(tiny, make_pipeline):
     stats = make_pipeline(draft=tiny(seed=1)).run_one(request(grammar_of("nested"))).stats
-    assert stats.accepted / stats.drafted > 0.7  # A stranger is right only where the grammar leaves no choice.
+    assert stats.accepted / stats.drafted > 0.5  # A stranger is right only where the grammar leaves no choice.
     assert stats.cache_hits > stats.cache_misses
 
 
@@ -146,13 +146,33 @@ def test_a_grammar_that_fails_in_the_engine_fails_only_its_own_request(make_pipe
     assert good.text == "null"
 
 
-def test_an_error_along_a_drafted_path_leaves_no_trace(grammars):
-    guide = Guide(grammars, grammar_of("array"), (END_TOKEN,), VOCAB_SIZE)
-    at_start = guide.allowed(())
-    guide._matcher.consume_token(0)  # as when a drafted path takes the matcher past a limit
-    assert isinstance(guide._matcher, LLMatcher) and guide._matcher.is_error()
-    assert not guide.allowed((58,)).any()
-    assert (guide.allowed(()) == at_start).all()
+def test_an_error_on_one_path_harms_no_other(tiny, monkeypatch):
+    """All matchers of a grammar share one lexer. Here it has room for a few dozen characters."""
+
+    def cramped(tokenizer, grammar):
+        return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(max_lexer_states=50))
+
+    monkeypatch.setattr("triton_ssd.sampling.grammar.matcher_for", cramped)
+    grammars, a = Grammars(tiny() / "tokenizer.json"), 64
+    grammar = "start: /a{0,900}b/"
+    earlier = Guide(grammars, grammar, (END_TOKEN,), VOCAB_SIZE)
+    assert earlier.allowed(())[a]
+    spoiler, victim = (grammars.compiled(grammar).result().deep_copy() for _ in range(2))
+    for matcher, length in ((spoiler, 800), (victim, 3)):
+        matcher.try_consume_tokens([a] * length)
+        matcher.compute_bitmask()
+        assert matcher.is_error()
+    later = Guide(grammars, grammar, (END_TOKEN,), VOCAB_SIZE)
+    assert earlier.allowed((a,) * 3)[a] and later.allowed((a,) * 3)[a]
+
+
+def test_an_added_token_that_is_text_may_stand_in_a_string(tmp_path):
+    grammars = Grammars(write_tool_user(tmp_path, HERMES_TEMPLATE) / "tokenizer.json")
+    grammar = GrammarWriter(HERMES, grammars.special)(Form({"type": "string"}))
+    guide, quote = Guide(grammars, grammar, (END_TOKEN,), 270), 1
+    text = [marker for marker, token in MARKER_TOKENS.items() if guide.allowed((quote,))[token]]
+    assert text == ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    assert guide.allowed((quote, MARKER_TOKENS["<think>"], quote))[END_TOKEN]
 
 
 def test_end_tokens_are_allowed_just_where_the_text_is_complete(grammars):

@@ -68,6 +68,10 @@ SCHEMAS = {
 }
 
 
+# It has 2**40 alternatives.
+ENDLESS = {"allOf": [{"anyOf": [{"required": [f"a{index}"]}, {"required": [f"b{index}"]}]} for index in range(40)]}
+
+
 def tool(name, parameters=None, **rest):
     return {
         "type": "function",
@@ -106,8 +110,9 @@ def write_tool_user(folder, template, special=False):
     return folder
 
 
-# A random model has no wish to end anything. These ids are those of the tiny tokenizer: " , ] } and the end token.
-BRIEF = {1: 4.0, 11: 3.0, 60: 3.0, 92: 4.0, END_TOKEN: 20.0}
+# A random model has no wish to end anything. These ids are those of the tiny tokenizer: " , ] } and the end token,
+# and then {, tab, line feed, carriage return and space.
+BRIEF = {1: 4.0, 11: 3.0, 60: 3.0, 92: 4.0, END_TOKEN: 20.0} | dict.fromkeys((90, 197, 198, 201, 220), -8.0)
 
 
 def assert_valid(answer, schema):

@@ -8,6 +8,7 @@ from tests.support.models import CHAT_TEMPLATE, END_TOKEN
 from tests.support.schemas import (
     CLOCK,
     DIGIT,
+    ENDLESS,
     HERMES_TEMPLATE,
     LLAMA_TEMPLATE,
     WEATHER,
@@ -20,8 +21,9 @@ from triton_ssd.backend.prompting import Prompter
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.sampling.grammar import Guide, grammars_for
-from triton_ssd.text.chat_format import HERMES, ChatFormat, ToolFormat, read_template
+from triton_ssd.text.chat_format import ChatFormat, ToolFormat, read_template
 from triton_ssd.text.grammar_writer import Form, Function, GrammarWriter
+from triton_ssd.text.markers import HERMES
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client.tensors import JSON_INPUTS
 
@@ -92,7 +94,7 @@ def test_the_template_tells_the_format(chats, tiny):
         (TOOLS | {"forced_tool": "get_weather"}, [CALL], [CLOCK_CALL, f"{CALL}\n{CALL}"]),
         (TOOLS | JSON, ['{"a": 1}', CALL], ["text", '{"b": 1}']),
         (TOOLS | THINKING, [f"<think>\nHm.\n</think>\n\n{CALL}", "<think>a</think>\n\nNo."], []),
-        (JSON, ['{"a": 1}'], ['<think></think>{"a": 1}', '{"a":\n1}', '{"a": 1} ']),
+        (JSON, ['{"a": 1}', '{"a":\n1}'], ['<think></think>{"a": 1}', '{"a": 1} ']),
         (JSON | THINKING, ['{"a": 1}', '<think>\nHm {\n</think>\n\n{"a": 1}'], ["<think>Hm", "<think></think>no"]),
         (JSON | BEGUN, ['Hm.</think>\n{"a": 1}'], ['{"a": 1}']),
         (
@@ -169,16 +171,16 @@ def test_prompted_tools_suit_a_template_with_no_system_role_and_alternating_turn
     assert all(part in prompt for part in ("The forecast.", "Hi", CLOCK_CALL, "noon", "midday", "So?"))
 
 
-def test_optional_arguments_come_in_any_order_unless_the_tool_is_strict(chats):
+def test_arguments_come_in_any_order_unless_the_tool_is_strict(chats):
     parameters = record("path", offset=DIGIT, path=DIGIT, limit=DIGIT)
 
     def allowed(strict):
         texts = ['{"path": 1}', '{"path": 1, "limit": 2, "offset": 3}', '{"limit": 2}', '{"path": 1, "limit": "2"}']
-        texts += ['{"path": 1, "limits": 2}', '{"offset": 3, "path": 1}']
+        texts += ['{"path": 1, "limits": 2}', '{"offset": 3, "path": 1}', '{"path": 1, "limit": 2, "limit": 2}']
         tools = [tool("get_time", parameters, strict=strict)]
         return [int(chats["prompted"].allows(CLOCK_CALL.replace("{}", text), tools=tools)) for text in texts]
 
-    assert (allowed(strict=False), allowed(strict=True)) == ([1, 1, 0, 0, 0, 0], [1, 0, 0, 0, 0, 1])
+    assert (allowed(strict=False), allowed(strict=True)) == ([1, 1, 0, 0, 0, 1, 0], [1, 0, 0, 0, 0, 1, 0])
 
 
 def test_hundreds_of_tools_compile(chats):
@@ -202,10 +204,8 @@ def test_special_tokens_stay_text_in_all_that_a_client_sends(chats, kind):
 def test_a_tool_is_held_to_what_can_be_enforced_unless_it_is_strict(chats):
     chat, call = chats["prompted"], CLOCK_CALL.replace("{}", '{"a": [1]}')
     unique = record(a={"type": "array", "uniqueItems": True})
-    lookahead = record(a={"type": "string", "pattern": "(?!x)"})
     assert chat.allows(call, tools=[tool("get_time", unique)])
     assert not chat.allows(call.replace("[1]", "1"), tools=[tool("get_time", unique)])
-    assert chat.allows(call, tools=[tool("get_time", lookahead)])
     with pytest.raises(RequestError, match=r"^tools\.1\.function\.parameters: .*uniqueItems"):
         chat(tools=[WEATHER, tool("get_time", unique, strict=True)])
 
@@ -218,6 +218,9 @@ def test_a_trial_that_could_not_run_is_not_held_against_the_schema(chats, monkey
     assert chats["prompted"].allows('"tried twice"', **inputs)
 
 
+CHAIN = {str(index): {"items": {"$ref": f"#/$defs/{(index + 1) % 5000}"}} for index in range(5000)}
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -225,14 +228,13 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"guided_decoding_guide": {"type": "strng"}}, "guided_decoding_guide: .*Invalid type: strng"),
-        ({"guided_decoding_guide": {"not": DIGIT}}, "guided_decoding_guide: .*not"),
-        ({"guided_decoding_guide": {"not": DIGIT, "x-guidance": {"lenient": True}}}, "guided_decoding_guide: .*not"),
+        ({"guided_decoding_guide": {"type": "strng"}}, "guided_decoding_guide: type at # cannot be 'strng'"),
         ({"guided_decoding_guide": {"$ref": "other.json"}}, "guided_decoding_guide: .*other.json"),
-        ({"guided_decoding_guide": {"$ref": "#"}}, "guided_decoding_guide: .*no JSON value satisfies it"),
-        ({"guided_decoding_guide": DIGIT | {"minimum": 10}}, "guided_decoding_guide: .*Unsatisfiable"),
-        ({"guided_decoding_guide": {"type": "integer", "multipleOf": 9999991}}, "guided_decoding_guide: .*too complex"),
+        ({"guided_decoding_guide": {"$ref": "#"}}, "guided_decoding_guide: no JSON value satisfies it"),
+        ({"guided_decoding_guide": DIGIT | {"minimum": 10}}, "guided_decoding_guide: no JSON value satisfies it"),
+        ({"guided_decoding_guide": ENDLESS}, "guided_decoding_guide: .*too complex"),
         ({"guided_decoding_guide": {"enum": list(range(10**5))}}, "guided_decoding_guide: .* bytes is over the limit"),
+        ({"guided_decoding_guide": {"$defs": CHAIN, "$ref": "#/$defs/0"}}, "guided_decoding_guide: .*of stack"),
         ({"guided_decoding_guide": nested(300)}, "guided_decoding_guide: invalid JSON"),
         ({"guided_decoding_guide": {"const": float("nan")}}, "guided_decoding_guide: invalid JSON"),
         ({"guided_decoding_guide": {"const": "\ud800"}}, "guided_decoding_guide: invalid JSON"),
@@ -276,3 +278,21 @@ def test_a_wrong_template_file_is_refused_with_the_cause(tmp_path, data, message
         (tmp_path / "chat.jinja").write_bytes(data)
     with pytest.raises(StartupError, match=message):
         read_template(str(tmp_path / "chat.jinja"))
+
+
+DESCRIBED = record(a={"anyOf": [DIGIT | {"description": "Its <|end|> legs"}]})
+SHOWN = f"\n\nAnswer with JSON that follows this schema:\n{json.dumps(DESCRIBED)}"
+
+
+@pytest.mark.parametrize(
+    ("roles", "at"), [("user", 0), ("system user", 0), ("user assistant user", 2), ("user system user", 2)]
+)
+def test_a_schema_with_a_description_is_shown_to_the_model(chats, roles, at):
+    messages = [{"role": role, "content": f"Turn {index}"} for index, role in enumerate(roles.split())]
+    shown = [each | {"content": each["content"] + SHOWN * (index == at)} for index, each in enumerate(messages)]
+    prompt = chats["hermes"](messages=messages, guided_decoding_guide=DESCRIBED)
+    assert prompt.tokens == chats["hermes"](messages=shown).tokens
+
+
+def test_a_schema_without_a_description_leaves_the_prompt_as_it_is(chats):
+    assert chats["hermes"](guided_decoding_guide=record(description=DIGIT)).tokens == chats["hermes"]().tokens

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triton_ssd.text.chat_format import HERMES, LLAMA3
+from triton_ssd.text.markers import HERMES, LLAMA3
 from triton_ssd.text.reading import AnswerReader
 
 ARGUMENTS = r'{"code": "}\n</tool_call> {\"name\": \"x\", \"arguments\": ", "more": {"a": {}}}'

@@ -68,8 +68,8 @@ class PromptInputs(Declared):
     messages: list[SentMessage] | None = declare(
         None,
         f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
-        "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls or tool_call_id",
-        "Instead of `text_input`: a chat in OpenAI's format, for the target's template. Here, in `tools` and in "
+        "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls, tool_call_id or prefix",
+        "Instead of `text_input`: a [chat](chat.md) in OpenAI's format. Here, in `tools` and in "
         "`chat_template_kwargs`, the spelling of any token that the tokenizer marks as special stays text.",
         min_length=1,
         max_length=MAX_MESSAGES,
@@ -132,8 +132,7 @@ class StoppingInputs(Declared):
     )
     ignore_eos: bool = flag(
         False,
-        "Go on past the target's end tokens: those of its `config.json`, its `generation_config.json` and its "
-        "tokenizer.",
+        "Go on past the target's [own ends](chat.md#where-an-answer-ends).",
     )
     stop_token_ids: list[int] = up_to(
         MAX_STOP_TOKENS, "token ids", "Further tokens that end the answer. They hold under `ignore_eos` too."

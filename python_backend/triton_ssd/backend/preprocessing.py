@@ -15,14 +15,13 @@ from triton_ssd.backend.responses import error_response, send
 from triton_ssd.backend.stock import is_stock, own_inputs
 from triton_ssd.deploy.plans import find_target
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.deploy.tensors import ALL_INPUTS, REQUEST_ID, TICKET, TRITONS_OWN
+from triton_ssd.deploy.tensors import ALL_INPUTS, GRAMMAR_INPUTS, REQUEST_ID, TICKET, TRITONS_OWN
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.text.chat_format import ChatFormat
 
 _LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
-_WITH_SCHEMAS = ("tools", "guided_decoding_guide", "guided_decoding_guide_type")
 _SCHEMA_THREADS = 32  # Most of those that are busy only wait for a trial.
 
 
@@ -61,7 +60,7 @@ class PreprocessingModel(TritonModel):
         except Exception as error:
             send(sender, error_response(error), last=True)
             return
-        if any(map(values.get, _WITH_SCHEMAS)):
+        if any(map(values.get, GRAMMAR_INPUTS)):
             self._schema_lane.submit(self._answer, sender, values)
         elif _size(list(values.values())) > _LARGE_BYTES:
             self._slow_lane.submit(self._answer, sender, values)

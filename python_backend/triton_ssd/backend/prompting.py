@@ -10,10 +10,12 @@ from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Json
-from triton_ssd.text.chat_format import THINK, THINK_END, TOOL_CALL, ChatFormat, ToolFormat
+from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.grammar_writer import ANY_OBJECT, Form, Function, GrammarWriter, Thought
+from triton_ssd.text.markers import THINK, THINK_END, TOOL_CALL
 from triton_ssd.text.prefix import Prefix
 from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
+from triton_ssd.text.tool_prompt import with_schema
 
 _ENDING_TOKENS = 16  # enough to hold a marker that is spelt out
 
@@ -56,7 +58,8 @@ class Prompter:
         return self.tokenizer.encode(inputs.text_input or "", limit, add_special_tokens=add)
 
     def _chat(self, inputs: Inputs, limit: int) -> Tokens:
-        messages, tools = [*map(_with_parsed_arguments, inputs.messages or [])], inputs.offered_tools
+        schema, tools = inputs.guided_decoding_guide or {}, inputs.offered_tools
+        messages = with_schema([*map(_with_parsed_arguments, inputs.messages or [])], schema)
         described = tools if self.format.tools == ToolFormat.PROMPTED else [*map(_in_full, tools)]
         return self.tokenizer.encode_chat(messages, limit, described, inputs.chat_template_kwargs, self.format)
 

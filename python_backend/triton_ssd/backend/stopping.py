@@ -5,7 +5,7 @@ from dataclasses import replace
 from triton_ssd.backend.inputs import Inputs
 from triton_ssd.pipeline.request import Request
 from triton_ssd.speculation.messages import Tokens
-from triton_ssd.text.chat_format import MARKERS, TOOL_CALL_END
+from triton_ssd.text.markers import MARKERS, TOOL_CALL_END
 from triton_ssd.text.stop_strings import Layout
 from triton_ssd.text.tokenizer import Tokenizer
 
@@ -18,8 +18,9 @@ class Stopping:
         texts = {token: self._spelling(token) for token in inputs.stop_token_ids}
         markers = {token: text for token, text in texts.items() if text in MARKERS and self._guided}
         self._tokens = tuple(token for token in texts if token not in markers)
+        own = tokenizer.end_strings if inputs.messages and not inputs.ignore_eos else ()
         # Stock clients send one empty string for "none".
-        self._words = (*filter(None, inputs.stop_words), *markers.values())
+        self._words = (*filter(None, inputs.stop_words), *markers.values(), *own)
 
     @property
     def at_first_call(self) -> bool:

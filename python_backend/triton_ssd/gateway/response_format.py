@@ -32,8 +32,16 @@ class ResponseFormat(_Described):
         schema = inner.body if self.body is None else self.body
         if schema is not None and self.type == "text":
             raise refusal("response_format.type", "expected json_schema, since there is a schema")
+        if (description := inner.description or self.description) and self.type != "text":
+            schema = _described(schema or {"type": "object"}, description)
         if schema is not None:
             return {"guided_decoding_guide": schema, "guided_decoding_strict": inner.strict or self.strict}
         if self.type == "json_schema" and not self.json_schema:
             raise refusal("response_format.json_schema", "missing")
         return {} if self.type == "text" else {"guided_decoding_guide_type": "json"}
+
+
+def _described(schema: Json, description: str) -> Json:
+    """It tells the model what the format is for, as the schema's own does."""
+    own = schema.get("description")
+    return {**schema, "description": description if own in (None, "", description) else f"{description}\n\n{own}"}

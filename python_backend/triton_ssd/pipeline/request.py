@@ -52,7 +52,7 @@ class Request:
         _check("max_tokens", [self.max_tokens], 1, MAX_INT)
         _check("min_tokens", [self.min_tokens], 0, MAX_INT)
         _check("lookahead", [self.lookahead], 1, MAX_LOOKAHEAD)
-        _check("the number of stop_words", [len(self.stop_words)], 0, MAX_STOP_WORDS)
+        _check("the number of stop_words", [len(self.stop_words)], 0, 2 * MAX_STOP_WORDS)  # with the target's own
         _check("the length of each of stop_words", map(len, self.stop_words), 1, MAX_STOP_WORD_CHARS)
         stop_tokens = self.stop_tokens, self.content_stop_tokens, self.special_in_stop_words
         _check("the number of stop tokens", map(len, stop_tokens), 0, MAX_STOP_TOKENS)

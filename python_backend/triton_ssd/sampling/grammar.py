@@ -2,20 +2,22 @@
 
 import json
 import logging
+import re
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
 
 logger = logging.getLogger(__name__)
 
 _CACHED_GRAMMARS = 32
+_TAG = re.compile("<[!-~]+>")  # Every kind of vocabulary spells these characters as they are.
 _PATIENCE_SECONDS = 0.003  # Most grammars compile within this, and so lose no round.
 
 
@@ -27,23 +29,46 @@ class Grammars:
 
         parsed = json.loads(tokenizer_file.read_bytes())
         self.size: int = max([len(parsed["model"]["vocab"]), *(each["id"] + 1 for each in parsed["added_tokens"])])
+        # These are written by their ids, where a grammar names them. Any added token like <this> is one.
+        self.special: dict[str, int] = {
+            each["content"]: each["id"]
+            for each in parsed["added_tokens"]
+            if each["special"] or each["content"][0] + each["content"][-1] == "<>"
+        }
+        _make_tags_text(parsed)
         # Each request has end tokens of its own. So llguidance gets one that no model has, to stand for them.
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         parsed["added_tokens"].append({"id": self.size, "content": "<|end of the grammar|>", "special": True, **flags})
         self._tokenizer = LLTokenizer(json.dumps(parsed | {"padding": None, "truncation": None}), eos_token=self.size)
-        # A grammar reaches these only by their ids, and never by their spellings. Any added token like <this> is one.
-        self.special: dict[str, int] = {
-            each["content"]: each["id"]
-            for each in parsed["added_tokens"]
-            if self._tokenizer.is_special_token(each["id"])
-        }
         self._threads = ThreadPoolExecutor(2, "grammars")
         self.compiled = lru_cache(_CACHED_GRAMMARS)(self._start_compiling)
 
-    def _start_compiling(self, grammar: str) -> Future["LLMatcher"]:
-        from llguidance import LLMatcher
+    def compiled_afresh(self, grammar: str) -> Future["LLMatcher"]:
+        """The copies of a matcher share its lexer, which never recovers once one has taken it past a limit."""
+        self.compiled.cache_clear()
+        return self.compiled(grammar)
 
-        return self._threads.submit(LLMatcher, self._tokenizer, grammar, log_level=0)
+    def _start_compiling(self, grammar: str) -> Future["LLMatcher"]:
+        return self._threads.submit(matcher_for, self._tokenizer, grammar)
+
+
+def _make_tags_text(tokenizer: dict[str, Any]) -> None:
+    """llguidance takes an added token like <table> for a special one, and would mask it in every text and string."""
+    vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
+    if isinstance(vocabulary, dict):
+        vocabulary |= {each["content"]: each["id"] for each in added}
+    tags = {each["id"] for each in added if not each["special"] and _TAG.fullmatch(each["content"])}
+    tokenizer["added_tokens"] = [each for each in added if each["id"] not in tags or each["id"] >= len(vocabulary)]
+
+
+def matcher_for(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    """llguidance's own limits on a step would end an answer at an object with a few hundred optional keys."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(
+        max_items_in_row=100_000, step_max_items=2_000_000, initial_lexer_fuel=10_000_000, step_lexer_fuel=5_000_000
+    )
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
 
 @cache
@@ -61,6 +86,7 @@ class Guide:
 
     def __init__(self, grammars: Grammars, grammar: str, end_tokens: tuple[int, ...], vocab_size: int) -> None:
         self.fault = ""  # why the latest row was allowed no token, if the grammar is to blame
+        self._grammars, self._grammar = grammars, grammar
         self._compiled, self._end = grammars.compiled(grammar), grammars.size
         self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
         self._vocab_size = vocab_size
@@ -86,14 +112,21 @@ class Guide:
         return allowed
 
     def _bitmask(self, suffix: tuple[int, ...]) -> bytes:
+        """A matcher never leaves an error, and a drafted token or another request may have led to it."""
+        bitmask = self._tried(suffix)
+        if self.fault:
+            self._compiled, self._matcher = self._grammars.compiled_afresh(self._grammar), None
+            bitmask = self._tried(suffix)
+        return b"" if self.fault else bitmask
+
+    def _tried(self, suffix: tuple[int, ...]) -> bytes:
         if self._matcher is None:
             self._matcher, self._firm, self._ahead = self._compiled.result().deep_copy(), 0, []
         matcher = self._matcher
-        bitmask = matcher.compute_bitmask() if self._move(matcher, suffix) else b""
+        moved = self._move(matcher, suffix)
+        bitmask = matcher.compute_bitmask()  # Only this tells a spoilt lexer from a token that breaks the grammar.
         self.fault = matcher.get_error().partition("\n")[0]
-        if self.fault:  # A matcher never leaves an error, and a drafted token may have led to this one.
-            self._matcher = None
-        return b"" if self.fault else bitmask
+        return bitmask if moved else b""
 
     def _move(self, matcher: "LLMatcher", suffix: tuple[int, ...]) -> bool:
         wanted = [*self._settled[self._firm :], *suffix]

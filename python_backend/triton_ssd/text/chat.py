@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from triton_ssd.text.chat_format import THINK, THINK_END
+from triton_ssd.text.markers import THINK, THINK_END
 
 Json = Mapping[str, Any]
 

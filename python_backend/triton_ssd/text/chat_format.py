@@ -5,15 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import StartupError
-
-THINK, THINK_END = "<think>", "</think>"
-TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
-MARKERS = (THINK, THINK_END, TOOL_CALL, TOOL_CALL_END)
+from triton_ssd.text.markers import HERMES, LLAMA3, THINK, THINK_END, TOOL_CALL, CallSyntax
 
 _MAX_TEMPLATE_CHARACTERS = 2**20
 _OTHER_CALLS = ("<function=", "<arg_key>")  # what some templates have within the same tags, in place of JSON
@@ -24,20 +20,6 @@ class ToolFormat(StrEnum):
     HERMES = "hermes"  # also Qwen's
     LLAMA3 = "llama3"
     PROMPTED = "prompted"  # We describe the tools ourselves, and ask for Hermes' calls.
-
-
-class CallSyntax(NamedTuple):
-    """A call is the opening, NAME_KEY, the name, `arguments_key`, the arguments on one line, and the closing."""
-
-    opening: str
-    arguments_key: str
-    closing: str
-
-
-NAME_KEY = '{"name": "'
-LLAMA3_STARTS = (NAME_KEY, '{"type": "function", "name": "')  # The second is how its prompt lists the tools.
-HERMES = CallSyntax(f"{TOOL_CALL}\n", '", "arguments": ', f"}}\n{TOOL_CALL_END}")
-LLAMA3 = CallSyntax("", '", "parameters": ', "}")  # It is the whole answer.
 
 
 @dataclass(frozen=True)

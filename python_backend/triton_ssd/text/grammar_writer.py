@@ -1,14 +1,14 @@
 """Writes the grammar of an answer that must be JSON, may call tools, or both. The syntax is llguidance's Lark."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from triton_ssd.errors import RequestError
-from triton_ssd.text.chat_format import (
+from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.markers import (
     HERMES,
     LLAMA3,
     LLAMA3_STARTS,
@@ -20,17 +20,13 @@ from triton_ssd.text.chat_format import (
     TOOL_CALL_END,
     CallSyntax,
 )
-from triton_ssd.text.schema_trial import TooComplexError, faults
+from triton_ssd.text.schema_trial import Job, written
 
 Schema = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
 _TEXT = "(?s:.*)"
-# One line, spaced as models have mostly seen JSON. With free whitespace a model can emit nothing else for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_PLAIN_NAME = re.compile("[a-zA-Z0-9_-]+")
-_MOST_UNORDERED = 32  # llguidance compares each pair of patterns.
-_COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
+_GIVING_KEYS = ("allOf", "anyOf", "oneOf", "$ref", "required", "patternProperties", "propertyNames", "minProperties")
 
 
 class Thought(Enum):
@@ -65,7 +61,7 @@ class GrammarWriter:
     def __call__(self, form: Form) -> str:
         """Raises RequestError for a schema that cannot be enforced."""
         rules = [f"TEXT: /{_TEXT}/", r"GAP: /\n{1,2}/"]
-        rules += [f"plain: %json {_answer_schema(form.schema)}" if form.schema is not None else "plain: TEXT"]
+        rules += ["plain: TEXT"] if form.schema is None else _answer_rules(form.schema, form.strict)
         answers = [] if form.must_call else ["plain"]
         if form.functions:
             rules += self._llama_calls(form) if self.syntax == LLAMA3 else self._hermes_calls(form)
@@ -107,11 +103,12 @@ class GrammarWriter:
         ]
 
     def _named_calls(self, functions: Sequence[Function]) -> list[str]:
-        rules = [
-            f"call_{index}: {_quoted(function.name + self.syntax.arguments_key)} %json {schema}"
-            for index, (function, schema) in enumerate(zip(functions, _argument_schemas(functions), strict=True))
-        ]
-        return [f"named: {' | '.join(f'call_{index}' for index in range(len(rules)))}", *rules]
+        names, rules = written("tools", tuple(map(_arguments, range(len(functions)), functions)))
+        calls = (
+            f"{_quoted(function.name + self.syntax.arguments_key)} {name}"
+            for function, name in zip(functions, names, strict=True)
+        )
+        return [f"named: {' | '.join(calls)}", rules]
 
     def _text_up_to(self, rule: str, marker: str) -> list[str]:
         """A model may spell a marker out even if it has a token for it, and a reader cannot tell."""
@@ -126,54 +123,19 @@ def _is_free(form: Form) -> bool:
     return form.schema is None and not form.must_call
 
 
-def _answer_schema(schema: Schema) -> str:
-    written = _written(schema, strict=True)
-    if fault := _tried("guided_decoding_guide", [written])[0]:
-        raise RequestError(f"guided_decoding_guide: the schema cannot be enforced: {fault}")
-    return written
+def _answer_rules(schema: Schema, strict: bool) -> list[str]:
+    job = Job("guided_decoding_guide", json.dumps(schema), Rigour.STRICT if strict else Rigour.LENIENT, ordered=True)
+    (name,), rules = written(job.field, (job,))
+    return [f"plain: {name}", rules]
 
 
-def _argument_schemas(functions: Sequence[Function]) -> list[str]:
-    """A function that is not strict is held to as much of its schema as can be enforced."""
-    written = [_written(_arguments(function), function.strict) for function in functions]
-    for index, fault in enumerate(_tried("tools", written)):
-        if fault and functions[index].strict:
-            raise RequestError(f"tools.{index}.function.parameters: the schema cannot be enforced: {fault}")
-        if fault:
-            written[index] = _written(ANY_OBJECT, strict=True)
-    return written
-
-
-def _arguments(function: Function) -> Schema:
-    """JSON Schema allows further keys unless it says otherwise, but a function takes no argument that it lacks."""
+def _arguments(index: int, function: Function) -> Job:
+    """A function that has no properties, and says nothing else of its keys, takes no arguments."""
     schema = {**(function.parameters or {"properties": {}}), **ANY_OBJECT}
-    named, required = schema.get("properties"), schema.get("required", [])
-    if not (isinstance(named, dict) and isinstance(required, list) and _COMBINING.isdisjoint(schema)):
-        return schema
-    if not all(isinstance(name, str) and name in named for name in required):
-        return schema
-    schema = {"additionalProperties": False, **schema}
-    return schema if function.strict else _in_any_order(schema, named, required)
-
-
-def _in_any_order(schema: Schema, named: Schema, required: Sequence[str]) -> Schema:
-    """Properties come in order, so an optional one that the model skips is lost. Keys that match patterns do not."""
-    optional = [name for name in named if name not in required and _PLAIN_NAME.fullmatch(name)]
-    if not 0 < len(optional) <= _MOST_UNORDERED or "#/properties/" in json.dumps(schema):
-        return schema
-    ordered = {name: each for name, each in named.items() if name not in optional}
-    return {**schema, "properties": ordered, "patternProperties": {f"^{name}$": named[name] for name in optional}}
-
-
-def _written(schema: Schema, strict: bool) -> str:
-    return json.dumps({**schema, "x-guidance": _LAYOUT | {"lenient": not strict}})
-
-
-def _tried(name: str, schemas: Sequence[str]) -> Sequence[str]:
-    try:
-        return faults(tuple(schemas))
-    except TooComplexError as error:
-        raise RequestError(f"{name}: a schema is {error}") from error
+    if schema.get("properties") == {} and not any(map(schema.get, _GIVING_KEYS)):
+        schema.setdefault("additionalProperties", False)
+    rigour = Rigour.STRICT if function.strict else Rigour.FORGIVING
+    return Job(f"tools.{index}.function.parameters", json.dumps(schema), rigour, ordered=function.strict)
 
 
 def _quoted(text: str) -> str:

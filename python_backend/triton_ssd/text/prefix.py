@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat import Json, split_thought
-from triton_ssd.text.chat_format import THINK, THINK_END
+from triton_ssd.text.markers import THINK, THINK_END
 
 # How a template begins a thought, or turns thinking off.
 _OWN_THOUGHT = re.compile(rf"({THINK}\s*({THINK_END}\s*)?|{THINK_END}\s*)\Z")

@@ -6,7 +6,7 @@ The grammar has fixed how a call is written, so this only looks for markers.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from triton_ssd.text.chat_format import LLAMA3_STARTS, THINK, THINK_END, TOOL_CALL, CallSyntax
+from triton_ssd.text.markers import LLAMA3_STARTS, THINK, THINK_END, TOOL_CALL, CallSyntax
 
 
 @dataclass
@@ -103,7 +103,7 @@ class AnswerReader:
         return self._go(self._arguments)
 
     def _arguments(self) -> bool:
-        """They are on one line, so a closing with a line break cannot be within them."""
+        """A string cannot hold a line break, and a tag can stand only in a string, so no closing is within them."""
         assert self._syntax
         closing, calls = self._syntax.closing, self._parts.calls
         if self._syntax.opening:

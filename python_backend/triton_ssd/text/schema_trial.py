@@ -1,63 +1,95 @@
-"""Tries JSON schemas out in a process of its own, before any engine compiles them.
+"""Writes the rules for JSON schemas and tries them out, in a process of its own, before any engine compiles them.
 
-llguidance's limits miss some short schemas: `{"multipleOf": 9999991}` takes it minutes, and no thread can be stopped.
+A short schema can have millions of alternatives, or overflow llguidance's stack, and no thread can be stopped.
 """
 
 import json
-import re
 import resource
 import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from typing import NamedTuple
 
-_CPU_SECONDS = 2  # Real schemas take milliseconds.
+from triton_ssd.errors import RequestError
+from triton_ssd.text.json_grammar.schemas import Rigour, SchemaError
+
+_CPU_SECONDS = 4  # Real schemas take milliseconds.
 _TRIALS = ThreadPoolExecutor(4, "schema trials")
 _MEMORY_BYTES = 2**31
-_PREAMBLE = re.compile(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?")
+_STACK_BYTES = 2**20  # less than any thread has that will compile the rules again
+_TOO_COMPLEX = f"a schema is too complex: it does not compile within {_CPU_SECONDS} s of a core, 2 GB and 1 MB of stack"
 
 
-class TooComplexError(ValueError):
-    pass
+class Job(NamedTuple):
+    field: str  # of the request
+    schema: str  # as JSON
+    rigour: Rigour
+    ordered: bool  # whether keys keep the schema's order
 
 
-def faults(schemas: tuple[str, ...]) -> tuple[str, ...]:
-    """For each schema, why it cannot be enforced, or nothing. The same ones share a trial, and its verdict is kept."""
+class Written(NamedTuple):
+    names: list[str]  # of each job's rule
+    rules: str
+
+
+def written(field: str, jobs: tuple[Job, ...]) -> Written:
+    """The rules' names start with the field's. Raises RequestError. The same jobs share a trial, which is kept."""
     try:
-        return _started(schemas).result()
+        result = _started(field, jobs).result()
     except (OSError, subprocess.CalledProcessError):  # The trial itself failed, which is no verdict.
         _started.cache_clear()
         raise
+    if isinstance(result, str):
+        raise RequestError(result)
+    return result
 
 
 @lru_cache(64)
-def _started(schemas: tuple[str, ...]) -> Future[tuple[str, ...]]:
-    return _TRIALS.submit(_try, schemas)
+def _started(field: str, jobs: tuple[Job, ...]) -> Future[Written | str]:
+    return _TRIALS.submit(_try, field, jobs)
 
 
-def _try(schemas: tuple[str, ...]) -> tuple[str, ...]:
+def _try(field: str, jobs: tuple[Job, ...]) -> Written | str:
     """Only its own use of the core counts, so a busy machine refuses no schema."""
     command = [sys.executable, "-P", "-m", __name__]
-    trial = subprocess.run(command, input=json.dumps(schemas), capture_output=True, text=True)
+    trial = subprocess.run(command, input=json.dumps([field, jobs]), capture_output=True, text=True)
     if trial.returncode < 0:
-        raise TooComplexError(f"too complex: it does not compile within {_CPU_SECONDS} s of a core and 2 GB")
+        return f"{field}: {_TOO_COMPLEX}"
     trial.check_returncode()
-    return tuple(json.loads(trial.stdout))
+    result = json.loads(trial.stdout)
+    return result if isinstance(result, str) else Written(*result)
+
+
+def write(field: str, jobs: list[Job]) -> Written:
+    """In this process, with no limits."""
+    from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, fault_of
+    from triton_ssd.text.json_grammar.writer import SchemaWriter
+
+    rules, names = Rules(field[0]), []
+    for job in jobs:
+        try:
+            names.append(SchemaWriter(rules, json.loads(job.schema), Rigour(job.rigour), job.ordered).write())
+        except (SchemaError, UnenforceableError) as error:
+            raise RequestError(f"{job.field}: {error}") from error
+    text = rules.text(*names)
+    if fault := fault_of(f"start: {' | '.join(names)}\n{text}"):
+        raise RequestError(f"{field}: a schema is too complex: {fault:.200}")
+    return Written(names, text)
 
 
 def _main() -> None:
-    from llguidance import LLMatcher, LLTokenizer
-
-    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    tokenizer, found = LLTokenizer("byte"), []  # The target's would take longer to load than most schemas to compile.
-    for schema in json.load(sys.stdin):
-        matcher = LLMatcher(tokenizer, f"start: %json {schema}", log_level=0)
-        matcher.compute_bitmask()
-        fault = _PREAMBLE.sub("", matcher.get_error().partition("\n")[0])[:300]
-        found.append("no JSON value satisfies it" if fault.startswith("NoExtension") else fault)
-    json.dump(found, sys.stdout)
+    limits = {"CPU": _CPU_SECONDS, "DATA": _MEMORY_BYTES, "STACK": _STACK_BYTES, "CORE": 0}
+    for name, limit in limits.items():
+        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
+    field, jobs = json.load(sys.stdin)
+    try:
+        result: Written | str = write(field, [Job(*job) for job in jobs])
+    except RequestError as error:
+        result = str(error)
+    except (RecursionError, MemoryError):
+        result = f"{field}: {_TOO_COMPLEX}"
+    json.dump(result, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ They count in its content. They never cut a thought, a tool call or JSON, whose 
 
 from dataclasses import dataclass
 
-from triton_ssd.text.chat_format import THINK, THINK_END, TOOL_CALL, CallSyntax
+from triton_ssd.text.markers import THINK, THINK_END, TOOL_CALL, CallSyntax
 from triton_ssd.text.reading import AnswerReader
 
 _FIRST_SURROGATE = 0xD800  # No decoded text has one.

@@ -14,7 +14,7 @@ from typing import Any
 
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat import Chat, Json, map_strings, split_thought, without
-from triton_ssd.text.chat_format import THINK, THINK_END
+from triton_ssd.text.markers import THINK, THINK_END
 from triton_ssd.text.rewrites import Rewrite, first_turn, is_unprompted, named_roles, user_last
 from triton_ssd.text.tool_results import with_results_in_order
 

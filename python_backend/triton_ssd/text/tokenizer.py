@@ -10,7 +10,8 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Chat, Json
-from triton_ssd.text.chat_format import MARKERS, ChatFormat, processor_template
+from triton_ssd.text.chat_format import ChatFormat, processor_template
+from triton_ssd.text.markers import MARKERS
 from triton_ssd.text.prefix import Prefix
 from triton_ssd.text.rewrites import rewrites_for
 from triton_ssd.text.special import SpecialTokens

@@ -1,9 +1,10 @@
-"""Tools for a template that knows none: they, their calls and their results become ordinary messages."""
+"""What a template has no place for becomes ordinary text: tools, their calls and results, and an answer's schema."""
 
 import json
+from collections.abc import Sequence
 
 from triton_ssd.text.chat import Chat, Json, without
-from triton_ssd.text.chat_format import HERMES, NAME_KEY, CallSyntax
+from triton_ssd.text.markers import HERMES, NAME_KEY, CallSyntax
 
 # The tags around a result go unnamed: SmolLM2 would take them for those of a call.
 _INSTRUCTIONS = """You can call these functions:
@@ -14,6 +15,27 @@ _INSTRUCTIONS = """You can call these functions:
 When a function helps with the user's request, reply with nothing but the call:
 {example}
 Its result then comes in the next message. Use that result to answer the user in plain words."""
+
+_SCHEMA_INSTRUCTIONS = "Answer with JSON that follows this schema:\n{schema}"
+
+
+def with_schema(messages: Sequence[Json], schema: Json) -> Sequence[Json]:
+    """A grammar holds all of a schema but its descriptions. So one that has any is shown."""
+    if not _has_description(schema):
+        return messages
+    turns = [at for at, message in enumerate(messages) if message["role"] in ("system", "user")]
+    text = _SCHEMA_INSTRUCTIONS.format(schema=_dumps(schema))
+    if not turns:
+        return [{"role": "system", "content": text}, *messages]
+    at = turns[0] if messages[turns[0]]["role"] == "system" else turns[-1]
+    return [*messages[:at], {**messages[at], "content": f"{messages[at]['content']}\n\n{text}"}, *messages[at + 1 :]]
+
+
+def _has_description(schema: object) -> bool:
+    if not isinstance(schema, dict):
+        return isinstance(schema, list) and any(map(_has_description, schema))
+    own = schema.get("description")  # A property of that name has a schema here.
+    return bool(isinstance(own, str) and own) or any(map(_has_description, schema.values()))
 
 
 def tools_as_text(chat: Chat) -> Chat:

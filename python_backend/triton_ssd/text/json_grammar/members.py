@@ -1,0 +1,95 @@
+"""Rules for what an object holds after its opening brace: one member or more, and the closing brace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, listed
+
+HAS_PARAMETERS = Version(version("llguidance")) >= Version("0.7.30")  # TensorRT-LLM 1.2.1 pins the release before.
+_BITS = 64  # of a rule's parameter
+_SPELT_OUT_BITS = 8  # Without parameters, each set of keys takes a rule.
+_MOST_MOVES = 10 * 2**9  # enough to count ten keys in any order
+_MOST_COUNTED = 100
+
+
+class Member(NamedTuple):
+    rule: str  # for its key and its value
+    required: bool
+
+
+@dataclass(frozen=True)
+class Members:
+    rules: Rules
+    comma: str
+    closing: str
+    named: Sequence[Member]
+    other: str  # the rule for a member with a further key, if there may be any
+
+    def in_order(self) -> str:
+        others = [Member(self.rules.rule(listed(self.other, self.comma, 1, None)), False)] if self.other else []
+        return f"{self._some([*self.named, *others]).rule} {self.closing}"
+
+    def in_any_order(self) -> str:
+        """A bit of the parameter says that a key has come. Required keys get theirs first."""
+        named = sorted(self.named, key=lambda member: not member.required)
+        bits = _BITS if HAS_PARAMETERS else _SPELT_OUT_BITS
+        if (required := sum(member.required for member in named)) > bits:
+            return self.in_order()
+        tracked, rest = named[:bits], [member.rule for member in named[bits:]] + [self.other] * bool(self.other)
+        if not HAS_PARAMETERS:
+            other = self.rules.rule(" | ".join(rest)) if rest else ""
+            return replace(self, named=tracked, other=other).counted(0, None, ordered=False)
+        member, after = self.rules.reserve(), self.rules.reserve()
+        ways = [f"{each.rule} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(tracked)]
+        self.rules.define(member, " | ".join(ways + [f"{each} {after}::_" for each in rest]), parametric=True)
+        complete = f" %if is_ones([0:{required}])" if required else ""
+        unfinished = "" if rest else f" %if not(is_ones([0:{len(tracked)}]))"
+        self.rules.define(after, f"{self.closing}{complete} | {self.comma} {member}::_{unfinished}", parametric=True)
+        return f"{member}::0x0"
+
+    def counted(self, least: int, most: int | None, ordered: bool) -> str:
+        """A rule for each state: the keys that may still come, and the count so far. Raises UnenforceableError."""
+        if not self.named:
+            return f"{listed(self.other, self.comma, least, most)} {self.closing}"
+        required = frozenset(index for index, member in enumerate(self.named) if member.required)
+        states = [(frozenset(range(len(self.named))), 0)]
+        names, moves = {states[0]: self.rules.reserve()}, 0
+        for left, count in states:
+            ways = []
+            for rule, later in self._moves(left, required, ordered):
+                reached = min(count + 1, least) if most is None else count + 1
+                if most is not None and reached + len(later & required) > most:
+                    continue
+                if not later & required and reached >= least:
+                    ways.append(f"{rule} {self.closing}")
+                if reached != most and (self.other or (later and reached + len(later) >= least)):
+                    if (later, reached) not in names:
+                        names[later, reached] = self.rules.reserve()
+                        states.append((later, reached))
+                    ways.append(f"{rule} {self.comma} {names[later, reached]}")
+            if (moves := moves + len(left)) > _MOST_MOVES or count > _MOST_COUNTED:
+                raise UnenforceableError("the object has too many keys")
+            self.rules.define(names[left, count], " | ".join(ways))
+        return names[states[0]]
+
+    def _moves(self, left: frozenset[int], required: frozenset[int], ordered: bool) -> list[tuple[str, frozenset[int]]]:
+        """Each member that may come, with the keys that are then left. In order, no required one may be passed."""
+        moves = []
+        for index in sorted(left):
+            moves.append((self.named[index].rule, left - set(range(0 if ordered else index, index + 1))))
+            if ordered and index in required:
+                return moves
+        return moves + [(self.other, frozenset() if ordered else left)] * bool(self.other)
+
+    def _some(self, members: Sequence[Member]) -> Member:
+        """One or more, by halves. A chain of rules would be too deep for llguidance's stack."""
+        if len(members) == 1:
+            return members[0]
+        left, right = self._some(members[: len(members) // 2]), self._some(members[len(members) // 2 :])
+        ways = [f"{left.rule} {self.comma} {right.rule}"]
+        ways += [one.rule for one, other in ((left, right), (right, left)) if not other.required]
+        return Member(self.rules.rule(" | ".join(ways)), left.required or right.required)

@@ -1,0 +1,64 @@
+"""The strings that a schema allows, as terminals for what stands between their quotes."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from triton_ssd.text.json_grammar import strings
+from triton_ssd.text.json_grammar.formats import FORMATS
+from triton_ssd.text.json_grammar.patterns import searching
+from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, repeated
+from triton_ssd.text.json_grammar.schemas import Node, Part, Reader, counts
+
+
+@dataclass(frozen=True)
+class Text:
+    inside: str
+    values: tuple[str, ...] = ()  # all that it can be, if the schema lists them
+
+
+class Texts:
+    def __init__(self, reader: Reader, rules: Rules) -> None:
+        self._reader, self._rules = reader, rules
+        self._character = rules.terminal(strings.character(strings.EVERYTHING))
+        self._searching = cache(lambda pattern: searching(rules, pattern))
+        self.anything = rules.terminal(f"{self._character}*")
+
+    def of(self, parts: Node, values: list[Any] | None) -> Text | None:
+        if not (inside := self._inside(parts)):
+            return None
+        if values is None:
+            return Text(inside)
+        kept = tuple(each for each in values if isinstance(each, str) and self.holds(inside, each))
+        return Text(self._rules.any_of(map(self.literal, kept)), kept) if kept else None
+
+    def literal(self, text: str, fully: bool = False) -> str:
+        pieces = strings.pieces(text, fully)
+        return self._rules.terminal(" ".join(each if each[0] == '"' else self._rules.terminal(each) for each in pieces))
+
+    def holds(self, inside: str, text: str) -> bool:
+        return inside == self.anything or self._rules.matches_any(self._rules.all_of([self.literal(text), inside]))
+
+    def narrowed(self, inside: str, pattern: str, part: Part, keyword: str) -> str | None:
+        """Empty if no text is left, and None if the pattern is left out."""
+        try:
+            narrower = self._rules.all_of([*[inside] * (inside != self.anything), self._searching(pattern)])
+            return narrower if self._rules.matches_any(narrower) else ""
+        except UnenforceableError as error:
+            self._reader.leave_out(keyword, part, error)
+            return None
+
+    def _inside(self, parts: Node) -> str:
+        least, most = counts(parts, "Length")
+        if most is not None and least > most:
+            return ""
+        inside = self._rules.terminal(repeated(self._character, least, most)) if least or most is not None else ""
+        inside = inside or self.anything
+        for part in parts:
+            if inside and "pattern" in part.body:
+                narrower = self.narrowed(inside, part.body["pattern"], part, "pattern")
+                inside = inside if narrower is None else narrower
+        for part in parts:  # A format gives way to a pattern that leaves it no value: zod's for a time has no zone.
+            if inside and part.body.get("format") in FORMATS:
+                inside = self.narrowed(inside, FORMATS[part.body["format"]], part, "format") or inside
+        return inside

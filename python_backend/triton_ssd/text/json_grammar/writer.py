@@ -1,0 +1,116 @@
+"""Writes a rule for each node of a schema."""
+
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any
+
+from triton_ssd.text.json_grammar.members import Member, Members
+from triton_ssd.text.json_grammar.objects import Object
+from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, listed
+from triton_ssd.text.json_grammar.schemas import Node, Reader, Rigour, SchemaError
+from triton_ssd.text.json_grammar.shapes import Array, Scalar, Shape, Shapes
+from triton_ssd.text.json_grammar.texts import Text
+
+# Enough for any layout. With no bound, a model whose wish is masked could write nothing else for ever.
+_SPACE = r"/[ \t]{0,2}((\r?\n){1,2}[ \t]{0,64})?/"
+_MOST_KEYS = 1000  # A mask takes longer with each key that may come next, and the whole round waits for it.
+_QUOTE = r'"\""'
+
+
+class SchemaWriter:
+    def __init__(self, rules: Rules, schema: Mapping[str, Any], rigour: Rigour, ordered: bool) -> None:
+        self._rules, self._ordered, self._reader = rules, ordered, Reader(schema, rigour)
+        self._shapes = Shapes(self._reader, rules)
+        self._names: dict[Node, str] = {}
+        self._unwritten: list[Node] = []
+        # The lexer is greedy, so each stretch of space belongs to just one mark.
+        self._space = rules.terminal(_SPACE)
+        self._comma, self._colon = (rules.terminal(f'{self._space} "{mark}" {self._space}') for mark in ",:")
+
+    def write(self) -> str:
+        """The name of the whole schema's rule. Raises SchemaError."""
+        root = (self._reader.root,)
+        if not self._shapes.is_possible(root) and self._reader.rigour is not Rigour.STRICT:
+            self._shapes = Shapes(self._reader, self._rules, relaxed=True)
+        if not self._shapes.is_possible(root):
+            if self._reader.rigour is not Rigour.FORGIVING:
+                raise SchemaError("no JSON value satisfies it")
+            root = (self._reader.root.made("any", {"type": "object"}),)
+        name = self._name(root)
+        while self._unwritten:
+            node = self._unwritten.pop()
+            shapes = self._shapes.of(node) or self._shapes.of(())  # Only a forgiven node has none.
+            self._rules.define(self._names[node], " | ".join(dict.fromkeys(map(self._shape, shapes))))
+        return name
+
+    def _name(self, node: Node) -> str:
+        if node not in self._names:
+            self._names[node] = self._rules.reserve()
+            self._unwritten.append(node)
+        return self._names[node]
+
+    def _shape(self, shape: Shape) -> str:
+        match shape:
+            case Scalar():
+                return shape.symbol
+            case Text():
+                return self._quoted(shape.inside)
+            case Array():
+                return self._array(shape)
+            case Object():
+                return self._object(shape)
+
+    def _array(self, array: Array) -> str:
+        first = list(map(self._name, takewhile(self._shapes.is_possible, array.first[: array.most])))
+        room = None if array.most is None else array.most - len(first)
+        items = ""
+        if len(first) == len(array.first) and room != 0 and self._shapes.is_possible(array.rest):
+            items = listed(self._name(array.rest), self._comma, array.least - len(first), room)
+        for count, item in reversed(list(enumerate(first, 1))):
+            later = f"{self._comma} {items}"
+            items = f"{item} {later if count < array.least else self._rules.rule(later) + '?'}" if items else item
+        return self._enclosed("[]", items and f"{items} {self._closing(']')}", may_be_empty=not array.least)
+
+    def _object(self, shape: Object) -> str:
+        if len(shape.named) > _MOST_KEYS:
+            raise SchemaError(f"{shape.parts[0].path:.200} has {len(shape.named)} keys; the limit is {_MOST_KEYS}")
+        named = [
+            Member(self._member(self._shapes.texts.literal(name), node), name in shape.required)
+            for name, node in shape.named.items()
+            if name in shape.required or self._shapes.is_possible(node)
+        ]
+        others = [self._member(inside, node) for inside, node in shape.others if self._shapes.is_possible(node)]
+        other = self._rules.rule(" | ".join(others)) if others else ""
+        members = Members(self._rules, self._comma, self._closing("}"), named, other)
+        inside = self._members(shape, members) if (named or other) and shape.most != 0 else ""
+        return self._enclosed("{}", inside, may_be_empty=not (shape.required or shape.least))
+
+    def _members(self, shape: Object, members: Members) -> str:
+        """Only `properties` gives keys an order."""
+        ordered = not members.named or (self._ordered and any(each.body.get("properties") for each in shape.parts))
+        too_few = shape.least > max(len(shape.required), 1)
+        too_many = shape.most is not None and (bool(members.other) or shape.most < len(members.named))
+        if too_few or too_many:
+            keyword = "minProperties" if too_few else "maxProperties"
+            part = next(each for each in shape.parts if keyword in each.body)
+            if members.other and shape.least > len(shape.required) + 1:
+                self._reader.leave_out(keyword, part, "a key that the schema does not name could come twice")
+            try:
+                return members.counted(shape.least, shape.most, ordered)
+            except UnenforceableError as error:
+                self._reader.leave_out(keyword, part, error)
+        return members.in_order() if ordered else members.in_any_order()
+
+    def _member(self, key: str, value: Node) -> str:
+        return self._rules.rule(f"{self._quoted(key)} {self._colon} {self._name(value)}")
+
+    def _enclosed(self, marks: str, inside: str, may_be_empty: bool) -> str:
+        opening = self._rules.terminal(f'"{marks[0]}" {self._space}')
+        ways = [f"{opening} {inside}"] * bool(inside) + [f'{opening} "{marks[1]}"'] * may_be_empty
+        return " | ".join(ways)
+
+    def _closing(self, mark: str) -> str:
+        return self._rules.terminal(f'{self._space} "{mark}"')
+
+    def _quoted(self, inside: str) -> str:
+        return self._rules.terminal(f"{_QUOTE} {inside} {_QUOTE}")
