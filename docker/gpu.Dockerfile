@@ -3,9 +3,9 @@ FROM nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3
 
 COPY . /opt/triton-ssd
 COPY docker/settings /settings
-# The base image has the user triton-server, with id 1000 and no home.
-RUN /opt/triton-ssd/docker/install-beside-trtllm \
-    && triton-ssd --help >/dev/null \
+# The script ends by importing TensorRT-LLM, which links to the driver. A build has only the base image's own copy.
+# That image has the user triton-server, with id 1000 and no home.
+RUN LD_LIBRARY_PATH="$LD_LIBRARY_PATH:$_CUDA_COMPAT_PATH/lib.real" /opt/triton-ssd/docker/install-beside-trtllm \
     && usermod --home /cache triton-server \
     && install --directory --owner=triton-server --group=triton-server /cache
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from google.protobuf import text_format
+from packaging.requirements import Requirement
 from tritonclient.grpc import model_config_pb2
 
 from tests.support.docker import DOCKER, STOP_SECONDS, instruction, needs, served_settings
@@ -89,20 +90,23 @@ def test_the_gpu_image_is_built_on_the_one_that_the_engine_is_written_for():
 
 
 def test_installing_beside_trtllm_holds_what_is_there_and_brings_no_torch_or_server(tmp_path):
-    """The real pip lists this environment. Its installs are printed, each file in place of its name."""
+    """The real pip lists this environment. The other commands are printed, each file in place of its name."""
     python = tmp_path / "python3"
     python.write_text(
-        f'#!/bin/sh\n[ "$3" = install ] || exec "{sys.executable}" "$@"\n'
-        'shift 3; for word; do if [ -f "$word" ]; then cat "$word"; else echo "$word"; fi; done\n'
+        f'#!/bin/sh\n[ "$3" = list ] || [ "$1" = - ] && exec "{sys.executable}" "$@"\n'
+        'for word; do if [ -f "$word" ]; then cat "$word"; else echo "$word"; fi; done\n'
     )
     python.chmod(0o755)
     printed = output(DOCKER / "install-beside-trtllm", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     _, held, needed, package = map(str.splitlines, re.split(r"--(?:constraint|requirement|no-deps)\n", printed))
     assert {"torch", "numpy", "transformers"} <= (names := {line.partition("==")[0] for line in held})
-    assert "protobuf" not in names
+    assert not names & {"grpcio", "llguidance", "openai", "protobuf"}
+    (openai,) = (Requirement(line).specifier for line in needed if line.startswith("openai"))
+    assert ("1.107.3" in openai, "2.54.0" in openai) == (False, True)
+    assert "llguidance>=1" in needed
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {re.match(r"[\w-]+", line)[0] for line in set(declared) - set(needed)} == {"nvidia-pytriton", "torch"}
-    assert package == [str(ROOT)]
+    assert package == [str(ROOT), "-P", "-m", "triton_ssd.doctor.imports"]
 
 
 @needs("hadolint")

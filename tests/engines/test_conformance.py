@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from tests.support.gpu import on_gpu
 from tests.support.models import CONTEXT, END_TOKEN, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
 from tests.support.pipeline import plan
-from tests.support.trtllm import on_stand_in
+from tests.support.trtllm import on_stand_in, prefills
 from triton_ssd.engines.conformance import draft as draft_checks
 from triton_ssd.engines.conformance import target as target_checks
 from triton_ssd.engines.conformance.common import full_shaping, spoiled
@@ -31,8 +31,8 @@ ENGINES = [
     pytest.param(("qwen3", "transformers", "float32"), id="transformers-qwen3"),
     pytest.param(("mistral", "transformers", "float32"), id="transformers-sliding-window"),
     pytest.param(("gpt2", "transformers", "float32"), id="transformers-gpt2"),
-    pytest.param(("qwen3", "trtllm", "float32"), id="trtllm-stand-in"),
-    pytest.param(("qwen3", "trtllm-public", "float32"), id="trtllm-stand-in-public-api"),
+    pytest.param(("qwen3", "trtllm", "auto"), id="trtllm-stand-in"),
+    pytest.param(("qwen3", "trtllm-public", "auto"), id="trtllm-stand-in-public-api"),
     pytest.param(("qwen3", "cuda", "float32"), id="native-cuda", marks=pytest.mark.gpu),
     pytest.param(("mistral", "cuda", "float32"), id="native-cuda-sliding-window", marks=pytest.mark.gpu),
 ]
@@ -51,7 +51,7 @@ def every(checks, *but):
 def engine_plan(request, tiny, monkeypatch):
     family, engine, dtype = request.param
     if engine.startswith("trtllm"):
-        return on_stand_in(monkeypatch, plan(tiny(family), dtype=dtype), public_api_only=engine == "trtllm-public")
+        return on_stand_in(monkeypatch, plan(tiny(family)), public_api_only=engine == "trtllm-public")
     return on_gpu(plan(tiny(family), dtype=dtype)) if engine == "cuda" else plan(tiny(family), engine, dtype)
 
 
@@ -73,6 +73,13 @@ def start(engine_plan):
 @pytest.fixture
 def target(start):
     return start("target")
+
+
+def method(engine_plan):
+    """The engine's name, or how the trtllm engine verifies."""
+    if engine_plan.engine != "trtllm":
+        return engine_plan.engine
+    return "fan" if engine_plan.options["public_api_only"] else "drafter"
 
 
 def compiled(grammar, engine_plan):
@@ -130,21 +137,29 @@ def test_the_draft_ranks_as_many_candidates_as_asked(start):
     assert all(len(candidates) == 3 and sum(candidates.values()) <= 1 for candidates in ranked)
 
 
-def test_a_long_prompt_is_read_a_chunk_at_a_time(start):
+def test_a_long_prompt_is_read_a_chunk_at_a_time(start, engine_plan):
     target = start("target", prefill_chunk=CHUNK)
     counts = target_checks.reads_a_long_prompt_in_chunks_while_the_others_go_on(target, length=189)
-    assert target.terms.paces_itself or counts == [8, 3, 6]
+    if method(engine_plan) == "drafter":
+        # Its loop may fetch neither, one or both of the prompts before the next round.
+        assert counts in ([6, 3, 4], [5, 3, 3], [5, 3, 4])
+        assert max(prefills(target)) <= CHUNK + 2 * engine_plan.capacity.sequences * (K + 1)  # with the unused rows
+    else:
+        assert counts == [8, 3, 7 if method(engine_plan) == "fan" else 6]  # There each prompt has its own chunk.
 
 
 def test_the_draft_catches_up_a_chunk_at_a_time(start, target):
     draft = start("draft", prefill_chunk=CHUNK)
     draft.judge = target
-    assert draft_checks.catches_up_with_a_long_sequence(draft) == 2 or draft.terms.paces_itself
+    assert draft_checks.catches_up_with_a_long_sequence(draft) == 2
 
 
 def test_a_second_turn_reuses_whole_pages(target, engine_plan):
     cached = target_checks.reuses_a_first_turn_only_under_the_same_salt(target)
-    assert cached == {"native": 80, "transformers": 0}.get(engine_plan.engine, cached)
+    assert cached == (80 if engine_plan.engine == "native" else 0)
+    if engine_plan.engine == "trtllm":  # The public API does not tell what it reuses.
+        own_salt, other_salt, _ = prefills(target)[-3:]
+        assert (own_salt, other_salt) == (104 - 64 if method(engine_plan) == "fan" else 104, 104)
 
 
 def test_plain_decoding_equals_transformers(target, engine_plan):
@@ -183,9 +198,9 @@ def test_the_last_branches_give_way_when_kv_is_short(start, target):
     assert [each.tokens for each in proposals] == [*(target.plain((*PROMPT, token), K) for token in (1, 2)), ()]
 
 
-def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start):
+def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start, engine_plan):
     target = start("target", prefill_chunk=CHUNK)
-    if target.terms.paces_itself:
+    if method(engine_plan) == "drafter":
         pytest.skip("its loop reads on between rounds; test_trtllm.py checks that it is told to share each chunk")
     target.open("long", target.long_prompt(190))
     target.open("short", PROMPT)

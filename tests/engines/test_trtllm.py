@@ -320,7 +320,7 @@ def test_the_environment_is_ready_before_the_import(tiny, monkeypatch):
     monkeypatch.delitem(sys.modules, "tensorrt_llm")
     job, kept = (
         ("OMPI_COMM_WORLD_RANK", "OMPI_MCA_orte_hnp_uri", "PMIX_RANK", "PMI_FD"),
-        ("OMPI_MCA_btl", "PMIX_MCA_gds"),
+        ("OMPI_MCA_btl", "PMIX_MCA_gds", "PMIX_INSTALL_PREFIX"),
     )
     for name in job + kept:
         monkeypatch.setenv(name, "1")

@@ -2,20 +2,29 @@
 
 import json
 
+import psutil
 import pytest
 
 from tests.support.serving import Serve, greedy
-from tests.support.trtllm import FOR_COMMANDS
+from tests.support.trtllm import FOR_COMMANDS, HAS_MPI, ON_REAL_MPI
 from triton_ssd_client import InvalidRequestError
 
 
-def test_both_models_serve_from_their_own_gpus(tiny, sibling, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", FOR_COMMANDS["PYTHONPATH"])
+@pytest.mark.parametrize("mpi", ["real-mpi" if HAS_MPI else "no-mpi"])
+def test_both_models_serve_from_their_own_gpus(tiny, sibling, tmp_path, monkeypatch, mpi):
+    """On the real MPI, each stub starts its workers as TensorRT-LLM does. None may be pinned, or be left behind."""
+    for name, value in (ON_REAL_MPI if mpi == "real-mpi" else FOR_COMMANDS).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("OMPI_MCA_hwloc_base_binding_policy", "core:overload-allowed")  # as it does with cores to spare
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     engines = {"target_engine": "trtllm", "draft_engine": "trtllm", "target_device": "cuda:1-2", "lookahead": 3}
-    server = Serve(tmp_path, target=tiny(), draft=sibling(tiny()), target_tensor_parallel=2, branches=2, **engines)
+    engines |= {"dtype": "auto", "target_tensor_parallel": 2}
+    server = Serve(tmp_path, target=tiny(), draft=sibling(tiny()), branches=2, **engines)
     try:
         server.wait_for("Log:").wait_for_health("ready")
+        workers = [each for each in server.descendants() if "mpi4py.futures.server" in each.info["cmdline"]]
+        seen = sorted((each.info["environ"]["CUDA_VISIBLE_DEVICES"], each.cpu_affinity()) for each in workers)
+        assert seen == [(gpus, psutil.Process().cpu_affinity()) for gpus in ("0", "1,2", "1,2") if HAS_MPI]
         options = {"max_tokens": 12, "ignore_eos": True}
         answers = [server.start_request(mode=mode, **options) for mode in ("ar", "sd", "ssd", "auto")]
         assert [each.result().token_ids for each in answers] == [greedy(tiny(), 12)] * 4
@@ -33,7 +42,7 @@ def test_both_models_serve_from_their_own_gpus(tiny, sibling, tmp_path, monkeypa
 
 @pytest.mark.exhaustive
 def test_bench_times_a_plain_llm_beside_ar(tiny, command, tmp_path):
-    pair = ("--target", tiny(), "--draft", tiny(), "--dtype=float32", "--target-engine=trtllm", "--draft-device=cpu")
+    pair = ("--target", tiny(), "--draft", tiny(), "--target-engine=trtllm", "--draft-device=cpu")
     sizes = ("--modes=ar,ssd", "--num-prompts=1", "--max-tokens=6", "--repeats=1", "--json=out.json")
     bench = command("bench", *pair, *sizes, env=FOR_COMMANDS).finish()
     assert bench.process.returncode == 0, bench.stderr

@@ -11,9 +11,10 @@ from triton_ssd.deploy.settings import Settings
 from triton_ssd.doctor.conformity import Patient
 from triton_ssd.doctor.findings import Finding, Status, guarded
 from triton_ssd.doctor.installation import machine, software
-from triton_ssd.doctor.isolation import examine_engine
+from triton_ssd.doctor.isolation import examine_engine, rehearse_trtllm
 from triton_ssd.doctor.report import Report
 from triton_ssd.doctor.serving import examine_server
+from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.text.chat_format import read_template
 
@@ -42,6 +43,9 @@ def _plan(settings: Settings, thorough: bool, patients: list[Patient]) -> Iterat
     yield from guarded("pair", _pair(settings))
     yield from guarded("chat template", _chat_template(settings))
     yield from guarded("memory", _memory(patients))
+    for patient in patients:
+        if patient.plan.engine == EngineName.TRTLLM:
+            yield from rehearse_trtllm(patient)
 
 
 def _description(patient: Patient) -> Finding:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -22,6 +22,8 @@ from triton_ssd.deploy.process import ending_with_us
 from triton_ssd.doctor.conformity import Patient, run_checks
 from triton_ssd.doctor.findings import Finding, Status, failure
 from triton_ssd.engines.devices import confine_process
+from triton_ssd.engines.loading import LOADERS
+from triton_ssd.engines.trtllm.environment import try_workers
 
 _POLL_SECONDS = 0.2
 _LAST_LINES, _LAST_BYTES = 12, 2**16
@@ -36,8 +38,17 @@ class Step(NamedTuple):
 
 
 def examine_engine(patient: Patient) -> Iterator[Finding]:
+    return _apart(_examine, patient)
+
+
+def rehearse_trtllm(patient: Patient) -> Iterator[Finding]:
+    """All that a load does before it reads weights."""
+    return _apart(_rehearse, patient)
+
+
+def _apart(work: Callable[[Patient, Connection], None], patient: Patient) -> Iterator[Finding]:
     with tempfile.TemporaryFile() as output, _started(output) as (process, connection):
-        connection.send(patient)
+        connection.send((work, patient))
         step = Step("starts")
         try:
             while step.name:
@@ -109,8 +120,25 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     logging.getLogger("triton_ssd").addHandler(_Warnings(connection))
-    _examine(connection.recv(), connection)
+    work, patient = connection.recv()
+    work(patient, connection)
     connection.send(Step())
+
+
+def _rehearse(patient: Patient, connection: Connection) -> None:
+    plan = patient.plan
+    steps: dict[str, Callable[[], object]] = {
+        "imports TensorRT-LLM": lambda: LOADERS[plan.engine](plan),
+        "starts MPI workers": lambda: try_workers(len(plan.placement.gpus)),
+    }
+    for name, step in steps.items():
+        connection.send(Step(subject := f"the {patient.role} {name}"))
+        try:
+            step()
+        except Exception as error:
+            connection.send(failure(subject, error))
+            return
+        connection.send(Finding(Status.OK, subject))
 
 
 def _examine(patient: Patient, connection: Connection) -> None:

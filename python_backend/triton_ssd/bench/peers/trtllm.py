@@ -11,6 +11,7 @@ from triton_ssd.bench.stage import Stage
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.plan import plan_engine
 from triton_ssd.engines.trtllm.environment import import_trtllm
+from triton_ssd.engines.trtllm.support import DTYPES
 from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import ServerError
@@ -55,7 +56,7 @@ class TrtllmContender:
 def contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[TrtllmContender]]:
     """A second copy of the target on its GPUs, with its engine options, and with the overlap scheduler on."""
     served = stage.server.plans[0]
-    dtype = Dtype.AUTO if served.dtype == Dtype.INT8 else served.dtype
+    dtype = served.dtype if served.dtype in DTYPES else Dtype.AUTO
     plan = plan_engine(served.checkpoint, EngineName.TRTLLM, dtype, served.placement, served.capacity, served.options)
     import_trtllm(plan.placement.gpus)
     from triton_ssd.engines.trtllm.llm import start_llm

@@ -1,6 +1,9 @@
 """TensorRT-LLM has no argument for its GPUs. It starts its workers through MPI, and they inherit our environment."""
 
 import os
+import sys
+import threading
+from concurrent.futures import Future
 from importlib import import_module
 
 from triton_ssd.engines.trtllm.support import IMAGE
@@ -17,7 +20,13 @@ _MPI_JOB = (
     "PMI_",
     "PMIX_",
 )
-_MPI_SETTINGS = "PMIX_MCA_"
+_MPI_SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX")
+# Open MPI would want a physical core for each worker and one for us, and pin every model's first worker to the same.
+_MPI_PLACEMENT = {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_hwloc_base_binding_policy": "none"}
+# A worker imports it as it loads, and with it packages that `import tensorrt_llm` does without, such as openai.
+_WORKER_MODULE = "tensorrt_llm._torch.pyexecutor.py_executor_creator"
+_IDLE_WORKER = "from mpi4py import MPI; MPI.Comm.Get_parent().Disconnect()"
+_SPAWN_SECONDS = 120
 
 _claimed: list[int] = []
 
@@ -27,10 +36,33 @@ def import_trtllm(gpus: tuple[int, ...]) -> None:
     _claim(gpus)
     try:
         import_module("tensorrt_llm")
+        import_module(_WORKER_MODULE)
     except (ImportError, OSError, RuntimeError) as error:  # It needs CUDA's and MPI's libraries, and its own torch.
         raise StartupError(
             f"The package tensorrt_llm is installed, but cannot be imported: {error!s:.300}",
             f"Use the GPU image, which is built on {IMAGE}.",
+        ) from error
+
+
+def try_workers(count: int) -> None:
+    """Start so many processes as TensorRT-LLM is about to. It would wait for ever for workers that MPI cannot start."""
+    from tensorrt_llm import mpi_comm
+
+    def spawn() -> None:
+        try:
+            done.set_result(mpi_comm().Spawn(sys.executable, ["-P", "-c", _IDLE_WORKER], count).Disconnect())
+        except Exception as error:
+            done.set_exception(error)
+
+    done: Future[None] = Future()
+    threading.Thread(target=spawn, daemon=True).start()  # `Spawn` never returns if a process dies as it starts.
+    try:
+        done.result(_SPAWN_SECONDS)
+    except Exception as error:
+        cause = str(error) or f"none had answered after {_SPAWN_SECONDS} s"
+        raise StartupError(
+            f"MPI cannot start TensorRT-LLM's workers: {cause:.300}",
+            "Its own output says why, in the server's log. Check the OMPI_MCA_ variables, and start without mpirun.",
         ) from error
 
 
@@ -48,4 +80,5 @@ def _claim(gpus: tuple[int, ...]) -> None:
     for name in list(os.environ):
         if name.startswith(_MPI_JOB) and not name.startswith(_MPI_SETTINGS):
             del os.environ[name]
+    os.environ.update(_MPI_PLACEMENT)
     _claimed.extend(gpus)

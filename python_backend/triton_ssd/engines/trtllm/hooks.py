@@ -1,4 +1,4 @@
-"""All that touches private or deprecated names of TensorRT-LLM. Importing this fails if they are not as in 1.2.
+"""All that uses private or deprecated names of TensorRT-LLM. Importing this fails if they are not as in 1.2.
 
 A step there is: schedule, call the drafter, run the model, process the logits, sample. The stock processing hands each
 request one row, the wrong one behind any request that has several. So we replace it, and get the whole batch.

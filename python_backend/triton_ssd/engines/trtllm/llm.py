@@ -1,12 +1,16 @@
 """Starts TensorRT-LLM's `LLM` for a plan."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.llmapi import ContextChunkingPolicy, KvCacheConfig, SchedulerConfig
 
 from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.engines.trtllm.support import PUBLIC_API_ONLY, VERSION
+from triton_ssd.engines.trtllm.environment import try_workers
+from triton_ssd.engines.trtllm.staging import staged
+from triton_ssd.engines.trtllm.support import PUBLIC_API_ONLY, VERSION, check_dtype
 from triton_ssd.errors import StartupError
 
 # TensorRT-LLM's defaults
@@ -17,6 +21,8 @@ _MEMORY_FRACTION = 0.9
 
 def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool = True, **more: Any) -> Any:
     """For so many requests at once, each with so many drafted tokens in a step."""
+    check_dtype(plan.checkpoint, plan.dtype)
+    try_workers(len(plan.placement.gpus))
     capacity, options = plan.capacity, dict(plan.options)
     options.pop(PUBLIC_API_ONLY, None)
     kv = options.pop("kv_cache_config", {})
@@ -28,9 +34,9 @@ def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool =
         "free_gpu_memory_fraction": _MEMORY_FRACTION * capacity.memory_share,
         "enable_block_reuse": reuse,
     }
-    try:
+    with _explained(plan), staged(plan.checkpoint, plan.dtype) as folder:
         return LLM(
-            model=str(plan.checkpoint.folder),
+            model=str(folder),
             dtype=plan.dtype.value,
             trust_remote_code=plan.checkpoint.remote_code,
             skip_tokenizer_init=True,
@@ -46,11 +52,19 @@ def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool =
             **more,
             **options,
         )
+
+
+@contextmanager
+def _explained(plan: EnginePlan) -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:  # It checks its arguments before it reads any weights.
         raise StartupError(
             f"TensorRT-LLM refused to load {plan.checkpoint.name}: {' '.join(str(error).split()):.400}",
             f"Check the model and its engine options against TensorRT-LLM {VERSION}.",
         ) from error
+    except RuntimeError as error:  # Of a worker's error, its own message says only that there was one.
+        raise RuntimeError(f"TensorRT-LLM failed: {error.__cause__ or error}") from error
 
 
 def endless(max_tokens: int, **more: Any) -> Any:

@@ -5,12 +5,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.devices import Placement
 from triton_ssd.errors import StartupError
 
 VERSION = "1.2.1"
 IMAGE = "nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3"
 PUBLIC_API_ONLY = "public_api_only"  # the one engine option that is ours
+DTYPES = (Dtype.BFLOAT16, Dtype.FLOAT16)  # Its kernels for norms and attention have no others.
 
 _SETTINGS = {
     "model": "--target or --draft",
@@ -49,6 +51,14 @@ def check_setup(checkpoint: Checkpoint, placement: Placement, options: Mapping[s
             f"Name a number of GPUs that divides {heads}.",
         )
     _check_options(options)
+
+
+def check_dtype(checkpoint: Checkpoint, dtype: Dtype) -> None:
+    if dtype not in DTYPES:
+        raise StartupError(
+            f"Cannot run {checkpoint.name} in {dtype}: the trtllm engine has only {' and '.join(DTYPES)}.",
+            "Leave --dtype out.",
+        )
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

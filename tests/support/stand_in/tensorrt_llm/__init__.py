@@ -2,6 +2,7 @@
 
 It has the step order, the row layout, the scheduling and the faults that our engine must live with. What it does not
 model, such as top-k, stop words and returned logits, it refuses. Ranks are threads that share only pickles.
+With STAND_IN_MPI set, it also starts the real MPI, and a process for each rank.
 """
 
 import os

@@ -9,8 +9,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
 
-from tensorrt_llm._torch.pyexecutor.py_executor import SHUTDOWN, PyExecutor, Submission
-from tensorrt_llm._utils import Communicator
+from tensorrt_llm._utils import Communicator, spawn_workers
+from tensorrt_llm.executor import SHUTDOWN, Submission
 
 
 class RequestError(RuntimeError):
@@ -93,7 +93,7 @@ class RequestOutput:
 
 
 class LLM:
-    """Tests may read `args`, `steps` and `submitted`."""
+    """Tests may read `args`, `dtype`, `steps` and `submitted`."""
 
     def __init__(self, model, **arguments):
         self.args = args = TorchLlmArgs(model=model, **arguments)
@@ -105,12 +105,12 @@ class LLM:
             args.max_seq_len or json.loads(Path(model, "config.json").read_text())["max_position_embeddings"]
         )
         self.requests, self.submitted, self._results, self._numbers = SimpleQueue(), [], {}, count(1)
-        inboxes = [SimpleQueue() for _ in range(args.tensor_parallel_size)]
-        self._ranks = ranks = [
-            PyExecutor(pickle.loads(pickle.dumps(args)), Communicator(rank, inboxes), self.requests, self._respond)
-            for rank in range(len(inboxes))
-        ]
-        self.steps = ranks[0].steps
+        self._pool = spawn_workers(args.tensor_parallel_size)
+        try:
+            self._ranks = ranks = self._start_workers()
+        except Exception as error:
+            raise RuntimeError("Executor worker returned error") from error
+        self.steps, self.dtype = ranks[0].steps, ranks[0].engine.model.dtype
         self._threads = [threading.Thread(target=rank.loop, daemon=True) for rank in ranks]
         for thread in self._threads:
             thread.start()
@@ -136,7 +136,18 @@ class LLM:
         while self._threads:
             self._threads[-1].join(30)
             assert not self._threads.pop().is_alive()
+        if self._pool:
+            self._pool.shutdown()
         assert not any(rank.diverged for rank in self._ranks)
+
+    def _start_workers(self):
+        from tensorrt_llm._torch.pyexecutor.py_executor_creator import create_py_executor
+
+        inboxes, args = [SimpleQueue() for _ in range(self.args.tensor_parallel_size)], pickle.dumps(self.args)
+        return [
+            create_py_executor(pickle.loads(args), Communicator(rank, inboxes), self.requests, self._respond)
+            for rank in range(len(inboxes))
+        ]
 
     def _respond(self, number, tokens, finished, error=""):
         self._results[number].responses.put((tokens, finished, error))

@@ -1,24 +1,20 @@
 import inspect
 import threading
-from functools import lru_cache
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
 from tests.support.gpu import HAS_GPU
-from tests.support.models import oracle_logits
 
 _PADDED_TOKENS = 6
 _GRAPH_SIZE = 4
 
 _one_at_a_time = threading.Lock()
-_logits = lru_cache(4096)(oracle_logits)
 
 
 class PyTorchModelEngine:
-    def __init__(self, args, rank):
-        self._folder, self._rank = Path(args.model), rank
+    def __init__(self, args, rank, model):
+        self.model, self._rank = model, rank
         self._pads = args.tensor_parallel_size > 1
         self._draft_len = args.speculative_config.max_draft_len if args.speculative_config else 0
 
@@ -48,7 +44,7 @@ class PyTorchModelEngine:
 
     def _rows(self, request, tokens, count):
         with _one_at_a_time:
-            rows = torch.tensor(_logits(self._folder, tuple(tokens))[-count:])
+            rows = self.model.logits(tuple(tokens))[-count:]
         return rows.roll(1, 1) if request.reused_stale_blocks else rows
 
     def _execute_logit_post_processors(self, scheduled_requests, outputs):

@@ -4,17 +4,8 @@ from typing import NamedTuple
 
 import torch
 from tensorrt_llm import _utils
-from tensorrt_llm._torch.pyexecutor.model_engine import PyTorchModelEngine
+from tensorrt_llm.executor import SHUTDOWN, Submission
 from tensorrt_llm.sampling_params import SamplingParams
-
-SHUTDOWN = -1
-
-
-class Submission(NamedTuple):
-    number: int
-    tokens: list
-    parameters: SamplingParams
-    salt: str | None
 
 
 class LlmRequest:
@@ -55,10 +46,10 @@ class ScheduledRequests(NamedTuple):
 
 
 class PyExecutor:
-    def __init__(self, args, communicator, requests, respond):
+    def __init__(self, args, engine, communicator, requests, respond):
         self._args, self._communicator, self._requests = args, communicator, requests
         self._respond = respond if communicator.rank == 0 else lambda *response: None
-        self._engine = PyTorchModelEngine(args, communicator.rank)
+        self.engine = engine
         speculation, kv = args.speculative_config, args.kv_cache_config
         self._drafter, self._draft_len = (speculation.drafter, speculation.max_draft_len) if speculation else (None, 0)
         self._overlaps = not (args.disable_overlap_scheduler or speculation)
@@ -134,7 +125,7 @@ class PyExecutor:
             self._drafter.pad_draft_tokens_for_cuda_graph(batch)
         read = sum(request.context_chunk_size for request in batch.context_requests)
         self.steps.append((read, len(batch.generation_requests)))
-        logits = self._engine.forward(batch)["logits"].cpu()
+        logits = self.engine.forward(batch)["logits"].cpu()
         picks = logits.argmax(1).tolist()
         for row, request in enumerate(batch.all_requests()):
             if request.temperature:
