@@ -11,9 +11,10 @@ from triton_ssd.engines.native.int8.heads import Heads, join_heads, rms_norm, sp
 from triton_ssd.engines.native.int8.instructions import InstructionSet
 from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, entry_point, kernel
 from triton_ssd.engines.native.int8.matrix import Matrix, input_size, project
+from triton_ssd.engines.native.int8.outliers import Outliers, outliers_dominate, run_outliers, swiglu
 from triton_ssd.engines.native.int8.quantize import Activations, quantize_activations
 from triton_ssd.engines.native.int8.tasks import Worker, current_task, take_task
-from triton_ssd.engines.native.int8.vectors import WIDTH, exp, load, splat, store
+from triton_ssd.engines.native.int8.vectors import WIDTH, load, splat, store
 from triton_ssd.engines.native.rows import Rows
 
 STAGES_PER_LAYER = 10
@@ -27,16 +28,19 @@ class Weights(NamedTuple):
     gate_up: Matrix  # the gate, then the up projection, each padded
     down: Matrix
     head: Matrix
+    outliers: Outliers
 
 
 class Buffers(NamedTuple):
     hidden: Floats  # [row, padded hidden]: the residual stream
     update: Floats  # [row, padded hidden]: what the last block adds to each row that it ran
+    normed: Floats  # [row, padded hidden]: the input of the current block, before it is quantized
     projected: Floats  # [row, the widest projection]
     attention: Attention
     activations: Activations
     scratch: Floats  # [thread, the longest row of anything]
     every_row: Ints  # 0, 1, 2, ...
+    recorded: Floats  # [layer, row, padded neuron]: the MLPs' activations, or no layers if nobody wants them
 
 
 @entry_point
@@ -51,9 +55,9 @@ def forward(
 ) -> None:
     """Each call is a stage."""
     count, layers = len(rows.tokens), len(heads.windows)
-    _, update, projected, attention, activations, _, every_row = buffers
+    _, update, _, projected, attention, activations, _, every_row, _ = buffers
     scratch, live = buffers.scratch[worker.thread], every_row[:count]
-    joined, gated = scratch[: input_size(weights.attention_out)], scratch[: input_size(weights.down)]
+    joined = scratch[: input_size(weights.attention_out)]
     _embed_rows(worker, weights.embeddings, rows.tokens, buffers)
     compare_rows(worker, rows, attention.common)
     for layer in range(layers):
@@ -68,7 +72,7 @@ def forward(
 
         _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer + 1], heads.epsilon)
         project(instructions, worker, weights.gate_up, layer, activations, count, projected)
-        _gate_rows(instructions, worker, projected[:count], gated, activations)
+        _gate_rows(instructions, worker, buffers, live, weights, layer)
         project(instructions, worker, weights.down, layer, activations, count, update)
     _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layers], heads.epsilon)
     only_layer = len(weights.head.scales) - 1  # For a literal 0, Numba would compile `project` once more.
@@ -89,16 +93,18 @@ def _norm_rows(
     instructions: InstructionSet, worker: Worker, buffers: Buffers, rows: Ints, gains: Floats, epsilon: float
 ) -> None:
     """Add the last block's update to the residual stream, and quantize its RMS norm."""
-    normed = buffers.scratch[worker.thread][: buffers.hidden.shape[1]]
+    scratch = buffers.scratch[worker.thread][: buffers.hidden.shape[1]]
     while take_task(worker, len(rows)):
         task = current_task(worker)
-        hidden, update = buffers.hidden[rows[task]], buffers.update[task]
+        hidden, update, normed = buffers.hidden[rows[task]], buffers.update[task], buffers.normed[task]
         for index in range(0, len(hidden), WIDTH):
             value = load(hidden, index) + load(update, index)
             store(hidden, index, value)
             store(normed, index, value)
         rms_norm(normed, gains, epsilon)
-        quantize_activations(instructions, normed, buffers.activations, task)
+        for index in range(0, len(normed), WIDTH):
+            store(scratch, index, load(normed, index))
+        quantize_activations(instructions, scratch, buffers.activations, task)
 
 
 @kernel
@@ -128,11 +134,19 @@ def _join_rows(
 
 
 @kernel
-def _gate_rows(instructions: InstructionSet, worker: Worker, gate_up: Floats, gated: Floats, out: Activations) -> None:
-    """Quantize silu(gate) * up."""
-    while take_task(worker, len(gate_up)):
-        row = current_task(worker)
+def _gate_rows(
+    instructions: InstructionSet, worker: Worker, buffers: Buffers, rows: Ints, weights: Weights, layer: int
+) -> None:
+    """Quantize the MLP's activations, but for outliers."""
+    gated = buffers.scratch[worker.thread][: input_size(weights.down)]
+    while take_task(worker, len(rows)):
+        task = current_task(worker)
+        gate_up = buffers.projected[task]
         for index in range(0, len(gated), WIDTH):
-            gate, up = load(gate_up[row], index), load(gate_up[row], len(gated) + index)
-            store(gated, index, gate * up / (splat(1.0) + exp(splat(0.0) - gate)))
-        quantize_activations(instructions, gated, out, row)
+            value = swiglu(load(gate_up, index), load(gate_up, len(gated) + index))
+            store(gated, index, value)
+            if len(buffers.recorded):
+                store(buffers.recorded[layer, task], index, value)
+        if outliers_dominate(weights.outliers, layer, gated):
+            run_outliers(weights.outliers, layer, buffers.normed[task], gated, buffers.hidden[rows[task]])
+        quantize_activations(instructions, gated, buffers.activations, task)

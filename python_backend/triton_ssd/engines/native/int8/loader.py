@@ -14,6 +14,7 @@ from triton_ssd.engines.native.int8.instructions import InstructionSet
 from triton_ssd.engines.native.int8.jit import Floats
 from triton_ssd.engines.native.int8.matrix import Matrix, new_matrix, pack
 from triton_ssd.engines.native.int8.memory import round_up, zeros
+from triton_ssd.engines.native.int8.outliers import new_outliers
 from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, quantize_weights
 from triton_ssd.engines.native.tensors import Linear, ModelTensors
 
@@ -41,6 +42,7 @@ def new_weights(instructions: InstructionSet, shape: Architecture) -> Weights:
         gate_up=new_matrix(instructions, layers, 2 * round_up(shape.mlp_size, INPUT_MULTIPLE), hidden),
         down=new_matrix(instructions, layers, hidden, shape.mlp_size),
         head=new_matrix(instructions, 1, shape.vocab_size, hidden),
+        outliers=new_outliers(layers, 0, hidden),
     )
 
 

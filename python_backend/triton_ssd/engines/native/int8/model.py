@@ -19,12 +19,15 @@ from triton_ssd.engines.native.int8.kernel_cache import cached_kernels
 from triton_ssd.engines.native.int8.loader import as_floats, fill_weights, new_weights
 from triton_ssd.engines.native.int8.matrix import pack
 from triton_ssd.engines.native.int8.memory import round_up, zeros
+from triton_ssd.engines.native.int8.outliers import find_outliers
 from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE, Activations, quantize_weights
 from triton_ssd.engines.native.int8.tasks import new_workers
 from triton_ssd.engines.native.int8.tile import GROUP, TILE_ROWS
 from triton_ssd.engines.native.int8.vectors import WIDTH
 from triton_ssd.engines.native.rows import Rows
 from triton_ssd.engines.native.tensors import ModelTensors
+
+_SAMPLE_SINKS = 32
 
 
 class Int8Model:
@@ -45,19 +48,33 @@ class Int8Model:
         self._compile()
         torch.set_num_threads(1)  # torch only converts a few rows here, and its idle threads would spin
         fill_weights(instructions, self._weights, tensors, len(cores.all))
+        self._weights = self._weights._replace(outliers=find_outliers(tensors.layers, self._record_sinks(tensors)))
 
     def run(self, rows: Rows, borrow: bool) -> Floats:
         if not all(0 <= token < self._shape.vocab_size for token in rows.tokens.tolist()):  # Kernels check no index.
             raise IndexError("a token is outside the vocabulary")
+        return self._run(self._heads, self._buffers, rows, borrow)
+
+    def _run(self, heads: Heads, buffers: Buffers, rows: Rows, borrow: bool) -> Floats:
         logits = np.empty((len(rows.wanted), self._weights.head.scales.shape[1]), np.float32)
         cores = self._cores.usable(borrow)
         first, *others = new_workers(len(cores), (self._shape.layers + 1) * STAGES_PER_LAYER)
-        arguments = self._weights, self._heads, self._buffers, rows, logits
+        arguments = self._weights, heads, buffers, rows, logits
         with pinned(self._cores.affinity(cores[0])):
             for helper, worker in zip(self._helpers, others, strict=False):
                 helper.submit(self._forward, self._instructions, worker, *arguments)
             self._forward(self._instructions, first, *arguments)  # returns when every task is done, by anyone
         return logits[:, : self._shape.vocab_size]
+
+    def _record_sinks(self, tensors: ModelTensors) -> Floats:
+        """The MLPs' activations for tokens from all over the vocabulary, each as the first of a sequence."""
+        tokens = np.linspace(0, self._shape.vocab_size - 1, _SAMPLE_SINKS, dtype=np.int32)
+        each = np.arange(len(tokens), dtype=np.int32)
+        rows = Rows(tokens, np.zeros_like(each), each, each.reshape(-1, 1), each, each)
+        recorded = zeros((self._shape.layers, len(tokens), round_up(self._shape.mlp_size, INPUT_MULTIPLE)), np.float32)
+        heads = _new_heads(self._shape, tensors, len(tokens))
+        self._run(heads, self._buffers._replace(recorded=recorded), rows, borrow=True)
+        return recorded
 
     def _compile(self) -> None:
         ints, no_weights = np.empty(0, np.int32), np.empty((0, 0), np.float32)
@@ -92,6 +109,7 @@ def _new_buffers(shape: Architecture, weights: Weights, rows: int, threads: int)
     return Buffers(
         hidden=zeros((rows, hidden), np.float32),
         update=zeros((rows, hidden), np.float32),
+        normed=zeros((rows, hidden), np.float32),
         projected=zeros((rows, outputs), np.float32),
         attention=Attention(
             queries=zeros((shape.kv_heads, rows * shape.heads // shape.kv_heads + BUNDLE, padded_head), np.float32),
@@ -104,4 +122,5 @@ def _new_buffers(shape: Architecture, weights: Weights, rows: int, threads: int)
         ),
         scratch=zeros((threads, inputs), np.float32),
         every_row=np.arange(rows, dtype=np.int32),
+        recorded=zeros((0, 0, 0), np.float32),
     )

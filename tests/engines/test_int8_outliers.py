@@ -1,0 +1,78 @@
+"""int8 where a few huge activations cancel, as they do after a sequence's first token."""
+
+from dataclasses import replace
+from itertools import cycle, islice
+
+import numpy as np
+import pytest
+
+from tests.support.models import edited, oracle_logits, relative_error
+from tests.support.pipeline import decoder, plan
+from triton_ssd.bench.quality import measure_short_prompts
+from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.devices import Cores, Machine, Placement
+from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.native.int8 import outliers
+
+pytestmark = pytest.mark.int8
+
+TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 100).tolist())
+
+
+def add_loud_neurons(tensors):
+    """In each layer, one neuron takes out nearly all that another writes. Their gate shuts for some rows."""
+    for layer, (first, second) in enumerate([(7, 290), (150, 3)]):
+        mlp = {name.split(".mlp.")[1]: tensor for name, tensor in tensors.items() if f".{layer}.mlp." in name}
+        for name in ("gate_proj.weight", "gate_proj.bias", "up_proj.weight", "up_proj.bias"):
+            mlp[name][first] = mlp[name][second] = 20 * mlp[name][first]
+        mlp["down_proj.weight"][:, second] = -0.98 * mlp["down_proj.weight"][:, first]
+
+
+@pytest.fixture(scope="module")
+def loud(tiny, tmp_path_factory):
+    return edited(tiny("llama-biases", intermediate_size=300), tmp_path_factory.mktemp("loud"), add_loud_neurons)
+
+
+def last_logits(model, tokens, count):
+    context = model.open(tokens)
+    (logits,) = model.logits([Query(context, (), count)], borrow=False)
+    context.close()
+    return logits
+
+
+def worst_error(model, folder):
+    return max(map(relative_error, last_logits(model, TOKENS, len(TOKENS)), oracle_logits(folder, TOKENS)))
+
+
+def test_loud_neurons_that_cancel_spoil_no_row(loud):
+    assert worst_error(decoder(loud, dtype="int8"), loud) < 0.1
+
+
+def test_in_8_bits_they_would(loud, monkeypatch):
+    monkeypatch.setattr(outliers, "_NEURONS", 0)
+    assert worst_error(load_decoder(plan(loud, dtype="int8")), loud) > 0.3
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_row_is_the_same_bit_for_bit_in_any_pass_and_after_any_start(loud, threads):
+    cores = tuple(islice(cycle(Machine.detect().cores), threads))
+    model = load_decoder(replace(plan(loud, dtype="int8"), placement=Placement(Cores(cores))))
+    one_by_one = [last_logits(model, TOKENS[:length], 1)[0] for length in range(1, len(TOKENS) + 1)]
+    assert np.array_equal(one_by_one, last_logits(decoder(loud, dtype="int8"), TOKENS, len(TOKENS)))
+
+
+@pytest.mark.parametrize(
+    ("model", "count"),
+    [
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 64, marks=pytest.mark.real_models),
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", 32, marks=pytest.mark.real_models),
+        pytest.param(Settings().target, 300, marks=[pytest.mark.default_pair, pytest.mark.timeout(1800)]),
+    ],
+)
+def test_after_one_token_int8_is_as_close_to_float32_as_bfloat16_is(model, count):
+    measured = measure_short_prompts(model, count, ["bfloat16"])
+    ours, theirs = measured["int8"][0], measured["bfloat16"][0]
+    assert ours.mean_kl <= theirs.mean_kl
+    assert ours.max_kl <= theirs.max_kl
+    assert ours.worst_odds <= 2
