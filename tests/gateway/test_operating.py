@@ -91,7 +91,7 @@ def test_a_thought_is_kept_apart_from_the_json_after_it(api):
         "n": 4,
     }
     messages = [each.message for each in chat(api, **fields).choices]
-    assert {each.content for each in messages} == {"[1]"}
+    assert [json.loads(each.content) for each in messages] == [[1]] * 4
     thoughts = [getattr(each, "reasoning_content", "") for each in messages]
     assert "a" in "".join(thoughts) and "think>" not in "".join(thoughts)
     chunks = [chunk.choices[0] for chunk in chat(api, stream=True, **fields)]
@@ -115,14 +115,14 @@ def test_a_model_may_choose_to_call_or_not_and_may_call_twice(api):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_thought_then_text_and_calls_are_the_same_in_every_mode(api, seed):
     def ask(mode):
-        bias = biased(**{"<think>": 60, "</think>": 4, "<tool_call>": 5.5}) | {str(END_TOKEN): 1}
-        extra = {"chat_template_kwargs": {"enable_thinking": True}, "top_k": 0, "mode": mode}
+        bias = biased(**{"</think>": 4, "<tool_call>": 5.5}) | {str(END_TOKEN): 1}
+        extra = {"chat_template_kwargs": {"enable_thinking": True, "begin_thought": True}, "top_k": 0, "mode": mode}
         fields = {"tools": [WEATHER, CLOCK], "logit_bias": bias, "temperature": 1, "seed": seed, "logprobs": True}
         choice = chat(api, max_tokens=400, extra_body=extra, **fields).choices[0]
         return b"".join(bytes(each.bytes) for each in choice.logprobs.content)
 
     plain, *others = map(ask, ("ar", "sd", "ssd", "auto"))
-    assert plain.startswith(b"<think>") and b"<tool_call>" in plain
+    assert b"<tool_call>" in plain.partition(b"</think>")[2]
     assert others == [plain] * 3
 
 
