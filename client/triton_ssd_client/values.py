@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     mode: str | None  # "auto", "ar", "sd" or "ssd"
     num_draft_tokens: int | None
-    speculation: Mapping[str, object] | None  # confidence, branches, spread, fallback, long_match
+    speculation: Mapping[str, object] | None  # proposal, confidence, branches, spread, fallback, long_match
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Stats:
     cached_tokens: int = 0
     preemptions: int = 0
     overhead_seconds: float = 0.0
-    choice: str = ""  # in `auto` mode: the tactic of the last round, and why
+    choice: str = ""  # in `auto` mode: what was chosen for the last round, and why
     timeline: tuple[Event, ...] = ()  # if it was asked for
 
     @property

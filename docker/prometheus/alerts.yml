@@ -76,7 +76,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: The speculation cache hits under 60% of the time.
-          description: Raise --branches, lower --lookahead, or use --mode sd.
+          description: Raise --branches and --cache-capacity, choose a closer --draft, or use --mode auto.
 
       - alert: SsdLowAcceptance
         expr: rate(ssd_accepted_tokens_total[5m]) / rate(ssd_drafted_tokens_total[5m]) < 0.2

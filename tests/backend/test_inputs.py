@@ -85,7 +85,7 @@ def test_an_end_id_may_come_with_a_schema():
 
 @pytest.mark.parametrize("word", [b"ab", b" ab"])
 def test_a_bad_word_is_banned_with_and_without_a_space(maker, word):
-    banned = request(maker, bad_words=[word]).sampling.shaping.bad_words
+    banned = request(maker, bad_words=[word]).sampling.processors.bad_words
     assert set(map(maker.tokenizer.decode, banned)) == {"ab", " ab"}
 
 
@@ -96,7 +96,7 @@ def test_the_echo_of_a_chat_is_the_prompt_that_it_became(maker):
 def test_biases_that_add_up_stay_in_range(maker):
     (token,) = maker.tokenizer.encode("a")
     words = {"embedding_bias_words": [b"aa"], "embedding_bias_weights": [-60.0]}
-    assert request(maker, **words).sampling.shaping.logit_bias == ((token, -100),)
+    assert request(maker, **words).sampling.processors.logit_bias == ((token, -100),)
 
 
 def test_a_request_at_every_limit_is_taken(maker):

@@ -12,7 +12,7 @@ from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.requests import RequestMaker
 from triton_ssd.backend.stock import own_inputs
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.pipeline.answer import Answer
+from triton_ssd.pipeline.output import Output
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.markers import HERMES, LLAMA3
@@ -52,7 +52,7 @@ def make(maker, words=(), **values):
 def ending(maker, text, words=(), **values):
     """What is left of a text that the model writes, and whether it was stopped."""
     request = make(maker, words, **values)
-    answer = Answer(request, frozenset(request.stop_tokens), maker.tokenizer.decode)
+    answer = Output(request, frozenset(request.stop_tokens), maker.tokenizer.decode)
     answer.add(maker.tokenizer.encode(text), ())
     answer.flush()
     return answer._take().text.removeprefix(request.echo), answer.stopped

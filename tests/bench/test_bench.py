@@ -20,6 +20,7 @@ def done(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     pair = ("--target", tiny(), "--draft", tiny(vocab_size=320), "--dtype=float32")
     lineup = ("--modes=ar,sd,ssd,transformers,transformers-assisted", "--lookaheads=2", "--vary=branches=1,3")
+    lineup += ("--proposal=chain", "--confidence=0", "--fallback=redraft")
     sizes = ("--num-prompts=2", "--max-tokens=7", "--temperatures=0,1")
     extras = ("--clients=2", "--contexts=20,200", "--second-turn=80", "--json=out.json", "--plots=plots")
     usage = {"completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 1}}

@@ -9,21 +9,29 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.clocked import Clocked, replayed
 from tests.support.models import CHAT_TEMPLATE, END_TOKEN
-from tests.support.pipeline import Pipeline, decoder
+from tests.support.pipeline import decoder
 from triton_ssd.bench.contenders import Job
+from triton_ssd.bench.prompt_files import from_user
+from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.simulate import parse_costs, record
 from triton_ssd.cli.main import app
+from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.engines.interface import Advice
+from triton_ssd.engines.conformance.trial import chains, picks
+from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.replay import Costs, ReplayDraft, ReplayTarget, Simulation, Take
-from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.errors import GenerationError, StartupError
 from triton_ssd.pipeline.request import Request
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.messages import Mode, Outcome, Proposal, Stem
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.growth import expand_once
+from triton_ssd.speculation.messages import Outcome
 
 LENGTH = 24
+GPUS = Costs(0.015, 0.0016)
 JOBS = [Job("abcabcabcab", LENGTH), Job("Once", LENGTH), Job("Once", LENGTH, temperature=0.7, seed=3)]
 
 
@@ -37,37 +45,40 @@ def takes(settings):
     return record(settings, JOBS, LENGTH, lambda text: None)
 
 
-def pipelines(settings, takes, kv_tokens=4096, **config):
-    """The real pair's, and the one that replays it."""
-    models = decoder(settings.target), settings.draft and decoder(settings.draft, role="draft")
-    real, replayed = (Pipeline(*models, end_tokens=frozenset({END_TOKEN}), **config) for _ in range(2))
-    simulation = Simulation(takes, Costs(0, 0))
-    replayed.target = TargetWorker(ReplayTarget(simulation, kv_tokens))
-    replayed.draft = DraftWorker(ReplayDraft(simulation, kv_tokens), replayed.mailbox)
-    return real, replayed
+def pipelines(settings, takes, **config):
+    """The real pair's, and the one that replays it, on one modelled clock."""
+    real = LocalTarget(decoder(settings.target)), LocalDraft(decoder(settings.draft, role="draft"))
+    pairs = real, replayed(Simulation(takes, GPUS))
+    return (Clocked(*pair, GPUS, end_tokens=frozenset({END_TOKEN}), max_context=256, **config) for pair in pairs)
 
 
-def figures(pipeline, takes, **options):
-    """Of all the takes' requests at once."""
-    requests = [Request(take.prompt, LENGTH, take.sampling, **options) for take in takes]
-    answers = pipeline.run(*map(pipeline.answer, requests))
-    return [(each.tokens, each.stats.drafted, each.stats.accepted, each.stats.cache_hits) for each in answers]
+@pytest.mark.parametrize("lookahead", [1, 3])
+def test_a_replay_has_the_text_and_the_acceptance_of_the_real_pair(settings, takes, lookahead):
+    """A chain in `sd` leaves the text only where the round ends, so nodes off the text can decide nothing."""
+    chain = {"mode": Mode.SD, "proposal": "chain", "lookahead": lookahead, "confidence": 0, "long_match": 0}
+    real, replay = ([each.accepted for each in side.play(takes)] for side in pipelines(settings, takes, **chain))
+    assert all(0 < accepted < LENGTH - 1 for accepted in real)  # so the comparison says something
+    assert replay == real
 
 
-@pytest.mark.parametrize(("mode", "lookahead"), [(Mode.AR, 1), (Mode.SD, 3), (Mode.SSD, 1), (Mode.SSD, 16)])
-def test_a_replay_has_the_text_the_acceptance_and_the_hits_of_the_real_pair(settings, takes, mode, lookahead):
-    real, replayed = pipelines(settings, takes, branches=6)
-    expected = figures(real, takes, mode=mode, lookahead=lookahead)
-    assert figures(replayed, takes, mode=mode, lookahead=lookahead) == expected
-    assert [tokens for tokens, *_ in expected] == [take.text for take in takes]
-    if mode == Mode.SSD:  # The pair is neither always right nor always wrong, so the comparison says something.
-        assert all(0 < accepted < drafted and hits for _, drafted, accepted, hits in expected)
+@pytest.mark.default_pair
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_replay_gives_the_default_pairs_tokens_a_round_within_3_percent(temperature):
+    settings, prompts = Settings(), load_prompts([], 12)
+    jobs = [Job(from_user(prompt), 96, temperature, seed) for seed, prompt in enumerate(prompts)]
+    takes = record(settings, jobs, 96, print)
+    real = load_target(plan_target(settings)), load_draft(plan_draft(settings))
+    sides = (Clocked(*pair, GPUS, mode=Mode.SSD) for pair in (real, replayed(Simulation(takes, GPUS))))
+    rounds = [sum(each.rounds - 1 for each in side.play(takes)) for side in sides]
+    tokens = sum(len(take.text) - 1 for take in takes)
+    print(f"\nTokens a round: {tokens / rounds[0]:.3f} with the real pair, {tokens / rounds[1]:.3f} replayed")
+    assert rounds[1] == pytest.approx(rounds[0], rel=0.03)
 
 
-def test_ngram_proposals_need_no_rollouts(settings, takes):
-    bare = tuple(replace(take, rollouts=()) for take in takes)
-    real, replayed = pipelines(settings.model_copy(update={"draft": None}), bare)
-    assert figures(replayed, takes, mode=Mode.SD) == figures(real, takes, mode=Mode.SD)
+def test_prompt_lookup_needs_no_recording_of_a_draft(takes):
+    target, _ = replayed(Simulation(tuple(replace(take, candidates=()) for take in takes), GPUS))
+    assert len(Clocked(target, None, GPUS).play(takes)) == len(takes)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +90,9 @@ def test_ngram_proposals_need_no_rollouts(settings, takes):
     ],
 )
 def test_what_was_not_recorded_is_an_error_and_never_made_up(settings, takes, change, message):
-    _, replayed = pipelines(settings, takes)
+    _, replay = pipelines(settings, takes)
     with pytest.raises(GenerationError, match=message):
-        replayed.run_one(replace(Request(takes[0].prompt, LENGTH), **change))
+        replay.run_one(replace(Request(takes[0].prompt, LENGTH), **change))
 
 
 def test_a_recording_is_kept_until_something_that_it_depends_on_changes(settings, takes, tmp_path):
@@ -145,7 +156,7 @@ def test_bench_replays_through_a_real_server_and_says_that_it_did(command, setti
     titles = [event["args"]["name"] for event in events if event["name"] == "process_name"]
     assert titles == [f"{mode} (simulated: {label})" for mode in ("sd", "ssd", "auto")]
     verifications = [event for event in events if event["name"] == "verify"]
-    assert min(event["args"]["pass_seconds"] for event in verifications) >= 0.007  # A sleep is never short.
+    assert min(event["args"]["pass_seconds"] for event in verifications) >= 0.0067  # A sleep is never short.
 
 
 @pytest.mark.parametrize("text", ["", "15", "15,1.6,2", "15,0", "-1,2", "nan,1", "inf,1", "15ms,2"])
@@ -161,38 +172,39 @@ def engines(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(time, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds + 1))
     text = tuple(range(1, 30))
-    take = Take((0,), Sampling(), text, tuple(Proposal((token,), ({token: 0.9, 99: 0.1},)) for token in text))
+    take = Take((0,), Sampling(), text, tuple({token: 0.9, 99: token / 1000} for token in text))
     simulation = Simulation((take,), parse_costs(" 9000, 4000.0"))
     pair = ReplayTarget(simulation, 100), ReplayDraft(simulation, 100)
     for engine in pair:
-        engine.open("a", (0,), Sampling(shaping=Shaping(prompt_length=1)), 30)
+        engine.open("a", (0,), Sampling(processors=ProcessorSettings(prompt_length=1)), 30)
     return pair
 
 
-def test_a_verification_takes_its_time(engines):
-    engines[0].verify({"a": (1, 2, 7)}, borrow=False)
-    assert engines[0].pass_seconds == 9 + 1
+@pytest.mark.parametrize(("rows", "milliseconds"), [(1, 6.56), (8, 6.83), (32, 7.15), (512, 27.01), (1024, 54.02)])
+def test_a_verification_takes_its_time_by_its_rows(engines, rows, milliseconds):
+    engines[0].verify({"a": tuple((100 + token,) for token in range(rows - 1))}, borrow=False)
+    assert engines[0].pass_seconds == pytest.approx(9 * milliseconds / 6.83 + 1)
 
 
-@pytest.mark.parametrize(("branches", "seconds"), [(1, 4), (24, 4), (36, 6)])
-def test_a_draft_step_takes_longer_only_above_24_branches(engines, branches, seconds):
-    engines[1].draft([Stem("a", (), steps=5)] * branches, lambda: Advice(range(branches), borrow=False))
-    assert engines[1].pass_seconds == 5 * seconds + 1
+@pytest.mark.parametrize(("rows", "seconds"), [(1, 3.39), (24, 4), (64, 5.06)])
+def test_a_draft_step_takes_its_time_by_its_rows(engines, rows, seconds):
+    engines[1].grow(chains({"a": [(100 + token,) for token in range(rows)]}, 5), False, lambda: False)
+    assert engines[1].pass_seconds == pytest.approx(5 * seconds + 1, abs=0.03)
 
 
-def test_the_draft_drops_the_losers_at_its_next_step(engines):
-    stems = [Stem("a", (1, 2), steps=4), *[Stem("a", (50,), steps=9)] * 47]
-    winner, loser, *_ = engines[1].draft(stems, lambda: Advice(range(48 if time.perf_counter() < 10 else 1), False))
-    assert (winner.tokens, len(loser.tokens), engines[1].pass_seconds) == ((3, 4, 5, 6), 2, 2 * 8 + 2 * 4 + 1)
+def test_the_draft_stops_at_its_next_step(engines):
+    grown = engines[1].grow(chains({"a": [(1, 2)]}, 9), False, lambda: time.perf_counter() > 10)
+    assert picks(grown, "a", (1, 2)) == (3, 4, 5)
 
 
-def test_a_rollout_ends_where_the_draft_grows_unsure(engines):
-    (proposal,) = engines[1].draft([Stem("a", (), 9, top_n=1, confidence=0.8)], lambda: Advice({0}, borrow=False))
-    assert (proposal, engines[1].pass_seconds) == (Proposal((1, 2, 3), ({1: 0.9}, {2: 0.9}, {3: 0.9})), 3 * 4 + 1)
+def test_nodes_off_the_text_have_the_probabilities_of_positions_nearby(engines):
+    paths = [(*range(1, 15), wrong) for wrong in range(100, 200)]
+    nodes = engines[1].grow(expand_once({"a": paths}), False, lambda: False).expansions["a"]
+    assert {round(1000 * each.candidates[99]) for each in nodes.values()} == set(range(8, 25))
 
 
 def test_a_sequence_that_was_preempted_goes_on_where_it_was(engines):
     for engine in engines:
-        engine.open("b", (0, 1, 2, 3), Sampling(shaping=Shaping(prompt_length=1), cache_salt="any"), 30)
-    assert engines[0].verify({"b": (4, 9)}, borrow=False) == {"b": Outcome(1, 5)}
-    assert engines[1].draft([Stem("b", (), 2)], lambda: Advice({0}, borrow=False)) == [Proposal((4, 5))]
+        engine.open("b", (0, 1, 2, 3), Sampling(processors=ProcessorSettings(prompt_length=1), cache_salt="any"), 30)
+    assert engines[0].verify({"b": ((3,), (4, 9))}, borrow=False) == {"b": Outcome((4, 5))}
+    assert picks(engines[1].grow(chains({"b": [()]}, 2), False, lambda: False), "b") == (4, 5)

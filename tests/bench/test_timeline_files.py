@@ -8,7 +8,7 @@ EVENTS = [
     Event("target", "prefill", 0.001, 0.010, {"tokens": 1}),
     Event("draft", "draft", 0.010, 0.014, {}),
     Event("target", "verify", 0.015, 0.030, {"drafted": 4, "accepted": 2, "tokens": 3}),
-    Event("draft", "branches", 0.016, 0.020, {"stems": 8}),
+    Event("draft", "branches", 0.016, 0.020, {"nodes": 8}),
     Event("cache", "hit", 0.0305, None, {}),
     Event("target", "verify", 0.031, 0.046, {"tokens": 5}),
     Event("draft", "branches", 0.032, None, {}),

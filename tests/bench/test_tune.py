@@ -43,9 +43,9 @@ def racing(speed):
 
 
 def test_the_search_builds_on_what_won_and_ignores_a_tiny_gain():
-    def speed(mode, lookahead=5, confidence=0, branches=8, fallback="redraft", long_match=0):
+    def speed(mode, proposal="tree", lookahead=16, confidence=0, branches=64, fallback="auto", long_match=2):
         length = lookahead == 7 if mode == "ssd" else confidence == 0.4
-        return 10 + length + (lookahead == 7 and branches == 16) + 0.1 * (fallback == "ngram") - long_match
+        return 10 + length + (lookahead == 7 and branches == 16) + 0.1 * (fallback == "ngram") - (long_match == 0)
 
     best = search(["sd", "ssd"], (), 32, racing(speed)[0])
     assert [label.name for label in best] == ["sd confidence=0.4", "ssd K=7 branches=16"]
@@ -54,8 +54,8 @@ def test_the_search_builds_on_what_won_and_ignores_a_tiny_gain():
 def test_the_search_leaves_alone_what_the_user_set_and_what_the_engine_cannot_do():
     race, tried = racing(lambda mode, **choices: 1)
     search(["sd", "ssd"], {"confidence", "fallback", "long_match"}, 3, race)
-    assert {control for label in tried for control in choices_of(label)} == {"lookahead", "branches"}
-    assert {label.lookahead for label in tried} == {None, 2, 3}
+    assert {control for label in tried for control in choices_of(label)} == {"proposal", "lookahead", "branches"}
+    assert {label.lookahead for label in tried} == {None, 3}
 
 
 def waves(**seconds):

@@ -14,7 +14,7 @@ from triton_ssd.doctor.serving import compare
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.loading import load_decoder, load_draft
 from triton_ssd.engines.local import LocalTarget
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 from triton_ssd_client import Completion, Logprob, Stats
 
 
@@ -67,7 +67,7 @@ def test_a_draft_gets_its_own_checks(tiny):
     patient = Patient("draft", plan(tiny(num_hidden_layers=1)), load_draft, 1)
     findings = list(run_checks(patient, patient.trial(patient.load(patient.plan)), lambda name: None))
     assert first_failure(findings) is None
-    assert (Status.OK, "follows whichever tokens are settled") in [(f.status, f.subject) for f in findings]
+    assert (Status.OK, "follows whichever tokens are committed") in [(f.status, f.subject) for f in findings]
 
 
 def test_what_the_settings_leave_no_room_for_is_skipped(examine):

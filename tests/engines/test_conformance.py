@@ -17,13 +17,14 @@ from tests.support.pipeline import plan
 from tests.support.trtllm import on_stand_in, prefills
 from triton_ssd.engines.conformance import draft as draft_checks
 from triton_ssd.engines.conformance import target as target_checks
-from triton_ssd.engines.conformance.common import full_shaping, spoiled
-from triton_ssd.engines.conformance.trial import DraftTrial, TargetTrial, Terms
-from triton_ssd.engines.interface import Reading
+from triton_ssd.engines.conformance.common import all_processors, spoiled
+from triton_ssd.engines.conformance.trial import DraftTrial, TargetTrial, Terms, chains, picks
+from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.sampling.acceptance import CHILDREN
 from triton_ssd.sampling.grammar import grammars_for
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.messages import Outcome, Stem
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.messages import Outcome
 
 ENGINES = [
     pytest.param(("qwen3", "native", "float32"), id="native-float32"),
@@ -91,20 +92,25 @@ def compiled(grammar, engine_plan):
 def test_a_grammar_masks_every_verified_row(start, engine_plan):
     """The ids of digits start at 15. The drafted ones are right, then break the grammar, and then end too soon."""
     grammar = compiled("start: /123[45]6/", engine_plan)
-    shaping = Shaping(grammar=grammar, end_tokens=(END_TOKEN,), prompt_length=len(PROMPT))
-    target, sampling = start("target"), Sampling(shaping=replace(shaping, logit_bias=((20, 50.0), (99, 100.0))))
+    processors = ProcessorSettings(grammar=grammar, end_tokens=(END_TOKEN,), prompt_length=len(PROMPT))
+    target, sampling = start("target"), Sampling(processors=replace(processors, logit_bias=((20, 50.0), (99, 100.0))))
     target.open("a", PROMPT, sampling)
     said = ()
     for proposal in ((16, 17, 99), (20, END_TOKEN), ()):
-        said += target.outcome("a", proposal).tokens(proposal)
+        said += target.outcome("a", proposal).tokens
     assert said == (16, 17, 18, 20, 21, END_TOKEN)
 
 
-def test_a_grammar_masks_the_first_step_of_every_branch(start, engine_plan):
+def test_a_grammar_masks_every_node_that_the_draft_expands(start, engine_plan):
     draft, grammar = start("draft"), compiled("start: /(12|34)5+/", engine_plan)
-    draft.open("a", PROMPT, Sampling(shaping=Shaping(grammar=grammar, prompt_length=len(PROMPT))))
-    proposals = draft.propose([Stem("a", (16,), 1, top_n=3), Stem("a", (18,), 1, top_n=3)])
-    assert [(each.tokens, list(each.candidates[0])) for each in proposals] == [((17,), [17]), ((19,), [19])]
+    draft.open("a", PROMPT, Sampling(processors=ProcessorSettings(grammar=grammar, prompt_length=len(PROMPT))))
+    nodes = draft.grown(chains({"a": [(16,), (18,)]}, 2)).expansions["a"]
+    assert {path: list(each.candidates) for path, each in nodes.items()} == {
+        (16,): [17],
+        (18,): [19],
+        (16, 17): [20],
+        (18, 19): [20],
+    }
 
 
 def poison_embedding(tensors, token):
@@ -132,9 +138,9 @@ def test_the_draft(start, target, check):
     check(draft)
 
 
-def test_the_draft_ranks_as_many_candidates_as_asked(start):
+def test_the_draft_ranks_all_its_candidates(start):
     ranked = draft_checks.ranks_candidates_at_every_step(start("draft"))
-    assert all(len(candidates) == 3 and sum(candidates.values()) <= 1 for candidates in ranked)
+    assert all(len(candidates) == CHILDREN and sum(candidates.values()) <= 1 for candidates in ranked)
 
 
 def test_a_long_prompt_is_read_a_chunk_at_a_time(start, engine_plan):
@@ -168,7 +174,7 @@ def test_plain_decoding_equals_transformers(target, engine_plan):
 
 
 def test_logprobs_equal_those_of_transformers(target, engine_plan):
-    sampling = Sampling(0.7, top_k=5, seed=1, shaping=full_shaping(target, PROMPT), logprobs=3)
+    sampling = Sampling(0.7, top_k=5, seed=1, processors=all_processors(target, PROMPT), logprobs=3)
     text = target.plain(PROMPT, K, sampling)
     target.open("a", PROMPT, sampling)
     reported = target.outcome("a", spoiled(target, text, K - 1)).logprobs
@@ -188,14 +194,31 @@ def test_a_drafted_token_that_gives_nan_is_only_rejected(start, target, engine_p
     poisoned = start("target", folder)
     poisoned.open("a", PROMPT)
     result = poisoned.verify({"a": (poison,)})["a"]
-    assert (poisoned.outcome("a") if result == Reading() else result) == Outcome(0, *text)
+    assert (poisoned.outcome("a") if result == Prefilling() else result) == Outcome(text)
 
 
 def test_the_last_branches_give_way_when_kv_is_short(start, target):
     draft = start("draft", kv_tokens=len(PROMPT) + 2 * K + 3)
     draft.engine.open("a", PROMPT, Sampling(), CONTEXT)
-    proposals = draft.draft([Stem("a", (token,), K) for token in (1, 2, 3)])
-    assert [each.tokens for each in proposals] == [*(target.plain((*PROMPT, token), K) for token in (1, 2)), ()]
+    grown = draft.grow(chains({"a": [(token,) for token in (1, 2, 3)]}, K))
+    assert picks(grown, "a", (1,))[:3] == target.plain((*PROMPT, 1), 3)
+    assert K < len(grown.expansions["a"]) < 3 * K
+
+
+def test_a_kept_tree_gives_way_to_another_sequences_prompt(start, target):
+    draft = start("draft", kv_tokens=2 * len(PROMPT) + 3)
+    for name, prompt, steps in (("a", PROMPT, 12), ("b", PROMPT[::-1], 1)):
+        draft.engine.open(name, prompt, Sampling(), CONTEXT)
+        assert draft.propose({name: [()]}, steps) == [target.plain(prompt, steps)]
+
+
+def test_a_tree_of_digits_is_masked_along_every_path(start, engine_plan):
+    target, grammar = start("target"), compiled("start: /(12|34)56/", engine_plan)
+    if not target.engine.verifies_trees:
+        pytest.skip("it verifies chains")
+    processors = ProcessorSettings(grammar=grammar, logit_bias=((18, 50.0),), prompt_length=len(PROMPT))
+    target.open("a", PROMPT, Sampling(processors=processors))
+    assert target.outcome("a", (16, 17, 20), (18, 17), (18, 19, 20), (18, 19, 99)).tokens == (18, 19, 20, 21)
 
 
 def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start, engine_plan):
@@ -205,4 +228,4 @@ def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start, engin
     target.open("long", target.long_prompt(190))
     target.open("short", PROMPT)
     rounds = [target.verify({"long": (), "short": ()}, borrow=False) for _ in range(2)]
-    assert (type(rounds[-1]["short"]), rounds[-1]["long"]) == (Outcome, Reading())
+    assert (type(rounds[-1]["short"]), rounds[-1]["long"]) == (Outcome, Prefilling())

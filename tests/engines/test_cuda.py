@@ -13,14 +13,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy.special import softmax
 
 from tests.support.gpu import HAS_GPU, new_queue, on_gpu
 from tests.support.models import CONTEXT, END_TOKEN, NATIVE_FAMILIES, oracle_greedy, oracle_logits, relative_error
-from tests.support.pipeline import Pipeline, decoder, plan
-from triton_ssd.engines.conformance.trial import everything
+from tests.support.pipeline import CLASSICAL, Pipeline, decoder, plan
+from tests.support.simulation import forking
+from triton_ssd.engines.conformance.trial import chains, picks
 from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.interface import Advice
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.native.architecture import Architecture
@@ -33,16 +32,20 @@ from triton_ssd.engines.native.tensors import read_tensors
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.noise import gumbel_noise
-from triton_ssd.sampling.sampler import allowed_tokens, pick_token
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.messages import Mode, Outcome, Stem
+from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, Outcome, leaves
+from triton_ssd.speculation.scoring import Calibration, geometric
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 4000).tolist())
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 10}
-SHAPING = Shaping(1.5, 0.4, 0.7, ((5, 2.0), (6, -1.0)), ((7,),), min_tokens=3, end_tokens=(END_TOKEN,), prompt_length=2)
+PROCESSORS = ProcessorSettings(
+    1.5, 0.4, 0.7, ((5, 2.0), (6, -1.0)), ((7,),), min_tokens=3, end_tokens=(END_TOKEN,), prompt_length=2
+)
 SAMPLINGS = [
     Sampling(),
     Sampling(1.0, seed=2**64 - 1),
@@ -60,16 +63,16 @@ def cuda(folder, dtype="float32", role="target"):
     return load_decoder(on_gpu(plan(folder, dtype=dtype, role=role)))
 
 
-def with_buckets(folder, buckets, context=CONTEXT):
+def with_buckets(folder, buckets, context=CONTEXT, slots=20_000):
     checkpoint = plan(folder).checkpoint
     shape = Architecture.read(checkpoint, context)
-    return GraphDecoder(shape, read_tensors(checkpoint, shape), SlotPool(20_000), torch.float32, new_queue(), buckets)
+    return GraphDecoder(shape, read_tensors(checkpoint, shape), SlotPool(slots), 8, torch.float32, new_queue(), buckets)
 
 
 @pytest.mark.parametrize(
     ("family", "options"), [("qwen3", {"num_attention_heads": 2}), ("mistral", {"sliding_window": 3})]
 )
-def test_lines_limbs_and_passes_give_the_logits_of_transformers(tiny, family, options):
+def test_prefixes_suffixes_and_passes_give_the_logits_of_transformers(tiny, family, options):
     folder = tiny(family, **SMALL | options)
     model = with_buckets(folder, (2, 8))
     first, second = model.open(TOKENS[:3]), model.open((9,))
@@ -78,13 +81,24 @@ def test_lines_limbs_and_passes_give_the_logits_of_transformers(tiny, family, op
         assert relative_error(logits, oracle_logits(folder, query.tokens_from(0))[-query.count :]) < 1e-5
 
 
-def test_a_long_line_is_split_between_workers(tiny):
+def test_a_long_prefix_is_split_between_workers(tiny):
     folder = tiny(**SMALL | {"num_attention_heads": 1, "hidden_size": 16})
     model = cuda(folder)
     context = model.open(TOKENS[:66])
     (logits,) = model.logits([Query(context, (1,), 3)], borrow=False)
     context.close()
     assert relative_error(logits, oracle_logits(folder, (*TOKENS[:66], 1))[-3:]) < 1e-5
+
+
+def test_sequences_that_share_a_prefix_may_be_longer_together_than_the_kv_store(tiny):
+    folder = tiny(**SMALL | {"num_attention_heads": 1, "hidden_size": 16})
+    model = with_buckets(folder, (2,), slots=48)
+    contexts = [model.open(TOKENS[:32]), *(model.open(()) for _ in range(7))]
+    model.logits([Query(contexts[0], ())], borrow=False)
+    contexts[0].commit(())
+    assert [context.reuse(TOKENS[:33]) for context in contexts[1:]] == [32] * 7
+    logits = model.logits([Query(context, (token,)) for token, context in enumerate(contexts)], borrow=False)
+    assert relative_error(logits[7], oracle_logits(folder, (*TOKENS[:32], 7))[-1:]) < 1e-5
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the other tests compile them")
@@ -122,14 +136,13 @@ def test_the_sampler_picks_and_ranks_as_on_the_cpu(rows, size):
     logits = np.random.default_rng(0).normal(-8, 3, (rows, size)).astype(np.float32)
     samplings = [SAMPLINGS[row % len(SAMPLINGS)] for row in range(rows)]
     results = sample(logits, samplings)
-    for row, (sampling, candidates) in enumerate(zip(samplings, read_candidates(results, 4), strict=True)):
+    for row, (sampling, candidates) in enumerate(zip(samplings, map(read_candidates, results), strict=True)):
         token = pick_token(logits[row], sampling, row)
         assert results[row, 0] == token
         if sampling.temperature < 1e6:
-            scores = logits[row] + sampling.temperature * gumbel_noise(sampling.seed, row, size)
-            beliefs = softmax(scores)
-            ranked = {token, *np.argsort(-scores)[:4].tolist()}
-            assert candidates == pytest.approx({each: beliefs[each] for each in ranked}, rel=1e-3)
+            expected = rank_tokens(logits[row], sampling, row, token)
+            assert list(candidates) == list(expected)[: len(candidates)]  # Tokens that were cut take places.
+            assert sampling.cuts or candidates == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("size", [300, pytest.param(128_256, marks=gpu)])
@@ -152,43 +165,86 @@ def test_an_unusable_row_picks_nothing_and_spoils_no_other(cuts):
     assert results[:, 0].tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 8]
 
 
-def test_branches_roll_out_on_the_device_as_on_the_cpu_and_the_winner_keeps_its_kv(tiny):
-    folder, stems = tiny(**SMALL), [Stem("a", (1, 2), 4, top_n=3), Stem("b", (), 2), Stem("a", (1,), 3, top_n=3)]
-    drafts, proposals = [LocalDraft(cuda(folder)), LocalDraft(decoder(folder))], []
-    for draft in drafts:
-        draft.open("a", (3, 4), Sampling(0.8, top_p=0.9, seed=1, shaping=SHAPING), CONTEXT)
+def grown_on_both(folder, *calls):
+    """Each call is a growth, or tokens for sequence a. Returns the CPU's last expansions, which the device's equal."""
+    drafts, results = [LocalDraft(with_buckets(folder, (4,))), LocalDraft(load_decoder(plan(folder)))], [[], []]
+    for draft, own in zip(drafts, results, strict=True):
+        draft.open("a", (3, 4), Sampling(0.8, seed=1), CONTEXT)
         draft.open("b", (5,), Sampling(), CONTEXT)
-        first = draft.draft(stems, everything)
-        draft.extend("a", (1, 2, *first[0].tokens))
-        proposals.append([*first, *draft.draft([Stem("a", (), 2)], everything)])
-    assert drafts[0].usage() == drafts[1].usage()
-    for ours, theirs in zip(*proposals, strict=True):
-        assert ours.tokens == theirs.tokens != ()
-        assert list(ours.candidates) == [pytest.approx(candidates, abs=1e-4) for candidates in theirs.candidates]
+        for call in calls:
+            if isinstance(call, Growth):
+                own.append(draft.grow(call, False, lambda: False).expansions)
+            else:
+                draft.extend("a", call(own[-1]["a"]))
+    for ours, theirs in zip(*results, strict=True):
+        assert {name: set(nodes) for name, nodes in ours.items()} == {
+            name: set(nodes) for name, nodes in theirs.items()
+        }
+        for name, path in [(each, path) for each, nodes in ours.items() for path in nodes]:
+            assert ours[name][path].candidates == pytest.approx(theirs[name][path].candidates, abs=1e-4)
+    assert drafts[0].usage().in_use == drafts[1].usage().in_use
+    return results[1][-1]
 
 
-def test_a_grammar_masks_its_own_rows_and_only_a_rollouts_first_step(tiny):
+def frontier(*nodes, depth=9, ends=(), width=2):
+    return Frontier(
+        tuple(Node(*node) for node in nodes),
+        geometric(Calibration(acceptance=0.6)),
+        Bounds(depth, 0, frozenset(ends)),
+        width,
+    )
+
+
+def test_the_device_grows_the_trees_that_the_host_would_and_a_subtree_keeps_its_kv(tiny):
+    first = Growth({"a": frontier((1.0, ())), "b": frontier((1.0, ()), depth=1)}, Budget(3, width=4))
+    given = Growth({"a": frontier((0.9, (7, 8)), (0.8, ()), (0.7, (9,)), (0.65, (7, 1)))}, Budget(3, width=2))
+    nodes = grown_on_both(tiny(**SMALL), first, lambda nodes: max(nodes, key=len)[:1], given)["a"]
+    assert len(nodes) == 6 and {(9,), (7, 1)} < set(nodes)
+
+
+def test_the_device_keeps_to_the_floor_and_expands_no_end_token(tiny):
+    folder = tiny(**SMALL)
+    (end,) = oracle_greedy(folder, (5,), 1)
+    nodes = grown_on_both(folder, Growth({"b": frontier((1.0, ()), ends=[end])}, Budget(9, 2, floor=0.1)))["b"]
+    assert sorted(map(len, nodes)) == [0, 1, 2] and (end,) not in nodes
+
+
+def test_the_device_stops_for_the_flag_and_leaks_no_slot(tiny):
+    draft, flags = LocalDraft(with_buckets(tiny(**SMALL), (2,))), iter([False, True])
+    draft.open("a", (3,), Sampling(), CONTEXT)
+    assert draft.grow(chains({"a": [()]}, 9), False, flags.__next__).steps == 2
+    draft.close("a")
+    assert draft.usage().in_use == 0
+
+
+def test_a_grammar_masks_its_own_rows_in_both_models(tiny):
     folder = tiny(**SMALL)
     grammars, device = grammars_for(folder / "tokenizer.json"), with_buckets(folder, (4,))
-    guided = Sampling(shaping=Shaping(grammar="start: /123/", prompt_length=1))
-    grammars.compiled(guided.shaping.grammar).result()  # Until then, the sequence would sit rounds out.
+    guided = Sampling(processors=ProcessorSettings(grammar="start: /123/", prompt_length=1))
+    grammars.compiled(guided.processors.grammar).result()  # Until then, the sequence would sit rounds out.
     for engine in (target := LocalTarget(device, None, grammars)), (draft := LocalDraft(device, None, grammars)):
         engine.open("free", (5,), Sampling(), CONTEXT)
         engine.open("guided", (5,), guided, CONTEXT)
     free = oracle_greedy(folder, (5,), 1)[0]
-    assert target.verify({"free": (), "guided": (16,)}, False) == {"free": Outcome(0, free), "guided": Outcome(1, 17)}
-    (proposal,) = draft.draft([Stem("guided", (), 2)], lambda: Advice({0}, False))
-    assert proposal.tokens == (16, *oracle_greedy(folder, (5, 16), 1))
+    assert target.verify({"free": (), "guided": ((16,),)}, False) == {
+        "free": Outcome((free,)),
+        "guided": Outcome((16, 17)),
+    }
+    assert picks(draft.grow(chains({"guided": [()]}, 2), False, lambda: False), "guided") == (16, 17)
 
 
 def test_the_target_shapes_and_reports_as_on_the_cpu(tiny):
-    folder, sampling, outcomes = tiny(**SMALL), Sampling(shaping=SHAPING, logprobs=2), []
+    folder, sampling, outcomes = tiny(**SMALL), Sampling(processors=PROCESSORS, logprobs=2), []
     text = Pipeline(decoder(folder)).generate((3, 4), 4, sampling=sampling, min_tokens=3, stop_tokens=(END_TOKEN,))
     for target in (LocalTarget(with_buckets(folder, (4,)), prefill_chunk=4), LocalTarget(decoder(folder), 4)):
         target.open("a", (3, 4), sampling, CONTEXT)
         target.open("b", (5,), Sampling(), CONTEXT)
         target.open("long", (5, 6, 7), Sampling(), CONTEXT)
-        outcomes.append(target.verify({"a": text.tokens[:3], "b": (1,), "long": ()}, borrow=False))
+        outcomes.append(
+            target.verify(
+                {"a": leaves([text.tokens[:3], (*text.tokens[:1], 99)]), "b": ((1,),), "long": ()}, borrow=False
+            )
+        )
         target.shutdown()
     assert outcomes[0] == outcomes[1]
     assert outcomes[0]["a"].accepted == 3
@@ -202,17 +258,18 @@ def test_every_mode_gives_the_text_of_transformers(tiny, sibling, kind):
     options, length, modes = ({}, 60, Mode) if HAS_GPU else (SMALL, 7, [Mode.SSD])
     target = tiny(**options)
     draft = {"twin": target, "sibling": sibling(target), "stranger": tiny(seed=1, **options)}[kind]
-    pipeline = Pipeline(cuda(target), cuda(draft, role="draft"), branches=24 if HAS_GPU else 2, lookahead=2)
+    pipeline = forking(cuda(target), cuda(draft, role="draft"), cache_capacity=24 if HAS_GPU else 2, lookahead=2)
+    pipeline.step_seconds = 0.3
     for mode in modes:
         answer = pipeline.generate(TOKENS[:3], length, mode=mode)
         assert answer.tokens == oracle_greedy(target, TOKENS[:3], length)
-    assert (answer.stats.accepted == answer.stats.drafted > 0) == (kind == "twin")
-    assert answer.stats.cache_hits > 0
+    assert answer.stats.accepted == answer.stats.drafted > 0 or kind != "twin"
+    assert answer.stats.cache_hits > 0 or kind == "stranger"
 
 
 def test_the_rejection_rule_picks_on_the_host_as_on_the_cpu(tiny):
     folder, length = tiny(**SMALL), 40 if HAS_GPU else 4
-    rule = {"acceptance": "rejection", "saguaro_c": 0.5, "lookahead": 1, "branches": 1}
+    rule = {"acceptance": "rejection", "saguaro_c": 0.5, "lookahead": 1, "mode": Mode.SD} | CLASSICAL
     pipelines = (Pipeline(load(folder), load(folder, role="draft"), **rule) for load in (cuda, decoder))
     ours, theirs = (each.generate(TOKENS[:2], length, sampling=Sampling(1.0, top_k=8, seed=1)) for each in pipelines)
     assert (ours.tokens, ours.stats.accepted) == (theirs.tokens, theirs.stats.accepted)
@@ -222,7 +279,7 @@ def test_the_rejection_rule_picks_on_the_host_as_on_the_cpu(tiny):
 @gpu
 @pytest.mark.parametrize("kind", ["twin", "stranger"])
 def test_a_mixed_batch_gives_what_each_request_gets_alone_on_the_cpu(tiny, kind):
-    samplings = [*SAMPLINGS[:6], *(replace(sampling, shaping=SHAPING) for sampling in SAMPLINGS[:4])]
+    samplings = [*SAMPLINGS[:6], *(replace(sampling, processors=PROCESSORS) for sampling in SAMPLINGS[:4])]
     requests = [
         Request(TOKENS[: 5 + 6 * index], 40, samplings[index % len(samplings)], [*Mode][index % 3], 1 + index % 7)
         for index in range(30)
@@ -230,10 +287,10 @@ def test_a_mixed_batch_gives_what_each_request_gets_alone_on_the_cpu(tiny, kind)
     plain = Pipeline(decoder(tiny()), max_sequences=1)
     expected = plain.run(*(plain.answer(replace(request, mode=Mode.AR)) for request in requests))
     draft = cuda(tiny(seed=int(kind == "stranger")), role="draft")
-    pipeline = Pipeline(cuda(tiny()), draft, branches=64)
+    pipeline = forking(cuda(tiny()), draft, cache_capacity=64)
     answers = pipeline.run(*map(pipeline.answer, requests))
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
-    assert kind != "twin" or all(answer.stats.accepted == answer.stats.drafted for answer in answers)
+    assert kind != "twin" or sum(answer.stats.accepted for answer in answers) > 300
     assert cuda(tiny()).usage().in_use == draft.usage().in_use == 0
 
 
@@ -250,7 +307,7 @@ def test_every_family_and_dtype_has_the_logits_of_transformers(tiny, family, dty
 
 @gpu
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(14, 2, 64), (4, 4, 128), (8, 1, 256)])
-def test_long_and_short_lines_share_a_pass(tiny, heads, kv_heads, size):
+def test_long_and_short_prefixes_share_a_pass(tiny, heads, kv_heads, size):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
     folder = tiny("qwen3", max_position_embeddings=4096, rope_scaling=None, **sizes)
     model = with_buckets(folder, (8, 512), context=4096)
@@ -262,15 +319,15 @@ def test_long_and_short_lines_share_a_pass(tiny, heads, kv_heads, size):
 
 
 @gpu
-def test_a_call_waits_for_the_device_once(tiny):
-    sampling = Sampling(1.0, top_p=0.9, shaping=SHAPING, logprobs=2)
+def test_a_call_lets_the_device_run_dry_only_at_its_end(tiny):
+    sampling = Sampling(1.0, top_p=0.9, processors=PROCESSORS, logprobs=2)
     target, draft = LocalTarget(cuda(tiny())), LocalDraft(cuda(tiny(), role="draft"))
-    stems = [Stem("a", (token,), 6, top_n=8) for token in range(24)]
-    for engine, call in (
-        (target, lambda: target.verify({"a": (1, 2, 3)}, borrow=False)),
-        (draft, lambda: draft.draft(stems, everything)),
+    growth = chains({"a": [(token,) for token in range(24)]}, 6)
+    for engine, own, call in (
+        (target, sampling, lambda: target.verify({"a": ((1, 2, 3), (1, 4))}, borrow=False)),
+        (draft, Sampling(1.0, top_p=0.9), lambda: draft.grow(growth, False, lambda: False)),
     ):
-        engine.open("a", TOKENS[:50], sampling, CONTEXT)
+        engine.open("a", TOKENS[:50], own, CONTEXT)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")

@@ -81,7 +81,7 @@ def test_the_end_of_the_longest_unused_sequence_gives_way_first():
 
 _RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 2, PAGE - 1, PAGE, 2 * PAGE])), max_size=3)
 _TOKENS = _RUNS.map(lambda runs: tuple(token for token, count in runs for _ in range(count)))
-_ACTIONS = st.sampled_from(["place", "place", "commit", "commit", "reuse", "graft", "close"])
+_ACTIONS = st.sampled_from(["place", "place", "commit", "commit", "reuse", "graft", "prune", "close"])
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), _ACTIONS, _TOKENS), min_size=10, max_size=40))
@@ -91,18 +91,19 @@ def test_a_slot_that_is_said_to_be_stored_holds_that_very_prefix(steps):
 
     def run(context, suffix):
         path = (*context.tokens, *suffix)
-        limb, old = context.place(suffix)
-        slots = [*context.line, *limb]
+        suffix, old = context.place(suffix)
+        slots = [*context.prefix, *suffix]
         contents.update({slots[position]: path[: position + 1] for position in range(old, len(path))})
         assert [contents[slot] for slot in slots] == [path[: position + 1] for position in range(len(path))]
 
     def graft(context, tokens):
         run(context, ())
-        slots = pool.take(len(tokens) + 1)
-        contents.update({slot: (*context.tokens, *tokens[: depth + 1]) for depth, slot in enumerate(slots)})
-        context.graft((), tokens, slots)
+        for depth, slot in enumerate(pool.take(len(tokens)), start=1):
+            contents[slot] = (*context.tokens, *tokens[:depth])
+            context.graft(tokens[:depth], slot)
 
     actions = {"place": run, "graft": graft, "commit": PagedContext.commit, "reuse": PagedContext.reuse}
+    actions["prune"] = lambda context, tokens: context.prune()
     for owner, action, tokens in steps:
         try:
             if action != "close":

@@ -27,16 +27,17 @@ from triton_ssd.engines import devices
 from triton_ssd.engines.conformance import target as target_checks
 from triton_ssd.engines.conformance.common import spoiled
 from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, TargetTrial, Terms
-from triton_ssd.engines.interface import Reading
+from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.native.cuda.sampler import DeviceSampler
-from triton_ssd.engines.trtllm import environment, picking
+from triton_ssd.engines.trtllm import environment, sampler
 from triton_ssd.engines.trtllm.link import Link, Order, Orders, Pick, Progress, connect
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.errors import GenerationError, StartupError
 from triton_ssd.pipeline.request import Request
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.messages import Mode, Outcome, Stem
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import Outcome
 
 PROMPT = tuple(range(10, 31))
 HOOKS = "triton_ssd.engines.trtllm.hooks"
@@ -74,27 +75,27 @@ def test_a_sequence_is_one_request_and_a_round_is_one_decode_step(start, text):
     target = start()
     seen = llm(target)
     target.open("a", PROMPT)
-    assert target.outcome("a") == Outcome(0, text[0])
-    assert [target.outcome("a", text[at : at + 4]) for at in (1, 6)] == [Outcome(4, text[5]), Outcome(4, text[10])]
+    assert target.outcome("a") == Outcome(text[:1])
+    assert [target.outcome("a", text[at : at + 4]) for at in (1, 6)] == [Outcome(text[1:6]), Outcome(text[6:11])]
     assert (len(seen.submitted), seen.steps) == (1, [(len(PROMPT), 0), (0, 1), (0, 1)])
 
 
-def test_the_fan_method_and_the_draft_send_a_request_for_each_row_and_stem_over_a_cached_prefix(start):
+def test_the_fan_method_and_the_draft_send_a_request_for_each_row_and_node_over_a_cached_prefix(start):
     target, draft, prompt = start(public_api_only=True), start("draft"), PROMPT * 4
     target.open("a", prompt)
     target.outcome("a")
     draft.open("a", prompt)
-    draft.propose([Stem("a", (), 1)])
+    draft.propose({"a": [()]}, 1)
     records = llm(target), llm(draft)
     target.outcome("a", (1, 2, 3, 4))
-    draft.propose([Stem("a", (token,), 5, top_n=9) for token in range(5)])
+    draft.propose({"a": [(token,) for token in range(5)]}, 5)
     for seen in records:
         assert len(seen.submitted) == 5
         assert sum(read for read, _ in seen.steps) < 5 * 32
 
 
 def test_the_bytes_of_a_round_are_those_in_the_docs():
-    tokens, candidates = tuple(range(100000, 100006)), dict.fromkeys(range(100000, 100009), 0.1)
+    tokens, candidates = tuple(range(100000, 100006)), dict.fromkeys(range(100000, 100008), 0.1)
     messages = [
         Orders(1000, {1000: Order(2000, tokens[:5])}),
         {1000: Progress(2000, tuple(map(Pick, tokens)))},
@@ -105,17 +106,17 @@ def test_the_bytes_of_a_round_are_those_in_the_docs():
 
 
 def test_the_padding_of_a_short_proposal_is_never_accepted(start):
-    target, zeros = start(), Sampling(shaping=Shaping(logit_bias=((0, 100.0),)))
+    target, zeros = start(), Sampling(processors=ProcessorSettings(logit_bias=((0, 100.0),)))
     target.open("a", PROMPT, zeros, room=7)
     outcomes = [target.outcome("a", proposal) for proposal in ((), (0,), (), (0, 0))]
-    assert outcomes == [Outcome(accepted, 0) for accepted in (0, 1, 0, 2)]
+    assert outcomes == [Outcome((0,) * (accepted + 1)) for accepted in (0, 1, 0, 2)]
 
 
 def test_a_proposal_is_cut_to_the_loaded_lookahead(start, text):
     target = start()
     target.open("a", PROMPT)
     target.outcome("a")
-    assert target.verify({"a": text[1:9]}) == {"a": Outcome(4, text[5])}
+    assert target.verify({"a": text[1:9]}) == {"a": Outcome(text[1:6])}
 
 
 @both_methods
@@ -131,7 +132,7 @@ def test_the_ranks_of_a_padded_model_follow_the_first(start, text, public):
 def test_a_failed_step_fails_the_call_on_every_rank_and_the_next_one_works(start, text, monkeypatch, gpus):
     target = start(gpus=gpus)
     with monkeypatch.context() as patch:
-        patch.setattr(picking.RowPicker, "pick", lambda *_: 1 / 0)
+        patch.setattr(sampler.RowSampler, "pick", lambda *_: 1 / 0)
         target.open("a", PROMPT)
         with pytest.raises(RuntimeError, match=r"TensorRT-LLM failed: .*division by zero"):
             target.outcome("a")
@@ -149,7 +150,7 @@ def test_a_drafter_that_tires_of_waiting_changes_no_token(start, text, monkeypat
         wait_until(lambda: len(seen.steps) > 4)
     while len(said) < 26:
         proposal = spoiled(target, text[len(said) :][:4], len(said) % 5)
-        said += target.outcome("a", proposal).tokens(proposal)
+        said += target.outcome("a", proposal).tokens
     assert said == text[: len(said)]
 
 
@@ -158,9 +159,9 @@ def test_a_sequence_waits_for_kv_that_another_has_reserved(start, text):
     target.open("a", PROMPT)
     target.open("b", PROMPT)
     rounds = [target.verify({"a": (), "b": ()}) for _ in range(4)]
-    assert rounds == [{"a": Outcome(0, token), "b": Reading()} for token in text[:4]]
+    assert rounds == [{"a": Outcome((token,)), "b": Prefilling()} for token in text[:4]]
     target.close("a")
-    assert target.outcome("b") == Outcome(0, text[0])
+    assert target.outcome("b") == Outcome(text[:1])
 
 
 def test_a_sequence_that_outgrows_the_real_kv_cache_fails_with_the_cause(start):
@@ -187,28 +188,33 @@ def test_the_target_reuses_prefixes_when_asked_to(start):
 
 
 def test_the_samplers_own_kernels_pick_the_same(start, monkeypatch):
-    sampling = Sampling(1.0, seed=3, shaping=Shaping(1.5, prompt_length=len(PROMPT)))
+    sampling = Sampling(1.0, seed=3, processors=ProcessorSettings(1.5, prompt_length=len(PROMPT)))
     expected = start().plain(PROMPT, 4, sampling)
-    monkeypatch.setattr(picking, "DeviceSampler", DeviceSampler)
+    monkeypatch.setattr(sampler, "DeviceSampler", DeviceSampler)
     monkeypatch.setattr("triton_ssd.engines.trtllm.loading._WARM_UPS", ())  # The cuts' kernels are the slowest.
     target = start()
     target.open("a", PROMPT, sampling, room=4)
-    assert target.outcome("a", expected[:3]) == Outcome(3, expected[3])
+    assert target.outcome("a", expected[:3]) == Outcome(expected)
     draft = start("draft")
     draft.open("a", PROMPT, sampling)
-    (proposal,) = draft.propose([Stem("a", (), 2, top_n=3)])
-    assert proposal.tokens == expected[:2] == tuple(max(each, key=each.get) for each in proposal.candidates)
+    assert draft.propose({"a": [()]}, 2) == [expected[:2]]
 
 
 def test_the_pipeline_gives_the_native_engines_text(start, tiny, sibling):
-    samplings = [GREEDY, Sampling(0.8, 20, 0.9, 1), Sampling(1.0, seed=2, shaping=Shaping(1.2, 0.3)), GREEDY, GREEDY]
+    samplings = [
+        GREEDY,
+        Sampling(0.8, 20, 0.9, 1),
+        Sampling(1.0, seed=2, processors=ProcessorSettings(1.2, 0.3)),
+        GREEDY,
+        GREEDY,
+    ]
     requests = [Request(PROMPT * (1 + at % 3), 8 + at, each) for at, each in enumerate(samplings)]
     alone = Pipeline(decoder(tiny()), mode=Mode.AR)
     requests[3] = replace(requests[3], stop_tokens=alone.run_one(requests[3]).tokens[5:6])
     pipeline = Pipeline(decoder(tiny()), decoder(tiny(), role="draft"), branches=2, max_sequences=3)
     capacity = replace(CAPACITY, sequences=3, prefill_chunk=32)
     pipeline.target = TargetWorker(start(capacity=capacity).engine)
-    pipeline.draft = DraftWorker(start("draft", sibling(tiny()), capacity=capacity).engine, pipeline.mailbox)
+    pipeline.draft = DraftWorker(start("draft", sibling(tiny()), capacity=capacity).engine, pipeline.stop_flag)
     modes = [Mode.SSD, Mode.SSD, Mode.SD, Mode.SSD, Mode.AR]
     answers = pipeline.run(*(pipeline.answer(replace(each, mode=modes[at])) for at, each in enumerate(requests)))
     assert [each.tokens for each in answers] == [alone.run_one(request).tokens for request in requests]

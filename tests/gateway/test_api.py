@@ -369,7 +369,7 @@ def test_an_enormous_schema_holds_up_no_other_request(api):
 
 
 def test_the_orchestrator_takes_no_grammar_from_a_client(server):
-    request = {"prompt": [1], "sampling": {"shaping": {"grammar": "start: /a/"}}}
+    request = {"prompt": [1], "sampling": {"processors": {"grammar": "start: /a/"}}}
     for order in (request, {"request": request, "seal": "0" * 32}):
         reply = server.post("orchestrator", {"request": json.dumps(order)}, "generate_stream")
         assert "only preprocessing may write one" in reply.text

@@ -16,8 +16,8 @@ from triton_ssd.metrics.publisher import Publisher
 from triton_ssd.metrics.recorder import MAX_SAMPLES, Recorder
 from triton_ssd.pipeline.observer import Ending, Status, Summary
 from triton_ssd.pipeline.request import Stats
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import KvUsage, Mode
+from triton_ssd.speculation.config import Fallback, Mode
+from triton_ssd.speculation.messages import KvUsage
 
 STATUS = Status(2, 5, "", "", KvUsage(100, 30, 20), KvUsage(), 4)
 STATS = Stats(rounds=3, decode_seconds=2.0, queue_seconds=0.5, cached_tokens=4)

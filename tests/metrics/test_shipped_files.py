@@ -6,13 +6,13 @@ import pytest
 from tests.support.monitoring import PROMETHEUS_FILES, ROOT, alerts, dashboard, needs_prometheus
 from triton_ssd.metrics.catalog import METRICS
 from triton_ssd.pipeline.observer import Ending
-from triton_ssd.speculation.fallback import FALLBACKS
+from triton_ssd.speculation.config import WAITS
 
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
 
 
 def test_the_manual_explains_every_value_of_a_label():
-    assert [value for value in (*Ending, *FALLBACKS) if f"`{value}`" not in MANUAL] == []
+    assert [value for value in (*Ending, *WAITS) if f"`{value}`" not in MANUAL] == []
 
 
 def test_every_alert_is_in_the_manual_and_fires_in_a_rule_test():

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
+from tests.support.clocked import Clocked
 from tests.support.markov import MarkovDecoder
-from tests.support.simulation import Simulation
+from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.metrics import catalog
 from triton_ssd.metrics.gauges import gauges
 from triton_ssd.pipeline.request import Request
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Fallback, Mode
 
 VOCAB = 1000
 
@@ -24,6 +24,12 @@ class Machine:
     verification: tuple[float, int]
     step: tuple[float, int]
     crowding: float = 1.0  # how much slower each model is while the other works
+
+    def verifying(self, rows):
+        return self.verification[0] * max(1, rows / self.verification[1])
+
+    def drafting(self, rows):
+        return self.step[0] * max(1, rows / self.step[1])
 
 
 TWO_GPUS = Machine((0.015, 128), (0.0016, 24))
@@ -48,30 +54,13 @@ def quoting(start):
     return (*range(start, start + 125), start)
 
 
-class Bench(Simulation):
+class Bench(Clocked):
     def __init__(self, machine, draft_decoder, **controls):
-        super().__init__(target(), draft_decoder, **{"mode": Mode.AUTO, "lookahead": None} | controls, max_sequences=16)
-        self.machine, self.seconds = machine, self._seconds
-        if worker := self.draft:
-            self.draft = lambda call: self._timed(worker, call)
+        engines = LocalTarget(target()), draft_decoder and LocalDraft(draft_decoder)
+        super().__init__(*engines, machine, machine.crowding, max_context=256, **controls)
 
-    def _seconds(self, role, call):
-        if role == "target":
-            rows = sum(len(proposal) + 1 for proposal in call.proposals)
-            return self._pass(self.machine.verification, rows, call.draft_idle)
-        self._reply = self.draft(call)  # early, since the time depends on where its proposals end
-        self._number = call.number
-        return 0.001 + self._reply.pass_seconds
-
-    def _timed(self, worker, call):
-        if getattr(self, "_number", None) == call.number:
-            return self._reply
-        reply = worker(call)
-        widths = Counter(step for proposal in reply.proposals for step in range(len(proposal.tokens))).values()
-        return replace(reply, pass_seconds=sum(self._pass(self.machine.step, n, call.target_idle) for n in widths))
-
-    def _pass(self, cost, rows, alone):
-        return cost[0] * max(1, rows / cost[1]) * (1 if alone else self.machine.crowding)
+    def move_to(self, machine):
+        self.costs, self.crowding = machine, machine.crowding
 
     def speed(self, clients=1, each=3, prompt=lambda start: (start,)):
         async def client(number):
@@ -83,21 +72,21 @@ class Bench(Simulation):
         return clients * each * 120 / (self.now - start)
 
     def mostly(self, rounds=30):
-        return Counter(self.observer.events["followed"][-rounds:]).most_common(1)[0][0][0]
+        return Counter(mode for mode, *_ in self.observer.events["proposed"][-rounds:]).most_common(1)[0][0]
 
 
 @pytest.mark.parametrize(
-    ("machine", "clients", "mode", "lookaheads"),
-    [(TWO_GPUS, 1, Mode.SSD, (6, 8)), (ONE_CPU, 1, Mode.SD, (3, 5)), (ONE_CPU, 16, Mode.AR, (1,))],
+    ("machine", "clients", "mode"),
+    [(TWO_GPUS, 1, Mode.SSD), (ONE_CPU, 1, Mode.SD), (ONE_CPU, 16, Mode.AR)],
     ids=["two devices", "one device", "heavy load"],
 )
-def test_auto_finds_the_mode_and_is_about_as_fast_as_the_best_fixed_one(machine, clients, mode, lookaheads):
+def test_auto_finds_the_mode_and_is_about_as_fast_as_the_best_fixed_one(machine, clients, mode):
     each = 6 if clients == 1 else 1
     auto = Bench(machine, draft(0.8))
     auto.speed(clients, each=1)
     speed = auto.speed(clients, each)
-    fixed = [{"mode": Mode.AR}, *({"mode": m, "lookahead": k} for m in (Mode.SD, Mode.SSD) for k in lookaheads)]
-    assert speed > 0.95 * max(Bench(machine, draft(0.8), **controls).speed(clients, each) for controls in fixed)
+    fixed = [{"mode": Mode.AR}, {"mode": Mode.SD}, {"mode": Mode.SD, "lookahead": 3}, {"mode": Mode.SSD}]
+    assert speed > 0.97 * max(Bench(machine, draft(0.8), **controls).speed(clients, each) for controls in fixed)
     assert auto.mostly(60 * clients) == mode
 
 
@@ -115,7 +104,7 @@ def test_auto_changes_its_mind_when_the_draft_gets_a_device_of_its_own():
     auto = Bench(replace(TWO_GPUS, crowding=2.5), draft(0.8))
     auto.speed()
     assert auto.mostly() == Mode.SD
-    auto.machine = TWO_GPUS
+    auto.move_to(TWO_GPUS)
     auto.speed(each=22)
     assert auto.mostly() == Mode.SSD
 
@@ -123,7 +112,7 @@ def test_auto_changes_its_mind_when_the_draft_gets_a_device_of_its_own():
 def test_a_slow_start_does_not_mislead_auto_for_long():
     auto = Bench(Machine((0.150, 6), (0.015, 4)), draft(0.8))
     auto.generate((0,), 20)
-    auto.machine = ONE_CPU
+    auto.move_to(ONE_CPU)
     auto.speed(each=3)
     assert auto.mostly() == Mode.SD
 
@@ -131,15 +120,15 @@ def test_a_slow_start_does_not_mislead_auto_for_long():
 def test_auto_keeps_to_what_the_user_set():
     auto = Bench(TWO_GPUS, draft(0.8), lookahead=3, branches=2, fallback=Fallback.REDRAFT, long_match=0)
     auto.speed()
-    assert max(len(call.proposals[0]) for call in auto.rounds) == 3
-    assert max(len(call.stems) for call in auto.calls["draft"]) == 2
+    assert max(len(path) for call in auto.rounds for path in call.proposals[0]) == 3
+    assert {each.width for call in auto.calls["draft"] for each in call.growth.frontiers.values()} == {2}
     assert set(auto.observer.events["fell_back"]) == {(Fallback.REDRAFT,)}
 
 
 @pytest.mark.parametrize(("clients", "waits"), [(1, True), (12, False)])
 def test_the_auto_fallback_stops_waiting_for_the_draft_in_a_large_batch(clients, waits):
     machine = Machine((0.015, 128), (0.0007, 128))
-    bench = Bench(machine, draft(0.8), mode=Mode.SSD, lookahead=5, branches=4, fallback=Fallback.AUTO)
+    bench = Bench(machine, draft(0.8), mode=Mode.SSD, lookahead=5, fallback=Fallback.AUTO)
     bench.speed(clients, each=2)
     ((kind,), _), *_ = Counter(bench.observer.events["fell_back"]).most_common()
     assert (kind in (Fallback.REDRAFT, Fallback.SHORT)) == waits
@@ -168,9 +157,21 @@ def test_a_request_says_what_was_chosen_and_why():
 
 
 def test_a_speed_that_is_only_a_hope_is_not_shown():
-    auto, lengths = Bench(TWO_GPUS, draft(0.8)), (8, 20, 120, 240, 240, 240)
-    assert auto.generate((0,), 3).stats.choice.endswith("ar not measured, sd not measured, ssd not measured)")
-    assert [gauges(auto.scheduler.status())[catalog.FORECAST(mode)] for mode in ("ar", "sd", "ssd")] == [0, 0, 0]
-    speeds = [auto.generate((0,), length) and auto.scheduler.status().choice.speeds for length in lengths]
-    assert {each[Mode.AR] and round(each[Mode.AR]) for each in speeds} == {round(1 / 0.015), None}  # It grows stale.
-    assert 150 < speeds[-1][Mode.SSD] <= max(each[Mode.SSD] or 0 for each in speeds) < 240
+    auto = Bench(TWO_GPUS, draft(0.8))
+
+    def shown():
+        return [gauges(auto.scheduler.status())[catalog.FORECAST(mode)] for mode in ("ar", "sd", "ssd")]
+
+    assert auto.generate((0,), 3).stats.choice.endswith("tokens/s: not measured)")
+    assert shown() == [0, 0, 0]
+    speed = auto.speed()
+    plain, turns, both = shown()
+    assert (round(plain), plain < turns < both, 0.5 * speed < both < 1.2 * speed) == (round(1 / 0.016), True, True)
+
+
+def test_trying_another_mode_takes_ever_fewer_rounds():
+    auto = Bench(TWO_GPUS, draft(0.8))
+    auto.speed(each=15)
+    modes = [mode for mode, *_ in auto.observer.events["proposed"]]
+    assert len(modes) > 250
+    assert 0 < modes[100:].count(Mode.SD) <= 3

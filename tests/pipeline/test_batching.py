@@ -11,8 +11,9 @@ from tests.support.simulation import Simulation, checksum_decoder
 from triton_ssd.errors import RequestError, UnavailableError
 from triton_ssd.pipeline import request as limits
 from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, Request
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import count_nodes
 
 
 def prompt(index, length=20):
@@ -59,16 +60,31 @@ def test_a_seed_gives_one_text_alone_in_a_crowd_and_with_a_slow_draft():
 
 
 @pytest.mark.parametrize("mode", [Mode.SD, Mode.SSD])
-def test_acceptance_is_the_same_at_any_concurrency(mode):
-    def figures(concurrency):
+def test_a_crowd_costs_a_request_few_tokens_a_round_where_rows_are_free(mode):
+    def tokens_a_round(concurrency):
         simulation = Simulation(checksum_decoder(), checksum_decoder(wrong_every=4), max_sequences=concurrency)
-        answers = simulation.run(*(simulation.answer(Request(prompt(index), 30, mode=mode)) for index in range(16)))
+        answers = simulation.run(*(simulation.answer(Request(prompt(index), 30, mode=mode)) for index in range(8)))
         assert max(len(call.updates) for call in simulation.rounds) == concurrency
-        return [(answer.stats.rounds, answer.stats.accepted) for answer in answers]
+        return 8 * 30 / sum(answer.stats.rounds for answer in answers)
 
-    alone = figures(1)
-    assert 2 < 16 * 30 / sum(rounds for rounds, _ in alone) < 4
-    assert figures(4) == figures(16) == alone
+    alone = tokens_a_round(1)
+    assert 2 < alone < 4
+    assert tokens_a_round(4) > 0.75 * alone
+
+
+def test_trees_take_only_the_kv_that_no_request_needs():
+    def most_tokens(kv_tokens):
+        simulation = Simulation(checksum_decoder(kv_tokens), checksum_decoder(wrong_every=4), long_match=0)
+        simulation.run(*(simulation.answer(Request(prompt(index % 3), 15)) for index in range(12)))
+        simulation.warmed_up(40)
+        answers = simulation.run(*(simulation.answer(Request(prompt(index), 15)) for index in range(3)))
+        assert not (simulation.overflows or any(answer.stats.preemptions for answer in answers))
+        sizes = (
+            [each.length for each in call.updates] + [*map(count_nodes, call.proposals)] for call in simulation.rounds
+        )
+        return max(map(sum, sizes))
+
+    assert most_tokens(3 * 35) == 3 * 35 < most_tokens(1000)
 
 
 def test_a_stream_keeps_moving_while_a_long_prompt_is_read():
@@ -78,7 +94,7 @@ def test_a_stream_keeps_moving_while_a_long_prompt_is_read():
     )
     assert (stream.tokens, late.tokens) == (count(1, 91), count(75, 11))
     shared = [call for call in simulation.rounds if len(call.updates) == 2]
-    assert [len(call.proposals[1]) for call in shared] == [0] * 8 + [4, 4]  # The draft has read along.
+    assert [count_nodes(call.proposals[1]) for call in shared] == [0] * 8 + [4, 4]  # The draft has read along.
     assert {after.updates[0].length - before.updates[0].length for before, after in pairwise(shared)} == {5}
     assert (late.stats.rounds, late.stats.cache_misses, stream.stats.cache_misses) == (3, 0, 0)
 
@@ -93,7 +109,9 @@ def test_a_second_turn_reuses_the_kv_of_the_first():
 
 def test_requests_are_admitted_by_the_kv_they_need_now_and_the_youngest_gives_way():
     simulation = Simulation(checksum_decoder(200), checksum_decoder(200, wrong_every=4), prefill_chunk=16)
-    requests = [Request(prompt(index), 150, Sampling(shaping=Shaping(presence_penalty=1))) for index in range(5)]
+    requests = [
+        Request(prompt(index), 150, Sampling(processors=ProcessorSettings(presence_penalty=1))) for index in range(5)
+    ]
     results = simulation.run(*map(simulation.timed, requests))
     assert [answer.tokens for answer, _ in results] == [solo(request) for request in requests]
     assert len(simulation.rounds[0].updates) == 3  # though not even two fit at their full length
@@ -183,7 +201,7 @@ def test_giving_up_on_a_drain_stops_no_request():
 
 
 def shaped(**fields):
-    return {"sampling": Sampling(shaping=Shaping(**fields))}
+    return {"sampling": Sampling(processors=ProcessorSettings(**fields))}
 
 
 @pytest.mark.parametrize(

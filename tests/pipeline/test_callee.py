@@ -4,12 +4,12 @@ import threading
 
 import pytest
 
-from triton_ssd.pipeline import callee
-from triton_ssd.pipeline.callee import ThreadCallee
+from triton_ssd.pipeline import rpc
+from triton_ssd.pipeline.rpc import ThreadCallee
 
 
 def test_a_call_is_under_way_before_its_caller_goes_on(monkeypatch):
-    monkeypatch.setattr(callee, "_HAND_OVER_SECONDS", 60)
+    monkeypatch.setattr(rpc, "_HAND_OVER_SECONDS", 60)
     interval, started = sys.getswitchinterval(), []
     append = ThreadCallee("target", started.append)
 

@@ -12,7 +12,7 @@ from tests.support.simulation import Simulation, checksum_decoder
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.sequence import Sequence
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 
 @pytest.mark.parametrize("politely", [True, False], ids=["cancel", "dropped task"])
@@ -79,7 +79,7 @@ def test_every_way_to_end_returns_all_kv_and_keeps_no_sequence():
     assert (len(endings), set(endings)) == (200, {"stop", "length", "cancelled", "error"})
     status = simulation.scheduler.status()
     assert (target.pool.free, draft.pool.free) == (120, 120)
-    assert (status.target_kv.in_use, status.draft_kv.in_use, status.branches) == (0, 0, 0)
+    assert (status.target_kv.in_use, status.draft_kv.in_use, status.expanded) == (0, 0, 0)
 
 
 def test_an_ended_sequence_is_not_kept_until_its_deadline():

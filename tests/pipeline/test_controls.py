@@ -7,29 +7,15 @@ import numpy as np
 import pytest
 
 from tests.support.markov import MarkovDecoder, count, counting, never_close
+from tests.support.pipeline import CLASSICAL
 from tests.support.simulation import Simulation, checksum_decoder
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.cache import Eviction
-from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import Mode
-from triton_ssd.speculation.spread import Spread
+from triton_ssd.speculation.config import Eviction, Fallback, Mode, Shape, SpeculationConfig
+from triton_ssd.speculation.scoring import Spread
 
 SEEN_BEFORE = (*count(0, 40), 0, 1, 2)  # The answer, 3, 4, 5 and so on, is in this prompt.
-
-
-def proposals(simulation):
-    return [call.proposals[0] for call in simulation.rounds[1:]]
-
-
-def branch_calls(simulation):
-    return [call for call in simulation.calls["draft"] if not call.target_idle and all(s.tokens for s in call.stems)]
-
-
-def waits(simulation):
-    return sum(call.target_idle and bool(call.stems) for call in simulation.calls["draft"])
 
 
 def unsure_after(*tokens):
@@ -44,112 +30,121 @@ def vague():
     return MarkovDecoder(sum(np.roll(np.eye(100), step, axis=1) * (10 - step / 2) for step in range(1, 12)))
 
 
-@pytest.mark.parametrize("lookahead", [1, 7, 32])
-def test_a_fixed_lookahead_is_the_length_of_each_proposal(lookahead):
-    simulation = Simulation(counting(), unsure_after(3), lookahead=lookahead)
-    simulation.generate((0,), 90)
-    assert {len(proposal) for proposal in proposals(simulation)[:2]} == {lookahead}
+def depths(simulation):
+    return [max(map(len, proposal), default=0) for proposal in simulation.proposals]
 
 
-@pytest.mark.parametrize(
-    ("mode", "expected"),
-    [(Mode.SD, [count(2, 3), count(6, 8), (15, 16)]), (Mode.SSD, [count(2, 2), count(5, 8), (14, 15)])],
-)
-def test_an_adaptive_lookahead_ends_where_the_draft_grows_unsure(mode, expected):
+@pytest.mark.parametrize("mode", [Mode.SD, Mode.SSD])
+@pytest.mark.parametrize("lookahead", [1, 7, 12])
+def test_the_lookahead_is_the_greatest_depth(mode, lookahead):
+    simulation = Simulation(counting(), counting(), mode=mode, lookahead=lookahead)
+    simulation.generate((0,), 99)
+    assert max(depths(simulation)) == lookahead
+
+
+def test_a_chain_with_a_confidence_of_0_has_a_fixed_lookahead_whatever_it_costs():
+    simulation = Simulation(counting(), never_close(), mode=Mode.SD, lookahead=9, **CLASSICAL)
+    simulation.step_seconds = 5
+    simulation.generate((0,), 40)
+    assert depths(simulation)[:30] == [9] * 30
+
+
+@pytest.mark.parametrize("mode", [Mode.SD, Mode.SSD])
+def test_the_confidence_is_the_least_score(mode):
     simulation = Simulation(counting(), unsure_after(3, 15), mode=mode, lookahead=8, confidence=0.5)
+    simulation.warmed_up(ignore_eos=True)
     assert simulation.generate((0,), 30).tokens == count(1, 30)
-    assert proposals(simulation)[:3] == expected
+    assert simulation.proposals[:3] == [(count(2, 2),), (count(5, 8),), ((14, 15),)]
+
+
+def test_a_tree_forks_where_the_draft_is_unsure_and_a_chain_does_not():
+    tree, chain = (
+        Simulation(counting(), unsure_after(3), proposal=shape).warmed_up(ignore_eos=True) for shape in Shape
+    )
+    for simulation in (tree, chain):
+        simulation.generate((0,), 30)
+    assert {path[:3] for path in tree.proposals[0]} == {(2, 3, token) for token in (4, 90, 91, 92, 93)}
+    assert chain.proposals[0] == (count(2, 4),)
+
+
+@pytest.mark.parametrize("spread", [Spread.GEOMETRIC, Spread.UNIFORM])
+def test_the_papers_spreads_do_not_look_at_the_drafts_probabilities(spread):
+    flatter = vague()
+    flatter.table *= 0.9
+    first, second = (Simulation(counting(), draft, spread=spread) for draft in (vague(), flatter))
+    assert first.generate((0,), 40).tokens == second.generate((0,), 40).tokens
+    assert first.proposals == second.proposals
+    assert max(map(len, first.proposals)) > 1
+
+
+def rows_by_sequence(simulation, draft, starts=(0, 50)):
+    """In each step of the draft."""
+    logits, steps = draft.logits, []
+    draft.logits = lambda queries, borrow: (
+        steps.append(Counter(each.context.tokens[0] for each in queries)) or logits(queries, borrow)
+    )
+    answers = simulation.run(*(simulation.answer(Request((start,), 40)) for start in starts))
+    assert [answer.tokens for answer in answers] == [count(start + 1, 40) for start in starts]
+    return [step for step in steps if step]
+
+
+def test_branches_bounds_a_step_for_one_request_and_the_capacity_for_all():
+    simulation = Simulation(counting(), draft := vague(), branches=4, cache_capacity=6)
+    steps = rows_by_sequence(simulation, draft)
+    assert (max(max(step.values()) for step in steps), max(step.total() for step in steps)) == (4, 6)
+    assert (2,) in simulation.observer.events["crowded_out"]
+
+
+def test_lru_leaves_the_sequence_that_has_not_hit_only_what_the_other_cannot_use():
+    def share_of_the_unlucky(eviction):
+        draft = vague()
+        draft.table[50:] = np.roll(vague().table, 30, axis=1)[50:]
+        simulation = Simulation(counting(), draft, cache_capacity=6, cache_eviction=eviction, fallback=Fallback.AR)
+        steps = [step for step in rows_by_sequence(simulation, draft) if step[0]][20:]
+        return sum(step[50] for step in steps) / sum(step.total() for step in steps)
+
+    assert share_of_the_unlucky(Eviction.LRU) < 0.1 < 0.2 < share_of_the_unlucky(Eviction.PROBABILITY)
 
 
 @pytest.mark.parametrize(
-    ("spread", "expected"), [(Spread.UNIFORM, [2, 2, 2, 2, 2]), (Spread.GEOMETRIC, [2, 2, 2, 1, 3])]
-)
-def test_the_papers_spreads_fix_the_branches_at_each_position(spread, expected):
-    simulation = Simulation(counting(), vague(), branches=10, spread=spread)
-    simulation.generate((0,), 30)
-    by_position = Counter(len(stem.tokens) - 1 for stem in branch_calls(simulation)[0].stems)
-    assert [by_position[accepted] for accepted in range(5)] == expected
-
-
-def test_the_geometric_spread_follows_the_measured_acceptance():
-    simulation = Simulation(counting(), vague(), branches=10, spread=Spread.GEOMETRIC)
-    simulation.generate((0,), 90)
-    first, last = ([len(stem.tokens) for stem in branch_calls(simulation)[index].stems] for index in (0, -3))
-    assert (first.count(5), last.count(5)) == (3, 6)  # All was accepted, and that is as many candidates as there are.
-
-
-def test_best_first_spends_the_branches_where_the_draft_is_unsure():
-    simulation = Simulation(counting(), unsure_after(3), branches=5)
-    simulation.generate((0,), 30)
-    stems = {stem.tokens for stem in branch_calls(simulation)[0].stems}
-    assert stems == {count(2, 5), *((2, 3, rival) for rival in range(90, 94))}
-
-
-def shares(eviction):
-    """Of 6 places, in a late round, for a sequence that hits and for one that never does. Each wants 5."""
-    draft = vague()
-    draft.table[50:] = np.roll(vague().table, 30, axis=1)[50:]
-    simulation = Simulation(counting(), draft, branches=5, cache_capacity=6, cache_eviction=eviction)
-    answers = simulation.run(*(simulation.answer(Request((start,), 40)) for start in (0, 50)))
-    assert [answer.tokens for answer in answers] == [count(1, 40), count(51, 40)]
-    assert max(len(call.stems) for call in branch_calls(simulation)) == 6
-    assert (4,) in simulation.observer.events["crowded_out"]
-    call = branch_calls(simulation)[4]
-    return [sum(stem.sequence == update.sequence for stem in call.stems) for update in call.updates]
-
-
-def test_lru_evicts_the_branches_of_the_sequence_that_has_not_hit():
-    assert shares(Eviction.LRU) == [5, 1]
-
-
-def test_probability_evicts_the_unlikely_branches_of_whichever_sequence():
-    assert shares(Eviction.PROBABILITY) == [1, 5]  # One branch is all that the first sequence needs.
-
-
-@pytest.mark.parametrize(
-    ("fallback", "first", "waited"),
+    ("fallback", "first", "steps"),
     [
-        (Fallback.REDRAFT, (53, 3, 53, 3), True),
-        (Fallback.SHORT, (53, 3), True),
-        (Fallback.NGRAM, count(4, 4), False),
-        (Fallback.AR, (), False),
+        (Fallback.REDRAFT, ((53, 3, 53, 3),), {4}),
+        (Fallback.SHORT, ((53, 3),), {2}),
+        (Fallback.NGRAM, (count(4, 4),), set()),
+        (Fallback.AR, (), set()),
     ],
 )
-def test_each_fallback_makes_its_own_proposal(fallback, first, waited):
-    simulation = Simulation(counting(), never_close(), fallback=fallback)
+def test_each_fallback_waits_and_proposes_in_its_own_way(fallback, first, steps):
+    simulation = Simulation(counting(), never_close(), fallback=fallback, long_match=0)
     assert simulation.generate(SEEN_BEFORE, 20).tokens == count(3, 20)
-    assert proposals(simulation)[0] == first
-    assert bool(waits(simulation)) == waited
+    assert simulation.proposals[0] == first
+    assert {growth.budget.steps for growth in simulation.growths(target_idle=True)[:1]} == steps
     assert simulation.observer.events["fell_back"][0] == (fallback,)
 
 
 @pytest.mark.parametrize("fallback", [Fallback.NGRAM, Fallback.AR])
-def test_an_instant_proposal_is_scored_so_that_the_next_round_hits(fallback):
-    simulation = Simulation(counting(), counting(), fallback=fallback)
+def test_the_round_after_an_instant_fallback_hits(fallback):
+    draft = counting()
+    draft.table[2] = never_close().table[2]
+    simulation = Simulation(counting(), draft, fallback=fallback)
     stats = simulation.generate(SEEN_BEFORE, 30).stats
-    assert (waits(simulation), stats.cache_misses, len(simulation.observer.events["fell_back"])) == (0, 0, 1)
+    assert (simulation.growths(True), stats.cache_misses, len(simulation.observer.events["fell_back"])) == ([], 0, 1)
     assert stats.cache_hits >= 4
 
 
-def test_a_scoring_pass_that_outlasts_the_verification_costs_only_time():
-    simulation = Simulation(counting(), counting(), fallback=Fallback.NGRAM)
-    simulation.seconds = lambda role, call: {"target": 1.0, "draft": 1.5}[role]
-    assert simulation.generate(SEEN_BEFORE, 30).tokens == count(3, 30)
-    assert not simulation.overlaps
-
-
 @pytest.mark.parametrize("mode", [Mode.SD, Mode.SSD])
-def test_a_long_match_replaces_the_drafts_proposal_and_a_shorter_one_does_not(mode):
+def test_a_long_match_adds_nodes_and_a_shorter_one_does_not(mode):
     simulation = Simulation(counting(), never_close(), mode=mode, long_match=6)
     assert simulation.generate(SEEN_BEFORE, 20).tokens == count(3, 20)
-    assert proposals(simulation)[1:4] == [(54, 4, 54, 4), count(6, 4), count(11, 4)]
+    assert [matched for *_, matched in simulation.observer.events["proposed"][:4]] == [False, False, True, True]
 
 
 def test_a_request_overrides_the_servers_controls_for_itself_alone():
-    simulation = Simulation(counting(), never_close())
-    own = Request(SEEN_BEFORE, 21, speculation=Controls(fallback=Fallback.NGRAM))
+    simulation = Simulation(counting(), never_close(), long_match=0)
+    own = Request(SEEN_BEFORE, 21, speculation=SpeculationConfig(long_match=2))
     answers = simulation.run(simulation.answer(own), simulation.answer(Request(SEEN_BEFORE, 21)))
-    assert [answer.stats.accepted for answer in answers] == [16, 0]
+    assert [answer.stats.accepted > 0 for answer in answers] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -157,15 +152,15 @@ def test_a_request_overrides_the_servers_controls_for_itself_alone():
 )
 def test_a_control_out_of_range_is_refused_by_name(wrong):
     with pytest.raises(RequestError, match=f"{next(iter(wrong))} must be from"):
-        Controls(**wrong)
+        SpeculationConfig(**wrong)
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, top_k=5, seed=3)])
 def test_no_mix_of_controls_changes_the_text(sampling):
     simulation = Simulation(checksum_decoder(), checksum_decoder(wrong_every=3), lookahead=None, cache_capacity=20)
-    mixes = product([Mode.AUTO, Mode.SSD], [None, 0.3], Spread, Fallback, [None, 3])
-    controls = [Controls(mode, None, confidence, None, *rest) for mode, confidence, *rest in mixes]
-    requests = [Request((1, 2, 3), 24, sampling, speculation=each) for each in (Controls(Mode.AR), *controls)]
+    mixes = product([Mode.AUTO, Mode.SSD], [None, 0.3], Spread, Fallback, [None, 0], Shape)
+    controls = [SpeculationConfig(mode, None, confidence, None, *rest) for mode, confidence, *rest in mixes]
+    requests = [Request((1, 2, 3), 12, sampling, speculation=each) for each in (SpeculationConfig(Mode.AR), *controls)]
     plain, *others = simulation.run(*map(simulation.answer, requests))
     assert {answer.tokens for answer in others} == {plain.tokens}
     assert not simulation.overlaps

@@ -73,7 +73,7 @@ def test_the_rejection_rule_passes_with_its_real_random_numbers(settings, draft,
 def test_a_rule_that_favours_the_draft_fails(monkeypatch):
     def lenient(proposal, pick):
         """Keeps a first drafted token whenever it is 0. The answer's first token stays exact."""
-        return acceptance.accept(proposal, lambda row: 0 if row == 0 and proposal[:1] == (0,) else pick(row))
+        return acceptance.accept(proposal, lambda path: 0 if not path and (0,) in proposal else pick(path))
 
     monkeypatch.setattr(local, "accept", lenient)
     assert p_value({"temperature": 1.0}) < SIGNIFICANCE

@@ -10,7 +10,7 @@ from tests.support.markov import count, counting
 from tests.support.simulation import VOCAB, Simulation, checksum_decoder
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 STORE = 1024
 

@@ -14,9 +14,11 @@ from tests.support.pipeline import spell
 from tests.support.simulation import CALL_SECONDS, Simulation
 from triton_ssd.errors import GenerationError, UnavailableError
 from triton_ssd.pipeline.request import Request
-from triton_ssd.pipeline.speculator import Speculator
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.messages import Mode, Outcome, Proposal, VerifyReply
+from triton_ssd.sampling.acceptance import Expansion
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import Outcome, VerifyReply
+from triton_ssd.speculation.tree import Tree
 
 LONG = Request((0,), 250)
 LONG_ANSWER = tuple(token % 100 for token in count(1, 250))
@@ -35,8 +37,12 @@ def hang_between(simulation, hung_role, start, end):
     simulation.seconds = seconds
 
 
-def every_proposal(proposal):
-    return lambda reply: replace(reply, proposals=(proposal,) * len(reply.proposals))
+def every_node(candidates):
+    def spoil(reply):
+        expansions = {name: dict.fromkeys(own, Expansion(candidates)) for name, own in reply.grown.expansions.items()}
+        return replace(reply, grown=replace(reply.grown, expansions=expansions))
+
+    return spoil
 
 
 def log(caplog):
@@ -49,12 +55,12 @@ def log(caplog):
     [
         lambda reply: 1 / 0,
         lambda reply: None,
-        lambda reply: replace(reply, proposals=()),
-        every_proposal(Proposal((1,) * 99)),
-        every_proposal(Proposal((1,), ({},))),
-        every_proposal(Proposal((1,), ({1: float("nan")},))),
+        every_node({1: 0.9, 2: 0.9}),
+        every_node({1: 0.9, 2: -0.1}),
+        every_node({}),
+        every_node({1: float("nan")}),
     ],
-    ids=["error", "no reply", "no proposal", "too long", "no candidate", "NaN"],
+    ids=["error", "no reply", "more than certain", "negative", "no candidate", "NaN"],
 )
 def test_a_broken_draft_is_left_out_probed_with_backoff_and_taken_back(caplog, spoil, mode):
     simulation = Simulation(counting(), counting(), mode=mode)
@@ -66,16 +72,16 @@ def test_a_broken_draft_is_left_out_probed_with_backoff_and_taken_back(caplog, s
     assert status.draft_down
     assert not simulation.scheduler.status().draft_down
     assert log(caplog) == ["the draft is down", "the draft is back"]
-    gaps = [after - before for before, after in pairwise(when for when in sent if 6 < when < 60)]
+    gaps = [after - before for before, after in pairwise(when for when in sent if 5 <= when < 60)]
     assert 3 < len(gaps) < 12
     assert gaps[0] < 1 < 10 <= gaps[-1] < 11
-    assert len(simulation.rounds[-2].proposals[0]) == 4
+    assert [len(path) for path in simulation.proposals[-2]] == [4]
     assert ("ar",) in simulation.observer.events["fell_back"]
 
 
 def test_a_draft_may_propose_any_tokens_at_all():
     simulation = Simulation(counting(), counting(), mode=Mode.SD)
-    break_between(simulation, "draft", 0, 1e9, every_proposal(Proposal((-5,))))
+    break_between(simulation, "draft", 0, 1e9, every_node({-5: 0.6, 10**6: 0.4}))
     assert simulation.generate((0,), 20).tokens == count(1, 20)
 
 
@@ -102,7 +108,7 @@ def test_a_draft_that_is_slow_on_every_chunk_of_a_prompt_still_gets_through_it()
     simulation = Simulation(counting(), draft, prefill_chunk=16)
 
     def seconds(role, call):
-        return 12 if role == "draft" and call.stems and draft.usage().in_use < 64 else CALL_SECONDS[role]
+        return 12 if role == "draft" and call.growth.frontiers and draft.usage().in_use < 64 else CALL_SECONDS[role]
 
     simulation.seconds = seconds
     answer = simulation.generate(count(0, 64), 150)
@@ -113,7 +119,7 @@ def test_a_draft_that_is_slow_on_every_chunk_of_a_prompt_still_gets_through_it()
 def test_a_call_that_hangs_for_ever_does_not_keep_the_process_from_exiting():
     program = """if True:
         import asyncio, threading
-        from triton_ssd.pipeline.callee import ThreadCallee
+        from triton_ssd.pipeline.rpc import ThreadCallee
 
         async def main():
             callee = ThreadCallee("draft", lambda call: threading.Event().wait())
@@ -190,7 +196,7 @@ def test_a_bad_row_a_bad_token_or_a_failing_detokenizer_touches_no_other_sequenc
     target, draft = counting(), counting()
     target.table[7] = draft.table[53] = np.nan
     simulation = Simulation(target, draft, decode=lambda tokens: 1 / 0 if 85 in tokens else spell(tokens))
-    all_banned = Sampling(shaping=Shaping(bad_words=tuple((33, token) for token in range(100))))
+    all_banned = Sampling(processors=ProcessorSettings(bad_words=tuple((33, token) for token in range(100))))
     failing = {
         "not finite": Request((0,), 20),
         "allow no token": Request((30,), 20, all_banned),
@@ -224,10 +230,11 @@ def test_a_callee_that_disagrees_about_a_sequence_gets_it_again(role):
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda verdict: replace(verdict, round=verdict.round - 1, outcome=Outcome(0, 77)),
-        lambda verdict: replace(verdict, outcome=Outcome(9, 77)),
+        lambda verdict: replace(verdict, round=verdict.round - 1, outcome=Outcome((77,))),
+        lambda verdict: replace(verdict, outcome=Outcome((76, 77))),
+        lambda verdict: replace(verdict, outcome=Outcome(())),
     ],
-    ids=["stale", "impossible"],
+    ids=["stale", "impossible", "empty"],
 )
 def test_a_verdict_that_does_not_fit_the_round_is_dropped(spoil):
     simulation = Simulation(counting(), counting())
@@ -248,8 +255,8 @@ def test_a_target_that_keeps_losing_a_sequence_halfway_through_it_fails_it():
 
 def test_a_bug_in_a_round_leaves_no_client_waiting(monkeypatch):
     simulation = Simulation(counting(), counting(), max_sequences=1)
-    settle = Speculator.settle
-    monkeypatch.setattr(Speculator, "settle", lambda *args: 1 / 0 if simulation.now == 2 else settle(*args))
+    advance = Tree.advance
+    monkeypatch.setattr(Tree, "advance", lambda *args: 1 / 0 if simulation.now == 2 else advance(*args))
     running, queued = simulation.run(*(simulation.answer(Request((0,), 20)) for _ in range(2)))
     assert (str(running), queued.tokens) == ("the round failed: division by zero", count(1, 20))
     assert not asyncio.all_tasks(simulation.loop)

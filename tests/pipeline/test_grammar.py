@@ -8,16 +8,15 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits
 
 from tests.support.models import END_TOKEN, VOCAB_SIZE, oracle_logits
-from tests.support.pipeline import Pipeline, decoder
+from tests.support.pipeline import CLASSICAL, decoder
 from tests.support.schemas import BRIEF, HERMES_TEMPLATE, MARKER_TOKENS, SCHEMAS, assert_valid, write_tool_user
+from tests.support.simulation import forking
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.request import Request
-from triton_ssd.sampling.grammar import Grammars, Guide, grammars_for
-from triton_ssd.sampling.settings import Acceptance, Sampling, Shaping
-from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.sampling.grammar import GrammarMatcher, Grammars, grammars_for
+from triton_ssd.sampling.settings import Acceptance, ProcessorSettings, Sampling
+from triton_ssd.speculation.config import Fallback, Mode, SpeculationConfig
 from triton_ssd.text.grammar_writer import Form, GrammarWriter
 from triton_ssd.text.markers import HERMES
 from triton_ssd.text.tokenizer import Tokenizer
@@ -26,7 +25,7 @@ PROMPT = tuple(range(40, 50))
 WAYS = [
     {"mode": Mode.SD},
     {"mode": Mode.SSD},
-    {"mode": Mode.SSD, "speculation": Controls(fallback=Fallback.NGRAM, long_match=2, branches=2)},
+    {"mode": Mode.SSD, "speculation": SpeculationConfig(fallback=Fallback.NGRAM, long_match=2, branches=2)},
     {"mode": Mode.AUTO},
 ]
 
@@ -42,7 +41,7 @@ def make_pipeline(tiny, sibling, grammars):
 
     def make(draft=sibling(tiny()), **options):  # noqa: B008
         options = {"decode": decode, "end_tokens": frozenset({END_TOKEN}), "grammars": grammars} | options
-        return Pipeline(decoder(tiny()), decoder(draft, role="draft"), **options)
+        return forking(decoder(tiny()), decoder(draft, role="draft"), **options)
 
     return make
 
@@ -52,8 +51,8 @@ def grammar_of(name):
 
 
 def request(grammar, temperature=0.0, **options):
-    shaping = Shaping(logit_bias=tuple(BRIEF.items()), grammar=grammar)
-    return Request(PROMPT, 200, Sampling(temperature, seed=5, shaping=shaping), **options)
+    processors = ProcessorSettings(logit_bias=tuple(BRIEF.items()), grammar=grammar)
+    return Request(PROMPT, 200, Sampling(temperature, seed=5, processors=processors), **options)
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
@@ -80,7 +79,7 @@ def test_each_token_is_the_best_that_a_fresh_matcher_allows(tiny, make_pipeline,
 
 
 def test_the_draft_follows_the_grammar_too(tiny, make_pipeline):
-    stats = make_pipeline(draft=tiny(seed=1)).run_one(request(grammar_of("nested"))).stats
+    stats = make_pipeline(draft=tiny(seed=1), spread=None, **CLASSICAL).run_one(request(grammar_of("nested"))).stats
     assert stats.accepted / stats.drafted > 0.5  # A stranger is right only where the grammar leaves no choice.
     assert stats.cache_hits > stats.cache_misses
 
@@ -155,21 +154,21 @@ def test_an_error_on_one_path_harms_no_other(tiny, monkeypatch):
     monkeypatch.setattr("triton_ssd.sampling.grammar.matcher_for", cramped)
     grammars, a = Grammars(tiny() / "tokenizer.json"), 64
     grammar = "start: /a{0,900}b/"
-    earlier = Guide(grammars, grammar, (END_TOKEN,), VOCAB_SIZE)
+    earlier = GrammarMatcher(grammars, grammar, (END_TOKEN,), VOCAB_SIZE)
     assert earlier.allowed(())[a]
     spoiler, victim = (grammars.compiled(grammar).result().deep_copy() for _ in range(2))
     for matcher, length in ((spoiler, 800), (victim, 3)):
         matcher.try_consume_tokens([a] * length)
         matcher.compute_bitmask()
         assert matcher.is_error()
-    later = Guide(grammars, grammar, (END_TOKEN,), VOCAB_SIZE)
+    later = GrammarMatcher(grammars, grammar, (END_TOKEN,), VOCAB_SIZE)
     assert earlier.allowed((a,) * 3)[a] and later.allowed((a,) * 3)[a]
 
 
 def test_an_added_token_that_is_text_may_stand_in_a_string(tmp_path):
     grammars = Grammars(write_tool_user(tmp_path, HERMES_TEMPLATE) / "tokenizer.json")
     grammar = GrammarWriter(HERMES, grammars.special)(Form({"type": "string"}))
-    guide, quote = Guide(grammars, grammar, (END_TOKEN,), 270), 1
+    guide, quote = GrammarMatcher(grammars, grammar, (END_TOKEN,), 270), 1
     text = [marker for marker, token in MARKER_TOKENS.items() if guide.allowed((quote,))[token]]
     assert text == ["<think>", "</think>", "<tool_call>", "</tool_call>"]
     assert guide.allowed((quote, MARKER_TOKENS["<think>"], quote))[END_TOKEN]
@@ -177,7 +176,7 @@ def test_an_added_token_that_is_text_may_stand_in_a_string(tmp_path):
 
 def test_end_tokens_are_allowed_just_where_the_text_is_complete(grammars):
     one, two = 16, 17
-    guide = Guide(grammars, "start: /12?/", (END_TOKEN, 70, 9999), VOCAB_SIZE + 6)
+    guide = GrammarMatcher(grammars, "start: /12?/", (END_TOKEN, 70, 9999), VOCAB_SIZE + 6)
     allowed = [set(np.flatnonzero(guide.allowed(suffix))) for suffix in ((one, two), (), (one,), (two,), (one, 70))]
     assert allowed == [{END_TOKEN, 70}, {one}, {two, END_TOKEN, 70}, set(), set()]
 

@@ -3,14 +3,16 @@
 import pytest
 
 from tests.support.models import NATIVE_FAMILIES, OTHER_FAMILIES, oracle_greedy
-from tests.support.pipeline import Pipeline, decoder
+from tests.support.pipeline import CLASSICAL, Pipeline, decoder
+from tests.support.simulation import forking
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 from triton_ssd.text.tokenizer import Tokenizer
 
 PROMPT = tuple(range(40, 63))
 LENGTH = 40
+CONTROLS = [(Mode.AUTO, 4), (Mode.AR, 1), (Mode.SD, 1), (Mode.SD, 32), (Mode.SSD, 1), (Mode.SSD, 32)]
 SAMPLINGS = [Sampling(), Sampling(0.8, seed=1), Sampling(1.0, top_k=20, top_p=0.9, seed=2)]
 
 
@@ -19,13 +21,14 @@ SAMPLINGS = [Sampling(), Sampling(0.8, seed=1), Sampling(1.0, top_k=20, top_p=0.
 def test_greedy_float32_equals_transformers(tiny, sibling, family, kind):
     target = tiny(family)
     draft = {"twin": target, "sibling": sibling(target), "stranger": tiny(family, seed=1)}[kind]
-    pipeline = Pipeline(decoder(target, "auto"), decoder(draft, "auto", role="draft"))
-    for mode in Mode:
+    pair = decoder(target, "auto"), decoder(draft, "auto", role="draft")
+    chains, trees = Pipeline(*pair, **CLASSICAL), forking(*pair)
+    for pipeline, mode in ((trees, Mode.SSD), (trees, Mode.AR), (chains, Mode.SSD), (chains, Mode.SD)):
         answer = pipeline.generate(PROMPT, LENGTH, mode=mode)
         assert answer.tokens == oracle_greedy(target, PROMPT, LENGTH)
     acceptance = answer.stats.accepted / answer.stats.drafted
     assert {"twin": acceptance == 1, "sibling": 0.05 < acceptance < 1, "stranger": acceptance < 0.05}[kind]
-    assert answer.stats.cache_misses == 0 or kind != "twin"
+    assert (max(map(len, trees.proposals)) > 1) == (family in NATIVE_FAMILIES)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
@@ -34,15 +37,15 @@ def test_the_text_depends_on_no_draft_mode_lookahead_or_neighbour(tiny, sibling,
     target = decoder(tiny(), dtype=dtype)
     plain = Pipeline(target).generate(PROMPT, LENGTH, sampling=sampling, mode=Mode.AR).tokens
     drafts = [decoder(folder, dtype=dtype, role="draft") for folder in (tiny(), sibling(tiny()), tiny(seed=1))]
-    requests = [Request(PROMPT, LENGTH, sampling, mode, lookahead) for mode in Mode for lookahead in (1, 4, 32)]
+    requests = [Request(PROMPT, LENGTH, sampling, mode, lookahead) for mode, lookahead in CONTROLS]
     for draft in (*drafts, None):
-        pipeline = Pipeline(target, draft, max_sequences=4)
+        pipeline = forking(target, draft, max_sequences=4)
         assert [answer.tokens for answer in pipeline.run(*map(pipeline.answer, requests))] == [plain] * len(requests)
     assert all(each.pool.free == each.pool.total for each in (target, *drafts))
 
 
 def test_a_twin_is_always_accepted_when_sampling(tiny):
-    pipeline = Pipeline(decoder(tiny()), decoder(tiny(), role="draft"))
+    pipeline = Pipeline(decoder(tiny()), decoder(tiny(), role="draft"), **CLASSICAL)
     stats = pipeline.generate(PROMPT, LENGTH, sampling=SAMPLINGS[-1]).stats
     assert stats.accepted == stats.drafted > 0
 
@@ -59,7 +62,7 @@ def test_seeds_give_different_texts(tiny):
 )
 def test_the_pair_may_differ_in_padding_and_context(tiny, target_options, draft_options):
     target = tiny(**target_options)
-    pipeline = Pipeline(decoder(target), decoder(tiny(**draft_options), role="draft"))
+    pipeline = forking(decoder(target), decoder(tiny(**draft_options), role="draft"))
     for prompt in (PROMPT, PROMPT * 2):  # The short draft is outgrown by the answer, and then by the prompt.
         assert pipeline.generate(prompt, LENGTH).tokens == oracle_greedy(target, prompt, LENGTH)
     ssd, ar = (pipeline.generate(PROMPT, 20, sampling=Sampling(1.0, seed=3), mode=mode) for mode in (Mode.SSD, Mode.AR))
@@ -77,10 +80,8 @@ def test_the_pair_may_differ_in_padding_and_context(tiny, target_options, draft_
 )
 def test_real_pairs_in_float32_equal_transformers(real, target, draft):
     prompt = Tokenizer(real(target)).encode("The three most important inventions of the last century were")
-    pipeline = Pipeline(
-        decoder(real(target).folder, "auto"), decoder(real(draft).folder, "auto", role="draft"), branches=4
-    )
-    for mode in Mode:
+    pipeline = forking(decoder(real(target).folder, "auto"), decoder(real(draft).folder, "auto", role="draft"))
+    for mode in (Mode.SD, Mode.SSD):
         answer = pipeline.generate(prompt, 24, mode=mode)
         assert answer.tokens == oracle_greedy(real(target).folder, prompt, 24)
     assert 0 < answer.stats.accepted < answer.stats.drafted

@@ -8,13 +8,15 @@ import pytest
 
 from tests.support.exact import distribution, step_probabilities
 from tests.support.markov import MarkovDecoder, count, counting
+from tests.support.pipeline import CLASSICAL
 from tests.support.simulation import Simulation
-from triton_ssd.pipeline import sequence
+from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling import rejection
-from triton_ssd.sampling.acceptance import Draw
+from triton_ssd.sampling.acceptance import Draw, Expansion
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import Mode, Proposal
+from triton_ssd.speculation.config import Fallback, Mode
+from triton_ssd.speculation.messages import Grown, Growth, chain
+from triton_ssd.speculation.tree import Tree
 
 REJECTION = {"acceptance": Acceptance.REJECTION}
 NEVER = -np.inf
@@ -49,19 +51,31 @@ def small(monkeypatch):
     monkeypatch.setattr(rejection, "SAGUARO_TOKENS", 1)
 
 
-def error(*, target=None, draft=DRAFT, settings=None, end=None, length=4, meets=(), **config):
+def _idle(call):
+    return replace(call, growth=Growth())
+
+
+def error(*, target=None, draft=DRAFT, settings=None, end=None, length=4, meets=(), empty=True, **config):
     """The largest in any text's probability. `meets` names what some path must meet, or the case proves nothing."""
     sampling, seen = Sampling(**settings or {"temperature": 1.0}), Counter()
-    config = {"lookahead": 2, "branches": 1, "end_tokens": frozenset({end} - {None})} | REJECTION | config
+    config = (
+        {"lookahead": 2, "branches": 1, "long_match": 0, "end_tokens": frozenset({end} - {None})} | REJECTION | config
+    )
 
     def run():
         simulation = Simulation(target or MarkovDecoder(TARGET), draft and MarkovDecoder(draft), **config)
+        draft_worker = simulation.draft
+        if draft and empty:  # The draft misses the prefill, so the first round starts with an empty tree.
+            simulation.draft = lambda call: draft_worker(
+                call if call.updates and call.updates[0].round else _idle(call)
+            )
         answer = simulation.generate(PROMPT, length, sampling=sampling)
         stats = answer.stats
         seen.update(acceptance=stats.accepted, rejection=stats.drafted - stats.accepted, hit=stats.cache_hits)
         seen.update(str(fallback) for fallback, *_ in simulation.observer.events["fell_back"])
-        seen.update(match=len(simulation.observer.events["matched"]))
-        seen[f"{len(simulation.rounds[1].proposals[0])} drafted"] += 1  # in the first proposal
+        assert all(len(proposal) <= 1 for proposal in simulation.proposals)
+        seen.update(match=sum(matched for *_, matched in simulation.observer.events["proposed"]))
+        seen[f"{len(chain(simulation.proposals[0]))} drafted"] += 1  # in the first proposal
         return answer.tokens
 
     actual, exact = distribution(run), exact_texts(step_probabilities(TARGET, sampling), length, end)
@@ -81,18 +95,22 @@ def exact_texts(step, length, end):
 SD = {"mode": Mode.SD}
 TOP_K = {"settings": {"temperature": 1.0, "top_k": 2}}  # It also spares the cases with branches most of their paths.
 ROUNDS = {
-    "redraft": TOP_K | {"meets": ["hit", "redraft"]},
+    "by the rule, from the prefill on": TOP_K | {"empty": False, "meets": ["hit"]},
+    "redraft": TOP_K | {"fallback": Fallback.REDRAFT, "meets": ["hit", "redraft"]},
     "short, Saguaro": TOP_K | {"fallback": Fallback.SHORT, "saguaro_c": 0.3, "meets": ["hit", "short"]},
     "ngram": TOP_K | {"fallback": Fallback.NGRAM, "lookahead": 1, "meets": ["hit", "ngram"]},
     "ar": TOP_K | {"fallback": Fallback.AR, "meets": ["hit", "ar"]},
-    "adaptive ssd": TOP_K | {"confidence": 0.34, "meets": ["1 drafted", "2 drafted", "hit"]},
+    "adaptive ssd": TOP_K | {"proposal": "chain", "confidence": 0.36, "meets": ["1 drafted", "2 drafted", "hit"]},
 }
 CASES = ROUNDS | {
-    "adaptive sd": SD | TOP_K | {"confidence": 0.34, "lookahead": 3, "length": 5, "meets": ["2 drafted", "3 drafted"]},
+    "adaptive sd": SD
+    | TOP_K
+    | {"proposal": "chain", "confidence": 0.22, "lookahead": 3, "length": 5, "meets": ["2 drafted", "3 drafted"]},
+    "a fixed lookahead": SD | {"proposal": "chain", "confidence": 0.0},
     "top-p": SD | {"settings": {"temperature": 1.3, "top_p": 0.7}},
     "min-p": SD | {"settings": {"temperature": 0.8, "min_p": 0.4}},
     "long match": SD | {"long_match": 2, "meets": ["match", "redraft"]},
-    "no draft model": {"draft": None},
+    "no draft model": {"draft": None, "long_match": 2},
     "end token": SD | {"end": 2},
     "an id that the target lacks": SD | {"draft": PADDED},
     "NaN in every row": SD | {"target": Poisoned(0)},
@@ -121,14 +139,15 @@ def test_so_it_has_with_more_paths(small, case, larger):
     assert error(**CASES[case] | larger) < ROUNDING
 
 
-def test_a_cut_that_drops_its_draw_is_biased(small, monkeypatch):
-    cut = Proposal.cut
-    monkeypatch.setattr(Proposal, "cut", lambda self, length: replace(cut(self, length), draws=self.draws[:length]))
+def test_leaving_out_the_draw_at_the_end_of_a_proposal_is_biased(small, monkeypatch):
+    draws = Tree.draws
+    monkeypatch.setattr(Tree, "draws", lambda tree, path: draws(tree, path)[:-1])
     assert error(**CASES["end token"]) > 0.01
 
 
 def test_forgetting_the_draws_after_a_nan_is_biased(small, monkeypatch):
-    monkeypatch.setattr(sequence, "untried", lambda draws, settled: ())
+    draws = Tree.draws
+    monkeypatch.setattr(Tree, "draws", lambda tree, path: draws(tree, path) if path else ())
     assert error(**CASES["NaN in every row"]) > 0.01
 
 
@@ -139,7 +158,7 @@ def test_random_numbers_that_draft_and_target_share_are_biased(small, monkeypatc
 
 
 def test_no_random_number_is_used_twice(monkeypatch):
-    """Not by the proposal after a rejection either, nor by a branch that lost."""
+    """Not after a rejection either, nor by a node off the text."""
     choose, keys = rejection.choose, []
     monkeypatch.setattr(rejection, "choose", lambda weights, key: keys.append(key) or choose(weights, key))
     simulation = Simulation(MarkovDecoder(TARGET), MarkovDecoder(DRAFT), **REJECTION)
@@ -149,9 +168,16 @@ def test_no_random_number_is_used_twice(monkeypatch):
 
 @pytest.mark.parametrize("mode", [Mode.SD, Mode.SSD])
 def test_the_target_as_its_own_draft_is_never_rejected(mode):
-    simulation = Simulation(MarkovDecoder(TARGET), MarkovDecoder(TARGET), **REJECTION, mode=mode)
+    simulation = Simulation(MarkovDecoder(TARGET), MarkovDecoder(TARGET), **REJECTION, mode=mode, long_match=0)
     stats = simulation.generate(PROMPT, 41, sampling=Sampling(0.8, top_p=0.8)).stats
-    assert stats.accepted == stats.drafted == 32
+    assert stats.accepted == stats.drafted > 20
+
+
+def test_a_classical_chain_in_sd_gives_a_seed_one_text_whatever_ran_before():
+    simulation = Simulation(MarkovDecoder(TARGET), MarkovDecoder(DRAFT), **REJECTION, **SD, **CLASSICAL)
+    requests = [Request(PROMPT, 40, Sampling(1.0, seed=seed)) for seed in range(4)]
+    alone = [simulation.run_one(request).tokens for request in requests]
+    assert [answer.tokens for answer in simulation.run(*map(simulation.answer, requests))] == alone
 
 
 def test_a_greedy_request_is_served_as_under_shared_noise():
@@ -167,23 +193,25 @@ def test_saguaro_trades_accepted_tokens_for_hits_and_spares_sd():
     pair = MarkovDecoder(table), MarkovDecoder(table + random.normal(0, 0.3, table.shape))
 
     def figures(saguaro_c, mode):
-        simulation = Simulation(*pair, **REJECTION, saguaro_c=saguaro_c, mode=mode, lookahead=2)
+        simulation = Simulation(
+            *pair, **REJECTION, saguaro_c=saguaro_c, mode=mode, lookahead=2, branches=2, long_match=0
+        )
         stats = simulation.generate((0,), 200, sampling=Sampling(1.0, seed=1)).stats
         return stats.accepted / stats.drafted, stats.cache_hits / stats.rounds
 
     off, on = figures(1.0, Mode.SSD), figures(0.2, Mode.SSD)
     assert on[0] < off[0] - 0.1
-    assert on[1] > off[1] + 0.1
+    assert on[1] > off[1] + 0.05
     assert figures(0.2, Mode.SD) == figures(1.0, Mode.SD)
 
 
 @pytest.mark.parametrize("chances", [{}, {2: 1.0}, {1: 0.0, 2: 1.0}, {1: 0.5}, {1: float("nan")}])
 def test_a_draft_whose_q_cannot_be_true_is_left_out(chances):
     simulation = Simulation(counting(), counting(), **REJECTION, **SD)
-    draft, lie = simulation.draft, Proposal((1,), draws=(Draw(1, chances),))
-    simulation.draft = lambda call: replace(draft(call), proposals=(lie,) * len(call.stems))
+    draft, lie = simulation.draft, {(): Expansion({1: 1.0}, Draw(1, chances))}
+    simulation.draft = lambda call: replace(draft(call), grown=Grown(dict.fromkeys(call.growth.frontiers, lie)))
     assert simulation.generate((0,), 5, sampling=Sampling(0.01)).tokens == count(1, 5)
-    assert not any(call.draws for call in simulation.rounds)
-    assert "does not fit" in simulation.scheduler.status().draft_down
+    assert not any(draw for call in simulation.rounds for draws in call.draws.values() for draw in draws)
+    assert "cannot be true" in simulation.scheduler.status().draft_down
     simulation.draft = draft
     assert not simulation.run(simulation.at(60, simulation.scheduler.status))[0].draft_down

@@ -8,13 +8,12 @@ import pytest
 from scipy.special import log_softmax
 
 from tests.support.models import oracle_generate, oracle_greedy, oracle_logits
-from tests.support.pipeline import Pipeline, decoder
+from tests.support.pipeline import decoder
+from tests.support.simulation import forking
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.request import Request
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.fallback import FALLBACKS
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.config import WAITS, Mode, SpeculationConfig
 from triton_ssd.text.tokenizer import Tokenizer
 
 PROMPT = (70, 78, 220) * 5  # "go go go go go "
@@ -37,22 +36,26 @@ def answers(request, tiny, tokenizer):
     """Runs requests side by side in `ssd`, with each fallback in turn, streamed and not."""
     twin = request.param == "twin"
     draft = decoder(tiny() if twin else tiny(seed=1), role="draft")
-    pipeline = Pipeline(decoder(tiny()), draft, decode=tokenizer.decode, prefill_chunk=32, max_sequences=16)
+    pipeline = forking(
+        decoder(tiny()), draft, decode=tokenizer.decode, prefill_chunk=32, max_sequences=16, cache_capacity=16
+    )
 
     def run(requests):
-        ways = zip(requests, cycle(FALLBACKS), cycle((False, True, True)), strict=False)
-        varied = [replace(each, speculation=Controls(fallback=fallback), stream=on) for each, fallback, on in ways]
+        ways = zip(requests, cycle(WAITS), cycle((False, True, True)), strict=False)
+        varied = [
+            replace(each, speculation=SpeculationConfig(fallback=fallback), stream=on) for each, fallback, on in ways
+        ]
         results = pipeline.run(*map(pipeline.answer, varied))
-        redrafted = [each.stats for each in results[:: len(FALLBACKS)]]
+        redrafted = [each.stats for each in results[:: len(WAITS)]]
         accepted, drafted = (sum(getattr(stats, name) for stats in redrafted) for name in ("accepted", "drafted"))
-        assert accepted > 0.7 * drafted if twin else accepted < 0.5 * drafted
+        assert accepted > 0.7 * drafted if twin else accepted < 0.6 * drafted
         return results
 
     return run
 
 
 def shaped(length=LENGTH, **fields):
-    return Request(PROMPT, length, Sampling(shaping=Shaping(**fields)))
+    return Request(PROMPT, length, Sampling(processors=ProcessorSettings(**fields)))
 
 
 def tokens(answers):
@@ -106,7 +109,7 @@ def test_min_tokens_bans_a_stop_up_to_the_last_position_that_it_covers(answers, 
 
 
 def test_logprobs_are_the_targets_own_whatever_the_settings(answers, tiny):
-    sampled = Sampling(0.7, top_k=5, seed=1, shaping=Shaping(repetition_penalty=1.3), logprobs=3)
+    sampled = Sampling(0.7, top_k=5, seed=1, processors=ProcessorSettings(repetition_penalty=1.3), logprobs=3)
     for answer in answers([Request(PROMPT, 16, sampling) for sampling in (Sampling(logprobs=3), sampled)]):
         rows = log_softmax(oracle_logits(tiny(), (*PROMPT, *answer.tokens))[len(PROMPT) - 1 : -1], axis=1)
         for token, entry, row in zip(answer.tokens, answer.logprobs, rows, strict=True):

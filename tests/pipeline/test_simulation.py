@@ -2,12 +2,13 @@
 
 1. The output is that of plain decoding.
 2. Each request ends exactly once.
-3. All KV and all cache entries return.
+3. All KV and all trees return.
 """
 
 import asyncio
 import logging
 import os
+import random
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -15,25 +16,25 @@ from dataclasses import dataclass, replace
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+from scipy.special import log_softmax
 
 from tests.support.pipeline import joined, spell
 from tests.support.simulation import CALL_SECONDS, VOCAB, Simulation, checksum_decoder, plain_logits
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.errors import GenerationError, TooLongError, UnavailableError
-from triton_ssd.pipeline.answer import Answer
 from triton_ssd.pipeline.batch import Batch
-from triton_ssd.pipeline.draft_link import DraftLink
 from triton_ssd.pipeline.observer import Ending
+from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.sequence import Sequence
+from triton_ssd.pipeline.speculator import Speculator
+from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import pick_token
-from triton_ssd.sampling.settings import Sampling, Shaping
-from triton_ssd.speculation.cache import Eviction, SpeculationCache
-from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.fallback import FALLBACKS, Fallback
-from triton_ssd.speculation.messages import DraftReply, Mode, VerifyReply
-from triton_ssd.speculation.spread import Spread
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.config import WAITS, Eviction, Fallback, Mode, Shape, SpeculationConfig
+from triton_ssd.speculation.messages import DraftReply, Grown, VerifyReply, shared_length
+from triton_ssd.speculation.scoring import Spread
 
 EXAMPLES = int(os.environ.get("SIMULATION_EXAMPLES", "120"))
 END, CONTEXT = 0, 160
@@ -56,6 +57,9 @@ class World:
     target_kv: int
     draft: dict | None
     config: dict
+    scrambled: (
+        bool  # The draft's trees are random: its candidates are, and some nodes go missing or lose their parents.
+    )
 
 
 def rarely(strategy, otherwise=None):
@@ -75,16 +79,18 @@ requests = st.builds(
         Sampling,
         temperature=st.sampled_from([0.0, 1.0]),
         seed=st.integers(0, 3),
-        shaping=rarely(st.just(Shaping(frequency_penalty=0.5)), Shaping()),
+        processors=rarely(st.just(ProcessorSettings(frequency_penalty=0.5)), ProcessorSettings()),
+        logprobs=rarely(st.just(0)),
     ),
     mode=st.sampled_from([Mode.SSD, Mode.SSD, Mode.AUTO, Mode.SD, Mode.AR]),
     lookahead=st.integers(1, 6),
     speculation=st.builds(
-        Controls,
+        SpeculationConfig,
         confidence=rarely(st.just(0.2)),
         spread=st.sampled_from(Spread),
         fallback=st.sampled_from(Fallback),
-        long_match=rarely(st.just(2)),
+        long_match=rarely(st.sampled_from([0, 4])),
+        proposal=rarely(st.just(Shape.CHAIN)),
     ),
     ignore_eos=rarely(st.just(False), True),
     stream=st.booleans(),
@@ -124,6 +130,7 @@ worlds = st.builds(
     st.sampled_from([128, 96, 200]),
     st.one_of(drafts, drafts.map(dict), st.none()),
     configs,
+    rarely(st.just(True), False),
 )
 
 
@@ -134,7 +141,7 @@ def plain_decoding(request, room):
     while len(output) < min(request.max_tokens or room, CONTEXT - len(request.prompt)):
         logits = plain_logits([*request.prompt, *output]).copy()
         for token, uses in Counter(output).items():
-            logits[token] -= request.sampling.shaping.frequency_penalty * uses
+            logits[token] -= request.sampling.processors.frequency_penalty * uses
         if len(output) < request.min_tokens:
             logits[list(ends)] = float("-inf")
         before = spell(output)
@@ -150,11 +157,24 @@ def plain_decoding(request, room):
     return tuple(output), spell(output), "length"
 
 
-def disturb(simulation, role, decoder, faults, struck):
+def scramble(reply, seed):
+    draw = random.Random(seed)
+
+    def scrambled(expansions):
+        paths = [*(path for path in expansions if draw.random() < 0.9), tuple(draw.choices(range(VOCAB), k=2))]
+        return {
+            path: Expansion({token: draw.uniform(0.01, 0.25) for token in draw.sample(range(VOCAB + 1), 4)})
+            for path in paths
+        }
+
+    return replace(reply, grown=Grown({name: scrambled(own) for name, own in reply.grown.expansions.items()}, 1))
+
+
+def disturb(simulation, role, decoder, world, struck):
     worker = getattr(simulation, role)
 
     def fault():
-        return faults.get(len(simulation.calls[role]) - 1)
+        return world.faults[role].get(len(simulation.calls[role]) - 1)
 
     def break_off(rows):
         if fault() == "breaks off":
@@ -168,8 +188,12 @@ def disturb(simulation, role, decoder, faults, struck):
             worker(type(call)() if role == "target" else type(call)(call.number, live=()))
         reply = worker(call)
         if fault() == "nonsense":
-            return VerifyReply((), reply.kv) if role == "target" else DraftReply(reply.proposals[1:])
-        return reply
+            return VerifyReply((), reply.kv) if role == "target" else DraftReply(Grown({"": {(): Expansion({})}}))
+        if role == "target":
+            for proposal, verdict in zip(call.proposals, reply.verdicts, strict=True):
+                accepted = verdict.outcome.tokens[:-1] if verdict.outcome else ()
+                struck["a fork", "accepted"] += bool(accepted) and shared_length(proposal[0], accepted) < len(accepted)
+        return scramble(reply, len(simulation.calls[role])) if role == "draft" and world.scrambled else reply
 
     decoder.model.after_storing = break_off
     setattr(simulation, role, disturbed)
@@ -203,6 +227,10 @@ def check_output(world, client, chunks, summary, target_faults):
     elif got:
         assert got.tokens == tokens[: len(got.tokens)], "law 1: another output"
         assert (spell(tokens) if got.finish_reason else text).startswith(got.text), "law 1: another output"
+    if got and client.request.sampling.logprobs is not None:
+        rows = (plain_logits([*client.request.prompt, *tokens[:at]]) for at in range(len(got.tokens)))
+        exact = [log_softmax(row)[token] for row, token in zip(rows, got.tokens, strict=True)]
+        assert [entry.picked for entry in got.logprobs] == pytest.approx(exact, abs=1e-5), "law 1: other logprobs"
     request, broken = client.request, target_faults["hangs"] or target_faults.total() > 1
     excuses = {
         Ending.CANCELLED: client.leaves is not None,
@@ -238,7 +266,7 @@ def simulate(world):
     decoders = {"target": checksum_decoder(world.target_kv, max_context=CONTEXT)}
     decoders |= {"draft": checksum_decoder(**world.draft)} if world.draft else {}
     simulation, struck = Simulation(*decoders.values(), end_tokens=frozenset({END}), **world.config), Counter()
-    delays = {role: disturb(simulation, role, decoders[role], world.faults[role], struck) for role in decoders}
+    delays = {role: disturb(simulation, role, decoders[role], world, struck) for role in decoders}
     simulation.seconds = lambda role, call: delays[role]()
 
     visits = simulation.run(*(visit(simulation, client, str(index)) for index, client in enumerate(world.clients)))
@@ -251,7 +279,7 @@ def simulate(world):
         check_output(world, client, chunks, summaries[0], target_faults)
     check_calls(simulation, world)
     status = simulation.scheduler.status()
-    assert (status.running, status.waiting, status.branches) == (0, 0, 0), "law 3: the orchestrator holds something"
+    assert (status.running, status.waiting, status.expanded) == (0, 0, 0), "law 3: the orchestrator holds something"
     assert not (status.target_down or status.draft_down or asyncio.all_tasks(simulation.loop)), "law 3: not at rest"
     for pool in (decoder.pool for decoder in decoders.values()):
         assert pool.free == pool.total, "law 3: KV is still in use"
@@ -263,7 +291,7 @@ def happenings(simulation, struck, target_faults):
     events, summaries = simulation.observer.events, simulation.observer.summaries
     return Counter(
         [
-            *(f"{role} {kind}" for role, kind in struck if kind),
+            *(f"{role} {kind}" for role, kind in +struck if kind),
             *(str(summary.ending) for summary in summaries),
             *("reused a prefix" for summary in summaries if summary.stats.cached_tokens),
             *("preempted" for summary in summaries if summary.stats.preemptions and not target_faults),
@@ -295,7 +323,7 @@ def quiet(caplog):
 
 def test_the_three_laws_hold(caplog):
     kinds = [f"{role} {kind}" for role in CALL_SECONDS for kind in FAULTS]
-    unseen = {*kinds, *Ending, *FALLBACKS, "reused a prefix", "preempted", "hit", "miss"}
+    unseen = {*kinds, *Ending, *WAITS, "a fork accepted", "reused a prefix", "preempted", "hit", "miss"}
     for number in range(1, 6):  # One seed may leave out a rare kind.
         if unseen:
             unseen -= explore(EXAMPLES, [Phase.generate, Phase.shrink], number).keys()
@@ -313,7 +341,12 @@ def _ends_again(sequence, ending, error):
     _fail(sequence, ending, error)
 
 
-_acquire, _fail, _add = SlotPool.acquire, Sequence.fail, Answer._add
+def _confuses_siblings(context, suffix):
+    return _place(context, tuple(token // 2 * 2 for token in suffix))
+
+
+_place = PagedContext.place
+_acquire, _fail, _add = SlotPool.acquire, Sequence.fail, Output._add
 PLANTED = {
     "a page is mistaken for a similar one": (SlotPool, "acquire", _ignores_the_page_before, "law 1"),
     "the youngest is never preempted": (
@@ -323,15 +356,16 @@ PLANTED = {
         "law 1|calls",
     ),
     "a stop is noticed too late": (
-        Answer,
+        Output,
         "add",
         lambda self, tokens, _: len([_add(self, t) for t in tokens]),
         "law 1",
     ),
     "a failure is reported twice": (Sequence, "fail", _ends_again, "law 2"),
-    "branches' KV is never freed": (PagedContext, "_cut_tree", lambda context: context._tree.clear(), "law 3"),
-    "the draft is never told of an end": (DraftLink, "holds_more_than", lambda link, running: False, "law 3"),
-    "losing branches stay in the cache": (SpeculationCache, "clear", lambda cache: None, "law 3"),
+    "branches' KV is never freed": (PagedContext, "prune", lambda context: context._tree.clear(), "law 3"),
+    "the draft is never told of an end": (Speculator, "release", lambda speculator: asyncio.sleep(0), "law 3"),
+    "trees take KV that requests need": (Batch, "room_for_nodes", lambda batch: 1000, "law 1|calls"),
+    "siblings share a slot": (PagedContext, "place", _confuses_siblings, "law 1"),
 }
 
 

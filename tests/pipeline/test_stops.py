@@ -5,16 +5,14 @@ from dataclasses import replace
 import pytest
 
 from tests.support.markov import MarkovDecoder, count, counting, never_close
-from tests.support.pipeline import joined, spell
+from tests.support.pipeline import CLASSICAL, joined, spell
 from tests.support.simulation import Simulation
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.fallback import FALLBACKS
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import WAITS, Mode, SpeculationConfig
 
 K = 4
-WAYS = [Controls(Mode.SD), *(Controls(Mode.SSD, fallback=fallback) for fallback in FALLBACKS)]
+WAYS = [SpeculationConfig(Mode.SD), *(SpeculationConfig(Mode.SSD, fallback=fallback) for fallback in WAITS)]
 every_position = pytest.mark.parametrize("n", range(1, 2 * K + 3))
 
 
@@ -91,7 +89,7 @@ def test_a_stop_string_counts_only_after_min_tokens(n):
 def test_an_end_is_banned_for_exactly_min_tokens(n, ending):
     eager = MarkovDecoder(counting().table)
     eager.table[:, 99] = 20
-    simulation = Simulation(eager, MarkovDecoder(eager.table), end_tokens=frozenset({99}))
+    simulation = Simulation(eager, MarkovDecoder(eager.table), end_tokens=frozenset({99}), **CLASSICAL)
     answer = simulation.generate((0, 0, 0), 50, min_tokens=n, **ending)
     assert (answer.tokens, answer.finish_reason) == ((*count(1, n), 99), "stop")
     assert answer.stats.accepted == answer.stats.drafted  # The draft knows of the ban too.

@@ -112,10 +112,10 @@ def test_the_defaults_keep_within_the_settings():
 @pytest.mark.parametrize(
     ("given", "served"),
     [
-        ({}, Variant("ssd", 5, 8)),
+        ({}, Variant("ssd", 16, 64)),
         ({"lookahead": 2, "branches": 3}, Variant("ssd", 2, 3)),
-        ({"mode": "sd", "branches": 3}, Variant("sd", 5)),
-        ({"confidence": 0.3}, Variant("ssd", 16, 8)),
+        ({"mode": "sd", "branches": 3}, Variant("sd", 16)),
+        ({"cache_capacity": 20}, Variant("ssd", 16, 20)),
     ],
 )
 def test_the_orchestrator_starts_as_served_and_the_engines_have_room_for_the_sweep(tmp_path, given, served):

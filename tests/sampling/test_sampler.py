@@ -88,30 +88,34 @@ def test_a_tiny_temperature_is_as_good_as_greedy(temperature):
     assert pick_token(np.array([1, 30, 2], np.float32), Sampling(temperature, top_p=0.9), 0) == 1
 
 
-def test_ranking_gives_the_best_tokens_and_the_picked_one():
-    logits = np.log(np.array([0.1, 0.6, 1e-9, 0.3], np.float32))
-    assert rank_tokens(logits, GREEDY, 0, picked=2, count=2) == pytest.approx({1: 0.6, 3: 0.3, 2: 1e-9}, rel=1e-4)
+def test_ranking_starts_with_the_pick_and_leaves_out_what_was_cut_or_is_hopeless():
+    logits = np.log(np.array([0.1, 0.6, 1e-5, 0.3], np.float32))
+    assert list(rank_tokens(logits, GREEDY, 0, picked=1)) == [1, 3, 0]
+    assert rank_tokens(logits, GREEDY, 0, picked=3) == pytest.approx({3: 0.75, 0: 0.25}, rel=1e-4)
 
 
 def test_ranking_follows_the_noise():
     logits = np.zeros(50, np.float32)
     for seed in range(5):
-        picked = pick_token(logits, Sampling(1.0, seed=seed), 3)
-        assert list(rank_tokens(logits, Sampling(1.0, seed=seed), 3, picked, count=1)) == [picked]
+        ranked = rank_tokens(logits, Sampling(1.0, seed=seed), 3, pick_token(logits, Sampling(1.0, seed=seed), 3))
+        assert list(ranked) == np.argsort(-gumbel_noise(seed, 3, 50))[:8].tolist()
+
+
+def test_ranking_keeps_the_pick_first_among_equals():
+    assert list(rank_tokens(np.zeros(50, np.float32), GREEDY, 0, picked=30)) == [30, *range(7)]
 
 
 @pytest.mark.parametrize(
-    ("proposal", "picks", "outcome"),
-    [((), (4,), (0, 4)), ((1, 2), (1, 2, 3), (2, 3)), ((1, 2), (1, 7, 3), (1, 7)), ((1, 2), (5, 2, 3), (0, 5))],
+    ("picks", "count"), [((1, 2, 3), 3), ((1, 7, 3), 2), ((5, 2, 3), 1), ((4, 2, 3), 2), ((1, 6, 9), 3)]
 )
-def test_acceptance_stops_at_the_first_disagreement(proposal, picks, outcome):
-    assert accept(proposal, picks.__getitem__) == outcome
+def test_acceptance_stops_at_the_first_token_that_leaves_the_tree(picks, count):
+    assert accept([(1, 2), (1, 6), (4,)], lambda path: picks[len(path)]) == picks[:count]
 
 
 @pytest.mark.parametrize(
-    ("picks", "bad_row", "outcome"), [((1, 2, 3), 0, None), ((1, 2, 3), 2, (1, 2)), ((5, 2, 3), 1, (0, 5))]
+    ("picks", "bad_row", "outcome"), [((1, 2, 3), 0, ()), ((1, 2, 3), 2, (1, 2)), ((5, 2, 3), 1, (5,))]
 )
 def test_a_nan_row_counts_only_when_the_text_reaches_it(picks, bad_row, outcome):
     logits = rows_picking(*picks)
     logits[bad_row] = np.nan
-    assert accept((1, 2), lambda row: pick_token(logits[row], GREEDY, row)) == outcome
+    assert accept([(1, 2)], lambda path: pick_token(logits[len(path)], GREEDY, len(path))) == outcome

@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.support.pipeline import CLASSICAL
 from tests.support.serving import Serve
 from triton_ssd.deploy.ports import on_private_ports
 from triton_ssd.deploy.settings import Settings
@@ -11,8 +12,9 @@ from triton_ssd_client import Client
 
 @pytest.fixture(scope="module")
 def server(tiny, sibling):
-    """A real Triton server on a tiny pair that agrees some of the time. What `auto` drafts would depend on timing."""
-    settings = Settings(target=str(tiny()), draft=str(sibling(tiny())), dtype="float32", mode="ssd", lookahead=4)
+    """A real Triton server on a tiny pair that agrees some of the time. What the rule drafts would depend on timing."""
+    pair = {"target": str(tiny()), "draft": str(sibling(tiny())), "dtype": "float32"}
+    settings = Settings(**pair, mode="ssd", lookahead=4, **CLASSICAL)
     with running_server(on_private_ports(settings)) as running:
         yield running
 

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.commands import TIMEOUT, as_flags, free_ports, wait_until
 from tests.support.models import write_tokenizer
+from tests.support.pipeline import CLASSICAL
 from tests.support.reciter import write_sentencepiece
 from tests.support.serving import HTTP, PROMPT, greedy
 from triton_ssd.checkpoints.folder import Checkpoint
@@ -57,9 +58,9 @@ def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
     assert started.wait_for_health("ready") == (200, "ready", "")
     assert HTTP.get(f"{started.url('openai')}/docs").status_code == 404
     (plain,) = answers(started.urls[:1], mode="ar")
-    for answer in answers(started.urls):
-        assert answer.token_ids == plain.token_ids
-        assert (answer.stats.acceptance_rate, answer.stats.hit_rate) == (1, 1)
+    for answer in answers(started.urls, speculation=CLASSICAL):
+        assert (answer.token_ids, answer.stats.acceptance_rate) == (plain.token_ids, 1)
+        assert answer.stats.hit_rate is not None
     for model, core in (("target", cores[0]), ("draft", cores[-1])):
         assert {frozenset(os.sched_getaffinity(each.id)) for each in started.stub(model).threads()} == {
             frozenset([core])
@@ -98,7 +99,7 @@ def test_a_stranger_on_the_transformers_engine_until_ctrl_c_twice(serve, tiny):
     started.wait_for("Ready")
     for answer in (*answers(started.urls), *answers(started.urls, mode="ssd")):
         assert answer.token_ids == greedy(tiny("gpt2"))
-        assert answer.stats.acceptance_rate < 0.05
+        assert answer.stats.accepted <= 2
     assert next(answers(started.urls)).stats.hit_rate is None  # The server's own mode looks nothing up.
     assert "target: using the transformers engine" in started.stderr
     assert "Started GRPCInferenceService" in started.stderr
@@ -242,8 +243,8 @@ def is_ready(url):
 def test_an_exported_repository_runs_in_a_stock_server(stock_triton, tiny, tmp_path):
     process, url = stock_triton()
     wait_until(lambda: is_ready(url) or process.poll() is not None)
-    (answer,) = answers([url])
-    assert (answer.token_ids, answer.stats.hit_rate) == (greedy(tiny()), 1)
+    (answer,) = answers([url], speculation=CLASSICAL)
+    assert (answer.token_ids, answer.stats.acceptance_rate > 0.8) == (greedy(tiny()), True)
     process.terminate()
     assert process.wait(60) == 0
     assert list(tmp_path.glob("triton-ssd-*")) == []

@@ -72,18 +72,19 @@ def test_every_mode_gives_the_targets_own_tokens(client, tokenizer, expected, mo
 def test_auto_gives_them_too_and_says_what_it_chose(client, expected):
     answer = client.generate(PROMPT, mode="auto", **FIXED)
     assert answer.token_ids == expected
-    speed = r"([\d.]+|not measured)"
-    assert re.fullmatch(
-        rf"(ar|sd|ssd)\b.* expected tokens/s: ar {speed}, sd {speed}, ssd {speed}\)", answer.stats.choice
-    )
+    speeds = r"ar [\d.]+, sd [\d.]+, ssd [\d.]+|not measured"
+    assert re.fullmatch(rf"(ar|sd|ssd)\b.* expected tokens/s: ({speeds})\)", answer.stats.choice)
 
 
 def test_a_request_sets_its_own_controls(client, expected):
-    few, many = (client.generate(PROMPT, speculation={"branches": count}, **FIXED) for count in (1, 32))
-    instant = client.generate(PROMPT, speculation={"branches": 1, "fallback": "AR", "spread": "uniform"}, **FIXED)
-    assert few.token_ids == many.token_ids == instant.token_ids == expected
-    assert few.stats.cache_hits < many.stats.cache_hits
-    assert instant.stats.drafted < few.stats.drafted
+    def ask(**controls):
+        answer = client.generate(PROMPT, speculation=controls, return_timeline=True, **FIXED)
+        assert answer.token_ids == expected
+        return [event.details for event in answer.stats.timeline if event.name == "verify"]
+
+    assert all(each["nodes"] == each["drafted"] for each in ask(branches=1, fallback="AR"))
+    assert any(each["nodes"] > each["drafted"] for each in ask(proposal="Tree", spread="uniform", fallback="redraft"))
+    assert not any(each["nodes"] for each in ask(confidence=1))
 
 
 def test_a_stream_comes_round_by_round_and_joins_to_the_whole(client):

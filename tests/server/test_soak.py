@@ -10,8 +10,7 @@ import pytest
 
 from tests.support.commands import TIMEOUT, wait_until
 from tests.support.serving import LONG_CONTEXT, ROOM, greedy
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Fallback, Mode
 from triton_ssd_client import AsyncClient, Completion
 
 CLIENTS = 32

@@ -15,6 +15,7 @@ from scipy.special import log_softmax
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from tests.support.models import oracle_generate, oracle_greedy, oracle_logits, write_model
+from tests.support.pipeline import CLASSICAL
 from tests.support.reciter import CAPITAL, CHANT, CODE, COUNT, PARROT, STORY, write_reciter, write_twin
 from triton_ssd.deploy.ports import on_private_ports
 from triton_ssd.deploy.settings import Settings
@@ -110,7 +111,7 @@ def pair(request, real, tmp_path_factory):
 
 
 def test_the_twin_is_always_right_and_the_stranger_is_not(pair):
-    stats = pair.ask(STORY, max_tokens=16, ignore_eos=True).stats
+    stats = pair.ask(STORY, max_tokens=16, ignore_eos=True, speculation=CLASSICAL).stats
     assert (stats.accepted == stats.drafted > 0) == pair.name.endswith("twin")
     assert stats.acceptance_rate < 0.2 or pair.name != "stranger"
 

@@ -262,17 +262,17 @@ REFUSED = [
     ("orchestrator", order(min_tokens=2**70), "min_tokens"),
     ("orchestrator", order(stop_words=[""]), "stop_words"),
     ("orchestrator", order(sampling={"logprobs": 10**6}), "out of range"),
-    ("orchestrator", order(sampling={"shaping": {"logit_bias": [[-1, 1]]}}), "token id"),
+    ("orchestrator", order(sampling={"processors": {"logit_bias": [[-1, 1]]}}), "token id"),
     ("postprocessing", chunk(""), "only the orchestrator"),
     ("postprocessing", {"chunk": "0" * 32 + chunk("")["chunk"]}, "only the orchestrator"),
     ("postprocessing", {"chunk": "x" * 2**24}, "only the orchestrator"),
     *((model, {"call": [0] * size}, "only the orchestrator") for model in ("target", "draft") for size in (1, 2**20)),
 ]
 HARMLESS = [
-    order(sampling={"shaping": {"min_tokens": 2**70, "end_tokens": [2**70], "prompt_length": -5}}),
-    order(sampling={"shaping": {"logit_bias": [[2**31 - 1, 1]], "bad_words": [[2**31 - 1], [5, 2**31 - 1]]}}),
-    order(sampling={"shaping": {"repetition_penalty": 5e-324}}),
-    order(sampling={"shaping": {"bad_words": [[token] for token in range(258)]}}),
+    order(sampling={"processors": {"min_tokens": 2**70, "end_tokens": [2**70], "prompt_length": -5}}),
+    order(sampling={"processors": {"logit_bias": [[2**31 - 1, 1]], "bad_words": [[2**31 - 1], [5, 2**31 - 1]]}}),
+    order(sampling={"processors": {"repetition_penalty": 5e-324}}),
+    order(sampling={"processors": {"bad_words": [[token] for token in range(258)]}}),
     order(sampling={"temperature": 5e-324, "top_k": 2**31 - 1, "top_p": 5e-324, "min_p": 5e-324}, max_tokens=9),
     order(sampling={"temperature": 9e38, "seed": 2**64 - 1, "logprobs": 20}, lookahead=32, max_tokens=40),
     order(stop_tokens=[2**31 - 1], min_tokens=2),
@@ -326,7 +326,7 @@ def test_requests_go_on_while_the_draft_is_stopped_and_speculation_resumes(serve
             answers = [served.start_request(each, max_tokens=8, ignore_eos=True) for each in PROTOCOLS * 25]
             assert {answer.result(TIMEOUT).token_ids for answer in answers} == {greedy(target, 8)}
             assert Completion.join([first, *running]).token_ids == greedy(target, 300)
-            assert served.generate().stats.drafted == 0
+            assert served.generate(speculation={"long_match": 0}).stats.drafted == 0
             status, _, reason = served.wait_for_health("degraded")
             assert (status, "draft" in reason) == (200, True)
             wait_until(lambda: served.metric("ssd_draft_up") == 0)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from triton_ssd.engines.local import LocalTarget
-from triton_ssd.speculation.messages import Outcome
+from triton_ssd.speculation.messages import Outcome, chain
 
 
 class Wrapper:
@@ -52,7 +52,7 @@ class Credulous(LocalTarget):
     def verify(self, proposals, borrow):
         results = super().verify(proposals, borrow)
         return {
-            name: replace(result, accepted=len(proposals[name])) if isinstance(result, Outcome) else result
+            name: Outcome((*chain(proposals[name]), result.bonus)) if isinstance(result, Outcome) else result
             for name, result in results.items()
         }
 
@@ -66,8 +66,10 @@ class ShortSighted(LocalTarget):
     """It knows only bad words of one token."""
 
     def open(self, sequence, tokens, sampling, max_length):
-        shaping = replace(sampling.shaping, bad_words=tuple(w for w in sampling.shaping.bad_words if len(w) == 1))
-        super().open(sequence, tokens, replace(sampling, shaping=shaping), max_length)
+        processors = replace(
+            sampling.processors, bad_words=tuple(w for w in sampling.processors.bad_words if len(w) == 1)
+        )
+        super().open(sequence, tokens, replace(sampling, processors=processors), max_length)
 
 
 class Hanging:

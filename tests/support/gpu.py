@@ -30,6 +30,9 @@ class InterpretedQueue(queue.Queue):
     def staged(self, values):
         return torch.from_numpy(values)
 
+    def peek(self, value):
+        return value.item
+
     def download(self, results):
         return results.numpy().copy()
 

@@ -18,12 +18,16 @@ class _Context:
     def reuse(self, upcoming):
         return 0
 
+    def prune(self):
+        pass
+
     def close(self):
         self.stored = 0
 
 
 class MarkovDecoder:
     max_context = 256
+    runs_trees = True
     kv_tokens = 4096
     pass_seconds = 0.0
 
@@ -52,7 +56,7 @@ def counting(vocab_size=100, step=1):
 
 
 def never_close():
-    """As a draft for `counting`, neither its proposals nor its guesses are ever right."""
+    """As a draft for `counting`, none of its candidates is ever right."""
     return MarkovDecoder(30 * np.roll(np.eye(100), 50, axis=1))
 
 

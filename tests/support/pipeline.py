@@ -13,18 +13,18 @@ from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.plan import Capacity, plan_engine
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
-from triton_ssd.pipeline.assembly import build_scheduler
-from triton_ssd.pipeline.callee import ThreadCallee
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.observer import Observer
 from triton_ssd.pipeline.request import Request
-from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.mailbox import Mailbox
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.pipeline.rpc import ThreadCallee
+from triton_ssd.pipeline.scheduler import Scheduler
+from triton_ssd.speculation.config import Mode, Shape, SpeculationConfig
+from triton_ssd.speculation.stop_flag import StopFlag
 
 CAPACITY = Capacity(context=256, sequences=8, kv_tokens=4096)
 TIMEOUT = 200
-CONTROLS = [control.name for control in fields(Controls)]
+CLASSICAL = {"proposal": Shape.CHAIN, "confidence": 0.0, "long_match": 0}  # proposals that depend on no timing
+CONTROLS = [control.name for control in fields(SpeculationConfig)]
 
 
 def plan(folder, engine="native", dtype="float32", role="target", capacity=CAPACITY):
@@ -70,17 +70,17 @@ class Pipeline:
         grammars=None,
         **config,
     ):
-        self.mailbox, self.observer = Mailbox(), observer or Observer()
+        self.stop_flag, self.observer = StopFlag(), observer or Observer()
         self.target = TargetWorker(LocalTarget(target_decoder, prefill_chunk, grammars))
-        self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder, prefill_chunk, grammars), self.mailbox)
+        self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder, prefill_chunk, grammars), self.stop_flag)
         self.loop = self.new_loop()
         weakref.finalize(self, self.loop.close)
         controls = {"mode": Mode.SSD, "lookahead": 4} | {name: config.pop(name) for name in CONTROLS if name in config}
-        defaults = {"controls": Controls(**controls), "max_sequences": 8, "end_tokens": frozenset()}
+        defaults = {"speculation": SpeculationConfig(**controls), "max_sequences": 8, "end_tokens": frozenset()}
         limits = {"max_context": target_decoder.max_context, "draft_timeout": TIMEOUT, "target_timeout": TIMEOUT}
         self.config = SchedulerConfig(**defaults | limits | config)
         callees = self.callee("target"), draft_decoder and self.callee("draft")
-        self.scheduler = build_scheduler(self.config, decode, *callees, self.mailbox, self.observer)
+        self.scheduler = Scheduler(self.config, decode, *callees, self.stop_flag, self.observer)
 
     def callee(self, role):
         pipeline = weakref.proxy(self)  # so that the thread does not keep it, and its models, alive

@@ -3,6 +3,7 @@
 import asyncio
 import selectors
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,8 @@ from tests.support.pipeline import Pipeline
 from triton_ssd.engines.native.decoder import NativeDecoder
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.pipeline.observer import Observer
+from triton_ssd.speculation.messages import DraftReply
+from triton_ssd.speculation.scoring import Spread
 
 CALL_SECONDS = {"target": 1.0, "draft": 0.25}
 VOCAB = 12
@@ -58,6 +61,7 @@ class Simulation(Pipeline):
 
     patience = 1e6
     new_loop = _SimulatedLoop
+    step_seconds = 0.1  # what the draft says that a step took, or None for its own word
 
     def __init__(self, *decoders, **options):
         self.calls = {"target": [], "draft": []}
@@ -72,7 +76,7 @@ class Simulation(Pipeline):
         def answer(call, reply):
             unanswered.remove(reply)
             try:
-                reply.set_result(getattr(self, role)(call))
+                reply.set_result(self._timed(getattr(self, role)(call)))
             except Exception as error:
                 reply.set_exception(error)
 
@@ -84,6 +88,11 @@ class Simulation(Pipeline):
             return reply
 
         return send
+
+    def _timed(self, reply):
+        if isinstance(reply, DraftReply) and self.step_seconds:
+            return replace(reply, pass_seconds=self.step_seconds * reply.grown.steps)
+        return reply
 
     @property
     def overflows(self):
@@ -98,6 +107,22 @@ class Simulation(Pipeline):
     def rounds(self):
         return [call for call in self.calls["target"] if call.updates]
 
+    @property
+    def proposals(self):
+        """The first sequence's, after its prefill."""
+        return [call.proposals[0] for call in self.rounds[1:]]
+
+    def growths(self, target_idle):
+        calls = (call for call in self.calls["draft"] if call.target_idle == target_idle)
+        return [call.growth for call in calls if any(each.nodes for each in call.growth.frontiers.values())]
+
+    def warmed_up(self, length=90, **options):
+        """With its costs measured, and no record of that."""
+        self.generate((0,), length, **options)
+        for calls in (*self.calls.values(), *self.observer.events.values()):
+            calls.clear()
+        return self
+
     async def at(self, seconds, action):
         """Await a coroutine, or call a function, when the clock shows so many seconds."""
         await asyncio.sleep(seconds - self.now)
@@ -107,6 +132,11 @@ class Simulation(Pipeline):
         """The answer or the error, and when it came."""
         (result,) = await asyncio.gather(self.answer(request, **options), return_exceptions=True)
         return result, self.now
+
+
+def forking(*decoders, **options):
+    """Its proposals are trees even with random weights, whose probabilities would make hardly a node worth a row."""
+    return Simulation(*decoders, **{"spread": Spread.GEOMETRIC, "cache_capacity": 4} | options)
 
 
 def _key(token, position):
@@ -145,10 +175,14 @@ class _WatchedPool(SlotPool):
         return super().take(count)
 
 
+class _Timeless(NativeDecoder):
+    pass_seconds = property(lambda self: 0.0, lambda self, seconds: None)
+
+
 def checksum_decoder(kv_tokens=4096, wrong_every=0, max_context=256):
     """The native decoder and its KV store, round a model that costs nothing. A draft may be wrong now and then."""
     model = ChecksumModel(kv_tokens, wrong_every)
     shape = SimpleNamespace(vocab_size=VOCAB, max_context=max_context)
-    decoder = NativeDecoder(shape, model, _WatchedPool(kv_tokens))
+    decoder = _Timeless(shape, model, _WatchedPool(kv_tokens))
     decoder.model = model
     return decoder

@@ -11,9 +11,10 @@ import torch
 
 from tests.support.gpu import HAS_GPU
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, TOP_N
+from triton_ssd.engines.native.cuda.sampler import NO_TOKEN
 from triton_ssd.engines.plan import plan_engine
-from triton_ssd.engines.trtllm import environment, picking
+from triton_ssd.engines.trtllm import environment, sampler
+from triton_ssd.sampling.acceptance import CHILDREN
 from triton_ssd.sampling.sampler import pick_token, rank_tokens
 
 STAND_IN = Path(__file__).parent / "stand_in"
@@ -33,7 +34,7 @@ class HostSampler:
     """`DeviceSampler` in numpy, since its kernels take seconds in the interpreter. test_cuda.py compares the two."""
 
     def __init__(self, queue, max_rows):
-        self.results = torch.zeros(max_rows, 2 * (1 + TOP_N))
+        self.results = torch.zeros(max_rows, 1 + 2 * CHILDREN)
 
     def prepare(self, samplings, positions):
         self._rows = list(zip(samplings, positions, strict=True))
@@ -45,14 +46,15 @@ class HostSampler:
             token = pick_token(row, sampling, position)
             result[0] = NO_TOKEN if token is None else token
             if ranks and token is not None:
-                beliefs = rank_tokens(row, sampling, position, token, TOP_N)
-                best = np.resize([token, *sorted(beliefs, key=beliefs.get, reverse=True)], 1 + TOP_N)
-                result[:] = [*best, *map(beliefs.get, best)]
+                beliefs = rank_tokens(row, sampling, position, token)
+                result[1:] = np.pad(
+                    [list(beliefs), list(beliefs.values())], [(0, 0), (0, CHILDREN - len(beliefs))]
+                ).ravel()
 
 
 def sample_on_host():
     if not HAS_GPU:
-        picking.DeviceSampler = HostSampler
+        sampler.DeviceSampler = HostSampler
 
 
 def prefills(trial):

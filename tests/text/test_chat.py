@@ -20,7 +20,7 @@ from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.prompting import Prompter
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
-from triton_ssd.sampling.grammar import Guide, grammars_for
+from triton_ssd.sampling.grammar import GrammarMatcher, grammars_for
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat, read_template
 from triton_ssd.text.grammar_writer import Form, Function, GrammarWriter
 from triton_ssd.text.markers import HERMES
@@ -54,7 +54,7 @@ class Chat:
         return b"".join(map(self.tokenizer.spell, self(**inputs).tokens)).decode()
 
     def allows(self, answer, **inputs):
-        guide = Guide(self.grammars, self(**inputs).grammar, (END_TOKEN,), self.tokenizer.size)
+        guide = GrammarMatcher(self.grammars, self(**inputs).grammar, (END_TOKEN,), self.tokenizer.size)
         tokens = (*self.tokenizer.encode(answer), END_TOKEN)
         return all(guide.allowed(tokens[:at])[token] for at, token in enumerate(tokens))
 

@@ -31,7 +31,7 @@ from triton_ssd.backend.inputs import Inputs
 from triton_ssd.backend.prompting import Prompter
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
-from triton_ssd.sampling.grammar import Guide, grammars_for
+from triton_ssd.sampling.grammar import GrammarMatcher, grammars_for
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client.tensors import JSON_INPUTS
@@ -297,7 +297,7 @@ def test_a_grammar_starts_where_the_prefix_ends(target, history, inputs, allowed
     grammar = qwen.prompt(history, allow_reasoning=True, **inputs).grammar
 
     def allows(answer):
-        guide = Guide(qwen.grammars, grammar, (END_TOKEN,), qwen.tokenizer.size)
+        guide = GrammarMatcher(qwen.grammars, grammar, (END_TOKEN,), qwen.tokenizer.size)
         return guide.allowed(qwen.tokenizer.encode(answer))[END_TOKEN]
 
     assert (allows(allowed), allows(refused)) == (True, False)

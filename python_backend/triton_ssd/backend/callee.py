@@ -19,7 +19,7 @@ from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.interface import Engine
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import GenerationError, RequestError
-from triton_ssd.pipeline.callee import ThreadCallee
+from triton_ssd.pipeline.rpc import ThreadCallee
 
 logger = logging.getLogger(__name__)
 

@@ -18,4 +18,4 @@ class DraftModel(CalleeModel):
         if (plan := plan_draft(settings, self.free_memory)) is None:
             raise StartupError("The ngram draft needs no model.", "Remove draft/ from the model repository.")
         self.engine = engine = load_draft(self.take_up(plan))
-        self.worker = DraftWorker(engine, self.folder.mailbox)
+        self.worker = DraftWorker(engine, self.folder.stop_flag)

@@ -28,10 +28,10 @@ from triton_ssd.sampling.settings import (
     MAX_PENALTY,
     MAX_REPETITION_PENALTY,
 )
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
-from triton_ssd.speculation.ngram import LONGEST_MATCH
-from triton_ssd.speculation.spread import Spread
+from triton_ssd.speculation.config import Fallback, Mode, Shape
+from triton_ssd.speculation.lookup import LONGEST_MATCH
+from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
+from triton_ssd.speculation.scoring import Spread
 
 MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
@@ -43,6 +43,7 @@ _WORDS = f"strings of up to {MAX_WORD_CHARS} characters"
 
 
 class _Speculation(TypedDict, total=False):
+    proposal: Annotated[Shape, AnyCase]
     confidence: Annotated[Real, Field(ge=0, le=1)]
     branches: Annotated[Number, Field(ge=1, le=MAX_BRANCHES)]
     spread: Annotated[Spread, AnyCase]
@@ -217,8 +218,9 @@ class SpeculationInputs(Declared):
     num_draft_tokens: Number | None = integer(None, 1, "The lookahead, in place of the server's.", high=MAX_LOOKAHEAD)
     speculation: Annotated[_Speculation, NullsLeftOut] = declare(
         _Speculation(),
-        f"a JSON object with any of confidence (0 to 1), branches (1 to {MAX_BRANCHES}), spread "
-        f"({', '.join(Spread)}), fallback ({', '.join(Fallback)}) and long_match (0 to {LONGEST_MATCH})",
+        f"a JSON object with any of proposal ({', '.join(Shape)}), confidence (0 to 1), "
+        f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}) "
+        f"and long_match (0 to {LONGEST_MATCH})",
         "[Controls](tuning.md), in place of the server's.",
     )
 

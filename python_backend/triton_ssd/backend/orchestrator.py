@@ -23,10 +23,10 @@ from triton_ssd.engines.choices import EngineName
 from triton_ssd.errors import UnavailableError
 from triton_ssd.metrics.publisher import Publisher
 from triton_ssd.metrics.recorder import Recorder
-from triton_ssd.pipeline.assembly import build_scheduler
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
-from triton_ssd.speculation.controls import Controls
+from triton_ssd.pipeline.scheduler import Scheduler
+from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, DraftReply, VerifyReply
 
 _KEEP_ALIVE_SECONDS = 0.2
@@ -40,7 +40,7 @@ class OrchestratorModel(TritonModel):
         self._tokenizer = tokenizer = load_tokenizer(target, settings)
         folder = self.folder
         config = SchedulerConfig(
-            controls=Controls.merged(settings),
+            speculation=SpeculationConfig.merged(settings),
             lookahead_ceiling=settings.lookahead_ceiling,
             max_lookahead=settings.lookahead_ceiling if settings.target_engine == EngineName.TRTLLM else MAX_LOOKAHEAD,
             cache_capacity=settings.cache_capacity,
@@ -58,7 +58,7 @@ class OrchestratorModel(TritonModel):
         verify = bls_callee("target", VerifyReply, folder.secret)
         draft = bls_callee("draft", DraftReply, folder.secret) if settings.draft_model else None
         recorder = Recorder()
-        self._scheduler = build_scheduler(config, tokenizer.decode, verify, draft, folder.mailbox, recorder)
+        self._scheduler = Scheduler(config, tokenizer.decode, verify, draft, folder.stop_flag, recorder)
         self._publisher = Publisher(recorder, self._scheduler.status, triton_instrument)
         self._publisher.start()
         self._own_requests = 0  # During a reload, the vitals also count those of the other orchestrator.

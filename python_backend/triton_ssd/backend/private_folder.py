@@ -1,4 +1,4 @@
-"""A folder that only the models of one server share. It holds their secret and the mailbox.
+"""A folder that only the models of one server share. It holds their secret and the stop flag.
 
 Triton lets any client call any model, so draft, target and postprocessing refuse a call made without the secret.
 """
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.mailbox import MAILBOX_BYTES, Mailbox
+from triton_ssd.speculation.stop_flag import STOP_FLAG_BYTES, StopFlag
 
 SECRET_BYTES = 32
 
@@ -33,10 +33,10 @@ class PrivateFolder:
         with (self._path / "shared").open("a+b") as file:
             fcntl.lockf(file, fcntl.LOCK_EX)  # Models load at the same time, and the first one writes.
             if os.fstat(file.fileno()).st_size == 0:
-                os.write(file.fileno(), secrets.token_bytes(SECRET_BYTES) + bytes(MAILBOX_BYTES))
+                os.write(file.fileno(), secrets.token_bytes(SECRET_BYTES) + bytes(STOP_FLAG_BYTES))
             shared = memoryview(mmap.mmap(file.fileno(), 0))
             fcntl.lockf(file, fcntl.LOCK_UN)
-        self.secret, self.mailbox = bytes(shared[:SECRET_BYTES]), Mailbox(shared[SECRET_BYTES:])
+        self.secret, self.stop_flag = bytes(shared[:SECRET_BYTES]), StopFlag(shared[SECRET_BYTES:])
 
     def agree(self, name: str, find: Callable[[], list[int]]) -> list[int]:
         """What the first model to ask has found. The others wait for it."""

@@ -91,7 +91,7 @@ def relay_cancel(ticket: str) -> None:
 
 
 def _grammar_seal(request: Request, secret: bytes) -> str:
-    grammar = request.sampling.shaping.grammar
+    grammar = request.sampling.processors.grammar
     return grammar and _seal(grammar.encode(), secret).decode()
 
 

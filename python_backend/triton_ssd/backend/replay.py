@@ -29,4 +29,4 @@ class ReplayDraftModel(CalleeModel):
         simulation, plan = unpack(self.file.read_bytes(), Simulation), plan_draft(settings)
         assert plan is not None  # or the repository would have no draft
         self.engine = engine = ReplayDraft(simulation, plan.capacity.kv_tokens)
-        self.worker = DraftWorker(engine, self.folder.mailbox)
+        self.worker = DraftWorker(engine, self.folder.stop_flag)

@@ -9,8 +9,8 @@ from triton_ssd.backend.prompting import Prompter
 from triton_ssd.backend.stopping import Stopping
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
-from triton_ssd.sampling.settings import MAX_BIAS, Sampling, Shaping
-from triton_ssd.speculation.controls import Controls
+from triton_ssd.sampling.settings import MAX_BIAS, ProcessorSettings, Sampling
+from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.stop_strings import Layout
 from triton_ssd.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class RequestMaker:
             self._sampling(inputs, grammar),
             mode=inputs.mode,
             lookahead=inputs.num_draft_tokens,
-            speculation=Controls(**inputs.speculation),
+            speculation=SpeculationConfig(**inputs.speculation),
             ignore_eos=inputs.ignore_eos,
             stream=inputs.stream,
             min_tokens=inputs.min_tokens,
@@ -55,7 +55,7 @@ class RequestMaker:
         )
 
     def _sampling(self, inputs: Inputs, grammar: str) -> Sampling:
-        shaping = Shaping(
+        processors = ProcessorSettings(
             repetition_penalty=inputs.repetition_penalty,
             presence_penalty=inputs.presence_penalty,
             frequency_penalty=inputs.frequency_penalty,
@@ -65,7 +65,7 @@ class RequestMaker:
         )
         sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)
         logprobs = inputs.top_logprobs if inputs.return_log_probs or inputs.top_logprobs else None
-        return replace(sampling, shaping=shaping, logprobs=logprobs, cache_salt=inputs.cache_salt)
+        return replace(sampling, processors=processors, logprobs=logprobs, cache_salt=inputs.cache_salt)
 
     def _biases(self, inputs: Inputs) -> tuple[tuple[int, float], ...]:
         biases = defaultdict(float, {int(token): bias for token, bias in inputs.logit_bias.items()})

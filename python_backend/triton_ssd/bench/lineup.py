@@ -10,11 +10,12 @@ from triton_ssd.bench.contenders import Label, Value
 from triton_ssd.bench.peers import Wanted
 from triton_ssd.deploy.settings import Settings, flag_name
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 # What a request can set, and the modes that a sweep of it applies to. `auto` is there to choose for itself.
 CONTROLS: Mapping[str, tuple[str, ...]] = {
     "lookahead": (Mode.SD, Mode.SSD),
+    "proposal": (Mode.SD, Mode.SSD),
     "confidence": (Mode.SD, Mode.SSD),
     "long_match": (Mode.SD, Mode.SSD),
     "branches": (Mode.SSD,),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from triton_ssd.bench.contenders import Contender, Job, Label, Progress, Run, new_salt
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 _WARM_UP_TOKENS = 4
 

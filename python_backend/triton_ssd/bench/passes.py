@@ -16,7 +16,6 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.interface import Advice
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.decoder import GraphDecoder
@@ -24,7 +23,8 @@ from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.tensors import arrange_tensors
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Stem, Tokens
+from triton_ssd.speculation.messages import MAX_DEPTH, Bounds, Budget, Frontier, Growth, Node, Tokens, leaves
+from triton_ssd.speculation.scoring import Calibration, geometric
 
 _LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 _SMALL = {**_LLAMA_3, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}  # Llama-3.2-1B
@@ -50,7 +50,7 @@ class _Model:
         shape = Architecture.of(config, config.max_position_embeddings)
         torch.cuda.synchronize()  # The engine copies the weights on a stream of its own.
         tensors = arrange_tensors("random", stored, shape)
-        self.decoder = GraphDecoder(shape, tensors, SlotPool(2 * shape.max_context), torch.bfloat16, Queue(device))
+        self.decoder = GraphDecoder(shape, tensors, SlotPool(2 * shape.max_context), 2, torch.bfloat16, Queue(device))
 
     def distances(self) -> tuple[float, float]:
         """Of the engine's logits, and of Transformers' own in bfloat16, from those in float32. Ends the reference."""
@@ -88,15 +88,16 @@ def _read_milliseconds(size: int, device: torch.device) -> float:
 
 @contextmanager
 def _drafting(model: _Model, context: int, sampling: Sampling, branches: int) -> Iterator[Work]:
-    """A round of `ssd`: the stems lie along one proposal, and then one of them wins."""
+    """A round of `ssd`: the first nodes lie along one proposal, and then one of them is the outcome."""
     draft = LocalDraft(model.decoder)
     draft.open("", _tokens(context), sampling, model.decoder.max_context)
 
     def work() -> None:
         proposal, bonuses = _tokens(_LOOKAHEAD), _tokens(branches)
-        guesses = [(*proposal[: index % (_LOOKAHEAD + 1)], bonus) for index, bonus in enumerate(bonuses)]
-        draft.draft([Stem("", guess, _LOOKAHEAD + 1, 16) for guess in guesses], lambda: Advice(range(branches), False))
-        draft.extend("", guesses[0])
+        paths = [(*proposal[: index % (_LOOKAHEAD + 1)], bonus) for index, bonus in enumerate(bonuses)]
+        frontier = Frontier(tuple(Node(1.0, path) for path in paths), geometric(Calibration()), Bounds(MAX_DEPTH - 1))
+        draft.grow(Growth({"": frontier}, Budget(_LOOKAHEAD + 1, branches)), borrow=False, stopped=lambda: False)
+        draft.extend("", paths[0])
 
     yield work
     draft.shutdown()
@@ -106,7 +107,7 @@ def _drafting(model: _Model, context: int, sampling: Sampling, branches: int) ->
 def _verifying(model: _Model, context: int, sampling: Sampling, rows: int) -> Iterator[Work]:
     target = LocalTarget(model.decoder)
     target.open("", _tokens(context), sampling, model.decoder.max_context)
-    yield lambda: target.verify({"": _tokens(rows - 1)}, borrow=False)
+    yield lambda: target.verify({"": leaves([_tokens(rows - 1)])}, borrow=False)
     target.shutdown()
 
 

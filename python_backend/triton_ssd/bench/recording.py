@@ -1,6 +1,6 @@
 """Records what the real pair does on some prompts, for `engines/replay.py`. Recordings are kept on disk.
 
-Texts and rollouts are kept apart, so another draft does not make the target write its texts again.
+Texts and candidates are kept apart, so another draft does not make the target write its texts again.
 """
 
 import hashlib
@@ -17,22 +17,22 @@ import msgspec
 from platformdirs import user_cache_path
 
 from triton_ssd.bench.contenders import Progress
-from triton_ssd.engines.interface import Advice, DraftEngine, Engine, TargetEngine
+from triton_ssd.engines.interface import DraftEngine, Engine, TargetEngine
 from triton_ssd.engines.native.cpu import instruction_sets
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.replay import Take
 from triton_ssd.errors import GenerationError, StartupError
+from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL, Candidates
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Outcome, Proposal, Stem, Tokens
+from triton_ssd.speculation.growth import expand_once
+from triton_ssd.speculation.messages import Outcome, Tokens
 
 logger = logging.getLogger(__name__)
 
 Part = TypeVar("Part")
 EngineT = TypeVar("EngineT", bound=Engine)
 
-DEPTH = 17  # the steps of a rollout that leaves the text: a lookahead of 16, and its bonus token
-TOP_N = 32
-_FORMAT = 1
+_FORMAT = 2
 _BATCH = 32
 
 
@@ -51,16 +51,18 @@ def record_texts(
     return [replace(take, text=texts.get(file) or _read(file, Tokens)) for file, take in zip(files, takes, strict=True)]
 
 
-def record_rollouts(plan: EnginePlan, takes: Sequence[Take], progress: Progress) -> list[Take]:
-    """Give each take the draft's rollouts along its text."""
+def record_candidates(plan: EnginePlan, takes: Sequence[Take], progress: Progress) -> list[Take]:
+    """Give each take the draft's candidates along its text."""
     from triton_ssd.engines.loading import load_draft
 
-    kind = tuple[Proposal, ...]
-    files = [_file(plan, take, take.text, DEPTH, TOP_N) for take in takes]
+    kind = tuple[Candidates, ...]
+    files = [_file(plan, take, take.text, CHILDREN, LEAST_RIVAL) for take in takes]
     missing = {file: take for file, take in zip(files, takes, strict=True) if _read(file, kind) is None}
     longest = max(len(take.text) for take in takes)
-    new = _record(plan, load_draft, _roll_out, missing, longest, lambda done: progress(f"the draft's rollouts {done}"))
-    return [replace(take, rollouts=new.get(file) or _read(file, kind)) for file, take in zip(files, takes, strict=True)]
+    new = _record(plan, load_draft, _follow, missing, longest, lambda done: progress(f"the draft's candidates {done}"))
+    return [
+        replace(take, candidates=new.get(file) or _read(file, kind)) for file, take in zip(files, takes, strict=True)
+    ]
 
 
 def _record(
@@ -75,9 +77,9 @@ def _record(
     parts: dict[Path, Part] = {}
     if not missing:
         return parts
-    room = max(len(take.prompt) for take in missing.values()) + new_tokens + DEPTH
+    room = max(len(take.prompt) for take in missing.values()) + new_tokens + 1
     files, size = list(missing), max(1, min(_BATCH, len(missing), plan.capacity.kv_tokens // room))
-    capacity = replace(plan.capacity, sequences=size, branches=size, lookahead=DEPTH, prefill_chunk=None)
+    capacity = replace(plan.capacity, sequences=size, branches=size, lookahead=1, prefill_chunk=None)
     with _running(load, replace(plan, capacity=capacity)) as engine:
         for start in range(0, len(files), size):
             batch = files[start : start + size]
@@ -111,37 +113,29 @@ def _write(
             if isinstance(result, GenerationError):
                 raise result
             if isinstance(result, Outcome):
-                texts[sequence].append(result.bonus)
+                texts[sequence] += result.tokens
                 if result.bonus in ends or len(texts[sequence]) == limits[sequence]:
                     engine.close(sequence)
                     del limits[sequence]
     return [tuple(text) for text in texts.values()]
 
 
-def _roll_out(engine: DraftEngine, takes: list[Take]) -> list[tuple[Proposal, ...]]:
-    """One step at each position of the texts, and a whole rollout only where that step leaves its text."""
+def _follow(engine: DraftEngine, takes: list[Take]) -> list[tuple[Candidates, ...]]:
+    """One step at each position of the texts."""
     by_id = {str(index): take for index, take in enumerate(takes)}
-    rollouts: dict[str, list[Proposal]] = {sequence: [] for sequence in by_id}
+    candidates: dict[str, list[Candidates]] = {sequence: [] for sequence in by_id}
     for sequence, take in by_id.items():
         engine.open(sequence, take.prompt, take.sampling, len(take.prompt) + len(take.text))
     for position in range(max(len(take.text) for take in takes)):
         truth = {sequence: take.text[position] for sequence, take in by_id.items() if position < len(take.text)}
-        firsts = _draft(engine, [Stem(sequence, (), 1, TOP_N) for sequence in truth])
-        wrong = [sequence for sequence, first in firsts.items() if first.tokens not in ((), (truth[sequence],))]
-        rests = _draft(engine, [Stem(sequence, firsts[sequence].tokens, DEPTH - 1, TOP_N) for sequence in wrong])
-        for sequence, first in firsts.items():
-            rest = rests.get(sequence, Proposal())
-            ranks = (sorted(each.items(), key=lambda item: -item[1]) for each in first.candidates + rest.candidates)
-            rollouts[sequence].append(Proposal(first.tokens + rest.tokens, tuple(map(dict, ranks))))
-            engine.extend(sequence, (truth[sequence],))
+        grown = engine.grow(expand_once(dict.fromkeys(truth, ((),))), borrow=True, stopped=lambda: False)
+        for sequence, token in truth.items():
+            root = grown.expansions.get(sequence, {}).get(())
+            candidates[sequence].append(root.candidates if root else {})
+            engine.extend(sequence, (token,))
     for sequence in by_id:
         engine.close(sequence)
-    return [tuple(each) for each in rollouts.values()]
-
-
-def _draft(engine: DraftEngine, stems: list[Stem]) -> dict[str, Proposal]:
-    proposals = engine.draft(stems, lambda: Advice(range(len(stems)), borrow=True))
-    return {stem.sequence: proposal for stem, proposal in zip(stems, proposals, strict=True)}
+    return [tuple(each) for each in candidates.values()]
 
 
 def _file(plan: EnginePlan, take: Take, *more: object) -> Path:

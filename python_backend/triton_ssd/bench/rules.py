@@ -4,9 +4,9 @@ Texts differ far more than rules do, so all rules are scored on the same ones. T
 the target's distribution: the target writes a text first, and the draft's draws are then conditioned on it.
 """
 
-import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -20,20 +20,18 @@ from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.sampling.acceptance import Draw, accept
-from triton_ssd.sampling.rejection import keep_or_replace, target_chances
-from triton_ssd.sampling.rules import Drafted, rule_for
+from triton_ssd.sampling.acceptance import Draw, Expansion, accept
+from triton_ssd.sampling.rejection import after_draw, draft_chances, keep_or_replace, target_chances
+from triton_ssd.sampling.rules import rule_for
 from triton_ssd.sampling.sampler import Logits, pick_token
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD
-from triton_ssd.speculation.messages import Mode, Proposal, Tokens
-from triton_ssd.speculation.prediction import Calibration, guess_outcomes
-from triton_ssd.speculation.tactic import Tactic
+from triton_ssd.speculation.messages import Bounds, Tokens
+from triton_ssd.speculation.tree import Tree
 from triton_ssd.text.tokenizer import Tokenizer
 
 TEMPERATURES = (0.7, 1.0)
 RULES = ((Acceptance.SHARED_NOISE, 1.0), *((Acceptance.REJECTION, saguaro_c) for saguaro_c in (1.0, 0.5, 0.2)))
-TACTIC = Tactic(Mode.SSD, DEFAULT_LOOKAHEAD, branches=DEFAULT_BRANCHES)
+LOOKAHEAD, OUTCOMES = 5, 8  # of each chain, and the outcomes that count as predicted
 _NEGLIGIBLE = 1e-7  # A text does not keep the target's probabilities below this.
 
 
@@ -72,40 +70,37 @@ def _sample(logits: Logits, sampling: Sampling, position: int) -> Draw:
 
 @dataclass
 class _Replay:
-    """The rounds along one text. A branch is as good as a redraft, so none is drafted."""
+    """The rounds along one text. Each drafts a chain afresh, which is as good as a kept one."""
 
     sampling: Sampling
     context: Any
     rest: list[Draw]
-    steps: list[Drafted] = field(default_factory=list)
-    calibration: Calibration = field(default_factory=Calibration)
-
-    @property
-    def drafted(self) -> Tokens:
-        return tuple(step.token for step in self.steps)
+    drafted: Tokens = ()
+    tree: Tree = field(default_factory=lambda: Tree({}))
 
     def step(self, logits: Logits) -> None:
-        start, index = len(self.context.tokens), len(self.steps)
-        step = rule_for(self.sampling).draft(logits, start + index, (start,), TACTIC.top_n)
-        assert step
-        if step.draw and self.drafted == tuple(each.token for each in self.rest[:index]):
+        start, depth = len(self.context.tokens), len(self.drafted)
+        expansion = rule_for(self.sampling).draft(logits, start + depth, (start,))
+        assert expansion
+        if expansion.draw and self.drafted == tuple(each.token for each in self.rest[:depth]):
             # The rule is symmetric: with p and q swapped, it gives the draft's token from the target's.
             chances = np.zeros(len(logits))
-            chances[list(step.draw.chances)] = list(step.draw.chances.values())
-            token = keep_or_replace(chances, self.rest[index], (self.sampling.seed, start + index))
-            step = Drafted(token, step.candidates)
-        self.steps.append(step)
+            chances[list(expansion.draw.chances)] = list(expansion.draw.chances.values())
+            token = keep_or_replace(chances, self.rest[depth], (self.sampling.seed, start + depth))
+            expansion = Expansion(after_draw(draft_chances(logits, self.sampling)[1], token))
+        self.tree = self.tree.add({self.drafted: expansion})
+        self.drafted += (next(iter(expansion.candidates)),)
 
-    def settle(self) -> Round:
-        proposal = Proposal(self.drafted, tuple(step.candidates for step in self.steps)).cut(TACTIC.lookahead)
-        outcome = accept(proposal.tokens, lambda index: self.rest[index].token)
-        assert outcome
-        guesses = heapq.nlargest(TACTIC.branches, guess_outcomes("", proposal, self.calibration))
-        accepted, bonus = outcome
-        self.calibration.learn(proposal, accepted)
-        self.context.commit((*proposal.tokens[:accepted], bonus))
-        self.rest, self.steps = self.rest[accepted + 1 :], []
-        return Round(accepted + 1, any((guess.accepted, guess.bonus) == outcome for guess in guesses))
+    def commit(self) -> Round:
+        tokens = accept([self.drafted[:LOOKAHEAD]], lambda path: self.rest[len(path)].token)
+        predicted = [node.path for node in islice(self.tree.frontier(Bounds(LOOKAHEAD + 1)), OUTCOMES)]
+        self.context.commit(tokens)
+        self.rest, self.drafted, self.tree = (
+            self.rest[len(tokens) :],
+            (),
+            Tree({}, self.tree.advance(tokens).calibration),
+        )
+        return Round(len(tokens), tokens in predicted)
 
 
 def replay(draft: Decoder[Any], texts: Sequence[Text], acceptance: Acceptance, saguaro_c: float) -> list[Round]:
@@ -114,12 +109,12 @@ def replay(draft: Decoder[Any], texts: Sequence[Text], acceptance: Acceptance, s
     for prompt, sampling, (first, *rest) in texts:
         ruled = replace(sampling, acceptance=acceptance, saguaro_c=saguaro_c)
         replays.append(_Replay(ruled, draft.open((*prompt, first.token)), rest))
-    while running := [each for each in replays if len(each.rest) > TACTIC.lookahead]:
-        for _ in range(TACTIC.lookahead + 1):
+    while running := [each for each in replays if len(each.rest) > LOOKAHEAD]:
+        for _ in range(LOOKAHEAD + 1):
             rows = draft.logits([Query(each.context, each.drafted) for each in running], borrow=True)
             for each, (logits,) in zip(running, rows, strict=True):
                 each.step(logits)
-        rounds += [each.settle() for each in running]
+        rounds += [each.commit() for each in running]
     for each in replays:
         each.context.close()
     return rounds

@@ -9,13 +9,11 @@ Race = Callable[[str, Sequence[Label]], Mapping[Label, float]]  # times the labe
 
 # Each step tries these in place of what is best so far, which at first is the mode's defaults.
 _STEPS: Mapping[str, Sequence[Choices]] = {
-    "lookahead": [
-        *({"lookahead": tokens} for tokens in (2, 3, 7, 10)),
-        *({"confidence": least} for least in (0.2, 0.4)),
-    ],
-    "branches": [{"branches": count} for count in (4, 16, 32)],
+    "proposal": [{"proposal": "chain"}],
+    "lookahead": [*({"lookahead": tokens} for tokens in (3, 7)), *({"confidence": least} for least in (0.2, 0.4))],
+    "branches": [{"branches": count} for count in (4, 16)],
     "fallback": [{"fallback": name} for name in ("short", "ngram")],
-    "long match": [{"long_match": 4}],
+    "long match": [{"long_match": 0}],
 }
 _MARGIN = 1.02  # what a change must gain, so that noise alone seldom adds a setting
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from triton_ssd.bench.contenders import Job, Progress
-from triton_ssd.bench.recording import record_rollouts, record_texts
+from triton_ssd.bench.recording import record_candidates, record_texts
 from triton_ssd.bench.stage import served_tokenizer
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
@@ -66,7 +66,7 @@ def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: P
         progress(f"recording {what}")
 
     takes = record_texts(target, takes, max_tokens, tokenizer.end_tokens, recording)
-    takes = record_rollouts(draft[0], takes, recording) if draft else takes
+    takes = record_candidates(draft[0], takes, recording) if draft else takes
     gc.collect()  # The models' memory goes back before a server starts.
     return tuple(takes)
 

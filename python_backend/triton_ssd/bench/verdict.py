@@ -15,7 +15,7 @@ from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.deploy.sections import KEY_VARIABLE
 from triton_ssd.deploy.settings import Settings, flag_name
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from triton_ssd.cli.measuring import JsonFile
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
 from triton_ssd.engines.choices import EngineName
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 if TYPE_CHECKING:
     from triton_ssd.bench.course import Course

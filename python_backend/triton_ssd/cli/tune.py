@@ -15,7 +15,7 @@ from triton_ssd.cli.measuring import JsonFile, MaxTokens, NumPrompts, PromptFile
 from triton_ssd.cli.options import Verbose, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 if TYPE_CHECKING:
     from triton_ssd.bench.contenders import Label

@@ -13,7 +13,7 @@ from triton_ssd.checkpoints.drafts import NGRAM
 from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.deploy.settings import Settings, flag_name
 from triton_ssd.deploy.tensors import ALL_INPUTS, CALL, CHUNK, REPLY, REQUEST
-from triton_ssd.speculation.controls import Controls
+from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd_client.tensors import MODEL, OUTPUTS, Tensor
 
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
@@ -22,7 +22,7 @@ _LIMITS = ("max_sequences", "max_context")
 _CHAT = ("chat_template", "chat_template_kwargs", "tool_format")
 _RULE = ("acceptance", "saguaro_c")
 _SCHEDULING = (
-    *(control.name for control in fields(Controls)),
+    *(control.name for control in fields(SpeculationConfig)),
     *("cache_capacity", "cache_eviction", *_RULE),
     *("max_queue", "request_timeout", "draft_timeout", "target_timeout"),
 )

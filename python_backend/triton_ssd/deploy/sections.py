@@ -8,12 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from triton_ssd.deploy.value_types import AnyCase, DeviceName, Key, Name, Number, Options, Port, Real, Seconds, Size
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
-from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
-from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD, Mode
-from triton_ssd.speculation.ngram import LONGEST_MATCH
-from triton_ssd.speculation.spread import Spread
+from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, Fallback, Mode, Shape
+from triton_ssd.speculation.lookup import LONGEST_MATCH, SHORTEST_MATCH
+from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
+from triton_ssd.speculation.scoring import Spread
 from triton_ssd.text.chat_format import ToolFormat
 
 KEY_VARIABLE = "TRITON_SSD_API_KEY"
@@ -54,7 +52,7 @@ class Everyday(Section):
     mode: Annotated[Mode, AnyCase] = Field(
         Mode.AUTO,
         description="`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once. "
-        "`auto`: whichever it measures to be fastest, and it also chooses the controls that you leave out.",
+        "`auto`: whichever it measures to be fastest.",
     )
     max_sequences: Number = Field(8, ge=1, le=256, description="The most requests that run at once. Others wait.")
     max_context: Number = Field(
@@ -160,45 +158,51 @@ class Operation(Section):
 class Research(Section):
     heading = "Speculation, for research and tuning by hand"
 
+    proposal: Annotated[Shape, AnyCase] = Field(
+        Shape.TREE,
+        description="`tree`: the target verifies the likeliest nodes on any path, where its engine can. "
+        "`chain`: only the likeliest path, as in the paper.",
+    )
     lookahead: Number | None = Field(
         None,
         ge=1,
         le=MAX_LOOKAHEAD,
-        description="The most tokens in a proposal. On `trtllm`, no request can raise it. "
-        f"In a fixed mode: {DEFAULT_LOOKAHEAD}.",
+        description="The greatest depth of a proposal. On `trtllm`, no request can raise it. "
+        f"Left out: {DEFAULT_LOOKAHEAD}, and 7 on `trtllm`.",
     )
     confidence: Real | None = Field(
         None,
         ge=0,
         le=1,
-        description="Makes the lookahead adaptive: a proposal ends once the draft's probability for all of it is "
-        "below this. In a fixed mode: 0, which never ends one.",
+        description="The least score of a proposed node: the chance that it is accepted. Left out: whatever pays. "
+        "With `--proposal chain` it alone decides, so 0 gives a fixed lookahead.",
     )
     branches: Number | None = Field(
         None,
         ge=1,
         le=MAX_BRANCHES,
-        description="In `ssd`, how many of a request's outcomes get a proposal drafted ahead in each round. "
-        f"In a fixed mode: {DEFAULT_BRANCHES}.",
+        description="The most nodes of one request that a draft step expands. Left out: whatever pays.",
     )
-    spread: Annotated[Spread, AnyCase] = Field(Spread.BEST_FIRST, description="Which outcomes those are.")
+    spread: Annotated[Spread, AnyCase] = Field(
+        Spread.BEST_FIRST, description="What scores a node: the draft's probabilities, or one of the paper's rules."
+    )
     cache_capacity: Number = Field(
-        DEFAULT_CAPACITY, ge=1, le=MAX_BRANCHES, description="The most branches of all running requests together."
+        DEFAULT_CAPACITY, ge=1, le=MAX_BRANCHES, description="The most nodes in a draft step, of all requests together."
     )
     cache_eviction: Annotated[Eviction, AnyCase] = Field(
         Eviction.PROBABILITY,
-        description="What gives way beyond that: the least likely branches, or those of the request that has gone "
+        description="What gives way beyond that: the least likely nodes, or those of the request that has gone "
         "longest without a hit.",
     )
     fallback: Annotated[Fallback, AnyCase] | None = Field(
-        None, description="In `ssd`, what makes the proposal after a miss. In a fixed mode: `redraft`."
+        None, description="In `ssd`, how long the target waits for the draft after a miss. Left out: `auto`."
     )
     long_match: Number | None = Field(
         None,
         ge=0,
         le=LONGEST_MATCH,
-        description="When this many of the last tokens came before, what followed them is proposed in place of the "
-        "draft's. In a fixed mode: 0, for never, or 2 with `--draft ngram`.",
+        description="When this many of the last tokens came before, what followed them joins the tree. "
+        f"0 is never. Left out: {SHORTEST_MATCH}.",
     )
     acceptance: Annotated[Acceptance, AnyCase] = Field(
         Acceptance.SHARED_NOISE,

@@ -14,7 +14,7 @@ from triton_ssd.checkpoints.drafts import NGRAM, default_draft
 from triton_ssd.deploy.sections import KEY_VARIABLE, Chat, Everyday, Models, Operation, Research
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.controls import LOOKAHEAD_CEILING
+from triton_ssd.speculation.config import DEFAULT_LOOKAHEAD
 
 _TRTLLM_LOOKAHEAD = 7
 
@@ -45,8 +45,8 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
 
     @property
     def lookahead_ceiling(self) -> int:
-        """For a lookahead that varies. TensorRT-LLM pays for all of it in every round."""
-        return self.lookahead or (_TRTLLM_LOOKAHEAD if self.target_engine == EngineName.TRTLLM else LOOKAHEAD_CEILING)
+        """Where no request sets another. TensorRT-LLM pays for all of it in every round."""
+        return self.lookahead or (_TRTLLM_LOOKAHEAD if self.target_engine == EngineName.TRTLLM else DEFAULT_LOOKAHEAD)
 
     @classmethod
     def parse(cls, values: Mapping[str, object], source: str = "") -> Self:

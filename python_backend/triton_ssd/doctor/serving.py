@@ -10,21 +10,21 @@ from triton_ssd.doctor.conformity import ROUNDING
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status
 from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.service import running_server
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 from triton_ssd_client import Client, ClientError, Completion
 
 _PROMPT = "The first ten prime numbers are 2, 3,"
 _TOKENS = 24
+_FIXED_CHAIN = {"proposal": "chain", "confidence": 0, "long_match": 0}  # which is drafted whether or not it pays
 
 
 def examine_server(settings: Settings) -> Iterator[Finding]:
     log: list[LogLine] = []
     with running_server(on_private_ports(settings), log.append) as server:
         yield Finding(Status.OK, "starts", f"Triton {server.version}, with its log in {server.log.path}")
-        must_draft = len(server.plans) > 1 and not settings.confidence  # which may end every proposal at once
         try:
             with Client(server.url(), timeout=settings.target_timeout + settings.draft_timeout) as client:
-                yield from _modes(client, ROUNDING[server.plans[0].dtype], must_draft)
+                yield from _modes(client, ROUNDING[server.plans[0].dtype], has_draft=len(server.plans) > 1)
         except ClientError as error:
             yield Finding(Status.FAILED, "answers", str(error), f"{REPORT_IT} {server.log_hint}")
         server.pass_on_log()
@@ -55,11 +55,11 @@ def compare(mode: Mode, answer: Completion, plain: Completion, rounding: float, 
     return Finding(Status.OK, subject, detail)
 
 
-def _modes(client: Client, rounding: float, must_draft: bool) -> Iterator[Finding]:
+def _modes(client: Client, rounding: float, has_draft: bool) -> Iterator[Finding]:
     plain = client.generate(
         _PROMPT, mode=Mode.AR, max_tokens=_TOKENS, ignore_eos=True, return_log_probs=True, top_logprobs=MAX_LOGPROBS
     )
     yield Finding(Status.OK, "answers in ar", f"{_PROMPT!r} goes on {plain.text!r}")
-    for mode in (Mode.SD, Mode.SSD):
-        answer = client.generate(_PROMPT, mode=mode, max_tokens=_TOKENS, ignore_eos=True)
-        yield compare(mode, answer, plain, rounding, must_draft)
+    for mode, speculation in ((Mode.SD, _FIXED_CHAIN), (Mode.SSD, None)):
+        answer = client.generate(_PROMPT, mode=mode, speculation=speculation, max_tokens=_TOKENS, ignore_eos=True)
+        yield compare(mode, answer, plain, rounding, must_draft=has_draft and speculation is not None)

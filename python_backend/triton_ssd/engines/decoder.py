@@ -9,7 +9,7 @@ from triton_ssd.speculation.messages import KvUsage, Tokens
 
 
 class Context(Protocol):
-    """A sequence's settled tokens, with whatever KV the decoder keeps for them and their continuations."""
+    """A sequence's committed tokens, with whatever KV the decoder keeps for them and their continuations."""
 
     tokens: list[int]
     stored: int  # The tokens after this many have no KV yet.
@@ -19,6 +19,9 @@ class Context(Protocol):
 
     def reuse(self, upcoming: Tokens) -> int:
         """Append as many of these tokens as the decoder has KV for from other sequences, and say how many."""
+
+    def prune(self) -> None:
+        """Free the KV of all continuations."""
 
     def close(self) -> None: ...
 
@@ -45,6 +48,7 @@ class Query(Generic[ContextT]):
 class Decoder(Protocol[ContextT]):
     vocab_size: int
     max_context: int
+    runs_trees: bool  # Queries that share a prefix share its rows, so a tree costs a row for each node.
     pass_seconds: float  # spent in the model itself, in total
 
     def open(self, tokens: Tokens, salt: str = "") -> ContextT:

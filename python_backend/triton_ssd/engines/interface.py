@@ -1,28 +1,28 @@
 """What an engine must do to serve as a target or as a draft. `conformance/` checks it.
 
 The interface is as narrow as the tightest engine, TensorRT-LLM, needs it: no logits cross it, the target
-never rolls back or skips a round, and a branch is no more than a request that shares a prefix.
+never rolls back or skips a round, and a node is no more than a path after a shared prefix.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
+from triton_ssd.speculation.messages import Grown, Growth, KvUsage, Outcome, Proposal, SequenceId, Tokens
 
 
 @dataclass(frozen=True)
-class Reading:
+class Prefilling:
     """A round's result while the target still reads a sequence, or compiles its grammar. The proposal was ignored."""
 
     spare_kv: int = field(default=0, compare=False)  # tokens whose KV the next round will not store yet
 
 
-Result = Outcome | Reading | GenerationError
+Result = Outcome | Prefilling | GenerationError
 NO_DRAWS: Mapping[SequenceId, Draws] = MappingProxyType({})
 
 
@@ -44,8 +44,12 @@ class Engine(Protocol):
 
 
 class TargetEngine(Engine, Protocol):
+    @property
+    def verifies_trees(self) -> bool:
+        """If not, every proposal that it gets is a chain."""
+
     def verify(
-        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> Mapping[SequenceId, Result]:
         """Run one round for every open sequence, and append each outcome's tokens to its sequence.
 
@@ -55,20 +59,13 @@ class TargetEngine(Engine, Protocol):
         """
 
 
-class Advice(NamedTuple):
-    """What the draft may do at its next step. An engine that cannot act between steps may ignore it."""
-
-    wanted: Container[int]  # the stems that are still worth finishing, by index
-    borrow: bool
-
-
 class DraftEngine(Engine, Protocol):
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
-        """Append tokens that the target has settled."""
+        """Append tokens that the target has picked."""
 
-    def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice]) -> Sequence[Proposal]:
-        """Continue every stem, leaving the sequences as they are.
+    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
+        """Expand the best nodes of the frontiers, and then their children, leaving the sequences as they are.
 
-        Where it cannot go on, for lack of context or KV, a proposal ends early. It is empty while the draft is still
-        reading the sequence, a chunk in each call, or compiling its grammar.
+        It keeps within the budget, and does less where it lacks context or KV. A tree does not grow while the draft
+        still reads its sequence, a chunk in each call, or compiles its grammar. Once `stopped`, the target is waiting.
         """

@@ -3,10 +3,11 @@
 The vocabularies of a pair may differ in their padding, so each model can meet an id that it has no row for.
 """
 
-from itertools import takewhile
+from dataclasses import replace
+from itertools import accumulate, takewhile
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.messages import Frontier, Growth, Proposal, Tokens, leaves
 
 
 def check_sequence(prompt: Tokens, max_length: int, vocab_size: int, max_context: int) -> None:
@@ -17,13 +18,31 @@ def check_sequence(prompt: Tokens, max_length: int, vocab_size: int, max_context
         raise GenerationError(f"the prompt has a token outside the target's {vocab_size} ids")
 
 
-def verifiable(proposal: Tokens, vocab_size: int) -> Tokens:
+def verifiable(proposal: Proposal, vocab_size: int) -> Proposal:
     """For the target, which could never accept an unknown token."""
-    return tuple(takewhile(lambda token: 0 <= token < vocab_size, proposal))
+    return leaves(tuple(takewhile(lambda token: 0 <= token < vocab_size, path)) for path in proposal)
+
+
+def reachable(frontier: Frontier, depth: int, vocab_size: int) -> Frontier:
+    """For the draft, which has context for that depth, and no rows for unknown tokens."""
+    bounds = frontier.bounds._replace(depth=min(depth, frontier.bounds.depth))
+    nodes = (node for node in frontier.nodes if len(node.path) <= depth and max(node.path, default=0) < vocab_size)
+    return replace(frontier, nodes=tuple(nodes), bounds=bounds)
+
+
+def affordable(growth: Growth, room: int) -> Growth:
+    """For the draft, with that many tokens of KV to spare. At worst, a given node has no KV on its whole path."""
+    frontiers, left = {}, room
+    for sequence, frontier in growth.frontiers.items():
+        costs = accumulate(len(node.path) for node in frontier.nodes)
+        fitting = [cost for cost in costs if 2 * cost * len(growth.frontiers) <= room]
+        frontiers[sequence], left = replace(frontier, nodes=frontier.nodes[: len(fitting)]), left - max([0, *fitting])
+    width = max(1, min(growth.budget.width, left // max(1, growth.budget.steps - 1)))
+    return Growth(frontiers, replace(growth.budget, steps=min(growth.budget.steps, 1 + left // width), width=width))
 
 
 def readable(tokens: Tokens, vocab_size: int) -> Tokens:
-    """For the draft, where misreading a token can only spoil a guess."""
+    """For the draft, where misreading a token can only spoil a proposal."""
     return tuple(token if 0 <= token < vocab_size else 0 for token in tokens)
 
 

@@ -2,40 +2,51 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 from triton_ssd.engines.decoder import Context, Decoder, Query
-from triton_ssd.engines.interface import NO_DRAWS, Advice, Reading, Result
-from triton_ssd.engines.limits import check_sequence, readable, unusable, verifiable
-from triton_ssd.engines.picker import Ask, HostPicker, Picker, Picks
+from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
+from triton_ssd.engines.limits import affordable, check_sequence, reachable, readable, unusable, verifiable
+from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler
 from triton_ssd.errors import GenerationError
-from triton_ssd.sampling.acceptance import Draws, accept
+from triton_ssd.sampling.acceptance import Draws, Expansion, accept
 from triton_ssd.sampling.grammar import Grammars
-from triton_ssd.sampling.history import History
+from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
+from triton_ssd.speculation.growth import grow
+from triton_ssd.speculation.messages import (
+    MAX_LOOKAHEAD,
+    Grown,
+    Growth,
+    KvUsage,
+    Outcome,
+    Proposal,
+    SequenceId,
+    Tokens,
+    shared_length,
+)
 
 
 @dataclass(eq=False)
 class _Open:
     context: Context
     sampling: Sampling
-    history: History
-    unread: Tokens  # settled tokens that the context gets a chunk at a time
+    processor: LogitsProcessor
+    unread: Tokens  # committed tokens that the context gets a chunk at a time
     cached: int = 0
 
     def read(self, most: int) -> int:
         """Take what is cached, and then tokens until the next pass has that many to store. Says how many it has."""
         reused = self.context.reuse(self.unread[:-1])  # Logits are not cached, so the last token must run.
-        most = max(0, most - self.unstored)  # The draft may have been told to drop its last pass.
+        most = max(0, most - self.unstored)  # The draft may have had no room for its last chunk.
         chunk, self.unread = self.unread[reused : reused + most], self.unread[reused + most :]
         self.context.commit(chunk)
         self.cached += reused
         return self.unstored
 
-    def ask(self, suffix: Tokens, count: int) -> Ask:
-        return Ask(Query(self.context, suffix, count), self.sampling, self.history)
+    def query(self, suffix: Tokens, count: int, draws: Draws = ()) -> SampleQuery:
+        return SampleQuery(Query(self.context, suffix, count), self.sampling, self.processor, draws)
 
     @property
     def unstored(self) -> int:
@@ -48,8 +59,7 @@ class _LocalEngine:
     ) -> None:
         self.decoder = decoder
         self._grammars = grammars
-        self._host_picker = HostPicker(decoder)
-        self._own_picker = decoder if isinstance(decoder, Picker) else self._host_picker
+        self._device = decoder if isinstance(decoder, DeviceDecoder) else None
         self._prefill_chunk = prefill_chunk or decoder.max_context
         self._open: dict[SequenceId, _Open] = {}
         self._shortest_first = cycle((False, True))
@@ -69,9 +79,9 @@ class _LocalEngine:
             self.close(sequence)
 
     def _start(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling) -> None:
-        history = History(sampling.shaping, self.decoder.vocab_size, self._grammars)
-        history.extend(tokens)
-        self._open[sequence] = _Open(self.decoder.open((), sampling.cache_salt), sampling, history, tokens)
+        processor = LogitsProcessor(sampling.processors, self.decoder.vocab_size, self._grammars)
+        processor.extend(tokens)
+        self._open[sequence] = _Open(self.decoder.open((), sampling.cache_salt), sampling, processor, tokens)
 
     def _read(self, sequences: Iterable[_Open], budget: int) -> None:
         """The oldest and the shortest go first in turn, so a long prompt neither starves nor blocks the others."""
@@ -81,112 +91,132 @@ class _LocalEngine:
         for sequence in readers:
             budget -= sequence.read(budget)
 
-    def _picker(self, asks: Iterable[Ask]) -> Picker:
-        """Only the host knows the rejection rule, and one pass serves all the asks."""
-        return self._host_picker if any(ask.sampling.rejects for ask in asks) else self._own_picker
+    def _sample(self, queries: Sequence[SampleQuery], borrow: bool, ranks: bool = False) -> Sequence[Picks]:
+        """Only the host knows the rejection rule, and one pass serves all the queries."""
+        rejects = any(each.sampling.rejects for each in queries)
+        sampler: Sampler = self._device if self._device and not rejects else HostSampler(self.decoder)
+        return sampler.sample(queries, borrow, ranks) if queries else []
 
 
 class LocalTarget(_LocalEngine):
+    @property
+    def verifies_trees(self) -> bool:
+        return self.decoder.runs_trees
+
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
         check_sequence(tokens, max_length, self.decoder.vocab_size, self.decoder.max_context)
         self._start(sequence, tokens, sampling)
 
     def verify(
-        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
         self._read((self._open[sequence] for sequence in proposals), self._prefill_chunk)
-        asks = {each: ask for each in proposals if (ask := self._ask(each, proposals[each], draws.get(each, ())))}
-        picked = self._picker(asks.values()).pick([*asks.values()], borrow) if asks else []
-        results: dict[SequenceId, Result] = {each: self._reading(self._open[each]) for each in proposals}
-        for (sequence, ask), picks in zip(asks.items(), picked, strict=True):
-            if ask.query.count:
-                results[sequence] = self._settle(sequence, ask.query.suffix, picks)
+        queries = {each: self._queries(self._open[each], proposals[each], draws.get(each, ())) for each in proposals}
+        picked = iter(self._sample([query for own in queries.values() for query in own], borrow))
+        results: dict[SequenceId, Result] = {}
+        for sequence, own in queries.items():
+            pairs = zip(own, islice(picked, len(own)), strict=True)
+            rows = {path: (picks, row) for query, picks in pairs for row, path in enumerate(query.paths())}
+            results[sequence] = self._commit(sequence, rows) if rows else self._prefilling(self._open[sequence])
         return results
 
-    def _reading(self, held: _Open) -> Reading:
+    def _prefilling(self, held: _Open) -> Prefilling:
         """A round stores a chunk, after taking over what a sequence with the same prefix stored in the last two."""
-        return Reading(max(0, len(held.unread) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
+        return Prefilling(max(0, len(held.unread) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
 
-    def _ask(self, sequence: SequenceId, proposal: Tokens, draws: Draws) -> Ask | None:
-        held = self._open[sequence]
+    def _queries(self, held: _Open, proposal: Proposal, draws: Draws) -> list[SampleQuery]:
+        """One for each leaf, with a row for each node that no earlier one has."""
         if held.unread:
-            return held.ask((), count=0) if held.unstored else None
-        if not held.history.ready:
-            return None
-        proposal = verifiable(proposal, self.decoder.vocab_size)
-        return held.ask(proposal, count=len(proposal) + 1)._replace(draws=draws)
+            return [held.query((), count=0)] if held.unstored else []
+        if not held.processor.ready:
+            return []
+        paths = verifiable(proposal, self.decoder.vocab_size) or ((),)
+        shared = [-1, *(shared_length(*pair) for pair in pairwise(paths))]
+        return [held.query(path, len(path) - depth, draws) for path, depth in zip(paths, shared, strict=True)]
 
-    def _settle(self, sequence: SequenceId, proposal: Tokens, picks: Picks) -> Result:
+    def _commit(self, sequence: SequenceId, rows: Mapping[Tokens, tuple[Picks, int]]) -> Result:
         held = self._open[sequence]
-        if (result := accept(proposal, picks.token)) is None:
-            return self._fail(sequence, proposal)
-        tokens = Outcome(*result).tokens(proposal)
-        logprobs = () if held.sampling.logprobs is None else tuple(map(picks.logprobs, range(len(tokens)), tokens))
+        if not (tokens := accept(list(rows), lambda path: rows[path][0].token(rows[path][1]))):
+            return self._fail(sequence, drafted=len(rows) > 1)
+        walked = [] if held.sampling.logprobs is None else [rows[tokens[:depth]] for depth in range(len(tokens))]
+        logprobs = tuple(picks.logprobs(row, token) for (picks, row), token in zip(walked, tokens, strict=False))
         held.context.commit(tokens)
-        held.history.extend(tokens)
+        held.processor.extend(tokens)
         cached, held.cached = held.cached, 0
-        return Outcome(*result, logprobs=logprobs, cached=cached)
+        return Outcome(tokens, logprobs, cached)
 
-    def _fail(self, sequence: SequenceId, proposal: Tokens) -> Result:
+    def _fail(self, sequence: SequenceId, drafted: bool) -> Result:
         held = self._open[sequence]
         tokens = tuple(held.context.tokens)
-        if not proposal and (guide := held.history.guide) and guide.fault:
-            return GenerationError(f"the grammar cannot go on at position {len(tokens)}: {guide.fault:.200}")
-        if not proposal:
+        if not drafted and (matcher := held.processor.matcher) and matcher.fault:
+            return GenerationError(f"the grammar cannot go on at position {len(tokens)}: {matcher.fault:.200}")
+        if not drafted:
             return GenerationError(unusable(len(tokens)))
         # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame. Try again without it.
         self.close(sequence)
         self._start(sequence, tokens, held.sampling)
-        return Reading()
+        return Prefilling()
 
 
 class LocalDraft(_LocalEngine):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
-        if not self._grammars:  # Its guesses only get worse.
-            sampling = replace(sampling, shaping=replace(sampling.shaping, grammar=""))
+        if not self._grammars:  # Its proposals only get worse.
+            sampling = replace(sampling, processors=replace(sampling.processors, grammar=""))
         self._start(sequence, readable(tokens, self.decoder.vocab_size), sampling)
 
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
         held, tokens = self._open[sequence], readable(tokens, self.decoder.vocab_size)
-        held.history.extend(tokens)
+        held.processor.extend(tokens)
         if held.unread or len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
             held.unread += tokens
         else:
             held.context.commit(tokens)
 
-    def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice]) -> list[Proposal]:
-        named = dict.fromkeys(self._open[stem.sequence] for stem in stems)
-        fitting = [held for held in named if len(held.context.tokens) + len(held.unread) <= self.decoder.max_context]
-        self._read(fitting, self._prefill_chunk)
-        asks = self._asks(stems, set(fitting))
-
-        def advise() -> Advice:
-            wanted, borrow = advice()
-            return Advice({place for place, index in enumerate(asks) if index in wanted}, borrow)
-
-        proposals = dict(zip(asks, self._picker(asks.values()).roll_out([*asks.values()], advise), strict=True))
-        for held in fitting:
+    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
+        reading = self._prefill([self._open[sequence] for sequence in growth.frontiers])
+        frontiers = {
+            sequence: reachable(frontier, self._context_left(held), self.decoder.vocab_size)
+            for sequence, frontier in growth.frontiers.items()
+            if (held := self._open[sequence]) in reading and not held.unread and held.processor.ready
+        }
+        growth = affordable(replace(growth, frontiers=frontiers), self._free - sum(held.unstored for held in reading))
+        roots = {name: self._open[name].query((), 1) for name, each in growth.frontiers.items() if each.nodes}
+        grown = self._grow(roots, growth, borrow, stopped) if roots else Grown()
+        self._sample([held.query((), count=0) for held in reading if held.unstored], borrow)
+        for held in reading:
             held.context.commit(())  # which offers what has just been stored to other sequences
-        return [proposals.get(index, Proposal()) for index in range(len(stems))]
+        return grown
 
-    def _asks(self, stems: Sequence[Stem], fitting: set[_Open]) -> dict[int, Ask]:
-        """By stem. The likeliest come first, so they are the ones that get the last free KV."""
-        usage, asks, counted = self.usage(), {}, set()
-        room = usage.total - usage.in_use
-        for index, stem in enumerate(stems):
-            held = self._open[stem.sequence]
-            if held in fitting and (ask := self._ask(held, stem)):
-                needed = len(ask.query.suffix) + ask.steps + (0 if held in counted else held.unstored)
-                if needed <= room:
-                    asks[index], room = ask, room - needed
-                    counted.add(held)
-        return asks
+    @property
+    def _free(self) -> int:
+        usage = self.usage()
+        return usage.total - usage.in_use
 
-    def _ask(self, held: _Open, stem: Stem) -> Ask | None:
-        if held.unread:
-            return held.ask((), count=0) if held.unstored else None
-        if not held.history.ready:
-            return None
-        steps = min(stem.steps, self.decoder.max_context + 1 - len(held.context.tokens) - len(stem.tokens))
-        ask = held.ask(readable(stem.tokens, self.decoder.vocab_size), count=1)
-        return ask._replace(steps=steps, top_n=stem.top_n, confidence=stem.confidence) if steps > 0 else None
+    def _context_left(self, held: _Open) -> int:
+        return self.decoder.max_context - len(held.context.tokens) - len(held.unread)
+
+    def _prefill(self, sequences: list[_Open]) -> list[_Open]:
+        """Take a chunk, and return the sequences whose new tokens have room. Every tree gives way to those."""
+        sequences = [held for held in sequences if self._context_left(held) >= 0]
+        self._read(sequences, self._prefill_chunk)
+        if sum(held.unstored for held in sequences) > self._free:
+            for held in self._open.values():
+                held.context.prune()
+        fitting, room = [], self._free
+        for held in sequences:
+            if held.unstored <= room:
+                fitting.append(held)
+                room -= held.unstored
+        return fitting
+
+    def _grow(
+        self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, borrow: bool, stopped: Callable[[], bool]
+    ) -> Grown:
+        if self._device and not any(root.processor.is_active or root.sampling.rejects for root in roots.values()):
+            return self._device.grow(roots, growth, stopped)
+
+        def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:
+            picked = self._sample([roots[sequence].at(path) for sequence, path in nodes], borrow, ranks=True)
+            return [picks.expansion(0) for picks in picked]
+
+        return grow(growth, step, stopped)

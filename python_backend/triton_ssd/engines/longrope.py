@@ -50,6 +50,10 @@ class SwitchingContext:
         self._announced = len(self.tokens) + len(upcoming) + 1  # A prompt's last token is never offered.
         return 0
 
+    def prune(self) -> None:
+        self._short.prune()
+        self._long.prune()
+
     def close(self) -> None:
         self._short.close()
         self._long.close()
@@ -70,6 +74,8 @@ class SwitchingContext:
 
 
 class LongRopeDecoder:
+    runs_trees = False
+
     def __init__(self, decoder: TransformersDecoder, switch: int) -> None:
         self._decoder, self._switch = decoder, switch
         self.vocab_size, self.max_context = decoder.vocab_size, decoder.max_context

@@ -1,29 +1,40 @@
-"""Engines that hold no model: they replay what a real pair did, and take as long as they are told to.
+"""Engines that hold no model: they replay what a real pair did, and take as long as a GPU would.
 
-Under shared noise the text does not depend on what was drafted, and only a stem on that text can win. So the
-draft's rollout from each position of the text is all that any mode, lookahead or load can ever put to the target.
+Under shared noise the text does not depend on what was drafted, and only a node on that text can be accepted. So the
+draft's candidates at each position of the text decide every outcome. A node off the text only competes for rows.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
-from triton_ssd.engines.interface import NO_DRAWS, Advice, Result
+import numpy as np
+
+from triton_ssd.engines.interface import NO_DRAWS, Result
 from triton_ssd.errors import GenerationError
-from triton_ssd.sampling.acceptance import Draws, accept
+from triton_ssd.sampling.acceptance import Candidates, Draws, Expansion, accept
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Candidates, KvUsage, Outcome, Proposal, SequenceId, Stem, Tokens
+from triton_ssd.speculation.growth import grow
+from triton_ssd.speculation.messages import Grown, Growth, KvUsage, Outcome, Proposal, SequenceId, Tokens, count_nodes
 
-STEP_BRANCHES = 24  # A draft step of more branches than this takes longer in proportion.
+# Rows and milliseconds on an H100, for the shapes of Llama-3.1-8B and Llama-3.2-1B, by `bench/passes.py`.
+_VERIFICATION = (1, 8, 32, 512, 2**21), (6.56, 6.83, 7.15, 27.01, 27.01 * 2**12)
+_STEP = (1, 64, 2**21), (1.48, 2.21, 0.0116 * 2**21)
+_NEIGHBOURS = 8  # positions before and after a node off the text, from one of which it takes its probabilities
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds."""
+    """In seconds. Other numbers of rows go by the curves of an H100."""
 
-    verification: float
-    draft_step: float
+    verification: float  # of 8 rows
+    draft_step: float  # of 24 rows
+
+    def verifying(self, rows: int) -> float:
+        return float(self.verification * np.interp(rows, *_VERIFICATION) / np.interp(8, *_VERIFICATION))
+
+    def drafting(self, rows: int) -> float:
+        return float(self.draft_step * np.interp(rows, *_STEP) / np.interp(24, *_STEP))
 
     def __str__(self) -> str:
         return f"{self.verification * 1000:g} ms a verification, {self.draft_step * 1000:g} ms a draft step"
@@ -31,30 +42,20 @@ class Costs:
 
 @dataclass(frozen=True)
 class Take:
-    """What the real pair did for one prompt.
-
-    rollouts[n] is the draft's after text[:n], with each step's candidates sorted, likeliest first. Where the draft
-    agrees with the text it has just that step, since it would go on as rollouts[n + 1] does.
-    """
+    """What the real pair did for one prompt."""
 
     prompt: Tokens
     sampling: Sampling
     text: Tokens
-    rollouts: tuple[Proposal, ...] = ()
+    candidates: tuple[Candidates, ...] = ()  # [n]: the draft's after text[:n], or none where it could not go on
 
-    def steps(self, start: int) -> Iterator[tuple[int, Candidates]]:
-        """The draft's picks after text[:start]. Those past the recording repeat its last, and are never reached."""
-        step = None
-        for position in range(min(start, len(self.rollouts) - 1), len(self.rollouts)):
-            rollout = self.rollouts[position]
-            if not rollout.tokens:  # The real draft could not go on here.
-                return
-            for step in zip(rollout.tokens, rollout.candidates, strict=True):
-                yield step
-            if rollout.tokens[0] != self.text[position]:
-                break
-        while step:
-            yield step
+    def expansion(self, position: int, path: Tokens) -> Expansion | None:
+        """Of the node at that path after text[:position]."""
+        end = position + len(path)
+        if path != self.text[position:end] or end >= len(self.text):
+            end += hash((end, path[-2:])) % (2 * _NEIGHBOURS + 1) - _NEIGHBOURS
+        candidates = self.candidates[end % len(self.candidates)] if self.candidates else {}
+        return Expansion(candidates) if candidates else None
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Simulation:
 class _Open:
     take: Take
     length: int
+    unread: int  # tokens that the next pass must store, beyond its nodes
 
     @property
     def position(self) -> int:
@@ -85,9 +87,9 @@ class _ReplayEngine:
         return KvUsage(self._kv_tokens, sum(held.length for held in self._open.values()))
 
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
-        prompt = tokens[: sampling.shaping.prompt_length]
+        prompt = tokens[: sampling.processors.prompt_length]
         if take := self._takes.get((prompt, _deciding(sampling))):
-            self._open[sequence] = _Open(take, len(tokens))
+            self._open[sequence] = _Open(take, len(tokens), len(tokens) - 1)
 
     def close(self, sequence: SequenceId) -> None:
         self._open.pop(sequence, None)
@@ -95,26 +97,41 @@ class _ReplayEngine:
     def shutdown(self) -> None:
         self._open.clear()
 
+    def clock(self) -> float:
+        return time.perf_counter()
+
+    def wait_until(self, moment: float) -> None:
+        time.sleep(max(0.0, moment - self.clock()))
+
+    def _read(self, sequences: Iterable[SequenceId]) -> int:
+        held = [self._open[sequence] for sequence in sequences if sequence in self._open]
+        rows = sum(each.unread for each in held)
+        for each in held:
+            each.unread = 0
+        return rows
+
 
 class ReplayTarget(_ReplayEngine):
+    verifies_trees = True
+
     def verify(
-        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
-        start = time.perf_counter()
-        results = {sequence: self._settle(sequence, proposal) for sequence, proposal in proposals.items()}
-        _wait_until(start + self._costs.verification)
-        self.pass_seconds += time.perf_counter() - start
+        start = self.clock()
+        rows = self._read(proposals) + sum(1 + count_nodes(proposal) for proposal in proposals.values())
+        results = {sequence: self._commit(sequence, proposal) for sequence, proposal in proposals.items()}
+        self.wait_until(start + self._costs.verifying(rows))
+        self.pass_seconds += self.clock() - start
         return results
 
-    def _settle(self, sequence: SequenceId, proposal: Tokens) -> Result:
+    def _commit(self, sequence: SequenceId, proposal: Proposal) -> Result:
         if (held := self._open.get(sequence)) is None:
             return GenerationError("this server is a simulation, and has no recording of that prompt and sampling")
-        upcoming = held.take.text[held.position : held.position + len(proposal) + 1]
-        if (result := accept(proposal, dict(enumerate(upcoming)).get)) is None:
+        upcoming = held.take.text[held.position :]
+        if not (tokens := accept(proposal, lambda path: upcoming[len(path)] if len(path) < len(upcoming) else None)):
             return GenerationError(f"this server is a simulation, whose recording ends after {held.position} tokens")
-        outcome = Outcome(*result)
-        held.length += outcome.accepted + 1
-        return outcome
+        held.length += len(tokens)
+        return Outcome(tokens)
 
 
 class ReplayDraft(_ReplayEngine):
@@ -122,42 +139,27 @@ class ReplayDraft(_ReplayEngine):
         if held := self._open.get(sequence):
             held.length += len(tokens)
 
-    def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice]) -> list[Proposal]:
-        start = due = time.perf_counter()
-        rollouts = [self._roll_out(stem) for stem in stems]
-        tokens: list[list[int]] = [[] for _ in stems]
-        candidates: list[list[Candidates]] = [[] for _ in stems]
-        active = list(range(len(stems)))
-        while active:
-            wanted = advice().wanted
-            steps = {index: step for index in active if index in wanted and (step := next(rollouts[index], None))}
-            for index, (token, ranked) in steps.items():
-                tokens[index].append(token)
-                if top_n := stems[index].top_n:
-                    candidates[index].append(dict(islice(ranked.items(), top_n)) | {token: ranked[token]})
-            if active := list(steps):
-                # Counted from the call's start, so that neither this work nor oversleeping adds up.
-                due += self._costs.draft_step * max(1.0, len(active) / STEP_BRANCHES)
-                _wait_until(due)
-        self.pass_seconds += time.perf_counter() - start
-        return [Proposal(tuple(own), tuple(ranks)) for own, ranks in zip(tokens, candidates, strict=True)]
+    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
+        start = due = self.clock()
 
-    def _roll_out(self, stem: Stem) -> Iterator[tuple[int, Candidates]]:
-        """A stem that has left the text cannot win. It gets the rollout of the one as long that has not."""
-        if (held := self._open.get(stem.sequence)) is None or not held.take.rollouts:
-            return
-        reach = 1.0
-        for token, ranked in islice(held.take.steps(held.position + len(stem.tokens)), stem.steps):
-            yield token, ranked
-            reach *= next(iter(ranked.values()))
-            if stem.top_n and reach < stem.confidence:
-                return
+        def take(rows: int) -> None:
+            nonlocal due  # Counted from the call's start, so that neither this work nor oversleeping adds up.
+            if rows:
+                due += self._costs.drafting(rows)
+                self.wait_until(due)
+
+        def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:
+            held = [(self._open.get(sequence), path) for sequence, path in nodes]
+            expansions = [each.take.expansion(each.position, path) if each else None for each, path in held]
+            take(len(nodes) + self._read(growth.frontiers))
+            return expansions
+
+        grown = grow(growth, step, stopped)
+        take(self._read(growth.frontiers))
+        self.pass_seconds += self.clock() - start
+        return grown
 
 
 def _deciding(sampling: Sampling) -> Sampling:
     """Without what leaves the text as it is."""
-    return replace(sampling, cache_salt="", shaping=replace(sampling.shaping, end_tokens=(), prompt_length=0))
-
-
-def _wait_until(moment: float) -> None:
-    time.sleep(max(0.0, moment - time.perf_counter()))
+    return replace(sampling, cache_salt="", processors=replace(sampling.processors, end_tokens=(), prompt_length=0))

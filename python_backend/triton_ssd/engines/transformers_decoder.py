@@ -2,10 +2,8 @@
 
 import copy
 import inspect
-import operator
 import time
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 from weakref import WeakSet
 
@@ -19,7 +17,7 @@ from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.transformers_model import load_model
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import KvUsage, Tokens
+from triton_ssd.speculation.messages import KvUsage, Tokens, shared_length
 
 
 class CachedContext:
@@ -34,7 +32,7 @@ class CachedContext:
         self.ahead: Tokens = ()
 
     def commit(self, tokens: Tokens) -> None:
-        agreed = _shared_length(self.ahead, tokens)
+        agreed = shared_length(self.ahead, tokens)
         if agreed < len(tokens):
             self.roll_back(len(self.tokens) + agreed)
         self.ahead = self.ahead[len(tokens) :]
@@ -42,6 +40,9 @@ class CachedContext:
 
     def reuse(self, upcoming: Tokens) -> int:
         return 0  # Each cache is a tensor of its own.
+
+    def prune(self) -> None:
+        self.roll_back(len(self.tokens))
 
     def roll_back(self, length: int) -> None:
         if length < self.stored:
@@ -54,6 +55,8 @@ class CachedContext:
 
 
 class TransformersDecoder:
+    runs_trees = False
+
     def __init__(self, plan: EnginePlan) -> None:
         model = load_model(plan.checkpoint, getattr(torch, plan.dtype))
         self._model = model.to(plan.placement.torch_device)
@@ -98,7 +101,7 @@ class TransformersDecoder:
     def _follow(self, query: Query[CachedContext]) -> Logits:
         """Move the context's own cache to the end of the query."""
         context = query.context
-        agreed = len(context.tokens) + _shared_length(context.ahead, query.suffix)
+        agreed = len(context.tokens) + shared_length(context.ahead, query.suffix)
         context.roll_back(min(agreed, query.length - query.count))
         row = query.tokens_from(context.stored)
         if query.length < context.least_length:  # One more token, at that position, tells the model so.
@@ -146,7 +149,3 @@ def _cache_argument(model: Any, name: str) -> str:
             "Choose a decoder-only model made of attention layers.",
         )
     return min(keywords)
-
-
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    return sum(takewhile(bool, map(operator.eq, first, second)))

@@ -2,21 +2,22 @@
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
-from triton_ssd.engines.interface import Advice, DraftEngine, Engine, Reading, Result, TargetEngine
+from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
 from triton_ssd.errors import GenerationError
-from triton_ssd.speculation.mailbox import Mailbox
 from triton_ssd.speculation.messages import (
     DraftCall,
     DraftReply,
     Outcome,
-    Proposal,
     SequenceId,
     Update,
     Verdict,
     VerifyCall,
     VerifyReply,
 )
+from triton_ssd.speculation.stop_flag import StopFlag
 
 
 class _OpenSequences:
@@ -73,22 +74,22 @@ class TargetWorker:
             with self._sequences.closing_on_error():
                 results.update(self.engine.verify(proposals, call.draft_idle, call.draws))
         verdicts = tuple(self._verdict(update, results.get(update.sequence)) for update in call.updates)
-        return VerifyReply(verdicts, self.engine.usage(), self.engine.pass_seconds - before)
+        return VerifyReply(verdicts, self.engine.usage(), self.engine.pass_seconds - before, self.engine.verifies_trees)
 
     def _verdict(self, update: Update, result: Result | None) -> Verdict:
-        if isinstance(result, Reading):
-            return Verdict(update.sequence, update.round, reading=True, spare_kv=result.spare_kv)
+        if isinstance(result, Prefilling):
+            return Verdict(update.sequence, update.round, prefilling=True, spare_kv=result.spare_kv)
         if isinstance(result, Outcome):
-            self._sequences.lengths[update.sequence] += result.accepted + 1
+            self._sequences.lengths[update.sequence] += len(result.tokens)
             return Verdict(update.sequence, update.round, result)
         self._sequences.close(update.sequence)
         return Verdict(update.sequence, update.round, error=str(result or ""))
 
 
 class DraftWorker:
-    def __init__(self, engine: DraftEngine, mailbox: Mailbox) -> None:
+    def __init__(self, engine: DraftEngine, stop_flag: StopFlag) -> None:
         self.engine = engine
-        self._mailbox = mailbox
+        self._stop_flag = stop_flag
         self._sequences = _OpenSequences(engine)
 
     def __call__(self, call: DraftCall) -> DraftReply:
@@ -96,21 +97,13 @@ class DraftWorker:
         before = self.engine.pass_seconds
         with self._sequences.closing_on_error():
             lost = tuple(update.sequence for update in call.updates if not self._update(update))
-            indices = [index for index, stem in enumerate(call.stems) if stem.sequence not in lost]
-            drafted = self.engine.draft([call.stems[index] for index in indices], lambda: self._advise(call, indices))
-        by_index = dict(zip(indices, drafted, strict=True))
-        proposals = tuple(by_index.get(index, Proposal()) for index in range(len(call.stems)))
-        return DraftReply(proposals, lost, self.engine.usage(), self.engine.pass_seconds - before)
+            held = {name: frontier for name, frontier in call.growth.frontiers.items() if name not in lost}
+            stopped = partial(self._stop_flag.is_set, call.number)
+            grown = self.engine.grow(replace(call.growth, frontiers=held), call.target_idle, stopped)
+        return DraftReply(grown, lost, self.engine.usage(), self.engine.pass_seconds - before)
 
     def _update(self, update: Update) -> bool:
         held = self._sequences.update(update)
         if held and not update.opens:
             self.engine.extend(update.sequence, update.tail)
         return held
-
-    def _advise(self, call: DraftCall, indices: list[int]) -> Advice:
-        winners = self._mailbox.winners(call.number)
-        if winners is None:
-            return Advice(range(len(indices)), borrow=call.target_idle)
-        # The outcomes are in, so the target is waiting for us.
-        return Advice({place for place, index in enumerate(indices) if index in winners}, borrow=True)

@@ -25,7 +25,8 @@ class HitRateWatch:
             self._warned = True
             logger.warning(
                 "the hit rate of the speculation cache stays under %.0f%%: it was %.0f%% over the last %d lookups. "
-                "Raise --branches or --cache-capacity, lower --lookahead, or choose a closer --draft. "
+                "Raise or leave out --branches and --cache-capacity, or choose a closer or faster --draft. "
+                "A lower --lookahead and --proposal chain also hit more often, but give fewer tokens in a round. "
                 "--mode auto leaves ssd wherever another mode is faster.",
                 *(100 * LOW_HIT_RATE, 100 * _rate(self._streak_start, hits, lookups), streak),
             )

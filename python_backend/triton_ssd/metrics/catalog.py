@@ -72,19 +72,20 @@ TOKEN_TIME = _times("time_per_output_token", "A request's decode time over its t
 REQUEST_TIME = _times("request", "From a request's arrival to its end, for those that got a first token.")
 
 PROPOSALS = _counter("proposals", "Verified proposals of at least one token.")
-DRAFTED = _counter("drafted_tokens", "Tokens in those proposals.")
+DRAFTED = _counter("drafted_tokens", "Tokens along the deepest path of each of those proposals.")
+NODES = _counter("proposed_nodes", "Tokens on all their paths. Each takes a row of a verification.")
 ACCEPTED = _counter("accepted_tokens", "Drafted tokens that the target accepted.")
 DRAFTED_AT = _counter(
-    "drafted_tokens_by_position", "Drafted tokens by their place in the proposal, from 0.", "position"
+    "drafted_tokens_by_position", "Drafted tokens by their depth in the proposal, from 0.", "position"
 )
-ACCEPTED_AT = _counter("accepted_tokens_by_position", "Accepted tokens by their place in the proposal.", "position")
-HITS = _counter("cache_hits", "Outcomes for which the speculation cache had a branch.")
-MISSES = _counter("cache_misses", "Outcomes for which it had none.")
-EVICTIONS = _counter("cache_evictions", "Branches that left the speculation cache unused.")
-CROWDED_OUT = _counter("cache_crowded_out", "Branches that were not drafted, for lack of room in that cache.")
-BRANCHES = _gauge("cache_branches", "Branches in the speculation cache.")
-FALLBACKS = _counter("fallbacks", "Times that a request wanted a proposal and had no branch.", "kind")
-MATCHES = _counter("long_matches", "Times that an n-gram match took the place of the draft's proposal.")
+ACCEPTED_AT = _counter("accepted_tokens_by_position", "Accepted tokens by their depth in the proposal.", "position")
+HITS = _counter("cache_hits", "Outcomes in `ssd` whose node the draft had already expanded.")
+MISSES = _counter("cache_misses", "Outcomes whose node it had not.")
+EVICTIONS = _counter("cache_evictions", "Expanded nodes that were dropped, because the text went another way.")
+CROWDED_OUT = _counter("cache_crowded_out", "Nodes that a call's first draft step left out for `--cache-capacity`.")
+BRANCHES = _gauge("cache_branches", "Expanded nodes in the trees of the running requests.")
+FALLBACKS = _counter("fallbacks", "Times that a request wanted a proposal and its tree was empty.", "kind")
+MATCHES = _counter("long_matches", "Proposals that held the token which prompt lookup suggested.")
 
 MODE_ROUNDS = _counter("request_rounds", "Rounds of single requests, by the mode that they ran in.", "mode")
 CHOSEN = _gauge("auto_choice", "The latest choice of `auto`, and the batch that it was for.", "control")

@@ -10,8 +10,8 @@ from typing import TypeVar
 from triton_ssd.metrics import catalog
 from triton_ssd.metrics.catalog import METRICS, Kind, Metric, Series
 from triton_ssd.pipeline.observer import Ending, Observer, Summary
-from triton_ssd.speculation.fallback import FALLBACKS, Fallback
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
+from triton_ssd.speculation.config import WAITS, Fallback, Mode
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
 MAX_SAMPLES = 1024  # of one histogram, between two readings. Older ones give way.
 MAX_SUMMARIES = 2**14
@@ -23,7 +23,7 @@ class Recorder(Observer):
     def __init__(self) -> None:
         self._totals = {metric: 0.0 for metric in METRICS if metric.kind == Kind.COUNTER and not metric.labels}
         self._endings = dict.fromkeys(Ending, 0)
-        self._fallbacks: dict[Fallback, int] = dict.fromkeys(FALLBACKS, 0)
+        self._fallbacks: dict[Fallback, int] = dict.fromkeys(WAITS, 0)
         self._modes: dict[Mode, int] = {mode: 0 for mode in Mode if mode != Mode.AUTO}
         self._bubbles = {"verifier": 0.0, "speculator": 0.0}
         self._drafted = [0] * (MAX_LOOKAHEAD + 1)  # [n]: how many proposals had n tokens
@@ -34,17 +34,16 @@ class Recorder(Observer):
     def looked_up(self, hit: bool) -> None:
         self._totals[catalog.HITS if hit else catalog.MISSES] += 1
 
-    def evicted(self, branches: int) -> None:
-        self._totals[catalog.EVICTIONS] += branches
+    def evicted(self, nodes: int) -> None:
+        self._totals[catalog.EVICTIONS] += nodes
 
-    def crowded_out(self, branches: int) -> None:
-        self._totals[catalog.CROWDED_OUT] += branches
+    def crowded_out(self, nodes: int) -> None:
+        self._totals[catalog.CROWDED_OUT] += nodes
 
-    def matched(self) -> None:
-        self._totals[catalog.MATCHES] += 1
-
-    def followed(self, mode: Mode) -> None:
+    def proposed(self, mode: Mode, nodes: int, matched: bool) -> None:
         self._modes[mode] += 1
+        self._totals[catalog.NODES] += nodes
+        self._totals[catalog.MATCHES] += matched
 
     def fell_back(self, kind: Fallback) -> None:
         self._fallbacks[kind] += 1

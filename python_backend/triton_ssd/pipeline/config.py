@@ -3,20 +3,19 @@
 from dataclasses import dataclass
 
 from triton_ssd.sampling.settings import Acceptance
-from triton_ssd.speculation.cache import DEFAULT_CAPACITY, Eviction
-from triton_ssd.speculation.controls import LOOKAHEAD_CEILING, Controls
+from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, SpeculationConfig
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    controls: Controls  # A request may override each.
+    speculation: SpeculationConfig  # A request may override each control.
     max_sequences: int
     max_context: int  # for one sequence
     end_tokens: frozenset[int]
-    lookahead_ceiling: int = LOOKAHEAD_CEILING
+    lookahead_ceiling: int = DEFAULT_LOOKAHEAD  # where no lookahead is set
     max_lookahead: int = MAX_LOOKAHEAD  # that the target can verify
-    cache_capacity: int = DEFAULT_CAPACITY  # branches, of all sequences together
+    cache_capacity: int = DEFAULT_CAPACITY  # the most nodes in a draft step, of all sequences together
     cache_eviction: Eviction = Eviction.PROBABILITY
     max_queue: int = 1024  # requests beyond `max_sequences`
     request_timeout: float = 3600.0  # seconds from a request's arrival to its end

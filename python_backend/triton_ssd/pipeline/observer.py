@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from triton_ssd.pipeline.request import Stats
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import KvUsage, Mode
-from triton_ssd.speculation.policy import Choice
+from triton_ssd.speculation.config import Fallback, Mode
+from triton_ssd.speculation.messages import KvUsage
+from triton_ssd.speculation.policy import Forecast
 
 
 class Ending(StrEnum):
@@ -43,33 +43,30 @@ class Status:
     target_down: str
     target_kv: KvUsage  # as of the latest reply
     draft_kv: KvUsage
-    branches: int  # in the speculation cache
-    choice: Choice | None = None  # the latest in `auto` mode
+    expanded: int  # nodes, in all trees
+    forecast: Forecast | None = None  # the latest in `auto` mode
 
 
 class Observer:
     """Does nothing. A subclass is called in the middle of a round, so it must neither block nor raise."""
 
     def looked_up(self, hit: bool) -> None:
-        """A sequence's outcome was looked up in the speculation cache."""
+        """After a round of `ssd`: whether the outcome's node was expanded."""
 
-    def evicted(self, branches: int) -> None:
-        """So many branches left the cache unused."""
+    def evicted(self, nodes: int) -> None:
+        """So many expanded nodes were dropped, because the text went another way."""
 
-    def crowded_out(self, branches: int) -> None:
-        """So many were not drafted, for lack of room in the cache."""
+    def crowded_out(self, nodes: int) -> None:
+        """So many were left out of the first step of a call, because the sequences together have too many."""
 
-    def matched(self) -> None:
-        """A long n-gram match took the place of the draft's proposal."""
-
-    def followed(self, mode: Mode) -> None:
+    def proposed(self, mode: Mode, nodes: int, matched: bool) -> None:
         """A sequence had a round in this mode, which is never `auto`. Its prefill does not count."""
 
     def fell_back(self, kind: Fallback) -> None:
-        """After a miss, in a sequence's first round with a proposal, and in every round of `sd`."""
+        """A sequence wanted a proposal from the draft, and its tree was empty."""
 
     def verified(self, drafted: int, accepted: int) -> None:
-        """One sequence's proposal, never an empty one. The positions before `accepted` were accepted."""
+        """The depth of one sequence's proposal, never 0. The positions before `accepted` were accepted."""
 
     def first_token(self, seconds: float) -> None:
         """Since the request arrived."""

@@ -1,14 +1,28 @@
 """One request's figures: its own stats, and its events for the observer."""
 
-import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from triton_ssd.pipeline.observer import Ending, Observer, Summary
 from triton_ssd.pipeline.request import Request, Stats
-from triton_ssd.pipeline.timeline import Timeline
-from triton_ssd.pipeline.timing import Times
-from triton_ssd.speculation.messages import Mode, Outcome
-from triton_ssd.speculation.policy import Choice
+from triton_ssd.pipeline.timeline import Timeline, now
+from triton_ssd.speculation.config import Fallback, Mode
+from triton_ssd.speculation.messages import Node, Outcome, Tokens
+from triton_ssd.speculation.policy import Forecast
+from triton_ssd.speculation.selection import Entrant
+from triton_ssd.speculation.tree import Tree
+
+
+class Times(NamedTuple):
+    """Running totals in seconds. Only the difference between two readings means something."""
+
+    elapsed: float
+    verifier_bubble: float  # with no call to the target in flight
+    speculator_bubble: float  # with none to the draft
+    overhead: float  # outside the models' passes
+
+    def since(self, earlier: "Times") -> "Times":
+        return Times(*(max(0.0, now - then) for now, then in zip(self, earlier, strict=True)))
 
 
 class Record:
@@ -16,34 +30,51 @@ class Record:
         self._request, self._mode, self._observer = request, mode, observer
         self._stats = Stats()
         self._output_tokens = 0
-        self._arrived = time.perf_counter()
+        self._arrived = now()
         self.timeline = Timeline(self._arrived) if request.timeline else None
         self._admitted: float | None = None
         self._first_token: Times | None = None
-        self._choice: Choice | None = None
+        self._forecast: Forecast | None = None
+        self._drafted = 0  # the depth of the latest proposal
 
     def admitted(self) -> None:
         if self._admitted is None:  # It is admitted again after each preemption.
-            self._admitted = time.perf_counter()
+            self._admitted = now()
 
     def preempted(self) -> None:
         self._stats.preemptions += 1
         self._observer.preempted()
 
-    def followed(self, choice: Choice) -> None:
-        self._choice = choice
-        self._observer.followed(choice.tactic.mode)
-
-    def looked_up(self, hit: bool) -> None:
-        self._stats.cache_hits += hit
-        self._stats.cache_misses += not hit
-        self._observer.looked_up(hit)
+    def proposed(self, before: Entrant, after: Entrant, nodes: list[Node], forecast: Forecast) -> None:
+        """A round's proposal has been sent. The two entrants differ if the target has waited for the draft."""
+        self._drafted = max((len(node.path) for node in nodes), default=0)
         if self.timeline:
-            self.timeline.looked_up(hit)
+            self.timeline.proposed(self._drafted, len(nodes))
+        if not before.decoding:
+            return
+        self._forecast, suggested = forecast, before.tree.match.tokens[:1]
+        self._observer.proposed(before.mode, len(nodes), matched=any(node.path == suggested for node in nodes))
+        wants_draft = before.mode != Mode.AR or self._mode in (Mode.SD, Mode.SSD)  # also while the draft is down
+        if wants_draft and before.bounds.depth and not before.tree.hit:
+            short = before.mode == Mode.SSD and before.config.fallback == Fallback.SHORT
+            waited = Fallback.SHORT if short else Fallback.REDRAFT
+            self._observer.fell_back(waited if after.tree.hit else Fallback.NGRAM if nodes else Fallback.AR)
 
-    def advanced(self, drafted: int, outcome: Outcome, kept: int, times: Times) -> None:
+    def rerooted(self, entrant: Entrant, tokens: Tokens, kept: Tree | None) -> None:
+        """A round has given these tokens. Nothing is `kept` of a sequence that needs no further proposal."""
+        expansions = entrant.tree.expansions
+        used = sum(tokens[:depth] in expansions for depth in range(len(tokens)))
+        self._observer.evicted(len(expansions) - used - (len(kept.expansions) if kept else 0))
+        if kept and entrant.decoding and entrant.mode == Mode.SSD:
+            self._stats.cache_hits += kept.hit
+            self._stats.cache_misses += not kept.hit
+            self._observer.looked_up(kept.hit)
+            if self.timeline:
+                self.timeline.looked_up(kept.hit)
+
+    def advanced(self, outcome: Outcome, kept: int, times: Times) -> None:
         """A round has ended, and the answer has `kept` of its tokens: a stop string may leave out the last ones."""
-        stats, accepted = self._stats, min(outcome.accepted, kept)
+        stats, drafted, accepted = self._stats, self._drafted, min(outcome.accepted, kept)
         stats.rounds += 1
         stats.drafted += drafted
         stats.accepted += accepted
@@ -64,9 +95,9 @@ class Record:
             stats.bubble_ratio = min(1.0, decoding.verifier_bubble / decoding.elapsed)
 
     def ended(self, ending: Ending, error: str) -> Stats:
-        now, request = time.perf_counter(), self._request
-        choice = str(self._choice) if self._choice and self._mode == Mode.AUTO else ""
-        stats = replace(self._stats, queue_seconds=(self._admitted or now) - self._arrived, choice=choice)
+        ended, request = now(), self._request
+        choice = str(self._forecast) if self._forecast and self._mode == Mode.AUTO else ""
+        stats = replace(self._stats, queue_seconds=(self._admitted or ended) - self._arrived, choice=choice)
         counts = len(request.prompt), self._output_tokens
-        self._observer.ended(Summary(request.label, self._mode, ending, *counts, now - self._arrived, stats, error))
+        self._observer.ended(Summary(request.label, self._mode, ending, *counts, ended - self._arrived, stats, error))
         return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats

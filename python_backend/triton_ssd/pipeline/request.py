@@ -8,8 +8,8 @@ from itertools import chain
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.timeline import Event
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.controls import Controls
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Mode, Tokens
+from triton_ssd.speculation.config import Mode, SpeculationConfig
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Tokens
 from triton_ssd.text.stop_strings import Layout
 
 DEFAULT_MAX_TOKENS = 512
@@ -31,7 +31,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     mode: Mode | None = None  # None: the server's
     lookahead: int | None = None
-    speculation: Controls = field(default_factory=Controls)  # the controls other than these two
+    speculation: SpeculationConfig = field(default_factory=SpeculationConfig)  # the controls other than these two
     ignore_eos: bool = False
     stream: bool = False
     stop_words: tuple[str, ...] = ()
@@ -47,8 +47,8 @@ class Request:
 
     def __post_init__(self) -> None:
         # Preprocessing checks these too, but any client can call the orchestrator without it.
-        shaping = self.sampling.shaping
-        biased = [token for token, _ in shaping.logit_bias]
+        processors = self.sampling.processors
+        biased = [token for token, _ in processors.logit_bias]
         _check("max_tokens", [self.max_tokens], 1, MAX_INT)
         _check("min_tokens", [self.min_tokens], 0, MAX_INT)
         _check("lookahead", [self.lookahead], 1, MAX_LOOKAHEAD)
@@ -57,10 +57,10 @@ class Request:
         stop_tokens = self.stop_tokens, self.content_stop_tokens, self.special_in_stop_words
         _check("the number of stop tokens", map(len, stop_tokens), 0, MAX_STOP_TOKENS)
         _check("the length of a special token", (len(each) for _, each in self.special_in_stop_words), 1, MAX_INT)
-        _check("the number of bad_words", [len(shaping.bad_words)], 0, MAX_BAD_WORDS)
-        _check("the tokens in each of bad_words", map(len, shaping.bad_words), 1, MAX_BAD_WORD_TOKENS)
+        _check("the number of bad_words", [len(processors.bad_words)], 0, MAX_BAD_WORDS)
+        _check("the tokens in each of bad_words", map(len, processors.bad_words), 1, MAX_BAD_WORD_TOKENS)
         _check("the number of tokens in logit_bias", [len(biased)], 0, MAX_BIASED_TOKENS)
-        _check("a token id", chain(self.prompt, self.stop_tokens, biased, *shaping.bad_words), 0, MAX_INT)
+        _check("a token id", chain(self.prompt, self.stop_tokens, biased, *processors.bad_words), 0, MAX_INT)
         _check("the length of echo", [len(self.echo)], 0, MAX_ECHO_CHARS)
         _check("the length of label", [len(self.label)], 0, MAX_LABEL_CHARS)
 
@@ -79,7 +79,7 @@ class FinishReason(StrEnum):
 @dataclass(slots=True)
 class Stats:
     rounds: int = 0  # the first is the prefill
-    drafted: int = 0
+    drafted: int = 0  # the depths of the proposals
     accepted: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
@@ -90,7 +90,7 @@ class Stats:
     cached_tokens: int = 0  # of the prompt
     preemptions: int = 0
     overhead_seconds: float = 0.0  # the part of decode time outside the models' passes
-    choice: str = ""  # in `auto` mode: the tactic of the last round, and why
+    choice: str = ""  # in `auto` mode: what was chosen for the last round, and why
     timeline: tuple[Event, ...] = ()  # if the request asks
 
 

@@ -2,19 +2,25 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from triton_ssd.pipeline.batch import Batch
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.observer import Ending, Observer, Status
+from triton_ssd.pipeline.record import Times
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request
+from triton_ssd.pipeline.rpc import Callee, Caller
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.speculator import Speculator
-from triton_ssd.pipeline.timing import Times
+from triton_ssd.pipeline.timeline import now
 from triton_ssd.pipeline.verifier import TargetDownError, Verifier
-from triton_ssd.speculation.messages import Proposal
+from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import DraftCall, DraftReply, Growth, Outcome, VerifyCall, VerifyReply
+from triton_ssd.speculation.policy import Forecast, Plan, Policy
+from triton_ssd.speculation.selection import Entrants, Selection, growth_ahead, growth_while_waiting, select
+from triton_ssd.speculation.stop_flag import StopFlag
 from triton_ssd.text.detokenizer import Decode
 
 logger = logging.getLogger(__name__)
@@ -26,10 +32,22 @@ class Scheduler:
     """Belongs to one event loop. Only `status` may be called from another thread."""
 
     def __init__(
-        self, config: SchedulerConfig, speculator: Speculator, verifier: Verifier, decode: Decode, observer: Observer
+        self,
+        config: SchedulerConfig,
+        decode: Decode,
+        target: Callee[VerifyCall, VerifyReply],
+        draft: Callee[DraftCall, DraftReply] | None,
+        stop_flag: StopFlag,
+        observer: Observer,
     ) -> None:
-        self._config, self._speculator, self._verifier = config, speculator, verifier
-        self._decode, self._observer = decode, observer
+        """Without a draft, all nodes come from prompt lookup."""
+        self._config, self._decode, self._observer, self._has_draft = config, decode, observer, draft is not None
+        self._policy = Policy(config.cache_capacity)
+        self._verifier = Verifier(Caller("target", target, config.target_timeout), self._policy)
+        self._speculator = Speculator(
+            Caller("draft", draft or _no_draft, config.draft_timeout), stop_flag, self._policy
+        )
+        self._forecast: Forecast | None = None  # the latest in `auto` mode
         self._batch = Batch(config.max_sequences)
         self._tickets: dict[str, Sequence] = {}
         self._admitting = True
@@ -49,7 +67,7 @@ class Scheduler:
         else:
             self._enter(sequence, ticket or sequence.id)
         try:
-            async for chunk in sequence.answer.chunks(lambda: keep_alive and self._stretched(keep_alive, sequence)):
+            async for chunk in sequence.output.chunks(lambda: keep_alive and self._stretched(keep_alive, sequence)):
                 yield chunk
         finally:
             sequence.finish(FinishReason.CANCELLED)
@@ -74,23 +92,42 @@ class Scheduler:
 
     def status(self) -> Status:
         target, draft, running = self._verifier.target, self._speculator.draft, len(self._batch.running)
-        waiting, branches = max(0, len(self._batch) - running), len(self._speculator.branches.cache)
+        expanded = sum(len(tree.expansions) for sequence in self._batch.running if (tree := sequence.tree))
         states = draft.down, target.down, target.kv, draft.kv
-        return Status(running, waiting, *states, branches, self._speculator.choice)
+        return Status(running, max(0, len(self._batch) - running), *states, expanded, self._forecast)
 
     async def _round(self, sequences: list[Sequence]) -> None:
-        proposals = await self._speculator.propose(sequences)  # On a hit, this is a lookup.
-        for sequence in sequences:
-            sequence.propose(proposals.get(sequence.id, Proposal()))
-        verification = self._verifier.verify(sequences, self._speculator.draft_idles(sequences))
-        self._speculator.speculate(sequences)  # The draft works while the target verifies.
+        config, speculator, verifier, started = self._config, self._speculator, self._verifier, self._times()
+        later = asyncio.get_running_loop().call_soon  # for what no call should wait for
+        drafts, room = self._has_draft and not speculator.draft.down, self._batch.room_for_nodes()
+        plan = self._policy.plan(len(sequences), {sequence.mode for sequence in sequences}, drafts)
+
+        # The proposal is the best nodes of the kept trees. If they are too few, it may pay to wait for more.
+        entrants = before = {sequence.id: sequence.enter(plan, verifier.verifies_trees) for sequence in sequences}
+        selection = select(entrants, plan, room)
+        if growth := growth_while_waiting(entrants, selection, plan, config.cache_capacity):
+            with speculator.waited:
+                entrants = await speculator.grow(sequences, entrants, growth, target_idle=True)
+            selection = select(entrants, plan, room)
+
+        # The draft grows the trees while the target verifies. Its prefills are too short to be given cores.
+        prefills = not all(entrant.decoding for entrant in entrants.values())
+        verification = verifier.verify(sequences, entrants, selection, draft_idle=prefills or plan.mode != Mode.SSD)
+        growth = growth_ahead(entrants, selection.rows, plan, config.cache_eviction)
+        growing = speculator.grow(sequences, entrants, growth, target_idle=False)
+        later(self._report_start, sequences, before, entrants, selection, growth, plan)
         outcomes = await verification
-        settled, times = {}, self._times()
+
+        # Each outcome's node becomes the root. On a hit it is expanded already, and the next proposal hangs below it.
+        times = self._times()
+        for sequence, outcome in outcomes.items():
+            sequence.commit(outcome, times)
+        entrants = await speculator.finish(growing)
         for sequence in sequences:
-            if outcome := outcomes.get(sequence.id):
-                key = sequence.key(outcome)  # while it is still in this round
-                settled[sequence] = key, sequence.advance(outcome, times)
-        self._speculator.settle(settled)
+            tree = entrants[sequence.id].tree
+            sequence.tree = tree.advance(outcomes[sequence].tokens) if sequence in outcomes else tree
+        spent = self._times().since(started)
+        later(self._report_end, entrants, outcomes, selection, plan, spent)
 
     async def _run(self) -> None:
         """Rounds for as long as there are requests. Then both models are told to free everything."""
@@ -100,8 +137,7 @@ class Scheduler:
                     await self._verifier.release()
                     self._batch.set_kv(self._verifier.target.kv)
                 while sequences := self._batch.choose():
-                    with self._observed(sequences):
-                        await self._round(sequences)
+                    await self._round(sequences)
             with self._failing_requests():
                 await self._speculator.release()
                 await self._verifier.release()
@@ -118,19 +154,41 @@ class Scheduler:
             for sequence in self._batch.running or self._batch.sequences:
                 sequence.fail(Ending.ERROR, f"the round failed: {error}")
 
-    @contextmanager
-    def _observed(self, sequences: list[Sequence]) -> Iterator[None]:
-        decoding, start = any(sequence.decoding for sequence in sequences), self._times()
-        yield
-        if decoding:
-            spent = self._times().since(start)
+    def _report_start(
+        self,
+        sequences: list[Sequence],
+        before: Entrants,
+        entrants: Entrants,
+        selection: Selection,
+        growth: Growth,
+        plan: Plan,
+    ) -> None:
+        for each in sequences:
+            each.record.proposed(before[each.id], entrants[each.id], selection.nodes[each.id], plan.forecast)
+        if (capacity := self._config.cache_capacity) == growth.budget.width:  # A narrower step is the rule's choice.
+            wanted = sum(min(len(each.nodes), each.width, capacity) for each in growth.frontiers.values())
+            self._observer.crowded_out(max(0, wanted - capacity))
+        self._forecast = plan.forecast if Mode.AUTO in plan.modes else self._forecast
+
+    def _report_end(
+        self, entrants: Entrants, outcomes: dict[Sequence, Outcome], selection: Selection, plan: Plan, spent: Times
+    ) -> None:
+        for sequence, outcome in outcomes.items():
+            kept = sequence.tree if sequence.room > 0 and not sequence.ended else None
+            sequence.record.rerooted(entrants[sequence.id], outcome.tokens, kept)
+            self._policy.judged(entrants[sequence.id].tree, outcome.tokens)
+        decoding = [entrant.decoding for entrant in entrants.values()]
+        if any(decoding):
             self._observer.round_ended(spent.elapsed, spent.verifier_bubble, spent.speculator_bubble)
+        if all(decoding):
+            tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
+            self._policy.round_ended(plan, tokens, spent.elapsed, selection.cutoff)
 
     def _times(self) -> Times:
-        target, draft, now = self._verifier.target, self._speculator.draft, time.perf_counter()
+        target, draft, waited, time = self._verifier.target, self._speculator.draft, self._speculator.waited, now()
         # What a call to the draft costs beyond its passes is overhead, even where the target hides it.
-        overhead = now - target.pass_seconds - self._speculator.waited.seconds + draft.busy.seconds - draft.pass_seconds
-        return Times(now, now - target.busy.seconds, now - draft.busy.seconds, overhead)
+        overhead = time - target.pass_seconds - waited.seconds + draft.overhead_seconds
+        return Times(time, time - target.busy.seconds, time - draft.busy.seconds, overhead)
 
     def _stretched(self, keep_alive: float, sequence: Sequence) -> float:
         """Keep-alives are rarer in a long queue."""
@@ -161,3 +219,7 @@ class Scheduler:
         self._batch.add(sequence)
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._run())
+
+
+def _no_draft(call: DraftCall) -> NoReturn:
+    raise AssertionError("the plan gives no work to a draft that is not there")

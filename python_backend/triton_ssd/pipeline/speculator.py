@@ -1,97 +1,101 @@
-"""The part of the orchestrator that comes up with proposals: a long n-gram match, a hit, or else the fallback."""
+"""The part of the orchestrator that talks to the draft. A draft that is down grows nothing, and nobody waits for it."""
 
-from triton_ssd.pipeline.branches import Branches
-from triton_ssd.pipeline.draft_link import DraftLink
-from triton_ssd.pipeline.observer import Observer
+import asyncio
+import secrets
+from collections.abc import Awaitable, Iterable
+
+from triton_ssd.errors import GenerationError
+from triton_ssd.pipeline.rpc import PROBE, Caller, Stopwatch
 from triton_ssd.pipeline.sequence import Sequence
-from triton_ssd.pipeline.timing import Stopwatch
-from triton_ssd.speculation.cache import CacheKey
-from triton_ssd.speculation.fallback import Fallback
-from triton_ssd.speculation.messages import Mode, Outcome, Proposal, SequenceId
-from triton_ssd.speculation.policy import Choice, Policy
+from triton_ssd.speculation.growth import expand_once
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, DraftCall, DraftReply, Grown, Growth, SequenceId, Update
+from triton_ssd.speculation.policy import Policy
+from triton_ssd.speculation.selection import Entrants
+from triton_ssd.speculation.stop_flag import StopFlag
 
 
 class Speculator:
-    """The scheduler calls `propose`, `draft_idles`, `speculate` and `settle` in every round.
-
-    In `sd` nothing is drafted ahead, so every round is a redraft. In `ar` there is not even that.
-    """
-
-    def __init__(self, link: DraftLink, branches: Branches, policy: Policy, observer: Observer) -> None:
-        self.draft, self.branches = link.state, branches
+    def __init__(self, caller: Caller[DraftCall, DraftReply], stop_flag: StopFlag, policy: Policy) -> None:
+        self.draft = caller.state
         self.waited = Stopwatch()  # while a round waits for the draft
-        self.choice: Choice | None = None  # the latest in `auto` mode
-        self._link, self._policy, self._observer = link, policy, observer
-        self._drafted: set[SequenceId] = set()  # whose proposals are the draft's
+        self._caller, self._stop_flag, self._policy = caller, stop_flag, policy
+        self._number = secrets.randbits(62)  # unlike any that an earlier orchestrator left in the stop flag
+        self._seen: dict[SequenceId, int] = {}  # how many tokens of each sequence the draft holds
+        self._latest: asyncio.Future[Entrants] | None = None
 
-    async def propose(self, sequences: list[Sequence]) -> dict[SequenceId, Proposal]:
-        """This round's proposals. A sequence may get none."""
+    def grow(
+        self, running: list[Sequence], entrants: Entrants, growth: Growth, target_idle: bool
+    ) -> asyncio.Future[Entrants]:
+        """Send the call now, with the tokens that the draft lacks. It closes sequences that are not running."""
+        seen = {sequence.id: self._seen[sequence.id] for sequence in running if sequence.id in self._seen}
+        needed, self._seen = growth.frontiers or len(seen) < len(self._seen), seen
+        if self.draft.down or not needed:
+            self._latest = asyncio.get_running_loop().create_future()
+            self._latest.set_result(entrants)
+            return self._latest
+        named = [sequence for sequence in running if sequence.id in growth.frontiers]
+        updates = [sequence.update(seen.get(sequence.id, 0)) for sequence in named]
+        seen |= {update.sequence: update.length for update in updates}
+        spans = [
+            timeline.drafting(each.decoding, target_idle, len(growth.frontiers[each.id].nodes), growth.budget.steps)
+            for each in named
+            if (timeline := each.record.timeline)
+        ]
+        call = self._call(seen, updates, growth, target_idle)
+        typical = all(each.decoding for each in running) and all(
+            len(each.tail) <= MAX_LOOKAHEAD + 1 for each in updates
+        )
+        self._latest = asyncio.create_task(self._added(entrants, call, self._caller.send(call, spans), typical))
+        return self._latest
+
+    async def finish(self, growing: asyncio.Future[Entrants]) -> Entrants:
+        """The outcomes are in, so the draft stops after the step that it is in."""
+        self._stop_flag.set(self._number)
         with self.waited:
-            await self.branches.finish()
-        self._choose_tactics(sequences)
-        wanting = [sequence for sequence in sequences if sequence.wants_proposal]
-        copies = {sequence.id: copy for sequence in wanting if (copy := self._long_match(sequence))}
-        wanting = [sequence for sequence in wanting if sequence.tactic.lookahead and sequence.id not in copies]
-        hits = self.branches.look_up(wanting)
-        missed = [sequence for sequence in wanting if sequence.id not in hits]
-        copies |= {sequence.id: self._instant(sequence) for sequence in missed if not sequence.tactic.redraft_lookahead}
-        redrafts = await self._redraft(sequences, [sequence for sequence in missed if sequence.id not in copies])
-        self._drafted = hits.keys() | redrafts.keys()
-        return copies | hits | redrafts
-
-    def draft_idles(self, sequences: list[Sequence]) -> bool:
-        """Whether the draft has little or nothing to do during this verification."""
-        prefilling = not all(sequence.decoding for sequence in sequences)  # The draft's prefills are far shorter.
-        return prefilling or bool(self.draft.down) or not any(sequence.speculates for sequence in sequences)
-
-    def speculate(self, sequences: list[Sequence]) -> None:
-        """Start work for the next round, while the target verifies this one."""
-        self.branches.start(sequences, self._drafted)
-
-    def settle(self, outcomes: dict[Sequence, tuple[CacheKey, Outcome]]) -> None:
-        """The round has ended: stop the branches that lost, and learn from it."""
-        self.branches.settle([key for key, outcome in outcomes.values() if not outcome.ends])
-        for sequence, (_, outcome) in outcomes.items():
-            if sequence.id in self._drafted:
-                self._policy.evidence.judged(sequence.proposal, outcome.accepted)
-            if sequence.match:
-                self._policy.evidence.compared(sequence.match, outcome.tokens(sequence.proposal.tokens))
+            return await growing
 
     async def release(self) -> None:
         """No sequence is left: free everything."""
-        await self.branches.finish()
-        self.branches.look_up([])
-        if self._link.holds_more_than([]):
-            await self._link.call([], [], target_idle=True)
+        if self._latest:
+            await self.finish(self._latest)
+        await self.grow([], {}, Growth(), target_idle=True)
 
-    def _choose_tactics(self, sequences: list[Sequence]) -> None:
-        batch = sum(sequence.decoding for sequence in sequences) or 1
-        for sequence in sequences:
-            choice = self._policy.choose(sequence.controls, batch)
-            sequence.follow(choice)
-            if sequence.controls.mode == Mode.AUTO:
-                self.choice = choice
+    def _call(
+        self, live: Iterable[SequenceId], updates: Iterable[Update], growth: Growth, target_idle: bool = False
+    ) -> DraftCall:
+        self._number += 1
+        return DraftCall(self._number, tuple(live), tuple(updates), growth, target_idle)
 
-    def _long_match(self, sequence: Sequence) -> Proposal | None:
-        if not (sequence.match and (length := sequence.tactic.copy_lengths[sequence.match.length])):
-            return None
-        self._observer.matched()
-        return Proposal(sequence.match.tokens[:length])
+    async def _added(
+        self, entrants: Entrants, call: DraftCall, pending: Awaitable[DraftReply], typical: bool
+    ) -> Entrants:
+        """A prefill's time is not `typical` of a step."""
+        try:
+            reply = await pending
+            grown = _checked(reply.grown)
+        except Exception as error:
+            # A slow draft keeps what it has read, or it might never get through a long prompt.
+            if not self._caller.unanswered:
+                self._seen = {}
+            self._caller.mark_down(error, "requests go on without it", self._probe)
+            return entrants
+        for sequence in reply.lost:
+            self._seen.pop(sequence, None)
+        if typical and grown.steps > 0 and (rows := sum(map(len, grown.expansions.values()))):
+            self._policy.drafted(rows, grown.steps, reply.pass_seconds, self.draft.latest_seconds, not call.target_idle)
+        return {sequence: entrant.add(grown, sequence) for sequence, entrant in entrants.items()}
 
-    def _instant(self, sequence: Sequence) -> Proposal:
-        """The fallbacks that wait for nothing."""
-        tokens = sequence.match.tokens[: sequence.tactic.copy_lookahead] if sequence.match else ()
-        self._observer.fell_back(sequence.tactic.fallback if tokens else Fallback.AR)
-        return Proposal(tokens)
+    async def _probe(self) -> None:
+        if not self._seen:
+            call = self._call([PROBE.sequence], [PROBE], expand_once({PROBE.sequence: [()]}))
+            _checked((await self._caller.send(call)).grown)
+        live = None
+        while live != self._seen.keys():  # A sequence may end during the call, and no other call would close it.
+            live = set(self._seen)
+            _checked((await self._caller.send(self._call(live, [], Growth()))).grown)
 
-    async def _redraft(self, running: list[Sequence], missed: list[Sequence]) -> dict[SequenceId, Proposal]:
-        """The fallbacks that wait for the draft. The sequences that hit keep their branches, and wait too."""
-        if not missed:
-            return {}
-        lookaheads = {each: min(each.tactic.redraft_lookahead, each.room_after(0)) for each in missed}
-        stems = [each.tactic.stem(each.id, (), lookahead) for each, lookahead in lookaheads.items()]
-        with self.waited:
-            drafted = dict(zip(missed, await self._link.call(running, stems, target_idle=True), strict=True))
-        for sequence, proposal in drafted.items():  # The draft may be down, still reading, or out of context or KV.
-            self._observer.fell_back(sequence.tactic.fallback if proposal.tokens else Fallback.AR)
-        return {each.id: each.tactic.trim(proposal, lookaheads[each]) for each, proposal in drafted.items()}
+
+def _checked(grown: Grown) -> Grown:
+    if not all(expansion.plausible for own in grown.expansions.values() for expansion in own.values()):
+        raise GenerationError("its probabilities cannot be true")
+    return grown

@@ -3,13 +3,15 @@
 A call carries all running sequences. A timeline has that call's times, and the counts of its own sequence alone.
 """
 
-import time
-from collections.abc import Sequence
+import asyncio
 from dataclasses import dataclass, field
 
-from triton_ssd.speculation.messages import Stem
-
 MAX_EVENTS = 30_000  # about ten thousand rounds; later ones are left out
+
+
+def now() -> float:
+    """The pipeline's only clock is its event loop's."""
+    return asyncio.get_running_loop().time()
 
 
 @dataclass(slots=True)
@@ -29,7 +31,7 @@ class Span:
     arrived: float
 
     def close(self, pass_seconds: float) -> None:
-        self.event.end = time.perf_counter() - self.arrived
+        self.event.end = now() - self.arrived
         self.event.details["pass_seconds"] = pass_seconds
 
 
@@ -37,25 +39,31 @@ class Timeline:
     def __init__(self, arrived: float) -> None:
         self.events: list[Event] = []
         self._arrived = arrived
-        self._verification: Event | None = None
+        self._sent: Event | None = None
+        self._verification: Event | None = None  # It lags behind, as a round is reported after the next is sent.
 
-    def verifying(self, decoding: bool, drafted: int) -> Span:
-        self._verification = self._add("target", "verify" if decoding else "prefill", drafted=drafted)
-        return Span(self._verification, self._arrived)
+    def verifying(self, decoding: bool) -> Span:
+        self._sent = self._add("target", "verify" if decoding else "prefill")
+        return Span(self._sent, self._arrived)
+
+    def proposed(self, drafted: int, nodes: int) -> None:
+        self._verification = self._sent
+        if self._verification:
+            self._verification.details |= {"drafted": drafted, "nodes": nodes}
 
     def advanced(self, accepted: int, tokens: int) -> None:
         if self._verification:
             self._verification.details |= {"accepted": accepted, "tokens": tokens}
 
-    def drafting(self, decoding: bool, target_idle: bool, stems: Sequence[Stem]) -> Span:
+    def drafting(self, decoding: bool, target_idle: bool, nodes: int, steps: int) -> Span:
         name = "draft" if target_idle else "branches" if decoding else "prefill"
-        return Span(self._add("draft", name, stems=len(stems), steps=max(stem.steps for stem in stems)), self._arrived)
+        return Span(self._add("draft", name, nodes=nodes, steps=steps), self._arrived)
 
     def looked_up(self, hit: bool) -> None:
         self._add("cache", "hit" if hit else "miss")
 
     def _add(self, lane: str, name: str, **counts: int) -> Event:
-        event = Event(lane, name, time.perf_counter() - self._arrived, details=dict(counts))
+        event = Event(lane, name, now() - self._arrived, details=dict(counts))
         if len(self.events) < MAX_EVENTS:
             self.events.append(event)
         return event

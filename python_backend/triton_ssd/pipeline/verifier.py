@@ -4,11 +4,12 @@ import logging
 from collections.abc import Awaitable
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.pipeline.caller import PROBE, Caller, describe
 from triton_ssd.pipeline.observer import Ending
-from triton_ssd.pipeline.sequence import Phase, Sequence
-from triton_ssd.speculation.evidence import Evidence
-from triton_ssd.speculation.messages import Outcome, SequenceId, Verdict, VerifyCall, VerifyReply
+from triton_ssd.pipeline.rpc import PROBE, Caller, describe
+from triton_ssd.pipeline.sequence import Phase, Sequence, Standing
+from triton_ssd.speculation.messages import Outcome, Proposal, Verdict, VerifyCall, VerifyReply, chain
+from triton_ssd.speculation.policy import Policy
+from triton_ssd.speculation.selection import Entrants, Selection
 
 logger = logging.getLogger(__name__)
 
@@ -18,41 +19,46 @@ class TargetDownError(GenerationError):
 
 
 class Verifier:
-    def __init__(self, caller: Caller[VerifyCall, VerifyReply], evidence: Evidence) -> None:
+    def __init__(self, caller: Caller[VerifyCall, VerifyReply], policy: Policy) -> None:
         self.target = caller.state
-        self._caller, self._evidence = caller, evidence
+        self.verifies_trees = False  # until the target has told
+        self._caller, self._policy = caller, policy
+        self._held: list[Sequence] = []
 
-    def verify(self, sequences: list[Sequence], draft_idle: bool) -> Awaitable[dict[SequenceId, Outcome]]:
-        """Send the proposals now. A sequence that gets no outcome is being read, will be recomputed, or has failed."""
-        updates = tuple(each.update(0 if each.phase is Phase.CLOSED else len(each.tokens)) for each in sequences)
-        draws = {sequence.id: sequence.draws for sequence in sequences if sequence.draws}
-        call = VerifyCall(updates, tuple(sequence.proposal.tokens for sequence in sequences), draft_idle, draws)
-        spans = [
-            timeline.verifying(each.decoding, len(each.proposal.tokens))
-            for each in sequences
-            if (timeline := each.record.timeline)
-        ]
-        return self._outcomes(sequences, call, self._caller.send(call, spans))
+    def verify(
+        self, sequences: list[Sequence], entrants: Entrants, selection: Selection, draft_idle: bool
+    ) -> Awaitable[dict[Sequence, Outcome]]:
+        """Send the proposals now. A sequence without an outcome is in its prefill, is lost, or has failed."""
+        for sequence in set(self._held).difference(sequences):
+            sequence.standing = sequence.standing._replace(phase=Phase.CLOSED, spare_kv=0)
+        self._held = sequences
+        updates = tuple(each.update(len(each.tokens) * (each.standing.phase is not Phase.CLOSED)) for each in sequences)
+        proposals = {each.id: selection.proposal(each.id) for each in sequences}
+        draws = {each.id: entrants[each.id].tree.draws(chain(proposals[each.id])) for each in sequences if each.rejects}
+        call = VerifyCall(updates, tuple(proposals.values()), draft_idle, draws)
+        spans = [timeline.verifying(each.decoding) for each in sequences if (timeline := each.record.timeline)]
+        return self._outcomes(sequences, call, selection.rows, self._caller.send(call, spans))
 
     async def release(self) -> None:
-        """Close whatever the target holds. Its reply also tells the size of its KV store."""
+        """Close whatever the target holds. Its reply also tells the size of its KV store, and what it can verify."""
         if not self.target.down:
-            await self.verify([], draft_idle=True)
+            await self.verify([], {}, Selection({}, 0.0), draft_idle=True)
 
     async def _outcomes(
-        self, sequences: list[Sequence], call: VerifyCall, pending: Awaitable[VerifyReply]
-    ) -> dict[SequenceId, Outcome]:
+        self, sequences: list[Sequence], call: VerifyCall, rows: int, pending: Awaitable[VerifyReply]
+    ) -> dict[Sequence, Outcome]:
         try:
-            verdicts = {(verdict.sequence, verdict.round): verdict for verdict in (await pending).verdicts}
+            reply = await pending
         except Exception as error:
             await self._survive(error)
             _suspect(sequences, error)
             return {}
+        self.verifies_trees = reply.verifies_trees
         if sequences and all(sequence.decoding for sequence in sequences):
-            rows = sum(len(proposal) + 1 for proposal in call.proposals)
-            self._evidence.verified(rows, self.target.latest_seconds, overlapped=not call.draft_idle)
-        # A verdict for another round is stale.
-        outcomes = {each.id: _read(each, verdicts.get((each.id, each.round))) for each in sequences}
+            self._policy.verified(rows, self.target.latest_seconds, overlapped=not call.draft_idle)
+        verdicts = {(each.sequence, each.round): each for each in reply.verdicts}  # Another round's is stale.
+        judged = zip(sequences, call.proposals, strict=True)
+        outcomes = {each: _judge(each, proposal, verdicts.get((each.id, each.round))) for each, proposal in judged}
         return {sequence: outcome for sequence, outcome in outcomes.items() if outcome}
 
     async def _survive(self, error: Exception) -> None:
@@ -74,21 +80,25 @@ class Verifier:
 def _suspect(sequences: list[Sequence], error: Exception) -> None:
     """Any of them may have broken the pass. A suspect runs alone, so the one that breaks it again is found."""
     for sequence in sequences:
-        if sequence.suspect:
+        if sequence.standing.suspect:
             sequence.fail(Ending.ERROR, f"the target failed on this request: {describe(error)}")
-        sequence.phase, sequence.suspect = Phase.CLOSED, True
+        sequence.standing = Standing(suspect=True, lost=sequence.standing.lost)
 
 
-def _read(sequence: Sequence, verdict: Verdict | None) -> Outcome | None:
-    if verdict and verdict.outcome and 0 <= verdict.outcome.accepted <= len(sequence.proposal.tokens):
-        sequence.phase, sequence.suspect, sequence.lost = Phase.DECODING, False, False
+def _judge(sequence: Sequence, proposal: Proposal, verdict: Verdict | None) -> Outcome | None:
+    if verdict and verdict.outcome and _follows(verdict.outcome, proposal):
+        sequence.standing = Standing(Phase.DECODE)
         return verdict.outcome
-    if verdict and verdict.reading:
-        sequence.phase, sequence.spare_kv = Phase.READING, verdict.spare_kv
+    if verdict and verdict.prefilling:
+        sequence.standing = sequence.standing._replace(phase=Phase.PREFILL, spare_kv=verdict.spare_kv)
     elif verdict and verdict.error:
         sequence.fail(Ending.ERROR, verdict.error)
-    elif sequence.lost:  # This was the recompute, so another would fare no better.
+    elif sequence.standing.lost:  # This was the recompute, so another would fare no better.
         sequence.fail(Ending.ERROR, "the target lost the request twice in a row")
     else:
-        sequence.phase, sequence.lost = Phase.CLOSED, True
+        sequence.standing = Standing(suspect=sequence.standing.suspect, lost=True)
     return None
+
+
+def _follows(outcome: Outcome, proposal: Proposal) -> bool:
+    return bool(outcome.tokens) and any(path[: outcome.accepted] == outcome.tokens[:-1] for path in ((), *proposal))

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.controls import DEFAULT_BRANCHES, Controls
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Mode
+from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
 CLIENTS, LOOKAHEADS, BRANCH_COUNTS = (1, 2, 4, 8), (3, 5, 7), (4, 16)
 
@@ -42,11 +42,11 @@ class Plan:
             raise StartupError("--branch-counts needs ssd: sd has no branches.", "Leave it out.")
         clients = _within("--clients", clients, CLIENTS, settings.max_sequences, "--max-sequences")
         lookaheads = _within("--lookaheads", lookaheads, LOOKAHEADS, MAX_LOOKAHEAD)
-        lookahead = Controls.merged(settings, Controls(mode)).longest_proposal(settings.lookahead_ceiling)
+        lookahead = settings.lookahead_ceiling
         if mode == Mode.SD:
             return cls(Variant(mode, lookahead), [Variant(mode, each) for each in lookaheads], clients)
         branches = _within("--branch-counts", branches, BRANCH_COUNTS, settings.cache_capacity, "--cache-capacity")
-        served = Variant(mode, lookahead, settings.branches or DEFAULT_BRANCHES)
+        served = Variant(mode, lookahead, settings.branches or settings.cache_capacity)
         return cls(served, [Variant(mode, *each) for each in product(lookaheads, branches)], clients)
 
     @property
@@ -55,7 +55,7 @@ class Plan:
 
 
 def _fixed_mode(settings: Settings) -> Mode:
-    """`auto`, the default of `serve`, would change its tactic under a measurement."""
+    """`auto`, the default of `serve`, would change its mode under a measurement."""
     if settings.mode == Mode.AUTO:
         return Mode.SSD if settings.draft_model else Mode.SD
     if settings.mode == Mode.AR:

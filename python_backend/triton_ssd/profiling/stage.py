@@ -8,7 +8,7 @@ from tritonclient.grpc import model_config_pb2
 from triton_ssd.deploy.ports import on_private_ports
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.profiling.plan import Plan, Variant
-from triton_ssd.speculation.messages import Mode
+from triton_ssd.speculation.config import Mode
 
 TRITON_FLAGS = ("--model-control-mode=explicit", "--load-model=*")
 

@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+CHILDREN = 8
+LEAST_RIVAL = 0.001  # A candidate with less chance than this hardly ever wins.
+Candidates = dict[int, float]  # the draft's pick and then its likeliest rivals, each with the chance that it gives it
+
 
 class Draw(NamedTuple):
     """A token that the draft drew under the rejection rule, and the whole distribution that it drew from.
 
     The target's pick at that position leans towards the token, and is exact only on average over the draws. So
-    nothing may drop a draw for its token, or for a later one: a proposal that is cut keeps the draw at the cut.
+    nothing may drop a draw for its token, or for a later one: a proposal comes with the draw at its end too.
     """
 
     token: int
@@ -22,25 +26,32 @@ class Draw(NamedTuple):
         return self.token in self.chances and min(values) > 0 and math.isclose(sum(values), 1)
 
 
-Draws = tuple[Draw, ...]
+Draws = tuple[Draw | None, ...]  # along a chain, from its root
 
 
-def accept(proposal: Sequence[int], pick: Callable[[int], int | None]) -> tuple[int, int] | None:
-    """The accepted count and the bonus token, or None if the text reaches an unusable row.
+class Expansion(NamedTuple):
+    """What the draft says at one node of a tree."""
 
-    `pick(i)` is the target's token after proposal[:i], or None if that row is unusable.
+    candidates: Candidates
+    draw: Draw | None = None
+
+    @property
+    def plausible(self) -> bool:
+        """Any tokens will do, as the target checks them. Scores rely on the rest."""
+        candidates, draw = self
+        sound = 0 < sum(candidates.values()) < 1.01 and min(candidates.values()) >= 0
+        return sound and (not draw or (draw.plausible and draw.token == next(iter(candidates))))
+
+
+def accept(paths: Sequence[tuple[int, ...]], pick: Callable[[tuple[int, ...]], int | None]) -> tuple[int, ...]:
+    """The target's tokens, up to and with the first that leaves all the drafted paths.
+
+    `pick` gives its token after a path, or None if that row is unusable. The tokens before such a row are good, and
+    one of them may end the request.
     """
-    accepted = 0
-    while (token := pick(accepted)) is not None:
-        if accepted == len(proposal) or token != proposal[accepted]:
-            return accepted, token
-        accepted += 1
-    if accepted:  # The tokens before that row are good, and one of them may end the request.
-        return accepted - 1, proposal[accepted - 1]
-    return None
-
-
-def untried(draws: Draws, settled: Sequence[int]) -> Draws:
-    """The draws that a round stopped short of without a rejection, as at a NaN. The next round must go on with them."""
-    stood = all(draw.token == token for draw, token in zip(draws, settled, strict=False))
-    return draws[len(settled) :] if stood else ()
+    tokens: tuple[int, ...] = ()
+    while (token := pick(tokens)) is not None:
+        tokens += (token,)
+        if not (paths := [path for path in paths if path[: len(tokens)] == tokens]):
+            break
+    return tokens

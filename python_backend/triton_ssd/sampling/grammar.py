@@ -81,7 +81,7 @@ def grammars_for(tokenizer_file: Path | None) -> Grammars | None:
         return None
 
 
-class Guide:
+class GrammarMatcher:
     """One sequence's place in its grammar. Each row moves the matcher to its own suffix, by rolling back."""
 
     def __init__(self, grammars: Grammars, grammar: str, end_tokens: tuple[int, ...], vocab_size: int) -> None:
@@ -90,9 +90,9 @@ class Guide:
         self._compiled, self._end = grammars.compiled(grammar), grammars.size
         self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
         self._vocab_size = vocab_size
-        self._settled: list[int] = []
+        self._committed: list[int] = []
         self._matcher: LLMatcher | None = None
-        self._firm = 0  # The matcher has taken this many of the settled tokens,
+        self._firm = 0  # The matcher has taken this many of the committed tokens,
         self._ahead: list[int] = []  # and then these.
 
     @property
@@ -100,7 +100,7 @@ class Guide:
         return self._compiled.done() or bool(wait([self._compiled], _PATIENCE_SECONDS).done)
 
     def extend(self, tokens: tuple[int, ...]) -> None:
-        self._settled += tokens
+        self._committed += tokens
 
     def allowed(self, suffix: tuple[int, ...]) -> NDArray[np.bool_]:
         """[token]. After a suffix that breaks the grammar, none is."""
@@ -129,7 +129,7 @@ class Guide:
         return bitmask if moved else b""
 
     def _move(self, matcher: "LLMatcher", suffix: tuple[int, ...]) -> bool:
-        wanted = [*self._settled[self._firm :], *suffix]
+        wanted = [*self._committed[self._firm :], *suffix]
         if any(token >= self._end for token in wanted) or not set(wanted).isdisjoint(self._end_tokens):
             return False
         shared = 0
@@ -137,6 +137,6 @@ class Guide:
             shared += 1
         matcher.rollback(len(self._ahead) - shared)
         taken = shared + matcher.try_consume_tokens(wanted[shared:])
-        firm = min(taken, len(self._settled) - self._firm)
+        firm = min(taken, len(self._committed) - self._firm)
         self._firm, self._ahead = self._firm + firm, wanted[firm:taken]
         return taken == len(wanted)

@@ -5,18 +5,19 @@ residual max(p - q, 0). That is an exact sample from p for any q, since min(p, q
 """
 
 import random
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_ssd.sampling.acceptance import Draw
+from triton_ssd.sampling.acceptance import CHILDREN, Candidates, Draw
 from triton_ssd.sampling.sampler import Logits, allowed_tokens, tempered
 from triton_ssd.sampling.settings import Sampling
 
 Key = tuple[str | int, ...]  # names one random number
 
 TOP_N = 32  # The draft draws from this many tokens, so q travels whole.
-SAGUARO_TOKENS = 3  # at each position: the one that is drawn, and the few that get a branch
+SAGUARO_TOKENS = 3  # at each position: the one that is drawn, and the few that are expanded
 
 
 def target_chances(logits: Logits, sampling: Sampling) -> Logits:
@@ -26,20 +27,27 @@ def target_chances(logits: Logits, sampling: Sampling) -> Logits:
     return chances
 
 
-def draft_chances(logits: Logits, sampling: Sampling, saguaro_c: float) -> tuple[dict[int, float], dict[int, float]]:
+def draft_chances(logits: Logits, sampling: Sampling) -> tuple[dict[int, float], dict[int, float]]:
     """q, and the draft's belief about the target's token, which knows neither the cuts nor Saguaro.
 
-    Saguaro scales q down on the likeliest tokens. That moves the residual onto them, where the branches are.
+    Saguaro scales q down on the likeliest tokens. That moves the residual onto them, which are the predicted outcomes.
     """
     tokens = np.argpartition(logits, -min(TOP_N, len(logits)))[-TOP_N:]
     tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
     chances = target_chances(logits[tokens], sampling)
-    chances[:SAGUARO_TOKENS] *= saguaro_c
+    chances[:SAGUARO_TOKENS] *= sampling.saguaro_c
     return _by_token(tokens, chances / chances.sum()), _by_token(tokens, tempered(logits[tokens], sampling))
 
 
 def draw_from(chances: dict[int, float], key: Key) -> Draw:
     return Draw(list(chances)[choose(np.array(list(chances.values())), key)], chances)
+
+
+def after_draw(beliefs: dict[int, float], drawn: int) -> Candidates:
+    """The drawn token gets the chance of the likeliest, whichever it is. Its rivals share the rest."""
+    best, rivals = max(beliefs.values()), {token: belief for token, belief in beliefs.items() if token != drawn}
+    share = (1 - best) / (sum(rivals.values()) or 1)
+    return {drawn: best} | {token: share * belief for token, belief in islice(rivals.items(), CHILDREN - 1)}
 
 
 def keep_or_replace(chances: Logits, draw: Draw, key: Key) -> int:

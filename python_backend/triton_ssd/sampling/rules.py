@@ -1,26 +1,21 @@
 """How draft and target each pick a token from a row of shaped logits, so that the two often agree."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from triton_ssd.sampling import rejection
-from triton_ssd.sampling.acceptance import Draw
+from triton_ssd.sampling.acceptance import Draw, Expansion
 from triton_ssd.sampling.sampler import Logits, pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling
-
-
-class Drafted(NamedTuple):
-    token: int
-    candidates: dict[int, float]  # if any were asked for
-    draw: Draw | None = None
 
 
 class Rule(Protocol):
     """Both methods give None for a row that has a NaN or allows no token."""
 
-    def draft(self, logits: Logits, position: int, origin: tuple[int, ...], top_n: int) -> Drafted | None:
-        """`origin` tells this proposal from every other one of the sequence."""
+    def draft(self, logits: Logits, position: int, recent: Sequence[int]) -> Expansion | None:
+        """The `recent` tokens tell this node from every other one at its position."""
 
     def verify(self, logits: Logits, position: int, draw: Draw | None) -> int | None:
         """The target's token."""
@@ -33,10 +28,10 @@ def rule_for(sampling: Sampling) -> Rule:
 class _SharedNoise(NamedTuple):
     sampling: Sampling
 
-    def draft(self, logits: Logits, position: int, origin: tuple[int, ...], top_n: int) -> Drafted | None:
+    def draft(self, logits: Logits, position: int, recent: Sequence[int]) -> Expansion | None:
         if (token := pick_token(logits, self.sampling, position)) is None:
             return None
-        return Drafted(token, rank_tokens(logits, self.sampling, position, token, top_n) if top_n else {})
+        return Expansion(rank_tokens(logits, self.sampling, position, token))
 
     def verify(self, logits: Logits, position: int, draw: Draw | None) -> int | None:
         return pick_token(logits, self.sampling, position)
@@ -45,16 +40,13 @@ class _SharedNoise(NamedTuple):
 class _Rejection(NamedTuple):
     sampling: Sampling
 
-    def draft(self, logits: Logits, position: int, origin: tuple[int, ...], top_n: int) -> Drafted | None:
-        """The candidates do not depend on the token that is drawn, and always hold it."""
+    def draft(self, logits: Logits, position: int, recent: Sequence[int]) -> Expansion | None:
         if not np.isfinite(logits.max()):
             return None
-        # Saguaro pays only through branches, and a single candidate is no list of outcomes.
-        saguaro_c = self.sampling.saguaro_c if top_n > 1 else 1.0
-        chances, beliefs = rejection.draft_chances(logits, self.sampling, saguaro_c)
-        # Each proposal has random numbers of its own: those of an earlier one decided which branches there are.
-        draw = rejection.draw_from(chances, ("draft", self.sampling.seed, position, *origin))
-        return Drafted(draw.token, beliefs if top_n else {}, draw)
+        chances, beliefs = rejection.draft_chances(logits, self.sampling)
+        # Each node has random numbers of its own: those of another one may have decided that it is expanded.
+        draw = rejection.draw_from(chances, ("draft", self.sampling.seed, position, *recent))
+        return Expansion(rejection.after_draw(beliefs, draw.token), draw)
 
     def verify(self, logits: Logits, position: int, draw: Draw | None) -> int | None:
         if not np.isfinite(logits.max()):

@@ -1,10 +1,12 @@
 """Picks a token from one row of logits. Draft and target both use this, so they cannot drift apart."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL, Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling
 
@@ -44,19 +46,19 @@ def tempered(logits: Logits, sampling: Sampling) -> Logits:
         return _softmax((logits.astype(np.float64) - logits.max()) / sampling.temperature)
 
 
-def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int, count: int) -> dict[int, float]:
-    """The draft's belief that the target will pick each of its `count` best tokens, and `picked`.
+def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int) -> Candidates:
+    """The draft's belief that the target will pick `picked`, and each of the next best.
 
-    It ignores the cuts, because the target's fall elsewhere than the draft's.
+    A token that outscores the pick has been cut. For the others it ignores the cuts, as the target's fall elsewhere.
     """
     scores = logits if sampling.greedy else _noisy(logits, sampling, position)
-    near = scores >= scores.max() - _RANKING_RANGE
-    near[picked] = True
-    tokens = np.flatnonzero(near)
-    beliefs = _softmax(scores[tokens] - scores[tokens].max())
-    best = np.argpartition(-beliefs, min(count, len(tokens)) - 1)[:count]
-    best = np.append(best, np.searchsorted(tokens, picked))
-    return dict(zip(tokens[best].tolist(), beliefs[best].tolist(), strict=True))
+    tokens = np.flatnonzero(scores >= scores[picked] - _RANKING_RANGE)
+    tokens = tokens[scores[tokens] <= scores[picked]]
+    beliefs = _softmax(scores[tokens] - scores[picked])
+    best = np.flatnonzero(beliefs >= LEAST_RIVAL)
+    best = best[np.argsort(-beliefs[best], kind="stable")][:CHILDREN]
+    ranked = {picked: float(beliefs.max())} | dict(zip(tokens[best].tolist(), beliefs[best].tolist(), strict=True))
+    return dict(islice(ranked.items(), CHILDREN))
 
 
 def log_probabilities(logits: Logits, picked: int, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:

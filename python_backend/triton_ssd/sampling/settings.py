@@ -22,7 +22,7 @@ class Acceptance(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Shaping:
+class ProcessorSettings:
     """What changes a row of logits before a token is picked from it, greedily or not.
 
     Applied in Transformers' order: biases and bans, the repetition penalty, and then the two subtracted ones.
@@ -55,14 +55,14 @@ class Shaping:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Applied in Transformers' order: shaping, temperature, top-k, top-p, min-p. The defaults are greedy."""
+    """Applied in Transformers' order: processors, temperature, top-k, top-p, min-p. The defaults are greedy."""
 
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     seed: int = 0
     min_p: float = 0.0
-    shaping: Shaping = field(default_factory=Shaping)
+    processors: ProcessorSettings = field(default_factory=ProcessorSettings)
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each picked one
     cache_salt: str = ""  # Requests share the KV of a common prefix only if their salts are equal.
     acceptance: Acceptance = Acceptance.SHARED_NOISE  # The server sets this and the next, not the request.

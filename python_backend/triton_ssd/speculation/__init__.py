@@ -1,9 +1,10 @@
 """The algorithm, with no I/O and no tensors. In the order of reading:
 
-messages                      the words, and the calls that carry them
-prediction, spread            guess a round's outcomes, and pick those that get a branch
-cache, mailbox                hold the branches, and stop those that have lost
-fallback, ngram               make a proposal when there is no branch
-controls, tactic              what a user sets, and what a round follows
-evidence, forecast, policy    get from the one to the other, by measuring
+messages      the words, and the calls that carry them
+tree          a sequence's speculation cache, which is kept from round to round
+scoring       how likely the text is to pass through a node, and `lookup` for nodes that the text itself suggests
+selection     the one rule: which nodes are verified, which are expanded, and whether the target waits
+growth        how the draft spends a call, which the `stop_flag` can end
+policy        the prices in that rule and the mode of `auto`, from measured `costs`
+config        what a user may set
 """

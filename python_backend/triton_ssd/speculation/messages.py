@@ -1,54 +1,83 @@
 """The words of the algorithm, and the calls that carry them to the draft and the target.
 
-A *proposal* is up to K drafted tokens, where K is the *lookahead*. A *round* verifies one proposal, and ends
-in an *outcome*. A *branch* is a proposal drafted ahead for one guessed outcome, and grows from a *stem*: the tokens
-that this outcome would add to its sequence.
+Each sequence has a tree of tokens that may follow it. A *node* is named by its *path*, the tokens from the root to
+it, and its *score* is the chance that the text passes through it. A node is *expanded* once the draft has run on it.
+A *round* verifies a *proposal*, which is the best nodes, and ends in an *outcome*.
 
 One call carries all sequences, and only token ids and short top-N lists are in it, never a row of logits.
 """
 
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import StrEnum
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
-from triton_ssd.sampling.acceptance import Draws
+from triton_ssd.sampling.acceptance import Candidates, Draws, Expansion
 from triton_ssd.sampling.settings import Sampling
 
 MAX_LOOKAHEAD = 32
+MAX_DEPTH = 2 * (MAX_LOOKAHEAD + 1)  # of a tree: this round's tokens, and the next's
 MAX_BRANCHES = 256
 
 SequenceId = str
 Tokens = tuple[int, ...]
-Candidates = dict[int, float]  # the draft's top-N at one position: token -> probability
+Expansions = dict[Tokens, Expansion]  # by path
+Proposal = tuple[Tokens, ...]  # the path to each leaf, in order. A chain has one.
 
 
-class Mode(StrEnum):
-    AUTO = "auto"  # whichever of the others the policy expects to be fastest, round by round
-    AR = "ar"  # the target alone
-    SD = "sd"  # draft and target take turns
-    SSD = "ssd"  # the draft works on branches while the target verifies
+class Node(NamedTuple):
+    score: float
+    path: Tokens
 
 
-@dataclass(frozen=True, slots=True)
-class Proposal:
-    """candidates[i] ranks the tokens that could follow tokens[:i]. `ssd` and an adaptive lookahead ask for them."""
+def shared_length(first: Tokens, second: Tokens) -> int:
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
-    tokens: Tokens = ()
-    candidates: tuple[Candidates, ...] = ()
-    draws: Draws = ()  # under the rejection rule: each token with the q that it was drawn from
 
-    def cut(self, length: int) -> "Proposal":
-        # One more list of candidates than tokens: the last predicts the bonus token after full acceptance.
-        # One more draw too, which decides that token. So a cut may look at the first token that it removes.
-        return Proposal(self.tokens[:length], self.candidates[: length + 1], self.draws[: length + 1])
+def leaves(paths: Iterable[Tokens]) -> Proposal:
+    """In sorted order, a path comes right before those that go on from it."""
+    return tuple(path for path, after in pairwise([*sorted(paths), ()]) if after[: len(path)] != path)
 
-    def sure(self, confidence: float) -> int:
-        """For how many tokens the draft stays that sure of being accepted. It never looks at which were drawn."""
-        reach = 1.0
-        for length, candidates in enumerate(self.candidates):
-            reach *= max(candidates.values())
-            if reach < confidence:
-                return length
-        return len(self.tokens)
+
+def count_nodes(proposal: Proposal) -> int:
+    return len({path[: depth + 1] for path in proposal for depth in range(len(path))})
+
+
+def chain(proposal: Proposal) -> Tokens:
+    """What a target verifies that cannot verify trees."""
+    return proposal[0] if proposal else ()
+
+
+class Scoring(NamedTuple):
+    """The chance of a child is linear in the draft's probability for it, by its rank among its siblings."""
+
+    offsets: tuple[float, ...]
+    slopes: tuple[float, ...]
+
+    def chances(self, candidates: Candidates) -> dict[int, float]:
+        ranked = zip(candidates.items(), self.offsets, self.slopes, strict=False)
+        return {token: offset + slope * probability for (token, probability), offset, slope in ranked}
+
+
+class Bounds(NamedTuple):
+    """Which nodes count."""
+
+    depth: int
+    least_score: float = 0.0
+    end_tokens: frozenset[int] = frozenset()  # The target picks one as its bonus token, and nothing follows it.
+    chain: bool = False  # only the likeliest child of each
+
+    def children(self, score: float, path: Tokens, chances: dict[int, float]) -> list[tuple[float, Tokens]]:
+        """Of the node with this score and path. Their scores are negated, for a heap."""
+        depth, least_score, end_tokens, chain = self
+        if len(path) >= depth or not chances:
+            return []
+        return [
+            (-own, (*path, token))
+            for token in ([max(chances, key=chances.__getitem__)] if chain else chances)
+            if (own := score * chances[token]) > least_score and token not in end_tokens
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,16 +90,17 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """The target kept `accepted` drafted tokens, and then picked `bonus` itself."""
-
-    accepted: int
-    bonus: int
-    ends: bool = False  # set by the orchestrator, which decides every stop
+    tokens: Tokens  # the path that the target accepted, and then the *bonus* token that it picked itself
     logprobs: tuple[Logprobs, ...] = field(default=(), compare=False)  # for each token, if the request asks
     cached: int = field(default=0, compare=False)  # in the first outcome after an open: tokens whose KV was reused
 
-    def tokens(self, proposal: Tokens) -> Tokens:
-        return (*proposal[: self.accepted], self.bonus)
+    @property
+    def accepted(self) -> int:
+        return len(self.tokens) - 1
+
+    @property
+    def bonus(self) -> int:
+        return self.tokens[-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +124,7 @@ class VerifyCall:
     """Every open sequence is in every call: the target closes those that are left out."""
 
     updates: tuple[Update, ...] = ()
-    proposals: tuple[Tokens, ...] = ()  # one for each update
+    proposals: tuple[Proposal, ...] = ()  # one for each update
     draft_idle: bool = False  # the target may borrow the draft's cores
     draws: dict[SequenceId, Draws] = field(default_factory=dict)  # under the rejection rule
 
@@ -107,8 +137,8 @@ class Verdict:
     round: int
     outcome: Outcome | None = None
     error: str = ""
-    reading: bool = False  # The target holds the sequence but has more of it to read, and ignored the proposal.
-    spare_kv: int = 0  # while reading: tokens whose KV the next round will not store yet
+    prefilling: bool = False  # The target has more of the sequence to read, and ignored the proposal.
+    spare_kv: int = 0  # in a prefill: tokens whose KV the next round will not store yet
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,31 +156,59 @@ class VerifyReply:
     verdicts: tuple[Verdict, ...]
     kv: KvUsage = KvUsage()
     pass_seconds: float = field(default=0.0, compare=False)  # of this call, spent in the model itself
+    verifies_trees: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Stem:
-    """Asks the draft for `steps` tokens after a sequence and `tokens`, with `top_n` candidates at each."""
+class Frontier:
+    """Where the draft may grow one tree. With no nodes, it only goes on with its prefill."""
 
-    sequence: SequenceId
-    tokens: Tokens
-    steps: int
-    top_n: int = 0
-    confidence: float = 0.0  # An engine may stop after the first token that is not `Proposal.sure`.
+    nodes: tuple[Node, ...]  # not yet expanded, the best first
+    scoring: Scoring
+    bounds: Bounds
+    width: int = MAX_BRANCHES  # the most of its nodes in one step
+    rank: int = 0  # Frontiers of a higher rank give way.
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """For one call to the draft, which all sequences share."""
+
+    steps: int = 0
+    width: int = MAX_BRANCHES  # the most nodes in one step
+    floor: float = 0.0  # A node is worth what its score has above this,
+    step_price: float = 0.0  # and a step after the first is taken only if its nodes are worth more than this.
+
+    def worth(self, scores: Iterable[float]) -> float:
+        return sum(score - self.floor for score in scores if score > self.floor)
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """What the draft is asked to do."""
+
+    frontiers: dict[SequenceId, Frontier] = field(default_factory=dict)
+    budget: Budget = Budget()
+
+
+@dataclass(frozen=True, slots=True)
+class Grown:
+    expansions: dict[SequenceId, Expansions] = field(default_factory=dict)
+    steps: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class DraftCall:
-    number: int  # names this call in the mailbox
+    number: int  # names this call in the stop flag
     live: tuple[SequenceId, ...]  # the draft closes every other sequence
     updates: tuple[Update, ...] = ()
-    stems: tuple[Stem, ...] = ()
+    growth: Growth = field(default_factory=Growth)
     target_idle: bool = False  # the draft may borrow the target's cores
 
 
 @dataclass(frozen=True, slots=True)
 class DraftReply:
-    proposals: tuple[Proposal, ...]  # one for each stem; any of them may be short or empty
+    grown: Grown = field(default_factory=Grown)
     lost: tuple[SequenceId, ...] = ()  # sequences that need a recompute
     kv: KvUsage = KvUsage()
     pass_seconds: float = field(default=0.0, compare=False)  # of this call, spent in the model itself

@@ -1,127 +1,181 @@
-"""The policy: of the tactics that a request's controls leave open, the one with the best forecast."""
+"""The policy: from what is measured to the prices of a round, in tokens, and to the mode of `auto`."""
 
+from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
+from statistics import median_low
+from typing import NamedTuple
 
-from triton_ssd.speculation.controls import DEFAULT_BRANCHES, DEFAULT_LOOKAHEAD, Controls
-from triton_ssd.speculation.evidence import Evidence
-from triton_ssd.speculation.fallback import FALLBACKS, Fallback
-from triton_ssd.speculation.forecast import Forecast
-from triton_ssd.speculation.messages import Mode
-from triton_ssd.speculation.ngram import LONGEST_MATCH, SHORTEST_MATCH
-from triton_ssd.speculation.spread import Spread
-from triton_ssd.speculation.tactic import Tactic
+from triton_ssd.speculation.config import DEFAULT_LOOKAHEAD, Mode
+from triton_ssd.speculation.costs import MEMORY, Cost, Curve
+from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.scoring import Calibration, MatchRates
+from triton_ssd.speculation.tree import Tree
 
-_LOOKAHEADS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
-_BRANCHES = (1, 2, 4, 8, 12, 16, 24, 32, 48)
-_PATIENCE = 0.25  # seconds of verification for which a choice stands, since choosing takes a millisecond or two
+_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_HALF_COVER = 6  # So many nodes in each draft step, for each sequence, cover half of the outcomes.
 _MARGIN = 1.02  # what a mode must gain over a simpler one
+_CLEAR_LEAD = 1.2  # of `sd` over `ssd` or the other way round, after which the other is tried less often
+_FIRST_ROUNDS = 5  # in which the models take turns, so that each is first measured alone
+_PACE_ROUNDS = 24  # that the current speed is averaged over
+_FORGIVING_ROUNDS = 4096  # after which a draft that has been left idle is trusted almost as at the start
+_FIT_ROUNDS = 16  # between two fits of the costs, unless a time is far off
 
 
-@dataclass(frozen=True)
-class Choice:
-    """A tactic, and why."""
+class Forecast(NamedTuple):
+    """For a batch of one size, if each sequence had a chain of the usual acceptance."""
 
-    tactic: Tactic
     batch: int
-    speeds: dict[Mode, float | None]  # in tokens a second, for each mode at its best. None if it is not measured.
     acceptance: float
-    needs_match: bool  # an n-gram match: to propose it, or to learn whether that would pay
+    speeds: dict[Mode, float]  # tokens a second
+    lookahead: int  # of the best mode's chain
+    width: int  # of a draft step during a verification
+    measured: bool
+
+    @property
+    def mode(self) -> Mode:
+        return _best(self.speeds)
 
     def __str__(self) -> str:
-        speeds = ", ".join(
-            f"{mode} not measured" if speed is None else f"{mode} {speed:.1f}" for mode, speed in self.speeds.items()
-        )
-        return f"{self.tactic} (batch {self.batch}, acceptance {self.acceptance:.2f}; expected tokens/s: {speeds})"
+        speeds = ", ".join(f"{mode} {speed:.1f}" for mode, speed in self.speeds.items())
+        parts = [str(self.mode), *[f"lookahead about {self.lookahead}"] * bool(self.lookahead)]
+        parts += [f"{self.width} branches"] * (self.mode == Mode.SSD)
+        reasons = f"batch {self.batch}, acceptance {self.acceptance:.2f}; expected tokens/s: "
+        return f"{', '.join(parts)} ({reasons}{speeds if self.measured else 'not measured'})"
+
+
+class Plan(NamedTuple):
+    """For one round. Any time has a price: the tokens that the batch would get in it at its current speed."""
+
+    forecast: Forecast
+    modes: dict[Mode, Mode]  # what each mode that a request has set comes to
+    speed: float  # tokens a second
+    cutoff: float  # the usual score of the best node that is not proposed
+    verification: Curve
+    step: Curve  # while the target waits
+    step_ahead: Curve  # while it verifies
+    call_seconds: float  # what a call to the draft takes beyond its steps
+    calibration: Calibration  # for a new sequence
+    match_rates: MatchRates
+
+    @property
+    def mode(self) -> Mode:
+        """Of the batch as a whole."""
+        return _busiest(self.modes.values())
+
+
+@dataclass
+class _Pace:
+    """Fading averages over the rounds of one batch size and mode."""
+
+    tokens: float
+    seconds: float
+    cutoff: float = 0.0
+
+    def add(self, tokens: int, seconds: float, cutoff: float) -> None:
+        self.tokens += (tokens - self.tokens) / _PACE_ROUNDS
+        self.seconds += (min(seconds, 8 * self.seconds) - self.seconds) / _PACE_ROUNDS  # A stall says nothing.
+        self.cutoff += (cutoff - self.cutoff) / _PACE_ROUNDS
 
 
 class Policy:
-    def __init__(self, ceiling: int, cache_capacity: int, has_draft: bool) -> None:
-        self.evidence = Evidence()
-        self._ceiling, self._cache_capacity, self._has_draft = ceiling, cache_capacity, has_draft
-        self._choices: dict[tuple[Controls, int], Choice] = {}
-        self._due = 0.0
+    """The pipeline reports what happens, and asks for a plan in every round."""
 
-    def choose(self, controls: Controls, batch: int) -> Choice:
-        """For a sequence in a batch of that size. A choice is kept until there is enough new evidence."""
-        too_many = len(self._choices) > 2 * batch + len(Mode)  # Each request may bring controls of its own.
-        if self.evidence.seconds > self._due or too_many:
-            self.evidence.fit()
-            self._choices.clear()
-            self._due = self.evidence.seconds + min(_PATIENCE, self.evidence.seconds / 8)  # Early rounds teach most.
-        if (controls, batch) not in self._choices:
-            self._choices[controls, batch] = self._choose(controls, batch)
-        return self._choices[controls, batch]
+    def __init__(self, capacity: int) -> None:
+        self._calibration, self._match_rates = Calibration(), MatchRates()
+        self._capacity = capacity
+        self._verification, self._step = Cost(hope=1e-2), Cost(hope=1e-4)
+        self._calls = deque([0.0], maxlen=7)
+        self._forecasts: dict[tuple[int, bool], Forecast] = {}
+        self._paces: dict[tuple[int, Mode], _Pace] = {}
+        self._rounds, self._next_trial = 0, 2 * _FIRST_ROUNDS
 
-    def _choose(self, controls: Controls, batch: int) -> Choice:
-        """The best tactic of each mode, and then the best of those. Simpler modes come first."""
-        forecast = Forecast(self.evidence, batch, self._cache_capacity)
-        modes = [Mode.AR, Mode.SD, Mode.SSD] if controls.mode == Mode.AUTO else [controls.mode or Mode.AR]
-        rivals = [self._best(mode, controls, forecast) for mode in (modes if self._has_draft else [Mode.AR])]
-        rated = [self._with_copying(rival, controls, forecast) for rival in rivals]
-        _, tactic = max((speed / _MARGIN**rank, rival) for rank, (rival, speed) in enumerate(rated))
-        tactic = self._adaptive(tactic, controls, batch)
-        speeds = {rival.mode: speed if forecast.is_measured(rival) else None for rival, speed in rated}
-        learning = controls.mode == Mode.AUTO or controls.fallback == Fallback.AUTO
-        needs_match = learning or any(tactic.copy_lengths) or tactic.copy_lookahead > 0
-        return Choice(tactic, batch, speeds, self.evidence.acceptance.value, needs_match)
+    def plan(self, batch: int, wanted: Collection[Mode], has_draft: bool) -> Plan:
+        if not (forecast := self._forecasts.get((batch, has_draft))):
+            forecast = self._forecasts[batch, has_draft] = self._forecast(
+                batch, has_draft, self._verification.overlapped
+            )
+        modes = {mode: mode if has_draft else Mode.AR for mode in wanted}
+        if has_draft and Mode.AUTO in modes:
+            modes[Mode.AUTO] = self._on_trial(forecast) or forecast.mode
+        mode = _busiest(modes.values())
+        verification = self._verification.overlapped if mode == Mode.SSD else self._verification.alone
+        pace = self._paces.get((batch, mode))
+        speed, cutoff = (pace.tokens / pace.seconds, pace.cutoff) if pace else (forecast.speeds[mode], 0.0)
+        costs = verification, self._step.alone, self._step.overlapped, median_low(self._calls)
+        return Plan(forecast, modes, speed, cutoff, *costs, self._calibration, self._match_rates)
 
-    def _best(self, mode: Mode, controls: Controls, forecast: Forecast) -> Tactic:
-        """Improves one control at a time, twice over."""
-        if mode == Mode.AR:
-            return Tactic()
-        options: dict[str, tuple[object, ...]] = {"lookahead": self._lookaheads(controls)}
-        tactic = Tactic(mode, confidence=controls.confidence or 0.0, spread=controls.spread or Spread.BEST_FIRST)
-        if mode == Mode.SSD:
-            auto = controls.mode == Mode.AUTO
-            tactic = tactic._replace(branches=controls.branches or DEFAULT_BRANCHES)
-            fallback = controls.fallback or (Fallback.AUTO if auto else Fallback.REDRAFT)
-            options["fallback"] = tuple(FALLBACKS) if fallback == Fallback.AUTO else (fallback,)
-            options["branches"] = _BRANCHES if auto and not controls.branches else (tactic.branches,)
-        for name, values in 2 * [*options.items()]:
-            tactic = max((tactic._replace(**{name: value}) for value in values), key=forecast.speed)  # type: ignore[arg-type]
-        return tactic
+    def verified(self, rows: int, seconds: float, overlapped: bool) -> None:
+        self._verification.add(rows, seconds, overlapped, self._rounds)
 
-    def _lookaheads(self, controls: Controls) -> tuple[int, ...]:
-        longest = controls.longest_proposal(self._ceiling)
-        if controls.mode != Mode.AUTO or controls.lookahead:
-            return (longest,)
-        if not (self.evidence.alone.verification or self.evidence.overlapped.verification):
-            return (min(longest, DEFAULT_LOOKAHEAD),)  # Nothing is known, so the longest would look free.
-        return (*(lookahead for lookahead in _LOOKAHEADS if lookahead < longest), longest)
+    def drafted(self, rows: int, steps: int, pass_seconds: float, seconds: float, overlapped: bool) -> None:
+        self._step.add(rows / steps, pass_seconds / steps, overlapped, self._rounds)
+        self._calls.append(max(0.0, seconds - pass_seconds))
 
-    def _adaptive(self, tactic: Tactic, controls: Controls, batch: int) -> Tactic:
-        """If K tokens are best on average, a further one pays while the draft is as sure as it usually is after K."""
-        left_open = controls.mode == Mode.AUTO and controls.lookahead is None and controls.confidence is None
-        if not (left_open and tactic.mode == Mode.SD and self.evidence.draft_stops):
-            return tactic
-        # A whole batch waits for its longest proposal, so a large one gets little slack.
-        lookahead = min(tactic.lookahead + 2 * tactic.lookahead // batch, self._ceiling)
-        # There an early end saves a row but seldom a step, so it takes more doubt.
-        confidence = self.evidence.sureness.value ** (tactic.lookahead + 1 - 1.5 / batch)
-        return tactic._replace(lookahead=lookahead, confidence=confidence)
+    def judged(self, tree: Tree, tokens: Tokens) -> None:
+        """The target has picked these tokens from the tree's root on."""
+        self._calibration = tree.calibrate(self._calibration, tokens)
+        self._match_rates = tree.rate_match(self._match_rates, tokens)
 
-    def _with_copying(self, tactic: Tactic, controls: Controls, forecast: Forecast) -> tuple[Tactic, float]:
-        """The tactic with its long matches, and its speed over text that has them as often as the recent text."""
-        copies = [self._after_match(length, tactic, controls, forecast) for length in range(LONGEST_MATCH + 1)]
-        shares = [share.value for share in self.evidence.match_shares]
-        seconds = sum(share / speed for share, (_, speed) in zip(shares, copies, strict=True))
-        return tactic._replace(copy_lengths=tuple(tokens for tokens, _ in copies)), 1 / seconds
+    def round_ended(self, plan: Plan, tokens: int, seconds: float, cutoff: float) -> None:
+        """One in which every sequence was decoding."""
+        if plan.forecast.measured:
+            usual = plan.verification(plan.forecast.batch)
+            pace = self._paces.setdefault((plan.forecast.batch, plan.mode), _Pace(plan.speed * usual, usual))
+            pace.add(tokens, seconds, cutoff)
+        self._rounds += 1
+        self._calibration = self._calibration.faded(1 / _FORGIVING_ROUNDS)
+        if self._rounds % _FIT_ROUNDS == 0 or self._verification.surprised or self._step.surprised:
+            self._verification.fit(self._rounds)
+            self._step.fit(self._rounds)
+            self._forecasts.clear()
 
-    def _after_match(self, length: int, tactic: Tactic, controls: Controls, forecast: Forecast) -> tuple[int, float]:
-        """How many tokens to copy in place of the draft's after a match of this length, and the speed there."""
-        acceptance = self.evidence.after_match[length].value
-        # Where copying is right, so is the draft.
-        drafting = forecast.speed(tactic, max(acceptance, self.evidence.acceptance.value))
-        if (long_match := self._long_match(controls)) is not None:
-            longest = controls.longest_proposal(self._ceiling)
-            return (longest, forecast.match_speed(acceptance, longest)) if 0 < long_match <= length else (0, drafting)
-        if length < SHORTEST_MATCH or tactic.mode == Mode.SSD:  # There a hit is just as instant.
-            return 0, drafting
-        speed, lookahead = max((forecast.match_speed(acceptance, each), each) for each in self._lookaheads(controls))
-        return (lookahead, speed) if speed > drafting else (0, drafting)
+    def _on_trial(self, forecast: Forecast) -> Mode | None:
+        """Only a change of mode shows how the models slow each other. It takes one round, and grows ever rarer."""
+        if self._rounds < self._next_trial:
+            return Mode.SD if self._rounds < _FIRST_ROUNDS else None
+        slower, faster = sorted(forecast.speeds[mode] for mode in (Mode.SD, Mode.SSD))
+        pause = 2 * self._rounds if faster > _CLEAR_LEAD * slower else self._rounds // 2
+        self._next_trial = self._rounds + min(MEMORY, 2 + pause)
+        if forecast.mode == Mode.SSD:
+            return Mode.SD
+        return Mode.SSD if self._forecast(forecast.batch, True, self._verification.alone).mode == Mode.SSD else None
 
-    def _long_match(self, controls: Controls) -> int | None:
-        """As the user set it, or its default in a fixed mode. None leaves it to the forecast."""
-        if controls.long_match is None and controls.mode != Mode.AUTO:
-            return 0 if self._has_draft else SHORTEST_MATCH
-        return controls.long_match
+    def _forecast(self, batch: int, has_draft: bool, overlapped: Curve) -> Forecast:
+        """`ssd` is `sd` with a verification that may be slower, and with no wait after a hit."""
+        alone, acceptance = self._verification.alone, self._calibration.acceptance
+        width = self._width(batch, overlapped(batch))
+        call, step = median_low(self._calls), self._step.alone(batch)
+
+        def best(verification: Curve, waiting: float) -> tuple[float, int]:
+            def speed(depth: int) -> float:
+                tokens = batch * (1 - acceptance ** (depth + 1)) / (1 - acceptance)
+                return tokens / (verification(batch * (depth + 1)) + waiting * (call + depth * step))
+
+            return max((speed(depth), depth) for depth in range(1, DEFAULT_LOOKAHEAD + 1))
+
+        options = {Mode.AR: (batch / alone(batch), 0)}
+        if has_draft:
+            options |= {Mode.SD: best(alone, 1.0), Mode.SSD: best(overlapped, 1 - _cover(width, batch))}
+        speeds = {mode: speed for mode, (speed, _) in options.items()}
+        return Forecast(batch, acceptance, speeds, options[_best(speeds)][1], width, self._verification.is_measured)
+
+    def _width(self, batch: int, seconds: float) -> int:
+        """A wider step covers more outcomes, and leaves time for fewer steps."""
+        step = self._step.overlapped
+        widths = {min(width, self._capacity, int(step.reach)) for width in _WIDTHS}
+        return max(
+            sorted(widths), key=lambda width: min(seconds / step(width), DEFAULT_LOOKAHEAD) * _cover(width, batch)
+        )
+
+
+def _cover(width: int, batch: int) -> float:
+    return width / (width + _HALF_COVER * batch)
+
+
+def _best(speeds: dict[Mode, float]) -> Mode:
+    return max((speed / _MARGIN**rank, mode) for rank, (mode, speed) in enumerate(speeds.items()))[1]
+
+
+def _busiest(modes: Collection[Mode]) -> Mode:
+    return Mode.SSD if Mode.SSD in modes else Mode.SD if Mode.SD in modes else Mode.AR

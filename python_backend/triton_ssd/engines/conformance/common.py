@@ -10,7 +10,7 @@ from triton_ssd.engines.conformance.trial import (
     Trial,
     require,
 )
-from triton_ssd.sampling.settings import Sampling, Shaping
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.messages import Tokens
 
 FLOAT_ERROR = 1e-3
@@ -37,22 +37,22 @@ def gives_the_memory_of_a_closed_sequence_back(trial: Trial[Any]) -> None:
     require(not (held := trial.engine.usage().in_use), f"it holds {held} tokens of KV with no sequence open")
 
 
-def full_shaping(trial: Trial[Any], prompt: Tokens) -> Shaping:
-    """Every kind at once, but for a bad word of several tokens: a draft may miss one that starts within a rollout."""
+def all_processors(trial: Trial[Any], prompt: Tokens) -> ProcessorSettings:
+    """Every kind at once. A bad word of several tokens has a check of its own."""
     end, liked, banned = trial.tokens(3, 4, 5)
-    return Shaping(1.3, 0.5, 0.2, ((end, 4.0), (liked, 4.0)), ((banned,),), 9, (end,), len(prompt))
+    return ProcessorSettings(1.3, 0.5, 0.2, ((end, 4.0), (liked, 4.0)), ((banned,),), 9, (end,), len(prompt))
 
 
-def spoiled(trial: Trial[Any], tokens: Tokens, index: int) -> Tokens:
+def spoiled(trial: Trial[Any], tokens: Tokens, index: int, by: int = 1) -> Tokens:
     """With another token at `index`."""
-    return tuple((token + (place == index)) % trial.terms.vocab_size for place, token in enumerate(tokens))
+    return tuple((token + by * (place == index)) % trial.terms.vocab_size for place, token in enumerate(tokens))
 
 
 def varied_samplings(trial: Trial[Any], prompt: Tokens) -> Iterator[Sampling]:
     yield GREEDY
     # Rounding can carry a token across a cut, and the tokens that then differ need not be close.
     yield Sampling(0.9, seed=5) if trial.terms.rounding else Sampling(0.9, 30, 0.95, 5, 0.01)
-    yield Sampling(shaping=full_shaping(trial, prompt))
+    yield Sampling(processors=all_processors(trial, prompt))
 
 
 def cold(salt: str) -> Sampling:

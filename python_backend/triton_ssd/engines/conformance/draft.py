@@ -3,7 +3,6 @@
 from itertools import product
 
 from triton_ssd.engines.conformance.common import (
-    FLOAT_ERROR,
     Check,
     cold,
     gives_the_memory_of_a_closed_sequence_back,
@@ -14,85 +13,92 @@ from triton_ssd.engines.conformance.trial import (
     GREEDY,
     DraftTrial,
     NonconformanceError,
-    everything,
+    chains,
+    picks,
     require,
 )
-from triton_ssd.engines.interface import Advice
+from triton_ssd.sampling.acceptance import CHILDREN, Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Candidates, Stem
+from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, Scoring
 
 
 def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
-    prompts = {"a": trial.prompt, "b": trial.tokens(5)}
-    shapes = [("a", (), 5), ("a", (1, 2, 3), 5), ("b", (9,), 2), ("a", (1, 2, 4), 3), ("a", (1,), 5), ("b", (), 3)]
-    stems = [Stem(name, trial.tokens(*stem), min(steps, trial.terms.lookahead + 1)) for name, stem, steps in shapes]
-    stems.append(stems[4])
+    prompts, steps = {"a": trial.prompt, "b": trial.tokens(5)}, min(3, trial.terms.lookahead + 1)
+    numbers: dict[str, list[tuple[int, ...]]] = {"a": [(), (1, 2, 3), (1, 2, 4), (1,)], "b": [(9,), ()]}
+    paths = {name: [trial.tokens(*path) for path in own] for name, own in numbers.items()}
     for first, second in zip(varied_samplings(trial, prompts["a"]), varied_samplings(trial, prompts["b"]), strict=True):
         samplings = {"a": first, "b": second}
         for name, prompt in prompts.items():
             trial.open(name, prompt, samplings[name])
-        proposals = [*trial.propose(stems), *trial.propose(stems)]  # Drafting leaves the sequences as they were.
+        proposals = [*trial.propose(paths, steps), *trial.propose(paths, steps)]  # The sequences stay as they were.
         trial.close_all()
-        for stem, proposal in zip(stems * 2, proposals, strict=True):
-            trial.expect(prompts[stem.sequence] + stem.tokens, proposal.tokens, samplings[stem.sequence])
+        asked = [(name, path) for name, own in paths.items() for path in own]
+        for (name, path), said in zip(asked * 2, proposals, strict=True):
+            trial.expect(prompts[name] + path, said, samplings[name])
 
 
-def follows_whichever_tokens_are_settled(trial: DraftTrial) -> None:
+def grows_a_tree_within_its_budget_and_bounds(trial: DraftTrial) -> None:
+    scoring = Scoring((0.5, 0.3, *[0.0] * (CHILDREN - 2)), (0.0,) * CHILDREN)
+    frontier = Frontier((Node(1.0, ()),), scoring, Bounds(depth=2))
+    trial.open("a", trial.prompt)
+    grown = trial.grown(Growth({"a": frontier}, Budget(steps=4, width=2)))
+    trial.close("a")
+    nodes = grown.expansions["a"]
+    require(3 <= len(nodes) <= 7 and max(map(len, nodes)) == 2, f"it expanded {list(nodes)} in 4 steps of 2 nodes")
+    for path, expansion in nodes.items():
+        require(not path or path[-1] in nodes[path[:-1]].candidates, f"it expanded {path}, which is no candidate")
+        trial.expect(trial.prompt + path, (next(iter(expansion.candidates)),))
+
+
+def follows_whichever_tokens_are_committed(trial: DraftTrial) -> None:
     k = trial.terms.lookahead
-    line_and_tree: list[list[tuple[int, ...]]] = [[(1, 2, 3)], [(1, 2, 3), (1, 4), ()]]
-    for stems, numbers in product(line_and_tree, [(1, 2, 3), (1, 2), (1, 8), (9, 9, 9, 9), ()]):
+    chain_and_tree: list[list[tuple[int, ...]]] = [[(1, 2, 3)], [(1, 2, 3), (1, 4), ()]]
+    for paths, numbers in product(chain_and_tree, [(1, 2, 3), (1, 2), (1, 8), (9, 9, 9, 9), ()]):
         trial.open("a", trial.prompt)
-        trial.propose([Stem("a", trial.tokens(*stem), k) for stem in stems])
-        trial.engine.extend("a", settled := trial.tokens(*numbers))
-        (proposal,) = trial.propose([Stem("a", (), k)])
+        trial.propose({"a": [trial.tokens(*path) for path in paths]}, k)
+        trial.engine.extend("a", committed := trial.tokens(*numbers))
+        (said,) = trial.propose({"a": [()]}, k)
         trial.close("a")
-        trial.expect(trial.prompt + settled, proposal.tokens)
+        trial.expect(trial.prompt + committed, said)
 
 
 def samples_by_the_shared_noise(trial: DraftTrial) -> None:
     """At this temperature the noise alone decides. A draft with other noise than the target's is always rejected."""
     sampling = Sampling(1e5, seed=3)
     trial.open("a", trial.prompt, sampling)
-    (proposal,) = trial.propose([Stem("a", (), trial.terms.lookahead)])
-    for position, token in enumerate(proposal.tokens, len(trial.prompt)):
+    (said,) = trial.propose({"a": [()]}, trial.terms.lookahead)
+    for position, token in enumerate(said, len(trial.prompt)):
         noise = gumbel_noise(sampling.seed, position, trial.terms.vocab_size)
         problem = f"it sampled token {token} at position {position}, where the noise gives {noise.argmax()}"
         require(noise[token] >= noise.max() - 0.01, problem)
 
 
-def ranks_candidates_at_every_step(trial: DraftTrial) -> tuple[Candidates, ...]:
+def ranks_candidates_at_every_step(trial: DraftTrial) -> list[Candidates]:
     k = trial.terms.lookahead
     trial.open("a", trial.prompt)
-    ranked, bare = trial.propose([Stem("a", (), k, top_n=3), Stem("a", trial.tokens(1), k)])
-    require(not bare.candidates, "it ranked candidates for a stem that asks for none")
-    require(len(ranked.candidates) == k, f"it ranked candidates for {len(ranked.candidates)} of {k} steps")
-    for token, candidates in zip(ranked.tokens, ranked.candidates, strict=True):
-        # A real model can be too sure of one token to rank others, or have equals.
-        sound = len(candidates) <= 4 and 0 < sum(candidates.values()) <= 1 + FLOAT_ERROR
-        require(sound and candidates.get(token) == max(candidates.values()), f"it drafted {token} from {candidates}")
-    return ranked.candidates
+    ranked = [expansion.candidates for expansion in trial.grown(chains({"a": [()]}, k)).expansions["a"].values()]
+    require(len(ranked) == k, f"it ranked candidates for {len(ranked)} of {k} steps")
+    for beliefs in (list(candidates.values()) for candidates in ranked):
+        require(beliefs == sorted(beliefs, reverse=True), f"its candidates are out of order: {beliefs}")
+    return ranked
 
 
-def finishes_a_wanted_stem_when_the_others_are_dropped(trial: DraftTrial) -> None:
-    k, advice = trial.terms.lookahead, iter([everything()] * 2)
-    stems = [Stem("a", trial.tokens(number), k) for number in (1, 2)]
+def takes_a_step_even_when_stopped(trial: DraftTrial) -> None:
+    """Or a draft that is slower than the target would never get on."""
     trial.open("a", trial.prompt)
-    if trial.may_be_reading:
-        trial.propose([Stem("a", (), 1)])
-    _, kept = trial.draft(stems, lambda: next(advice, Advice({1}, borrow=True)))
-    require(len(kept.tokens) == k, f"it drafted {len(kept.tokens)} of the {k} tokens that were still wanted")
-    trial.expect(trial.prompt + stems[1].tokens, kept.tokens)
+    said = picks(trial.grown(chains({"a": [()]}, trial.terms.lookahead), stopped=lambda: True), "a")
+    trial.expect(trial.prompt, said)
 
 
 def catches_up_with_a_long_sequence(trial: DraftTrial) -> int:
     """Returns how many calls it spent reading."""
     chunk, k = prefill_chunk(trial), trial.terms.lookahead
-    prompt, more = trial.long_prompt(chunk + 3), trial.long_prompt(42)  # more than a round can settle
+    prompt, more = trial.long_prompt(chunk + 3), trial.long_prompt(42)  # more than a round can commit
     trial.open("a", prompt, cold("long"), room=len(more) + k)
     trial.engine.extend("a", more)
     for calls in trial.patience:
-        if said := trial.draft([Stem("a", (), k)])[0].tokens:
+        if said := picks(trial.grow(chains({"a": [()]}, k)), "a"):
             require(len(said) == k, f"it drafted {len(said)} of {k} tokens")
             trial.expect(prompt + more, said)
             return calls
@@ -100,21 +106,22 @@ def catches_up_with_a_long_sequence(trial: DraftTrial) -> int:
 
 
 def ends_a_proposal_at_its_context(trial: DraftTrial) -> None:
-    context, stems = trial.terms.capacity.context, [Stem("a", (), trial.terms.lookahead)]
+    context, growth = trial.terms.capacity.context, chains({"a": [()]}, trial.terms.lookahead)
     trial.engine.open("a", trial.tokens(3) * (context - 1), GREEDY, 2 * context)  # The target's may be longer.
-    near = trial.draft(stems)[0].tokens
+    near = picks(trial.grow(growth), "a")
     trial.engine.extend("a", (*trial.tokens(3, 3), trial.terms.vocab_size))
-    past = trial.draft(stems)[0].tokens
+    past = picks(trial.grow(growth), "a")
     trial.engine.close("a")
     require(len(near) <= 2 and not past, f"it drafted {near} near the end of its context, and {past} past it")
 
 
 DRAFT_CHECKS = (
     Check(drafts_each_branch_as_the_model_would_go_on),
-    Check(follows_whichever_tokens_are_settled),
+    Check(grows_a_tree_within_its_budget_and_bounds),
+    Check(follows_whichever_tokens_are_committed),
     Check(samples_by_the_shared_noise),
     Check(ranks_candidates_at_every_step),
-    Check(finishes_a_wanted_stem_when_the_others_are_dropped),
+    Check(takes_a_step_even_when_stopped),
     Check(catches_up_with_a_long_sequence),
     Check(gives_the_memory_of_a_closed_sequence_back),
     Check(ends_a_proposal_at_its_context, slow=True),

@@ -8,8 +8,8 @@ import numpy as np
 from triton_ssd.engines.conformance.common import (
     FLOAT_ERROR,
     Check,
+    all_processors,
     cold,
-    full_shaping,
     gives_the_memory_of_a_closed_sequence_back,
     prefill_chunk,
     spoiled,
@@ -22,10 +22,10 @@ from triton_ssd.engines.conformance.trial import (
     TooSmallError,
     require,
 )
-from triton_ssd.engines.interface import Reading
+from triton_ssd.engines.interface import Prefilling
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.sampler import pick_token
-from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, Sampling, Shaping
+from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, ProcessorSettings, Sampling
 from triton_ssd.speculation.messages import Logprobs, Outcome, Tokens
 
 
@@ -42,7 +42,24 @@ def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> 
                 trial.close_all()
                 trial.open("a", trial.prompt + said, sampling)
             proposal = spoiled(trial, text[len(said) :][:k], wrong)
-            said += trial.outcome("a", proposal, borrow=wrong % 2 == 0).tokens(proposal)
+            said += trial.outcome("a", proposal, borrow=wrong % 2 == 0).tokens
+        trial.close("a")
+        trial.expect(trial.prompt, said, sampling)
+
+
+def walks_a_tree_by_its_own_picks(trial: TargetTrial) -> None:
+    """Wrong branches leave the text at every depth, on both sides of it, and some go on with its very tokens."""
+    if not trial.engine.verifies_trees:
+        return
+    k = trial.terms.lookahead
+    for sampling in varied_samplings(trial, trial.prompt):
+        text = trial.plain(trial.prompt, 3 * k + 3, sampling)
+        said: Tokens = ()
+        trial.open("a", trial.prompt, sampling)
+        for right in (k, 0, k // 2):
+            ahead = text[len(said) :][:k]
+            wrong = [spoiled(trial, ahead[: at + 2], at, by) for at in range(k) for by in (-1, 1)]
+            said += trial.outcome("a", ahead[:right], *wrong).tokens
         trial.close("a")
         trial.expect(trial.prompt, said, sampling)
 
@@ -61,7 +78,7 @@ def keeps_sequences_apart_as_they_join_and_leave_a_batch(trial: TargetTrial) -> 
             trial.open(name, prompts[name], samplings[name])
         drafted = {name: texts[name][len(said[name]) :][: (round_ + at) % (k + 1)] for at, name in enumerate(names)}
         for name, result in trial.verify(drafted, borrow=False).items():
-            said[name] += trial.settled(result, drafted[name])
+            said[name] += trial.committed(result, drafted[name])
     for name in prompts:
         trial.expect(prompts[name], said[name], samplings[name])
 
@@ -74,11 +91,11 @@ def resumes_a_closed_sequence_by_recompute(trial: TargetTrial) -> None:
 
 def reports_the_models_own_logprobs_for_every_token(trial: TargetTrial) -> None:
     k, bare = trial.terms.lookahead, Sampling(logprobs=3)
-    sampling = Sampling(0.7, top_k=5, seed=1, shaping=full_shaping(trial, trial.prompt), logprobs=3)
+    sampling = Sampling(0.7, top_k=5, seed=1, processors=all_processors(trial, trial.prompt), logprobs=3)
     proposal = spoiled(trial, trial.plain(trial.prompt, k, sampling), k - 1)
     trial.open("a", trial.prompt, sampling)
     outcome = trial.outcome("a", proposal)
-    said = outcome.tokens(proposal)
+    said = outcome.tokens
     for index, entry in enumerate(_logprobs(outcome, 3)):
         (own,) = _logprobs(trial.outcomes(trial.prompt + said[:index], 1, bare)[0], 3)
         values, own_values = ([value for _, value in each.top] for each in (entry, own))
@@ -107,12 +124,12 @@ def samples_by_the_shared_noise_within_the_cuts(trial: TargetTrial) -> None:
 def bans_a_bad_word_wherever_it_starts(trial: TargetTrial) -> None:
     """The bias makes any model repeat one token, and the ban breaks that off at every third."""
     (liked,) = trial.tokens(4)
-    sampling = Sampling(shaping=Shaping(logit_bias=((liked, MAX_BIAS),), bad_words=((liked,) * 3,)))
+    sampling = Sampling(processors=ProcessorSettings(logit_bias=((liked, MAX_BIAS),), bad_words=((liked,) * 3,)))
     trial.open("a", trial.prompt, sampling)
     said: Tokens = ()
-    for length in (3, 0, 2, 1, 1, 0, 0, 1):  # The word starts among drafted tokens, settled ones, and both.
+    for length in (3, 0, 2, 1, 1, 0, 0, 1):  # The word starts among drafted tokens, committed ones, and both.
         proposal = (liked,) * min(length, trial.terms.lookahead)
-        said += trial.outcome("a", proposal).tokens(proposal)
+        said += trial.outcome("a", proposal).tokens
     require(
         all((token == liked) == (index % 3 < 2) for index, token in enumerate(said)),
         f"it said {said} with a bias for {liked} and a ban on three of those in a row",
@@ -132,9 +149,9 @@ def reads_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, len
     for round_ in range(32):
         results = trial.verify(dict.fromkeys(prompts, ()), borrow=False)
         if not trial.terms.paces_itself:
-            require(round_ or results["long"] == Reading(), f"it read {len(long)} tokens in one round")
-            require(results["running"] != Reading(), "a running sequence had to wait for another's prompt")
-        said = {name: said[name] + trial.settled(results[name]) for name in prompts}
+            require(round_ or results["long"] == Prefilling(), f"it read {len(long)} tokens in one round")
+            require(results["running"] != Prefilling(), "a running sequence had to wait for another's prompt")
+        said = {name: said[name] + trial.committed(results[name]) for name in prompts}
         if len(said["long"]) == 3:
             break
     require(all(said.values()), f"it had not read {len(long)} tokens after 32 rounds")
@@ -158,13 +175,13 @@ def reuses_a_first_turn_only_under_the_same_salt(trial: TargetTrial) -> int:
 
 def fails_only_the_sequence_whose_row_allows_no_token(trial: TargetTrial) -> None:
     banned = tuple((token,) for token in range(trial.terms.vocab_size))
-    trial.open("a", trial.prompt, Sampling(shaping=Shaping(bad_words=banned)))
+    trial.open("a", trial.prompt, Sampling(processors=ProcessorSettings(bad_words=banned)))
     trial.open("b", trial.prompt)
     said: Tokens = ()
     for _ in trial.patience:
         results = trial.verify({"a": (), "b": ()})
-        said += trial.settled(results["b"])
-        if results["a"] != Reading():
+        said += trial.committed(results["b"])
+        if results["a"] != Prefilling():
             break
     require(isinstance(results["a"], GenerationError), f"with every token banned, it answered {results['a']}")
     trial.close("a")
@@ -175,7 +192,7 @@ def rejects_a_drafted_token_that_it_has_no_row_for(trial: TargetTrial) -> None:
     k, unknown = trial.terms.lookahead, trial.terms.vocab_size
     proposal = (*trial.plain(trial.prompt, min(1, k - 1)), unknown, *trial.tokens(3))[:k]
     trial.open("a", trial.prompt)
-    said = trial.outcome("a", proposal).tokens(proposal)
+    said = trial.outcome("a", proposal).tokens
     require(unknown not in said, f"it accepted token {unknown}, which is outside its vocabulary")
     trial.expect(trial.prompt, said)
 
@@ -201,6 +218,7 @@ def fills_its_memory_twice_over(trial: TargetTrial) -> None:
 
 TARGET_CHECKS = (
     Check(rejects_at_every_place_and_goes_on_as_if_never_asked),
+    Check(walks_a_tree_by_its_own_picks),
     Check(keeps_sequences_apart_as_they_join_and_leave_a_batch),
     Check(resumes_a_closed_sequence_by_recompute),
     Check(reports_the_models_own_logprobs_for_every_token),

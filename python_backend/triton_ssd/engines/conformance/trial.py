@@ -9,10 +9,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from triton_ssd.engines.interface import Advice, DraftEngine, Engine, Reading, Result, TargetEngine
+from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
 from triton_ssd.engines.plan import Capacity
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import MAX_BRANCHES, Outcome, Proposal, SequenceId, Stem, Tokens
+from triton_ssd.speculation.messages import (
+    MAX_DEPTH,
+    Bounds,
+    Budget,
+    Frontier,
+    Grown,
+    Growth,
+    Node,
+    Outcome,
+    Proposal,
+    Scoring,
+    SequenceId,
+    Tokens,
+    leaves,
+    shared_length,
+)
 
 GREEDY = Sampling()
 _ROOM = 64  # No check adds more tokens than this to a sequence, with its proposals or branches.
@@ -31,10 +46,6 @@ class TooSmallError(Exception):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise NonconformanceError(otherwise)
-
-
-def everything() -> Advice:
-    return Advice(range(MAX_BRANCHES), borrow=False)
 
 
 @dataclass(frozen=True)
@@ -115,10 +126,10 @@ class Trial(ABC, Generic[EngineT]):
 
     def _nearly_wins(self, before: Tokens, token: int, sampling: Sampling) -> bool:
         """Whether a bias as small as rounding gets it picked. Unlike logprobs, that sees noise and penalties too."""
-        biases = dict(sampling.shaping.logit_bias)
+        biases = dict(sampling.processors.logit_bias)
         biases[token] = biases.get(token, 0.0) + self.terms.rounding
-        shaping = replace(sampling.shaping, logit_bias=tuple(biases.items()))
-        return self.plain(before, 1, replace(sampling, shaping=shaping)) == (token,)
+        processors = replace(sampling.processors, logit_bias=tuple(biases.items()))
+        return self.plain(before, 1, replace(sampling, processors=processors)) == (token,)
 
     @property
     def may_be_reading(self) -> bool:
@@ -131,29 +142,34 @@ class Trial(ABC, Generic[EngineT]):
 
 
 class TargetTrial(Trial[TargetEngine]):
-    def verify(self, proposals: Mapping[SequenceId, Tokens], borrow: bool = True) -> Mapping[SequenceId, Result]:
+    def verify(self, chains: Mapping[SequenceId, Tokens], borrow: bool = True) -> Mapping[SequenceId, Result]:
+        return self.verify_trees({sequence: leaves([path]) for sequence, path in chains.items()}, borrow)
+
+    def verify_trees(
+        self, proposals: Mapping[SequenceId, Proposal], borrow: bool = True
+    ) -> Mapping[SequenceId, Result]:
         self._on_call()
         results = self.engine.verify(proposals, borrow)
         require(results.keys() == proposals.keys(), f"it answered for {sorted(results)}, not {sorted(proposals)}")
         return results
 
-    def settled(self, result: Result, proposal: Tokens = ()) -> Tokens:
-        """The tokens that a round added."""
-        if isinstance(result, Reading):
+    def committed(self, result: Result, *paths: Tokens) -> Tokens:
+        """The tokens that a round added, after a proposal of these paths."""
+        if isinstance(result, Prefilling):
             require(self.may_be_reading, "it sat a round out, with nothing left to read")
             return ()
         if not isinstance(result, Outcome):
             raise NonconformanceError(f"a sound sequence failed: {result}")
-        accepted, bonus = result.accepted, result.bonus
-        require(0 <= accepted <= len(proposal), f"it accepted {accepted} of {len(proposal)} drafted tokens")
-        require(proposal[accepted:][:1] != (bonus,), f"it rejected the drafted token {bonus}, and then picked it")
-        return result.tokens(proposal)
+        shared = max((shared_length(path, result.tokens) for path in paths), default=0)
+        require(shared >= result.accepted >= 0, f"it accepted {result.tokens[:-1]}, which was not drafted")
+        require(shared == result.accepted, f"it rejected the drafted token {result.bonus}, and then picked it")
+        return result.tokens
 
-    def outcome(self, sequence: SequenceId, proposal: Tokens = (), borrow: bool = True) -> Outcome:
+    def outcome(self, sequence: SequenceId, *paths: Tokens, borrow: bool = True) -> Outcome:
         """Of the only open sequence, once it has been read."""
         for _ in self.patience:
-            result = self.verify({sequence: proposal}, borrow)[sequence]
-            if self.settled(result, proposal) and isinstance(result, Outcome):
+            result = self.verify_trees({sequence: leaves(paths)}, borrow)[sequence]
+            if self.committed(result, *paths) and isinstance(result, Outcome):
                 return result
         raise NonconformanceError("it never finished reading a prompt")
 
@@ -168,32 +184,52 @@ class TargetTrial(Trial[TargetEngine]):
         return tuple(outcome.bonus for outcome in self.outcomes(prompt, count, sampling))
 
 
+def chains(paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> Growth:
+    """Asks the draft to go on from each path by its own picks."""
+    scoring, bounds = Scoring((0.9,), (0.0,)), Bounds(MAX_DEPTH - 1, chain=True)
+    nodes = {sequence: tuple(Node(1.0, path) for path in own) for sequence, own in paths.items()}
+    return Growth({sequence: Frontier(own, scoring, bounds) for sequence, own in nodes.items()}, Budget(steps))
+
+
+def picks(grown: Grown, sequence: SequenceId, path: Tokens = ()) -> Tokens:
+    expansion = grown.expansions.get(sequence, {}).get(path)
+    return (token := next(iter(expansion.candidates)), *picks(grown, sequence, (*path, token))) if expansion else ()
+
+
 class DraftTrial(Trial[DraftEngine]):
     judge: TargetTrial | None = None  # The same model as a target is a stricter reference than the draft itself.
 
-    def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice] = everything) -> Sequence[Proposal]:
+    def grow(self, growth: Growth, stopped: Callable[[], bool] = lambda: False) -> Grown:
         self._on_call()
-        proposals = self.engine.draft(stems, advice)
-        require(len(proposals) == len(stems), f"it gave {len(proposals)} proposals for {len(stems)} stems")
-        return proposals
+        grown = self.engine.grow(growth, False, stopped)
+        strangers = grown.expansions.keys() - growth.frontiers.keys()
+        require(not strangers, f"it grew the trees of {sorted(strangers)}, which it was not asked for")
+        for path, expansion in (entry for own in grown.expansions.values() for entry in own.items()):
+            require(expansion.plausible, f"its candidates after {path} are {expansion.candidates}")
+        return grown
 
-    def propose(self, stems: Sequence[Stem]) -> Sequence[Proposal]:
-        """Whole proposals, once the sequences have been read."""
+    def grown(self, growth: Growth, stopped: Callable[[], bool] = lambda: False) -> Grown:
+        """Once the sequences have been read."""
         for _ in self.patience:
-            proposals = self.draft(stems)
-            if all(proposal.tokens for proposal in proposals):
-                lengths, steps = [len(each.tokens) for each in proposals], [stem.steps for stem in stems]
-                require(lengths == steps, f"it drafted {lengths} tokens for stems that ask for {steps}")
-                return proposals
-            require(self.may_be_reading, "it gave an empty proposal, with nothing left to read")
+            grown = self.grow(growth, stopped)
+            if all(map(grown.expansions.get, growth.frontiers)):
+                return grown
+            require(self.may_be_reading, "it expanded no node, with nothing left to read")
         raise NonconformanceError("it never finished reading a prompt")
+
+    def propose(self, paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> list[Tokens]:
+        """The draft's picks after each of the paths."""
+        grown = self.grown(chains(paths, steps))
+        said = [picks(grown, sequence, path)[:steps] for sequence, own in paths.items() for path in own]
+        require({*map(len, said)} == {steps}, f"it drafted {said} in {steps} steps")
+        return said
 
     def decode(self, prompt: Tokens, count: int, sampling: Sampling) -> Tokens:
         self.close_all()
         self.open("alone", prompt, sampling, room=count)
         text: Tokens = ()
         for _ in range(count):
-            text += self.propose([Stem("alone", (), 1)])[0].tokens
+            text += self.propose({"alone": [()]}, 1)[0]
             self.engine.extend("alone", text[-1:])
         self.close("alone")
         return text

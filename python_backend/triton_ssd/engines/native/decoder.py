@@ -47,9 +47,9 @@ def _plan(queries: Sequence[Query[PagedContext]]) -> tuple[Rows, list[slice | li
     row_of_slot: dict[int, int] = {}
     answers = []
     for path, query in enumerate(queries):
-        limb, old = query.context.place(query.suffix)
-        settled = len(query.context.tokens)
-        slots[path, :settled], slots[path, settled : query.length] = query.context.line, limb
+        suffix, old = query.context.place(query.suffix)
+        committed = len(query.context.tokens)
+        slots[path, :committed], slots[path, committed : query.length] = query.context.prefix, suffix
         start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
         needed = slots[path, start : query.length].tolist()
         for position, (slot, token) in enumerate(zip(needed, query.tokens_from(start), strict=True), start):

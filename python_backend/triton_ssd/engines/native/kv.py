@@ -11,8 +11,8 @@ from triton_ssd.speculation.messages import KvUsage, Tokens
 class PagedContext:
     """One sequence's tokens, and a tree of continuations that share their KV.
 
-    `commit` walks down the tree: the slots on the way join the sequence where they are, and the limbs that
-    were not taken are freed. That is both the target's rollback and the draft's keeping of the winner.
+    `commit` walks down the tree: the slots on the way join the sequence where they are, and the branches that
+    were not taken are freed. That is both the target's rollback and the draft's keeping of a subtree.
     Only then do full pages go to the pool for sharing, so a pass that broke off spoils no other sequence.
     """
 
@@ -25,14 +25,14 @@ class PagedContext:
         self._tree: dict[Tokens, int] = {}  # continuation -> its last token's slot; empty unless all is stored
 
     @property
-    def line(self) -> NDArray[np.int32]:
+    def prefix(self) -> NDArray[np.int32]:
         """The slots of the stored tokens."""
         return self._slots[: self.stored]
 
     def place(self, suffix: Tokens) -> tuple[list[int], int]:
         """Give every token a slot, and the suffix too. The caller fills the new ones.
 
-        Returns the suffix's slots (its *limb*), and how many of the first of tokens + suffix are not new.
+        Returns the suffix's slots, and how many of the first of tokens + suffix are not new.
         """
         old, length = self.stored, len(self.tokens)
         if old < length:
@@ -42,11 +42,14 @@ class PagedContext:
             self._tree.update(zip(new, self._pool.take(len(new)), strict=True))
         return [self._tree[node] for node in nodes], old + len(nodes) - len(new)
 
-    def graft(self, suffix: Tokens, tokens: Tokens, slots: list[int]) -> None:
-        """Take over slots from the pool, of which the first hold `tokens` after a placed suffix."""
-        for depth, slot in enumerate(slots):
-            if depth >= len(tokens) or self._tree.setdefault(suffix + tokens[: depth + 1], slot) != slot:
-                self._pool.give_back([slot])
+    def has(self, path: Tokens) -> bool:
+        """Whether there is KV for all tokens, and then for this continuation."""
+        return path in self._tree if path else self.stored == len(self.tokens)
+
+    def graft(self, path: Tokens, slot: int) -> None:
+        """Take over a slot from the pool, which holds the last token of a continuation whose parent it has."""
+        if self._tree.setdefault(path, slot) != slot:
+            self._pool.give_back([slot])
 
     def commit(self, tokens: Tokens) -> None:
         if tokens:
@@ -63,13 +66,17 @@ class PagedContext:
         self.commit(())
         length, tokens = len(self.tokens), (*self.tokens, *upcoming)
         while page := self._pool.acquire(self._last_page, tokens[self._shared : self._shared + PAGE_TOKENS]):
-            self._cut_tree()
+            self.prune()
             self._switch_to(page)
         self.tokens += tokens[length : self.stored]
         return len(self.tokens) - length
 
+    def prune(self) -> None:
+        self._pool.give_back(list(self._tree.values()))
+        self._tree = {}
+
     def close(self) -> None:
-        self._cut_tree()
+        self.prune()
         self._pool.give_back(self._slots[self._shared : self.stored].tolist())
         self._pool.release(self._pages)
         self._pages, self.stored = [], 0
@@ -101,13 +108,11 @@ class PagedContext:
         self._slots[start:end], self.stored = page.slots, max(end, self.stored)
         self._pages.append(page)
 
-    def _cut_tree(self) -> None:
-        self._pool.give_back(list(self._tree.values()))
-        self._tree = {}
-
 
 class PagedDecoder:
     """What the native decoder is on any device."""
+
+    runs_trees = True
 
     def __init__(self, shape: Architecture, pool: SlotPool) -> None:
         self.vocab_size, self.max_context = shape.vocab_size, shape.max_context

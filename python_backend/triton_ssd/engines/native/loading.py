@@ -30,5 +30,6 @@ def load_native(plan: EnginePlan) -> Decoder[PagedContext]:
         from triton_ssd.engines.native.cuda.decoder import GraphDecoder
         from triton_ssd.engines.native.cuda.queue import Queue
 
-        return GraphDecoder(shape, tensors, pool, dtype, Queue(torch.device(plan.placement.torch_device)))
+        queue = Queue(torch.device(plan.placement.torch_device))
+        return GraphDecoder(shape, tensors, pool, plan.capacity.sequences, dtype, queue)
     return NativeDecoder(shape, FloatModel(shape, tensors, pool.total, cores, dtype), pool)

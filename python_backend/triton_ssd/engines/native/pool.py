@@ -12,7 +12,7 @@ PAGE_TOKENS = 16
 
 @dataclass(eq=False, slots=True)
 class Page:
-    """The KV of PAGE_TOKENS settled tokens. It is found by the very tokens and the page before, not by a hash."""
+    """The KV of PAGE_TOKENS committed tokens. It is found by the very tokens and the page before, not by a hash."""
 
     key: tuple["Page | str", Tokens]  # A sequence's first page follows its salt.
     slots: list[int]  # need not be adjacent

@@ -1,6 +1,6 @@
 """What the engines on TensorRT-LLM share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -10,7 +10,7 @@ from triton_ssd.engines.trtllm.link import Pick
 from triton_ssd.engines.trtllm.session import Job, Session
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import KvUsage, Outcome, SequenceId, Tokens
+from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, SequenceId, Tokens, chain
 
 
 @dataclass
@@ -57,16 +57,18 @@ class SessionEngine(Generic[HeldT]):
 
 
 class SessionTarget(SessionEngine[HeldT]):
+    verifies_trees = False
+
     def _check(self, tokens: Tokens, max_length: int) -> None:
         check_sequence(tokens, max_length, self._session.vocab_size, self._max_context)
 
-    def _verifiable(self, proposal: Tokens) -> Tokens:
-        return verifiable(proposal[: self._capacity.lookahead], self._session.vocab_size)
+    def _chains(self, proposals: Mapping[SequenceId, Proposal]) -> dict[SequenceId, Tokens]:
+        size, lookahead = self._session.vocab_size, self._capacity.lookahead
+        return {sequence: chain(verifiable(proposal, size))[:lookahead] for sequence, proposal in proposals.items()}
 
 
 def outcome_of(proposal: Tokens, picks: Sequence[Pick]) -> Outcome | None:
     """`picks` are the target's tokens along the proposal, as far as they are known. None if there are none."""
-    if (result := accept(proposal, lambda row: picks[row].token if row < len(picks) else None)) is None:
+    if not (tokens := accept([proposal], lambda path: picks[len(path)].token if len(path) < len(picks) else None)):
         return None
-    logprobs = tuple(pick.logprobs for pick in picks[: result[0] + 1] if pick.logprobs)
-    return Outcome(*result, logprobs=logprobs)
+    return Outcome(tokens, tuple(pick.logprobs for pick in picks[: len(tokens)] if pick.logprobs))

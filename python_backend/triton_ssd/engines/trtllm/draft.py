@@ -1,14 +1,18 @@
-"""The draft. TensorRT-LLM has no tree call, so each stem is a request. They share their prefix through its cache."""
+"""The draft. TensorRT-LLM has no tree call, so each of the best nodes is a request, which goes on by its own picks.
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+The requests share their prefix through its cache.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from triton_ssd.engines.interface import Advice
-from triton_ssd.engines.limits import readable
+from triton_ssd.engines.limits import reachable, readable
 from triton_ssd.engines.trtllm.base import Prefix, SessionEngine
 from triton_ssd.engines.trtllm.session import Answer, Job
+from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Proposal, SequenceId, Stem, Tokens
+from triton_ssd.speculation.growth import first_step, likely_steps
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Expansions, Grown, Growth, SequenceId, Tokens
 
 
 class RequestDraft(SessionEngine[Prefix]):
@@ -21,28 +25,35 @@ class RequestDraft(SessionEngine[Prefix]):
             held.read += len(tokens)
         held.tokens += tokens
 
-    def draft(self, stems: Sequence[Stem], advice: Callable[[], Advice]) -> list[Proposal]:
-        named = {stem.sequence: self._open[stem.sequence] for stem in stems}
+    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
+        """A request runs to its end, so the steps are fixed beforehand."""
+        named = {sequence: self._open[sequence] for sequence in growth.frontiers}
         fitting = {sequence: held for sequence, held in named.items() if len(held.tokens) < self._max_context}
         chunks = [job for held in fitting.values() if (job := held.next_chunk(self._capacity.prefill_chunk))]
         read = {sequence: held for sequence, held in fitting.items() if held.read == len(held.tokens)}
-        jobs = dict(self._jobs(stems, read, advice().wanted))
-        answers = dict(zip(jobs, self._session.run([*jobs.values(), *chunks]), strict=False))
-        return [_proposal(answers.get(index, ())) for index in range(len(stems))]
+        jobs = dict(self._jobs(growth, read))
+        grown: dict[SequenceId, Expansions] = {sequence: {} for sequence in read}
+        for (sequence, path), answer in zip(jobs, self._session.run([*jobs.values(), *chunks]), strict=False):
+            grown[sequence] |= _expansions(path, answer)
+        return Grown(grown, max((job.steps for job in jobs.values()), default=0))
 
     def _jobs(
-        self, stems: Sequence[Stem], read: Mapping[SequenceId, Prefix], wanted: Container[int]
-    ) -> Iterator[tuple[int, Job]]:
-        """By stem. The likeliest come first, and get the last free KV: TensorRT-LLM would make the call wait for it."""
+        self, growth: Growth, read: Mapping[SequenceId, Prefix]
+    ) -> Iterator[tuple[tuple[SequenceId, Tokens], Job]]:
+        """The likeliest come first, and get the last free KV: TensorRT-LLM would make the call wait for it."""
+        frontiers = {
+            name: reachable(growth.frontiers[name], self._max_context - len(held.tokens) - 1, self._session.vocab_size)
+            for name, held in read.items()
+        }
+        nodes = first_step(replace(growth, frontiers=frontiers))
+        most = likely_steps([node.score for _, node in nodes], growth.budget)
         room = self._capacity.kv_tokens - sum(len(held.tokens) for held in read.values())
-        for index, stem in enumerate(stems):
-            if index in wanted and (held := read.get(stem.sequence)):
-                tokens = held.tokens + readable(stem.tokens, self._session.vocab_size)
-                steps = min(stem.steps, self._max_context - len(tokens))
-                if 0 < steps <= room - len(stem.tokens):
-                    room -= len(stem.tokens) + steps
-                    yield index, Job(tokens, held.sampling, steps, stem.top_n)
+        for sequence, (_, path) in nodes:
+            if 0 < (steps := min(most, frontiers[sequence].bounds.depth + 1 - len(path))) <= room - len(path):
+                room -= len(path) + steps
+                yield (sequence, path), Job(read[sequence].tokens + path, read[sequence].sampling, steps, ranks=True)
 
 
-def _proposal(picks: Answer) -> Proposal:
-    return Proposal(tuple(pick.token for pick in picks), tuple(pick.candidates for pick in picks if pick.candidates))
+def _expansions(path: Tokens, picks: Answer) -> Expansions:
+    tokens = tuple(pick.token for pick in picks)
+    return {path + tokens[:step]: Expansion(pick.candidates) for step, pick in enumerate(picks) if pick.candidates}

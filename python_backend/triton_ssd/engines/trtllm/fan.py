@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from itertools import islice, takewhile
 
-from triton_ssd.engines.interface import NO_DRAWS, Reading, Result
+from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
 from triton_ssd.engines.limits import unusable
 from triton_ssd.engines.trtllm.base import Prefix, SessionTarget, outcome_of
 from triton_ssd.engines.trtllm.session import Answer, Job
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import SequenceId, Tokens
+from triton_ssd.speculation.messages import Proposal, SequenceId, Tokens
 
 
 class FanTarget(SessionTarget[Prefix]):
@@ -19,13 +19,13 @@ class FanTarget(SessionTarget[Prefix]):
         self._open[sequence] = Prefix(tokens, sampling)
 
     def verify(
-        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
-        proposals = {sequence: self._verifiable(proposal) for sequence, proposal in proposals.items()}
-        jobs = {sequence: self._jobs(self._open[sequence], proposal) for sequence, proposal in proposals.items()}
+        chains = self._chains(proposals)
+        jobs = {sequence: self._jobs(self._open[sequence], proposal) for sequence, proposal in chains.items()}
         answers = iter(self._session.run([job for own in jobs.values() for job in own]))
         return {
-            sequence: _settle(self._open[sequence], proposals[sequence], list(islice(answers, len(own))))
+            sequence: _commit(self._open[sequence], chains[sequence], list(islice(answers, len(own))))
             for sequence, own in jobs.items()
         }
 
@@ -35,12 +35,12 @@ class FanTarget(SessionTarget[Prefix]):
         return [Job(held.tokens + proposal[:row], held.sampling, steps=1) for row in range(len(proposal) + 1)]
 
 
-def _settle(held: Prefix, proposal: Tokens, answers: Sequence[Answer]) -> Result:
+def _commit(held: Prefix, proposal: Tokens, answers: Sequence[Answer]) -> Result:
     if held.read < len(held.tokens):
-        return Reading()
+        return Prefilling()
     picks = [answer[0] for answer in takewhile(bool, answers)]
     if (outcome := outcome_of(proposal, picks)) is None:
         return GenerationError(unusable(len(held.tokens)))
-    held.tokens += outcome.tokens(proposal)
+    held.tokens += outcome.tokens
     held.read = len(held.tokens)
     return outcome

@@ -11,7 +11,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Client, Connection, wait
 from typing import NamedTuple
 
-from triton_ssd.speculation.messages import Candidates, Logprobs, Tokens
+from triton_ssd.sampling.acceptance import Candidates
+from triton_ssd.speculation.messages import Logprobs, Tokens
 
 _SILENCE_SECONDS = 600
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
-from triton_ssd.engines.interface import Advice, DraftEngine, Engine, Reading, TargetEngine
+from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, TargetEngine
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.trtllm.draft import RequestDraft
 from triton_ssd.engines.trtllm.fan import FanTarget
@@ -14,7 +14,7 @@ from triton_ssd.engines.trtllm.session import Session
 from triton_ssd.engines.trtllm.support import PUBLIC_API_ONLY, VERSION
 from triton_ssd.engines.trtllm.target import DrafterTarget
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Stem
+from triton_ssd.speculation.growth import expand_once
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def load_target(plan: EnginePlan) -> TargetEngine:
         target = FanTarget(Session(plan, sequences * (lookahead + 1), take_over=None), plan)
     for sampling in _WARM_UPS:
         with _warming_up(target, sampling):
-            while (result := target.verify({"": ()}, borrow=True)[""]) == Reading():
+            while (result := target.verify({"": ()}, borrow=True)[""]) == Prefilling():
                 pass
             if isinstance(result, Exception):
                 raise result
@@ -41,12 +41,12 @@ def load_target(plan: EnginePlan) -> TargetEngine:
 
 
 def load_draft(plan: EnginePlan) -> DraftEngine:
-    hooks = _hooks(plan, "the draft samples its branches one by one, which is slower")
+    hooks = _hooks(plan, "the draft samples its nodes one by one, which is slower")
     requests = plan.capacity.sequences + plan.capacity.branches
     draft = RequestDraft(Session(plan, requests, hooks.take_over if hooks else None), plan)
     for sampling in _WARM_UPS:
         with _warming_up(draft, sampling):
-            draft.draft([Stem("", (), steps=1, top_n=2)], lambda: Advice({0}, borrow=True))
+            draft.grow(expand_once({"": [()]}), borrow=True, stopped=lambda: False)
     return draft
 
 

@@ -23,7 +23,7 @@ class Job(NamedTuple):
     tokens: Tokens
     sampling: Sampling
     steps: int
-    top_n: int = 0
+    ranks: bool = False  # whether each pick is to have its candidates
 
 
 Answer = tuple[Pick, ...]  # fewer than the job's steps if a row was unusable
@@ -59,7 +59,7 @@ class Session:
     def submit(self, job: Job) -> int:
         """Returns its ticket."""
         self.issued = number = self.issued + 1
-        parameters = endless(job.steps, logits_processor=Ticket(self._setup, number, job.sampling, job.top_n))
+        parameters = endless(job.steps, logits_processor=Ticket(self._setup, number, job.sampling, job.ranks))
         result = self._llm.generate_async(list(job.tokens), parameters, cache_salt=job.sampling.cache_salt or None)
         self._running[number] = result
         threading.Thread(target=self._watch, args=(number, result), daemon=True).start()

@@ -7,7 +7,7 @@ proposal. By then the step's batch is fixed, so a new sequence joins one round l
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from triton_ssd.engines.interface import NO_DRAWS, Reading, Result
+from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
 from triton_ssd.engines.limits import unusable
 from triton_ssd.engines.trtllm.base import Held, SessionTarget, outcome_of
 from triton_ssd.engines.trtllm.link import Ended, Order, Orders, Pick, Progress, Report
@@ -15,7 +15,7 @@ from triton_ssd.engines.trtllm.session import Job
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import SequenceId, Tokens
+from triton_ssd.speculation.messages import Proposal, SequenceId, Tokens
 
 
 @dataclass(kw_only=True)
@@ -37,7 +37,7 @@ class _Request(Held):
 
     def result(self, proposal: Tokens) -> Result:
         if self.needs_step(proposal):
-            return Reading()
+            return Prefilling()
         if (outcome := outcome_of(proposal, self.ahead)) is None:
             return GenerationError(self.ended)
         self.ahead = self.ahead[outcome.accepted + 1 :]
@@ -58,14 +58,14 @@ class DrafterTarget(SessionTarget[_Request]):
         self._send({})
 
     def verify(
-        self, proposals: Mapping[SequenceId, Tokens], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
-        proposals = {sequence: self._verifiable(proposal) for sequence, proposal in proposals.items()}
-        if self._needs_step(proposals):
-            self._send(proposals)
-            while not self._take(self._session.receive()) and self._needs_step(proposals):
+        chains = self._chains(proposals)
+        if self._needs_step(chains):
+            self._send(chains)
+            while not self._take(self._session.receive()) and self._needs_step(chains):
                 pass
-        return {sequence: self._open[sequence].result(proposal) for sequence, proposal in proposals.items()}
+        return {sequence: self._open[sequence].result(proposal) for sequence, proposal in chains.items()}
 
     def _needs_step(self, proposals: Mapping[SequenceId, Tokens]) -> bool:
         return any(self._open[sequence].needs_step(proposal) for sequence, proposal in proposals.items())

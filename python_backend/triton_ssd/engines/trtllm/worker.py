@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from tensorrt_llm import mpi_comm, mpi_rank
-from tensorrt_llm.sampling_params import LogitsProcessor
+from tensorrt_llm import mpi_comm, mpi_rank, sampling_params
 
 from triton_ssd.engines.trtllm.link import Orders, Pick, Progress, Report, connect
-from triton_ssd.engines.trtllm.picking import Row, RowPicker
+from triton_ssd.engines.trtllm.sampler import Row, RowSampler
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.grammar import grammars_for
-from triton_ssd.sampling.history import History
+from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Tokens
 
@@ -40,16 +39,16 @@ class Setup(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ticket(LogitsProcessor):  # type: ignore[misc]
+class Ticket(sampling_params.LogitsProcessor):  # type: ignore[misc]
     """Rides on a request as its logits processor, which is the one object that reaches every rank."""
 
     setup: Setup
     number: int
     sampling: Sampling
-    top_n: int = 0
+    ranks: bool = False
     proposal: Tokens = field(default=(), init=False)  # for the current step
     cached: int | None = field(default=None, init=False)
-    _history: History | None = field(default=None, init=False)
+    _processor: LogitsProcessor | None = field(default=None, init=False)
     _seen: int = field(default=0, init=False)
 
     def __call__(
@@ -60,16 +59,16 @@ class Ticket(LogitsProcessor):  # type: ignore[misc]
         if self.setup.take_over:
             self.setup.take_over()
 
-    def history(self, tokens: Callable[[], list[int]]) -> History:
+    def processor(self, tokens: Callable[[], list[int]]) -> LogitsProcessor:
         setup = self.setup
-        self._history = self._history or History(
-            self.sampling.shaping, setup.vocab_size, grammars_for(setup.tokenizer_file)
+        self._processor = self._processor or LogitsProcessor(
+            self.sampling.processors, setup.vocab_size, grammars_for(setup.tokenizer_file)
         )
-        if self._history.shapes:  # Most requests never need their tokens, which take time to fetch.
+        if self._processor.is_active:  # Most requests never need their tokens, which take time to fetch.
             new = tuple(tokens()[self._seen :])
-            self._history.extend(new)
+            self._processor.extend(new)
             self._seen += len(new)
-        return self._history
+        return self._processor
 
 
 class Turn(NamedTuple):
@@ -84,9 +83,9 @@ class Turn(NamedTuple):
     def rows(self) -> list[Row]:
         if self.reading:
             return []
-        ticket, history = self.ticket, self.ticket.history(self.tokens)
+        ticket, processor = self.ticket, self.ticket.processor(self.tokens)
         return [
-            Row(self.row + at, self.length + at, ticket.sampling, history, ticket.proposal[:at], ticket.top_n)
+            Row(self.row + at, self.length + at, ticket.sampling, processor, ticket.proposal[:at], ticket.ranks)
             for at in range(len(ticket.proposal) + 1)
         ]
 
@@ -112,7 +111,7 @@ class _Leader:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._engine = setup, connect(setup.folder)
         self._orders = Orders(issued=0, open={})
-        self._picker: RowPicker | None = None
+        self._sampler: RowSampler | None = None
 
     def propose(self, lengths: Mapping[int, int]) -> dict[int, Tokens]:
         """When the wait runs out the step goes on without them, and the engine finds itself a token behind."""
@@ -121,9 +120,9 @@ class _Leader:
         return {ticket: self._orders.proposal(ticket, length) or () for ticket, length in lengths.items()}
 
     def settle(self, turns: Sequence[Turn], logits: torch.Tensor) -> list[Tokens]:
-        self._picker = self._picker or RowPicker(logits.device, self._setup.vocab_size, self._setup.max_rows)
+        self._sampler = self._sampler or RowSampler(logits.device, self._setup.vocab_size, self._setup.max_rows)
         rows = {turn.ticket: turn.rows() for turn in turns if not self._orders.closes(turn.ticket.number)}
-        picks = iter(self._picker.pick(logits, [row for own in rows.values() for row in own]))
+        picks = iter(self._sampler.pick(logits, [row for own in rows.values() for row in own]))
         kept = {ticket: _kept(ticket.proposal, [next(picks) for _ in own]) for ticket, own in rows.items() if own}
         report: Report = {
             turn.ticket.number: Progress(turn.length, kept.get(turn.ticket), turn.ticket.cached or 0)
@@ -152,8 +151,8 @@ _leader = cache(_Leader)
 
 
 def _kept(proposal: Tokens, picks: Sequence[Pick | None]) -> tuple[Pick, ...]:
-    result = accept(proposal, lambda row: pick.token if (pick := picks[row]) else None)
-    return tuple(filter(None, picks[: result[0] + 1])) if result else ()
+    tokens = accept([proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)
+    return tuple(filter(None, picks[: len(tokens)]))
 
 
 def _agreed(setup: Setup, decide: Callable[[_Leader], Value]) -> Value:

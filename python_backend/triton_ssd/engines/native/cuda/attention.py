@@ -1,7 +1,7 @@
 """Attention straight from the KV store, in two kernels.
 
-The first reads each line once for a whole tile of rows and all the heads of a group, on the matrix units. The
-second adds each row's own limb, and joins the partial softmaxes. A partial one is a peak score, a sum of weights
+The first reads each prefix once for a whole tile of rows and all the heads of a group, on the matrix units. The
+second adds each row's own suffix, and joins the partial softmaxes. A partial one is a peak score, a sum of weights
 relative to it, and the values mixed by those weights.
 """
 
@@ -15,7 +15,7 @@ from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.layout import Grid, Plan
 
 _TILE = 64  # rows times the heads of a group
-_LINE_BLOCK, _LIMB_BLOCK = 64, 16
+_PREFIX_BLOCK, _SUFFIX_BLOCK = 64, 16
 _MAX_WORKERS = 32
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
 
@@ -35,14 +35,14 @@ class Attention:
         shape, workers = self._shape, self.grid.workers
         out = qkv.new_empty(len(qkv), shape.heads * shape.head_size)
         common = plan, qkv, kv, *self._partials, window, math.log2(math.e) / math.sqrt(shape.head_size)
-        block = _LINE_BLOCK if self._sizes[-1] * kv.element_size() <= 256 else _LINE_BLOCK // 2  # for shared memory
-        _attend_lines[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, num_warps=4, num_stages=2)
-        _attend_limbs[len(qkv), shape.heads](*common, out, *self._sizes, workers, _LIMB_BLOCK, num_warps=1)
+        block = _PREFIX_BLOCK if self._sizes[-1] * kv.element_size() <= 256 else _PREFIX_BLOCK // 2  # for shared memory
+        _attend_prefixes[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, num_warps=4, num_stages=2)
+        _attend_suffixes[len(qkv), shape.heads](*common, out, *self._sizes, workers, _SUFFIX_BLOCK, num_warps=1)
         return out
 
 
 @triton.jit
-def _attend_lines(
+def _attend_prefixes(
     plan,
     qkv,
     kv,
@@ -65,13 +65,13 @@ def _attend_lines(
         first, split = tl.load(plan.tiles + work // splits), work % splits
         row = first + tl.arange(0, TILE) // GROUP
         live = row < tl.load(plan.tiles + work // splits + 1)
-        line, after = plan.table + tl.load(plan.lines + first), tl.load(plan.positions + row, live, -1) + 1
-        starts, ends = tl.maximum(after - window, 0), tl.minimum(after, tl.load(plan.settled + first))
+        prefix, after = plan.table + tl.load(plan.prefixes + first), tl.load(plan.positions + row, live, -1) + 1
+        starts, ends = tl.maximum(after - window, 0), tl.minimum(after, tl.load(plan.committed + first))
         end = tl.max(ends)
         start = tl.minimum(tl.min(tl.where(live, starts, end)), end)
         span = tl.cdiv(end - start, splits * BLOCK) * BLOCK
         start, end = start + split * span, tl.minimum(start + (split + 1) * span, end)
-        slot = tl.load(line + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < end, 0)
+        slot = tl.load(prefix + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < end, 0)
 
         cells = live[:, None] & (column < SIZE)
         queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + column, cells, 0.0)
@@ -80,7 +80,7 @@ def _attend_lines(
         for offset in range(start, end, BLOCK):
             position = offset + tl.arange(0, BLOCK)
             keys = kv + (slot.to(tl.int64) * (2 * KV_HEADS) + group)[:, None] * SIZE + column
-            slot = tl.load(line + position + BLOCK, position + BLOCK < end, 0)  # a block ahead of its use
+            slot = tl.load(prefix + position + BLOCK, position + BLOCK < end, 0)  # a block ahead of its use
             stored = (position < end)[:, None] & (column < SIZE)
             scores = tl.dot(queries, tl.trans(tl.load(keys, stored, 0.0)), input_precision="ieee") * scale
             values = tl.load(keys + KV_HEADS * SIZE, stored, 0.0)
@@ -98,7 +98,7 @@ def _attend_lines(
 
 
 @triton.jit
-def _attend_limbs(
+def _attend_suffixes(
     plan,
     qkv,
     kv,
@@ -117,10 +117,10 @@ def _attend_limbs(
 ):
     row, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
     position, splits = tl.load(plan.positions + row), tl.load(plan.counts + 1)
-    active, limb = position <= tl.load(plan.lasts + row), plan.table + tl.load(plan.limbs + row)
-    length = tl.where(active, position + 1 - tl.load(plan.settled + row), 0)
+    active, suffix = position <= tl.load(plan.lasts + row), plan.table + tl.load(plan.suffixes + row)
+    length = tl.where(active, position + 1 - tl.load(plan.committed + row), 0)
     start = tl.maximum(length - window, 0)
-    slot = tl.load(limb + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < length, 0)
+    slot = tl.load(suffix + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < length, 0)
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column, column < SIZE, 0.0).to(tl.float32)
 
     split = tl.arange(0, MAX_SPLITS)
@@ -134,7 +134,7 @@ def _attend_limbs(
     for offset in range(start, length, BLOCK):
         depth = offset + tl.arange(0, BLOCK)
         keys = kv + (slot.to(tl.int64) * (2 * KV_HEADS) + head // (HEADS // KV_HEADS))[:, None] * SIZE + column[None, :]
-        slot = tl.load(limb + depth + BLOCK, depth + BLOCK < length, 0)
+        slot = tl.load(suffix + depth + BLOCK, depth + BLOCK < length, 0)
         stored = (depth < length)[:, None] & (column < SIZE)[None, :]
         values = tl.load(keys + KV_HEADS * SIZE, stored, 0.0).to(tl.float32)
         own = tl.sum(tl.load(keys, stored, 0.0).to(tl.float32) * query[None, :], 1) * scale

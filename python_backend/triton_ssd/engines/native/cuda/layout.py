@@ -1,7 +1,7 @@
 """Tells the kernels which rows a pass has, and which KV slots each of them reads.
 
-A row sees its sequence's *line*, the slots of the settled tokens, and then its own *limb* of the tree of
-continuations. All rows of a sequence share the line, so it is read once for a *tile* of them.
+A row sees its sequence's *prefix*, the slots of the committed tokens, and then its own *suffix* of the tree of
+continuations. All rows of a sequence share the prefix, so it is read once for a *tile* of them.
 """
 
 from collections.abc import Sequence
@@ -14,19 +14,20 @@ from numpy.typing import NDArray
 
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.native.kv import PagedContext
+from triton_ssd.speculation.messages import MAX_DEPTH
 
 Ints = NDArray[np.int32]
 
-_LEAST_SPLIT = 64  # tokens of a line
+_LEAST_SPLIT = 64  # tokens of a prefix
 
 
 class Row(NamedTuple):
     token: int
     position: int
     last: int  # The row is idle once its position is past this. Rows that pad a bucket are idle from the start.
-    line: int  # where in the table its line starts
-    settled: int  # the length of the line
-    limb: int  # where in the table its limb starts
+    prefix: int  # where in the table its prefix starts
+    committed: int  # the length of the prefix
+    suffix: int  # where in the table its suffix starts
 
 
 @dataclass
@@ -34,32 +35,35 @@ class Layout:
     """The rows of one sequence are adjacent, and none comes before a row that it reads."""
 
     rows: list[Row] = field(default_factory=list)
-    table: list[Ints | list[int]] = field(default_factory=list)  # slots, a line or a limb at a time
+    table: list[Ints | list[int]] = field(default_factory=list)  # slots, a prefix or a suffix at a time
     _size: int = 0
-    _lines: dict[PagedContext, int] = field(default_factory=dict)
+    _prefixes: dict[PagedContext, int] = field(default_factory=dict)
     _row_of_slot: dict[int, int] = field(default_factory=dict)
 
     def add(self, query: Query[PagedContext]) -> list[int]:
         """Place the query and add the rows that it needs. Returns those that answer it."""
-        limb, old = query.context.place(query.suffix)
+        suffix, old = query.context.place(query.suffix)
         start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
-        line, settled, offset = self._slots(query.context, limb)
-        slots = query.context.line[start:].tolist() + limb[max(0, start - settled) :]
+        prefix, committed, offset = self._slots(query.context, suffix)
+        slots = query.context.prefix[start:].tolist() + suffix[max(0, start - committed) :]
         for position, (slot, token) in enumerate(zip(slots, query.tokens_from(start), strict=True), start):
             if self._row_of_slot.setdefault(slot, len(self.rows)) == len(self.rows):
-                self.rows.append(Row(token, position, position, line, settled, offset))
+                self.rows.append(Row(token, position, position, prefix, committed, offset))
         return [self._row_of_slot[slot] for slot in slots[len(slots) - query.count :]]
 
-    def add_rollout(self, query: Query[PagedContext], slots: list[int]) -> None:
-        """A row at the end of a placed query, which will move on through these slots, one in each step."""
-        limb, _ = query.context.place(query.suffix)
-        position = query.length - 1
-        self.rows.append(Row(0, position, position + len(slots), *self._slots(query.context, limb + slots)))
+    def add_idle(self, contexts: Sequence[PagedContext], rows: int) -> int:
+        """So many rows for each stored context, for the device to fill in. Returns where their suffixes start."""
+        prefixes = [self._append(context.prefix) for context in contexts]
+        start = self._append(np.zeros(len(contexts) * rows * MAX_DEPTH, np.int32))
+        for context, prefix in zip(contexts, prefixes, strict=True):
+            for _ in range(rows):
+                self.rows.append(Row(0, 0, -1, prefix, context.stored, start + len(self.rows) * MAX_DEPTH))
+        return start
 
-    def _slots(self, context: PagedContext, limb: list[int]) -> tuple[int, int, int]:
-        if context not in self._lines:
-            self._lines[context] = self._append(context.line)
-        return self._lines[context], context.stored, self._append(limb)
+    def _slots(self, context: PagedContext, suffix: list[int]) -> tuple[int, int, int]:
+        if context not in self._prefixes:
+            self._prefixes[context] = self._append(context.prefix)
+        return self._prefixes[context], context.stored, self._append(suffix)
 
     def _append(self, slots: Ints | list[int]) -> int:
         self.table.append(slots)
@@ -72,7 +76,7 @@ class Grid(NamedTuple):
 
     max_rows: int
     tile_rows: int
-    workers: int  # for each KV head. Few tiles are split along their lines, to keep them all busy.
+    workers: int  # for each KV head. Few tiles are split along their prefixes, to keep them all busy.
 
     def pack(self, rows: Sequence[Row], table: Sequence[Ints | list[int]]) -> Ints:
         """In the order of `Plan`."""
@@ -80,7 +84,7 @@ class Grid(NamedTuple):
         fields[Row._fields.index("last")] = -1
         fields.T[: len(rows)] = np.array(rows, np.int32).reshape(-1, len(fields))
         starts = self._tile_starts(rows)
-        longest = max((row.settled for row in rows), default=0)
+        longest = max((row.committed for row in rows), default=0)
         splits = max(1, min(self.workers // max(1, len(starts)), -(-longest // _LEAST_SPLIT)))
         tiles = np.full(self.max_rows + 1, len(rows), np.int32)
         tiles[: len(starts)] = starts
@@ -90,7 +94,7 @@ class Grid(NamedTuple):
     def _tile_starts(self, rows: Sequence[Row]) -> list[int]:
         starts: list[int] = []
         for index, row in enumerate(rows):
-            if not starts or row.line != rows[index - 1].line or index - starts[-1] == self.tile_rows:
+            if not starts or row.prefix != rows[index - 1].prefix or index - starts[-1] == self.tile_rows:
                 starts.append(index)
         return starts
 
@@ -101,9 +105,9 @@ class Plan(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor
     lasts: torch.Tensor
-    lines: torch.Tensor
-    settled: torch.Tensor
-    limbs: torch.Tensor
+    prefixes: torch.Tensor
+    committed: torch.Tensor
+    suffixes: torch.Tensor
     tiles: torch.Tensor  # the first row of each, and then the end of the last
     counts: torch.Tensor  # of tiles, and of splits
     table: torch.Tensor

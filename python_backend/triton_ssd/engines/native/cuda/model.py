@@ -14,11 +14,9 @@ from triton_ssd.engines.native.cuda.layout import Layout, Plan
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.rowwise import add_and_norm, gate, turn_and_store
 from triton_ssd.engines.native.weights import Weights
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.speculation.messages import MAX_DEPTH
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-
-_MAX_LIMB = 2 * (MAX_LOOKAHEAD + 1)  # a stem and its branch
 
 
 class Stage:
@@ -36,14 +34,19 @@ class Stage:
 class GraphModel:
     """`body` takes the plan to `states`, and `head` takes those to `logits`. Use it on its active queue."""
 
-    def __init__(self, shape: Architecture, weights: Weights, slots: int, queue: Queue, buckets: Sequence[int]) -> None:
+    def __init__(
+        self, shape: Architecture, weights: Weights, slots: int, sequences: int, queue: Queue, buckets: Sequence[int]
+    ) -> None:
         self._shape, self._weights, self._queue = shape, weights, queue
         self.max_rows, device = buckets[-1], queue.device
         self._attention = Attention(shape, self.max_rows, queue.processors, device)
         self._rope = shape.rope.to(device)
         self._kv = weights.head.new_empty(shape.layers, slots, 2, shape.kv_heads, shape.head_size)
         empty = self._attention.grid.pack([], [])
-        self._packed = torch.zeros(len(empty) + slots + self.max_rows * _MAX_LIMB, dtype=torch.int32, device=device)
+        table = (
+            sequences * shape.max_context + self.max_rows * MAX_DEPTH
+        )  # A shared prefix is listed for each sequence.
+        self._packed = torch.zeros(len(empty) + table, dtype=torch.int32, device=device)
         self._plan = Plan.within(self._packed, self.max_rows)
         queue.write(empty, self._packed)
         self.states = weights.head.new_zeros(self.max_rows, shape.hidden_size)
@@ -65,10 +68,13 @@ class GraphModel:
         self._queue.write(self._attention.grid.pack(rows, layout.table), self._packed)
         return len(rows)
 
-    def advance(self, tokens: torch.Tensor) -> None:
-        """Move the planned rows on to these tokens, without the host knowing them."""
-        self._plan.tokens[: len(tokens)] = tokens.clamp(min=0)
-        self._plan.positions[: len(tokens)] += 1
+    def move(
+        self, tokens: torch.Tensor, positions: torch.Tensor, live: torch.Tensor, at: int, suffixes: torch.Tensor
+    ) -> None:
+        """Fill in the planned rows, and the table from `at` on, without the host knowing with what."""
+        plan, rows = self._plan, len(tokens)
+        plan.tokens[:rows], plan.positions[:rows], plan.lasts[:rows] = tokens, positions, positions.where(live, -1)
+        plan.table[at : at + len(suffixes)] = suffixes
 
     def _body(self, rows: int) -> None:
         shape, weights, plan, states = self._shape, self._weights, self._plan, self.states[:rows]

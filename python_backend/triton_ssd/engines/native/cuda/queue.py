@@ -46,6 +46,16 @@ class Queue:
         """To the start of `buffer`."""
         buffer[: len(values)].copy_(self.staged(values), non_blocking=True)
 
+    def peek(self, value: torch.Tensor) -> Callable[[], float]:
+        """A way to wait for this one value, which leaves the device busy with all that is queued after it."""
+        copy, copied = value.to("cpu", non_blocking=True), self._stream.record_event()
+
+        def read() -> float:
+            copied.synchronize()
+            return float(copy)
+
+        return read
+
     def download(self, results: torch.Tensor) -> NDArray[Any]:
         copy = results.to("cpu", non_blocking=True)
         self._stream.synchronize()

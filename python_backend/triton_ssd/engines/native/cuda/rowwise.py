@@ -63,8 +63,11 @@ def _turn_and_store(
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0)
-    position, settled = tl.load(plan.positions + row), tl.load(plan.settled + row)
-    entry = tl.where(position < settled, tl.load(plan.lines + row), tl.load(plan.limbs + row) - settled) + position
+    position, committed = tl.load(plan.positions + row), tl.load(plan.committed + row)
+    entry = (
+        tl.where(position < committed, tl.load(plan.prefixes + row), tl.load(plan.suffixes + row) - committed)
+        + position
+    )
     active = position <= tl.load(plan.lasts + row)
     slot = tl.load(plan.table + entry, active, 0).to(tl.int64)
 

@@ -11,23 +11,23 @@ from numpy.typing import NDArray
 from triton_ssd.engines.native.cuda.cut import find_floors
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.scores import STRIP, Scores, score
+from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL, Candidates
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Candidates
 
-TOP_N = 16
 NO_TOKEN = -1
 
 _LEAST, _MOST = 1e-30, 1e30  # Within these, float32 neither overflows nor vanishes, and beyond them no pick changes.
 
 
 class DeviceSampler:
-    """A row of `results` has the picked token and the TOP_N best, and then their probabilities. Ids fit a float32."""
+    """A row of `results` has the picked token, its candidates, and then their probabilities. Ids fit a float32."""
 
     def __init__(self, queue: Queue, max_rows: int) -> None:
         self._queue = queue
         self._floats = torch.zeros(4, max_rows, device=queue.device)  # as `_floats` gives them
         self._integers = torch.zeros(2, max_rows, dtype=torch.int64, device=queue.device)  # seeds and positions
-        self.results = torch.zeros(max_rows, 2 * (1 + TOP_N), device=queue.device)
+        self.positions = self._integers[1]
+        self.results = torch.zeros(max_rows, 1 + 2 * CHILDREN, device=queue.device)
 
     def prepare(self, samplings: Sequence[Sampling], positions: Sequence[int]) -> None:
         floats, integers = np.zeros(self._floats.shape, np.float32), np.zeros(self._integers.shape, np.uint64)
@@ -37,7 +37,7 @@ class DeviceSampler:
         self._queue.write(integers.view(np.int64), self._integers)
 
     def pick(self, logits: torch.Tensor, cuts: bool, ranks: bool) -> None:
-        """Fill `results` for the prepared rows, and move them on by one position."""
+        """Fill `results` for the prepared rows."""
         rows = len(logits)
         (temperatures, *limits), (seeds, positions) = self._floats[:, :rows], self._integers[:, :rows]
         scores = score(
@@ -46,14 +46,13 @@ class DeviceSampler:
         best, strip = scores.best.max(dim=1, keepdim=True)
         self.results[:rows, :1] = scores.tokens.gather(1, strip).where(best.isfinite(), NO_TOKEN)
         if ranks:
-            self.results[:rows, 1:] = _rank(scores, best)
-        positions.add_(1)
+            self.results[:rows, 1:] = _rank(scores, self.results[:rows, :1], best)
 
 
-def read_candidates(results: NDArray[Any], count: int) -> list[Candidates]:
-    """Of some rows of `results`."""
-    tokens = results[:, : 1 + min(count, TOP_N)].astype(np.int32).tolist()
-    return list(map(dict, map(zip, tokens, results[:, 1 + TOP_N :].tolist())))
+def read_candidates(results: NDArray[Any]) -> Candidates:
+    """Of one row of `results`."""
+    tokens, beliefs = results[1:].reshape(2, -1).tolist()
+    return {int(token): belief for token, belief in zip(tokens, beliefs, strict=True) if belief > 0}
 
 
 def _floats(sampling: Sampling) -> tuple[float, float, float, float]:
@@ -65,11 +64,15 @@ def _floats(sampling: Sampling) -> tuple[float, float, float, float]:
     return temperature, sampling.top_k, top_p if top_p < 1 else 0, margin
 
 
-def _rank(scores: Scores, picked: torch.Tensor) -> torch.Tensor:
-    """The best tokens are in the strips with the highest peaks."""
-    peaks, strips = scores.peaks.topk(TOP_N)
-    top, places = scores.noisy.gather(1, strips[..., None].expand(-1, -1, STRIP)).flatten(1).topk(TOP_N)
+def _rank(scores: Scores, picked: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
+    """`rank_tokens`. The best tokens are in the strips with the highest peaks."""
+    peaks, strips = scores.peaks.topk(CHILDREN)
+    top, places = scores.noisy.gather(1, strips[..., None].expand(-1, -1, STRIP)).flatten(1).topk(CHILDREN)
     tokens = strips.gather(1, places // STRIP) * STRIP + places % STRIP
-    total = ((scores.peaks - peaks[:, :1]).exp() * scores.sums).sum(1, keepdim=True)
-    beliefs = (torch.cat([picked, top], 1) - peaks[:, :1]).exp() / total
-    return torch.cat([tokens, beliefs], 1)
+    weights = (top - best).exp()
+    total = ((scores.peaks - best).exp() * scores.sums).sum(1, keepdim=True)
+    rest = (total - weights.sum(1, keepdim=True)).where(peaks[:, :1] <= best, 0).clamp(min=0)  # unknown after a cut
+    rivals, places = weights.where((top <= best) & (tokens != picked), 0).topk(CHILDREN - 1)
+    belief = 1 / (1 + rivals.sum(1, keepdim=True) + rest)
+    rivals *= belief
+    return torch.cat([picked, tokens.gather(1, places), belief, rivals.where(rivals >= LEAST_RIVAL, 0)], 1)

@@ -1,0 +1,69 @@
+"""Picks tokens from TensorRT-LLM's logits where they are, with the native engine's sampler."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from triton_ssd.engines.native.cuda.processor import DeviceProcessor
+from triton_ssd.engines.native.cuda.queue import Queue
+from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
+from triton_ssd.engines.trtllm.link import Pick
+from triton_ssd.sampling.processor import LogitsProcessor
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.messages import Logprobs, Tokens
+
+
+class Row(NamedTuple):
+    number: int  # in the logits
+    position: int
+    sampling: Sampling
+    processor: LogitsProcessor
+    suffix: Tokens  # the drafted tokens between the committed ones and this row
+    ranks: bool
+
+
+class RowSampler:
+    """It leaves its queue inactive, and so works on TensorRT-LLM's stream, behind the pass."""
+
+    def __init__(self, device: torch.device, vocab_size: int, max_rows: int) -> None:
+        self._queue, self._vocab_size = Queue(device), vocab_size
+        self._sampler = DeviceSampler(self._queue, max_rows)
+
+    def pick(self, logits: torch.Tensor, rows: Sequence[Row]) -> list[Pick | None]:
+        """None for a row that has a NaN or allows no token."""
+        if not rows:
+            return []
+        shaped = self._copy(logits, rows)
+        if any(row.processor.is_active for row in rows):
+            DeviceProcessor(self._queue, shaped, [(row.processor, row.suffix) for row in rows]).apply()
+        self._sampler.prepare([row.sampling for row in rows], [row.position for row in rows])
+        self._sampler.pick(shaped, any(row.sampling.cuts for row in rows), any(row.ranks for row in rows))
+        results = self._sampler.results[: len(rows)].cpu().numpy()
+        tokens = results[:, 0].astype(int).tolist()
+        logprobs = self._logprobs(logits, rows, tokens)
+        picks: list[Pick | None] = []
+        for place, (row, token) in enumerate(zip(rows, tokens, strict=True)):
+            candidates = read_candidates(results[place]) if row.ranks and token != NO_TOKEN else None
+            picks.append(None if token == NO_TOKEN else Pick(token, logprobs.get(place), candidates))
+        return picks
+
+    def _copy(self, logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+        """[row, vocabulary], without the padding that tensor parallelism may add."""
+        indices = self._queue.upload(np.array([row.number for row in rows]))
+        return logits[:, : self._vocab_size].index_select(0, indices).float()
+
+    def _logprobs(self, logits: torch.Tensor, rows: Sequence[Row], tokens: list[int]) -> dict[int, Logprobs]:
+        """By place in `rows`, for those that ask."""
+        counts = {place: row.sampling.logprobs for place, row in enumerate(rows) if row.sampling.logprobs is not None}
+        if not counts:
+            return {}
+        values = self._copy(logits, [rows[place] for place in counts]).log_softmax(1)
+        picked = values[range(len(counts)), [tokens[place] for place in counts]].tolist()
+        top = values.topk(min(max(counts.values()), self._vocab_size))
+        pairs = map(zip, top.indices.tolist(), top.values.tolist())
+        return {
+            place: Logprobs(own, tuple(best)[:count])
+            for (place, count), own, best in zip(counts.items(), picked, pairs, strict=True)
+        }

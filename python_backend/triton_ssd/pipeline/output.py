@@ -1,0 +1,105 @@
+"""A request's output: where it stops, its text, and what its reader has not taken yet."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from functools import cached_property
+
+from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
+from triton_ssd.speculation.messages import Logprobs, Tokens
+from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
+from triton_ssd.text.stop_strings import AnswerStops
+
+
+class Output:
+    """Takes tokens one at a time, as plain decoding does, so nothing here depends on where a round ends.
+
+    Writing never waits for the reader. What it has not taken piles up as one chunk, at most the whole answer.
+    """
+
+    def __init__(self, request: Request, end_tokens: frozenset[int], decode: Decode) -> None:
+        self.stopped = False  # by an end token or a stop string
+        self._request, self._end_tokens, self._decode = request, end_tokens, decode
+        self._stops = AnswerStops(request.stop_words, request.layout, request.special_in_stop_words)
+        self._length = 0
+        self._text = [request.echo]
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._end: tuple[FinishReason, Stats] | Exception | None = None
+        self._news = asyncio.Event()
+
+    def add(self, tokens: Tokens, logprobs: tuple[Logprobs, ...]) -> int:
+        """Take tokens up to the first that stops the answer, and say how many."""
+        kept = 0
+        while kept < len(tokens) and not self.stopped:
+            self._add(tokens[kept])
+            kept += 1
+        self._tokens += tokens[:kept]
+        self._logprobs += logprobs[:kept]
+        if self._request.stream:
+            self.wake()
+        return kept
+
+    def may_stop_within(self, tokens: Tokens) -> bool:
+        """Quick, since it decodes nothing."""
+        request = self._request
+        return bool(request.stop_words or request.content_stop_tokens) or not self._end_tokens.isdisjoint(tokens)
+
+    def flush(self) -> None:
+        """No token will follow: release the text that was held back."""
+        self._text.append(self._stops.flush(self._detokenizer.flush(), self._may_stop))
+        self.stopped |= self._stops.matched
+
+    def close(self, end: tuple[FinishReason, Stats] | Exception) -> None:
+        self._end = end
+        self.wake()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def chunks(self, keep_alive: Callable[[], float | None]) -> AsyncIterator[Chunk]:
+        """`keep_alive` gives the seconds after which silence is broken by an empty chunk. `wake` has it asked again."""
+        while not self._end:
+            try:
+                async with asyncio.timeout(keep_alive()):
+                    await self._news.wait()
+            except TimeoutError:
+                yield Chunk("", (), len(self._request.prompt))
+            else:
+                self._news.clear()
+                if self._streamable and not self._end:
+                    yield self._take()
+        if not isinstance(self._end, Exception):
+            yield self._take(*self._end)
+            return
+        if self._streamable:
+            yield self._take()
+        raise self._end
+
+    @property
+    def _streamable(self) -> bool:
+        return self._request.stream and bool(self._tokens)
+
+    @property
+    def _may_stop(self) -> bool:
+        return self._length > self._request.min_tokens
+
+    @cached_property
+    def _detokenizer(self) -> IncrementalDetokenizer:
+        return IncrementalDetokenizer(self._decode, self._request.prompt)
+
+    def _add(self, token: int) -> None:
+        self._length += 1
+        if token in self._end_tokens or self._ends_content(token):
+            self.stopped = True
+        else:
+            self._text.append(self._stops.add(token, self._detokenizer.add(token), self._may_stop))
+            self.stopped = self._stops.matched
+
+    def _ends_content(self, token: int) -> bool:
+        named = token in self._request.content_stop_tokens and self._may_stop
+        return named and self._stops.would_count(self._decode((token,)))
+
+    def _take(self, reason: FinishReason | None = None, stats: Stats | None = None) -> Chunk:
+        text, tokens, logprobs = "".join(self._text), tuple(self._tokens), tuple(self._logprobs)
+        self._text, self._tokens, self._logprobs = [], [], []
+        return Chunk(text, tokens, len(self._request.prompt), reason, stats, logprobs)

@@ -1,0 +1,96 @@
+"""A request's penalties, bans and grammar. They depend on the tokens before a row, drafted ones too."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_ssd.errors import GenerationError
+from triton_ssd.sampling.grammar import GrammarMatcher, Grammars
+from triton_ssd.sampling.sampler import Logits
+from triton_ssd.sampling.settings import ProcessorSettings
+
+UNSEEN = -1
+
+
+class LogitsProcessor:
+    """A sequence's committed tokens, as far as its processors need them. A `suffix` continues them for one row only."""
+
+    def __init__(self, settings: ProcessorSettings, vocab_size: int, grammars: Grammars | None = None) -> None:
+        self.settings = settings
+        self.matcher: GrammarMatcher | None = None
+        if settings.grammar:
+            if not grammars:
+                raise GenerationError("the engine has no tokenizer to follow a grammar with")
+            self.matcher = GrammarMatcher(grammars, settings.grammar, settings.end_tokens, vocab_size)
+        self._vocab_size = vocab_size
+        self._tokens: list[int] = []
+        # For each token id, how often the output has it: 0 if only the prompt does.
+        self._uses = np.full(vocab_size if settings.penalises else 0, UNSEEN, np.int32)
+        self._bans: dict[tuple[int, ...], list[int]] = {}  # the start of a bad word -> its last token
+        for word in settings.bad_words:
+            self._bans.setdefault(word[:-1], []).append(word[-1])
+        self._ban_lengths = {len(start) for start in self._bans}
+
+    @property
+    def is_active(self) -> bool:
+        """Whether any row from here on can change."""
+        settings = self.settings
+        return bool(settings.penalises or settings.logit_bias or self._bans or self.matcher or self._is_too_short(0))
+
+    @property
+    def ready(self) -> bool:
+        """Until then, processing a row would wait for a grammar to compile."""
+        return not self.matcher or self.matcher.ready
+
+    def extend(self, tokens: tuple[int, ...]) -> None:
+        if self.settings.penalises:
+            self._count(self._uses, tokens)
+        if self.matcher:
+            self.matcher.extend(tokens[self._in_prompt :])
+        self._tokens += tokens
+
+    def process(self, logits: Logits, suffix: tuple[int, ...]) -> Logits:
+        if not self.is_active:
+            return logits
+        settings, logits = self.settings, logits.copy()
+        np.add.at(logits, *self.biases(suffix))
+        if settings.penalises:
+            tokens, uses = self.uses(suffix)
+            seen, penalty = logits[tokens].astype(np.float64), settings.repetition_penalty
+            seen = np.where(seen < 0, seen * penalty, seen / penalty)
+            logits[tokens] = seen - settings.frequency_penalty * uses - settings.presence_penalty * (uses > 0)
+        if self.matcher:
+            np.putmask(logits, ~self.matcher.allowed(suffix), -np.inf)
+        return logits
+
+    def uses(self, suffix: tuple[int, ...]) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
+        """The tokens to penalise, and how often the output has each."""
+        uses = self._uses.copy()
+        if self.settings.penalises:
+            self._count(uses, suffix)
+        tokens = np.flatnonzero(uses != UNSEEN)
+        return tokens, uses[tokens]
+
+    def biases(self, suffix: tuple[int, ...]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """Tokens, and what to add to their logits."""
+        banned = list(self.settings.end_tokens) if self._is_too_short(len(suffix)) else []
+        for length in self._ban_lengths:
+            recent = (*self._tokens[-length:], *suffix)[-length:] if length else ()
+            banned += self._bans.get(recent, ()) if len(recent) == length else ()
+        pairs = [*self.settings.logit_bias, *((token, -np.inf) for token in banned)]
+        pairs = [(token, bias) for token, bias in pairs if 0 <= token < self._vocab_size]
+        return np.array([token for token, _ in pairs], np.intp), np.array([bias for _, bias in pairs], np.float32)
+
+    @property
+    def _in_prompt(self) -> int:
+        """How many of the next tokens are still the prompt's."""
+        return max(0, self.settings.prompt_length - len(self._tokens))
+
+    def _is_too_short(self, ahead: int) -> bool:
+        return bool(self.settings.min_tokens) and (
+            len(self._tokens) + ahead - self.settings.prompt_length < self.settings.min_tokens
+        )
+
+    def _count(self, uses: NDArray[np.int32], tokens: tuple[int, ...]) -> None:
+        new = np.array(tokens, np.intp)
+        uses[new] = np.maximum(uses[new], 0)
+        np.add.at(uses, new[self._in_prompt :], 1)

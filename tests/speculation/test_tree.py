@@ -1,0 +1,194 @@
+"""The tree, its scores, the selection and the draft's growth, each against a slow and plain oracle."""
+
+from itertools import islice, pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triton_ssd.sampling.acceptance import Draw, Expansion
+from triton_ssd.speculation.config import Mode, SpeculationConfig
+from triton_ssd.speculation.costs import Curve
+from triton_ssd.speculation.growth import grow
+from triton_ssd.speculation.lookup import Match
+from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, count_nodes, leaves
+from triton_ssd.speculation.policy import Policy
+from triton_ssd.speculation.scoring import Calibration, MatchRates, Spread, best_first
+from triton_ssd.speculation.selection import Entrant, growth_while_waiting, select
+from triton_ssd.speculation.stop_flag import STOP_FLAG_BYTES, StopFlag
+from triton_ssd.speculation.tree import Tree
+
+AT_ITS_WORD = Calibration(sure=1, unsure=0, rivals=1)
+ALL = Bounds(depth=9)
+
+paths = st.lists(st.integers(0, 2), max_size=3).map(tuple)
+expansions = st.dictionaries(st.integers(0, 2), st.floats(0.05, 0.33), min_size=1).map(Expansion)
+trees = st.dictionaries(paths, expansions, min_size=8).map(lambda each: Tree(each, AT_ITS_WORD))
+
+
+def tree_of(candidates):
+    return Tree({path: Expansion(each) for path, each in candidates.items()}, AT_ITS_WORD)
+
+
+def scores(tree, path=(), score=1.0):
+    children = tree.expansions[path].candidates.items() if path in tree.expansions else ()
+    below = (scores(tree, (*path, token), score * chance).items() for token, chance in children)
+    return {path: score} | {path: score for each in below for path, score in each}
+
+
+def entrant(tree, mode=Mode.SSD, bounds=ALL):
+    return Entrant(tree, SpeculationConfig(), mode, bounds, decoding=True, room=9)
+
+
+def plan(row_seconds=0.0, step_seconds=0.1, call_seconds=0.0):
+    """At one token a second, so seconds are prices."""
+    rows, step = Curve((0, 1000), (1, 1 + 1000 * row_seconds)), Curve((0, 1000), (step_seconds,) * 2)
+    return (
+        Policy(64).plan(1, [Mode.SD], True)._replace(speed=1, verification=rows, step=step, call_seconds=call_seconds)
+    )
+
+
+@given(trees)
+def test_best_first_gives_every_node_once_by_falling_score_and_after_its_parent(tree):
+    nodes = list(tree.best_first(ALL))
+    assert {node.path: node.score for node in nodes} == pytest.approx(scores(tree))
+    assert all(before.score >= after.score for before, after in pairwise(nodes))
+    assert all(node.path[:-1] in [each.path for each in nodes[:at]] for at, node in enumerate(nodes) if at)
+
+
+@given(trees, st.integers(0, 3), st.floats(0, 0.3), st.integers(0, 3))
+def test_bounds_leave_out_just_what_they_name(tree, depth, least, end):
+    expected = {
+        path for path, score in scores(tree).items() if len(path) <= depth and score > least and end not in path
+    }
+    assert {node.path for node in tree.best_first(Bounds(depth, least, frozenset({end})))} == expected
+
+
+@given(trees, paths.filter(bool))
+def test_advancing_keeps_the_whole_subtree_and_nothing_else(tree, tokens):
+    kept = tree.advance(tokens)
+    assert {tokens + path: each for path, each in kept.expansions.items()} == {
+        path: each for path, each in tree.expansions.items() if path[: len(tokens)] == tokens
+    }
+    assert (kept.hit, kept.misses) == (tokens in tree.expansions, tokens not in tree.expansions)
+
+
+@given(st.lists(paths))
+def test_the_leaves_stand_for_all_the_nodes(some):
+    nodes = {path[:depth] for path in some for depth in range(1, len(path) + 1)}
+    assert leaves(some) == tuple(sorted(nodes - {path[:-1] for path in nodes}))
+    assert count_nodes(leaves(some)) == len(nodes)
+
+
+def test_a_node_keeps_its_first_draw_and_a_chain_follows_it():
+    drawn = Expansion({1: 0.3, 2: 0.3}, Draw(1, {1: 0.5, 2: 0.5}))
+    tree = Tree({(): drawn}, match=Match(16, (2,))).add({(): Expansion({2: 1.0})})
+    assert [node.path for node in tree.best_first(ALL._replace(chain=True))] == [(), (1,)]
+    assert tree.draws((1,)) == (drawn.draw, None)
+
+
+def test_a_match_takes_its_share_of_the_chances_and_goes_on_below_the_drafts_nodes():
+    rates = MatchRates(alone=(0.8,) * 17, beside_draft=(0.5,) * 17)
+    tree = tree_of({(): {1: 0.6, 2: 0.2}})._replace(match=Match(3, (2, 7)), match_rates=rates)
+    expected = {(): 1, (2,): 0.6, (2, 7): 0.48, (1,): 0.3}
+    assert {node.path: node.score for node in tree.best_first(ALL)} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("holds", [True, False])
+def test_matches_are_rated_by_the_text_up_to_where_they_fail(holds):
+    tree, rates = Tree({}, match=Match(4, (1, 2, 3))), MatchRates()
+    for _ in range(100):
+        rates = tree.rate_match(rates, (1, 2 if holds else 9, 3))
+    assert [round(rate) for rate in rates.alone[4:6]] == [1, holds]
+    assert (rates.alone[6] == MatchRates().alone[6]) != holds
+
+
+@pytest.mark.parametrize(("picked", "expected"), [(1, (1, 0)), (2, (0, 0.19)), (9, (0, 0))])
+def test_an_unsure_draft_is_trusted_as_far_as_it_has_been_right(picked, expected):
+    calibration, candidates = Calibration(), {1: 0.2, 2: 0.19}
+    for _ in range(1000):
+        calibration = calibration.learn(candidates, picked)
+    assert tuple(best_first(calibration).chances(candidates).values()) == pytest.approx(expected, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("spread", "expected"), [(Spread.GEOMETRIC, [4, 3, 3, 3, 3, 2, 2, 4]), (Spread.UNIFORM, [3] * 8)]
+)
+def test_the_papers_spreads_fan_out_as_its_formulas_do(spread, expected):
+    """For 24 outcomes of a chain of 7 at an acceptance of 0.8, Theorem 12 gives these, but for rounding."""
+    chain = {(0,) * depth: Expansion(dict.fromkeys(range(8), 0.1)) for depth in range(8)}
+    outcomes = [node.path for node in islice(Tree(chain, Calibration(acceptance=0.8), spread).frontier(ALL), 24)]
+    assert [sum(len(path) == accepted + 1 for path in outcomes) for accepted in range(8)] == pytest.approx(
+        expected, abs=1
+    )
+
+
+@given(st.lists(trees, min_size=1, max_size=3), st.floats(0, 0.3), st.integers(0, 20))
+def test_the_proposals_are_the_best_nodes_of_all_trees_that_pay_for_their_rows(some, price, most):
+    selection = select({str(index): entrant(tree) for index, tree in enumerate(some)}, plan(price), most)
+    ranked = sorted((score for tree in some for path, score in scores(tree).items() if path), reverse=True)
+    taken = sorted((node.score for nodes in selection.nodes.values() for node in nodes), reverse=True)
+    assert taken == pytest.approx(ranked[: len(taken)])
+    assert selection.cutoff == pytest.approx([*ranked, 0][len(taken)])
+    assert min(taken, default=1) >= price
+    assert len(taken) == most or (len(taken) < most and selection.cutoff <= 1.2 * price)
+
+
+@pytest.mark.parametrize(
+    ("mode", "candidates", "costs", "waits"),
+    [
+        (Mode.SSD, {}, {}, True),
+        (Mode.SSD, {}, {"step_seconds": 0.8}, False),
+        (Mode.SSD, {}, {"call_seconds": 3}, False),
+        (Mode.SSD, {(): {1: 0.9}}, {}, False),
+        (Mode.SD, {(): {1: 0.9}}, {}, True),
+        (Mode.SD, {(): {1: 0.1}}, {}, False),
+        (Mode.AR, {}, {}, False),
+    ],
+)
+def test_the_target_waits_where_the_tokens_are_worth_the_time(mode, candidates, costs, waits):
+    entrants, prices = {"a": entrant(tree_of(candidates), mode)}, plan(**costs)
+    assert bool(growth_while_waiting(entrants, select(entrants, prices, 99), prices, 64)) == waits
+
+
+def grown(models, budget, width=99, stopped=lambda: False):
+    """From the roots. Also the nodes of each step."""
+    steps, frontier = [], Frontier((Node(1.0, ()),), best_first(AT_ITS_WORD), ALL, width)
+
+    def step(nodes):
+        steps.append(nodes)
+        return [models[sequence].expansions.get(path) for sequence, path in nodes]
+
+    return grow(Growth(dict.fromkeys(models, frontier), budget), step, stopped), steps
+
+
+@given(trees, trees, st.integers(1, 4), st.integers(1, 3))
+def test_each_step_expands_the_best_known_nodes_within_both_widths(first, second, width, own_width):
+    models = {"a": first, "b": second}
+    score = {(name, path): each for name, tree in models.items() for path, each in scores(tree).items()}
+    result, steps = grown(models, Budget(5, width), own_width)
+    done = set()
+    for nodes in steps:
+        known = [(name, path) for name, path in score.keys() - done if not path or (name, path[:-1]) in done]
+        best = [sorted((score[node] for node in known if node[0] == name), reverse=True)[:own_width] for name in models]
+        assert sorted(map(score.get, nodes)) == pytest.approx(sorted(best[0] + best[1])[-width:])
+        done.update(nodes)
+    assert {(name, path) for name, own in result.expansions.items() for path in own} == {
+        (name, path) for name, path in done if path in models[name].expansions
+    }
+
+
+@pytest.mark.parametrize(
+    ("budget", "stopped", "steps"),
+    [(Budget(5), False, 5), (Budget(5), True, 1), (Budget(5, floor=0.2), False, 3), (Budget(5, 9, 0.1, 0.2), False, 2)],
+)
+def test_a_call_ends_at_its_budget_at_the_flag_or_where_a_step_does_not_pay(budget, stopped, steps):
+    halving = tree_of({(0,) * depth: {0: 0.5} for depth in range(9)})
+    assert grown({"a": halving}, budget, stopped=lambda: stopped)[0].steps == steps
+
+
+def test_the_stop_flag_speaks_only_of_the_call_that_it_names():
+    memory = bytearray(STOP_FLAG_BYTES)
+    writer, reader = StopFlag(memoryview(memory)), StopFlag(memoryview(memory))
+    writer.set(7)
+    assert (reader.is_set(7), reader.is_set(8)) == (True, False)
