@@ -7,7 +7,6 @@ from transformers.utils import logging as transformers_logging
 from tests.support.gpu import HAS_GPU
 from tests.support.models import write_model, write_sibling
 from triton_ssd.checkpoints.hub import download, find_model
-from triton_ssd.engines.native.cpu import instruction_sets
 
 transformers_logging.disable_progress_bar()
 
@@ -32,9 +31,6 @@ def private_caches(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
-    dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
-    if (dtype == "int8" or item.get_closest_marker("int8")) and not instruction_sets():
-        pytest.skip("int8 needs AVX2")
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Stats
 
-AR, SD, SSD = (Label(mode, dtype="int8") for mode in ("ar", "sd", "ssd"))
+AR, SD, SSD = (Label(mode, dtype="int8", is_exact=True) for mode in ("ar", "sd", "ssd"))
 
 
 def timed(*arrivals, token=0, stats=None):

@@ -19,6 +19,7 @@ from triton_ssd.bench.simulate import parse_costs, record
 from triton_ssd.cli.main import app
 from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.settings import Settings
+from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.conformance.trial import chains, picks
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.local import LocalDraft, LocalTarget
@@ -68,7 +69,7 @@ def test_a_replay_gives_the_default_pairs_tokens_a_round_within_3_percent(temper
     settings, prompts = Settings(), load_prompts([], 12)
     jobs = [Job(from_user(prompt), 96, temperature, seed) for seed, prompt in enumerate(prompts)]
     takes = record(settings, jobs, 96, print)
-    real = load_target(plan_target(settings)), load_draft(plan_draft(settings))
+    real = load_target(plan_target(settings)), load_draft(replace(plan_draft(settings), shortlists=False))
     sides = (Clocked(*pair, GPUS, mode=Mode.SSD) for pair in (real, replayed(Simulation(takes, GPUS))))
     rounds = [sum(each.rounds - 1 for each in side.play(takes)) for side in sides]
     tokens = sum(len(take.text) - 1 for take in takes)
@@ -106,7 +107,9 @@ def test_a_recording_is_kept_until_something_that_it_depends_on_changes(settings
     assert recorded(jobs=[replace(JOBS[2], seed=4)], length=3) == both
     assert recorded(jobs=[replace(JOBS[2], seed=5)], length=3) == both
     assert recorded(length=3) == both
-    assert recorded(settings.model_copy(update={"dtype": "bfloat16"}), length=3) == both
+    assert (
+        recorded(settings.model_copy(update={"dtype": Dtype.BFLOAT16, "draft_dtype": Dtype.BFLOAT16}), length=3) == both
+    )
     copied = settings.model_copy(update={"draft": str(shutil.copytree(settings.draft, tmp_path / "draft"))})
     assert (recorded(copied, length=3), recorded(copied, length=3)) == (["draft's"], [])
     os.utime(tmp_path / "draft" / "model.safetensors")

@@ -9,6 +9,7 @@ from triton_ssd.deploy.memory import free_gpu_memory
 from triton_ssd.deploy.plans import plan_draft, plan_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines import devices
+from triton_ssd.engines.devices import Machine
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
@@ -20,8 +21,7 @@ def plans(tiny, **values):
 
 
 def store_bytes(plan):
-    model = load_decoder(plan)._model
-    return (model._heads.kv if plan.dtype == "int8" else model._kv).nbytes
+    return load_decoder(plan)._model._heads.kv.nbytes
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
@@ -30,6 +30,21 @@ def test_both_stores_together_take_the_size_that_was_given(tiny, dtype, size, si
     target, draft = plans(tiny, kv_memory=size, dtype=dtype)
     assert size_bytes - 2 * target.token_bytes < store_bytes(target) + store_bytes(draft) <= size_bytes
     assert draft.capacity.kv_tokens > target.capacity.kv_tokens
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"dtype": "float32"}, "int8"),
+        ({"dtype": "int4"}, "int8"),
+        ({"draft_dtype": "int4"}, "int4"),
+        ({"dtype": "float32", "target_device": "cuda"}, "bfloat16"),
+        ({"dtype": "float16", "target_device": "cuda"}, "float16"),
+    ],
+)
+def test_the_draft_takes_the_fastest_dtype_whatever_the_targets(tiny, monkeypatch, values, expected):
+    monkeypatch.setattr(Machine, "detect", lambda: Machine((0,), gpus=int("target_device" in values)))
+    assert plans(tiny, **values)[1].dtype == expected
 
 
 def test_without_a_size_one_request_can_fill_its_context(tiny):

@@ -38,7 +38,7 @@ def test_a_sound_installation_passes_every_check(command, tiny, sibling, has_dra
     target = tiny(num_hidden_layers=1)
     draft = sibling(target) if has_draft else "ngram"
     flags = {"target": target, "draft": draft, "dtype": "float32", "prefill-chunk": 16, **free_ports()}
-    doctor = command("doctor", "--thorough", *as_flags(flags | {"max-context": 256, "kv-memory": "200kB"})).finish()
+    doctor = command("doctor", "--thorough", *as_flags(flags | {"max-context": 256, "kv-memory": "1100kB"})).finish()
     assert doctor.process.returncode == 0, doctor.stdout + doctor.stderr
     for check in TARGET_CHECKS + DRAFT_CHECKS * has_draft:
         assert f"  ok    {check.name}\n" in doctor.stdout

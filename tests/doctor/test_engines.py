@@ -11,7 +11,7 @@ from triton_ssd.doctor.conformity import Patient, run_checks
 from triton_ssd.doctor.findings import Status
 from triton_ssd.doctor.isolation import examine_engine
 from triton_ssd.doctor.serving import compare
-from triton_ssd.engines.choices import Dtype
+from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.loading import load_decoder, load_draft
 from triton_ssd.engines.local import LocalTarget
 from triton_ssd.speculation.config import Mode
@@ -24,7 +24,8 @@ def examine(tiny):
 
     def findings(make, dtype=Dtype.BFLOAT16, **capacity):
         exact = plan(tiny(num_hidden_layers=1))
-        patient = Patient("target", replace(exact, dtype=dtype, capacity=replace(exact.capacity, **capacity)), None, 1)
+        pretended = replace(exact.with_capacity(**capacity), engine=EngineName.TRANSFORMERS, dtype=dtype)
+        patient = Patient("target", pretended, None, 1)
         return run_checks(patient, patient.trial(make(load_decoder(exact))), lambda name: None)
 
     return findings

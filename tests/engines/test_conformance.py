@@ -28,7 +28,7 @@ from triton_ssd.speculation.messages import Outcome
 
 ENGINES = [
     pytest.param(("qwen3", "native", "float32"), id="native-float32"),
-    pytest.param(("qwen3", "native", "int8"), id="native-int8", marks=pytest.mark.int8),
+    pytest.param(("qwen3", "native", "int8"), id="native-int8"),
     pytest.param(("qwen3", "transformers", "float32"), id="transformers-qwen3"),
     pytest.param(("mistral", "transformers", "float32"), id="transformers-sliding-window"),
     pytest.param(("gpt2", "transformers", "float32"), id="transformers-gpt2"),

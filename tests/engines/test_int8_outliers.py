@@ -13,9 +13,7 @@ from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.devices import Cores, Machine, Placement
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.native.int8 import outliers
-
-pytestmark = pytest.mark.int8
+from triton_ssd.engines.native.cpu import outliers
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 100).tolist())
 

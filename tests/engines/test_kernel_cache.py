@@ -5,7 +5,7 @@ import logging
 import numba
 import pytest
 
-from triton_ssd.engines.native.int8 import kernel_cache
+from triton_ssd.engines.native.cpu import kernel_cache
 
 
 def triple(value):
@@ -49,11 +49,11 @@ def test_another_python_does_not_use_the_cache(archive, monkeypatch):
 
 
 def test_an_edit_to_any_kernel_source_makes_the_cache_stale(tmp_path, monkeypatch):
-    (tmp_path / "int8").mkdir()
-    monkeypatch.setattr(kernel_cache, "__file__", str(tmp_path / "int8" / "kernel_cache.py"))
-    (tmp_path / "int8" / "helper.py").write_text("before")
+    (tmp_path / "cpu").mkdir()
+    monkeypatch.setattr(kernel_cache, "__file__", str(tmp_path / "cpu" / "kernel_cache.py"))
+    (tmp_path / "cpu" / "helper.py").write_text("before")
     assert (start_compiles(), start_compiles()) == (True, False)
-    (tmp_path / "int8" / "helper.py").write_text("after")
+    (tmp_path / "cpu" / "helper.py").write_text("after")
     assert start_compiles()
 
 

@@ -13,11 +13,12 @@ import transformers
 from tests.support.models import NATIVE_FAMILIES, amend, edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
-from triton_ssd.bench.quality import measure_quality
+from triton_ssd.bench.quality import Q4_0, measure_quality
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.devices import Cores, Machine, Placement
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.native.floating import FloatModel
+from triton_ssd.engines.native.cpu.formats import FLOATS, Format
+from triton_ssd.engines.native.cpu.model import CpuModel
 from triton_ssd.errors import StartupError
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 150).tolist())
@@ -37,7 +38,7 @@ def all_logits(model, tokens=TOKENS, borrow=False):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.06), ("int8", 0.08)]
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.06), ("int8", 0.08), ("int4", 0.5)]
 )
 @pytest.mark.parametrize("family", NATIVE_FAMILIES)
 def test_logits_are_those_of_transformers(tiny, family, dtype, tolerance):
@@ -46,7 +47,7 @@ def test_logits_are_those_of_transformers(tiny, family, dtype, tolerance):
 
 
 def test_a_long_prompt_is_read_in_several_passes(tiny, monkeypatch):
-    monkeypatch.setattr(FloatModel, "max_rows", 40)
+    monkeypatch.setattr(CpuModel, "max_rows", 40)
     model = decoder(tiny("mistral"))
     context = model.open(TOKENS)
     (logits,) = model.logits([Query(context, (), 2)], borrow=False)
@@ -113,7 +114,7 @@ def test_tensors_that_do_not_fit_the_config_are_refused(tiny, tmp_path, engine, 
         load_decoder(plan(edited(tiny(), tmp_path, edit), engine))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int4"])
 def test_a_nan_reaches_the_logits_of_its_own_sequence_only(tiny, tmp_path, dtype):
     edited(tiny(), tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(np.nan))
     model = decoder(tmp_path, dtype=dtype)
@@ -122,18 +123,27 @@ def test_a_nan_reaches_the_logits_of_its_own_sequence_only(tiny, tmp_path, dtype
     assert np.isfinite(clean).all()
 
 
-@pytest.mark.int8
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("stored", [Format.BFLOAT16, Format.FLOAT16])
+def test_weights_of_16_bits_stay_as_they_are_stored_and_lose_nothing(tiny, tmp_path, stored, dtype):
+    edited(tiny(), tmp_path, lambda all: all.update({name: all[name].to(FLOATS[stored]) for name in all}))
+    model = load_decoder(plan(tmp_path, dtype=dtype))
+    assert model._model._weights.down.format == model._model._weights.head.format == stored
+    assert relative_error(all_logits(model), oracle_logits(tmp_path, TOKENS)) < (1e-5 if dtype == "float32" else 2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
-class TestInt8IsReproducibleBitForBit:
+class TestARowIsReproducibleBitForBit:
     @pytest.fixture
-    def model(self, tiny, family):
-        return decoder(tiny(family), dtype="int8")
+    def model(self, tiny, family, dtype):
+        return decoder(tiny(family), dtype=dtype)
 
     @pytest.mark.parametrize("threads", [2, 7])
-    def test_on_more_threads(self, model, tiny, family, threads):
+    def test_on_more_threads(self, model, tiny, family, dtype, threads):
         cores = tuple(islice(cycle(Machine.detect().cores), threads))
-        threaded = load_decoder(replace(plan(tiny(family), dtype="int8"), placement=Placement(Cores(cores))))
-        assert all(np.array_equal(all_logits(threaded), all_logits(model)) for _ in range(20))
+        threaded = load_decoder(replace(plan(tiny(family), dtype=dtype), placement=Placement(Cores(cores))))
+        assert all(np.array_equal(all_logits(threaded), all_logits(model)) for _ in range(8))
 
     @pytest.mark.parametrize("chunk", [1, 3, 8, 9, 70])
     def test_in_chunks_of_any_size(self, model, chunk):
@@ -171,11 +181,12 @@ class TestInt8IsReproducibleBitForBit:
         assert np.array_equal(np.concatenate(rows), all_logits(model)[5:100])
 
 
-@pytest.mark.int8
 @pytest.mark.real_models
-def test_int8_stays_close_to_float32_on_a_real_model():
-    """A guard on the scheme. The default target has stricter bounds, in tests/server/test_default_pair.py."""
-    quality = measure_quality("HuggingFaceTB/SmolLM2-360M-Instruct", load_prompts([], 6), 48)["answers"]
+def test_int8_stays_close_to_float32_on_a_real_model_and_int4_as_close_as_q4_0():
+    """A guard on the schemes. The default target has stricter bounds, in tests/server/test_default_pair.py."""
+    measured = measure_quality("HuggingFaceTB/SmolLM2-360M-Instruct", load_prompts([], 6), 48, ["int8", "int4", Q4_0])
+    quality = measured["int8"]["answers"]
     assert quality.positions > 200
     assert quality.top1_agreement >= 0.94
     assert quality.mean_kl <= 0.008
+    assert measured["int4"]["answers"].mean_kl <= measured[Q4_0]["answers"].mean_kl

@@ -12,7 +12,7 @@ from triton_ssd.engines import plan as plan_module
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Cores, Device, Machine, Placement
 from triton_ssd.engines.loading import DECODERS, LOADERS, load_decoder
-from triton_ssd.engines.native import cpu
+from triton_ssd.engines.native.cpu import features
 from triton_ssd.errors import StartupError
 
 
@@ -22,7 +22,6 @@ def with_config(source, folder, changes):
     return folder
 
 
-@pytest.mark.int8
 def test_a_llama_on_a_cpu_runs_native_in_int8(tiny):
     chosen = plan(tiny(), "auto", "auto")
     assert (chosen.engine, chosen.dtype, chosen.obstacle) == ("native", "int8", "")
@@ -50,7 +49,7 @@ def test_nothing_in_a_config_is_ignored(tiny, tmp_path, changes, named):
     chosen = plan(folder, "auto", "auto")
     assert (chosen.engine, chosen.dtype) == ("transformers", "float32")
     assert named in chosen.obstacle
-    for engine, dtype in (("native", "auto"), ("auto", "int8")):
+    for engine, dtype in (("native", "auto"), ("auto", "int8"), ("auto", "int4")):
         with pytest.raises(StartupError, match=named):
             plan(folder, engine, dtype)
 
@@ -67,10 +66,10 @@ def test_the_obstacle_is_logged(tiny, tmp_path, caplog):
     )
 
 
-def test_a_cpu_without_avx2_falls_back_to_floating_point(tiny, monkeypatch):
-    monkeypatch.setattr(cpu.binding, "get_host_cpu_features", lambda: {"avx": True, "avx2": False, "f16c": True})
+def test_a_cpu_without_avx2_takes_the_transformers_engine(tiny, monkeypatch):
+    monkeypatch.setattr(features.binding, "get_host_cpu_features", lambda: {"avx": True, "avx2": False, "f16c": True})
     chosen = plan(tiny(), "auto", "auto")
-    assert (chosen.engine, chosen.dtype) == ("native", "float32")
+    assert (chosen.engine, chosen.dtype) == ("transformers", "float32")
     assert "AVX2" in chosen.obstacle
     with pytest.raises(StartupError, match="AVX2"):
         plan(tiny(), "auto", "int8")

@@ -25,7 +25,7 @@ KV_TOKENS = 40000
 @pytest.fixture(scope="module")
 def server(start, tiny, sibling):
     target = tiny(**LONG_CONTEXT)
-    return start(target=target, draft=sibling(target), kv_memory=KV_TOKENS * 768, **ROOM)
+    return start(target=target, draft=sibling(target), kv_memory=KV_TOKENS * 4096, **ROOM)
 
 
 @pytest.fixture(scope="module")

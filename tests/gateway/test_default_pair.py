@@ -7,7 +7,7 @@ import pytest
 from tests.support.schemas import SCHEMAS, assert_valid, record, tool
 from triton_ssd.deploy.settings import Settings
 
-pytestmark = [pytest.mark.default_pair, pytest.mark.int8, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.default_pair, pytest.mark.timeout(1800)]
 
 WEATHER = tool("get_weather", record(city={"type": "string"}), description="Get the current weather in a city.")
 STOCK = tool("get_stock_price", record(ticker={"type": "string"}), description="Get the price of a share.")

@@ -32,7 +32,7 @@ def test_greedy_float32_equals_transformers(tiny, sibling, family, kind):
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16", "float32"])
 def test_the_text_depends_on_no_draft_mode_lookahead_or_neighbour(tiny, sibling, dtype, sampling):
     target = decoder(tiny(), dtype=dtype)
     plain = Pipeline(target).generate(PROMPT, LENGTH, sampling=sampling, mode=Mode.AR).tokens

@@ -6,11 +6,11 @@ from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.quality import measure_quality
 from triton_ssd.deploy.ports import on_private_ports
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.engines.native.cpu import instruction_sets
+from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.service import running_server
 from triton_ssd_client import Client
 
-pytestmark = [pytest.mark.default_pair, pytest.mark.int8, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.default_pair, pytest.mark.timeout(1800)]
 
 SAMPLINGS = [{}, {"temperature": 1.0, "seed": 1}, {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "seed": 2}]
 
@@ -30,6 +30,6 @@ def test_every_mode_gives_the_same_tokens_in_int8():
 
 def test_int8_stays_close_to_float32():
     agreement, kl = (0.96, 0.01) if instruction_sets()[0] == "avx2" else (0.97, 0.005)
-    quality = measure_quality(Settings().target, load_prompts([], 6), 64)["answers"]
+    quality = measure_quality(Settings().target, load_prompts([], 6), 64)["int8"]["answers"]
     assert quality.top1_agreement >= agreement
     assert quality.mean_kl <= kl

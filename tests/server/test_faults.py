@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.support.commands import TIMEOUT, wait_until
+from tests.support.pipeline import CLASSICAL
 from tests.support.serving import ENDLESS, LONG_CONTEXT, ROOM, greedy
 from triton_ssd_client import ClientError, ServerError, UnavailableError
 
@@ -47,6 +48,7 @@ def test_a_fault_ends_every_request_and_the_server(serve, tiny, record_property,
     record_property("seconds_to_exit", round(time.monotonic() - since, 1))
 
 
+@pytest.mark.exhaustive  # tests/gateway/test_operating.py has a restart too.
 def test_a_dead_draft_restarts_the_server_if_asked_to_and_draining_has_an_end(serve, tiny):
     started = serve(draft=tiny(), on_draft_failure="restart", drain_timeout=2).wait_for("Ready")
     with started.paused("target"):
@@ -59,7 +61,7 @@ def test_a_dead_draft_restarts_the_server_if_asked_to_and_draining_has_an_end(se
                 answer.result(TIMEOUT)
     started.wait_for_health("loading")
     started.wait_for_health("ready")
-    answer = started.generate()
+    answer = started.generate(speculation=CLASSICAL)
     assert (answer.token_ids, answer.stats.acceptance_rate) == (greedy(tiny()), 1)
     started.close()
     started.assert_stopped_cleanly()

@@ -48,7 +48,6 @@ def assert_sigterm_drains(started, tokens):
     assert started.health() is None
 
 
-@pytest.mark.int8
 def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
     cores = sorted(os.sched_getaffinity(0))
     devices = {"target_device": f"cpu:{cores[0]}", "draft_device": f"cpu:{cores[-1]}"}
@@ -65,7 +64,7 @@ def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
         assert {frozenset(os.sched_getaffinity(each.id)) for each in started.stub(model).threads()} == {
             frozenset([core])
         }
-    assert "quantizing the weights" in started.stderr
+    assert "packing the weights" in started.stderr
     assert "Started GRPCInferenceService" not in started.stderr
     assert "Started GRPCInferenceService" in started.log.read_text()
     assert_sigterm_drains(started, plain.token_ids)
@@ -217,7 +216,17 @@ def test_generate_starts_a_server_for_a_base_model_in_an_awkward_folder(command,
 @pytest.fixture
 def stock_triton(command, tiny, tmp_path):
     """Runs `tritonserver` on an exported repository, with none of what `serve` adds."""
-    command("export", "models", "--target", tiny(), "--draft", tiny(), "--dtype=float32", "--mode=ssd").finish()
+    command(
+        "export",
+        "models",
+        "--target",
+        tiny(),
+        "--draft",
+        tiny(),
+        "--dtype=float32",
+        "--draft-dtype=float32",
+        "--mode=ssd",
+    ).finish()
     runtime, ports, processes = find_runtime(), free_ports(set(PORTS) - {"openai_port"}), []
     addresses = {f"{service}-address": "127.0.0.1" for service in ("http", "grpc", "metrics")}
     arguments = [*runtime.command(tmp_path), *as_flags({"model-repository": tmp_path / "models"} | ports | addresses)]
@@ -244,7 +253,7 @@ def test_an_exported_repository_runs_in_a_stock_server(stock_triton, tiny, tmp_p
     process, url = stock_triton()
     wait_until(lambda: is_ready(url) or process.poll() is not None)
     (answer,) = answers([url], speculation=CLASSICAL)
-    assert (answer.token_ids, answer.stats.acceptance_rate > 0.8) == (greedy(tiny()), True)
+    assert (answer.token_ids, answer.stats.acceptance_rate) == (greedy(tiny()), 1)
     process.terminate()
     assert process.wait(60) == 0
     assert list(tmp_path.glob("triton-ssd-*")) == []

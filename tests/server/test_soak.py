@@ -86,7 +86,7 @@ async def run_client(started, protocol, numbers, expected, rng, before_each):
 @pytest.mark.parametrize("total", [400, pytest.param(2000, marks=[pytest.mark.exhaustive, pytest.mark.timeout(900)])])
 def test_no_request_is_lost_wrong_or_left_hanging_and_memory_is_flat(serve, tiny, sibling, record_property, total):
     target, rng = tiny(**LONG_CONTEXT), random.Random(0)
-    started = serve(target=target, draft=sibling(target), kv_memory="2MB", **ROOM).wait_for("Ready")
+    started = serve(target=target, draft=sibling(target), kv_memory="11MB", **ROOM).wait_for("Ready")
     expected = [
         (job, essence(started.generate("grpc", job.prompt, **job.options, mode="ar")))
         for job in make_jobs(rng, total // 10)

@@ -59,11 +59,7 @@ class Label:
     lookahead: int | None = None
     overrides: tuple[tuple[str, Value], ...] = ()
     dtype: str = ""  # the target's, and after a + the draft's if it differs
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether every mode promises the same text, with no exception for near-ties."""
-        return self.dtype.startswith("int8")
+    is_exact: bool = False  # Every mode promises the same text, with no exception for near-ties.
 
     @property
     def name(self) -> str:

@@ -1,6 +1,7 @@
-"""How far int8 moves a model from float32: `python -m triton_ssd.bench.quality MODEL [PROMPTS.jsonl ...]`."""
+"""How far each dtype moves a model from float32: `python -m triton_ssd.bench.quality MODEL [PROMPTS.jsonl ...]`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -17,11 +18,12 @@ from triton_ssd.deploy.plans import plan_target
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.native.cpu import instruction_sets
+from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.tokenizer import Tokenizer
 
 _SHORT_PROMPT = 3  # tokens
+Q4_0 = "Q4_0"
 
 
 class Quality(NamedTuple):
@@ -44,32 +46,34 @@ class Quality(NamedTuple):
         )
 
 
-def measure_quality(model: str, prompts: Sequence[str], max_tokens: int) -> dict[str, Quality]:
-    """Over the positions of int8's own greedy answers, and over those of the prompts.
+def measure_quality(
+    model: str, prompts: Sequence[str], max_tokens: int, dtypes: Sequence[str] = ("int8",)
+) -> dict[str, dict[str, Quality]]:
+    """For each dtype: over the positions of int8's greedy answers, and over those of the prompts.
 
     A position that prompts share, as in the chat template, counts once.
     """
-    decoder, checkpoint = _load_int8(model)
-    tokenizer, reference = Tokenizer(checkpoint), _load_transformers(checkpoint, "float32")
-    parts: dict[str, list[torch.Tensor]] = {"answers": [], "prompts": []}
-    seen: set[Tokens] = set()
-    for prompt in prompts:
-        tokens = tokenizer.encode_chat(from_user(prompt))
-        read, logits = _answer(decoder, tokens, max_tokens, tokenizer.end_tokens)
-        scores = _compare(logits, reference(torch.tensor([read])).logits[0])
-        for position in range(len(tokens) - 1):
-            if tokens[: position + 1] not in seen:
-                seen.add(tokens[: position + 1])
-                parts["prompts"].append(scores[position : position + 1])
-        parts["answers"].append(scores[len(tokens) - 1 :])
-    return {name: Quality.of(torch.cat(scores)) for name, scores in parts.items()}
+    decoder, checkpoint = _load_native(model, "int8")
+    tokenizer = Tokenizer(checkpoint)
+    asked = [tokenizer.encode_chat(from_user(prompt)) for prompt in prompts]
+    texts = [_answer(decoder, tokens, max_tokens, tokenizer.end_tokens) for tokens in asked]
+    del decoder  # One model at a time is in memory.
+    exact = list(map(_transformers_reader(_load_transformers(checkpoint, "float32")), texts))
+    qualities = {}
+    for dtype in dtypes:
+        scores = list(map(_compare, map(_reader(model, checkpoint, dtype), texts), exact))
+        pairs = list(zip(asked, scores, strict=True))
+        answers = torch.cat([own[len(tokens) - 1 :] for tokens, own in pairs])
+        prefixes = {tokens[: at + 1]: own[at] for tokens, own in pairs for at in range(len(tokens) - 1)}
+        qualities[dtype] = {"answers": Quality.of(answers), "prompts": Quality.of(torch.stack([*prefixes.values()]))}
+    return qualities
 
 
 def measure_short_prompts(model: str, count: int, peers: Sequence[str] = ()) -> dict[str, list[Quality]]:
     """After prompts of one token, of two and of three: for int8, and for Transformers in each dtype of `peers`."""
-    decoder, checkpoint = _load_int8(model)
+    decoder, checkpoint = _load_native(model, "int8")
     prompts = _short_prompts(decoder.vocab_size, count)
-    logits = {"int8": torch.stack([_answer(decoder, tuple(row), 1, frozenset())[1] for row in prompts.tolist()])}
+    logits = {"int8": torch.stack([_read(decoder, tuple(row)) for row in prompts.tolist()])}
     del decoder  # One model at a time is in memory.
     logits |= {dtype: _load_transformers(checkpoint, dtype)(prompts).logits for dtype in (*peers, "float32")}
     exact = logits.pop("float32")
@@ -88,8 +92,8 @@ def _short_prompts(vocab_size: int, count: int) -> torch.Tensor:
     return torch.from_numpy(prompts)
 
 
-def _load_int8(model: str) -> tuple[Decoder[Any], Checkpoint]:
-    plan = plan_target(Settings.parse({"target": model, "draft": "ngram", "dtype": "int8", "target_device": "cpu"}))
+def _load_native(model: str, dtype: str) -> tuple[Decoder[Any], Checkpoint]:
+    plan = plan_target(Settings.parse({"target": model, "draft": "ngram", "dtype": dtype, "target_device": "cpu"}))
     checkpoint, decoder = download(plan.checkpoint), load_decoder(plan)
     torch.set_num_threads(len(plan.placement.cores.all))  # for Transformers: the decoder has left torch one
     return decoder, checkpoint
@@ -99,17 +103,40 @@ def _load_transformers(checkpoint: Checkpoint, dtype: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=getattr(torch, dtype)).requires_grad_(False)
 
 
-def _answer(
-    decoder: Decoder[Any], prompt: Tokens, max_tokens: int, end_tokens: frozenset[int]
-) -> tuple[list[int], torch.Tensor]:
-    """The tokens that the decoder read, and its logits after each."""
-    context = decoder.open(prompt)
-    rows = decoder.logits([Query(context, (), len(prompt))], borrow=True)
-    while len(rows) < max_tokens and (token := int(rows[-1][-1].argmax())) not in end_tokens:
-        context.commit((token,))
-        rows += decoder.logits([Query(context, ())], borrow=True)
+def _reader(model: str, checkpoint: Checkpoint, dtype: str) -> Callable[[Tokens], torch.Tensor]:
+    if dtype != Q4_0:
+        return partial(_read, _load_native(model, dtype)[0])
+    from gguf import GGMLQuantizationType, dequantize, quantize
+
+    # llama.cpp's rounding of the layers. It rounds the head and the activations too, so this flatters it.
+    rounded, kind = _load_transformers(checkpoint, "float32"), GGMLQuantizationType.Q4_0
+    for weight in rounded.model.layers.parameters():
+        if weight.dim() == 2:
+            weight.copy_(torch.from_numpy(dequantize(quantize(weight.numpy(), kind), kind)))
+    return _transformers_reader(rounded)
+
+
+def _transformers_reader(model: Any) -> Callable[[Tokens], torch.Tensor]:
+    return lambda tokens: model(torch.tensor([tokens])).logits[0]
+
+
+def _read(decoder: Decoder[Any], tokens: Tokens) -> torch.Tensor:
+    """The logits after each."""
+    context = decoder.open(tokens)
+    (logits,) = decoder.logits([Query(context, (), len(tokens))], borrow=True)
     context.close()
-    return context.tokens, torch.cat(list(map(torch.from_numpy, rows)))
+    return torch.from_numpy(logits)
+
+
+def _answer(decoder: Decoder[Any], prompt: Tokens, max_tokens: int, end_tokens: frozenset[int]) -> Tokens:
+    """The prompt and its greedy answer, but for the last token of that."""
+    context = decoder.open(prompt)
+    for _ in range(max_tokens - 1):
+        if (token := int(decoder.logits([Query(context, ())], borrow=True)[0].argmax())) in end_tokens:
+            break
+        context.commit((token,))
+    context.close()
+    return tuple(context.tokens)
 
 
 def _compare(logits: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
@@ -125,13 +152,18 @@ def main(
     num_prompts: int = 18,
     max_tokens: int = 64,
     num_short_prompts: int = 300,
+    dtypes: Annotated[str, typer.Option(help=f"Also {Q4_0}, which needs the gguf package.")] = "int8,int4,bfloat16",
 ) -> None:
-    print(f"The int8 kernels are those for {instruction_sets()[0]}.")
-    for part, quality in measure_quality(model, load_prompts(prompts or [], num_prompts), max_tokens).items():
-        print(f"int8, {part}: {quality}")
+    print(f"The kernels are those for {instruction_sets()[0]}.")
+    texts = load_prompts(prompts or [], num_prompts)
+    for dtype, parts in measure_quality(model, texts, max_tokens, dtypes.split(",")).items():
+        for part, quality in parts.items():
+            print(f"{dtype}, {part}: {quality}")
+    if not num_short_prompts:
+        return
     for dtype, qualities in measure_short_prompts(model, num_short_prompts, ["bfloat16"]).items():
         for length, quality in enumerate(qualities, start=1):
-            print(f"{dtype}, prompts of length {length}: {quality}")
+            print(f"{dtype}{' in Transformers' * (dtype != 'int8')}, prompts of length {length}: {quality}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from platformdirs import user_cache_path
 
 from triton_ssd.bench.contenders import Progress
 from triton_ssd.engines.interface import DraftEngine, Engine, TargetEngine
-from triton_ssd.engines.native.cpu import instruction_sets
+from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.replay import Take
 from triton_ssd.errors import GenerationError, StartupError
@@ -55,7 +55,7 @@ def record_candidates(plan: EnginePlan, takes: Sequence[Take], progress: Progres
     """Give each take the draft's candidates along its text."""
     from triton_ssd.engines.loading import load_draft
 
-    kind = tuple[Candidates, ...]
+    kind, plan = tuple[Candidates, ...], replace(plan, shortlists=False)  # as on a GPU
     files = [_file(plan, take, take.text, CHILDREN, LEAST_RIVAL) for take in takes]
     missing = {file: take for file, take in zip(files, takes, strict=True) if _read(file, kind) is None}
     longest = max(len(take.text) for take in takes)

@@ -14,7 +14,7 @@ from triton_ssd.bench.figures import decoding, grouped
 from triton_ssd.bench.long_prompts import RoundTime, SecondTurn
 from triton_ssd.bench.measure import Wave
 from triton_ssd.bench.results import Result, Results
-from triton_ssd.engines.native.cpu import instruction_sets
+from triton_ssd.engines.native.cpu.features import instruction_sets
 
 FORMAT_VERSION = 1
 
@@ -53,7 +53,7 @@ class Report:
                 yield f"{label.name} had {cached} prompt tokens in its cache, so its first tokens are not cold."
         for label, rows in grouped(self.unequal(), lambda row: row.label).items():
             count = sum(row.requests - (row.equal_outputs or 0) for row in rows)
-            cause = "In int8 that is a bug." if label.is_exact else "Floating point does that at near-ties."
+            cause = "On the CPU kernels that is a bug." if label.is_exact else "Floating point does that at near-ties."
             yield f"{label.name} gave {count} answers that differ from the first of {self.served[0].name}. {cause}"
 
 
@@ -95,6 +95,7 @@ def cpu_name() -> str:
 def _flat(row: Any) -> dict[str, Any]:
     fields = asdict(row)
     label = {"name": row.label.name, **fields.pop("label"), "overrides": dict(row.label.overrides)}
+    del label["is_exact"]
     return label | dict(fields.pop("condition", {})) | fields
 
 

@@ -40,7 +40,8 @@ class Stage:
 
     def contenders(self, labels: Sequence[Label]) -> list[ServerContender]:
         dtype = "+".join(dict.fromkeys(plan.dtype for plan in self.server.plans))
-        return [ServerContender(self.client, replace(label, dtype=dtype)) for label in labels]
+        exact = self.server.plans[0].is_exact
+        return [ServerContender(self.client, replace(label, dtype=dtype, is_exact=exact)) for label in labels]
 
 
 def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:

@@ -7,7 +7,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.deploy.memory import FreeMemory, fill_gpus
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.engines.choices import EngineName
+from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Device, Machine, Placement
 from triton_ssd.engines.plan import Capacity, EnginePlan, plan_engine
 from triton_ssd.errors import StartupError
@@ -57,10 +57,18 @@ def _plan_pair(settings: Settings) -> list[EnginePlan]:
         tokens, _ = _divide_kv(settings, target.token_bytes, 0)
         return [target.with_capacity(kv_tokens=tokens)]
     options = json.loads(settings.draft_engine_options or "{}")
-    draft = plan_engine(checkpoint, settings.draft_engine, settings.dtype, for_draft, capacity, options)
+    draft = plan_engine(
+        checkpoint, settings.draft_engine, _draft_dtype(settings, for_draft), for_draft, capacity, options
+    )
     tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
     draft = draft.with_capacity(kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
     return [target.with_capacity(kv_tokens=tokens), replace(draft, tokenizer_file=target.tokenizer_file)]
+
+
+def _draft_dtype(settings: Settings, placement: Placement) -> Dtype:
+    """On a GPU, float16 is as fast as bfloat16, and older cards have only that."""
+    follows = settings.draft_dtype == Dtype.AUTO and placement.gpus and settings.dtype == Dtype.FLOAT16
+    return Dtype.FLOAT16 if follows else settings.draft_dtype
 
 
 def _placements(settings: Settings) -> tuple[Placement, Placement]:

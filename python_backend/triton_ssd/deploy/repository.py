@@ -28,8 +28,8 @@ _SCHEDULING = (
 )
 # Draft and target divide the cores and the KV memory between them, so each needs the other's settings too.
 _ENGINES = (
-    *(*_TARGET, "draft", "draft_revision", "dtype", "target_device", "draft_device", "target_engine"),
-    *("draft_engine", "cache_capacity", "kv_memory", "prefill_chunk", "lookahead", *_RULE),
+    *(*_TARGET, "draft", "draft_revision", "dtype", "draft_dtype", "target_device", "draft_device"),
+    *("target_engine", "draft_engine", "cache_capacity", "kv_memory", "prefill_chunk", "lookahead", *_RULE),
     *("target_tensor_parallel", "draft_tensor_parallel", "target_engine_options", "draft_engine_options"),
 )
 

@@ -41,7 +41,7 @@ class Everyday(Section):
         "Left out: the smallest of a known family, and `ngram` for any other.",
     )
     dtype: Annotated[Dtype, AnyCase] = Field(
-        Dtype.AUTO, description="Of both models. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
+        Dtype.AUTO, description="Of the target. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
     )
     target_device: DeviceName | None = Field(
         None, description="Such as `cpu:0-3`, `cuda:0`, or for `trtllm` `cuda:0-3`. Left out: chosen from the machine."
@@ -86,6 +86,10 @@ class Models(Section):
         EngineName.AUTO, description="What runs the target. `auto` is `native` for every model that it supports."
     )
     draft_engine: Annotated[EngineName, AnyCase] = Field(EngineName.AUTO, description="What runs the draft.")
+    draft_dtype: Annotated[Dtype, AnyCase] = Field(
+        Dtype.AUTO,
+        description="The draft cannot change the text, so `auto` is the fastest, whatever `dtype` is.",
+    )
     target_tensor_parallel: Number | None = Field(
         None, ge=1, le=64, description="For `trtllm`: how many GPUs `target-device` must name. Left out: any number."
     )

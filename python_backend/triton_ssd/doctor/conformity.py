@@ -24,7 +24,7 @@ from triton_ssd.text.tokenizer import Tokenizer
 
 # How far apart two logits may be and still change places in a pass of another shape. Logits reach about 32, where
 # a bfloat16 has steps of 0.25, and each of the two may be a step off.
-ROUNDING = {Dtype.INT8: 0.0, Dtype.FLOAT32: 0.002, Dtype.FLOAT16: 0.0625, Dtype.BFLOAT16: 0.5}
+_ROUNDING = {Dtype.FLOAT32: 0.002, Dtype.FLOAT16: 0.0625, Dtype.BFLOAT16: 0.5}
 _MOST_NEAR_TIES = 0.15  # of the compared tokens: between the 5% seen in bfloat16 and the 22% of random logits
 _COPIED_TOKENS = 8
 
@@ -38,6 +38,10 @@ _WORKAROUNDS: dict[object, str] = {
     target.reuses_a_first_turn_only_under_the_same_salt: "do not rely on cache_salt to keep users apart",
     target.fails_only_the_sequence_whose_row_allows_no_token: "serve with --max-sequences 1",
 }
+
+
+def rounding(plan: EnginePlan) -> float:
+    return 0.0 if plan.is_exact else _ROUNDING[plan.dtype]
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Patient:
             plan.checkpoint.vocab_size or Tokenizer(plan.checkpoint).size,
             replace(plan.capacity, context=plan.max_context),
             min(Terms.lookahead, plan.capacity.lookahead),
-            ROUNDING[plan.dtype],
+            rounding(plan),
             paces_itself=plan.engine == EngineName.TRTLLM,
         )
         return (TargetTrial if self.role == "target" else DraftTrial)(engine, terms, on_call)

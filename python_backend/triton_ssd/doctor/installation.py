@@ -21,7 +21,7 @@ from triton_ssd.deploy.stubs import SHARED_MEMORY
 from triton_ssd.doctor.findings import Finding, Status, guarded
 from triton_ssd.engines.cgroups import memory_limit
 from triton_ssd.engines.devices import Device, Machine
-from triton_ssd.engines.native.cpu import instruction_sets
+from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.errors import StartupError
 
 _BUNDLED_SERVER = "nvidia-pytriton"  # which a tritonserver on the PATH replaces
@@ -91,7 +91,7 @@ def _processor() -> Iterator[Finding]:
     found = Machine.detect()
     quota = f" under a quota of {found.core_quota}" if found.core_quota else ""
     kernels = next(iter(instruction_sets()), "none")
-    detail = f"{binding.get_host_cpu_name()}, {len(found.cores)} cores{quota}, int8 kernels: {kernels}"
+    detail = f"{binding.get_host_cpu_name()}, {len(found.cores)} cores{quota}, kernels: {kernels}"
     yield Finding(Status.OK, "processor", detail)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from triton_ssd.deploy.logs import LogLine
 from triton_ssd.deploy.ports import on_private_ports
 from triton_ssd.deploy.settings import Settings
-from triton_ssd.doctor.conformity import ROUNDING
+from triton_ssd.doctor.conformity import rounding
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status
 from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.service import running_server
@@ -24,7 +24,7 @@ def examine_server(settings: Settings) -> Iterator[Finding]:
         yield Finding(Status.OK, "starts", f"Triton {server.version}, with its log in {server.log.path}")
         try:
             with Client(server.url(), timeout=settings.target_timeout + settings.draft_timeout) as client:
-                yield from _modes(client, ROUNDING[server.plans[0].dtype], has_draft=len(server.plans) > 1)
+                yield from _modes(client, rounding(server.plans[0]), has_draft=len(server.plans) > 1)
         except ClientError as error:
             yield Finding(Status.FAILED, "answers", str(error), f"{REPORT_IT} {server.log_hint}")
         server.pass_on_log()

@@ -12,6 +12,7 @@ class EngineName(StrEnum):
 
 class Dtype(StrEnum):
     AUTO = "auto"
+    INT4 = "int4"
     INT8 = "int8"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"

@@ -4,8 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.messages import KvUsage, Tokens
+
+SPAN = 32  # adjacent outputs of a matrix, which are computed together
+UNLISTED = -1e4  # as the logit of a token that is not on a shortlist
 
 
 class Context(Protocol):
@@ -36,6 +42,7 @@ class Query(Generic[ContextT]):
     context: ContextT
     suffix: Tokens
     count: int = 1
+    shortlist: NDArray[np.bool_] | None = None  # [span of the vocabulary]: the decoder may leave out the others
 
     @property
     def length(self) -> int:

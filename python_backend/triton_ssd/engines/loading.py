@@ -61,7 +61,8 @@ def load_target(plan: EnginePlan) -> TargetEngine:
 def load_draft(plan: EnginePlan) -> DraftEngine:
     if plan.engine in LOADERS:
         return _loader(plan).load_draft(plan)
-    return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk, grammars_for(plan.tokenizer_file))
+    grammars = grammars_for(plan.tokenizer_file)
+    return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk, grammars, plan.shortlists)
 
 
 def load_decoder(plan: EnginePlan) -> Decoder[Any]:

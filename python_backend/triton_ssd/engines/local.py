@@ -9,6 +9,7 @@ from triton_ssd.engines.decoder import Context, Decoder, Query
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
 from triton_ssd.engines.limits import affordable, check_sequence, reachable, readable, unusable, verifiable
 from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler
+from triton_ssd.engines.shortlist import Shortlist
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws, Expansion, accept
 from triton_ssd.sampling.grammar import Grammars
@@ -35,6 +36,7 @@ class _Open:
     processor: LogitsProcessor
     unread: Tokens  # committed tokens that the context gets a chunk at a time
     cached: int = 0
+    shortlist: Shortlist | None = None  # only in a draft
 
     def read(self, most: int) -> int:
         """Take what is cached, and then tokens until the next pass has that many to store. Says how many it has."""
@@ -46,7 +48,8 @@ class _Open:
         return self.unstored
 
     def query(self, suffix: Tokens, count: int, draws: Draws = ()) -> SampleQuery:
-        return SampleQuery(Query(self.context, suffix, count), self.sampling, self.processor, draws)
+        spans = self.shortlist.after(suffix).spans if self.shortlist else None
+        return SampleQuery(Query(self.context, suffix, count, spans), self.sampling, self.processor, draws)
 
     @property
     def unstored(self) -> int:
@@ -159,14 +162,28 @@ class LocalTarget(_LocalEngine):
 
 
 class LocalDraft(_LocalEngine):
+    def __init__(
+        self,
+        decoder: Decoder[Any],
+        prefill_chunk: int | None = None,
+        grammars: Grammars | None = None,
+        shortlists: bool = False,
+    ) -> None:
+        super().__init__(decoder, prefill_chunk, grammars)
+        self._shortlists = shortlists
+
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
         if not self._grammars:  # Its proposals only get worse.
             sampling = replace(sampling, processors=replace(sampling.processors, grammar=""))
-        self._start(sequence, readable(tokens, self.decoder.vocab_size), sampling)
+        self._start(sequence, tokens := readable(tokens, self.decoder.vocab_size), sampling)
+        favours_rare_tokens = sampling.temperature > 1 or sampling.processors.grammar or sampling.processors.logit_bias
+        if self._shortlists and not favours_rare_tokens:
+            self._open[sequence].shortlist = Shortlist.of(self.decoder.vocab_size).after(tokens)
 
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
         held, tokens = self._open[sequence], readable(tokens, self.decoder.vocab_size)
         held.processor.extend(tokens)
+        held.shortlist = held.shortlist and held.shortlist.after(tokens)
         if held.unread or len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
             held.unread += tokens
         else:
@@ -216,7 +233,7 @@ class LocalDraft(_LocalEngine):
             return self._device.grow(roots, growth, stopped)
 
         def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:
-            picked = self._sample([roots[sequence].at(path) for sequence, path in nodes], borrow, ranks=True)
+            picked = self._sample([self._open[sequence].query(path, 1) for sequence, path in nodes], borrow, ranks=True)
             return [picks.expansion(0) for picks in picked]
 
         return grow(growth, step, stopped)

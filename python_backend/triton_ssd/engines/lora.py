@@ -35,7 +35,7 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.shape.__get__, torch.Tensor.__len__):  # type: ignore[attr-defined]
+        if func in (torch.Tensor.shape.__get__, torch.Tensor.dtype.__get__, torch.Tensor.__len__):  # type: ignore[attr-defined]
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return func(*(each.compute() if isinstance(each, cls) else each for each in args), **kwargs or {})
 

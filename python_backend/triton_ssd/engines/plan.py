@@ -8,13 +8,14 @@ from typing import Any, Self
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Placement
-from triton_ssd.engines.native.cpu import HEAD_MULTIPLE, instruction_sets
+from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, instruction_sets
 from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 
-_WEIGHT_BYTES = {Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
+_QUANTIZED = (Dtype.INT4, Dtype.INT8)
+_WEIGHT_BYTES = {Dtype.INT4: 9 / 16, Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,19 @@ class EnginePlan:
     dtype: Dtype  # never auto
     placement: Placement
     capacity: Capacity
-    obstacle: str = ""  # what kept `auto` from the fastest engine and dtype
+    obstacle: str = ""  # what kept `auto` from the fastest engine
     options: Mapping[str, Any] = field(default_factory=dict)  # further arguments of TensorRT-LLM's `LLM`
     tokenizer_file: Path | None = None  # for grammars: the target's, also in the draft's plan
+    shortlists: bool = True  # A draft may leave out the logits of rare tokens.
 
     @property
     def max_context(self) -> int:
         return self.checkpoint.context_within(self.capacity.context)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a row's logits are the same bit for bit in any pass, as they are from our own CPU kernels."""
+        return self.engine == EngineName.NATIVE and self.placement.gpu is None
 
     @property
     def token_bytes(self) -> int:
@@ -52,7 +59,7 @@ class EnginePlan:
         layers = _first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
         heads = _first(config, "num_attention_heads", "n_head", "num_heads", "n_heads")
         size = config.get("head_dim") or _first(config, "hidden_size", "n_embd", "d_model") // heads or 1
-        if self.dtype == Dtype.INT8:
+        if self.is_exact:
             size += -size % HEAD_MULTIPLE
         values = layers * 2 * int(config.get("num_key_value_heads") or heads) * int(size)
         return values * (4 if self.dtype == Dtype.FLOAT32 else 2)
@@ -62,10 +69,9 @@ class EnginePlan:
         """Once they are loaded."""
         config = self.checkpoint.text_config
         stored_bytes = 2 if self.checkpoint.stored_dtype in (Dtype.BFLOAT16, Dtype.FLOAT16) else 4
-        size = self.checkpoint.weight_bytes // stored_bytes * _WEIGHT_BYTES[self.dtype]
-        if self.dtype == Dtype.INT8:  # The input embeddings stay as they are stored.
-            size += int(config.get("vocab_size", 0) * config.get("hidden_size", 0) * stored_bytes)
-        return size
+        each = min(_WEIGHT_BYTES[self.dtype], stored_bytes) if self.is_exact else _WEIGHT_BYTES[self.dtype]
+        embeddings = 2 * config.get("vocab_size", 0) * config.get("hidden_size", 0)  # They stay in 16 bits.
+        return int(self.checkpoint.weight_bytes // stored_bytes * each + embeddings * (self.dtype in _QUANTIZED))
 
     @property
     def kv_bytes(self) -> int:
@@ -90,14 +96,14 @@ def plan_engine(
     options = options or {}
     _check_model(checkpoint, engine)
     _check_setup(checkpoint, engine, placement, options)
-    engine, obstacle = _choose_engine(checkpoint, engine)
-    no_int8 = _int8_obstacle(engine, placement)
-    if dtype == Dtype.INT8 and no_int8:
-        raise StartupError(f"Cannot run {checkpoint.name} in int8: {obstacle or no_int8}.", "Leave --dtype out.")
+    engine, obstacle = _choose_engine(checkpoint, engine, placement)
+    unquantized = _why_unquantized(engine, placement)
+    if dtype in _QUANTIZED and unquantized:
+        raise StartupError(
+            f"Cannot run {checkpoint.name} in {dtype}: {obstacle or unquantized}.", "Use the dtype auto."
+        )
     if dtype == Dtype.AUTO:
-        dtype = _float_dtype(checkpoint, engine, placement) if no_int8 else Dtype.INT8
-        if engine == EngineName.NATIVE and dtype == Dtype.FLOAT32:
-            obstacle = no_int8
+        dtype = _float_dtype(checkpoint, engine, placement) if unquantized else Dtype.INT8
     return EnginePlan(checkpoint, engine, dtype, placement, capacity, obstacle, options, checkpoint.tokenizer_file)
 
 
@@ -128,11 +134,12 @@ def _check_setup(checkpoint: Checkpoint, engine: EngineName, placement: Placemen
         raise StartupError(f"{checkpoint.name} has engine options, which only the trtllm engine takes.", "Drop them.")
 
 
-def _choose_engine(checkpoint: Checkpoint, engine: EngineName) -> tuple[EngineName, str]:
+def _choose_engine(checkpoint: Checkpoint, engine: EngineName, placement: Placement) -> tuple[EngineName, str]:
     """Also what kept `auto` from `native`, if anything did."""
     if engine not in (EngineName.AUTO, EngineName.NATIVE):
         return engine, ""
-    if not (feature := missing_feature(checkpoint)):
+    old_cpu = placement.gpu is None and not instruction_sets()
+    if not (feature := "a CPU without AVX2" if old_cpu else missing_feature(checkpoint)):
         return EngineName.NATIVE, ""
     obstacle = f"the native engine does not support {feature}"
     if engine == EngineName.NATIVE:
@@ -152,9 +159,7 @@ def _first(config: dict[str, Any], *names: str) -> int:
     return next((config[name] for name in names if config.get(name)), 1)
 
 
-def _int8_obstacle(engine: EngineName, placement: Placement) -> str:
+def _why_unquantized(engine: EngineName, placement: Placement) -> str:
     if engine != EngineName.NATIVE:
-        return "only the native engine has int8 kernels"
-    if placement.gpu is not None:
-        return "the int8 kernels run on a CPU"
-    return "" if instruction_sets() else "the int8 kernels need AVX2, which this CPU lacks"
+        return "only the native engine has integer kernels"
+    return "" if placement.gpu is None else "the integer kernels run on a CPU"

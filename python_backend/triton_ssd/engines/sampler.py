@@ -7,7 +7,7 @@ from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.sampling.acceptance import Draws, Expansion
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.rules import rule_for
-from triton_ssd.sampling.sampler import Logits, log_probabilities
+from triton_ssd.sampling.sampler import Logits
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import MAX_DEPTH, Grown, Growth, Logprobs, SequenceId, Tokens
 
@@ -66,7 +66,12 @@ class _HostPicks(NamedTuple):
         return rule_for(self.of.sampling).verify(self.of.processor.process(self.logits[row], path), position, draw)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        return Logprobs(*log_probabilities(self.logits[row], token, self.of.sampling.logprobs or 0))
+        import torch  # late, since a process may import this module and load no model
+
+        from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
+
+        packed = pack_logprobs(torch.tensor(self.logits[row : row + 1]), torch.tensor([token]))
+        return read_logprobs(packed[0].numpy(), self.of.sampling.logprobs)
 
     def expansion(self, row: int) -> Expansion | None:
         node = Query(self.of.query.context, self.of.paths()[row])

@@ -61,16 +61,6 @@ def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int) 
     return dict(islice(ranked.items(), CHILDREN))
 
 
-def log_probabilities(logits: Logits, picked: int, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
-    """That of `picked`, and the `count` likeliest tokens with theirs."""
-    values = logits - logits.max()
-    values -= np.log(np.exp(values).sum())
-    count = min(count, len(values))
-    best = np.flatnonzero(values >= np.partition(values, -count)[-count]) if count else np.empty(0, np.intp)
-    best = best[np.argsort(-values[best], kind="stable")][:count]
-    return float(values[picked]), tuple(zip(best.tolist(), values[best].tolist(), strict=True))
-
-
 def _noisy(logits: Logits, sampling: Sampling, position: int) -> Logits:
     # T * (logits / T + G): the same order, and no overflow at a tiny temperature.
     return logits + sampling.temperature * gumbel_noise(sampling.seed, position, len(logits))

@@ -58,7 +58,7 @@ def contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[TransformersCo
     torch.set_num_threads(len(cores))
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
-    dtypes = wanted.dtypes or [Dtype.BFLOAT16 if plans[0].dtype == Dtype.INT8 else plans[0].dtype]
+    dtypes = wanted.dtypes or [Dtype.BFLOAT16 if plans[0].dtype in (Dtype.INT4, Dtype.INT8) else plans[0].dtype]
     yield [contender for dtype in dtypes for contender in _in_dtype(stage, wanted, dtype)]
 
 

@@ -1,29 +1,46 @@
-"""The input of one pass of the native decoder."""
+"""From queries to the rows of one pass over the paged KV store, for a CPU and a GPU alike."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.native.kv import PagedContext
 
 
-class Rows(NamedTuple):
-    """A row is one token on a *path*: a sequence, perhaps continued by a proposal or a branch.
+class Path(NamedTuple):
+    """The KV slots of a query: its context's *prefix*, and then those of its own *suffix* of the tree."""
 
-    Row r writes its KV to slots[paths[r], positions[r]] and attends to that path's slots up to there. Naming
-    slots this way lets pages, branches and many sequences share a pass. A row comes after those it reads.
-    """
+    context: PagedContext
+    suffix: list[int]
 
-    tokens: NDArray[np.int32]  # [row]
-    positions: NDArray[np.int32]  # [row]
-    paths: NDArray[np.int32]  # [row]
-    slots: NDArray[np.int32]  # [path, position]
-    sequences: NDArray[np.int32]  # [path]: equal for paths that share a prefix
-    wanted: NDArray[np.int32]  # the rows whose logits are needed, in rising order
 
-    def part(self, start: int, stop: int) -> "Rows":
-        return self._replace(
-            tokens=self.tokens[start:stop],
-            positions=self.positions[start:stop],
-            paths=self.paths[start:stop],
-            wanted=self.wanted[(start <= self.wanted) & (self.wanted < stop)] - np.int32(start),
-        )
+class Row(NamedTuple):
+    """It writes its KV to its path's slot at its position, and attends to that path's slots up to there."""
+
+    token: int
+    position: int
+    path: int
+
+
+class RowPlan(NamedTuple):
+    rows: list[Row]  # Those of one sequence are adjacent, and none comes before a row that it reads.
+    paths: list[Path]
+    answers: list[list[int]]  # for each query, the rows whose logits it wants
+
+
+def plan_rows(queries: Sequence[Query[PagedContext]]) -> RowPlan:
+    """Gives slots to all new tokens. A node that several queries pass through gets one row."""
+    plan = RowPlan([], [], [[] for _ in queries])
+    row_of_slot: dict[int, int] = {}
+    firsts: dict[PagedContext, int] = {}
+    for index in sorted(range(len(queries)), key=lambda index: firsts.setdefault(queries[index].context, index)):
+        query = queries[index]
+        suffix, old = query.context.place(query.suffix)
+        start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
+        slots = query.context.prefix[start:].tolist() + suffix[max(0, start - query.context.stored) :]
+        for position, (slot, token) in enumerate(zip(slots, query.tokens_from(start), strict=True), start):
+            if row_of_slot.setdefault(slot, len(plan.rows)) == len(plan.rows):
+                plan.rows.append(Row(token, position, len(plan.paths)))
+        plan.paths.append(Path(query.context, suffix))
+        plan.answers[index] = [row_of_slot[slot] for slot in slots[len(slots) - query.count :]]
+    return plan

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
 from triton_ssd.engines.native.cuda.processor import DeviceProcessor
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
@@ -59,11 +60,6 @@ class RowSampler:
         counts = {place: row.sampling.logprobs for place, row in enumerate(rows) if row.sampling.logprobs is not None}
         if not counts:
             return {}
-        values = self._copy(logits, [rows[place] for place in counts]).log_softmax(1)
-        picked = values[range(len(counts)), [tokens[place] for place in counts]].tolist()
-        top = values.topk(min(max(counts.values()), self._vocab_size))
-        pairs = map(zip, top.indices.tolist(), top.values.tolist())
-        return {
-            place: Logprobs(own, tuple(best)[:count])
-            for (place, count), own, best in zip(counts.items(), picked, pairs, strict=True)
-        }
+        picked = self._queue.upload(np.array([tokens[place] for place in counts]))
+        packed = pack_logprobs(self._copy(logits, [rows[place] for place in counts]), picked).cpu().numpy()
+        return {place: read_logprobs(row, count) for (place, count), row in zip(counts.items(), packed, strict=True)}

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.frontier import DeviceFrontier, share_rows
 from triton_ssd.engines.native.cuda.layout import Layout
@@ -19,27 +20,26 @@ from triton_ssd.engines.native.cuda.model import BUCKETS, GraphModel, Stage
 from triton_ssd.engines.native.cuda.processor import DeviceProcessor
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
+from triton_ssd.engines.native.cuda.weights import load_weights
 from triton_ssd.engines.native.kv import PagedContext, PagedDecoder
 from triton_ssd.engines.native.pool import SlotPool
+from triton_ssd.engines.native.rows import plan_rows
 from triton_ssd.engines.native.tensors import ModelTensors
-from triton_ssd.engines.native.weights import load_weights
 from triton_ssd.engines.sampler import SampleQuery
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.speculation.messages import Grown, Growth, Logprobs, SequenceId
 
 
 class _Picks(NamedTuple):
     of: SampleQuery
-    results: NDArray[Any]  # [row]: the sampler's, or the token, its log-probability, the likeliest tokens and theirs
+    results: NDArray[Any]  # [row]: the sampler's, or the token and then its packed logprobs
 
     def token(self, row: int) -> int | None:
         return None if self.results[row, 0] == NO_TOKEN else int(self.results[row, 0])
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        tokens, values = self.results[row, 2:].reshape(2, -1)[:, : self.of.sampling.logprobs]
-        return Logprobs(float(self.results[row, 1]), tuple(zip(map(int, tokens), values.tolist(), strict=True)))
+        return read_logprobs(self.results[row, 1:], self.of.sampling.logprobs)
 
     def expansion(self, row: int) -> Expansion | None:
         return None if self.token(row) is None else Expansion(read_candidates(self.results[row]))
@@ -126,16 +126,13 @@ class GraphDecoder(PagedDecoder):
 
     def _sample(self, states: torch.Tensor, rows: Sequence[SampleQuery], ranks: bool, reports: bool) -> torch.Tensor:
         logits = self._head(states)
-        logprobs = logits.log_softmax(dim=1) if reports else None  # before the processors change them
+        raw = logits.clone() if reports else None  # before the processors change them
         self._sampler.prepare([row.sampling for row in rows], [row.query.length for row in rows])
         if any(row.processor.is_active for row in rows):
             DeviceProcessor(self._queue, logits, [(row.processor, row.query.suffix) for row in rows]).apply()
         self._choose[any(row.sampling.cuts for row in rows), ranks](len(rows))
         results = self._sampler.results[: len(rows)]
-        if logprobs is None:
-            return results.clone()
-        tokens, top = results[:, :1], logprobs.topk(min(MAX_LOGPROBS, self.vocab_size))
-        return torch.cat([tokens, logprobs.gather(1, tokens.long().clamp(min=0)), top.indices, top.values], dim=1)
+        return results.clone() if raw is None else torch.cat([results[:, :1], pack_logprobs(raw, results[:, 0])], dim=1)
 
     def _step_on(
         self, frontier: DeviceFrontier, rows: Sequence[SampleQuery], growth: Growth, stopped: Callable[[], bool]
@@ -164,17 +161,10 @@ def _choose(model: GraphModel, sampler: DeviceSampler, cuts: bool, ranks: bool, 
     sampler.pick(model.logits[:rows], cuts, ranks)
 
 
-def _by_context(queries: Sequence[Query[PagedContext]]) -> list[int]:
-    """The queries' indices, with those of one context together."""
-    firsts: dict[PagedContext, int] = {}
-    return sorted(range(len(queries)), key=lambda index: firsts.setdefault(queries[index].context, index))
-
-
 def _lay_out(queries: Sequence[Query[PagedContext]]) -> tuple[Layout, list[int]]:
     """Also the rows that answer the queries, in the queries' order."""
-    layout = Layout()
-    answers = {index: layout.add(queries[index]) for index in _by_context(queries)}
-    return layout, [row for index in range(len(queries)) for row in answers[index]]
+    plan = plan_rows(queries)
+    return Layout.of(plan), [row for answer in plan.answers for row in answer]
 
 
 def _by_query(rows: NDArray[Any], queries: Sequence[Query[PagedContext]]) -> list[NDArray[Any]]:

@@ -1,7 +1,6 @@
 """Tells the kernels which rows a pass has, and which KV slots each of them reads.
 
-A row sees its sequence's *prefix*, the slots of the committed tokens, and then its own *suffix* of the tree of
-continuations. All rows of a sequence share the prefix, so it is read once for a *tile* of them.
+All rows of a sequence share its prefix, so that is read once for a *tile* of them.
 """
 
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.native.kv import PagedContext
+from triton_ssd.engines.native.rows import RowPlan
 from triton_ssd.speculation.messages import MAX_DEPTH
 
 Ints = NDArray[np.int32]
@@ -32,24 +31,17 @@ class Row(NamedTuple):
 
 @dataclass
 class Layout:
-    """The rows of one sequence are adjacent, and none comes before a row that it reads."""
-
     rows: list[Row] = field(default_factory=list)
     table: list[Ints | list[int]] = field(default_factory=list)  # slots, a prefix or a suffix at a time
     _size: int = 0
-    _prefixes: dict[PagedContext, int] = field(default_factory=dict)
-    _row_of_slot: dict[int, int] = field(default_factory=dict)
 
-    def add(self, query: Query[PagedContext]) -> list[int]:
-        """Place the query and add the rows that it needs. Returns those that answer it."""
-        suffix, old = query.context.place(query.suffix)
-        start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
-        prefix, committed, offset = self._slots(query.context, suffix)
-        slots = query.context.prefix[start:].tolist() + suffix[max(0, start - committed) :]
-        for position, (slot, token) in enumerate(zip(slots, query.tokens_from(start), strict=True), start):
-            if self._row_of_slot.setdefault(slot, len(self.rows)) == len(self.rows):
-                self.rows.append(Row(token, position, position, prefix, committed, offset))
-        return [self._row_of_slot[slot] for slot in slots[len(slots) - query.count :]]
+    @classmethod
+    def of(cls, plan: RowPlan) -> Self:
+        layout = cls()
+        prefixes = {each: layout._append(each.prefix) for each in dict.fromkeys(path.context for path in plan.paths)}
+        paths = [(prefixes[context], context.stored, layout._append(suffix)) for context, suffix in plan.paths]
+        layout.rows = [Row(token, position, position, *paths[path]) for token, position, path in plan.rows]
+        return layout
 
     def add_idle(self, contexts: Sequence[PagedContext], rows: int) -> int:
         """So many rows for each stored context, for the device to fill in. Returns where their suffixes start."""
@@ -59,11 +51,6 @@ class Layout:
             for _ in range(rows):
                 self.rows.append(Row(0, 0, -1, prefix, context.stored, start + len(self.rows) * MAX_DEPTH))
         return start
-
-    def _slots(self, context: PagedContext, suffix: list[int]) -> tuple[int, int, int]:
-        if context not in self._prefixes:
-            self._prefixes[context] = self._append(context.prefix)
-        return self._prefixes[context], context.stored, self._append(suffix)
 
     def _append(self, slots: Ints | list[int]) -> int:
         self.table.append(slots)

@@ -13,7 +13,7 @@ from triton_ssd.engines.native.cuda.attention import Attention
 from triton_ssd.engines.native.cuda.layout import Layout, Plan
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.rowwise import add_and_norm, gate, turn_and_store
-from triton_ssd.engines.native.weights import Weights
+from triton_ssd.engines.native.cuda.weights import Weights
 from triton_ssd.speculation.messages import MAX_DEPTH
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)

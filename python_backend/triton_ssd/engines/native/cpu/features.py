@@ -1,8 +1,8 @@
-"""Which int8 kernels this CPU can run."""
+"""Which kernels this CPU can run."""
 
 from llvmlite import binding
 
-HEAD_MULTIPLE = 64  # The int8 kernels pad each head with zeros to this: the four vectors that `mix_values` spans.
+HEAD_MULTIPLE = 64  # The kernels pad each head with zeros to this: the four vectors that `mix_values` spans.
 
 _BASELINE = ("avx2", "fma", "f16c")
 _FEATURES = {"avx512-vnni": (*_BASELINE, "avx512f", "avx512bw", "avx512vnni"), "avx2": _BASELINE}

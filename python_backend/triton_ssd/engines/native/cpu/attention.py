@@ -7,9 +7,9 @@ neighbours nor on where the slots lie.
 
 import numpy as np
 
-from triton_ssd.engines.native.cpu import HEAD_MULTIPLE
-from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, inlined, kernel
-from triton_ssd.engines.native.int8.vectors import (
+from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, Kv, inlined, kernel
+from triton_ssd.engines.native.cpu.vectors import (
     WIDTH,
     exp,
     fma,
@@ -27,7 +27,7 @@ BUNDLE = 4
 
 
 @kernel
-def score_keys(query: Floats, keys: Halves, values: Halves, slots: Ints, scores: Floats) -> None:
+def score_keys(query: Floats, keys: Kv, values: Kv, slots: Ints, scores: Floats) -> None:
     """`keys` and `values` are [slot, padded head], and the query is scaled."""
     size = len(query)
     for position in range(len(slots)):
@@ -40,7 +40,7 @@ def score_keys(query: Floats, keys: Halves, values: Halves, slots: Ints, scores:
 
 
 @kernel
-def score_keys_together(queries: Floats, keys: Halves, values: Halves, slots: Ints, scores: Floats) -> None:
+def score_keys_together(queries: Floats, keys: Kv, values: Kv, slots: Ints, scores: Floats) -> None:
     """`score_keys` for BUNDLE queries."""
     size = queries.shape[1]
     for position in range(len(slots)):
@@ -59,7 +59,7 @@ def score_keys_together(queries: Floats, keys: Halves, values: Halves, slots: In
 
 
 @inlined
-def _fetch_value(values: Halves, index: int) -> None:
+def _fetch_value(values: Kv, index: int) -> None:
     """So that it arrives while the keys are being scored."""
     prefetch(values, index)
     prefetch(values, index + HEAD_MULTIPLE // 2)
@@ -82,7 +82,7 @@ def exponentiate(scores: Floats, count: int) -> float:
 
 
 @kernel
-def mix_values_together(weights: Floats, values: Halves, slots: Ints, sums: Floats) -> None:
+def mix_values_together(weights: Floats, values: Kv, slots: Ints, sums: Floats) -> None:
     """Start the sums of BUNDLE queries, for `mix_values` to finish."""
     size = values.shape[1]
     for index in range(0, size, WIDTH):
@@ -100,7 +100,7 @@ def mix_values_together(weights: Floats, values: Halves, slots: Ints, sums: Floa
 
 
 @kernel
-def mix_values(weights: Floats, values: Halves, slots: Ints, sums: Floats, scale: float, out: Floats) -> None:
+def mix_values(weights: Floats, values: Kv, slots: Ints, sums: Floats, scale: float, out: Floats) -> None:
     """out = (sums + weights @ values[slots]) * scale."""
     size = len(out)
     for index in range(0, size, HEAD_MULTIPLE):

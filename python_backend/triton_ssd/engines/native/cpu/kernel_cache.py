@@ -31,7 +31,7 @@ def cached_kernels(variant: str, kernels: Sequence[Any]) -> Iterator[None]:
     archive = user_cache_path("triton-ssd") / "kernels" / f"{variant}-{_fingerprint()}.zip"
     with _lock, tempfile.TemporaryDirectory() as folder:
         if not _restore(archive, Path(folder)):
-            logger.info("compiling the int8 kernels for this CPU, which later starts will skip")
+            logger.info("compiling kernels for this CPU (%s), which later starts will skip", variant)
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder
         for kernel in kernels:
             kernel.enable_caching()

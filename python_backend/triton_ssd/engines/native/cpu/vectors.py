@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from triton_ssd.engines.native.int8.jit import intrinsic
+from triton_ssd.engines.native.cpu.jit import intrinsic
 
 WIDTH = 16
 
@@ -44,7 +44,7 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
     single = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _I32(0))
-    return _emit_shuffle(builder, single, [0] * lanes)
+    return emit_shuffle(builder, single, [0] * lanes)
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
@@ -52,12 +52,12 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, into_l2, data)
 
 
-def _emit_shuffle(builder: Any, value: Any, lanes: Sequence[int]) -> Any:
+def emit_shuffle(builder: Any, value: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(value, value, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
 
 def _emit_swap(builder: Any, value: Any, stride: int) -> Any:
-    return _emit_shuffle(builder, value, [lane ^ stride for lane in range(WIDTH)])
+    return emit_shuffle(builder, value, [lane ^ stride for lane in range(WIDTH)])
 
 
 def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
@@ -124,7 +124,7 @@ def _unary(emit: Callable[[Any, Any], Any], result: Any = _vector) -> Callable[.
 def _reduction(emit: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
     def reduce(builder: Any, value: Any) -> Any:
         for half in (8, 4, 2, 1):
-            low, high = (_emit_shuffle(builder, value, range(start, start + half)) for start in (0, half))
+            low, high = (emit_shuffle(builder, value, range(start, start + half)) for start in (0, half))
             value = emit(builder, low, high)
         return builder.extract_element(value, _I32(0))
 
@@ -168,6 +168,7 @@ total = _reduction(lambda builder, left, right: builder.fadd(left, right))
 largest = _reduction(_emit_maximum)
 absolute = _unary(lambda builder, value: call_llvm(builder, "llvm.fabs.v16f32", _FLOATS, value))
 exp = _unary(_emit_exp)
+rounded = _unary(_emit_round)
 hadamard = _unary(_emit_hadamard)  # the 16-point transform, not normalised
 run_totals = _unary(_emit_run_totals)  # each lane's run, summed: see instructions.Avx2
 
@@ -193,6 +194,14 @@ def four_totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any
 @intrinsic
 def maximum(_: Any, left: Any, right: Any) -> Any:
     return _vector(_vector, _vector), lambda c, builder, s, values: _emit_maximum(builder, *values)
+
+
+@intrinsic
+def minimum(_: Any, left: Any, right: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *values), *values)
+
+    return _vector(_vector, _vector), emit
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Runs an MLP's few loudest neurons in floating point, for the rows in which they drown out the rest.
+"""Runs a quantized MLP's few loudest neurons in floating point, for the rows in which they drown out the rest.
 
 At an attention sink, such as a sequence's first token, a few neurons of an early layer write huge values to the
 residual stream, and a few of the last layers take them out again. What is left decides the logits, and is hardly
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, inlined, kernel
-from triton_ssd.engines.native.int8.memory import round_up, zeros
-from triton_ssd.engines.native.int8.quantize import INPUT_MULTIPLE
-from triton_ssd.engines.native.int8.vectors import WIDTH, exp, fma, load, splat, store, total
+from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
+from triton_ssd.engines.native.cpu.jit import Floats, Halves, Ints, inlined, kernel
+from triton_ssd.engines.native.cpu.memory import round_up, zeros
+from triton_ssd.engines.native.cpu.vectors import WIDTH, exp, fma, load, splat, store, total
 from triton_ssd.engines.native.tensors import LayerTensors
 
 _NEURONS = 64  # in each layer. With 32, SmolLM2-360M's KL divergence after one token is three times as large.

@@ -1,27 +1,26 @@
-"""One whole pass of the decoder, from embeddings to logits, as compiled code that every thread runs.
+"""One whole pass of the decoder, from embedded tokens to logits, as compiled code that every thread runs.
 
 A row's logits depend on its own tokens alone, bit for bit: integer products are exact, and every float sum
-belongs to one row and has one order. That is why `ar`, `sd` and `ssd` give the same text in int8.
+belongs to one row and has one order. That is why `ar`, `sd` and `ssd` give the same text on a CPU.
 """
 
 from typing import NamedTuple
 
-from triton_ssd.engines.native.int8.bundles import Attention, attend_rows, compare_rows
-from triton_ssd.engines.native.int8.heads import Heads, join_heads, rms_norm, split_heads
-from triton_ssd.engines.native.int8.instructions import InstructionSet
-from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, entry_point, kernel
-from triton_ssd.engines.native.int8.matrix import Matrix, input_size, project
-from triton_ssd.engines.native.int8.outliers import Outliers, outliers_dominate, run_outliers, swiglu
-from triton_ssd.engines.native.int8.quantize import Activations, quantize_activations
-from triton_ssd.engines.native.int8.tasks import Worker, current_task, take_task
-from triton_ssd.engines.native.int8.vectors import WIDTH, load, splat, store
-from triton_ssd.engines.native.rows import Rows
+from triton_ssd.engines.native.cpu.bundles import Attention, attend_rows, compare_rows
+from triton_ssd.engines.native.cpu.heads import Heads, join_heads, rms_norm, split_heads
+from triton_ssd.engines.native.cpu.instructions import InstructionSet
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, kernel
+from triton_ssd.engines.native.cpu.matrix import Matrix, project, set_row
+from triton_ssd.engines.native.cpu.outliers import Outliers, outliers_dominate, run_outliers, swiglu
+from triton_ssd.engines.native.cpu.quantize import Activations
+from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
+from triton_ssd.engines.native.cpu.vectors import WIDTH, load, store
 
 STAGES_PER_LAYER = 10
 
 
 class Weights(NamedTuple):
-    embeddings: Halves  # [token, padded hidden]
     norms: Floats  # [2 * layer + 1, hidden]: before attention, before the MLP, and last the final one
     qkv: Matrix
     attention_out: Matrix
@@ -53,46 +52,42 @@ def forward(
     rows: Rows,
     logits: Floats,
 ) -> None:
-    """Each call is a stage."""
+    """The first rows of `buffers.hidden` hold the embeddings, and those of `update` zeros. Each call is a stage."""
     count, layers = len(rows.tokens), len(heads.windows)
     _, update, _, projected, attention, activations, _, every_row, _ = buffers
     scratch, live = buffers.scratch[worker.thread], every_row[:count]
-    joined = scratch[: input_size(weights.attention_out)]
-    _embed_rows(worker, weights.embeddings, rows.tokens, buffers)
+    joined = scratch[: weights.attention_out.inputs]
     compare_rows(worker, rows, attention.common)
     for layer in range(layers):
-        _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer], heads.epsilon)
+        _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer], heads.epsilon, weights.qkv)
         project(instructions, worker, weights.qkv, layer, activations, count, projected)
         _split_rows(worker, heads, layer, rows, projected, attention.queries, scratch)
         attend_rows(worker, heads, layer, rows, attention)
         if layer == layers - 1:  # All KV is stored, and what follows only leads to logits.
             live, count = rows.wanted, len(rows.wanted)
-        _join_rows(instructions, worker, heads, live, attention.queries, joined, activations)
+        _join_rows(instructions, worker, heads, live, attention.queries, joined, weights.attention_out, activations)
         project(instructions, worker, weights.attention_out, layer, activations, count, update)
 
-        _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer + 1], heads.epsilon)
+        _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layer + 1], heads.epsilon, weights.gate_up)
         project(instructions, worker, weights.gate_up, layer, activations, count, projected)
         _gate_rows(instructions, worker, buffers, live, weights, layer)
         project(instructions, worker, weights.down, layer, activations, count, update)
-    _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layers], heads.epsilon)
+    _norm_rows(instructions, worker, buffers, live, weights.norms[2 * layers], heads.epsilon, weights.head)
     only_layer = len(weights.head.scales) - 1  # For a literal 0, Numba would compile `project` once more.
     project(instructions, worker, weights.head, only_layer, activations, len(logits), logits)
 
 
 @kernel
-def _embed_rows(worker: Worker, embeddings: Halves, tokens: Ints, buffers: Buffers) -> None:
-    while take_task(worker, len(tokens)):
-        row = current_task(worker)
-        for index in range(0, embeddings.shape[1], WIDTH):
-            store(buffers.hidden[row], index, load(embeddings[tokens[row]], index))
-            store(buffers.update[row], index, splat(0.0))
-
-
-@kernel
 def _norm_rows(
-    instructions: InstructionSet, worker: Worker, buffers: Buffers, rows: Ints, gains: Floats, epsilon: float
+    instructions: InstructionSet,
+    worker: Worker,
+    buffers: Buffers,
+    rows: Ints,
+    gains: Floats,
+    epsilon: float,
+    reader: Matrix,
 ) -> None:
-    """Add the last block's update to the residual stream, and quantize its RMS norm."""
+    """Add the last block's update to the residual stream, and make its RMS norm the reader's activations."""
     scratch = buffers.scratch[worker.thread][: buffers.hidden.shape[1]]
     while take_task(worker, len(rows)):
         task = current_task(worker)
@@ -104,7 +99,7 @@ def _norm_rows(
         rms_norm(normed, gains, epsilon)
         for index in range(0, len(normed), WIDTH):
             store(scratch, index, load(normed, index))
-        quantize_activations(instructions, scratch, buffers.activations, task)
+        set_row(instructions, reader, scratch, buffers.activations, task)
 
 
 @kernel
@@ -125,20 +120,21 @@ def _join_rows(
     rows: Ints,
     results: Floats,
     joined: Floats,
+    reader: Matrix,
     out: Activations,
 ) -> None:
     while take_task(worker, len(rows)):
         task = current_task(worker)
         join_heads(heads, results, rows[task], joined)
-        quantize_activations(instructions, joined, out, task)
+        set_row(instructions, reader, joined, out, task)
 
 
 @kernel
 def _gate_rows(
     instructions: InstructionSet, worker: Worker, buffers: Buffers, rows: Ints, weights: Weights, layer: int
 ) -> None:
-    """Quantize the MLP's activations, but for outliers."""
-    gated = buffers.scratch[worker.thread][: input_size(weights.down)]
+    """The MLP's activations, but for outliers."""
+    gated = buffers.scratch[worker.thread][: weights.down.inputs]
     while take_task(worker, len(rows)):
         task = current_task(worker)
         gate_up = buffers.projected[task]
@@ -149,4 +145,4 @@ def _gate_rows(
                 store(buffers.recorded[layer, task], index, value)
         if outliers_dominate(weights.outliers, layer, gated):
             run_outliers(weights.outliers, layer, buffers.normed[task], gated, buffers.hidden[rows[task]])
-        quantize_activations(instructions, gated, buffers.activations, task)
+        set_row(instructions, weights.down, gated, buffers.activations, task)

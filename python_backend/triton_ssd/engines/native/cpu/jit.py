@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 Halves = NDArray[np.uint16]  # float16 bits: Numba has no such type on a CPU
+Kv = Halves | Floats
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

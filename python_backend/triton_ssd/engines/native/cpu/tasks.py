@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from triton_ssd.engines.native.int8.jit import inlined, intrinsic, kernel
-from triton_ssd.engines.native.int8.vectors import call_llvm
+from triton_ssd.engines.native.cpu.jit import inlined, intrinsic, kernel
+from triton_ssd.engines.native.cpu.vectors import call_llvm
 
 _LINE = 8  # Counters lie a cache line apart.
 _STAGE, _TASK, _SHARES_DONE, _UNREPORTED = range(4)

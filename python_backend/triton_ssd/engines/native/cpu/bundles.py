@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from triton_ssd.engines.native.int8.attention import (
+from triton_ssd.engines.native.cpu.attention import (
     BUNDLE,
     exponentiate,
     mix_values,
@@ -10,10 +10,10 @@ from triton_ssd.engines.native.int8.attention import (
     score_keys,
     score_keys_together,
 )
-from triton_ssd.engines.native.int8.heads import Heads
-from triton_ssd.engines.native.int8.jit import Floats, Ints, inlined, kernel
-from triton_ssd.engines.native.int8.tasks import Worker, current_task, take_task
-from triton_ssd.engines.native.rows import Rows
+from triton_ssd.engines.native.cpu.heads import Heads
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel
+from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 
 _SMALLEST_BUNDLE = 3  # Two queries run as fast apart.
 _TASKS_PER_THREAD = 4

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triton_ssd.engines.native.int8.jit import Floats, Halves, Ints, kernel
-from triton_ssd.engines.native.int8.vectors import WIDTH, fma, load, splat, store, total
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, Kv, kernel
+from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store, total
 
 
 class Heads(NamedTuple):
@@ -18,7 +18,7 @@ class Heads(NamedTuple):
     norms: Floats  # [layer, query or key, size], or no layers if the model has none
     rope: Floats  # [position, cos or sin, size / 2]
     windows: Ints  # [layer]
-    kv: Halves  # [layer, key or value, group, slot, padded size]
+    kv: Kv  # [layer, key or value, group, slot, padded size]
 
 
 @kernel

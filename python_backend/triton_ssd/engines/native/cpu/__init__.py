@@ -1,4 +1,4 @@
-"""The native engine's int8 pass for x86 CPUs, compiled with Numba."""
+"""The native engine's pass for x86 CPUs, compiled with Numba."""
 
 import os
 

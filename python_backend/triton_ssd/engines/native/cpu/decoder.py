@@ -1,0 +1,56 @@
+"""The native decoder on a CPU."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+
+from triton_ssd.engines.decoder import SPAN, UNLISTED, Query
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.cpu.jit import Ints
+from triton_ssd.engines.native.cpu.model import CpuModel
+from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.kv import PagedContext, PagedDecoder
+from triton_ssd.engines.native.pool import SlotPool
+from triton_ssd.engines.native.rows import plan_rows
+from triton_ssd.sampling.sampler import Logits
+
+
+class CpuDecoder(PagedDecoder):
+    def __init__(self, shape: Architecture, model: CpuModel, pool: SlotPool) -> None:
+        super().__init__(shape, pool)
+        self._model = model
+
+    def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
+        plan = plan_rows(queries)
+        wanted = sorted({row for answer in plan.answers for row in answer})
+        logits = self._run(Rows.of(plan, wanted), borrow, _listed_spans(queries))
+        answers = [logits[_as_slice([bisect_left(wanted, row) for row in answer])] for answer in plan.answers]
+        for query, own in zip(queries, answers, strict=True):
+            if query.shortlist is not None and query.count:  # So its logits do not depend on the others' shortlists.
+                own.reshape(query.count, -1, SPAN)[:, ~query.shortlist] = UNLISTED
+        return [own[:, : self.vocab_size] for own in answers]
+
+    def _run(self, rows: Rows, borrow: bool, spans: Ints | None) -> Logits:
+        step, started = self._model.max_rows, time.perf_counter()
+        if len(rows.tokens) <= step:
+            logits = self._model.run(rows, borrow, spans)
+        else:
+            parts = (rows.part(start, start + step) for start in range(0, len(rows.tokens), step))
+            logits = np.concatenate([self._model.run(part, borrow, spans) for part in parts])
+        self.pass_seconds += time.perf_counter() - started
+        return logits
+
+
+def _listed_spans(queries: Sequence[Query[PagedContext]]) -> Ints | None:
+    """Those that any query wants, or None for all."""
+    lists = [query.shortlist for query in queries if query.count]
+    listed = [each for each in lists if each is not None]
+    return np.flatnonzero(np.any(listed, axis=0)).astype(np.int32) if len(listed) == len(lists) else None
+
+
+def _as_slice(places: list[int]) -> slice | list[int]:
+    """If they are adjacent, which saves copying their logits."""
+    start = places[0] if places else 0
+    return slice(start, start + len(places)) if places == [*range(start, start + len(places))] else places

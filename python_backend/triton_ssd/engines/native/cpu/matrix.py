@@ -1,0 +1,139 @@
+"""Packed matrices in any format, and their product with rows of activations."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from triton_ssd.engines.decoder import SPAN
+from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format, count_words, is_quantized
+from triton_ssd.engines.native.cpu.instructions import InstructionSet
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, inlined, kernel
+from triton_ssd.engines.native.cpu.memory import round_up, zeros
+from triton_ssd.engines.native.cpu.quantize import Activations, quantize_activations
+from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
+from triton_ssd.engines.native.cpu.tile import CACHE_LINE, FEW_ROWS, TILE_ROWS, block_size, multiply_tile
+from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store
+
+_NEAR, _FAR = 4096, 8192  # how many bytes to prefetch ahead, for few rows and for more
+_TASKS_PER_THREAD = 16
+
+
+class Matrix(NamedTuple):
+    """The same projection of every layer. Its outputs are padded to whole spans, which are whole blocks too."""
+
+    format: int
+    inputs: int  # padded
+    weights: Ints  # [layer, output / block, word, block]
+    offsets: Ints  # [layer, output]: takes the quantized activations' zero out of the sums
+    scales: Floats  # [layer, output]
+    biases: Floats  # [layer, output]
+    spans: Ints  # those that a product computes
+
+
+def new_matrix(instructions: InstructionSet, format: Format, layers: int, outputs: int, inputs: int) -> Matrix:
+    outputs, block = round_up(outputs, SPAN), block_size(instructions, format)
+    return Matrix(
+        format.value,
+        round_up(inputs, INPUT_MULTIPLE),
+        zeros((layers, outputs // block, count_words(format, inputs), block), np.int32),
+        zeros((layers, outputs), np.int32),
+        zeros((layers, outputs), np.float32),
+        zeros((layers, outputs), np.float32),
+        np.arange(outputs // SPAN, dtype=np.int32),
+    )
+
+
+def units(matrix: Matrix) -> NDArray[Any]:
+    """The weights as [layer, output / block, unit, block]. A unit is a word, but float16 widens faster from halves."""
+    layers, blocks, _, block = matrix.weights.shape
+    unit = np.int16 if matrix.format == Format.FLOAT16 else np.int32
+    return matrix.weights.view(unit).reshape(layers, blocks, -1, block)
+
+
+@entry_point
+def pack(rows: NDArray[Any], packed: NDArray[Any], first: int) -> None:
+    """Write [output, unit] into one layer's `units`, from output `first` on."""
+    for index in range(len(rows)):
+        block, lane = divmod(first + index, packed.shape[2])
+        for unit in range(rows.shape[1]):
+            packed[block, unit, lane] = rows[index, unit]
+
+
+def unpack(matrix: Matrix, outputs: Ints) -> Floats:
+    """[output, input], of the first layer of a matrix of floats."""
+    blocks, lanes = np.divmod(outputs, matrix.weights.shape[3])
+    return torch.from_numpy(units(matrix)[0, blocks, :, lanes]).view(FLOATS[Format(matrix.format)]).float().numpy()
+
+
+@kernel
+def set_row(instructions: InstructionSet, matrix: Matrix, values: Floats, out: Activations, row: int) -> None:
+    """Make `values` a row of the activations for this matrix. It may overwrite them."""
+    if is_quantized(matrix.format):
+        quantize_activations(instructions, values, out, row)
+        return
+    out.scales[row] = 1
+    for index in range(0, len(values), WIDTH):
+        store(out.data[row], index, load(values, index))
+
+
+@kernel
+def project(
+    instructions: InstructionSet,
+    worker: Worker,
+    matrix: Matrix,
+    layer: int,
+    activations: Activations,
+    rows: int,
+    out: Floats,
+) -> None:
+    """One stage: out[:rows] = activations @ matrix[layer].T + bias."""
+    spans, quantized, integers = len(matrix.spans), is_quantized(matrix.format), out.view(np.int32)
+    tasks = min(spans, worker.threads * _TASKS_PER_THREAD) if rows else 0
+    while take_task(worker, tasks):
+        task = current_task(worker)
+        for span in range(spans * task // tasks, spans * (task + 1) // tasks):
+            first = matrix.spans[span] * SPAN
+            multiply(instructions, matrix, layer, first, first + SPAN, activations, rows, out)
+            for output in range(first, first + SPAN, WIDTH):
+                scales, biases = load(matrix.scales[layer], output), load(matrix.biases[layer], output)
+                for row in range(rows):
+                    sums = load(integers[row], output) if quantized else load(out[row], output)
+                    store(out[row], output, fma(sums, scales * splat(activations.scales[row]), biases))
+
+
+@inlined
+def multiply(
+    instructions: InstructionSet,
+    matrix: Matrix,
+    layer: int,
+    first: int,
+    last: int,
+    activations: Activations,
+    rows: int,
+    sums: Floats,
+) -> None:
+    """The unscaled product, for outputs `first` to `last`. For quantized weights it is exact, as the bits of int32."""
+    _, _, words, block = matrix.weights.shape
+    block_bytes, tile_rows = matrix.weights.strides[1], TILE_ROWS
+    if not is_quantized(matrix.format):  # Even tiles, since a small one would wait for its own sums.
+        tile_rows = -(-rows // -(-rows // instructions.float_rows))
+    # Memory must stay busy while later tiles reuse a block, so each tile prefetches its share of the next.
+    ahead = _NEAR if rows <= FEW_ROWS else _FAR if rows <= tile_rows else block_bytes + _FAR
+    for output in range(first, last, block):
+        weights = np.int64(matrix.weights[layer, output // block].ctypes.data)
+        for row in range(0, rows, tile_rows):
+            count = min(tile_rows, rows - row)
+            operands = (
+                words,
+                weights,
+                np.int64(activations.data[row].ctypes.data),
+                activations.data.strides[0],
+                np.int64(matrix.offsets[layer].ctypes.data) + 4 * output,
+                np.int64(sums[row].ctypes.data) + 4 * output,
+                sums.strides[0],
+                weights + ahead + block_bytes * row // rows,
+                (CACHE_LINE * count + rows - 1) // rows,
+            )
+            multiply_tile(instructions, matrix.format, count, operands)

@@ -1,0 +1,213 @@
+"""The innermost loop of a matrix product, as LLVM IR: one block of outputs for a few rows.
+
+A lane of a register is one output, and adds up its inputs in their order. So no sum depends on the other rows.
+
+weights                [word][output], so that they stream from memory in order; float16 is [input][output]
+quantized activations  [input / GROUP][TILE_ROWS][GROUP inputs], so that every row is at a fixed offset
+float activations      [row][input]
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from triton_ssd.engines.native.cpu.formats import FLOAT_STEP, FLOATS, GROUP, NIBBLE_ZERO, STEPS, Format
+from triton_ssd.engines.native.cpu.instructions import InstructionSet
+from triton_ssd.engines.native.cpu.jit import intrinsic
+from triton_ssd.engines.native.cpu.vectors import call_llvm, emit_prefetch, emit_splat
+
+TILE_ROWS = 8
+CACHE_LINE = 64
+FEW_ROWS = 4  # Up to here the CPU's own prefetcher needs less help.
+
+_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+class _Operands(NamedTuple):
+    """Addresses and strides, in bytes."""
+
+    words: Any  # of one output
+    weights: Any
+    activations: Any
+    activations_stride: Any
+    offsets: Any  # [output]: what the sums start from
+    sums: Any  # [row][output]: int32 for quantized weights, and otherwise float32
+    sums_stride: Any
+    prefetch: Any
+    prefetch_stride: Any  # how far prefetching moves for each cache line of weights
+
+
+def block_size(instructions: InstructionSet, format: Format) -> int:
+    """The outputs of a tile. With one register of floats, loading activations would take as long as multiplying."""
+    return 2 * instructions.lanes if format in FLOATS else instructions.block
+
+
+@intrinsic
+def multiply_tile(_: Any, instructions: Any, format: Any, rows: Any, operands: Any) -> Any:
+    """`operands` is a tuple of integers in the order of `_Operands`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        chosen, values = instructions.instance_class(), _Operands(*cgutils.unpack_tuple(builder, arguments[3]))
+        for format in _cases(builder, arguments[1], list(Format)):
+            most = chosen.float_rows if format in FLOATS else TILE_ROWS
+            for count in _cases(builder, arguments[2], [*range(1, most + 1)]):  # which keeps all sums in registers
+                _Tile(builder, chosen, format, count, values).emit()
+
+    return types.none(instructions, types.int64, types.int64, types.UniTuple(types.int64, len(_Operands._fields))), emit
+
+
+def _cases(builder: Any, value: Any, constants: list[Any]) -> Iterator[Any]:
+    """What is emitted for a constant runs if the value equals it."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(value, done)
+    for constant in constants:
+        switch.add_case(_I64(int(constant)), case := builder.append_basic_block("case"))
+        builder.position_at_end(case)
+        yield constant
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+class _Tile:
+    """The loop that all formats share. A *column* is one register of outputs."""
+
+    def __init__(
+        self, builder: Any, instructions: InstructionSet, format: Format, rows: int, operands: _Operands
+    ) -> None:
+        self.builder, self.instructions, self.rows = builder, instructions, range(rows)
+        self._format, self._operands, self._step = format, operands, STEPS[format]
+        self._word_bytes = 4 * block_size(instructions, format)  # of a word of every output
+        self._columns = range(0, self._word_bytes, 4 * instructions.lanes)
+        self._sum = ir.VectorType(_F32 if format in FLOATS else _I32, instructions.lanes)
+        starts = [self._load(operands.offsets, _I64(0), column, self._sum) for column in self._columns]
+        self._sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in self.rows]
+
+    def emit(self) -> None:
+        builder, operands = self.builder, self._operands
+        with cgutils.for_range(builder, builder.udiv(operands.words, _I64(self._step.words))) as loop:
+            self._index = loop.index
+            self._prefetch()
+            _STEP_EMITTERS[self._format](self)
+        for row, cells in enumerate(self._sums):
+            start = builder.mul(_I64(row), operands.sums_stride)
+            for cell, column in zip(cells, self._columns, strict=True):
+                builder.store(builder.load(cell), self._address(operands.sums, start, column, self._sum), align=1)
+
+    def words(self, word: int) -> list[Any]:
+        """That word of this step, for each column."""
+        start, register = self._times(self._step.words * self._word_bytes), ir.VectorType(_I32, self._sum.count)
+        offsets = (word * self._word_bytes + column for column in self._columns)
+        return [self._load(self._operands.weights, start, offset, register) for offset in offsets]
+
+    def halves(self, input: int) -> list[Any]:
+        """That input of this step, for each column, where the weights are packed in units of 16 bits."""
+        start = self._times(self._step.words * self._word_bytes)
+        register = ir.VectorType(ir.HalfType(), self._sum.count)
+        offsets = ((input * self._word_bytes + column) // 2 for column in self._columns)
+        return [self._load(self._operands.weights, start, offset, register) for offset in offsets]
+
+    def quads(self, row: int, group: int) -> list[Any]:
+        """A group of this step's quantized inputs: four in each register, repeated for every lane."""
+        start = self._times(self._step.inputs * TILE_ROWS)
+        offsets = ((group * TILE_ROWS + row) * GROUP + first for first in range(0, GROUP, 4))
+        return [self._splat(self._load(self._operands.activations, start, offset, _I32)) for offset in offsets]
+
+    def float(self, row: int, input: int) -> Any:
+        builder, operands = self.builder, self._operands
+        start = builder.add(self._times(4 * self._step.inputs), builder.mul(_I64(row), operands.activations_stride))
+        return self._splat(self._load(operands.activations, start, 4 * input, _F32))
+
+    def accumulate(self, row: int, add: Callable[..., Any], *by_column: Any) -> None:
+        for cell, *own in zip(self._sums[row], *by_column, strict=True):
+            self.builder.store(self.instructions.emit_barrier(self.builder, add(self.builder.load(cell), *own)), cell)
+
+    def _prefetch(self) -> None:
+        builder, size, stride = self.builder, self._step.words * self._word_bytes, self._operands.prefetch_stride
+        start = builder.mul(self._index, builder.udiv(builder.mul(stride, _I64(size)), _I64(CACHE_LINE)))
+        lines = -(-size // CACHE_LINE)
+        for line in range(0, lines, self.instructions.prefetch_step if len(self.rows) <= FEW_ROWS else 1):
+            ahead = builder.add(start, builder.mul(stride, _I64(line)))
+            emit_prefetch(builder, self._address(self._operands.prefetch, ahead, 0, _I8))
+
+    def _times(self, size: int) -> Any:
+        return self.builder.mul(self._index, _I64(size))
+
+    def _splat(self, value: Any) -> Any:
+        return emit_splat(self.builder, value, self._sum.count)
+
+    def _load(self, base: Any, start: Any, offset: int, pointee: Any) -> Any:
+        return self.builder.load(self._address(base, start, offset, pointee), align=1)
+
+    def _address(self, base: Any, start: Any, offset: int, pointee: Any) -> Any:
+        builder = self.builder
+        address = builder.gep(builder.gep(builder.inttoptr(base, _I8.as_pointer()), [start]), [_I64(offset)])
+        return builder.bitcast(address, pointee.as_pointer())
+
+
+def _int8_step(tile: _Tile) -> None:
+    weights = list(zip(*map(tile.words, range(4)), strict=True))
+    for row in tile.rows:
+        tile.accumulate(row, partial(tile.instructions.emit_dot, tile.builder, tile.quads(row, 0)), weights)
+
+
+def _int4_step(tile: _Tile) -> None:
+    builder = tile.builder
+    for group in range(4):
+        packed = zip(*(tile.words(group // 2 * 4 + word) for word in range(4)), strict=True)
+        weights = [[_nibbles(builder, word, shift=group % 2 * 4) for word in column] for column in packed]
+        tops = (builder.shl(word, _every(word, 24 - 8 * group)) for word in tile.words(8))
+        scales = [builder.ashr(top, _every(top, 24)) for top in tops]
+        for row in tile.rows:
+            add = partial(tile.instructions.emit_scaled_dot, builder, tile.quads(row, group))
+            tile.accumulate(row, add, weights, scales)
+
+
+def _float_step(widen: Callable[[_Tile, int], list[Any]], tile: _Tile) -> None:
+    """`widen` gives one input's weights in float32, for each column."""
+
+    def multiply_add(activation: Any, sums: Any, weight: Any) -> Any:
+        return call_llvm(tile.builder, f"llvm.fma.v{sums.type.count}f32", sums.type, activation, weight, sums)
+
+    for input in range(FLOAT_STEP):
+        weights = widen(tile, input)
+        for row in tile.rows:
+            tile.accumulate(row, partial(multiply_add, tile.float(row, input)), weights)
+
+
+def _nibbles(builder: Any, word: Any, shift: int) -> Any:
+    """As signed bytes."""
+    masked = builder.and_(builder.lshr(word, _every(word, shift)), _every(word, 0x0F0F0F0F))
+    unsigned = builder.bitcast(masked, ir.VectorType(_I8, 4 * word.type.count))
+    return builder.bitcast(builder.sub(unsigned, _every(unsigned, NIBBLE_ZERO)), word.type)
+
+
+def _from_bfloat16(tile: _Tile, input: int) -> list[Any]:
+    builder, words = tile.builder, tile.words(input // 2)
+    upper = [builder.shl(word, _every(word, 0 if input % 2 else 16)) for word in words]
+    cleared = (builder.and_(bits, _every(bits, -(2**16))) for bits in upper)
+    return [builder.bitcast(bits, ir.VectorType(_F32, bits.type.count)) for bits in cleared]
+
+
+def _from_float16(tile: _Tile, input: int) -> list[Any]:
+    return [tile.builder.fpext(half, ir.VectorType(_F32, half.type.count)) for half in tile.halves(input)]
+
+
+def _from_float32(tile: _Tile, input: int) -> list[Any]:
+    return [tile.builder.bitcast(word, ir.VectorType(_F32, word.type.count)) for word in tile.words(input)]
+
+
+def _every(like: Any, value: int) -> Any:
+    return like.type([value] * like.type.count)
+
+
+_STEP_EMITTERS: dict[Format, Callable[[_Tile], None]] = {
+    Format.INT8: _int8_step,
+    Format.INT4: _int4_step,
+    Format.BFLOAT16: partial(_float_step, _from_bfloat16),
+    Format.FLOAT16: partial(_float_step, _from_float16),
+    Format.FLOAT32: partial(_float_step, _from_float32),
+}

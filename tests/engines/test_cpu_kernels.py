@@ -1,0 +1,163 @@
+"""Each instruction set that this CPU can run, against plain products."""
+
+import os
+import subprocess
+import sys
+from functools import cache
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import hadamard
+
+from tests.support.models import oracle_logits, relative_error
+from tests.support.pipeline import plan
+from tests.support.vnni import SpeltOutVnni
+from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.native.cpu.features import instruction_sets
+from triton_ssd.engines.native.cpu.formats import FLOATS, GROUP, Format, count_words
+from triton_ssd.engines.native.cpu.instructions import INSTRUCTION_SETS
+from triton_ssd.engines.native.cpu.jit import entry_point
+from triton_ssd.engines.native.cpu.matrix import multiply, new_matrix, pack, set_row, units, unpack
+from triton_ssd.engines.native.cpu.quantize import Activations, quantize_weights
+from triton_ssd.engines.native.cpu.tile import TILE_ROWS
+
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, "spelt-out-vnni"])
+def instructions(request):
+    if request.param in INSTRUCTION_SETS and request.param not in instruction_sets():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    if request.param == "spelt-out-vnni" and "avx512-vnni" in instruction_sets():
+        pytest.skip("this CPU runs the real instruction")
+    return INSTRUCTION_SETS.get(request.param, SpeltOutVnni())
+
+
+@cache
+def callable_from_python(kernel):
+    return entry_point(kernel.py_func)
+
+
+def quantized(instructions, format, weights):
+    """The matrix, and the [output, input] integers that its words stand for."""
+    matrix = new_matrix(instructions, format, 1, *weights.shape)
+    words = np.zeros((len(weights), count_words(format, weights.shape[1])), np.int32)
+    quantize_weights(instructions, format.value, weights.astype(np.float32), words, matrix.scales[0], matrix.offsets[0])
+    pack(words, matrix.weights[0], 0)
+    if format == Format.INT8:
+        return matrix, words.view(np.int8).astype(np.int64)
+    steps = words.view(np.int8).astype(np.int64).reshape(len(words), -1, 36)
+    pairs = steps[..., :32].reshape(len(words), -1, 2, 1, 16)
+    integers = (np.concatenate([pairs & 15, pairs >> 4 & 15], axis=3) - 8).reshape(len(words), -1, 4, 16)
+    return matrix, (integers * steps[..., 32:, None]).reshape(len(words), -1)
+
+
+def product(instructions, matrix, data, rows):
+    sums = np.full((rows + 1, matrix.scales.shape[1]), -1, np.float32)
+    operand = Activations(data, np.ones(rows, np.float32))
+    callable_from_python(multiply)(instructions, matrix, 0, 0, sums.shape[1], operand, rows, sums)
+    assert (sums[-1] == -1).all()
+    return sums[:-1]
+
+
+def integer_product(instructions, matrix, activations):
+    rows, inputs = activations.shape
+    padded = np.pad(activations + instructions.zero, ((0, -rows % TILE_ROWS), (0, 3 * inputs)))
+    tiles = padded.astype(np.uint8).reshape(-1, TILE_ROWS, 4 * inputs // GROUP, GROUP).transpose(0, 2, 1, 3)
+    return product(instructions, matrix, tiles.reshape(len(padded), -1).view(np.float32), rows).view(np.int32)
+
+
+ROWS = [*range(1, TILE_ROWS + 2), 13, 23, 64]
+integer_formats = pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+shapes = pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (96, 576), (32, 8192)])
+
+
+@integer_formats
+@shapes
+def test_the_integer_product_is_exact(instructions, format, outputs, inputs):
+    random = np.random.default_rng(inputs)
+    matrix, weights = quantized(instructions, format, random.normal(size=(outputs, inputs)))
+    for rows in ROWS:
+        activations = random.integers(1 - instructions.zero, instructions.zero, (rows, inputs))
+        assert np.array_equal(integer_product(instructions, matrix, activations), activations @ weights.T)
+
+
+@pytest.mark.parametrize("format", FLOATS)
+@shapes
+def test_a_row_of_the_float_product_is_the_same_among_any_others(instructions, format, outputs, inputs):
+    random, matrix = np.random.default_rng(inputs), new_matrix(instructions, format, 1, outputs, inputs)
+    weights = torch.from_numpy(random.normal(size=(outputs, inputs))).to(FLOATS[format])
+    pack(weights.view(torch.int32).numpy().view(units(matrix).dtype), units(matrix)[0], 0)
+    assert np.array_equal(unpack(matrix, np.array([31, 2])), weights[[31, 2]].float())
+    activations = random.normal(size=(64, inputs)).astype(np.float32)
+    whole = product(instructions, matrix, activations, 64)
+    assert relative_error(whole, activations @ weights.double().numpy().T) < 1e-5
+    for rows in ROWS:
+        assert np.array_equal(product(instructions, matrix, activations[-rows:], rows), whole[-rows:])
+
+
+@integer_formats
+@pytest.mark.parametrize(("outputs", "inputs"), [(1024, 64), (32, 64 * 1023)])
+def test_the_worst_weights_and_activations_do_not_overflow(instructions, format, outputs, inputs):
+    random, peak = np.random.default_rng(0), instructions.zero - 1
+    rotated = np.vstack([np.ones((1, inputs)), -np.ones((1, inputs)), random.choice([-1, 1], (outputs - 2, inputs))])
+    rotated[outputs // 2 :] *= random.uniform(0.5, 1, (outputs // 2, inputs))
+    unrotated = (rotated.reshape(-1, 64) @ hadamard(64)).reshape(rotated.shape)  # The quantizer rotates it back.
+    matrix, weights = quantized(instructions, format, unrotated)
+    assert np.array_equal(np.sign(weights), np.sign(rotated))
+    activations = peak * np.sign(np.vstack([rotated, -rotated])).astype(np.int64)
+    assert np.array_equal(integer_product(instructions, matrix, activations), activations @ weights.T)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("int4", 0.5), ("int8", 0.08), ("bfloat16", 0.04)])
+@pytest.mark.parametrize(
+    "instructions", [*INSTRUCTION_SETS, pytest.param("spelt-out-vnni", marks=pytest.mark.exhaustive)], indirect=True
+)
+def test_the_whole_pass_is_close_to_transformers(instructions, tiny, monkeypatch, dtype, tolerance):
+    monkeypatch.setitem(INSTRUCTION_SETS, instruction_sets()[0], instructions)
+    decoder, tokens = load_decoder(plan(tiny("qwen3"), dtype=dtype)), tuple(range(70))
+    (logits,) = decoder.logits([Query(decoder.open(tokens), (), len(tokens))], borrow=True)
+    exact = oracle_logits(tiny("qwen3"), tokens)
+    assert np.linalg.norm(logits - exact) < tolerance * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(("format", "tolerance"), [(Format.INT8, 0.05), (Format.INT4, 0.4)])
+@pytest.mark.parametrize("inputs", [64, 576, 2048])
+def test_quantizing_keeps_the_product_even_beside_an_outlier(instructions, format, tolerance, inputs):
+    random = np.random.default_rng(0)
+    weights, row = random.normal(size=(256, inputs)), random.normal(size=inputs).astype(np.float32)
+    row[5], weights[:, 5] = 30, 0  # sets the scale, and adds nothing to the product
+    matrix, _ = quantized(instructions, format, weights)
+    out = Activations(np.zeros((TILE_ROWS, inputs), np.float32), np.zeros(TILE_ROWS, np.float32))
+    callable_from_python(set_row)(instructions, matrix, row.copy(), out, 3)
+    ours = product(instructions, matrix, out.data, 4).view(np.int32)[3] * matrix.scales[0] * out.scales[3]
+    assert np.linalg.norm(ours - weights @ row) < tolerance * np.linalg.norm(weights @ row)
+
+
+def test_int4_rounds_more_finely_than_q4_0_does_with_as_many_bits(instructions):
+    rotated = np.random.default_rng(0).normal(size=(64, 1024))
+    matrix, integers = quantized(instructions, Format.INT4, rotated @ hadamard(1024))
+    theirs = gguf.dequantize(gguf.quantize(rotated, Q4_0), Q4_0)
+    assert np.linalg.norm(integers * matrix.scales[0, :, None] - rotated) < 0.87 * np.linalg.norm(theirs - rotated)
+
+
+@pytest.mark.parametrize(
+    ("name", "cpu", "instruction"),
+    [("avx2", "haswell", "vpmaddubsw.*ymm"), ("avx512-vnni", "cascadelake", "vpdpbusd.*zmm")],
+)
+def test_each_instruction_set_compiles_for_the_oldest_cpu_that_has_it(name, cpu, instruction):
+    script = f"""
+import re, numba, numpy as np
+from triton_ssd.engines.native.cpu import formats, instructions, matrix, quantize
+chosen = instructions.INSTRUCTION_SETS[{name!r}]
+rows = quantize.Activations(np.zeros((1, 1), np.float32), np.zeros(1, np.float32))
+arguments = chosen, matrix.new_matrix(chosen, formats.Format.INT8, 1, 16, 64), 0, 0, 0, rows, 0, rows.data
+types = tuple(map(numba.typeof, arguments))
+matrix.multiply.compile(types)
+assert re.search({instruction!r}, matrix.multiply.inspect_asm(types))
+"""
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
+    assert subprocess.run([sys.executable, "-c", script], env=environment, timeout=120).returncode == 0
