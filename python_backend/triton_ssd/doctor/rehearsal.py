@@ -1,0 +1,154 @@
+"""`serve` on random weights, for a host without a network: `python -m triton_ssd.doctor.rehearsal [TARGET [DRAFT]]`.
+
+The arguments are the two devices. Without them, each model gets a GPU, or they share the only one.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import islice, product
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import psutil
+import torch
+import typer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from triton_ssd.deploy.plans import plan_target
+from triton_ssd.deploy.ports import PORTS, local_url, on_private_ports
+from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.doctor.conformity import rounding
+from triton_ssd.doctor.findings import Finding, Status
+from triton_ssd.doctor.serving import compare
+from triton_ssd.sampling.settings import MAX_LOGPROBS
+from triton_ssd.speculation.config import Mode
+from triton_ssd_client import Client, Completion
+
+_VOCAB_SIZE = 32768
+_ON_A_GPU = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+_ON_A_CPU = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 4}
+_PROMPTS = [f"Request {number} asks for some words." for number in range(8)]
+_SCHEMA = {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
+_TOKENS = 96
+_SECONDS = 420  # for the start, which compiles the kernels, and for any answer
+
+
+def write_pair(folder: Path, sizes: dict[str, Any]) -> None:
+    """The draft is the target's first layer. The later ones are faint, so the two agree about as often as real ones."""
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=_VOCAB_SIZE, bos_token_id=None, eos_token_id=_VOCAB_SIZE - 1, **sizes)
+    model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    model.lm_head.weight *= 6 / model.lm_head.weight[0].norm()  # Logits as far apart as a trained model's.
+    model.model.embed_tokens.weight *= 50
+    for layer in model.model.layers[1:]:
+        for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
+            projection.weight *= 0.05 / projection.weight[0].norm()
+    model.save_pretrained(folder / "target")
+    _random_tokenizer().save_pretrained(folder / "target")
+    model.model.layers, model.config.num_hidden_layers = model.model.layers[:1], 1
+    model.save_pretrained(folder / "draft")
+
+
+def _random_tokenizer() -> Any:
+    """Every byte, and pairs of them."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges: list[Any] = list(islice(product(alphabet, repeat=2), _VOCAB_SIZE - len(alphabet) - 1))
+    vocabulary = {token: index for index, token in enumerate([*alphabet, *map("".join, merges)])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=template)
+
+
+@contextmanager
+def serving(settings: Settings) -> Iterator[psutil.Process]:
+    given = settings.model_dump(include={"target", "draft", "target_device", "draft_device", *PORTS})
+    flags = [f"--{flag_name(name)}={value}" for name, value in given.items()]
+    with subprocess.Popen([sys.executable, "-m", "triton_ssd", "serve", *flags]) as process:
+        try:
+            deadline = time.monotonic() + _SECONDS
+            while _health(settings) != "ready":
+                if process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit("error: the server did not start.")
+                time.sleep(0.2)
+            yield psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
+    tolerance = rounding(plan_target(settings))
+
+    def ask(prompt: str, protocol: str = "grpc", **options: Any) -> Completion:
+        with Client(local_url(settings, protocol), timeout=_SECONDS) as client:
+            return client.generate(prompt, max_tokens=_TOKENS, ignore_eos=True, **options)
+
+    def judged(subject: str, answer: Completion, index: int = 0, must_draft: bool = False) -> Finding:
+        finding = compare(Mode.AUTO, answer, plain[index], tolerance, must_draft)
+        return Finding(finding.status, subject, f"{finding.detail}; {_round_times(answer)}")
+
+    plain = [ask(prompt, mode=Mode.AR, return_log_probs=True, top_logprobs=MAX_LOGPROBS) for prompt in _PROMPTS]
+    for mode, protocol in product(Mode, ("grpc", "http")):
+        answer = ask(_PROMPTS[0], protocol, mode=mode)
+        yield judged(f"{mode} over {protocol}", answer, must_draft=mode in (Mode.SD, Mode.SSD))
+    yield _json_answer(settings)
+    with ThreadPoolExecutor(len(_PROMPTS)) as pool:
+        for index, answer in enumerate(pool.map(lambda prompt: ask(prompt, mode=Mode.SSD), _PROMPTS)):
+            yield judged(f"client {index + 1} of {len(_PROMPTS)}", answer, index)
+    with Client(local_url(settings, "grpc"), timeout=_SECONDS) as client:
+        pieces = client.stream(_PROMPTS[0], mode=Mode.SSD, max_tokens=_TOKENS, ignore_eos=True)
+        first = list(islice(pieces, 3))
+        next(each for each in server.children(recursive=True) if "/draft/1/model.py" in " ".join(each.cmdline())).kill()
+        yield judged("a draft that is killed meanwhile", Completion.join([*first, *pieces]))
+    yield judged("the next request", ask(_PROMPTS[1], mode=Mode.SSD), 1)
+
+
+def _json_answer(settings: Settings) -> Finding:
+    form = {"type": "json_schema", "json_schema": {"name": "side", "schema": _SCHEMA | {"additionalProperties": False}}}
+    body = {"messages": [{"role": "user", "content": "Which side?"}], "response_format": form, "max_tokens": 512}
+    url = f"{local_url(settings, 'openai')}/v1/chat/completions"
+    reply = httpx.post(url, json=body, timeout=_SECONDS, trust_env=False).raise_for_status().json()
+    answer = json.loads(reply["choices"][0]["message"]["content"])
+    status = Status.OK if answer in ({"side": "left"}, {"side": "right"}) else Status.FAILED
+    return Finding(status, "a grammar over the OpenAI port", json.dumps(answer))
+
+
+def _round_times(answer: Completion) -> str:
+    assert answer.stats is not None
+    each = 1e3 / max(1, answer.stats.rounds - 1)
+    whole, outside = answer.stats.decode_seconds * each, answer.stats.overhead_seconds * each
+    return f"a round takes {whole:.1f} ms, and {outside:.1f} ms are outside the passes"
+
+
+def _health(settings: Settings) -> str:
+    with suppress(httpx.TransportError):
+        return str(httpx.get(f"{local_url(settings, 'openai')}/health", timeout=10, trust_env=False).json()["status"])
+    return "not listening"
+
+
+def main(
+    target: Annotated[str, typer.Argument()] = "cuda", draft: Annotated[str | None, typer.Argument()] = None
+) -> None:
+    failures = 0
+    with tempfile.TemporaryDirectory() as folder:
+        write_pair(Path(folder), _ON_A_CPU if target.startswith("cpu") else _ON_A_GPU)
+        pair = {"target": f"{folder}/target", "draft": f"{folder}/draft"}
+        settings = on_private_ports(Settings.parse(pair | {"target_device": target, "draft_device": draft or target}))
+        with serving(settings) as server:
+            for finding in rehearse(settings, server):
+                print(f"{finding.status:4} {finding.subject}: {finding.detail}", flush=True)
+                failures += finding.status == Status.FAILED
+    sys.exit(f"error: {failures} checks failed." if failures else None)
+
+
+if __name__ == "__main__":
+    typer.run(main)

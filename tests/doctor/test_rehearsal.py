@@ -1,0 +1,19 @@
+"""The server's part of `scripts/gpu-check`, on CPU devices."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.exhaustive
+def test_the_whole_server_passes_on_random_weights():
+    command = [Path(__file__).parents[2] / "scripts" / "gpu-check", "server", "cpu"]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True, timeout=280
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok   a draft that is killed meanwhile: the same text" in done.stdout
+    assert sum(line.startswith("ok ") for line in done.stdout.splitlines()) == 19
