@@ -62,7 +62,8 @@ def load_draft(plan: EnginePlan) -> DraftEngine:
     if plan.engine in LOADERS:
         return _loader(plan).load_draft(plan)
     grammars = grammars_for(plan.tokenizer_file)
-    return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk, grammars, plan.shortlists)
+    shortlists = plan.shortlists and plan.is_exact  # Only our CPU kernels read them.
+    return LocalDraft(load_decoder(plan), plan.capacity.prefill_chunk, grammars, shortlists)
 
 
 def load_decoder(plan: EnginePlan) -> Decoder[Any]:
