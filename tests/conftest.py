@@ -2,9 +2,11 @@ import os
 from functools import cache
 
 import pytest
+from huggingface_hub import constants, file_download
 from transformers.utils import logging as transformers_logging
 
 from tests.support.gpu import HAS_GPU
+from tests.support.hub import UNNEEDED, Hub
 from tests.support.models import write_model, write_sibling
 from triton_ssd.checkpoints.hub import download, find_model
 
@@ -14,8 +16,6 @@ transformers_logging.disable_progress_bar()
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     """Kernels are compiled afresh in every run, and neither they nor logs land in the user's folders."""
-    from huggingface_hub import constants
-
     caches = tmp_path_factory.mktemp("cache")
     if "PYTEST_XDIST_WORKER" in os.environ:  # The workers of one run share their kernels, which are saved atomically.
         (kernels := tmp_path_factory.getbasetemp().parent / "kernels").mkdir(exist_ok=True)
@@ -52,6 +52,35 @@ def sibling(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real():
     return cache(lambda name: download(find_model(name, None, with_tokenizer=True)))
+
+
+@pytest.fixture
+def hub(tmp_path, tiny):
+    with Hub(tmp_path / "josé") as server:
+        server.add("open/target", tiny())
+        server.add("gated/draft", tiny(), extra_files=UNNEEDED)
+        server.add("private/target", tiny(seed=1))
+        server.add("private/target", tiny(shard_size="100KB"), revision="v2", extra_files=UNNEEDED)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def local_hub(hub, monkeypatch):
+    """The same hub for this process, whose client has long read its variables."""
+    template = f"{hub.env['HF_ENDPOINT']}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    for name, value in {
+        "ENDPOINT": hub.env["HF_ENDPOINT"],
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": hub.env["HF_HUB_CACHE"],
+        "HF_HUB_OFFLINE": False,
+        "HF_TOKEN_PATH": f"{hub.env['HF_HOME']}/token",
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # its copy, before 1.0
+    for name in ("HF_TOKEN", "no_proxy"):
+        monkeypatch.setenv(name, hub.env[name])
+    return hub
 
 
 @pytest.fixture

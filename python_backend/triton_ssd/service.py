@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from triton_ssd.deploy.health import Health, State
+from triton_ssd.deploy.logs import Report
 from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.server import Amend, Report, Server, running_triton
+from triton_ssd.deploy.server import Amend, Server, running_triton
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.deploy.triton_flags import TritonFlags
 from triton_ssd.door.door import Door

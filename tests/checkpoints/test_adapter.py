@@ -120,12 +120,12 @@ def test_the_code_of_a_base_needs_trust_too(adapter, tiny, tmp_path):
     assert ran(own) == []
 
 
-def test_quantized_weights_and_trtllm_take_no_adapter(adapter, tiny, tmp_path):
+def test_weights_that_stay_quantized_and_trtllm_take_no_adapter(adapter, tiny, tmp_path):
     folder = beside(tiny(), adapter, tmp_path / "both")
     with pytest.raises(StartupError, match=r"adapter .* trtllm .*\n.*merge_and_unload"):
         plan(folder, "trtllm")
     with pytest.raises(StartupError, match=r"adapter .* quantization_config"):
-        plan(amend(folder / "config.json", quantization_config={"quant_method": "awq"}), "auto")
+        plan(amend(folder / "config.json", quantization_config={"quant_method": "hqq"}), "auto")
 
 
 class Trap:

@@ -3,13 +3,13 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants, file_download, hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from tests.support.adapters import beside, write_adapter
 from tests.support.commands import as_flags, free_ports
-from tests.support.hub import TOKEN, Hub
+from tests.support.hub import TOKEN
 from tests.support.models import amend, oracle_greedy
 from tests.support.own_code import write_own_code
 from tests.support.pipeline import Pipeline, decoder
@@ -23,44 +23,6 @@ from triton_ssd.deploy.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.service import running_server
 from triton_ssd.text.tokenizer import Tokenizer
-
-UNNEEDED = (
-    "pytorch_model.bin",
-    "consolidated.safetensors",
-    "onnx/model.onnx",
-    "onnx/config.json",
-    "merges.txt",
-    "a.py",
-)
-
-
-@pytest.fixture
-def hub(tmp_path, tiny):
-    with Hub(tmp_path / "josé") as server:
-        server.add("open/target", tiny())
-        server.add("gated/draft", tiny(), extra_files=UNNEEDED)
-        server.add("private/target", tiny(seed=1))
-        server.add("private/target", tiny(shard_size="100KB"), revision="v2", extra_files=UNNEEDED)
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-def local_hub(hub, monkeypatch):
-    """The same hub for this process, whose client has long read its variables."""
-    template = f"{hub.env['HF_ENDPOINT']}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-    for name, value in {
-        "ENDPOINT": hub.env["HF_ENDPOINT"],
-        "HUGGINGFACE_CO_URL_TEMPLATE": template,
-        "HF_HUB_CACHE": hub.env["HF_HUB_CACHE"],
-        "HF_HUB_OFFLINE": False,
-        "HF_TOKEN_PATH": f"{hub.env['HF_HOME']}/token",
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # its copy, before 1.0
-    for name in ("HF_TOKEN", "no_proxy"):
-        monkeypatch.setenv(name, hub.env[name])
-    return hub
 
 
 def refusal(hub, settings):
@@ -114,7 +76,7 @@ def test_a_model_out_of_reach_is_named_before_any_weights_are_downloaded(local_h
 
 def test_a_model_is_downloaded_from_a_mirror_that_lists_no_sizes(local_hub):
     local_hub.lists_sizes, said = False, []
-    prepare_models(Settings.parse({"target": "open/target", "draft": "ngram"}), said.append)
+    prepare_models(Settings.parse({"target": "open/target", "draft": "ngram"}), lambda line: said.append(line.text))
     assert said == ["Downloading open/target"]
     assert "open/target/model.safetensors" in local_hub.downloads
 

@@ -11,6 +11,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from tests.support.commands import as_flags, free_ports
+from tests.support.models import amend
 from triton_ssd.cli.main import app
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.doctor import installation
@@ -66,6 +67,46 @@ def test_quick_loads_nothing(doctor):
 def test_settings_that_cannot_run_fail_before_any_weights_load(doctor, flags, cause, remedy):
     status, report = doctor(*flags)
     assert (status, cause in report, f"Remedy: {remedy}" in report, "loads: in" in report) == (1, True, True, False)
+
+
+def rewritten(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / "model.safetensors").read_bytes()))
+
+
+def configured(**changes):
+    return lambda folder: amend(folder / "config.json", **changes)
+
+
+def as_pickle(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin").write_bytes(b"PK\3\4" + bytes(99))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (rewritten("model.safetensors", lambda data: data[:-1]), "model.safetensors is cut short"),
+        (rewritten("model.safetensors", lambda data: b""), "model.safetensors is cut short"),
+        (rewritten("model.safetensors", lambda data: b"<!doctype html>"), "is not in the safetensors format"),
+        (rewritten("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1"), "Git LFS"),
+        (as_pickle, "pytorch_model.bin is cut short"),
+        (configured(intermediate_size=64), "needs a tensor layers.0.mlp.gate_proj.weight of shape [64, 48]"),
+        (configured(num_hidden_layers=1), "does not account for: layers.1"),
+        (configured(quantization_config={"quant_method": "novel"}), "does not support quant_method = 'novel'"),
+        (configured(quantization_config={"quant_method": "hqq"}), "Transformers says"),
+        (configured(model_type="bert"), "(bert) is no model that writes text"),
+        (configured(model_type="vit"), "(vit) is no model that writes text"),
+        (configured(model_type="mamba"), "no KV cache that can roll back"),
+    ],
+)
+def test_quick_fails_a_model_that_would_not_start(doctor, tiny, tmp_path, spoil, cause):
+    spoil(folder := shutil.copytree(tiny(), tmp_path / "model"))
+    status, report = doctor("--quick", f"--target={folder}")
+    assert (status, cause in report, "Report it as a bug" in report) == (1, True, False), report
+
+
+def test_quick_tells_why_a_model_takes_a_slower_engine(doctor, tiny):
+    status, report = doctor("--quick", f"--target={tiny('gpt2')}")
+    assert (status, "slower engine, because the native engine does not support model_type" in report) == (0, True)
 
 
 def test_a_draft_with_another_tokenizer_fails(doctor, tiny, tmp_path):

@@ -57,8 +57,7 @@ def quantized(instructions, format, weights):
 
 def product(instructions, matrix, data, rows):
     sums = np.full((rows + 1, matrix.scales.shape[1]), -1, np.float32)
-    operand = Activations(data, np.ones(rows, np.float32))
-    callable_from_python(multiply)(instructions, matrix, 0, 0, sums.shape[1], operand, rows, sums)
+    callable_from_python(multiply)(instructions, matrix, 0, 0, sums.shape[1], data, rows, sums)
     assert (sums[-1] == -1).all()
     return sums[:-1]
 
@@ -154,7 +153,7 @@ import re, numba, numpy as np
 from triton_ssd.engines.native.cpu import formats, instructions, matrix, quantize
 chosen = instructions.INSTRUCTION_SETS[{name!r}]
 rows = quantize.Activations(np.zeros((1, 1), np.float32), np.zeros(1, np.float32))
-arguments = chosen, matrix.new_matrix(chosen, formats.Format.INT8, 1, 16, 64), 0, 0, 0, rows, 0, rows.data
+arguments = chosen, matrix.new_matrix(chosen, formats.Format.INT8, 1, 16, 64), 0, 0, 0, rows.data, 0, rows.data
 types = tuple(map(numba.typeof, arguments))
 matrix.multiply.compile(types)
 assert re.search({instruction!r}, matrix.multiply.inspect_asm(types))

@@ -15,7 +15,15 @@ import pytest
 import torch
 
 from tests.support.gpu import HAS_GPU, new_queue, on_gpu
-from tests.support.models import CONTEXT, END_TOKEN, NATIVE_FAMILIES, oracle_greedy, oracle_logits, relative_error
+from tests.support.models import (
+    CONTEXT,
+    END_TOKEN,
+    MIXTURES,
+    NATIVE_FAMILIES,
+    oracle_greedy,
+    oracle_logits,
+    relative_error,
+)
 from tests.support.pipeline import CLASSICAL, Pipeline, decoder, plan
 from tests.support.simulation import forking
 from triton_ssd.engines.conformance.trial import chains, picks
@@ -70,7 +78,12 @@ def with_buckets(folder, buckets, context=CONTEXT, slots=20_000):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("qwen3", {"num_attention_heads": 2}), ("mistral", {"sliding_window": 3})]
+    ("family", "options"),
+    [
+        ("gemma3", {"num_attention_heads": 2, "num_hidden_layers": 2, "sliding_window": 3}),
+        ("phi4", {"sliding_window": 3}),
+        ("granite", {}),
+    ],
 )
 def test_prefixes_suffixes_and_passes_give_the_logits_of_transformers(tiny, family, options):
     folder = tiny(family, **SMALL | options)
@@ -102,8 +115,11 @@ def test_sequences_that_share_a_prefix_may_be_longer_together_than_the_kv_store(
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the other tests compile them")
-def test_the_kernels_compile_within_the_shared_memory_of_a_consumer_card(tiny):
-    command = [sys.executable, "-m", "tests.support.compile_kernels", tiny("qwen3", head_dim=128)]
+@pytest.mark.parametrize(
+    ("family", "head"), [("gemma3", 256), pytest.param("qwen3", 128, marks=pytest.mark.exhaustive)]
+)
+def test_the_kernels_compile_within_the_shared_memory_of_a_consumer_card(tiny, family, head):
+    command = [sys.executable, "-m", "tests.support.compile_kernels", tiny(family, head_dim=head)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=250)
     assert done.returncode == 0, done.stderr
     kernels = [line.split() for line in done.stdout.splitlines()]
@@ -296,7 +312,7 @@ def test_a_mixed_batch_gives_what_each_request_gets_alone_on_the_cpu(tiny, kind)
 
 @gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.06)])
-@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+@pytest.mark.parametrize("family", [family for family in NATIVE_FAMILIES if family not in MIXTURES])
 def test_every_family_and_dtype_has_the_logits_of_transformers(tiny, family, dtype, tolerance):
     model = cuda(tiny(family), dtype)
     context = model.open(TOKENS[:150])

@@ -31,7 +31,13 @@ def check(folder, model, queries):
 
 @pytest.mark.parametrize(
     ("family", "engine"),
-    [("phi3", "transformers"), ("gemma2", "transformers"), ("mistral", "transformers"), ("qwen2", "native")],
+    [
+        ("phi3", "transformers"),
+        ("phi3", "native"),
+        ("gemma2", "transformers"),
+        ("mistral", "transformers"),
+        ("qwen2", "native"),
+    ],
 )
 def test_any_chunks_branches_and_rollbacks(tiny, family, engine):
     folder, model = tiny(family), decoder(tiny(family), engine)
@@ -64,12 +70,27 @@ def test_the_two_rotations_differ(tiny):
 
 @pytest.mark.parametrize("length", [SWITCH - 8, SWITCH + 8])
 @pytest.mark.parametrize("mode", [Mode.AR, Mode.SD, Mode.SSD])
-def test_longrope_gives_one_text_in_every_mode(tiny, sibling, mode, length):
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_longrope_gives_one_text_in_every_mode(tiny, sibling, engine, mode, length):
     folder, text = tiny("phi3"), TOKENS[:length]
     for _ in range(14):
         text += (int(after(folder, text).argmax()),)
-    pipeline = Pipeline(decoder(folder, "transformers"), decoder(sibling(folder), "transformers", role="draft"))
+    pipeline = Pipeline(decoder(folder, engine), decoder(sibling(folder), engine, role="draft"))
     assert pipeline.generate(TOKENS[:length], 14, mode=mode).tokens == text[length:]
+
+
+@pytest.mark.parametrize("length", [SWITCH - 2, SWITCH + 20])
+def test_longrope_shares_a_prefix_between_texts_that_turn_the_same_way(tiny, length):
+    model, reused = decoder(tiny("phi3")), []
+    for prompt in (TOKENS[: 2 * SWITCH + 18 - length], TOKENS[:length], TOKENS[:length]):
+        context = model.open((), salt=f"prefix {length}")
+        reused.append(context.reuse(prompt[:-1]))
+        context.commit(prompt[reused[-1] :])
+        check(tiny("phi3"), model, [Query(context, (), 1)])
+        context.commit(())
+        context.close()
+    assert reused == [0, reused[1], length // 16 * 16]
+    assert not model.usage().in_use
 
 
 @pytest.mark.parametrize(("prompt", "widest"), [(SWITCH - 9, 16 + 1), (SWITCH + 9, 1 + 1)])

@@ -2,10 +2,12 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.models import SWITCH, TOKENS, all_logits, needs_transformers_5, oracle_logits, relative_error
 from tests.support.pipeline import CAPACITY, plan
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines import plan as plan_module
@@ -32,19 +34,14 @@ def test_a_llama_on_a_cpu_runs_native_in_int8(tiny):
     [
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),
-        (
-            {"rope_scaling": {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}},
-            "rope_type = 'longrope'",
-        ),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"sliding_window": 8}, "sliding_window = 8"),
         ({"is_causal": False}, "is_causal = False"),
-        ({"never_heard_of": 3}, "never_heard_of = 3"),
-        ({"model_type": "granite"}, "model_type = 'granite'"),
+        ({"model_type": "olmo"}, "model_type = 'olmo'"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [1]}, "mlp_only_layers"),
+        ({"model_type": "gemma3_text", "rope_parameters": None, "final_logit_softcapping": 9.0}, "softcapping = 9.0"),
     ],
 )
-def test_nothing_in_a_config_is_ignored(tiny, tmp_path, changes, named):
+def test_nothing_that_the_models_class_reads_is_ignored(tiny, tmp_path, changes, named):
     folder = with_config(tiny(), tmp_path, changes)
     chosen = plan(folder, "auto", "auto")
     assert (chosen.engine, chosen.dtype) == ("transformers", "float32")
@@ -52,6 +49,33 @@ def test_nothing_in_a_config_is_ignored(tiny, tmp_path, changes, named):
     for engine, dtype in (("native", "auto"), ("auto", "int8"), ("auto", "int4")):
         with pytest.raises(StartupError, match=named):
             plan(folder, engine, dtype)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_key_that_the_models_class_does_not_read_changes_nothing(tiny, tmp_path, family):
+    keys = {"output_hidden_states": True, "my_run_id": 7, "id2label": {"0": "a"}, "task_specific_params": {"a": 1}}
+    keys |= {"residual_multiplier": 0.1, "num_local_experts": 8, "query_pre_attn_scalar": 3}  # of other families
+    folder = with_config(
+        tiny(family), tmp_path, keys | {"llama": {"sliding_window": 8}}.get(family, {"mlp_bias": True})
+    )
+    assert plan(folder, "auto", "auto").engine == "native"
+    assert relative_error(all_logits(load_decoder(plan(folder))), oracle_logits(folder, TOKENS)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "context", "obstacle"),
+    [
+        ("mixtral", 256, "a mixture of experts on a GPU"),
+        ("phi3", SWITCH + 1, "longrope"),
+        ("phi3", SWITCH, ""),
+        ("gemma3", 256, ""),
+    ],
+)
+def test_what_a_gpu_has_no_kernels_for_takes_the_next_engine(tiny, family, context, obstacle):
+    gpu, capacity = Placement(Cores((0,)), gpu=0), replace(CAPACITY, context=context)
+    chosen = plan_module.plan_engine(Checkpoint("m", tiny(family)), EngineName.AUTO, Dtype.AUTO, gpu, capacity)
+    assert chosen.engine == ("transformers" if obstacle else "native")
+    assert obstacle in chosen.obstacle
 
 
 def test_every_engine_that_can_be_named_loads_in_one_way():
@@ -89,11 +113,10 @@ def test_a_model_that_cannot_roll_back_is_refused(tmp_path):
         load_decoder(plan(tmp_path, "auto"))
 
 
-def test_a_model_that_attends_to_later_tokens_is_refused(tmp_path):
-    sizes = {"vocab_size": 32, "hidden_size": 24, "num_hidden_layers": 1, "initializer_range": 0.2}
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("bert", **sizes)).save_pretrained(tmp_path)
+@needs_transformers_5
+def test_a_model_that_attends_to_later_tokens_is_refused(tiny, tmp_path):
     with pytest.raises(StartupError, match="attend to later ones"):
-        load_decoder(plan(tmp_path, "auto"))
+        load_decoder(plan(with_config(tiny(), tmp_path, {"is_causal": False}), "auto"))
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,7 @@ def test_too_little_memory(serve, tiny, tmp_path):
 def test_damaged_weights(serve, tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "damaged")
     os.truncate(folder / "model.safetensors", 5000)
-    serve(draft=folder).assert_failed_cleanly("model.safetensors is damaged", "again")
+    serve(draft=folder).assert_failed_cleanly("model.safetensors is cut short or damaged", "again")
 
 
 def test_generate_starts_a_server_for_a_base_model_in_an_awkward_folder(command, tiny, tmp_path):

@@ -8,6 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 TOKEN = "hf_test_token"
+UNNEEDED = (
+    "pytorch_model.bin",
+    "consolidated.safetensors",
+    "onnx/model.onnx",
+    "onnx/config.json",
+    "merges.txt",
+    "a.py",
+)
 _LISTING = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(/revision/(?P<revision>[^/]+))?")
 _FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 
@@ -16,7 +24,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.requests, self.downloads = {}, [], []
-        self.lists_sizes = True  # Some mirrors do not.
+        self.lists_sizes = self.serves_ranges = True  # Some mirrors do not.
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home), "HF_HUB_OFFLINE": "0"}
         self.env |= {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -47,6 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(401, "GatedRepo")
         if (data := files.get(match["file"])) is None:
             return self._refuse(404, "EntryNotFound")
+        if self.server.serves_ranges and (part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return self._send(206, data[int(part[1]) : int(part[2]) + 1], {})
         if self.command == "GET":
             self.server.downloads.append(f"{match['repo']}/{match['file']}")
         return self._send(200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'})

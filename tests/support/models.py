@@ -5,10 +5,14 @@ import shutil
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from triton_ssd.engines.decoder import Query
 
 SPECIAL_TOKENS = ["<|end|>", "<|start|>"]
 END_TOKEN = 256
@@ -19,6 +23,9 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 150).tolist())
+
+needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs Transformers 5")
 
 _LLAMA_LIKE = {
     "hidden_size": 48,
@@ -32,6 +39,16 @@ _LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, 
 _GEMMA = {"sliding_window": 6, "attn_logit_softcapping": 0.5}
 _YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 _LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0, 3.0, 5.0, 8.0, 13.0, 21.0]}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+_GEMMA_3 = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 7,
+    "sliding_window": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 50.0,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 
 # Between them, every feature of the native engine. No size is a multiple of a vector.
 # The rotation is spelled as both Transformers 4 and 5 read it.
@@ -46,7 +63,14 @@ NATIVE_FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 9, "head_dim": 10, "num_key_value_heads": 1}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 80, "rope_scaling": _YARN_ROPE}),
+    "granite": ("granite", {**_GRANITE, "attention_bias": True, "mlp_bias": True}),
+    "gemma3": ("gemma3_text", {**_GEMMA_3, "tie_word_embeddings": False}),
+    "phi4": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 11, "tie_word_embeddings": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9}),
+    "qwen3-moe": ("qwen3_moe", {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20}),
+    "granite-moe": ("granitemoe", {**_GRANITE, "num_local_experts": 5, "num_experts_per_tok": 4}),
 }
+MIXTURES = ("mixtral", "qwen3-moe", "granite-moe")
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
     "gemma2": ("gemma2", {**_LLAMA_LIKE, **_GEMMA, "head_dim": 12, "tie_word_embeddings": False}),
@@ -89,6 +113,13 @@ def write_sibling(source, folder, noise=0.02):
             parameter.add_(torch.randn_like(parameter) * noise)
     model.save_pretrained(folder)
     return folder
+
+
+def all_logits(model, tokens=TOKENS, borrow=False):
+    context = model.open(tokens)
+    (logits,) = model.logits([Query(context, (), len(tokens))], borrow)
+    context.close()
+    return logits
 
 
 def relative_error(logits, exact):

@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import AddedToken
+from tokenizers import AddedToken, models, pre_tokenizers
+from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from tests.support.models import END_TOKEN, write_tokenizer
@@ -114,3 +115,13 @@ def test_a_chat_that_cannot_be_rendered_is_a_request_error(tmp_path, template, m
     write_tokenizer(tmp_path, template)
     with pytest.raises(RequestError, match=message):
         Tokenizer(Checkpoint("base", tmp_path)).encode_chat(chat("Hi"))
+
+
+def test_text_is_split_as_tokenizer_json_says_whatever_class_is_named(tmp_path):
+    """As in SmolLM2, whose file splits off each digit first, and whose config names the class of GPT-2."""
+    own = Backend(models.BPE({"\u0120": 0, "1": 1, "\u0120\u0120": 2}, [("\u0120", "\u0120")]))
+    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    own.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    own.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert Tokenizer(Checkpoint("tiny", tmp_path)).encode("1  1") == (1, 2, 1)

@@ -58,7 +58,7 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
 
 def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: Progress) -> tuple[Take, ...]:
     """What the pair does for each job. Only its prompt, its temperature and its seed count."""
-    target, *draft = prepare_models(settings, progress)
+    settings, (target, *draft) = prepare_models(settings, lambda line: progress(line.text))
     tokenizer = served_tokenizer(target.checkpoint, settings)
     takes = list(dict.fromkeys(_blank(job, tokenizer) for job in jobs))
 

@@ -1,4 +1,4 @@
-"""A LoRA adapter in the format of PEFT: its options, and what each of its tensors is. `engines/lora.py` merges it.
+"""A LoRA adapter in the format of PEFT: its options, and what each of its tensors is. `tensors/lora.py` merges it.
 
 Every option must be one that the merge implements, one that is known not to affect the logits, or turned off.
 """

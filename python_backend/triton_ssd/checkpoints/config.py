@@ -5,6 +5,7 @@ answer is kept on disk for the server's other processes and for its next start.
 """
 
 import hashlib
+import inspect
 import json
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from platformdirs import user_cache_path
 
 from triton_ssd.errors import StartupError
 
+CHANGED_KEYS = "changed keys"  # in a text config: the settings that its class declares, where they are not the default
+
 _CHILD_SECONDS = 300
 
 
@@ -29,6 +32,19 @@ def read_text_config(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     if "error" in answer:
         raise StartupError(f"Transformers cannot read {folder / 'config.json'}: {answer['error']}", "Mend the file.")
     return answer.get("config")
+
+
+def rotations(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parameters of its rotary embedding. Each kind of layer may have its own."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return [each for each in rope.values() if isinstance(each, dict)] or [rope]
+
+
+def switch_length(config: dict[str, Any], context: int) -> int | None:
+    """The longest text that `longrope` turns the short way, if a text within the context can be longer."""
+    key = "original_max_position_embeddings"
+    lengths = (config.get(key) or rope.get(key) for rope in rotations(config) if "long_factor" in rope)
+    return next((length for length in lengths if length and length < context), None)
 
 
 @cache
@@ -63,16 +79,19 @@ def _resolve(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     import transformers
 
     stored = json.loads((folder / "config.json").read_bytes())
-    own = stored.get("auto_map") or ()
+    code = stored.get("auto_map") or ()
     if not remote_code:
         # Many models still name code for an architecture that Transformers has since gained.
-        named = {name.lower() for name in stored.get("architectures") or () if "AutoModelForCausalLM" in own}
+        named = {name.lower() for name in stored.get("architectures") or () if "AutoModelForCausalLM" in code}
         novel = named and named.isdisjoint(map(str.lower, dir(transformers)))
         if novel or stored["model_type"] not in transformers.CONFIG_MAPPING:
             return None
     text = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code).get_text_config(decoder=True)
     values: dict[str, Any] = text.to_dict()
-    return values | {usual: values[name] for usual, name in text.attribute_map.items() if name in values}
+    values |= {usual: values[name] for usual, name in text.attribute_map.items() if name in values}
+    declared, of_all = (inspect.signature(each).parameters for each in (type(text), transformers.PretrainedConfig))
+    own = (key for key in declared if key in values and key not in of_all)
+    return values | {CHANGED_KEYS: [key for key in own if (values[key] or None) != (declared[key].default or None)]}
 
 
 if __name__ == "__main__":

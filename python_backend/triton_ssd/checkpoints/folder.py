@@ -13,10 +13,12 @@ from triton_ssd.errors import StartupError
 
 # In order of preference. Each is one file, or shards listed in NAME.index.json.
 WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
+GGUF_INDEX = "gguf.index.json"  # in the folder that describes a GGUF model
 TOKENIZER_MODELS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
 NAME_A_MODEL = "Name a model in the format of Transformers."
+DOWNLOAD_AGAIN = "Download or copy the model again."
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _CLASS = re.compile(r"(.+--)?[^/.]+\.[^/.]+")
@@ -28,7 +30,7 @@ class Checkpoint:
     folder: Path
     pending: tuple[tuple[str, int], ...] = ()  # files that are still to be downloaded, with their sizes
     remote_code: bool = False  # whether Python files that come with the model may run
-    sources: tuple["Checkpoint", ...] = ()  # a base and an adapter, if the folder only links to their files
+    sources: tuple["Checkpoint", ...] = ()  # where the files lie, if the folder only links to them
     base_elsewhere: bool = False  # whether its adapter is meant for other weights than those beside it
 
     @cached_property
@@ -70,12 +72,17 @@ class Checkpoint:
         return [self.folder / name for name in self._base_weights]
 
     @property
-    def has_safetensors(self) -> bool:
-        return all(name.endswith(".safetensors") for name in self._base_weights)
+    def is_gguf(self) -> bool:
+        return self.has(GGUF_INDEX)
 
     @property
-    def is_quantized(self) -> bool:
-        return any(config.get("quantization_config") for config in (self.config, self._stored_text_config))
+    def is_pickled(self) -> bool:
+        return not self.is_gguf and not all(name.endswith(".safetensors") for name in self._base_weights)
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """Empty if it has none, and for GGUF, where each tensor has its own."""
+        return self.config.get("quantization_config") or self._stored_text_config.get("quantization_config") or {}
 
     @property
     def weight_bytes(self) -> int:
@@ -178,7 +185,7 @@ class Checkpoint:
 
     @cached_property
     def _base_weights(self) -> list[str]:
-        for name in () if self.base_elsewhere else WEIGHT_FORMATS:
+        for name in () if self.base_elsewhere else (*WEIGHT_FORMATS, GGUF_INDEX.removesuffix(".index.json")):
             if self.has(name):
                 return [name]
             if shards := self.read_json(f"{name}.index.json").get("weight_map"):

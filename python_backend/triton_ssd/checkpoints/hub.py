@@ -1,4 +1,4 @@
-"""Finds a model by folder or hub name, and downloads only the files that it needs.
+"""Finds a model by its folder, its GGUF file or its name on the hub, and downloads only what it needs.
 
 `huggingface_hub` reads HF_TOKEN, HF_HOME and HF_HUB_OFFLINE. A complete copy in its cache is used without
 asking the hub, so a start needs no network and a model does not change under a running deployment.
@@ -15,8 +15,11 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 
 from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, Adapter
 from triton_ssd.checkpoints.folder import NAME_A_MODEL, Checkpoint
+from triton_ssd.checkpoints.gguf import sources as gguf
+from triton_ssd.checkpoints.gguf.folder import choose
 from triton_ssd.checkpoints.overlay import overlay
 from triton_ssd.checkpoints.snapshots import CONFIGS, find_snapshot
+from triton_ssd.checkpoints.weight_files import check_weight_files
 from triton_ssd.errors import StartupError
 
 
@@ -32,7 +35,8 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_
     _check_rope_spelling(checkpoint)
     if not remote_code and _needs_code(checkpoint, with_tokenizer):
         raise checkpoint.code_refused()
-    return _complete(checkpoint, with_tokenizer)
+    check_weight_files(_complete(checkpoint, with_tokenizer))
+    return checkpoint
 
 
 def download(checkpoint: Checkpoint, *, weights: bool = True) -> Checkpoint:
@@ -40,7 +44,7 @@ def download(checkpoint: Checkpoint, *, weights: bool = True) -> Checkpoint:
     for source in checkpoint.sources or [checkpoint]:
         with _explained(source.name, commit := source.folder.name):
             for file, _ in source.pending:
-                if file not in left:
+                if Path(file).name not in left:
                     hf_hub_download(source.name, file, revision=commit)
     return replace(checkpoint, pending=tuple((file, size) for file, size in checkpoint.pending if file in left))
 
@@ -81,8 +85,10 @@ def _complete(checkpoint: Checkpoint, with_tokenizer: bool) -> Checkpoint:
 
 def _locate(name: str, revision: str | None, with_tokenizer: bool, remote_code: bool) -> Checkpoint:
     if is_folder_name(name):
-        return _find_folder(name, revision, remote_code)
+        return _find_on_disk(name, revision, remote_code)
     with _explained(name, revision):
+        if ":" in name:
+            return gguf.on_hub(name, revision)
         return find_snapshot(name, revision, cached_folder(name, revision), with_tokenizer, remote_code)
 
 
@@ -102,13 +108,19 @@ def _find_base(adapter: Adapter, with_tokenizer: bool, remote_code: bool) -> Che
     return base
 
 
-def _find_folder(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
-    folder = Path(name).expanduser().absolute()
-    if not folder.is_dir():
-        raise StartupError(f"{name} is not a folder.", "Name the folder that holds config.json, or a hub model.")
+def _find_on_disk(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
+    path = Path(name).expanduser().absolute()
+    if not (path.is_dir() or path.is_file()):
+        remedy = "Name the folder that holds config.json, a GGUF file, or a hub model."
+        raise StartupError(f"{name} is not a folder or a file.", remedy)
     if revision:
-        raise StartupError(f"{name} is a folder, which has no revision {revision}.", "Leave the revision out.")
-    return Checkpoint(name, folder, remote_code=remote_code)
+        raise StartupError(f"{name} is on this disk, and has no revision {revision}.", "Leave the revision out.")
+    if path.is_file():
+        return gguf.on_disk(name, path)
+    checkpoint = Checkpoint(name, path, remote_code=remote_code)
+    if checkpoint.weight_files or not (files := [file.name for file in path.glob("*.gguf")]):
+        return checkpoint
+    return gguf.on_disk(name, path / choose(name, files, "")[0])
 
 
 @contextmanager
@@ -118,7 +130,8 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except StartupError:
         raise
     except errors.GatedRepoError as error:
-        remedy = f"Accept its terms at https://huggingface.co/{name}, and set HF_TOKEN to a token of that account."
+        page = f"https://huggingface.co/{name.partition(':')[0]}"
+        remedy = f"Accept its terms at {page}, and set HF_TOKEN to a token of that account."
         raise StartupError(f"{name} is gated.", remedy) from error
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"{name} has no revision {revision}.", "Name a branch, a tag or a full commit.") from error

@@ -12,8 +12,9 @@ from triton_ssd.checkpoints.folder import TEMPLATE_FILES, TOKENIZER_EXTRAS, TOKE
 from triton_ssd.errors import StartupError
 
 CONFIGS = ("config.json", ADAPTER_CONFIG)  # Every model has one of them.
+TIMEOUT_SECONDS = 30
 
-_TIMEOUT_SECONDS, _GLANCE_SECONDS = 30, 3
+_GLANCE_SECONDS = 3
 _INDEXES = tuple(f"{name}.index.json" for name in WEIGHT_FORMATS)
 _BASE_WEIGHTS = WEIGHT_FORMATS + _INDEXES
 _DESCRIPTIONS = (*CONFIGS, "generation_config.json", "tokenizer_config.json", "hf_quant_config.json", *_INDEXES)
@@ -51,19 +52,27 @@ def _hub_has(name: str, folder: Path, files: tuple[str, ...]) -> bool:
     """Another program may have cached only the files that it knows. A hub that is out of reach stops no start."""
     if files and not constants.HF_HUB_OFFLINE:
         with suppress(Exception):
-            sizes = _list_files(name, folder.name, _GLANCE_SECONDS)
+            sizes = _own_files(list_files(name, folder.name, _GLANCE_SECONDS)[1])
             _note_absences(folder, sizes)
             return any(file in sizes for file in files)
     return False
 
 
-def _find_on_hub(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
+def check_online(name: str) -> None:
     if constants.HF_HUB_OFFLINE:
         raise StartupError(
             f"{name} is not complete in {constants.HF_HUB_CACHE}, and offline mode is on.",
             "Unset HF_HUB_OFFLINE for one start, or set HF_HOME to the cache that has it.",
         )
-    sizes = _list_files(name, revision, _TIMEOUT_SECONDS)
+
+
+def _find_on_hub(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
+    check_online(name)
+    _, listed = list_files(name, revision, TIMEOUT_SECONDS)
+    sizes = _own_files(listed)
+    if (ggufs := _matching(listed, ("*.gguf",))) and not _matching(sizes, (ADAPTER_CONFIG, *_BASE_WEIGHTS)):
+        names = ", ".join(Path(file).stem for file in ggufs)
+        raise StartupError(f"{name} has only GGUF files.", f"Add a colon and the end of one's name: {names:.600}.")
     # A gated model lists its files to anyone. Downloading one is the test of access.
     config = next(iter(_matching(sizes, CONFIGS)), CONFIGS[0])
     folder = Path(hf_hub_download(name, config, revision=revision)).parent
@@ -77,9 +86,14 @@ def _find_on_hub(name: str, revision: str | None, remote_code: bool) -> Checkpoi
     return _snapshot(name, folder, pending, remote_code)
 
 
-def _list_files(name: str, revision: str | None, timeout: float) -> dict[str, int]:
+def list_files(name: str, revision: str | None, timeout: float) -> tuple[str, dict[str, int]]:
+    """The commit, and the sizes of its files."""
     listing = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=timeout)
-    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+    return str(listing.sha), {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+
+
+def _own_files(sizes: dict[str, int]) -> dict[str, int]:
+    """Other folders hold other copies of the model."""
     templates = _matching(sizes, TEMPLATE_FILES)
     return {file: size for file, size in sizes.items() if "/" not in file or file in templates}
 

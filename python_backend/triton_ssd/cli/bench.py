@@ -11,7 +11,7 @@ from pydantic import ByteSize
 
 from triton_ssd.cli import measuring
 from triton_ssd.cli.bench_flags import check_combination, check_outputs, course_flags, lineup_flags
-from triton_ssd.cli.console import Progress, client_errors, started_server
+from triton_ssd.cli.console import Progress, client_errors, started_server, with_draft_found
 from triton_ssd.cli.measuring import JsonFile
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
@@ -43,7 +43,7 @@ def bench(
 
     check_combination(lineup, course)
     check_outputs(lineup, json_file, plots, timeline)
-    lineup = _with_fair_baseline(settings, lineup, course)
+    settings, lineup = with_draft_found(settings), _with_fair_baseline(settings, lineup, course)
     with (
         client_errors(),
         open_endpoints(lineup.openai, lineup.openai_key) as endpoints,

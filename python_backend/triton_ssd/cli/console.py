@@ -42,6 +42,17 @@ class Progress:
         self._parts, self._status = {}, None
 
 
+def with_draft_found(settings: Settings) -> Settings:
+    """For a command that needs to know the draft before its server starts."""
+    from triton_ssd.deploy.default_draft import with_draft
+
+    return with_draft(settings, lambda line: console.print(line.text, style=_style(line)))
+
+
+def _style(line: LogLine) -> str | None:
+    return "yellow" if line.level > logging.INFO else None
+
+
 @contextmanager
 def open_service(settings: Settings, triton_flags: Sequence[str] = ()) -> Iterator["Service"]:
     from triton_ssd.service import Service
@@ -71,7 +82,7 @@ def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = No
             if loading:  # Later ones, such as a line for each request, are for the log file.
                 progress.show(text, part=line.model)
         elif line.level or verbose:
-            console.print(text, style="yellow" if line.level > logging.INFO else None)
+            console.print(text, style=_style(line))
 
     with ExitStack() as stack:
         try:

@@ -17,12 +17,13 @@ def export(
     folder: Annotated[Path, typer.Argument(help="Where to write it.")],
     force: Annotated[bool, typer.Option("--force", help="Replace models of the same names in the folder.")] = False,
 ) -> None:
+    from triton_ssd.deploy.default_draft import with_draft_elsewhere
     from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
 
     try:
         if not force and (taken := [name for name in MODEL_NAMES if (folder / name).exists()]):
             raise StartupError(f"{folder} already has a model named {taken[0]}.", "Add --force to replace it.")
-        write_repository(settings, folder)
+        write_repository(with_draft_elsewhere(settings), folder)
     except OSError as error:
         raise StartupError(
             f"Cannot write to {folder}: {error.strerror}.", "Name a folder that you can write to."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from triton_ssd.cli import measuring
-from triton_ssd.cli.console import Progress, client_errors, console, started_server
+from triton_ssd.cli.console import Progress, client_errors, console, started_server, with_draft_found
 from triton_ssd.cli.measuring import NumPrompts, PromptFiles, whole_numbers
 from triton_ssd.cli.options import Verbose, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
@@ -46,13 +46,16 @@ def profile(
     The mode is fixed: `auto` stands for `ssd`, or for `sd` without a draft model.
     """
     from triton_ssd.bench.workload import Workload
+    from triton_ssd.deploy.default_draft import with_draft_elsewhere
     from triton_ssd.profiling.inputs import Inputs
     from triton_ssd.profiling.plan import Plan
     from triton_ssd.profiling.studies import write_studies
 
     lists = {"--clients": clients, "--lookaheads": lookaheads, "--branch-counts": branch_counts}
-    plan = Plan.of(settings, *(whole_numbers(flag, text) for flag, text in lists.items()))
+    numbers = [whole_numbers(flag, text) for flag, text in lists.items()]
     _check_outputs(output, force)
+    settings = with_draft_elsewhere(settings) if files_only else with_draft_found(settings)
+    plan = Plan.of(settings, *numbers)
     questions = measuring.enough_questions(prompts, num_prompts, max(plan.clients))
     temperatures = [measuring.one_temperature(temperature)]
     inputs = Inputs.of(settings, Workload(questions, num_prompts, max_tokens, temperatures, plan.clients))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from triton_ssd.cli import measuring
-from triton_ssd.cli.console import Progress, client_errors, console, started_server
+from triton_ssd.cli.console import Progress, client_errors, console, started_server, with_draft_found
 from triton_ssd.cli.measuring import JsonFile, MaxTokens, NumPrompts, PromptFiles, Repeats
 from triton_ssd.cli.options import Verbose, with_settings
 from triton_ssd.deploy.settings import SERVE_ONLY, Settings
@@ -51,6 +51,7 @@ def tune(
     questions = measuring.enough_questions(prompts, num_prompts, clients)
     temperatures = [measuring.one_temperature(temperature)]
     workload = Workload(questions, len(questions), max_tokens, temperatures, [clients], repeats)
+    settings = with_draft_found(settings)
     with client_errors(), started_server(on_private_ports(settings), verbose) as server, staged(server) as stage:
         workload.check(stage.tokenizer, stage.context)
         trial, final = workload.split()

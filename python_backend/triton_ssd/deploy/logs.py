@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -35,6 +36,9 @@ class LogLine(NamedTuple):
     text: str
     level: int = logging.NOTSET  # for lines that are not marked
     model: str = ""
+
+
+Report = Callable[[LogLine], None]
 
 
 class ServerLog:

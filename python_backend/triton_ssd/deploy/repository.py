@@ -68,7 +68,8 @@ def parameters(settings: Settings) -> dict[str, str]:
     values = settings.model_dump(exclude_none=True) | {"draft": settings.draft_model or NGRAM}
     for name in ("target", "draft") if settings.draft_model else ("target",):
         if is_folder_name(values[name]):
-            values[name] = Path(values[name]).expanduser().resolve()
+            path = Path(values[name]).expanduser()  # The name of a GGUF file leads to its other parts.
+            values[name] = path.parent.resolve() / path.name if path.is_file() else path.resolve()
     if settings.chat_template:
         values["chat_template"] = Path(settings.chat_template).expanduser().resolve()
     return {flag_name(name): str(value) for name, value in values.items()}

@@ -33,12 +33,13 @@ class Everyday(Section):
     heading = "Everyday settings"
 
     target: Name = Field(
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct", description="The model whose output you get: a hub name or a folder."
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        description="The model whose output you get: a hub name, a folder, a GGUF file, or REPOSITORY:Q4_K_M.",
     )
     draft: Name | None = Field(
         None,
         description="A small model with the target's tokenizer, or `ngram` for lookup in prompt and output. "
-        "Left out: the smallest of a known family, and `ngram` for any other.",
+        "Left out: the smallest of a known family if it can be had, and otherwise `ngram`.",
     )
     dtype: Annotated[Dtype, AnyCase] = Field(
         Dtype.AUTO, description="Of the target. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import httpx
 
-from triton_ssd.checkpoints.hub import download, is_folder_name
+from triton_ssd.checkpoints.hub import is_folder_name
+from triton_ssd.deploy.default_draft import fetch, with_draft
 from triton_ssd.deploy.exits import Exits
-from triton_ssd.deploy.logs import LogLine, ServerLog
+from triton_ssd.deploy.logs import LogLine, Report, ServerLog
 from triton_ssd.deploy.memory import check_memory
 from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import plan_draft, plan_target
@@ -24,10 +25,10 @@ from triton_ssd.deploy.sections import KEY_VARIABLE
 from triton_ssd.deploy.settings import Settings
 from triton_ssd.deploy.vitals import VARIABLE, Vitals
 from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.preflight import check_loadable
 from triton_ssd.errors import StartupError
 from triton_ssd.text.chat_format import read_template
 
-Report = Callable[[LogLine], None]
 Amend = Callable[[Path], None]  # changes a model repository before it is loaded
 
 _POLL_SECONDS = 0.1
@@ -96,7 +97,7 @@ def running_triton(
 ) -> Iterator[Server]:
     """Ready and warm. Everything that can be checked is checked before any weights are downloaded."""
     runtime = find_runtime()
-    plans = prepare_models(settings, lambda text: report(LogLine(text, logging.INFO)))
+    settings, plans = prepare_models(settings, report)
     with (
         tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch,  # which only this user can enter
         private_sockets(Path(scratch)) as sockets,
@@ -118,18 +119,19 @@ def running_triton(
             process.stop(grace_seconds=0)
 
 
-def prepare_models(settings: Settings, announce: Callable[[str], None]) -> list[EnginePlan]:
-    """The target's plan, and the draft's if there is one, with their weights on disk."""
+def prepare_models(settings: Settings, report: Report) -> tuple[Settings, list[EnginePlan]]:
+    """The settings with their draft, and the plans of the target and of any draft model, with their weights on disk."""
     read_template(settings.chat_template)
+    settings = with_draft(settings, report)
     plans = [plan for plan in (plan_target(settings), plan_draft(settings)) if plan]
     check_pair(settings)
     check_memory(plans)
     for plan in plans:
-        if pending := plan.checkpoint.pending:
-            size = sum(size for _, size in pending)  # 0 from a mirror that lists no sizes
-            announce(f"Downloading {plan.checkpoint.name}" + (f" ({size / 1e9:.2f} GB)" if size else ""))
-            download(plan.checkpoint)
-    return plans
+        if plan.obstacle and plan.checkpoint.pending:  # The check imports torch, which only a download is worth.
+            check_loadable(plan)
+    for plan in plans:
+        fetch(plan, report)
+    return settings, plans
 
 
 def _pinned(settings: Settings, plans: list[EnginePlan]) -> Settings:

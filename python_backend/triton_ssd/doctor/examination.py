@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from triton_ssd.checkpoints.hub import download, is_folder_name
+from triton_ssd.deploy.default_draft import with_draft
+from triton_ssd.deploy.logs import LogLine
 from triton_ssd.deploy.memory import check_memory, memory_needed
 from triton_ssd.deploy.pair import check_pair
 from triton_ssd.deploy.plans import plan_draft, plan_target
@@ -16,6 +18,7 @@ from triton_ssd.doctor.report import Report
 from triton_ssd.doctor.serving import examine_server
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.engines.preflight import check_loadable
 from triton_ssd.text.chat_format import read_template
 
 
@@ -36,10 +39,14 @@ def examine(settings: Settings, report: Report, quick: bool, thorough: bool) -> 
 
 def _plan(settings: Settings, thorough: bool, patients: list[Patient]) -> Iterator[Finding]:
     """Fills `patients`. It downloads no weights."""
+    lines: list[LogLine] = []
+    settings = with_draft(settings, lines.append, weights=False)
+    yield from (Finding(Status.WARNING, "draft", line.text) for line in lines)
     patients.append(Patient("target", plan_target(settings), load_target, settings.target_timeout, thorough))
     if draft := plan_draft(settings):
         patients.append(Patient("draft", draft, load_draft, settings.draft_timeout, thorough))
-    yield from map(_description, patients)
+    for patient in patients:
+        yield from guarded(patient.role, _description(patient))
     yield from guarded("pair", _pair(settings))
     yield from guarded("chat template", _chat_template(settings))
     yield from guarded("memory", _memory(patients))
@@ -48,8 +55,9 @@ def _plan(settings: Settings, thorough: bool, patients: list[Patient]) -> Iterat
             yield from rehearse_trtllm(patient)
 
 
-def _description(patient: Patient) -> Finding:
+def _description(patient: Patient) -> Iterator[Finding]:
     plan, checkpoint = patient.plan, patient.plan.checkpoint
+    check_loadable(plan)
     commit = "" if is_folder_name(checkpoint.name) else f" at {checkpoint.folder.name:.12}"
     pending = sum(size for _, size in checkpoint.pending)
     parts = [
@@ -59,7 +67,9 @@ def _description(patient: Patient) -> Finding:
         f"a context of {plan.max_context}",
         f"KV for {'at least ' if plan.placement.gpus else ''}{plan.capacity.kv_tokens} tokens",
     ]
-    return Finding(Status.OK, patient.role, ", ".join(parts + [f"{pending / 1e9:.2f} GB to download"] * bool(pending)))
+    yield Finding(Status.OK, patient.role, ", ".join(parts + [f"{pending / 1e9:.2f} GB to download"] * bool(pending)))
+    if plan.obstacle:
+        yield Finding(Status.WARNING, patient.role, f"it runs on a slower engine, because {plan.obstacle}")
 
 
 def _pair(settings: Settings) -> Iterator[Finding]:

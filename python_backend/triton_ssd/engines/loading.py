@@ -8,6 +8,7 @@ from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.interface import DraftEngine, TargetEngine
 from triton_ssd.engines.local import LocalDraft, LocalTarget
+from triton_ssd.engines.longrope import LongRopeDecoder
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.trtllm.environment import import_trtllm
 from triton_ssd.sampling.grammar import grammars_for
@@ -30,11 +31,10 @@ def _native(plan: EnginePlan) -> Decoder[Any]:
 
 
 def _transformers(plan: EnginePlan) -> Decoder[Any]:
-    from triton_ssd.engines.longrope import LongRopeDecoder, switch_length
     from triton_ssd.engines.transformers_decoder import TransformersDecoder
 
-    decoder, switch = TransformersDecoder(plan), switch_length(plan.checkpoint.text_config)
-    return LongRopeDecoder(decoder, switch) if switch and switch < plan.max_context else decoder
+    decoder, switch = TransformersDecoder(plan), plan.switch_length
+    return LongRopeDecoder(decoder, decoder.for_lengths_from(switch + 1), switch) if switch else decoder
 
 
 def _trtllm(plan: EnginePlan) -> Loader:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from triton_ssd.checkpoints.config import switch_length
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import Placement
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, instruction_sets
+from triton_ssd.engines.native.families import count_weights
 from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
@@ -48,6 +50,10 @@ class EnginePlan:
         return self.checkpoint.context_within(self.capacity.context)
 
     @property
+    def switch_length(self) -> int | None:
+        return switch_length(self.checkpoint.text_config, self.max_context)
+
+    @property
     def is_exact(self) -> bool:
         """Whether a row's logits are the same bit for bit in any pass, as they are from our own CPU kernels."""
         return self.engine == EngineName.NATIVE and self.placement.gpu is None
@@ -62,16 +68,30 @@ class EnginePlan:
         if self.is_exact:
             size += -size % HEAD_MULTIPLE
         values = layers * 2 * int(config.get("num_key_value_heads") or heads) * int(size)
-        return values * (4 if self.dtype == Dtype.FLOAT32 else 2)
+        stores = 2 if self.engine == EngineName.NATIVE and self.switch_length else 1  # one for each rotation
+        return stores * values * (4 if self.dtype == Dtype.FLOAT32 else 2)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """Our CPU kernels keep floats of 16 bits as they are stored."""
+        stays = self.is_exact and not self.checkpoint.quantization
+        return min(_WEIGHT_BYTES[self.dtype], self._stored_bytes) if stays else _WEIGHT_BYTES[self.dtype]
 
     @property
     def weight_bytes(self) -> int:
         """Once they are loaded."""
-        config = self.checkpoint.text_config
-        stored_bytes = 2 if self.checkpoint.stored_dtype in (Dtype.BFLOAT16, Dtype.FLOAT16) else 4
-        each = min(_WEIGHT_BYTES[self.dtype], stored_bytes) if self.is_exact else _WEIGHT_BYTES[self.dtype]
-        embeddings = 2 * config.get("vocab_size", 0) * config.get("hidden_size", 0)  # They stay in 16 bits.
-        return int(self.checkpoint.weight_bytes // stored_bytes * each + embeddings * (self.dtype in _QUANTIZED))
+        config, is_counted = self.checkpoint.text_config, self.engine == EngineName.NATIVE or self.checkpoint.is_gguf
+        count = count_weights(config).total if is_counted else self.checkpoint.weight_bytes // self._stored_bytes
+        if self.dtype not in _QUANTIZED:
+            return int(count * self.bytes_per_weight)
+        embeddings = config["vocab_size"] * config["hidden_size"]  # They stay in 16 bits, also beside a tied head.
+        return int(
+            (count - embeddings * (not config.get("tie_word_embeddings"))) * self.bytes_per_weight + 2 * embeddings
+        )
+
+    @property
+    def _stored_bytes(self) -> int:
+        return 2 if self.checkpoint.stored_dtype in (Dtype.BFLOAT16, Dtype.FLOAT16) else 4
 
     @property
     def kv_bytes(self) -> int:
@@ -96,7 +116,9 @@ def plan_engine(
     options = options or {}
     _check_model(checkpoint, engine)
     _check_setup(checkpoint, engine, placement, options)
-    engine, obstacle = _choose_engine(checkpoint, engine, placement)
+    engine, obstacle = _choose_engine(checkpoint, engine, placement, capacity)
+    if engine == EngineName.TRANSFORMERS:
+        _check_for_transformers(checkpoint, obstacle)
     unquantized = _why_unquantized(engine, placement)
     if dtype in _QUANTIZED and unquantized:
         raise StartupError(
@@ -110,15 +132,21 @@ def plan_engine(
 def _check_model(checkpoint: Checkpoint, engine: EngineName) -> None:
     if checkpoint.adapter and engine == EngineName.TRTLLM:
         raise checkpoint.adapter.refusal("the trtllm engine reads the weights itself")
-    if checkpoint.adapter and checkpoint.is_quantized:
-        raise StartupError(
-            f"Cannot merge the adapter of {checkpoint.name}: its base has a quantization_config.",
-            "Name the unquantized base as base_model_name_or_path in its adapter_config.json, or put it beside that.",
-        )
+    if checkpoint.is_gguf and engine == EngineName.TRTLLM:
+        raise StartupError(f"The trtllm engine cannot read {checkpoint.name}, which is GGUF.", "Use the engine auto.")
     if engine != EngineName.TRTLLM and not checkpoint.is_known_to_transformers:
         raise StartupError(
             f"Transformers does not know the model_type of {checkpoint.name}, {checkpoint.config['model_type']!r:.60}.",
             "Upgrade Transformers, or choose another model.",
+        )
+
+
+def _check_for_transformers(checkpoint: Checkpoint, obstacle: str) -> None:
+    if checkpoint.adapter and checkpoint.quantization:
+        raise StartupError(
+            f"Cannot merge the adapter of {checkpoint.name}: its base has a quantization_config, "
+            f"and {obstacle or 'only the native engine unpacks that'}.",
+            "Name the unquantized base as base_model_name_or_path in its adapter_config.json, or put it beside that.",
         )
 
 
@@ -134,12 +162,15 @@ def _check_setup(checkpoint: Checkpoint, engine: EngineName, placement: Placemen
         raise StartupError(f"{checkpoint.name} has engine options, which only the trtllm engine takes.", "Drop them.")
 
 
-def _choose_engine(checkpoint: Checkpoint, engine: EngineName, placement: Placement) -> tuple[EngineName, str]:
+def _choose_engine(
+    checkpoint: Checkpoint, engine: EngineName, placement: Placement, capacity: Capacity
+) -> tuple[EngineName, str]:
     """Also what kept `auto` from `native`, if anything did."""
     if engine not in (EngineName.AUTO, EngineName.NATIVE):
         return engine, ""
-    old_cpu = placement.gpu is None and not instruction_sets()
-    if not (feature := "a CPU without AVX2" if old_cpu else missing_feature(checkpoint)):
+    on_gpu, context = placement.gpu is not None, checkpoint.context_within(capacity.context)
+    old_cpu = not on_gpu and not instruction_sets()
+    if not (feature := "a CPU without AVX2" if old_cpu else missing_feature(checkpoint, context, on_gpu)):
         return EngineName.NATIVE, ""
     obstacle = f"the native engine does not support {feature}"
     if engine == EngineName.NATIVE:

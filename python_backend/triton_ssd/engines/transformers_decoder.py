@@ -4,17 +4,17 @@ import copy
 import inspect
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import numpy as np
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.engines.transformers_model import load_model
+from triton_ssd.engines.transformers_model import cannot_roll_back, check_model, load_model
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.messages import KvUsage, Tokens, shared_length
@@ -23,9 +23,8 @@ from triton_ssd.speculation.messages import KvUsage, Tokens, shared_length
 class CachedContext:
     """A Transformers cache holds a single line of tokens: the first `stored` of tokens + `ahead`."""
 
-    def __init__(self, tokens: Tokens, least_length: int) -> None:
+    def __init__(self, tokens: Tokens) -> None:
         self.tokens = list(tokens)
-        self.least_length = least_length  # The model takes the text to be at least this long.
         # Given no config, the cache keeps every position even for a sliding window, so it can always go back.
         self.cache: Any = DynamicCache()
         self.stored = 0
@@ -58,24 +57,32 @@ class TransformersDecoder:
     runs_trees = False
 
     def __init__(self, plan: EnginePlan) -> None:
+        check_model(plan)
         model = load_model(plan.checkpoint, getattr(torch, plan.dtype))
         self._model = model.to(plan.placement.torch_device)
         self._cores = plan.placement.cores
-        self._cache_argument = _cache_argument(model, plan.checkpoint.name)
+        self._cache_argument = _cache_argument(model, plan.checkpoint)
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.vocab_size: int = model.get_input_embeddings().num_embeddings
         self.max_context = plan.max_context
         self.pass_seconds = 0.0
         self._kv_tokens = plan.capacity.kv_tokens
         self._contexts: WeakSet[CachedContext] = WeakSet()
+        self._least_length = 0
         if self._looks_ahead():
             raise StartupError(
                 f"{plan.checkpoint.name} ({model.config.model_type}) lets a token attend to later ones.",
                 "Choose a decoder-only model with causal attention.",
             )
 
-    def open(self, tokens: Tokens, salt: str = "", least_length: int = 0) -> CachedContext:
-        self._contexts.add(context := CachedContext(tokens, least_length))
+    def for_lengths_from(self, least_length: int) -> Self:
+        """The same model, which takes each text to be at least that long."""
+        twin = copy.copy(self)
+        twin._least_length, twin._contexts = least_length, WeakSet()
+        return twin
+
+    def open(self, tokens: Tokens, salt: str = "") -> CachedContext:
+        self._contexts.add(context := CachedContext(tokens))
         return context
 
     def usage(self) -> KvUsage:
@@ -104,8 +111,8 @@ class TransformersDecoder:
         agreed = len(context.tokens) + shared_length(context.ahead, query.suffix)
         context.roll_back(min(agreed, query.length - query.count))
         row = query.tokens_from(context.stored)
-        if query.length < context.least_length:  # One more token, at that position, tells the model so.
-            positions = torch.tensor([[*range(context.stored, query.length), context.least_length - 1]])
+        if query.length < self._least_length:  # One more token, at that position, tells the model so.
+            positions = torch.tensor([[*range(context.stored, query.length), self._least_length - 1]])
             logits: Logits = self._forward([[*row, 0]], context.cache, query.count + 1, positions)[0, :-1]
             context.cache.crop(-1)
         else:
@@ -139,13 +146,8 @@ class TransformersDecoder:
         return logits
 
 
-def _cache_argument(model: Any, name: str) -> str:
+def _cache_argument(model: Any, checkpoint: Checkpoint) -> str:
     """The keyword that takes the cache, which differs between releases of Transformers."""
-    keywords = {"cache", "past_key_values"} & set(inspect.signature(model.forward).parameters)
-    layers = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    if not keywords or model.config.is_encoder_decoder or layers - {DynamicLayer, DynamicSlidingWindowLayer}:
-        raise StartupError(
-            f"{name} ({model.config.model_type}) has no KV cache that can roll back a rejected token.",
-            "Choose a decoder-only model made of attention layers.",
-        )
+    if not (keywords := {"cache", "past_key_values"} & set(inspect.signature(model.forward).parameters)):
+        raise cannot_roll_back(checkpoint)
     return min(keywords)

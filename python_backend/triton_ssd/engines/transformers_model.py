@@ -7,39 +7,99 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    DynamicCache,
+)
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, Adapter
-from triton_ssd.checkpoints.folder import Checkpoint, unaccounted
-from triton_ssd.engines.lora import merge_adapter
-from triton_ssd.engines.native.tensors import map_tensors
+from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint, unaccounted
+from triton_ssd.checkpoints.tensors.gguf import with_own_expert_names
+from triton_ssd.checkpoints.tensors.lora import merge_adapter
+from triton_ssd.checkpoints.tensors.reading import stored_tensors
+from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
+
+_PLAIN_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}  # of a cache
+
+
+def check_model(plan: EnginePlan) -> None:
+    """What the config alone says against it."""
+    checkpoint = plan.checkpoint
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.remote_code)
+    has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or (checkpoint.remote_code and checkpoint.model_code)
+    if not has_class or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)):
+        raise StartupError(
+            f"{checkpoint.name} ({config.model_type}) is no model that writes text from left to right.",
+            "Choose a decoder-only model with causal attention.",
+        )
+    if config.is_encoder_decoder or {*map(type, DynamicCache(config=config).layers)} - _PLAIN_LAYERS:
+        raise cannot_roll_back(checkpoint)
+    if checkpoint.quantization:
+        _check_quantizer(plan)
+
+
+def cannot_roll_back(checkpoint: Checkpoint) -> StartupError:
+    return StartupError(
+        f"{checkpoint.name} ({checkpoint.config['model_type']}) has no KV cache that can roll back a rejected token.",
+        "Choose a decoder-only model made of attention layers.",
+    )
+
+
+def _check_quantizer(plan: EnginePlan) -> None:
+    """Transformers would take the tensors of a scheme that it does not know for plain weights."""
+    try:
+        quantizer = AutoHfQuantizer.from_config(dict(plan.checkpoint.quantization), pre_quantized=True)
+        quantizer.validate_environment(device_map=None, dtype=getattr(torch, plan.dtype), weights_only=True)
+    except Exception as error:  # Each scheme refuses in its own way.
+        said = " ".join(str(error).split())
+        first = f"{plan.obstacle[:1].upper()}{plan.obstacle[1:]}, and " if plan.obstacle else ""
+        raise StartupError(
+            f"Cannot load the quantized {plan.checkpoint.name}. {first}Transformers says: {said:.200}",
+            "Install what it asks for, or choose a copy that is unquantized, FP8, AWQ, GPTQ or GGUF.",
+        ) from error
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """On the CPU."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if checkpoint.text_config.get("attn_logit_softcapping"):  # The default attention leaves the cap out.
         options["attn_implementation"] = "eager"
     if checkpoint.text_config.get("tie_word_embeddings") and _has_own_head(checkpoint):  # Version 4 would drop it.
         options["tie_word_embeddings"] = False
-    with _base_folder(checkpoint) as folder:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=checkpoint.remote_code, output_loading_info=True, **options
-        )
+    loaded = (_from_gguf if checkpoint.is_gguf else _from_folder)(checkpoint, options)
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
-        raise StartupError(f"{checkpoint.name} lacks the tensor {missing[0]}.", "Download or copy it again.")
-    if not checkpoint.is_quantized and (unused := _of_the_decoder(model, report["unexpected_keys"])):
+        raise StartupError(f"{checkpoint.name} lacks the tensor {missing[0]}.", DOWNLOAD_AGAIN)
+    if not checkpoint.quantization and (unused := _of_the_decoder(model, report["unexpected_keys"])):
         raise unaccounted(checkpoint.name, unused[0])
     if checkpoint.adapter:
         _merge(model, checkpoint.adapter)
     return model.eval()
 
 
+def _from_folder(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    with _base_folder(checkpoint) as folder:
+        return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=checkpoint.remote_code, **options)
+
+
+def _from_gguf(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    """As we read it, so that both engines run the same model."""
+    config = AutoConfig.from_pretrained(checkpoint.folder)
+    tensors = {name: tensor.to(options["dtype"]) for name, tensor in stored_tensors(checkpoint).items()}
+    tensors = with_own_expert_names(config.model_type, tensors)
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
+
+
 def _has_own_head(checkpoint: Checkpoint) -> bool:
-    stored = map_tensors(checkpoint) if checkpoint.has_safetensors else {}
+    stored = {} if checkpoint.is_pickled or checkpoint.quantization else stored_tensors(checkpoint)
     head, embeddings = stored.get("lm_head.weight"), stored.get("model.embed_tokens.weight")
     return head is not None and embeddings is not None and not torch.equal(head, embeddings)
 

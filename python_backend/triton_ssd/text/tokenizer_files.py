@@ -2,7 +2,10 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.speculation.messages import Tokens
@@ -27,6 +30,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
         raise
     if tokenizer.is_fast:
         backend = tokenizer.backend_tokenizer
+        if checkpoint.tokenizer_file.is_file() and not (checkpoint.remote_code and checkpoint.tokenizer_code):
+            _follow_file(backend, checkpoint.tokenizer_file)
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
@@ -40,6 +45,13 @@ def leading_tokens(tokenizer: Any) -> Tokens:
     first = tokenizer.encode("a", add_special_tokens=False)[:1]
     framed = tokenizer.encode("a", add_special_tokens=True)
     return tuple(dict.fromkeys(framed[: framed.index(*first)] if first else ()))
+
+
+def _follow_file(backend: Any, file: Path) -> None:
+    """Transformers 5 keeps only the file's vocabulary, and splits text as the first model of the named class did."""
+    stored = Tokenizer.from_file(str(file))
+    for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+        setattr(backend, step, getattr(stored, step))
 
 
 def _free_padding_word(tokenizer: Any) -> None:

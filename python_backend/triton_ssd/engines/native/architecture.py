@@ -1,4 +1,10 @@
-"""The shape of a Llama-family model. Transformers reads the config, so its defaults and old spellings hold."""
+"""The one layer that every family is a case of. Transformers reads the config, so its defaults and spellings hold.
+
+    hidden += attention(norm(hidden))
+    hidden += sum(share * expert(norm(hidden)) for the experts that the router chooses)
+
+An expert is down(activation(gate(x)) * up(x)). A dense model has one, which every token chooses with a share of 1.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,76 +14,101 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.engines.native.families import FAMILIES, Family, Sizes
+
+_SLIDING = "sliding_attention"
 
 
 @dataclass(frozen=True)
 class Architecture:
+    family: Family
     vocab_size: int
     hidden_size: int
-    mlp_size: int
     layers: int
     heads: int
     kv_heads: int
     head_size: int
+    experts: int
+    active_experts: int  # for each token
+    mlp_size: int  # of one expert
+    renormalizes: bool  # whether the chosen experts' shares add up to 1, and not those of all
     norm_epsilon: float
+    embedding_scale: float
+    attention_scale: float
+    logit_scale: float
     tied_embeddings: bool
     biased: frozenset[str]  # the projections that have a bias
-    head_norms: bool
     windows: tuple[int, ...]  # for each layer: how many positions a token sees, its own included
-    rope: torch.Tensor  # [position, cos or sin, head_size / 2]
+    rotations: tuple[int, ...]  # for each layer: which of `rope`
+    rope: torch.Tensor  # [rotation, position, cos or sin, half of those elements of a head that turn]
 
     @property
     def max_context(self) -> int:
-        return len(self.rope)
+        return self.rope.shape[1]
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_context: int) -> Self:
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False).get_text_config(decoder=True)
         return replace(cls.of(config, max_context), vocab_size=checkpoint.vocab_size or config.vocab_size)
 
     @classmethod
     def of(cls, config: Any, max_context: int) -> Self:
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        """With `longrope`, every position turns as it does in a text of `max_context` tokens."""
+        family = FAMILIES[config.model_type]
+        settings = family.settings(config.to_dict())
+        sizes = Sizes.of(settings)
+        layer_kinds = settings.get("layer_types") or [_SLIDING] * sizes.layers
+        kinds, window = sorted(set(layer_kinds)), settings.get("sliding_window") or max_context
+        # Only norms read the residual stream, and they ignore its scale but for their epsilon. So it is kept divided
+        # by the factor of the updates, which then need none.
+        update_scale = settings.get("residual_multiplier", 1.0)
+        embedding_scale = sizes.hidden**0.5 if family.scales_embeddings else settings.get("embedding_multiplier", 1.0)
         return cls(
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            mlp_size=config.intermediate_size,
-            layers=config.num_hidden_layers,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=head_size,
-            norm_epsilon=config.rms_norm_eps,
+            family=family,
+            vocab_size=settings["vocab_size"],
+            hidden_size=sizes.hidden,
+            layers=sizes.layers,
+            heads=sizes.heads,
+            kv_heads=sizes.kv_heads,
+            head_size=sizes.head,
+            experts=sizes.experts,
+            active_experts=sizes.active_experts,
+            mlp_size=sizes.mlp,
+            renormalizes=bool(settings.get("norm_topk_prob", True)),
+            norm_epsilon=settings["rms_norm_eps"] / update_scale**2,
+            embedding_scale=embedding_scale / update_scale,
+            attention_scale=settings.get(
+                "attention_multiplier", settings.get("query_pre_attn_scalar", sizes.head) ** -0.5
+            ),
+            logit_scale=1 / settings.get("logits_scaling", 1.0),
             tied_embeddings=config.tie_word_embeddings,
-            biased=_biased_projections(config),
-            head_norms=config.model_type == "qwen3",
-            windows=_windows(config, max_context),
-            rope=_rope_table(config, head_size, max_context),
+            biased=_biased_projections(family, settings),
+            windows=tuple(window if kind == _SLIDING else max_context for kind in layer_kinds),
+            rotations=tuple(map(kinds.index, layer_kinds)),
+            rope=torch.stack([_rope_table(config, settings, kind, sizes.head, max_context) for kind in kinds]),
         )
 
 
-def _biased_projections(config: Any) -> frozenset[str]:
-    biased = {"q_proj", "k_proj", "v_proj"} if config.model_type == "qwen2" else set()
-    if getattr(config, "attention_bias", False):
+def _biased_projections(family: Family, settings: dict[str, Any]) -> frozenset[str]:
+    biased = {"q_proj", "k_proj", "v_proj"} if family.qkv_biases else set()
+    if settings.get("attention_bias"):
         biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    if getattr(config, "mlp_bias", False):
+    if settings.get("mlp_bias"):
         biased |= {"gate_proj", "up_proj", "down_proj"}
     return frozenset(biased)
 
 
-def _windows(config: Any, max_context: int) -> tuple[int, ...]:
-    window = getattr(config, "sliding_window", None) or max_context
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return tuple(window if kind == "sliding_attention" else max_context for kind in kinds)
-
-
-def _rope_table(config: Any, head_size: int, max_context: int) -> torch.Tensor:
-    # Transformers 4, which TensorRT-LLM pins, keeps the base apart from the scaling.
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        frequencies, scale = 1.0 / (rope.get("rope_theta") or config.rope_theta) ** exponents, 1.0
+def _rope_table(config: Any, settings: dict[str, Any], layer_kind: str, head_size: int, length: int) -> torch.Tensor:
+    rope, which = settings.get("rope_parameters") or settings.get("rope_scaling") or {}, {}
+    if layer_kind in rope:
+        rope, which = rope[layer_kind], {"layer_type": layer_kind}
+    elif layer_kind == _SLIDING and "rope_local_base_freq" in settings:
+        rope = {"rope_theta": settings["rope_local_base_freq"]}
+    rope = settings | rope  # Transformers 4, which TensorRT-LLM pins, keeps the base apart from the scaling.
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
+        turning = int(head_size * rope.get("partial_rotary_factor", 1))
+        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
-    angles = torch.outer(torch.arange(max_context, dtype=torch.float32), frequencies)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, device=torch.device("cpu"), seq_len=length, **which)
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=1) * scale

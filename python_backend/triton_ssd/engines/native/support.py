@@ -1,70 +1,77 @@
 """Whether the native engine can run a checkpoint.
 
-Every key of the config must be one that the engine implements or one that is known not to affect the logits.
-Anything else, however harmless it may be, is a reason to use the `transformers` engine.
+What counts is what the model's own class in Transformers reads. Where the config moves one of that class's settings
+from its default, the engine must implement the setting, or know that it leaves the logits alone.
 """
 
+from collections.abc import Iterator
+from enum import StrEnum
 from typing import Any
 
+from triton_ssd.checkpoints.config import CHANGED_KEYS, rotations, switch_length
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.quantization import unreadable_scheme
+from triton_ssd.engines.native.families import FAMILIES, WRAPPERS, Family, Sizes
 
-_COMMON_KEYS = {
-    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
-    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps"),
-    *("tie_word_embeddings", "rope_theta", "rope_scaling", "rope_parameters"),
-}
-_QWEN_KEYS = {"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"}
-_FAMILY_KEYS = {
-    "llama": {"attention_bias", "mlp_bias"},
-    "mistral": {"sliding_window"},
-    "qwen2": _QWEN_KEYS,
-    "qwen3": _QWEN_KEYS | {"attention_bias"},
-}
-_INERT_KEYS = {
-    *("architectures", "dtype", "torch_dtype", "transformers_version", "transformers.js_config", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "is_llama_config", "unsloth_fixed", "unsloth_version"),
-    *("initializer_range", "attention_dropout", "pretraining_tp", "gradient_checkpointing", "_name_or_path"),
-    *("_attn_implementation_autoset", "_flash_attn_2_enabled", "auto_map"),
-}
-# Features that the engine lacks, with the value that turns each off.
-_OFF_VALUES = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "partial_rotary_factor": 1,
-    "rope_interleaved": False,
-    "use_mrope": False,
-}
 
-# The others change their frequencies as a sequence grows, which a table by position cannot express.
-_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
-_ROPE_KEYS = {
-    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "low_freq_factor"),
-    *("high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+class Capability(StrEnum):
+    """What only some devices have kernels for."""
+
+    EXPERTS = "a mixture of experts"
+    TWO_ROTATIONS = "longrope beyond the original context"
+
+
+CPU_CAPABILITIES = frozenset(Capability)
+GPU_CAPABILITIES = frozenset[Capability]()
+
+# They matter to training, or to `generate`.
+INERT_KEYS = {
+    *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "pretraining_tp"),
+    *("attention_dropout", "resid_pdrop", "embd_pdrop"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
 }
+# Code that all classes share reads these, though a class need not declare them. Each has the value that turns it off.
+SHARED_SWITCHES = {"is_causal": True, "partial_rotary_factor": 1}
+
+# The others change their frequencies with every token of a long text, which a table by position cannot express.
+_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "longrope"}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
-def missing_feature(checkpoint: Checkpoint) -> str | None:
-    """What the checkpoint needs and the engine lacks, if anything."""
-    config = checkpoint.config
-    family = config.get("model_type")
-    if family not in _FAMILY_KEYS:
-        return f"model_type = {family!r}"
+def missing_feature(checkpoint: Checkpoint, context: int, on_gpu: bool) -> str | None:
+    """What the checkpoint needs for that many tokens and the engine lacks, if anything."""
+    config, model_type = checkpoint.text_config, checkpoint.config["model_type"]
+    family = FAMILIES.get(config.get("model_type", ""))
+    if not family or model_type not in FAMILIES.keys() | WRAPPERS:
+        return f"model_type = {config.get('model_type') if model_type in FAMILIES else model_type!r}"
     if checkpoint.remote_code and checkpoint.model_code:
         return "a model's own code"
-    if not checkpoint.has_safetensors:
+    if checkpoint.is_pickled:
         return "weights that are not safetensors"
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
-        return f"rope_type = {kind!r}"
-    if kinds := set(config.get("layer_types") or ()) - _LAYER_TYPES:
-        return f"layer_types = {sorted(kinds)}"
-    return _unknown_key(config, _COMMON_KEYS | _FAMILY_KEYS[family] | _INERT_KEYS) or _unknown_key(rope, _ROPE_KEYS)
+    if feature := unreadable_scheme(checkpoint.quantization) or next(_unknown_settings(family, config), None):
+        return feature
+    lacking = _needs(family, config, context) - (GPU_CAPABILITIES if on_gpu else CPU_CAPABILITIES)
+    return f"{min(lacking)} on a {'GPU' if on_gpu else 'CPU'}" if lacking else None
 
 
-def _unknown_key(config: dict[str, Any], known: set[str]) -> str | None:
-    for key, value in config.items():
-        if key not in known and value is not None and value != _OFF_VALUES.get(key):
-            return f"{key} = {value!r:.60}"
-    return None
+def _unknown_settings(family: Family, config: dict[str, Any]) -> Iterator[str]:
+    for key in config[CHANGED_KEYS]:
+        if not family.reads(key) and key not in INERT_KEYS:
+            yield f"{key} = {config[key]!r:.60}"
+    for part in (config, *rotations(config)):
+        for key, off in SHARED_SWITCHES.items():
+            if part.get(key) not in (None, off) and not family.reads(key):
+                yield f"{key} = {part[key]!r:.60}"
+    for rope in rotations(config):
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
+            yield f"rope_type = {kind!r:.60}"
+    if kinds := set(family.settings(config).get("layer_types", ())) - _LAYER_TYPES:
+        yield f"layer_types = {sorted(kinds)}"
+
+
+def _needs(family: Family, config: dict[str, Any], context: int) -> set[Capability]:
+    needs = {
+        Capability.EXPERTS: Sizes.of(family.settings(config)).experts > 1,
+        Capability.TWO_ROTATIONS: switch_length(config, context) is not None,
+    }
+    return {capability for capability, needed in needs.items() if needed}

@@ -1,20 +1,35 @@
-"""A checkpoint's tensors under the decoder's names: mapped from their files, checked, and not yet read."""
+"""A checkpoint's tensors under the decoder's names: checked against the architecture, and not yet read."""
 
+import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
-from triton_ssd.checkpoints.folder import Checkpoint, unaccounted
-from triton_ssd.engines.lora import merge_adapter
+from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint, unaccounted
+from triton_ssd.checkpoints.tensors.deferred import blocks
+from triton_ssd.checkpoints.tensors.lora import merge_adapter
+from triton_ssd.checkpoints.tensors.reading import stored_tensors
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.errors import StartupError
 
-_REMEDY = "Download or copy the model again."
 _EMBEDDINGS, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_NESTING = re.compile(r"^((language_)?model\.)+")
+# A tower for images; rotary frequencies, which follow from the config; and scales for a KV store of 8 bits.
+_UNUSED = re.compile(r"^(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$|\.[qkv]_(scale|zero_point)$")
+# Families, and releases of Transformers, have their own names for the parts of a mixture.
+_SYNONYMS = {
+    ".block_sparse_moe.": ".mlp.",
+    ".mlp.gate.": ".mlp.router.",
+    ".router.layer.": ".router.",
+    ".w1.": ".gate_proj.",
+    ".w3.": ".up_proj.",
+    ".w2.": ".down_proj.",
+    ".input_linear.weight": ".experts.gate_up_proj",
+    ".output_linear.weight": ".experts.down_proj",
+}
 
 
 class Linear(NamedTuple):
@@ -22,105 +37,162 @@ class Linear(NamedTuple):
     bias: torch.Tensor | None
 
 
+class Expert(NamedTuple):
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+class Norms(NamedTuple):
+    """The gains around a block, in float32."""
+
+    input: torch.Tensor
+    update: torch.Tensor  # empty if the family has no such norm
+
+
 @dataclass(frozen=True)
 class LayerTensors:
-    attention_norm: torch.Tensor
+    attention_norms: Norms
     query: Linear
     key: Linear
     value: Linear
     head_norms: tuple[torch.Tensor, ...]  # for queries and for keys, or none
     attention_out: Linear
-    mlp_norm: torch.Tensor
-    gate: Linear
-    up: Linear
-    down: Linear
+    mlp_norms: Norms
+    router: torch.Tensor  # [expert, hidden]
+    experts: list[Expert]
 
 
 @dataclass(frozen=True)
 class ModelTensors:
     embeddings: torch.Tensor
     layers: list[LayerTensors]
-    final_norm: torch.Tensor
+    final_norm: torch.Tensor  # with the scale of the logits
     head: torch.Tensor
 
 
-def map_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """As the base stores them."""
-    stored: dict[str, torch.Tensor] = {}
-    for file in checkpoint.base_weight_files:
-        try:
-            stored |= load_file(file)
-        except SafetensorError as error:
-            raise StartupError(f"{file} is damaged: {error}", _REMEDY) from error
-    return stored
-
-
 def read_tensors(checkpoint: Checkpoint, shape: Architecture) -> ModelTensors:
-    stored, changes = _with_head(map_tensors(checkpoint), shape), {}
+    stored, changes = _with_head(stored_tensors(checkpoint), shape), {}
     if checkpoint.adapter and {_EMBEDDINGS, _HEAD} <= stored.keys():
         changes = merge_adapter(checkpoint.adapter, stored, _EMBEDDINGS, _HEAD)
-    return _arrange(_Reader(checkpoint.name, stored | changes, shape, added=changes.keys() - stored.keys()), shape)
+    return _Reader(checkpoint.name, stored | changes, shape, added=changes.keys() - stored.keys()).model()
 
 
 def arrange_tensors(model: str, stored: Mapping[str, torch.Tensor], shape: Architecture) -> ModelTensors:
     """`stored` has the names that Transformers gives them."""
-    return _arrange(_Reader(model, _with_head(stored, shape), shape), shape)
+    return _Reader(model, _with_head(stored, shape), shape).model()
 
 
 def _with_head(stored: Mapping[str, torch.Tensor], shape: Architecture) -> dict[str, torch.Tensor]:
     """A tied pair may be stored under either name. If both are stored and differ, it is not tied after all."""
-    tensors = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
+    named = ((_NESTING.sub("", name), tensor) for name, tensor in stored.items())
+    tensors = {name: tensor for name, tensor in named if not _UNUSED.search(name)}
     pair = [tensors[name] for name in (_EMBEDDINGS, _HEAD) if name in tensors]
-    if shape.tied_embeddings and pair and (len(pair) == 1 or torch.equal(*pair)):
+    if shape.tied_embeddings and pair and (len(pair) == 1 or _are_equal(*pair)):
         tensors[_EMBEDDINGS] = tensors[_HEAD] = pair[0]
     return tensors
 
 
-def _arrange(reader: "_Reader", shape: Architecture) -> ModelTensors:
-    tensors = ModelTensors(
-        embeddings=reader.take(_EMBEDDINGS, shape.vocab_size, shape.hidden_size),
-        layers=[reader.layer(f"layers.{index}") for index in range(shape.layers)],
-        final_norm=reader.take("norm.weight", shape.hidden_size),
-        head=reader.take(_HEAD, shape.vocab_size, shape.hidden_size),
-    )
-    # Old checkpoints store the rotary frequencies, which follow from the config.
-    if unused := [name for name in reader.unread if not name.endswith("rotary_emb.inv_freq")]:
-        raise unaccounted(reader.name, unused[0])
-    return tensors
+def _are_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return left.shape == right.shape and all(map(torch.equal, blocks(left), blocks(right)))
+
+
+def _usual_name(name: str) -> str:
+    for other, usual in _SYNONYMS.items():
+        name = name.replace(other, usual)
+    return name
 
 
 class _Reader:
     def __init__(
         self, model: str, tensors: dict[str, torch.Tensor], shape: Architecture, added: Container[str] = ()
     ) -> None:
-        self.name, self.unread, self._shape = model, tensors, shape
+        self._model, self._shape = model, shape
+        self._unread = {_usual_name(name): tensor for name, tensor in tensors.items()}
         self._added = added  # biases that only an adapter has
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = self.unread.pop(name, None)
-        if tensor is None or tensor.shape != shape:
-            found = "none" if tensor is None else list(tensor.shape)
-            raise StartupError(f"{self.name} needs a tensor {name} of shape {list(shape)}, but has {found}.", _REMEDY)
-        return tensor
-
-    def layer(self, prefix: str) -> LayerTensors:
-        shape, hidden = self._shape, self._shape.hidden_size
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        norms = ("q_norm", "k_norm") if shape.head_norms else ()
-        return LayerTensors(
-            attention_norm=self.take(f"{prefix}.input_layernorm.weight", hidden),
-            query=self._linear(f"{prefix}.self_attn", "q_proj", queries, hidden),
-            key=self._linear(f"{prefix}.self_attn", "k_proj", keys, hidden),
-            value=self._linear(f"{prefix}.self_attn", "v_proj", keys, hidden),
-            head_norms=tuple(self.take(f"{prefix}.self_attn.{norm}.weight", shape.head_size) for norm in norms),
-            attention_out=self._linear(f"{prefix}.self_attn", "o_proj", hidden, queries),
-            mlp_norm=self.take(f"{prefix}.post_attention_layernorm.weight", hidden),
-            gate=self._linear(f"{prefix}.mlp", "gate_proj", shape.mlp_size, hidden),
-            up=self._linear(f"{prefix}.mlp", "up_proj", shape.mlp_size, hidden),
-            down=self._linear(f"{prefix}.mlp", "down_proj", hidden, shape.mlp_size),
+    def model(self) -> ModelTensors:
+        shape = self._shape
+        tensors = ModelTensors(
+            embeddings=self._take(_EMBEDDINGS, shape.vocab_size, shape.hidden_size),
+            layers=[self._layer(f"layers.{index}") for index in range(shape.layers)],
+            final_norm=self._gains("norm", shape.hidden_size) * shape.logit_scale,
+            head=self._take(_HEAD, shape.vocab_size, shape.hidden_size),
         )
+        if self._unread:
+            raise unaccounted(self._model, next(iter(self._unread)))
+        return tensors
+
+    def _layer(self, prefix: str) -> LayerTensors:
+        shape, hidden, attention = self._shape, self._shape.hidden_size, f"{prefix}.self_attn"
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        query, key, value = self._joined(attention, "qkv_proj", q_proj=queries, k_proj=keys, v_proj=keys)
+        head_norms = ("q_norm", "k_norm") if shape.family.head_norms else ()
+        attention_norms, mlp_norms = self._norms(prefix)
+        router, experts = self._mixture(f"{prefix}.mlp")
+        return LayerTensors(
+            attention_norms=attention_norms,
+            query=query,
+            key=key,
+            value=value,
+            head_norms=tuple(self._gains(f"{attention}.{norm}", shape.head_size) for norm in head_norms),
+            attention_out=self._linear(attention, "o_proj", hidden, queries),
+            mlp_norms=mlp_norms,
+            router=router,
+            experts=experts,
+        )
+
+    def _norms(self, prefix: str) -> tuple[Norms, Norms]:
+        """Of attention and of the MLP."""
+
+        def gains(name: str) -> torch.Tensor:
+            return self._gains(f"{prefix}.{name}_layernorm", self._shape.hidden_size)
+
+        if not self._shape.family.update_norms:
+            return Norms(gains("input"), torch.empty(0)), Norms(gains("post_attention"), torch.empty(0))
+        return Norms(gains("input"), gains("post_attention")), Norms(
+            gains("pre_feedforward"), gains("post_feedforward")
+        )
+
+    def _mixture(self, prefix: str) -> tuple[torch.Tensor, list[Expert]]:
+        count, hidden, size = self._shape.experts, self._shape.hidden_size, self._shape.mlp_size
+        if not self._shape.family.reads("num_experts_per_tok"):
+            return torch.zeros(1, hidden), [self._expert(prefix)]
+        for name, sizes in (("gate_up_proj", (2 * size, hidden)), ("down_proj", (hidden, size))):
+            if f"{prefix}.experts.{name}" in self._unread:  # of all experts in one tensor
+                stack = self._take(f"{prefix}.experts.{name}", count, *sizes)
+                self._unread |= {f"{prefix}.experts.{index}.{name}.weight": stack[index] for index in range(count)}
+        router = self._take(f"{prefix}.router.weight", count, hidden)
+        return router, [self._expert(f"{prefix}.experts.{index}") for index in range(count)]
+
+    def _expert(self, prefix: str) -> Expert:
+        size = self._shape.mlp_size
+        gate, up = self._joined(prefix, "gate_up_proj", gate_proj=size, up_proj=size)
+        return Expert(gate, up, self._linear(prefix, "down_proj", self._shape.hidden_size, size))
+
+    def _joined(self, prefix: str, joint_name: str, **outputs: int) -> list[Linear]:
+        """Projections of the hidden state, which are stored each by itself or one after the other in one tensor."""
+        hidden = self._shape.hidden_size
+        if f"{prefix}.{joint_name}.weight" not in self._unread:
+            return [self._linear(prefix, name, size, hidden) for name, size in outputs.items()]
+        weight, bias = self._linear(prefix, joint_name, sum(outputs.values()), hidden)
+        parts = (
+            slice(end - size, end) for size, end in zip(outputs.values(), accumulate(outputs.values()), strict=True)
+        )
+        return [Linear(weight[rows], None if bias is None else bias[rows]) for rows in parts]
 
     def _linear(self, prefix: str, name: str, outputs: int, inputs: int) -> Linear:
         biased = name in self._shape.biased or f"{prefix}.{name}.bias" in self._added
-        bias = self.take(f"{prefix}.{name}.bias", outputs) if biased else None
-        return Linear(self.take(f"{prefix}.{name}.weight", outputs, inputs), bias)
+        bias = self._take(f"{prefix}.{name}.bias", outputs) if biased else None
+        return Linear(self._take(f"{prefix}.{name}.weight", outputs, inputs), bias)
+
+    def _gains(self, norm: str, size: int) -> torch.Tensor:
+        return self._take(f"{norm}.weight", size).float() + self._shape.family.gain_offset
+
+    def _take(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = self._unread.pop(name, None)
+        if tensor is None or tensor.shape != shape:
+            found = "none" if tensor is None else list(tensor.shape)
+            cause = f"{self._model} needs a tensor {name} of shape {list(shape)}, but has {found}."
+            raise StartupError(cause, DOWNLOAD_AGAIN)
+        return tensor

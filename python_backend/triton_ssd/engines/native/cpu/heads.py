@@ -14,9 +14,11 @@ class Heads(NamedTuple):
     queries: int
     groups: int  # KV heads
     size: int
+    scale: float  # of the scores
     epsilon: float
     norms: Floats  # [layer, query or key, size], or no layers if the model has none
-    rope: Floats  # [position, cos or sin, size / 2]
+    rope: Floats  # [rotation, position, cos or sin, pair]
+    rotations: Ints  # [layer]
     windows: Ints  # [layer]
     kv: Kv  # [layer, key or value, group, slot, padded size]
 
@@ -27,15 +29,16 @@ def split_heads(
 ) -> None:
     """Norm and turn one row's heads. Queries go to `queries`, keys and values to the row's slot."""
     padded, per_row = scratch[: queries.shape[2]], heads.queries // heads.groups
+    cos, sin = heads.rope[heads.rotations[layer], position, 0], heads.rope[heads.rotations[layer], position, 1]
     for head in range(heads.queries + 2 * heads.groups):
         _copy_padded(qkv[head * heads.size : (head + 1) * heads.size], padded)
         is_query = head < heads.queries
         if head < heads.queries + heads.groups:
             if len(heads.norms):
                 rms_norm(padded, heads.norms[layer, 0 if is_query else 1], heads.epsilon)
-            _turn(padded, heads.rope[position, 0], heads.rope[position, 1])
+            _turn(padded, cos, sin)
         if is_query:
-            query, scale = queries[head // per_row, row * per_row + head % per_row], splat(1 / np.sqrt(heads.size))
+            query, scale = queries[head // per_row, row * per_row + head % per_row], splat(heads.scale)
             for index in range(0, len(padded), WIDTH):
                 store(query, index, load(padded, index) * scale)
         else:
@@ -66,7 +69,7 @@ def rms_norm(values: Floats, gains: Floats, epsilon: float) -> None:
 
 @kernel
 def _turn(head: Floats, cos: Floats, sin: Floats) -> None:
-    """Rotary position embedding: element i pairs with element i + size / 2."""
+    """Rotary position embedding: element i pairs with element i + len(cos). Any further ones do not turn."""
     upper = head[len(cos) :]
     for index in range(len(cos)):
         low, high = head[index], upper[index]

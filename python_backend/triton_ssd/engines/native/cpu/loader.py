@@ -8,16 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from triton_ssd.checkpoints.tensors.deferred import blocks
 from triton_ssd.engines.choices import Dtype
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.cpu.experts import Router
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format
 from triton_ssd.engines.native.cpu.forward import Weights
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats
 from triton_ssd.engines.native.cpu.matrix import Matrix, new_matrix, pack, units
-from triton_ssd.engines.native.cpu.memory import round_up
+from triton_ssd.engines.native.cpu.memory import round_up, zeros
 from triton_ssd.engines.native.cpu.outliers import new_outliers
 from triton_ssd.engines.native.cpu.quantize import quantize_weights
-from triton_ssd.engines.native.tensors import Linear, ModelTensors
+from triton_ssd.engines.native.tensors import LayerTensors, Linear, ModelTensors
 
 logger = logging.getLogger(__name__)
 
@@ -36,19 +39,24 @@ class _Part(NamedTuple):
 class Loader:
     """The matrices exist at once, for their types to be known. They take no memory until `fill`."""
 
-    def __init__(self, instructions: InstructionSet, tensors: ModelTensors, dtype: Dtype) -> None:
+    def __init__(self, instructions: InstructionSet, shape: Architecture, tensors: ModelTensors, dtype: Dtype) -> None:
         self._instructions, self._parts = instructions, list[_Part]()
         format, layers = Format[dtype.name], tensors.layers
-        norms = [norm for layer in layers for norm in (layer.attention_norm, layer.mlp_norm)]
+        norms = [each for layer in layers for each in (layer.attention_norms, layer.mlp_norms)]
+        experts = [expert for layer in layers for expert in layer.experts]
         self.weights = Weights(
-            norms=as_floats(torch.stack([*norms, tensors.final_norm])),
+            norms=as_floats(torch.stack([*(each.input for each in norms), tensors.final_norm])),
+            update_norms=as_floats(torch.stack([each.update for each in norms[:1] + norms])),  # The first sees zeros.
+            epsilon=shape.norm_epsilon,
             # The head keeps 8 bits, since its errors would reach the logits directly.
             head=self._matrix(Format.INT8 if format == Format.INT4 else format, [[Linear(tensors.head, None)]]),
             qkv=self._matrix(format, [[layer.query, layer.key, layer.value] for layer in layers]),
             attention_out=self._matrix(format, [[layer.attention_out] for layer in layers]),
-            gate_up=self._matrix(format, [[layer.gate, layer.up] for layer in layers], multiple=INPUT_MULTIPLE),
-            down=self._matrix(format, [[layer.down] for layer in layers]),
-            outliers=new_outliers(len(layers), 0, len(tensors.final_norm)),
+            router=_router(shape, layers),
+            gate_up=self._matrix(format, [[expert.gate, expert.up] for expert in experts], multiple=INPUT_MULTIPLE),
+            activation=shape.family.activation,
+            down=self._matrix(format, [[expert.down] for expert in experts]),
+            outliers=new_outliers(len(layers), 0, shape.hidden_size),
         )
         if format in FLOATS and tensors.head is tensors.embeddings:
             self.embeddings = self.weights.head
@@ -78,7 +86,7 @@ class Loader:
             matrix.biases[layer, first : first + len(bias)] = as_floats(bias)
         format, inputs, packed = Format(matrix.format), weight.shape[1], units(matrix)[layer]
         padded = torch.empty(_CHUNK_OUTPUTS, matrix.inputs, dtype=FLOATS.get(format, torch.float32))
-        for chunk in weight.split(_CHUNK_OUTPUTS):
+        for chunk in (chunk for block in blocks(weight) for chunk in block.split(_CHUNK_OUTPUTS)):
             values, outputs = padded[: len(chunk)], (layer, slice(first, first + len(chunk)))
             values[:, :inputs], values[:, inputs:] = chunk, 0
             if format in FLOATS:
@@ -89,6 +97,13 @@ class Loader:
                 quantize_weights(self._instructions, matrix.format, values.numpy(), words, scales, offsets)
             pack(words.view(packed.dtype), packed, first)
             first += len(chunk)
+
+
+def _router(shape: Architecture, layers: Sequence[LayerTensors]) -> Router:
+    weights = zeros((shape.layers, shape.experts, round_up(shape.hidden_size, INPUT_MULTIPLE)), np.float32)
+    for own, layer in zip(weights, layers, strict=True):
+        own[:, : shape.hidden_size] = as_floats(layer.router)
+    return Router(weights, shape.renormalizes)
 
 
 def as_floats(tensor: torch.Tensor) -> Floats:

@@ -19,9 +19,16 @@ from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store
 _NEAR, _FAR = 4096, 8192  # how many bytes to prefetch ahead, for few rows and for more
 _TASKS_PER_THREAD = 16
 
+EXPERT, FIRST_ROW, ROWS = range(
+    3
+)  # A *group* is the adjacent rows that one expert multiplies. The first starts a tile.
+
 
 class Matrix(NamedTuple):
-    """The same projection of every layer. Its outputs are padded to whole spans, which are whole blocks too."""
+    """The same projection of every layer, where each expert counts as a layer of its own.
+
+    Its outputs are padded to whole spans, which are whole blocks too.
+    """
 
     format: int
     inputs: int  # padded
@@ -85,20 +92,24 @@ def project(
     matrix: Matrix,
     layer: int,
     activations: Activations,
-    rows: int,
+    groups: Ints,
     out: Floats,
 ) -> None:
-    """One stage: out[:rows] = activations @ matrix[layer].T + bias."""
+    """One stage: out[rows] = activations[rows] @ matrix[layer + expert].T + bias, for each group up to an empty one."""
     spans, quantized, integers = len(matrix.spans), is_quantized(matrix.format), out.view(np.int32)
-    tasks = min(spans, worker.threads * _TASKS_PER_THREAD) if rows else 0
+    # A late thread passes through stages that are over. So only within a task may it look into `groups`.
+    tasks = min(spans * len(groups), worker.threads * _TASKS_PER_THREAD)
     while take_task(worker, tasks):
-        task = current_task(worker)
-        for span in range(spans * task // tasks, spans * (task + 1) // tasks):
-            first = matrix.spans[span] * SPAN
-            multiply(instructions, matrix, layer, first, first + SPAN, activations, rows, out)
+        task, used = current_task(worker), 0
+        while used < len(groups) and groups[used, ROWS]:
+            used += 1
+        for index in range(spans * used * task // tasks, spans * used * (task + 1) // tasks):
+            group, first = groups[index // spans], matrix.spans[index % spans] * SPAN
+            own, start, rows = layer + group[EXPERT], group[FIRST_ROW], int(group[ROWS])
+            multiply(instructions, matrix, own, first, first + SPAN, activations.data[start:], rows, out[start:])
             for output in range(first, first + SPAN, WIDTH):
-                scales, biases = load(matrix.scales[layer], output), load(matrix.biases[layer], output)
-                for row in range(rows):
+                scales, biases = load(matrix.scales[own], output), load(matrix.biases[own], output)
+                for row in range(start, start + rows):
                     sums = load(integers[row], output) if quantized else load(out[row], output)
                     store(out[row], output, fma(sums, scales * splat(activations.scales[row]), biases))
 
@@ -110,7 +121,7 @@ def multiply(
     layer: int,
     first: int,
     last: int,
-    activations: Activations,
+    activations: Floats,
     rows: int,
     sums: Floats,
 ) -> None:
@@ -128,8 +139,8 @@ def multiply(
             operands = (
                 words,
                 weights,
-                np.int64(activations.data[row].ctypes.data),
-                activations.data.strides[0],
+                np.int64(activations[row].ctypes.data),
+                activations.strides[0],
                 np.int64(matrix.offsets[layer].ctypes.data) + 4 * output,
                 np.int64(sums[row].ctypes.data) + 4 * output,
                 sums.strides[0],

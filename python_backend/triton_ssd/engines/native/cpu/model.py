@@ -1,7 +1,9 @@
 """The model as the decoder sees it: rows in, logits out."""
 
+import copy
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from triton_ssd.engines.devices import Cores, pinned
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.attention import BUNDLE
 from triton_ssd.engines.native.cpu.bundles import Attention
+from triton_ssd.engines.native.cpu.experts import count_places, new_routing
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format
 from triton_ssd.engines.native.cpu.forward import STAGES_PER_LAYER, Buffers, Weights, forward
@@ -45,7 +48,7 @@ class CpuModel:
         instructions: InstructionSet,
     ) -> None:
         self._shape, self._cores, self._instructions = shape, cores, instructions
-        loader = Loader(instructions, tensors, dtype)
+        loader = Loader(instructions, shape, tensors, dtype)
         self._embeddings, self._weights = loader.embeddings, loader.weights
         self._heads = _new_heads(shape, tensors, slots, np.float32 if dtype == Dtype.FLOAT32 else np.uint16)
         self._buffers = _new_buffers(shape, self._weights, self.max_rows, len(cores.all))
@@ -60,6 +63,13 @@ class CpuModel:
         if self._weights.down.format not in FLOATS:
             self._weights = self._weights._replace(outliers=find_outliers(tensors.layers, self._record_sinks(tensors)))
 
+    def turned_as(self, shape: Architecture) -> Self:
+        """The same weights with another rotation, and so with a KV store of their own. Only one may run at a time."""
+        twin = copy.copy(self)
+        kv = zeros(self._heads.kv.shape, self._heads.kv.dtype, sparse=True)
+        twin._heads = self._heads._replace(rope=as_floats(shape.rope), kv=kv)
+        return twin
+
     def run(self, rows: Rows, borrow: bool, spans: Ints | None = None) -> Floats:
         """Store the rows' KV, and return [len(rows.wanted), padded vocabulary] logits, or only these spans of them."""
         if not all(0 <= token < self._shape.vocab_size for token in rows.tokens.tolist()):  # Kernels check no index.
@@ -71,7 +81,8 @@ class CpuModel:
 
     def _run(self, weights: Weights, heads: Heads, buffers: Buffers, rows: Rows, borrow: bool) -> Floats:
         count = len(rows.tokens)
-        buffers.hidden[:count], buffers.update[:count] = unpack(self._embeddings, rows.tokens), 0
+        np.multiply(unpack(self._embeddings, rows.tokens), self._shape.embedding_scale, out=buffers.hidden[:count])
+        buffers.update[:count] = 0
         logits = np.empty((len(rows.wanted), weights.head.scales.shape[1]), np.float32)
         cores = self._cores.usable(borrow)
         first, *others = new_workers(len(cores), (self._shape.layers + 1) * STAGES_PER_LAYER)
@@ -87,7 +98,8 @@ class CpuModel:
         tokens = np.linspace(0, self._shape.vocab_size - 1, _SAMPLE_SINKS, dtype=np.int32)
         each = np.arange(len(tokens), dtype=np.int32)
         rows = Rows(tokens, np.zeros_like(each), each, each.reshape(-1, 1), each)
-        recorded = zeros((self._shape.layers, len(tokens), round_up(self._shape.mlp_size, INPUT_MULTIPLE)), np.float32)
+        sizes = self._shape.layers, len(tokens), self._shape.experts, self._weights.down.inputs
+        recorded = zeros(sizes, np.float32, sparse=True)
         heads = _new_heads(self._shape, tensors, len(tokens), self._heads.kv.dtype)
         self._run(self._weights, heads, self._buffers._replace(recorded=recorded), rows, borrow=True)
         return recorded
@@ -111,9 +123,11 @@ def _new_heads(shape: Architecture, tensors: ModelTensors, slots: int, kv: DType
         queries=shape.heads,
         groups=shape.kv_heads,
         size=shape.head_size,
+        scale=float(shape.attention_scale),
         epsilon=shape.norm_epsilon,
         norms=np.array(norms, np.float32).reshape(-1, 2, shape.head_size),
         rope=as_floats(shape.rope),
+        rotations=np.array(shape.rotations, np.int32),
         windows=np.array(shape.windows, np.int32),
         kv=zeros((shape.layers, 2, shape.kv_heads, slots, padded_size), kv, sparse=True),
     )
@@ -124,19 +138,24 @@ def _new_buffers(shape: Architecture, weights: Weights, rows: int, threads: int)
     inputs = round_up(max(hidden, shape.mlp_size, shape.heads * padded_head), INPUT_MULTIPLE)
     # The spare vector keeps rows from lying a power of two apart, where they would share cache sets.
     outputs = max(weights.qkv.scales.shape[1], weights.gate_up.scales.shape[1]) + WIDTH
+    places = count_places(rows, shape.experts, shape.active_experts)
     return Buffers(
         hidden=zeros((rows, hidden), np.float32),
         update=zeros((rows, hidden), np.float32),
         normed=zeros((rows, hidden), np.float32),
-        projected=zeros((rows, outputs), np.float32),
+        projected=zeros((places, outputs), np.float32),
+        results=zeros((places, hidden), np.float32),
+        outlying=zeros((places, hidden), np.float32),
         attention=Attention(
             queries=zeros((shape.kv_heads, rows * shape.heads // shape.kv_heads + BUNDLE, padded_head), np.float32),
             common=zeros((rows,), np.int32),
             scores=zeros((threads, BUNDLE, round_up(shape.max_context + WIDTH + 1, WIDTH)), np.float32),
             sums=zeros((threads, BUNDLE, padded_head), np.float32),
         ),
-        activations=Activations(zeros((rows, inputs + WIDTH), np.float32), zeros((rows,), np.float32)),
+        routing=new_routing(rows, shape.experts, shape.active_experts, threads),
+        activations=Activations(zeros((places, inputs + WIDTH), np.float32), zeros((places,), np.float32)),
         scratch=zeros((threads, inputs), np.float32),
         every_row=np.arange(rows, dtype=np.int32),
-        recorded=zeros((0, 0, 0), np.float32),
+        first_rows=np.array([[(0, 0, count)] for count in range(rows + 1)], np.int32),
+        recorded=zeros((0, 0, 0, 0), np.float32),
     )

@@ -34,7 +34,7 @@ class Attention:
         """`qkv` has the turned queries, and `kv` is one layer's store: [slot, key or value, head, size]."""
         shape, workers = self._shape, self.grid.workers
         out = qkv.new_empty(len(qkv), shape.heads * shape.head_size)
-        common = plan, qkv, kv, *self._partials, window, math.log2(math.e) / math.sqrt(shape.head_size)
+        common = plan, qkv, kv, *self._partials, window, math.log2(math.e) * shape.attention_scale
         block = _PREFIX_BLOCK if self._sizes[-1] * kv.element_size() <= 256 else _PREFIX_BLOCK // 2  # for shared memory
         _attend_prefixes[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, num_warps=4, num_stages=2)
         _attend_suffixes[len(qkv), shape.heads](*common, out, *self._sizes, workers, _SUFFIX_BLOCK, num_warps=1)

@@ -78,16 +78,18 @@ class GraphModel:
 
     def _body(self, rows: int) -> None:
         shape, weights, plan, states = self._shape, self._weights, self._plan, self.states[:rows]
-        update = weights.embeddings.index_select(0, plan.tokens[:rows])
-        hidden = torch.zeros_like(update, dtype=torch.float32)  # The sum over layers can overflow float16.
-        for layer, kv, window in zip(weights.layers, self._kv, shape.windows, strict=True):
-            add_and_norm(hidden, update, layer.attention_norm, shape.norm_epsilon, states)
+        embedded = weights.embeddings.index_select(0, plan.tokens[:rows])
+        hidden = embedded.float() * shape.embedding_scale  # The sum over layers can overflow float16.
+        update, its_gains, epsilon = torch.zeros_like(embedded), weights.final_norm[:0], shape.norm_epsilon
+        for layer, kv, window, rotation in zip(weights.layers, self._kv, shape.windows, shape.rotations, strict=True):
+            add_and_norm(hidden, update, its_gains, layer.attention_norms.input, epsilon, states)
             qkv = functional.linear(states, *layer.qkv)
-            turn_and_store(shape, plan, qkv, layer.head_norms, self._rope, kv)
+            turn_and_store(shape, plan, qkv, layer.head_norms, self._rope[rotation], kv)
             update = functional.linear(self._attention(plan, qkv, kv, window), *layer.attention_out)
-            add_and_norm(hidden, update, layer.mlp_norm, shape.norm_epsilon, states)
-            update = functional.linear(gate(functional.linear(states, *layer.gate_up)), *layer.down)
-        add_and_norm(hidden, update, weights.final_norm, shape.norm_epsilon, states)
+            add_and_norm(hidden, update, layer.attention_norms.update, layer.mlp_norms.input, epsilon, states)
+            gated = gate(functional.linear(states, *layer.gate_up), shape.family.activation)
+            update, its_gains = functional.linear(gated, *layer.down), layer.mlp_norms.update
+        add_and_norm(hidden, update, its_gains, weights.final_norm, epsilon, states)
 
     def _head(self, rows: int) -> None:
         states, head, logits = self.states[:rows], self._weights.head.T, self.logits[:rows]

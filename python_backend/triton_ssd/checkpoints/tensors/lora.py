@@ -5,39 +5,21 @@ That differs from PEFT's own merge where the head is tied: an update of the embe
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file
 
 from triton_ssd.checkpoints.adapter import Adapter, Role
+from triton_ssd.checkpoints.tensors.deferred import Deferred
 
 # Releases and classes of Transformers nest the same decoder in different ways.
 _NESTING = re.compile(r"\b(model|language_model|transformer)\.")
 _OTHER_MODALITY = re.compile(r"(^|\.)(vision|visual|audio|multi_modal|embed_vision|embed_audio)")
 
 _Factors = tuple[torch.Tensor, torch.Tensor]
-
-
-class Deferred(torch.Tensor):
-    """A matrix that is computed for each use. So a loader that converts one at a time never holds a whole model."""
-
-    compute: Callable[[], torch.Tensor]
-
-    @classmethod
-    def of(cls, shape: torch.Size, compute: Callable[[], torch.Tensor]) -> Self:
-        tensor = torch.empty(shape, device="meta").as_subclass(cls)
-        tensor.compute = compute
-        return tensor
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.shape.__get__, torch.Tensor.dtype.__get__, torch.Tensor.__len__):  # type: ignore[attr-defined]
-            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        return func(*(each.compute() if isinstance(each, cls) else each for each in args), **kwargs or {})
 
 
 @dataclass
@@ -102,7 +84,8 @@ class _Merger:
         self._check_factors(name, update, tensor.shape[::-1] if transposed else tensor.shape)
         scale, initialise = self._adapter.scale(update.module), _INITIAL_FACTORS.get(self._initialisation(update))
         initial = initialise and initialise(tensor.float(), len(tensors[Role.A]), scale)
-        return Deferred.of(tensor.shape, partial(_add_factors, tensor, transposed, tensors, scale, initial))
+        merged = partial(_add_factors, tensor, transposed, tensors, scale, initial)
+        return Deferred.of(tensor.shape, torch.float32, lambda rows: merged()[rows], block_rows=len(tensor))
 
     def _whole(self, name: str, update: _Update) -> torch.Tensor:
         """The tensor that the factors are added to."""

@@ -1,0 +1,108 @@
+"""Finds the files of a GGUF model, on disk or on the hub."""
+
+import io
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import httpx
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
+
+from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint
+from triton_ssd.checkpoints.gguf.folder import choose, described, shards
+from triton_ssd.checkpoints.snapshots import TIMEOUT_SECONDS, check_online, list_files
+from triton_ssd.checkpoints.weight_files import first_bytes
+from triton_ssd.errors import StartupError
+
+_REQUEST_BYTES = 2**22
+
+
+def on_disk(name: str, file: Path) -> Checkpoint:
+    files = [file.with_name(shard) for shard in shards(file.name)]
+    for each in files:
+        if not each.is_file():
+            raise StartupError(f"{name} lacks its part {each.name}.", DOWNLOAD_AGAIN)
+        first_bytes(each)
+    stats = {each: each.stat() for each in files}
+    version = [(stat.st_size, stat.st_mtime_ns) for stat in stats.values()]
+    sizes = {each: stat.st_size for each, stat in stats.items()}
+    return Checkpoint(name, described(name, sizes, "model", version, lambda each: each.open("rb")))
+
+
+def on_hub(name: str, revision: str | None) -> Checkpoint:
+    """`name` is REPOSITORY:TAG. A complete copy in the cache is used without asking the hub."""
+    repository, _, tag = name.partition(":")
+    validate_repo_id(repository)
+    home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+    reference = home / "refs" / (revision or "main")
+    snapshot = home / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
+    if not (sizes := _cached(repository, snapshot, tag)):
+        check_online(name)
+        commit, listed = list_files(repository, revision, TIMEOUT_SECONDS)
+        snapshot, urls = home / "snapshots" / commit, _urls(repository, commit, choose(repository, listed, tag))
+        sizes = {snapshot / file: get_hf_file_metadata(url).size or 0 for file, url in urls.items()}  # tests access
+        with suppress(OSError):  # The cache may be read-only.
+            if revision != commit:
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(commit)
+
+    def opened(file: Path) -> IO[bytes]:
+        (url,) = _urls(repository, snapshot.name, [str(file.relative_to(snapshot))]).values()
+        return file.open("rb") if file.is_file() else io.BufferedReader(_Remote(url, sizes[file]), _REQUEST_BYTES)
+
+    pending = {file: size for file, size in sizes.items() if not file.is_file()}
+    source = Checkpoint(
+        repository, snapshot, tuple((str(file.relative_to(snapshot)), pending[file]) for file in pending)
+    )
+    folder = described(name, sizes, snapshot.name, list(sizes.values()), opened)
+    links = tuple((file.name, size) for file, size in pending.items())
+    return replace(source, name=name, folder=folder, pending=links, sources=(source,))
+
+
+def _cached(repository: str, snapshot: Path, tag: str) -> dict[Path, int]:
+    """The sizes of the model's files, if all are there."""
+    with suppress(StartupError, OSError):
+        names = choose(repository, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")), tag)
+        return {snapshot / name: (snapshot / name).stat().st_size for name in names}
+    return {}
+
+
+def _urls(repository: str, commit: str, files: list[str]) -> dict[str, str]:
+    return {file: hf_hub_url(repository, file, revision=commit) for file in files}
+
+
+class _Remote(io.RawIOBase):
+    """A file on the hub, of which only what is read is downloaded."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._position = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if (count := min(len(buffer), self._size - self._position)) <= 0:
+            return 0
+        headers = build_hf_headers() | {"Range": f"bytes={self._position}-{self._position + count - 1}"}
+        with httpx.stream("GET", self._url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as reply:
+            reply.raise_for_status()
+            # A mirror may ignore the range, and send the file from its start.
+            skip, data = 0 if reply.status_code == httpx.codes.PARTIAL_CONTENT else self._position, bytearray()
+            for chunk in reply.iter_bytes():
+                data += chunk[skip:]
+                skip = max(0, skip - len(chunk))
+                if len(data) >= count:
+                    break
+        count = min(count, len(data))
+        buffer[:count], self._position = data[:count], self._position + count
+        return count

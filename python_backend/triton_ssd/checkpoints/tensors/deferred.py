@@ -1,0 +1,64 @@
+"""Tensors that are read or computed for each use, so that a loader never holds more of a model than a few rows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+
+_BLOCK_VALUES = 2**20  # Each thread of a loader holds a few times this many floats.
+_BLOCK_MULTIPLE = 128  # rows. No usual format packs or scales more of them together.
+
+Read = Callable[[slice], torch.Tensor]  # these rows. The slice has a start and a stop, both within the tensor.
+
+
+class Deferred(torch.Tensor):
+    """Its shape and dtype are known, and a range of its rows is deferred too. Any other use reads it."""
+
+    _read: Read
+    _block_rows: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: torch.dtype, read: Read, block_rows: int = 0) -> Self:
+        """`block_rows` is how many are best read at a time."""
+        tensor = torch.empty(tuple(shape), dtype=dtype, device="meta").as_subclass(cls)
+        tensor._read, tensor._block_rows = read, block_rows or _usual_rows(shape)
+        return tensor
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if isinstance(index, int) and len(self.shape) > 2:
+            return self.of(self.shape[1:], self.dtype, lambda rows: self._read(slice(index, index + 1))[0, rows])
+        if not isinstance(index, slice) or index.step:
+            return in_memory(self)[index]
+        first, last, _ = index.indices(len(self))
+
+        def read(rows: slice) -> torch.Tensor:
+            return self._read(slice(first + rows.start, first + rows.stop))
+
+        return self.of((last - first, *self.shape[1:]), self.dtype, read, self._block_rows)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.shape.__get__, torch.Tensor.dtype.__get__, torch.Tensor.__len__):  # type: ignore[attr-defined]
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        return func(*map(_read_all, args), **{name: _read_all(value) for name, value in (kwargs or {}).items()})
+
+
+def in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._read(slice(0, len(tensor))) if isinstance(tensor, Deferred) else tensor
+
+
+def blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """All rows in their order, some at a time."""
+    step = tensor._block_rows if isinstance(tensor, Deferred) else len(tensor)
+    return (in_memory(tensor[start : start + step]) for start in range(0, len(tensor), step))
+
+
+def _usual_rows(shape: Sequence[int]) -> int:
+    return _BLOCK_MULTIPLE * max(1, _BLOCK_VALUES // (_BLOCK_MULTIPLE * max(1, math.prod(shape[1:]))))
+
+
+def _read_all(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_read_all, value))
+    return in_memory(value) if isinstance(value, Deferred) else value

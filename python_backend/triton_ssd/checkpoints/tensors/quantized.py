@@ -1,0 +1,203 @@
+"""Unpacks quantized matrices into float32, some rows at a time.
+
+Only weights are quantized here. What a checkpoint says about activations or KV served another engine's kernels.
+AWQ and GPTQ are read by their layouts, since their libraries bring a compiler, kernels and pins of their own.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint
+from triton_ssd.checkpoints.tensors.deferred import Deferred, Read, in_memory
+from triton_ssd.errors import StartupError
+
+_PART = re.compile(
+    r"(?P<module>.+)\.(?P<part>q?weight(_[a-z_]+)?|qzeros|scales|g_idx|(input|output|activation)_[a-z_]+)"
+)
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies among a word's nibbles
+
+Parts = dict[str, Tensor]  # of one module, by the last part of their names
+
+
+class _Matrix(NamedTuple):
+    outputs: int
+    inputs: int
+    read: Read
+    multiple: int = 32  # A read starts at a multiple of this many rows, and ends at one or with the matrix.
+
+
+def unpacked(checkpoint: Checkpoint, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With one `weight` in the place of each quantized module's parts."""
+    if not (config := checkpoint.quantization):
+        return stored
+    tensors, modules = {}, dict[str, Parts]()
+    for name, tensor in stored.items():
+        if match := _PART.fullmatch(name):
+            modules.setdefault(match["module"], {})[match["part"]] = tensor
+        else:
+            tensors[name] = tensor
+    for module, parts in modules.items():
+        if parts.keys() <= {"weight"} and parts["weight"].dtype.itemsize > 1:
+            tensors[f"{module}.weight"] = parts["weight"]
+            continue
+        try:
+            matrix = _METHODS[config["quant_method"]](config, module, parts)
+        except (KeyError, ValueError) as error:
+            found = ", ".join(f"{part} {list(tensor.shape)}" for part, tensor in parts.items())
+            cause = f"{checkpoint.name} does not store {module} as its quantization_config says. It has {found}."
+            raise StartupError(cause, DOWNLOAD_AGAIN) from error
+        tensors[f"{module}.weight"] = Deferred.of(matrix[:2], torch.float32, partial(_read_aligned, matrix))
+    return tensors
+
+
+def _read_aligned(matrix: _Matrix, rows: slice) -> Tensor:
+    first, last = (
+        rows.start - rows.start % matrix.multiple,
+        min(matrix.outputs, rows.stop + -rows.stop % matrix.multiple),
+    )
+    return matrix.read(slice(first, last))[rows.start - first : rows.stop - first]
+
+
+def _share(rows: slice, numerator: int, denominator: int) -> slice:
+    """Of a tensor that has so many entries for so many rows of the matrix."""
+    return slice(rows.start * numerator // denominator, -(-rows.stop * numerator // denominator))
+
+
+def _fp8(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
+    """One scale for the matrix, for each output, or for each block. Both of its names mean a factor."""
+    weight, scale = parts["weight"], parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
+    outputs, inputs = weight.shape
+    height, width = config.get("weight_block_size") or (1 if len(scale) == outputs else outputs, inputs)
+    if math.prod(scale.shape) != -(-outputs // height) * -(-inputs // width):
+        raise ValueError("the scales do not fit")
+
+    def read(rows: slice) -> Tensor:
+        scales = scale.float().view(-(-outputs // height), -1)[torch.arange(rows.start, rows.stop) // height]
+        return weight[rows].float() * scales.repeat_interleave(width, dim=1)[:, :inputs]
+
+    return _Matrix(outputs, inputs, read, multiple=1)
+
+
+def _awq(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
+    """`qweight` is [input, output / 8], `qzeros` [group, output / 8] and `scales` [group, output]."""
+    words, zero_words, scales = parts["qweight"], parts["qzeros"], parts["scales"]
+    (groups, outputs), inputs = scales.shape, len(words)
+    if words.shape[1] * 8 != outputs or inputs % groups:
+        raise ValueError("the parts do not fit")
+
+    def levels(packed: Tensor, rows: slice) -> Tensor:
+        fields: Tensor = _fields(packed[:, _share(rows, 1, 8)], 4).unflatten(1, (-1, 8))
+        return fields[..., _AWQ_ORDER].view(groups, -1, rows.stop - rows.start).float()
+
+    def read(rows: slice) -> Tensor:
+        steps: Tensor = levels(words, rows).sub_(levels(zero_words, rows))
+        return steps.mul_(scales[:, None, rows]).flatten(0, 1).T
+
+    return _Matrix(outputs, inputs, read)
+
+
+def _gptq(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
+    """`qweight` is [input * bits / 32, output], `qzeros` [group, output * bits / 32] and `scales` [group, output]."""
+    words, zero_words, scales = parts["qweight"], parts["qzeros"], parts["scales"]
+    outputs = scales.shape[1]
+    bits = zero_words.shape[1] * 32 // outputs  # A module may have its own.
+    if bits not in (2, 3, 4, 8) or words.shape[1] != outputs:
+        raise ValueError("the parts do not fit")
+    inputs, lowered = len(words) * 32 // bits, "gptq_v2" not in (config.get("checkpoint_format"), config.get("format"))
+
+    def read(rows: slice) -> Tensor:
+        groups = parts["g_idx"].long() if "g_idx" in parts else torch.arange(inputs) * len(scales) // inputs
+        packed = zero_words[:, _share(rows, bits, 32)]
+        zeros = _raised(packed, bits) if lowered else _fields(packed, bits)
+        return _fields(words[:, rows].T, bits).float().sub_(zeros.T[:, groups]).mul_(scales[:, rows].T[:, groups])
+
+    return _Matrix(outputs, inputs, read)
+
+
+def _raised(words: Tensor, bits: int) -> Tensor:
+    """The first format stores each zero less one. Where fields fill a word, a zero of 0 borrowed from its neighbour."""
+    if 32 % bits:
+        return torch.remainder(_fields(words, bits) + 1, 1 << bits)
+    return _fields(words + sum(1 << shift for shift in range(0, 32, bits)), bits)
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """[row, word] to [row, field]. A row is one string of bits, from the lowest of its first word."""
+    size = bits // math.gcd(bits, 8)  # the bytes of a run of whole fields
+    data = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(len(words), -1, size)
+    runs = data if size == 1 else (data.int() << torch.arange(0, 8 * size, 8)).sum(2, keepdim=True)
+    return torch.cat([runs >> shift & 2**bits - 1 for shift in range(0, 8 * size, bits)], dim=2).flatten(1)
+
+
+def _compressed_tensors(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    group = _group_of(module, config["config_groups"].values())
+    scheme = QuantizationScheme(targets=[module], weights=_without_order(group["weights"], "weight_g_idx" in parts))
+    compressor = BaseCompressor.get_value_from_registry(group.get("format") or config["format"])
+    outputs, inputs = _compressed_shape(parts)
+    height, bits = (group["weights"].get("block_structure") or [1])[0], group["weights"]["num_bits"]
+    if "weight_scale" not in parts:
+        raise ValueError("it has no scale")
+
+    def rows_of(part: str, rows: slice) -> Tensor:
+        if part == "weight_shape":
+            return torch.tensor([rows.stop - rows.start, inputs])
+        tensor, is_packed = parts[part], part == "weight_zero_point" and "weight_packed" in parts
+        share = _share(rows, bits, 32) if is_packed else _share(rows, 1, 1 if part == "weight" else height)
+        tensor = in_memory(tensor if len(tensor) == 1 or part == "weight_g_idx" else tensor[share])
+        tensor = tensor.float() if part.endswith("scale") else tensor
+        return tensor[:, parts["weight_g_idx"].long()] if "weight_g_idx" in parts and part in _BY_GROUP else tensor
+
+    def read(rows: slice) -> Tensor:
+        state = {part: rows_of(part, rows) for part in parts if part.startswith("weight") and part != "weight_g_idx"}
+        weight: Tensor = compressor.decompress(state, scheme)["weight"]
+        return weight.float()
+
+    return _Matrix(outputs, inputs, read, multiple=math.lcm(32, height))
+
+
+_BY_GROUP = ("weight_scale", "weight_zero_point")
+
+
+def _without_order(weights: dict[str, Any], reordered: bool) -> dict[str, Any]:
+    """The library no longer reads `weight_g_idx`, which names each input's group. So each input becomes a group."""
+    return weights | {"actorder": None} | ({"group_size": 1} if reordered else {})
+
+
+def _compressed_shape(parts: Parts) -> list[int]:
+    if "weight_shape" in parts:
+        return parts["weight_shape"].tolist()
+    if "weight_packed" in parts:  # floats of four bits
+        return [len(parts["weight_packed"]), 2 * parts["weight_packed"].shape[1]]
+    return list(parts["weight"].shape)
+
+
+def _group_of(module: str, groups: Any) -> dict[str, Any]:
+    """A module's name or a pattern for it wins over its class."""
+    kind, targets = "Embedding" if module.endswith("embed_tokens") else "Linear", list[tuple[str, Any]]()
+    targets += [(target, group) for group in groups if group.get("weights") for target in group["targets"]]
+    named = (group for target, group in targets if target == module or _matches(target, module))
+    if not (found := next(named, None) or next((group for target, group in targets if target == kind), None)):
+        raise KeyError(module)
+    return dict(found)
+
+
+def _matches(target: str, module: str) -> bool:
+    return target.startswith("re:") and re.match(target.removeprefix("re:"), module) is not None
+
+
+_METHODS: dict[str, Callable[[dict[str, Any], str, Parts], _Matrix]] = {
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "awq": _awq,
+    "gptq": _gptq,
+}

@@ -1,0 +1,34 @@
+"""Finds what would stop an engine from loading a checkpoint, without reading any weights. It imports torch."""
+
+from collections.abc import Callable
+
+from triton_ssd.engines.choices import EngineName
+from triton_ssd.engines.plan import EnginePlan
+
+
+def check_loadable(plan: EnginePlan) -> None:
+    """Of weights that are still to be downloaded, only the config is known."""
+    if check := _CHECKS.get(plan.engine):
+        check(plan)
+
+
+def _native(plan: EnginePlan) -> None:
+    from triton_ssd.engines.native.architecture import Architecture
+    from triton_ssd.engines.native.tensors import read_tensors
+
+    shape = Architecture.read(plan.checkpoint, plan.max_context)
+    if all(file.is_file() for file in plan.checkpoint.weight_files):
+        read_tensors(plan.checkpoint, shape)
+
+
+def _transformers(plan: EnginePlan) -> None:
+    from triton_ssd.engines.transformers_model import check_model
+
+    check_model(plan)
+
+
+# TensorRT-LLM is asked in a process of its own: see `doctor/isolation.py`.
+_CHECKS: dict[EngineName, Callable[[EnginePlan], None]] = {
+    EngineName.NATIVE: _native,
+    EngineName.TRANSFORMERS: _transformers,
+}
