@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.clocked import Clocked
 from tests.support.markov import MarkovDecoder
+from tests.support.pipeline import CLASSICAL
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.metrics import catalog
 from triton_ssd.metrics.gauges import gauges
@@ -30,6 +31,13 @@ class Machine:
 
     def drafting(self, rows):
         return self.step[0] * max(1, rows / self.step[1])
+
+
+class Mixture(Machine):
+    """Its first rows cost the most, as they bring most of the experts. Measured with granite-3.1-1b-a400m on a CPU."""
+
+    def verifying(self, rows):
+        return self.verification[0] * np.interp(rows, (1, 3, 6, 16, 256), (1, 1.65, 1.9, 3.1, 32))
 
 
 TWO_GPUS = Machine((0.015, 128), (0.0016, 24))
@@ -88,6 +96,15 @@ def test_auto_finds_the_mode_and_is_about_as_fast_as_the_best_fixed_one(machine,
     fixed = [{"mode": Mode.AR}, {"mode": Mode.SD}, {"mode": Mode.SD, "lookahead": 3}, {"mode": Mode.SSD}]
     assert speed > 0.97 * max(Bench(machine, draft(0.8), **controls).speed(clients, each) for controls in fixed)
     assert auto.mostly(60 * clients) == mode
+
+
+@pytest.mark.parametrize("right", [0.3, 0.8])
+def test_auto_sizes_proposals_where_a_further_row_brings_further_experts(right):
+    machine = Mixture((0.025, 1), (0.004, 4), crowding=2.0)
+    auto = Bench(machine, draft(right))
+    auto.speed(each=1)
+    fixed = [{"mode": Mode.AR}, *({"mode": Mode.SD, "lookahead": depth, **CLASSICAL} for depth in (1, 4))]
+    assert auto.speed(each=2) > 0.97 * max(Bench(machine, draft(right), **each).speed(each=1) for each in fixed)
 
 
 @pytest.mark.parametrize("machine", [TWO_GPUS, ONE_CPU])

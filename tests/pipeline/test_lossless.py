@@ -27,7 +27,7 @@ def test_greedy_float32_equals_transformers(tiny, sibling, family, kind):
         answer = pipeline.generate(PROMPT, LENGTH, mode=mode)
         assert answer.tokens == oracle_greedy(target, PROMPT, LENGTH)
     acceptance = answer.stats.accepted / answer.stats.drafted
-    assert {"twin": acceptance == 1, "sibling": 0.05 < acceptance < 1, "stranger": acceptance < 0.05}[kind]
+    assert {"twin": acceptance == 1, "sibling": 0.05 < acceptance < 1, "stranger": acceptance < 0.05}[kind], acceptance
     assert (max(map(len, trees.proposals)) > 1) == (family in [*NATIVE_FAMILIES, "phi3"])
 
 

@@ -42,7 +42,7 @@ _LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.0}
 _GEMMA_3 = {
     "head_dim": 16,
-    "query_pre_attn_scalar": 7,
+    "query_pre_attn_scalar": 30,
     "sliding_window": 6,
     "rope_theta": 1e6,
     "rope_local_base_freq": 50.0,

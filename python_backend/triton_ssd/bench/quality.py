@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 import torch
 import typer
+from gguf import GGMLQuantizationType, dequantize, quantize
 from transformers import AutoModelForCausalLM
 
 from triton_ssd.bench.prompt_files import from_user
@@ -106,8 +107,6 @@ def _load_transformers(checkpoint: Checkpoint, dtype: str) -> Any:
 def _reader(model: str, checkpoint: Checkpoint, dtype: str) -> Callable[[Tokens], torch.Tensor]:
     if dtype != Q4_0:
         return partial(_read, _load_native(model, dtype)[0])
-    from gguf import GGMLQuantizationType, dequantize, quantize
-
     # llama.cpp's rounding of the layers. It rounds the head and the activations too, so this flatters it.
     rounded, kind = _load_transformers(checkpoint, "float32"), GGMLQuantizationType.Q4_0
     for weight in rounded.model.layers.parameters():
@@ -152,7 +151,7 @@ def main(
     num_prompts: int = 18,
     max_tokens: int = 64,
     num_short_prompts: int = 300,
-    dtypes: Annotated[str, typer.Option(help=f"Also {Q4_0}, which needs the gguf package.")] = "int8,int4,bfloat16",
+    dtypes: Annotated[str, typer.Option(help=f"Also {Q4_0}.")] = "int8,int4,bfloat16",
 ) -> None:
     print(f"The kernels are those for {instruction_sets()[0]}.")
     texts = load_prompts(prompts or [], num_prompts)
