@@ -24,6 +24,9 @@ from triton_ssd.engines.native.families import FAMILIES, count_weights
 from triton_ssd.engines.native.support import INERT_KEYS, SHARED_SWITCHES
 
 
+SET_BY_TRANSFORMERS = {"auto_map", "position_embedding_type"}
+
+
 def test_every_family_has_a_tiny_model():
     assert {model_type for model_type, _ in NATIVE_FAMILIES.values()} == FAMILIES.keys()
 
@@ -45,7 +48,7 @@ def test_no_key_that_a_class_reads_goes_unnoticed(tiny, family, monkeypatch):
     keys = (
         {key for key in read if not key.startswith("_") and not hasattr(PretrainedConfig, key)}
         - declared
-        - {"auto_map"}
+        - SET_BY_TRANSFORMERS
     )
     assert "hidden_size" in read
     assert not {key for key in keys if not FAMILIES[config.model_type].reads(key)} - INERT_KEYS - {*SHARED_SWITCHES}
