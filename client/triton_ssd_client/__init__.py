@@ -2,7 +2,8 @@
 
 from triton_ssd_client.client import DEFAULT_URL, AsyncClient, Client
 from triton_ssd_client.errors import ClientError, InvalidRequestError, ServerError, TooLongError, UnavailableError
-from triton_ssd_client.values import Completion, Event, Logprob, Message, Options, Prompt, Stats
+from triton_ssd_client.schema import Options
+from triton_ssd_client.values import Completion, Event, Logprob, Message, Prompt, Stats
 
 __all__ = [
     "DEFAULT_URL",

@@ -9,7 +9,8 @@ from triton_ssd_client.conversion import from_outputs, to_inputs
 from triton_ssd_client.errors import ServerError
 from triton_ssd_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
 from triton_ssd_client.http_transport import AsyncHttpTransport, HttpTransport
-from triton_ssd_client.values import Completion, Options, Prompt
+from triton_ssd_client.schema import Options
+from triton_ssd_client.values import Completion, Prompt
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 _DEFAULT_TIMEOUT = 600.0

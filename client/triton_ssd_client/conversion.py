@@ -6,8 +6,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from triton_ssd_client.errors import InvalidRequestError
-from triton_ssd_client.tensors import INPUTS, JSON_INPUTS
-from triton_ssd_client.values import Completion, Event, Logprob, Options, Prompt, Stats
+from triton_ssd_client.schema import INPUTS, Options
+from triton_ssd_client.values import Completion, Event, Logprob, Prompt, Stats
 
 Tensors = dict[str, list[Any]]
 
@@ -40,7 +40,7 @@ def from_outputs(outputs: Tensors) -> Completion:
 
 
 def _stats(fields: dict[str, Any]) -> Stats:
-    known = {name: fields[name] for name in fields.keys() & Stats.__annotations__.keys()}
+    known = {name: fields[name] for name in fields.keys() & Stats.__dataclass_fields__.keys()}
     known["timeline"] = tuple(Event(**event) for event in fields.get("timeline", ()))
     return Stats(**known)
 
@@ -51,7 +51,7 @@ def _logprob(entry: dict[str, Any]) -> Logprob:
 
 
 def _elements(name: str, value: Any) -> list[Any]:
-    if name in JSON_INPUTS:
+    if INPUTS[name].json:
         return [_as_json(name, value)]
     several = INPUTS[name].is_list and isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return list(value) if several else [value]

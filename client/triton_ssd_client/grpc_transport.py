@@ -11,7 +11,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from triton_ssd_client.conversion import Tensors
 from triton_ssd_client.errors import InvalidRequestError, ServerError, TooLongError, UnavailableError, from_message
 from triton_ssd_client.keys import key_headers
-from triton_ssd_client.tensors import INPUTS, MODEL
+from triton_ssd_client.schema import INPUTS
+from triton_ssd_client.tensors import MODEL
 
 CONTENTS = {
     "BYTES": "bytes_contents",

@@ -4,8 +4,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.openai_server import answer, openai_server
+from triton_ssd.bench.input_files import read_schema
 from triton_ssd.bench.lineup import parse_lineup
-from triton_ssd.bench.schema_file import read_schema
 from triton_ssd.cli.main import app
 from triton_ssd.errors import StartupError
 

@@ -6,13 +6,11 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from triton_ssd.bench.contenders import Job, Label, Run, ServerContender
-from triton_ssd.bench.figures import Percentiles, decoding, speedup, whole
-from triton_ssd.bench.measure import Wave, measure
+from triton_ssd.bench.input_files import Question, from_user
+from triton_ssd.bench.measure import Job, Label, Run, ServerContender, Wave, measure
 from triton_ssd.bench.plots import pictures, write_plots
-from triton_ssd.bench.prompt_files import Question, from_user
 from triton_ssd.bench.report import Report, as_json
-from triton_ssd.bench.results import Results
+from triton_ssd.bench.results import Percentiles, Results, decoding, speedup, whole
 from triton_ssd.bench.tables import as_tables
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import find_model

@@ -3,9 +3,9 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.openai_server import answer, openai_server
-from triton_ssd.bench.contenders import Job
+from triton_ssd.bench.input_files import from_user
+from triton_ssd.bench.measure import Job
 from triton_ssd.bench.peers.openai import Endpoint, OpenAiContender, share_out
-from triton_ssd.bench.prompt_files import from_user
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer

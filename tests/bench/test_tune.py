@@ -4,14 +4,12 @@ import tomllib
 import pytest
 from typer.testing import CliRunner
 
-from triton_ssd.bench.contenders import Job, Label, Run
 from triton_ssd.bench.lineup import choices_of
-from triton_ssd.bench.measure import Wave
-from triton_ssd.bench.search import search
-from triton_ssd.bench.verdict import judge, settings_file
+from triton_ssd.bench.measure import Job, Label, Run, Wave
+from triton_ssd.bench.tuning import judge, search, settings_file
 from triton_ssd.bench.workload import Workload
 from triton_ssd.cli.main import app
-from triton_ssd.deploy.settings import Settings, load_settings
+from triton_ssd.config.settings import Settings, load_settings
 from triton_ssd.errors import StartupError
 
 

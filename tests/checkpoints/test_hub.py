@@ -16,12 +16,12 @@ from tests.support.pipeline import Pipeline, decoder
 from tests.support.reciter import write_sentencepiece
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download, find_model
-from triton_ssd.deploy.pair import check_pair
-from triton_ssd.deploy.plans import find_draft, find_target
-from triton_ssd.deploy.server import prepare_models
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.drafts import check_pair
+from triton_ssd.config.plans import find_draft, find_target
+from triton_ssd.config.preparation import prepare_models
+from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
-from triton_ssd.service import running_server
+from triton_ssd.serve.service import running_server
 from triton_ssd.text.tokenizer import Tokenizer
 
 
@@ -76,7 +76,7 @@ def test_a_model_out_of_reach_is_named_before_any_weights_are_downloaded(local_h
 
 def test_a_model_is_downloaded_from_a_mirror_that_lists_no_sizes(local_hub):
     local_hub.lists_sizes, said = False, []
-    prepare_models(Settings.parse({"target": "open/target", "draft": "ngram"}), lambda line: said.append(line.text))
+    prepare_models(Settings.parse({"target": "open/target", "draft": "ngram"}), lambda text, _: said.append(text))
     assert said == ["Downloading open/target"]
     assert "open/target/model.safetensors" in local_hub.downloads
 

@@ -10,8 +10,8 @@ from tests.support.models import oracle_greedy
 from tests.support.own_code import ran, write_own_code
 from tests.support.pipeline import Pipeline
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.deploy.plans import find_target, plan_target
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.plans import find_target, plan_target
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer

@@ -17,11 +17,11 @@ from tritonclient.grpc import model_config_pb2
 from tests.support.docker import DOCKER, STOP_SECONDS, instruction, needs, served_settings
 from tests.support.monitoring import PROMETHEUS_FILES, ROOT
 from triton_ssd.checkpoints.drafts import default_draft
-from triton_ssd.deploy.ports import PORTS
-from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
-from triton_ssd.deploy.settings import Settings, load_settings
+from triton_ssd.config.repository import MODEL_NAMES, write_repository
+from triton_ssd.config.settings import Settings, load_settings
 from triton_ssd.engines.devices import Device, Machine
 from triton_ssd.engines.trtllm.support import IMAGE
+from triton_ssd.serve.ports import PORTS
 
 GPUS = {  # of the target and of the draft
     "llama-70b.toml": ((0, 1, 2, 3), (4,)),

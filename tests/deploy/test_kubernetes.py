@@ -14,11 +14,11 @@ from fastapi.testclient import TestClient
 from tests.support.cluster import PROGRAMS, running_cluster
 from tests.support.commands import wait_until
 from tests.support.docker import DOCKER, STOP_SECONDS, instruction, needs, served_settings
-from triton_ssd.deploy.health import Health, State
-from triton_ssd.deploy.ports import PORTS
 from triton_ssd.engines.devices import Device, Machine
-from triton_ssd.gateway.app import openai_port
-from triton_ssd.metrics import catalog
+from triton_ssd.pipeline.telemetry import catalog
+from triton_ssd.serve.gateway.app import openai_port
+from triton_ssd.serve.health import Health, State
+from triton_ssd.serve.ports import PORTS
 
 OLDEST = "1.27"  # that the manual names
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines import cgroups
 from triton_ssd.errors import StartupError
-from triton_ssd.service import running_server
+from triton_ssd.serve.service import running_server
+from triton_ssd.serve.triton.runtime import find_runtime
 
 ROOT = Path(__file__).parents[2]
 

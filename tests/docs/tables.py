@@ -1,12 +1,13 @@
-"""The tables that come from the code's own declarations. Run as a program, this rewrites them in the pages."""
+"""The tables that come from the code's own declarations. As a program, it rewrites them and the client's schema."""
 
 import re
 
+from tests.docs import client_schema
 from tests.docs.markdown import PAGES, code, table
 from tests.docs.tensor_tables import TENSOR_TABLES
-from triton_ssd.deploy.sections import SECTIONS
-from triton_ssd.deploy.settings import Settings, allowed_values, flag_name
-from triton_ssd.metrics.catalog import METRICS
+from triton_ssd.config.sections import SECTIONS
+from triton_ssd.config.settings import Settings, allowed_values, flag_name
+from triton_ssd.pipeline.telemetry.catalog import METRICS
 
 MARKED = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -40,5 +41,6 @@ def updated(text):
 
 
 if __name__ == "__main__":
+    client_schema.FILE.write_text(client_schema.source())
     for page in PAGES:
         page.write_text(updated(page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,12 +1,14 @@
 """The tables of the public model's inputs and outputs."""
 
+from dataclasses import fields
 from functools import partial
 
 from tests.docs.markdown import code, table
-from triton_ssd.backend import inputs
-from triton_ssd.backend.stock import StockInputs
-from triton_ssd.deploy.tensors import ALL_INPUTS
-from triton_ssd_client.tensors import OUTPUTS
+from triton_ssd.api import inputs
+from triton_ssd.api.outputs import OUTPUTS
+from triton_ssd.api.stock import StockInputs
+from triton_ssd.api.tensors import ALL_INPUTS
+from triton_ssd.pipeline.request import Stats
 
 _GROUPS = {
     "prompt": inputs.PromptInputs,
@@ -34,6 +36,10 @@ def _outputs():
     )
 
 
+def _stats():
+    return table(["Field", "Meaning"], [[code(each.name), each.metadata["meaning"]] for each in fields(Stats)])
+
+
 def _type(tensor):
     shape = ", ".join("n" if size == -1 else str(size) for size in (1, *tensor.dims))
     return f"{tensor.datatype} `[{shape}]`" if tensor.is_list else tensor.datatype
@@ -47,4 +53,7 @@ def _default(value):
     return code(value) if value else ""
 
 
-TENSOR_TABLES = {f"{name}-inputs": partial(_inputs, group) for name, group in _GROUPS.items()} | {"outputs": _outputs}
+TENSOR_TABLES = {f"{name}-inputs": partial(_inputs, group) for name, group in _GROUPS.items()} | {
+    "outputs": _outputs,
+    "stats": _stats,
+}

@@ -13,7 +13,7 @@ from tests.docs.markdown import PAGES, examples
 from tests.docs.shell import shell_examples
 from tests.support.commands import TIMEOUT, as_flags, free_ports, parsed_settings
 from tests.support.serving import Serve
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 
 SHELL = shell_examples()
 OURS = [example for example in SHELL if example.program == "triton-ssd"]

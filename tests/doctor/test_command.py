@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from tests.support.commands import as_flags, free_ports
 from tests.support.models import amend
 from triton_ssd.cli.main import app
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 from triton_ssd.doctor import installation
 from triton_ssd.doctor.findings import Finding, Status
 from triton_ssd.doctor.report import Report

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import faulty
 from tests.support.pipeline import plan
-from triton_ssd.doctor.conformity import Patient, run_checks
+from triton_ssd.doctor.conformity import ModelUnderTest, run_checks
 from triton_ssd.doctor.findings import Status
 from triton_ssd.doctor.isolation import examine_engine
 from triton_ssd.doctor.serving import compare
@@ -25,8 +25,8 @@ def examine(tiny):
     def findings(make, dtype=Dtype.BFLOAT16, **capacity):
         exact = plan(tiny(num_hidden_layers=1))
         pretended = replace(exact.with_capacity(**capacity), engine=EngineName.TRANSFORMERS, dtype=dtype)
-        patient = Patient("target", pretended, None, 1)
-        return run_checks(patient, patient.trial(make(load_decoder(exact))), lambda name: None)
+        model = ModelUnderTest("target", pretended, None, 1)
+        return run_checks(model, model.trial(make(load_decoder(exact))), lambda name: None)
 
     return findings
 
@@ -65,8 +65,8 @@ def test_the_widest_tolerance_hides_no_fault(examine, make, subject):
 
 
 def test_a_draft_gets_its_own_checks(tiny):
-    patient = Patient("draft", plan(tiny(num_hidden_layers=1)), load_draft, 1)
-    findings = list(run_checks(patient, patient.trial(patient.load(patient.plan)), lambda name: None))
+    model = ModelUnderTest("draft", plan(tiny(num_hidden_layers=1)), load_draft, 1)
+    findings = list(run_checks(model, model.trial(model.load(model.plan)), lambda name: None))
     assert first_failure(findings) is None
     assert (Status.OK, "follows whichever tokens are committed") in [(f.status, f.subject) for f in findings]
 
@@ -89,8 +89,8 @@ def test_what_the_settings_leave_no_room_for_is_skipped(examine):
 )
 def test_a_broken_engine_is_reported_and_its_process_ends(tiny, load, subject, words, remedy):
     children = psutil.Process().children()
-    patient = Patient("target", plan(tiny()), load, timeout=1 if load is faulty.Hanging else 100)
-    (finding,) = (each for each in examine_engine(patient) if each.status == Status.FAILED)
+    model = ModelUnderTest("target", plan(tiny()), load, timeout=1 if load is faulty.Hanging else 100)
+    (finding,) = (each for each in examine_engine(model) if each.status == Status.FAILED)
     assert finding.subject == subject
     assert all(word in finding.detail for word in words)
     assert remedy in finding.remedy

@@ -13,9 +13,9 @@ import pytest
 from tests.support.commands import TIMEOUT, free_ports, wait_until
 from tests.support.outside import COUNT, MODEL
 from tests.support.serving import HTTP
-from triton_ssd.deploy.repository import write_repository
-from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.repository import write_repository
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.triton.runtime import find_runtime
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(900)]
 

@@ -227,5 +227,5 @@ def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start, engin
         pytest.skip("its loop reads on between rounds; test_trtllm.py checks that it is told to share each chunk")
     target.open("long", target.long_prompt(190))
     target.open("short", PROMPT)
-    rounds = [target.verify({"long": (), "short": ()}, borrow=False) for _ in range(2)]
+    rounds = [target.verify({"long": (), "short": ()}) for _ in range(2)]
     assert (type(rounds[-1]["short"]), rounds[-1]["long"]) == (Outcome, Prefilling())

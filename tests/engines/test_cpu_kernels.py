@@ -118,7 +118,7 @@ def test_the_worst_weights_and_activations_do_not_overflow(instructions, format,
 def test_the_whole_pass_is_close_to_transformers(instructions, tiny, monkeypatch, dtype, tolerance):
     monkeypatch.setitem(INSTRUCTION_SETS, instruction_sets()[0], instructions)
     decoder, tokens = load_decoder(plan(tiny("qwen3"), dtype=dtype)), tuple(range(70))
-    (logits,) = decoder.logits([Query(decoder.open(tokens), (), len(tokens))], borrow=True)
+    (logits,) = decoder.logits([Query(decoder.open(tokens), (), len(tokens))])
     exact = oracle_logits(tiny("qwen3"), tokens)
     assert np.linalg.norm(logits - exact) < tolerance * np.linalg.norm(exact)
 

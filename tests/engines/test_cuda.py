@@ -90,7 +90,7 @@ def test_prefixes_suffixes_and_passes_give_the_logits_of_transformers(tiny, fami
     model = with_buckets(folder, (2, 8))
     first, second = model.open(TOKENS[:3]), model.open((9,))
     queries = [Query(first, (1, 2, 3, 4), 6), Query(second, ()), Query(first, (1, 5))]
-    for query, logits in zip(queries, model.logits(queries, borrow=False), strict=True):
+    for query, logits in zip(queries, model.logits(queries), strict=True):
         assert relative_error(logits, oracle_logits(folder, query.tokens_from(0))[-query.count :]) < 1e-5
 
 
@@ -98,7 +98,7 @@ def test_a_long_prefix_is_split_between_workers(tiny):
     folder = tiny(**SMALL | {"num_attention_heads": 1, "hidden_size": 16})
     model = cuda(folder)
     context = model.open(TOKENS[:66])
-    (logits,) = model.logits([Query(context, (1,), 3)], borrow=False)
+    (logits,) = model.logits([Query(context, (1,), 3)])
     context.close()
     assert relative_error(logits, oracle_logits(folder, (*TOKENS[:66], 1))[-3:]) < 1e-5
 
@@ -107,10 +107,10 @@ def test_sequences_that_share_a_prefix_may_be_longer_together_than_the_kv_store(
     folder = tiny(**SMALL | {"num_attention_heads": 1, "hidden_size": 16})
     model = with_buckets(folder, (2,), slots=48)
     contexts = [model.open(TOKENS[:32]), *(model.open(()) for _ in range(7))]
-    model.logits([Query(contexts[0], ())], borrow=False)
+    model.logits([Query(contexts[0], ())])
     contexts[0].commit(())
     assert [context.reuse(TOKENS[:33]) for context in contexts[1:]] == [32] * 7
-    logits = model.logits([Query(context, (token,)) for token, context in enumerate(contexts)], borrow=False)
+    logits = model.logits([Query(context, (token,)) for token, context in enumerate(contexts)])
     assert relative_error(logits[7], oracle_logits(folder, (*TOKENS[:32], 7))[-1:]) < 1e-5
 
 
@@ -189,7 +189,7 @@ def grown_on_both(folder, *calls):
         draft.open("b", (5,), Sampling(), CONTEXT)
         for call in calls:
             if isinstance(call, Growth):
-                own.append(draft.grow(call, False, lambda: False).expansions)
+                own.append(draft.grow(call, lambda: False).expansions)
             else:
                 draft.extend("a", call(own[-1]["a"]))
     for ours, theirs in zip(*results, strict=True):
@@ -228,7 +228,7 @@ def test_the_device_keeps_to_the_floor_and_expands_no_end_token(tiny):
 def test_the_device_stops_for_the_flag_and_leaks_no_slot(tiny):
     draft, flags = LocalDraft(with_buckets(tiny(**SMALL), (2,))), iter([False, True])
     draft.open("a", (3,), Sampling(), CONTEXT)
-    assert draft.grow(chains({"a": [()]}, 9), False, flags.__next__).steps == 2
+    assert draft.grow(chains({"a": [()]}, 9), flags.__next__).steps == 2
     draft.close("a")
     assert draft.usage().in_use == 0
 
@@ -242,11 +242,11 @@ def test_a_grammar_masks_its_own_rows_in_both_models(tiny):
         engine.open("free", (5,), Sampling(), CONTEXT)
         engine.open("guided", (5,), guided, CONTEXT)
     free = oracle_greedy(folder, (5,), 1)[0]
-    assert target.verify({"free": (), "guided": ((16,),)}, False) == {
+    assert target.verify({"free": (), "guided": ((16,),)}) == {
         "free": Outcome((free,)),
         "guided": Outcome((16, 17)),
     }
-    assert picks(draft.grow(chains({"guided": [()]}, 2), False, lambda: False), "guided") == (16, 17)
+    assert picks(draft.grow(chains({"guided": [()]}, 2), lambda: False), "guided") == (16, 17)
 
 
 def test_the_target_shapes_and_reports_as_on_the_cpu(tiny):
@@ -257,9 +257,7 @@ def test_the_target_shapes_and_reports_as_on_the_cpu(tiny):
         target.open("b", (5,), Sampling(), CONTEXT)
         target.open("long", (5, 6, 7), Sampling(), CONTEXT)
         outcomes.append(
-            target.verify(
-                {"a": leaves([text.tokens[:3], (*text.tokens[:1], 99)]), "b": ((1,),), "long": ()}, borrow=False
-            )
+            target.verify({"a": leaves([text.tokens[:3], (*text.tokens[:1], 99)]), "b": ((1,),), "long": ()})
         )
         target.shutdown()
     assert outcomes[0] == outcomes[1]
@@ -316,7 +314,7 @@ def test_a_mixed_batch_gives_what_each_request_gets_alone_on_the_cpu(tiny, kind)
 def test_every_family_and_dtype_has_the_logits_of_transformers(tiny, family, dtype, tolerance):
     model = cuda(tiny(family), dtype)
     context = model.open(TOKENS[:150])
-    (logits,) = model.logits([Query(context, TOKENS[150:200], 200)], borrow=False)
+    (logits,) = model.logits([Query(context, TOKENS[150:200], 200)])
     context.close()
     assert relative_error(logits, oracle_logits(tiny(family), TOKENS[:200])) < tolerance
 
@@ -330,7 +328,7 @@ def test_long_and_short_prefixes_share_a_pass(tiny, heads, kv_heads, size):
     contexts = [model.open(TOKENS[:length]) for length in (3000, 1, 700)]
     for suffix in ((), (1, 2, 3)):
         queries = [Query(context, suffix, len(suffix) + 1) for context in contexts]
-        for query, logits in zip(queries, model.logits(queries, borrow=False), strict=True):
+        for query, logits in zip(queries, model.logits(queries), strict=True):
             assert relative_error(logits, oracle_logits(folder, query.tokens_from(0))[-query.count :]) < 1e-4
 
 
@@ -340,8 +338,8 @@ def test_a_call_lets_the_device_run_dry_only_at_its_end(tiny):
     target, draft = LocalTarget(cuda(tiny())), LocalDraft(cuda(tiny(), role="draft"))
     growth = chains({"a": [(token,) for token in range(24)]}, 6)
     for engine, own, call in (
-        (target, sampling, lambda: target.verify({"a": ((1, 2, 3), (1, 4))}, borrow=False)),
-        (draft, Sampling(1.0, top_p=0.9), lambda: draft.grow(growth, False, lambda: False)),
+        (target, sampling, lambda: target.verify({"a": ((1, 2, 3), (1, 4))})),
+        (draft, Sampling(1.0, top_p=0.9), lambda: draft.grow(growth, lambda: False)),
     ):
         engine.open("a", TOKENS[:50], own, CONTEXT)
         with warnings.catch_warnings(record=True) as caught:

@@ -23,7 +23,6 @@ from triton_ssd.engines.native.cpu.matrix import EXPERT, ROWS
 from triton_ssd.engines.native.families import FAMILIES, count_weights
 from triton_ssd.engines.native.support import INERT_KEYS, SHARED_SWITCHES
 
-
 SET_BY_TRANSFORMERS = {"auto_map", "position_embedding_type"}
 
 
@@ -93,6 +92,6 @@ def test_a_pass_multiplies_each_expert_that_its_rows_choose_once_and_no_other(ti
     reference = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS[:rows]]), output_router_logits=True)
     experts, counts = reference.router_logits[0].topk(3).indices.unique(return_counts=True)
     model = load_decoder(plan(folder))
-    model.logits([Query(model.open(TOKENS[:rows]), (), rows)], borrow=False)
+    model.logits([Query(model.open(TOKENS[:rows]), (), rows)])
     groups = [(group[EXPERT], group[ROWS]) for group in model._model._buffers.routing.groups if group[ROWS]]
     assert groups == list(zip(experts.tolist(), counts.tolist(), strict=True))

@@ -9,7 +9,7 @@ import pytest
 from tests.support.models import edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.quality import measure_short_prompts
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.devices import Cores, Machine, Placement
 from triton_ssd.engines.loading import load_decoder
@@ -34,7 +34,7 @@ def loud(tiny, tmp_path_factory):
 
 def last_logits(model, tokens, count):
     context = model.open(tokens)
-    (logits,) = model.logits([Query(context, (), count)], borrow=False)
+    (logits,) = model.logits([Query(context, (), count)])
     context.close()
     return logits
 

@@ -22,7 +22,7 @@ def after(folder, tokens):
 
 
 def check(folder, model, queries):
-    for query, rows in zip(queries, model.logits(queries, borrow=False), strict=True):
+    for query, rows in zip(queries, model.logits(queries), strict=True):
         text = tuple(query.tokens_from(0))
         assert len(rows) == query.count
         for length, row in enumerate(rows, len(text) - query.count + 1):
@@ -103,7 +103,7 @@ def test_no_call_reads_the_whole_text_again_at_the_switch(tiny, monkeypatch, pro
     for length in range(SWITCH + 20):
         context.reuse(TOKENS[length : prompt - 1])
         context.commit(TOKENS[length : length + 1])
-        model.logits([Query(context, (), int(length + 1 >= prompt))], borrow=False)
+        model.logits([Query(context, (), int(length + 1 >= prompt))])
     assert max(widths) == widest
     assert model.usage().in_use - before == context.stored == SWITCH + 20
     context.close()

@@ -51,7 +51,7 @@ def test_a_long_prompt_is_read_in_several_passes(tiny, monkeypatch):
     monkeypatch.setattr(CpuModel, "max_rows", 40)
     model = decoder(tiny("mistral"))
     context = model.open(TOKENS)
-    (logits,) = model.logits([Query(context, (), 2)], borrow=False)
+    (logits,) = model.logits([Query(context, (), 2)])
     context.close()
     assert relative_error(logits, oracle_logits(tiny("mistral"), TOKENS)[-2:]) < 1e-5
 
@@ -120,7 +120,7 @@ def test_tensors_that_do_not_fit_the_config_are_refused(tiny, tmp_path, engine, 
 def test_a_nan_reaches_the_logits_of_its_own_sequence_only(tiny, tmp_path, family, dtype):
     edited(tiny(family), tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(np.nan))
     model = decoder(tmp_path, dtype=dtype)
-    spoiled, clean = model.logits([Query(model.open((1, 9, 2)), ()), Query(model.open((1, 8, 2)), ())], borrow=False)
+    spoiled, clean = model.logits([Query(model.open((1, 9, 2)), ()), Query(model.open((1, 8, 2)), ())])
     assert np.isnan(spoiled).all()
     assert np.isfinite(clean).all()
 
@@ -152,20 +152,20 @@ class TestARowIsReproducibleBitForBit:
         context, rows = model.open(TOKENS[:1]), [all_logits(model, TOKENS[:1])]
         for start in range(1, len(TOKENS), chunk):
             part = TOKENS[start : start + chunk]
-            rows += model.logits([Query(context, part, len(part))], borrow=False)
+            rows += model.logits([Query(context, part, len(part))])
             context.commit(part)
         context.close()
         assert np.array_equal(np.concatenate(rows), all_logits(model))
 
     def test_on_a_prefix_that_another_sequence_left(self, model):
         expected, first = all_logits(model)[100:], model.open((*TOKENS[:70], 1, 2, 3), "two turns")
-        model.logits([Query(first, (), 0)], borrow=False)
+        model.logits([Query(first, (), 0)])
         first.commit(())
         first.close()
         second = model.open((), "two turns")
         reused = second.reuse(TOKENS)
         second.commit(TOKENS[reused:])
-        (logits,) = model.logits([Query(second, (), 50)], borrow=False)
+        (logits,) = model.logits([Query(second, (), 50)])
         second.close()
         assert reused == 64
         assert np.array_equal(logits, expected)
@@ -175,7 +175,7 @@ class TestARowIsReproducibleBitForBit:
         for start in range(5, 100, 5):
             winner = TOKENS[start : start + 5]
             queries = [Query(context, (1, 2, 3)), Query(neighbour, winner), Query(context, (*winner[:2], 4, 5))]
-            rows.append(model.logits([*queries, Query(context, winner, 5)], borrow=False)[-1])
+            rows.append(model.logits([*queries, Query(context, winner, 5)])[-1])
             context.commit(winner)
             neighbour.commit(winner[:3])
         context.close()

@@ -40,11 +40,9 @@ def test_listed_logits_are_the_whole_heads_whatever_the_other_queries_list(tiny)
     model = decoder(tiny(), dtype="int8")
     contexts, spans = [model.open((1, 2, 3)) for _ in range(2)], np.arange(0, model.vocab_size, SPAN) // SPAN
     odd, last = spans % 2 == 1, spans == spans[-1]
-    (whole,) = model.logits([Query(contexts[0], (4,), 2)], borrow=False)
+    (whole,) = model.logits([Query(contexts[0], (4,), 2)])
     for lists in ([odd], [odd, last], [last, None]):
-        answers = model.logits(
-            [Query(each, (4,), 2, own) for each, own in zip(contexts, lists, strict=False)], borrow=False
-        )
+        answers = model.logits([Query(each, (4,), 2, own) for each, own in zip(contexts, lists, strict=False)])
         for own, logits in zip(lists, answers, strict=True):
             listed = True if own is None else own.repeat(SPAN)[: model.vocab_size]
             assert np.array_equal(logits, np.where(listed, whole, np.float32(UNLISTED)))
@@ -65,5 +63,5 @@ def test_a_draft_keeps_to_it_unless_the_request_favours_rare_tokens(tiny, monkey
     monkeypatch.setattr(shortlist, "_LEAST_COMMON", 0)
     draft, common = load_draft(plan(tiny(), dtype="int8", role="draft")), 3 * SPAN
     draft.open("a", (1, 2, 3), sampling, 100)
-    drafted = picks(draft.grow(chains({"a": [()]}, 12), False, lambda: False), "a")
+    drafted = picks(draft.grow(chains({"a": [()]}, 12), lambda: False), "a")
     assert (len(drafted), max(drafted) < common) == (12, cut)

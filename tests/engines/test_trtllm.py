@@ -3,7 +3,6 @@
 import importlib
 import logging
 import os
-import pickle
 import stat
 import sys
 import tempfile
@@ -18,11 +17,11 @@ from tests.support.commands import wait_until
 from tests.support.models import CONTEXT, VOCAB_SIZE, oracle_greedy
 from tests.support.pipeline import CAPACITY, Pipeline, decoder, plan
 from tests.support.trtllm import STAND_IN, on_stand_in
-from triton_ssd.bench.contenders import Job
+from triton_ssd.bench.measure import Job
 from triton_ssd.bench.peers import Wanted, loaded_peers
-from triton_ssd.bench.stage import Stage
-from triton_ssd.deploy.plans import plan_draft, plan_target
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.bench.server import Stage
+from triton_ssd.config.plans import plan_draft, plan_target
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines import devices
 from triton_ssd.engines.conformance import target as target_checks
 from triton_ssd.engines.conformance.common import spoiled
@@ -31,7 +30,7 @@ from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.native.cuda.sampler import DeviceSampler
 from triton_ssd.engines.trtllm import environment, sampler
-from triton_ssd.engines.trtllm.link import Link, Order, Orders, Pick, Progress, connect
+from triton_ssd.engines.trtllm.link import Link, Progress, connect
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.errors import GenerationError, StartupError
 from triton_ssd.pipeline.request import Request
@@ -92,17 +91,6 @@ def test_the_fan_method_and_the_draft_send_a_request_for_each_row_and_node_over_
     for seen in records:
         assert len(seen.submitted) == 5
         assert sum(read for read, _ in seen.steps) < 5 * 32
-
-
-def test_the_bytes_of_a_round_are_those_in_the_docs():
-    tokens, candidates = tuple(range(100000, 100006)), dict.fromkeys(range(100000, 100008), 0.1)
-    messages = [
-        Orders(1000, {1000: Order(2000, tokens[:5])}),
-        {1000: Progress(2000, tuple(map(Pick, tokens)))},
-        {1000 + at: Progress(2000, (Pick(tokens[0], None, dict(candidates)),)) for at in range(8)},
-    ]
-    docs = (Path(__file__).parents[2] / "docs" / "trtllm.md").read_text()
-    assert [size for each in messages if f" {(size := len(pickle.dumps(each))):,} bytes" not in docs] == []
 
 
 def test_the_padding_of_a_short_proposal_is_never_accepted(start):

@@ -10,9 +10,9 @@ from tests.support.clocked import Clocked
 from tests.support.markov import MarkovDecoder
 from tests.support.pipeline import CLASSICAL
 from triton_ssd.engines.local import LocalDraft, LocalTarget
-from triton_ssd.metrics import catalog
-from triton_ssd.metrics.gauges import gauges
 from triton_ssd.pipeline.request import Request
+from triton_ssd.pipeline.telemetry import catalog
+from triton_ssd.pipeline.telemetry.publisher import gauges
 from triton_ssd.speculation.config import Fallback, Mode
 
 VOCAB = 1000

@@ -12,7 +12,7 @@ from tests.support.simulation import Simulation, checksum_decoder
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.config import Eviction, Fallback, Mode, Shape, SpeculationConfig
+from triton_ssd.speculation.config import Eviction, Fallback, Mode, ProposalShape, SpeculationConfig
 from triton_ssd.speculation.scoring import Spread
 
 SEEN_BEFORE = (*count(0, 40), 0, 1, 2)  # The answer, 3, 4, 5 and so on, is in this prompt.
@@ -59,7 +59,7 @@ def test_the_confidence_is_the_least_score(mode):
 
 def test_a_tree_forks_where_the_draft_is_unsure_and_a_chain_does_not():
     tree, chain = (
-        Simulation(counting(), unsure_after(3), proposal=shape).warmed_up(ignore_eos=True) for shape in Shape
+        Simulation(counting(), unsure_after(3), proposal=shape).warmed_up(ignore_eos=True) for shape in ProposalShape
     )
     for simulation in (tree, chain):
         simulation.generate((0,), 30)
@@ -80,9 +80,7 @@ def test_the_papers_spreads_do_not_look_at_the_drafts_probabilities(spread):
 def rows_by_sequence(simulation, draft, starts=(0, 50)):
     """In each step of the draft."""
     logits, steps = draft.logits, []
-    draft.logits = lambda queries, borrow: (
-        steps.append(Counter(each.context.tokens[0] for each in queries)) or logits(queries, borrow)
-    )
+    draft.logits = lambda queries: steps.append(Counter(each.context.tokens[0] for each in queries)) or logits(queries)
     answers = simulation.run(*(simulation.answer(Request((start,), 40)) for start in starts))
     assert [answer.tokens for answer in answers] == [count(start + 1, 40) for start in starts]
     return [step for step in steps if step]
@@ -158,7 +156,7 @@ def test_a_control_out_of_range_is_refused_by_name(wrong):
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, top_k=5, seed=3)])
 def test_no_mix_of_controls_changes_the_text(sampling):
     simulation = Simulation(checksum_decoder(), checksum_decoder(wrong_every=3), lookahead=None, cache_capacity=20)
-    mixes = product([Mode.AUTO, Mode.SSD], [None, 0.3], Spread, Fallback, [None, 0], Shape)
+    mixes = product([Mode.AUTO, Mode.SSD], [None, 0.3], Spread, Fallback, [None, 0], ProposalShape)
     controls = [SpeculationConfig(mode, None, confidence, None, *rest) for mode, confidence, *rest in mixes]
     requests = [Request((1, 2, 3), 12, sampling, speculation=each) for each in (SpeculationConfig(Mode.AR), *controls)]
     plain, *others = simulation.run(*map(simulation.answer, requests))

@@ -158,7 +158,7 @@ def test_a_target_that_is_down_ends_every_request_and_refuses_new_ones(caplog, f
 
 def test_a_target_that_answers_empty_calls_but_can_run_no_pass_is_down():
     target = counting()
-    target.logits = lambda queries, borrow: 1 / 0
+    target.logits = lambda queries: 1 / 0
     simulation = Simulation(target)
     with pytest.raises(GenerationError, match="the target is down"):
         simulation.generate((0,), 5)
@@ -180,8 +180,8 @@ def test_a_sequence_that_breaks_the_whole_pass_fails_alone(place):
     target = counting()
     logits = target.logits
 
-    def fragile(queries, borrow):
-        return 1 / 0 if any(90 in query.context.tokens for query in queries) else logits(queries, borrow)
+    def fragile(queries):
+        return 1 / 0 if any(90 in query.context.tokens for query in queries) else logits(queries)
 
     target.logits = fragile
     simulation = Simulation(target, counting())

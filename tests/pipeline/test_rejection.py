@@ -36,8 +36,8 @@ class Poisoned(MarkovDecoder):
         super().__init__(TARGET)
         self.first = first
 
-    def logits(self, queries, borrow):
-        results = super().logits(queries, borrow)
+    def logits(self, queries):
+        results = super().logits(queries)
         for query, rows in zip(queries, results, strict=True):
             if 2 in query.suffix:
                 rows[self.first :] = np.nan

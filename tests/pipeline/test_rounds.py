@@ -8,9 +8,9 @@ import pytest
 from tests.support.markov import count, counting, never_close
 from tests.support.pipeline import Pipeline
 from tests.support.simulation import Simulation
-from triton_ssd.pipeline.observer import Ending, Summary
 from triton_ssd.pipeline.request import Request
-from triton_ssd.speculation.config import Fallback, Mode, Shape
+from triton_ssd.pipeline.telemetry.observer import Ending, Summary
+from triton_ssd.speculation.config import Fallback, Mode, ProposalShape
 
 K = 4
 
@@ -37,7 +37,9 @@ def test_the_figures_of_a_request(mode, expected):
 
 def test_a_rival_is_a_hit_after_a_chain_and_is_accepted_in_a_tree():
     """This draft's pick is always wrong, and its second choice right."""
-    tree, chain = (Simulation(counting(), counting(step=2), proposal=shape).generate((0,), 21).stats for shape in Shape)
+    tree, chain = (
+        Simulation(counting(), counting(step=2), proposal=shape).generate((0,), 21).stats for shape in ProposalShape
+    )
     assert (chain.rounds, chain.accepted, chain.cache_hits, chain.cache_misses) == (21, 0, 18, 0)
     assert tree.accepted >= 8
 
@@ -58,8 +60,8 @@ def test_a_target_that_cannot_verify_trees_gets_chains():
 def test_no_node_is_expanded_twice_however_many_rounds_it_is_kept():
     draft, expanded = counting(step=2), []
     logits = draft.logits
-    draft.logits = lambda queries, borrow: (
-        expanded.extend(tuple(each.tokens_from(0)) for each in queries if each.count) or logits(queries, borrow)
+    draft.logits = lambda queries: (
+        expanded.extend(tuple(each.tokens_from(0)) for each in queries if each.count) or logits(queries)
     )
     Simulation(counting(), draft).generate((0,), 40)
     assert len(set(expanded)) == len(expanded) > 200
@@ -118,7 +120,7 @@ def test_an_early_outcome_stops_the_draft_after_one_step():
 def test_an_end_token_is_neither_proposed_nor_expanded():
     draft, expanded = counting(step=2), set()
     logits = draft.logits
-    draft.logits = lambda queries, borrow: expanded.update(*(q.suffix for q in queries)) or logits(queries, borrow)
+    draft.logits = lambda queries: expanded.update(*(q.suffix for q in queries)) or logits(queries)
     simulation = Simulation(counting(), draft, end_tokens=frozenset({6}))
     assert simulation.generate((0,), 50).tokens == count(1, 6)
     proposed = {token for proposal in simulation.proposals for path in proposal for token in path}
@@ -152,7 +154,7 @@ def test_only_the_call_that_opens_a_sequence_has_its_prompt_and_settings(mode):
 
 
 def test_the_observer_hears_of_every_round():
-    simulation = Simulation(counting(), counting(step=2), branches=2, lookahead=2, proposal=Shape.CHAIN)
+    simulation = Simulation(counting(), counting(step=2), branches=2, lookahead=2, proposal=ProposalShape.CHAIN)
     draft, grown = simulation.draft, []
     simulation.draft = lambda call: (reply := draft(call), grown.extend(reply.grown.expansions.values()))[0]
     stats = simulation.generate((0,), 6, label="mine").stats

@@ -24,15 +24,15 @@ from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.errors import GenerationError, TooLongError, UnavailableError
 from triton_ssd.pipeline.batch import Batch
-from triton_ssd.pipeline.observer import Ending
 from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.speculator import Speculator
+from triton_ssd.pipeline.telemetry.observer import Ending
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
-from triton_ssd.speculation.config import WAITS, Eviction, Fallback, Mode, Shape, SpeculationConfig
+from triton_ssd.speculation.config import WAITS, Eviction, Fallback, Mode, ProposalShape, SpeculationConfig
 from triton_ssd.speculation.messages import DraftReply, Grown, VerifyReply, shared_length
 from triton_ssd.speculation.scoring import Spread
 
@@ -90,7 +90,7 @@ requests = st.builds(
         spread=st.sampled_from(Spread),
         fallback=st.sampled_from(Fallback),
         long_match=rarely(st.sampled_from([0, 4])),
-        proposal=rarely(st.just(Shape.CHAIN)),
+        proposal=rarely(st.just(ProposalShape.CHAIN)),
     ),
     ignore_eos=rarely(st.just(False), True),
     stream=st.booleans(),

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.markov import counting, never_close
 from tests.support.simulation import Simulation
-from triton_ssd.pipeline import timeline
 from triton_ssd.pipeline.request import Request
+from triton_ssd.pipeline.telemetry import timeline
 from triton_ssd.speculation.config import Mode
 
 ASKING = Request((0,), 11, mode=Mode.SSD, lookahead=4, timeline=True)

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.pipeline import CLASSICAL
 from tests.support.serving import Serve
-from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.settings import Settings
-from triton_ssd.service import running_server
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.ports import on_private_ports
+from triton_ssd.serve.service import running_server
 from triton_ssd_client import Client
 
 

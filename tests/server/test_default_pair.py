@@ -4,10 +4,10 @@ import pytest
 
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.bench.quality import measure_quality
-from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.native.cpu.features import instruction_sets
-from triton_ssd.service import running_server
+from triton_ssd.serve.ports import on_private_ports
+from triton_ssd.serve.service import running_server
 from triton_ssd_client import Client
 
 pytestmark = [pytest.mark.default_pair, pytest.mark.timeout(1800)]

@@ -18,10 +18,10 @@ from tests.support.pipeline import CLASSICAL
 from tests.support.reciter import write_sentencepiece
 from tests.support.serving import HTTP, PROMPT, greedy
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.deploy.ports import PORTS
-from triton_ssd.deploy.repository import write_repository
-from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.repository import write_repository
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.ports import PORTS
+from triton_ssd.serve.triton.runtime import find_runtime
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client, UnavailableError
 

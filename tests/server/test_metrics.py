@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.commands import wait_until
 from tests.support.monitoring import alerts, dashboard, needs_prometheus, running_prometheus
-from triton_ssd.metrics.catalog import METRICS
+from triton_ssd.pipeline.telemetry.catalog import METRICS
 from triton_ssd_client import Client
 
 MODES = ("ssd", "sd", "ar", "auto")

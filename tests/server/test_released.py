@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.serving import PROMPT, greedy
-from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.settings import load_settings
-from triton_ssd.service import running_server
+from triton_ssd.config.settings import load_settings
+from triton_ssd.serve.ports import on_private_ports
+from triton_ssd.serve.service import running_server
 from triton_ssd_client import Client
 
 RELEASES = sorted((Path(__file__).parents[1] / "released").iterdir())

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.commands import wait_until
 from tests.support.serving import ENDLESS, HTTP, LONG_CONTEXT, ROOM
-from triton_ssd.deploy.stubs import is_alive
+from triton_ssd.serve.triton.stubs import is_alive
 
 
 @pytest.mark.exhaustive

@@ -17,9 +17,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from tests.support.models import oracle_generate, oracle_greedy, oracle_logits, write_model
 from tests.support.pipeline import CLASSICAL
 from tests.support.reciter import CAPITAL, CHANT, CODE, COUNT, PARROT, STORY, write_reciter, write_twin
-from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.settings import Settings
-from triton_ssd.service import running_server
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.ports import on_private_ports
+from triton_ssd.serve.service import running_server
 from triton_ssd_client import Client, Completion, InvalidRequestError
 
 LOOKAHEAD = 4

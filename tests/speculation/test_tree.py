@@ -14,7 +14,7 @@ from triton_ssd.speculation.lookup import Match
 from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, count_nodes, leaves
 from triton_ssd.speculation.policy import Policy
 from triton_ssd.speculation.scoring import Calibration, MatchRates, Spread, best_first
-from triton_ssd.speculation.selection import Entrant, growth_while_waiting, select
+from triton_ssd.speculation.selection import RoundState, growth_while_waiting, select
 from triton_ssd.speculation.stop_flag import STOP_FLAG_BYTES, StopFlag
 from triton_ssd.speculation.tree import Tree
 
@@ -37,7 +37,7 @@ def scores(tree, path=(), score=1.0):
 
 
 def entrant(tree, mode=Mode.SSD, bounds=ALL):
-    return Entrant(tree, SpeculationConfig(), mode, bounds, decoding=True, room=9)
+    return RoundState(tree, SpeculationConfig(), mode, bounds, decoding=True, room=9)
 
 
 def plan(row_seconds=0.0, step_seconds=0.1, call_seconds=0.0):

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from triton_ssd.cli.main import load_command
-from triton_ssd.deploy.ports import PORTS, on_private_ports
-from triton_ssd.deploy.settings import Settings, flag_name, load_settings
+from triton_ssd.config.settings import Settings, flag_name, load_settings
+from triton_ssd.serve.ports import PORTS, on_private_ports
 
 TIMEOUT = 200
 

@@ -27,30 +27,30 @@ class Jittery(Wrapper):
         super().__init__(inner)
         self.error, self.random = error, np.random.default_rng(0)
 
-    def logits(self, queries, borrow):
+    def logits(self, queries):
         return [
             rows + self.error * (len(rows) > 1) * self.random.uniform(-1, 1, rows.shape).astype(rows.dtype)
-            for rows in self.inner.logits(queries, borrow)
+            for rows in self.inner.logits(queries)
         ]
 
 
 class Mumbling(Jittery):
     """A decoder whose logits are nothing but noise, all within a near-tie of each other."""
 
-    def logits(self, queries, borrow):
-        return [self.random.uniform(0, self.error, rows.shape) for rows in self.inner.logits(queries, borrow)]
+    def logits(self, queries):
+        return [self.random.uniform(0, self.error, rows.shape) for rows in self.inner.logits(queries)]
 
 
 class Myopic(Wrapper):
     """A decoder whose rows all see the first drafted token in place of their own."""
 
-    def logits(self, queries, borrow):
-        return self.inner.logits([replace(q, suffix=q.suffix[:1] * len(q.suffix)) for q in queries], borrow)
+    def logits(self, queries):
+        return self.inner.logits([replace(q, suffix=q.suffix[:1] * len(q.suffix)) for q in queries])
 
 
 class Credulous(LocalTarget):
-    def verify(self, proposals, borrow):
-        results = super().verify(proposals, borrow)
+    def verify(self, proposals):
+        results = super().verify(proposals)
         return {
             name: Outcome((*chain(proposals[name]), result.bonus)) if isinstance(result, Outcome) else result
             for name, result in results.items()

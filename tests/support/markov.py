@@ -43,7 +43,7 @@ class MarkovDecoder:
     def usage(self):
         return KvUsage(self.kv_tokens, sum(context.stored for context in self._contexts))
 
-    def logits(self, queries, borrow):
+    def logits(self, queries):
         for query in queries:
             query.context.stored = len(query.context.tokens)
         return [self.table[query.tokens_from(query.length - query.count)] for query in queries]

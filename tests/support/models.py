@@ -115,9 +115,9 @@ def write_sibling(source, folder, noise=0.02):
     return folder
 
 
-def all_logits(model, tokens=TOKENS, borrow=False):
+def all_logits(model, tokens=TOKENS):
     context = model.open(tokens)
-    (logits,) = model.logits([Query(context, (), len(tokens))], borrow)
+    (logits,) = model.logits([Query(context, (), len(tokens))])
     context.close()
     return logits
 

@@ -16,8 +16,8 @@ from tritonclient.grpc import service_pb2
 
 from tests.support.commands import TIMEOUT
 from tests.support.wire import head, message
-from triton_ssd.deploy.tensors import ALL_INPUTS
-from triton_ssd.door.link import SERVICE, STREAM_INFER
+from triton_ssd.api.tensors import ALL_INPUTS
+from triton_ssd.serve.door.link import SERVICE, STREAM_INFER
 from triton_ssd_client.keys import key_headers
 
 _CHAT = [{"role": "user", "content": "Hello"}]

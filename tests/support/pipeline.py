@@ -14,16 +14,16 @@ from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.plan import Capacity, plan_engine
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.pipeline.config import SchedulerConfig
-from triton_ssd.pipeline.observer import Observer
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.rpc import ThreadCallee
 from triton_ssd.pipeline.scheduler import Scheduler
-from triton_ssd.speculation.config import Mode, Shape, SpeculationConfig
+from triton_ssd.pipeline.telemetry.observer import Observer
+from triton_ssd.speculation.config import Mode, ProposalShape, SpeculationConfig
 from triton_ssd.speculation.stop_flag import StopFlag
 
 CAPACITY = Capacity(context=256, sequences=8, kv_tokens=4096)
 TIMEOUT = 200
-CLASSICAL = {"proposal": Shape.CHAIN, "confidence": 0.0, "long_match": 0}  # proposals that depend on no timing
+CLASSICAL = {"proposal": ProposalShape.CHAIN, "confidence": 0.0, "long_match": 0}  # proposals that depend on no timing
 CONTROLS = [control.name for control in fields(SpeculationConfig)]
 
 

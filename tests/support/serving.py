@@ -13,7 +13,7 @@ import psutil
 from tests.support.commands import TIMEOUT, Command, as_flags, free_ports, wait_until
 from tests.support.models import oracle_greedy
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.deploy.ports import Sockets
+from triton_ssd.serve.ports import Sockets
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client, Completion
 from triton_ssd_client.keys import key_headers

@@ -11,7 +11,7 @@ import numpy as np
 from tests.support.pipeline import Pipeline
 from triton_ssd.engines.native.cpu.decoder import CpuDecoder
 from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.pipeline.observer import Observer
+from triton_ssd.pipeline.telemetry.observer import Observer
 from triton_ssd.speculation.messages import DraftReply
 from triton_ssd.speculation.scoring import Spread
 
@@ -160,7 +160,7 @@ class ChecksumModel:
         if wrong_every:
             self._table[::wrong_every] = np.roll(_TABLE[::wrong_every], 1, axis=1)
 
-    def run(self, rows, borrow, spans):
+    def run(self, rows, spans):
         self.kv[rows.slots[rows.paths, rows.positions]] = _key(rows.tokens.astype(np.int64), rows.positions)
         self.after_storing(rows)
         sums = self.kv[rows.slots].cumsum(axis=1)[rows.paths[rows.wanted], rows.positions[rows.wanted]]

@@ -9,7 +9,7 @@ from http.client import HTTPResponse
 import grpc
 
 from tests.support.commands import TIMEOUT
-from triton_ssd.door.link import STREAM_INFER
+from triton_ssd.serve.door.link import STREAM_INFER
 from triton_ssd_client.conversion import to_inputs
 from triton_ssd_client.grpc_transport import request_message
 from triton_ssd_client.keys import key_headers

@@ -16,8 +16,9 @@ from tests.support.schemas import (
     tool,
     write_tool_user,
 )
-from triton_ssd.backend.inputs import Inputs
-from triton_ssd.backend.prompting import Prompter
+from triton_ssd.api.inputs import Inputs
+from triton_ssd.api.prompting import Prompter
+from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.sampling.grammar import GrammarMatcher, grammars_for
@@ -25,7 +26,6 @@ from triton_ssd.text.chat_format import ChatFormat, ToolFormat, read_template
 from triton_ssd.text.grammar_writer import Form, Function, GrammarWriter
 from triton_ssd.text.markers import HERMES
 from triton_ssd.text.tokenizer import Tokenizer
-from triton_ssd_client.tensors import JSON_INPUTS
 
 ASK = [{"role": "user", "content": "Hi"}]
 HEAD, ARGUMENTS = '{"name": "get_weather", ', '{"city": "Lima", "days": 2}'
@@ -47,7 +47,7 @@ class Chat:
 
     def __call__(self, **inputs):
         inputs = {"messages": ASK} | inputs
-        values = {name: json.dumps(value) if name in JSON_INPUTS else value for name, value in inputs.items()}
+        values = {name: json.dumps(value) if ALL_INPUTS[name].json else value for name, value in inputs.items()}
         return self._prompter(Inputs.parse(values))
 
     def spelt(self, **inputs):

@@ -27,14 +27,14 @@ from tests.support.histories import (
 from tests.support.models import CHAT_TEMPLATE, END_TOKEN
 from tests.support.schemas import HERMES_TEMPLATE
 from tests.support.templates import TEMPLATES
-from triton_ssd.backend.inputs import Inputs
-from triton_ssd.backend.prompting import Prompter
+from triton_ssd.api.inputs import Inputs
+from triton_ssd.api.prompting import Prompter
+from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.grammar import GrammarMatcher, grammars_for
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.tokenizer import Tokenizer
-from triton_ssd_client.tensors import JSON_INPUTS
 
 
 class Target:
@@ -46,7 +46,7 @@ class Target:
 
     def prompt(self, messages, **inputs):
         inputs |= {"messages": messages}
-        values = {name: json.dumps(value) if name in JSON_INPUTS else value for name, value in inputs.items()}
+        values = {name: json.dumps(value) if ALL_INPUTS[name].json else value for name, value in inputs.items()}
         return self._prompter(Inputs.parse(values))
 
     def __call__(self, messages, **inputs):

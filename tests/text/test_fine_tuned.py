@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 from tests.support.histories import ASK, user
 from tests.support.models import CHAT_TEMPLATE
 from tests.support.templates import GPT_OSS, MISTRAL
-from triton_ssd.backend.inputs import Inputs
-from triton_ssd.backend.prompting import Prompter
+from triton_ssd.api.inputs import Inputs
+from triton_ssd.api.prompting import Prompter
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.tokenizer import Tokenizer

@@ -3,16 +3,50 @@
 import gc
 import json
 import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from triton_ssd.backend.files import as_file_name
-from triton_ssd.backend.heartbeat import Heartbeat
 from triton_ssd.backend.private_folder import PrivateFolder
-from triton_ssd.deploy.logs import MarkingFormatter
-from triton_ssd.deploy.settings import Settings
-from triton_ssd.deploy.vitals import Vitals
+from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
+from triton_ssd.serve.triton.logs import MarkingFormatter
+from triton_ssd.serve.triton.shared_status import SharedStatus
 
+_BEAT_SECONDS = 0.2
 logger = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    """Beats unless some call has lasted since the previous beat. So a long queue is no hang, but a long call is."""
+
+    def __init__(self, shared_status: SharedStatus, model: str, before_beat: Callable[[], None]) -> None:
+        self._shared_status, self._model, self._before_beat = shared_status, model, before_beat
+        self._calls: set[object] = set()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._calls.add(call := object())
+        try:
+            yield
+        finally:
+            self._calls.remove(call)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _beat(self) -> None:
+        calls: set[object] = set()
+        while not self._stopped.wait(_BEAT_SECONDS):
+            self._before_beat()
+            earlier, calls = calls, self._calls.copy()
+            if not earlier & calls:
+                self._shared_status.beat(self._model)
 
 
 class TritonModel:
@@ -31,7 +65,7 @@ class TritonModel:
         name, config = args["model_name"], json.loads(args["model_config"])
         _log_to_triton(name)
         try:
-            self.vitals, self.folder = Vitals.inherit(), PrivateFolder()
+            self.shared_status, self.folder = SharedStatus.inherit(), PrivateFolder()
             if self.holds_state and sum(group["count"] for group in config["instance_group"]) > 1:
                 raise StartupError(
                     f"{name} holds the state of sequences, so it cannot have several instances.", "Set count: 1."
@@ -49,7 +83,7 @@ class TritonModel:
             raise
         gc.collect()
         gc.freeze()  # Or each full collection would walk all that the libraries hold, for as long as many rounds take.
-        self.heartbeat = Heartbeat(self.vitals, name, self.before_beat)
+        self.heartbeat = Heartbeat(self.shared_status, name, self.before_beat)
 
     def finalize(self) -> None:
         self.heartbeat.stop()

@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
 
+from triton_ssd.api.tensors import CALL, INNER_MODEL, REPLY
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import fetch
+from triton_ssd.backend.messages import error_response, packed_tensor, unpack
 from triton_ssd.backend.private_folder import SECRET_BYTES
-from triton_ssd.backend.responses import error_response
-from triton_ssd.backend.wire import packed_tensor, unpack
-from triton_ssd.deploy.memory import free_gpu_memory
-from triton_ssd.deploy.tensors import CALL, INNER_MODEL, REPLY
+from triton_ssd.config.memory import free_gpu_memory
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.interface import Engine
 from triton_ssd.engines.plan import EnginePlan

@@ -1,9 +1,9 @@
 """The `draft` model."""
 
 from triton_ssd.backend.callee import CalleeModel
-from triton_ssd.deploy.pair import check_pair
-from triton_ssd.deploy.plans import plan_draft
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.drafts import check_pair
+from triton_ssd.config.plans import plan_draft
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.loading import load_draft
 from triton_ssd.engines.workers import DraftWorker
 from triton_ssd.errors import StartupError

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 

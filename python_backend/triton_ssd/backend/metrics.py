@@ -5,7 +5,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.metrics.catalog import Metric, Series
+from triton_ssd.pipeline.telemetry.catalog import Metric, Series
 
 
 @cache  # Triton takes a series off the port when it, or its family, is collected.

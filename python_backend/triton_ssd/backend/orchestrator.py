@@ -8,26 +8,23 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from triton_ssd.api.outputs import spelled
+from triton_ssd.api.tensors import REQUEST_ID, TICKET
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.callee import bls_callee
 from triton_ssd.backend.files import fetch, load_tokenizer
+from triton_ssd.backend.messages import Responder, error_response, send
 from triton_ssd.backend.metrics import triton_instrument
-from triton_ssd.backend.outputs import spelled
-from triton_ssd.backend.relay import Order, Parcel, chunk_tensor, parcel_tensor, read_order
-from triton_ssd.backend.responder import Responder
-from triton_ssd.backend.responses import error_response, send
-from triton_ssd.deploy.plans import find_target
-from triton_ssd.deploy.settings import Settings
-from triton_ssd.deploy.tensors import REQUEST_ID, TICKET
-from triton_ssd.engines.choices import EngineName
+from triton_ssd.backend.relay import ChunkMessage, RequestMessage, chunk_tensor, read_request, sealed_tensor
+from triton_ssd.config.plans import find_target
+from triton_ssd.config.settings import Settings
 from triton_ssd.errors import UnavailableError
-from triton_ssd.metrics.publisher import Publisher
-from triton_ssd.metrics.recorder import Recorder
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
 from triton_ssd.pipeline.scheduler import Scheduler
-from triton_ssd.speculation.config import SpeculationConfig
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, DraftReply, VerifyReply
+from triton_ssd.pipeline.telemetry.publisher import Publisher
+from triton_ssd.pipeline.telemetry.recorder import Recorder
+from triton_ssd.speculation.messages import DraftReply, VerifyReply
 
 _KEEP_ALIVE_SECONDS = 0.2
 
@@ -39,29 +36,14 @@ class OrchestratorModel(TritonModel):
         target = fetch(find_target(settings))
         self._tokenizer = tokenizer = load_tokenizer(target, settings)
         folder = self.folder
-        config = SchedulerConfig(
-            speculation=SpeculationConfig.merged(settings),
-            lookahead_ceiling=settings.lookahead_ceiling,
-            max_lookahead=settings.lookahead_ceiling if settings.target_engine == EngineName.TRTLLM else MAX_LOOKAHEAD,
-            cache_capacity=settings.cache_capacity,
-            cache_eviction=settings.cache_eviction,
-            max_sequences=settings.max_sequences,
-            max_context=target.context_within(settings.max_context),
-            end_tokens=tokenizer.end_tokens,
-            max_queue=settings.max_queue,
-            request_timeout=settings.request_timeout,
-            draft_timeout=settings.draft_timeout,
-            target_timeout=settings.target_timeout,
-            acceptance=settings.acceptance,
-            saguaro_c=settings.saguaro_c,
-        )
+        config = SchedulerConfig.of(settings, target.context_within(settings.max_context), tokenizer.end_tokens)
         verify = bls_callee("target", VerifyReply, folder.secret)
         draft = bls_callee("draft", DraftReply, folder.secret) if settings.draft_model else None
         recorder = Recorder()
         self._scheduler = Scheduler(config, tokenizer.decode, verify, draft, folder.stop_flag, recorder)
         self._publisher = Publisher(recorder, self._scheduler.status, triton_instrument)
         self._publisher.start()
-        self._own_requests = 0  # During a reload, the vitals also count those of the other orchestrator.
+        self._own_requests = 0  # During a reload, the shared_status also count those of the other orchestrator.
         self._responder, self._loop = Responder(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="pipeline", daemon=True)
         self._thread.start()
@@ -85,39 +67,39 @@ class OrchestratorModel(TritonModel):
         self._publisher.stop()
 
     def _take(self, triton_request: Any) -> None:
-        order, sender = read_order(triton_request, self.folder.secret), triton_request.get_response_sender()
-        if order.request:
+        received, sender = read_request(triton_request, self.folder.secret), triton_request.get_response_sender()
+        if received.request:
             label, ticket = _names(triton_request)
-            request = replace(order.request, label=label, caller=ticket.rpartition("/")[0])
-            asyncio.run_coroutine_threadsafe(self._serve(request, ticket, order, sender), self._loop)
+            request = replace(received.request, label=label, caller=ticket.rpartition("/")[0])
+            asyncio.run_coroutine_threadsafe(self._serve(request, ticket, received, sender), self._loop)
         else:  # Nothing queues a cancel, and nothing refuses one.
-            self._loop.call_soon_threadsafe(self._scheduler.cancel, order.cancel)
+            self._loop.call_soon_threadsafe(self._scheduler.cancel, received.cancel)
             send(sender, None, last=True)
 
-    async def _serve(self, request: Request, ticket: str, order: Order, sender: Any) -> None:
-        self.vitals.requests += 1  # before the next line, or `serve` could find none while this one is admitted
+    async def _serve(self, request: Request, ticket: str, received: RequestMessage, sender: Any) -> None:
+        self.shared_status.requests += 1  # before the next line, or `serve` could find none while this one is admitted
         self._own_requests += 1
         self._obey()
         try:
-            await self._send_chunks(request, ticket, order, sender)
+            await self._send_chunks(request, ticket, received, sender)
         except Exception as error:  # Whatever it is, the client must hear of it.
-            aborted = self.vitals.abort.get()
+            aborted = self.shared_status.abort.get()
             await self._responder.fail(sender, UnavailableError(aborted) if aborted else error)
         finally:
-            self.vitals.requests -= 1
+            self.shared_status.requests -= 1
             self._own_requests -= 1
 
-    async def _send_chunks(self, request: Request, ticket: str, order: Order, sender: Any) -> None:
+    async def _send_chunks(self, request: Request, ticket: str, received: RequestMessage, sender: Any) -> None:
         """The front door cancels by the `ticket` that it gave. For any other request, Triton must be asked."""
         watched, logprob = "" if ticket else secrets.token_hex(16), 0.0
         keep_alive = _KEEP_ALIVE_SECONDS if watched else None
         async with aclosing(self._scheduler.generate(request, ticket or watched, keep_alive)) as chunks:
             async for chunk in chunks:
                 chunk, last = spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
-                if order.relayed:
+                if received.relayed:
                     logprob += sum(entry.picked for entry in chunk.logprobs)
-                    parcel = Parcel(ticket or watched, chunk, logprob, order.stock, relays=bool(watched))
-                    await self._responder.send(sender, parcel_tensor(parcel, self.folder.secret), last)
+                    message = ChunkMessage(ticket or watched, chunk, logprob, received.stock, relays=bool(watched))
+                    await self._responder.send(sender, sealed_tensor(message, self.folder.secret), last)
                     continue
                 if watched and await self._responder.is_cancelled(sender):  # It tells a model that is called directly.
                     self._scheduler.cancel(watched)
@@ -128,14 +110,14 @@ class OrchestratorModel(TritonModel):
         """Trade news with `serve`. That this returns shows that neither the loop nor the responder is stuck."""
         self._obey()
         status = self._scheduler.status()
-        self.vitals.draft_down.set(status.draft_down)
-        self.vitals.target_down.set(status.target_down)
+        self.shared_status.draft_down.set(status.draft_down)
+        self.shared_status.target_down.set(status.target_down)
         await self._responder.flush()
 
     def _obey(self) -> None:
-        if self.vitals.draining or self.vitals.abort.get():
+        if self.shared_status.draining or self.shared_status.abort.get():
             self._scheduler.stop_admission()
-        if reason := self.vitals.abort.get():
+        if reason := self.shared_status.abort.get():
             self._scheduler.abort(reason)
 
     async def _end_requests(self) -> None:

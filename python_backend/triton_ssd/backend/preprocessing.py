@@ -6,16 +6,17 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from triton_ssd.api.inputs import GRAMMAR_INPUTS
+from triton_ssd.api.prompting import Prompter
+from triton_ssd.api.requests import RequestMaker
+from triton_ssd.api.stock import is_stock, own_inputs
+from triton_ssd.api.tensors import ALL_INPUTS, REQUEST_ID, TICKET, TRITONS_OWN
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import fetch, given_template, load_tokenizer
-from triton_ssd.backend.prompting import Prompter
-from triton_ssd.backend.relay import order_tensor
-from triton_ssd.backend.requests import RequestMaker
-from triton_ssd.backend.responses import error_response, send
-from triton_ssd.backend.stock import is_stock, own_inputs
-from triton_ssd.deploy.plans import find_target
-from triton_ssd.deploy.settings import Settings
-from triton_ssd.deploy.tensors import ALL_INPUTS, GRAMMAR_INPUTS, REQUEST_ID, TICKET, TRITONS_OWN
+from triton_ssd.backend.messages import error_response, send
+from triton_ssd.backend.relay import request_tensor
+from triton_ssd.config.plans import find_target
+from triton_ssd.config.settings import Settings
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
@@ -70,8 +71,8 @@ class PreprocessingModel(TritonModel):
     def _answer(self, sender: Any, values: dict[str, object]) -> None:
         try:
             with self.heartbeat.working(), own_inputs(values) as inputs:  # on any thread
-                order = order_tensor(self._make_request(inputs), is_stock(values), self.folder.secret)
-                response = pb_utils.InferenceResponse([order])
+                tensor = request_tensor(self._make_request(inputs), is_stock(values), self.folder.secret)
+                response = pb_utils.InferenceResponse([tensor])
         except Exception as error:
             response = error_response(error)
         send(sender, response, last=True)

@@ -15,17 +15,17 @@ from typing import Any
 import msgspec
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.backend.wire import read_text, text_tensor
-from triton_ssd.deploy.tensors import CHUNK, INNER_MODEL, REQUEST
+from triton_ssd.api.tensors import CHUNK, INNER_MODEL, REQUEST
+from triton_ssd.backend.messages import read_text, text_tensor
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Chunk, Request
 
-MAX_ORDER_BYTES = 2**25  # above anything that preprocessing writes
+MAX_REQUEST_BYTES = 2**25  # above anything that preprocessing writes
 _SEAL_CHARS = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class RequestMessage:
     """What the orchestrator is called with. A client may instead send a bare request, and gets bare chunks."""
 
     request: Request | None = None
@@ -36,7 +36,7 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class ChunkMessage:
     ticket: str
     chunk: Chunk  # An empty one is a keep-alive: it gives postprocessing a step whose flag it can read.
     logprob: float  # of the whole answer so far, which postprocessing could not add up: it keeps no state
@@ -44,24 +44,30 @@ class Parcel:
     relays: bool  # whether postprocessing is to look out for a cancel
 
 
-def order_tensor(request: Request, stock: bool, secret: bytes) -> Any:
-    return text_tensor(REQUEST, msgspec.json.encode(Order(request, stock=stock, seal=_grammar_seal(request, secret))))
+def request_tensor(request: Request, stock: bool, secret: bytes) -> Any:
+    return text_tensor(
+        REQUEST, msgspec.json.encode(RequestMessage(request, stock=stock, seal=_grammar_seal(request, secret)))
+    )
 
 
-def read_order(triton_request: Any, secret: bytes) -> Order:
-    order = _decode_order(read_text(triton_request, REQUEST))
-    expected = _grammar_seal(order.request, secret) if order.request else ""
-    if not secrets.compare_digest(order.seal.encode(), expected.encode()):
+def read_request(triton_request: Any, secret: bytes) -> RequestMessage:
+    received = _decode_request(read_text(triton_request, REQUEST))
+    expected = _grammar_seal(received.request, secret) if received.request else ""
+    if not secrets.compare_digest(received.seal.encode(), expected.encode()):
         raise RequestError("grammar: only preprocessing may write one; send a schema to `ensemble`")
-    return order
+    return received
 
 
-def _decode_order(data: bytes) -> Order:
-    if len(data) > MAX_ORDER_BYTES:
-        raise RequestError(f"{REQUEST}: {len(data)} bytes is over the limit of {MAX_ORDER_BYTES}")
+def _decode_request(data: bytes) -> RequestMessage:
+    if len(data) > MAX_REQUEST_BYTES:
+        raise RequestError(f"{REQUEST}: {len(data)} bytes is over the limit of {MAX_REQUEST_BYTES}")
     try:
-        order = msgspec.json.decode(data, type=Order)
-        return order if order.request or order.cancel else Order(msgspec.json.decode(data, type=Request), relayed=False)
+        received = msgspec.json.decode(data, type=RequestMessage)
+        return (
+            received
+            if received.request or received.cancel
+            else RequestMessage(msgspec.json.decode(data, type=Request), relayed=False)
+        )
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError(f"{REQUEST}: {error!s:.300}") from error
 
@@ -70,22 +76,22 @@ def chunk_tensor(chunk: Chunk) -> Any:
     return text_tensor(CHUNK, msgspec.json.encode(chunk))
 
 
-def parcel_tensor(parcel: Parcel, secret: bytes) -> Any:
-    """Sealed with the secret rather than carrying it, because a client can have the orchestrator send it parcels."""
-    data = msgspec.json.encode(parcel)
+def sealed_tensor(message: ChunkMessage, secret: bytes) -> Any:
+    """Sealed with the secret rather than carrying it, because a client can have the orchestrator send it messages."""
+    data = msgspec.json.encode(message)
     return text_tensor(CHUNK, _seal(data, secret) + data)
 
 
-def read_parcel(triton_request: Any, secret: bytes) -> Parcel:
+def read_sealed(triton_request: Any, secret: bytes) -> ChunkMessage:
     sealed = read_text(triton_request, CHUNK)
     seal, data = sealed[:_SEAL_CHARS], sealed[_SEAL_CHARS:]
     if not secrets.compare_digest(seal, _seal(data, secret)):
         raise RequestError(INNER_MODEL)
-    return msgspec.json.decode(data, type=Parcel)
+    return msgspec.json.decode(data, type=ChunkMessage)
 
 
 def relay_cancel(ticket: str) -> None:
-    inputs = [text_tensor(REQUEST, msgspec.json.encode(Order(cancel=ticket)))]
+    inputs = [text_tensor(REQUEST, msgspec.json.encode(RequestMessage(cancel=ticket)))]
     call = pb_utils.InferenceRequest(model_name="orchestrator", inputs=inputs, requested_output_names=[CHUNK])
     list(call.exec(decoupled=True))
 

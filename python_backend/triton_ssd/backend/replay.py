@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from triton_ssd.backend.callee import CalleeModel
-from triton_ssd.backend.wire import unpack
-from triton_ssd.deploy.plans import plan_draft, plan_target
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.backend.messages import unpack
+from triton_ssd.config.plans import plan_draft, plan_target
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.replay import ReplayDraft, ReplayTarget, Simulation
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.speculation.messages import DraftCall, VerifyCall

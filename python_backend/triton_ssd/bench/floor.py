@@ -14,12 +14,12 @@ import psutil
 import typer
 
 from triton_ssd.bench.prompts import load_prompts
-from triton_ssd.deploy.ports import on_private_ports
-from triton_ssd.deploy.server import ANSWER_SECONDS
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.native.cpu.memory import zeros
 from triton_ssd.engines.native.families import count_weights
-from triton_ssd.service import running_server
+from triton_ssd.serve.ports import on_private_ports
+from triton_ssd.serve.service import running_server
+from triton_ssd.serve.triton.server import ANSWER_SECONDS
 from triton_ssd_client import Client
 
 _TOKENS, _READS = 48, 12

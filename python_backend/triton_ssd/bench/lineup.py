@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
-from triton_ssd.bench.contenders import Label, Value
+from triton_ssd.bench.measure import Label, Value
 from triton_ssd.bench.peers import Wanted
-from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import Mode
 

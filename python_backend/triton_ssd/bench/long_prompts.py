@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from triton_ssd.bench.contenders import Contender, Job, Label, Progress, Run, new_salt
-from triton_ssd.bench.figures import ratio, total
-from triton_ssd.bench.measure import measure, read_beforehand
-from triton_ssd.bench.prompt_files import from_user
+from triton_ssd.bench.input_files import from_user
+from triton_ssd.bench.measure import Contender, Job, Label, Progress, Run, measure, new_salt, read_beforehand
 from triton_ssd.bench.prompts import as_prompt, long_text
+from triton_ssd.bench.results import ratio, total
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Message
 

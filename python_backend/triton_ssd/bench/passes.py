@@ -56,7 +56,7 @@ class _Model:
         """Of the engine's logits, and of Transformers' own in bfloat16, from those in float32. Ends the reference."""
         tokens = _tokens(600)
         context = self.decoder.open(tokens[:-8])
-        (ours,) = self.decoder.logits([Query(context, tokens[-8:], 64)], borrow=False)
+        (ours,) = self.decoder.logits([Query(context, tokens[-8:], 64)])
         context.close()
         inputs = torch.tensor([tokens], device=self.reference.device)
         theirs = self.reference(inputs, logits_to_keep=64).logits[0].float().cpu().numpy()
@@ -96,7 +96,7 @@ def _drafting(model: _Model, context: int, sampling: Sampling, branches: int) ->
         proposal, bonuses = _tokens(_LOOKAHEAD), _tokens(branches)
         paths = [(*proposal[: index % (_LOOKAHEAD + 1)], bonus) for index, bonus in enumerate(bonuses)]
         frontier = Frontier(tuple(Node(1.0, path) for path in paths), geometric(Calibration()), Bounds(MAX_DEPTH - 1))
-        draft.grow(Growth({"": frontier}, Budget(_LOOKAHEAD + 1, branches)), borrow=False, stopped=lambda: False)
+        draft.grow(Growth({"": frontier}, Budget(_LOOKAHEAD + 1, branches)), stopped=lambda: False)
         draft.extend("", paths[0])
 
     yield work
@@ -107,7 +107,7 @@ def _drafting(model: _Model, context: int, sampling: Sampling, branches: int) ->
 def _verifying(model: _Model, context: int, sampling: Sampling, rows: int) -> Iterator[Work]:
     target = LocalTarget(model.decoder)
     target.open("", _tokens(context), sampling, model.decoder.max_context)
-    yield lambda: target.verify({"": leaves([_tokens(rows - 1)])}, borrow=False)
+    yield lambda: target.verify({"": leaves([_tokens(rows - 1)])})
     target.shutdown()
 
 

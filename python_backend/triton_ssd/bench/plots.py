@@ -8,9 +8,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from triton_ssd.bench.figures import grouped
 from triton_ssd.bench.report import Report, cpu_name
-from triton_ssd.bench.results import Condition, Result
+from triton_ssd.bench.results import Condition, Result, grouped
 from triton_ssd.bench.tables import describe, figure, printable
 
 Draw = Callable[[Axes, Sequence[Result]], None]

@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from triton_ssd.bench.prompt_files import Question, from_user, read_questions
+from triton_ssd.bench.input_files import Question, from_user, read_questions
 
 if TYPE_CHECKING:
     from triton_ssd.text.tokenizer import Tokenizer

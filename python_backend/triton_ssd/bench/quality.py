@@ -11,12 +11,12 @@ import typer
 from gguf import GGMLQuantizationType, dequantize, quantize
 from transformers import AutoModelForCausalLM
 
-from triton_ssd.bench.prompt_files import from_user
+from triton_ssd.bench.input_files import from_user
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
-from triton_ssd.deploy.plans import plan_target
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.plans import plan_target
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.native.cpu.features import instruction_sets
@@ -122,7 +122,7 @@ def _transformers_reader(model: Any) -> Callable[[Tokens], torch.Tensor]:
 def _read(decoder: Decoder[Any], tokens: Tokens) -> torch.Tensor:
     """The logits after each."""
     context = decoder.open(tokens)
-    (logits,) = decoder.logits([Query(context, (), len(tokens))], borrow=True)
+    (logits,) = decoder.logits([Query(context, (), len(tokens))])
     context.close()
     return torch.from_numpy(logits)
 
@@ -131,7 +131,7 @@ def _answer(decoder: Decoder[Any], prompt: Tokens, max_tokens: int, end_tokens: 
     """The prompt and its greedy answer, but for the last token of that."""
     context = decoder.open(prompt)
     for _ in range(max_tokens - 1):
-        if (token := int(decoder.logits([Query(context, ())], borrow=True)[0].argmax())) in end_tokens:
+        if (token := int(decoder.logits([Query(context, ())])[0].argmax())) in end_tokens:
             break
         context.commit((token,))
     context.close()

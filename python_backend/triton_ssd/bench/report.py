@@ -9,11 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from triton_ssd.bench.contenders import Label
-from triton_ssd.bench.figures import decoding, grouped
 from triton_ssd.bench.long_prompts import RoundTime, SecondTurn
-from triton_ssd.bench.measure import Wave
-from triton_ssd.bench.results import Result, Results
+from triton_ssd.bench.measure import Label, Wave
+from triton_ssd.bench.results import Result, Results, decoding, grouped
 from triton_ssd.engines.native.cpu.features import instruction_sets
 
 FORMAT_VERSION = 1

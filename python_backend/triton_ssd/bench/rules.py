@@ -13,11 +13,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import typer
 
-from triton_ssd.bench.prompt_files import from_user
+from triton_ssd.bench.input_files import from_user
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.checkpoints.hub import download
-from triton_ssd.deploy.plans import plan_draft, plan_target
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.plans import plan_draft, plan_target
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.sampling.acceptance import Draw, Expansion, accept
@@ -52,7 +52,7 @@ def write_texts(
     texts = [Text(prompt, sampling, []) for prompt, sampling in zip(prompts, samplings, strict=True)]
     writing = [(text, target.open(text.prompt)) for text in texts]
     while writing:
-        rows = target.logits([Query(context, ()) for _, context in writing], borrow=True)
+        rows = target.logits([Query(context, ()) for _, context in writing])
         for (text, context), (logits,) in zip(writing.copy(), rows, strict=True):
             text.output.append(_sample(logits, text.sampling, len(context.tokens)))
             context.commit((text.output[-1].token,))
@@ -111,7 +111,7 @@ def replay(draft: Decoder[Any], texts: Sequence[Text], acceptance: Acceptance, s
         replays.append(_Replay(ruled, draft.open((*prompt, first.token)), rest))
     while running := [each for each in replays if len(each.rest) > LOOKAHEAD]:
         for _ in range(LOOKAHEAD + 1):
-            rows = draft.logits([Query(each.context, each.drafted) for each in running], borrow=True)
+            rows = draft.logits([Query(each.context, each.drafted) for each in running])
             for each, (logits,) in zip(running, rows, strict=True):
                 each.step(logits)
         rounds += [each.commit() for each in running]

@@ -1,16 +1,66 @@
-"""A report as tables, each under a line that says what was timed."""
+"""A report in words: tables, each under a line that says what was timed, their legends, and a conclusion."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 
 from rich.table import Column, Table
 
-from triton_ssd.bench.figures import Percentiles, grouped, ratio
+from triton_ssd.bench.lineup import choices_of
 from triton_ssd.bench.long_prompts import RoundTime, SecondTurn
 from triton_ssd.bench.report import Report
-from triton_ssd.bench.results import Comparison, Condition, Result
+from triton_ssd.bench.results import Comparison, Condition, Percentiles, Result, grouped, ratio, speedup
+from triton_ssd.config.settings import flag_name
+from triton_ssd.speculation.config import Mode
 
 Captioned = tuple[str, Table]
+
+
+_COLUMNS = {
+    "tokens/s": "new tokens a second, after the first",
+    "total tokens/s": "of all clients together, with their prefills",
+    "decode tokens/s": "the same while all of them decode",
+    "repeats": "the slowest and the fastest repeat",
+    "over": "how many times as fast, \u00b1 the standard error",
+    "tokens a round": "what one pass of the target gives",
+    "accept": "the share of drafted tokens that the target accepted",
+    "hits": "the share of outcomes that the draft had predicted",
+    "bubble": "the share of the time in which the target was idle",
+    "same text": "answers that equal those of the first row",
+    "p50": "the median, as p90 and p99 are the times that 90% and 99% stay under",
+    "outside the passes": "what the server adds to the models' own time",
+    "sooner": "how many times sooner the first token comes",
+}
+
+
+def legend(table: Table, explained: set[str]) -> list[str]:
+    """A line for each of its columns that needs one, and that is not yet among those `explained`. They join them."""
+    headings = [" ".join(str(column.header).split()) for column in table.columns]
+    found = (max((name for name in _COLUMNS if name in heading), key=len, default="") for heading in headings)
+    new = [name for name in dict.fromkeys(found) if name and name not in explained]
+    explained.update(new)
+    return [f"  {name}: {_COLUMNS[name]}" for name in new]
+
+
+def conclusion(report: Report) -> str:
+    """What won under the first condition, and what to do about it."""
+    overall = report.results().overall()
+    rows = [row for row in overall if row.condition == overall[0].condition and row.speed]
+    if len(rows) < 2:
+        return "There is nothing to compare. Name more with --modes, or use prompts that call for longer answers."
+    best, *_ = ranked = sorted(rows, key=lambda row: -(row.speed or 0))
+    auto = next((row for row in ranked if row.label in report.served and row.label.name == Mode.AUTO), None)
+    rival = ranked[1] if auto in (None, best) else auto
+    waves = [wave for wave in report.waves if Condition(wave.jobs[0].temperature, len(wave.jobs)) == best.condition]
+    lead = speedup(waves, best.label, rival.label) if rival else None
+    won = f"{best.label.name} was the fastest, at {lead} times the speed of {rival and rival.label.name}"
+    if best is auto:
+        return f"{won}. Keep the default mode."
+    if not (lead and lead.is_gain):
+        return f"{won}, which is within the noise. {'Keep the default mode' if auto else 'Use more --num-prompts'}."
+    if best.label not in report.served:
+        return f"{won}. Run `triton-ssd tune` to see whether other settings close the gap."
+    flags = "".join(f" --{flag_name(name)} {value}" for name, value in choices_of(best.label).items())
+    return f"{won}. To use it, serve with --mode {best.label.mode}{flags}."
 
 
 def as_tables(report: Report) -> Iterator[Captioned]:
@@ -35,7 +85,7 @@ def printable(text: str) -> str:
 def _tables(report: Report) -> Iterator[Captioned]:
     results, cold = report.results(), report.times_prefill
     overall, tasks, comparisons = results.overall(), results.by_task(), list(results.comparisons())
-    cache = "with nothing cached" if cold else "with the reading of prompts off the clock"
+    cache = "with nothing cached" if cold else "with each prompt's prefill done beforehand"
     singles = {(row.label, row.condition.temperature): row for row in overall if row.condition.clients == 1}
     for condition, rows in grouped(overall, lambda row: row.condition).items():
         if condition.clients == 1:
@@ -52,7 +102,7 @@ def _tables(report: Report) -> Iterator[Captioned]:
         if own_comparisons := [each for each in comparisons if each.condition == condition]:
             yield "The fastest of each mode, ± the standard error over prompts.", _best(own_comparisons, cold)
     if report.contexts:
-        yield "A round after a long prompt, which was read beforehand.", _round_times(report.contexts)
+        yield "A round after a long prompt, whose prefill was done beforehand.", _round_times(report.contexts)
     if report.second_turn:
         yield "A second chat turn's first token, with the first turn cached and not.", _turns(report.second_turn)
 

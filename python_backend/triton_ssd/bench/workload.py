@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
-from triton_ssd.bench.contenders import Job
-from triton_ssd.bench.prompt_files import Question
+from triton_ssd.bench.input_files import Question
+from triton_ssd.bench.measure import Job
 from triton_ssd.bench.prompts import as_prompt
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.text.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ from triton_ssd.engines.choices import Dtype
 from triton_ssd.errors import StartupError
 
 if TYPE_CHECKING:
-    from triton_ssd.bench.course import Course
+    from triton_ssd.bench.benchmark import Benchmark
     from triton_ssd.bench.lineup import Lineup
 
 _FLOATS = (Dtype.BFLOAT16, Dtype.FLOAT16, Dtype.FLOAT32)
@@ -55,7 +55,7 @@ def lineup_flags(
     return Lineup(served, Wanted(peers, list(map(Dtype, dtypes))), openai or (), openai_key)
 
 
-def course_flags(
+def benchmark_flags(
     prompts: PromptFiles = None,
     num_prompts: NumPrompts = 6,
     max_tokens: MaxTokens = 64,
@@ -80,10 +80,10 @@ def course_flags(
             metavar="MS,MS", help="Replay the pair as if a verification and a draft step took so long, such as 15,1.6."
         ),
     ] = None,
-) -> "Course":
-    from triton_ssd.bench.course import Course
-    from triton_ssd.bench.schema_file import read_schema
-    from triton_ssd.bench.simulate import parse_costs
+) -> "Benchmark":
+    from triton_ssd.bench.benchmark import Benchmark
+    from triton_ssd.bench.input_files import read_schema
+    from triton_ssd.bench.simulation import parse_costs
     from triton_ssd.bench.workload import Workload
 
     client_counts = sorted({1, *whole_numbers("--clients", clients)})
@@ -97,18 +97,18 @@ def course_flags(
         read_schema(json_schema) if json_schema else "",
     )
     costs = None if simulate is None else parse_costs(simulate)
-    return Course(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn, costs)
+    return Benchmark(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn, costs)
 
 
-def check_combination(lineup: "Lineup", course: "Course") -> None:
-    if not lineup.served and (max(course.workload.clients) > 1 or course.contexts or course.second_turn):
+def check_combination(lineup: "Lineup", benchmark: "Benchmark") -> None:
+    if not lineup.served and (max(benchmark.workload.clients) > 1 or benchmark.contexts or benchmark.second_turn):
         raise StartupError("--clients, --contexts and --second-turn time the server.", _ADD_A_MODE)
-    if lineup.has_peers and course.reuse_prompts:
+    if lineup.has_peers and benchmark.reuse_prompts:
         raise StartupError("--reuse-prompts would give the server a start on its peers.", "Leave it out, or them.")
-    if course.simulated and (lineup.has_peers or course.contexts or course.second_turn):
+    if benchmark.simulated and (lineup.has_peers or benchmark.contexts or benchmark.second_turn):
         cause = "--simulate replays only the server's decoding of the prompts, with no cost for reading them."
         raise StartupError(cause, "Leave out the peers, --contexts and --second-turn.")
-    if course.workload.schema and (course.simulated or set(lineup.peers.names) - {"gateway"}):
+    if benchmark.workload.schema and (benchmark.simulated or set(lineup.peers.names) - {"gateway"}):
         cause = "--json-schema holds only the server's modes, its gateway and --openai servers to a schema."
         raise StartupError(cause, "Leave out --simulate and the other peers.")
 

@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 
 from triton_ssd.checkpoints.hub import cached_folder, is_folder_name
 from triton_ssd.cli.console import console, started_server
-from triton_ssd.deploy.ports import local_url, on_private_ports
-from triton_ssd.deploy.repository import parameters
-from triton_ssd.deploy.server import ANSWER_SECONDS
-from triton_ssd.deploy.settings import SERVE_ONLY, Settings, flag_name
+from triton_ssd.config.repository import parameters
+from triton_ssd.config.settings import SERVE_ONLY, Settings, flag_name
 from triton_ssd.errors import StartupError
+from triton_ssd.serve.ports import local_url, on_private_ports
+from triton_ssd.serve.triton.server import ANSWER_SECONDS
 from triton_ssd_client import Client, ClientError
 
 _PROBE_SECONDS = 2

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from triton_ssd.deploy.logs import LogLine
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.triton.logs import LogLine
 
 if TYPE_CHECKING:
-    from triton_ssd.deploy.server import Amend, Server
-    from triton_ssd.service import Service
+    from triton_ssd.serve.service import Service
+    from triton_ssd.serve.triton.server import Amend, Server
 
 # Names and errors may hold square brackets or colons, which are text and not markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -44,18 +44,18 @@ class Progress:
 
 def with_draft_found(settings: Settings) -> Settings:
     """For a command that needs to know the draft before its server starts."""
-    from triton_ssd.deploy.default_draft import with_draft
+    from triton_ssd.config.drafts import with_draft
 
-    return with_draft(settings, lambda line: console.print(line.text, style=_style(line)))
+    return with_draft(settings, lambda text, level: console.print(text, style=_style(level)))
 
 
-def _style(line: LogLine) -> str | None:
-    return "yellow" if line.level > logging.INFO else None
+def _style(level: int) -> str | None:
+    return "yellow" if level > logging.INFO else None
 
 
 @contextmanager
 def open_service(settings: Settings, triton_flags: Sequence[str] = ()) -> Iterator["Service"]:
-    from triton_ssd.service import Service
+    from triton_ssd.serve.service import Service
 
     service = Service(settings, triton_flags)
     if (most := service.limits.connections) < settings.max_queue + settings.max_sequences:
@@ -82,7 +82,7 @@ def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = No
             if loading:  # Later ones, such as a line for each request, are for the log file.
                 progress.show(text, part=line.model)
         elif line.level or verbose:
-            console.print(text, style=_style(line))
+            console.print(text, style=_style(line.level))
 
     with ExitStack() as stack:
         try:

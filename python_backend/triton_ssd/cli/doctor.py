@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 
 from triton_ssd.cli.options import with_settings
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
 
 

@@ -7,7 +7,7 @@ import typer
 
 from triton_ssd.cli.console import console
 from triton_ssd.cli.options import with_settings
-from triton_ssd.deploy.settings import SERVE_ONLY, Settings
+from triton_ssd.config.settings import SERVE_ONLY, Settings
 from triton_ssd.errors import StartupError
 
 
@@ -17,8 +17,8 @@ def export(
     folder: Annotated[Path, typer.Argument(help="Where to write it.")],
     force: Annotated[bool, typer.Option("--force", help="Replace models of the same names in the folder.")] = False,
 ) -> None:
-    from triton_ssd.deploy.default_draft import with_draft_elsewhere
-    from triton_ssd.deploy.repository import MODEL_NAMES, write_repository
+    from triton_ssd.config.drafts import with_draft_elsewhere
+    from triton_ssd.config.repository import MODEL_NAMES, write_repository
 
     try:
         if not force and (taken := [name for name in MODEL_NAMES if (folder / name).exists()]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from triton_ssd.deploy.settings import OTHER_NAMES
+from triton_ssd.config.settings import OTHER_NAMES
 
 
 class HelpfulCommand(TyperCommand):

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from triton_ssd.bench.prompt_files import Question
+from triton_ssd.bench.input_files import Question
 from triton_ssd.bench.prompts import load_questions
 from triton_ssd.cli.console import console
-from triton_ssd.deploy.settings import SERVE_ONLY
+from triton_ssd.config.settings import SERVE_ONLY
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance
 
 if TYPE_CHECKING:
-    from triton_ssd.bench.contenders import Contender
+    from triton_ssd.bench.measure import Contender
     from triton_ssd.bench.report import Report
-    from triton_ssd.bench.stage import Stage
+    from triton_ssd.bench.server import BenchServer
     from triton_ssd.bench.workload import Workload
 
 _MAX_CLIENTS = 1024  # Each is a thread.
@@ -87,7 +87,7 @@ def check_timeline(file: Path | None) -> None:
         check_writable("--timeline", file)
 
 
-def new_report(stage: "Stage", workload: "Workload", served: Sequence["Contender"]) -> "Report":
+def new_report(stage: "BenchServer", workload: "Workload", served: Sequence["Contender"]) -> "Report":
     from triton_ssd.bench.report import Report
 
     settings = stage.server.settings
@@ -105,13 +105,16 @@ def new_report(stage: "Stage", workload: "Workload", served: Sequence["Contender
 
 def show(report: "Report", json_file: Path | None) -> None:
     from triton_ssd.bench.report import as_json
-    from triton_ssd.bench.tables import as_tables
+    from triton_ssd.bench.tables import as_tables, legend
 
     size = "Prompts: {prompts}. New tokens: up to {max_tokens}. Repeats: {repeats}."
     output.print(size.format(**report.setup), style="dim")
+    explained: set[str] = set()
     for caption, table in as_tables(report):
         output.print(f"\n{caption}", style="dim")
         output.print(table)
+        for line in legend(table, explained):
+            output.print(line, style="dim")
     for warning in report.warnings():
         console.print(f"warning: {warning}", style="yellow")
     if json_file:

@@ -11,13 +11,13 @@ from triton_ssd.cli import measuring
 from triton_ssd.cli.console import Progress, client_errors, console, started_server, with_draft_found
 from triton_ssd.cli.measuring import NumPrompts, PromptFiles, whole_numbers
 from triton_ssd.cli.options import Verbose, with_settings
-from triton_ssd.deploy.settings import SERVE_ONLY, Settings
+from triton_ssd.config.settings import SERVE_ONLY, Settings
 from triton_ssd.errors import StartupError
 
 if TYPE_CHECKING:
-    from triton_ssd.profiling.inputs import Inputs
-    from triton_ssd.profiling.measure import Profile
-    from triton_ssd.profiling.plan import Plan
+    from triton_ssd.bench.profiling.inputs import Inputs
+    from triton_ssd.bench.profiling.measure import Profile
+    from triton_ssd.bench.profiling.plan import Plan
 
 _Text = str | None
 
@@ -45,11 +45,11 @@ def profile(
 
     The mode is fixed: `auto` stands for `ssd`, or for `sd` without a draft model.
     """
+    from triton_ssd.bench.profiling.inputs import Inputs
+    from triton_ssd.bench.profiling.plan import Plan
+    from triton_ssd.bench.profiling.studies import write_studies
     from triton_ssd.bench.workload import Workload
-    from triton_ssd.deploy.default_draft import with_draft_elsewhere
-    from triton_ssd.profiling.inputs import Inputs
-    from triton_ssd.profiling.plan import Plan
-    from triton_ssd.profiling.studies import write_studies
+    from triton_ssd.config.drafts import with_draft_elsewhere
 
     lists = {"--clients": clients, "--lookaheads": lookaheads, "--branch-counts": branch_counts}
     numbers = [whole_numbers(flag, text) for flag, text in lists.items()]
@@ -67,10 +67,9 @@ def profile(
 
 
 def _measure(settings: Settings, plan: "Plan", inputs: "Inputs", output: Path, verbose: bool) -> "Profile":
-    from triton_ssd.deploy.runtime import find_runtime
-    from triton_ssd.profiling.measure import measure
-    from triton_ssd.profiling.stage import TRITON_FLAGS, server_settings, set_variant
-    from triton_ssd.profiling.tools import find_tools
+    from triton_ssd.bench.profiling.measure import TRITON_FLAGS, measure, server_settings, set_variant
+    from triton_ssd.bench.profiling.tools import find_tools
+    from triton_ssd.serve.triton.runtime import find_runtime
 
     find_runtime()  # It explains a system that will not do, which a failed install would not.
     tools = find_tools(console.print)
@@ -81,9 +80,9 @@ def _measure(settings: Settings, plan: "Plan", inputs: "Inputs", output: Path, v
 
 
 def _show(profile: "Profile", plan: "Plan", max_tokens: int, output: Path) -> None:
-    from triton_ssd.profiling.analyzer import reports
-    from triton_ssd.profiling.studies import LOAD, SWEEP
-    from triton_ssd.profiling.tables import load_table, sweep_table
+    from triton_ssd.bench.profiling.analyzer import reports
+    from triton_ssd.bench.profiling.studies import LOAD, SWEEP
+    from triton_ssd.bench.profiling.tables import load_table, sweep_table
 
     say = measuring.output.print
     say(
@@ -99,7 +98,7 @@ def _show(profile: "Profile", plan: "Plan", max_tokens: int, output: Path) -> No
 
 
 def _check_outputs(output: Path, force: bool) -> None:
-    from triton_ssd.profiling.studies import earlier_studies
+    from triton_ssd.bench.profiling.studies import earlier_studies
 
     if not force and (earlier := earlier_studies(output)):
         raise StartupError(f"{earlier[0]} exists.", "Add --force to replace it, or name another folder with --output.")

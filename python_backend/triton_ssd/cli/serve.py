@@ -8,11 +8,11 @@ import typer
 
 from triton_ssd.cli.console import console, open_service, started_triton
 from triton_ssd.cli.options import Verbose, with_settings
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 
 if TYPE_CHECKING:
-    from triton_ssd.deploy.server import Server
-    from triton_ssd.service import Service
+    from triton_ssd.serve.service import Service
+    from triton_ssd.serve.triton.server import Server
 
 _SIGNALS = (KeyboardInterrupt, SystemExit)  # as they are raised
 
@@ -35,7 +35,7 @@ def serve(
 
 def _run_one_triton(service: "Service", verbose: bool) -> None:
     """Returns if another should take its place. The first signal drains it, and the second breaks that off."""
-    from triton_ssd.deploy.supervisor import Supervisor
+    from triton_ssd.serve.triton.supervisor import Supervisor
 
     with started_triton(service, verbose) as server, closing(Supervisor(server, service.held_back)) as supervisor:
         try:

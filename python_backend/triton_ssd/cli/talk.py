@@ -12,7 +12,7 @@ from triton_ssd.cli.console import client_errors, console
 from triton_ssd.cli.measuring import check_timeline
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.cli.request_flags import request_options
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 
 if TYPE_CHECKING:
     from triton_ssd_client import Client, Completion, Logprob, Message, Options, Prompt

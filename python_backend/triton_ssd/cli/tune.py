@@ -13,14 +13,14 @@ from triton_ssd.cli import measuring
 from triton_ssd.cli.console import Progress, client_errors, console, started_server, with_draft_found
 from triton_ssd.cli.measuring import JsonFile, MaxTokens, NumPrompts, PromptFiles, Repeats
 from triton_ssd.cli.options import Verbose, with_settings
-from triton_ssd.deploy.settings import SERVE_ONLY, Settings
+from triton_ssd.config.settings import SERVE_ONLY, Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import Mode
 
 if TYPE_CHECKING:
-    from triton_ssd.bench.contenders import Label
+    from triton_ssd.bench.measure import Label
     from triton_ssd.bench.report import Report
-    from triton_ssd.bench.stage import Stage
+    from triton_ssd.bench.server import BenchServer
     from triton_ssd.bench.workload import Workload
 
 _SHARED = "Draft and target share a device here. SSD needs compute that the target cannot use: see --draft-device."
@@ -41,18 +41,18 @@ def tune(
     verbose: Verbose = False,
 ) -> None:
     """It searches the settings of `sd` and `ssd`, and writes the fastest to a file for `serve --config`."""
-    from triton_ssd.bench.stage import staged
+    from triton_ssd.bench.server import connected_to
     from triton_ssd.bench.tables import describe
-    from triton_ssd.bench.verdict import judge, settings_file
+    from triton_ssd.bench.tuning import judge, settings_file
     from triton_ssd.bench.workload import Workload
-    from triton_ssd.deploy.ports import on_private_ports
+    from triton_ssd.serve.ports import on_private_ports
 
     _check_outputs(output, force, json_file)
     questions = measuring.enough_questions(prompts, num_prompts, clients)
     temperatures = [measuring.one_temperature(temperature)]
     workload = Workload(questions, len(questions), max_tokens, temperatures, [clients], repeats)
     settings = with_draft_found(settings)
-    with client_errors(), started_server(on_private_ports(settings), verbose) as server, staged(server) as stage:
+    with client_errors(), started_server(on_private_ports(settings), verbose) as server, connected_to(server) as stage:
         workload.check(stage.tokenizer, stage.context)
         trial, final = workload.split()
         report = _final(stage, final, _search(stage, trial))
@@ -63,13 +63,15 @@ def tune(
     measuring.output.print("", *lines, sep="\n")
     heading = f"From `triton-ssd tune`. {describe(report.results().overall()[0].condition)}."
     output.write_text(settings_file(settings, verdict.chosen, [heading, *lines]), encoding="utf-8")
-    measuring.output.print(f"\ntriton-ssd serve --config {shlex.quote(str(output))}")
+    measuring.output.print(
+        f"\nTo serve with {verdict.chosen.name}, run: triton-ssd serve --config {shlex.quote(str(output))}"
+    )
 
 
-def _search(stage: "Stage", workload: "Workload") -> list["Label"]:
-    from triton_ssd.bench.figures import speed
+def _search(stage: "BenchServer", workload: "Workload") -> list["Label"]:
     from triton_ssd.bench.measure import measure, warm_up
-    from triton_ssd.bench.search import search
+    from triton_ssd.bench.results import speed
+    from triton_ssd.bench.tuning import search
 
     waves = list(workload.waves(stage.tokenizer))
 
@@ -88,10 +90,9 @@ def _search(stage: "Stage", workload: "Workload") -> list["Label"]:
     return search(modes, stage.server.settings.given(), target.capacity.lookahead, race)
 
 
-def _final(stage: "Stage", workload: "Workload", best: Sequence["Label"]) -> "Report":
+def _final(stage: "BenchServer", workload: "Workload", best: Sequence["Label"]) -> "Report":
     """Measured afresh, because the winner of a search has also had the most luck in it."""
-    from triton_ssd.bench.contenders import Label
-    from triton_ssd.bench.measure import measure, warm_up
+    from triton_ssd.bench.measure import Label, measure, warm_up
 
     contenders = stage.contenders([Label(Mode.AR.value), *best, Label(Mode.AUTO.value)])
     waves, report = list(workload.waves(stage.tokenizer)), measuring.new_report(stage, workload, contenders)

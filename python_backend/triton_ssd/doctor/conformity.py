@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status, failure
-from triton_ssd.engines.choices import Dtype, EngineName
+from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.conformance import target
 from triton_ssd.engines.conformance.common import Check
 from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
@@ -45,7 +45,7 @@ def rounding(plan: EnginePlan) -> float:
 
 
 @dataclass(frozen=True)
-class Patient:
+class ModelUnderTest:
     """One model, as `serve` would run it."""
 
     role: str  # "target" or "draft"
@@ -55,7 +55,7 @@ class Patient:
     thorough: bool = False
 
     def remedy(self, check: Check | None = None) -> str:
-        other = EngineName.TRANSFORMERS if self.plan.engine == EngineName.NATIVE else EngineName.NATIVE
+        other = self.plan.capabilities.alternative
         workaround = "serve with --draft ngram" if self.role == "draft" else _WORKAROUNDS.get(check and check.function)
         ways = filter(None, (workaround, f"try --{self.role}-engine {other} or another --dtype"))
         return f"{REPORT_IT} Meanwhile, {', or '.join(ways)}."
@@ -67,27 +67,27 @@ class Patient:
             replace(plan.capacity, context=plan.max_context),
             min(Terms.lookahead, plan.capacity.lookahead),
             rounding(plan),
-            paces_itself=plan.engine == EngineName.TRTLLM,
+            paces_itself=plan.capabilities.own_loop,
         )
         return (TargetTrial if self.role == "target" else DraftTrial)(engine, terms, on_call)
 
 
-def run_checks(patient: Patient, trial: Trial[Any], on_check: Callable[[str], None]) -> Iterator[Finding]:
+def run_checks(model: ModelUnderTest, trial: Trial[Any], on_check: Callable[[str], None]) -> Iterator[Finding]:
     """Ends at the first error other than a wrong answer, since the engine may then be in any state."""
-    for check in (_COPYING, *(TARGET_CHECKS if patient.role == "target" else DRAFT_CHECKS)):
+    for check in (_COPYING, *(TARGET_CHECKS if model.role == "target" else DRAFT_CHECKS)):
         on_check(check.name)
         try:
-            yield _run(check, patient, trial)
+            yield _run(check, model, trial)
         except Exception as error:
-            yield failure(check.name, error, patient.remedy(check))
+            yield failure(check.name, error, model.remedy(check))
             yield Finding(Status.SKIPPED, "the further checks", "the engine may be in any state")
             return
     if trial.terms.rounding and trial.compared:
-        yield _near_ties(patient, trial)
+        yield _near_ties(model, trial)
 
 
-def _run(check: Check, patient: Patient, trial: Trial[Any]) -> Finding:
-    if check.slow and not patient.thorough:
+def _run(check: Check, model: ModelUnderTest, trial: Trial[Any]) -> Finding:
+    if check.slow and not model.thorough:
         return Finding(Status.SKIPPED, check.name, "it is slow, and runs with --thorough")
     try:
         check(trial)
@@ -97,18 +97,18 @@ def _run(check: Check, patient: Patient, trial: Trial[Any]) -> Finding:
         if check is _COPYING:
             remedy = "Unless the model is untrained, download it again, or compare its answers on another engine."
             return Finding(Status.WARNING, check.name, str(error), remedy)
-        return Finding(Status.FAILED, check.name, str(error), patient.remedy(check))
+        return Finding(Status.FAILED, check.name, str(error), model.remedy(check))
     return Finding(Status.OK, check.name)
 
 
-def _near_ties(patient: Patient, trial: Trial[Any]) -> Finding:
+def _near_ties(model: ModelUnderTest, trial: Trial[Any]) -> Finding:
     """Each one alone may be rounding. Many are a fault that is too small to be seen in any one."""
     detail = (
         f"{trial.near_ties} of {trial.compared} tokens differed from plain decoding, "
         f"by logits within {trial.terms.rounding:g}"
     )
     if trial.near_ties > _MOST_NEAR_TIES * trial.compared:
-        return Finding(Status.FAILED, "near-ties", f"{detail}: too many for rounding", patient.remedy())
+        return Finding(Status.FAILED, "near-ties", f"{detail}: too many for rounding", model.remedy())
     return Finding(Status.OK, "near-ties", detail)
 
 

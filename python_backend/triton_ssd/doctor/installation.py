@@ -14,15 +14,15 @@ import psutil
 from llvmlite import binding
 from packaging.requirements import Requirement
 
-from triton_ssd.deploy.ports import PORTS, listen
-from triton_ssd.deploy.runtime import find_runtime
-from triton_ssd.deploy.settings import Settings, flag_name
-from triton_ssd.deploy.stubs import SHARED_MEMORY
+from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.doctor.findings import Finding, Status, guarded
 from triton_ssd.engines.cgroups import memory_limit
 from triton_ssd.engines.devices import Device, Machine
 from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.errors import StartupError
+from triton_ssd.serve.ports import PORTS, listen
+from triton_ssd.serve.triton.runtime import find_runtime
+from triton_ssd.serve.triton.stubs import SHARED_MEMORY
 
 _BUNDLED_SERVER = "nvidia-pytriton"  # which a tritonserver on the PATH replaces
 _OPTIONAL_PACKAGES = (_BUNDLED_SERVER, "triton", "tensorrt-llm")

@@ -18,12 +18,12 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import IO, NamedTuple
 
-from triton_ssd.deploy.process import ending_with_us
-from triton_ssd.doctor.conformity import Patient, run_checks
+from triton_ssd.doctor.conformity import ModelUnderTest, run_checks
 from triton_ssd.doctor.findings import Finding, Status, failure
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.loading import LOADERS
 from triton_ssd.engines.trtllm.environment import try_workers
+from triton_ssd.serve.triton.process import ending_with_us
 
 _POLL_SECONDS = 0.2
 _LAST_LINES, _LAST_BYTES = 12, 2**16
@@ -37,18 +37,18 @@ class Step(NamedTuple):
     seconds: int | None = None  # that it may then stay silent
 
 
-def examine_engine(patient: Patient) -> Iterator[Finding]:
-    return _apart(_examine, patient)
+def examine_engine(model: ModelUnderTest) -> Iterator[Finding]:
+    return _apart(_examine, model)
 
 
-def rehearse_trtllm(patient: Patient) -> Iterator[Finding]:
+def rehearse_trtllm(model: ModelUnderTest) -> Iterator[Finding]:
     """All that a load does before it reads weights."""
-    return _apart(_rehearse, patient)
+    return _apart(_rehearse, model)
 
 
-def _apart(work: Callable[[Patient, Connection], None], patient: Patient) -> Iterator[Finding]:
+def _apart(work: Callable[[ModelUnderTest, Connection], None], model: ModelUnderTest) -> Iterator[Finding]:
     with tempfile.TemporaryFile() as output, _started(output) as (process, connection):
-        connection.send((work, patient))
+        connection.send((work, model))
         step = Step("starts")
         try:
             while step.name:
@@ -60,12 +60,12 @@ def _apart(work: Callable[[Patient, Connection], None], patient: Patient) -> Ite
             process.send_signal(signal.SIGUSR1)  # for its stack
             time.sleep(_POLL_SECONDS)
             detail = f"a call took over {step.seconds} s{_last_words(output)}"
-            remedy = f"On a slow or busy machine, raise --{patient.role}-timeout. Otherwise: {patient.remedy()}"
+            remedy = f"On a slow or busy machine, raise --{model.role}-timeout. Otherwise: {model.remedy()}"
             yield Finding(Status.FAILED, step.name, detail, remedy)
         except (EOFError, ConnectionError):
             code = process.wait()
             how = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-            remedy = _LESS_MEMORY if code == -signal.SIGKILL else patient.remedy()
+            remedy = _LESS_MEMORY if code == -signal.SIGKILL else model.remedy()
             yield Finding(Status.FAILED, step.name, f"the engine's process {how}{_last_words(output)}", remedy)
 
 
@@ -120,19 +120,19 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     logging.getLogger("triton_ssd").addHandler(_Warnings(connection))
-    work, patient = connection.recv()
-    work(patient, connection)
+    work, model = connection.recv()
+    work(model, connection)
     connection.send(Step())
 
 
-def _rehearse(patient: Patient, connection: Connection) -> None:
-    plan = patient.plan
+def _rehearse(model: ModelUnderTest, connection: Connection) -> None:
+    plan = model.plan
     steps: dict[str, Callable[[], object]] = {
         "imports TensorRT-LLM": lambda: LOADERS[plan.engine](plan),
         "starts MPI workers": lambda: try_workers(len(plan.placement.gpus)),
     }
     for name, step in steps.items():
-        connection.send(Step(subject := f"the {patient.role} {name}"))
+        connection.send(Step(subject := f"the {model.role} {name}"))
         try:
             step()
         except Exception as error:
@@ -141,24 +141,24 @@ def _rehearse(patient: Patient, connection: Connection) -> None:
         connection.send(Finding(Status.OK, subject))
 
 
-def _examine(patient: Patient, connection: Connection) -> None:
-    cores, started = patient.plan.placement.cores, time.monotonic()
+def _examine(model: ModelUnderTest, connection: Connection) -> None:
+    cores, started = model.plan.placement.cores, time.monotonic()
     confine_process(cores.affinity(*cores.all))
     connection.send(step := Step("loads"))
     try:
-        engine = patient.load(patient.plan)
+        engine = model.load(model.plan)
     except Exception as error:
         short = isinstance(error, MemoryError) or "memory" in str(error).lower()
-        remedy = _LESS_MEMORY if short else f"Check that the model's files are whole. If so: {patient.remedy()}"
+        remedy = _LESS_MEMORY if short else f"Check that the model's files are whole. If so: {model.remedy()}"
         connection.send(failure(step.name, error, remedy))
         return
     connection.send(Finding(Status.OK, step.name, f"in {time.monotonic() - started:.0f} s"))
 
     def begin(name: str) -> None:
         nonlocal step
-        connection.send(step := Step(name, patient.timeout))
+        connection.send(step := Step(name, model.timeout))
 
-    for finding in run_checks(patient, patient.trial(engine, on_call=lambda: connection.send(step)), begin):
+    for finding in run_checks(model, model.trial(engine, on_call=lambda: connection.send(step)), begin):
         connection.send(finding)
     begin("shuts down")
     engine.shutdown()

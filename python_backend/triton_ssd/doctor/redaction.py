@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from triton_ssd.deploy.settings import Settings
+from triton_ssd.config.settings import Settings
 
 _HIDDEN = "[hidden]"
 _SECRET_NAME = re.compile(r"token(?!s|izer)|secret|passw|credential|auth(?!or(?!iz))|key(?![a-z])", re.IGNORECASE)

@@ -22,13 +22,13 @@ import typer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from triton_ssd.deploy.plans import plan_target
-from triton_ssd.deploy.ports import PORTS, local_url, on_private_ports
-from triton_ssd.deploy.settings import Settings, flag_name
+from triton_ssd.config.plans import plan_target
+from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.doctor.conformity import rounding
 from triton_ssd.doctor.findings import Finding, Status
 from triton_ssd.doctor.serving import compare
 from triton_ssd.sampling.settings import MAX_LOGPROBS
+from triton_ssd.serve.ports import PORTS, local_url, on_private_ports
 from triton_ssd.speculation.config import Mode
 from triton_ssd_client import Client, Completion
 

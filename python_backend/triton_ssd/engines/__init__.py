@@ -1,1 +1,9 @@
-"""What runs a model: one interface, and the engines behind it."""
+"""What runs a model.
+
+interface    what a target and a draft must do, which `conformance` checks
+choices      the engines by name, each with its declared capabilities
+plan         which engine, dtype and `devices` a checkpoint gets, and `loading` carries that out
+local        a target and a draft on any `decoder` in this process: `native`, or `transformers_decoder`
+trtllm       a target and a draft on TensorRT-LLM
+workers      the callee's end of a call from the orchestrator
+"""

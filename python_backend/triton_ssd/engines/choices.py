@@ -1,5 +1,9 @@
-"""The engines and number formats that a user can name."""
+"""The engines and number formats that a user can name, and what each engine can do.
 
+Code outside this package goes by these capabilities, and never by an engine's name.
+"""
+
+from dataclasses import dataclass
 from enum import StrEnum
 
 
@@ -17,3 +21,35 @@ class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What is known before it loads. Once it has, a target also tells whether it verifies trees."""
+
+    alternative: EngineName  # to try if this one misbehaves
+    rejection_rule: bool = True
+    adapters: bool = True
+    gguf: bool = True
+    several_gpus: bool = False
+    options: bool = False  # whether it takes engine options
+    # Such an engine pays for its whole lookahead in every round, and no request can raise it. This is the default.
+    fixed_lookahead: int | None = None
+    own_loop: bool = False  # It schedules its passes itself, in worker processes that it starts.
+
+
+CAPABILITIES = {
+    EngineName.AUTO: Capabilities(EngineName.TRANSFORMERS),  # what both of the next two can do
+    EngineName.NATIVE: Capabilities(EngineName.TRANSFORMERS),
+    EngineName.TRANSFORMERS: Capabilities(EngineName.NATIVE),
+    EngineName.TRTLLM: Capabilities(
+        EngineName.NATIVE,
+        rejection_rule=False,
+        adapters=False,
+        gguf=False,
+        several_gpus=True,
+        options=True,
+        fixed_lookahead=7,
+        own_loop=True,
+    ),
+}

@@ -63,5 +63,5 @@ class Decoder(Protocol[ContextT]):
 
     def usage(self) -> KvUsage: ...
 
-    def logits(self, queries: Sequence[Query[ContextT]], borrow: bool) -> list[Logits]:
+    def logits(self, queries: Sequence[Query[ContextT]]) -> list[Logits]:
         """[count, vocabulary] for each query. After an exception, the queries' contexts must be closed."""

@@ -1,9 +1,10 @@
-"""Where each model runs."""
+"""Where each model runs, and how it borrows the other's cores while that one is idle."""
 
 import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,6 +14,8 @@ from triton_ssd.errors import StartupError
 
 _DEVICE = re.compile(r"(cpu|cuda)(?::(\d{1,4}(?:-\d{1,4})?(?:,\d{1,4}(?:-\d{1,4})?)*))?")
 _DRAFT_SHARE = 4  # Left to choose, the draft gets one core in this many.
+
+_other_is_idle = ContextVar("other_is_idle", default=True)
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,10 @@ class Cores:
     def all(self) -> tuple[int, ...]:
         return self.own + self.borrowed
 
-    def usable(self, borrow: bool) -> tuple[int, ...]:
-        return self.all if borrow else self.own
+    @property
+    def usable(self) -> tuple[int, ...]:
+        """For the pass that is about to run."""
+        return self.all if _other_is_idle.get() else self.own
 
     def affinity(self, *cores: int) -> set[int]:
         return set(self.roaming or cores)
@@ -122,6 +127,16 @@ class Machine:
                 f"{device.kind}:{absent[0]} is not available to this process.",
                 f"Choose from {device.kind}:{','.join(map(str, present))}.",
             )
+
+
+@contextmanager
+def other_model(*, idle: bool) -> Iterator[None]:
+    """Says for the passes within whether the other model is idle. Outside of any such block, it is."""
+    token = _other_is_idle.set(idle)
+    try:
+        yield
+    finally:
+        _other_is_idle.reset(token)
 
 
 @contextmanager

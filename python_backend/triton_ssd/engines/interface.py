@@ -17,7 +17,7 @@ from triton_ssd.speculation.messages import Grown, Growth, KvUsage, Outcome, Pro
 
 @dataclass(frozen=True)
 class Prefilling:
-    """A round's result while the target still reads a sequence, or compiles its grammar. The proposal was ignored."""
+    """A round's result during a sequence's prefill, or while its grammar is compiled. The proposal was ignored."""
 
     spare_kv: int = field(default=0, compare=False)  # tokens whose KV the next round will not store yet
 
@@ -49,13 +49,13 @@ class TargetEngine(Engine, Protocol):
         """If not, every proposal that it gets is a chain."""
 
     def verify(
-        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> Mapping[SequenceId, Result]:
         """Run one round for every open sequence, and append each outcome's tokens to its sequence.
 
         An empty proposal yields one token. An error concerns its own sequence alone, which must then be closed.
-        A long prompt is read a chunk in each round, so that the other sequences keep moving.
-        With `borrow`, the engine may use the other model's cores. Only an engine with the rejection rule gets `draws`.
+        A long prompt is prefilled a chunk in each round, so that the other sequences keep moving.
+        Only an engine with the rejection rule gets `draws`.
         """
 
 
@@ -63,9 +63,10 @@ class DraftEngine(Engine, Protocol):
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
         """Append tokens that the target has picked."""
 
-    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
+    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
         """Expand the best nodes of the frontiers, and then their children, leaving the sequences as they are.
 
-        It keeps within the budget, and does less where it lacks context or KV. A tree does not grow while the draft
-        still reads its sequence, a chunk in each call, or compiles its grammar. Once `stopped`, the target is waiting.
+        It keeps within the budget, and does less where it lacks context or KV. A tree does not grow during its
+        sequence's prefill, which takes a chunk in each call, or while its grammar is compiled. Once `stopped`, the
+        target is waiting.
         """

@@ -86,5 +86,5 @@ def _announce(plan: EnginePlan) -> None:
 
 def _warm_up(decoder: Decoder[Any]) -> None:
     context = decoder.open((0,))
-    decoder.logits([Query(context, (0,), count=2)], borrow=True)
+    decoder.logits([Query(context, (0,), count=2)])
     context.close()

@@ -30,19 +30,19 @@ from triton_ssd.speculation.messages import (
 
 
 @dataclass(eq=False)
-class _Open:
+class _Sequence:
     context: Context
     sampling: Sampling
     processor: LogitsProcessor
-    unread: Tokens  # committed tokens that the context gets a chunk at a time
+    pending: Tokens  # committed tokens that the context gets a chunk at a time
     cached: int = 0
     shortlist: Shortlist | None = None  # only in a draft
 
-    def read(self, most: int) -> int:
+    def prefill(self, most: int) -> int:
         """Take what is cached, and then tokens until the next pass has that many to store. Says how many it has."""
-        reused = self.context.reuse(self.unread[:-1])  # Logits are not cached, so the last token must run.
+        reused = self.context.reuse(self.pending[:-1])  # Logits are not cached, so the last token must run.
         most = max(0, most - self.unstored)  # The draft may have had no room for its last chunk.
-        chunk, self.unread = self.unread[reused : reused + most], self.unread[reused + most :]
+        chunk, self.pending = self.pending[reused : reused + most], self.pending[reused + most :]
         self.context.commit(chunk)
         self.cached += reused
         return self.unstored
@@ -64,7 +64,7 @@ class _LocalEngine:
         self._grammars = grammars
         self._device = decoder if isinstance(decoder, DeviceDecoder) else None
         self._prefill_chunk = prefill_chunk or decoder.max_context
-        self._open: dict[SequenceId, _Open] = {}
+        self._open: dict[SequenceId, _Sequence] = {}
         self._shortest_first = cycle((False, True))
 
     @property
@@ -84,21 +84,21 @@ class _LocalEngine:
     def _start(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling) -> None:
         processor = LogitsProcessor(sampling.processors, self.decoder.vocab_size, self._grammars)
         processor.extend(tokens)
-        self._open[sequence] = _Open(self.decoder.open((), sampling.cache_salt), sampling, processor, tokens)
+        self._open[sequence] = _Sequence(self.decoder.open((), sampling.cache_salt), sampling, processor, tokens)
 
-    def _read(self, sequences: Iterable[_Open], budget: int) -> None:
+    def _prefill_chunk_of(self, sequences: Iterable[_Sequence], budget: int) -> None:
         """The oldest and the shortest go first in turn, so a long prompt neither starves nor blocks the others."""
-        readers = [sequence for sequence in sequences if sequence.unread]
-        if len(readers) > 1 and next(self._shortest_first):
-            readers.sort(key=lambda sequence: len(sequence.unread))
-        for sequence in readers:
-            budget -= sequence.read(budget)
+        waiting = [sequence for sequence in sequences if sequence.pending]
+        if len(waiting) > 1 and next(self._shortest_first):
+            waiting.sort(key=lambda sequence: len(sequence.pending))
+        for sequence in waiting:
+            budget -= sequence.prefill(budget)
 
-    def _sample(self, queries: Sequence[SampleQuery], borrow: bool, ranks: bool = False) -> Sequence[Picks]:
+    def _sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> Sequence[Picks]:
         """Only the host knows the rejection rule, and one pass serves all the queries."""
         rejects = any(each.sampling.rejects for each in queries)
         sampler: Sampler = self._device if self._device and not rejects else HostSampler(self.decoder)
-        return sampler.sample(queries, borrow, ranks) if queries else []
+        return sampler.sample(queries, ranks) if queries else []
 
 
 class LocalTarget(_LocalEngine):
@@ -111,11 +111,11 @@ class LocalTarget(_LocalEngine):
         self._start(sequence, tokens, sampling)
 
     def verify(
-        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
-        self._read((self._open[sequence] for sequence in proposals), self._prefill_chunk)
+        self._prefill_chunk_of((self._open[sequence] for sequence in proposals), self._prefill_chunk)
         queries = {each: self._queries(self._open[each], proposals[each], draws.get(each, ())) for each in proposals}
-        picked = iter(self._sample([query for own in queries.values() for query in own], borrow))
+        picked = iter(self._sample([query for own in queries.values() for query in own]))
         results: dict[SequenceId, Result] = {}
         for sequence, own in queries.items():
             pairs = zip(own, islice(picked, len(own)), strict=True)
@@ -123,13 +123,13 @@ class LocalTarget(_LocalEngine):
             results[sequence] = self._commit(sequence, rows) if rows else self._prefilling(self._open[sequence])
         return results
 
-    def _prefilling(self, held: _Open) -> Prefilling:
+    def _prefilling(self, held: _Sequence) -> Prefilling:
         """A round stores a chunk, after taking over what a sequence with the same prefix stored in the last two."""
-        return Prefilling(max(0, len(held.unread) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
+        return Prefilling(max(0, len(held.pending) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
 
-    def _queries(self, held: _Open, proposal: Proposal, draws: Draws) -> list[SampleQuery]:
+    def _queries(self, held: _Sequence, proposal: Proposal, draws: Draws) -> list[SampleQuery]:
         """One for each leaf, with a row for each node that no earlier one has."""
-        if held.unread:
+        if held.pending:
             return [held.query((), count=0)] if held.unstored else []
         if not held.processor.ready:
             return []
@@ -184,23 +184,23 @@ class LocalDraft(_LocalEngine):
         held, tokens = self._open[sequence], readable(tokens, self.decoder.vocab_size)
         held.processor.extend(tokens)
         held.shortlist = held.shortlist and held.shortlist.after(tokens)
-        if held.unread or len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
-            held.unread += tokens
+        if held.pending or len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
+            held.pending += tokens
         else:
             held.context.commit(tokens)
 
-    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
-        reading = self._prefill([self._open[sequence] for sequence in growth.frontiers])
+    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
+        prefilled = self._prefill([self._open[sequence] for sequence in growth.frontiers])
         frontiers = {
             sequence: reachable(frontier, self._context_left(held), self.decoder.vocab_size)
             for sequence, frontier in growth.frontiers.items()
-            if (held := self._open[sequence]) in reading and not held.unread and held.processor.ready
+            if (held := self._open[sequence]) in prefilled and not held.pending and held.processor.ready
         }
-        growth = affordable(replace(growth, frontiers=frontiers), self._free - sum(held.unstored for held in reading))
+        growth = affordable(replace(growth, frontiers=frontiers), self._free - sum(held.unstored for held in prefilled))
         roots = {name: self._open[name].query((), 1) for name, each in growth.frontiers.items() if each.nodes}
-        grown = self._grow(roots, growth, borrow, stopped) if roots else Grown()
-        self._sample([held.query((), count=0) for held in reading if held.unstored], borrow)
-        for held in reading:
+        grown = self._grow(roots, growth, stopped) if roots else Grown()
+        self._sample([held.query((), count=0) for held in prefilled if held.unstored])
+        for held in prefilled:
             held.context.commit(())  # which offers what has just been stored to other sequences
         return grown
 
@@ -209,13 +209,13 @@ class LocalDraft(_LocalEngine):
         usage = self.usage()
         return usage.total - usage.in_use
 
-    def _context_left(self, held: _Open) -> int:
-        return self.decoder.max_context - len(held.context.tokens) - len(held.unread)
+    def _context_left(self, held: _Sequence) -> int:
+        return self.decoder.max_context - len(held.context.tokens) - len(held.pending)
 
-    def _prefill(self, sequences: list[_Open]) -> list[_Open]:
+    def _prefill(self, sequences: list[_Sequence]) -> list[_Sequence]:
         """Take a chunk, and return the sequences whose new tokens have room. Every tree gives way to those."""
         sequences = [held for held in sequences if self._context_left(held) >= 0]
-        self._read(sequences, self._prefill_chunk)
+        self._prefill_chunk_of(sequences, self._prefill_chunk)
         if sum(held.unstored for held in sequences) > self._free:
             for held in self._open.values():
                 held.context.prune()
@@ -226,14 +226,12 @@ class LocalDraft(_LocalEngine):
                 room -= held.unstored
         return fitting
 
-    def _grow(
-        self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, borrow: bool, stopped: Callable[[], bool]
-    ) -> Grown:
+    def _grow(self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool]) -> Grown:
         if self._device and not any(root.processor.is_active or root.sampling.rejects for root in roots.values()):
             return self._device.grow(roots, growth, stopped)
 
         def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:
-            picked = self._sample([self._open[sequence].query(path, 1) for sequence, path in nodes], borrow, ranks=True)
+            picked = self._sample([self._open[sequence].query(path, 1) for sequence, path in nodes], ranks=True)
             return [picks.expansion(0) for picks in picked]
 
         return grow(growth, step, stopped)

@@ -90,12 +90,12 @@ class LongRopeDecoder:
         in_use = min(long.total, short.in_use + long.in_use)
         return replace(long, in_use=in_use, reusable=min(long.total - in_use, short.reusable + long.reusable))
 
-    def logits(self, queries: Sequence[Query[Any]], borrow: bool) -> list[Logits]:
+    def logits(self, queries: Sequence[Query[Any]]) -> list[Logits]:
         split = [query.context.split(query) for query in queries]
         answers = [[np.empty((0, self.vocab_size), np.float32)] for _ in queries]
         for side, decoder in enumerate((self._short, self._long)):
             if asked := {index: parts[side] for index, parts in enumerate(split) if parts[side]}:
-                for index, rows in zip(asked, decoder.logits(list(asked.values()), borrow), strict=True):
+                for index, rows in zip(asked, decoder.logits(list(asked.values())), strict=True):
                     answers[index].append(rows)
         self.pass_seconds = self._short.pass_seconds + self._long.pass_seconds
         return [np.concatenate(parts) for parts in answers]

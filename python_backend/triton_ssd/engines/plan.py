@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from triton_ssd.checkpoints.config import switch_length
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.engines.choices import Dtype, EngineName
+from triton_ssd.engines.choices import CAPABILITIES, Capabilities, Dtype, EngineName
 from triton_ssd.engines.devices import Placement
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, instruction_sets
 from triton_ssd.engines.native.families import count_weights
@@ -27,7 +27,7 @@ class Capacity:
     context: int  # tokens in one sequence
     sequences: int
     kv_tokens: int  # in all sequences together, with their proposals and branches
-    prefill_chunk: int | None = None  # the most tokens of prompts to read in one call; None: any number
+    prefill_chunk: int | None = None  # the most tokens of prompts to prefill in one call; None: any number
     lookahead: int = MAX_LOOKAHEAD  # Only trtllm fixes this, and the next two, when it loads.
     branches: int = 8  # of all sequences together
     memory_share: float = 1.0  # of what the weights leave free on a GPU that both models use
@@ -44,6 +44,10 @@ class EnginePlan:
     options: Mapping[str, Any] = field(default_factory=dict)  # further arguments of TensorRT-LLM's `LLM`
     tokenizer_file: Path | None = None  # for grammars: the target's, also in the draft's plan
     shortlists: bool = True  # A draft may leave out the logits of rare tokens.
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return CAPABILITIES[self.engine]
 
     @property
     def max_context(self) -> int:
@@ -130,10 +134,10 @@ def plan_engine(
 
 
 def _check_model(checkpoint: Checkpoint, engine: EngineName) -> None:
-    if checkpoint.adapter and engine == EngineName.TRTLLM:
-        raise checkpoint.adapter.refusal("the trtllm engine reads the weights itself")
-    if checkpoint.is_gguf and engine == EngineName.TRTLLM:
-        raise StartupError(f"The trtllm engine cannot read {checkpoint.name}, which is GGUF.", "Use the engine auto.")
+    if checkpoint.adapter and not CAPABILITIES[engine].adapters:
+        raise checkpoint.adapter.refusal(f"the {engine} engine reads the weights itself")
+    if checkpoint.is_gguf and not CAPABILITIES[engine].gguf:
+        raise StartupError(f"The {engine} engine cannot read {checkpoint.name}, which is GGUF.", "Use the engine auto.")
     if engine != EngineName.TRTLLM and not checkpoint.is_known_to_transformers:
         raise StartupError(
             f"Transformers does not know the model_type of {checkpoint.name}, {checkpoint.config['model_type']!r:.60}.",
@@ -153,12 +157,12 @@ def _check_for_transformers(checkpoint: Checkpoint, obstacle: str) -> None:
 def _check_setup(checkpoint: Checkpoint, engine: EngineName, placement: Placement, options: Mapping[str, Any]) -> None:
     if engine == EngineName.TRTLLM:
         check_setup(checkpoint, placement, options)
-    elif placement.further_gpus:
+    if placement.further_gpus and not CAPABILITIES[engine].several_gpus:
         raise StartupError(
             f"Cannot run {checkpoint.name} on {placement}: only the trtllm engine spreads a model over several GPUs.",
             "Name one GPU, or use that engine.",
         )
-    elif options:
+    if options and not CAPABILITIES[engine].options:
         raise StartupError(f"{checkpoint.name} has engine options, which only the trtllm engine takes.", "Drop them.")
 
 

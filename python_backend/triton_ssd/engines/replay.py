@@ -41,7 +41,7 @@ class Costs:
 
 
 @dataclass(frozen=True)
-class Take:
+class Recording:
     """What the real pair did for one prompt."""
 
     prompt: Tokens
@@ -60,13 +60,13 @@ class Take:
 
 @dataclass(frozen=True)
 class Simulation:
-    takes: tuple[Take, ...]
+    takes: tuple[Recording, ...]
     costs: Costs
 
 
 @dataclass
 class _Open:
-    take: Take
+    take: Recording
     length: int
     unread: int  # tokens that the next pass must store, beyond its nodes
 
@@ -115,7 +115,7 @@ class ReplayTarget(_ReplayEngine):
     verifies_trees = True
 
     def verify(
-        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
         start = self.clock()
         rows = self._read(proposals) + sum(1 + count_nodes(proposal) for proposal in proposals.values())
@@ -139,7 +139,7 @@ class ReplayDraft(_ReplayEngine):
         if held := self._open.get(sequence):
             held.length += len(tokens)
 
-    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
+    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
         start = due = self.clock()
 
         def take(rows: int) -> None:

@@ -43,7 +43,7 @@ class Picks(Protocol):
 
 
 class Sampler(Protocol):
-    def sample(self, queries: Sequence[SampleQuery], borrow: bool, ranks: bool = False) -> Sequence[Picks]:
+    def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> Sequence[Picks]:
         """Run all the queries in one pass."""
 
 
@@ -85,5 +85,5 @@ class HostSampler:
     def __init__(self, decoder: Decoder[Any]) -> None:
         self._decoder = decoder
 
-    def sample(self, queries: Sequence[SampleQuery], borrow: bool, ranks: bool = False) -> list[_HostPicks]:
-        return list(map(_HostPicks, queries, self._decoder.logits([each.query for each in queries], borrow)))
+    def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> list[_HostPicks]:
+        return list(map(_HostPicks, queries, self._decoder.logits([each.query for each in queries])))

@@ -89,8 +89,8 @@ class TransformersDecoder:
         return KvUsage(self._kv_tokens, sum(context.stored for context in self._contexts))
 
     @torch.inference_mode()
-    def logits(self, queries: Sequence[Query[CachedContext]], borrow: bool) -> list[Logits]:
-        torch.set_num_threads(len(self._cores.usable(borrow)))
+    def logits(self, queries: Sequence[Query[CachedContext]]) -> list[Logits]:
+        torch.set_num_threads(len(self._cores.usable))
         answers: dict[Query[CachedContext], Logits] = {}
         for context in dict.fromkeys(query.context for query in queries):
             group = list(dict.fromkeys(query for query in queries if query.context is context))
@@ -100,7 +100,7 @@ class TransformersDecoder:
     @torch.inference_mode()
     def _looks_ahead(self) -> bool:
         """Families say so in many ways or not at all, and the logits would depend on the proposal."""
-        torch.set_num_threads(len(self._cores.usable(borrow=True)))
+        torch.set_num_threads(len(self._cores.usable))
         first, second = self._forward([[4, 5, 6, 7], [4, 8, 9, 10]], DynamicCache(), 4)[:, 0]
         rounding = max(1e-3, 8 * torch.finfo(self._model.dtype).eps)
         return bool(np.linalg.norm(first - second) > rounding * np.linalg.norm(first))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from triton_ssd.engines.devices import other_model
 from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
 from triton_ssd.errors import GenerationError
 from triton_ssd.speculation.messages import (
@@ -71,8 +72,8 @@ class TargetWorker:
             except GenerationError as error:
                 results[update.sequence] = error
         if proposals:
-            with self._sequences.closing_on_error():
-                results.update(self.engine.verify(proposals, call.draft_idle, call.draws))
+            with self._sequences.closing_on_error(), other_model(idle=call.draft_idle):
+                results.update(self.engine.verify(proposals, call.draws))
         verdicts = tuple(self._verdict(update, results.get(update.sequence)) for update in call.updates)
         return VerifyReply(verdicts, self.engine.usage(), self.engine.pass_seconds - before, self.engine.verifies_trees)
 
@@ -95,11 +96,11 @@ class DraftWorker:
     def __call__(self, call: DraftCall) -> DraftReply:
         self._sequences.retain(set(call.live))
         before = self.engine.pass_seconds
-        with self._sequences.closing_on_error():
+        with self._sequences.closing_on_error(), other_model(idle=call.target_idle):
             lost = tuple(update.sequence for update in call.updates if not self._update(update))
             held = {name: frontier for name, frontier in call.growth.frontiers.items() if name not in lost}
             stopped = partial(self._stop_flag.is_set, call.number)
-            grown = self.engine.grow(replace(call.growth, frontiers=held), call.target_idle, stopped)
+            grown = self.engine.grow(replace(call.growth, frontiers=held), stopped)
         return DraftReply(grown, lost, self.engine.usage(), self.engine.pass_seconds - before)
 
     def _update(self, update: Update) -> bool:

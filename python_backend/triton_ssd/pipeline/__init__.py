@@ -5,5 +5,5 @@ speculator   has the draft grow the trees
 verifier     has the target verify the proposals
 rpc          times the calls to either, and finds out whether it is down
 
-`observer`, `record` and `timeline` only measure.
+`telemetry` only measures.
 """

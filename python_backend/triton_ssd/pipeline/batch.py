@@ -5,9 +5,9 @@ from collections import Counter
 from itertools import islice
 
 from triton_ssd.errors import TooLongError
-from triton_ssd.pipeline.observer import Ending
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.pipeline.sequence import Sequence
+from triton_ssd.pipeline.telemetry.observer import Ending
 from triton_ssd.speculation.messages import KvUsage
 
 # A sequence joins only if all could then grow by this many tokens. Or else it would be read, and preempted at once.
@@ -52,7 +52,7 @@ class Batch:
     def choose(self) -> list[Sequence]:
         """The next round's sequences. Leaving one out of a round closes it in both models."""
         line = self._line = self._line or _in_turns(self.sequences)
-        chosen = [sequence for sequence in line if sequence.standing.suspect][:1] or self._fitting(line)
+        chosen = [sequence for sequence in line if sequence.target_state.suspect][:1] or self._fitting(line)
         for sequence in set(self.running).difference(chosen):
             sequence.record.preempted()
         for sequence in set(chosen).difference(self.running):
@@ -93,7 +93,7 @@ class _Room:
         found = bisect_left(pages, True, key=lambda page: page not in self._stored)
         shared = found * self._page_tokens
         now, soon = self._now + shared - sequence.kv_after(0), self._soon + shared - sequence.kv_after(HEADROOM)
-        spare = self._spare + max(0, sequence.standing.spare_kv - shared)
+        spare = self._spare + max(0, sequence.target_state.spare_kv - shared)
         if (now + spare if running else soon + spare * _LENT_SHARE) < 0:
             return False
         self._now, self._soon, self._spare = now, soon, spare

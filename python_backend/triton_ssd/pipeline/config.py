@@ -1,6 +1,7 @@
 """The pipeline's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Self
 
 from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, SpeculationConfig
@@ -23,3 +24,9 @@ class SchedulerConfig:
     target_timeout: float = 120.0
     acceptance: Acceptance = Acceptance.SHARED_NOISE
     saguaro_c: float = 1.0
+
+    @classmethod
+    def of(cls, settings: object, max_context: int, end_tokens: frozenset[int]) -> Self:
+        """Each further field is the setting of the same name."""
+        own = {"speculation": SpeculationConfig.merged(settings), "max_context": max_context, "end_tokens": end_tokens}
+        return cls(**{each.name: own.get(each.name, getattr(settings, each.name, None)) for each in fields(cls)})  # type: ignore[arg-type]

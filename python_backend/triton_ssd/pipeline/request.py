@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import chain
+from typing import Any
 
 from triton_ssd.errors import RequestError
-from triton_ssd.pipeline.timeline import Event
+from triton_ssd.pipeline.telemetry.timeline import Event
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Tokens
@@ -76,22 +77,30 @@ class FinishReason(StrEnum):
     CANCELLED = "cancelled"
 
 
+def _stat(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning})
+
+
 @dataclass(slots=True)
 class Stats:
-    rounds: int = 0  # the first is the prefill
-    drafted: int = 0  # the depths of the proposals
-    accepted: int = 0
-    cache_hits: int = 0
-    cache_misses: int = 0
-    bubble_ratio: float = 0.0  # the share of decode time with no target call in flight
-    prefill_seconds: float = 0.0  # from leaving the queue to the first token
-    decode_seconds: float = 0.0
-    queue_seconds: float = 0.0
-    cached_tokens: int = 0  # of the prompt
-    preemptions: int = 0
-    overhead_seconds: float = 0.0  # the part of decode time outside the models' passes
-    choice: str = ""  # in `auto` mode: what was chosen for the last round, and why
-    timeline: tuple[Event, ...] = ()  # if the request asks
+    """The public `stats`. The client's copy and the manual's table come from here."""
+
+    rounds: int = _stat(0, "The target's passes that gave tokens. The whole prefill counts as one.")
+    drafted: int = _stat(0, "The tokens along the deepest path of each proposal.")
+    accepted: int = _stat(0, "The drafted tokens that the target accepted. Over `drafted`, it is the acceptance rate.")
+    cache_hits: int = _stat(0, "In `ssd`, the outcomes that the draft had predicted. The prefill's does not count.")
+    cache_misses: int = _stat(0, "The other outcomes. The hit rate is the hits over both.")
+    bubble_ratio: float = _stat(0.0, "The share of the decode time in which the target was idle.")
+    prefill_seconds: float = _stat(0.0, "From leaving the queue to the first token.")
+    decode_seconds: float = _stat(0.0, "From the first token to the last.")
+    queue_seconds: float = _stat(0.0, "The wait for a place in the batch.")
+    cached_tokens: int = _stat(0, "The prompt's tokens whose KV an earlier request had left.")
+    preemptions: int = _stat(0, "How often the request gave up its place to another, and went on later.")
+    overhead_seconds: float = _stat(0.0, "The part of `decode_seconds` outside the models' passes.")
+    choice: str = _stat("", "What [`auto`](tuning.md#auto) chose for the last round, and why. It is not for parsing.")
+    timeline: tuple[Event, ...] = _stat(
+        (), "The request's [calls to both models](benchmarking.md#timelines), if it asks."
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Generic, Protocol, TypeVar
 
-from triton_ssd.pipeline.timeline import Span, now
+from triton_ssd.pipeline.telemetry.timeline import Span, now
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import DraftReply, KvUsage, Update, VerifyReply
 

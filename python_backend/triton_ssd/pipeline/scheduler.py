@@ -8,18 +8,18 @@ from typing import NoReturn
 
 from triton_ssd.pipeline.batch import Batch
 from triton_ssd.pipeline.config import SchedulerConfig
-from triton_ssd.pipeline.observer import Ending, Observer, Status
-from triton_ssd.pipeline.record import Times
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request
 from triton_ssd.pipeline.rpc import Callee, Caller
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.speculator import Speculator
-from triton_ssd.pipeline.timeline import now
+from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Status
+from triton_ssd.pipeline.telemetry.record import Times
+from triton_ssd.pipeline.telemetry.timeline import now
 from triton_ssd.pipeline.verifier import TargetDownError, Verifier
 from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.messages import DraftCall, DraftReply, Growth, Outcome, VerifyCall, VerifyReply
-from triton_ssd.speculation.policy import Forecast, Plan, Policy
-from triton_ssd.speculation.selection import Entrants, Selection, growth_ahead, growth_while_waiting, select
+from triton_ssd.speculation.policy import Estimate, Plan, Policy
+from triton_ssd.speculation.selection import RoundStates, Selection, growth_ahead, growth_while_waiting, select
 from triton_ssd.speculation.stop_flag import StopFlag
 from triton_ssd.text.detokenizer import Decode
 
@@ -47,7 +47,7 @@ class Scheduler:
         self._speculator = Speculator(
             Caller("draft", draft or _no_draft, config.draft_timeout), stop_flag, self._policy
         )
-        self._forecast: Forecast | None = None  # the latest in `auto` mode
+        self._estimate: Estimate | None = None  # the latest in `auto` mode
         self._batch = Batch(config.max_sequences)
         self._tickets: dict[str, Sequence] = {}
         self._admitting = True
@@ -94,7 +94,7 @@ class Scheduler:
         target, draft, running = self._verifier.target, self._speculator.draft, len(self._batch.running)
         expanded = sum(len(tree.expansions) for sequence in self._batch.running if (tree := sequence.tree))
         states = draft.down, target.down, target.kv, draft.kv
-        return Status(running, max(0, len(self._batch) - running), *states, expanded, self._forecast)
+        return Status(running, max(0, len(self._batch) - running), *states, expanded, self._estimate)
 
     async def _round(self, sequences: list[Sequence]) -> None:
         config, speculator, verifier, started = self._config, self._speculator, self._verifier, self._times()
@@ -103,31 +103,31 @@ class Scheduler:
         plan = self._policy.plan(len(sequences), {sequence.mode for sequence in sequences}, drafts)
 
         # The proposal is the best nodes of the kept trees. If they are too few, it may pay to wait for more.
-        entrants = before = {sequence.id: sequence.enter(plan, verifier.verifies_trees) for sequence in sequences}
-        selection = select(entrants, plan, room)
-        if growth := growth_while_waiting(entrants, selection, plan, config.cache_capacity):
+        states = before = {sequence.id: sequence.begin_round(plan, verifier.verifies_trees) for sequence in sequences}
+        selection = select(states, plan, room)
+        if growth := growth_while_waiting(states, selection, plan, config.cache_capacity):
             with speculator.waited:
-                entrants = await speculator.grow(sequences, entrants, growth, target_idle=True)
-            selection = select(entrants, plan, room)
+                states = await speculator.grow(sequences, states, growth, target_idle=True)
+            selection = select(states, plan, room)
 
         # The draft grows the trees while the target verifies. Its prefills are too short to be given cores.
-        prefills = not all(entrant.decoding for entrant in entrants.values())
-        verification = verifier.verify(sequences, entrants, selection, draft_idle=prefills or plan.mode != Mode.SSD)
-        growth = growth_ahead(entrants, selection.rows, plan, config.cache_eviction)
-        growing = speculator.grow(sequences, entrants, growth, target_idle=False)
-        later(self._report_start, sequences, before, entrants, selection, growth, plan)
+        prefills = not all(state.decoding for state in states.values())
+        verification = verifier.verify(sequences, states, selection, draft_idle=prefills or plan.mode != Mode.SSD)
+        growth = growth_ahead(states, selection.rows, plan, config.cache_eviction)
+        growing = speculator.grow(sequences, states, growth, target_idle=False)
+        later(self._report_start, sequences, before, states, selection, growth, plan)
         outcomes = await verification
 
         # Each outcome's node becomes the root. On a hit it is expanded already, and the next proposal hangs below it.
         times = self._times()
         for sequence, outcome in outcomes.items():
             sequence.commit(outcome, times)
-        entrants = await speculator.finish(growing)
+        states = await speculator.finish(growing)
         for sequence in sequences:
-            tree = entrants[sequence.id].tree
+            tree = states[sequence.id].tree
             sequence.tree = tree.advance(outcomes[sequence].tokens) if sequence in outcomes else tree
         spent = self._times().since(started)
-        later(self._report_end, entrants, outcomes, selection, plan, spent)
+        later(self._report_end, states, outcomes, selection, plan, spent)
 
     async def _run(self) -> None:
         """Rounds for as long as there are requests. Then both models are told to free everything."""
@@ -157,27 +157,27 @@ class Scheduler:
     def _report_start(
         self,
         sequences: list[Sequence],
-        before: Entrants,
-        entrants: Entrants,
+        before: RoundStates,
+        states: RoundStates,
         selection: Selection,
         growth: Growth,
         plan: Plan,
     ) -> None:
         for each in sequences:
-            each.record.proposed(before[each.id], entrants[each.id], selection.nodes[each.id], plan.forecast)
+            each.record.proposed(before[each.id], states[each.id], selection.nodes[each.id], plan.estimate)
         if (capacity := self._config.cache_capacity) == growth.budget.width:  # A narrower step is the rule's choice.
             wanted = sum(min(len(each.nodes), each.width, capacity) for each in growth.frontiers.values())
             self._observer.crowded_out(max(0, wanted - capacity))
-        self._forecast = plan.forecast if Mode.AUTO in plan.modes else self._forecast
+        self._estimate = plan.estimate if Mode.AUTO in plan.modes else self._estimate
 
     def _report_end(
-        self, entrants: Entrants, outcomes: dict[Sequence, Outcome], selection: Selection, plan: Plan, spent: Times
+        self, states: RoundStates, outcomes: dict[Sequence, Outcome], selection: Selection, plan: Plan, spent: Times
     ) -> None:
         for sequence, outcome in outcomes.items():
             kept = sequence.tree if sequence.room > 0 and not sequence.ended else None
-            sequence.record.rerooted(entrants[sequence.id], outcome.tokens, kept)
-            self._policy.judged(entrants[sequence.id].tree, outcome.tokens)
-        decoding = [entrant.decoding for entrant in entrants.values()]
+            sequence.record.rerooted(states[sequence.id], outcome.tokens, kept)
+            self._policy.judged(states[sequence.id].tree, outcome.tokens)
+        decoding = [state.decoding for state in states.values()]
         if any(decoding):
             self._observer.round_ended(spent.elapsed, spent.verifier_bubble, spent.speculator_bubble)
         if all(decoding):

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 from triton_ssd.errors import GenerationError, RequestError, UnavailableError
 from triton_ssd.pipeline.config import SchedulerConfig
-from triton_ssd.pipeline.observer import Ending, Observer
 from triton_ssd.pipeline.output import Output
-from triton_ssd.pipeline.record import Record, Times
 from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, FinishReason, Request, Stats
+from triton_ssd.pipeline.telemetry.observer import Ending, Observer
+from triton_ssd.pipeline.telemetry.record import Record, Times
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.config import Mode, Shape, SpeculationConfig
+from triton_ssd.speculation.config import Mode, ProposalShape, SpeculationConfig
 from triton_ssd.speculation.lookup import PromptLookup
 from triton_ssd.speculation.messages import Bounds, Outcome, Update
 from triton_ssd.speculation.policy import Plan
 from triton_ssd.speculation.scoring import Spread
-from triton_ssd.speculation.selection import LEAST_PROPOSED, Entrant
+from triton_ssd.speculation.selection import LEAST_PROPOSED, RoundState
 from triton_ssd.speculation.tree import Tree
 from triton_ssd.text.detokenizer import Decode
 
@@ -41,7 +41,7 @@ class Phase(Enum):
     DECODE = auto()
 
 
-class Standing(NamedTuple):
+class TargetState(NamedTuple):
     """What the target has of a sequence."""
 
     phase: Phase = Phase.CLOSED
@@ -61,7 +61,7 @@ class Sequence:
         self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
         self.round = 0
         self.tree: Tree | None = None  # Only the round sets it,
-        self.standing = Standing()  # and only the verifier this.
+        self.target_state = TargetState()  # and only the verifier this.
         self.ended = False
         self.on_end = ExitStack()
         self._lookahead = self.speculation.depth(config.lookahead_ceiling)
@@ -75,7 +75,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.standing.phase is Phase.DECODE
+        return self.target_state.phase is Phase.DECODE
 
     @property
     def room(self) -> int:
@@ -94,18 +94,18 @@ class Sequence:
             self._pages = tuple(accumulate(pages, lambda before, page: hash((before, page)), initial=salt))[1:]
         return self._pages
 
-    def enter(self, plan: Plan, verifies_trees: bool) -> Entrant:
+    def begin_round(self, plan: Plan, verifies_trees: bool) -> RoundState:
         """Begin a round. There is no proposal in a prefill, so a first token waits for no draft."""
         config, mode = self.speculation, plan.modes[self.mode]
         tree = self.tree or Tree({}, plan.calibration, config.spread or Spread.BEST_FIRST)
         depth = min(self._lookahead, self.room) if self.decoding else 0
-        chain = config.proposal == Shape.CHAIN or self.rejects or not verifies_trees
+        chain = config.proposal == ProposalShape.CHAIN or self.rejects or not verifies_trees
         bounds = Bounds(
             depth, max(config.confidence or 0, 0 if config.classical else LEAST_PROPOSED), self._end_tokens, chain
         )
         match = self._lookup.match(self.tokens, depth, config.shortest_match(mode, missed=not tree.hit))
         tree = tree._replace(match=match, match_rates=plan.match_rates)
-        return Entrant(tree, config, mode, bounds, self.decoding, min(2 * self._lookahead + 1, self.room - 1))
+        return RoundState(tree, config, mode, bounds, self.decoding, min(2 * self._lookahead + 1, self.room - 1))
 
     def update(self, seen: int) -> Update:
         """For a callee that has `seen` this many of the tokens."""

@@ -10,7 +10,7 @@ from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.speculation.growth import expand_once
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, DraftCall, DraftReply, Grown, Growth, SequenceId, Update
 from triton_ssd.speculation.policy import Policy
-from triton_ssd.speculation.selection import Entrants
+from triton_ssd.speculation.selection import RoundStates
 from triton_ssd.speculation.stop_flag import StopFlag
 
 
@@ -21,17 +21,17 @@ class Speculator:
         self._caller, self._stop_flag, self._policy = caller, stop_flag, policy
         self._number = secrets.randbits(62)  # unlike any that an earlier orchestrator left in the stop flag
         self._seen: dict[SequenceId, int] = {}  # how many tokens of each sequence the draft holds
-        self._latest: asyncio.Future[Entrants] | None = None
+        self._latest: asyncio.Future[RoundStates] | None = None
 
     def grow(
-        self, running: list[Sequence], entrants: Entrants, growth: Growth, target_idle: bool
-    ) -> asyncio.Future[Entrants]:
+        self, running: list[Sequence], states: RoundStates, growth: Growth, target_idle: bool
+    ) -> asyncio.Future[RoundStates]:
         """Send the call now, with the tokens that the draft lacks. It closes sequences that are not running."""
         seen = {sequence.id: self._seen[sequence.id] for sequence in running if sequence.id in self._seen}
         needed, self._seen = growth.frontiers or len(seen) < len(self._seen), seen
         if self.draft.down or not needed:
             self._latest = asyncio.get_running_loop().create_future()
-            self._latest.set_result(entrants)
+            self._latest.set_result(states)
             return self._latest
         named = [sequence for sequence in running if sequence.id in growth.frontiers]
         updates = [sequence.update(seen.get(sequence.id, 0)) for sequence in named]
@@ -45,10 +45,10 @@ class Speculator:
         typical = all(each.decoding for each in running) and all(
             len(each.tail) <= MAX_LOOKAHEAD + 1 for each in updates
         )
-        self._latest = asyncio.create_task(self._added(entrants, call, self._caller.send(call, spans), typical))
+        self._latest = asyncio.create_task(self._added(states, call, self._caller.send(call, spans), typical))
         return self._latest
 
-    async def finish(self, growing: asyncio.Future[Entrants]) -> Entrants:
+    async def finish(self, growing: asyncio.Future[RoundStates]) -> RoundStates:
         """The outcomes are in, so the draft stops after the step that it is in."""
         self._stop_flag.set(self._number)
         with self.waited:
@@ -67,8 +67,8 @@ class Speculator:
         return DraftCall(self._number, tuple(live), tuple(updates), growth, target_idle)
 
     async def _added(
-        self, entrants: Entrants, call: DraftCall, pending: Awaitable[DraftReply], typical: bool
-    ) -> Entrants:
+        self, states: RoundStates, call: DraftCall, pending: Awaitable[DraftReply], typical: bool
+    ) -> RoundStates:
         """A prefill's time is not `typical` of a step."""
         try:
             reply = await pending
@@ -78,12 +78,12 @@ class Speculator:
             if not self._caller.unanswered:
                 self._seen = {}
             self._caller.mark_down(error, "requests go on without it", self._probe)
-            return entrants
+            return states
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
         if typical and grown.steps > 0 and (rows := sum(map(len, grown.expansions.values()))):
             self._policy.drafted(rows, grown.steps, reply.pass_seconds, self.draft.latest_seconds, not call.target_idle)
-        return {sequence: entrant.add(grown, sequence) for sequence, entrant in entrants.items()}
+        return {sequence: state.add(grown, sequence) for sequence, state in states.items()}
 
     async def _probe(self) -> None:
         if not self._seen:

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Awaitable
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.pipeline.observer import Ending
 from triton_ssd.pipeline.rpc import PROBE, Caller, describe
-from triton_ssd.pipeline.sequence import Phase, Sequence, Standing
+from triton_ssd.pipeline.sequence import Phase, Sequence, TargetState
+from triton_ssd.pipeline.telemetry.observer import Ending
 from triton_ssd.speculation.messages import Outcome, Proposal, Verdict, VerifyCall, VerifyReply, chain
 from triton_ssd.speculation.policy import Policy
-from triton_ssd.speculation.selection import Entrants, Selection
+from triton_ssd.speculation.selection import RoundStates, Selection
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +26,17 @@ class Verifier:
         self._held: list[Sequence] = []
 
     def verify(
-        self, sequences: list[Sequence], entrants: Entrants, selection: Selection, draft_idle: bool
+        self, sequences: list[Sequence], states: RoundStates, selection: Selection, draft_idle: bool
     ) -> Awaitable[dict[Sequence, Outcome]]:
         """Send the proposals now. A sequence without an outcome is in its prefill, is lost, or has failed."""
         for sequence in set(self._held).difference(sequences):
-            sequence.standing = sequence.standing._replace(phase=Phase.CLOSED, spare_kv=0)
+            sequence.target_state = sequence.target_state._replace(phase=Phase.CLOSED, spare_kv=0)
         self._held = sequences
-        updates = tuple(each.update(len(each.tokens) * (each.standing.phase is not Phase.CLOSED)) for each in sequences)
+        updates = tuple(
+            each.update(len(each.tokens) * (each.target_state.phase is not Phase.CLOSED)) for each in sequences
+        )
         proposals = {each.id: selection.proposal(each.id) for each in sequences}
-        draws = {each.id: entrants[each.id].tree.draws(chain(proposals[each.id])) for each in sequences if each.rejects}
+        draws = {each.id: states[each.id].tree.draws(chain(proposals[each.id])) for each in sequences if each.rejects}
         call = VerifyCall(updates, tuple(proposals.values()), draft_idle, draws)
         spans = [timeline.verifying(each.decoding) for each in sequences if (timeline := each.record.timeline)]
         return self._outcomes(sequences, call, selection.rows, self._caller.send(call, spans))
@@ -80,23 +82,23 @@ class Verifier:
 def _suspect(sequences: list[Sequence], error: Exception) -> None:
     """Any of them may have broken the pass. A suspect runs alone, so the one that breaks it again is found."""
     for sequence in sequences:
-        if sequence.standing.suspect:
+        if sequence.target_state.suspect:
             sequence.fail(Ending.ERROR, f"the target failed on this request: {describe(error)}")
-        sequence.standing = Standing(suspect=True, lost=sequence.standing.lost)
+        sequence.target_state = TargetState(suspect=True, lost=sequence.target_state.lost)
 
 
 def _judge(sequence: Sequence, proposal: Proposal, verdict: Verdict | None) -> Outcome | None:
     if verdict and verdict.outcome and _follows(verdict.outcome, proposal):
-        sequence.standing = Standing(Phase.DECODE)
+        sequence.target_state = TargetState(Phase.DECODE)
         return verdict.outcome
     if verdict and verdict.prefilling:
-        sequence.standing = sequence.standing._replace(phase=Phase.PREFILL, spare_kv=verdict.spare_kv)
+        sequence.target_state = sequence.target_state._replace(phase=Phase.PREFILL, spare_kv=verdict.spare_kv)
     elif verdict and verdict.error:
         sequence.fail(Ending.ERROR, verdict.error)
-    elif sequence.standing.lost:  # This was the recompute, so another would fare no better.
+    elif sequence.target_state.lost:  # This was the recompute, so another would fare no better.
         sequence.fail(Ending.ERROR, "the target lost the request twice in a row")
     else:
-        sequence.standing = Standing(suspect=sequence.standing.suspect, lost=True)
+        sequence.target_state = TargetState(suspect=sequence.target_state.suspect, lost=True)
     return None
 
 

@@ -24,7 +24,7 @@ class Mode(StrEnum):
     SSD = "ssd"  # while the target verifies, too
 
 
-class Shape(StrEnum):
+class ProposalShape(StrEnum):
     """Of a proposal."""
 
     TREE = "tree"  # wherever the target can verify one
@@ -63,7 +63,7 @@ class SpeculationConfig:
     spread: Spread | None = None
     fallback: Fallback | None = None
     long_match: int | None = None  # the shortest match that adds nodes. 0: none does.
-    proposal: Shape | None = None
+    proposal: ProposalShape | None = None
 
     def __post_init__(self) -> None:
         limits = {
@@ -85,7 +85,7 @@ class SpeculationConfig:
     @property
     def classical(self) -> bool:
         """A chain whose end the user has set leaves the rule nothing to decide: its rows and steps count as free."""
-        return self.proposal == Shape.CHAIN and self.confidence is not None
+        return self.proposal == ProposalShape.CHAIN and self.confidence is not None
 
     def depth(self, default: int) -> int:
         return 0 if self.mode == Mode.AR else self.lookahead or default

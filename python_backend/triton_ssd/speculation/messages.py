@@ -125,7 +125,7 @@ class VerifyCall:
 
     updates: tuple[Update, ...] = ()
     proposals: tuple[Proposal, ...] = ()  # one for each update
-    draft_idle: bool = False  # the target may borrow the draft's cores
+    draft_idle: bool = False
     draws: dict[SequenceId, Draws] = field(default_factory=dict)  # under the rejection rule
 
 
@@ -137,7 +137,7 @@ class Verdict:
     round: int
     outcome: Outcome | None = None
     error: str = ""
-    prefilling: bool = False  # The target has more of the sequence to read, and ignored the proposal.
+    prefilling: bool = False  # The target is still in the sequence's prefill, and ignored the proposal.
     spare_kv: int = 0  # in a prefill: tokens whose KV the next round will not store yet
 
 
@@ -203,7 +203,7 @@ class DraftCall:
     live: tuple[SequenceId, ...]  # the draft closes every other sequence
     updates: tuple[Update, ...] = ()
     growth: Growth = field(default_factory=Growth)
-    target_idle: bool = False  # the draft may borrow the target's cores
+    target_idle: bool = False
 
 
 @dataclass(frozen=True, slots=True)

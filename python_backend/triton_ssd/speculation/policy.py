@@ -22,7 +22,7 @@ _FORGIVING_ROUNDS = 4096  # after which a draft that has been left idle is trust
 _FIT_ROUNDS = 16  # between two fits of the costs, unless a time is far off
 
 
-class Forecast(NamedTuple):
+class Estimate(NamedTuple):
     """For a batch of one size, if each sequence had a chain of the usual acceptance."""
 
     batch: int
@@ -47,7 +47,7 @@ class Forecast(NamedTuple):
 class Plan(NamedTuple):
     """For one round. Any time has a price: the tokens that the batch would get in it at its current speed."""
 
-    forecast: Forecast
+    estimate: Estimate
     modes: dict[Mode, Mode]  # what each mode that a request has set comes to
     speed: float  # tokens a second
     cutoff: float  # the usual score of the best node that is not proposed
@@ -86,24 +86,24 @@ class Policy:
         self._capacity = capacity
         self._verification, self._step = Cost(hope=1e-2), Cost(hope=1e-4)
         self._calls = deque([0.0], maxlen=7)
-        self._forecasts: dict[tuple[int, bool], Forecast] = {}
+        self._estimates: dict[tuple[int, bool], Estimate] = {}
         self._paces: dict[tuple[int, Mode], _Pace] = {}
         self._rounds, self._next_trial = 0, 2 * _FIRST_ROUNDS
 
     def plan(self, batch: int, wanted: Collection[Mode], has_draft: bool) -> Plan:
-        if not (forecast := self._forecasts.get((batch, has_draft))):
-            forecast = self._forecasts[batch, has_draft] = self._forecast(
+        if not (estimate := self._estimates.get((batch, has_draft))):
+            estimate = self._estimates[batch, has_draft] = self._estimate(
                 batch, has_draft, self._verification.overlapped
             )
         modes = {mode: mode if has_draft else Mode.AR for mode in wanted}
         if has_draft and Mode.AUTO in modes:
-            modes[Mode.AUTO] = self._on_trial(forecast) or forecast.mode
+            modes[Mode.AUTO] = self._on_trial(estimate) or estimate.mode
         mode = _busiest(modes.values())
         verification = self._verification.overlapped if mode == Mode.SSD else self._verification.alone
         pace = self._paces.get((batch, mode))
-        speed, cutoff = (pace.tokens / pace.seconds, pace.cutoff) if pace else (forecast.speeds[mode], 0.0)
+        speed, cutoff = (pace.tokens / pace.seconds, pace.cutoff) if pace else (estimate.speeds[mode], 0.0)
         costs = verification, self._step.alone, self._step.overlapped, median_low(self._calls)
-        return Plan(forecast, modes, speed, cutoff, *costs, self._calibration, self._match_rates)
+        return Plan(estimate, modes, speed, cutoff, *costs, self._calibration, self._match_rates)
 
     def verified(self, rows: int, seconds: float, overlapped: bool) -> None:
         self._verification.add(rows, seconds, overlapped, self._rounds)
@@ -119,29 +119,29 @@ class Policy:
 
     def round_ended(self, plan: Plan, tokens: int, seconds: float, cutoff: float) -> None:
         """One in which every sequence was decoding."""
-        if plan.forecast.measured:
-            usual = plan.verification(plan.forecast.batch)
-            pace = self._paces.setdefault((plan.forecast.batch, plan.mode), _Pace(plan.speed * usual, usual))
+        if plan.estimate.measured:
+            usual = plan.verification(plan.estimate.batch)
+            pace = self._paces.setdefault((plan.estimate.batch, plan.mode), _Pace(plan.speed * usual, usual))
             pace.add(tokens, seconds, cutoff)
         self._rounds += 1
         self._calibration = self._calibration.faded(1 / _FORGIVING_ROUNDS)
         if self._rounds % _FIT_ROUNDS == 0 or self._verification.surprised or self._step.surprised:
             self._verification.fit(self._rounds)
             self._step.fit(self._rounds)
-            self._forecasts.clear()
+            self._estimates.clear()
 
-    def _on_trial(self, forecast: Forecast) -> Mode | None:
+    def _on_trial(self, estimate: Estimate) -> Mode | None:
         """Only a change of mode shows how the models slow each other. It takes one round, and grows ever rarer."""
         if self._rounds < self._next_trial:
             return Mode.SD if self._rounds < _FIRST_ROUNDS else None
-        slower, faster = sorted(forecast.speeds[mode] for mode in (Mode.SD, Mode.SSD))
+        slower, faster = sorted(estimate.speeds[mode] for mode in (Mode.SD, Mode.SSD))
         pause = 2 * self._rounds if faster > _CLEAR_LEAD * slower else self._rounds // 2
         self._next_trial = self._rounds + min(MEMORY, 2 + pause)
-        if forecast.mode == Mode.SSD:
+        if estimate.mode == Mode.SSD:
             return Mode.SD
-        return Mode.SSD if self._forecast(forecast.batch, True, self._verification.alone).mode == Mode.SSD else None
+        return Mode.SSD if self._estimate(estimate.batch, True, self._verification.alone).mode == Mode.SSD else None
 
-    def _forecast(self, batch: int, has_draft: bool, overlapped: Curve) -> Forecast:
+    def _estimate(self, batch: int, has_draft: bool, overlapped: Curve) -> Estimate:
         """`ssd` is `sd` with a verification that may be slower, and with no wait after a hit."""
         alone, acceptance = self._verification.alone, self._calibration.acceptance
         width = self._width(batch, overlapped(batch))
@@ -158,7 +158,7 @@ class Policy:
         if has_draft:
             options |= {Mode.SD: best(alone, 1.0), Mode.SSD: best(overlapped, 1 - _cover(width, batch))}
         speeds = {mode: speed for mode, (speed, _) in options.items()}
-        return Forecast(batch, acceptance, speeds, options[_best(speeds)][1], width, self._verification.is_measured)
+        return Estimate(batch, acceptance, speeds, options[_best(speeds)][1], width, self._verification.is_measured)
 
     def _width(self, batch: int, seconds: float) -> int:
         """A wider step covers more outcomes, and leaves time for fewer steps."""

@@ -35,7 +35,7 @@ _AHEAD_SHARE = 0.92  # of a verification. Times vary, and a late draft costs mor
 _AHEAD_DISCOUNT = 0.8  # In `ssd`, what a wait drafts would soon be drafted for nothing.
 
 
-class Entrant(NamedTuple):
+class RoundState(NamedTuple):
     """One sequence in one round."""
 
     tree: Tree
@@ -53,7 +53,7 @@ class Entrant(NamedTuple):
         return self._replace(tree=self.tree.add(grown.expansions.get(sequence, {})))
 
 
-Entrants = dict[SequenceId, Entrant]
+RoundStates = dict[SequenceId, RoundState]
 
 
 class Selection(NamedTuple):
@@ -68,35 +68,35 @@ class Selection(NamedTuple):
         return leaves(node.path for node in self.nodes[sequence])
 
 
-def select(entrants: Entrants, plan: Plan, most: int) -> Selection:
+def select(states: RoundStates, plan: Plan, most: int) -> Selection:
     """The best nodes of all trees, as many as pay for their rows, and no more than `most`."""
-    rankings = {name: islice(each.tree.best_first(each.bounds), 1, None) for name, each in entrants.items()}
-    nodes = {name: list(rankings[name]) if each.config.classical else [] for name, each in entrants.items()}
+    rankings = {name: islice(each.tree.best_first(each.bounds), 1, None) for name, each in states.items()}
+    nodes = {name: list(rankings[name]) if each.config.classical else [] for name, each in states.items()}
     most, price = min(most, MAX_NODES), _ROW_MARGIN * plan.speed
     for taken, (sequence, node) in enumerate(_merged(rankings), start=sum(map(len, nodes.values()))):
-        if taken >= most or node.score < price * plan.verification.slope(len(entrants) + taken):
+        if taken >= most or node.score < price * plan.verification.slope(len(states) + taken):
             return Selection(nodes, node.score)
         nodes[sequence].append(node)
     return Selection(nodes, 0.0)
 
 
-def growth_while_waiting(entrants: Entrants, selection: Selection, plan: Plan, capacity: int) -> Growth | None:
+def growth_while_waiting(states: RoundStates, selection: Selection, plan: Plan, capacity: int) -> Growth | None:
     """A call that deepens this round's proposals, if one pays or the user has asked for one."""
     frontiers, fixed_steps = {}, 0
-    for sequence, entrant in entrants.items():
-        fixed = entrant.config.fixed_wait(entrant.mode, missed=not entrant.tree.hit)
-        if fixed != 0 and (nodes := _open_nodes(entrant, selection.nodes[sequence])):
-            depth = min(fixed or MAX_LOOKAHEAD, entrant.bounds.depth)
-            frontiers[sequence] = entrant.frontier(nodes, entrant.bounds._replace(depth=depth - 1))
+    for sequence, state in states.items():
+        fixed = state.config.fixed_wait(state.mode, missed=not state.tree.hit)
+        if fixed != 0 and (nodes := _open_nodes(state, selection.nodes[sequence])):
+            depth = min(fixed or MAX_LOOKAHEAD, state.bounds.depth)
+            frontiers[sequence] = state.frontier(nodes, state.bounds._replace(depth=depth - 1))
             fixed_steps = max(fixed_steps, depth if fixed else 0)
     if not frontiers:
         return None
-    waiting = [entrants[sequence] for sequence in frontiers]
+    waiting = [states[sequence] for sequence in frontiers]
     acceptance = max(LEAST_PROPOSED, *(each.tree.calibration.acceptance for each in waiting))
     # An expanded node adds a child, which gains what its score has above that of the node that it displaces.
     price = plan.speed / acceptance / (_AHEAD_DISCOUNT if plan.mode == Mode.SSD else 1)
     floor = max(plan.cutoff, LEAST_PROPOSED) / acceptance + price * plan.step.slope(len(waiting))
-    width = min(capacity, max(plan.forecast.width, len(waiting)))
+    width = min(capacity, max(plan.estimate.width, len(waiting)))
     if fixed_steps:
         return Growth(frontiers, Budget(fixed_steps, width, 0 if all(each.bounds.chain for each in waiting) else floor))
     budget = Budget(max(each.bounds.depth for each in waiting), width, floor, price * plan.step(1))
@@ -105,23 +105,23 @@ def growth_while_waiting(entrants: Entrants, selection: Selection, plan: Plan, c
     return Growth(frontiers, budget) if takes_turns or sum(gains) > price * plan.call_seconds else None
 
 
-def growth_ahead(entrants: Entrants, rows: int, plan: Plan, eviction: Eviction) -> Growth:
+def growth_ahead(states: RoundStates, rows: int, plan: Plan, eviction: Eviction) -> Growth:
     """A call that lasts as long as a verification of so many rows. In a prefill, the draft reads along."""
-    width, frontiers = plan.forecast.width, {}
-    for sequence, entrant in entrants.items():
-        tree, ahead = entrant.tree, entrant.mode == Mode.SSD and (entrant.decoding or not entrant.tree.hit)
-        if entrant.room >= 0 and (ahead or (entrant.mode != Mode.AR and not entrant.decoding)):
-            bounds = Bounds(entrant.room, _LEAST_EXPANDED, entrant.bounds.end_tokens)
-            most = ahead * _FRONTIER_STEPS * min(entrant.config.branches or width, -(-width // len(entrants)))
+    width, frontiers = plan.estimate.width, {}
+    for sequence, state in states.items():
+        tree, ahead = state.tree, state.mode == Mode.SSD and (state.decoding or not state.tree.hit)
+        if state.room >= 0 and (ahead or (state.mode != Mode.AR and not state.decoding)):
+            bounds = Bounds(state.room, _LEAST_EXPANDED, state.bounds.end_tokens)
+            most = ahead * _FRONTIER_STEPS * min(state.config.branches or width, -(-width // len(states)))
             rank = tree.misses if eviction == Eviction.LRU else 0
-            frontiers[sequence] = entrant.frontier(list(islice(tree.frontier(bounds), most)), bounds, rank)
+            frontiers[sequence] = state.frontier(list(islice(tree.frontier(bounds), most)), bounds, rank)
     steps = round((_AHEAD_SHARE * plan.verification(rows) - plan.call_seconds) / plan.step_ahead(width))
     return Growth(frontiers, Budget(min(max(steps, 2), MAX_LOOKAHEAD), width))
 
 
-def _open_nodes(entrant: Entrant, proposed: list[Node]) -> list[Node]:
+def _open_nodes(state: RoundState, proposed: list[Node]) -> list[Node]:
     """The proposal's unexpanded nodes, each with the part of its score that prompt lookup does not cover."""
-    expansions, depth = entrant.tree.expansions, entrant.bounds.depth
+    expansions, depth = state.tree.expansions, state.bounds.depth
     scores = {path: score for score, path in [Node(1.0, ()), *proposed] if path not in expansions and len(path) < depth}
     for score, path in proposed:
         if path[:-1] in scores:

@@ -5,8 +5,8 @@ They count in its content. They never cut a thought, a tool call or JSON, whose 
 
 from dataclasses import dataclass
 
+from triton_ssd.text.answer_parser import AnswerParser
 from triton_ssd.text.markers import THINK, THINK_END, TOOL_CALL, CallSyntax
-from triton_ssd.text.reading import AnswerReader
 
 _FIRST_SURROGATE = 0xD800  # No decoded text has one.
 
@@ -36,7 +36,7 @@ class AnswerStops:
         # A client that names one of these markers means the place where it stands.
         markers = (THINK, THINK_END) * layout.may_think + (TOOL_CALL,) * bool(layout.calls)
         self._anywhere = StopStrings(tuple(word for word in words if any(each in word for each in markers)))
-        self._reader = AnswerReader(layout.may_think, layout.calls)
+        self._reader = AnswerParser(layout.may_think, layout.calls)
         self._reader.read(THINK * layout.starts_in_thought, last=False)
 
     @property

@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from triton_ssd.bench.contenders import Contender
-    from triton_ssd.bench.stage import Stage
+    from triton_ssd.bench.measure import Contender
+    from triton_ssd.bench.server import BenchServer
     from triton_ssd.engines.choices import Dtype
 
 # Each name's module in this package, imported only on request. It has a context manager
-# `contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[Contender]]`.
+# `contenders(stage: BenchServer, wanted: Wanted) -> Iterator[Sequence[Contender]]`.
 PEERS = {
     "gateway": "gateway",
     "transformers": "transformers",
@@ -28,7 +28,7 @@ class Wanted:
 
 
 @contextmanager
-def loaded_peers(stage: "Stage", wanted: Wanted) -> Iterator[list["Contender"]]:
+def loaded_peers(stage: "BenchServer", wanted: Wanted) -> Iterator[list["Contender"]]:
     with ExitStack() as stack:
         peers: list[Contender] = []
         for module in dict.fromkeys(PEERS[name] for name in wanted.names):

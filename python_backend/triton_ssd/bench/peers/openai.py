@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import httpx
 
-from triton_ssd.bench.contenders import Job, Label, Run, new_salt
+from triton_ssd.bench.measure import Job, Label, Run, new_salt
 from triton_ssd.bench.peers import PEERS
-from triton_ssd.deploy.server import ANSWER_SECONDS
 from triton_ssd.errors import StartupError
+from triton_ssd.serve.triton.server import ANSWER_SECONDS
 from triton_ssd.speculation.config import Mode
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import ClientError, InvalidRequestError, ServerError

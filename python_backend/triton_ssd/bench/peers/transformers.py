@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from triton_ssd.bench.contenders import Job, Label, Run
+from triton_ssd.bench.measure import Job, Label, Run
 from triton_ssd.bench.peers import Wanted
-from triton_ssd.bench.stage import Stage
-from triton_ssd.deploy.memory import check_memory
+from triton_ssd.bench.server import BenchServer
+from triton_ssd.config.memory import check_memory
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.plan import EnginePlan
@@ -50,7 +50,7 @@ class TransformersContender:
 
 
 @contextmanager
-def contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[TransformersContender]]:
+def contenders(stage: BenchServer, wanted: Wanted) -> Iterator[Sequence[TransformersContender]]:
     """They get every core that the server's two models have between them."""
     plans = stage.server.plans
     cores = {core for plan in plans for core in plan.placement.cores.all}
@@ -62,7 +62,7 @@ def contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[TransformersCo
     yield [contender for dtype in dtypes for contender in _in_dtype(stage, wanted, dtype)]
 
 
-def _in_dtype(stage: Stage, wanted: Wanted, dtype: Dtype) -> Iterator[TransformersContender]:
+def _in_dtype(stage: BenchServer, wanted: Wanted, dtype: Dtype) -> Iterator[TransformersContender]:
     needed = stage.server.plans if _ASSISTED in wanted.names else stage.server.plans[:1]
     plans = [replace(plan, engine=EngineName.TRANSFORMERS, dtype=dtype) for plan in needed]
     # Its KV grows with one request, and is no store of a fixed size.

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from triton_ssd.bench.contenders import Job, Label, Run
+from triton_ssd.bench.measure import Job, Label, Run
 from triton_ssd.bench.peers import Wanted
-from triton_ssd.bench.stage import Stage
+from triton_ssd.bench.server import BenchServer
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.plan import plan_engine
 from triton_ssd.engines.trtllm.environment import import_trtllm
@@ -53,7 +53,7 @@ class TrtllmContender:
 
 
 @contextmanager
-def contenders(stage: Stage, wanted: Wanted) -> Iterator[Sequence[TrtllmContender]]:
+def contenders(stage: BenchServer, wanted: Wanted) -> Iterator[Sequence[TrtllmContender]]:
     """A second copy of the target on its GPUs, with its engine options, and with the overlap scheduler on."""
     served = stage.server.plans[0]
     dtype = served.dtype if served.dtype in DTYPES else Dtype.AUTO

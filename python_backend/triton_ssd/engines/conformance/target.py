@@ -22,6 +22,7 @@ from triton_ssd.engines.conformance.trial import (
     TooSmallError,
     require,
 )
+from triton_ssd.engines.devices import other_model
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.sampler import pick_token
@@ -42,7 +43,8 @@ def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> 
                 trial.close_all()
                 trial.open("a", trial.prompt + said, sampling)
             proposal = spoiled(trial, text[len(said) :][:k], wrong)
-            said += trial.outcome("a", proposal, borrow=wrong % 2 == 0).tokens
+            with other_model(idle=wrong % 2 == 0):  # which may change the number of threads
+                said += trial.outcome("a", proposal).tokens
         trial.close("a")
         trial.expect(trial.prompt, said, sampling)
 
@@ -77,7 +79,7 @@ def keeps_sequences_apart_as_they_join_and_leave_a_batch(trial: TargetTrial) -> 
         for name in set(names) - set(before):
             trial.open(name, prompts[name], samplings[name])
         drafted = {name: texts[name][len(said[name]) :][: (round_ + at) % (k + 1)] for at, name in enumerate(names)}
-        for name, result in trial.verify(drafted, borrow=False).items():
+        for name, result in trial.verify(drafted).items():
             said[name] += trial.committed(result, drafted[name])
     for name in prompts:
         trial.expect(prompts[name], said[name], samplings[name])
@@ -147,7 +149,7 @@ def reads_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, len
     for name in ("long", "short"):
         trial.open(name, prompts[name], sampling)
     for round_ in range(32):
-        results = trial.verify(dict.fromkeys(prompts, ()), borrow=False)
+        results = trial.verify(dict.fromkeys(prompts, ()))
         if not trial.terms.paces_itself:
             require(round_ or results["long"] == Prefilling(), f"it read {len(long)} tokens in one round")
             require(results["running"] != Prefilling(), "a running sequence had to wait for another's prompt")

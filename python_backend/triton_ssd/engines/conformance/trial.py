@@ -142,14 +142,12 @@ class Trial(ABC, Generic[EngineT]):
 
 
 class TargetTrial(Trial[TargetEngine]):
-    def verify(self, chains: Mapping[SequenceId, Tokens], borrow: bool = True) -> Mapping[SequenceId, Result]:
-        return self.verify_trees({sequence: leaves([path]) for sequence, path in chains.items()}, borrow)
+    def verify(self, chains: Mapping[SequenceId, Tokens]) -> Mapping[SequenceId, Result]:
+        return self.verify_trees({sequence: leaves([path]) for sequence, path in chains.items()})
 
-    def verify_trees(
-        self, proposals: Mapping[SequenceId, Proposal], borrow: bool = True
-    ) -> Mapping[SequenceId, Result]:
+    def verify_trees(self, proposals: Mapping[SequenceId, Proposal]) -> Mapping[SequenceId, Result]:
         self._on_call()
-        results = self.engine.verify(proposals, borrow)
+        results = self.engine.verify(proposals)
         require(results.keys() == proposals.keys(), f"it answered for {sorted(results)}, not {sorted(proposals)}")
         return results
 
@@ -165,10 +163,10 @@ class TargetTrial(Trial[TargetEngine]):
         require(shared == result.accepted, f"it rejected the drafted token {result.bonus}, and then picked it")
         return result.tokens
 
-    def outcome(self, sequence: SequenceId, *paths: Tokens, borrow: bool = True) -> Outcome:
+    def outcome(self, sequence: SequenceId, *paths: Tokens) -> Outcome:
         """Of the only open sequence, once it has been read."""
         for _ in self.patience:
-            result = self.verify_trees({sequence: leaves(paths)}, borrow)[sequence]
+            result = self.verify_trees({sequence: leaves(paths)})[sequence]
             if self.committed(result, *paths) and isinstance(result, Outcome):
                 return result
         raise NonconformanceError("it never finished reading a prompt")
@@ -201,7 +199,7 @@ class DraftTrial(Trial[DraftEngine]):
 
     def grow(self, growth: Growth, stopped: Callable[[], bool] = lambda: False) -> Grown:
         self._on_call()
-        grown = self.engine.grow(growth, False, stopped)
+        grown = self.engine.grow(growth, stopped)
         strangers = grown.expansions.keys() - growth.frontiers.keys()
         require(not strangers, f"it grew the trees of {sorted(strangers)}, which it was not asked for")
         for path, expansion in (entry for own in grown.expansions.values() for entry in own.items()):

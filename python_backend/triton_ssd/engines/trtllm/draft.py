@@ -25,7 +25,7 @@ class RequestDraft(SessionEngine[Prefix]):
             held.read += len(tokens)
         held.tokens += tokens
 
-    def grow(self, growth: Growth, borrow: bool, stopped: Callable[[], bool]) -> Grown:
+    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
         """A request runs to its end, so the steps are fixed beforehand."""
         named = {sequence: self._open[sequence] for sequence in growth.frontiers}
         fitting = {sequence: held for sequence, held in named.items() if len(held.tokens) < self._max_context}

@@ -19,7 +19,7 @@ class FanTarget(SessionTarget[Prefix]):
         self._open[sequence] = Prefix(tokens, sampling)
 
     def verify(
-        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
         chains = self._chains(proposals)
         jobs = {sequence: self._jobs(self._open[sequence], proposal) for sequence, proposal in chains.items()}

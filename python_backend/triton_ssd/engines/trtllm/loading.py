@@ -33,7 +33,7 @@ def load_target(plan: EnginePlan) -> TargetEngine:
         target = FanTarget(Session(plan, sequences * (lookahead + 1), take_over=None), plan)
     for sampling in _WARM_UPS:
         with _warming_up(target, sampling):
-            while (result := target.verify({"": ()}, borrow=True)[""]) == Prefilling():
+            while (result := target.verify({"": ()})[""]) == Prefilling():
                 pass
             if isinstance(result, Exception):
                 raise result
@@ -46,7 +46,7 @@ def load_draft(plan: EnginePlan) -> DraftEngine:
     draft = RequestDraft(Session(plan, requests, hooks.take_over if hooks else None), plan)
     for sampling in _WARM_UPS:
         with _warming_up(draft, sampling):
-            draft.grow(expand_once({"": [()]}), borrow=True, stopped=lambda: False)
+            draft.grow(expand_once({"": [()]}), stopped=lambda: False)
     return draft
 
 

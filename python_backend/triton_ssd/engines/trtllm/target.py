@@ -58,7 +58,7 @@ class DrafterTarget(SessionTarget[_Request]):
         self._send({})
 
     def verify(
-        self, proposals: Mapping[SequenceId, Proposal], borrow: bool, draws: Mapping[SequenceId, Draws] = NO_DRAWS
+        self, proposals: Mapping[SequenceId, Proposal], draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
         chains = self._chains(proposals)
         if self._needs_step(chains):

@@ -22,23 +22,23 @@ class CpuDecoder(PagedDecoder):
         super().__init__(shape, pool)
         self._model = model
 
-    def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
+    def logits(self, queries: Sequence[Query[PagedContext]]) -> list[Logits]:
         plan = plan_rows(queries)
         wanted = sorted({row for answer in plan.answers for row in answer})
-        logits = self._run(Rows.of(plan, wanted), borrow, _listed_spans(queries))
+        logits = self._run(Rows.of(plan, wanted), _listed_spans(queries))
         answers = [logits[_as_slice([bisect_left(wanted, row) for row in answer])] for answer in plan.answers]
         for query, own in zip(queries, answers, strict=True):
             if query.shortlist is not None and query.count:  # So its logits do not depend on the others' shortlists.
                 own.reshape(query.count, -1, SPAN)[:, ~query.shortlist] = UNLISTED
         return [own[:, : self.vocab_size] for own in answers]
 
-    def _run(self, rows: Rows, borrow: bool, spans: Ints | None) -> Logits:
+    def _run(self, rows: Rows, spans: Ints | None) -> Logits:
         step, started = self._model.max_rows, time.perf_counter()
         if len(rows.tokens) <= step:
-            logits = self._model.run(rows, borrow, spans)
+            logits = self._model.run(rows, spans)
         else:
             parts = (rows.part(start, start + step) for start in range(0, len(rows.tokens), step))
-            logits = np.concatenate([self._model.run(part, borrow, spans) for part in parts])
+            logits = np.concatenate([self._model.run(part, spans) for part in parts])
         self.pass_seconds += time.perf_counter() - started
         return logits
 

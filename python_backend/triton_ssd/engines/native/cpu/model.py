@@ -70,21 +70,21 @@ class CpuModel:
         twin._heads = self._heads._replace(rope=as_floats(shape.rope), kv=kv)
         return twin
 
-    def run(self, rows: Rows, borrow: bool, spans: Ints | None = None) -> Floats:
+    def run(self, rows: Rows, spans: Ints | None = None) -> Floats:
         """Store the rows' KV, and return [len(rows.wanted), padded vocabulary] logits, or only these spans of them."""
         if not all(0 <= token < self._shape.vocab_size for token in rows.tokens.tolist()):  # Kernels check no index.
             raise IndexError("a token is outside the vocabulary")
         weights = self._weights
         if spans is not None:
             weights = weights._replace(head=weights.head._replace(spans=spans))
-        return self._run(weights, self._heads, self._buffers, rows, borrow)
+        return self._run(weights, self._heads, self._buffers, rows)
 
-    def _run(self, weights: Weights, heads: Heads, buffers: Buffers, rows: Rows, borrow: bool) -> Floats:
+    def _run(self, weights: Weights, heads: Heads, buffers: Buffers, rows: Rows) -> Floats:
         count = len(rows.tokens)
         np.multiply(unpack(self._embeddings, rows.tokens), self._shape.embedding_scale, out=buffers.hidden[:count])
         buffers.update[:count] = 0
         logits = np.empty((len(rows.wanted), weights.head.scales.shape[1]), np.float32)
-        cores = self._cores.usable(borrow)
+        cores = self._cores.usable
         first, *others = new_workers(len(cores), (self._shape.layers + 1) * STAGES_PER_LAYER)
         arguments = weights, heads, buffers, rows, logits
         with pinned(self._cores.affinity(cores[0])):
@@ -101,7 +101,7 @@ class CpuModel:
         sizes = self._shape.layers, len(tokens), self._shape.experts, self._weights.down.inputs
         recorded = zeros(sizes, np.float32, sparse=True)
         heads = _new_heads(self._shape, tensors, len(tokens), self._heads.kv.dtype)
-        self._run(self._weights, heads, self._buffers._replace(recorded=recorded), rows, borrow=True)
+        self._run(self._weights, heads, self._buffers._replace(recorded=recorded), rows)
         return recorded
 
     def _compile(self) -> None:

@@ -67,7 +67,7 @@ class GraphDecoder(PagedDecoder):
                 for kind in product((False, True), repeat=2)
             }
 
-    def logits(self, queries: Sequence[Query[PagedContext]], borrow: bool) -> list[Logits]:
+    def logits(self, queries: Sequence[Query[PagedContext]]) -> list[Logits]:
         """For checks and for the rejection rule. Nothing else brings a row of logits to the host."""
         layout, wanted = _lay_out(queries)
         with self._running():
@@ -75,7 +75,7 @@ class GraphDecoder(PagedDecoder):
             logits = self._queue.download(torch.cat([self._model.logits[:0], *parts]))
         return _by_query(logits, queries)
 
-    def sample(self, queries: Sequence[SampleQuery], borrow: bool, ranks: bool = False) -> list[_Picks]:
+    def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> list[_Picks]:
         plain, rows = [each.query for each in queries], [each.at(path) for each in queries for path in each.paths()]
         reports = not ranks and any(each.sampling.logprobs is not None for each in queries)
         layout, wanted = _lay_out(plain)

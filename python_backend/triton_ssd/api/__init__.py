@@ -1,0 +1,10 @@
+"""The one schema of a request and its response, which every port and the client's options come from.
+
+inputs       each input of the public model, with its type, its range and its meaning
+messages     what the `messages` and `tools` of a chat may hold
+stock        the further names that TensorRT-LLM's stock ensemble uses
+outputs      each output, and how a chunk of the pipeline's fills it
+declaration  how an input is declared and checked
+tensors      the tables of tensors that follow from those declarations
+requests     from checked inputs to the pipeline's request, with `prompting` for its tokens and its grammar
+"""

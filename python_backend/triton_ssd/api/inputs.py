@@ -1,0 +1,361 @@
+"""The public model's inputs: what each may hold, its default and its meaning."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, StrictFloat
+from typing_extensions import TypedDict
+
+from triton_ssd.api.declaration import (
+    INTEGER,
+    JSON_LIST,
+    JSON_OBJECT,
+    REAL,
+    TEXT,
+    Declared,
+    declare,
+    flag,
+    integer,
+    parse,
+    real,
+    traits_of,
+    up_to,
+)
+from triton_ssd.api.messages import PlainMessage, PlainTool, ToolName
+from triton_ssd.api.values import AnyCase, NullsLeftOut, Number, Real
+from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.request import (
+    DEFAULT_MAX_TOKENS,
+    MAX_BAD_WORD_TOKENS,
+    MAX_BAD_WORDS,
+    MAX_BIASED_TOKENS,
+    MAX_INT,
+    MAX_STOP_TOKENS,
+    MAX_STOP_WORD_CHARS,
+    MAX_STOP_WORDS,
+)
+from triton_ssd.sampling.settings import (
+    MAX_BIAS,
+    MAX_CACHE_SALT_CHARS,
+    MAX_LOGPROBS,
+    MAX_PENALTY,
+    MAX_REPETITION_PENALTY,
+)
+from triton_ssd.speculation.config import Fallback, Mode, ProposalShape
+from triton_ssd.speculation.lookup import LONGEST_MATCH
+from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
+from triton_ssd.speculation.scoring import Spread
+
+MAX_MESSAGES = 4096
+MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
+MAX_WORD_CHARS = 128
+MAX_TOOLS = 512
+
+_BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
+_WORDS = f"strings of up to {MAX_WORD_CHARS} characters"
+
+
+class _Speculation(TypedDict, total=False):
+    proposal: Annotated[ProposalShape, AnyCase]
+    confidence: Annotated[Real, Field(ge=0, le=1)]
+    branches: Annotated[Number, Field(ge=1, le=MAX_BRANCHES)]
+    spread: Annotated[Spread, AnyCase]
+    fallback: Annotated[Fallback, AnyCase]
+    long_match: Annotated[Number, Field(ge=0, le=LONGEST_MATCH)]
+
+
+JsonObject = dict[str, JsonValue]
+_StopWord = Annotated[str, Field(max_length=MAX_STOP_WORD_CHARS)]
+_Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
+_Bias = Annotated[StrictFloat, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
+_TokenName = Annotated[str, Field(pattern="^(0|-?[1-9][0-9]{0,9})$")]  # One id has one spelling.
+
+
+class PromptInputs(Declared):
+    text_input: str | None = declare(
+        TEXT,
+        None,
+        "text",
+        "The prompt, tokenized as it is, with no chat template. It must leave room for one token in the context.",
+        is_prompt=True,
+    )
+    add_special_tokens: bool | None = flag(
+        None,
+        "If false, `text_input` does not get the tokens that the tokenizer puts before a text, such as BOS.",
+        openai=True,
+    )
+    messages: list[PlainMessage] | None = declare(
+        JSON_LIST,
+        None,
+        f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
+        "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls, tool_call_id or prefix",
+        "Instead of `text_input`: a [chat](chat.md) in OpenAI's format. Here, in `tools` and in "
+        "`chat_template_kwargs`, the spelling of any token that the tokenizer marks as special stays text.",
+        min_length=1,
+        max_length=MAX_MESSAGES,
+        fail_fast=True,
+        is_prompt=True,
+    )
+    chat_template_kwargs: JsonObject = declare(
+        JSON_OBJECT,
+        {},
+        "a JSON object",
+        "Variables for the template, on top of the server's. Transformers' own arguments and the special tokens' "
+        "names are refused.",
+        holds_any_json=True,
+    )
+    cache_salt: str = declare(
+        TEXT,
+        "",
+        f"up to {MAX_CACHE_SALT_CHARS} characters",
+        "Requests share the KV of a common prefix only if their salts are equal. Give each tenant its own, so that "
+        "timing and `cached_tokens` tell nothing of another's prompts.",
+        max_length=MAX_CACHE_SALT_CHARS,
+        openai=True,
+    )
+
+
+class StructureInputs(Declared):
+    guided_decoding_guide: JsonObject | None = declare(
+        JSON_OBJECT, None, "a JSON schema that is an object", "For the answer.", holds_any_json=True, guides=True
+    )
+    guided_decoding_guide_type: Literal["", "json", "json_schema"] = declare(
+        TEXT,
+        "",
+        "'json' or 'json_schema'",
+        "`json` is for any object. `json_schema` may come with a schema.",
+        guides=True,
+    )
+    guided_decoding_strict: bool = flag(
+        False, "If true, a schema with a constraint that cannot be enforced is refused. Otherwise that one is left out."
+    )
+    tools: list[PlainTool] = up_to(
+        MAX_TOOLS,
+        JSON_LIST,
+        "functions in OpenAI's format, each named with up to 128 of a-zA-Z0-9_.:-",
+        "With `messages`: a JSON list of what the model may call.",
+        holds_any_json=True,
+        guides=True,
+    )
+    tool_choice: Literal["auto", "none", "required"] = declare(
+        TEXT, "auto", "'auto', 'none' or 'required'", "Whether the model may, must not or must call a function."
+    )
+    forced_tool: ToolName | None = declare(
+        TEXT, None, "the name of one of the tools", "The one function that must be called."
+    )
+    parallel_tool_calls: bool = flag(True, "Whether an answer may have several calls.")
+    allow_reasoning: bool = flag(
+        False,
+        "A thought may come before the JSON or the calls. If the template has begun one, the text starts with its "
+        "`<think>`.",
+    )
+
+
+class StoppingInputs(Declared):
+    max_tokens: Number | None = integer(
+        None,
+        1,
+        f"Without it {DEFAULT_MAX_TOKENS}, or `min_tokens` if that is more. The answer also ends at the context. "
+        f"{MAX_INT} means as many as the KV memory holds.",
+    )
+    min_tokens: Number = integer(
+        0,
+        0,
+        "Until the answer is this long, end and stop tokens are banned and stop strings do not count. "
+        "At most `max_tokens`.",
+        openai=True,
+    )
+    ignore_eos: bool = flag(
+        False,
+        "Go on past the target's [own ends](chat.md#where-an-answer-ends).",
+        openai=True,
+    )
+    stop_token_ids: list[int] = up_to(
+        MAX_STOP_TOKENS,
+        INTEGER,
+        "token ids",
+        "Further tokens that end the answer. They hold under `ignore_eos` too.",
+        openai=True,
+    )
+    stop_words: list[_StopWord] = up_to(
+        MAX_STOP_WORDS,
+        TEXT,
+        f"strings of up to {MAX_STOP_WORD_CHARS} characters",
+        "The text ends just before the first match, and the ids with the token that completes it.",
+    )
+
+
+class SamplingInputs(Declared):
+    """In the order in which they apply."""
+
+    logit_bias: dict[_TokenName, _Bias] = declare(
+        JSON_OBJECT,
+        {},
+        f"a JSON object of up to {MAX_BIASED_TOKENS} token ids, with biases {_BIAS_RANGE}",
+        'Added to the logits, as in `{"42": -5}`.',
+        max_length=MAX_BIASED_TOKENS,
+        openai=True,
+    )
+    embedding_bias_words: list[_Word] = up_to(
+        MAX_WORDS, TEXT, _WORDS, "The same by word: each token of a word gets the word's weight."
+    )
+    embedding_bias_weights: list[_Bias] = up_to(
+        MAX_WORDS,
+        REAL,
+        f"numbers {_BIAS_RANGE}",
+        f"One for each of those words. A token's biases add up, to at most {MAX_BIAS:g} either way.",
+    )
+    bad_words: list[_Word] = up_to(
+        MAX_WORDS,
+        TEXT,
+        _WORDS,
+        f"A word may have {MAX_BAD_WORD_TOKENS} tokens. Its last is banned right after the others, with and without "
+        "a leading space. The model can still spell the word with other tokens.",
+        openai=True,
+    )
+    repetition_penalty: float = declare(
+        REAL,
+        1.0,
+        f"a number above 0 and up to {MAX_REPETITION_PENALTY:g}",
+        "For the tokens of prompt and answer.",
+        gt=0,
+        le=MAX_REPETITION_PENALTY,
+        openai=True,
+    )
+    presence_penalty: float = real(
+        0.0, -MAX_PENALTY, MAX_PENALTY, "Taken off the logit of each token of the answer, once.", openai=True
+    )
+    frequency_penalty: float = real(0.0, -MAX_PENALTY, MAX_PENALTY, "The same, for each use.", openai=True)
+    temperature: float | None = declare(
+        REAL,
+        None,
+        "a finite number of at least 0",
+        "0 is greedy. Without it, decoding is greedy if the next three are off, and otherwise it is 1.",
+        ge=0,
+        lt=1e39,
+        openai=True,
+    )
+    top_k: Number = integer(
+        0, -1, "Keeps this many of the likeliest tokens. 0 and -1 are off, and 1 is greedy.", openai=True
+    )
+    top_p: float = real(
+        1.0, 0, 1, "Keeps the likeliest tokens up to this mass. 1 is off, and 0 is greedy.", openai=True
+    )
+    min_p: float = real(0.0, 0, 1, "Drops tokens below this share of the top probability. 0 is off.", openai=True)
+    seed: Number | None = integer(
+        None,
+        0,
+        "Random without it. A seed gives the same text in every mode and with every draft, under the default "
+        "[acceptance rule](tuning.md#acceptance-rules).",
+        high=2**64 - 1,
+    )
+
+
+class ResponseInputs(Declared):
+    stream: bool = flag(False, "Send a response after each round. Joined, they equal the unstreamed one.")
+    return_log_probs: bool | None = flag(None, "If true, fill `output_log_probs`, `cum_log_probs` and `logprobs`.")
+    top_logprobs: Number = integer(
+        0,
+        0,
+        "How many of the likeliest tokens `logprobs` lists at each position. Implies `return_log_probs`.",
+        high=MAX_LOGPROBS,
+    )
+    return_timeline: bool = flag(False, "Fill `timeline` in `stats`.")
+    exclude_input_in_output: bool = flag(
+        True, "If false, the first `text_output` starts with the prompt. Ids and counts never include it."
+    )
+
+
+class SpeculationInputs(Declared):
+    mode: Annotated[Mode, AnyCase] | None = declare(
+        TEXT, None, "'auto', 'ar', 'sd' or 'ssd'", "In place of the server's.", openai=True
+    )
+    num_draft_tokens: Number | None = integer(
+        None, 1, "The lookahead, in place of the server's.", high=MAX_LOOKAHEAD, openai=True
+    )
+    speculation: Annotated[_Speculation, NullsLeftOut] = declare(
+        JSON_OBJECT,
+        _Speculation(),
+        f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence (0 to 1), "
+        f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}) "
+        f"and long_match (0 to {LONGEST_MATCH})",
+        "[Controls](tuning.md), in place of the server's.",
+        openai=True,
+    )
+
+
+class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, StructureInputs, PromptInputs):
+    """All of them, and the rules that hold between them."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object]) -> Self:
+        inputs = parse(cls, values)
+        inputs._check_agreement()
+        inputs._check_tools()
+        inputs._check_guide()
+        return inputs
+
+    @property
+    def prompt_name(self) -> str:
+        return "messages" if self.messages else "text_input"
+
+    @property
+    def offered_tools(self) -> list[PlainTool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or bool(self.forced_tool)
+
+    @property
+    def wants_json(self) -> bool:
+        return bool(self.guided_decoding_guide_type) or self.guided_decoding_guide is not None
+
+    @property
+    def guided_by(self) -> str:
+        """The input that gives the answer a grammar, if one does."""
+        if self.wants_json:
+            return "guided_decoding_guide"
+        return "tools" if self.offered_tools else ""
+
+    def _check_tools(self) -> None:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if not self.messages and (names or self.chat_template_kwargs):
+            raise RequestError(f"{'tools' if names else 'chat_template_kwargs'}: expected messages, not text_input")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise RequestError(f"tools: two are named {twice[0]}")
+        if self.tool_choice == "required" and not names:
+            raise RequestError("tool_choice: a call is required, but there are no tools")
+        if self.forced_tool and self.forced_tool not in names:
+            raise RequestError(f"forced_tool: none of the tools is named {self.forced_tool}")
+        if self.forced_tool and self.tool_choice == "none":
+            raise RequestError("forced_tool: not with the tool_choice none")
+
+    def _check_guide(self) -> None:
+        kind, schema = self.guided_decoding_guide_type, self.guided_decoding_guide
+        if kind and (kind == "json_schema") != (schema is not None):
+            raise RequestError(f"guided_decoding_guide: expected {'none' if schema is not None else 'one'} for {kind}")
+        for name in ("ignore_eos", "min_tokens"):
+            if self.guided_by and getattr(self, name):
+                raise RequestError(
+                    f"{name}: not with a schema or tools, whose grammar decides where the answer may end"
+                )
+
+    def _check_agreement(self) -> None:
+        if (self.text_input is None) == (self.messages is None):
+            raise RequestError("text_input: give exactly one of text_input and messages")
+        if self.messages and self.add_special_tokens:
+            raise RequestError("add_special_tokens: not with messages, whose template writes all special tokens")
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens: expected at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
+        if self.top_logprobs and self.return_log_probs is False:
+            raise RequestError("top_logprobs: expected 0, since return_log_probs is false")
+        words, weights = self.embedding_bias_words, self.embedding_bias_weights
+        if len(words) != len(weights) and (any(words) or weights):
+            raise RequestError(
+                f"embedding_bias_weights: expected one for each of embedding_bias_words ({len(words)}), "
+                f"not {len(weights)}"
+            )
+
+
+GRAMMAR_INPUTS = [name for name, traits in traits_of(Inputs).items() if traits.guides]

@@ -1,0 +1,202 @@
+"""The messages and tools of a chat, as clients send them to any port.
+
+Each key is acted on, known to be harmless, or refused by its name.
+"""
+
+import json
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from triton_ssd_client import Message
+
+MAX_CALLS = 1024  # in one message
+
+# What libraries and other providers note on a message, a part, a call or a tool. No model is shown any of it.
+_BOOKKEEPING = {
+    *("id", "index", "call_id", "response_item_id", "status", "phase", "agent", "weight", "metadata"),
+    *("timestamp", "created", "created_at", "createdAt", "model", "usage", "finish_reason", "stop_reason", "logprobs"),
+    *("annotations", "citations", "parsed", "parsed_arguments"),
+    *("cache_control", "copilot_cache_control", "prompt_cache_breakpoint"),
+    *("provider_specific_fields", "providerOptions", "providerMetadata", "extra_content"),
+    *("signature", "thought_signature", "thoughtSignature", "reasoning_opaque", "encrypted_content"),
+}
+_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_text")
+_THOUGHT_LISTS = ("thinking_blocks", "reasoning_details")
+_THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_ROLE_WITH = {
+    **dict.fromkeys((*_THOUGHT_KEYS, *_THOUGHT_LISTS, "refusal", "tool_calls", "prefix", "partial"), "assistant"),
+    **dict.fromkeys(("tool_call_id", "tool_name", "is_error"), "tool"),
+}
+
+_Text = Annotated[str, Field(min_length=0)]  # With a bound, pydantic refuses lone surrogates.
+ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+
+
+class Closed(BaseModel):
+    """A null counts as left out, and so does an unknown key that is empty, private or bookkeeping."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _what_it_says(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        known = cls.model_fields
+        given = {key: value for key, value in fields.items() if value is not None}
+        unknown = [key for key in given if key not in known and key not in _BOOKKEEPING and not key.startswith("_")]
+        refused = [key for key in unknown if given[key] not in ("", [], {})][:1]  # Each error takes time.
+        return {key: value for key, value in given.items() if key in known or key in refused}
+
+
+class _Part(Closed):
+    type: str
+    text: _Text = ""
+    refusal: _Text = ""
+
+
+_PARTS: TypeAdapter[list[_Part]] = TypeAdapter(Annotated[list[_Part], Field(fail_fast=True)])
+
+
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+    for part in parts:
+        kind = _type_of(part)
+        if kind not in _TEXT_PARTS or not isinstance(part.get("refusal" if kind == "refusal" else "text"), str):
+            raise ValueError(f"only parts of the type text are supported, each with its text, and not {kind!r:.40}")
+    return "\n".join(part.text + part.refusal for part in _PARTS.validate_python(parts))
+
+
+def _type_of(part: object) -> object:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+class _Thought(BaseModel):
+    """A piece of one, in another provider's form. Its other keys are signatures and ciphers of that provider's."""
+
+    text: _Text | None = None
+    thinking: Annotated[_Text | None, BeforeValidator(_joined)] = None
+    summary: Annotated[_Text | None, BeforeValidator(_joined)] = None
+
+
+_Thoughts = Annotated[list[_Thought], Field(default_factory=list, fail_fast=True)]
+_OBJECT = TypeAdapter(dict[str, JsonValue])  # which refuses great depth
+
+
+def _as_json(arguments: object) -> object:
+    is_object = isinstance(arguments, dict)
+    return json.dumps(_OBJECT.validate_python(arguments), ensure_ascii=False) if is_object else arguments
+
+
+class _CalledFunction(Closed):
+    name: _Text
+    arguments: Annotated[_Text, BeforeValidator(_as_json)] = ""
+
+
+class _ToolCall(Closed):
+    id: _Text | None = None
+    type: Literal["function"] = "function"
+    function: _CalledFunction
+
+
+class ChatMessage(Closed):
+    role: Literal["developer", "system", "user", "assistant", "tool"]
+    type: Literal["message"] = "message"
+    content: Annotated[_Text, BeforeValidator(_joined)]
+    name: _Text = ""
+
+    refusal: _Text = ""
+    tool_calls: list[_ToolCall] = Field(default_factory=list, max_length=MAX_CALLS, fail_fast=True)
+    prefix: bool = False
+    partial: bool = False
+    reasoning_content: _Text = ""
+    reasoning: _Text = ""
+    thinking: _Text = ""
+    reasoning_text: _Text = ""
+    thinking_blocks: _Thoughts
+    reasoning_details: _Thoughts
+
+    tool_call_id: _Text = ""
+    tool_name: _Text = ""
+    is_error: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_content(cls, fields: object) -> object:
+        """An answer or a result may have none, and an answer may have its thought among the parts."""
+        if not isinstance(fields, dict) or fields.get("role") not in ("assistant", "tool"):
+            return fields
+        content = fields.get("content")
+        if isinstance(content, list) and (thoughts := [part for part in content if _type_of(part) in _THOUGHT_PARTS]):
+            rest = [part for part in content if _type_of(part) not in _THOUGHT_PARTS]
+            return fields | {"content": rest, "thinking_blocks": thoughts}
+        return fields | {"content": ""} if content is None else fields
+
+    @field_validator(*_ROLE_WITH)
+    @classmethod
+    def _suits_the_role(cls, value: object, info: ValidationInfo) -> object:
+        if value and (role := _ROLE_WITH[str(info.field_name)]) != info.data.get("role"):
+            raise ValueError(f"allowed only with the role {role}")
+        return value
+
+    def plain(self) -> Message:
+        """With one key for each meaning, and none that is empty: templates take an empty `tool_calls` for a call."""
+        content = "\n".join(filter(None, (self.content, self.refusal)))
+        further = {
+            "name": self.name or self.tool_name,
+            "reasoning_content": self._thought(),
+            "tool_calls": [call.model_dump(exclude_none=True) for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "prefix": self.prefix or self.partial,
+        }
+        message = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": f"Error: {content}" if self.is_error else content,
+        }
+        return cast(Message, message | {key: value for key, value in further.items() if value})
+
+    def _thought(self) -> str:
+        """Clients that serve many providers send the same one under several keys."""
+        whole = [text for key in _THOUGHT_KEYS if (text := getattr(self, key))]
+        pieces = (each.text or each.thinking or each.summary for each in self.thinking_blocks or self.reasoning_details)
+        return "\n".join(dict.fromkeys(whole) or filter(None, pieces))
+
+
+class _Function(Closed):
+    name: ToolName
+    description: _Text | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Closed):
+    type: Literal["function"]
+    function: _Function
+    strict: bool | None = Field(None, exclude=True)  # where some clients put it
+
+    @model_validator(mode="after")
+    def _strict_in_its_place(self) -> Self:
+        if self.function.strict is None:
+            self.function.strict = self.strict
+        return self
+
+
+# What the inputs hold once they are checked: OpenAI's shapes, which chat templates expect.
+PlainMessage = Annotated[dict[str, Any], BeforeValidator(lambda sent: ChatMessage.model_validate(sent).plain())]
+PlainTool = Annotated[
+    dict[str, Any], BeforeValidator(lambda sent: Tool.model_validate(sent).model_dump(exclude_none=True))
+]

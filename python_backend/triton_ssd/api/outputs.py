@@ -1,0 +1,78 @@
+"""The public model's outputs, and how a chunk of the pipeline's fills them. The fields of `stats` are in `Stats`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.utils import triton_to_np_dtype
+
+from triton_ssd.pipeline.request import Chunk
+from triton_ssd_client.tensors import Tensor
+
+OUTPUTS = {
+    "text_output": Tensor(
+        "BYTES",
+        meaning="Part of a character, and what may be the start of a stop string, is held back until it is complete.",
+    ),
+    "output_ids": Tensor("INT32", length=-1, meaning="An end token is in these, and not in the text."),
+    "num_output_tokens": Tensor("INT32", meaning="The count of `output_ids`."),
+    "num_input_tokens": Tensor("INT32", meaning="The prompt's length."),
+    "finish_reason": Tensor("BYTES", meaning="Empty until the last response, then `stop`, `length` or `cancelled`."),
+    "stats": Tensor("BYTES", meaning="Empty until the last response, then a JSON object."),
+    "output_log_probs": Tensor(
+        "FP32",
+        length=-1,
+        beam_axis=True,
+        meaning="The target's log-probability for each token, before any bias, penalty or temperature. "
+        "Empty unless asked for.",
+    ),
+    "cum_log_probs": Tensor("FP32", meaning="Their sum over the whole answer so far. 0 unless asked for."),
+    "logprobs": Tensor(
+        "BYTES",
+        meaning="A JSON list with `id`, `token`, `bytes`, `logprob` and `top_logprobs` for each token, as in OpenAI's "
+        "chat format. Empty unless asked for.",
+    ),
+    "batch_index": Tensor("INT32", meaning="Always 0. Some of the stock ensemble's scripts read it."),
+}
+_DTYPES = {name: triton_to_np_dtype(tensor.datatype) for name, tensor in OUTPUTS.items()}
+
+
+def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
+    """The orchestrator's share of the work, which spares postprocessing a tokenizer of its own."""
+    if not chunk.logprobs:
+        return chunk
+    tokens = {*chunk.tokens, *(token for entry in chunk.logprobs for token, _ in entry.top)}
+    return replace(chunk, spellings={token: spell(token) for token in tokens})
+
+
+def public_outputs(chunk: Chunk, logprob: float) -> dict[str, NDArray[Any]]:
+    """Triton 2.51 drops a response that lacks one of the ensemble's outputs, so each has them all."""
+    values = {
+        "text_output": [chunk.text.encode()],
+        "output_ids": chunk.tokens,
+        "num_output_tokens": [len(chunk.tokens)],
+        "num_input_tokens": [chunk.prompt_length],
+        "finish_reason": [(chunk.finish_reason or "").encode()],
+        "stats": [msgspec.json.encode(chunk.stats) if chunk.stats else b""],
+        "output_log_probs": [[entry.picked for entry in chunk.logprobs]],
+        "cum_log_probs": [logprob],
+        "logprobs": [msgspec.json.encode(_logprobs(chunk)) if chunk.logprobs else b""],
+        "batch_index": [0],
+    }
+    return {name: np.array([values[name]], dtype) for name, dtype in _DTYPES.items()}
+
+
+def _logprobs(chunk: Chunk) -> list[dict[str, Any]]:
+    """As OpenAI's chat completions have them, with each token's id besides."""
+
+    def describe(token: int, logprob: float) -> dict[str, Any]:
+        spelling = chunk.spellings.get(token, b"")
+        return {"id": token, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
+
+    return [
+        describe(token, entry.picked) | {"top_logprobs": [describe(*rival) for rival in entry.top]}
+        for token, entry in zip(chunk.tokens, chunk.logprobs, strict=True)
+    ]

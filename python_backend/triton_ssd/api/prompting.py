@@ -1,0 +1,135 @@
+"""From checked inputs to a prompt's tokens, and to the grammar that its answer must follow."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pydantic_core import from_json
+
+from triton_ssd.api.inputs import Inputs
+from triton_ssd.errors import RequestError, TooLongError
+from triton_ssd.sampling.grammar import Grammars
+from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.chat import Json
+from triton_ssd.text.chat_format import ChatFormat, ToolFormat
+from triton_ssd.text.grammar_writer import ANY_OBJECT, Form, Function, GrammarWriter, Thought
+from triton_ssd.text.markers import THINK, THINK_END, TOOL_CALL
+from triton_ssd.text.prefix import Prefix
+from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
+from triton_ssd.text.tool_prompt import with_schema
+
+_ENDING_TOKENS = 16  # enough to hold a marker that is spelt out
+
+
+class Prompt(NamedTuple):
+    tokens: Tokens
+    grammar: str
+    opening: str  # what the template has already written of the answer
+
+
+@dataclass(frozen=True)
+class Prompter:
+    tokenizer: Tokenizer
+    max_context: int
+    format: ChatFormat = field(default_factory=ChatFormat)
+    grammars: Grammars | None = None
+
+    def __call__(self, inputs: Inputs) -> Prompt:
+        prefix = Prefix.of(inputs.messages or [], self.format.thinks)
+        if prefix and prefix.text:
+            self._check_grammar_may_follow(prefix.text, inputs)
+        tokens = self._tokens(inputs)
+        thought = self._thought(tokens, prefix) if inputs.allow_reasoning and self.format.thinks else Thought.NONE
+        grammar = self._grammar(inputs, thought) if inputs.guided_by else ""
+        return Prompt(tokens, grammar, THINK if thought is Thought.BEGUN else "")
+
+    def _tokens(self, inputs: Inputs) -> Tokens:
+        name, limit = inputs.prompt_name, self.max_context - 1
+        try:
+            tokens = self._chat(inputs, limit) if inputs.messages else self._text(inputs, limit)
+        except PromptTooLongError as error:
+            raise TooLongError(f"{name}: the prompt has over {limit} tokens; allowed are 1 to {limit}") from error
+        if not 0 < len(tokens) <= limit:
+            refusal = TooLongError if tokens else RequestError
+            raise refusal(f"{name}: the prompt has {len(tokens)} tokens; allowed are 1 to {limit}")
+        return tokens
+
+    def _text(self, inputs: Inputs, limit: int) -> Tokens:
+        add = inputs.add_special_tokens is not False
+        return self.tokenizer.encode(inputs.text_input or "", limit, add_special_tokens=add)
+
+    def _chat(self, inputs: Inputs, limit: int) -> Tokens:
+        schema, tools = inputs.guided_decoding_guide or {}, inputs.offered_tools
+        messages = with_schema([*map(_with_parsed_arguments, inputs.messages or [])], schema)
+        described = tools if self.format.tools == ToolFormat.PROMPTED else [*map(_in_full, tools)]
+        return self.tokenizer.encode_chat(messages, limit, described, inputs.chat_template_kwargs, self.format)
+
+    def _check_grammar_may_follow(self, text: str, inputs: Inputs) -> None:
+        """A grammar starts with the first new token, so it cannot finish JSON or a call that a prefix has begun."""
+        if inputs.wants_json:
+            reason = "an answer that must be JSON"
+        elif inputs.guided_by and not self.format.calls.opening:
+            reason = "an answer that may be a call in the llama3 format"
+        elif inputs.guided_by and TOOL_CALL in text:
+            reason = "a call"
+        else:
+            return
+        raise RequestError(f"messages.{len(inputs.messages or []) - 1}.prefix: it cannot begin {reason}")
+
+    def _thought(self, prompt: Tokens, prefix: Prefix | None) -> Thought:
+        """A template may begin a thought, or write an empty one to turn thinking off."""
+        if prefix and (prefix.text or prefix.thought is not None):
+            return Thought.BEGUN if prefix.text is None else Thought.NONE
+        ending = self.tokenizer.decode(prompt[-_ENDING_TOKENS:]).rstrip()
+        if ending.endswith(THINK):
+            return Thought.BEGUN
+        return Thought.NONE if ending.endswith(THINK_END) else Thought.ALLOWED
+
+    def _grammar(self, inputs: Inputs, thought: Thought) -> str:
+        if not self.grammars:
+            raise RequestError(
+                f"{inputs.guided_by}: this needs a tokenizer.json that llguidance reads; the target has none"
+            )
+        functions = [
+            Function(each["name"], each.get("parameters"), bool(each.get("strict")))
+            for each in (tool["function"] for tool in inputs.offered_tools)
+            if inputs.forced_tool in (None, each["name"])
+        ]
+        form = Form(
+            schema=ANY_OBJECT if inputs.guided_decoding_guide_type == "json" else inputs.guided_decoding_guide,
+            functions=functions,
+            must_call=inputs.must_call,
+            several_calls=inputs.parallel_tool_calls and not inputs.forced_tool,
+            thought=thought,
+            strict=inputs.guided_decoding_strict,
+        )
+        grammar = GrammarWriter(self.format.calls, self.grammars.special)(form)
+        if fault := self.grammars.compiled(grammar).result().get_error().partition("\n")[0]:
+            raise RequestError(f"{inputs.guided_by}: too complex as a whole: {fault:.200}")
+        return grammar
+
+
+def _with_parsed_arguments(message: Json) -> Json:
+    calls = [
+        {**call, "function": {**call["function"], "arguments": _parsed(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _parsed(arguments: str) -> object:
+    """Templates want an object. A call that was cut short stays as it is."""
+    try:
+        parsed = from_json(arguments.strip() or "null", allow_inf_nan=False)
+    except ValueError:
+        return arguments
+    return {} if parsed is None else parsed
+
+
+def _in_full(tool: Json) -> Json:
+    """OpenAI lets a function leave out what templates such as Hermes' count on."""
+    function = tool["function"]
+    parameters = {**ANY_OBJECT, "properties": {}, **(function.get("parameters") or {})}
+    return {
+        **tool,
+        "function": {**function, "description": function.get("description") or "", "parameters": parameters},
+    }

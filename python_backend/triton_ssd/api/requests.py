@@ -1,0 +1,143 @@
+"""Makes a request of checked inputs. This is the part that depends on the target: its tokens and its limits."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from triton_ssd.api.inputs import Inputs
+from triton_ssd.api.prompting import Prompter
+from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
+from triton_ssd.sampling.settings import MAX_BIAS, ProcessorSettings, Sampling
+from triton_ssd.speculation.config import SpeculationConfig
+from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.markers import MARKERS, TOOL_CALL_END
+from triton_ssd.text.stop_strings import Layout
+from triton_ssd.text.tokenizer import Tokenizer
+
+
+class Stopping:
+    """A token may be named by its spelling, and a marker by its id."""
+
+    def __init__(self, inputs: Inputs, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._guided = tokenizer, bool(inputs.guided_by)
+        texts = {token: self._spelling(token) for token in inputs.stop_token_ids}
+        markers = {token: text for token, text in texts.items() if text in MARKERS and self._guided}
+        self._tokens = tuple(token for token in texts if token not in markers)
+        own = tokenizer.end_strings if inputs.messages and not inputs.ignore_eos else ()
+        # Stock clients send one empty string for "none".
+        self._words = (*filter(None, inputs.stop_words), *markers.values(), *own)
+
+    @property
+    def at_first_call(self) -> bool:
+        """The grammar then ends the answer, so that the call keeps its closing."""
+        return any(TOOL_CALL_END in word for word in self._words)
+
+    def applied(self, request: Request, layout: Layout) -> Request:
+        if not (self._words or self._tokens):
+            return request
+        spelt = {token for word in self._tokenizer.encode_words(self._words) for token in word}
+        special = {token: self._spelling(token) for token in sorted(spelt) if self._adds_no_text(token)}
+        ends = [token for token, spelling in special.items() if spelling in self._words]
+        plain = self._plain_tokens() if layout.may_think or self._guided else ()
+        return replace(
+            request,
+            stop_words=self._words,
+            special_in_stop_words=tuple(special.items()),
+            stop_tokens=tuple({*self._tokens, *ends}.difference(plain)),
+            content_stop_tokens=plain,
+            layout=layout,
+        )
+
+    def _plain_tokens(self) -> Tokens:
+        """As end tokens they would cut a thought short, and a grammar would ban them within its values."""
+        return tuple(
+            token for token in self._tokens if not self._adds_no_text(token) and self._spelling(token) not in MARKERS
+        )
+
+    def _spelling(self, token: int) -> str:
+        return self._tokenizer.spell(token).decode(errors="replace")
+
+    def _adds_no_text(self, token: int) -> bool:
+        return not self._tokenizer.decode((token, token))  # One lone space may have no text either, but two have.
+
+
+@dataclass(frozen=True)
+class RequestMaker:
+    prompter: Prompter
+    vocab_size: int  # the target's rows, which may be more or fewer than the tokenizer's tokens
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.prompter.tokenizer
+
+    def __call__(self, inputs: Inputs) -> Request:
+        self._in_vocabulary("stop_token_ids", inputs.stop_token_ids)
+        stopping = Stopping(inputs, self.tokenizer)
+        if stopping.at_first_call:
+            inputs = inputs.model_copy(update={"parallel_tool_calls": False})
+        prompt, grammar, opening = self.prompter(inputs)
+        request = Request(
+            self._in_vocabulary(inputs.prompt_name, prompt),
+            inputs.max_tokens,
+            self._sampling(inputs, grammar),
+            mode=inputs.mode,
+            lookahead=inputs.num_draft_tokens,
+            speculation=SpeculationConfig(**inputs.speculation),
+            ignore_eos=inputs.ignore_eos,
+            stream=inputs.stream,
+            min_tokens=inputs.min_tokens,
+            timeline=inputs.return_timeline,
+            echo=opening if inputs.exclude_input_in_output else inputs.text_input or self.tokenizer.decode(prompt),
+        )
+        return stopping.applied(request, self._layout(inputs, opening))
+
+    def _layout(self, inputs: Inputs, opening: str) -> Layout:
+        return Layout(
+            may_think=inputs.allow_reasoning and self.prompter.format.thinks,
+            starts_in_thought=bool(opening),
+            calls=self.prompter.format.calls if inputs.offered_tools else None,
+            free_text=not (inputs.wants_json or inputs.must_call),
+        )
+
+    def _sampling(self, inputs: Inputs, grammar: str) -> Sampling:
+        processors = ProcessorSettings(
+            repetition_penalty=inputs.repetition_penalty,
+            presence_penalty=inputs.presence_penalty,
+            frequency_penalty=inputs.frequency_penalty,
+            logit_bias=self._biases(inputs),
+            bad_words=self._bad_words(inputs.bad_words),
+            grammar=grammar,
+        )
+        sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)
+        logprobs = inputs.top_logprobs if inputs.return_log_probs or inputs.top_logprobs else None
+        return replace(sampling, processors=processors, logprobs=logprobs, cache_salt=inputs.cache_salt)
+
+    def _biases(self, inputs: Inputs) -> tuple[tuple[int, float], ...]:
+        biases = defaultdict(float, {int(token): bias for token, bias in inputs.logit_bias.items()})
+        self._in_vocabulary("logit_bias", biases)
+        words = self.tokenizer.encode_words(inputs.embedding_bias_words)
+        for word, weight in zip(words, inputs.embedding_bias_weights, strict=False):
+            for token in self._in_vocabulary("embedding_bias_words", word):
+                biases[token] += weight
+        if len(biases) > MAX_BIASED_TOKENS:
+            raise RequestError(
+                f"embedding_bias_words: {len(biases)} tokens get a bias; allowed are {MAX_BIASED_TOKENS}"
+            )
+        return tuple((token, max(-MAX_BIAS, min(bias, MAX_BIAS))) for token, bias in biases.items())
+
+    def _bad_words(self, words: list[str]) -> tuple[Tokens, ...]:
+        """Within a sentence a word has other tokens than at the start of a line, so both forms are banned."""
+        bare = [word.removeprefix(" ") for word in words]
+        forms = {*words, *bare, *(f" {word}" for word in bare if word)}
+        banned = set(self.tokenizer.encode_words(list(forms))) - {()}
+        if (longest := max(map(len, banned), default=0)) > MAX_BAD_WORD_TOKENS:
+            raise RequestError(f"bad_words: a word has {longest} tokens; allowed are {MAX_BAD_WORD_TOKENS}")
+        return tuple(sorted(banned))
+
+    def _in_vocabulary(self, name: str, tokens: Iterable[int]) -> Tokens:
+        tokens = tuple(tokens)
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(f"{name}: the target has the token ids 0 to {self.vocab_size - 1}, and not {token}")
+        return tokens

@@ -1,0 +1,41 @@
+"""Values as people write them, in a request or in a setting."""
+
+import difflib
+from collections.abc import Collection
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+
+def no_such_input(name: str, known: Collection[str]) -> str:
+    name = repr(name[:60])[1:-1]
+    longer = [each for each in known if each.startswith(f"{name}_")]  # such as for OpenAI's stop
+    close = sorted(longer, key=len) or difflib.get_close_matches(name, known, n=1)
+    return f"{name}: no such input; did you mean {close[0]}?" if close else f"{name}: no such input"
+
+
+def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """JSON parsers disagree on which of two values counts, so a filter in front of us may have seen the other."""
+    found: dict[str, object] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r:.60} occurs twice")
+        found[key] = value
+    return found
+
+
+def without_nulls(fields: Any) -> Any:
+    """A null counts as left out. What is no JSON object stays as it is, for its own check to refuse."""
+    return {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+
+
+def refuse_booleans(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would read true as 1
+        raise ValueError("expected a number")
+    return value
+
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+NullsLeftOut = BeforeValidator(without_nulls)
+Number = Annotated[int, BeforeValidator(refuse_booleans)]
+Real = Annotated[float, BeforeValidator(refuse_booleans), Field(allow_inf_nan=False)]

@@ -1,0 +1,76 @@
+"""Messages in and out of Triton's tensors, and the responses that carry them."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from triton_ssd.errors import RequestError, TooLongError, UnavailableError
+from triton_ssd_client.errors import INVALID_TAG, TOO_LONG_TAG, UNAVAILABLE_TAG
+
+Message = TypeVar("Message")
+# The codes go by name, since the stub adds TritonError to its module only after it has imported the model.
+_CODES_AND_TAGS = {
+    TooLongError: ("INVALID_ARG", TOO_LONG_TAG),
+    RequestError: ("INVALID_ARG", INVALID_TAG),
+    UnavailableError: ("UNAVAILABLE", UNAVAILABLE_TAG),
+    Exception: ("INTERNAL", ""),
+}
+Result = TypeVar("Result")
+
+
+def text_tensor(name: str, data: bytes) -> Any:
+    return pb_utils.Tensor(name, np.array([[data]], dtype=object))
+
+
+def read_text(request: Any, name: str) -> bytes:
+    return bytes(pb_utils.get_input_tensor_by_name(request, name).as_numpy().item())
+
+
+def packed_tensor(name: str, message: object, prefix: bytes = b"") -> Any:
+    return pb_utils.Tensor(name, np.frombuffer(prefix + msgspec.msgpack.encode(message), np.uint8))
+
+
+def unpack(data: bytes, kind: type[Message]) -> Message:
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+def error_response(error: Exception) -> Any:
+    code, tag = next(found for kind, found in _CODES_AND_TAGS.items() if isinstance(error, kind))
+    message = str(error).encode(errors="replace").decode()  # TritonError raises on a lone surrogate.
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message + tag, getattr(pb_utils.TritonError, code)))
+
+
+def send(sender: Any, response: Any, last: bool) -> None:
+    """The final flag rides on the last data: sent alone, it can arrive as an extra, empty message."""
+    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0)
+
+
+class Responder:
+    """Triton keeps what a client has yet to read, so no call here waits for a client."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "responder")
+
+    async def send(self, sender: Any, tensor: Any, last: bool) -> None:
+        await self._on_thread(lambda: send(sender, pb_utils.InferenceResponse([tensor]), last))
+
+    async def fail(self, sender: Any, error: Exception) -> None:
+        await self._on_thread(lambda: send(sender, error_response(error), last=True))
+
+    async def is_cancelled(self, sender: Any) -> bool:
+        """Only before the last response, with which Triton frees what this reads."""
+        return bool(await self._on_thread(sender.is_cancelled))
+
+    async def flush(self) -> None:
+        await self._on_thread(lambda: None)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _on_thread(self, function: Callable[[], Result]) -> asyncio.Future[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function)

@@ -1,0 +1,55 @@
+"""The server that a benchmark measures."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from triton_ssd.bench.measure import Label, ServerContender
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.triton.server import ANSWER_SECONDS, Server
+from triton_ssd.text.chat_format import read_template
+from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd_client import Client
+
+
+@dataclass
+class BenchServer:
+    server: Server
+    client: Client
+    simulated: str = ""  # If its engines only pretend: how, in words. Every table, file and plot then says so.
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return served_tokenizer(self.server.plans[0].checkpoint, self.server.settings)
+
+    @property
+    def context(self) -> int:
+        return self.server.plans[0].max_context
+
+    @property
+    def shares_a_device(self) -> bool:
+        """Whether what the draft computes on is lost to the target."""
+        placements = [plan.placement for plan in self.server.plans]
+        used = [
+            {("cuda", gpu) for gpu in each.gpus} or {("cpu", core) for core in each.cores.all} for each in placements
+        ]
+        return len(used) > 1 and bool(used[0] & used[1])
+
+    def contenders(self, labels: Sequence[Label]) -> list[ServerContender]:
+        dtype = "+".join(dict.fromkeys(plan.dtype for plan in self.server.plans))
+        exact = self.server.plans[0].is_exact
+        return [ServerContender(self.client, replace(label, dtype=dtype, is_exact=exact)) for label in labels]
+
+
+def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:
+    """It makes the same tokens of a prompt as a server with these settings does."""
+    return Tokenizer(target, read_template(settings.chat_template), json.loads(settings.chat_template_kwargs or "{}"))
+
+
+@contextmanager
+def connected_to(server: Server, simulated: str = "") -> Iterator[BenchServer]:
+    with Client(server.url(), timeout=ANSWER_SECONDS) as client:
+        yield BenchServer(server, client, simulated)

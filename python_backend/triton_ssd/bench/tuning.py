@@ -1,0 +1,115 @@
+"""Searches the controls of `sd` and `ssd` one at a time, judges whether SSD pays, and writes the settings file."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from triton_ssd.bench.lineup import CONTROLS, Choices, choices_of, label_of
+from triton_ssd.bench.measure import Label, Wave
+from triton_ssd.bench.results import Speedup, speed, speedup
+from triton_ssd.checkpoints.hub import is_folder_name
+from triton_ssd.config.sections import KEY_VARIABLE
+from triton_ssd.config.settings import Settings, flag_name
+from triton_ssd.errors import StartupError
+from triton_ssd.speculation.config import Mode
+
+Race = Callable[[str, Sequence[Label]], Mapping[Label, float]]  # times the labels together, under a step's name
+
+# Each step tries these in place of what is best so far, which at first is the mode's defaults.
+_STEPS: Mapping[str, Sequence[Choices]] = {
+    "proposal": [{"proposal": "chain"}],
+    "lookahead": [*({"lookahead": tokens} for tokens in (3, 7)), *({"confidence": least} for least in (0.2, 0.4))],
+    "branches": [{"branches": count} for count in (4, 16)],
+    "fallback": [{"fallback": name} for name in ("short", "ngram")],
+    "long match": [{"long_match": 0}],
+}
+_MARGIN = 1.02  # what a change must gain, so that noise alone seldom adds a setting
+
+
+def search(modes: Sequence[str], held: Collection[str], longest: int, race: Race) -> list[Label]:
+    """The best of each mode. The `held` controls stay as the server has them, and no lookahead exceeds `longest`."""
+    best = [Label(str(mode)) for mode in modes]
+    for step, options in _STEPS.items():
+        allowed = [each for each in options if not each.keys() & held and int(each.get("lookahead") or 0) <= longest]
+        rivals = {label: own for label in best if (own := _variations(label, allowed))}
+        if rivals:
+            speeds = race(step, [each for label, own in rivals.items() for each in (label, *own)])
+            best = [_winner(label, rivals[label], speeds) if label in rivals else label for label in best]
+    return best
+
+
+def _variations(label: Label, options: Sequence[Choices]) -> list[Label]:
+    fitting = (each for each in options if all(label.mode in CONTROLS[control] for control in each))
+    return [label_of(label.mode, {**choices_of(label), **each}) for each in fitting]
+
+
+def _winner(incumbent: Label, rivals: Sequence[Label], speeds: Mapping[Label, float]) -> Label:
+    rival = max(rivals, key=speeds.__getitem__)
+    return rival if speeds[rival] > speeds[incumbent] * _MARGIN else incumbent
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ssd_over: dict[str, Speedup]  # `ar` and the best `sd`; empty without a draft model
+    fastest: Label  # of the fixed modes
+    over_auto: Speedup
+    chosen: Label
+    over_plain: Speedup  # of the chosen one
+
+    @property
+    def ssd_pays(self) -> bool | None:
+        """None: too close to call."""
+        if not self.ssd_over or any(each.is_loss for each in self.ssd_over.values()):
+            return False
+        return all(each.is_gain for each in self.ssd_over.values()) or None
+
+    def sentences(self) -> Iterator[str]:
+        if self.ssd_over:
+            answers = {True: "SSD pays here", False: "SSD does not pay here", None: "SSD is too close to call here"}
+            plain, turns = self.ssd_over[Mode.AR], self.ssd_over[Mode.SD]
+            yield f"{answers[self.ssd_pays]}: it has {plain} times the speed of ar, and {turns} times that of sd."
+        else:
+            yield "SSD does not pay here: it needs a draft model, and the proposals come from n-grams."
+        yield f"The fastest fixed choice is {self.fastest.name}, at {self.over_auto} times the speed of auto."
+        reason = "" if self.chosen == self.fastest else ", which nothing clearly beats and which follows the load"
+        yield f"Chosen: {self.chosen.name}{reason}. It has {self.over_plain} times the speed of plain decoding."
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ssd_pays": self.ssd_pays, "chosen": self.chosen.name, "summary": list(self.sentences())}
+
+
+def judge(waves: Sequence[Wave]) -> Verdict:
+    """The waves have one contender of each mode."""
+
+    def over(label: Label, other: Label) -> Speedup:
+        if not (result := speedup(waves, label, other)):
+            raise StartupError("The answers were too short to time.", "Use prompts that call for longer ones.")
+        return result
+
+    labels = {label.mode: label for label in waves[0].runs}
+    auto = labels.pop(Mode.AUTO)
+    fastest = max(labels.values(), key=lambda label: speed(waves, label) or 0)
+    chosen = fastest if over(fastest, auto).is_gain else auto
+    ssd = labels.pop(Mode.SSD, None)
+    ssd_over = {mode: over(ssd, label) for mode, label in labels.items()} if ssd else {}
+    return Verdict(ssd_over, fastest, over(fastest, auto), chosen, over(chosen, labels[Mode.AR]))
+
+
+def settings_file(settings: Settings, chosen: Label, comments: Sequence[str]) -> str:
+    """What the user gave, and what was chosen. It names both models, and holds in any working directory."""
+    values = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"api_key"})
+    for role, name in {"target": settings.target, "draft": settings.draft_model}.items():
+        if name:
+            values[role] = str(Path(name).expanduser().absolute()) if is_folder_name(name) else name
+    if settings.chat_template:
+        values["chat_template"] = str(Path(settings.chat_template).expanduser().absolute())
+    values |= {"mode": chosen.mode, **choices_of(chosen)}
+    document = tomlkit.document()
+    for comment in [*comments, *([f"The API key is left out: give it in {KEY_VARIABLE}."] if settings.api_key else [])]:
+        document.add(tomlkit.comment(comment))
+    document.add(tomlkit.nl())
+    document.update({flag_name(name): value for name, value in values.items()})
+    return tomlkit.dumps(document)

@@ -1,0 +1,125 @@
+"""Whether a draft suits the target, and which one it gets where the user names none."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from triton_ssd.checkpoints.drafts import NGRAM, default_draft
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.hub import download
+from triton_ssd.config.memory import check_memory
+from triton_ssd.config.plans import find_draft, find_target, plan_draft, plan_target
+from triton_ssd.config.settings import Settings
+from triton_ssd.engines.native.families import count_weights
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.errors import StartupError
+from triton_ssd.text.vocabulary import Vocabulary
+
+Report = Callable[[str, int], None]  # a line for the user, and its level as in `logging`
+
+_LEAST_RATIO = 2.5  # of the weights that a token reads in the target, to the draft's
+_VOCABULARY_SLACK = 512  # Fine-tuning adds tokens, and cuts or adds padding.
+
+
+def check_pair(settings: Settings) -> None:
+    """Needs no weights, and downloads none."""
+    if draft := find_draft(settings):
+        check_tokenizers(download(find_target(settings), weights=False), download(draft, weights=False))
+
+
+def check_tokenizers(target: Checkpoint, draft: Checkpoint) -> None:
+    """A draft without tokenizer files is taken on trust: a wrong one costs speed, and never changes the output."""
+    if not (drafts := Vocabulary.read(draft)) or not (targets := Vocabulary.read(target)):
+        return
+    if conflicts := targets.conflicts(drafts):
+        token = conflicts[0]
+        in_target, in_draft = (
+            f"{each.pieces[token]!r:.40}" if token in each.pieces else "missing" for each in (targets, drafts)
+        )
+        raise StartupError(
+            f"{draft.name} cannot draft for {target.name}: their tokenizers differ in {len(conflicts)} token ids. "
+            f"For example, {token} is {in_target} in the target and {in_draft} in the draft.",
+            "Choose a draft from the target's family, or --draft ngram, which suits any target.",
+        )
+
+
+class _Lineage(NamedTuple):
+    model_types: tuple[str, ...]
+    vocab_size: int
+    draft: str
+    tuned: str  # the ending of the draft's name, for a target that has a chat template
+    draft_weights: float
+
+
+_LINEAGES = (
+    _Lineage(("llama",), 49152, "HuggingFaceTB/SmolLM2-135M", "-Instruct", 135e6),
+    _Lineage(("llama",), 128256, "meta-llama/Llama-3.2-1B", "-Instruct", 1236e6),
+    _Lineage(("qwen2",), 151936, "Qwen/Qwen2.5-0.5B", "-Instruct", 494e6),
+    _Lineage(("qwen3", "qwen3_moe"), 151936, "Qwen/Qwen3-0.6B", "", 596e6),
+    _Lineage(("gemma3_text",), 262144, "google/gemma-3-270m", "-it", 268e6),
+)
+
+
+def family_draft(target: Checkpoint) -> str:
+    """By its config. Whether the tokenizers agree is still to be seen."""
+    for source in target.sources:  # An adapter's base may be known by its name.
+        if (draft := default_draft(source.name)) != NGRAM:
+            return draft
+    config = target.text_config
+    for each in _LINEAGES:
+        related = config.get("model_type") in each.model_types and target.is_known_to_transformers
+        if related and abs(config["vocab_size"] - each.vocab_size) <= _VOCABULARY_SLACK:
+            is_larger = count_weights(config).active >= _LEAST_RATIO * each.draft_weights
+            return each.draft + (each.tuned if _chats(target) else "") if is_larger else NGRAM
+    return NGRAM
+
+
+def with_draft(settings: Settings, report: Report, *, weights: bool = True) -> Settings:
+    """The settings, with a draft that can start. Without `weights`, the draft's are not downloaded to make sure."""
+    if settings.draft or (name := settings.draft_model or family_draft(find_target(settings))) == NGRAM:
+        return settings
+    paired = settings if settings.draft_model else settings.model_copy(update={"draft": name})
+    if settings.draft_revision or not (obstacle := _obstacle(paired, report, weights)):
+        return paired
+    alone = settings.model_copy(update={"draft": NGRAM})
+    check_memory([plan_target(alone)])  # What is the target's own fault is an error.
+    report(f"Using ngram in the place of the draft {name}. {obstacle.cause} {obstacle.remedy}", logging.WARNING)
+    return alone
+
+
+def with_draft_elsewhere(settings: Settings) -> Settings:
+    """For a server on another machine, where a target that is out of reach here may well be."""
+    with suppress(StartupError):
+        if not (settings.draft or settings.draft_model) and (name := family_draft(find_target(settings))) != NGRAM:
+            check_pair(paired := settings.model_copy(update={"draft": name}))
+            return paired
+    return settings
+
+
+def fetch(plan: EnginePlan, report: Report) -> None:
+    if pending := plan.checkpoint.pending:
+        size = sum(size for _, size in pending)  # 0 from a mirror that lists no sizes
+        report(f"Downloading {plan.checkpoint.name}" + (f" ({size / 1e9:.2f} GB)" if size else ""), logging.INFO)
+        download(plan.checkpoint)
+
+
+def _obstacle(paired: Settings, report: Report, weights: bool) -> StartupError | None:
+    """A setting that does not suit the draft is the user's mistake, and no obstacle."""
+    try:
+        find_draft(paired)
+        check_pair(paired)
+    except StartupError as error:
+        return error
+    plans = [plan for plan in (plan_target(paired), plan_draft(paired)) if plan]
+    try:
+        check_memory(plans)
+        if weights:
+            fetch(plans[-1], report)
+    except StartupError as error:
+        return error
+    return None
+
+
+def _chats(target: Checkpoint) -> bool:
+    return target.has("chat_template.jinja") or bool(target.read_json("tokenizer_config.json").get("chat_template"))

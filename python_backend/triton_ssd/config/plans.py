@@ -1,0 +1,138 @@
+"""From settings to engine plans. `serve` and each model's process come to the same plans on their own."""
+
+import json
+from dataclasses import replace
+
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.hub import find_model
+from triton_ssd.config.memory import FreeMemory, fill_gpus
+from triton_ssd.config.settings import Settings
+from triton_ssd.engines.choices import CAPABILITIES, Dtype
+from triton_ssd.engines.devices import Device, Machine, Placement
+from triton_ssd.engines.plan import Capacity, EnginePlan, plan_engine
+from triton_ssd.errors import StartupError
+from triton_ssd.sampling.settings import Acceptance
+
+_CPU_CHUNK, _GPU_CHUNK = 64, 512  # about where a larger pass stops being cheaper for each token
+_DRAFT_CHUNKS = 4  # The draft prefills faster than the target, so that it can also catch up.
+_LEAST_KV_TOKENS = 2
+
+
+def find_target(settings: Settings) -> Checkpoint:
+    return find_model(
+        settings.target, settings.target_revision, with_tokenizer=True, remote_code=settings.trust_remote_code
+    )
+
+
+def find_draft(settings: Settings) -> Checkpoint | None:
+    if (name := settings.draft_model) is None:
+        return None
+    return find_model(name, settings.draft_revision, with_tokenizer=False, remote_code=settings.trust_remote_code)
+
+
+def plan_target(settings: Settings, measure: FreeMemory | None = None) -> EnginePlan:
+    return _plan_models(settings, measure)[0]
+
+
+def plan_draft(settings: Settings, measure: FreeMemory | None = None) -> EnginePlan | None:
+    return next(iter(_plan_models(settings, measure)[1:]), None)
+
+
+def _plan_models(settings: Settings, measure: FreeMemory | None) -> list[EnginePlan]:
+    """Only a server's models `measure` their GPUs. Any other plan holds one context, unless `kv_memory` is set."""
+    plans = _plan_pair(settings)
+    if measure and settings.kv_memory is None and plans[0].placement.gpus:
+        return fill_gpus(plans, measure)
+    return [_beside(*plans), _beside(*reversed(plans))] if len(plans) > 1 else plans
+
+
+def _plan_pair(settings: Settings) -> list[EnginePlan]:
+    _check_rule(settings)
+    for_target, for_draft = _placements(settings)
+    chunk = settings.prefill_chunk or (_CPU_CHUNK if for_target.gpu is None else _GPU_CHUNK)
+    capacity = _capacity(settings, chunk)
+    options = json.loads(settings.target_engine_options or "{}")
+    target = plan_engine(find_target(settings), settings.target_engine, settings.dtype, for_target, capacity, options)
+    if (checkpoint := find_draft(settings)) is None:
+        tokens, _ = _divide_kv(settings, target.token_bytes, 0)
+        return [target.with_capacity(kv_tokens=tokens)]
+    options = json.loads(settings.draft_engine_options or "{}")
+    draft = plan_engine(
+        checkpoint, settings.draft_engine, _draft_dtype(settings, for_draft), for_draft, capacity, options
+    )
+    tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
+    draft = draft.with_capacity(kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
+    return [target.with_capacity(kv_tokens=tokens), replace(draft, tokenizer_file=target.tokenizer_file)]
+
+
+def _draft_dtype(settings: Settings, placement: Placement) -> Dtype:
+    """On a GPU, float16 is as fast as bfloat16, and older cards have only that."""
+    follows = settings.draft_dtype == Dtype.AUTO and placement.gpus and settings.dtype == Dtype.FLOAT16
+    return Dtype.FLOAT16 if follows else settings.draft_dtype
+
+
+def _placements(settings: Settings) -> tuple[Placement, Placement]:
+    devices = [Device.parse(name) if name else None for name in (settings.target_device, settings.draft_device)]
+    target, draft = Machine.detect().place(devices[0], devices[1], has_draft=settings.draft_model is not None)
+    _check_parallelism("target", settings.target_tensor_parallel, target)
+    if settings.draft_model:
+        _check_parallelism("draft", settings.draft_tensor_parallel, draft)
+    return target, draft
+
+
+def _capacity(settings: Settings, prefill_chunk: int) -> Capacity:
+    """Before the KV memory is divided."""
+    return Capacity(
+        context=settings.max_context,
+        sequences=settings.max_sequences,
+        kv_tokens=settings.max_context,
+        prefill_chunk=prefill_chunk,
+        lookahead=settings.lookahead_ceiling,
+        branches=settings.cache_capacity,
+    )
+
+
+def _check_rule(settings: Settings) -> None:
+    engines = [settings.target_engine, *([settings.draft_engine] if settings.draft_model else [])]
+    lacking = [engine for engine in engines if not CAPABILITIES[engine].rejection_rule]
+    if settings.acceptance == Acceptance.REJECTION and lacking:
+        raise StartupError(
+            f"The {lacking[0]} engine lacks the rule that --acceptance rejection asks for.",
+            "Leave --acceptance out, or use another engine.",
+        )
+    if settings.acceptance != Acceptance.REJECTION and settings.saguaro_c < 1:
+        raise StartupError(
+            f"--saguaro-c is {settings.saguaro_c:g}, but Saguaro sampling works only with the rejection rule.",
+            "Add --acceptance rejection, or leave --saguaro-c out.",
+        )
+
+
+def _check_parallelism(role: str, size: int | None, placement: Placement) -> None:
+    if size is not None and size != (len(placement.gpus) or 1):
+        raise StartupError(
+            f"--{role}-tensor-parallel is {size}, but the {role} is on {placement}.",
+            f"Name that many GPUs in --{role}-device, such as cuda:0-{size - 1}, or leave the setting out.",
+        )
+
+
+def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
+    """On a GPU that both use, each may take only its KV's share of the free memory, whichever loads first."""
+    if not set(plan.placement.gpus) & set(other.placement.gpus):
+        return plan
+    own, others = (each.kv_bytes / len(each.placement.gpus) for each in (plan, other))
+    return plan.with_capacity(memory_share=own / (own + others))
+
+
+def _divide_kv(settings: Settings, target_bytes: int, draft_bytes: int) -> tuple[int, int]:
+    """The tokens that both models hold, and the draft's further ones for branches: at most a quarter of the memory."""
+    branch_tokens = (settings.cache_capacity + 2 * settings.max_sequences) * (settings.lookahead_ceiling + 2)
+    if settings.kv_memory is None:
+        return settings.max_context, branch_tokens
+    branch_tokens = min(branch_tokens, settings.kv_memory // 4 // max(1, draft_bytes))
+    tokens = (settings.kv_memory - branch_tokens * draft_bytes) // (target_bytes + draft_bytes)
+    if tokens < _LEAST_KV_TOKENS:
+        raise StartupError(
+            f"--kv-memory of {settings.kv_memory:d} bytes is too little: a token takes {target_bytes + draft_bytes}.",
+            "Give a size with its unit, such as 2GB.",
+        )
+    return tokens, branch_tokens

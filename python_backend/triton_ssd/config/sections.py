@@ -1,0 +1,263 @@
+"""Every setting, declared once with the models that need it, in the sections that `--help` and the manual show."""
+
+from enum import StrEnum
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from triton_ssd.api.values import AnyCase, Number, Real
+from triton_ssd.config.value_types import DeviceName, Key, Name, Options, Port, Seconds, Size
+from triton_ssd.engines.choices import Dtype, EngineName
+from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
+from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, Fallback, Mode, ProposalShape
+from triton_ssd.speculation.lookup import LONGEST_MATCH, SHORTEST_MATCH
+from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
+from triton_ssd.speculation.scoring import Spread
+from triton_ssd.text.chat_format import ToolFormat
+
+KEY_VARIABLE = "TRITON_SSD_API_KEY"
+
+
+# The Triton models whose config.pbtxt has a setting. Draft and target divide the cores and the KV memory between
+# them, so each needs the other's settings too. What no model gets is for `serve` alone.
+PREPROCESSING, ORCHESTRATOR = frozenset({"preprocessing"}), frozenset({"orchestrator"})
+ENGINES = frozenset({"target", "draft"})
+ALL_MODELS, NO_MODEL = PREPROCESSING | ORCHESTRATOR | ENGINES, frozenset[str]()
+
+
+def setting(models: frozenset[str], default: object, meaning: str, **checks: Any) -> Any:
+    return Field(default, description=meaning, json_schema_extra={"models": [*sorted(models)]}, **checks)
+
+
+class OnDraftFailure(StrEnum):
+    CONTINUE = "continue"
+    RESTART = "restart"
+
+
+class Section(BaseModel):
+    # Deferred, because only their union validates anything, and `--help` needs not even that.
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, defer_build=True)
+
+    heading: ClassVar[str]
+
+
+class Everyday(Section):
+    heading = "Everyday settings"
+
+    target: Name = setting(
+        ALL_MODELS,
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "The model whose output you get: a hub name, a folder, a GGUF file, or REPOSITORY:Q4_K_M.",
+    )
+    draft: Name | None = setting(
+        ORCHESTRATOR | ENGINES,
+        None,
+        "A small model with the target's tokenizer, or `ngram` for lookup in prompt and output. "
+        "Left out: the smallest of a known family if it can be had, and otherwise `ngram`.",
+    )
+    dtype: Annotated[Dtype, AnyCase] = setting(
+        ENGINES, Dtype.AUTO, "Of the target. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
+    )
+    target_device: DeviceName | None = setting(
+        ENGINES, None, "Such as `cpu:0-3`, `cuda:0`, or for `trtllm` `cuda:0-3`. Left out: chosen from the machine."
+    )
+    draft_device: DeviceName | None = setting(
+        ENGINES, None, "Such as `cpu:4` or `cuda:1`. Left out: chosen from what the target leaves."
+    )
+    mode: Annotated[Mode, AnyCase] = setting(
+        ORCHESTRATOR,
+        Mode.AUTO,
+        "`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once. "
+        "`auto`: whichever it measures to be fastest.",
+    )
+    max_sequences: Number = setting(
+        ORCHESTRATOR | ENGINES, 8, "The most requests that run at once. Others wait.", ge=1, le=256
+    )
+    max_context: Number = setting(
+        ALL_MODELS, 8192, "The most tokens in a request, prompt included. The target's limit holds too.", ge=2, le=2**21
+    )
+    kv_memory: Size | None = setting(
+        ENGINES,
+        None,
+        "For the KV of both models together, such as `4GB` or `512MiB`. Running requests share it, and "
+        "what they leave keeps prefixes for later ones. Left out: on a GPU most of the free memory, and on a CPU as "
+        "much as `max-context` tokens take.",
+    )
+    host: Name = setting(NO_MODEL, "127.0.0.1", "The address to listen on. Beyond loopback, set `api-key`.")
+    openai_port: Port = setting(NO_MODEL, 9000, "The port of the OpenAI endpoint, and of `/health` for probes.")
+    http_port: Port = setting(NO_MODEL, 8000, "Triton's HTTP port.")
+    grpc_port: Port = setting(NO_MODEL, 8001, "Triton's gRPC port.")
+    metrics_port: Port = setting(NO_MODEL, 8002, "Triton's Prometheus port.")
+    api_key: Key | None = setting(
+        NO_MODEL, None, f"What clients must show on every port but the metrics'. Also `{KEY_VARIABLE}`.", repr=False
+    )
+
+
+class Models(Section):
+    heading = "Models and engines"
+
+    target_revision: Name | None = setting(ALL_MODELS, None, "The target's branch, tag or commit on the hub.")
+    draft_revision: Name | None = setting(ENGINES, None, "The draft's branch, tag or commit on the hub.")
+    trust_remote_code: bool = setting(
+        ALL_MODELS, False, "Run the Python code that comes with a model or its tokenizer, with your rights."
+    )
+    target_engine: Annotated[EngineName, AnyCase] = setting(
+        ORCHESTRATOR | ENGINES,
+        EngineName.AUTO,
+        "What runs the target. `auto` is `native` for every model that it supports.",
+    )
+    draft_engine: Annotated[EngineName, AnyCase] = setting(ENGINES, EngineName.AUTO, "What runs the draft.")
+    draft_dtype: Annotated[Dtype, AnyCase] = setting(
+        ENGINES, Dtype.AUTO, "The draft cannot change the text, so `auto` is the fastest, whatever `dtype` is."
+    )
+    target_tensor_parallel: Number | None = setting(
+        ENGINES, None, "For `trtllm`: how many GPUs `target-device` must name. Left out: any number.", ge=1, le=64
+    )
+    draft_tensor_parallel: Number | None = setting(ENGINES, None, "The same for the draft.", ge=1, le=64)
+    target_engine_options: Options | None = setting(
+        ENGINES, None, "For `trtllm`: further arguments of its `LLM`, as a JSON object or a TOML table."
+    )
+    draft_engine_options: Options | None = setting(ENGINES, None, "The same for the draft.")
+    prefill_chunk: Number | None = setting(
+        ENGINES,
+        None,
+        "The most prompt tokens that the target prefills in one round, while running streams wait. "
+        "Left out: 64 on a CPU and 512 on a GPU.",
+        ge=1,
+        le=2**21,
+    )
+
+
+class Chat(Section):
+    heading = "Chat and the OpenAI endpoint"
+
+    served_model_name: Name | None = setting(
+        NO_MODEL, None, "The only `model` that the OpenAI endpoint answers to. Left out: it answers to any."
+    )
+    chat_template: Name | None = setting(
+        PREPROCESSING, None, "A file of Jinja, in place of the target's chat template."
+    )
+    chat_template_kwargs: Options | None = setting(
+        PREPROCESSING, None, "Variables for the chat template, as a JSON object or a TOML table. A request's own win."
+    )
+    tool_format: Annotated[ToolFormat, AnyCase] = setting(
+        PREPROCESSING,
+        ToolFormat.AUTO,
+        "How the target calls tools. `auto` goes by the chat template, and is `prompted` if that has "
+        "neither of the others: the server then describes the tools itself.",
+    )
+    separate_reasoning: bool = setting(
+        NO_MODEL, True, "The OpenAI endpoint gives a leading `<think>` block as `reasoning_content`."
+    )
+    generation_config: bool = setting(
+        NO_MODEL, False, "The OpenAI endpoint takes its sampling defaults from the target's generation_config.json."
+    )
+
+
+class Operation(Section):
+    heading = "Load, faults and stopping"
+
+    max_queue: Number = setting(ORCHESTRATOR, 1024, "The most requests that wait. Others are refused.", ge=1, le=65536)
+    request_timeout: Seconds = setting(
+        ORCHESTRATOR, 3600, "Seconds after which a request ends with an error, its time in the queue included."
+    )
+    draft_timeout: Seconds = setting(
+        ORCHESTRATOR, 30, "Seconds that one call to the draft may take, before requests go on without it."
+    )
+    target_timeout: Seconds = setting(
+        ORCHESTRATOR, 120, "Seconds after which a silent target, or any other model but the draft, counts as hung."
+    )
+    on_draft_failure: Annotated[OnDraftFailure, AnyCase] = setting(
+        NO_MODEL,
+        OnDraftFailure.CONTINUE,
+        "When the draft dies or hangs: `continue` without it, or drain and `restart` the server.",
+    )
+    drain_delay: Number = setting(
+        NO_MODEL,
+        0,
+        "Behind a load balancer: seconds for which a server that stops or restarts still takes requests, "
+        "while `/health` turns the balancer away.",
+        ge=0,
+        le=3600,
+    )
+    drain_timeout: Number = setting(
+        NO_MODEL, 25, "Seconds that requests get to finish when the server stops or restarts.", ge=0, le=86400
+    )
+
+
+class Research(Section):
+    heading = "Speculation, for research and tuning by hand"
+
+    proposal: Annotated[ProposalShape, AnyCase] = setting(
+        ORCHESTRATOR,
+        ProposalShape.TREE,
+        "`tree`: the target verifies the likeliest nodes on any path, where its engine can. "
+        "`chain`: only the likeliest path, as in the paper.",
+    )
+    lookahead: Number | None = setting(
+        ORCHESTRATOR | ENGINES,
+        None,
+        "The greatest depth of a proposal. On `trtllm`, no request can raise it. "
+        f"Left out: {DEFAULT_LOOKAHEAD}, and 7 on `trtllm`.",
+        ge=1,
+        le=MAX_LOOKAHEAD,
+    )
+    confidence: Real | None = setting(
+        ORCHESTRATOR,
+        None,
+        "The least score of a proposed node: the chance that it is accepted. Left out: whatever pays. "
+        "With `--proposal chain` it alone decides, so 0 gives a fixed lookahead.",
+        ge=0,
+        le=1,
+    )
+    branches: Number | None = setting(
+        ORCHESTRATOR,
+        None,
+        "The most nodes of one request that a draft step expands. Left out: whatever pays.",
+        ge=1,
+        le=MAX_BRANCHES,
+    )
+    spread: Annotated[Spread, AnyCase] = setting(
+        ORCHESTRATOR, Spread.BEST_FIRST, "What scores a node: the draft's probabilities, or one of the paper's rules."
+    )
+    cache_capacity: Number = setting(
+        ORCHESTRATOR | ENGINES,
+        DEFAULT_CAPACITY,
+        "The most nodes in a draft step, of all requests together.",
+        ge=1,
+        le=MAX_BRANCHES,
+    )
+    cache_eviction: Annotated[Eviction, AnyCase] = setting(
+        ORCHESTRATOR,
+        Eviction.PROBABILITY,
+        "What gives way beyond that: the least likely nodes, or those of the request that has gone "
+        "longest without a hit.",
+    )
+    fallback: Annotated[Fallback, AnyCase] | None = setting(
+        ORCHESTRATOR, None, "In `ssd`, how long the target waits for the draft after a miss. Left out: `auto`."
+    )
+    long_match: Number | None = setting(
+        ORCHESTRATOR,
+        None,
+        "When this many of the last tokens came before, what followed them joins the tree. "
+        f"0 is never. Left out: {SHORTEST_MATCH}.",
+        ge=0,
+        le=LONGEST_MATCH,
+    )
+    acceptance: Annotated[Acceptance, AnyCase] = setting(
+        ORCHESTRATOR | ENGINES,
+        Acceptance.SHARED_NOISE,
+        "For requests that sample. `shared-noise`: a seed gives one text, whatever is drafted. "
+        "`rejection`: the classical rule, which promises only the target's distribution.",
+    )
+    saguaro_c: Real = setting(
+        ORCHESTRATOR | ENGINES,
+        1.0,
+        "With `rejection`: the factor on the draft's likeliest tokens. Below 1, it trades accepted tokens "
+        "for cache hits.",
+        ge=MIN_SAGUARO_C,
+        le=1,
+    )
+
+
+SECTIONS: tuple[type[Section], ...] = (Everyday, Models, Chat, Operation, Research)

@@ -1,0 +1,34 @@
+"""Types that check the value of a setting, as people write it."""
+
+import json
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+
+from triton_ssd.api.values import AnyCase, Number, refuse_booleans
+from triton_ssd.engines.devices import Device
+
+
+def _check_device(text: str) -> str:
+    Device.parse(text)
+    return text
+
+
+def _as_json_object(value: object) -> str:
+    """A flag and config.pbtxt give JSON, and a settings file may give a table."""
+    try:
+        options = json.loads(value) if isinstance(value, str) else value
+        if isinstance(options, dict):
+            return json.dumps(options)
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise ValueError('expected a JSON object, such as {"name": "value"}')
+
+
+Name = Annotated[str, Field(min_length=1, max_length=4096)]
+DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
+Size = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(gt=0, lt=2**50)]
+Options = Annotated[str, BeforeValidator(_as_json_object)]
+Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it
+Port = Annotated[Number, Field(ge=1, le=65535)]
+Seconds = Annotated[Number, Field(ge=1, le=86400)]

@@ -1,1 +1,0 @@
-"""Settings, the model repository and the server process."""

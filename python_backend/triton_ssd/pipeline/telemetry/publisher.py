@@ -1,0 +1,155 @@
+"""Carries what was recorded to the metrics port and the log, on a thread: each update waits for the server."""
+
+import logging
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Protocol
+from urllib.parse import quote
+
+from triton_ssd.pipeline.telemetry import catalog
+from triton_ssd.pipeline.telemetry.catalog import HITS, MISSES, Series
+from triton_ssd.pipeline.telemetry.observer import Status, Summary
+from triton_ssd.pipeline.telemetry.recorder import Recorder
+from triton_ssd.speculation.config import Mode
+
+logger = logging.getLogger(__name__)
+
+LOW_HIT_RATE = 0.6
+_WINDOW = 100  # the fewest lookups that make a rate
+_PATIENCE = 300  # lookups in a row, in windows with a low rate
+
+INTERVAL_SECONDS = 0.25
+
+
+def gauges(status: Status) -> dict[Series, float]:
+    values: dict[Series, float] = {
+        catalog.RUNNING(): status.running,
+        catalog.WAITING(): status.waiting,
+        catalog.BRANCHES(): status.expanded,
+        catalog.DRAFT_UP(): int(not status.draft_down),
+        catalog.TARGET_UP(): int(not status.target_down),
+    }
+    for model, kv in (("target", status.target_kv), ("draft", status.draft_kv)):
+        states = {"in_use": kv.in_use, "reusable": kv.reusable, "free": max(0, kv.total - kv.in_use - kv.reusable)}
+        values |= {catalog.KV_TOKENS(model, state): tokens for state, tokens in states.items()}
+    if estimate := status.estimate:
+        branches = estimate.width * (estimate.mode == Mode.SSD)
+        controls = {"lookahead": estimate.lookahead, "branches": branches, "batch": estimate.batch}
+        values |= {catalog.CHOSEN(control): value for control, value in controls.items()}
+        values |= {catalog.FORECAST(mode): speed * estimate.measured for mode, speed in estimate.speeds.items()}
+    return values
+
+
+def request_line(ended_at: float, summary: Summary) -> str:
+    stats = summary.stats
+    fields = {
+        "time": datetime.fromtimestamp(ended_at, UTC).isoformat(timespec="milliseconds"),
+        # The client chooses it. Without spaces, brackets or line breaks it can pass for no field, mark or error.
+        "id": quote(summary.label, safe="/:", errors="replace") or "-",
+        "finish_reason": summary.ending,
+        "mode": summary.mode,
+        "prompt_tokens": summary.prompt_tokens,
+        "cached_tokens": stats.cached_tokens,
+        "output_tokens": summary.output_tokens,
+        "rounds": stats.rounds,
+        "drafted": stats.drafted,
+        "accepted": stats.accepted,
+        "cache_hits": stats.cache_hits,
+        "cache_misses": stats.cache_misses,
+        "preemptions": stats.preemptions,
+        "queue_seconds": f"{stats.queue_seconds:.3f}",
+        "prefill_seconds": f"{stats.prefill_seconds:.3f}",
+        "decode_seconds": f"{stats.decode_seconds:.3f}",
+        "total_seconds": f"{summary.seconds:.3f}",
+    }
+    return "request " + " ".join(f"{name}={value}" for name, value in fields.items())
+
+
+class HitRateWatch:
+    def __init__(self) -> None:
+        self._window_start = self._streak_start = (0.0, 0.0)  # hits and lookups until then
+        self._warned = False
+
+    def check(self, hits: float, lookups: float) -> None:
+        """Both are totals since the start."""
+        if self._warned or lookups - self._window_start[1] < _WINDOW:
+            return
+        if _rate(self._window_start, hits, lookups) >= LOW_HIT_RATE:
+            self._streak_start = (hits, lookups)
+        self._window_start = (hits, lookups)
+        if (streak := lookups - self._streak_start[1]) >= _PATIENCE:
+            self._warned = True
+            logger.warning(
+                "the hit rate of the speculation cache stays under %.0f%%: it was %.0f%% over the last %d lookups. "
+                "Raise or leave out --branches and --cache-capacity, or choose a closer or faster --draft. "
+                "A lower --lookahead and --proposal chain also hit more often, but give fewer tokens in a round. "
+                "--mode auto leaves ssd wherever another mode is faster.",
+                *(100 * LOW_HIT_RATE, 100 * _rate(self._streak_start, hits, lookups), streak),
+            )
+
+
+def _rate(start: tuple[float, float], hits: float, lookups: float) -> float:
+    return (hits - start[0]) / (lookups - start[1])
+
+
+class Instrument(Protocol):
+    """One series on the metrics port. Its kind decides which of these it takes."""
+
+    def increment(self, value: float, /) -> None: ...
+
+    def set(self, value: float, /) -> None: ...
+
+    def observe(self, value: float, /) -> None: ...
+
+
+class Publisher:
+    def __init__(
+        self, recorder: Recorder, status: Callable[[], Status], instrument: Callable[[Series], Instrument]
+    ) -> None:
+        """`instrument` finds a series, and puts it on the port if it is new."""
+        self._recorder, self._status, self._instrument = recorder, status, instrument
+        self._sent: dict[Series, float] = {}
+        self._watch = HitRateWatch()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)
+
+    def start(self) -> None:
+        """Every series is on the port when this returns, so that a query sees its first rise."""
+        self.publish()
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Publishes what is left."""
+        self._stopping.set()
+        self._thread.join()
+
+    def publish(self) -> None:
+        for ended_at, summary in self._recorder.take_summaries():
+            logger.info("%s", request_line(ended_at, summary))
+        totals = self._recorder.totals()
+        self._watch.check(totals[HITS()], totals[HITS()] + totals[MISSES()])
+        for series, value in gauges(self._status()).items():
+            if value != self._sent.get(series):
+                self._instrument(series).set(value)
+                self._sent[series] = value
+        for series, total in totals.items():
+            if total > self._sent.get(series, -1):
+                self._instrument(series).increment(total - self._sent.get(series, 0))
+                self._sent[series] = total
+        for metric, samples in self._recorder.take_samples().items():
+            histogram = self._instrument(metric())
+            for sample in samples:
+                histogram.observe(sample)
+
+    def _run(self) -> None:
+        stopping = failing = False
+        while not stopping:
+            stopping = self._stopping.wait(INTERVAL_SECONDS)
+            try:
+                self.publish()
+                failing = False
+            except Exception:
+                if not failing:
+                    logger.exception("the metrics could not be updated")
+                failing = True

@@ -1,0 +1,103 @@
+"""One request's figures: its own stats, and its events for the observer."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from triton_ssd.pipeline.request import Request, Stats
+from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Summary
+from triton_ssd.pipeline.telemetry.timeline import Timeline, now
+from triton_ssd.speculation.config import Fallback, Mode
+from triton_ssd.speculation.messages import Node, Outcome, Tokens
+from triton_ssd.speculation.policy import Estimate
+from triton_ssd.speculation.selection import RoundState
+from triton_ssd.speculation.tree import Tree
+
+
+class Times(NamedTuple):
+    """Running totals in seconds. Only the difference between two readings means something."""
+
+    elapsed: float
+    verifier_bubble: float  # with no call to the target in flight
+    speculator_bubble: float  # with none to the draft
+    overhead: float  # outside the models' passes
+
+    def since(self, earlier: "Times") -> "Times":
+        return Times(*(max(0.0, now - then) for now, then in zip(self, earlier, strict=True)))
+
+
+class Record:
+    def __init__(self, request: Request, mode: Mode, observer: Observer) -> None:
+        self._request, self._mode, self._observer = request, mode, observer
+        self._stats = Stats()
+        self._output_tokens = 0
+        self._arrived = now()
+        self.timeline = Timeline(self._arrived) if request.timeline else None
+        self._admitted: float | None = None
+        self._first_token: Times | None = None
+        self._estimate: Estimate | None = None
+        self._drafted = 0  # the depth of the latest proposal
+
+    def admitted(self) -> None:
+        if self._admitted is None:  # It is admitted again after each preemption.
+            self._admitted = now()
+
+    def preempted(self) -> None:
+        self._stats.preemptions += 1
+        self._observer.preempted()
+
+    def proposed(self, before: RoundState, after: RoundState, nodes: list[Node], estimate: Estimate) -> None:
+        """A round's proposal has been sent. The two states differ if the target has waited for the draft."""
+        self._drafted = max((len(node.path) for node in nodes), default=0)
+        if self.timeline:
+            self.timeline.proposed(self._drafted, len(nodes))
+        if not before.decoding:
+            return
+        self._estimate, suggested = estimate, before.tree.match.tokens[:1]
+        self._observer.proposed(before.mode, len(nodes), matched=any(node.path == suggested for node in nodes))
+        wants_draft = before.mode != Mode.AR or self._mode in (Mode.SD, Mode.SSD)  # also while the draft is down
+        if wants_draft and before.bounds.depth and not before.tree.hit:
+            short = before.mode == Mode.SSD and before.config.fallback == Fallback.SHORT
+            waited = Fallback.SHORT if short else Fallback.REDRAFT
+            self._observer.fell_back(waited if after.tree.hit else Fallback.NGRAM if nodes else Fallback.AR)
+
+    def rerooted(self, state: RoundState, tokens: Tokens, kept: Tree | None) -> None:
+        """A round has given these tokens. Nothing is `kept` of a sequence that needs no further proposal."""
+        expansions = state.tree.expansions
+        used = sum(tokens[:depth] in expansions for depth in range(len(tokens)))
+        self._observer.evicted(len(expansions) - used - (len(kept.expansions) if kept else 0))
+        if kept and state.decoding and state.mode == Mode.SSD:
+            self._stats.cache_hits += kept.hit
+            self._stats.cache_misses += not kept.hit
+            self._observer.looked_up(kept.hit)
+            if self.timeline:
+                self.timeline.looked_up(kept.hit)
+
+    def advanced(self, outcome: Outcome, kept: int, times: Times) -> None:
+        """A round has ended, and the answer has `kept` of its tokens: a stop string may leave out the last ones."""
+        stats, drafted, accepted = self._stats, self._drafted, min(outcome.accepted, kept)
+        stats.rounds += 1
+        stats.drafted += drafted
+        stats.accepted += accepted
+        self._output_tokens += kept
+        if self.timeline:
+            self.timeline.advanced(accepted, kept)
+        if drafted:
+            self._observer.verified(drafted, accepted)
+        if self._first_token is None:
+            self._first_token = times
+            stats.prefill_seconds = times.elapsed - (self._admitted or self._arrived)
+            stats.cached_tokens = outcome.cached
+            self._observer.first_token(times.elapsed - self._arrived)
+        else:
+            decoding = times.since(self._first_token)
+            self._observer.next_tokens(kept, decoding.elapsed - stats.decode_seconds)
+            stats.decode_seconds, stats.overhead_seconds = decoding.elapsed, decoding.overhead
+            stats.bubble_ratio = min(1.0, decoding.verifier_bubble / decoding.elapsed)
+
+    def ended(self, ending: Ending, error: str) -> Stats:
+        ended, request = now(), self._request
+        choice = str(self._estimate) if self._estimate and self._mode == Mode.AUTO else ""
+        stats = replace(self._stats, queue_seconds=(self._admitted or ended) - self._arrived, choice=choice)
+        counts = len(request.prompt), self._output_tokens
+        self._observer.ended(Summary(request.label, self._mode, ending, *counts, ended - self._arrived, stats, error))
+        return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats

@@ -1,0 +1,136 @@
+"""Opens the ports. They have a thread of their own, so they answer while Triton loads, drains or is restarted."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from typing import Any, Self, TypeVar
+
+import grpc
+
+from triton_ssd.api.tensors import GENERATING
+from triton_ssd.config.settings import Settings
+from triton_ssd.errors import StartupError
+from triton_ssd.serve.door.connections import Connections
+from triton_ssd.serve.door.guard import Guard, HttpPort
+from triton_ssd.serve.door.key import Key
+from triton_ssd.serve.door.limits import Budget, Limits, unavailable
+from triton_ssd.serve.door.link import Link
+from triton_ssd.serve.door.outbox import Backlog
+from triton_ssd.serve.door.triton_grpc import GrpcPort, server_options
+from triton_ssd.serve.door.triton_http import http_port, metrics_port
+from triton_ssd.serve.health import Health, State
+from triton_ssd.serve.ports import Sockets, bracketed, listen
+from triton_ssd.serve.triton.flags import Tls, TritonFlags
+
+Result = TypeVar("Result")
+
+_EXIT_SECONDS = 2  # for clients to read their last responses
+
+
+class Door:
+    def __init__(
+        self, settings: Settings, flags: TritonFlags, limits: Limits, openai: HttpPort, health: Callable[[], Health]
+    ) -> None:
+        import uvloop  # Windows has none, and is told before this that it cannot serve.
+
+        self._health = health
+        self._settings, self._flags, self._limits, self._openai = settings, flags, limits, openai
+        self._key, self._budget, self._backlog = Key(settings.api_key), Budget(limits.request_bytes), Backlog(limits)
+        self._link: Link | None = None
+        self._ports = AsyncExitStack()
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="door", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        try:
+            self._run(self._open())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._run(self._close())
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def connect(self, sockets: Sockets) -> Link:
+        """To a Triton that is ready."""
+
+        async def connect() -> Link:
+            self._link = Link(sockets, self._limits, self._budget, self._flags.grpc.keys)
+            return self._link
+
+        return self._run(connect())
+
+    def disconnect(self) -> None:
+        """From a Triton that has gone."""
+        link, self._link = self._link, None
+        if link:
+            self._run(link.close())
+
+    def _linked(self, model: str) -> Link:
+        """For a call to that model, if it is an inference. A server that drains still answers the others."""
+        link, health = self._link, self._health()
+        if not link or (model in GENERATING and not health.takes_requests):
+            raise unavailable(f"the server is {health.reason if health.state == State.DRAINING else 'not ready'}")
+        return link
+
+    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _open(self) -> None:
+        settings, flags = self._settings, self._flags
+        # A balancer of connections, such as a Kubernetes Service, can only move a client that connects again.
+        connections = Connections(self._limits, keep_alive=not settings.drain_delay)
+        self._ports.push_async_callback(connections.close, _EXIT_SECONDS)
+        ports = [(settings, "openai_port", self._openai), (settings, "http_port", http_port(self._linked, flags.http))]
+        if flags.allow_metrics:
+            ports.append((settings.model_copy(update=flags.metrics_place), "metrics_port", metrics_port(self._linked)))
+        for place, name, port in ports:
+            listener = self._ports.enter_context(listen(place, name))
+            guard = Guard(port, self._key, self._budget, self._backlog)
+            self._ports.push_async_callback(
+                _stop, asyncio.create_task(connections.accept(listener, guard, port.response))
+            )
+        if flags.allow_grpc:
+            await self._open_grpc()
+
+    async def _open_grpc(self) -> None:
+        settings, flags = self._settings, self._flags
+        # gRPC's clients then connect again in time, through the balancer. Their calls go on.
+        ageing = {"grpc.max_connection_age_ms": settings.drain_delay * 1000 // 3} if settings.drain_delay else {}
+        options = server_options(self._limits) | ageing | flags.grpc_options
+        port = GrpcPort(self._linked, flags.grpc, self._key, self._limits, self._backlog)
+        server = grpc.aio.server(handlers=[port], options=list(options.items()))
+        listen(settings, "grpc_port").close()  # gRPC's own error would not say what is wrong.
+        address = f"{bracketed(settings.host)}:{settings.grpc_port}"
+        if flags.tls:
+            _add_secure_port(server, address, flags.tls)
+        else:
+            server.add_insecure_port(address)
+        await server.start()
+        self._ports.push_async_callback(server.stop, _EXIT_SECONDS)
+
+    async def _close(self) -> None:
+        await self._ports.aclose()
+        await asyncio.gather(*map(_stop, asyncio.all_tasks() - {asyncio.current_task()}))
+
+
+async def _stop(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+def _add_secure_port(server: Any, address: str, tls: Tls) -> None:
+    try:
+        pair, root = (tls.key.read_bytes(), tls.certificate.read_bytes()), tls.root and tls.root.read_bytes()
+        server.add_secure_port(address, grpc.ssl_server_credentials([pair], root, tls.mutual))
+    except (OSError, ValueError, RuntimeError) as error:
+        remedy = "Give PEM files in --grpc-server-key and --grpc-server-cert, and for mutual TLS in --grpc-root-cert."
+        raise StartupError(f"Cannot serve gRPC with TLS: {str(error).partition(';')[0]}.", remedy) from error

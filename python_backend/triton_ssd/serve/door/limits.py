@@ -1,0 +1,110 @@
+"""What clients may ask of the server, on every port alike."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Self
+
+from triton_ssd.config.settings import Settings
+from triton_ssd_client.errors import (
+    INVALID_TAG,
+    TOO_LONG_TAG,
+    UNAVAILABLE_TAG,
+    InvalidRequestError,
+    UnavailableError,
+    from_message,
+)
+
+MAX_BODY_BYTES = 2**23  # room for the longest prompt, with every character escaped
+MAX_HEADER_BYTES = 2**16
+MAX_HEADERS = 256
+MAX_DEPTH = 200  # of JSON
+MAX_VALUES = 2**18  # in JSON. Each costs about 100 bytes once it is parsed, however short it is.
+MAX_ELEMENTS = 2**13  # in a tensor
+MAX_PARAMETER_BYTES = 2**14  # with the id. Triton copies both for each response.
+MAX_CONTROL_BYTES = 2**16  # of a gRPC message that is no inference and loads no model. Parsed, it can grow 100-fold.
+
+_LEAST_CONNECTIONS = 4096
+_OWN_FILES = 256  # the process's own, and connections that are being refused
+_FREE_BYTES = 2**16  # of each request, so that large ones cannot keep out small ones
+_TAGS = {
+    HTTPStatus.BAD_REQUEST: INVALID_TAG,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: TOO_LONG_TAG,
+    HTTPStatus.SERVICE_UNAVAILABLE: UNAVAILABLE_TAG,
+}
+
+
+class Refusal(Exception):
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message.encode(errors="backslashreplace").decode())  # It may quote a lone surrogate.
+        self.status = status
+
+    @property
+    def tagged(self) -> str:
+        """On Triton's ports, where an error within a stream has no status."""
+        return f"{self}{_TAGS.get(self.status, '')}"
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal(HTTPStatus.BAD_REQUEST, message)
+
+
+def unavailable(cause: str) -> Refusal:
+    return Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"{cause}; try again later")
+
+
+def status_of(message: str) -> HTTPStatus:
+    """For an error of an inference. Triton 2.51 makes each a 400 on HTTP, and gives it no code within a stream."""
+    error = from_message(message, InvalidRequestError)
+    if isinstance(error, UnavailableError):
+        return HTTPStatus.SERVICE_UNAVAILABLE
+    return HTTPStatus.BAD_REQUEST if isinstance(error, InvalidRequestError) else HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+@dataclass(frozen=True)
+class Limits:
+    connections: int  # on the HTTP ports together, and again on gRPC. Also the gRPC calls, and the calls to Triton.
+    send_seconds: float = 30
+    request_bytes: int = 2**29  # of all requests that are arriving or running, in the door and again in Triton
+    unread_bytes: int = 2**25  # of one client's responses
+    all_unread_bytes: int = 2**28
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """Raises the limit on open files, which Triton inherits. A full queue is to be met before the connections."""
+        import resource  # Windows has none, and is told before this that it cannot serve.
+
+        wanted = max(_LEAST_CONNECTIONS, 2 * (settings.max_queue + settings.max_sequences))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        files = max(soft, min(hard, _OWN_FILES + 3 * wanted))  # for HTTP clients, gRPC clients and calls to Triton
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+        return cls(max(1, min(wanted, (files - _OWN_FILES) // 3)))
+
+    @property
+    def too_slow(self) -> Refusal:
+        message = f"the request did not arrive within the limit of {self.send_seconds:g} s"
+        return Refusal(HTTPStatus.REQUEST_TIMEOUT, message)
+
+
+class Budget:
+    """The bytes of all requests that are arriving or running."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+
+
+class Claim:
+    """One request's part of the budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._size = budget, -_FREE_BYTES
+
+    def grow(self, size: int) -> None:
+        more, budget = max(0, self._size + size) - max(0, self._size), self._budget
+        if budget.used + more > budget.limit:
+            raise unavailable(f"large requests have reached their limit of {budget.limit} bytes together")
+        self._size += size
+        budget.used += more
+
+    def close(self) -> None:
+        self._budget.used -= max(0, self._size)
+        self._size = 0

@@ -1,0 +1,74 @@
+"""Reads the messages of gRPC calls, within a bound on those that are half sent.
+
+gRPC shows nothing of a message until it is whole, so a stream that rests looks like one that holds megabytes. Only the
+process's memory tells them apart. While that has grown too far, the newest calls that wait for a message are refused.
+"""
+
+import asyncio
+import ctypes
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import count
+from typing import Any
+
+import grpc
+import psutil
+
+from triton_ssd.serve.door.limits import MAX_BODY_BYTES, Limits, unavailable
+
+Read = Callable[[float | None], Awaitable[bytes | None]]  # the next message within so many seconds, or None at the end
+
+_MAX_UNKEYED = 16  # A health check sends its few bytes at once, so the oldest of more than these is none.
+_WATCH_SECONDS = 0.05
+
+
+class Messages:
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._process = limits, psutil.Process()
+        self._always_allowed = limits.request_bytes // MAX_BODY_BYTES
+        self._most_memory = self._process.memory_info().rss + 2 * limits.request_bytes + limits.all_unread_bytes
+        self._numbers = count()
+        # The reads that wait, by their calls' numbers.
+        self._keyed: dict[int, asyncio.Timeout] = {}
+        self._unkeyed: dict[int, asyncio.Timeout] = {}
+        self._watch: asyncio.Task[None] | None = None
+
+    def reader(self, context: Any, keyed: bool) -> Read:
+        return partial(self._read, context, next(self._numbers), self._keyed if keyed else self._unkeyed)
+
+    async def _read(
+        self, context: Any, number: int, waiting: dict[int, asyncio.Timeout], seconds: float | None
+    ) -> bytes | None:
+        try:
+            async with asyncio.timeout(seconds) as waiting[number]:
+                self._keep_within_bounds()
+                data = await context.read()
+        except TimeoutError:
+            crowded = unavailable("the calls that have yet to send their messages have reached their limit")
+            raise self._limits.too_slow if number in waiting else crowded from None
+        finally:
+            waiting.pop(number, None)
+        return None if data is grpc.aio.EOF else data
+
+    def _keep_within_bounds(self) -> None:
+        if len(self._unkeyed) > _MAX_UNKEYED:
+            _break_off(self._unkeyed.pop(min(self._unkeyed)))
+        if len(self._keyed) > self._always_allowed and (not self._watch or self._watch.done()):
+            self._watch = asyncio.create_task(self._watch_memory())
+
+    async def _watch_memory(self) -> None:
+        while (beyond := len(self._keyed) - self._always_allowed) > 0:
+            if self._is_full():
+                ctypes.CDLL(None).malloc_trim(0)  # What was freed is no reason.
+            if self._is_full():
+                for number in sorted(self._keyed)[-1 - beyond // 4 :]:
+                    _break_off(self._keyed.pop(number))
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _is_full(self) -> bool:
+        return self._process.memory_info().rss > self._most_memory
+
+
+def _break_off(read: asyncio.Timeout) -> None:
+    if not read.expired():
+        read.reschedule(0)

@@ -1,0 +1,106 @@
+"""One request's answer: its choices, their usage, and the envelope around them."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+
+from triton_ssd.serve.gateway.bodies import Body, ChatBody, CompletionBody
+from triton_ssd.serve.gateway.choices import ChatChoice, Choice, TextChoice
+from triton_ssd.serve.gateway.errors import refusal
+from triton_ssd.serve.gateway.shapes import Json
+from triton_ssd.serve.gateway.upstream import Upstream, model_name
+from triton_ssd.text.answer_parser import AnswerParser
+from triton_ssd_client import Completion, Prompt
+
+MAX_WHOLE_TOKENS = 2**20  # in an answer that is not streamed, which `serve` must hold
+
+
+class Answer:
+    def __init__(self, body: ChatBody | CompletionBody, upstream: Upstream) -> None:
+        options = body.options()
+        self._body, self._upstream = body, upstream
+        self._requests = [
+            (prompt, options | {"seed": body.seed_of(choice)}) for prompt in body.prompts for choice in range(body.n)
+        ]
+        self._choices = [_choice(body, prompt, upstream) for prompt, _ in self._requests]
+        self._usage = _Usage(body)
+        self._envelope = _envelope(body, model_name(upstream.settings))
+
+    async def whole(self) -> bytes:
+        """Each choice is encoded as it ends. All at once, their logprobs would hold up every port for seconds."""
+        pieces: dict[int, list[Completion]] = defaultdict(list)
+        choices, held = [msgspec.Raw()] * len(self._requests), 0
+        async with aclosing(self._upstream.stream(self._requests)) as stream:
+            async for index, piece in stream:
+                self._usage.add(index, piece)
+                pieces[index].append(piece)
+                held += len(piece.token_ids) + sum(len(entry.top_logprobs) for entry in piece.logprobs)
+                if held > MAX_WHOLE_TOKENS:
+                    limit = f"the limit of {MAX_WHOLE_TOKENS} tokens, with those of top_logprobs"
+                    raise refusal("stream", f"expected true, since the whole answer is over {limit}")
+                if piece.finish_reason:
+                    choice = self._choices[index].whole(Completion.join(pieces.pop(index)))
+                    choices[index] = msgspec.Raw(msgspec.json.encode({"index": index, **choice}))
+                    await asyncio.sleep(0)
+        return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage.as_json()})
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        options = self._body.stream_options
+        ends_with_usage = bool(options and options.include_usage)
+        always_with_usage = bool(options and options.continuous_usage_stats)
+        # In order, which the `openai` package counts on. They wait for a first piece, so that a refusal comes alone.
+        due = [(index, choice.opening()) for index, choice in enumerate(self._choices)]
+        async with aclosing(self._upstream.stream(self._requests)) as stream:
+            async for index, piece in stream:
+                self._usage.add(index, piece)
+                usage = {"usage": self._usage.as_json() if always_with_usage else None} if ends_with_usage else {}
+                for number, choice in (*due, (index, self._choices[index].streamed(piece))):
+                    if choice:
+                        yield {**self._envelope, "choices": [{"index": number, **choice}], **usage}
+                due = []
+        if ends_with_usage:
+            yield {**self._envelope, "choices": [], "usage": self._usage.as_json()}
+
+
+class _Usage:
+    """A prompt counts once, by its first choice, however many it has."""
+
+    def __init__(self, body: Body) -> None:
+        self._n = body.n
+        self._prompts: dict[int, int] = {}
+        self._cached = self._completion = 0
+
+    def add(self, index: int, piece: Completion) -> None:
+        prompt, choice = divmod(index, self._n)
+        self._prompts[prompt] = piece.prompt_tokens
+        self._completion += len(piece.token_ids)
+        self._cached += piece.stats.cached_tokens if piece.stats and not choice else 0
+
+    def as_json(self) -> Json:
+        prompt = sum(self._prompts.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._completion,
+            "total_tokens": prompt + self._completion,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }
+
+
+def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream) -> Choice:
+    if isinstance(body, CompletionBody):
+        return TextChoice(str(prompt), body.logprobs is not None)
+    # A thought would spoil JSON, and may spell out a call that is none.
+    apart = upstream.settings.separate_reasoning or body.may_call or body.response_format.type != "text"
+    reader = AnswerParser(upstream.format.thinks and apart, upstream.format.calls if body.may_call else None)
+    return ChatChoice(reader, body.logprobs)
+
+
+def _envelope(body: Body, model: str) -> Json:
+    prefix, kind = ("chatcmpl", "chat.completion") if isinstance(body, ChatBody) else ("cmpl", "text_completion")
+    kind += ".chunk" if body.stream and isinstance(body, ChatBody) else ""
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}

@@ -1,0 +1,104 @@
+"""The Triton server behind the gateway, and what the gateway must know of its target."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self, cast
+
+from tritonclient.grpc import service_pb2
+
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.hub import is_folder_name
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.door.limits import Refusal
+from triton_ssd.serve.door.link import Link
+from triton_ssd.text.chat_format import ChatFormat, read_template
+from triton_ssd_client import Completion, Options, Prompt, ServerError, UnavailableError
+from triton_ssd_client.conversion import from_outputs, to_inputs
+from triton_ssd_client.grpc_transport import request_message, response_outputs
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SLACK_SECONDS = 10  # so that the server's own deadline, with its message, comes first
+
+
+def model_name(settings: Settings) -> str:
+    """A folder's place on the disk is no business of clients."""
+    target = settings.target
+    return settings.served_model_name or (
+        Path(target).expanduser().absolute().name if is_folder_name(target) else target
+    )
+
+
+@dataclass(frozen=True)
+class Upstream:
+    settings: Settings
+    link: Link
+    format: ChatFormat
+    defaults: Options
+    # The requests that follow a first one, until each has a token. A drain must still admit them.
+    held_back: set[object] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, settings: Settings, target: Checkpoint, link: Link) -> Self:
+        chat_format = ChatFormat.of(target, read_template(settings.chat_template), settings.tool_format)
+        defaults: Options = {"temperature": 1.0}
+        if settings.generation_config:
+            defaults |= _sampling_of(target)
+        return cls(settings, link, chat_format, defaults)
+
+    async def stream(self, requests: Sequence[tuple[Prompt, Options]]) -> AsyncGenerator[tuple[int, Completion], None]:
+        """The pieces of all the answers as they come, by request. An error or closing this cancels them all.
+
+        The first goes ahead until it has a token. So a bad request is refused once, and a prompt is read once.
+        Then as many are sent as could run, since more would only take the places of others in the queue.
+        """
+        responses: asyncio.Queue[tuple[int, bytes] | Exception] = asyncio.Queue()
+        caller, unsent = secrets.token_hex(16), enumerate(requests)
+        followers = {(caller, index) for index in range(1, len(requests))}
+        deadline = asyncio.get_running_loop().time() + self.settings.request_timeout + _SLACK_SECONDS
+
+        async def pump() -> None:
+            try:
+                for index, request in unsent:
+                    await self._ask(request, caller, deadline, lambda data, at=index: responses.put_nowait((at, data)))
+            except Exception as error:
+                responses.put_nowait(error)
+
+        pumps, running = [asyncio.create_task(pump())], len(requests)
+        try:
+            self.held_back.update(followers)
+            while running:
+                if isinstance(item := await responses.get(), Exception):
+                    raise item
+                piece = from_outputs(response_outputs(service_pb2.ModelStreamInferResponse.FromString(item[1])))
+                width = min(len(requests), self.settings.max_sequences)
+                pumps += [asyncio.create_task(pump()) for _ in range(len(pumps), width)]
+                self.held_back.discard((caller, item[0]))
+                running -= bool(piece.finish_reason)
+                yield item[0], piece
+        finally:
+            self.held_back.difference_update(followers)
+            for each in pumps:
+                each.cancel()
+            await asyncio.wait(pumps)
+
+    async def _ask(
+        self, request: tuple[Prompt, Options], caller: str, deadline: float, take: Callable[..., None]
+    ) -> None:
+        prompt, options = request
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = request_message(to_inputs(prompt, self.defaults | options, stream=True))
+                await self.link.infer(message, take, caller=caller)
+        except Refusal as refusal:
+            raise UnavailableError(str(refusal)) from refusal
+        except TimeoutError as error:
+            raise ServerError("the choices together passed the server's --request-timeout") from error
+
+
+def _sampling_of(target: Checkpoint) -> Options:
+    config = target.read_json("generation_config.json")
+    values = {name: config[name] for name in _SAMPLING if config.get(name) is not None}
+    return cast(Options, values | ({"temperature": 0.0} if config.get("do_sample") is False else {}))

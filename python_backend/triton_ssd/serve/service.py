@@ -1,0 +1,53 @@
+"""A whole server: the front door and the OpenAI endpoint, and behind them one Triton after another."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from triton_ssd.config.settings import Settings
+from triton_ssd.serve.door.door import Door
+from triton_ssd.serve.door.limits import Limits
+from triton_ssd.serve.gateway.app import openai_port
+from triton_ssd.serve.gateway.upstream import Upstream
+from triton_ssd.serve.health import Health, State
+from triton_ssd.serve.triton.flags import TritonFlags
+from triton_ssd.serve.triton.logs import Report
+from triton_ssd.serve.triton.runtime import find_runtime
+from triton_ssd.serve.triton.server import Amend, Server, running_triton
+
+
+class Service:
+    """The ports are open for as long as `door` is entered."""
+
+    def __init__(self, settings: Settings, triton_flags: Sequence[str] = (), limits: Limits | None = None) -> None:
+        find_runtime()  # An unsuitable system is the first thing to tell.
+        self._settings, self._flags = settings, TritonFlags.parse(triton_flags)
+        self.limits = limits or Limits.of(settings)
+        self.health: Callable[[], Health] = partial(Health, State.LOADING)  # A supervisor may take this over.
+        self.upstream: Upstream | None = None
+        self.door = Door(settings, self._flags, self.limits, openai_port(settings, self), lambda: self.health())
+
+    def held_back(self) -> int:
+        return len(self.upstream.held_back) if self.upstream else 0
+
+    @contextmanager
+    def running(self, report: Report, amend: Amend | None = None) -> Iterator[Server]:
+        self.health = partial(Health, State.LOADING)
+        try:
+            with running_triton(self._settings, report, self._flags.for_triton, amend) as server:
+                link = self.door.connect(server.sockets)
+                self.upstream = Upstream.of(self._settings, server.plans[0].checkpoint, link)
+                self.health = partial(Health, State.READY)
+                yield server
+        finally:
+            self.door.disconnect()
+
+
+@contextmanager
+def running_server(
+    settings: Settings, report: Report = lambda line: None, triton_flags: Sequence[str] = (), amend: Amend | None = None
+) -> Iterator[Server]:
+    """A ready, warm server that nobody watches."""
+    service = Service(settings, triton_flags)
+    with service.door, service.running(report, amend) as server:
+        yield server

@@ -1,0 +1,140 @@
+"""Starts Triton for some settings, where only this user can reach it, and leaves nothing behind."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+
+from triton_ssd.checkpoints.hub import is_folder_name
+from triton_ssd.config.preparation import prepare_models
+from triton_ssd.config.repository import MODEL_NAMES, write_repository
+from triton_ssd.config.sections import KEY_VARIABLE
+from triton_ssd.config.settings import Settings
+from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.errors import StartupError
+from triton_ssd.serve.ports import Sockets, local_url, private_sockets
+from triton_ssd.serve.triton.exits import Exits
+from triton_ssd.serve.triton.logs import LogLine, Report, ServerLog
+from triton_ssd.serve.triton.process import TritonProcess
+from triton_ssd.serve.triton.runtime import find_runtime
+from triton_ssd.serve.triton.shared_status import VARIABLE, SharedStatus
+
+Amend = Callable[[Path], None]  # changes a model repository before it is loaded
+
+_POLL_SECONDS = 0.1
+EXIT_SECONDS = 5
+ANSWER_SECONDS = 3600  # that our own commands wait for one answer
+
+
+@dataclass
+class Server:
+    settings: Settings
+    plans: list[EnginePlan]  # the target's, and the draft's if there is one
+    process: TritonProcess
+    sockets: Sockets
+    shared_status: SharedStatus
+    log: ServerLog
+    report: Report
+    exits: Exits = field(default_factory=Exits)
+    version: str = ""  # Triton's, once it is ready
+
+    def url(self, protocol: str = "grpc") -> str:
+        """At the front door."""
+        return local_url(self.settings, protocol)
+
+    def wait_until_ready(self) -> None:
+        with self.sockets.http_client(EXIT_SECONDS) as http:
+            while not _is_ready(http):
+                time.sleep(_POLL_SECONDS)
+                self.exits.watch()
+                # In this order: whatever a model logged before it died explains more than its death.
+                exited, dead_stub = self.process.exit_code is not None, self.process.has_dead_stub()
+                if errors := self.pass_on_log(below=logging.CRITICAL):
+                    own = [line.text for line in errors if line.model == errors[0].model]
+                    raise StartupError("\n".join(own), self.log_hint)
+                if exited or dead_stub:
+                    raise self.death("while starting")
+            self.version = http.get("/v2").json().get("version", "")  # The user's flags may restrict this route.
+        self.pass_on_log()
+
+    @property
+    def log_hint(self) -> str:
+        return f"Triton's log: {self.log.path}"
+
+    def pass_on_log(self, below: int = logging.CRITICAL + 1) -> list[LogLine]:
+        """Report new lines below that level, and return the others."""
+        lines = self.log.new_lines()
+        for line in lines:
+            if line.level < below:
+                self.report(line)
+        return [line for line in lines if line.level >= below]
+
+    def death(self, when: str) -> StartupError:
+        errors, code = self.log.triton_errors, self.process.exit_code
+        stub_vanished = bool(errors) and "is not healthy" in errors[0]  # All that Triton knows of a killed stub.
+        if code is not None and code < 0:
+            lines = [f"Triton died {when}.", *self.exits.explain(code), *errors]
+        elif (errors or code is not None) and not stub_vanished:
+            lines = [f"Triton stopped {when}.", *(errors or self.exits.explain(code))]
+        else:
+            lines = [f"A model's process died {when}.", *self.exits.explain(self.process.stub_exit_code)]
+        return StartupError("\n".join(lines), self.log_hint)
+
+
+@contextmanager
+def running_triton(
+    settings: Settings, report: Report, triton_flags: Sequence[str] = (), amend: Amend | None = None
+) -> Iterator[Server]:
+    """Ready and warm. Everything that can be checked is checked before any weights are downloaded."""
+    runtime = find_runtime()
+    settings, plans = prepare_models(settings, lambda text, level: report(LogLine(text, level)))
+    with (
+        tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch,  # which only this user can enter
+        private_sockets(Path(scratch)) as sockets,
+        closing(ServerLog()) as log,
+    ):
+        write_repository(_pinned(settings, plans), Path(scratch, "models"))
+        if amend:
+            amend(Path(scratch, "models"))
+        flags = [*_flags(Path(scratch, "models")), *triton_flags, *sockets.flags()]  # The last one wins.
+        shared_status = SharedStatus.create(shared_status_file := Path(scratch, "shared_status"))
+        environment = runtime.environment(Path(scratch)) | {VARIABLE: str(shared_status_file)}
+        environment.pop(KEY_VARIABLE, None)
+        process = TritonProcess([*runtime.command(Path(scratch)), *flags], environment, log.path)
+        try:
+            server = Server(settings, plans, process, sockets, shared_status, log, report)
+            server.wait_until_ready()
+            yield server
+        finally:
+            process.stop(grace_seconds=0)
+
+
+def _pinned(settings: Settings, plans: list[EnginePlan]) -> Settings:
+    """Every model's process must find the very commits that were checked here."""
+    commits = {
+        revision: plan.checkpoint.folder.name
+        for revision, plan in zip(("target_revision", "draft_revision"), plans, strict=False)
+        if not is_folder_name(plan.checkpoint.name)
+    }
+    return settings.model_copy(update=commits)
+
+
+def _flags(repository: Path) -> list[str]:
+    return [
+        f"--model-repository={repository}",
+        "--disable-auto-complete-config",  # which would import every model once more
+        f"--model-load-thread-count={len(MODEL_NAMES)}",  # so that the target never waits its turn
+        f"--exit-timeout-secs={EXIT_SECONDS}",
+    ]
+
+
+def _is_ready(http: httpx.Client) -> bool:
+    try:
+        return http.get("/v2/health/ready").is_success
+    except httpx.TransportError:
+        return False

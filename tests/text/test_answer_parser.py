@@ -1,0 +1,66 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triton_ssd.text.answer_parser import AnswerParser
+from triton_ssd.text.markers import HERMES, LLAMA3
+
+ARGUMENTS = r'{"code": "}\n</tool_call> {\"name\": \"x\", \"arguments\": ", "more": {"a": {}}}'
+CALL = f'<tool_call>\n{{"name": "run", "arguments": {ARGUMENTS}}}\n</tool_call>'
+OTHER = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
+LLAMA_CALL = f'{{"name": "run", "parameters": {ARGUMENTS}}}'
+CASES = [
+    (None, " plain <tool_call> text\n", ("", " plain <tool_call> text\n", [], False)),
+    (None, "<think>\nHm <b>.\n</think>\n\nYes <think>", ("Hm <b>.", "Yes <think>", [], False)),
+    (None, "<think>\n\n</think>\n\nYes", ("", "Yes", [], False)),
+    (None, "<think>cut </thi", ("cut </thi", "", [], False)),
+    (None, "<thin", ("", "<thin", [], False)),
+    (HERMES, "a < b, <tool \n", ("", "a < b, <tool \n", [], False)),
+    (HERMES, CALL, ("", "", [("run", ARGUMENTS)], True)),
+    (HERMES, f"I look.\n\n{CALL}\n{OTHER}\n", ("", "I look.", [("run", ARGUMENTS), ("wait", "{}")], True)),
+    (HERMES, f"<think>Use <tool_call>?</think>\n\n{OTHER}", ("Use <tool_call>?", "", [("wait", "{}")], True)),
+    (HERMES, CALL[:50], ("", "", [("run", ARGUMENTS[:9])], False)),
+    (HERMES, f"{OTHER}\n<tool_call>\n{{", ("", "", [("wait", "{}")], True)),
+    (LLAMA3, LLAMA_CALL, ("", "", [("run", ARGUMENTS)], True)),
+    (LLAMA3, '{"type": "function", ' + LLAMA_CALL[1:], ("", "", [("run", ARGUMENTS)], True)),
+    (LLAMA3, LLAMA_CALL[:36], ("", "", [("run", ARGUMENTS[:6])], False)),
+    (LLAMA3, '{"names": 1}', ("", '{"names": 1}', [], False)),
+    (LLAMA3, f"See {LLAMA_CALL}", ("", f"See {LLAMA_CALL}", [], False)),
+]
+
+
+def read(syntax, pieces, thinks=True):
+    reader = AnswerParser(thinks, syntax)
+    parts = [reader.read(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+    calls = {}
+    for call in (call for part in parts for call in part.calls):
+        assert (call.name is None) == (call.index in calls)
+        name, arguments = calls.get(call.index, (call.name, ""))
+        calls[call.index] = name, arguments + call.arguments
+    reasoning, content = "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
+    return reasoning, content, list(calls.values()), reader.has_called
+
+
+@pytest.mark.parametrize(("syntax", "text", "expected"), CASES)
+def test_the_parts_are_the_same_wherever_the_text_is_cut(syntax, text, expected):
+    cuts = [[text], [*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]
+    assert [read(syntax, pieces) for pieces in cuts] == [expected] * len(cuts)
+
+
+@given(
+    st.sampled_from([None, HERMES, LLAMA3]),
+    st.lists(st.sampled_from(["<think>", "</think>", "<", "\n", " ", "a", "}", OTHER, LLAMA_CALL, "<tool_call"])),
+)
+def test_any_text_reads_the_same_whole_and_by_character(syntax, fragments):
+    text = "".join(fragments)
+    assert read(syntax, [*text, ""]) == read(syntax, [text])
+
+
+def test_text_and_arguments_come_before_the_answer_ends():
+    reader = AnswerParser(True, HERMES)
+    assert reader.read("Sure, I", last=False).content == "Sure, I"
+    assert reader.read(CALL[:50], last=False).calls[0].arguments == ARGUMENTS[:9]
+
+
+def test_a_thought_stays_in_the_content_unless_it_is_to_be_kept_apart():
+    assert read(None, ["<think>a</think>b"], thinks=False) == ("", "<think>a</think>b", [], False)
