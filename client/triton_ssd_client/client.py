@@ -1,12 +1,14 @@
 """The two clients. They differ only in `await`."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, closing
+from functools import partial
 from typing import NamedTuple, Self, Unpack
 from urllib.parse import urlsplit
 
+from triton_ssd_client.batches import concurrency_for, run_async_batch, run_batch
 from triton_ssd_client.conversion import from_outputs, to_inputs
-from triton_ssd_client.errors import ServerError
+from triton_ssd_client.errors import ClientError, ServerError
 from triton_ssd_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
 from triton_ssd_client.http_transport import AsyncHttpTransport, HttpTransport
 from triton_ssd_client.schema import Options
@@ -37,6 +39,21 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.join(self._infer(prompt, options, stream=False))
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        progress: bool = True,
+        concurrency: int | None = None,
+        return_errors: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Completion | ClientError]:
+        """The answers, in order. The first error is raised, or with `return_errors` each takes its answer's place."""
+        if isinstance(prompts, str):
+            raise TypeError("expected a list of prompts, not one text")
+        width = concurrency or concurrency_for(self.parameters("orchestrator"))
+        return run_batch(partial(self.generate, **options), prompts, width, progress, return_errors)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Completion, None, None]:
         """Closing the generator cancels the request."""
@@ -82,6 +99,21 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.join([piece async for piece in self._infer(prompt, options, stream=False)])
+
+    async def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        progress: bool = True,
+        concurrency: int | None = None,
+        return_errors: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Completion | ClientError]:
+        """The answers, in order. The first error is raised, or with `return_errors` each takes its answer's place."""
+        if isinstance(prompts, str):
+            raise TypeError("expected a list of prompts, not one text")
+        width = concurrency or concurrency_for(await self.parameters("orchestrator"))
+        return await run_async_batch(partial(self.generate, **options), prompts, width, progress, return_errors)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Completion, None]:
         return self._infer(prompt, options, stream=True)

@@ -1,7 +1,7 @@
 """Between the callers' values and the public model's tensors, each of which is a flat list here."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,13 +17,21 @@ _INTEGER_RANGES = {"INT32": (-(2**31), 2**31 - 1), "UINT64": (0, 2**64 - 1)}
 def to_inputs(prompt: Prompt, options: Options, stream: bool) -> Tensors:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
-    values = {"text_input" if isinstance(prompt, str) else "messages": prompt, **options, "stream": stream}
+    values = {_input_for(prompt): prompt, **options, "stream": stream}
     inputs = {name: _elements(name, value) for name, value in values.items() if value is not None}
     return {
         name: [checked(name, INPUTS[name].datatype, each) for each in elements]
         for name, elements in inputs.items()
         if elements
     }
+
+
+def _input_for(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return "text_input"
+    return (
+        "input_ids" if isinstance(prompt, Collection) and isinstance(next(iter(prompt), None), Integral) else "messages"
+    )
 
 
 def from_outputs(outputs: Tensors) -> Completion:
@@ -36,6 +44,9 @@ def from_outputs(outputs: Tensors) -> Completion:
         finish_reason=outputs["finish_reason"][0] or None,
         stats=stats and _stats(stats),
         logprobs=tuple(map(_logprob, logprobs)),
+        # A model repository that an earlier release exported has neither output.
+        prompt_ids=tuple(outputs.get("prompt_ids", ())),
+        prompt_logprobs=tuple(map(_logprob, json.loads(outputs.get("prompt_logprobs", [""])[0] or "[]"))),
     )
 
 

@@ -8,13 +8,19 @@ from triton_ssd_client.tensors import Tensor
 
 INPUTS = {
     "text_input": Tensor("BYTES"),
+    "input_ids": Tensor("INT32", length=-1),
     "add_special_tokens": Tensor("BOOL"),
     "messages": Tensor("BYTES", json="list"),
     "chat_template_kwargs": Tensor("BYTES", json="object"),
+    "add_generation_prompt": Tensor("BOOL"),
+    "continue_final_message": Tensor("BOOL"),
+    "reasoning_effort": Tensor("BYTES"),
     "cache_salt": Tensor("BYTES"),
     "guided_decoding_guide": Tensor("BYTES", json="object"),
     "guided_decoding_guide_type": Tensor("BYTES"),
     "guided_decoding_strict": Tensor("BOOL"),
+    "guided_regex": Tensor("BYTES"),
+    "guided_choice": Tensor("BYTES", length=-1),
     "tools": Tensor("BYTES", json="list"),
     "tool_choice": Tensor("BYTES"),
     "forced_tool": Tensor("BYTES"),
@@ -40,8 +46,12 @@ INPUTS = {
     "stream": Tensor("BOOL"),
     "return_log_probs": Tensor("BOOL"),
     "top_logprobs": Tensor("INT32"),
+    "return_prompt_log_probs": Tensor("BOOL"),
+    "return_prompt_ids": Tensor("BOOL"),
+    "skip_special_tokens": Tensor("BOOL"),
     "return_timeline": Tensor("BOOL"),
     "exclude_input_in_output": Tensor("BOOL"),
+    "priority": Tensor("INT32"),
     "mode": Tensor("BYTES"),
     "num_draft_tokens": Tensor("INT32"),
     "speculation": Tensor("BYTES", json="object"),
@@ -57,6 +67,8 @@ OUTPUTS = {
     "cum_log_probs": Tensor("FP32"),
     "logprobs": Tensor("BYTES"),
     "batch_index": Tensor("INT32"),
+    "prompt_ids": Tensor("INT32", length=-1),
+    "prompt_logprobs": Tensor("BYTES"),
 }
 
 
@@ -65,10 +77,15 @@ class Options(TypedDict, total=False):
 
     add_special_tokens: bool | None
     chat_template_kwargs: Mapping[Any, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    reasoning_effort: str | None
     cache_salt: str | None
     guided_decoding_guide: Mapping[Any, Any] | None
     guided_decoding_guide_type: str | None
     guided_decoding_strict: bool | None
+    guided_regex: str | None
+    guided_choice: Sequence[str] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None
     forced_tool: str | None
@@ -93,8 +110,12 @@ class Options(TypedDict, total=False):
     seed: int | None
     return_log_probs: bool | None
     top_logprobs: int | None
+    return_prompt_log_probs: bool | None
+    return_prompt_ids: bool | None
+    skip_special_tokens: bool | None
     return_timeline: bool | None
     exclude_input_in_output: bool | None
+    priority: int | None
     mode: str | None
     num_draft_tokens: int | None
     speculation: Mapping[Any, Any] | None
@@ -115,3 +136,4 @@ class Figures:
     preemptions: int = 0
     overhead_seconds: float = 0.0
     choice: str = ""
+    stop_word: str = ""

@@ -17,7 +17,7 @@ class Message(TypedDict):
     prefix: NotRequired[bool]  # on a last message of the assistant's, which the answer then continues
 
 
-Prompt = str | Sequence[Message]  # plain text, or a chat for the model's template
+Prompt = str | Sequence[Message] | Sequence[int]  # plain text, a chat for the model's template, or token ids
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Logprob:
     id: int
     token: str  # with U+FFFD for part of a character
     bytes: bytes
-    logprob: float
+    logprob: float | None  # None for a prompt's first token
     top_logprobs: tuple["Logprob", ...] = ()  # beside a picked token: the likeliest ones at its position
 
 
@@ -66,6 +66,8 @@ class Completion:
     finish_reason: str | None
     stats: Stats | None
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
+    prompt_ids: tuple[int, ...] = ()  # in the first piece, if they or their logprobs were asked for
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
     @classmethod
     def join(cls, pieces: Iterable[Self]) -> Self:
@@ -75,4 +77,6 @@ class Completion:
             text="".join(piece.text for piece in pieces),
             token_ids=tuple(token for piece in pieces for token in piece.token_ids),
             logprobs=tuple(entry for piece in pieces for entry in piece.logprobs),
+            prompt_ids=pieces[0].prompt_ids,
+            prompt_logprobs=pieces[0].prompt_logprobs,
         )

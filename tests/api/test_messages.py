@@ -9,7 +9,7 @@ from openai.types.chat import ParsedChatCompletionMessage
 from tests.support.histories import ASK, TOOLS, assistant, call, result, system, user
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.errors import RequestError
-from triton_ssd.serve.gateway.bodies import ChatBody
+from triton_ssd.serve.gateway.completions.bodies import ChatBody
 from triton_ssd.serve.gateway.errors import ApiError
 
 TOOL = TOOLS[0]

@@ -11,7 +11,7 @@ from triton_ssd.bench.measure import Job, Label, Run, ServerContender, Wave, mea
 from triton_ssd.bench.plots import pictures, write_plots
 from triton_ssd.bench.report import Report, as_json
 from triton_ssd.bench.results import Percentiles, Results, decoding, speedup, whole
-from triton_ssd.bench.tables import as_tables
+from triton_ssd.bench.tables import as_tables, conclusion, legend
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.errors import StartupError
@@ -89,6 +89,28 @@ def test_a_simulation_is_labelled_everywhere_and_names_stay_text(tmp_path):
     assert as_json(report)["results"][0]["first_token_seconds"] is None
     write_plots(report, tmp_path)  # which would fail on \x as mathematics
     assert {file.stem for file in tmp_path.iterdir()} == {"speed", "inter-token", "tasks"}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "ending"),
+    [
+        ({"ar": 3, "auto": 1}, "auto was the fastest, at 3.00 times the speed of ar. Keep the default mode."),
+        ({"ar": 3, "sd": 1, "auto": 1.05}, "of auto, which is within the noise. Keep the default mode."),
+        ({"ar": 3, "sd": 1, "auto": 2}, "at 2.00 times the speed of auto. To use it, serve with --mode sd."),
+        ({"ar": 3, "peer": 1}, "Run `triton-ssd tune` to see whether other settings close the gap."),
+        ({"ar": 3}, "or use prompts that call for longer answers."),
+    ],
+)
+def test_a_benchmark_ends_with_what_won_and_what_to_do(seconds, ending):
+    runs = {Label(name): timed(0, taken) for name, taken in seconds.items()}
+    report = Report({}, [label for label in runs if label.mode != "peer"], waves=[wave(0, runs)])
+    assert conclusion(report).endswith(ending)
+
+
+def test_each_column_is_explained_once():
+    tables, explained = [table for _, table in as_tables(Report({}, [AR], waves=[wave(0, {AR: timed(0, 1)})]))], set()
+    assert "  hits: the share of outcomes that the draft had predicted" in legend(tables[0], explained)
+    assert legend(tables[0], explained) == []
 
 
 def recorder(label, log, concurrent=True):

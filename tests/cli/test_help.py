@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from triton_ssd.cli.main import COMMANDS, app
-from triton_ssd.config.sections import SECTIONS
+from triton_ssd.config.settings_schema import SECTIONS
 
 SLOW = {"torch", "transformers", "numpy", "numba", "tritonclient", "grpc", "httpx", "huggingface_hub", "fastapi"}
 

@@ -1,18 +1,14 @@
 """What the real server cannot be made to do on demand. tests/server has the rest."""
 
 import json
-import re
 import threading
 from contextlib import contextmanager
-from dataclasses import fields
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 
-from tests.docs.markdown import ROOT
-from triton_ssd.pipeline import request
-from triton_ssd_client import Client, InvalidRequestError, ServerError, Stats, TooLongError, UnavailableError
+from triton_ssd_client import Client, InvalidRequestError, ServerError, TooLongError, UnavailableError
 from triton_ssd_client.conversion import to_inputs
 
 PIECE = {"text_output": "a\u2028b\x85", "output_ids": 7, "num_input_tokens": 1}
@@ -126,10 +122,3 @@ def test_a_misspelt_option_is_refused():
 def test_a_url_needs_a_protocol_and_a_host(url):
     with pytest.raises(ValueError, match=r"such as grpc://|80a0"):
         Client(url)
-
-
-def test_the_client_and_the_manual_know_every_field_of_the_stats():
-    names = [field.name for field in fields(request.Stats)]
-    assert [field.name for field in fields(Stats)] == names
-    table = (ROOT / "docs/requests.md").read_text().partition("| In `stats` |")[2].partition("\n\n")[0]
-    assert sorted(re.findall(r"`(\w+)`", "".join(row.split("|")[1] for row in table.splitlines()[1:]))) == sorted(names)

@@ -1,13 +1,15 @@
 import re
+from dataclasses import fields
 from pathlib import Path
 
-import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-import triton_ssd
-from triton_ssd.config.repository import _CALLEES, _STEPS, write_repository
-from triton_ssd.config.settings import SERVE_ONLY, Settings
+from triton_ssd.config import plans
+from triton_ssd.config.repository import write_repository
+from triton_ssd.config.settings import Settings, models_of
+from triton_ssd.pipeline.config import SchedulerConfig
+from triton_ssd.speculation.config import SpeculationConfig
 
 
 def contents(folder):
@@ -25,17 +27,19 @@ def test_the_checked_in_repository_is_an_export_of_the_defaults(tmp_path):
     assert contents(Path(__file__).parents[2] / "model_repository") == contents(tmp_path)
 
 
-def test_every_setting_reaches_a_model_unless_it_is_for_serve_itself():
-    passed_on = {name for model in (_STEPS | _CALLEES).values() for name in model.settings}
-    assert passed_on == Settings.model_fields.keys() - set(SERVE_ONLY)
+def test_the_orchestrator_gets_every_setting_of_its_scheduler():
+    names = {
+        each.name for each in (*fields(SchedulerConfig), *fields(SpeculationConfig))
+    } & Settings.model_fields.keys()
+    assert "cache_capacity" in names
+    assert all("orchestrator" in models_of(name) for name in names)
 
 
-@pytest.mark.parametrize(("model", "reader"), [("orchestrator", "backend/orchestrator"), ("draft", "deploy/plans")])
-def test_a_model_gets_every_setting_that_its_code_reads(model, reader):
-    source = (Path(triton_ssd.__file__).parent / f"{reader}.py").read_text()
+def test_both_engines_get_every_setting_that_their_plans_read():
+    source = Path(plans.__file__).read_text()
     read = set(re.findall(r"\bsettings\.(\w+)", source)) & Settings.model_fields.keys()
     assert "cache_capacity" in read
-    assert read <= set((_STEPS | _CALLEES)[model].settings)
+    assert all({"draft", "target"} <= set(models_of(name)) for name in read)
 
 
 def test_the_controls_reach_the_orchestrator(tmp_path):

@@ -5,8 +5,8 @@ import re
 from tests.docs import client_schema
 from tests.docs.markdown import PAGES, code, table
 from tests.docs.tensor_tables import TENSOR_TABLES
-from triton_ssd.config.sections import SECTIONS
 from triton_ssd.config.settings import Settings, allowed_values, flag_name
+from triton_ssd.config.settings_schema import SECTIONS
 from triton_ssd.pipeline.telemetry.catalog import METRICS
 
 MARKED = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

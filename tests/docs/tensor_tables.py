@@ -5,6 +5,7 @@ from functools import partial
 
 from tests.docs.markdown import code, table
 from triton_ssd.api import inputs
+from triton_ssd.api.declaration import traits_of
 from triton_ssd.api.outputs import OUTPUTS
 from triton_ssd.api.stock import StockInputs
 from triton_ssd.api.tensors import ALL_INPUTS
@@ -36,6 +37,10 @@ def _outputs():
     )
 
 
+def _shared():
+    return ", ".join(code(name) for name, traits in traits_of(inputs.Inputs).items() if traits.openai)
+
+
 def _stats():
     return table(["Field", "Meaning"], [[code(each.name), each.metadata["meaning"]] for each in fields(Stats)])
 
@@ -56,4 +61,5 @@ def _default(value):
 TENSOR_TABLES = {f"{name}-inputs": partial(_inputs, group) for name, group in _GROUPS.items()} | {
     "outputs": _outputs,
     "stats": _stats,
+    "shared-fields": _shared,
 }

@@ -19,7 +19,7 @@ from tests.support.pipeline import CAPACITY, Pipeline, decoder, plan
 from tests.support.trtllm import STAND_IN, on_stand_in
 from triton_ssd.bench.measure import Job
 from triton_ssd.bench.peers import Wanted, loaded_peers
-from triton_ssd.bench.server import Stage
+from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines import devices
@@ -211,7 +211,7 @@ def test_the_pipeline_gives_the_native_engines_text(start, tiny, sibling):
 
 def test_the_plain_llm_of_bench_has_no_speculation_and_stops_at_an_end_token(tiny, monkeypatch):
     engine_plan = on_stand_in(monkeypatch, plan(tiny()))
-    stage = Stage(SimpleNamespace(plans=[engine_plan], settings=Settings()), client=None)
+    stage = BenchServer(SimpleNamespace(plans=[engine_plan], settings=Settings()), client=None)
     text = oracle_greedy(tiny(), stage.tokenizer.encode("Once"), 8)
     with loaded_peers(stage, Wanted(["trtllm"])) as (peer,):
         assert (peer.llm.args.speculative_config, peer.llm.args.disable_overlap_scheduler) == (None, False)

@@ -57,7 +57,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_prefill_even_one_that_will_fill
 
 def test_the_choices_of_one_request_give_way_to_another_caller_and_use_an_idle_server_whole():
     world = simulation(max_sequences=4)
-    choices = [Request(prompt(0, 20), 50, Sampling(1.0, seed=index), caller="one") for index in range(32)]
+    choices = [Request(prompt(0, 20), 50, Sampling(1.0, seed=index), fairness_key="one") for index in range(32)]
     (_, ended), *answers = world.run(world.at(10.5, world.timed(Request((1, 2), 5))), *map(world.answer, choices))
     assert ended == 16
     assert [answer.tokens for answer in answers] == [solo(choice) for choice in choices]
@@ -67,7 +67,7 @@ def test_the_choices_of_one_request_give_way_to_another_caller_and_use_an_idle_s
 
 def test_two_callers_with_many_choices_get_half_each():
     world = simulation(max_sequences=4)
-    requests = [Request((1, 2), 10, caller=caller) for caller in ("one", "another") for _ in range(8)]
+    requests = [Request((1, 2), 10, fairness_key=caller) for caller in ("one", "another") for _ in range(8)]
     ends = [ended for _, ended in world.run(*map(world.timed, requests))]
     assert ends[:8] == ends[8:]
 
@@ -93,7 +93,7 @@ visits = st.tuples(
     st.integers(0, 80),
     st.builds(
         lambda family, shared, own, max_tokens, caller: Request(
-            (*prompt(family, shared), *prompt(*own))[: STORE - max_tokens], max_tokens, caller=caller
+            (*prompt(family, shared), *prompt(*own))[: STORE - max_tokens], max_tokens, fairness_key=caller
         ),
         st.integers(0, 1),
         st.sampled_from([2, 17, 300, 640, 1000]),
@@ -118,5 +118,5 @@ def test_whatever_is_shared_and_lent_the_store_never_overflows_and_every_request
     answers = world.run(*asking, *leaving)
     assert world.overflows == 0
     for (_, request, stays), answer in zip(arrivals, answers, strict=False):
-        whole = solo(replace(request, caller=""))
+        whole = solo(replace(request, fairness_key=""))
         assert answer.tokens == (whole if stays is None else whole[: len(answer.tokens)])

@@ -99,7 +99,7 @@ requests = st.builds(
     ),
     stop_tokens=rarely(st.tuples(tokens), ()),
     min_tokens=rarely(st.integers(1, 20), 0),
-    caller=st.sampled_from(["", "one", "another"]),
+    fairness_key=st.sampled_from(["", "one", "another"]),
 )
 clients = st.builds(Client, seconds(20), requests, rarely(seconds(30)), st.booleans(), rarely(seconds(50), 0))
 FAULTS = ["slow", "hangs", "raises", "breaks off", "forgets", "nonsense"]

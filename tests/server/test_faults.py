@@ -15,7 +15,7 @@ KINDS = list(itertools.product(("grpc", "http"), (True, False)))  # the protocol
 SIGNALS = {"died": signal.SIGKILL, "hung": signal.SIGSTOP}
 HANG_SECONDS = 5
 
-# Each takes a server of its own. tests/deploy/test_watchdog.py has the whole table without one.
+# Each takes a server of its own. triton/test_watchdog.py has the whole table without one.
 _ALWAYS = {("target", "died", True), ("orchestrator", "hung", True)}
 FAULTS = [
     pytest.param(*fault, marks=() if fault in _ALWAYS else pytest.mark.exhaustive)

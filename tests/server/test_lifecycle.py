@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from tests.support.commands import TIMEOUT, as_flags, free_ports, wait_until
-from tests.support.models import write_tokenizer
+from tests.support.models import amend, write_tokenizer
 from tests.support.pipeline import CLASSICAL
 from tests.support.reciter import write_sentencepiece
 from tests.support.serving import HTTP, PROMPT, greedy
@@ -188,8 +188,7 @@ def test_a_stub_that_cannot_start_gives_its_own_reason(serve, tmp_path):
 
 
 def test_too_little_memory(serve, tiny, tmp_path):
-    folder = shutil.copytree(tiny(), tmp_path / "huge")
-    os.truncate(folder / "model.safetensors", 2**43)  # sparse
+    folder = amend(shutil.copytree(tiny(), tmp_path / "huge") / "config.json", intermediate_size=2**33)
     serve(target=folder).assert_failed_cleanly("GB of memory", "smaller model")
 
 

@@ -50,6 +50,7 @@ def joined(chunks):
         text="".join(chunk.text for chunk in chunks),
         tokens=tuple(token for chunk in chunks for token in chunk.tokens),
         logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+        prompt_logprobs=chunks[0].prompt_logprobs,
     )
 
 

@@ -30,6 +30,7 @@ from triton_ssd.pipeline.request import (
     MAX_BAD_WORDS,
     MAX_BIASED_TOKENS,
     MAX_INT,
+    MAX_PROMPT_TOKENS,
     MAX_STOP_TOKENS,
     MAX_STOP_WORD_CHARS,
     MAX_STOP_WORDS,
@@ -50,6 +51,7 @@ MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
 MAX_WORD_CHARS = 128
 MAX_TOOLS = 512
+MAX_REGEX_CHARS = 2**14
 
 _BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
 _WORDS = f"strings of up to {MAX_WORD_CHARS} characters"
@@ -67,6 +69,7 @@ class _Speculation(TypedDict, total=False):
 JsonObject = dict[str, JsonValue]
 _StopWord = Annotated[str, Field(max_length=MAX_STOP_WORD_CHARS)]
 _Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
+_Choice = Annotated[str, Field(min_length=1, max_length=MAX_STOP_WORD_CHARS)]
 _Bias = Annotated[StrictFloat, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
 _TokenName = Annotated[str, Field(pattern="^(0|-?[1-9][0-9]{0,9})$")]  # One id has one spelling.
 
@@ -79,9 +82,13 @@ class PromptInputs(Declared):
         "The prompt, tokenized as it is, with no chat template. It must leave room for one token in the context.",
         is_prompt=True,
     )
+    input_ids: list[int] = up_to(
+        MAX_PROMPT_TOKENS, INTEGER, "token ids", "Instead of `text_input`: the prompt's tokens, with nothing added."
+    )
     add_special_tokens: bool | None = flag(
         None,
-        "If false, `text_input` does not get the tokens that the tokenizer puts before a text, such as BOS.",
+        "Whether the prompt starts with the tokens that the tokenizer puts before a text, such as BOS. "
+        "Without it, `text_input` does, and `messages` start as their template has them.",
         openai=True,
     )
     messages: list[PlainMessage] | None = declare(
@@ -103,6 +110,20 @@ class PromptInputs(Declared):
         "Variables for the template, on top of the server's. Transformers' own arguments and the special tokens' "
         "names are refused.",
         holds_any_json=True,
+    )
+    add_generation_prompt: bool | None = flag(
+        None, "If false, the template does not open the assistant's turn after `messages`.", openai=True
+    )
+    continue_final_message: bool = flag(
+        False, "The answer [continues](chat.md) the last of `messages`, which must be the assistant's.", openai=True
+    )
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = declare(
+        TEXT,
+        None,
+        "'none', 'minimal', 'low', 'medium', 'high', 'xhigh' or 'max'",
+        "The template gets it under this name, and as its switch for thinking, which only `none` turns off. "
+        "`chat_template_kwargs` win over it.",
+        openai=True,
     )
     cache_salt: str = declare(
         TEXT,
@@ -129,6 +150,24 @@ class StructureInputs(Declared):
     guided_decoding_strict: bool = flag(
         False, "If true, a schema with a constraint that cannot be enforced is refused. Otherwise that one is left out."
     )
+    guided_regex: str | None = declare(
+        TEXT,
+        None,
+        f"a regular expression of 1 to {MAX_REGEX_CHARS} characters",
+        "The whole answer matches it. It has the syntax of Rust's `regex`, with no lookaround and no backreferences.",
+        min_length=1,
+        max_length=MAX_REGEX_CHARS,
+        openai=True,
+        guides=True,
+    )
+    guided_choice: list[_Choice] = up_to(
+        MAX_WORDS,
+        TEXT,
+        f"strings of 1 to {MAX_STOP_WORD_CHARS} characters",
+        "The answer is one of them.",
+        openai=True,
+        guides=True,
+    )
     tools: list[PlainTool] = up_to(
         MAX_TOOLS,
         JSON_LIST,
@@ -154,9 +193,9 @@ class StructureInputs(Declared):
 class StoppingInputs(Declared):
     max_tokens: Number | None = integer(
         None,
-        1,
+        0,
         f"Without it {DEFAULT_MAX_TOKENS}, or `min_tokens` if that is more. The answer also ends at the context. "
-        f"{MAX_INT} means as many as the KV memory holds.",
+        f"{MAX_INT} means as many as the KV memory holds. With 0, the prompt is only scored or tokenized.",
     )
     min_tokens: Number = integer(
         0,
@@ -260,6 +299,13 @@ class ResponseInputs(Declared):
         "How many of the likeliest tokens `logprobs` lists at each position. Implies `return_log_probs`.",
         high=MAX_LOGPROBS,
     )
+    return_prompt_log_probs: bool = flag(
+        False, "Fill `prompt_logprobs`. The target then computes the whole prompt, also where its KV is cached."
+    )
+    return_prompt_ids: bool = flag(False, "Fill `prompt_ids`.")
+    skip_special_tokens: bool = flag(
+        True, "If false, the text has the special tokens too, but for the one that ends it.", openai=True
+    )
     return_timeline: bool = flag(False, "Fill `timeline` in `stats`.")
     exclude_input_in_output: bool = flag(
         True, "If false, the first `text_output` starts with the prompt. Ids and counts never include it."
@@ -267,6 +313,9 @@ class ResponseInputs(Declared):
 
 
 class SpeculationInputs(Declared):
+    priority: Number = integer(
+        0, -MAX_INT, "A request with a lower one runs first, and takes the place of one with a higher.", openai=True
+    )
     mode: Annotated[Mode, AnyCase] | None = declare(
         TEXT, None, "'auto', 'ar', 'sd' or 'ssd'", "In place of the server's.", openai=True
     )
@@ -297,7 +346,23 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
 
     @property
     def prompt_name(self) -> str:
-        return "messages" if self.messages else "text_input"
+        return "messages" if self.messages else "input_ids" if self.input_ids else "text_input"
+
+    @property
+    def chat(self) -> list[PlainMessage]:
+        *earlier, last = self.messages or [{}]
+        return [*earlier, last | {"prefix": True}] if self.continue_final_message else self.messages or []
+
+    @property
+    def template_variables(self) -> JsonObject:
+        """Templates know the switch for thinking by two names."""
+        switches = dict.fromkeys(("enable_thinking", "thinking"), self.reasoning_effort != "none")
+        effort: JsonObject = {"reasoning_effort": self.reasoning_effort, **switches} if self.reasoning_effort else {}
+        return effort | self.chat_template_kwargs
+
+    @property
+    def runs_no_model(self) -> bool:
+        return self.max_tokens == 0 and not self.return_prompt_log_probs
 
     @property
     def offered_tools(self) -> list[PlainTool]:
@@ -312,11 +377,19 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
         return bool(self.guided_decoding_guide_type) or self.guided_decoding_guide is not None
 
     @property
+    def constraints(self) -> list[str]:
+        """The inputs that give the answer's text a form. There may be one."""
+        given = {
+            "guided_decoding_guide": self.wants_json,
+            "guided_regex": self.guided_regex,
+            "guided_choice": self.guided_choice,
+        }
+        return [name for name, value in given.items() if value]
+
+    @property
     def guided_by(self) -> str:
         """The input that gives the answer a grammar, if one does."""
-        if self.wants_json:
-            return "guided_decoding_guide"
-        return "tools" if self.offered_tools else ""
+        return next(iter(self.constraints), "tools" if self.offered_tools else "")
 
     def _check_tools(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -335,6 +408,8 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
         kind, schema = self.guided_decoding_guide_type, self.guided_decoding_guide
         if kind and (kind == "json_schema") != (schema is not None):
             raise RequestError(f"guided_decoding_guide: expected {'none' if schema is not None else 'one'} for {kind}")
+        if len(self.constraints) > 1:
+            raise RequestError(f"{self.constraints[1]}: not with a schema or another pattern")
         for name in ("ignore_eos", "min_tokens"):
             if self.guided_by and getattr(self, name):
                 raise RequestError(
@@ -342,11 +417,13 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
                 )
 
     def _check_agreement(self) -> None:
-        if (self.text_input is None) == (self.messages is None):
-            raise RequestError("text_input: give exactly one of text_input and messages")
-        if self.messages and self.add_special_tokens:
-            raise RequestError("add_special_tokens: not with messages, whose template writes all special tokens")
-        if self.max_tokens and self.min_tokens > self.max_tokens:
+        if (self.text_input is not None) + (self.messages is not None) + bool(self.input_ids) != 1:
+            raise RequestError("text_input: give exactly one of text_input, messages and input_ids")
+        if self.continue_final_message and (self.messages or [{}])[-1].get("role") != "assistant":
+            raise RequestError("continue_final_message: expected messages whose last is the assistant's")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("continue_final_message: not with add_generation_prompt")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens: expected at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
         if self.top_logprobs and self.return_log_probs is False:
             raise RequestError("top_logprobs: expected 0, since return_log_probs is false")

@@ -40,7 +40,7 @@ _ROLE_WITH = {
     **dict.fromkeys(("tool_call_id", "tool_name", "is_error"), "tool"),
 }
 
-_Text = Annotated[str, Field(min_length=0)]  # With a bound, pydantic refuses lone surrogates.
+Text = Annotated[str, Field(min_length=0)]  # With a bound, pydantic refuses lone surrogates.
 ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 
 
@@ -63,8 +63,8 @@ class Closed(BaseModel):
 
 class _Part(Closed):
     type: str
-    text: _Text = ""
-    refusal: _Text = ""
+    text: Text = ""
+    refusal: Text = ""
 
 
 _PARTS: TypeAdapter[list[_Part]] = TypeAdapter(Annotated[list[_Part], Field(fail_fast=True)])
@@ -81,6 +81,9 @@ def _joined(content: object) -> object:
     return "\n".join(part.text + part.refusal for part in _PARTS.validate_python(parts))
 
 
+TextParts = Annotated[Text, BeforeValidator(_joined)]  # a text, or a list of parts that are all text
+
+
 def _type_of(part: object) -> object:
     return part.get("type") if isinstance(part, dict) else None
 
@@ -88,9 +91,9 @@ def _type_of(part: object) -> object:
 class _Thought(BaseModel):
     """A piece of one, in another provider's form. Its other keys are signatures and ciphers of that provider's."""
 
-    text: _Text | None = None
-    thinking: Annotated[_Text | None, BeforeValidator(_joined)] = None
-    summary: Annotated[_Text | None, BeforeValidator(_joined)] = None
+    text: Text | None = None
+    thinking: Annotated[Text | None, BeforeValidator(_joined)] = None
+    summary: Annotated[Text | None, BeforeValidator(_joined)] = None
 
 
 _Thoughts = Annotated[list[_Thought], Field(default_factory=list, fail_fast=True)]
@@ -103,12 +106,12 @@ def _as_json(arguments: object) -> object:
 
 
 class _CalledFunction(Closed):
-    name: _Text
-    arguments: Annotated[_Text, BeforeValidator(_as_json)] = ""
+    name: Text
+    arguments: Annotated[Text, BeforeValidator(_as_json)] = ""
 
 
 class _ToolCall(Closed):
-    id: _Text | None = None
+    id: Text | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
 
@@ -116,22 +119,22 @@ class _ToolCall(Closed):
 class ChatMessage(Closed):
     role: Literal["developer", "system", "user", "assistant", "tool"]
     type: Literal["message"] = "message"
-    content: Annotated[_Text, BeforeValidator(_joined)]
-    name: _Text = ""
+    content: TextParts
+    name: Text = ""
 
-    refusal: _Text = ""
+    refusal: Text = ""
     tool_calls: list[_ToolCall] = Field(default_factory=list, max_length=MAX_CALLS, fail_fast=True)
     prefix: bool = False
     partial: bool = False
-    reasoning_content: _Text = ""
-    reasoning: _Text = ""
-    thinking: _Text = ""
-    reasoning_text: _Text = ""
+    reasoning_content: Text = ""
+    reasoning: Text = ""
+    thinking: Text = ""
+    reasoning_text: Text = ""
     thinking_blocks: _Thoughts
     reasoning_details: _Thoughts
 
-    tool_call_id: _Text = ""
-    tool_name: _Text = ""
+    tool_call_id: Text = ""
+    tool_name: Text = ""
     is_error: bool = False
 
     @model_validator(mode="before")
@@ -178,7 +181,7 @@ class ChatMessage(Closed):
 
 class _Function(Closed):
     name: ToolName
-    description: _Text | None = None
+    description: Text | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 

@@ -1,6 +1,6 @@
 """The public model's outputs, and how a chunk of the pipeline's fills them. The fields of `stats` are in `Stats`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tritonclient.utils import triton_to_np_dtype
 
 from triton_ssd.pipeline.request import Chunk
+from triton_ssd.speculation.messages import Logprobs, Tokens
 from triton_ssd_client.tensors import Tensor
 
 OUTPUTS = {
@@ -36,20 +37,30 @@ OUTPUTS = {
         "chat format. Empty unless asked for.",
     ),
     "batch_index": Tensor("INT32", meaning="Always 0. Some of the stock ensemble's scripts read it."),
+    "prompt_ids": Tensor(
+        "INT32", length=-1, meaning="The prompt's tokens, in the first response. Empty unless asked for."
+    ),
+    "prompt_logprobs": Tensor(
+        "BYTES",
+        meaning="In the first response, a list like `logprobs` for the prompt's tokens. "
+        "The first has a `logprob` of null. Empty unless asked for.",
+    ),
 }
 _DTYPES = {name: triton_to_np_dtype(tensor.datatype) for name, tensor in OUTPUTS.items()}
 
 
 def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
     """The orchestrator's share of the work, which spares postprocessing a tokenizer of its own."""
-    if not chunk.logprobs:
+    if not (chunk.logprobs or chunk.prompt_logprobs is not None):
         return chunk
-    tokens = {*chunk.tokens, *(token for entry in chunk.logprobs for token, _ in entry.top)}
+    entries = (*chunk.logprobs, *(chunk.prompt_logprobs or ()))
+    tokens = {*chunk.prompt, *chunk.tokens, *(token for entry in entries for token, _ in entry.top)}
     return replace(chunk, spellings={token: spell(token) for token in tokens})
 
 
 def public_outputs(chunk: Chunk, logprob: float) -> dict[str, NDArray[Any]]:
     """Triton 2.51 drops a response that lacks one of the ensemble's outputs, so each has them all."""
+    scores = chunk.prompt_logprobs
     values = {
         "text_output": [chunk.text.encode()],
         "output_ids": chunk.tokens,
@@ -59,20 +70,24 @@ def public_outputs(chunk: Chunk, logprob: float) -> dict[str, NDArray[Any]]:
         "stats": [msgspec.json.encode(chunk.stats) if chunk.stats else b""],
         "output_log_probs": [[entry.picked for entry in chunk.logprobs]],
         "cum_log_probs": [logprob],
-        "logprobs": [msgspec.json.encode(_logprobs(chunk)) if chunk.logprobs else b""],
+        "logprobs": [_logprobs(chunk, chunk.tokens, chunk.logprobs) if chunk.logprobs else b""],
         "batch_index": [0],
+        "prompt_ids": chunk.prompt,
+        "prompt_logprobs": [b"" if scores is None else _logprobs(chunk, chunk.prompt, (None, *scores))],
     }
     return {name: np.array([values[name]], dtype) for name, dtype in _DTYPES.items()}
 
 
-def _logprobs(chunk: Chunk) -> list[dict[str, Any]]:
+def _logprobs(chunk: Chunk, tokens: Tokens, entries: Sequence[Logprobs | None]) -> bytes:
     """As OpenAI's chat completions have them, with each token's id besides."""
 
-    def describe(token: int, logprob: float) -> dict[str, Any]:
+    def describe(token: int, logprob: float | None) -> dict[str, Any]:
         spelling = chunk.spellings.get(token, b"")
         return {"id": token, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
 
-    return [
-        describe(token, entry.picked) | {"top_logprobs": [describe(*rival) for rival in entry.top]}
-        for token, entry in zip(chunk.tokens, chunk.logprobs, strict=True)
+    described = [
+        describe(token, entry.picked if entry else None)
+        | {"top_logprobs": [describe(*rival) for rival in (entry.top if entry else ())]}
+        for token, entry in zip(tokens, entries, strict=True)
     ]
+    return msgspec.json.encode(described)

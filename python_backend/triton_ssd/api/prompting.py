@@ -7,6 +7,7 @@ from pydantic_core import from_json
 
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.errors import RequestError, TooLongError
+from triton_ssd.pipeline.request import MAX_PROMPT_TOKENS
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Json
@@ -34,23 +35,27 @@ class Prompter:
     grammars: Grammars | None = None
 
     def __call__(self, inputs: Inputs) -> Prompt:
-        prefix = Prefix.of(inputs.messages or [], self.format.thinks)
+        prefix = Prefix.of(inputs.chat, self.format.thinks)
         if prefix and prefix.text:
             self._check_grammar_may_follow(prefix.text, inputs)
         tokens = self._tokens(inputs)
         thought = self._thought(tokens, prefix) if inputs.allow_reasoning and self.format.thinks else Thought.NONE
-        grammar = self._grammar(inputs, thought) if inputs.guided_by else ""
+        grammar = self._grammar(inputs, thought) if inputs.guided_by and not inputs.runs_no_model else ""
         return Prompt(tokens, grammar, THINK if thought is Thought.BEGUN else "")
 
     def _tokens(self, inputs: Inputs) -> Tokens:
-        name, limit = inputs.prompt_name, self.max_context - 1
+        """A prompt that is only tokenized may be empty, or longer than the context."""
+        name, (least, limit) = (
+            inputs.prompt_name,
+            (0, MAX_PROMPT_TOKENS) if inputs.runs_no_model else (1, self.max_context - 1),
+        )
         try:
-            tokens = self._chat(inputs, limit) if inputs.messages else self._text(inputs, limit)
+            tokens = tuple(inputs.input_ids) or (self._chat if inputs.messages else self._text)(inputs, limit)
         except PromptTooLongError as error:
-            raise TooLongError(f"{name}: the prompt has over {limit} tokens; allowed are 1 to {limit}") from error
-        if not 0 < len(tokens) <= limit:
+            raise TooLongError(f"{name}: the prompt has over {limit} tokens; allowed are {least} to {limit}") from error
+        if not least <= len(tokens) <= limit:
             refusal = TooLongError if tokens else RequestError
-            raise refusal(f"{name}: the prompt has {len(tokens)} tokens; allowed are 1 to {limit}")
+            raise refusal(f"{name}: the prompt has {len(tokens)} tokens; allowed are {least} to {limit}")
         return tokens
 
     def _text(self, inputs: Inputs, limit: int) -> Tokens:
@@ -59,14 +64,20 @@ class Prompter:
 
     def _chat(self, inputs: Inputs, limit: int) -> Tokens:
         schema, tools = inputs.guided_decoding_guide or {}, inputs.offered_tools
-        messages = with_schema([*map(_with_parsed_arguments, inputs.messages or [])], schema)
+        messages = with_schema([*map(_with_parsed_arguments, inputs.chat)], schema)
         described = tools if self.format.tools == ToolFormat.PROMPTED else [*map(_in_full, tools)]
-        return self.tokenizer.encode_chat(messages, limit, described, inputs.chat_template_kwargs, self.format)
+        next_turn = inputs.add_generation_prompt is not False
+        tokens = self.tokenizer.encode_chat(
+            messages, limit, described, inputs.template_variables, self.format, next_turn
+        )
+        return self.tokenizer.with_leading(tokens) if inputs.add_special_tokens else tokens
 
     def _check_grammar_may_follow(self, text: str, inputs: Inputs) -> None:
         """A grammar starts with the first new token, so it cannot finish JSON or a call that a prefix has begun."""
         if inputs.wants_json:
             reason = "an answer that must be JSON"
+        elif inputs.constraints:
+            reason = "an answer that must match a pattern"
         elif inputs.guided_by and not self.format.calls.opening:
             reason = "an answer that may be a call in the llama3 format"
         elif inputs.guided_by and TOOL_CALL in text:
@@ -96,6 +107,8 @@ class Prompter:
         ]
         form = Form(
             schema=ANY_OBJECT if inputs.guided_decoding_guide_type == "json" else inputs.guided_decoding_guide,
+            regex=inputs.guided_regex,
+            choices=inputs.guided_choice,
             functions=functions,
             must_call=inputs.must_call,
             several_calls=inputs.parallel_tool_calls and not inputs.forced_tool,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.prompting import Prompter
@@ -77,8 +78,10 @@ class RequestMaker:
         if stopping.at_first_call:
             inputs = inputs.model_copy(update={"parallel_tool_calls": False})
         prompt, grammar, opening = self.prompter(inputs)
+        self._in_vocabulary(inputs.prompt_name, prompt)
+        decode = partial(self.tokenizer.decode, with_special=not inputs.skip_special_tokens)
         request = Request(
-            self._in_vocabulary(inputs.prompt_name, prompt),
+            prompt,
             inputs.max_tokens,
             self._sampling(inputs, grammar),
             mode=inputs.mode,
@@ -88,7 +91,10 @@ class RequestMaker:
             stream=inputs.stream,
             min_tokens=inputs.min_tokens,
             timeline=inputs.return_timeline,
-            echo=opening if inputs.exclude_input_in_output else inputs.text_input or self.tokenizer.decode(prompt),
+            echo=opening if inputs.exclude_input_in_output else inputs.text_input or decode(prompt),
+            with_special_tokens=not inputs.skip_special_tokens,
+            return_prompt=inputs.return_prompt_ids,
+            priority=inputs.priority,
         )
         return stopping.applied(request, self._layout(inputs, opening))
 
@@ -97,7 +103,7 @@ class RequestMaker:
             may_think=inputs.allow_reasoning and self.prompter.format.thinks,
             starts_in_thought=bool(opening),
             calls=self.prompter.format.calls if inputs.offered_tools else None,
-            free_text=not (inputs.wants_json or inputs.must_call),
+            free_text=not (inputs.constraints or inputs.must_call),
         )
 
     def _sampling(self, inputs: Inputs, grammar: str) -> Sampling:
@@ -111,7 +117,10 @@ class RequestMaker:
         )
         sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)
         logprobs = inputs.top_logprobs if inputs.return_log_probs or inputs.top_logprobs else None
-        return replace(sampling, processors=processors, logprobs=logprobs, cache_salt=inputs.cache_salt)
+        of_prompt = inputs.top_logprobs if inputs.return_prompt_log_probs else None
+        return replace(
+            sampling, processors=processors, logprobs=logprobs, prompt_logprobs=of_prompt, cache_salt=inputs.cache_salt
+        )
 
     def _biases(self, inputs: Inputs) -> tuple[tuple[int, float], ...]:
         biases = defaultdict(float, {int(token): bias for token, bias in inputs.logit_bias.items()})

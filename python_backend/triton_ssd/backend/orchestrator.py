@@ -70,7 +70,7 @@ class OrchestratorModel(TritonModel):
         received, sender = read_request(triton_request, self.folder.secret), triton_request.get_response_sender()
         if received.request:
             label, ticket = _names(triton_request)
-            request = replace(received.request, label=label, caller=ticket.rpartition("/")[0])
+            request = replace(received.request, label=label, fairness_key=ticket.rpartition("/")[0])
             asyncio.run_coroutine_threadsafe(self._serve(request, ticket, received, sender), self._loop)
         else:  # Nothing queues a cancel, and nothing refuses one.
             self._loop.call_soon_threadsafe(self._scheduler.cancel, received.cancel)

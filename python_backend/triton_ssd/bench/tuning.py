@@ -11,8 +11,8 @@ from triton_ssd.bench.lineup import CONTROLS, Choices, choices_of, label_of
 from triton_ssd.bench.measure import Label, Wave
 from triton_ssd.bench.results import Speedup, speed, speedup
 from triton_ssd.checkpoints.hub import is_folder_name
-from triton_ssd.config.sections import KEY_VARIABLE
 from triton_ssd.config.settings import Settings, flag_name
+from triton_ssd.config.settings_schema import KEY_VARIABLE
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import Mode
 

@@ -44,7 +44,7 @@ def bench(
 
     check_combination(lineup, benchmark)
     check_outputs(lineup, json_file, plots, timeline)
-    settings, lineup = with_draft_found(settings), _with_fair_baseline(settings, lineup, benchmark)
+    lineup = _with_fair_baseline(settings, lineup, benchmark)
     with (
         client_errors(),
         open_endpoints(lineup.openai, lineup.openai_key) as endpoints,
@@ -84,7 +84,9 @@ def _for_lineup(settings: Settings, lineup: "Lineup") -> Settings:
     changes: dict[str, object] = {"generation_config": False, "separate_reasoning": False}
     shares = bool(set(lineup.peers.names) - {"gateway"})
     if shares and not settings.kv_memory and (plan := plan_target(settings)).placement.gpus:
-        changes["kv_memory"] = ByteSize(sum(each.kv_bytes for each in (plan, plan_draft(settings)) if each))
+        changes["kv_memory"] = ByteSize(
+            sum(each.kv_bytes for each in (plan, plan_draft(with_draft_found(settings))) if each)
+        )
     return settings.model_copy(update=changes)
 
 

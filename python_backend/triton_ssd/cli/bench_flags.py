@@ -63,7 +63,8 @@ def benchmark_flags(
     temperatures: Annotated[str, typer.Option(help="Measure at each, such as 0,1. 0 is greedy.")] = "0",
     clients: Annotated[_Text, typer.Option(help="Also measure with this many clients at once, such as 4,16.")] = None,
     reuse_prompts: Annotated[
-        bool, typer.Option("--reuse-prompts", help="Read each prompt once for all modes: quicker, but no first token.")
+        bool,
+        typer.Option("--reuse-prompts", help="Prefill each prompt once for all modes: quicker, but no first token."),
     ] = False,
     contexts: Annotated[
         _Text, typer.Option(help="Also time a round after prompts of this many tokens, such as 400,4000.")
@@ -106,7 +107,7 @@ def check_combination(lineup: "Lineup", benchmark: "Benchmark") -> None:
     if lineup.has_peers and benchmark.reuse_prompts:
         raise StartupError("--reuse-prompts would give the server a start on its peers.", "Leave it out, or them.")
     if benchmark.simulated and (lineup.has_peers or benchmark.contexts or benchmark.second_turn):
-        cause = "--simulate replays only the server's decoding of the prompts, with no cost for reading them."
+        cause = "--simulate replays only the server's decoding of the prompts, with no cost for their prefill."
         raise StartupError(cause, "Leave out the peers, --contexts and --second-turn.")
     if benchmark.workload.schema and (benchmark.simulated or set(lineup.peers.names) - {"gateway"}):
         cause = "--json-schema holds only the server's modes, its gateway and --openai servers to a schema."

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from triton_ssd.config.sections import SECTIONS
 from triton_ssd.config.settings import Settings, allowed_values, flag_name, load_settings
+from triton_ssd.config.settings_schema import SECTIONS
 
 Command = Callable[..., None]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Triton's own log, which otherwise goes to a file.")]

@@ -50,7 +50,8 @@ def generate(
         options["return_timeline"] = True
     with client_errors(), connected(settings, url, verbose) as client:
         try:
-            answer = _answer(client, text if raw else [*_opening(system), {"role": "user", "content": text}], options)
+            chat: list[Message] = [*_opening(system), {"role": "user", "content": text}]
+            answer = _answer(client, text if raw else chat, options)
         except InvalidRequestError as error:
             if system or error.field != "chat_template":
                 raise

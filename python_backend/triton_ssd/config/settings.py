@@ -11,7 +11,7 @@ from typing import Any, Self, cast, get_args
 from pydantic import ValidationError
 
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
-from triton_ssd.config.sections import KEY_VARIABLE, Chat, Everyday, Models, Operation, Research
+from triton_ssd.config.settings_schema import KEY_VARIABLE, Chat, Everyday, Models, Operation, Research
 from triton_ssd.engines.choices import CAPABILITIES
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import DEFAULT_LOOKAHEAD
@@ -45,6 +45,10 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
     def max_lookahead(self) -> int:
         """That a request may ask for."""
         return self.lookahead_ceiling if CAPABILITIES[self.target_engine].fixed_lookahead else MAX_LOOKAHEAD
+
+    @property
+    def scores_prompts(self) -> bool:
+        return CAPABILITIES[self.target_engine].prompt_logprobs
 
     @classmethod
     def parse(cls, values: Mapping[str, object], source: str = "") -> Self:

@@ -1,6 +1,7 @@
 """Types that check the value of a setting, as people write it."""
 
 import json
+import re
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
@@ -8,10 +9,22 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 from triton_ssd.api.values import AnyCase, Number, refuse_booleans
 from triton_ssd.engines.devices import Device
 
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
+_USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+
 
 def _check_device(text: str) -> str:
     Device.parse(text)
     return text
+
+
+def _as_origins(value: object) -> str:
+    """As a browser sends them. A settings file may give a list."""
+    listed = value if isinstance(value, list) else str(value).split(",")
+    origins = [_USUAL_PORT.sub(r"\1\2", str(each).strip().lower().removesuffix("/")) for each in listed]
+    if not all(map(_ORIGIN.fullmatch, origins)):
+        raise ValueError("expected * or origins such as https://chat.example.com, with no path")
+    return ",".join(origins)
 
 
 def _as_json_object(value: object) -> str:
@@ -26,6 +39,7 @@ def _as_json_object(value: object) -> str:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
+Origins = Annotated[Name, BeforeValidator(_as_origins)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 Size = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(gt=0, lt=2**50)]
 Options = Annotated[str, BeforeValidator(_as_json_object)]

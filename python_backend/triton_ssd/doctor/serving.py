@@ -40,7 +40,7 @@ def compare(mode: Mode, answer: Completion, plain: Completion, rounding: float, 
     for index, (token, own) in enumerate(zip(answer.token_ids, plain.logprobs, strict=True)):
         if token != own.id:
             if not rounding or all(
-                each.id != token or own.logprob - each.logprob > rounding for each in own.top_logprobs
+                each.id != token or (own.logprob or 0) - (each.logprob or 0) > rounding for each in own.top_logprobs
             ):
                 remedy = f"{REPORT_IT} Meanwhile, serve with --mode ar."
                 return Finding(Status.FAILED, subject, f"{answer.text!r}, which is not the text of ar", remedy)

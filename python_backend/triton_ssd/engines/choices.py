@@ -29,6 +29,7 @@ class Capabilities:
 
     alternative: EngineName  # to try if this one misbehaves
     rejection_rule: bool = True
+    prompt_logprobs: bool = True
     adapters: bool = True
     gguf: bool = True
     several_gpus: bool = False
@@ -45,6 +46,7 @@ CAPABILITIES = {
     EngineName.TRTLLM: Capabilities(
         EngineName.NATIVE,
         rejection_rule=False,
+        prompt_logprobs=False,
         adapters=False,
         gguf=False,
         several_gpus=True,

@@ -8,7 +8,7 @@ from typing import Any
 from triton_ssd.engines.decoder import Context, Decoder, Query
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
 from triton_ssd.engines.limits import affordable, check_sequence, reachable, readable, unusable, verifiable
-from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler
+from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler, host_logprobs
 from triton_ssd.engines.shortlist import Shortlist
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws, Expansion, accept
@@ -21,12 +21,15 @@ from triton_ssd.speculation.messages import (
     Grown,
     Growth,
     KvUsage,
+    Logprobs,
     Outcome,
     Proposal,
     SequenceId,
     Tokens,
     shared_length,
 )
+
+_SCORED_ROWS = 256  # of one prompt in one pass, which bounds the memory of their logits
 
 
 @dataclass(eq=False)
@@ -37,10 +40,14 @@ class _Sequence:
     pending: Tokens  # committed tokens that the context gets a chunk at a time
     cached: int = 0
     shortlist: Shortlist | None = None  # only in a draft
+    scores: list[Logprobs] | None = None  # only in a target, while it scores the prompt: from its second token on
 
     def prefill(self, most: int) -> int:
         """Take what is cached, and then tokens until the next pass has that many to store. Says how many it has."""
-        reused = self.context.reuse(self.pending[:-1])  # Logits are not cached, so the last token must run.
+        if self.scores is None:
+            reused = self.context.reuse(self.pending[:-1])  # Logits are not cached, so the last token must run.
+        else:
+            reused, most = 0, min(most, _SCORED_ROWS)
         most = max(0, most - self.unstored)  # The draft may have had no room for its last chunk.
         chunk, self.pending = self.pending[reused : reused + most], self.pending[reused + most :]
         self.context.commit(chunk)
@@ -110,10 +117,15 @@ class LocalTarget(_LocalEngine):
         check_sequence(tokens, max_length, self.decoder.vocab_size, self.decoder.max_context)
         self._start(sequence, tokens, sampling)
 
+    def _start(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling) -> None:
+        super()._start(sequence, tokens, sampling)
+        self._open[sequence].scores = None if sampling.prompt_logprobs is None else []
+
     def verify(
         self, proposals: Mapping[SequenceId, Proposal], draws: Mapping[SequenceId, Draws] = NO_DRAWS
     ) -> dict[SequenceId, Result]:
         self._prefill_chunk_of((self._open[sequence] for sequence in proposals), self._prefill_chunk)
+        self._score(self._open[sequence] for sequence in proposals)
         queries = {each: self._queries(self._open[each], proposals[each], draws.get(each, ())) for each in proposals}
         picked = iter(self._sample([query for own in queries.values() for query in own]))
         results: dict[SequenceId, Result] = {}
@@ -122,6 +134,16 @@ class LocalTarget(_LocalEngine):
             rows = {path: (picks, row) for query, picks in pairs for row, path in enumerate(query.paths())}
             results[sequence] = self._commit(sequence, rows) if rows else self._prefilling(self._open[sequence])
         return results
+
+    def _score(self, sequences: Iterable[_Sequence]) -> None:
+        """Run the new chunk of each prompt that is being scored. Only a few numbers of each row are kept."""
+        if not (due := [(held, held.scores) for held in sequences if held.scores is not None and held.unstored]):
+            return
+        queries = [Query(held.context, (), len(held.context.tokens) - len(scores)) for held, scores in due]
+        for (held, scores), logits in zip(due, self.decoder.logits(queries), strict=True):
+            following = [*held.context.tokens[len(scores) + 1 :], *held.pending[:1]]
+            scores += host_logprobs(logits[: len(following)], following, held.sampling.prompt_logprobs)
+            held.context.commit(())  # which offers its KV to other sequences
 
     def _prefilling(self, held: _Sequence) -> Prefilling:
         """A round stores a chunk, after taking over what a sequence with the same prefix stored in the last two."""
@@ -145,8 +167,9 @@ class LocalTarget(_LocalEngine):
         logprobs = tuple(picks.logprobs(row, token) for (picks, row), token in zip(walked, tokens, strict=False))
         held.context.commit(tokens)
         held.processor.extend(tokens)
-        cached, held.cached = held.cached, 0
-        return Outcome(tokens, logprobs, cached)
+        outcome = Outcome(tokens, logprobs, held.cached, None if held.scores is None else tuple(held.scores))
+        held.cached, held.scores = 0, None
+        return outcome
 
     def _fail(self, sequence: SequenceId, drafted: bool) -> Result:
         held = self._open[sequence]
@@ -157,7 +180,7 @@ class LocalTarget(_LocalEngine):
             return GenerationError(unusable(len(tokens)))
         # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame. Try again without it.
         self.close(sequence)
-        self._start(sequence, tokens, held.sampling)
+        self._start(sequence, tokens, replace(held.sampling, prompt_logprobs=None))  # A first round has no draft.
         return Prefilling()
 
 

@@ -53,6 +53,16 @@ class DeviceDecoder(Sampler, Protocol):
         """`speculation.growth.grow` with no wait for the host between its steps, and so with no logits processors."""
 
 
+def host_logprobs(logits: Logits, tokens: Sequence[int], count: int | None) -> list[Logprobs]:
+    """Of one token for each row, with so many of the likeliest."""
+    import torch  # late, since a process may import this module and load no model
+
+    from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
+
+    packed = pack_logprobs(torch.tensor(logits), torch.tensor(tokens, dtype=torch.long))
+    return [read_logprobs(row, count) for row in packed.numpy()]
+
+
 class _HostPicks(NamedTuple):
     """Picks on demand, since the rows off the accepted path are never needed."""
 
@@ -66,12 +76,7 @@ class _HostPicks(NamedTuple):
         return rule_for(self.of.sampling).verify(self.of.processor.process(self.logits[row], path), position, draw)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        import torch  # late, since a process may import this module and load no model
-
-        from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
-
-        packed = pack_logprobs(torch.tensor(self.logits[row : row + 1]), torch.tensor([token]))
-        return read_logprobs(packed[0].numpy(), self.of.sampling.logprobs)
+        return host_logprobs(self.logits[row : row + 1], [token], self.of.sampling.logprobs)[0]
 
     def expansion(self, row: int) -> Expansion | None:
         node = Query(self.of.query.context, self.of.paths()[row])

@@ -10,7 +10,7 @@ from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.telemetry.observer import Ending
 from triton_ssd.speculation.messages import KvUsage
 
-# A sequence joins only if all could then grow by this many tokens. Or else it would be read, and preempted at once.
+# A sequence joins only if all could then grow by this many tokens. Or it would be preempted right after its prefill.
 HEADROOM = 32
 # Of the room that long prompts have yet to fill, newcomers may take this share. They keep it for most of that prefill.
 _LENT_SHARE = 0.25
@@ -103,12 +103,12 @@ class _Room:
 
 
 def _in_turns(oldest_first: list[Sequence]) -> list[Sequence]:
-    """Every caller's first sequence comes before any caller's second."""
+    """By priority, and within one, every client's first sequence before any client's second."""
     counts: Counter[str] = Counter()
 
-    def turn(sequence: Sequence) -> int:
-        counts[caller := sequence.request.caller or sequence.id] += 1
-        return counts[caller]
+    def turn(sequence: Sequence) -> tuple[int, int]:
+        counts[key := sequence.request.fairness_key or sequence.id] += 1
+        return sequence.request.priority, counts[key]
 
     return sorted(oldest_first, key=turn)
 

@@ -16,6 +16,7 @@ class SchedulerConfig:
     end_tokens: frozenset[int]
     lookahead_ceiling: int = DEFAULT_LOOKAHEAD  # where no lookahead is set
     max_lookahead: int = MAX_LOOKAHEAD  # that the target can verify
+    scores_prompts: bool = True  # whether the target can give their logprobs
     cache_capacity: int = DEFAULT_CAPACITY  # the most nodes in a draft step, of all sequences together
     cache_eviction: Eviction = Eviction.PROBABILITY
     max_queue: int = 1024  # requests beyond `max_sequences`

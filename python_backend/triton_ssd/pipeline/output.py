@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
-from triton_ssd.speculation.messages import Logprobs, Tokens
+from triton_ssd.speculation.messages import Logprobs, Outcome, Tokens
 from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
 from triton_ssd.text.stop_strings import AnswerStops
 
@@ -18,8 +18,11 @@ class Output:
 
     def __init__(self, request: Request, end_tokens: frozenset[int], decode: Decode) -> None:
         self.stopped = False  # by an end token or a stop string
-        self._request, self._end_tokens, self._decode = request, end_tokens, decode
-        self._stops = AnswerStops(request.stop_words, request.layout, request.special_in_stop_words)
+        self._request, self._end_tokens, shown = request, end_tokens, request.with_special_tokens
+        self._decode = partial(decode, with_special=True) if shown else decode
+        self._stops = AnswerStops(request.stop_words, request.layout, () if shown else request.special_in_stop_words)
+        self._prompt = request.prompt if request.return_prompt or request.scores_prompt else ()
+        self._prompt_logprobs: tuple[Logprobs, ...] | None = None
         self._length = 0
         self._text = [request.echo]
         self._tokens: list[int] = []
@@ -27,9 +30,15 @@ class Output:
         self._end: tuple[FinishReason, Stats] | Exception | None = None
         self._news = asyncio.Event()
 
-    def add(self, tokens: Tokens, logprobs: tuple[Logprobs, ...]) -> int:
+    @property
+    def stop_word(self) -> str:
+        return self._stops.word
+
+    def add(self, outcome: Outcome) -> int:
         """Take tokens up to the first that stops the answer, and say how many."""
-        kept = 0
+        tokens, logprobs, kept = outcome.tokens[: self._request.max_tokens], outcome.logprobs, 0
+        if outcome.prompt_logprobs is not None:
+            self._prompt_logprobs = outcome.prompt_logprobs
         while kept < len(tokens) and not self.stopped:
             self._add(tokens[kept])
             kept += 1
@@ -101,5 +110,8 @@ class Output:
 
     def _take(self, reason: FinishReason | None = None, stats: Stats | None = None) -> Chunk:
         text, tokens, logprobs = "".join(self._text), tuple(self._tokens), tuple(self._logprobs)
-        self._text, self._tokens, self._logprobs = [], [], []
-        return Chunk(text, tokens, len(self._request.prompt), reason, stats, logprobs)
+        chunk = Chunk(
+            text, tokens, len(self._request.prompt), reason, stats, logprobs, self._prompt, self._prompt_logprobs
+        )
+        self._text, self._tokens, self._logprobs, self._prompt, self._prompt_logprobs = [], [], [], (), None
+        return chunk

@@ -22,6 +22,7 @@ MAX_BAD_WORD_TOKENS = 128
 MAX_BIASED_TOKENS = 4096
 MAX_ECHO_CHARS = 2**22
 MAX_LABEL_CHARS = 256
+MAX_PROMPT_TOKENS = 2**21  # the longest context that a server may have
 MAX_INT = 2**31 - 1  # for token ids and counts of tokens
 
 
@@ -44,13 +45,24 @@ class Request:
     echo: str = ""  # put before the answer's text
     label: str = ""  # the client's name for the request, for the log. It need not be unique.
     timeline: bool = False  # whether its stats are to have one
-    caller: str = ""  # Requests with the same one, such as the choices of an answer, share one caller's turns.
+    fairness_key: str = ""  # Requests with the same one, such as the choices of an answer, share one client's turns.
+    priority: int = 0  # The lower goes first.
+    with_special_tokens: bool = False  # in the text
+    return_prompt: bool = False  # whether its first chunk is to have the prompt's tokens
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling.prompt_logprobs is not None
+
+    @property
+    def runs_no_model(self) -> bool:
+        return self.max_tokens == 0 and not self.scores_prompt
 
     def __post_init__(self) -> None:
         # Preprocessing checks these too, but any client can call the orchestrator without it.
         processors = self.sampling.processors
         biased = [token for token, _ in processors.logit_bias]
-        _check("max_tokens", [self.max_tokens], 1, MAX_INT)
+        _check("max_tokens", [self.max_tokens], 0, MAX_INT)
         _check("min_tokens", [self.min_tokens], 0, MAX_INT)
         _check("lookahead", [self.lookahead], 1, MAX_LOOKAHEAD)
         _check("the number of stop_words", [len(self.stop_words)], 0, 2 * MAX_STOP_WORDS)  # with the target's own
@@ -98,6 +110,7 @@ class Stats:
     preemptions: int = _stat(0, "How often the request gave up its place to another, and went on later.")
     overhead_seconds: float = _stat(0.0, "The part of `decode_seconds` outside the models' passes.")
     choice: str = _stat("", "What [`auto`](tuning.md#auto) chose for the last round, and why. It is not for parsing.")
+    stop_word: str = _stat("", "The one of `stop_words` that ended the answer, if one did.")
     timeline: tuple[Event, ...] = _stat(
         (), "The request's [calls to both models](benchmarking.md#timelines), if it asks."
     )
@@ -113,6 +126,8 @@ class Chunk:
     finish_reason: FinishReason | None = None
     stats: Stats | None = None
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asks
+    prompt: Tokens = ()  # in the first chunk, if the request asks for them or for their logprobs
+    prompt_logprobs: tuple[Logprobs, ...] | None = None  # for all of them but the first
     spellings: dict[int, bytes] = field(default_factory=dict)  # of the tokens in `logprobs`; the backend adds them
 
     @property

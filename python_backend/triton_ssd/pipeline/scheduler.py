@@ -64,6 +64,8 @@ class Scheduler:
         sequence = Sequence(request, self._config, self._decode, self._observer)
         if refusal := self._refusal(request):
             sequence.fail(*refusal)
+        elif request.runs_no_model:
+            sequence.finish(FinishReason.LENGTH)
         else:
             self._enter(sequence, ticket or sequence.id)
         try:
@@ -174,7 +176,7 @@ class Scheduler:
         self, states: RoundStates, outcomes: dict[Sequence, Outcome], selection: Selection, plan: Plan, spent: Times
     ) -> None:
         for sequence, outcome in outcomes.items():
-            kept = sequence.tree if sequence.room > 0 and not sequence.ended else None
+            kept = sequence.tree if sequence.tokens_left > 0 and not sequence.ended else None
             sequence.record.rerooted(states[sequence.id], outcome.tokens, kept)
             self._policy.judged(states[sequence.id].tree, outcome.tokens)
         decoding = [state.decoding for state in states.values()]
@@ -197,6 +199,10 @@ class Scheduler:
 
     def _refusal(self, request: Request) -> tuple[Ending, str] | None:
         config, length = self._config, len(request.prompt)
+        if request.runs_no_model:
+            return None
+        if request.scores_prompt and not config.scores_prompts:
+            return Ending.INVALID, "return_prompt_log_probs: the target's engine cannot give the prompt's logprobs"
         if not 0 < length < config.max_context:
             return Ending.INVALID, f"the prompt has {length} tokens; allowed are 1 to {config.max_context - 1}"
         if (request.lookahead or 0) > (most := config.max_lookahead):

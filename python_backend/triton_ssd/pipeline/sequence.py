@@ -57,7 +57,10 @@ class Sequence:
         self.speculation = SpeculationConfig.merged(config.speculation, request.speculation, request)
         self.mode = self.speculation.mode or Mode.AUTO
         self.tokens = list(request.prompt)
-        max_tokens = request.max_tokens or max(DEFAULT_MAX_TOKENS, request.min_tokens)
+        # A prefill ends in a token, which the output drops if none is wanted.
+        max_tokens = (
+            max(DEFAULT_MAX_TOKENS, request.min_tokens) if request.max_tokens is None else request.max_tokens or 1
+        )
         self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
         self.round = 0
         self.tree: Tree | None = None  # Only the round sets it,
@@ -78,8 +81,8 @@ class Sequence:
         return self.target_state.phase is Phase.DECODE
 
     @property
-    def room(self) -> int:
-        """For drafted tokens. A round adds a bonus token too."""
+    def tokens_left(self) -> int:
+        """That may still be drafted. A round adds a bonus token too."""
         return self.max_length - len(self.tokens) - 1
 
     def kv_after(self, new_tokens: int) -> int:
@@ -88,6 +91,8 @@ class Sequence:
 
     def pages(self, size: int) -> tuple[int, ...]:
         """A hash for each page of the prompt that can be shared, over the salt and all tokens up to the page's end."""
+        if self.request.scores_prompt:  # It computes them all.
+            return ()
         if self._pages is None:
             prompt, salt = self.request.prompt, hash(self.request.sampling.cache_salt)
             pages = (prompt[end - size : end] for end in range(size, len(prompt), size))  # The last token must run.
@@ -98,25 +103,27 @@ class Sequence:
         """Begin a round. There is no proposal in a prefill, so a first token waits for no draft."""
         config, mode = self.speculation, plan.modes[self.mode]
         tree = self.tree or Tree({}, plan.calibration, config.spread or Spread.BEST_FIRST)
-        depth = min(self._lookahead, self.room) if self.decoding else 0
+        depth = min(self._lookahead, self.tokens_left) if self.decoding else 0
         chain = config.proposal == ProposalShape.CHAIN or self.rejects or not verifies_trees
         bounds = Bounds(
             depth, max(config.confidence or 0, 0 if config.classical else LEAST_PROPOSED), self._end_tokens, chain
         )
         match = self._lookup.match(self.tokens, depth, config.shortest_match(mode, missed=not tree.hit))
         tree = tree._replace(match=match, match_rates=plan.match_rates)
-        return RoundState(tree, config, mode, bounds, self.decoding, min(2 * self._lookahead + 1, self.room - 1))
+        return RoundState(tree, config, mode, bounds, self.decoding, min(2 * self._lookahead + 1, self.tokens_left - 1))
 
     def update(self, seen: int) -> Update:
         """For a callee that has `seen` this many of the tokens."""
         sampling = None if seen else self._sampling
+        if sampling and self.round:  # The prompt's came with the first outcome.
+            sampling = replace(sampling, prompt_logprobs=None)
         return Update(self.id, self.round, len(self.tokens), tuple(self.tokens[seen:]), sampling, self.max_length)
 
     def commit(self, outcome: Outcome, times: Times) -> None:
         """Take a round's tokens. Unless they could be the last, the output gets them once the next round is sent."""
         self.tokens += outcome.tokens
         self.round += 1
-        if self.room < 0 or self.output.may_stop_within(outcome.tokens):
+        if self.tokens_left < 0 or self.output.may_stop_within(outcome.tokens):
             self._emit(outcome, times)
         else:
             asyncio.get_running_loop().call_soon(self._emit, outcome, times)
@@ -131,7 +138,7 @@ class Sequence:
             self._crash(error)
         else:
             reason = FinishReason.STOP if self.output.stopped else reason  # What was held back may have had a stop.
-            self.output.close((reason, self._leave(Ending(reason))))
+            self.output.close((reason, replace(self._leave(Ending(reason)), stop_word=self.output.stop_word)))
 
     def fail(self, ending: Ending, error: str, kind: type[Exception] | None = None) -> None:
         """End with an error, which is of the ending's own kind unless another is given."""
@@ -154,12 +161,12 @@ class Sequence:
         if self.ended:  # Its client may have left during the round.
             return
         try:
-            self.record.advanced(outcome, self.output.add(outcome.tokens, outcome.logprobs), times)
+            self.record.advanced(outcome, self.output.add(outcome), times)
         except Exception as error:
             self._crash(error)
         if self.output.stopped:
             self.finish(FinishReason.STOP)
-        elif self.room < 0:
+        elif self.tokens_left < 0:
             self.finish(FinishReason.LENGTH)
 
     def _crash(self, error: Exception) -> None:

@@ -64,6 +64,7 @@ class Sampling:
     min_p: float = 0.0
     processors: ProcessorSettings = field(default_factory=ProcessorSettings)
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each picked one
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
     cache_salt: str = ""  # Requests share the KV of a common prefix only if their salts are equal.
     acceptance: Acceptance = Acceptance.SHARED_NOISE  # The server sets this and the next, not the request.
     saguaro_c: float = 1.0
@@ -76,6 +77,7 @@ class Sampling:
             and 0 <= self.seed < 2**64
             and 0 <= self.min_p <= 1
             and 0 <= (self.logprobs or 0) <= MAX_LOGPROBS
+            and 0 <= (self.prompt_logprobs or 0) <= MAX_LOGPROBS
             and len(self.cache_salt) <= MAX_CACHE_SALT_CHARS
             and MIN_SAGUARO_C <= self.saguaro_c <= 1
         )

@@ -93,6 +93,8 @@ class Outcome:
     tokens: Tokens  # the path that the target accepted, and then the *bonus* token that it picked itself
     logprobs: tuple[Logprobs, ...] = field(default=(), compare=False)  # for each token, if the request asks
     cached: int = field(default=0, compare=False)  # in the first outcome after an open: tokens whose KV was reused
+    # In that outcome too, if the request asks: for each of the prompt's tokens but the first.
+    prompt_logprobs: tuple[Logprobs, ...] | None = field(default=None, compare=False)
 
     @property
     def accepted(self) -> int:

@@ -43,7 +43,7 @@ class RoundState(NamedTuple):
     mode: Mode  # never `auto`
     bounds: Bounds  # of its proposal. In its prefill, there is none.
     decoding: bool
-    room: int  # the greatest depth at which a node is worth expanding
+    expansion_depth: int  # the greatest depth at which a node is worth expanding
 
     def frontier(self, nodes: list[Node], bounds: Bounds, rank: int = 0) -> Frontier:
         scoring = SPREADS[self.tree.spread](self.tree.calibration)
@@ -110,8 +110,8 @@ def growth_ahead(states: RoundStates, rows: int, plan: Plan, eviction: Eviction)
     width, frontiers = plan.estimate.width, {}
     for sequence, state in states.items():
         tree, ahead = state.tree, state.mode == Mode.SSD and (state.decoding or not state.tree.hit)
-        if state.room >= 0 and (ahead or (state.mode != Mode.AR and not state.decoding)):
-            bounds = Bounds(state.room, _LEAST_EXPANDED, state.bounds.end_tokens)
+        if state.expansion_depth >= 0 and (ahead or (state.mode != Mode.AR and not state.decoding)):
+            bounds = Bounds(state.expansion_depth, _LEAST_EXPANDED, state.bounds.end_tokens)
             most = ahead * _FRONTIER_STEPS * min(state.config.branches or width, -(-width // len(states)))
             rank = tree.misses if eviction == Eviction.LRU else 0
             frontiers[sequence] = state.frontier(list(islice(tree.frontier(bounds), most)), bounds, rank)

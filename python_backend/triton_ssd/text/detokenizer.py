@@ -4,11 +4,11 @@ The one exception is invalid UTF-8 under a tokenizer that falls back to bytes. T
 decoded at once, whereas here the characters that were already complete stand.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from triton_ssd.speculation.messages import Tokens
 
-Decode = Callable[[Sequence[int]], str]
+Decode = Callable[..., str]  # of tokens, and perhaps `with_special`
 
 _PROMPT_CONTEXT = 8
 _MAX_UNSETTLED = 32

@@ -46,6 +46,8 @@ class Form:
     """What an answer may be."""
 
     schema: Schema | None = None  # of an answer that is no call; None for any text
+    regex: str | None = None  # in the place of a schema,
+    choices: Sequence[str] = ()  # or of that
     functions: Sequence[Function] = ()
     must_call: bool = False
     several_calls: bool = True
@@ -61,7 +63,7 @@ class GrammarWriter:
     def __call__(self, form: Form) -> str:
         """Raises RequestError for a schema that cannot be enforced."""
         rules = [f"TEXT: /{_TEXT}/", r"GAP: /\n{1,2}/"]
-        rules += ["plain: TEXT"] if form.schema is None else _answer_rules(form.schema, form.strict)
+        rules += _answer_rules(form)
         answers = [] if form.must_call else ["plain"]
         if form.functions:
             rules += self._llama_calls(form) if self.syntax == LLAMA3 else self._hermes_calls(form)
@@ -78,7 +80,7 @@ class GrammarWriter:
 
     def _options(self, form: Form) -> list[str]:
         """Text that leaves no choice is tokenized, which would turn a schema's spelling of a special token into it."""
-        schemas = json.dumps([form.schema, form.functions], ensure_ascii=False)
+        schemas = json.dumps([form.schema, form.functions, form.regex, form.choices], ensure_ascii=False)
         return ['%llguidance {"no_forcing": true}'] if any(spelling in schemas for spelling in self.special) else []
 
     def _hermes_calls(self, form: Form) -> list[str]:
@@ -120,11 +122,19 @@ class GrammarWriter:
 
 
 def _is_free(form: Form) -> bool:
-    return form.schema is None and not form.must_call
+    return form.schema is None and not (form.regex or form.choices or form.must_call)
 
 
-def _answer_rules(schema: Schema, strict: bool) -> list[str]:
-    job = Job("guided_decoding_guide", json.dumps(schema), Rigour.STRICT if strict else Rigour.LENIENT, ordered=True)
+def _answer_rules(form: Form) -> list[str]:
+    if form.choices:
+        return ["plain: CHOICE", f"CHOICE: {' | '.join(map(_quoted, form.choices))}"]
+    if form.regex:
+        job = Job("guided_regex", form.regex, None)
+    elif form.schema is not None:
+        rigour = Rigour.STRICT if form.strict else Rigour.LENIENT
+        job = Job("guided_decoding_guide", json.dumps(form.schema), rigour, ordered=True)
+    else:
+        return ["plain: TEXT"]
     (name,), rules = written(job.field, (job,))
     return [f"plain: {name}", rules]
 

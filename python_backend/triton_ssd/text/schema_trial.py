@@ -4,6 +4,7 @@ A short schema can have millions of alternatives, or overflow llguidance's stack
 """
 
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -23,9 +24,9 @@ _TOO_COMPLEX = f"a schema is too complex: it does not compile within {_CPU_SECON
 
 class Job(NamedTuple):
     field: str  # of the request
-    schema: str  # as JSON
-    rigour: Rigour
-    ordered: bool  # whether keys keep the schema's order
+    schema: str  # as JSON, or a regular expression
+    rigour: Rigour | None  # None for a regular expression, which is a trial's only job
+    ordered: bool = False  # whether keys keep the schema's order
 
 
 class Written(NamedTuple):
@@ -66,16 +67,29 @@ def write(field: str, jobs: list[Job]) -> Written:
     from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, fault_of
     from triton_ssd.text.json_grammar.writer import SchemaWriter
 
+    if jobs[0].rigour is None:
+        text = f"matched: /{_for_lark(jobs[0].schema)}/"
+        if fault := fault_of(f"start: matched\n{text}"):
+            raise RequestError(f"{field}: not a regular expression that can be enforced: {fault:.200}")
+        return Written(["matched"], text)
     rules, names = Rules(field[0]), []
     for job in jobs:
         try:
-            names.append(SchemaWriter(rules, json.loads(job.schema), Rigour(job.rigour), job.ordered).write())
+            names.append(
+                SchemaWriter(rules, json.loads(job.schema), Rigour(job.rigour or Rigour.STRICT), job.ordered).write()
+            )
         except (SchemaError, UnenforceableError) as error:
             raise RequestError(f"{job.field}: {error}") from error
     text = rules.text(*names)
     if fault := fault_of(f"start: {' | '.join(names)}\n{text}"):
         raise RequestError(f"{field}: a schema is too complex: {fault:.200}")
     return Written(names, text)
+
+
+def _for_lark(regex: str) -> str:
+    """With nothing that would end it. A last, lone backslash becomes an escape that no regular expression has."""
+    hidden = {"/": r"\x2f", "\n": r"\n", "\r": r"\r", "": r"\y"}
+    return re.sub(r"\\(.?)|([/\n\r])", lambda found: hidden.get(found[2] or found[1], found[0]), regex, flags=re.DOTALL)
 
 
 def _main() -> None:

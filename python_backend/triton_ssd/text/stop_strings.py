@@ -28,6 +28,7 @@ class AnswerStops:
         """`special` has the tokens that `words` spell, but that add no text. A surrogate stands in for each."""
         self._stand_ins = {token: chr(_FIRST_SURROGATE + index) for index, (token, _) in enumerate(special)}
         self._hide = dict.fromkeys(map(ord, self._stand_ins.values()))
+        self._spellings = {ord(self._stand_ins[token]): spelling for token, spelling in special}
         with_stand_ins = words
         for token, spelling in special:
             with_stand_ins = tuple(word.replace(spelling, self._stand_ins[token]) for word in with_stand_ins)
@@ -42,6 +43,12 @@ class AnswerStops:
     @property
     def matched(self) -> bool:
         return self._in_content.matched or self._anywhere.matched
+
+    @property
+    def word(self) -> str:
+        """The stop string that has matched, if one has."""
+        found = self._in_content.word or self._anywhere.word
+        return found.translate(self._spellings)
 
     def would_count(self, text: str) -> bool:
         """Whether a stop counts at this text, if that comes next."""
@@ -69,9 +76,13 @@ class StopStrings:
     """Holds back the end of the text for as long as it could be the start of a stop string."""
 
     def __init__(self, words: tuple[str, ...]) -> None:
-        self.matched = False
+        self.word = ""  # that has matched
         self._words = words
         self._held = ""  # shorter than the longest word
+
+    @property
+    def matched(self) -> bool:
+        return bool(self.word)
 
     def add(self, piece: str, may_stop: bool = True) -> str:
         """The text that is now safe to send. At a match, that is all before it; of several, before the first."""
@@ -79,10 +90,10 @@ class StopStrings:
             return piece
         text, held = self._held + piece, len(self._held)
         # Only a match that ends in this piece is new.
-        starts = [start for word in self._words if (start := text.find(word, max(0, held - len(word) + 1))) >= 0]
-        if starts and may_stop:
-            self.matched, self._held = True, ""
-            return text[: min(starts)]
+        found = [(start, word) for word in self._words if (start := text.find(word, max(0, held - len(word) + 1))) >= 0]
+        if found and may_stop:
+            (start, self.word), self._held = min(found), ""
+            return text[:start]
         safe = next((start for start in range(len(text)) if self._begins_word(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]

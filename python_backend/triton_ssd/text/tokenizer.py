@@ -78,9 +78,10 @@ class Tokenizer:
         """
         self._refuse_early(text, limit)
         tokens = self._encode(text)
-        return (
-            self._leading + tokens if add_special_tokens and tokens[: len(self._leading)] != self._leading else tokens
-        )
+        return self.with_leading(tokens) if add_special_tokens else tokens
+
+    def with_leading(self, tokens: Tokens) -> Tokens:
+        return tokens if tokens[: len(self._leading)] == self._leading else self._leading + tokens
 
     def encode_chat(
         self,
@@ -89,6 +90,7 @@ class Tokenizer:
         tools: Sequence[Json] = (),
         variables: Mapping[str, Any] | None = None,
         chat_format: ChatFormat = _NO_TOOLS_OR_THOUGHTS,
+        next_turn: bool = True,
     ) -> Tokens:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
         variables = {**self._variables, **(variables or {})}
@@ -102,12 +104,15 @@ class Tokenizer:
         if prefix and prefix.thought is not None:
             escaped = Prefix(*escape(prefix)).after(template.write(chat.having(chat.messages[:-1])))
         else:
-            escaped = template.write(chat)
+            escaped = template.write(chat, next_turn)
         self._refuse_early(text := self._guarded.unescape(escaped), limit)
         return self._encode(text) if text == escaped else self._guarded.encode(escaped)
 
-    def encode_prompt(self, prompt: str | Sequence[Message], limit: int | None = None) -> Tokens:
-        return self.encode(prompt, limit) if isinstance(prompt, str) else self.encode_chat(prompt, limit)
+    def encode_prompt(self, prompt: Any, limit: int | None = None) -> Tokens:
+        """A text, or a chat."""
+        if isinstance(prompt, str):
+            return self.encode(prompt, limit)
+        return self.encode_chat(prompt, limit)
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         """They pass through Transformers, which would take `chat_template`, for one, as a program to run."""
@@ -129,11 +134,11 @@ class Tokenizer:
             for word, tokens in zip(words, behind, strict=True)
         ]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Without special tokens, but for those that mark a thought or a tool call."""
-        if self._markers:
+    def decode(self, tokens: Sequence[int], with_special: bool = False) -> str:
+        """The special tokens that mark a thought or a tool call are always in it."""
+        if self._markers and not with_special:
             tokens = [token for token in tokens if token in self._markers or token not in self._special]
-        skip = not self._markers
+        skip = not (self._markers or with_special)
         return str(self._tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
 
     def spell(self, token: int) -> bytes:

@@ -21,7 +21,7 @@ from tests.support.wire import GENERATE, ROUTES
 from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.serve.door.limits import Limits
 from triton_ssd.serve.door.link import SERVICE, STREAM_INFER
-from triton_ssd.serve.gateway import answers
+from triton_ssd.serve.gateway.completions import answers
 from triton_ssd.serve.ports import PORTS, on_private_ports
 from triton_ssd.serve.service import Service
 from triton_ssd_client import UnavailableError

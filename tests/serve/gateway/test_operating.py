@@ -24,8 +24,8 @@ from tests.support.schemas import (
 from tests.support.serving import HTTP, LONG_CONTEXT, ROOM
 from triton_ssd.bench.measure import Label
 from triton_ssd.bench.tuning import settings_file
-from triton_ssd.config.sections import KEY_VARIABLE
 from triton_ssd.config.settings import Settings, load_settings
+from triton_ssd.config.settings_schema import KEY_VARIABLE
 from triton_ssd.errors import StartupError
 from triton_ssd_client import Client, ClientError
 from triton_ssd_client.keys import key_digest

@@ -8,7 +8,7 @@ import msgspec
 
 from triton_ssd.api.tensors import ALL_INPUTS, REQUEST_ID, TRITONS_OWN
 from triton_ssd.api.values import without_nulls
-from triton_ssd.serve.door.limits import MAX_ELEMENTS, invalid
+from triton_ssd.serve.door.limits import invalid, most_elements
 from triton_ssd.serve.door.structure import Json
 from triton_ssd.serve.door.tensors import check_lists, check_parameters, check_tensor, declared
 from triton_ssd_client import InvalidRequestError
@@ -120,8 +120,8 @@ def _json_elements(name: str, tensor: Tensor, value: Any) -> list[Any]:
     if name in ALL_INPUTS and ALL_INPUTS[name].json and not (isinstance(row, str) or _is_single(row, str)):
         row = json.dumps(value, ensure_ascii=False)
     elements = row if isinstance(row, list) else [row]
-    if len(elements) > MAX_ELEMENTS if tensor.is_list else len(elements) != 1:
-        expected = f"at most {MAX_ELEMENTS} values" if tensor.is_list else "one value"
+    if len(elements) > most_elements(name) if tensor.is_list else len(elements) != 1:
+        expected = f"at most {most_elements(name)} values" if tensor.is_list else "one value"
         raise invalid(f"{name}: expected {expected}, not {len(elements)}")
     return [_checked(name, tensor.datatype, element) for element in elements]
 

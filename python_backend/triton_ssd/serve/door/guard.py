@@ -25,12 +25,15 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 @dataclass(frozen=True)
 class HttpPort:
     app: ASGIApp  # It gets the whole body in one message, and is cancelled when its client leaves.
-    is_open: Callable[[str], bool]  # whether a path needs no key. Then its requests come without their bodies.
+    is_open: Callable[[Request], bool]  # whether it needs no key. Then it comes without its body.
     locked: tuple[HTTPStatus, str]  # the refusal without the key
     error_body: Callable[[Refusal], object]
+    headers: Callable[[Request], dict[str, str]] = lambda _: {}  # for any response. The app finds them in its `state`.
 
     def response(self, refusal: Refusal) -> Response:
-        headers = {"www-authenticate": "Bearer"} if refusal.status == HTTPStatus.UNAUTHORIZED else None
+        headers = refusal.headers | (
+            {"www-authenticate": "Bearer"} if refusal.status == HTTPStatus.UNAUTHORIZED else {}
+        )
         return Response(json.dumps(self.error_body(refusal)), refusal.status, headers, "application/json")
 
 
@@ -39,14 +42,15 @@ class Guard:
         self._port, self._key, self._budget, self._backlog = port, key, budget, backlog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, is_open = Request(scope, receive), self._port.is_open(scope["path"])
+        request = Request(scope, receive)
+        is_open, request.state.response_headers = self._port.is_open(request), self._port.headers(request)
         try:
             if not (is_open or self._key.is_in(request.headers)):
                 raise Refusal(*self._port.locked)
             with closing(Claim(self._budget)) as claim:
                 await self._answer(scope, await _read(request, None if is_open else claim), receive, send)
         except Refusal as refusal:
-            scope["state"]["refuse"](refusal)
+            scope["state"]["refuse"](refusal.of(scope["path"], request.state.response_headers))
         except ClientDisconnect:
             pass
 
@@ -57,6 +61,9 @@ class Guard:
             return {"type": "http.request", "body": body}
 
         async def put(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                own = ((name.encode(), value.encode()) for name, value in scope["state"]["response_headers"].items())
+                message = {**message, "headers": [*message.get("headers", ()), *own]}
             outbox.put(message, len(message.get("body", b"")))
 
         async def work() -> None:

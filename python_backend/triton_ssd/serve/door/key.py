@@ -17,6 +17,7 @@ class Key:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         shown = [headers.get(name, "").encode() for name in (KEY_HEADER, GRPC_KEY_HEADER)]
         shown += [_digest(token.strip())] * (scheme.lower() == "bearer")
+        shown += [_digest(headers["x-api-key"])] if "x-api-key" in headers else []  # as Anthropic's clients send it
         return any(secrets.compare_digest(digest, self._digest) for digest in shown)
 
 

@@ -33,10 +33,21 @@ _TAGS = {
 }
 
 
+def most_elements(name: str) -> int:
+    """In the tensor of that input."""
+    return MAX_VALUES if name == "input_ids" else MAX_ELEMENTS
+
+
 class Refusal(Exception):
     def __init__(self, status: HTTPStatus, message: str) -> None:
         super().__init__(message.encode(errors="backslashreplace").decode())  # It may quote a lone surrogate.
         self.status = status
+        self.path, self.headers = "", dict[str, str]()
+
+    def of(self, path: str, headers: dict[str, str]) -> Self:
+        """As the answer to an HTTP request for that path, with those headers."""
+        self.path, self.headers = path, headers
+        return self
 
     @property
     def tagged(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from triton_ssd.api.tensors import CALLABLE, INNER, INNER_MODEL
 from triton_ssd.api.values import no_such_input
-from triton_ssd.serve.door.limits import MAX_ELEMENTS, MAX_PARAMETER_BYTES, Refusal, invalid
+from triton_ssd.serve.door.limits import MAX_PARAMETER_BYTES, Refusal, invalid, most_elements
 from triton_ssd_client.grpc_transport import CONTENTS
 from triton_ssd_client.tensors import Tensor
 
@@ -82,8 +82,12 @@ def check_tensor(given: Any, tensor: Tensor, data: bytes | Sized) -> None:
     name, shape = given.name, given.shape
     if given.datatype != tensor.datatype:
         raise invalid(f"{name}: expected the datatype {tensor.datatype}, not {given.datatype!r:.60}")
-    if len(shape) != 2 or shape[0] != 1 or not (0 <= shape[1] <= MAX_ELEMENTS if tensor.is_list else shape[1] == 1):
-        expected = f"[1, n], with n up to {MAX_ELEMENTS}" if tensor.is_list else "[1, 1]"
+    if (
+        len(shape) != 2
+        or shape[0] != 1
+        or not (0 <= shape[1] <= most_elements(name) if tensor.is_list else shape[1] == 1)
+    ):
+        expected = f"[1, n], with n up to {most_elements(name)}" if tensor.is_list else "[1, 1]"
         raise invalid(f"{name}: expected the shape {expected}, not {list(shape[:4])}")
     if not (_holds(data, tensor.datatype, shape[1]) if isinstance(data, bytes) else len(data) == shape[1]):
         raise invalid(f"{name}: the data does not fit the shape {list(shape)}")

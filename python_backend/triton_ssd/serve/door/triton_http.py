@@ -41,11 +41,16 @@ class _Call:
 
 
 def http_port(link: FindLink, forwarding: Forwarding) -> HttpPort:
-    return HttpPort(_Proxy("http", link, forwarding), lambda path: bool(_HEALTH.fullmatch(path)), _LOCKED, _error)
+    return HttpPort(
+        _Proxy("http", link, forwarding),
+        lambda request: bool(_HEALTH.fullmatch(request.scope["path"])),
+        _LOCKED,
+        _error,
+    )
 
 
 def metrics_port(link: FindLink) -> HttpPort:
-    return HttpPort(_Proxy("metrics", link, Forwarding()), lambda path: True, _LOCKED, _error)
+    return HttpPort(_Proxy("metrics", link, Forwarding()), lambda request: True, _LOCKED, _error)
 
 
 def _error(refusal: Refusal) -> object:

@@ -1,1 +1,8 @@
-"""The OpenAI endpoint: a thin layer over the client, which `serve` runs beside Triton."""
+"""The HTTP APIs on `--openai-port`. Each translates its body into the one request schema, and the answer back.
+
+app          the routes, and `headers` for the request's id and CORS
+completions, responses, messages, tokens   the APIs, whose bodies are built from `shapes`
+blocks       an answer as thoughts, texts and calls, for the two APIs that stream it so
+upstream     the calls to Triton
+responding   sends an answer, or one of the `errors`
+"""

@@ -1,27 +1,48 @@
 """The gateway's routes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
-from typing import Protocol
+from typing import Any, Protocol
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal
-from triton_ssd.serve.gateway.answers import Answer
-from triton_ssd.serve.gateway.bodies import ChatBody, CompletionBody
-from triton_ssd.serve.gateway.errors import ApiError, error_body, from_client
-from triton_ssd.serve.gateway.responding import AnswerResponse
-from triton_ssd.serve.gateway.shapes import Json
+from triton_ssd.serve.gateway.completions.answers import CompletionsAnswer
+from triton_ssd.serve.gateway.completions.bodies import ChatBody, CompletionBody
+from triton_ssd.serve.gateway.errors import ANTHROPIC_ROUTES, ApiError, error_body
+from triton_ssd.serve.gateway.headers import ID_HEADERS, response_headers
+from triton_ssd.serve.gateway.messages.answer import MessagesAnswer, count_tokens
+from triton_ssd.serve.gateway.messages.body import CountBody, MessagesBody
+from triton_ssd.serve.gateway.responding import Answer, AnswerResponse
+from triton_ssd.serve.gateway.responses.answer import ResponsesAnswer
+from triton_ssd.serve.gateway.responses.body import ResponsesBody
+from triton_ssd.serve.gateway.shapes import GeneratingBody, Json, JsonBody
+from triton_ssd.serve.gateway.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from triton_ssd.serve.gateway.upstream import Upstream, model_name
 from triton_ssd.serve.health import Health
-from triton_ssd_client import ClientError
 
 _LOCKED = HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+
+# By path: the body that a POST has, and what answers it.
+_GENERATING: dict[str, tuple[type[GeneratingBody], Callable[[Any, Upstream], Answer]]] = {
+    "/v1/chat/completions": (ChatBody, CompletionsAnswer),
+    "/v1/completions": (CompletionBody, CompletionsAnswer),
+    "/v1/responses": (ResponsesBody, ResponsesAnswer),
+    ANTHROPIC_ROUTES: (MessagesBody, MessagesAnswer),
+}
+_TOKENIZING: dict[str, tuple[type[JsonBody], Callable[[Any, Upstream], Awaitable[Json]]]] = {
+    f"{ANTHROPIC_ROUTES}/count_tokens": (CountBody, count_tokens),
+    "/tokenize": (TokenizeBody, tokenize),
+    "/detokenize": (DetokenizeBody, detokenize),
+}
+_ROUTES = ", ".join([*(f"POST {path}" for path in (*_GENERATING, *_TOKENIZING)), "GET /v1/models", "GET /health"])
 
 
 class Service(Protocol):
@@ -35,59 +56,70 @@ class Service(Protocol):
 
 
 def openai_port(settings: Settings, service: Service) -> HttpPort:
-    app = FastAPI(openapi_url=None)
-    for kind in (Refusal, ClientError, HTTPException, Exception):
+    app, api = FastAPI(openapi_url=None), _Api(settings, service)
+    for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
+    app.add_api_route("/health", api.health, methods=["GET", "HEAD"])
+    app.add_api_route("/health/live", _nothing, methods=["GET", "HEAD"])
+    app.add_api_route("/v1/models", api.models)
+    app.add_api_route("/v1/models/{name:path}", api.one_model)
+    for handler, paths in ((api.generate, _GENERATING), (api.tokenize, _TOKENIZING)):
+        for path in paths:
+            app.add_api_route(path, handler, methods=["POST"])
+    origins = settings.allowed_origins.split(",") if settings.allowed_origins else []
+    for path in (*_GENERATING, *_TOKENIZING, "/v1/models", "/v1/models/{name:path}") if origins else ():
+        app.add_api_route(path, _nothing, methods=["OPTIONS"])
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> JSONResponse:
-        now = service.health()
-        status = HTTPStatus.OK if now.wants_requests else HTTPStatus.SERVICE_UNAVAILABLE
-        return JSONResponse({"status": now.state, "reason": now.reason}, status)
+    def is_open(request: Request) -> bool:
+        """A browser's preflight never has the key."""
+        return request.scope["path"] in ("/health", "/health/live") or (bool(origins) and request.method == "OPTIONS")
 
-    @app.api_route("/health/live", methods=["GET", "HEAD"])
-    async def live() -> Response:
-        """For a probe that kills on failure, as it must not while the server loads or drains."""
-        return Response()
+    return HttpPort(app, is_open, _LOCKED, error_body, partial(response_headers, origins))
 
-    app.include_router(_Api(settings, service).router)
-    return HttpPort(app, ("/health", "/health/live").__contains__, _LOCKED, error_body)
+
+async def _nothing() -> Response:
+    """Its headers say all. A probe that kills on failure must get this also while the server loads or drains."""
+    return Response()
 
 
 class _Api:
     def __init__(self, settings: Settings, service: Service) -> None:
-        self._settings, self._service = settings, service
-        self._model = {
-            "id": model_name(settings),
+        self._settings, self._service, self._created = settings, service, int(time.time())
+
+    async def health(self) -> JSONResponse:
+        now = self._service.health()
+        status = HTTPStatus.OK if now.wants_requests else HTTPStatus.SERVICE_UNAVAILABLE
+        return JSONResponse({"status": now.state, "reason": now.reason}, status)
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [await self.one_model("")]}
+
+    async def one_model(self, name: str) -> Json:
+        self._check_model(name)
+        model = {
+            "id": model_name(self._settings),
             "object": "model",
-            "created": int(time.time()),
+            "created": self._created,
             "owned_by": "triton-ssd",
         }
-        self.router = router = APIRouter(prefix="/v1")
-        router.get("/models")(self._models)
-        router.get("/models/{name:path}")(self._one_model)
-        router.post("/chat/completions")(self._chat)
-        router.post("/completions")(self._complete)
+        return model | {"max_model_len": self._service.upstream and self._service.upstream.max_context}
 
-    async def _models(self) -> Json:
-        return {"object": "list", "data": [self._model]}
+    async def generate(self, request: Request) -> Response:
+        kind, answer = _GENERATING[request.scope["route"].path]
+        body = kind.parse(await request.body())
+        return AnswerResponse(answer(body, self._upstream(request, body)), body.stream)
 
-    async def _one_model(self, name: str) -> Json:
-        self._check_model(name)
-        return self._model
+    async def tokenize(self, request: Request) -> Response:
+        kind, answer = _TOKENIZING[request.scope["route"].path]
+        body = kind.parse(await request.body())
+        return JSONResponse(await answer(body, self._upstream(request, body)))
 
-    async def _chat(self, request: Request) -> Response:
-        return self._answer(ChatBody.parse(await request.body()))
-
-    async def _complete(self, request: Request) -> Response:
-        return self._answer(CompletionBody.parse(await request.body()))
-
-    def _answer(self, body: ChatBody | CompletionBody) -> Response:
+    def _upstream(self, request: Request, body: JsonBody) -> Upstream:
         self._check_model(body.model)
         health, upstream = self._service.health(), self._service.upstream
         if not (health.takes_requests and upstream):
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"the server's status is {health.state}; try again later")
-        return AnswerResponse(Answer(body, upstream), body.stream)
+        return replace(upstream, request_id=request.state.response_headers[ID_HEADERS[0]])
 
     def _check_model(self, name: str | None) -> None:
         if name and (served := self._settings.served_model_name) not in (None, name):
@@ -96,11 +128,9 @@ class _Api:
 
 
 async def _error_response(request: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, ClientError):
-        error = from_client(error)
-    elif isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
-        error = ApiError(HTTPStatus(error.status_code), f"no route for {request.method} here; this server has {routes}")
+    if isinstance(error, HTTPException):
+        message = f"no route for {request.method} {request.scope['path']!r:.200}; this server has {_ROUTES}"
+        error = ApiError(HTTPStatus(error.status_code), message)
     elif not isinstance(error, Refusal):
         error = ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, f"the gateway failed: {type(error).__name__}")
-    return JSONResponse(error_body(error), error.status)
+    return JSONResponse(error_body(error.of(request.scope["path"], request.state.response_headers)), error.status)

@@ -1,19 +1,33 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape and in Anthropic's."""
 
+import re
+from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any
 
 from triton_ssd.serve.door.limits import Refusal
-from triton_ssd.serve.gateway.shapes import Json
 from triton_ssd_client import ClientError, InvalidRequestError, TooLongError, UnavailableError
 
-# The public model's inputs that have another name here.
+ANTHROPIC_ROUTES = "/v1/messages"
+
+# The public model's inputs that have another name in OpenAI's completions.
 _FIELDS = {
     "text_input": "prompt",
+    "input_ids": "prompt",
     "stop_words": "stop",
     "guided_decoding_guide": "response_format",
     "forced_tool": "tool_choice",
+    "return_prompt_log_probs": "echo",
 }
+_TOO_LONG = "context_length_exceeded"
 _CODES = {HTTPStatus.UNAUTHORIZED: "invalid_api_key"}
+_ANTHROPIC_TYPES = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+}
 
 
 class ApiError(Refusal):
@@ -21,15 +35,37 @@ class ApiError(Refusal):
         super().__init__(status, message)
         self.param, self.code = param, code
 
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """For an API that has its own name for the field. Places within that field differ too, so they are left out."""
+        if (name := (self.param or "").partition(".")[0]) not in names:
+            return self
+        return ApiError(self.status, re.sub(r"^\S+(?=:)", names[name], str(self)), names[name], self.code)
 
-def error_body(error: Refusal) -> Json:
+
+def error_body(error: Refusal) -> dict[str, Any]:
+    """In the shape of the API that the request was for."""
+    return (anthropic_error if error.path.startswith(ANTHROPIC_ROUTES) else openai_error)(error)
+
+
+def openai_error(error: Refusal) -> dict[str, Any]:
     kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
     param, code = (error.param, error.code) if isinstance(error, ApiError) else (None, _CODES.get(error.status))
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
+def anthropic_error(error: Refusal) -> dict[str, Any]:
+    too_long = isinstance(error, ApiError) and error.code == _TOO_LONG  # Its clients know that only by these words.
+    message = f"prompt is too long: {error}" if too_long else str(error)
+    described = {"type": _ANTHROPIC_TYPES.get(error.status, "invalid_request_error"), "message": message}
+    return {"type": "error", "error": described, "request_id": error.headers.get("request-id")}
+
+
 def refusal(param: str, reason: str, code: str | None = None) -> ApiError:
     return ApiError(HTTPStatus.BAD_REQUEST, f"{param}: {reason}", param, code)
+
+
+def unsupported(param: str, hint: str = "") -> ApiError:
+    return refusal(param, "; ".join(filter(None, ("not supported by this server", hint))), "unsupported_parameter")
 
 
 def from_client(error: ClientError) -> ApiError:
@@ -38,7 +74,7 @@ def from_client(error: ClientError) -> ApiError:
         return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
     if not isinstance(error, InvalidRequestError):
         return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, message)
-    code, field = "context_length_exceeded" if isinstance(error, TooLongError) else None, error.field
+    code, field = _TOO_LONG if isinstance(error, TooLongError) else None, error.field
     if field == "chat_template":
         return refusal("messages", "the model has no chat template; use /v1/completions, or serve with --chat-template")
     if field in _FIELDS:

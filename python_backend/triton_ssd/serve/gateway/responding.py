@@ -3,20 +3,33 @@
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Protocol
 
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from triton_ssd.serve.gateway.answers import Answer
-from triton_ssd.serve.gateway.errors import error_body, from_client
+from triton_ssd.serve.gateway.errors import ApiError
 from triton_ssd.serve.gateway.shapes import Json
-from triton_ssd_client import ClientError
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
 ]
+
+
+class Answer(Protocol):
+    """In the shapes of one API. Both ways of getting it raise ApiError."""
+
+    stream_end: bytes  # what follows the last event
+
+    async def whole(self) -> bytes: ...
+
+    def events(self) -> AsyncGenerator[Json, None]:
+        """The first waits for a first token, so that a refusal comes alone."""
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """The events that end a stream which has begun."""
 
 
 class AnswerResponse(Response):
@@ -30,22 +43,25 @@ class AnswerResponse(Response):
         if not self._stream:
             await Response(await self._answer.whole(), media_type="application/json")(scope, receive, send)
             return
-        async with aclosing(self._answer.chunks()) as chunks:
-            first = await anext(chunks)  # Until then, an error can still have its own status.
+        async with aclosing(self._answer.events()) as events:
+            first = await anext(events)  # Until then, an error can still have its own status.
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             await _send_event(send, first)
-            await _send_rest(send, chunks)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            await self._send_rest(send, events)
+        await send({"type": "http.response.body", "body": self._answer.stream_end})
 
-
-async def _send_rest(send: Send, chunks: AsyncGenerator[Json, None]) -> None:
-    try:
-        async for chunk in chunks:
-            await _send_event(send, chunk)
-    except ClientError as error:
-        await _send_event(send, error_body(from_client(error)))
+    async def _send_rest(self, send: Send, events: AsyncGenerator[Json, None]) -> None:
+        try:
+            async for event in events:
+                await _send_event(send, event)
+        except ApiError as error:
+            for event in self._answer.failure(error):
+                await _send_event(send, event)
 
 
 async def _send_event(send: Send, event: Json) -> None:
-    """In ASCII, because some clients would take a U+2028 for the end of the line."""
-    await send({"type": "http.response.body", "body": f"data: {json.dumps(event)}\n\n".encode(), "more_body": True})
+    """In ASCII, because some clients would take a U+2028 for the end of the line. An event's type is its name."""
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    await send(
+        {"type": "http.response.body", "body": f"{name}data: {json.dumps(event)}\n\n".encode(), "more_body": True}
+    )

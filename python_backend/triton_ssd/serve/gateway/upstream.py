@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, cast
@@ -14,8 +15,9 @@ from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.door.limits import Refusal
 from triton_ssd.serve.door.link import Link
+from triton_ssd.serve.gateway.errors import from_client
 from triton_ssd.text.chat_format import ChatFormat, read_template
-from triton_ssd_client import Completion, Options, Prompt, ServerError, UnavailableError
+from triton_ssd_client import ClientError, Completion, Options, Prompt, ServerError, UnavailableError
 from triton_ssd_client.conversion import from_outputs, to_inputs
 from triton_ssd_client.grpc_transport import request_message, response_outputs
 
@@ -37,6 +39,8 @@ class Upstream:
     link: Link
     format: ChatFormat
     defaults: Options
+    max_context: int
+    request_id: str = ""  # of the client's request that this copy serves, for the log and for Triton's trace
     # The requests that follow a first one, until each has a token. A drain must still admit them.
     held_back: set[object] = field(default_factory=set)
 
@@ -46,12 +50,21 @@ class Upstream:
         defaults: Options = {"temperature": 1.0}
         if settings.generation_config:
             defaults |= _sampling_of(target)
-        return cls(settings, link, chat_format, defaults)
+        return cls(settings, link, chat_format, defaults, target.context_within(settings.max_context))
+
+    @property
+    def model_name(self) -> str:
+        return model_name(self.settings)
+
+    async def prompt_alone(self, prompt: Prompt, options: Options) -> Completion:
+        """What the server makes of a prompt, without running a model."""
+        async with aclosing(self.stream([(prompt, options | {"max_tokens": 0, "min_tokens": None})])) as pieces:
+            return Completion.join([piece async for _, piece in pieces])
 
     async def stream(self, requests: Sequence[tuple[Prompt, Options]]) -> AsyncGenerator[tuple[int, Completion], None]:
-        """The pieces of all the answers as they come, by request. An error or closing this cancels them all.
+        """The pieces of all the answers as they come, by request. An ApiError, or closing this, cancels them all.
 
-        The first goes ahead until it has a token. So a bad request is refused once, and a prompt is read once.
+        The first goes ahead until it has a token. So a bad request is refused once, and a prompt is prefilled once.
         Then as many are sent as could run, since more would only take the places of others in the queue.
         """
         responses: asyncio.Queue[tuple[int, bytes] | Exception] = asyncio.Queue()
@@ -78,6 +91,8 @@ class Upstream:
                 self.held_back.discard((caller, item[0]))
                 running -= bool(piece.finish_reason)
                 yield item[0], piece
+        except ClientError as error:
+            raise from_client(error) from error
         finally:
             self.held_back.difference_update(followers)
             for each in pumps:
@@ -91,6 +106,7 @@ class Upstream:
         try:
             async with asyncio.timeout_at(deadline):
                 message = request_message(to_inputs(prompt, self.defaults | options, stream=True))
+                message.id = self.request_id
                 await self.link.infer(message, take, caller=caller)
         except Refusal as refusal:
             raise UnavailableError(str(refusal)) from refusal

@@ -13,8 +13,8 @@ import httpx
 from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.config.preparation import prepare_models
 from triton_ssd.config.repository import MODEL_NAMES, write_repository
-from triton_ssd.config.sections import KEY_VARIABLE
 from triton_ssd.config.settings import Settings
+from triton_ssd.config.settings_schema import KEY_VARIABLE
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.ports import Sockets, local_url, private_sockets

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from triton_ssd.config.sections import OnDraftFailure
+from triton_ssd.config.settings_schema import OnDraftFailure
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.health import Health, State
 from triton_ssd.serve.triton.logs import LogLine

@@ -9,27 +9,24 @@ from contextlib import aclosing
 
 import msgspec
 
-from triton_ssd.serve.gateway.bodies import Body, ChatBody, CompletionBody
-from triton_ssd.serve.gateway.choices import ChatChoice, Choice, TextChoice
-from triton_ssd.serve.gateway.errors import refusal
+from triton_ssd.serve.gateway.completions.bodies import Body, ChatBody, CompletionBody
+from triton_ssd.serve.gateway.completions.choices import ChatChoice, Choice, TextChoice
+from triton_ssd.serve.gateway.errors import ApiError, openai_error, refusal
 from triton_ssd.serve.gateway.shapes import Json
-from triton_ssd.serve.gateway.upstream import Upstream, model_name
-from triton_ssd.text.answer_parser import AnswerParser
+from triton_ssd.serve.gateway.upstream import Upstream
 from triton_ssd_client import Completion, Prompt
 
 MAX_WHOLE_TOKENS = 2**20  # in an answer that is not streamed, which `serve` must hold
 
 
-class Answer:
+class CompletionsAnswer:
+    stream_end = b"data: [DONE]\n\n"
+
     def __init__(self, body: ChatBody | CompletionBody, upstream: Upstream) -> None:
-        options = body.options()
-        self._body, self._upstream = body, upstream
-        self._requests = [
-            (prompt, options | {"seed": body.seed_of(choice)}) for prompt in body.prompts for choice in range(body.n)
-        ]
+        self._body, self._upstream, self._requests = body, upstream, body.requests()
         self._choices = [_choice(body, prompt, upstream) for prompt, _ in self._requests]
         self._usage = _Usage(body)
-        self._envelope = _envelope(body, model_name(upstream.settings))
+        self._envelope = _envelope(body, upstream.model_name)
 
     async def whole(self) -> bytes:
         """Each choice is encoded as it ends. All at once, their logprobs would hold up every port for seconds."""
@@ -39,7 +36,8 @@ class Answer:
             async for index, piece in stream:
                 self._usage.add(index, piece)
                 pieces[index].append(piece)
-                held += len(piece.token_ids) + sum(len(entry.top_logprobs) for entry in piece.logprobs)
+                held += len(piece.token_ids) + len(piece.prompt_logprobs)
+                held += sum(len(entry.top_logprobs) for entry in (*piece.prompt_logprobs, *piece.logprobs))
                 if held > MAX_WHOLE_TOKENS:
                     limit = f"the limit of {MAX_WHOLE_TOKENS} tokens, with those of top_logprobs"
                     raise refusal("stream", f"expected true, since the whole answer is over {limit}")
@@ -49,7 +47,7 @@ class Answer:
                     await asyncio.sleep(0)
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage.as_json()})
 
-    async def chunks(self) -> AsyncGenerator[Json, None]:
+    async def events(self) -> AsyncGenerator[Json, None]:
         options = self._body.stream_options
         ends_with_usage = bool(options and options.include_usage)
         always_with_usage = bool(options and options.continuous_usage_stats)
@@ -65,6 +63,9 @@ class Answer:
                 due = []
         if ends_with_usage:
             yield {**self._envelope, "choices": [], "usage": self._usage.as_json()}
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [openai_error(error)]
 
 
 class _Usage:
@@ -93,11 +94,9 @@ class _Usage:
 
 def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream) -> Choice:
     if isinstance(body, CompletionBody):
-        return TextChoice(str(prompt), body.logprobs is not None)
-    # A thought would spoil JSON, and may spell out a call that is none.
-    apart = upstream.settings.separate_reasoning or body.may_call or body.response_format.type != "text"
-    reader = AnswerParser(upstream.format.thinks and apart, upstream.format.calls if body.may_call else None)
-    return ChatChoice(reader, body.logprobs)
+        offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
+        return TextChoice(offset, body.logprobs is not None, body.echo)
+    return ChatChoice(body.parser(upstream.format, upstream.settings.separate_reasoning), body.logprobs)
 
 
 def _envelope(body: Body, model: str) -> Json:

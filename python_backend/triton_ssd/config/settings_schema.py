@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from triton_ssd.api.values import AnyCase, Number, Real
-from triton_ssd.config.value_types import DeviceName, Key, Name, Options, Port, Seconds, Size
+from triton_ssd.config.value_types import DeviceName, Key, Name, Options, Origins, Port, Seconds, Size
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, Fallback, Mode, ProposalShape
@@ -133,6 +133,12 @@ class Chat(Section):
 
     served_model_name: Name | None = setting(
         NO_MODEL, None, "The only `model` that the OpenAI endpoint answers to. Left out: it answers to any."
+    )
+    allowed_origins: Origins | None = setting(
+        NO_MODEL,
+        None,
+        "The web pages that may call the OpenAI port from a browser (CORS), such as `https://chat.example.com`, "
+        "with commas between them. `*` is any. Left out: none.",
     )
     chat_template: Name | None = setting(
         PREPROCESSING, None, "A file of Jinja, in place of the target's chat template."

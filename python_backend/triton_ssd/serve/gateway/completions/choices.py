@@ -1,6 +1,7 @@
 """One choice of an answer in OpenAI's shapes. A whole answer is the stream's one and only piece."""
 
 import secrets
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Protocol
 
@@ -45,7 +46,7 @@ class ChatChoice:
         return {name: value for name, value in new.items() if value}
 
     def _rest(self, piece: Completion) -> Json:
-        entries = [_entry(each) | {"top_logprobs": [*map(_entry, each.top_logprobs)]} for each in _shown(piece)]
+        entries = logprob_entries(shown_logprobs(piece))
         called = piece.finish_reason == "stop" and self._reader.has_called
         return {
             "logprobs": {"content": entries, "refusal": None} if self._with_logprobs else None,
@@ -54,8 +55,9 @@ class ChatChoice:
 
 
 class TextChoice:
-    def __init__(self, prompt: str, with_logprobs: bool) -> None:
-        self._offset, self._with_logprobs = len(prompt), with_logprobs
+    def __init__(self, offset: int, with_logprobs: bool, echo: bool) -> None:
+        """`offset` is where the first token's text stands."""
+        self._offset, self._with_logprobs, self._echo = offset, with_logprobs, echo
 
     def opening(self) -> None:
         return None
@@ -64,17 +66,32 @@ class TextChoice:
         return self.whole(piece) if piece.text or piece.finish_reason or piece.logprobs else None
 
     def whole(self, answer: Completion) -> Json:
-        logprobs = self._logprobs(_shown(answer)) if self._with_logprobs else None
+        # Tools that score a prompt ask for one new token and drop the last entry, so that is there even if it stops.
+        entries = answer.prompt_logprobs + answer.logprobs if self._echo else shown_logprobs(answer)
+        logprobs = self._logprobs(entries) if self._with_logprobs else None
         return {"text": answer.text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
 
     def _logprobs(self, entries: tuple[Logprob, ...]) -> Json:
+        """A prompt's first token has none."""
         *offsets, self._offset = accumulate((len(each.token) for each in entries), initial=self._offset)
         return {
             "tokens": [each.token for each in entries],
-            "token_logprobs": [*map(_value, entries)],
-            "top_logprobs": [{top.token: _value(top) for top in (*each.top_logprobs, each)} for each in entries],
+            "token_logprobs": [None if each.logprob is None else _value(each) for each in entries],
+            "top_logprobs": [None if each.logprob is None else _likeliest(each) for each in entries],
             "text_offset": offsets,
         }
+
+
+def _likeliest(entry: Logprob) -> dict[str, float]:
+    """Of two tokens with the same text, such as parts of characters, the likelier counts."""
+    found: dict[str, float] = {}
+    for each in (*entry.top_logprobs, entry):
+        found.setdefault(each.token, _value(each))
+    return found
+
+
+def logprob_entries(logprobs: Iterable[Logprob]) -> list[Json]:
+    return [_entry(each) | {"top_logprobs": [*map(_entry, each.top_logprobs)]} for each in logprobs]
 
 
 def _call(part: CallPart) -> Json:
@@ -84,7 +101,7 @@ def _call(part: CallPart) -> Json:
     return {"index": part.index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
-def _shown(piece: Completion) -> tuple[Logprob, ...]:
+def shown_logprobs(piece: Completion) -> tuple[Logprob, ...]:
     """The token that stops an answer is no part of it."""
     return piece.logprobs[:-1] if piece.finish_reason == "stop" else piece.logprobs
 

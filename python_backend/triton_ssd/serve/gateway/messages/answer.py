@@ -1,0 +1,103 @@
+"""An answer in the shapes of `/v1/messages`."""
+
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+import msgspec
+from pydantic_core import from_json
+
+from triton_ssd.serve.gateway.blocks import Block, Blocks, Change, Kind, Step
+from triton_ssd.serve.gateway.errors import ApiError, anthropic_error
+from triton_ssd.serve.gateway.messages.body import CountBody, MessagesBody
+from triton_ssd.serve.gateway.shapes import Json
+from triton_ssd.serve.gateway.upstream import Upstream
+
+# The type of a delta, and its key for the text.
+_DELTAS = {
+    Kind.THOUGHT: ("thinking_delta", "thinking"),
+    Kind.TEXT: ("text_delta", "text"),
+    Kind.CALL: ("input_json_delta", "partial_json"),
+}
+_SIGNATURE = "unsigned"  # Some clients send a thought back only if it has one. Ours is never checked.
+
+
+class MessagesAnswer:
+    stream_end = b""
+
+    def __init__(self, body: MessagesBody, upstream: Upstream) -> None:
+        self._blocks = Blocks(body.as_chat(), upstream, body.names, thoughts=body.wants_thoughts)
+        self._stop_sequences = body.stop_sequences
+        self._envelope = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
+        self._envelope["model"] = upstream.model_name
+
+    async def whole(self) -> bytes:
+        async with aclosing(self._blocks.changes()) as changes:
+            async for _ in changes:
+                pass
+        return msgspec.json.encode(self._message())
+
+    async def events(self) -> AsyncGenerator[Json, None]:
+        async with aclosing(self._blocks.changes()) as changes:
+            async for change in changes:
+                yield self._event_of(change)
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [anthropic_error(error)]
+
+    def _event_of(self, change: Change) -> Json:
+        block = change.block
+        if change.step is Step.START:
+            return {"type": "message_start", "message": self._message()}
+        if change.step is Step.OPEN:
+            return {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+        if change.step is Step.ADD:
+            kind, key = _DELTAS[block.kind]
+            return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: change.text}}
+        return {"type": "content_block_stop", "index": block.index}
+
+    def _message(self) -> Json:
+        return {**self._envelope, "content": [*map(_content, self._blocks.all)], **self._stop(), "usage": self._usage()}
+
+    def _stop(self) -> Json:
+        blocks = self._blocks
+        if blocks.stop_word in self._stop_sequences and blocks.stop_word:
+            return {"stop_reason": "stop_sequence", "stop_sequence": blocks.stop_word}
+        ended = "tool_use" if blocks.has_called else "end_turn"
+        reason = blocks.finish_reason and (ended if blocks.finish_reason == "stop" else "max_tokens")
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """Here, the input tokens are those that were not cached."""
+        blocks = self._blocks
+        return {
+            "input_tokens": blocks.prompt_tokens - blocks.cached_tokens,
+            "cache_read_input_tokens": blocks.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": blocks.output_tokens,
+        }
+
+
+async def count_tokens(body: CountBody, upstream: Upstream) -> Json:
+    ((prompt, options),) = body.as_chat().requests()
+    try:
+        return {"input_tokens": (await upstream.prompt_alone(prompt, options)).prompt_tokens}
+    except ApiError as error:
+        raise error.renamed(body.names) from error
+
+
+def _content(block: Block) -> Json:
+    if block.kind is Kind.CALL:
+        return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.name, "input": _arguments(block.text)}
+    if block.kind is Kind.THOUGHT:
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
+    return {"type": "text", "text": block.text}
+
+
+def _arguments(text: str) -> object:
+    """Of a call that was cut short, those that are complete."""
+    with suppress(ValueError):
+        return from_json(text, allow_partial=True)
+    return {}
