@@ -132,7 +132,7 @@ def test_a_request_at_every_limit_is_taken(maker):
         ({"messages": b"[" * 10**6}, "messages: invalid JSON: it is nested too deeply"),
         ({"messages": b'[{"role": "user", "content": "a", "role": "system"}]'}, "messages: .*'role' occurs twice"),
         ({"max_tokens": 4, "min_tokens": 5}, r"min_tokens: expected at most max_tokens \(4\)"),
-        ({"max_tokens": True}, "max_tokens: expected an integer from 1 to 2147483647"),
+        ({"max_tokens": True}, "max_tokens: expected an integer from 0 to 2147483647"),
         ({"temperature": math.inf}, "temperature: expected a finite number of at least 0, not inf"),
         ({"min_p": math.nan}, "min_p: expected a number from 0 to 1, not nan"),
         ({"top_k": -2}, "top_k: expected an integer from -1"),

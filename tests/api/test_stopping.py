@@ -14,6 +14,7 @@ from triton_ssd.api.stock import own_inputs
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.output import Output
 from triton_ssd.sampling.grammar import grammars_for
+from triton_ssd.speculation.messages import Outcome
 from triton_ssd.text.answer_parser import AnswerParser
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.markers import HERMES, LLAMA3
@@ -53,7 +54,7 @@ def ending(maker, text, words=(), **values):
     """What is left of a text that the model writes, and whether it was stopped."""
     request = make(maker, words, **values)
     answer = Output(request, frozenset(request.stop_tokens), maker.tokenizer.decode)
-    answer.add(maker.tokenizer.encode(text), ())
+    answer.add(Outcome(maker.tokenizer.encode(text)))
     answer.flush()
     return answer._take().text.removeprefix(request.echo), answer.stopped
 

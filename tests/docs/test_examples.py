@@ -33,7 +33,12 @@ FILES = {
 
 def blocks(language):
     pages = [page for page in PAGES if page.name != "clients.md"]  # Its programs run in tests/ecosystem.
-    return [pytest.param(block, id=page.name) for page in pages for block in examples(page, language)]
+    found = [(block, page.name) for page in pages for block in examples(page, language)]
+    # One starts a server of its own, on a real model.
+    return [
+        pytest.param(block, id=name, marks=[pytest.mark.exhaustive] * ("local_server" in block))
+        for block, name in found
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -231,7 +231,7 @@ def test_a_request_bounds_its_own_fields(fields, most):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"max_tokens": 0}, {"min_tokens": -1}, {"lookahead": 0}, {"prompt": (-1,)}, {"stop_words": ("",)}]
+    "fields", [{"max_tokens": -1}, {"min_tokens": -1}, {"lookahead": 0}, {"prompt": (-1,)}, {"stop_words": ("",)}]
 )
 def test_a_request_bounds_them_from_below_too(fields):
     with pytest.raises(RequestError, match="must be from"):

@@ -98,7 +98,7 @@ def test_the_async_client_gets_the_same(url, expected):
     async def main():
         async with AsyncClient(url, timeout=60) as client:
             with pytest.raises(InvalidRequestError, match="max_tokens"):
-                await client.generate(PROMPT, max_tokens=0)
+                await client.generate(PROMPT, max_tokens=-1)
             assert (await client.parameters("orchestrator"))["lookahead"] == "4"
             pieces = [piece async for piece in client.stream(PROMPT, **FIXED)]
             return Completion.join(pieces), *await asyncio.gather(*(client.generate(PROMPT, **FIXED) for _ in range(3)))
@@ -159,7 +159,7 @@ def test_leaving_a_stream_harms_no_later_request(client, expected):
         ("a" * CONTEXT, {}, f"allowed are 1 to {CONTEXT - 1}"),
         ("a" * (2**21 + 1), {}, "text_input: .* over the limit"),
         ("a\ud800", {}, "text_input: not valid Unicode"),
-        ("a", {"max_tokens": 0}, "max_tokens: expected an integer from 1 to"),
+        ("a", {"max_tokens": -1}, "max_tokens: expected an integer from 0 to"),
         ("a", {"max_tokens": 2**31}, "max_tokens: expected an integer"),
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"temperature": float("nan")}, "temperature"),
@@ -210,8 +210,8 @@ def test_plain_http_gets_one_json_object(server, expected):
         ({"text_input": "a", "max_token": 5}, "did you mean max_tokens?"),
         ({"text_input": "a", "beam_width": 4}, "beam_width: expected 1, not 4"),
         ({"text_input": "a", "lora_task_id": 1}, "lora_task_id: no such input"),
-        ({"max_tokens": 5}, "exactly one of text_input and messages"),
-        ({"text_input": "a", "messages": json.dumps(CHAT)}, "exactly one of text_input and messages"),
+        ({"max_tokens": 5}, "exactly one of text_input, messages and input_ids"),
+        ({"text_input": "a", "messages": json.dumps(CHAT)}, "exactly one of text_input, messages and input_ids"),
         ({"messages": "[{"}, "messages: invalid JSON"),
         ({"messages": "[" * 100_000}, "messages: invalid JSON: it is nested too deeply"),
         ({"text_input": "a", "temperature": float("nan")}, "temperature: expected a finite number"),

@@ -15,8 +15,6 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 
 from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, Adapter
 from triton_ssd.checkpoints.folder import NAME_A_MODEL, Checkpoint
-from triton_ssd.checkpoints.gguf import sources as gguf
-from triton_ssd.checkpoints.gguf.folder import choose
 from triton_ssd.checkpoints.overlay import overlay
 from triton_ssd.checkpoints.snapshots import CONFIGS, find_snapshot
 from triton_ssd.checkpoints.weight_files import check_weight_files
@@ -88,7 +86,9 @@ def _locate(name: str, revision: str | None, with_tokenizer: bool, remote_code: 
         return _find_on_disk(name, revision, remote_code)
     with _explained(name, revision):
         if ":" in name:
-            return gguf.on_hub(name, revision)
+            from triton_ssd.checkpoints.gguf.sources import on_hub  # late, as a host for the GPU checks lacks `gguf`
+
+            return on_hub(name, revision)
         return find_snapshot(name, revision, cached_folder(name, revision), with_tokenizer, remote_code)
 
 
@@ -115,12 +115,12 @@ def _find_on_disk(name: str, revision: str | None, remote_code: bool) -> Checkpo
         raise StartupError(f"{name} is not a folder or a file.", remedy)
     if revision:
         raise StartupError(f"{name} is on this disk, and has no revision {revision}.", "Leave the revision out.")
-    if path.is_file():
-        return gguf.on_disk(name, path)
     checkpoint = Checkpoint(name, path, remote_code=remote_code)
-    if checkpoint.weight_files or not (files := [file.name for file in path.glob("*.gguf")]):
+    if path.is_dir() and (checkpoint.weight_files or not any(path.glob("*.gguf"))):
         return checkpoint
-    return gguf.on_disk(name, path / choose(name, files, "")[0])
+    from triton_ssd.checkpoints.gguf.sources import on_disk
+
+    return on_disk(name, path)
 
 
 @contextmanager

@@ -20,7 +20,6 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, Adapter
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint, unaccounted
-from triton_ssd.checkpoints.tensors.gguf import with_own_expert_names
 from triton_ssd.checkpoints.tensors.lora import merge_adapter
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
 from triton_ssd.engines.plan import EnginePlan
@@ -91,6 +90,8 @@ def _from_folder(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
 
 def _from_gguf(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     """As we read it, so that both engines run the same model."""
+    from triton_ssd.checkpoints.tensors.gguf import with_own_expert_names
+
     config = AutoConfig.from_pretrained(checkpoint.folder)
     tensors = {name: tensor.to(options["dtype"]) for name, tensor in stored_tensors(checkpoint).items()}
     tensors = with_own_expert_names(config.model_type, tensors)

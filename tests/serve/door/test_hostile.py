@@ -202,7 +202,7 @@ def test_a_body_of_tiny_chunks_is_served_and_lets_others_by(server):
 
 
 def test_grpc_codes_end_a_stream_at_its_first_error_and_crash_nothing(server):
-    good, bad = wire.message(max_tokens=2, stream=False), wire.message(max_tokens=0)
+    good, bad = wire.message(max_tokens=2, stream=False), wire.message(max_tokens=-1)
 
     def ask(_):
         with wire.channel(server) as channel:

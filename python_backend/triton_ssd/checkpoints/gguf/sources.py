@@ -20,7 +20,9 @@ from triton_ssd.errors import StartupError
 _REQUEST_BYTES = 2**22
 
 
-def on_disk(name: str, file: Path) -> Checkpoint:
+def on_disk(name: str, path: Path) -> Checkpoint:
+    """`path` is one of its files, or a folder that has no other model."""
+    file = path if path.is_file() else path / choose(name, (each.name for each in path.iterdir()), "")[0]
     files = [file.with_name(shard) for shard in shards(file.name)]
     for each in files:
         if not each.is_file():

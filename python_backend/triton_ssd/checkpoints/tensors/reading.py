@@ -13,7 +13,6 @@ import torch
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.tensors.deferred import Deferred
-from triton_ssd.checkpoints.tensors.gguf import gguf_tensors
 from triton_ssd.checkpoints.tensors.quantized import unpacked
 from triton_ssd.checkpoints.weight_files import check_weight_files
 from triton_ssd.errors import StartupError
@@ -38,6 +37,8 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """Of the base, without its adapter."""
     check_weight_files(checkpoint)
     if checkpoint.is_gguf:
+        from triton_ssd.checkpoints.tensors.gguf import gguf_tensors  # Each format's library is imported late.
+
         return gguf_tensors(checkpoint)
     return unpacked(checkpoint, dict(each for file in checkpoint.base_weight_files for each in _safetensors(file)))
 

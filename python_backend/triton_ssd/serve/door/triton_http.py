@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -113,6 +114,18 @@ def _as_json(fields: object) -> bytes:
         raise invalid(f"the body is not valid JSON: {error}") from error
 
 
+async def _whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """A long one arrives in pieces, which the outbox would count as a client that falls behind."""
+    held = bytearray()
+    async for data in response.content.iter_any():
+        held += data
+        if (end := held.rfind(b"\n\n", max(0, len(held) - len(data) - 1))) >= 0:
+            yield bytes(held[: end + 2])
+            del held[: end + 2]
+    if held:
+        yield bytes(held)
+
+
 async def _relay(response: aiohttp.ClientResponse, send: Send, generates: bool) -> None:
     """Only events go on as they come. A whole answer is one item of the outbox, however long it is."""
     status, events = response.status, response.ok and response.content_type == "text/event-stream"
@@ -123,6 +136,6 @@ async def _relay(response: aiohttp.ClientResponse, send: Send, generates: bool) 
     headers = [(name.lower(), value) for name, value in response.raw_headers if name.lower() in _RESPONSE_HEADERS]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     if events:
-        async for data in response.content.iter_any():
+        async for data in _whole_events(response):
             await send({"type": "http.response.body", "body": data, "more_body": True})
     await send({"type": "http.response.body", "body": rest})
