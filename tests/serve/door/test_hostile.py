@@ -224,7 +224,7 @@ def test_grpc_codes_end_a_stream_at_its_first_error_and_crash_nothing(server):
 def test_without_codes_an_error_harms_no_other_request_of_its_stream(server, target):
     requests = [wire.message(PROMPT, False, str(label), max_tokens=5, ignore_eos=True) for label in range(4)]
     requests[1].inputs[1].shape[1] = 2**62
-    requests[2].inputs[1].contents.int_contents[0] = 0
+    requests[2].inputs[1].contents.int_contents[0] = -1
     with wire.channel(server) as channel:
         responses = map(service_pb2.ModelStreamInferResponse.FromString, wire.stream(channel, requests, server.key))
         by_id = {response.infer_response.id: response for response in responses}

@@ -115,7 +115,8 @@ def test_a_reader_gets_everything_in_order_whatever_the_others_leave_unread(clie
         async def work():
             for item, each in enumerate(sizes):
                 outbox.put(item, each)
-                assert backlog.size <= limits.all_unread_bytes and outbox.size <= limits.unread_bytes + 3256
+                assert backlog.size <= limits.all_unread_bytes
+                assert outbox.size <= limits.unread_bytes + 3256 + 256 * sizes.count(0)
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
 
@@ -138,3 +139,22 @@ def test_a_reader_gets_everything_in_order_whatever_the_others_leave_unread(clie
 
     asyncio.run(main())
     assert (backlog.size, backlog.outboxes) == (0, set())
+
+
+def test_an_answer_over_the_limit_may_end_before_the_client_has_read_it():
+    got = []
+
+    async def write(item):
+        got.append(item)
+
+    async def main():
+        outbox = Outbox(Backlog(Limits(1, unread_bytes=8000, all_unread_bytes=30_000)))
+
+        async def work():
+            outbox.put("answer", 20_000)
+            outbox.put("end", 0)
+
+        await outbox.relay(work(), write)
+
+    asyncio.run(main())
+    assert got == ["answer", "end"]

@@ -36,7 +36,8 @@ class Outbox(Generic[Item]):
         """Does nothing once `relay` is over. One item may be larger than the limit, as a whole answer can be."""
         if self not in self._backlog.outboxes:
             return
-        if self.size > (limit := self._backlog.limits.unread_bytes):
+        # An empty item may end such an answer before the client has had the time to read it.
+        if size and self.size > (limit := self._backlog.limits.unread_bytes):
             self.give_up(f"the limit of {limit} bytes")
             return
         self._items.put_nowait((item, size + _ITEM_BYTES))
