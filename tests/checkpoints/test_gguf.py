@@ -24,6 +24,7 @@ from tests.support.models import (
 )
 from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
+from triton_ssd.checkpoints.gguf.folder import choose
 from triton_ssd.checkpoints.gguf.tokenizer import StoredTokenizer
 from triton_ssd.checkpoints.hub import download, find_model
 from triton_ssd.checkpoints.tensors import deferred
@@ -79,6 +80,11 @@ def test_a_model_in_parts_is_found_by_any_of_them_and_by_its_folder(tiny, tmp_pa
     parts[2].unlink()
     with pytest.raises(StartupError, match=f"lacks its part {parts[2].name}"):
         found(parts[0])
+
+
+def test_a_model_that_is_there_both_whole_and_in_parts_is_taken_whole():
+    files = ["m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf", "m-q4_0.gguf"]
+    assert choose("m", files, "Q4_0") == files[2:]
 
 
 def test_a_file_that_is_replaced_is_read_anew(tiny, tmp_path, file):

@@ -100,6 +100,15 @@ def test_any_rows_of_awq_and_gptq_are_the_levels_less_their_zero_times_their_sca
     assert torch.equal(weight[rows], expected[rows])
 
 
+def test_biases_of_zeros_and_scales_for_kv_change_nothing(tiny, tmp_path):
+    spare = {
+        "model.layers.0.mlp.up_proj.bias": torch.zeros(100),
+        "model.layers.0.self_attn.kv_scale": torch.tensor(2.0),
+    }
+    folder = edited(tiny(), tmp_path, lambda tensors: tensors.update(spare))
+    assert np.array_equal(all_logits(decoder(folder)), all_logits(decoder(tiny())))
+
+
 def test_an_adapter_is_merged_into_a_quantized_base(tiny, tmp_path):
     base = write_compressed(tiny(**SIZES), tmp_path / "base", "w4a16")
     plain = shutil.copytree(tiny(**SIZES), tmp_path / "plain")

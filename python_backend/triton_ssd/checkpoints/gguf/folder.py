@@ -33,6 +33,7 @@ def shards(name: str) -> list[str]:
 def choose(model: str, files: Iterable[str], tag: str) -> list[str]:
     """The files of the one model among these whose name ends with the tag, such as Q4_K_M, or is the tag."""
     models = {shards(file)[0] for file in files if file.endswith(".gguf") and "mmproj" not in file.lower()}
+    models -= {file for file in models if _SHARD.search(file) and _SHARD.sub("", file) in models}  # also there whole
     stems = {file: _SHARD.sub("", Path(file).name).removesuffix(".gguf") for file in sorted(models)}
     ending = re.compile(rf"(^|[-._]){re.escape(tag.removesuffix('.gguf'))}$", re.IGNORECASE)
     if len(found := [file for file, stem in stems.items() if not tag or ending.search(stem)]) == 1:

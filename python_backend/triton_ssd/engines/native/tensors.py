@@ -18,7 +18,7 @@ from triton_ssd.errors import StartupError
 _EMBEDDINGS, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _NESTING = re.compile(r"^((language_)?model\.)+")
 # A tower for images; rotary frequencies, which follow from the config; and scales for a KV store of 8 bits.
-_UNUSED = re.compile(r"^(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$|\.[qkv]_(scale|zero_point)$")
+_UNUSED = re.compile(r"^(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$|\.(kv|[qkv])_(scale|zero_point)$")
 # Families, and releases of Transformers, have their own names for the parts of a mixture.
 _SYNONYMS = {
     ".block_sparse_moe.": ".mlp.",
@@ -183,6 +183,8 @@ class _Reader:
 
     def _linear(self, prefix: str, name: str, outputs: int, inputs: int) -> Linear:
         biased = name in self._shape.biased or f"{prefix}.{name}.bias" in self._added
+        if not biased and (spare := self._unread.get(f"{prefix}.{name}.bias")) is not None and not spare.any():
+            del self._unread[f"{prefix}.{name}.bias"]  # AutoGPTQ gave every projection one, of zeros.
         bias = self._take(f"{prefix}.{name}.bias", outputs) if biased else None
         return Linear(self._take(f"{prefix}.{name}.weight", outputs, inputs), bias)
 
