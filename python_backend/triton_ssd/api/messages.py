@@ -118,7 +118,7 @@ class _ToolCall(Closed):
 
 class ChatMessage(Closed):
     role: Literal["developer", "system", "user", "assistant", "tool"]
-    type: Literal["message"] = "message"
+    type: Literal["message", "text"] = "message"  # Some releases of lm-evaluation-harness send the second.
     content: TextParts
     name: Text = ""
 

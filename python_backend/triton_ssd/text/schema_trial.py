@@ -19,6 +19,7 @@ _CPU_SECONDS = 4  # Real schemas take milliseconds.
 _TRIALS = ThreadPoolExecutor(4, "schema trials")
 _MEMORY_BYTES = 2**31
 _STACK_BYTES = 2**20  # less than any thread has that will compile the rules again
+_VERBOSE = re.compile(r"\(\?[a-zA-Z]*x")
 _TOO_COMPLEX = f"a schema is too complex: it does not compile within {_CPU_SECONDS} s of a core, 2 GB and 1 MB of stack"
 
 
@@ -68,6 +69,8 @@ def write(field: str, jobs: list[Job]) -> Written:
     from triton_ssd.text.json_grammar.writer import SchemaWriter
 
     if jobs[0].rigour is None:
+        if "\n" in jobs[0].schema and _VERBOSE.search(jobs[0].schema):  # Lark has no room for a real line break.
+            raise RequestError(f"{field}: with the flag x, it must stand on one line")
         text = f"matched: /{_for_lark(jobs[0].schema)}/"
         if fault := fault_of(f"start: matched\n{text}"):
             raise RequestError(f"{field}: not a regular expression that can be enforced: {fault:.200}")

@@ -444,6 +444,6 @@ def test_an_answer_is_held_to_a_pattern(server, fields, pattern):
     assert all(re.fullmatch(pattern, each["text"]) and each["finish_reason"] == "stop" for each in choices), choices
 
 
-@pytest.mark.parametrize("regex", ["(", "a\\", "(?=a)"])
+@pytest.mark.parametrize("regex", ["(", "a\\", "(?=a)", "(?x)a\nb"])
 def test_a_regex_that_cannot_be_enforced_is_refused(server, regex):
     assert post(server, "/v1/completions", prompt="a", guided_regex=regex).json()["error"]["param"] == "guided_regex"

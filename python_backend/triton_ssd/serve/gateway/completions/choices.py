@@ -1,7 +1,7 @@
 """One choice of an answer in OpenAI's shapes. A whole answer is the stream's one and only piece."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Protocol
 
@@ -67,19 +67,29 @@ class TextChoice:
 
     def whole(self, answer: Completion) -> Json:
         # Tools that score a prompt ask for one new token and drop the last entry, so that is there even if it stops.
-        entries = answer.prompt_logprobs + answer.logprobs if self._echo else shown_logprobs(answer)
-        logprobs = self._logprobs(entries) if self._with_logprobs else None
+        new = answer.logprobs if self._echo else shown_logprobs(answer)
+        logprobs = self._logprobs(answer.prompt_logprobs, new, answer.text) if self._with_logprobs else None
         return {"text": answer.text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
 
-    def _logprobs(self, entries: tuple[Logprob, ...]) -> Json:
+    def _logprobs(self, prompt: tuple[Logprob, ...], new: tuple[Logprob, ...], text: str) -> Json:
         """A prompt's first token has none."""
-        *offsets, self._offset = accumulate((len(each.token) for each in entries), initial=self._offset)
+        entries, lengths = prompt + new, [*_lengths_within(text, prompt), *(len(each.token) for each in new)]
+        *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return {
             "tokens": [each.token for each in entries],
             "token_logprobs": [None if each.logprob is None else _value(each) for each in entries],
             "top_logprobs": [None if each.logprob is None else _likeliest(each) for each in entries],
             "text_offset": offsets,
         }
+
+
+def _lengths_within(text: str, tokens: Iterable[Logprob]) -> Iterator[int]:
+    """How many of its characters start in each. A BOS is not in the text, nor is the space that SentencePiece adds."""
+    data, at = text.encode(), 0
+    for token in tokens:
+        own = next((each for each in (token.bytes, token.bytes.removeprefix(b" ")) if data.startswith(each, at)), b"")
+        at += len(own)
+        yield sum(byte >> 6 != 0b10 for byte in own)
 
 
 def _likeliest(entry: Logprob) -> dict[str, float]:

@@ -86,7 +86,7 @@ class _ToolChoice(Closed):
 
 
 class _ThinkingOptions(Lenient):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class _OutputOptions(Closed):
