@@ -104,9 +104,12 @@ def test_installing_beside_trtllm_holds_what_is_there_and_brings_no_torch_or_ser
     (openai,) = (Requirement(line).specifier for line in needed if line.startswith("openai"))
     assert ("1.107.3" in openai, "2.54.0" in openai) == (False, True)
     assert "llguidance>=1" in needed
-    assert not any(line.startswith("compressed-tensors") for line in needed)  # which would bring torch
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {re.match(r"[\w-]+", line)[0] for line in set(declared) - set(needed)} == {"nvidia-pytriton", "torch"}
+    assert {re.match(r"[\w-]+", line)[0] for line in set(declared) - set(needed)} == {
+        "nvidia-pytriton",
+        "torch",
+        "compressed-tensors",
+    }
     assert package[2:] == [str(ROOT), "-P", "-m", "triton_ssd.doctor.imports"]
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import kubernetes_validate
 import pytest
 import yaml
+from fastapi import Request
 from fastapi.testclient import TestClient
 
 from tests.support.cluster import PROGRAMS, running_cluster
@@ -106,7 +107,8 @@ def test_probes_send_requests_only_to_a_server_that_wants_them_and_kill_none_tha
     with TestClient(port.app) as gateway:
         probes = [SERVER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
         codes = [gateway.get(probe["path"]).status_code for probe in probes]
-    assert all(port.is_open(probe["path"]) for probe in probes)  # Probes know no key.
+    requests = [Request({"type": "http", "method": "GET", "path": probe["path"], "headers": []}) for probe in probes]
+    assert all(map(port.is_open, requests))  # Probes know no key.
     assert {PORT_NUMBERS[probe["port"]] for probe in probes} == {settings.openai_port}
     assert codes == ([200, 200, 200] if state in (State.READY, State.DEGRADED) else [503, 503, 200])
 

@@ -37,7 +37,7 @@ def scores(tree, path=(), score=1.0):
 
 
 def entrant(tree, mode=Mode.SSD, bounds=ALL):
-    return RoundState(tree, SpeculationConfig(), mode, bounds, decoding=True, room=9)
+    return RoundState(tree, SpeculationConfig(), mode, bounds, decoding=True, expansion_depth=9)
 
 
 def plan(row_seconds=0.0, step_seconds=0.1, call_seconds=0.0):
