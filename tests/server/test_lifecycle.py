@@ -93,6 +93,7 @@ def test_a_server_that_leaves_still_takes_requests_and_its_drain_admits_every_ch
     started.assert_stopped_cleanly()
 
 
+@pytest.mark.exhaustive
 def test_a_stranger_on_the_transformers_engine_until_ctrl_c_twice(serve, tiny):
     started = serve("--verbose", target=tiny("gpt2"), draft=tiny("qwen2", seed=1), mode="sd", drain_timeout=3600)
     started.wait_for("Ready")

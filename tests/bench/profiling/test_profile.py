@@ -38,6 +38,7 @@ def total(requests, name):
     return sum(int(request[name]) for request in requests)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_a_sweep_measures_each_variant_and_names_the_winner(profile, tmp_path):
     fixed = ("--proposal=chain", "--confidence=0", "--fallback=redraft", "--long-match=0")

@@ -185,6 +185,7 @@ def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(
             load_settings(None, {"api_key": key})
 
 
+@pytest.mark.exhaustive
 def test_a_client_that_leaves_is_cancelled_where_the_user_has_restricted_grpc(start, tiny):
     started = start("--", "--grpc-restricted-protocol=inference:own=word", target=tiny(**LONG_CONTEXT), **ROOM)
     request = wire.message(max_tokens=1)
@@ -199,6 +200,7 @@ def test_a_client_that_leaves_is_cancelled_where_the_user_has_restricted_grpc(st
     started.close()
 
 
+@pytest.mark.exhaustive
 def test_llamas_calls_come_through_a_server_without_a_grpc_port(start, tmp_path):
     started = start("--", "--allow-grpc=false", target=write_tool_user(tmp_path, LLAMA_TEMPLATE))
     with started.openai() as api:
@@ -212,6 +214,7 @@ def test_llamas_calls_come_through_a_server_without_a_grpc_port(start, tmp_path)
     started.close()
 
 
+@pytest.mark.exhaustive
 def test_a_full_queue_a_restart_a_failure_and_a_drain(start, tiny, sibling):
     target = tiny(**LONG_CONTEXT)
     limits = {"max_sequences": 1, "max_queue": 1, "drain_timeout": 1, "on_draft_failure": "restart", **ROOM}
