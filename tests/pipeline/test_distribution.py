@@ -9,7 +9,7 @@ from scipy import stats
 
 from tests.support.exact import step_probabilities
 from tests.support.markov import MarkovDecoder
-from tests.support.simulation import Simulation
+from tests.support.pipeline import CLASSICAL, Pipeline
 from triton_ssd.engines import local
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling import acceptance, sampler
@@ -25,8 +25,9 @@ DRAFT = MarkovDecoder(TARGET.table + _random.normal(0, 0.8, (VOCAB, VOCAB)))
 
 
 def p_value(settings, draft=DRAFT, **config):
-    """In simulated time, since by the real clock the scheduler may find that drafting does not pay."""
-    pipeline = Simulation(TARGET, draft, lookahead=2, max_sequences=64, max_queue=SAMPLES, branches=128, **config)
+    if draft:
+        config |= CLASSICAL  # Left to its clock, the scheduler may find that the draft does not pay.
+    pipeline = Pipeline(TARGET, draft, lookahead=2, max_sequences=64, max_queue=SAMPLES, branches=128, **config)
     requests = [Request(PROMPT, LENGTH, Sampling(**settings, seed=seed)) for seed in range(SAMPLES)]
     answers = pipeline.run(*map(pipeline.answer, requests))
     assert 0 < sum(answer.stats.accepted for answer in answers) < sum(answer.stats.drafted for answer in answers)
