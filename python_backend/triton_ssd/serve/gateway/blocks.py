@@ -74,6 +74,11 @@ class Blocks:
         except ApiError as error:
             raise error.renamed(self._names) from error
 
+    async def read_all(self) -> None:
+        async with aclosing(self.changes()) as changes:
+            async for _ in changes:
+                pass
+
     def _take(self, piece: Completion) -> Iterator[Change]:
         parts = self._parser.read(piece.text, last=bool(piece.finish_reason))
         self.output_tokens += len(piece.token_ids)

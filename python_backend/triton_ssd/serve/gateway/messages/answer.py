@@ -32,9 +32,7 @@ class MessagesAnswer:
         self._envelope["model"] = upstream.model_name
 
     async def whole(self) -> bytes:
-        async with aclosing(self._blocks.changes()) as changes:
-            async for _ in changes:
-                pass
+        await self._blocks.read_all()
         return msgspec.json.encode(self._message())
 
     async def events(self) -> AsyncGenerator[Json, None]:

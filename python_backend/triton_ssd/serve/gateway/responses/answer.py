@@ -37,9 +37,7 @@ class ResponsesAnswer:
         }
 
     async def whole(self) -> bytes:
-        async with aclosing(self._blocks.changes()) as changes:
-            async for _ in changes:
-                pass
+        await self._blocks.read_all()
         return msgspec.json.encode(self._ended())
 
     async def events(self) -> AsyncGenerator[Json, None]:
