@@ -1,4 +1,3 @@
-import os
 from functools import cache
 
 import pytest
@@ -14,13 +13,15 @@ transformers_logging.disable_progress_bar()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_caches(tmp_path_factory):
-    """Kernels are compiled afresh in every run, and neither they nor logs land in the user's folders."""
+def private_caches(tmp_path_factory, pytestconfig):
+    """Keeps caches and logs out of the user's folders.
+
+    All runs and workers share the compiled kernels, in `.pytest_cache`. That is safe because a kernel's file is
+    named after its sources, and is saved atomically.
+    """
     caches = tmp_path_factory.mktemp("cache")
-    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers of one run share their kernels, which are saved atomically.
-        (kernels := tmp_path_factory.getbasetemp().parent / "kernels").mkdir(exist_ok=True)
-        (caches / "triton-ssd").mkdir()
-        (caches / "triton-ssd" / "kernels").symlink_to(kernels)
+    (caches / "triton-ssd").mkdir()
+    (caches / "triton-ssd" / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move with XDG_CACHE_HOME
         patch.setenv("XDG_CACHE_HOME", str(caches))
