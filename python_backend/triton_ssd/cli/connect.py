@@ -23,7 +23,7 @@ def connected(settings: Settings, url: str | None, verbose: bool) -> Iterator[Cl
             _check_given_server(settings, url)
         elif (url := _find_running(settings)) is None:
             url = stack.enter_context(started_server(on_private_ports(settings), verbose)).url()
-        yield stack.enter_context(Client(url, timeout=ANSWER_SECONDS, api_key=settings.api_key))
+        yield stack.enter_context(Client(url, timeout=ANSWER_SECONDS, api_key=settings.own_key))
 
 
 def _check_given_server(settings: Settings, url: str) -> None:
@@ -53,7 +53,7 @@ def _find_running(settings: Settings) -> str | None:
 
 def _difference(settings: Settings, url: str) -> str | None:
     """The flag of a setting that the user named and that the server at `url` does not have."""
-    with Client(url, timeout=_PROBE_SECONDS, api_key=settings.api_key) as client:
+    with Client(url, timeout=_PROBE_SECONDS, api_key=settings.own_key) as client:
         running = client.parameters("preprocessing") | client.parameters("orchestrator") | client.parameters("target")
         if Settings.parse({"draft": running.get("draft")}).draft_model:
             running |= client.parameters("draft")

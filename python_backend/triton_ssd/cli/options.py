@@ -18,6 +18,8 @@ Timeline = Annotated[
     typer.Option(dir_okay=False, help="Write what draft and target did when: a .json for Perfetto, an .svg or a .png."),
 ]
 
+_REPEATABLE = ("api_key",)
+
 
 def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
     """Replace the command's parameter `name` by those of `build`, which makes its value of them."""
@@ -63,6 +65,8 @@ def _flag(name: str, heading: str) -> inspect.Parameter:
     default = "" if field.default is None else f" [default: {field.default}]"
     metavar = allowed_values(name) or name.rpartition("_")[2].upper()
     option = typer.Option(f"--{flag}", metavar=metavar, help=f"{field.description}{default}", rich_help_panel=heading)
+    if name in _REPEATABLE:
+        return _parameter(name, Annotated[list[str] | None, option])
     return _parameter(name, Annotated[str | None, option])
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self, cast, get_args
 from pydantic import ValidationError
 
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
+from triton_ssd.config.key_file import read_key_file
 from triton_ssd.config.settings_schema import KEY_VARIABLE, Chat, Everyday, Models, Operation, Research
 from triton_ssd.engines.choices import CAPABILITIES
 from triton_ssd.errors import StartupError
@@ -45,6 +46,12 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
     def max_lookahead(self) -> int:
         """That a request may ask for."""
         return self.lookahead_ceiling if CAPABILITIES[self.target_engine].fixed_lookahead else MAX_LOOKAHEAD
+
+    @property
+    def own_key(self) -> str | None:
+        """The API key that our commands show to a server which runs on these settings."""
+        keys = self.api_key or (read_key_file(self.api_key_file) if self.api_key_file else ())
+        return keys[0] if keys else None
 
     @property
     def scores_prompts(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from triton_ssd.api.values import AnyCase, Number, Real
-from triton_ssd.config.value_types import DeviceName, Key, Name, Options, Origins, Port, Seconds, Size
+from triton_ssd.config.value_types import DeviceName, Keys, Name, Options, Origins, Port, Seconds, Size
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, Fallback, Mode, ProposalShape
@@ -88,8 +88,15 @@ class Everyday(Section):
     http_port: Port = setting(NO_MODEL, 8000, "Triton's HTTP port.")
     grpc_port: Port = setting(NO_MODEL, 8001, "Triton's gRPC port.")
     metrics_port: Port = setting(NO_MODEL, 8002, "Triton's Prometheus port.")
-    api_key: Key | None = setting(
-        NO_MODEL, None, f"What clients must show on every port but the metrics'. Also `{KEY_VARIABLE}`.", repr=False
+    api_key: Keys | None = setting(
+        NO_MODEL,
+        None,
+        f"What clients must show on every port but the metrics'. Also `{KEY_VARIABLE}`. For several, each with its "
+        "own cached prefixes and share of the batch, repeat the flag or write a TOML list.",
+        repr=False,
+    )
+    api_key_file: Name | None = setting(
+        NO_MODEL, None, "A file of further keys, one on a line. The running server follows its changes."
     )
 
 
@@ -137,7 +144,7 @@ class Chat(Section):
     allowed_origins: Origins | None = setting(
         NO_MODEL,
         None,
-        "The web pages that may call the OpenAI port from a browser (CORS), such as `https://chat.example.com`, "
+        "The web pages that may call the server from a browser, such as `https://chat.example.com`, "
         "with commas between them. `*` is any. Left out: none.",
     )
     chat_template: Name | None = setting(

@@ -27,6 +27,10 @@ def _as_origins(value: object) -> str:
     return ",".join(origins)
 
 
+def _as_several(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 def _as_json_object(value: object) -> str:
     """A flag and config.pbtxt give JSON, and a settings file may give a table."""
     try:
@@ -43,6 +47,7 @@ Origins = Annotated[Name, BeforeValidator(_as_origins)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 Size = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(gt=0, lt=2**50)]
 Options = Annotated[str, BeforeValidator(_as_json_object)]
-Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it
+_Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it
+Keys = Annotated[tuple[_Key, ...], BeforeValidator(_as_several), Field(min_length=1)]
 Port = Annotated[Number, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(ge=1, le=86400)]

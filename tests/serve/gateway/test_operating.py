@@ -179,7 +179,7 @@ def test_the_key_opens_tritons_ports_and_is_written_nowhere(server, command):
 def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(tmp_path, monkeypatch):
     (file := tmp_path / "ssd.toml").write_text('api-key = "file"')
     monkeypatch.setenv(KEY_VARIABLE, "variable\n")
-    assert [load_settings(file, {"api_key": flag}).api_key for flag in (None, "flag")] == ["variable", "flag"]
+    assert [load_settings(file, {"api_key": flag}).api_key for flag in (None, "flag")] == [("variable",), ("flag",)]
     for key in ("sec ret", ""):
         with pytest.raises(StartupError, match=r"^--api-key cannot be used\.\nUse 1 to"):
             load_settings(None, {"api_key": key})

@@ -23,6 +23,8 @@ _IDLE_SECONDS = 650  # longer than load balancers keep a connection, so that the
 _MAX_REFUSED = 64
 _SLICE_BYTES = 2**13
 _RETRY_SECONDS = 0.05
+# A client's states once its request has arrived. The last follows `Upgrade: h2c`, which gets an answer in HTTP/1.1.
+_SENT_WHOLE = (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)  # type: ignore[attr-defined]
 
 
 class Connections:
@@ -165,7 +167,7 @@ class Connection(H11Protocol):
 
     @property
     def _answering(self) -> bool:
-        return self.conn.their_state in (h11.DONE, h11.MUST_CLOSE) and not self.cycle.response_complete
+        return self.conn.their_state in _SENT_WHOLE and not self.cycle.response_complete
 
     def _parse(self) -> None:
         """A slice in each turn of the loop, since a body of one-byte chunks takes seconds for a megabyte."""

@@ -13,7 +13,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.door.connections import Connections
 from triton_ssd.serve.door.guard import Guard, HttpPort
-from triton_ssd.serve.door.key import Key
+from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import Budget, Limits, unavailable
 from triton_ssd.serve.door.link import Link
 from triton_ssd.serve.door.outbox import Backlog
@@ -36,7 +36,7 @@ class Door:
 
         self._health = health
         self._settings, self._flags, self._limits, self._openai = settings, flags, limits, openai
-        self._key, self._budget, self._backlog = Key(settings.api_key), Budget(limits.request_bytes), Backlog(limits)
+        self._keys, self._budget, self._backlog = Keys(settings), Budget(limits.request_bytes), Backlog(limits)
         self._link: Link | None = None
         self._ports = AsyncExitStack()
         self._loop = uvloop.new_event_loop()
@@ -94,7 +94,7 @@ class Door:
             ports.append((settings.model_copy(update=flags.metrics_place), "metrics_port", metrics_port(self._linked)))
         for place, name, port in ports:
             listener = self._ports.enter_context(listen(place, name))
-            guard = Guard(port, self._key, self._budget, self._backlog)
+            guard = Guard(port, self._keys, self._budget, self._backlog)
             self._ports.push_async_callback(
                 _stop, asyncio.create_task(connections.accept(listener, guard, port.response))
             )
@@ -106,7 +106,7 @@ class Door:
         # gRPC's clients then connect again in time, through the balancer. Their calls go on.
         ageing = {"grpc.max_connection_age_ms": settings.drain_delay * 1000 // 3} if settings.drain_delay else {}
         options = server_options(self._limits) | ageing | flags.grpc_options
-        port = GrpcPort(self._linked, flags.grpc, self._key, self._limits, self._backlog)
+        port = GrpcPort(self._linked, flags.grpc, self._keys, self._limits, self._backlog)
         server = grpc.aio.server(handlers=[port], options=list(options.items()))
         listen(settings, "grpc_port").close()  # gRPC's own error would not say what is wrong.
         address = f"{bracketed(settings.host)}:{settings.grpc_port}"

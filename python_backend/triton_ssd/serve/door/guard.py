@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triton_ssd.serve.door.key import Key
+from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import MAX_BODY_BYTES, Budget, Claim, Refusal, invalid
 from triton_ssd.serve.door.outbox import Backlog, Outbox
 
@@ -38,15 +38,17 @@ class HttpPort:
 
 
 class Guard:
-    def __init__(self, port: HttpPort, key: Key, budget: Budget, backlog: Backlog) -> None:
-        self._port, self._key, self._budget, self._backlog = port, key, budget, backlog
+    def __init__(self, port: HttpPort, keys: Keys, budget: Budget, backlog: Backlog) -> None:
+        self._port, self._keys, self._budget, self._backlog = port, keys, budget, backlog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         is_open, request.state.response_headers = self._port.is_open(request), self._port.headers(request)
         try:
-            if not (is_open or self._key.is_in(request.headers)):
+            tenant = self._keys.tenant(request.headers)
+            if tenant is None and not is_open:
                 raise Refusal(*self._port.locked)
+            request.state.tenant = tenant or ""
             with closing(Claim(self._budget)) as claim:
                 await self._answer(scope, await _read(request, None if is_open else claim), receive, send)
         except Refusal as refusal:

@@ -30,9 +30,9 @@ _CANCEL_SECONDS = 0.1
 _CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1))
 
 
-def new_ticket(model: str, caller: str = "") -> str:
-    """Empty for a model whose calls are short."""
-    return f"{caller}/{secrets.token_hex(16)}" if model in GENERATING else ""
+def new_ticket(model: str, tenant: str, caller: str = "") -> str:
+    """Empty for a model whose calls are short. It replaces any ticket that the client has sent."""
+    return f"{tenant}/{caller}/{secrets.token_hex(16)}" if model in GENERATING else ""
 
 
 class Link:
@@ -48,10 +48,10 @@ class Link:
         self._cancels: set[asyncio.Task[None]] = set()
 
     async def infer(
-        self, request: Any, take: Callable[[bytes], None], metadata: Metadata = (), caller: str = ""
+        self, request: Any, take: Callable[[bytes], None], metadata: Metadata = (), caller: str = "", tenant: str = ""
     ) -> None:
         """`take` gets each ModelStreamInferResponse, also after this has been cancelled."""
-        if ticket := new_ticket(request.model_name, caller):
+        if ticket := new_ticket(request.model_name, tenant, caller):
             request.parameters[TICKET].string_param = ticket
         data = request.SerializeToString()
         await self._call(lambda: self._infer(data, take, metadata), len(data), ticket)

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from triton_ssd.api.tensors import GENERATING
-from triton_ssd.serve.door.key import Key
+from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import (
     MAX_BODY_BYTES,
     MAX_CONTROL_BYTES,
@@ -68,8 +68,8 @@ def server_options(limits: Limits) -> dict[str, int]:
 
 
 class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, link: FindLink, forwarding: Forwarding, key: Key, limits: Limits, backlog: Backlog) -> None:
-        self._link, self._forwarding, self._key, self._limits, self._backlog = link, forwarding, key, limits, backlog
+    def __init__(self, link: FindLink, forwarding: Forwarding, keys: Keys, limits: Limits, backlog: Backlog) -> None:
+        self._link, self._forwarding, self._keys, self._limits, self._backlog = link, forwarding, keys, limits, backlog
         self._messages, self._calls = Messages(limits), 0
 
     def service(self, details: Any) -> Any:
@@ -79,14 +79,15 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
 
     async def _handle(self, method: str, _: object, context: Any) -> None:
         headers = {name: value for name, value in context.invocation_metadata() if isinstance(value, str)}
-        keyed = self._key.is_in(headers)
+        tenant = self._keys.tenant(headers)
+        keyed = tenant is not None
         self._calls += keyed  # Those without the key have a small limit of their own, so they keep nobody out.
         try:
             self._admit(method, keyed)
             read, metadata = self._messages.reader(context, keyed), self._forwarding.of(headers.items())
             if method == STREAM_INFER:
                 outbox: Outbox[bytes | None] = Outbox(self._backlog)
-                infer = partial(self._infer, metadata)
+                infer = partial(self._infer, metadata, tenant or "")
                 stream = _Stream(infer, outbox, with_codes=headers.get("triton_grpc_error") == "true")
                 await outbox.relay(stream.serve(read), partial(_write, context))
             else:
@@ -118,8 +119,8 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
         return await self._link("").unary(method, data, metadata)
 
-    async def _infer(self, metadata: Metadata, request: Any, take: Callable[[bytes], None]) -> None:
-        await self._link(request.model_name).infer(self._checked(request), take, metadata)
+    async def _infer(self, metadata: Metadata, tenant: str, request: Any, take: Callable[[bytes], None]) -> None:
+        await self._link(request.model_name).infer(self._checked(request), take, metadata, tenant=tenant)
 
     def _checked(self, request: Any) -> Any:
         if inputs := declared_inputs(request.model_name, self._forwarding.other_models):

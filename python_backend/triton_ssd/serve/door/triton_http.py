@@ -16,6 +16,7 @@ from triton_ssd.serve.door.bodies import control_fields, generate_fields, infer_
 from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal, invalid, status_of
 from triton_ssd.serve.door.link import FindLink, new_ticket
+from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.door.structure import read_object
 from triton_ssd.serve.door.tensors import declared_inputs
 from triton_ssd.serve.triton.flags import Forwarding
@@ -65,8 +66,10 @@ class _Proxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, method, path = Request(scope, receive), scope["method"], scope["path"]
         self._check_route(method, path)
-        length, other_models = request.headers.get(_JSON_LENGTH), self._forwarding.other_models
-        call = _checked(path, await request.body(), length, other_models) if method == "POST" else _Call()
+        call = _Call()
+        if method == "POST":
+            body, length = await request.body(), request.headers.get(_JSON_LENGTH)
+            call = await convert(len(body), self._checked, path, body, length, request.state.tenant)
         headers = dict(self._forwarding.of(request.headers.items())) | call.headers
         headers["content-type"] = "application/json"  # Typed as a form, a large body overflows Triton's stack.
 
@@ -83,20 +86,19 @@ class _Proxy:
         if _SHARED_MEMORY.fullmatch(path) and not self._forwarding.shared_memory:
             raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
 
-
-def _checked(path: str, body: bytes, json_length: str | None, other_models: bool) -> _Call:
-    if not (inference := _INFERENCE.fullmatch(path)):
-        return _Call(_as_json(control_fields(read_object(body or b"{}"))))
-    model = inference["model"]
-    inputs = declared_inputs(model, other_models)
-    if inference["route"] == "infer":
-        length = _length_within(body, json_length)
-        fields, binary = read_object(body[:length]), body[length:]
-        header = infer_header(fields, binary, inputs) if inputs else _as_json(fields)
-        return _Call(header + binary, {_JSON_LENGTH: str(len(header))})
-    fields, ticket = read_object(body), new_ticket(model)
-    fields = generate_fields(fields, inputs) if inputs else fields
-    return _Call(_as_json(fields | {TICKET: ticket} if ticket else fields), model=model, ticket=ticket)
+    def _checked(self, path: str, body: bytes, json_length: str | None, tenant: str) -> _Call:
+        if not (inference := _INFERENCE.fullmatch(path)):
+            return _Call(_as_json(control_fields(read_object(body or b"{}"))))
+        model = inference["model"]
+        inputs = declared_inputs(model, self._forwarding.other_models)
+        if inference["route"] == "infer":
+            length = _length_within(body, json_length)
+            fields, binary = read_object(body[:length]), body[length:]
+            header = infer_header(fields, binary, inputs) if inputs else _as_json(fields)
+            return _Call(header + binary, {_JSON_LENGTH: str(len(header))})
+        fields, ticket = read_object(body), new_ticket(model, tenant)
+        fields = generate_fields(fields, inputs) if inputs else fields
+        return _Call(_as_json(fields | {TICKET: ticket} if ticket else fields), model=model, ticket=ticket)
 
 
 def _length_within(body: bytes, json_length: str | None) -> int:
