@@ -48,6 +48,7 @@ INPUTS = {
     "top_logprobs": Tensor("INT32"),
     "return_prompt_log_probs": Tensor("BOOL"),
     "return_prompt_ids": Tensor("BOOL"),
+    "return_admission": Tensor("BOOL"),
     "skip_special_tokens": Tensor("BOOL"),
     "return_timeline": Tensor("BOOL"),
     "exclude_input_in_output": Tensor("BOOL"),
@@ -112,6 +113,7 @@ class Options(TypedDict, total=False):
     top_logprobs: int | None
     return_prompt_log_probs: bool | None
     return_prompt_ids: bool | None
+    return_admission: bool | None
     skip_special_tokens: bool | None
     return_timeline: bool | None
     exclude_input_in_output: bool | None

@@ -77,6 +77,6 @@ class Completion:
             text="".join(piece.text for piece in pieces),
             token_ids=tuple(token for piece in pieces for token in piece.token_ids),
             logprobs=tuple(entry for piece in pieces for entry in piece.logprobs),
-            prompt_ids=pieces[0].prompt_ids,
-            prompt_logprobs=pieces[0].prompt_logprobs,
+            prompt_ids=tuple(token for piece in pieces for token in piece.prompt_ids),
+            prompt_logprobs=tuple(entry for piece in pieces for entry in piece.prompt_logprobs),
         )

@@ -129,8 +129,9 @@ class PromptInputs(Declared):
         TEXT,
         "",
         f"up to {MAX_CACHE_SALT_CHARS} characters",
-        "Requests share the KV of a common prefix only if their salts are equal. Give each tenant its own, so that "
-        "timing and `cached_tokens` tell nothing of another's prompts.",
+        "Requests share the KV of a common prefix only if their salts and their "
+        "[API keys](running.md#several-keys) are equal. Give each user of a shared key a salt, so that timing and "
+        "`cached_tokens` tell nothing of another's prompts.",
         max_length=MAX_CACHE_SALT_CHARS,
         openai=True,
     )
@@ -303,6 +304,9 @@ class ResponseInputs(Declared):
         False, "Fill `prompt_logprobs`. The target then computes the whole prompt, also where its KV is cached."
     )
     return_prompt_ids: bool = flag(False, "Fill `prompt_ids`.")
+    return_admission: bool = flag(
+        False, "With `stream`: send a response with no tokens as soon as the request is valid and in the queue."
+    )
     skip_special_tokens: bool = flag(
         True, "If false, the text has the special tokens too, but for the one that ends it.", openai=True
     )
@@ -314,7 +318,11 @@ class ResponseInputs(Declared):
 
 class SpeculationInputs(Declared):
     priority: Number = integer(
-        0, -MAX_INT, "A request with a lower one runs first, and takes the place of one with a higher.", openai=True
+        0,
+        -MAX_INT,
+        "Among the requests of one API key, one with a lower priority runs first, and takes the place of one with a "
+        "higher.",
+        openai=True,
     )
     mode: Annotated[Mode, AnyCase] | None = declare(
         TEXT, None, "'auto', 'ar', 'sd' or 'ssd'", "In place of the server's.", openai=True
@@ -417,6 +425,8 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
                 )
 
     def _check_agreement(self) -> None:
+        if self.return_admission and not self.stream:
+            raise RequestError("return_admission: allowed only when stream is true")
         if (self.text_input is not None) + (self.messages is not None) + bool(self.input_ids) != 1:
             raise RequestError("text_input: give exactly one of text_input, messages and input_ids")
         if self.continue_final_message and (self.messages or [{}])[-1].get("role") != "assistant":

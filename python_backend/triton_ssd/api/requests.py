@@ -94,6 +94,7 @@ class RequestMaker:
             echo=opening if inputs.exclude_input_in_output else inputs.text_input or decode(prompt),
             with_special_tokens=not inputs.skip_special_tokens,
             return_prompt=inputs.return_prompt_ids,
+            return_admission=inputs.return_admission,
             priority=inputs.priority,
         )
         return stopping.applied(request, self._layout(inputs, opening))

@@ -67,6 +67,8 @@ class Output:
 
     async def chunks(self, keep_alive: Callable[[], float | None]) -> AsyncIterator[Chunk]:
         """`keep_alive` gives the seconds after which silence is broken by an empty chunk. `wake` has it asked again."""
+        if self._request.return_admission and not self._end:
+            yield Chunk("", (), len(self._request.prompt), admission=True)
         while not self._end:
             try:
                 async with asyncio.timeout(keep_alive()):

@@ -46,9 +46,11 @@ class Request:
     label: str = ""  # the client's name for the request, for the log. It need not be unique.
     timeline: bool = False  # whether its stats are to have one
     fairness_key: str = ""  # Requests with the same one, such as the choices of an answer, share one client's turns.
-    priority: int = 0  # The lower goes first.
+    tenant: str = ""  # Tenants share the batch equally. The orchestrator sets it from the front door's ticket.
+    priority: int = 0  # Within a tenant, the lower goes first.
     with_special_tokens: bool = False  # in the text
     return_prompt: bool = False  # whether its first chunk is to have the prompt's tokens
+    return_admission: bool = False  # whether a chunk is to say that it is in the queue
 
     @property
     def scores_prompt(self) -> bool:
@@ -129,8 +131,9 @@ class Chunk:
     prompt: Tokens = ()  # in the first chunk, if the request asks for them or for their logprobs
     prompt_logprobs: tuple[Logprobs, ...] | None = None  # for all of them but the first
     spellings: dict[int, bytes] = field(default_factory=dict)  # of the tokens in `logprobs`; the backend adds them
+    admission: bool = False  # It says only that the request is valid and in the queue.
 
     @property
     def empty(self) -> bool:
         """Only a keep-alive is."""
-        return not self.tokens and self.finish_reason is None
+        return not (self.tokens or self.finish_reason or self.admission)

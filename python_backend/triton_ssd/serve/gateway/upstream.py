@@ -41,6 +41,8 @@ class Upstream:
     defaults: Options
     max_context: int
     request_id: str = ""  # of the client's request that this copy serves, for the log and for Triton's trace
+    tenant: str = ""  # of that request's API key
+    on_admission: Callable[[int], None] | None = None  # gets the prompt's length once the first request is in the queue
     # The requests that follow a first one, until each has a token. A drain must still admit them.
     held_back: set[object] = field(default_factory=set)
 
@@ -67,6 +69,9 @@ class Upstream:
         The first goes ahead until it has a token. So a bad request is refused once, and a prompt is prefilled once.
         Then as many are sent as could run, since more would only take the places of others in the queue.
         """
+        if self.on_admission:
+            (prompt, options), *others = requests
+            requests = [(prompt, options | {"return_admission": True}), *others]
         responses: asyncio.Queue[tuple[int, bytes] | Exception] = asyncio.Queue()
         caller, unsent = secrets.token_hex(16), enumerate(requests)
         followers = {(caller, index) for index in range(1, len(requests))}
@@ -86,6 +91,9 @@ class Upstream:
                 if isinstance(item := await responses.get(), Exception):
                     raise item
                 piece = from_outputs(response_outputs(service_pb2.ModelStreamInferResponse.FromString(item[1])))
+                if self.on_admission and not (piece.token_ids or piece.finish_reason):
+                    self.on_admission(piece.prompt_tokens)
+                    continue
                 width = min(len(requests), self.settings.max_sequences)
                 pumps += [asyncio.create_task(pump()) for _ in range(len(pumps), width)]
                 self.held_back.discard((caller, item[0]))
@@ -107,7 +115,7 @@ class Upstream:
             async with asyncio.timeout_at(deadline):
                 message = request_message(to_inputs(prompt, self.defaults | options, stream=True))
                 message.id = self.request_id
-                await self.link.infer(message, take, caller=caller)
+                await self.link.infer(message, take, caller=caller, tenant=self.tenant)
         except Refusal as refusal:
             raise UnavailableError(str(refusal)) from refusal
         except TimeoutError as error:

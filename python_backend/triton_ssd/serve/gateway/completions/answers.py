@@ -27,6 +27,8 @@ class CompletionsAnswer:
         self._choices = [_choice(body, prompt, upstream) for prompt, _ in self._requests]
         self._usage = _Usage(body)
         self._envelope = _envelope(body, upstream.model_name)
+        # In order, which the `openai` package counts on. They wait for a first piece, so that a refusal comes alone.
+        self._openings = [(index, opening) for index, each in enumerate(self._choices) if (opening := each.opening())]
 
     async def whole(self) -> bytes:
         """Each choice is encoded as it ends. All at once, their logprobs would hold up every port for seconds."""
@@ -48,24 +50,32 @@ class CompletionsAnswer:
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage.as_json()})
 
     async def events(self) -> AsyncGenerator[Json, None]:
-        options = self._body.stream_options
-        ends_with_usage = bool(options and options.include_usage)
-        always_with_usage = bool(options and options.continuous_usage_stats)
-        # In order, which the `openai` package counts on. They wait for a first piece, so that a refusal comes alone.
-        due = [(index, choice.opening()) for index, choice in enumerate(self._choices)]
         async with aclosing(self._upstream.stream(self._requests)) as stream:
             async for index, piece in stream:
                 self._usage.add(index, piece)
-                usage = {"usage": self._usage.as_json() if always_with_usage else None} if ends_with_usage else {}
-                for number, choice in (*due, (index, self._choices[index].streamed(piece))):
-                    if choice:
-                        yield {**self._envelope, "choices": [{"index": number, **choice}], **usage}
-                due = []
-        if ends_with_usage:
+                for event in self._opening_events():
+                    yield event
+                if choice := self._choices[index].streamed(piece):
+                    yield self._event(index, choice)
+        if self._body.stream_options and self._body.stream_options.include_usage:
             yield {**self._envelope, "choices": [], "usage": self._usage.as_json()}
+
+    def pings(self, prompt_tokens: int) -> list[Json]:
+        return self._opening_events() or [self._event(0, self._choices[0].idle())]
 
     def failure(self, error: ApiError) -> list[Json]:
         return [openai_error(error)]
+
+    def _opening_events(self) -> list[Json]:
+        """Those that have not been sent."""
+        due, self._openings = self._openings, []
+        return [self._event(index, choice) for index, choice in due]
+
+    def _event(self, index: int, choice: Json) -> Json:
+        event, options = {**self._envelope, "choices": [{"index": index, **choice}]}, self._body.stream_options
+        if options and options.include_usage:
+            event["usage"] = self._usage.as_json() if options.continuous_usage_stats else None
+        return event
 
 
 class _Usage:

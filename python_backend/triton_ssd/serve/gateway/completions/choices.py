@@ -16,6 +16,9 @@ class Choice(Protocol):
     def opening(self) -> Json | None:
         """What a stream starts with."""
 
+    def idle(self) -> Json:
+        """With nothing new, to break a silence."""
+
     def streamed(self, piece: Completion) -> Json | None:
         """None if all of the piece is held back."""
 
@@ -28,6 +31,9 @@ class ChatChoice:
 
     def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+
+    def idle(self) -> Json:
+        return {"delta": {"content": ""}, "logprobs": None, "finish_reason": None}
 
     def streamed(self, piece: Completion) -> Json | None:
         delta = self._new(piece)
@@ -61,6 +67,9 @@ class TextChoice:
 
     def opening(self) -> None:
         return None
+
+    def idle(self) -> Json:
+        return {"text": "", "logprobs": None, "finish_reason": None}
 
     def streamed(self, piece: Completion) -> Json | None:
         return self.whole(piece) if piece.text or piece.finish_reason or piece.logprobs else None
