@@ -23,3 +23,7 @@ class UnavailableError(RuntimeError):
 
 class GenerationError(RuntimeError):
     """A valid request could not be finished."""
+
+
+class DeadEndError(GenerationError):
+    """The request's own settings allow no next token, so the request is at fault."""

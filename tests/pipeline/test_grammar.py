@@ -1,7 +1,6 @@
 """Under a grammar every mode gives the tokens of plain decoding, and what they spell is valid."""
 
 import threading
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -12,9 +11,10 @@ from tests.support.pipeline import CLASSICAL, decoder
 from tests.support.schemas import BRIEF, HERMES_TEMPLATE, MARKER_TOKENS, SCHEMAS, assert_valid, write_tool_user
 from tests.support.simulation import forking
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.errors import GenerationError
+from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Request
-from triton_ssd.sampling.grammar import GrammarMatcher, Grammars, grammars_for
+from triton_ssd.sampling.grammar import Grammars, grammars_for
+from triton_ssd.sampling.masks import GrammarMatcher
 from triton_ssd.sampling.settings import Acceptance, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import Fallback, Mode, SpeculationConfig
 from triton_ssd.text.grammar_writer import Form, GrammarWriter
@@ -46,6 +46,15 @@ def make_pipeline(tiny, sibling, grammars):
     return make
 
 
+@pytest.fixture
+def gated(tiny, monkeypatch):
+    """Grammars of their own, for whose masks no pass waits long, and a gate that holds a grammar's thread up."""
+    monkeypatch.setattr("triton_ssd.engines.local._LEAST_PATIENCE_SECONDS", 0.002)
+    grammars, gate = Grammars(tiny() / "tokenizer.json"), threading.Event()
+    yield grammars, gate
+    gate.set()
+
+
 def grammar_of(name):
     return GrammarWriter(HERMES, {"<|end|>": END_TOKEN})(Form(SCHEMAS[name]))
 
@@ -72,7 +81,7 @@ def test_each_token_is_the_best_that_a_fresh_matcher_allows(tiny, make_pipeline,
     logits = oracle_logits(tiny(), PROMPT + tokens)[len(PROMPT) - 1 :]
     logits[:, list(BRIEF)] += list(BRIEF.values())
     for at, token in enumerate(tokens[:-1]):
-        matcher = grammars.compiled(grammar).result().deep_copy()
+        matcher = grammars.compiled(grammar).matcher()
         assert matcher.consume_tokens(list(tokens[:at]))
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[:VOCAB_SIZE] > 0
         assert token == np.where(allowed, logits[at], -np.inf).argmax()
@@ -104,45 +113,79 @@ def test_a_recomputed_request_finds_its_place_again(make_pipeline):
     assert next(calls) > 4
 
 
-def test_others_go_on_while_a_grammar_compiles(tiny, make_pipeline, grammars):
-    slow, compiled, grammar = Grammars(tiny() / "tokenizer.json"), Future(), grammar_of("boolean")
-    slow.compiled = lambda grammar: compiled
-    pipeline = make_pipeline(grammars=slow)
-    rescue = threading.Timer(60, compiled.set_exception, [TimeoutError()])
+def test_others_go_on_while_a_mask_is_late(make_pipeline, gated):
+    (grammars, gate), grammar = gated, grammar_of("boolean")
+    grammars.compiled(grammar).thread.submit(gate.wait)
+    pipeline = make_pipeline(grammars=grammars)
 
     async def other():
         answer = await pipeline.answer(Request(PROMPT, 20, ignore_eos=True))
-        compiled.set_result(grammars.compiled(grammar).result())
+        gate.set()
         return answer
 
-    rescue.start()
     guided, free = pipeline.run(pipeline.answer(request(grammar)), other())
-    rescue.cancel()
     assert guided.text in ("true", "false")
     assert len(free.tokens) == 20
 
 
-def test_a_lone_request_waits_for_its_grammar_without_a_failed_call(tiny, make_pipeline, grammars, caplog):
-    slow, compiled = Grammars(tiny() / "tokenizer.json"), Future()
-    slow.compiled = lambda grammar: compiled
-    pipeline, calls = make_pipeline(grammars=slow), iter(range(1000))
-    target = pipeline.target
+@pytest.mark.parametrize("way", WAYS[:2], ids=["sd", "ssd"])
+def test_masks_that_are_late_now_and_then_change_no_token(make_pipeline, gated, caplog, way):
+    (grammars, _), grammar = gated, grammar_of("records")
+    pipeline, asked = make_pipeline(grammars=grammars), request(grammar, 1.0, **way)
+    expected, target, calls = pipeline.run_one(asked).tokens, pipeline.target, iter(range(10**6))
+    sat_out = []
 
-    def counting(call):
-        if next(calls) == 5:
-            compiled.set_result(grammars.compiled(grammar_of("null")).result())
-        return target(call)
+    def holding_up(call):
+        gate = threading.Event()
+        if next(calls) % 3 == 0:
+            grammars.compiled(grammar).thread.submit(gate.wait)
+        reply = target(call)
+        gate.set()
+        sat_out.extend(verdict.prefilling for verdict in reply.verdicts)
+        return reply
 
-    pipeline.target = counting
-    assert (pipeline.run_one(request("any")).text, caplog.text) == ("null", "")
+    pipeline.target = holding_up
+    assert (pipeline.run_one(asked).tokens, caplog.text) == (expected, "")
+    assert any(sat_out)
 
 
-def test_a_grammar_that_fails_in_the_engine_fails_only_its_own_request(make_pipeline):
+def test_a_grammar_that_is_known_to_be_slow_is_asked_for_no_drafted_row(gated):
+    grammars, gate = gated
+    guide, one = GrammarMatcher(grammars, "start: /12/", (END_TOKEN,), VOCAB_SIZE), 16
+    assert guide.allowed(())[one]
+    grammars.compiled("start: /12/").mask_seconds = 7200
+    guide.set_patience(3600)
+    grammars.compiled("start: /12/").thread.submit(gate.wait)
+    assert guide.is_ready() and not guide.allowed((one,)).any()
+    guide.extend((one,))
+    assert not guide.is_ready()
+    gate.set()
+    assert guide.is_ready(timeout=60) and guide.allowed(())[one + 1]
+
+
+@pytest.mark.parametrize(
+    ("processors", "options", "reason"),
+    [
+        ({"grammar": "start: nothing"}, {}, "the grammar cannot go on"),
+        ({"grammar": "start: /123/", "bad_words": ((16, 17),)}, {}, "bad_words: they ban every token that the schema"),
+        ({"grammar": "start: /123/"}, {"stop_tokens": (17,)}, "stop_token_ids: "),
+        ({"allowed_tokens": (16,), "bad_words": ((16, 16),)}, {}, "bad_words: they ban every token that the request"),
+        ({"allowed_tokens": (END_TOKEN,)}, {"min_tokens": 1}, "min_tokens: "),
+    ],
+)
+def test_a_request_that_allows_no_token_is_told_why_and_harms_no_other(make_pipeline, processors, options, reason):
     pipeline = make_pipeline()
-    broken, good = pipeline.run(*(pipeline.answer(request(each)) for each in ("start: nothing", grammar_of("null"))))
-    assert isinstance(broken, GenerationError)
-    assert "the grammar cannot go on" in str(broken)
-    assert good.text == "null"
+    stuck = Request(PROMPT, 9, Sampling(processors=ProcessorSettings(**processors)), **options)
+    refusal, good = pipeline.run(pipeline.answer(stuck), pipeline.answer(request(grammar_of("null"))))
+    assert (type(refusal), str(refusal)[: len(reason)], good.text) == (RequestError, reason, "null")
+
+
+def test_only_allowed_tokens_are_picked_in_every_mode(make_pipeline):
+    pipeline, sampling = make_pipeline(), Sampling(1.0, processors=ProcessorSettings(allowed_tokens=(16, 17, 99)))
+    plain, *others = (
+        pipeline.run_one(Request(PROMPT, 30, sampling, **way)).tokens for way in [{"mode": Mode.AR}, *WAYS]
+    )
+    assert (set(plain), others) == ({16, 17, 99}, [plain] * len(WAYS))
 
 
 def test_an_error_on_one_path_harms_no_other(tiny, monkeypatch):
@@ -156,7 +199,7 @@ def test_an_error_on_one_path_harms_no_other(tiny, monkeypatch):
     grammar = "start: /a{0,900}b/"
     earlier = GrammarMatcher(grammars, grammar, (END_TOKEN,), VOCAB_SIZE)
     assert earlier.allowed(())[a]
-    spoiler, victim = (grammars.compiled(grammar).result().deep_copy() for _ in range(2))
+    spoiler, victim = (grammars.compiled(grammar).matcher() for _ in range(2))
     for matcher, length in ((spoiler, 800), (victim, 3)):
         matcher.try_consume_tokens([a] * length)
         matcher.compute_bitmask()

@@ -21,7 +21,8 @@ from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
-from triton_ssd.sampling.grammar import GrammarMatcher, grammars_for
+from triton_ssd.sampling.grammar import grammars_for
+from triton_ssd.sampling.masks import GrammarMatcher
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat, read_template
 from triton_ssd.text.grammar_writer import Form, Function, GrammarWriter
 from triton_ssd.text.markers import HERMES
@@ -187,7 +188,7 @@ def test_hundreds_of_tools_compile(chats):
     words = {"type": "string", "description": "Some words. " * 10}
     tools = [tool(f"tool_{index}", record("a", a=words, b=DIGIT, **{f"c{index}": words})) for index in range(250)]
     grammar = GrammarWriter(HERMES, {})(Form(functions=[Function(**each["function"], strict=False) for each in tools]))
-    assert chats["prompted"].grammars.compiled(grammar).result().get_error() == ""
+    assert chats["prompted"].grammars.fault(grammar) == ""
 
 
 @pytest.mark.parametrize("kind", ["hermes", "prompted"])

@@ -32,7 +32,8 @@ from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
-from triton_ssd.sampling.grammar import GrammarMatcher, grammars_for
+from triton_ssd.sampling.grammar import grammars_for
+from triton_ssd.sampling.masks import GrammarMatcher
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.tokenizer import Tokenizer
 

@@ -116,7 +116,7 @@ class Prompter:
             strict=inputs.guided_decoding_strict,
         )
         grammar = GrammarWriter(self.format.calls, self.grammars.special)(form)
-        if fault := self.grammars.compiled(grammar).result().get_error().partition("\n")[0]:
+        if fault := self.grammars.fault(grammar):
             raise RequestError(f"{inputs.guided_by}: too complex as a whole: {fault:.200}")
         return grammar
 

@@ -17,7 +17,7 @@ from triton_ssd.speculation.messages import Grown, Growth, KvUsage, Outcome, Pro
 
 @dataclass(frozen=True)
 class Prefilling:
-    """A round's result during a sequence's prefill, or while its grammar is compiled. The proposal was ignored."""
+    """A round's result during a sequence's prefill, or while its next mask is computed. The proposal was ignored."""
 
     spare_kv: int = field(default=0, compare=False)  # tokens whose KV the next round will not store yet
 
@@ -67,6 +67,6 @@ class DraftEngine(Engine, Protocol):
         """Expand the best nodes of the frontiers, and then their children, leaving the sequences as they are.
 
         It keeps within the budget, and does less where it lacks context or KV. A tree does not grow during its
-        sequence's prefill, which takes a chunk in each call, or while its grammar is compiled. Once `stopped`, the
+        sequence's prefill, which takes a chunk in each call, or while its next mask is computed. Once `stopped`, the
         target is waiting.
         """

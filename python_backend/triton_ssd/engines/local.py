@@ -10,7 +10,7 @@ from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
 from triton_ssd.engines.limits import affordable, check_sequence, reachable, readable, unusable, verifiable
 from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler, host_logprobs
 from triton_ssd.engines.shortlist import Shortlist
-from triton_ssd.errors import GenerationError
+from triton_ssd.errors import DeadEndError, GenerationError
 from triton_ssd.sampling.acceptance import Draws, Expansion, accept
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.processor import LogitsProcessor
@@ -30,6 +30,10 @@ from triton_ssd.speculation.messages import (
 )
 
 _SCORED_ROWS = 256  # of one prompt in one pass, which bounds the memory of their logits
+# A pass waits for one sequence's masks for this share of the previous pass, but at least for the time that a few dozen
+# ordinary masks take.
+_PATIENCE_SHARE, _LEAST_PATIENCE_SECONDS = 0.1, 0.005
+_IDLE_SECONDS = 0.02  # A round with nothing else to do waits so long for a mask, rather than come again at once.
 
 
 @dataclass(eq=False)
@@ -73,6 +77,7 @@ class _LocalEngine:
         self._prefill_chunk = prefill_chunk or decoder.max_context
         self._open: dict[SequenceId, _Sequence] = {}
         self._shortest_first = cycle((False, True))
+        self._patience = _LEAST_PATIENCE_SECONDS
 
     @property
     def pass_seconds(self) -> float:
@@ -105,7 +110,19 @@ class _LocalEngine:
         """Only the host knows the rejection rule, and one pass serves all the queries."""
         rejects = any(each.sampling.rejects for each in queries)
         sampler: Sampler = self._device if self._device and not rejects else HostSampler(self.decoder)
-        return sampler.sample(queries, ranks) if queries else []
+        if not queries:
+            return []
+        before = self.pass_seconds
+        picks = sampler.sample(queries, ranks)
+        self._patience = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_SHARE * (self.pass_seconds - before))
+        return picks
+
+    def _has_mask(self, held: _Sequence) -> bool:
+        """Whether the next token can be picked. This also renews the patience for the masks of the coming pass."""
+        if not (matcher := held.processor.matcher):
+            return True
+        matcher.set_patience(self._patience)
+        return matcher.is_ready()
 
 
 class LocalTarget(_LocalEngine):
@@ -127,6 +144,8 @@ class LocalTarget(_LocalEngine):
         self._prefill_chunk_of((self._open[sequence] for sequence in proposals), self._prefill_chunk)
         self._score(self._open[sequence] for sequence in proposals)
         queries = {each: self._queries(self._open[each], proposals[each], draws.get(each, ())) for each in proposals}
+        if not any(queries.values()):
+            self._wait_for_a_mask(self._open[sequence] for sequence in proposals)
         picked = iter(self._sample([query for own in queries.values() for query in own]))
         results: dict[SequenceId, Result] = {}
         for sequence, own in queries.items():
@@ -134,6 +153,11 @@ class LocalTarget(_LocalEngine):
             rows = {path: (picks, row) for query, picks in pairs for row, path in enumerate(query.paths())}
             results[sequence] = self._commit(sequence, rows) if rows else self._prefilling(self._open[sequence])
         return results
+
+    def _wait_for_a_mask(self, sequences: Iterable[_Sequence]) -> None:
+        waiting = [held.processor.matcher for held in sequences if not held.pending]
+        if waiting and waiting[0]:
+            waiting[0].is_ready(_IDLE_SECONDS)
 
     def _score(self, sequences: Iterable[_Sequence]) -> None:
         """Run the new chunk of each prompt that is being scored. Only a few numbers of each row are kept."""
@@ -153,7 +177,7 @@ class LocalTarget(_LocalEngine):
         """One for each leaf, with a row for each node that no earlier one has."""
         if held.pending:
             return [held.query((), count=0)] if held.unstored else []
-        if not held.processor.ready:
+        if not self._has_mask(held):
             return []
         paths = verifiable(proposal, self.decoder.vocab_size) or ((),)
         shared = [-1, *(shared_length(*pair) for pair in pairwise(paths))]
@@ -174,8 +198,8 @@ class LocalTarget(_LocalEngine):
     def _fail(self, sequence: SequenceId, drafted: bool) -> Result:
         held = self._open[sequence]
         tokens = tuple(held.context.tokens)
-        if not drafted and (matcher := held.processor.matcher) and matcher.fault:
-            return GenerationError(f"the grammar cannot go on at position {len(tokens)}: {matcher.fault:.200}")
+        if reason := held.processor.dead_end():
+            return DeadEndError(reason)
         if not drafted:
             return GenerationError(unusable(len(tokens)))
         # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame. Try again without it.
@@ -199,7 +223,10 @@ class LocalDraft(_LocalEngine):
         if not self._grammars:  # Its proposals only get worse.
             sampling = replace(sampling, processors=replace(sampling.processors, grammar=""))
         self._start(sequence, tokens := readable(tokens, self.decoder.vocab_size), sampling)
-        favours_rare_tokens = sampling.temperature > 1 or sampling.processors.grammar or sampling.processors.logit_bias
+        processors = sampling.processors
+        favours_rare_tokens = (
+            sampling.temperature > 1 or processors.grammar or processors.allowed_tokens or processors.logit_bias
+        )
         if self._shortlists and not favours_rare_tokens:
             self._open[sequence].shortlist = Shortlist.of(self.decoder.vocab_size).after(tokens)
 
@@ -217,7 +244,7 @@ class LocalDraft(_LocalEngine):
         frontiers = {
             sequence: reachable(frontier, self._context_left(held), self.decoder.vocab_size)
             for sequence, frontier in growth.frontiers.items()
-            if (held := self._open[sequence]) in prefilled and not held.pending and held.processor.ready
+            if (held := self._open[sequence]) in prefilled and not held.pending and self._has_mask(held)
         }
         growth = affordable(replace(growth, frontiers=frontiers), self._free - sum(held.unstored for held in prefilled))
         roots = {name: self._open[name].query((), 1) for name, each in growth.frontiers.items() if each.nodes}
@@ -254,6 +281,9 @@ class LocalDraft(_LocalEngine):
             return self._device.grow(roots, growth, stopped)
 
         def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:
+            for root in roots.values():
+                if matcher := root.processor.matcher:
+                    matcher.set_patience(self._patience)
             picked = self._sample([self._open[sequence].query(path, 1) for sequence, path in nodes], ranks=True)
             return [picks.expansion(0) for picks in picked]
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from triton_ssd.engines.devices import other_model
 from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
-from triton_ssd.errors import GenerationError
+from triton_ssd.errors import DeadEndError, GenerationError
 from triton_ssd.speculation.messages import (
     DraftCall,
     DraftReply,
@@ -84,7 +84,7 @@ class TargetWorker:
             self._sequences.lengths[update.sequence] += len(result.tokens)
             return Verdict(update.sequence, update.round, result)
         self._sequences.close(update.sequence)
-        return Verdict(update.sequence, update.round, error=str(result or ""))
+        return Verdict(update.sequence, update.round, error=str(result or ""), invalid=isinstance(result, DeadEndError))
 
 
 class DraftWorker:

@@ -1,15 +1,12 @@
-"""Which tokens a grammar allows next, by llguidance. `text/grammar_writer.py` writes the grammars."""
+"""Compiles grammars with llguidance. `text/grammar_writer.py` writes them, and `masks.py` follows them."""
 
 import json
 import logging
 import re
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache, lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -18,11 +15,26 @@ logger = logging.getLogger(__name__)
 
 _CACHED_GRAMMARS = 32
 _TAG = re.compile("<[!-~]+>")  # Every kind of vocabulary spells these characters as they are.
-_PATIENCE_SECONDS = 0.003  # Most grammars compile within this, and so lose no round.
+
+
+class CompiledGrammar:
+    """The matchers of one grammar share a lexer, so all work on them is done on the grammar's own thread."""
+
+    def __init__(self, tokenizer: "LLTokenizer", grammar: str) -> None:
+        self.thread = ThreadPoolExecutor(1, "grammar")  # It ends when this object is collected.
+        self.mask_seconds = 0.0  # the CPU time of the latest mask
+        self._tokenizer, self._grammar = tokenizer, grammar
+        self._start: LLMatcher | None = None
+
+    def matcher(self, afresh: bool = False) -> "LLMatcher":
+        """At the grammar's start. A lexer that has gone past a limit never recovers, unless it is compiled `afresh`."""
+        if afresh or self._start is None:
+            self._start = matcher_for(self._tokenizer, self._grammar)
+        return self._start.deep_copy()
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer, on other threads, so that no round waits for a large one."""
+    """The grammars of one tokenizer."""
 
     def __init__(self, tokenizer_file: Path) -> None:
         from llguidance import LLTokenizer
@@ -40,16 +52,12 @@ class Grammars:
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         parsed["added_tokens"].append({"id": self.size, "content": "<|end of the grammar|>", "special": True, **flags})
         self._tokenizer = LLTokenizer(json.dumps(parsed | {"padding": None, "truncation": None}), eos_token=self.size)
-        self._threads = ThreadPoolExecutor(2, "grammars")
-        self.compiled = lru_cache(_CACHED_GRAMMARS)(self._start_compiling)
+        self.compiled = lru_cache(_CACHED_GRAMMARS)(partial(CompiledGrammar, self._tokenizer))
+        self.fault = lru_cache(_CACHED_GRAMMARS)(self._fault)
 
-    def compiled_afresh(self, grammar: str) -> Future["LLMatcher"]:
-        """The copies of a matcher share its lexer, which never recovers once one has taken it past a limit."""
-        self.compiled.cache_clear()
-        return self.compiled(grammar)
-
-    def _start_compiling(self, grammar: str) -> Future["LLMatcher"]:
-        return self._threads.submit(matcher_for, self._tokenizer, grammar)
+    def _fault(self, grammar: str) -> str:
+        """Why the grammar does not compile, or nothing."""
+        return error_of(matcher_for(self._tokenizer, grammar))
 
 
 def _make_tags_text(tokenizer: dict[str, Any]) -> None:
@@ -71,6 +79,11 @@ def matcher_for(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
     return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
 
 
+def error_of(matcher: "LLMatcher") -> str:
+    """Without the parser's state, which llguidance appends."""
+    return matcher.get_error().partition("\n")[0]
+
+
 @cache
 def grammars_for(tokenizer_file: Path | None) -> Grammars | None:
     """None if there is no such file, or if llguidance cannot read it. Such a model serves all other requests."""
@@ -79,64 +92,3 @@ def grammars_for(tokenizer_file: Path | None) -> Grammars | None:
     except (ValueError, KeyError, ImportError) as error:
         logger.warning("schemas and tools will be refused, because llguidance cannot load the tokenizer: %.200r", error)
         return None
-
-
-class GrammarMatcher:
-    """One sequence's place in its grammar. Each row moves the matcher to its own suffix, by rolling back."""
-
-    def __init__(self, grammars: Grammars, grammar: str, end_tokens: tuple[int, ...], vocab_size: int) -> None:
-        self.fault = ""  # why the latest row was allowed no token, if the grammar is to blame
-        self._grammars, self._grammar = grammars, grammar
-        self._compiled, self._end = grammars.compiled(grammar), grammars.size
-        self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
-        self._vocab_size = vocab_size
-        self._committed: list[int] = []
-        self._matcher: LLMatcher | None = None
-        self._firm = 0  # The matcher has taken this many of the committed tokens,
-        self._ahead: list[int] = []  # and then these.
-
-    @property
-    def ready(self) -> bool:
-        return self._compiled.done() or bool(wait([self._compiled], _PATIENCE_SECONDS).done)
-
-    def extend(self, tokens: tuple[int, ...]) -> None:
-        self._committed += tokens
-
-    def allowed(self, suffix: tuple[int, ...]) -> NDArray[np.bool_]:
-        """[token]. After a suffix that breaks the grammar, none is."""
-        bits = np.unpackbits(np.frombuffer(self._bitmask(suffix), np.uint8), bitorder="little").view(np.bool_)
-        allowed, known = np.zeros(self._vocab_size, np.bool_), min(self._vocab_size, self._end)
-        if len(bits):
-            allowed[:known] = bits[:known]
-            allowed[self._end_tokens] = bits[self._end]
-        return allowed
-
-    def _bitmask(self, suffix: tuple[int, ...]) -> bytes:
-        """A matcher never leaves an error, and a drafted token or another request may have led to it."""
-        bitmask = self._tried(suffix)
-        if self.fault:
-            self._compiled, self._matcher = self._grammars.compiled_afresh(self._grammar), None
-            bitmask = self._tried(suffix)
-        return b"" if self.fault else bitmask
-
-    def _tried(self, suffix: tuple[int, ...]) -> bytes:
-        if self._matcher is None:
-            self._matcher, self._firm, self._ahead = self._compiled.result().deep_copy(), 0, []
-        matcher = self._matcher
-        moved = self._move(matcher, suffix)
-        bitmask = matcher.compute_bitmask()  # Only this tells a spoilt lexer from a token that breaks the grammar.
-        self.fault = matcher.get_error().partition("\n")[0]
-        return bitmask if moved else b""
-
-    def _move(self, matcher: "LLMatcher", suffix: tuple[int, ...]) -> bool:
-        wanted = [*self._committed[self._firm :], *suffix]
-        if any(token >= self._end for token in wanted) or not set(wanted).isdisjoint(self._end_tokens):
-            return False
-        shared = 0
-        while shared < min(len(wanted), len(self._ahead)) and wanted[shared] == self._ahead[shared]:
-            shared += 1
-        matcher.rollback(len(self._ahead) - shared)
-        taken = shared + matcher.try_consume_tokens(wanted[shared:])
-        firm = min(taken, len(self._committed) - self._firm)
-        self._firm, self._ahead = self._firm + firm, wanted[firm:taken]
-        return taken == len(wanted)

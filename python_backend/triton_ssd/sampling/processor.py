@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.sampling.grammar import GrammarMatcher, Grammars
+from triton_ssd.sampling.grammar import Grammars
+from triton_ssd.sampling.masks import GrammarMatcher, Matcher, TokenSet
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.sampling.settings import ProcessorSettings
 
@@ -16,15 +17,14 @@ class LogitsProcessor:
 
     def __init__(self, settings: ProcessorSettings, vocab_size: int, grammars: Grammars | None = None) -> None:
         self.settings = settings
-        self.matcher: GrammarMatcher | None = None
-        if settings.grammar:
-            if not grammars:
-                raise GenerationError("the engine has no tokenizer to follow a grammar with")
-            self.matcher = GrammarMatcher(grammars, settings.grammar, settings.end_tokens, vocab_size)
+        self.matcher = _matcher(settings, vocab_size, grammars)
         self._vocab_size = vocab_size
         self._tokens: list[int] = []
         # For each token id, how often the output has it: 0 if only the prompt does.
         self._uses = np.full(vocab_size if settings.penalises else 0, UNSEEN, np.int32)
+        biases = [(token, bias) for token, bias in settings.logit_bias if 0 <= token < vocab_size]
+        self._biased = np.array([token for token, _ in biases], np.intp)
+        self._biases = np.array([bias for _, bias in biases], np.float32)
         self._bans: dict[tuple[int, ...], list[int]] = {}  # the start of a bad word -> its last token
         for word in settings.bad_words:
             self._bans.setdefault(word[:-1], []).append(word[-1])
@@ -36,10 +36,18 @@ class LogitsProcessor:
         settings = self.settings
         return bool(settings.penalises or settings.logit_bias or self._bans or self.matcher or self._is_too_short(0))
 
-    @property
-    def ready(self) -> bool:
-        """Until then, processing a row would wait for a grammar to compile."""
-        return not self.matcher or self.matcher.ready
+    def dead_end(self) -> str:
+        """Why the request's own settings allow no token after the committed ones, or nothing if they allow one."""
+        if self.matcher and self.matcher.fault:
+            return f"the grammar cannot go on, because it is too complex: {self.matcher.fault:.200}"
+        if np.isfinite(self.process(np.zeros(self._vocab_size, np.float32), ())).any():
+            return ""
+        others = "the schema or the pattern allows" if self.settings.grammar else "the request allows"
+        if self._banned_by_words(()):
+            return f"bad_words: they ban every token that {others} next"
+        if self._is_too_short(0):
+            return f"min_tokens: until then it bans the tokens that end an answer, and {others} no other"
+        return f"stop_token_ids: a token that ends the answer cannot stand within it, and {others} no other next"
 
     def extend(self, tokens: tuple[int, ...]) -> None:
         if self.settings.penalises:
@@ -72,13 +80,19 @@ class LogitsProcessor:
 
     def biases(self, suffix: tuple[int, ...]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
         """Tokens, and what to add to their logits."""
-        banned = list(self.settings.end_tokens) if self._is_too_short(len(suffix)) else []
+        banned = self._banned_by_words(suffix)
+        if self._is_too_short(len(suffix)):
+            banned += self.settings.end_tokens
+        tokens = np.array([token for token in banned if 0 <= token < self._vocab_size], np.intp)
+        bans = np.full(len(tokens), -np.inf, np.float32)
+        return np.concatenate([self._biased, tokens]), np.concatenate([self._biases, bans])
+
+    def _banned_by_words(self, suffix: tuple[int, ...]) -> list[int]:
+        banned: list[int] = []
         for length in self._ban_lengths:
             recent = (*self._tokens[-length:], *suffix)[-length:] if length else ()
             banned += self._bans.get(recent, ()) if len(recent) == length else ()
-        pairs = [*self.settings.logit_bias, *((token, -np.inf) for token in banned)]
-        pairs = [(token, bias) for token, bias in pairs if 0 <= token < self._vocab_size]
-        return np.array([token for token, _ in pairs], np.intp), np.array([bias for _, bias in pairs], np.float32)
+        return banned
 
     @property
     def _in_prompt(self) -> int:
@@ -94,3 +108,11 @@ class LogitsProcessor:
         new = np.array(tokens, np.intp)
         uses[new] = np.maximum(uses[new], 0)
         np.add.at(uses, new[self._in_prompt :], 1)
+
+
+def _matcher(settings: ProcessorSettings, vocab_size: int, grammars: Grammars | None) -> Matcher | None:
+    if not settings.grammar:
+        return TokenSet(settings.allowed_tokens, vocab_size) if settings.allowed_tokens else None
+    if not grammars:
+        raise GenerationError("the engine has no tokenizer to follow a grammar with")
+    return GrammarMatcher(grammars, settings.grammar, settings.end_tokens, vocab_size)

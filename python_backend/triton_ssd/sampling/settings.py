@@ -37,6 +37,7 @@ class ProcessorSettings:
     end_tokens: tuple[int, ...] = ()  # banned until the output has `min_tokens` tokens
     prompt_length: int = 0  # An engine cannot tell: a sequence that is recomputed opens with its output too.
     grammar: str = ""  # for the output. It bans the end tokens until it is complete.
+    allowed_tokens: tuple[int, ...] = ()  # In place of a grammar: if there are any, all others are banned.
 
     def __post_init__(self) -> None:
         in_range = (

@@ -141,6 +141,7 @@ class Verdict:
     error: str = ""
     prefilling: bool = False  # The target is still in the sequence's prefill, and ignored the proposal.
     spare_kv: int = 0  # in a prefill: tokens whose KV the next round will not store yet
+    invalid: bool = False  # The error is the request's own fault.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,178 @@
+"""Which tokens a sequence may have next.
+
+A grammar's mask usually takes a tenth of a millisecond, but some take a hundred. So masks are computed on other
+threads, and a pass waits for them only so long. A drafted row whose mask is late allows no token, which ends the
+outcome there. A sequence whose next mask is late sits out the round. Neither changes the text.
+"""
+
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_ssd.sampling.grammar import CompiledGrammar, Grammars, error_of
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+Tokens = tuple[int, ...]
+
+# Grammars whose masks take longer than this share one thread, whose low priority leaves the cores to the pass.
+_SLOW_SECONDS = 0.01
+_background = ThreadPoolExecutor(1, "slow masks", initializer=os.nice, initargs=(10,))
+_TOKENS_AT_ONCE = 16  # llguidance keeps the GIL while it consumes tokens.
+
+
+class Matcher(Protocol):
+    @property
+    def fault(self) -> str:
+        """Why no token may follow the committed ones, if a grammar has gone past a limit."""
+
+    def extend(self, tokens: Tokens) -> None:
+        """Commit tokens of the output."""
+
+    def allowed(self, suffix: Tokens) -> NDArray[np.bool_]:
+        """[token]: those that may follow the committed tokens and then the suffix."""
+
+    def set_patience(self, seconds: float) -> None:
+        """How long the next calls may wait, in total. Until this is called, they wait as long as it takes."""
+
+    def is_ready(self, timeout: float = 0.0) -> bool:
+        """Whether the mask after the committed tokens is there. The `timeout` is on top of the patience."""
+
+
+class TokenSet:
+    """Allows the same tokens everywhere."""
+
+    fault = ""
+
+    def __init__(self, tokens: Tokens, vocab_size: int) -> None:
+        self._allowed = np.isin(np.arange(vocab_size), tokens)
+
+    def extend(self, tokens: Tokens) -> None:
+        pass
+
+    def allowed(self, suffix: Tokens) -> NDArray[np.bool_]:
+        return self._allowed
+
+    def set_patience(self, seconds: float) -> None:
+        pass
+
+    def is_ready(self, timeout: float = 0.0) -> bool:
+        return True
+
+
+class _Mask(NamedTuple):
+    bits: bytes = b""  # one for each token. Without them, no token is allowed.
+    fault: str = ""
+
+
+class GrammarMatcher:
+    """One sequence's masks. The next one is begun as soon as a token is committed."""
+
+    def __init__(self, grammars: Grammars, grammar: str, end_tokens: Tokens, vocab_size: int) -> None:
+        self._grammar, self._end, self._vocab_size = grammars.compiled(grammar), grammars.size, vocab_size
+        self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
+        self._committed: list[int] = []
+        self._cursor = _Cursor(self._grammar, self._committed, self._end, frozenset(self._end_tokens))
+        self._masks: dict[Tokens, Future[_Mask]] = {}  # by suffix
+        self._patience: float | None = None
+        self._late: Future[_Mask] | None = None  # Until this one is done, any further mask would be late too.
+
+    @property
+    def fault(self) -> str:
+        return self._begun(()).result().fault
+
+    def extend(self, tokens: Tokens) -> None:
+        self._committed += tokens
+        earlier, self._masks = self._masks, {}
+        for suffix, mask in earlier.items():
+            if suffix[: len(tokens)] == tokens:
+                self._masks[suffix[len(tokens) :]] = mask
+            else:
+                mask.cancel()
+        self._begun(())
+
+    def allowed(self, suffix: Tokens) -> NDArray[np.bool_]:
+        """After a suffix that breaks the grammar, or whose mask is late, no token is."""
+        allowed, known = np.zeros(self._vocab_size, np.bool_), min(self._vocab_size, self._end)
+        if (mask := self._in_time(suffix)) and mask.bits:
+            bits = np.unpackbits(np.frombuffer(mask.bits, np.uint8), bitorder="little").view(np.bool_)
+            allowed[:known] = bits[:known]
+            allowed[self._end_tokens] = bits[self._end]
+        return allowed
+
+    def set_patience(self, seconds: float) -> None:
+        self._patience = seconds
+
+    def is_ready(self, timeout: float = 0.0) -> bool:
+        if timeout:
+            wait([self._begun(())], timeout)
+        return self._in_time(()) is not None
+
+    def _in_time(self, suffix: Tokens) -> _Mask | None:
+        if self._patience is None:
+            return self._begun(suffix).result()
+        is_behind = self._late is not None and not self._late.done()
+        if not is_behind and self._grammar.mask_seconds <= self._patience:
+            started = time.perf_counter()
+            if wait([self._begun(suffix)], self._patience).not_done:
+                self._late = self._masks[suffix]
+            self._patience -= time.perf_counter() - started
+        mask = self._masks.get(suffix)
+        return mask.result() if mask and mask.done() else None
+
+    def _begun(self, suffix: Tokens) -> Future[_Mask]:
+        if suffix not in self._masks:
+            self._masks[suffix] = self._grammar.thread.submit(self._cursor.mask, len(self._committed), suffix)
+        return self._masks[suffix]
+
+
+class _Cursor:
+    """A sequence's place in its grammar, on the grammar's thread. It moves to each row's suffix by rolling back."""
+
+    def __init__(self, grammar: CompiledGrammar, committed: list[int], size: int, end_tokens: frozenset[int]) -> None:
+        """`committed` only grows. `size` is that of the grammar's vocabulary."""
+        self._grammar, self._committed, self._size, self._end_tokens = grammar, committed, size, end_tokens
+        self._matcher: LLMatcher | None = None
+        self._firm = 0  # The matcher has taken this many of the committed tokens,
+        self._ahead: list[int] = []  # and then these.
+
+    def mask(self, length: int, suffix: Tokens) -> _Mask:
+        """After that many of the committed tokens, and then the suffix."""
+        if self._grammar.mask_seconds > _SLOW_SECONDS:
+            return _background.submit(self._retried, length, suffix).result()
+        return self._retried(length, suffix)
+
+    def _retried(self, length: int, suffix: Tokens) -> _Mask:
+        """A matcher never leaves an error, and a drafted token or another request may have led to it."""
+        mask = self._tried(self._matcher or self._restart(afresh=False), length, suffix)
+        return self._tried(self._restart(afresh=True), length, suffix) if mask.fault else mask
+
+    def _restart(self, afresh: bool) -> "LLMatcher":
+        self._matcher, self._firm, self._ahead = self._grammar.matcher(afresh), 0, []
+        return self._matcher
+
+    def _tried(self, matcher: "LLMatcher", length: int, suffix: Tokens) -> _Mask:
+        moved, started = self._move(matcher, length, suffix), time.thread_time()
+        bits = matcher.compute_bitmask()  # Only this tells a spoilt lexer from a token that breaks the grammar.
+        self._grammar.mask_seconds = time.thread_time() - started
+        fault = error_of(matcher)
+        return _Mask(bits if moved and not fault else b"", fault)
+
+    def _move(self, matcher: "LLMatcher", length: int, suffix: Tokens) -> bool:
+        wanted = [*self._committed[self._firm : length], *suffix]
+        if any(token >= self._size or token in self._end_tokens for token in wanted):
+            return False
+        taken = 0
+        while taken < min(len(wanted), len(self._ahead)) and wanted[taken] == self._ahead[taken]:
+            taken += 1
+        matcher.rollback(len(self._ahead) - taken)
+        while consumed := matcher.try_consume_tokens(wanted[taken : taken + _TOKENS_AT_ONCE]):
+            taken += consumed
+        firm = min(taken, length - self._firm)
+        self._firm, self._ahead = self._firm + firm, wanted[firm:taken]
+        return taken == len(wanted)
