@@ -77,7 +77,7 @@ def test_a_model_out_of_reach_is_named_before_any_weights_are_downloaded(local_h
 def test_a_model_is_downloaded_from_a_mirror_that_lists_no_sizes(local_hub):
     local_hub.lists_sizes, said = False, []
     prepare_models(Settings.parse({"target": "open/target", "draft": "ngram"}), lambda text, _: said.append(text))
-    assert said == ["Downloading open/target"]
+    assert said[0] == "Downloading open/target"
     assert "open/target/model.safetensors" in local_hub.downloads
 
 

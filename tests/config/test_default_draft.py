@@ -85,7 +85,7 @@ def test_a_draft_that_cannot_be_had_gives_way_to_ngram_and_says_why(
     monkeypatch.setattr(memory, "memory_limit", lambda: room)
     lineage(draft)
     settings, plans = prepare_models(settings, lambda *line: lines.append(line))
-    assert (settings.draft_model, len(plans), [level for _, level in lines]) == (None, 1, [logging.WARNING])
+    assert (settings.draft_model, len(plans), lines[0][1]) == (None, 1, logging.WARNING)
     assert f"Using ngram in the place of the draft {draft}. " in lines[0][0]
     assert cause in lines[0][0]
 

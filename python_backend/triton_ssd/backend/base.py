@@ -6,9 +6,12 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from triton_ssd.backend.files import as_file_name
 from triton_ssd.backend.private_folder import PrivateFolder
+from triton_ssd.config.context import choose_context
+from triton_ssd.config.memory import less_memory
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.triton.logs import MarkingFormatter
@@ -64,6 +67,7 @@ class TritonModel:
     def initialize(self, args: dict[str, str]) -> None:
         name, config = args["model_name"], json.loads(args["model_config"])
         _log_to_triton(name)
+        settings = Settings()
         try:
             self.shared_status, self.folder = SharedStatus.inherit(), PrivateFolder()
             if self.holds_state and sum(group["count"] for group in config["instance_group"]) > 1:
@@ -75,9 +79,10 @@ class TritonModel:
             ours = {key: value for key, value in values.items() if not key.isupper()}
             settings = Settings.parse(ours, f"{name}/config.pbtxt")
             names = {"target": as_file_name(settings.target), "draft": settings.draft and as_file_name(settings.draft)}
-            self.load(settings.model_copy(update=names))
+            settings = self._with_context(settings.model_copy(update=names))
+            self.load(settings)
         except Exception as error:
-            logger.critical("%s", _explain(name, error))  # `serve` shows this as the cause
+            logger.critical("%s", _explain(name, error, settings))  # `serve` shows this as the cause
             if hasattr(self, "folder"):  # No `finalize` follows a failed load.
                 self.folder.leave()
             raise
@@ -90,6 +95,19 @@ class TritonModel:
         self.unload()
         self.folder.leave()
 
+    def _with_context(self, settings: Settings) -> Settings:
+        """`serve` names the context. In an exported repository, the first model to load may have to choose it."""
+
+        def choose() -> list[int]:
+            chosen, line = choose_context(settings)
+            logger.info("%s", line)
+            return [cast(int, chosen.max_context)]
+
+        if settings.max_context:
+            return settings
+        (tokens,) = self.folder.agree("context", choose)
+        return settings.model_copy(update={"max_context": tokens})
+
 
 def _log_to_triton(model: str) -> None:
     stderr = open(2, "w", encoding="utf-8", errors="surrogateescape", closefd=False)  # noqa: SIM115
@@ -100,11 +118,11 @@ def _log_to_triton(model: str) -> None:
     package.setLevel(logging.INFO)
 
 
-def _explain(model: str, error: Exception) -> str:
+def _explain(model: str, error: Exception, settings: Settings) -> str:
     if isinstance(error, StartupError):
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
     cause = f"{model} failed to load: {type(error).__name__}: {first_line:.300}"
     if isinstance(error, MemoryError) or "memory" in str(error).lower():
-        return f"{cause}\nFree some memory, or choose a smaller model or --max-context."
+        return f"{cause}\n{less_memory(settings.dtype)}"
     return f"{cause}\nCheck that Transformers can load the model."

@@ -22,8 +22,10 @@ from triton_ssd.bench.measure import Job, Progress
 from triton_ssd.bench.server import served_tokenizer
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
+from triton_ssd.config.context import choose_context
+from triton_ssd.config.drafts import with_draft
 from triton_ssd.config.plans import plan_target
-from triton_ssd.config.preparation import prepare_models
+from triton_ssd.config.preparation import fetch_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.interface import DraftEngine, Engine, TargetEngine
 from triton_ssd.engines.native.cpu.features import instruction_sets
@@ -163,7 +165,7 @@ def _file(plan: EnginePlan, take: Recording, *more: object) -> Path:
     files = [file.resolve() for file in (checkpoint.folder / "config.json", *checkpoint.weight_files)]
     model = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     device = f"{len(plan.placement.gpus)} GPUs" if plan.placement.gpus else instruction_sets()
-    engine = plan.engine, plan.dtype, plan.options, plan.max_context, device, version("triton-ssd")
+    engine = plan.engine, plan.dtype, plan.options, device, version("triton-ssd")
     sampling = {name: value for name, value in asdict(take.sampling).items() if value != defaults[name]}
     digest = hashlib.sha256(msgspec.json.encode((_FORMAT, model, engine, take.prompt, sampling, more)))
     return user_cache_path("triton-ssd") / "recordings" / f"{digest.hexdigest()[:32]}.msgpack"
@@ -204,6 +206,7 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
     if settings.acceptance != Acceptance.SHARED_NOISE:
         cause = f"Under --acceptance {settings.acceptance} the text depends on the proposals, so it cannot be replayed."
         raise StartupError(cause, "Leave out --acceptance or --simulate.")
+    settings, _ = choose_context(with_draft(settings, lambda text, _: progress(text)))
     target = plan_target(settings)
     tokenizer = served_tokenizer(download(target.checkpoint, weights=False), settings)
     workload.check(tokenizer, target.max_context)
@@ -213,7 +216,7 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
 
 def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: Progress) -> tuple[Recording, ...]:
     """What the pair does for each job. Only its prompt, its temperature and its seed count."""
-    settings, (target, *draft) = prepare_models(settings, lambda text, _: progress(text))
+    target, *draft = fetch_models(settings, lambda text, _: progress(text))
     tokenizer = served_tokenizer(target.checkpoint, settings)
     takes = list(dict.fromkeys(_blank(job, tokenizer) for job in jobs))
 

@@ -19,6 +19,7 @@ TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_t
 TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
 NAME_A_MODEL = "Name a model in the format of Transformers."
 DOWNLOAD_AGAIN = "Download or copy the model again."
+USUAL_CONTEXT = 8192  # tokens, where nothing speaks for another number
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _CLASS = re.compile(r"(.+--)?[^/.]+\.[^/.]+")
@@ -101,15 +102,20 @@ class Checkpoint:
         size: int | None = self.text_config.get("vocab_size")
         return self.adapter.vocab_size(size) if size and self.adapter else size
 
-    def context_within(self, limit: int) -> int:
-        """The model's own context, or `limit` if that is less."""
+    @property
+    def own_context(self) -> int | None:
+        """None if its config names no limit."""
         config = self.text_config
-        trained: int = next(filter(None, map(config.get, _CONTEXT_KEYS)), limit)
+        trained: int | None = next(filter(None, map(config.get, _CONTEXT_KEYS)), None)
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if rope.get("rope_type", rope.get("type")) == "yarn":  # which is often added without raising that figure
-            original = rope.get("original_max_position_embeddings", trained)
-            trained = max(trained, int(original * (rope.get("factor") or 1)))
-        return min(trained, limit)
+        if trained and rope.get("rope_type", rope.get("type")) == "yarn":  # often added without raising that figure
+            original = rope.get("original_max_position_embeddings") or trained
+            return max(trained, int(original * (rope.get("factor") or 1)))
+        return trained
+
+    def context_within(self, limit: int | None) -> int:
+        """The model's own context, or `limit` if that is less."""
+        return min(filter(None, (self.own_context, limit)), default=USUAL_CONTEXT)
 
     @property
     def end_tokens(self) -> frozenset[int]:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
+from triton_ssd.config.context import choose_context
 from triton_ssd.config.memory import check_memory
-from triton_ssd.config.plans import find_draft, find_target, plan_draft, plan_target
+from triton_ssd.config.plans import find_draft, find_target, plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.native.families import count_weights
 from triton_ssd.engines.plan import EnginePlan
@@ -83,7 +84,8 @@ def with_draft(settings: Settings, report: Report, *, weights: bool = True) -> S
     if settings.draft_revision or not (obstacle := _obstacle(paired, report, weights)):
         return paired
     alone = settings.model_copy(update={"draft": NGRAM})
-    check_memory([plan_target(alone)])  # What is the target's own fault is an error.
+    chosen, _ = choose_context(alone)
+    check_memory(chosen, plan_models(chosen))  # What is the target's own fault is an error.
     report(f"Using ngram in the place of the draft {name}. {obstacle.cause} {obstacle.remedy}", logging.WARNING)
     return alone
 
@@ -111,9 +113,9 @@ def _obstacle(paired: Settings, report: Report, weights: bool) -> StartupError |
         check_pair(paired)
     except StartupError as error:
         return error
-    plans = [plan for plan in (plan_target(paired), plan_draft(paired)) if plan]
+    plans = plan_models(paired)
     try:
-        check_memory(plans)
+        check_memory(paired, plans)
         if weights:
             fetch(plans[-1], report)
     except StartupError as error:

@@ -2,18 +2,25 @@
 
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import psutil
 
+from triton_ssd.config.settings import Settings
 from triton_ssd.engines.cgroups import memory_limit
+from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 _SERVER_BYTES = 1_500_000_000  # Triton and its Python processes with no weights in them, as measured
-_REMEDY = "Lower --kv-memory, or choose a smaller model, such as --target HuggingFaceTB/SmolLM2-360M-Instruct."
 _GPU_SHARE = 0.9  # of a GPU's free memory, for everything that the models hold
 _PASS_BYTES = 2**31  # on a GPU, for each model's context, graphs, activations and logits
+# The share for KV of what the server and the weights leave of the host's memory. The rest is for requests, for the
+# tables that grow with the context, and for the machine's other programs.
+_HOST_SHARE, _TIGHT_HOST_SHARE = 0.5, 0.9
+_FEW_KV_TOKENS = 2048  # Nobody is told to make do with fewer.
 _MOST_KV_TOKENS = 2**24  # Only a toy model has room for more, and each token also costs the host some bytes.
 _ASK_GPUS = "import sys, torch; print(*(torch.cuda.mem_get_info(int(gpu))[0] for gpu in sys.argv[1:]))"
 _ASK_SECONDS = 300
@@ -21,20 +28,98 @@ _ASK_SECONDS = 300
 FreeMemory = Callable[[Sequence[int]], list[int]]  # the bytes for each of these GPUs
 
 
+@dataclass(frozen=True)
+class Room:
+    """The bytes that are free before any model loads."""
+
+    host: int
+    gpus: Mapping[int, int]
+
+    @classmethod
+    def now(cls, plans: Sequence[EnginePlan], measure: FreeMemory) -> Self:
+        gpus = _gpus(plans)
+        return cls(available_memory(), dict(zip(gpus, measure(gpus) if gpus else [], strict=True)))
+
+    def lacking(self, plans: Sequence[EnginePlan], tight: bool) -> str | None:
+        """The memory that the plans do not fit in, if any. A `tight` fit gives up much of the usual reserve."""
+        for gpu, free in self.gpus.items():
+            if _spare_on_gpu(plans, gpu, free, tight) < 0:
+                return f"the {free / 1e9:.1f} GB that are free on cuda:{gpu}"
+        kv_bytes = sum(plan.kv_bytes for plan in plans if plan.placement.gpu is None)
+        left_for_kv = self.host - (memory_needed(plans) - kv_bytes)
+        if kv_bytes > left_for_kv * (_TIGHT_HOST_SHARE if tight else _HOST_SHARE):
+            return f"the {self.host / 1e9:.1f} GB of memory that are available"
+        return None
+
+
+def available_memory() -> int:
+    return min(filter(None, (psutil.virtual_memory().available, memory_limit())))
+
+
 def memory_needed(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES) -> int:
     """Counts the weights, the KV stores, which fill up with prefixes in time, and `beside` more bytes."""
     return beside + sum(plan.weight_bytes + plan.kv_bytes for plan in plans if plan.placement.gpu is None)
 
 
-def check_memory(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES, remedy: str = _REMEDY) -> None:
-    needed = memory_needed(plans, beside)
-    available = min(filter(None, (psutil.virtual_memory().available, memory_limit())))
-    if needed > available:
-        raise StartupError(
-            f"Running {' with '.join(map(str, plans))} needs about {needed / 1e9:.1f} GB of memory, "
-            f"and {available / 1e9:.1f} GB is available.",
-            remedy,
-        )
+def check_memory(settings: Settings, plans: Sequence[EnginePlan]) -> None:
+    if (needed := memory_needed(plans)) > (available := available_memory()):
+        raise too_large(plans, needed, available, _remedy(settings, plans, available))
+
+
+def too_large(plans: Sequence[EnginePlan], needed: int, available: int, remedy: str) -> StartupError:
+    return StartupError(
+        f"Running {' with '.join(map(str, plans))} needs about {needed / 1e9:.1f} GB of memory, "
+        f"and {available / 1e9:.1f} GB is available.",
+        remedy,
+    )
+
+
+def less_memory(dtype: Dtype) -> str:
+    """The remedy once a model in that dtype has run out of memory, when nobody knows by how much."""
+    halved = "use --dtype bfloat16, " if dtype == Dtype.FLOAT32 else ""
+    return f"Free some memory, {halved}set a lower --kv-memory or --max-context, or choose a smaller model."
+
+
+def _remedy(settings: Settings, plans: Sequence[EnginePlan], available: int) -> str:
+    """Names only what is enough, so that following it cannot lead back here."""
+    ways = list(_smaller(settings, plans))
+    if enough := [way for way, smaller in ways if memory_needed(smaller) <= available]:
+        choices = ", or ".join([*enough, "choose a smaller model"])
+        return f"{choices[0].upper()}{choices[1:]}."
+    target = plans[0]
+    dtypes = target.smaller_dtypes if target.placement.gpu is None else []
+    least = _with_little_kv(replace(target, dtype=dtypes[-1]) if dtypes else target)
+    flags = [f"--dtype {least.dtype}"] if dtypes else []
+    if len(plans) > 1:
+        flags.append("--draft ngram")
+    if settings.kv_memory:
+        flags.append("no --kv-memory")
+    elif least.capacity.kv_tokens < target.capacity.kv_tokens:
+        flags.append(f"--max-context {_FEW_KV_TOKENS}")
+    if not flags:
+        return "Free some memory, or choose a smaller model."
+    needs = f"With {' and '.join(flags)}, it needs {memory_needed([least]) / 1e9:.1f} GB."
+    if memory_needed([least]) <= available:
+        return f"{needs} Use those together, or choose a smaller model."
+    return f"{needs} That is still too much, so free some memory, or choose a smaller model."
+
+
+def _smaller(settings: Settings, plans: Sequence[EnginePlan]) -> Iterator[tuple[str, list[EnginePlan]]]:
+    """Each single change that saves memory, and the plans after it."""
+    target, *drafts = plans
+    yield f"lower {'--kv-memory' if settings.kv_memory else '--max-context'}", [*map(_with_little_kv, plans)]
+    for dtype in target.smaller_dtypes:
+        smaller = replace(target, dtype=dtype)
+        if settings.kv_memory:  # The store keeps its size in bytes.
+            smaller = smaller.with_capacity(kv_tokens=target.kv_bytes // smaller.token_bytes)
+        yield f"use --dtype {dtype}", [smaller, *drafts]
+    if drafts and not settings.kv_memory:
+        yield "use --draft ngram", [target]
+
+
+def _with_little_kv(plan: EnginePlan) -> EnginePlan:
+    context, tokens = plan.capacity.context, plan.capacity.kv_tokens
+    return plan.with_capacity(context=min(context, _FEW_KV_TOKENS), kv_tokens=min(tokens, _FEW_KV_TOKENS))
 
 
 def free_gpu_memory(gpus: Sequence[int]) -> list[int]:
@@ -49,7 +134,7 @@ def free_gpu_memory(gpus: Sequence[int]) -> list[int]:
 
 def fill_gpus(plans: Sequence[EnginePlan], measure: FreeMemory) -> list[EnginePlan]:
     """Add as many tokens of KV to each model on a GPU as the fullest GPU has room for. The target's plan is first."""
-    gpus = sorted({gpu for plan in plans for gpu in plan.placement.gpus})
+    gpus = _gpus(plans)
     more = min(_more_tokens(plans, gpu, free) for gpu, free in zip(gpus, measure(gpus), strict=True))
     more = max(0, min(more, _MOST_KV_TOKENS - plans[0].capacity.kv_tokens))
     return [
@@ -57,7 +142,17 @@ def fill_gpus(plans: Sequence[EnginePlan], measure: FreeMemory) -> list[EnginePl
     ]
 
 
+def _gpus(plans: Sequence[EnginePlan]) -> list[int]:
+    return sorted({gpu for plan in plans for gpu in plan.placement.gpus})
+
+
 def _more_tokens(plans: Sequence[EnginePlan], gpu: int, free: int) -> int:
-    shares = [(plan, 1 / len(plan.placement.gpus)) for plan in plans if gpu in plan.placement.gpus]
-    taken = sum((plan.weight_bytes + plan.kv_bytes) * share + _PASS_BYTES for plan, share in shares)
-    return int((_GPU_SHARE * free - taken) / sum(plan.token_bytes * share for plan, share in shares))
+    token_bytes = sum(plan.token_bytes / len(plan.placement.gpus) for plan in plans if gpu in plan.placement.gpus)
+    return int(_spare_on_gpu(plans, gpu, free) / token_bytes)
+
+
+def _spare_on_gpu(plans: Sequence[EnginePlan], gpu: int, free: int, tight: bool = False) -> float:
+    present = [plan for plan in plans if gpu in plan.placement.gpus]
+    held = sum((plan.weight_bytes + plan.kv_bytes) / len(plan.placement.gpus) for plan in present)
+    for_passes = len(present) * _PASS_BYTES
+    return free - held - for_passes / 2 if tight else _GPU_SHARE * free - held - for_passes

@@ -1,9 +1,10 @@
 """From settings to engine plans. `serve` and each model's process come to the same plans on their own."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
-from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.folder import USUAL_CONTEXT, Checkpoint
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.config.memory import FreeMemory, fill_gpus
 from triton_ssd.config.settings import Settings
@@ -31,38 +32,50 @@ def find_draft(settings: Settings) -> Checkpoint | None:
 
 
 def plan_target(settings: Settings, measure: FreeMemory | None = None) -> EnginePlan:
-    return _plan_models(settings, measure)[0]
+    return plan_models(settings, measure)[0]
 
 
 def plan_draft(settings: Settings, measure: FreeMemory | None = None) -> EnginePlan | None:
-    return next(iter(_plan_models(settings, measure)[1:]), None)
+    return next(iter(plan_models(settings, measure)[1:]), None)
 
 
-def _plan_models(settings: Settings, measure: FreeMemory | None) -> list[EnginePlan]:
-    """Only a server's models `measure` their GPUs. Any other plan holds one context, unless `kv_memory` is set."""
-    plans = _plan_pair(settings)
+def plan_models(settings: Settings, measure: FreeMemory | None = None) -> list[EnginePlan]:
+    """The target's plan, and the draft's if it is a model.
+
+    Only a server's models `measure` their GPUs. Any other plan holds one context, unless `kv_memory` is set.
+    Until `config/context.py` has chosen the context, a plan is for a usual one.
+    """
+    context = settings.max_context or USUAL_CONTEXT
+    plans = resized(settings, _plan_engines(settings, context), context)
     if measure and settings.kv_memory is None and plans[0].placement.gpus:
         return fill_gpus(plans, measure)
     return [_beside(*plans), _beside(*reversed(plans))] if len(plans) > 1 else plans
 
 
-def _plan_pair(settings: Settings) -> list[EnginePlan]:
+def resized(settings: Settings, plans: Sequence[EnginePlan], context: int) -> list[EnginePlan]:
+    """The same engines with that context, and with the KV memory divided between them."""
+    target, *drafts = (plan.with_capacity(context=context) for plan in plans)
+    draft_bytes = sum(draft.token_bytes for draft in drafts)
+    tokens, branch_tokens = _divide_kv(settings, context, target.token_bytes, draft_bytes)
+    drafts = [draft.with_capacity(kv_tokens=tokens + branch_tokens) for draft in drafts]
+    return [target.with_capacity(kv_tokens=tokens), *drafts]
+
+
+def _plan_engines(settings: Settings, context: int) -> list[EnginePlan]:
     _check_rule(settings)
     for_target, for_draft = _placements(settings)
     chunk = settings.prefill_chunk or (_CPU_CHUNK if for_target.gpu is None else _GPU_CHUNK)
-    capacity = _capacity(settings, chunk)
+    capacity = _capacity(settings, context, chunk)
     options = json.loads(settings.target_engine_options or "{}")
     target = plan_engine(find_target(settings), settings.target_engine, settings.dtype, for_target, capacity, options)
     if (checkpoint := find_draft(settings)) is None:
-        tokens, _ = _divide_kv(settings, target.token_bytes, 0)
-        return [target.with_capacity(kv_tokens=tokens)]
+        return [target]
     options = json.loads(settings.draft_engine_options or "{}")
+    capacity = replace(capacity, prefill_chunk=_DRAFT_CHUNKS * chunk)
     draft = plan_engine(
         checkpoint, settings.draft_engine, _draft_dtype(settings, for_draft), for_draft, capacity, options
     )
-    tokens, branch_tokens = _divide_kv(settings, target.token_bytes, draft.token_bytes)
-    draft = draft.with_capacity(kv_tokens=tokens + branch_tokens, prefill_chunk=_DRAFT_CHUNKS * chunk)
-    return [target.with_capacity(kv_tokens=tokens), replace(draft, tokenizer_file=target.tokenizer_file)]
+    return [target, replace(draft, tokenizer_file=target.tokenizer_file)]
 
 
 def _draft_dtype(settings: Settings, placement: Placement) -> Dtype:
@@ -80,12 +93,12 @@ def _placements(settings: Settings) -> tuple[Placement, Placement]:
     return target, draft
 
 
-def _capacity(settings: Settings, prefill_chunk: int) -> Capacity:
+def _capacity(settings: Settings, context: int, prefill_chunk: int) -> Capacity:
     """Before the KV memory is divided."""
     return Capacity(
-        context=settings.max_context,
+        context=context,
         sequences=settings.max_sequences,
-        kv_tokens=settings.max_context,
+        kv_tokens=context,
         prefill_chunk=prefill_chunk,
         lookahead=settings.lookahead_ceiling,
         branches=settings.cache_capacity,
@@ -123,16 +136,16 @@ def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
     return plan.with_capacity(memory_share=own / (own + others))
 
 
-def _divide_kv(settings: Settings, target_bytes: int, draft_bytes: int) -> tuple[int, int]:
+def _divide_kv(settings: Settings, context: int, target_bytes: int, draft_bytes: int) -> tuple[int, int]:
     """The tokens that both models hold, and the draft's further ones for branches: at most a quarter of the memory."""
     branch_tokens = (settings.cache_capacity + 2 * settings.max_sequences) * (settings.lookahead_ceiling + 2)
     if settings.kv_memory is None:
-        return settings.max_context, branch_tokens
+        return context, branch_tokens
     branch_tokens = min(branch_tokens, settings.kv_memory // 4 // max(1, draft_bytes))
     tokens = (settings.kv_memory - branch_tokens * draft_bytes) // (target_bytes + draft_bytes)
     if tokens < _LEAST_KV_TOKENS:
         raise StartupError(
             f"--kv-memory of {settings.kv_memory:d} bytes is too little: a token takes {target_bytes + draft_bytes}.",
-            "Give a size with its unit, such as 2GB.",
+            "Give a size with its unit, such as 2GB, or leave --kv-memory out.",
         )
     return tokens, branch_tokens

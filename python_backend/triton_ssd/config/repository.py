@@ -82,7 +82,9 @@ def _python_config(name: str, model: _Model, values: dict[str, str]) -> model_co
     config.instance_group.add(kind="KIND_CPU", count=1)  # A model picks its own device, from its parameters.
     if model.decoupled:
         config.model_transaction_policy.decoupled = True
-    for key in values.keys() & (flag_name(each) for each in Settings.model_fields if name in models_of(each)):
+    # If the context is left open, whichever model loads first chooses it, and for that it plans as the target does.
+    roles = {name} if "max-context" in values else {name, "target"}
+    for key in values.keys() & (flag_name(each) for each in Settings.model_fields if roles & {*models_of(each)}):
         config.parameters[key].string_value = values[key]
     return config
 

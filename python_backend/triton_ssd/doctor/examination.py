@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from triton_ssd.checkpoints.hub import download, is_folder_name
+from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import check_pair, with_draft
 from triton_ssd.config.memory import check_memory, memory_needed
 from triton_ssd.config.plans import plan_draft, plan_target
@@ -39,6 +40,7 @@ def _plan(settings: Settings, thorough: bool, models: list[ModelUnderTest]) -> I
     lines: list[str] = []
     settings = with_draft(settings, lambda text, _: lines.append(text), weights=False)
     yield from (Finding(Status.WARNING, "draft", line) for line in lines)
+    settings, context_line = choose_context(settings)
     models.append(ModelUnderTest("target", plan_target(settings), load_target, settings.target_timeout, thorough))
     if draft := plan_draft(settings):
         models.append(ModelUnderTest("draft", draft, load_draft, settings.draft_timeout, thorough))
@@ -46,7 +48,8 @@ def _plan(settings: Settings, thorough: bool, models: list[ModelUnderTest]) -> I
         yield from guarded(model.role, _description(model))
     yield from guarded("pair", _pair(settings))
     yield from guarded("chat template", _chat_template(settings))
-    yield from guarded("memory", _memory(models))
+    yield Finding(Status.OK, "context", context_line.removeprefix("Context: "))
+    yield from guarded("memory", _memory(settings, models))
     for model in models:
         if model.plan.capabilities.own_loop:
             yield from rehearse_trtllm(model)
@@ -79,9 +82,9 @@ def _chat_template(settings: Settings) -> Iterator[Finding]:
         yield Finding(Status.OK, "chat template", f"{settings.chat_template} can be read")
 
 
-def _memory(models: list[ModelUnderTest]) -> Iterator[Finding]:
+def _memory(settings: Settings, models: list[ModelUnderTest]) -> Iterator[Finding]:
     plans = [model.plan for model in models]
-    check_memory(plans)
+    check_memory(settings, plans)
     apart = ", apart from that of the GPUs" if any(plan.placement.gpus for plan in plans) else ""
     yield Finding(Status.OK, "memory", f"the server needs about {memory_needed(plans) / 1e9:.1f} GB{apart}")
 

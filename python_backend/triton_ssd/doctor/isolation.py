@@ -18,6 +18,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import IO, NamedTuple
 
+from triton_ssd.config.memory import less_memory
 from triton_ssd.doctor.conformity import ModelUnderTest, run_checks
 from triton_ssd.doctor.findings import Finding, Status, failure
 from triton_ssd.engines.devices import confine_process
@@ -27,7 +28,6 @@ from triton_ssd.serve.triton.process import ending_with_us
 
 _POLL_SECONDS = 0.2
 _LAST_LINES, _LAST_BYTES = 12, 2**16
-_LESS_MEMORY = "Free some memory, or lower --kv-memory or --max-context, or choose a smaller model."
 
 
 class Step(NamedTuple):
@@ -65,7 +65,7 @@ def _apart(work: Callable[[ModelUnderTest, Connection], None], model: ModelUnder
         except (EOFError, ConnectionError):
             code = process.wait()
             how = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-            remedy = _LESS_MEMORY if code == -signal.SIGKILL else model.remedy()
+            remedy = less_memory(model.plan.dtype) if code == -signal.SIGKILL else model.remedy()
             yield Finding(Status.FAILED, step.name, f"the engine's process {how}{_last_words(output)}", remedy)
 
 
@@ -149,7 +149,11 @@ def _examine(model: ModelUnderTest, connection: Connection) -> None:
         engine = model.load(model.plan)
     except Exception as error:
         short = isinstance(error, MemoryError) or "memory" in str(error).lower()
-        remedy = _LESS_MEMORY if short else f"Check that the model's files are whole. If so: {model.remedy()}"
+        remedy = (
+            less_memory(model.plan.dtype)
+            if short
+            else f"Check that the model's files are whole. If so: {model.remedy()}"
+        )
         connection.send(failure(step.name, error, remedy))
         return
     connection.send(Finding(Status.OK, step.name, f"in {time.monotonic() - started:.0f} s"))

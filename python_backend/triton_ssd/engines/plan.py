@@ -94,6 +94,12 @@ class EnginePlan:
         )
 
     @property
+    def smaller_dtypes(self) -> list[Dtype]:
+        """Those that its engine could also run, in less memory. The smallest is last."""
+        integers = () if _why_unquantized(self.engine, self.placement) else (Dtype.INT8, Dtype.INT4)
+        return [each for each in (Dtype.BFLOAT16, *integers) if _WEIGHT_BYTES[each] < _WEIGHT_BYTES[self.dtype]]
+
+    @property
     def _stored_bytes(self) -> int:
         return 2 if self.checkpoint.stored_dtype in (Dtype.BFLOAT16, Dtype.FLOAT16) else 4
 
@@ -126,7 +132,8 @@ def plan_engine(
     unquantized = _why_unquantized(engine, placement)
     if dtype in _QUANTIZED and unquantized:
         raise StartupError(
-            f"Cannot run {checkpoint.name} in {dtype}: {obstacle or unquantized}.", "Use the dtype auto."
+            f"Cannot run {checkpoint.name} in {dtype}: {obstacle or unquantized}.",
+            "Use the dtype auto, or bfloat16, which takes the least memory of those that are left.",
         )
     if dtype == Dtype.AUTO:
         dtype = _float_dtype(checkpoint, engine, placement) if unquantized else Dtype.INT8

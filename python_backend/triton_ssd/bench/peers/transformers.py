@@ -12,7 +12,7 @@ from transformers.utils import logging as transformers_logging
 from triton_ssd.bench.measure import Job, Label, Run
 from triton_ssd.bench.peers import Wanted
 from triton_ssd.bench.server import BenchServer
-from triton_ssd.config.memory import check_memory
+from triton_ssd.config.memory import available_memory, memory_needed, too_large
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.plan import EnginePlan
@@ -67,7 +67,8 @@ def _in_dtype(stage: BenchServer, wanted: Wanted, dtype: Dtype) -> Iterator[Tran
     plans = [replace(plan, engine=EngineName.TRANSFORMERS, dtype=dtype) for plan in needed]
     # Its KV grows with one request, and is no store of a fixed size.
     weights = [plan.with_capacity(kv_tokens=0) for plan in plans]
-    check_memory(weights, beside=0, remedy="Free some memory, or leave Transformers out of --modes.")
+    if (needed_bytes := memory_needed(weights, beside=0)) > (available := available_memory()):
+        raise too_large(weights, needed_bytes, available, "Free some memory, or leave Transformers out of --modes.")
     end_tokens = sorted(stage.tokenizer.end_tokens)
     target, *drafts = (_load(plan, end_tokens).to(plans[0].placement.torch_device) for plan in plans)
     for draft in drafts:  # Transformers takes a differently padded vocabulary for a different tokenizer.

@@ -54,6 +54,13 @@ def missing_feature(checkpoint: Checkpoint, context: int, on_gpu: bool) -> str |
     return f"{min(lacking)} on a {'GPU' if on_gpu else 'CPU'}" if lacking else None
 
 
+def longest_context(checkpoint: Checkpoint, on_gpu: bool) -> int | None:
+    """Where the engine cannot run the whole of the model's own context, how much of it it can."""
+    if Capability.TWO_ROTATIONS in (GPU_CAPABILITIES if on_gpu else CPU_CAPABILITIES):
+        return None
+    return switch_length(checkpoint.text_config, checkpoint.context_within(None))
+
+
 def _unknown_settings(family: Family, config: dict[str, Any]) -> Iterator[str]:
     for key in config[CHANGED_KEYS]:
         if not family.reads(key) and key not in INERT_KEYS:
