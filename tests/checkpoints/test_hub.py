@@ -146,7 +146,6 @@ def test_an_upload_of_both_an_adapter_and_its_merge_is_not_adapted_twice(local_h
     assert (find_model("open/both", None, with_tokenizer=True).folder, local_hub.requests) == (folder, [])
 
 
-@pytest.mark.exhaustive
 def test_a_server_runs_an_adapter_as_target_and_as_draft(command, hub, merged):
     flags = as_flags({"target": "open/adapter", "draft": "open/adapter", "dtype": "float32", "max-tokens": 12})
     flags += as_flags({"grpc-port": free_ports()["grpc-port"]})

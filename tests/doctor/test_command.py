@@ -27,14 +27,16 @@ def doctor(tiny):
     """Runs it in this process, and returns the exit status and the report."""
 
     def run(*flags):
-        arguments = ["doctor", f"--target={tiny()}", "--dtype=float32", *as_flags(free_ports()), *flags]
+        usual = {"target": tiny(), "dtype": "float32", **free_ports()}
+        named = {flag.removeprefix("--").partition("=")[0] for flag in flags}
+        arguments = ["doctor", *as_flags({name: usual[name] for name in usual if name not in named}), *flags]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         return result.exit_code, result.stdout
 
     return run
 
 
-@pytest.mark.parametrize("has_draft", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["ngram", "pair"])
+@pytest.mark.parametrize("has_draft", [False, True], ids=["ngram", "pair"])
 def test_a_sound_installation_passes_every_check(command, tiny, sibling, has_draft):
     target = tiny(num_hidden_layers=1)
     draft = sibling(target) if has_draft else "ngram"
@@ -59,6 +61,7 @@ def test_quick_loads_nothing(doctor):
     [
         (["--target=./absent"], "is not a folder", "Name the folder"),
         (["--chat-template=absent.jinja"], "Cannot read the chat template", "Give --chat-template"),
+        (["--api-key-file=absent.txt"], "absent.txt", ""),
         (["--target-device=cpu:9999"], "cpu:9999 is not available", "Choose from"),
         (["--target-device=cpu", "--target-tensor-parallel=2"], "--target-tensor-parallel is 2", "Name that many"),
         (["--target-device=cpu", "--kv-memory=900TB"], "GB of memory", "Lower --kv-memory"),

@@ -14,6 +14,7 @@ import psutil
 from llvmlite import binding
 from packaging.requirements import Requirement
 
+from triton_ssd.config.key_file import read_key_file
 from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.doctor.findings import Finding, Status, guarded
 from triton_ssd.engines.cgroups import memory_limit
@@ -55,6 +56,7 @@ def machine(settings: Settings) -> Iterator[Finding]:
     yield from guarded("memory", _memory())
     yield from guarded("shared memory", _shared_memory(settings))
     yield from guarded("ports", _ports(settings))
+    yield from guarded("keys", _keys(settings))
 
 
 def _packages() -> Iterator[Finding]:
@@ -142,6 +144,12 @@ def _shared_memory(settings: Settings) -> Iterator[Finding]:
         yield Finding(Status.WARNING, "shared memory", f"{detail}, which is little for tensor parallelism", remedy)
     else:
         yield Finding(Status.OK, "shared memory", detail)
+
+
+def _keys(settings: Settings) -> Iterator[Finding]:
+    if settings.api_key_file:
+        read_key_file(settings.api_key_file)
+        yield Finding(Status.OK, "keys", f"{settings.api_key_file} can be read")
 
 
 def _ports(settings: Settings) -> Iterator[Finding]:
