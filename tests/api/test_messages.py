@@ -13,6 +13,7 @@ from triton_ssd.serve.gateway.completions.bodies import ChatBody
 from triton_ssd.serve.gateway.errors import ApiError
 
 TOOL = TOOLS[0]
+NOTE = "[A part of the type {} is left out here, because this model reads only text.]"
 THOUGHT = assistant("A", reasoning_content="Hm")
 
 
@@ -59,8 +60,14 @@ def as_the_openai_package_dumps_it():
         (assistant([{"type": "thinking", "thinking": [part("Hm")], "closed": True}, part("A")]), THOUGHT),
         (result("a") | {"content": None, "tool_name": "look"}, result("a") | {"content": "", "name": "look"}),
         (result("a") | {"is_error": True}, result("a") | {"content": "Error: Qresulta"}),
+        (system([part("x-anthropic-billing-header: cch=1;"), part("A")]), system("A")),
+        (user("x-anthropic-billing-header: A"), user("x-anthropic-billing-header: A")),
+        (
+            result("a") | {"content": [part("A"), {"type": "image_url", "image_url": {"url": "x"}}]},
+            result("a") | {"content": f"A\n{NOTE.format('image_url')}"},
+        ),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_a_message_as_clients_send_it_means_the_plain_one(port, sent, meant):
     assert port([sent])[0] == [meant]
@@ -89,7 +96,7 @@ def test_a_tool_as_clients_send_it_means_the_plain_one(port):
         ({"messages": [assistant("A", reasoning={"effort": "high"})]}, "messages.0.reasoning"),
         ({"messages": [assistant("", call("a") | {"result": "x"})]}, "messages.0.tool_calls.0.result"),
         ({"messages": [assistant("", with_function(call("a"), args="1"))]}, "messages.0.tool_calls.0.function.args"),
-        ({"tools": [TOOL | {"defer_loading": True}]}, "tools.0.defer_loading"),
+        ({"tools": [TOOL | {"server_url": "x"}]}, "tools.0.server_url"),
         ({"tools": [with_function(TOOL, required=["city"])]}, "tools.0.function.required"),
         ({"tools": [with_function(TOOL, input_schema={"type": "object"})]}, "tools.0.function.input_schema"),
     ],

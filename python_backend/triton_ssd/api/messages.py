@@ -4,6 +4,7 @@ Each key is acted on, known to be harmless, or refused by its name.
 """
 
 import json
+import re
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
@@ -21,6 +22,7 @@ from pydantic import (
 from triton_ssd_client import Message
 
 MAX_CALLS = 1024  # in one message
+MAX_NAME_CHARS = 128  # of a tool
 
 # What libraries and other providers note on a message, a part, a call or a tool. No model is shown any of it.
 _BOOKKEEPING = {
@@ -30,7 +32,12 @@ _BOOKKEEPING = {
     *("cache_control", "copilot_cache_control", "prompt_cache_breakpoint"),
     *("provider_specific_fields", "providerOptions", "providerMetadata", "extra_content"),
     *("signature", "thought_signature", "thoughtSignature", "reasoning_opaque", "encrypted_content"),
+    *("caller", "allowed_callers", "async", "created_by"),
+    *("encrypted_function_args", "internal_chat_message_metadata_passthrough"),
 }
+# Claude Code starts its system prompt with this line for Anthropic's accounts. It changes from one request to another,
+# so nothing after it would be found in the prefix cache. Proxies pass it on to the other APIs.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_text")
 _THOUGHT_LISTS = ("thinking_blocks", "reasoning_details")
 _THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
@@ -41,7 +48,7 @@ _ROLE_WITH = {
 }
 
 Text = Annotated[str, Field(min_length=0)]  # With a bound, pydantic refuses lone surrogates.
-ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+ToolName = Annotated[str, Field(pattern=f"^[a-zA-Z0-9_.:-]{{1,{MAX_NAME_CHARS}}}$")]
 
 
 class Closed(BaseModel):
@@ -82,6 +89,26 @@ def _joined(content: object) -> object:
 
 
 TextParts = Annotated[Text, BeforeValidator(_joined)]  # a text, or a list of parts that are all text
+
+
+def _with_notes(content: object) -> object:
+    return [*map(_text_or_note, content)] if isinstance(content, list) else content
+
+
+def _text_or_note(part: object) -> object:
+    """A user cannot take an image out of a tool's result, so a refusal would be repeated on every later turn."""
+    kind = _type_of(part)
+    if not isinstance(part, dict) or not isinstance(kind, str) or kind in _TEXT_PARTS:
+        return part
+    source = part.get("source")
+    if kind == "document" and isinstance(source, dict) and source.get("type") == "text":
+        return source.get("data")
+    if kind == "search_result":
+        return _joined([source, part.get("title"), _joined(part.get("content"))])
+    return f"[A part of the type {kind:.40} is left out here, because this model reads only text.]"
+
+
+ResultParts = Annotated[TextParts, BeforeValidator(_with_notes)]  # what a tool has returned
 
 
 def _type_of(part: object) -> object:
@@ -144,6 +171,8 @@ class ChatMessage(Closed):
         if not isinstance(fields, dict) or fields.get("role") not in ("assistant", "tool"):
             return fields
         content = fields.get("content")
+        if fields["role"] == "tool" and content is not None:
+            return fields | {"content": _with_notes(content)}
         if isinstance(content, list) and (thoughts := [part for part in content if _type_of(part) in _THOUGHT_PARTS]):
             rest = [part for part in content if _type_of(part) not in _THOUGHT_PARTS]
             return fields | {"content": rest, "thinking_blocks": thoughts}
@@ -159,6 +188,8 @@ class ChatMessage(Closed):
     def plain(self) -> Message:
         """With one key for each meaning, and none that is empty: templates take an empty `tool_calls` for a call."""
         content = "\n".join(filter(None, (self.content, self.refusal)))
+        if self.role in ("system", "developer"):
+            content = _BILLING_LINE.sub("", content)
         further = {
             "name": self.name or self.tool_name,
             "reasoning_content": self._thought(),
@@ -190,6 +221,7 @@ class Tool(Closed):
     type: Literal["function"]
     function: _Function
     strict: bool | None = Field(None, exclude=True)  # where some clients put it
+    defer_loading: bool | None = None  # It may be called, but only the conversation describes it.
 
     @model_validator(mode="after")
     def _strict_in_its_place(self) -> Self:

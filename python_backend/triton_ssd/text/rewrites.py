@@ -25,7 +25,7 @@ def rewrites_for(chat_format: ChatFormat) -> list[Rewrite]:
         Rewrite(names_as_text),
         *([] if prompted else [Rewrite(text_before_calls), Rewrite(one_call_a_turn)]),
         Rewrite(one_system_message),
-        Rewrite(partial(system_as_user, start=1)),
+        Rewrite(later_system_as_user),
         Rewrite(partial(calls_as_text, chat_format.calls), always=prompted),
         *([] if chat_format.tools == ToolFormat.LLAMA3 else [Rewrite(tools_as_text, always=prompted)]),
         Rewrite(user_first),
@@ -82,8 +82,13 @@ def one_call_a_turn(chat: Chat) -> Chat:
 
 def one_system_message(chat: Chat) -> Chat:
     """Of those with which the chat starts."""
-    count = next((at for at, message in enumerate(chat.messages) if message["role"] != "system"), len(chat.messages))
+    count = leading_system_messages(chat.messages)
     return chat.having([_merged(chat.messages[:count]), *chat.messages[count:]]) if count else chat
+
+
+def later_system_as_user(chat: Chat) -> Chat:
+    """The leading ones are left alone, so that the prompt starts the same with and without a later one."""
+    return system_as_user(chat, leading_system_messages(chat.messages))
 
 
 def system_as_user(chat: Chat, start: int = 0) -> Chat:
@@ -117,6 +122,10 @@ def user_last(chat: Chat) -> Chat:
 def content_as_parts(chat: Chat) -> Chat:
     """The templates of some models that also take images know no other form."""
     return chat.having([{**each, "content": [{"type": "text", "text": each["content"]}]} for each in chat.messages])
+
+
+def leading_system_messages(messages: Sequence[Json]) -> int:
+    return next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
 def first_turn(messages: Sequence[Json]) -> int:

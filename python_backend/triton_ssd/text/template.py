@@ -15,7 +15,7 @@ from typing import Any
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat import Chat, Json, map_strings, split_thought, without
 from triton_ssd.text.markers import THINK, THINK_END
-from triton_ssd.text.rewrites import Rewrite, first_turn, is_unprompted, named_roles, user_last
+from triton_ssd.text.rewrites import Rewrite, first_turn, is_unprompted, leading_system_messages, named_roles, user_last
 from triton_ssd.text.tool_results import with_results_in_order
 
 Render = Callable[[Chat, bool], str]  # with or without the start of the assistant's next turn
@@ -38,7 +38,7 @@ class Template:
 
     def write(self, chat: Chat, next_turn: bool = True) -> str:
         """If the last message is a prefix, the text ends within that."""
-        chat = chat.having([*map(_with_mentions_hidden, chat.messages)])
+        chat = Chat([*map(_with_mentions_hidden, chat.messages)], _listed(chat.tools))
         marks = _Marks(chat)
         try:
             rewrites = self._least_rewrites(_ready(marks.chat), marks, next_turn)
@@ -73,6 +73,8 @@ class Template:
         if place := marks.missing_from(text):
             remedy = "; serve with --tool-format prompted" if place.startswith("tools") else ""
             return f"{place}: the chat template leaves it out{remedy}"
+        if place := marks.moved_up_in(text):
+            return f"{place}: the chat template moves it before the first turn"
         return self._misreading(chat, text, next_turn)
 
     def _misreading(self, chat: Chat, text: str, next_turn: bool) -> str:
@@ -108,6 +110,9 @@ class _Marks:
     def __init__(self, chat: Chat) -> None:
         self._places: list[str] = []
         self._named = named_roles(chat.messages) if chat.messages else set()
+        leading = leading_system_messages(chat.messages)
+        turns = list(enumerate(chat.messages))[leading:] if leading else []
+        self._is_system = {f"messages.{at}.content": each["role"] == "system" for at, each in turns}
         self.chat = Chat(
             [self._message(message, f"messages.{at}") for at, message in enumerate(chat.messages)],
             [self._tool(tool, f"tools.{at}") for at, tool in enumerate(chat.tools)],
@@ -116,6 +121,13 @@ class _Marks:
     def missing_from(self, text: str) -> str | None:
         found = set(map(int, _MARK.findall(text)))
         return next((place for number, place in enumerate(self._places) if number not in found), None)
+
+    def moved_up_in(self, text: str) -> str | None:
+        """Some templates add later system messages to the first. Each new one would then cost the cached prefix."""
+        places = (self._places[int(number)] for number in _MARK.findall(text))
+        written = [place for place in places if place in self._is_system]
+        sent = [place for place in self._places if place in self._is_system]
+        return written[0] if written[:1] != sent[:1] and self._is_system[written[0]] else None
 
     def _message(self, message: Json, place: str) -> Json:
         due = {
@@ -141,6 +153,13 @@ class _Marks:
     def _new(self, place: str) -> str:
         self._places.append(place)
         return f"{_SECRET}0{len(self._places) - 1:07}"
+
+
+def _listed(tools: Sequence[Json]) -> Sequence[Json]:
+    """Tools stand at the top of a prompt. One that is loaded on the way stays out, so that the prefix is kept."""
+    return [
+        without(tool, "defer_loading") for tool in [each for each in tools if not each.get("defer_loading")] or tools
+    ]
 
 
 def _with_mentions_hidden(message: Json) -> Json:

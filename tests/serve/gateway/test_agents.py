@@ -2,7 +2,10 @@
 
 import json
 import re
-from itertools import groupby
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby, islice
 
 import anthropic
 import numpy as np
@@ -36,6 +39,11 @@ TOOLS = [
     for each in FUNCTIONS[:1]
 ]
 NAME = FUNCTIONS[0]["name"]
+BROKEN = {"strict": True, "parameters": {"properties": {"a": {"$ref": "#/nowhere"}}, "required": ["a"]}}
+CALL = {"type": "function_call", "call_id": "a", "name": NAME, "arguments": "{}"}
+OUTPUT = {"type": "function_call_output", "call_id": "a", "output": "Sunny"}
+USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": NAME, "input": {}}]}
+WRONG_RESULT = {"type": "tool_result", "tool_use_id": "b"}
 
 
 class Verdict(pydantic.BaseModel):
@@ -82,6 +90,11 @@ def post(server, path, headers=None, **fields):
     return HTTP.post(f"{server.url('openai')}{path}", json=fields, headers={"x-api-key": KEY, **(headers or {})})
 
 
+def arguments_of(call):
+    """As they are streamed."""
+    return call.input if call.type == "custom_tool_call" else call.arguments
+
+
 def response_and_events(api, **fields):
     """The answer whole, after checking that its stream adds up to the same."""
     fields = {"model": "any", "input": "Hello", "max_output_tokens": 200} | fields
@@ -93,7 +106,7 @@ def response_and_events(api, **fields):
     assert [event.sequence_number for event in events] == list(range(len(events)))
     for index, item in enumerate(whole.output):
         deltas = [each.delta for each in events if each.type.endswith(".delta") and each.output_index == index]
-        assert "".join(deltas) == (item.arguments if item.type == "function_call" else item.content[0].text)
+        assert "".join(deltas) == (item.content[0].text if hasattr(item, "content") else arguments_of(item))
     return whole, [name.removeprefix("response.") for name, _ in groupby(event.type for event in events)]
 
 
@@ -224,6 +237,67 @@ def test_a_response_calls_a_function(api, choice):
     ]
 
 
+def test_a_call_names_its_namespace_and_a_hosted_tool_is_skipped(api):
+    tools = [{"type": "web_search"}, {"type": "namespace", "name": "sky", "description": "", "tools": FUNCTIONS[:1]}]
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "extra_body": CALLING}
+    whole, _ = response_and_events(api, tools=tools, **fields)
+    assert [(item.type, item.namespace, item.name) for item in whole.output] == [("function_call", "sky", NAME)]
+    assert [tool.type for tool in whole.tools] == ["namespace"]
+
+
+def test_a_custom_tool_gets_its_input_as_raw_text(api):
+    tool = {"type": "custom", "name": "patch"}
+    whole, events = response_and_events(api, tools=[tool], tool_choice=tool, extra_body=CALLING)
+    assert (whole.status, [(item.type, item.name) for item in whole.output]) == (
+        "completed",
+        [("custom_tool_call", "patch")],
+    )
+    assert events[3:5] == ["custom_tool_call_input.delta", "custom_tool_call_input.done"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reference_stands_for_a_recent_item_unless_that_was_not_to_be_stored(api, stream):
+    def output(**fields):
+        answer = api.responses.create(model="any", input=ASK, stream=stream, extra_body=THINKING, **fields)
+        return (list(answer)[-1].response if stream else answer).output
+
+    def next_turn(items):
+        answer = api.responses.create(model="any", input=[*ASK, *items, *ASK], max_output_tokens=8, extra_body=PLAIN)
+        return answer.usage.input_tokens, answer.output_text
+
+    items = output()
+    assert next_turn({"type": "item_reference", "id": item.id} for item in items) == next_turn(items) != next_turn([])
+    with pytest.raises(openai.BadRequestError, match=r"input\.1\.id: this server has no such item"):
+        next_turn({"id": item.id} for item in output(store=False))
+
+
+def test_a_stream_begins_and_pings_while_its_request_waits_and_then_ends_as_any_other(server, api, claude):
+    """Each package gets past its first events only because the server sends them while the target stands still."""
+    fields = {"model": "any", "extra_body": PLAIN}
+    chat = {"messages": ASK, "max_tokens": 8, **fields}
+    opening = [
+        partial(api.chat.completions.stream, **chat),
+        partial(api.responses.stream, input=ASK, max_output_tokens=8, **fields),
+        partial(claude.messages.stream, **chat),
+    ]
+    with ExitStack() as streams, ThreadPoolExecutor(len(opening)) as threads:
+        with server.paused("target"):
+            completion, response, said = threads.map(lambda each: streams.enter_context(each()), opening)
+            assert [event.chunk.choices[0].delta.content for event in islice(chunks(completion), 2)] == ["", ""]
+            assert [event.type for event in islice(response, 3)] == ["response.created", *["response.in_progress"] * 2]
+            assert next(iter(said)).message.usage.input_tokens > 0
+        completion.until_done()
+        answer = completion.current_completion_snapshot.choices[0].message
+        assert answer.role == "assistant"
+        *_, last = response
+        assert answer.content == last.response.output_text == said.get_final_text()
+    assert answer.content == api.chat.completions.create(**chat).choices[0].message.content
+
+
+def chunks(stream):
+    return (event for event in stream if event.type == "chunk")
+
+
 def test_both_packages_parse_a_typed_answer(api, claude):
     fields = {"model": "any", "extra_body": CALLING}
     with api.responses.stream(input="Hello", text_format=Verdict, **fields) as stream:
@@ -235,18 +309,19 @@ def test_both_packages_parse_a_typed_answer(api, claude):
 @pytest.mark.parametrize(
     ("fields", "opening"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id: not supported by this server; it keeps no state"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id: not supported by this server; it keeps no "),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0.id: this server has no such item"),
+        ({"tools": [{"type": "web_search"}, FUNCTIONS[0] | BROKEN]}, "tools.1.parameters: "),
         (
-            {"tools": [{"type": "web_search"}]},
-            "tools.0.type: not supported by this server; expected function, not 'web",
+            {"instructions": "Be brief.", "input": [*ASK, CALL, CALL | {"call_id": "b"}, OUTPUT | {"call_id": "c"}]},
+            "input.3.call_id: no call before it has this id",
         ),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0.type: not supported"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content: only parts"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input.0.call_id: field required"),
         ({"input": "x" * CONTEXT}, "input: the prompt has"),
         ({"max_output_tokens": 0}, "max_output_tokens: "),
         ({"reasoning": {"effort": "utmost"}}, "reasoning.effort: expected 'none'"),
-        ({"text": {"format": {"type": "yaml"}}}, "text.format: "),
+        ({"text": {"format": {"type": "yaml"}}}, "text.format.type: "),
     ],
 )
 def test_a_response_refuses_by_its_own_names(api, fields, opening):
@@ -277,6 +352,10 @@ def test_a_message_has_a_thinking_block_if_it_asks_for_one(claude):
     said = message(claude, thinking={"type": "enabled", "budget_tokens": 1024}, extra_body=THINKING)
     assert ([block.type for block in said.content], said.stop_reason) == (["thinking", "text"], "end_turn")
     assert "a" in said.content[0].thinking
+    fields = {"model": "any", "messages": ASK, "max_tokens": 200, "thinking": {"type": "adaptive"}}
+    events = claude.messages.create(stream=True, extra_body=THINKING, **fields)
+    signatures = [each.delta.signature for each in events if hasattr(getattr(each, "delta", None), "signature")]
+    assert signatures == [said.content[0].signature] != [""]
     assert [block.text for block in message(claude, extra_body=THINKING).content] == ["done"]
 
 
@@ -292,9 +371,13 @@ def test_a_message_uses_a_tool(claude):
     ("fields", "opening"),
     [
         ({"max_tokens": None}, "max_tokens: field required"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type: not supported"),
+        (
+            {"system": "Be brief.", "messages": [*ASK, USE, {"role": "user", "content": [WRONG_RESULT]}]},
+            "messages.2.content.0.tool_use_id: no call before it has this id",
+        ),
+        ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "output_config.format"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages.0.content.0.type: not supported"),
-        ({"stop_sequences": ["x" * 2000]}, "stop_sequences: "),
+        ({"stop_sequences": ["x" * 2000]}, "stop_sequences.0: "),
         ({"mcp_servers": [{}]}, "mcp_servers: not supported"),
         ({"system": "x" * CONTEXT}, "prompt is too long: "),
     ],
@@ -419,6 +502,7 @@ def test_the_effort_reaches_the_templates_switch_for_thinking(server):
 
     off = length(chat_template_kwargs={"enable_thinking": False})
     assert length(reasoning_effort="none") == off != length() == length(reasoning_effort="high", verbosity="low")
+    assert post(server, "/tokenize", messages=ASK, reasoning_effort="none").json()["count"] == off
 
 
 def test_special_tokens_are_shown_on_request(server):

@@ -1,7 +1,8 @@
 """The gateway's routes."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
@@ -14,33 +15,35 @@ from starlette.exceptions import HTTPException
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal
+from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.gateway.completions.answers import CompletionsAnswer
 from triton_ssd.serve.gateway.completions.bodies import ChatBody, CompletionBody
 from triton_ssd.serve.gateway.errors import ANTHROPIC_ROUTES, ApiError, error_body
 from triton_ssd.serve.gateway.headers import ID_HEADERS, response_headers
-from triton_ssd.serve.gateway.messages.answer import MessagesAnswer, count_tokens
+from triton_ssd.serve.gateway.messages.answer import CountAnswer, MessagesAnswer
 from triton_ssd.serve.gateway.messages.body import CountBody, MessagesBody
-from triton_ssd.serve.gateway.responding import Answer, AnswerResponse
+from triton_ssd.serve.gateway.responding import Answer, StreamResponse, WholeAnswer, whole_response
 from triton_ssd.serve.gateway.responses.answer import ResponsesAnswer
 from triton_ssd.serve.gateway.responses.body import ResponsesBody
+from triton_ssd.serve.gateway.responses.memory import ItemMemory
 from triton_ssd.serve.gateway.shapes import GeneratingBody, Json, JsonBody
-from triton_ssd.serve.gateway.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from triton_ssd.serve.gateway.tokens import DetokenizeAnswer, DetokenizeBody, TokenizeAnswer, TokenizeBody
 from triton_ssd.serve.gateway.upstream import Upstream, model_name
 from triton_ssd.serve.health import Health
 
 _LOCKED = HTTPStatus.UNAUTHORIZED, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
 
-# By path: the body that a POST has, and what answers it.
-_GENERATING: dict[str, tuple[type[GeneratingBody], Callable[[Any, Upstream], Answer]]] = {
-    "/v1/chat/completions": (ChatBody, CompletionsAnswer),
-    "/v1/completions": (CompletionBody, CompletionsAnswer),
-    "/v1/responses": (ResponsesBody, ResponsesAnswer),
-    ANTHROPIC_ROUTES: (MessagesBody, MessagesAnswer),
+# By path, the body that a POST has.
+_GENERATING: dict[str, type[GeneratingBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    ANTHROPIC_ROUTES: MessagesBody,
 }
-_TOKENIZING: dict[str, tuple[type[JsonBody], Callable[[Any, Upstream], Awaitable[Json]]]] = {
-    f"{ANTHROPIC_ROUTES}/count_tokens": (CountBody, count_tokens),
-    "/tokenize": (TokenizeBody, tokenize),
-    "/detokenize": (DetokenizeBody, detokenize),
+_TOKENIZING: dict[str, type[JsonBody]] = {
+    f"{ANTHROPIC_ROUTES}/count_tokens": CountBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
 }
 _ROUTES = ", ".join([*(f"POST {path}" for path in (*_GENERATING, *_TOKENIZING)), "GET /v1/models", "GET /health"])
 
@@ -85,6 +88,18 @@ async def _nothing() -> Response:
 class _Api:
     def __init__(self, settings: Settings, service: Service) -> None:
         self._settings, self._service, self._created = settings, service, int(time.time())
+        # By the kind of body, what answers it. Each translates its body as it is made, which may be on a thread.
+        self._generating: dict[type[GeneratingBody], Callable[[Any, Upstream], Answer]] = {
+            ChatBody: CompletionsAnswer,
+            CompletionBody: CompletionsAnswer,
+            ResponsesBody: partial(ResponsesAnswer, memory=ItemMemory()),
+            MessagesBody: MessagesAnswer,
+        }
+        self._tokenizing: dict[type[JsonBody], Callable[[Any, Upstream], WholeAnswer]] = {
+            CountBody: CountAnswer,
+            TokenizeBody: TokenizeAnswer,
+            DetokenizeBody: DetokenizeAnswer,
+        }
 
     async def health(self) -> JSONResponse:
         now = self._service.health()
@@ -105,21 +120,25 @@ class _Api:
         return model | {"max_model_len": self._service.upstream and self._service.upstream.max_context}
 
     async def generate(self, request: Request) -> Response:
-        kind, answer = _GENERATING[request.scope["route"].path]
-        body = kind.parse(await request.body())
-        return AnswerResponse(answer(body, self._upstream(request, body)), body.stream)
+        data = await request.body()
+        body = await convert(len(data), _GENERATING[request.scope["route"].path].parse, data)
+        admission: asyncio.Future[int] = asyncio.Future()
+        upstream = replace(self._upstream(request, body), on_admission=admission.set_result if body.stream else None)
+        answer = await convert(len(data), self._generating[type(body)], body, upstream)
+        return StreamResponse(answer, admission) if body.stream else await whole_response(answer)
 
     async def tokenize(self, request: Request) -> Response:
-        kind, answer = _TOKENIZING[request.scope["route"].path]
-        body = kind.parse(await request.body())
-        return JSONResponse(await answer(body, self._upstream(request, body)))
+        data = await request.body()
+        body = await convert(len(data), _TOKENIZING[request.scope["route"].path].parse, data)
+        answer = await convert(len(data), self._tokenizing[type(body)], body, self._upstream(request, body))
+        return await whole_response(answer)
 
     def _upstream(self, request: Request, body: JsonBody) -> Upstream:
         self._check_model(body.model)
         health, upstream = self._service.health(), self._service.upstream
         if not (health.takes_requests and upstream):
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"the server's status is {health.state}; try again later")
-        return replace(upstream, request_id=request.state.response_headers[ID_HEADERS[0]])
+        return replace(upstream, request_id=request.state.response_headers[ID_HEADERS[0]], tenant=request.state.tenant)
 
     def _check_model(self, name: str | None) -> None:
         if name and (served := self._settings.served_model_name) not in (None, name):

@@ -1,17 +1,21 @@
 """A chat's answer as blocks, one after the other: a thought, a text, and calls. Responses and Messages stream it so."""
 
 import secrets
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from triton_ssd.serve.gateway.completions.bodies import ChatBody
-from triton_ssd.serve.gateway.completions.choices import shown_logprobs
-from triton_ssd.serve.gateway.errors import ApiError
+import msgspec
+
+from triton_ssd.serve.gateway.completions.choices import logprob_entries, shown_logprobs
+from triton_ssd.serve.gateway.errors import refusal
+from triton_ssd.serve.gateway.translation import Translation
 from triton_ssd.serve.gateway.upstream import Upstream
 from triton_ssd_client import Completion, Logprob
+
+MAX_LOGPROB_ENTRIES = 2**20  # in an answer. Its last event repeats them all, so `serve` must hold them.
 
 
 class Kind(Enum):
@@ -21,7 +25,6 @@ class Kind(Enum):
 
 
 class Step(Enum):
-    START = auto()  # of the answer
     OPEN = auto()
     ADD = auto()
     CLOSE = auto()
@@ -33,7 +36,7 @@ class Block:
     kind: Kind
     name: str = ""  # of the function that it calls
     text: str = ""  # of a call, its arguments
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: list[msgspec.Raw] = field(default_factory=list)  # encoded as they come, since all at once takes seconds
     key: str = field(default_factory=lambda: secrets.token_hex(12))  # for its ids
     whole: bool = False  # The model has ended it, and no limit has.
 
@@ -42,20 +45,24 @@ class Change(NamedTuple):
     step: Step
     block: Block
     text: str = ""
-    logprobs: tuple[Logprob, ...] = ()
+    logprobs: tuple[msgspec.Raw, ...] = ()
 
 
 class Blocks:
     """Its figures are those of the pieces so far."""
 
-    def __init__(self, chat: ChatBody, upstream: Upstream, names: Mapping[str, str], thoughts: bool = True) -> None:
-        """`names` has the API's own names for fields of `chat`. Without `thoughts`, they get no block."""
+    def __init__(self, translation: Translation, upstream: Upstream, thoughts: bool = True) -> None:
+        """Without `thoughts`, they get no block."""
         self.all: list[Block] = []
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.thought_tokens = 0
         self.finish_reason: str | None = None
         self.stop_word = ""
-        self._chat, self._upstream, self._names, self._thoughts = chat, upstream, names, thoughts
-        self._parser = chat.parser(upstream.format, separate_reasoning=True)
+        self._upstream, self._thoughts, self._in_own_names = upstream, thoughts, translation.in_own_names
+        with self._in_own_names():
+            chat = translation.chat_body()
+            self._requests = chat.requests()
+            self._parser = chat.parser(upstream.format, separate_reasoning=True)
+        self._logprob_entries = 0
         self._logprobs: tuple[Logprob, ...] = ()  # of tokens whose text is held back
 
     @property
@@ -63,16 +70,12 @@ class Blocks:
         return self.finish_reason == "stop" and self._parser.has_called
 
     async def changes(self) -> AsyncGenerator[Change, None]:
-        try:
-            async with aclosing(self._upstream.stream(self._chat.requests())) as pieces:
+        with self._in_own_names():
+            async with aclosing(self._upstream.stream(self._requests)) as pieces:
                 async for _, piece in pieces:
-                    is_first, self.prompt_tokens = not self.prompt_tokens, piece.prompt_tokens
-                    if is_first:
-                        yield Change(Step.START, Block(0, Kind.TEXT))
+                    self.prompt_tokens = piece.prompt_tokens
                     for change in self._take(piece):
                         yield change
-        except ApiError as error:
-            raise error.renamed(self._names) from error
 
     async def read_all(self) -> None:
         async with aclosing(self.changes()) as changes:
@@ -102,10 +105,16 @@ class Blocks:
         if name is not None or (text and not (self.all and self.all[-1].kind is kind)):
             yield from self._open(kind, name or "")
         if text:
-            block, logprobs = self.all[-1], self._logprobs if kind is Kind.TEXT else ()
+            block, logprobs = self.all[-1], self._encoded_logprobs() if kind is Kind.TEXT else ()
             block.text += text
             block.logprobs += logprobs
             yield Change(Step.ADD, block, text, logprobs)
+
+    def _encoded_logprobs(self) -> tuple[msgspec.Raw, ...]:
+        self._logprob_entries += sum(1 + len(each.top_logprobs) for each in self._logprobs)
+        if self._logprob_entries > MAX_LOGPROB_ENTRIES:
+            raise refusal("top_logprobs", f"the answer is over the limit of {MAX_LOGPROB_ENTRIES} logprobs in all")
+        return tuple(msgspec.Raw(msgspec.json.encode(entry)) for entry in logprob_entries(self._logprobs))
 
     def _open(self, kind: Kind, name: str = "") -> Iterator[Change]:
         if self.all:

@@ -19,6 +19,7 @@ _FIELDS = {
     "forced_tool": "tool_choice",
     "return_prompt_log_probs": "echo",
 }
+_PLACE = re.compile(r"\S+(?=:)")  # with which a refusal starts
 _TOO_LONG = "context_length_exceeded"
 _CODES = {HTTPStatus.UNAUTHORIZED: "invalid_api_key"}
 _ANTHROPIC_TYPES = {
@@ -36,10 +37,16 @@ class ApiError(Refusal):
         self.param, self.code = param, code
 
     def renamed(self, names: Mapping[str, str]) -> "ApiError":
-        """For an API that has its own name for the field. Places within that field differ too, so they are left out."""
-        if (name := (self.param or "").partition(".")[0]) not in names:
+        """For an API that has its own names for some places, such as `tools.2.function`. The longest match counts."""
+        if not (self.param and (match := _PLACE.match(str(self)))):
             return self
-        return ApiError(self.status, re.sub(r"^\S+(?=:)", names[name], str(self)), names[name], self.code)
+        parts = match[0].split(".")
+        for length in range(len(parts), 0, -1):
+            if name := names.get(".".join(parts[:length])):
+                # The keys within a message differ from API to API, so only those that `names` lists can be told.
+                place = name if parts[0] == "messages" else ".".join([name, *parts[length:]])
+                return ApiError(self.status, place + str(self)[match.end() :], place, self.code)
+        return self
 
 
 def error_body(error: Refusal) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """vLLM's `/tokenize` and `/detokenize`. A request for no new tokens ends in the orchestrator, and runs no model."""
 
+from typing import cast
+
+import msgspec
 from pydantic import Field
 
 from triton_ssd.api.messages import ChatMessage, Tool
@@ -20,6 +23,8 @@ class TokenizeBody(JsonBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    tool_choice: str | None = None
 
     def check(self) -> None:
         if (self.prompt is None) == (self.messages is None):
@@ -30,16 +35,28 @@ class DetokenizeBody(JsonBody):
     tokens: TokenIds
 
 
-async def tokenize(body: TokenizeBody, upstream: Upstream) -> Json:
-    prompt: Prompt = [message.plain() for message in body.messages] if body.messages else body.prompt or ""
-    options = Options(**body.model_dump(exclude={"model", "prompt", "messages"}, exclude_none=True))  # type: ignore[typeddict-item]
-    tokens = (await upstream.prompt_alone(prompt, options | {"return_prompt_ids": True})).prompt_ids
-    return {"count": len(tokens), "max_model_len": upstream.max_context, "tokens": tokens}
+class TokenizeAnswer:
+    def __init__(self, body: TokenizeBody, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self._prompt: Prompt = [message.plain() for message in body.messages] if body.messages else body.prompt or ""
+        self._options = cast(Options, body.model_dump(exclude={"model", "prompt", "messages"}, exclude_none=True))
+
+    async def whole(self) -> bytes:
+        found = await self._upstream.prompt_alone(self._prompt, self._options | {"return_prompt_ids": True})
+        tokens = found.prompt_ids
+        return msgspec.json.encode(
+            {"count": len(tokens), "max_model_len": self._upstream.max_context, "tokens": tokens}
+        )
 
 
-async def detokenize(body: DetokenizeBody, upstream: Upstream) -> Json:
-    options: Options = {"exclude_input_in_output": False, "skip_special_tokens": False}
-    try:
-        return {"prompt": (await upstream.prompt_alone(body.tokens, options)).text if body.tokens else ""}
-    except ApiError as error:
-        raise error.renamed({"prompt": "tokens"}) from error
+class DetokenizeAnswer:
+    def __init__(self, body: DetokenizeBody, upstream: Upstream) -> None:
+        self._tokens, self._upstream = body.tokens, upstream
+
+    async def whole(self) -> bytes:
+        options: Options = {"exclude_input_in_output": False, "skip_special_tokens": False}
+        try:
+            text = (await self._upstream.prompt_alone(self._tokens, options)).text if self._tokens else ""
+        except ApiError as error:
+            raise error.renamed({"prompt": "tokens"}) from error
+        return msgspec.json.encode({"prompt": text})

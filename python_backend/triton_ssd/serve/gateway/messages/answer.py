@@ -1,7 +1,7 @@
 """An answer in the shapes of `/v1/messages`."""
 
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -26,38 +26,38 @@ class MessagesAnswer:
     stream_end = b""
 
     def __init__(self, body: MessagesBody, upstream: Upstream) -> None:
-        self._blocks = Blocks(body.as_chat(), upstream, body.names, thoughts=body.wants_thoughts)
-        self._stop_sequences = body.stop_sequences
+        self._blocks = Blocks(body.translated(), upstream, thoughts=body.wants_thoughts)
+        self._stop_sequences, self._has_started = body.stop_sequences, False
         self._envelope = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
         self._envelope["model"] = upstream.model_name
 
     async def whole(self) -> bytes:
         await self._blocks.read_all()
-        return msgspec.json.encode(self._message())
+        content = [*map(_content, self._blocks.all)]
+        return msgspec.json.encode({**self._envelope, "content": content, **self._stop(), "usage": self._usage()})
 
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self._blocks.changes()) as changes:
             async for change in changes:
-                yield self._event_of(change)
+                for event in (*self._start(self._blocks.prompt_tokens), *_events_of(change)):
+                    yield event
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
+
+    def pings(self, prompt_tokens: int) -> list[Json]:
+        return [*self._start(prompt_tokens), {"type": "ping"}]
 
     def failure(self, error: ApiError) -> list[Json]:
         return [anthropic_error(error)]
 
-    def _event_of(self, change: Change) -> Json:
-        block = change.block
-        if change.step is Step.START:
-            return {"type": "message_start", "message": self._message()}
-        if change.step is Step.OPEN:
-            return {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
-        if change.step is Step.ADD:
-            kind, key = _DELTAS[block.kind]
-            return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: change.text}}
-        return {"type": "content_block_stop", "index": block.index}
-
-    def _message(self) -> Json:
-        return {**self._envelope, "content": [*map(_content, self._blocks.all)], **self._stop(), "usage": self._usage()}
+    def _start(self, prompt_tokens: int) -> list[Json]:
+        """The event with which the stream starts, unless it has been sent."""
+        if self._has_started:
+            return []
+        self._has_started = True
+        usage = dict.fromkeys(self._usage(), 0) | {"input_tokens": prompt_tokens}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [{"type": "message_start", "message": self._envelope | empty}]
 
     def _stop(self) -> Json:
         blocks = self._blocks
@@ -78,12 +78,34 @@ class MessagesAnswer:
         }
 
 
-async def count_tokens(body: CountBody, upstream: Upstream) -> Json:
-    ((prompt, options),) = body.as_chat().requests()
-    try:
-        return {"input_tokens": (await upstream.prompt_alone(prompt, options)).prompt_tokens}
-    except ApiError as error:
-        raise error.renamed(body.names) from error
+class CountAnswer:
+    def __init__(self, body: CountBody, upstream: Upstream) -> None:
+        translation = body.translated()
+        self._upstream, self._in_own_names = upstream, translation.in_own_names
+        with self._in_own_names():
+            (self._request,) = translation.chat_body().requests()
+
+    async def whole(self) -> bytes:
+        with self._in_own_names():
+            counted = await self._upstream.prompt_alone(*self._request)
+        return msgspec.json.encode({"input_tokens": counted.prompt_tokens})
+
+
+def _events_of(change: Change) -> Iterator[Json]:
+    block = change.block
+
+    def delta(kind: str, key: str, text: str) -> Json:
+        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+
+    if change.step is Step.OPEN:
+        unsigned = {"signature": ""} if block.kind is Kind.THOUGHT else {}
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block) | unsigned}
+    elif change.step is Step.ADD:
+        yield delta(*_DELTAS[block.kind], change.text)
+    else:
+        if block.kind is Kind.THOUGHT:
+            yield delta("signature_delta", "signature", _SIGNATURE)
+        yield {"type": "content_block_stop", "index": block.index}
 
 
 def _content(block: Block) -> Json:

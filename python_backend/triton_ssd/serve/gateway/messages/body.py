@@ -1,82 +1,22 @@
 """The body of `/v1/messages`, as that of a chat completion."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from triton_ssd.api.messages import Closed, Text, TextParts, ToolName
-from triton_ssd.serve.gateway.completions.bodies import TranslatedBody
-from triton_ssd.serve.gateway.errors import refusal
-from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, of_kind
+from triton_ssd.api.messages import Closed, TextParts
+from triton_ssd.serve.gateway.errors import refusal, unsupported
+from triton_ssd.serve.gateway.messages.conversation import Message, add_messages
+from triton_ssd.serve.gateway.messages.tools import HOSTED_SEARCH, function_of, is_hosted
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient
+from triton_ssd.serve.gateway.translation import TranslatedBody, Translation
 
-
-class _Text(Closed):
-    type: str
-    text: Text
-
-
-class _Thinking(Lenient):
-    thinking: Text = ""  # A redacted one has none.
-
-
-class _ToolUse(Closed):
-    type: str
-    id: Text
-    name: Text
-    input: Json
-    caller: Json | None = None
-
-
-class _ToolResult(Closed):
-    type: str
-    tool_use_id: Text
-    content: TextParts = ""
-    is_error: bool = False
-
-
-_Blocks = Annotated[
-    BoundedList[Json], BeforeValidator(lambda sent: [{"type": "text", "text": sent}] if isinstance(sent, str) else sent)
-]
-_BLOCKS: dict[str, dict[str, type[Closed | Lenient]]] = {
-    "system": {"text": _Text},
-    "user": {"text": _Text, "tool_result": _ToolResult},
-    "assistant": {"text": _Text, "thinking": _Thinking, "redacted_thinking": _Thinking, "tool_use": _ToolUse},
+_NAMES = {
+    "stop": "stop_sequences",
+    "guided_json": "output_config.format.schema",
+    "response_format": "output_config.format",
+    "response_format.json_schema": "output_config.format.schema",
 }
-
-
-class _Message(Closed):
-    role: Literal["system", "user", "assistant"]
-    content: _Blocks
-
-    def as_chat(self, place: str) -> Iterator[Json]:
-        """Each result of a tool is a message of its own in a chat."""
-        blocks = [of_kind(_BLOCKS[self.role], each, f"{place}.content.{at}") for at, each in enumerate(self.content)]
-        results = [each for each in blocks if isinstance(each, _ToolResult)]
-        for each in results:
-            yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": each.content, "is_error": each.is_error}
-        if len(results) < max(1, len(blocks)):
-            calls = (each for each in blocks if isinstance(each, _ToolUse))
-            yield {
-                "role": self.role,
-                "content": "\n".join(each.text for each in blocks if isinstance(each, _Text)),
-                "reasoning_content": "\n".join(
-                    each.thinking for each in blocks if isinstance(each, _Thinking) and each.thinking
-                ),
-                "tool_calls": [
-                    {"id": each.id, "function": {"name": each.name, "arguments": each.input}} for each in calls
-                ],
-            }
-
-
-class _Tool(Closed):
-    type: str = Field("custom", exclude=True)
-    name: ToolName
-    description: Text | None = None
-    input_schema: Json = Field(serialization_alias="parameters")
-    strict: bool | None = None
-    defer_loading: Literal[False] = Field(False, exclude=True)
-    eager_input_streaming: bool = Field(True, exclude=True)  # Arguments always stream as they come.
 
 
 class _ToolChoice(Closed):
@@ -97,15 +37,14 @@ class _OutputOptions(Closed):
 class CountBody(TranslatedBody):
     """That of `count_tokens`."""
 
-    # `context_management` only allows a server to leave old turns out.
-    ignored = ("metadata", "service_tier", "cache_control", "inference_geo", "speed", "context_management")
-    names = {  # noqa: RUF012
-        "stop": "stop_sequences",
-        "response_format": "output_config.format",
-        "reasoning_effort": "output_config.effort",
-    }
+    ignored = (
+        *("metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics", "billing_policy"),
+        *("fallbacks", "fallback_credit_token", "server_timeout_minutes"),
+        "context_management",  # It only allows a server to leave old turns out.
+        "safeguards",  # It asks for verdicts beside the answer. A client that gets none takes nothing as approved.
+    )
 
-    messages: BoundedList[_Message] = Field(min_length=1)
+    messages: BoundedList[Message] = Field(min_length=1)
     system: TextParts = ""
     tools: BoundedList[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
@@ -120,34 +59,57 @@ class CountBody(TranslatedBody):
         if (self.tool_choice.type == "tool") != bool(self.tool_choice.name):
             raise refusal("tool_choice.name", "expected one with the type tool, and with no other")
 
-    def _chat_fields(self) -> Json:
-        tools = (of_kind({"custom": _Tool}, each, f"tools.{at}", "custom") for at, each in enumerate(self.tools))
+    def chat_fields(self) -> Json:
         named = {"type": "function", "function": {"name": self.tool_choice.name}}
-        return {
-            "messages": self._chat(),
-            "tools": [{"type": "function", "function": tool.model_dump(by_alias=True)} for tool in tools],
+        return super().chat_fields() | {
             "tool_choice": {"any": "required", "tool": named}.get(self.tool_choice.type, self.tool_choice.type),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-            "response_format": self.output_config.format,
-            "reasoning_effort": self._effort(),
+            **self._format_fields(),
         }
 
-    def _chat(self) -> list[Json]:
-        chat: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
-        chat += (each for index, message in enumerate(self.messages) for each in message.as_chat(f"messages.{index}"))
-        if chat[-1]["role"] == "assistant" and not chat[-1]["tool_calls"]:
-            chat[-1]["prefix"] = True
+    def _format_fields(self) -> Json:
+        """This API promises a valid answer, as `guided_json` does and `response_format` does not."""
+        form = self.output_config.format
+        if form and form.keys() == {"type", "schema"} and form["type"] == "json_schema":
+            return {"guided_json": form["schema"]}
+        return {"response_format": form}
+
+    def translated(self) -> Translation:
+        chat = Translation(_NAMES, schema_key="input_schema")
+        chat.fields = self.chat_fields()
+        self._set_effort(chat)
+        self._offer_tools(chat)
+        if self.system:
+            chat.add({"role": "system", "content": self.system}, "system")
+        add_messages(chat, self.messages)
+        chat.list_in_prompt([self.tool_choice.name])
+        if self.messages[-1].role == "assistant" and "tool_calls" not in chat.messages[-1]:
+            chat.messages[-1]["prefix"] = True
         return chat
 
-    def _effort(self) -> str | None:
+    def _offer_tools(self, chat: Translation) -> None:
+        for index, tool in enumerate(self.tools):
+            if not is_hosted(tool):
+                chat.offer(function_of(tool, f"tools.{index}"))
+            elif tool.get("name") == self.tool_choice.name:
+                raise unsupported("tool_choice.name", f"{tool['type']:.60} is a hosted tool")
+        # Without the hosted search that was to find them, deferred tools would be out of the model's reach.
+        if any(str(tool.get("type")).startswith(HOSTED_SEARCH) for tool in self.tools):
+            chat.list_in_prompt(list(chat.functions))
+
+    def _set_effort(self, chat: Translation) -> None:
+        """Each of these holds over those before it."""
+        chat.set_effort("medium" if self.wants_thoughts else None, "thinking")
+        chat.set_effort(self.output_config.effort, "output_config.effort")
+        for index, message in enumerate(self.messages):
+            chat.set_effort(message.output_config.effort, f"messages.{index}.output_config.effort")
         if self.thinking and not self.wants_thoughts:
-            return "none"
-        return self.output_config.effort or ("medium" if self.wants_thoughts else None)
+            chat.set_effort("none", "thinking")
 
 
 class MessagesBody(CountBody):
     max_tokens: int
     stop_sequences: BoundedList[str] = Field(default_factory=list)
 
-    def _chat_fields(self) -> Json:
-        return super()._chat_fields() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+    def chat_fields(self) -> Json:
+        return super().chat_fields() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}

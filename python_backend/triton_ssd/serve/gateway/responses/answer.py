@@ -2,32 +2,34 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from itertools import count
 
 import msgspec
 
-from triton_ssd.serve.gateway.blocks import Block, Blocks, Change, Kind, Step
-from triton_ssd.serve.gateway.completions.choices import logprob_entries
+from triton_ssd.serve.gateway.blocks import Blocks, Change, Step
 from triton_ssd.serve.gateway.errors import ApiError, openai_error
 from triton_ssd.serve.gateway.responses.body import ResponsesBody
+from triton_ssd.serve.gateway.responses.items import Item, item_of
+from triton_ssd.serve.gateway.responses.memory import ItemMemory
+from triton_ssd.serve.gateway.responses.tools import is_hosted
 from triton_ssd.serve.gateway.shapes import Json
 from triton_ssd.serve.gateway.upstream import Upstream
 
-# The start of an item's id, and what the events for its text are named after.
-_NAMES = {
-    Kind.THOUGHT: ("rs", "reasoning_text"),
-    Kind.TEXT: ("msg", "output_text"),
-    Kind.CALL: ("fc", "function_call_arguments"),
-}
+_REPEATED = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "text", "reasoning", "metadata"}
 
 
 class ResponsesAnswer:
     stream_end = b""
 
-    def __init__(self, body: ResponsesBody, upstream: Upstream) -> None:
-        self._blocks, self._numbers = Blocks(body.as_chat(), upstream, body.names), count()
+    def __init__(self, body: ResponsesBody, upstream: Upstream, memory: ItemMemory) -> None:
+        chat = body.translated(partial(memory.find, upstream.tenant))
+        self._blocks, self._callees = Blocks(chat, upstream), chat.callees
+        self._keep = partial(memory.keep, upstream.tenant) if body.store else None
+        self._items: list[Item] = []
+        self._numbers, self._has_started = count(), False
         self._envelope = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -37,16 +39,24 @@ class ResponsesAnswer:
         }
 
     async def whole(self) -> bytes:
-        await self._blocks.read_all()
+        async with aclosing(self._blocks.changes()) as changes:
+            async for change in changes:
+                self._take(change)
         return msgspec.json.encode(self._ended())
 
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self._blocks.changes()) as changes:
             async for change in changes:
-                for name, fields in self._events_of(change):
+                for event in self._start():
+                    yield event
+                for name, fields in self._take(change).events(change):
                     yield self._event(f"response.{name}", fields)
         response = self._ended()
         yield self._event(f"response.{response['status']}", {"response": response})
+
+    def pings(self, prompt_tokens: int) -> list[Json]:
+        """This API has no event for it. A client may take a response for all that there is, so it is one with all."""
+        return self._start() or [self._event("response.in_progress", {"response": self._in_progress()})]
 
     def failure(self, error: ApiError) -> list[Json]:
         """OpenAI's package raises only for an event that has an `error` in it."""
@@ -55,38 +65,34 @@ class ResponsesAnswer:
         first = self._event("error", described | {"error": described})
         return [first, self._event("response.failed", {"response": response | {"incomplete_details": None}})]
 
+    def _start(self) -> list[Json]:
+        """The events with which the stream starts, unless they have been sent."""
+        if self._has_started:
+            return []
+        self._has_started = True
+        fields = {"response": self._in_progress()}
+        return [self._event("response.created", fields), self._event("response.in_progress", fields)]
+
+    def _take(self, change: Change) -> Item:
+        if change.step is Step.OPEN:
+            self._items.append(item_of(change.block, self._callees))
+        if change.step is Step.CLOSE and self._keep:
+            self._keep(self._items[-1].to_keep())
+        return self._items[-1]
+
     def _event(self, name: str, fields: Json) -> Json:
         return fields | {"type": name, "sequence_number": next(self._numbers)}
 
-    def _events_of(self, change: Change) -> Iterator[tuple[str, Json]]:
-        block, stem = change.block, _NAMES[change.block.kind][1]
-        place, is_call = {"output_index": block.index}, block.kind is Kind.CALL
-        within = place | {"item_id": _id(block)} | ({} if is_call else {"content_index": 0})
-        if change.step is Step.START:
-            response: Json = self._envelope | {"status": "in_progress", "output": [], "usage": None}
-            yield from ((name, {"response": response}) for name in ("created", "in_progress"))
-        elif change.step is Step.OPEN:
-            empty: Json = {} if is_call else {"content": []}
-            yield "output_item.added", place | {"item": _item(block) | empty | {"status": "in_progress"}}
-            if not is_call:
-                yield "content_part.added", within | {"part": _part(block)}
-        elif change.step is Step.ADD:
-            logprobs = {"logprobs": logprob_entries(change.logprobs)} if block.kind is Kind.TEXT else {}
-            yield f"{stem}.delta", within | {"delta": change.text} | logprobs
-        elif is_call:
-            yield f"{stem}.done", within | {"name": block.name, "arguments": block.text}
-            yield "output_item.done", place | {"item": _item(block)}
-        else:
-            yield f"{stem}.done", within | _part(block)
-            yield "content_part.done", within | {"part": _part(block)}
-            yield "output_item.done", place | {"item": _item(block)}
+    def _in_progress(self) -> Json:
+        output = [item.as_json() | ({} if item.block.whole else {"status": "in_progress"}) for item in self._items]
+        return self._envelope | {"status": "in_progress", "output": output, "usage": None}
 
     def _ended(self) -> Json:
         blocks, is_whole = self._blocks, self._blocks.finish_reason == "stop"
         return self._envelope | {
             "status": "completed" if is_whole else "incomplete",
             "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
-            "output": [*map(_item, blocks.all)],
+            "output": [item.as_json() for item in self._items],
             "usage": {
                 "input_tokens": blocks.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": blocks.cached_tokens, "cache_write_tokens": 0},
@@ -98,43 +104,14 @@ class ResponsesAnswer:
 
 
 def _settings(body: ResponsesBody, upstream: Upstream) -> Json:
-    """A response repeats those of its request."""
-    repeated = {
-        "instructions",
-        "max_output_tokens",
-        "tool_choice",
-        "parallel_tool_calls",
-        "text",
-        "reasoning",
-        "metadata",
-    }
+    """A response repeats those of its request. Several events hold them and they may be large, so they are encoded."""
     sampling = {"top_p": 1.0, **upstream.defaults, **body.shared()}
-    return {
-        **body.model_dump(include=repeated),
+    settings = {
+        **body.model_dump(include=_REPEATED),
         **{name: sampling[name] for name in ("temperature", "top_p")},
         **dict.fromkeys(("error", "incomplete_details", "previous_response_id")),
-        "tools": body.functions(),
-        "store": False,
+        "tools": [tool for tool in body.tools if not is_hosted(tool)],
+        "store": False,  # The response itself cannot be fetched again.
         "truncation": "disabled",
     }
-
-
-def _id(block: Block) -> str:
-    return f"{_NAMES[block.kind][0]}_{block.key}"
-
-
-def _item(block: Block) -> Json:
-    common = {"id": _id(block), "status": "completed" if block.whole else "incomplete"}
-    if block.kind is Kind.CALL:
-        call = {"call_id": f"call_{block.key}", "name": block.name, "arguments": block.text}
-        return {"type": "function_call", **common, **call}
-    if block.kind is Kind.THOUGHT:
-        return {"type": "reasoning", **common, "summary": [], "content": [_part(block)]}
-    return {"type": "message", **common, "role": "assistant", "content": [_part(block)]}
-
-
-def _part(block: Block) -> Json:
-    part = {"type": _NAMES[block.kind][1], "text": block.text}
-    return (
-        part if block.kind is Kind.THOUGHT else part | {"annotations": [], "logprobs": logprob_entries(block.logprobs)}
-    )
+    return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in settings.items()}

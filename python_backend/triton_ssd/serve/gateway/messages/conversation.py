@@ -1,0 +1,148 @@
+"""The `messages` of `/v1/messages`, as those of a chat."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from triton_ssd.api.messages import Closed, ResultParts, Text
+from triton_ssd.serve.gateway.errors import refusal
+from triton_ssd.serve.gateway.messages.tools import function_of, is_hosted
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, of_kind
+from triton_ssd.serve.gateway.translation import Translation
+
+
+class _Text(Closed):
+    type: str
+    text: Text
+
+
+class _Thinking(Lenient):
+    thinking: Text = ""  # A redacted one has none.
+
+
+class _ToolUse(Closed):
+    type: str
+    id: Text
+    name: Text
+    input: Json
+
+
+class _ToolResult(Closed):
+    type: str
+    tool_use_id: Text
+    content: ResultParts = ""
+    is_error: bool = False
+
+
+class _ChangedTool(Closed):
+    type: Literal["tool_reference", "tool_definition"]
+    name: Text = ""
+    definition: Json | None = None
+
+
+class _ToolChange(Closed):
+    type: str
+    tool: _ChangedTool
+
+
+class _HostedWork(Lenient):
+    """What a hosted tool did in a conversation that began at Anthropic. The text after it tells what came of it."""
+
+
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
+_BLOCKS: dict[str, dict[str, type[Closed | Lenient]]] = {
+    "system": {"text": _Text, "tool_addition": _ToolChange, "tool_removal": _ToolChange},
+    "user": {"text": _Text, "tool_result": _ToolResult},
+    "assistant": {
+        "text": _Text,
+        "thinking": _Thinking,
+        "redacted_thinking": _Thinking,
+        "tool_use": _ToolUse,
+        "server_tool_use": _HostedWork,
+        **{f"{name}_tool_result": _HostedWork for name in _HOSTED_TOOLS},
+    },
+}
+_Blocks = Annotated[
+    BoundedList[Json], BeforeValidator(lambda sent: [{"type": "text", "text": sent}] if isinstance(sent, str) else sent)
+]
+
+
+class _TurnOptions(Closed):
+    effort: str | None = None
+
+
+class Message(Closed):
+    role: Literal["system", "user", "assistant"]
+    content: _Blocks = Field(default_factory=list)
+    # Only a system message has these two, and only that may come without content.
+    output_config: _TurnOptions = _TurnOptions()
+    clear_at: Literal["never", "next_user_message"] = "never"
+
+
+def add_messages(chat: Translation, messages: Sequence[Message]) -> None:
+    """The chat must have its tools already."""
+    last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    for index, message in enumerate(messages):
+        place = f"messages.{index}"
+        if message.role != "system" and "content" not in message.model_fields_set:
+            raise refusal(f"{place}.content", "field required")
+        if message.role != "system" and (misplaced := message.model_fields_set & {"output_config", "clear_at"}):
+            raise refusal(f"{place}.{min(misplaced)}", "allowed only with the role system")
+        if message.clear_at == "never" or index > last_user:
+            _add_message(chat, message, place)
+
+
+def _add_message(chat: Translation, message: Message, place: str) -> None:
+    """Each result of a tool is a message of its own in a chat."""
+    texts, thoughts, calls, has_results = [], [], [], False
+    for index, fields in enumerate(message.content):
+        within = f"{place}.content.{index}"
+        match block := of_kind(_BLOCKS[message.role], _with_tools_described(chat, fields), within):
+            case _Text():
+                texts.append(block.text)
+            case _Thinking() if block.thinking:
+                thoughts.append(block.thinking)
+            case _ToolUse():
+                calls.append((block, within))
+            case _ToolChange():
+                texts += _change_tools(chat, block, f"{within}.tool")
+            case _ToolResult():
+                result = {"tool_call_id": block.tool_use_id, "content": block.content, "is_error": block.is_error}
+                chat.add_result(result, within, "tool_use_id")
+                has_results = True
+    if texts or not (has_results or message.role == "system"):
+        chat.add({"role": message.role, "content": "\n".join(texts), "reasoning_content": "\n".join(thoughts)}, place)
+    for call, within in calls:
+        chat.add_call(call.id, call.name, call.input, within)
+
+
+def _with_tools_described(chat: Translation, block: Json) -> Json:
+    """A search for tools gives only their names."""
+
+    def expanded(part: Any) -> Any:
+        is_reference = isinstance(part, dict) and part.get("type") == "tool_reference"
+        return _description(chat, str(part.get("tool_name"))) if is_reference else part
+
+    parts = block.get("content")
+    return block | {"content": [*map(expanded, parts)]} if isinstance(parts, list) else block
+
+
+def _change_tools(chat: Translation, change: _ToolChange, place: str) -> list[str]:
+    """Gives what the model is told of it. A removed tool keeps its place in the prompt, and so the prefix is kept."""
+    name, definition = change.tool.name, change.tool.definition
+    if change.type == "tool_removal":
+        return [_gone(name)]
+    if definition is None:
+        return [_description(chat, name)]
+    if is_hosted(definition):
+        return []
+    return [chat.load([function_of(definition, f"{place}.definition")])]
+
+
+def _description(chat: Translation, name: str) -> str:
+    return chat.load([chat.functions[name]]) if name in chat.functions else _gone(name)
+
+
+def _gone(name: str) -> str:
+    return f"The tool {name:.128} is no longer available."

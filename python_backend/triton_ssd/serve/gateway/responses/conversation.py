@@ -1,0 +1,212 @@
+"""The `input` of `/v1/responses`, as the messages of a chat. Some items also bring tools."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, Any
+
+import msgspec
+from pydantic import BeforeValidator, Field
+
+from triton_ssd.api.declaration import MAX_INPUT_BYTES
+from triton_ssd.api.messages import ChatMessage, Closed, ResultParts, Text, TextParts
+from triton_ssd.serve.gateway.errors import refusal
+from triton_ssd.serve.gateway.responses.tools import (
+    CUSTOM_INPUT,
+    HOSTED,
+    SEARCH,
+    Callee,
+    CallType,
+    function_name,
+    functions_of,
+    is_hosted,
+)
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, of_kind, validated
+from triton_ssd.serve.gateway.translation import Function, Translation
+
+FindItem = Callable[[str], bytes | None]  # the JSON of a recent output item, by its id
+
+_FORGOTTEN = "this server has no such item, as it keeps only recent ones; send the item itself, as with store: false"
+
+
+class _Item(Closed):
+    type: str
+
+
+class _Reference(Closed):
+    type: str = ""
+    id: Text
+
+
+class _FunctionCall(_Item):
+    call_id: Text
+    name: Text
+    namespace: Text = ""
+    arguments: Text = ""
+
+
+class _CustomCall(_Item):
+    call_id: Text
+    name: Text
+    namespace: Text = ""
+    input: Text = ""
+
+
+class _SearchCall(_Item):
+    call_id: Text = ""
+    execution: str = ""
+    arguments: Json | Text = ""
+
+
+class _CallOutput(_Item):
+    call_id: Text
+    name: Text = ""
+    namespace: Text = ""
+    output: ResultParts = ""
+
+
+class _SearchOutput(_Item):
+    call_id: Text = ""
+    execution: str = ""
+    tools: BoundedList[Json]
+
+
+class _AdditionalTools(_Item):
+    role: str = ""
+    tools: BoundedList[Json]
+
+
+class _Said(Lenient):
+    text: Text
+
+
+class _Reasoning(_Item):
+    content: BoundedList[_Said] = Field(default_factory=list)
+    summary: BoundedList[_Said] = Field(default_factory=list)
+
+
+def _as_written(content: object) -> object:
+    """Codex takes what one agent writes to another for a cipher of the server's. This server encrypts nothing."""
+    if not isinstance(content, list):
+        return content
+    return [part.get("encrypted_content", part) if isinstance(part, dict) else part for part in content]
+
+
+class _AgentMessage(_Item):
+    author: Text = ""  # The content names both too.
+    recipient: Text = ""
+    content: Annotated[TextParts, BeforeValidator(_as_written)]
+
+
+class ReasoningOptions(Lenient):
+    effort: str | None = None
+
+
+class _Update(_Item):
+    reasoning: ReasoningOptions = ReasoningOptions()
+
+
+_ITEMS: dict[str, type[Closed]] = {
+    "message": ChatMessage,
+    "reasoning": _Reasoning,
+    CallType.FUNCTION: _FunctionCall,
+    "function_call_output": _CallOutput,
+    CallType.CUSTOM: _CustomCall,
+    "custom_tool_call_output": _CallOutput,
+    CallType.SEARCH: _SearchCall,
+    "tool_search_output": _SearchOutput,
+    "additional_tools": _AdditionalTools,
+    "agent_message": _AgentMessage,
+    "configuration_update": _Update,
+}
+
+
+class Conversation(Translation):
+    def __init__(self, names: Mapping[str, str]) -> None:
+        super().__init__(names, schema_key="parameters")
+        self.callees: dict[str, Callee] = {}  # by the names that the model knows
+
+    def offer_tools(self, tools: list[Json], place: str) -> None:
+        """Deferred tools stay out of the prompt only if the client has a search with which the model can find them."""
+        for function in self._functions(tools, place):
+            self.offer(function)
+        if not any(tool.get("type") == SEARCH and not is_hosted(tool) for tool in tools):
+            self.list_in_prompt(list(self.functions))
+
+    def add_items(self, items: Iterable[Json], find: FindItem) -> None:
+        for index, fields in enumerate(_resolved(items, find)):
+            # The text after a hosted tool's work tells what came of it.
+            if not str(fields.get("type")).startswith(HOSTED):
+                self._add_item(of_kind(_ITEMS, fields, f"input.{index}", default="message"), f"input.{index}")
+
+    def _add_item(self, item: Closed, place: str) -> None:
+        match item:
+            case ChatMessage():
+                self._add_message(item, place)
+            case _AgentMessage():
+                self.add({"role": "user", "content": item.content}, place)
+            case _Reasoning():
+                if thought := "\n".join(each.text for each in item.content or item.summary):
+                    self.add({"role": "assistant", "reasoning_content": thought}, place)
+            case _FunctionCall():
+                self._add_call(item.call_id, function_name(item.name, item.namespace), item.arguments, place)
+            case _CustomCall():
+                self._add_call(
+                    item.call_id, function_name(item.name, item.namespace), {CUSTOM_INPUT: item.input}, place
+                )
+            case _SearchCall():
+                self._add_call(item.call_id, SEARCH, item.arguments, place)
+            case _CallOutput():
+                name = item.name and function_name(item.name, item.namespace)
+                self.add_result({"tool_call_id": item.call_id, "name": name, "content": item.output}, place, "call_id")
+            case _SearchOutput():
+                found = self.load(self._functions(item.tools, f"{place}.tools"))
+                self.add_result({"tool_call_id": item.call_id, "content": found}, place, "call_id")
+            case _AdditionalTools():
+                self._add_tools(item.tools, place)
+            case _Update() if item.reasoning.effort:
+                self.set_effort(item.reasoning.effort, f"{place}.reasoning.effort")
+
+    def _add_message(self, message: ChatMessage, place: str) -> None:
+        """A thought, the text after it and the calls after those are one message in a chat."""
+        if message.role == "assistant" and self._ends_in_answer() and not self.messages[-1].get("content"):
+            self.messages[-1] |= message.plain()
+        else:
+            self.add(dict(message.plain()), place)
+
+    def _add_call(self, call_id: str, name: str, arguments: Any, place: str) -> None:
+        if not self._ends_in_answer():
+            self.add({"role": "assistant"}, place)
+        self.add_call(call_id, name, arguments, place)
+
+    def _add_tools(self, tools: list[Json], place: str) -> None:
+        """Before the first turn, they count as the body's own."""
+        if not self._has_turns:
+            self.offer_tools(tools, f"{place}.tools")
+        elif functions := list(self._functions(tools, f"{place}.tools")):
+            self.add({"role": "system", "content": self.load(functions)}, place)
+
+    def _functions(self, tools: list[Json], place: str) -> Iterator[Function]:
+        for function, callee in functions_of(tools, place):
+            self.callees[function.name] = callee
+            yield function
+
+    def _ends_in_answer(self) -> bool:
+        return bool(self.messages) and self.messages[-1]["role"] == "assistant"
+
+    @property
+    def _has_turns(self) -> bool:
+        return any(message["role"] != "system" for message in self.messages)
+
+
+def _resolved(items: Iterable[Json], find: FindItem) -> Iterator[Json]:
+    """With each reference replaced by its item. A short body could otherwise stand for any number of bytes."""
+    size = 0
+    for index, item in enumerate(items):
+        if item.get("type") != "item_reference" and {key for key in item if item[key] is not None} != {"id"}:
+            yield item
+            continue
+        data = find(validated(_Reference, item, f"input.{index}").id)
+        if data is None:
+            raise refusal(f"input.{index}.id", _FORGOTTEN)
+        if (size := size + len(data)) > MAX_INPUT_BYTES:
+            raise refusal(f"input.{index}.id", f"the items referred to are over the limit of {MAX_INPUT_BYTES} bytes")
+        yield msgspec.json.decode(data)
