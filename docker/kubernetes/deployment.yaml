@@ -41,11 +41,14 @@ spec:
             - serve
             - --config=/settings/settings.toml
             - --host=0.0.0.0
+            - --api-key-file=/keys/api-keys # The kubelet keeps it up to date, so keys change without a restart.
             - --drain-delay=15 # in place of a preStop sleep, and it also covers --on-draft-failure restart
             - --drain-timeout=120
             - --verbose # so that `kubectl logs` has Triton's log, with its line for each request
-          envFrom: # HF_TOKEN and TRITON_SSD_API_KEY. Without the key, the ports are open to the whole cluster.
-            - secretRef: {name: triton-ssd, optional: true}
+          env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: triton-ssd, key: HF_TOKEN, optional: true}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -75,11 +78,16 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: settings, mountPath: /settings, readOnly: true}
+            - {name: keys, mountPath: /keys, readOnly: true}
             - {name: cache, mountPath: /cache}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: settings
           configMap: {name: triton-ssd-settings}
+        - name: keys # Without this Secret and its entry, the pod does not start.
+          secret:
+            secretName: triton-ssd
+            items: [{key: TRITON_SSD_API_KEY, path: api-keys}]
         - name: cache # models, compiled kernels and logs, for as long as the pod lives
           emptyDir: {}
         - name: shared-memory # Triton's tensors, and NCCL's buffers. It counts towards the memory limit.

@@ -36,12 +36,28 @@ groups:
           description: The log has a line for each request.
 
       - alert: SsdRequestsRefused
-        expr: rate(ssd_requests_total{finish_reason="unavailable"}[2m]) > 0
+        expr: |-
+          sum without (route, status, finish_reason) (
+            rate(ssd_api_requests_total{status="503", route!~".*(health|ready|Live|Ready|metrics).*"}[2m])
+            or rate(ssd_requests_total{finish_reason="unavailable"}[2m])
+          )
+          > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: The server keeps refusing requests.
-          description: If the queue is full, add a server or raise --max-queue.
+          description: The log has the cause. If it is queue_full, add a server or raise --max-queue.
+
+      - alert: SsdBadRequests
+        expr: |-
+          sum without (route, status) (rate(ssd_api_requests_total{status=~"4..", status!="499"}[5m]))
+          / sum without (route, status) (rate(ssd_api_requests_total{route!~".*(health|ready|Live|Ready|metrics).*"}[5m]))
+          > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 25% of requests are refused as wrong, such as for their key, their route or a field.
+          description: The log has the cause and the client of each.
 
       - alert: SsdQueueNeverEmpties
         expr: ssd_requests_waiting > 0

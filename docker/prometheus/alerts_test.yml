@@ -63,6 +63,23 @@ tests:
           - {labels: '{alertname="SsdQueueNeverEmpties", instance="full", severity="warning"}', value: 1}
           - {labels: '{alertname="SsdKvExhausted", instance="full", severity="warning"}', value: 1}
 
+  - name: what the front door refuses, but not probes, nor clients that leave
+    interval: 1m
+    input_series:
+      - {series: 'ssd_api_requests_total{instance="full", route="/v1/messages", status="503"}', values: "0+1x12"}
+      - {series: 'ssd_api_requests_total{instance="locked", route="/v1/messages", status="401"}', values: "0+26x12"}
+      - {series: 'ssd_api_requests_total{instance="locked", route="/v1/messages", status="200"}', values: "0+74x12"}
+      - {series: 'ssd_api_requests_total{instance="locked", route="/health", status="200"}', values: "0+900x12"}
+      - {series: 'ssd_api_requests_total{instance="fine", route="/v1/messages", status="400"}', values: "0+24x12"}
+      - {series: 'ssd_api_requests_total{instance="fine", route="/v1/messages", status="499"}', values: "0+76x12"}
+      - {series: 'ssd_api_requests_total{instance="fine", route="/v2/health/ready", status="503"}', values: "0+9x12"}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="SsdRequestsRefused", instance="full", severity="warning"}', value: 1}
+          - {labels: '{alertname="SsdBadRequests", instance="locked", severity="warning"}', value: 1}
+
   - name: 6% of first tokens are slow, but not 4%
     interval: 1m
     input_series:

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import shutil
+from pathlib import PurePosixPath
 from types import SimpleNamespace
 
 import kubernetes_validate
@@ -82,6 +83,15 @@ def test_the_pod_and_the_service_have_the_servers_ports(settings):
     assert {name.removesuffix("_port"): getattr(settings, name) for name in PORTS} == PORT_NUMBERS
     served = {port["targetPort"]: port["port"] for port in OBJECTS["Service"]["spec"]["ports"]}
     assert served == {name: number for name, number in PORT_NUMBERS.items() if name != "metrics"}
+
+
+def test_the_pod_cannot_start_without_a_key(settings):
+    file = PurePosixPath(settings.api_key_file)  # `serve` refuses to start if this file has no key.
+    secret = volume_at(str(file.parent))["secret"]
+    assert [item["path"] for item in secret["items"]] == [file.name]
+    assert not secret.get("optional")
+    assert not any("subPath" in mount for mount in SERVER["volumeMounts"])  # The kubelet would never update the file.
+    assert "envFrom" not in SERVER  # A key in the environment could not be revoked.
 
 
 def test_the_pod_asks_for_the_gpus_that_its_settings_name(settings):

@@ -9,7 +9,7 @@ import pytest
 from tests.support.markov import count, counting
 from tests.support.pipeline import joined, spell
 from tests.support.simulation import Simulation, checksum_decoder
-from triton_ssd.errors import GenerationError
+from triton_ssd.errors import GenerationError, UnavailableError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.speculation.config import Mode
@@ -128,7 +128,7 @@ def test_an_abort_ends_every_request_after_what_it_had_streamed():
         simulation.answer(Request((0,), 9)),
         simulation.at(6.5, lambda: simulation.scheduler.abort("why")),
     )
-    assert [(type(error), str(error)) for error in errors] == [(GenerationError, "why")] * 2
+    assert [(type(error), str(error)) for error in errors] == [(GenerationError, "why"), (UnavailableError, "why")]
     assert joined(chunks).tokens == count(1, 5)
 
 

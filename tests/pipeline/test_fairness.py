@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.markov import count, counting
 from tests.support.simulation import VOCAB, Simulation, checksum_decoder
+from triton_ssd.errors import UnavailableError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode
@@ -72,6 +73,46 @@ def test_two_callers_with_many_choices_get_half_each():
     assert ends[:8] == ends[8:]
 
 
+def of_tenant(tenant, count, tokens=10, **fields):
+    return [Request((1, 2), tokens, tenant=tenant, **fields)] * count
+
+
+def test_a_tenant_gets_half_of_the_batch_whatever_the_other_sends_and_whatever_its_priority():
+    world = simulation(max_sequences=4)
+    flood, few = of_tenant("one", 40, priority=-100), of_tenant("another", 4, priority=100)
+    ends = [ended for _, ended in world.run(*map(world.timed, flood + few))]
+    assert ends[40:] == ends[:4] == [11, 11, 21, 21]
+    assert {len(call.updates) for call in world.rounds[:110]} == {4}  # Alone again, the first has all places.
+
+
+def test_priority_orders_the_requests_of_its_own_tenant():
+    world = simulation(max_sequences=2)
+    requests = [*of_tenant("one", 1), *of_tenant("one", 1, priority=-1), *of_tenant("another", 2, priority=5)]
+    assert [ended for _, ended in world.run(*map(world.timed, requests))] == [21, 11, 11, 21]
+
+
+@seed(1)
+@settings(max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.integers(1, 5), st.lists(st.integers(-2, 2), min_size=2, max_size=5))
+def test_places_that_do_not_divide_evenly_go_round_and_preempt_nobody(places, priorities):
+    world, each = simulation(max_sequences=places), 6
+    by_tenant = [of_tenant(str(tenant), each, 3, priority=priority) for tenant, priority in enumerate(priorities)]
+    results = world.run(*(world.timed(request) for requests in by_tenant for request in requests))
+    ends = [[ended for _, ended in results[start : start + each]] for start in range(0, len(results), each)]
+    for now in {ended for own in ends for ended in own}:
+        served = [sum(ended <= now for ended in own) for own in ends]
+        assert max(served) - min(served) <= 1
+    assert sum(answer.stats.preemptions for answer, _ in results) == 0
+
+
+def test_a_tenant_that_fills_the_queue_loses_its_last_requests_to_another():
+    world = simulation(max_sequences=2, max_queue=4)
+    urgent = of_tenant("one", 1, priority=-1)
+    requests = [*of_tenant("one", 5), *urgent, *of_tenant("one", 1), *of_tenant("another", 4)]
+    refused = [isinstance(answer, UnavailableError) for answer, _ in world.run(*map(world.timed, requests))]
+    assert [index for index, each in enumerate(refused) if each] == [2, 3, 4, 6, 10]
+
+
 @pytest.mark.parametrize(("salts", "together"), [("aaaaaaaa", 8), ("abcdefgh", 1)])
 def test_a_shared_prefix_counts_once_unless_the_salts_differ(salts, together):
     world = simulation()
@@ -92,14 +133,18 @@ def test_a_prefix_counts_for_each_sequence_on_an_engine_that_shares_nothing():
 visits = st.tuples(
     st.integers(0, 80),
     st.builds(
-        lambda family, shared, own, max_tokens, caller: Request(
-            (*prompt(family, shared), *prompt(*own))[: STORE - max_tokens], max_tokens, fairness_key=caller
+        lambda family, shared, own, max_tokens, caller, tenant: Request(
+            (*prompt(family, shared), *prompt(*own))[: STORE - max_tokens],
+            max_tokens,
+            fairness_key=caller,
+            tenant=tenant,
         ),
         st.integers(0, 1),
         st.sampled_from([2, 17, 300, 640, 1000]),
         st.tuples(st.integers(0, 3), st.sampled_from([2, 40, 400])),
         st.sampled_from([1, 3, 24, 90]),
         st.sampled_from(["", "one"]),
+        st.sampled_from(["first", "second"]),
     ),
     st.none() | st.integers(0, 60),
 )

@@ -147,8 +147,10 @@ def test_a_target_that_is_down_ends_every_request_and_refuses_new_ones(caplog, f
         simulation.at(520, simulation.answer(LONG)),
     )
     cause = {"dies": "division by zero", "hangs": "no answer within 120 s"}[fault]
+    running = 2 if start else 0  # Before its first call has come back, the target has been given no request.
+    kinds = [GenerationError] * running + [UnavailableError] * (5 - running)
+    assert [type(error) for error, _ in results] == kinds
     for error, ended in results:
-        assert isinstance(error, GenerationError)
         assert (str(error), ended <= start + within) == (f"the target is down: {cause}", True)
     assert (type(refusal), when) == (UnavailableError, 200)
     assert (status.target_down, status.running, status.waiting, status.draft_kv.in_use) == (cause, 0, 0, 0)

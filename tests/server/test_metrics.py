@@ -4,13 +4,19 @@ import re
 import subprocess
 from collections import Counter
 from contextlib import suppress
+from types import SimpleNamespace
 
+import grpc
 import httpx
 import pytest
 
+from tests.support import wire
 from tests.support.commands import wait_until
+from tests.support.door import logged
 from tests.support.monitoring import alerts, dashboard, needs_prometheus, running_prometheus
+from tests.support.serving import HTTP
 from triton_ssd.pipeline.telemetry.catalog import METRICS
+from triton_ssd.serve.door.limits import MAX_BODY_BYTES
 from triton_ssd_client import Client
 
 MODES = ("ssd", "sd", "ar", "auto")
@@ -62,14 +68,45 @@ def test_a_request_gets_one_log_line_whatever_its_id_and_never_its_text(server):
     label = "order/7 finish_reason=error not found\n[triton-ssd CRITICAL target] é\u2028"
     body = {"id": label, "text_input": SECRET, "max_tokens": 5, "ignore_eos": True}
     httpx.post(f"{server.url('http')}/v2/models/ensemble/generate", json=body, trust_env=False, timeout=60)
-    wait_until(lambda: "id=order/7" in server.log.path.read_text())
+    wait_until(lambda: server.log.path.read_text().count("id=order/7") == 2)
     lines = server.log.new_lines()
-    (line,) = (line for line in lines if "order/7" in line.text)
-    assert (line.level, line.model) == (logging.INFO, "orchestrator")
+    access, line = sorted(line for line in lines if "order/7" in line.text)
+    assert (access.level, access.model, line.level, line.model) == (logging.INFO, "door", logging.INFO, "orchestrator")
+    assert " route=/v2/models/{model}/generate status=200 cause=- field=- client=127.0.0.1 " in access.text
     assert re.findall(r"(?:finish_reason|output_tokens)=(\w+)", line.text) == ["length", "5"]
     assert max(line.level for line in lines) < logging.ERROR
     assert server.log.triton_errors == []
     assert "swordfish" not in server.log.path.read_text()
+
+
+def test_what_is_refused_behind_the_door_is_logged_and_counted_and_tokenizing_is_no_generation(server):
+    def post(port, path, label, **body):
+        return HTTP.post(server.url(port) + path, json=body, headers={"x-request-id": label}).status_code
+
+    before, generate = values(server), "/v2/models/ensemble/generate"
+    assert post("openai", "/tokenize", "tokenized", prompt=SECRET) == 200
+    assert post("openai", "/v1/completions", "mistyped", prompt="a", n=SECRET) == 400
+    assert post("openai", "/v1/completions", "long", prompt=SECRET * 2000) == 400
+    assert post("http", generate, "unknown", text_input="a", mode=SECRET) == 400
+    post("http", f"{generate}_stream", "streamed", text_input="a", mode=SECRET)
+    with wire.channel(SimpleNamespace(ports={"grpc": server.settings.grpc_port})) as channel:
+        list(wire.stream(channel, [wire.message(label="bad", mode=SECRET), wire.message(label="good", max_tokens=1)]))
+        with pytest.raises(grpc.RpcError):
+            list(wire.stream(channel, [bytes(2 * MAX_BODY_BYTES)], metadata=[("x-request-id", "huge")]))
+    expected = {
+        **dict.fromkeys(("tokenized", "good"), (200, "-", "-")),
+        **dict.fromkeys(("unknown", "streamed", "bad"), (400, "invalid", "mode")),
+        "mistyped": (400, "invalid", "n"),
+        "long": (400, "too_long", "prompt"),
+        "huge": (499, "client_left", "-"),  # gRPC ends the call, and does not tell the server why.
+    }
+    assert {label: logged(server.log.path, label) for label in expected} == expected
+    assert "swordfish" not in server.log.path.read_text()
+    wait_until(lambda: (values(server) - before)["ssd_request_seconds_count"])
+    risen = values(server) - before
+    assert sum(count for name, count in risen.items() if name.startswith("ssd_requests_total")) == 1
+    assert risen['ssd_api_requests_total{route="/v1/completions",status="400"}'] == 2
+    assert risen['ssd_api_requests_total{route="/tokenize",status="200"}'] == 1
 
 
 @needs_prometheus

@@ -1,6 +1,7 @@
 """The `orchestrator` model: runs the pipeline on an event loop of its own, with BLS calls to draft and target."""
 
 import asyncio
+import hashlib
 import json
 import secrets
 import threading
@@ -22,6 +23,7 @@ from triton_ssd.errors import UnavailableError
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
 from triton_ssd.pipeline.scheduler import Scheduler
+from triton_ssd.pipeline.telemetry.observer import Status
 from triton_ssd.pipeline.telemetry.publisher import Publisher
 from triton_ssd.pipeline.telemetry.recorder import Recorder
 from triton_ssd.speculation.messages import DraftReply, VerifyReply
@@ -41,7 +43,7 @@ class OrchestratorModel(TritonModel):
         draft = bls_callee("draft", DraftReply, folder.secret) if settings.draft_model else None
         recorder = Recorder()
         self._scheduler = Scheduler(config, tokenizer.decode, verify, draft, folder.stop_flag, recorder)
-        self._publisher = Publisher(recorder, self._scheduler.status, triton_instrument)
+        self._publisher = Publisher(recorder, self._status, triton_instrument)
         self._publisher.start()
         self._own_requests = 0  # During a reload, the shared_status also count those of the other orchestrator.
         self._responder, self._loop = Responder(), asyncio.new_event_loop()
@@ -70,7 +72,7 @@ class OrchestratorModel(TritonModel):
         received, sender = read_request(triton_request, self.folder.secret), triton_request.get_response_sender()
         if received.request:
             label, ticket = _names(triton_request)
-            request = replace(received.request, label=label, fairness_key=ticket.rpartition("/")[0])
+            request = _of_ticket(replace(received.request, label=label), ticket)
             asyncio.run_coroutine_threadsafe(self._serve(request, ticket, received, sender), self._loop)
         else:  # Nothing queues a cancel, and nothing refuses one.
             self._loop.call_soon_threadsafe(self._scheduler.cancel, received.cancel)
@@ -114,6 +116,11 @@ class OrchestratorModel(TritonModel):
         self.shared_status.target_down.set(status.target_down)
         await self._responder.flush()
 
+    def _status(self) -> Status:
+        """The scheduler learns that the draft has gone only by calling it, which an idle server does not do."""
+        status = self._scheduler.status()
+        return replace(status, draft_down=status.draft_down or self.shared_status.draft_gone.get())
+
     def _obey(self) -> None:
         if self.shared_status.draining or self.shared_status.abort.get():
             self._scheduler.stop_admission()
@@ -124,6 +131,16 @@ class OrchestratorModel(TritonModel):
         self._scheduler.abort("the orchestrator is being unloaded")
         while self._own_requests:
             await self._responder.flush()
+
+
+def _of_ticket(request: Request, ticket: str) -> Request:
+    """The request with the tenant and the caller that the ticket names, whatever it said of them itself."""
+    tenant, _, caller = ticket.rpartition("/")[0].rpartition("/")
+    sampling = request.sampling
+    if tenant:  # No salt that another tenant chooses can give the same hash.
+        salted = f"{tenant}/{sampling.cache_salt}".encode()
+        sampling = replace(sampling, cache_salt=hashlib.sha256(salted).hexdigest())
+    return replace(request, sampling=sampling, tenant=tenant, fairness_key=caller)
 
 
 def _names(request: Any) -> tuple[str, str]:

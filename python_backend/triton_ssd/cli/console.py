@@ -10,7 +10,7 @@ from rich.status import Status
 from rich.text import Text
 
 from triton_ssd.config.settings import Settings
-from triton_ssd.serve.triton.logs import LogLine
+from triton_ssd.serve.triton.logs import DOOR, LogLine
 
 if TYPE_CHECKING:
     from triton_ssd.serve.service import Service
@@ -79,7 +79,7 @@ def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = No
     def report(line: LogLine) -> None:
         text = f"{line.model}: {line.text}" if line.model else line.text
         if line.level == logging.INFO and line.model and not verbose:
-            if loading:  # Later ones, such as a line for each request, are for the log file.
+            if loading and line.model != DOOR:  # The others, such as a line for each request, are for the log file.
                 progress.show(text, part=line.model)
         elif line.level or verbose:
             console.print(text, style=_style(line.level))

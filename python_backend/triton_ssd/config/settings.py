@@ -48,6 +48,10 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
         return self.lookahead_ceiling if CAPABILITIES[self.target_engine].fixed_lookahead else MAX_LOOKAHEAD
 
     @property
+    def origins(self) -> list[str]:
+        return self.allowed_origins.split(",") if self.allowed_origins else []
+
+    @property
     def own_key(self) -> str | None:
         """The API key that our commands show to a server which runs on these settings."""
         keys = self.api_key or (read_key_file(self.api_key_file) if self.api_key_file else ())

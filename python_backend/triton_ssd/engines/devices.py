@@ -157,8 +157,12 @@ def confine_process(cores: Collection[int]) -> None:
             os.sched_setaffinity(int(thread.name), cores)
 
 
+def has_gpu_driver() -> bool:
+    return any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))  # Linux, WSL2
+
+
 def _count_gpus() -> int:
-    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):  # Linux, WSL2
+    if not has_gpu_driver():
         return 0  # which saves importing torch
     import torch
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice, zip_longest
 
 from triton_ssd.errors import TooLongError
 from triton_ssd.pipeline.request import MAX_INT
@@ -22,27 +22,42 @@ class Batch:
     So one that fits passes one that waits, and costs it nothing: the passer is preempted once its room is all that
     the other lacks. The first always fits, because a request that could outgrow the store alone is refused. So the
     first always gets on, and each becomes the first.
+
+    The line has every tenant's first sequence before any tenant's second. A tenant goes to the back of the tenants
+    when one of its running sequences ends, so places that do not divide evenly go round.
     """
 
     def __init__(self, max_sequences: int) -> None:
         self.running: list[Sequence] = []
         self.kv = KvUsage()  # the target's store, once it has told
         self._max_sequences = max_sequences
-        self._arrived: dict[Sequence, None] = {}
+        self._tenants: dict[str, dict[Sequence, None]] = {}  # in their turns, each with its sequences as they arrived
         self._line: list[Sequence] = []  # made anew after an arrival or an end
 
     def __len__(self) -> int:
-        return len(self._arrived)
+        return sum(map(len, self._tenants.values()))
 
     @property
     def sequences(self) -> list[Sequence]:
-        return list(self._arrived)
+        return list(chain.from_iterable(self._tenants.values()))
 
     def add(self, sequence: Sequence) -> None:
-        self._arrived[sequence], self._line = None, []
+        self._tenants.setdefault(sequence.request.tenant, {})[sequence] = None
+        self._line = []
         sequence.on_end.callback(self._remove, sequence)
         if self.kv.total:
             _fit(sequence, self.kv.total)
+
+    def is_queued(self, sequence: Sequence) -> bool:
+        """Whether it waits, and has no token yet."""
+        return not sequence.round and sequence not in self.running
+
+    def giving_way_to(self, tenant: str) -> Sequence | None:
+        """In a full queue: the last sequence of the tenant with the most, if this tenant would still have no more."""
+        most = max(self._tenants.values(), key=len)
+        if len(most) < len(self._tenants.get(tenant, ())) + 2:
+            return None
+        return max(filter(self.is_queued, reversed(most)), key=lambda each: each.request.priority, default=None)
 
     def set_kv(self, kv: KvUsage) -> None:
         self.kv = kv
@@ -51,7 +66,7 @@ class Batch:
 
     def choose(self) -> list[Sequence]:
         """The next round's sequences. Leaving one out of a round closes it in both models."""
-        line = self._line = self._line or _in_turns(self.sequences)
+        line = self._line = self._line or self._new_line()
         chosen = [sequence for sequence in line if sequence.target_state.suspect][:1] or self._fitting(line)
         for sequence in set(self.running).difference(chosen):
             sequence.record.preempted()
@@ -66,6 +81,10 @@ class Batch:
         kept = sum(sequence.kv_after(0) - len(sequence.tokens) for sequence in self.running if sequence.decoding)
         return kept + max(0, self.kv.total - sum(sequence.kv_after(0) for sequence in self.running))
 
+    def _new_line(self) -> list[Sequence]:
+        lines = [_in_turns(list(sequences)) for sequences in self._tenants.values()]
+        return [sequence for turn in zip_longest(*lines) for sequence in turn if sequence is not None]
+
     def _fitting(self, line: list[Sequence]) -> list[Sequence]:
         head = line[: self._max_sequences]
         if sum(sequence.kv_after(HEADROOM) for sequence in head) <= self.kv.total:
@@ -74,8 +93,13 @@ class Batch:
         return list(islice((each for each in line if room.take(each, each in running)), self._max_sequences))
 
     def _remove(self, sequence: Sequence) -> None:
+        tenant = sequence.request.tenant
+        del self._tenants[tenant][sequence]
+        if not self._tenants[tenant]:
+            del self._tenants[tenant]
+        elif sequence in self.running:
+            self._tenants[tenant] = self._tenants.pop(tenant)
         self.running = [other for other in self.running if other is not sequence]  # A round may hold the old list.
-        del self._arrived[sequence]
         self._line = []
 
 
@@ -103,7 +127,7 @@ class _Room:
 
 
 def _in_turns(oldest_first: list[Sequence]) -> list[Sequence]:
-    """By priority, and within one, every client's first sequence before any client's second."""
+    """One tenant's line: by priority, and within one, every caller's first sequence before any caller's second."""
     counts: Counter[str] = Counter()
 
     def turn(sequence: Sequence) -> tuple[int, int]:

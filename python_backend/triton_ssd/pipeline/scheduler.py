@@ -62,10 +62,10 @@ class Scheduler:
         Raises RequestError, UnavailableError or GenerationError.
         """
         sequence = Sequence(request, self._config, self._decode, self._observer)
-        if refusal := self._refusal(request):
-            sequence.fail(*refusal)
-        elif request.runs_no_model:
+        if request.runs_no_model:
             sequence.finish(FinishReason.LENGTH)
+        elif refusal := self._refusal(request) or self._make_room(request):
+            sequence.fail(*refusal)
         else:
             self._enter(sequence, ticket or sequence.id)
         try:
@@ -80,9 +80,9 @@ class Scheduler:
             sequence.finish(FinishReason.CANCELLED)
 
     def abort(self, reason: str) -> None:
-        """End every request, running or waiting, with a GenerationError."""
+        """End every request. A queued one cannot be the cause, so it is unavailable, and may be tried elsewhere."""
         for sequence in self._batch.sequences:
-            sequence.fail(Ending.ERROR, reason)
+            sequence.fail(Ending.UNAVAILABLE if self._batch.is_queued(sequence) else Ending.ERROR, reason)
 
     def stop_admission(self) -> None:
         self._admitting = False
@@ -199,8 +199,6 @@ class Scheduler:
 
     def _refusal(self, request: Request) -> tuple[Ending, str] | None:
         config, length = self._config, len(request.prompt)
-        if request.runs_no_model:
-            return None
         if request.scores_prompt and not config.scores_prompts:
             return Ending.INVALID, "return_prompt_log_probs: the target's engine cannot give the prompt's logprobs"
         if not 0 < length < config.max_context:
@@ -211,9 +209,18 @@ class Scheduler:
             return Ending.UNAVAILABLE, "the server is stopping"
         if cause := self._verifier.target.down:
             return Ending.UNAVAILABLE, f"the target is down: {cause}"
-        if len(self._batch) >= config.max_sequences + config.max_queue:
-            return Ending.UNAVAILABLE, f"the queue is full (--max-queue is {config.max_queue}); try again later"
         return None
+
+    def _make_room(self, request: Request) -> tuple[Ending, str] | None:
+        """Returns the refusal if the queue stays full. One tenant cannot keep the others out by filling it."""
+        config = self._config
+        if len(self._batch) < config.max_sequences + config.max_queue:
+            return None
+        refusal = Ending.UNAVAILABLE, f"the queue is full (--max-queue is {config.max_queue}); try again later"
+        if displaced := self._batch.giving_way_to(request.tenant):
+            displaced.fail(*refusal)
+            return None
+        return refusal
 
     def _enter(self, sequence: Sequence, ticket: str) -> None:
         seconds = self._config.request_timeout

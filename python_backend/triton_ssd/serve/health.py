@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from triton_ssd_client.tensors import MODEL
+
 
 class State(StrEnum):
     LOADING = "loading"
@@ -25,3 +27,14 @@ class Health:
     @property
     def takes_requests(self) -> bool:
         return self.wants_requests or self.state == State.LEAVING
+
+    def is_ready(self, model: str) -> bool | None:
+        """For Triton's own probes, of a model or with "" of the server. None leaves the answer to Triton.
+
+        Triton knows nothing of a drain. Version 2.51 misses a dead model, and later ones give up over a dead draft.
+        """
+        if not self.wants_requests:
+            return False
+        if self.state == State.DEGRADED:
+            return {"": True, MODEL: True, "draft": False}.get(model)
+        return None

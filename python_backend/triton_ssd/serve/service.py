@@ -34,7 +34,7 @@ class Service:
     def running(self, report: Report, amend: Amend | None = None) -> Iterator[Server]:
         self.health = partial(Health, State.LOADING)
         try:
-            with running_triton(self._settings, report, self._flags.for_triton, amend) as server:
+            with running_triton(self._settings, report, self.door.log, self._flags.for_triton, amend) as server:
                 link = self.door.connect(server.sockets)
                 self.upstream = Upstream.of(self._settings, server.plans[0].checkpoint, link)
                 self.health = partial(Health, State.READY)

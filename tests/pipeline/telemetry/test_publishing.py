@@ -46,7 +46,7 @@ def publisher(recorder, port):
 def test_many_events_make_one_update_and_none_make_none(recorder, publisher, port):
     publisher.publish()
     after_a_first_round = {catalog.DRAFTED_AT, catalog.ACCEPTED_AT, catalog.CHOSEN, catalog.FORECAST}
-    assert {series.metric for series in port} == {*catalog.METRICS} - after_a_first_round
+    assert {series.metric for series in port} == {*catalog.METRICS} - after_a_first_round - {catalog.API_REQUESTS}
     for _ in range(2):
         port.clear()
         for _ in range(1000):

@@ -1,12 +1,14 @@
 """The limits that take long to reach at their real values, on a real server whose door has low ones."""
 
+import asyncio
 import gzip
 import json
 import select
 import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 import grpc
 import h2.connection
@@ -16,9 +18,11 @@ import pytest
 
 from tests.support import wire
 from tests.support.commands import TIMEOUT, wait_until
+from tests.support.door import lone_door
 from tests.support.serving import ENDLESS, PROMPT, ROOM, Endpoints, greedy
 from tests.support.wire import GENERATE, ROUTES
 from triton_ssd.config.settings import Settings, flag_name
+from triton_ssd.serve.door import triton_http
 from triton_ssd.serve.door.limits import Limits
 from triton_ssd.serve.door.link import SERVICE, STREAM_INFER
 from triton_ssd.serve.gateway.completions import answers
@@ -28,6 +32,7 @@ from triton_ssd_client import UnavailableError
 
 MIB = 2**20
 LIMITS = Limits(connections=40, send_seconds=2, request_bytes=16 * MIB, unread_bytes=2**17, all_unread_bytes=MIB)
+HALF_OF_THEM = 126 * MIB  # of the messages that are half sent
 WORDY = {"top_logprobs": 20, "mode": "ar", **ENDLESS}
 
 
@@ -145,15 +150,49 @@ def send_most_of_a_message(connection, size):
                 return
 
 
-def test_half_sent_grpc_messages_take_bounded_memory(running, target):
+@contextmanager
+def half_sent_messages(running):
+    """Gives the most that this process, which has the door, grew by while they were sent."""
     before, most = psutil.Process().memory_info().rss, 0
     with ExitStack() as stack:
         for _ in range(LIMITS.connections - 4):
             send_most_of_a_message(stack.enter_context(wire.connect(running, "grpc")), 7 * MIB)
             most = max(most, psutil.Process().memory_info().rss - before)
             time.sleep(0.05)
+        yield most
+
+
+def test_half_sent_grpc_messages_take_bounded_memory(running, target):
+    with half_sent_messages(running) as growth:
         assert running.generate("http").token_ids == greedy(target)
-    assert most < 126 * MIB  # half of what was sent
+    assert growth < HALF_OF_THEM
+
+
+def test_memory_that_the_process_has_freed_is_no_room_for_half_sent_messages():
+    ballast = bytearray(b"a") * (200 * MIB)
+    with lone_door(LIMITS) as door:
+        del ballast
+        with half_sent_messages(door) as growth:
+            assert growth < HALF_OF_THEM
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_may_outlast_the_time_to_send_a_request_that_offers_an_upgrade(monkeypatch, stream):
+    """The JDK's client and `curl --http2` offer HTTP/2 with every request."""
+    limits = replace(LIMITS, send_seconds=1)
+
+    async def answer_slowly(_, request, send):
+        await asyncio.sleep(0.1 if stream else 1.1 * limits.send_seconds)
+        await send({"type": "http.response.start", "status": 200})
+        await asyncio.sleep(1.1 * limits.send_seconds if stream else 0)
+        await send({"type": "http.response.body", "body": b"the answer"})
+
+    monkeypatch.setattr(triton_http._Proxy, "_forward", answer_slowly)
+    upgrade = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2_settings": "AAMAAABk"}
+    with lone_door(limits) as door, wire.connect(door, "http", wire.post(GENERATE, {}, **upgrade)) as connection:
+        assert wire.reply(connection) == (200, "the answer")
+        connection.sendall(wire.head("/v2/health/ready", {}, "GET"))
+        assert wire.reply(connection)[0] == 503
 
 
 @pytest.mark.parametrize("port", ["grpc", "http", "openai"])

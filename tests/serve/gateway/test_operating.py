@@ -1,6 +1,8 @@
 """The settings that operators give the OpenAI endpoint, and how it fails."""
 
+import hashlib
 import json
+from queue import SimpleQueue
 
 import grpc
 import openai
@@ -10,6 +12,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support import wire
 from tests.support.commands import TIMEOUT, wait_until
+from tests.support.door import accesses
 from tests.support.models import END_TOKEN
 from tests.support.schemas import (
     BRIEF,
@@ -28,9 +31,9 @@ from triton_ssd.config.settings import Settings, load_settings
 from triton_ssd.config.settings_schema import KEY_VARIABLE
 from triton_ssd.errors import StartupError
 from triton_ssd_client import Client, ClientError
-from triton_ssd_client.keys import key_digest
+from triton_ssd_client.keys import key_digest, key_headers
 
-KEY = "sk-a:b,c=d"
+KEY, SECOND_KEY, FILED_KEY = "sk-a:b,c=d", "sk-second", "sk-from-the-file-0123"
 ASK = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"max_tokens": 30000, "extra_body": {"ignore_eos": True}}
 
@@ -46,14 +49,23 @@ def biased(**markers):
 
 
 @pytest.fixture(scope="module")
-def server(start, tmp_path_factory):
+def key_file(tmp_path_factory):
+    (file := tmp_path_factory.mktemp("keys") / "keys.txt").write_text(FILED_KEY)
+    return file
+
+
+@pytest.fixture(scope="module")
+def server(start, tmp_path_factory, key_file):
     folder = write_tool_user(tmp_path_factory.mktemp("thinker"), "{{ messages[0].content }}")
     (folder / "generation_config.json").write_text(
         json.dumps({"eos_token_id": END_TOKEN, "temperature": 0.5, "top_k": 4})
     )
     (template := folder / "modèle.jinja").write_text(HERMES_TEMPLATE, encoding="utf-8-sig")
     chat = {"chat_template": template, "chat_template_kwargs": '{"enable_thinking": false}'}
-    return start("--generation-config", target=folder, draft=folder, api_key=KEY, served_model_name="ours", **chat)
+    keys = f"--api-key={SECOND_KEY}", f"--api-key-file={key_file}"
+    return start(
+        "--generation-config", *keys, target=folder, draft=folder, api_key=KEY, served_model_name="ours", **chat
+    )
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +188,67 @@ def test_the_key_opens_tritons_ports_and_is_written_nowhere(server, command):
     assert configs and KEY not in written and key_digest(KEY) not in written
 
 
+def cached_tokens(server, port, key, prompt, **fields):
+    if port == "openai":
+        with server.openai(key) as api:
+            answer = api.completions.create(model="ours", prompt=prompt, max_tokens=1, extra_body=fields)
+        return answer.usage.prompt_tokens_details.cached_tokens
+    with Client(server.url(port), timeout=TIMEOUT, api_key=key) as client:
+        return client.generate(prompt, max_tokens=1, **fields).stats.cached_tokens
+
+
+def test_each_key_has_its_own_cached_prefixes_on_every_port(server):
+    prompt = "What one tenant has asked is no business of another. " * 2
+    for key, port in {KEY: "openai", SECOND_KEY: "http", FILED_KEY: "grpc"}.items():
+        assert cached_tokens(server, port, key, prompt) == 0
+        assert all(cached_tokens(server, each, key, prompt) for each in ("openai", "http", "grpc"))
+    assert cached_tokens(server, "http", KEY, prompt, cache_salt="a user of that key") == 0
+
+
+def test_a_client_that_knows_anothers_tenant_still_cannot_claim_it(server):
+    def orchestrate(key, ticket="", **fields):
+        """Called directly with a whole message, the orchestrator answers with its ticket."""
+        text = json.dumps({"request": {"prompt": [7] * 100, "max_tokens": 1, **fields}})
+        request = service_pb2.ModelInferRequest(model_name="orchestrator")
+        request.inputs.add(name="request", datatype="BYTES", shape=[1, 1]).contents.bytes_contents.append(text.encode())
+        request.parameters["ssd_ticket"].string_param = ticket
+        with wire.channel(server) as channel:
+            (response,) = wire.stream(channel, [request], key)
+        sealed = service_pb2.ModelStreamInferResponse.FromString(response).infer_response.raw_output_contents[0]
+        answer = json.loads(sealed[sealed.index(b'{"ticket"') :])
+        return answer["ticket"], answer["chunk"]["stats"]["cached_tokens"]
+
+    ticket, _ = orchestrate(KEY)
+    tenant = ticket.partition("/")[0]
+    salt = hashlib.sha256(f"{tenant}/".encode()).hexdigest()
+    assert orchestrate(KEY)[1] > 0
+    assert orchestrate(SECOND_KEY, ticket, tenant=tenant, sampling={"cache_salt": salt})[1] == 0
+    body = {"text_input": "a", "parameters": {"ssd_ticket": ticket}}
+    assert wire.ask(server, "http", wire.post(wire.GENERATE, body, SECOND_KEY))[0] == 400
+
+
+def test_a_key_that_leaves_the_file_ends_its_open_stream_and_the_others_keep_their_prefixes(server, key_file):
+    prompt, leaving, requests = "This outlasts a change of the keys. " * 3, "sk-soon-to-be-revoked", SimpleQueue()
+
+    def opens():
+        return wire.ask(server, "http", wire.head("/v2", key_headers(leaving), "GET"))[0] == 200
+
+    cached_tokens(server, "grpc", FILED_KEY, prompt)
+    key_file.write_text(f"{leaving}\n{FILED_KEY}")
+    wait_until(opens)
+    with wire.channel(server) as channel:
+        call = wire.stream(channel, iter(requests.get, None), leaving)
+        requests.put(wire.message(stream=False, max_tokens=1))
+        assert b"text_output" in next(call)
+        key_file.write_text(FILED_KEY)
+        wait_until(lambda: not opens())
+        requests.put(wire.message(stream=False, max_tokens=1))
+        requests.put(None)
+        assert call.code() == grpc.StatusCode.UNAUTHENTICATED
+    assert cached_tokens(server, "grpc", FILED_KEY, prompt) > 0
+    server.wait_for("The number of API keys is now 3")
+
+
 def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(tmp_path, monkeypatch):
     (file := tmp_path / "ssd.toml").write_text('api-key = "file"')
     monkeypatch.setenv(KEY_VARIABLE, "variable\n")
@@ -185,7 +258,6 @@ def test_a_key_from_the_environment_wins_over_the_file_and_no_message_shows_one(
             load_settings(None, {"api_key": key})
 
 
-@pytest.mark.exhaustive
 def test_a_client_that_leaves_is_cancelled_where_the_user_has_restricted_grpc(start, tiny):
     started = start("--", "--grpc-restricted-protocol=inference:own=word", target=tiny(**LONG_CONTEXT), **ROOM)
     request = wire.message(max_tokens=1)
@@ -200,7 +272,6 @@ def test_a_client_that_leaves_is_cancelled_where_the_user_has_restricted_grpc(st
     started.close()
 
 
-@pytest.mark.exhaustive
 def test_llamas_calls_come_through_a_server_without_a_grpc_port(start, tmp_path):
     started = start("--", "--allow-grpc=false", target=write_tool_user(tmp_path, LLAMA_TEMPLATE))
     with started.openai() as api:
@@ -214,7 +285,6 @@ def test_llamas_calls_come_through_a_server_without_a_grpc_port(start, tmp_path)
     started.close()
 
 
-@pytest.mark.exhaustive
 def test_a_full_queue_a_restart_a_failure_and_a_drain(start, tiny, sibling):
     target = tiny(**LONG_CONTEXT)
     limits = {"max_sequences": 1, "max_queue": 1, "drain_timeout": 1, "on_draft_failure": "restart", **ROOM}
@@ -228,16 +298,18 @@ def test_a_full_queue_a_restart_a_failure_and_a_drain(start, tiny, sibling):
                 chat(api, n=8, **ENDLESS)
         assert all(answer.result(TIMEOUT).finish_reason for answer in held)
         assert (full.value.status_code, full.value.type) == (503, "server_error")
-        with pytest.raises(openai.InternalServerError, match="allow no token") as failed:
+        with pytest.raises(openai.APIStatusError, match="bad_words"):
             started.wait_until_idle()
             chat(api, response_format={"type": "json_object"}, extra_body={"bad_words": ["{"]})
-        assert failed.value.status_code == 500
 
+        first_log = started.log
         started.stub("draft").kill()
         started.wait_for_health("loading")
         with pytest.raises(openai.InternalServerError, match="status is loading"):
             chat(api)
         wait_until(lambda: started.stderr.count("Ready") == 2)
+
+        assert started.log == first_log
 
         stream = chat(api, stream=True, **ENDLESS)
         next(stream)
@@ -246,3 +318,16 @@ def test_a_full_queue_a_restart_a_failure_and_a_drain(start, tiny, sibling):
             list(stream)
     started.assert_stopped_cleanly()
     assert "fork" not in started.stderr
+    causes = {line["cause"] for line in accesses(first_log) if line["route"] == "/v1/chat/completions"}
+    assert causes >= {"queue_full", "loading", "stopping"}
+
+
+def test_an_idle_server_tells_that_its_draft_has_died(server):
+    """This is the last test of the module's server."""
+    server.wait_until_idle()
+    assert server.metric("ssd_kv_tokens", model="draft") > 0
+    server.stub("draft").kill()
+    wait_until(lambda: server.metric("ssd_draft_up") == server.metric("ssd_kv_tokens", model="draft") == 0)
+    server.wait_for_health("degraded")
+    statuses = [HTTP.get(f"{server.url('http')}/v2/{path}/ready").status_code for path in ("health", "models/draft")]
+    assert statuses == [200, 503]

@@ -77,7 +77,7 @@ def test_mutual_tls_lets_in_only_a_client_with_a_certificate(tmp_path):
     def reaches_the_door(port, *own):
         credentials = grpc.ssl_channel_credentials(certificate.read_bytes(), *(file.read_bytes() for file in own))
         with grpc.secure_channel(f"127.0.0.1:{port}", credentials, [("grpc.enable_http_proxy", 0)]) as channel:
-            call = channel.unary_unary("/grpc.health.v1.Health/Check").future(b"", timeout=TIMEOUT)
+            call = channel.unary_unary("/inference.GRPCInferenceService/ServerLive").future(b"", timeout=TIMEOUT)
             return "the server is not ready" in call.details()
 
     with open_door("--grpc-use-ssl-mutual=true", *files) as settings:

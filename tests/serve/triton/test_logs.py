@@ -1,6 +1,8 @@
 import logging
 from contextlib import closing
 
+import pytest
+
 from triton_ssd.serve.triton import logs
 from triton_ssd.serve.triton.logs import LogLine, ServerLog
 
@@ -10,6 +12,23 @@ def test_a_request_id_in_one_of_tritons_lines_cannot_pass_for_a_models_mark():
     with closing(ServerLog()) as log:
         log.path.write_text(f"{forged}\n 50%|## [triton-ssd WARNING draft] slow\n")
         assert log.new_lines() == [LogLine(forged), LogLine("slow", logging.WARNING, "draft")]
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_errors_about_a_gpu_count_only_on_a_host_with_one_and_crowd_out_no_other(monkeypatch, has_gpu):
+    monkeypatch.setattr(logs, "has_gpu_driver", lambda: has_gpu)
+    about_gpus = [f"CUDA error {number}: out of memory" for number in range(4)]
+    with closing(ServerLog()) as log, log.path.open("a") as triton:
+        for error in (*about_gpus, "failed to load 'target'"):
+            print(f"E1225 17:54:35.1 7 server.cc:1] {error}", file=triton, flush=True)
+            log.new_lines()
+    assert log.triton_errors == ["failed to load 'target'", *(about_gpus[:3] if has_gpu else [])]
+
+
+def test_an_empty_log_is_not_kept():
+    with closing(ServerLog()) as log:
+        assert log.path.exists()
+    assert not log.path.exists()
 
 
 def test_a_full_log_is_set_aside_and_goes_on(monkeypatch):

@@ -57,7 +57,8 @@ def _times(name: str, text: str) -> Metric:
     return _declare(f"{name}_seconds", Kind.HISTOGRAM, text, buckets=_SECONDS)
 
 
-REQUESTS = _counter("requests", "Requests that have ended, refused ones too.", "finish_reason")
+API_REQUESTS = _counter("api_requests", "Requests on any port that have ended, refused ones too.", "route", "status")
+REQUESTS = _counter("requests", "Generations that have ended. Each choice of an answer is one.", "finish_reason")
 RUNNING = _gauge("requests_running", "Requests in the current round.")
 WAITING = _gauge("requests_waiting", "Requests in the queue.")
 PREEMPTIONS = _counter("preemptions", "Times that a running request gave up its KV, to be recomputed later.")

@@ -81,4 +81,4 @@ class Observer:
         """A running sequence was set aside, to be recomputed."""
 
     def ended(self, summary: Summary) -> None:
-        """Exactly once for each request, refused ones too."""
+        """Exactly once for each request that needs a model, refused ones too."""

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Protocol
 from urllib.parse import quote
@@ -12,6 +12,7 @@ from triton_ssd.pipeline.telemetry.catalog import HITS, MISSES, Series
 from triton_ssd.pipeline.telemetry.observer import Status, Summary
 from triton_ssd.pipeline.telemetry.recorder import Recorder
 from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import KvUsage
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,10 @@ def gauges(status: Status) -> dict[Series, float]:
         catalog.DRAFT_UP(): int(not status.draft_down),
         catalog.TARGET_UP(): int(not status.target_down),
     }
-    for model, kv in (("target", status.target_kv), ("draft", status.draft_kv)):
+    # A model that is down has no KV that a request could use, whatever its latest reply said.
+    target_kv = KvUsage() if status.target_down else status.target_kv
+    draft_kv = KvUsage() if status.draft_down else status.draft_kv
+    for model, kv in (("target", target_kv), ("draft", draft_kv)):
         states = {"in_use": kv.in_use, "reusable": kv.reusable, "free": max(0, kv.total - kv.in_use - kv.reusable)}
         values |= {catalog.KV_TOKENS(model, state): tokens for state, tokens in states.items()}
     if estimate := status.estimate:
@@ -44,9 +48,7 @@ def gauges(status: Status) -> dict[Series, float]:
 def request_line(ended_at: float, summary: Summary) -> str:
     stats = summary.stats
     fields = {
-        "time": datetime.fromtimestamp(ended_at, UTC).isoformat(timespec="milliseconds"),
-        # The client chooses it. Without spaces, brackets or line breaks it can pass for no field, mark or error.
-        "id": quote(summary.label, safe="/:", errors="replace") or "-",
+        "id": log_id(summary.label),
         "finish_reason": summary.ending,
         "mode": summary.mode,
         "prompt_tokens": summary.prompt_tokens,
@@ -63,7 +65,17 @@ def request_line(ended_at: float, summary: Summary) -> str:
         "decode_seconds": f"{stats.decode_seconds:.3f}",
         "total_seconds": f"{summary.seconds:.3f}",
     }
-    return "request " + " ".join(f"{name}={value}" for name, value in fields.items())
+    return log_line("request", ended_at, fields)
+
+
+def log_line(kind: str, at: float, fields: Mapping[str, object]) -> str:
+    time = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
+    return " ".join([kind, f"time={time}", *(f"{name}={value}" for name, value in fields.items())])
+
+
+def log_id(label: str) -> str:
+    """The client chooses it. Without spaces, brackets or line breaks it can pass for no field, mark or error."""
+    return quote(label, safe="/:", errors="replace") or "-"
 
 
 class HitRateWatch:

@@ -98,6 +98,7 @@ class Record:
         ended, request = now(), self._request
         choice = str(self._estimate) if self._estimate and self._mode == Mode.AUTO else ""
         stats = replace(self._stats, queue_seconds=(self._admitted or ended) - self._arrived, choice=choice)
-        counts = len(request.prompt), self._output_tokens
-        self._observer.ended(Summary(request.label, self._mode, ending, *counts, ended - self._arrived, stats, error))
+        if not request.runs_no_model:  # To tokenize a prompt is no generation.
+            counts, seconds = (len(request.prompt), self._output_tokens), ended - self._arrived
+            self._observer.ended(Summary(request.label, self._mode, ending, *counts, seconds, stats, error))
         return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats

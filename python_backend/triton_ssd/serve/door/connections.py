@@ -15,6 +15,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from triton_ssd.serve.door.access import OTHER_ROUTE, Access, AccessLog
 from triton_ssd.serve.door.limits import MAX_HEADER_BYTES, MAX_HEADERS, Limits, Refusal, invalid, unavailable
 
 Render = Callable[[Refusal], Response]
@@ -30,8 +31,8 @@ _SENT_WHOLE = (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)  # type: ign
 class Connections:
     """Those of all HTTP ports. At the limit, the one that has kept the server waiting longest makes room."""
 
-    def __init__(self, limits: Limits, keep_alive: bool) -> None:
-        self.limits, self.state = limits, ServerState()
+    def __init__(self, limits: Limits, log: AccessLog, keep_alive: bool) -> None:
+        self.limits, self.log, self.state = limits, log, ServerState()
         self.state.default_headers = [] if keep_alive else [(b"connection", b"close")]
         self.open: set[Connection] = set()
         self.waiting: dict[Connection, None] = {}  # for the client to send or to read
@@ -140,6 +141,7 @@ class Connection(H11Protocol):
         """End the connection. What still comes is dropped: closed at once, the client might never see the refusal."""
         if self not in self._all.open:
             return
+        self._record(refusal)
         if self.transport.is_closing() or self.conn.our_state is h11.SEND_BODY:
             self.abort()
             return
@@ -156,6 +158,15 @@ class Connection(H11Protocol):
     def abort(self) -> None:
         self._detach()
         self.transport.abort()
+
+    def _record(self, refusal: Refusal) -> None:
+        """The guard logs a request once its headers have come. Until then, only the connection knows of it."""
+        if self.cycle and not self.cycle.response_complete:
+            self.scope["state"]["refusal"] = refusal
+            return
+        access = Access(OTHER_ROUTE, self.client[0] if self.client else "")
+        access.failed(refusal.status, str(refusal))
+        self._all.log.add(access)
 
     def _detach(self) -> None:
         """To the request that is under way, its client has left."""

@@ -1,9 +1,11 @@
 """Opens the ports. They have a thread of their own, so they answer while Triton loads, drains or is restarted."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -11,6 +13,7 @@ import grpc
 from triton_ssd.api.tensors import GENERATING
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
+from triton_ssd.serve.door.access import AccessLog
 from triton_ssd.serve.door.connections import Connections
 from triton_ssd.serve.door.guard import Guard, HttpPort
 from triton_ssd.serve.door.keys import Keys
@@ -22,6 +25,7 @@ from triton_ssd.serve.door.triton_http import http_port, metrics_port
 from triton_ssd.serve.health import Health, State
 from triton_ssd.serve.ports import Sockets, bracketed, listen
 from triton_ssd.serve.triton.flags import Tls, TritonFlags
+from triton_ssd.serve.triton.logs import ServerLog
 
 Result = TypeVar("Result")
 
@@ -29,6 +33,8 @@ _EXIT_SECONDS = 2  # for clients to read their last responses
 
 
 class Door:
+    log: ServerLog  # while it is open. One Triton after another writes to it too.
+
     def __init__(
         self, settings: Settings, flags: TritonFlags, limits: Limits, openai: HttpPort, health: Callable[[], Health]
     ) -> None:
@@ -38,6 +44,7 @@ class Door:
         self._settings, self._flags, self._limits, self._openai = settings, flags, limits, openai
         self._keys, self._budget, self._backlog = Keys(settings), Budget(limits.request_bytes), Backlog(limits)
         self._link: Link | None = None
+        self._grpc: GrpcPort | None = None
         self._ports = AsyncExitStack()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="door", daemon=True)
@@ -53,7 +60,7 @@ class Door:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._run(self._close())
+            self._run(self._ports.aclose())
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -64,6 +71,8 @@ class Door:
 
         async def connect() -> Link:
             self._link = Link(sockets, self._limits, self._budget, self._flags.grpc.keys)
+            if self._grpc:
+                self._grpc.messages.measure_anew()
             return self._link
 
         return self._run(connect())
@@ -86,28 +95,35 @@ class Door:
 
     async def _open(self) -> None:
         settings, flags = self._settings, self._flags
+        self.log = self._ports.enter_context(closing(ServerLog()))
+        self._ports.push_async_callback(_stop_other_tasks)  # before the log closes, since each request has a line
+        accesses = AccessLog(self.log.write)
+        follow_keys = self._keys.follow_file(partial(self.log.write, logging.WARNING))
+        self._ports.push_async_callback(_stop, asyncio.create_task(follow_keys))
         # A balancer of connections, such as a Kubernetes Service, can only move a client that connects again.
-        connections = Connections(self._limits, keep_alive=not settings.drain_delay)
+        connections = Connections(self._limits, accesses, keep_alive=not settings.drain_delay)
         self._ports.push_async_callback(connections.close, _EXIT_SECONDS)
-        ports = [(settings, "openai_port", self._openai), (settings, "http_port", http_port(self._linked, flags.http))]
+        triton = http_port(self._linked, self._health, flags.http)
+        ports = [(settings, "openai_port", self._openai), (settings, "http_port", triton)]
         if flags.allow_metrics:
-            ports.append((settings.model_copy(update=flags.metrics_place), "metrics_port", metrics_port(self._linked)))
+            metrics = metrics_port(self._linked, accesses.metrics)
+            ports.append((settings.model_copy(update=flags.metrics_place), "metrics_port", metrics))
         for place, name, port in ports:
             listener = self._ports.enter_context(listen(place, name))
-            guard = Guard(port, self._keys, self._budget, self._backlog)
+            guard = Guard(port, self._keys, settings.origins, self._budget, self._backlog, accesses)
             self._ports.push_async_callback(
                 _stop, asyncio.create_task(connections.accept(listener, guard, port.response))
             )
         if flags.allow_grpc:
-            await self._open_grpc()
+            await self._open_grpc(accesses)
 
-    async def _open_grpc(self) -> None:
+    async def _open_grpc(self, accesses: AccessLog) -> None:
         settings, flags = self._settings, self._flags
         # gRPC's clients then connect again in time, through the balancer. Their calls go on.
         ageing = {"grpc.max_connection_age_ms": settings.drain_delay * 1000 // 3} if settings.drain_delay else {}
         options = server_options(self._limits) | ageing | flags.grpc_options
-        port = GrpcPort(self._linked, flags.grpc, self._keys, self._limits, self._backlog)
-        server = grpc.aio.server(handlers=[port], options=list(options.items()))
+        self._grpc = GrpcPort(self._linked, self._health, flags.grpc, self._keys, self._backlog, accesses)
+        server = grpc.aio.server(handlers=[self._grpc], options=list(options.items()))
         listen(settings, "grpc_port").close()  # gRPC's own error would not say what is wrong.
         address = f"{bracketed(settings.host)}:{settings.grpc_port}"
         if flags.tls:
@@ -117,14 +133,14 @@ class Door:
         await server.start()
         self._ports.push_async_callback(server.stop, _EXIT_SECONDS)
 
-    async def _close(self) -> None:
-        await self._ports.aclose()
-        await asyncio.gather(*map(_stop, asyncio.all_tasks() - {asyncio.current_task()}))
-
 
 async def _stop(task: asyncio.Task[Any]) -> None:
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
+
+
+async def _stop_other_tasks() -> None:
+    await asyncio.gather(*map(_stop, asyncio.all_tasks() - {asyncio.current_task()}))
 
 
 def _add_secure_port(server: Any, address: str, tls: Tls) -> None:

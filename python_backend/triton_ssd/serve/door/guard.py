@@ -1,22 +1,28 @@
 """What every HTTP port does with a request before its own routes see it, and for as long as they work on it."""
 
+import asyncio
 import json
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from triton_ssd.serve.door.access import OTHER_ROUTE, Access, AccessLog
 from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import MAX_BODY_BYTES, Budget, Claim, Refusal, invalid
+from triton_ssd.serve.door.origins import check_origin
 from triton_ssd.serve.door.outbox import Backlog, Outbox
 
+_ID_HEADER = "x-request-id"
 _PIECE_BYTES = 2**16
 _MARK_BYTES = 32  # about what each comma or bracket of JSON costs once it is parsed
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -29,6 +35,15 @@ class HttpPort:
     locked: tuple[HTTPStatus, str]  # the refusal without the key
     error_body: Callable[[Refusal], object]
     headers: Callable[[Request], dict[str, str]] = lambda _: {}  # for any response. The app finds them in its `state`.
+    routes: Sequence[str] = ()  # as Starlette writes them, such as /v1/models/{name:path}
+    fields: Container[str] = ()  # of its bodies. The log may name these.
+
+    def route(self, path: str) -> str:
+        return next((route for route, pattern in self._patterns.items() if pattern.match(path)), OTHER_ROUTE)
+
+    @cached_property
+    def _patterns(self) -> dict[str, re.Pattern[str]]:
+        return {route: compile_path(route)[0] for route in self.routes}
 
     def response(self, refusal: Refusal) -> Response:
         headers = refusal.headers | (
@@ -37,39 +52,66 @@ class HttpPort:
         return Response(json.dumps(self.error_body(refusal)), refusal.status, headers, "application/json")
 
 
+@dataclass(frozen=True)
 class Guard:
-    def __init__(self, port: HttpPort, keys: Keys, budget: Budget, backlog: Backlog) -> None:
-        self._port, self._keys, self._budget, self._backlog = port, keys, budget, backlog
+    """The app finds `tenant`, `response_headers` and `access` in the scope's `state`."""
+
+    port: HttpPort
+    keys: Keys
+    origins: Sequence[str]
+    budget: Budget
+    backlog: Backlog
+    log: AccessLog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        is_open, request.state.response_headers = self._port.is_open(request), self._port.headers(request)
+        request, state = Request(scope, receive), scope["state"]
+        is_open, headers = self.port.is_open(request), self.port.headers(request)
+        request_id = headers.get(_ID_HEADER) or request.headers.get(_ID_HEADER, "")
+        client = request.client.host if request.client else ""
+        access = Access(self.port.route(scope["path"]), client, request_id, is_open, self.port.fields)
+        state.update(response_headers=headers, access=access)
         try:
-            tenant = self._keys.tenant(request.headers)
-            if tenant is None and not is_open:
-                raise Refusal(*self._port.locked)
-            request.state.tenant = tenant or ""
-            with closing(Claim(self._budget)) as claim:
+            state["tenant"] = self._admit(request.headers, is_open)
+            with closing(Claim(self.budget)) as claim:
                 await self._answer(scope, await _read(request, None if is_open else claim), receive, send)
         except Refusal as refusal:
-            scope["state"]["refuse"](refusal.of(scope["path"], request.state.response_headers))
+            state["refuse"](refusal.of(scope["path"], headers))
         except ClientDisconnect:
             pass
+        except Exception:
+            access.failed(HTTPStatus.INTERNAL_SERVER_ERROR, "")
+            raise
+        finally:
+            if sent := state.get("refusal"):  # The connection may have sent one of its own.
+                access.failed(sent.status, str(sent))
+            self.log.add(access)
+
+    def _admit(self, headers: Headers, is_open: bool) -> str:
+        """Returns the tenant."""
+        check_origin(headers, self.origins)
+        tenant = self.keys.tenant(headers)
+        if tenant is None and not is_open:
+            raise Refusal(*self.port.locked)
+        return tenant or ""
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        outbox: Outbox[Message] = Outbox(self._backlog)
+        outbox: Outbox[Message] = Outbox(self.backlog)
+        state, status = scope["state"], HTTPStatus.OK
 
         async def whole_body() -> Message:
             return {"type": "http.request", "body": body}
 
         async def put(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
-                own = ((name.encode(), value.encode()) for name, value in scope["state"]["response_headers"].items())
-                message = {**message, "headers": [*message.get("headers", ()), *own]}
+                own = ((name.encode(), value.encode()) for name, value in state["response_headers"].items())
+                message, status = {**message, "headers": [*message.get("headers", ()), *own]}, message["status"]
+            elif not message.get("more_body"):
+                state["access"].answered(status)
             outbox.put(message, len(message.get("body", b"")))
 
         async def work() -> None:
-            await self._port.app(scope, whole_body, put)
+            await self.port.app(scope, whole_body, put)
 
         await outbox.relay(work(), partial(_send_in_pieces, send), _left(receive))
 
@@ -80,11 +122,13 @@ async def _read(request: Request, claim: Claim | None) -> bytes:
     body, sent, size, inflater = bytearray(), 0, 0, _inflater(request.headers)
     async for data in request.stream():
         _check_size(sent := sent + len(data))
-        plain = _inflated(inflater, data, MAX_BODY_BYTES + 1 - size) if inflater else data
-        _check_size(size := size + len(plain))
-        if claim:
-            claim.grow(len(plain) + _MARK_BYTES * sum(map(plain.count, b",[{")))
-            body += plain
+        for plain in _inflated(inflater, data) if inflater else [data]:
+            _check_size(size := size + len(plain))
+            if claim:
+                claim.grow(len(plain) + _MARK_BYTES * sum(map(plain.count, b",[{")))
+                body += plain
+            if inflater:  # A few kilobytes can hold megabytes, so other clients get a turn after each piece.
+                await asyncio.sleep(0)
     if inflater and sent and (not inflater.eof or inflater.unused_data):
         raise invalid("the body is not one whole compressed stream")
     return bytes(body)
@@ -103,9 +147,11 @@ def _inflater(headers: Headers) -> "zlib._Decompress | None":
     return zlib.decompressobj(_GZIP_OR_ZLIB) if encoding in ("gzip", "deflate") else None
 
 
-def _inflated(inflater: "zlib._Decompress", data: bytes, most: int) -> bytes:
+def _inflated(inflater: "zlib._Decompress", data: bytes) -> Iterator[bytes]:
     try:
-        return inflater.decompress(data, most)
+        while piece := inflater.decompress(data, _PIECE_BYTES):
+            yield piece
+            data = b"" if inflater.eof else inflater.unconsumed_tail
     except zlib.error as error:
         raise invalid(f"the body cannot be decompressed: {error}") from error
 

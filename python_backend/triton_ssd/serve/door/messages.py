@@ -26,12 +26,17 @@ class Messages:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._process = limits, psutil.Process()
         self._always_allowed = limits.request_bytes // MAX_BODY_BYTES
-        self._most_memory = self._process.memory_info().rss + 2 * limits.request_bytes + limits.all_unread_bytes
+        self._most_growth = 2 * limits.request_bytes + limits.all_unread_bytes
+        self.measure_anew()
         self._numbers = count()
         # The reads that wait, by their calls' numbers.
         self._keyed: dict[int, asyncio.Timeout] = {}
         self._unkeyed: dict[int, asyncio.Timeout] = {}
         self._watch: asyncio.Task[None] | None = None
+
+    def measure_anew(self) -> None:
+        """Growth counts from the least memory since this call. What loading has taken until now is no message's."""
+        self._least_memory = self._process.memory_info().rss
 
     def reader(self, context: Any, keyed: bool) -> Read:
         return partial(self._read, context, next(self._numbers), self._keyed if keyed else self._unkeyed)
@@ -66,7 +71,10 @@ class Messages:
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _is_full(self) -> bool:
-        return self._process.memory_info().rss > self._most_memory
+        """Memory that the process has given back for other reasons is not room for more messages."""
+        memory = self._process.memory_info().rss
+        self._least_memory = min(self._least_memory, memory)
+        return memory > self._least_memory + self._most_growth
 
 
 def _break_off(read: asyncio.Timeout) -> None:

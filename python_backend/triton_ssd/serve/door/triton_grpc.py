@@ -1,16 +1,18 @@
 """The gRPC port. Every method is served as a stream of bytes, so that nothing is read before the key is checked."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from triton_ssd.api.tensors import GENERATING
+from triton_ssd.serve.door.access import OTHER_ROUTE, Access, AccessLog
 from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import (
     MAX_BODY_BYTES,
@@ -24,16 +26,21 @@ from triton_ssd.serve.door.limits import (
 )
 from triton_ssd.serve.door.link import SERVICE, STREAM_INFER, FindLink, Metadata
 from triton_ssd.serve.door.messages import Messages, Read
+from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.door.outbox import Backlog, Outbox
 from triton_ssd.serve.door.tensors import check_message, declared_inputs
 from triton_ssd.serve.door.triton_http import CLOSED_API
+from triton_ssd.serve.health import Health
 from triton_ssd.serve.triton.flags import Forwarding
 from triton_ssd_client.keys import GRPC_KEY_HEADER
 
-_HEALTH = {
-    "/grpc.health.v1.Health/Check",
-    *(f"{SERVICE}/{name}" for name in ("ServerLive", "ServerReady", "ModelReady")),
+# By method: its response for not ready, and for ready.
+_READINESS = {
+    "/grpc.health.v1.Health/Check": (b"\x08\x02", b"\x08\x01"),  # The field `status` is NOT_SERVING or SERVING.
+    f"{SERVICE}/ServerReady": (b"", service_pb2.ServerReadyResponse(ready=True).SerializeToString()),
+    f"{SERVICE}/ModelReady": (b"", service_pb2.ModelReadyResponse(ready=True).SerializeToString()),
 }
+_HEALTH = {f"{SERVICE}/ServerLive", *_READINESS}
 _METHODS = _HEALTH | {
     f"{SERVICE}/{method.name}" for method in service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
 }
@@ -46,7 +53,11 @@ _CODES = {
     HTTPStatus.REQUEST_TIMEOUT: grpc.StatusCode.DEADLINE_EXCEEDED,
     HTTPStatus.INTERNAL_SERVER_ERROR: grpc.StatusCode.INTERNAL,
     HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    HTTPStatus.NOT_IMPLEMENTED: grpc.StatusCode.UNIMPLEMENTED,
 }
+_STATUSES = {code: status for status, code in _CODES.items()}
+_LOCKED = HTTPStatus.UNAUTHORIZED, f"This protocol is restricted, expecting header '{GRPC_KEY_HEADER}'"
+_ERROR_FIELD = b"\x0a"  # `error_message` is a response's first field, so an answer of any size need not be parsed.
 _MAX_DETAILS = 1000  # characters. They travel as a header, and clients refuse long ones.
 
 
@@ -68,80 +79,122 @@ def server_options(limits: Limits) -> dict[str, int]:
 
 
 class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, link: FindLink, forwarding: Forwarding, keys: Keys, limits: Limits, backlog: Backlog) -> None:
-        self._link, self._forwarding, self._keys, self._limits, self._backlog = link, forwarding, keys, limits, backlog
-        self._messages, self._calls = Messages(limits), 0
+    def __init__(
+        self,
+        link: FindLink,
+        health: Callable[[], Health],
+        forwarding: Forwarding,
+        keys: Keys,
+        backlog: Backlog,
+        log: AccessLog,
+    ) -> None:
+        self._link, self._health, self._forwarding, self._keys = link, health, forwarding, keys
+        self._backlog, self._limits, self._log = backlog, backlog.limits, log
+        self.messages, self._calls = Messages(self._limits), 0
 
     def service(self, details: Any) -> Any:
-        if details.method not in _METHODS:
-            return None
         return grpc.stream_stream_rpc_method_handler(partial(self._handle, details.method))
 
     async def _handle(self, method: str, _: object, context: Any) -> None:
         headers = {name: value for name, value in context.invocation_metadata() if isinstance(value, str)}
-        tenant = self._keys.tenant(headers)
-        keyed = tenant is not None
+        route = method if method in _METHODS else OTHER_ROUTE
+        access = Access(route, _host(context.peer()), headers.get("x-request-id", ""), is_probe=method in _HEALTH)
+        keyed, stream = self._keys.tenant(headers) is not None, None
         self._calls += keyed  # Those without the key have a small limit of their own, so they keep nobody out.
         try:
             self._admit(method, keyed)
-            read, metadata = self._messages.reader(context, keyed), self._forwarding.of(headers.items())
+            read, metadata = self.messages.reader(context, keyed), self._forwarding.of(headers.items())
             if method == STREAM_INFER:
                 outbox: Outbox[bytes | None] = Outbox(self._backlog)
-                infer = partial(self._infer, metadata, tenant or "")
-                stream = _Stream(infer, outbox, with_codes=headers.get("triton_grpc_error") == "true")
+                infer, with_codes = partial(self._infer, headers, metadata), headers.get("triton_grpc_error") == "true"
+                stream = _Stream(infer, outbox, with_codes, access, self._log)
                 await outbox.relay(stream.serve(read), partial(_write, context))
             else:
-                await context.write(await self._unary(method, await read(self._limits.send_seconds), metadata))
+                await context.write(await self._unary(method, await read(self._limits.send_seconds), metadata, access))
+                access.answered(HTTPStatus.OK)
         except Refusal as refusal:
-            _end(context, _CODES[refusal.status], str(refusal))
+            _end(context, access, _CODES[refusal.status], str(refusal))
         except grpc.aio.AioRpcError as error:
-            _end(context, error.code(), error.details() or "")
+            _end(context, access, error.code(), error.details() or "")
         except grpc.aio.InternalError:  # The client has left during a write.
             pass
         finally:
             self._calls -= keyed
+            if not (stream and stream.is_logged):
+                self._log.add(access)
 
     def _admit(self, method: str, keyed: bool) -> None:
+        if method not in _METHODS:
+            raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "Method not found!")
         if not (keyed or method in _HEALTH):
-            raise Refusal(HTTPStatus.UNAUTHORIZED, f"This protocol is restricted, expecting header '{GRPC_KEY_HEADER}'")
+            raise Refusal(*_LOCKED)
         if "SharedMemory" in method and not self._forwarding.shared_memory:
             raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
         if self._calls > self._limits.connections:
             raise unavailable(f"the server has reached its limit of {self._limits.connections} calls at once")
 
-    async def _unary(self, method: str, data: bytes | None, metadata: Metadata) -> bytes:
+    async def _unary(self, method: str, data: bytes | None, metadata: Metadata, access: Access) -> bytes:
         if data is None:
             raise invalid("the call has no request")
         if method == f"{SERVICE}/ModelInfer":
-            data = self._checked(_parsed(data)).SerializeToString()
+            request = await convert(len(data), _parsed, data)
+            access.request_id = request.id or access.request_id
+            await convert(len(data), self._check, request)
+            data = await convert(len(data), request.SerializeToString)
         elif method != f"{SERVICE}/RepositoryModelLoad" and len(data) > MAX_CONTROL_BYTES:
             message = f"the message is over the limit of {MAX_CONTROL_BYTES} bytes for this method"
             raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+        elif method in _READINESS and (ready := self._is_ready(method, data, access)) is not None:
+            return _READINESS[method][ready]
         return await self._link("").unary(method, data, metadata)
 
-    async def _infer(self, metadata: Metadata, tenant: str, request: Any, take: Callable[[bytes], None]) -> None:
-        await self._link(request.model_name).infer(self._checked(request), take, metadata, tenant=tenant)
+    def _is_ready(self, method: str, data: bytes, access: Access) -> bool | None:
+        model = _parsed(data, service_pb2.ModelReadyRequest).name if method == f"{SERVICE}/ModelReady" else ""
+        health = self._health()
+        if (ready := health.is_ready(model)) is False:
+            access.failed(HTTPStatus.SERVICE_UNAVAILABLE, f"the server's status is {health.state}")
+        return ready
 
-    def _checked(self, request: Any) -> Any:
+    async def _infer(
+        self, headers: Mapping[str, str], metadata: Metadata, request: Any, size: int, take: Callable[[bytes], None]
+    ) -> None:
+        if (tenant := self._keys.tenant(headers)) is None:  # A stream may outlast its key.
+            raise Refusal(*_LOCKED)
+        await convert(size, self._check, request)
+        await self._link(request.model_name).infer(request, take, metadata, tenant=tenant)
+
+    def _check(self, request: Any) -> None:
         if inputs := declared_inputs(request.model_name, self._forwarding.other_models):
             check_message(request, inputs)
-        return request
 
 
 class _Stream:
     """One ModelStreamInfer. An error is a response, unless the client has asked for codes: then it ends the stream."""
 
-    def __init__(self, infer: Callable[..., Awaitable[None]], outbox: Outbox[bytes | None], with_codes: bool) -> None:
-        self._infer, self._outbox, self._with_codes = infer, outbox, with_codes
-        self._error = ""
+    def __init__(
+        self,
+        infer: Callable[..., Awaitable[None]],
+        outbox: Outbox[bytes | None],
+        with_codes: bool,
+        call: Access,
+        log: AccessLog,
+    ) -> None:
+        self._infer, self._outbox, self._with_codes, self._call, self._log = infer, outbox, with_codes, call, log
+        self._has_requests = False
+        self._ending: Refusal | None = None  # the error of a request that ends the whole stream
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether the lines of its requests say all. A stream that has none, or fails by itself, needs its own."""
+        return self._has_requests and (self._call.error is None or self._ending is not None)
 
     async def serve(self, read: Read) -> None:
         self._outbox.put(None, 0)
         try:
             async with asyncio.TaskGroup() as requests:
                 while (data := await read(None)) is not None:
-                    request = _parsed(data)
-                    task = requests.create_task(self._answer(request))
+                    request = await convert(len(data), _parsed, data)
+                    task = self._start(requests, request, len(data))
                     in_order = request.model_name not in GENERATING  # as Triton answers a model that does not stream
                     del data, request  # which a stream that rests would keep
                     if in_order:
@@ -149,21 +202,35 @@ class _Stream:
         except* Refusal as refusals:
             raise refusals.exceptions[0] from None
 
-    async def _answer(self, request: Any) -> None:
+    def _start(self, requests: asyncio.TaskGroup, request: Any, size: int) -> asyncio.Task[None]:
+        self._has_requests = True
+        access = Access(self._call.route, self._call.client, request.id[:_MAX_DETAILS] or self._call.request_id)
+        task = requests.create_task(self._answer(request, size, access))
+        task.add_done_callback(lambda _: self._log.add(access))
+        return task
+
+    async def _answer(self, request: Any, size: int, access: Access) -> None:
         try:
-            await self._infer(request, self._take)
+            await self._infer(request, size, partial(self._take, access))
+            access.answered(HTTPStatus.OK)
         except Refusal as refusal:
+            if refusal.status == HTTPStatus.UNAUTHORIZED:
+                self._ending = self._ending or refusal
             response = service_pb2.ModelStreamInferResponse(error_message=refusal.tagged)
             response.infer_response.id = request.id[:_MAX_DETAILS]
             response.infer_response.parameters["triton_final_response"].bool_param = True
-            self._take(response.SerializeToString())
-        if self._error:
-            raise Refusal(status_of(self._error), self._error)
+            self._take(access, response.SerializeToString())
+            access.failed(refusal.status, str(refusal))
+        if self._ending:
+            raise self._ending
 
-    def _take(self, response: bytes) -> None:
-        if self._with_codes and not self._error:
-            self._error = service_pb2.ModelStreamInferResponse.FromString(response).error_message
-        if not self._error:
+    def _take(self, access: Access, response: bytes) -> None:
+        if response.startswith(_ERROR_FIELD):
+            error = service_pb2.ModelStreamInferResponse.FromString(response).error_message
+            access.failed(status := status_of(error), error)
+            if self._with_codes and not self._ending:
+                self._ending = Refusal(status, error)
+        if not self._ending:
             self._outbox.put(response, len(response))
 
 
@@ -172,13 +239,19 @@ async def _write(context: Any, response: bytes | None) -> None:
     await (context.send_initial_metadata(()) if response is None else context.write(response))
 
 
-def _parsed(data: bytes) -> Any:
+def _parsed(data: bytes, kind: Any = service_pb2.ModelInferRequest) -> Any:
     try:
-        return service_pb2.ModelInferRequest.FromString(data)
+        return kind.FromString(data)
     except DecodeError as error:
-        raise invalid("the message is no ModelInferRequest") from error
+        raise invalid(f"the message is no {kind.DESCRIPTOR.name}") from error
 
 
-def _end(context: Any, code: Any, details: str) -> None:
+def _host(peer: str) -> str:
+    """Of a peer such as ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+
+
+def _end(context: Any, access: Access, code: Any, details: str) -> None:
+    access.failed(_STATUSES.get(code, HTTPStatus.INTERNAL_SERVER_ERROR), details)
     context.set_code(code)
     context.set_details(details[:_MAX_DETAILS])

@@ -2,33 +2,46 @@
 
 import json
 import re
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
 import aiohttp
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from triton_ssd.api.tensors import GENERATING, TICKET
+from triton_ssd.api.tensors import GENERATING, REQUEST_ID, TICKET
+from triton_ssd.serve.door.access import Access
 from triton_ssd.serve.door.bodies import control_fields, generate_fields, infer_header
 from triton_ssd.serve.door.guard import HttpPort
-from triton_ssd.serve.door.limits import Refusal, invalid, status_of
+from triton_ssd.serve.door.limits import Refusal, invalid, status_of, unavailable
 from triton_ssd.serve.door.link import FindLink, new_ticket
 from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.door.structure import read_object
 from triton_ssd.serve.door.tensors import declared_inputs
+from triton_ssd.serve.health import Health
 from triton_ssd.serve.triton.flags import Forwarding
 from triton_ssd_client.keys import KEY_HEADER
 
 CLOSED_API = "the shared-memory API is restricted on this server"
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/[0-9]+)?"
-_HEALTH = re.compile(rf"/v2/health/(?:live|ready)|{_MODEL}/ready")
+_READINESS = re.compile(rf"/v2/health/ready|{_MODEL}/ready")
+_HEALTH = re.compile(rf"/v2/health/live|{_READINESS.pattern}")
 _INFERENCE = re.compile(rf"{_MODEL}/(?P<route>infer|generate|generate_stream)")
 _SHARED_MEMORY = re.compile(r"/v2/(?:system|cuda)sharedmemory/.*")
 _PLAIN_PATH = re.compile(r"(?:/\w[\w.:@+=,~-]{0,255}){1,8}/?", re.ASCII)  # which no two parsers read differently
+_ROUTES = (
+    *(f"/v2{path}" for path in ("", "/health/live", "/health/ready", "/logging", "/trace/setting", "/models/stats")),
+    *(f"/v2/repository/{path}" for path in ("index", "models/{model}/load", "models/{model}/unload")),
+    *(
+        f"/v2/models/{model}{path}"
+        for model in ("{model}", "{model}/versions/{version}")
+        for path in ("", "/ready", "/config", "/stats", "/trace/setting", "/infer", "/generate", "/generate_stream")
+    ),
+)
+_ERROR_EVENT = b'data: {"error"'  # No text can hold this, since its quotes would be escaped.
 _JSON_LENGTH = "inference-header-content-length"
 _RESPONSE_HEADERS = (b"content-type", b"content-length", _JSON_LENGTH.encode())
 _LOCKED = HTTPStatus.FORBIDDEN, f"This API is restricted, expecting header '{KEY_HEADER}'"
@@ -42,17 +55,25 @@ class _Call:
     ticket: str = ""
 
 
-def http_port(link: FindLink, forwarding: Forwarding) -> HttpPort:
-    return HttpPort(
-        _Proxy("http", link, forwarding),
-        lambda request: bool(_HEALTH.fullmatch(request.scope["path"])),
-        _LOCKED,
-        _error,
-    )
+def http_port(link: FindLink, health: Callable[[], Health], forwarding: Forwarding) -> HttpPort:
+    def is_open(request: Request) -> bool:
+        return bool(_HEALTH.fullmatch(request.scope["path"]))
+
+    return HttpPort(_Proxy(link, health, forwarding), is_open, _LOCKED, _error, routes=_ROUTES)
 
 
-def metrics_port(link: FindLink) -> HttpPort:
-    return HttpPort(_Proxy("metrics", link, Forwarding()), lambda request: True, _LOCKED, _error)
+def metrics_port(link: FindLink, own_metrics: Callable[[], bytes]) -> HttpPort:
+    """The door's own metrics follow Triton's."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        async def take(response: aiohttp.ClientResponse) -> None:
+            body = await response.read() + (own_metrics() if response.ok else b"")
+            await Response(body, response.status, media_type=response.headers.get("content-type"))(scope, receive, send)
+
+        _check_route(scope["method"], scope["path"])
+        await link("").http("metrics", scope["method"], scope["path"], {}, b"", take)
+
+    return HttpPort(app, lambda request: True, _LOCKED, _error, routes=["/metrics"])
 
 
 def _error(refusal: Refusal) -> object:
@@ -60,45 +81,58 @@ def _error(refusal: Refusal) -> object:
 
 
 class _Proxy:
-    def __init__(self, port: str, link: FindLink, forwarding: Forwarding) -> None:
-        self._port, self._link, self._forwarding = port, link, forwarding
+    def __init__(self, link: FindLink, health: Callable[[], Health], forwarding: Forwarding) -> None:
+        self._link, self._health, self._forwarding = link, health, forwarding
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, method, path = Request(scope, receive), scope["method"], scope["path"]
-        self._check_route(method, path)
-        call = _Call()
+        _check_route(method, path)
+        if _SHARED_MEMORY.fullmatch(path) and not self._forwarding.shared_memory:
+            raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
+        if probe := _READINESS.fullmatch(path):
+            health = self._health()
+            if (ready := health.is_ready(probe["model"] or "")) is False:
+                raise unavailable(f"the server's status is {health.state}")
+            if ready:
+                await Response()(scope, receive, send)
+                return
+        await self._forward(request, send)
+
+    async def _forward(self, request: Request, send: Send) -> None:
+        method, path, call = request.method, request.scope["path"], _Call()
         if method == "POST":
-            body, length = await request.body(), request.headers.get(_JSON_LENGTH)
-            call = await convert(len(body), self._checked, path, body, length, request.state.tenant)
+            body = await request.body()
+            call = await convert(len(body), self._checked, request, body)
         headers = dict(self._forwarding.of(request.headers.items())) | call.headers
         headers["content-type"] = "application/json"  # Typed as a form, a large body overflows Triton's stack.
 
         async def take(response: aiohttp.ClientResponse) -> None:
-            await _relay(response, send, generates=call.model in GENERATING)
+            await _relay(response, send, request.state.access, generates=call.model in GENERATING)
 
-        await self._link(call.model).http(self._port, method, path, headers, call.body, take, call.ticket)
+        await self._link(call.model).http("http", method, path, headers, call.body, take, call.ticket)
 
-    def _check_route(self, method: str, path: str) -> None:
-        if not _PLAIN_PATH.fullmatch(path):
-            raise Refusal(HTTPStatus.NOT_FOUND, "Not Found")
-        if method not in ("GET", "POST"):
-            raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
-        if _SHARED_MEMORY.fullmatch(path) and not self._forwarding.shared_memory:
-            raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
-
-    def _checked(self, path: str, body: bytes, json_length: str | None, tenant: str) -> _Call:
-        if not (inference := _INFERENCE.fullmatch(path)):
+    def _checked(self, request: Request, body: bytes) -> _Call:
+        if not (inference := _INFERENCE.fullmatch(request.scope["path"])):
             return _Call(_as_json(control_fields(read_object(body or b"{}"))))
-        model = inference["model"]
+        model, takes_tensors = inference["model"], inference["route"] == "infer"
         inputs = declared_inputs(model, self._forwarding.other_models)
-        if inference["route"] == "infer":
-            length = _length_within(body, json_length)
-            fields, binary = read_object(body[:length]), body[length:]
+        length = _length_within(body, request.headers.get(_JSON_LENGTH) if takes_tensors else None)
+        fields, binary = read_object(body[:length]), body[length:]
+        if isinstance(label := fields.get(REQUEST_ID), str):
+            request.state.access.request_id = label
+        if takes_tensors:
             header = infer_header(fields, binary, inputs) if inputs else _as_json(fields)
             return _Call(header + binary, {_JSON_LENGTH: str(len(header))})
-        fields, ticket = read_object(body), new_ticket(model, tenant)
         fields = generate_fields(fields, inputs) if inputs else fields
+        ticket = new_ticket(model, request.state.tenant)
         return _Call(_as_json(fields | {TICKET: ticket} if ticket else fields), model=model, ticket=ticket)
+
+
+def _check_route(method: str, path: str) -> None:
+    if not _PLAIN_PATH.fullmatch(path):
+        raise Refusal(HTTPStatus.NOT_FOUND, "Not Found")
+    if method not in ("GET", "POST"):
+        raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
 
 
 def _length_within(body: bytes, json_length: str | None) -> int:
@@ -128,16 +162,26 @@ async def _whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes
         yield bytes(held)
 
 
-async def _relay(response: aiohttp.ClientResponse, send: Send, generates: bool) -> None:
+async def _relay(response: aiohttp.ClientResponse, send: Send, access: Access, generates: bool) -> None:
     """Only events go on as they come. A whole answer is one item of the outbox, however long it is."""
     status, events = response.status, response.ok and response.content_type == "text/event-stream"
     rest = b"" if events else await response.read()
-    if generates and status == HTTPStatus.BAD_REQUEST:
-        with suppress(ValueError, KeyError):
-            status = status_of(json.loads(rest.removeprefix(b"data:"))["error"])
+    if not response.ok and (error := _error_in(rest)):
+        status = status_of(error) if generates and status == HTTPStatus.BAD_REQUEST else status
+        access.failed(status, error)
     headers = [(name.lower(), value) for name, value in response.raw_headers if name.lower() in _RESPONSE_HEADERS]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     if events:
         async for data in _whole_events(response):
+            if (start := data.rfind(_ERROR_EVENT)) >= 0 and (error := _error_in(data[start:])):
+                access.failed(status_of(error), error)
             await send({"type": "http.response.body", "body": data, "more_body": True})
     await send({"type": "http.response.body", "body": rest})
+
+
+def _error_in(data: bytes) -> str:
+    """The message in a body or an event, or else an empty string."""
+    try:
+        return str(json.loads(data.removeprefix(b"data:"))["error"])
+    except (ValueError, KeyError):
+        return ""

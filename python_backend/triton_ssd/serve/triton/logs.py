@@ -1,6 +1,7 @@
-"""Triton's log file. The models mark their own lines in it, so that `serve` can pick out progress and errors."""
+"""The log file. The models and the door mark their own lines in it, so that `serve` can find progress and errors."""
 
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -13,13 +14,17 @@ from typing import IO, NamedTuple
 
 from platformdirs import user_log_path
 
+from triton_ssd.engines.devices import has_gpu_driver
+
+DOOR = "door"  # in the place of a model's name, in the mark of a line
 _KEPT_LOGS = 20
 MAX_LOG_BYTES = 2**26
 # Another process may have begun the line. But Triton's own lines quote request ids, which a client chooses.
 _MARKED = re.compile(r"(?![IWE]\d{4} ).*?\[triton-ssd (?P<level>[A-Z]+) (?P<model>\S+)\] (?P<text>.*)")
 _SIGNS_OF_ERROR = "error while loading|not found|unrecognized option|Fatal Python error|LLVM ERROR|terminate called"
 _TRITON_ERROR = re.compile(rf"^(?:E\d{{4}} [^\]]*\] |[Ee]rror: |(?![IW]\d{{4}} )(?=.*(?:{_SIGNS_OF_ERROR})))(.*)")
-_HARMLESS = re.compile(r"CUDA|NVML|DCGM|GPU|pinned", re.IGNORECASE)  # on any machine without a GPU
+_ABOUT_GPUS = re.compile(r"CUDA|NVML|DCGM|GPU|pinned", re.IGNORECASE)
+_KEPT_ERRORS = 3
 
 
 class MarkingFormatter(logging.Formatter):
@@ -28,8 +33,11 @@ class MarkingFormatter(logging.Formatter):
         self._model = model
 
     def format(self, record: logging.LogRecord) -> str:
-        mark = f"[triton-ssd {record.levelname} {self._model}]"
-        return "\n".join(f"{mark} {line}" for line in super().format(record).splitlines())
+        return _marked(record.levelno, self._model, super().format(record))
+
+
+def _marked(level: int, model: str, text: str) -> str:
+    return "\n".join(f"[triton-ssd {logging.getLevelName(level)} {model}] {line}" for line in text.splitlines())
 
 
 class LogLine(NamedTuple):
@@ -45,18 +53,35 @@ class ServerLog:
     def __init__(self) -> None:
         self._file = _new_log_file()  # held open, since its name may be cleaned away under a running server
         self.path = Path(self._file.name)
+        self._appended = self.path.open("ab", buffering=0)
         self._rest = b""
+        self._has_gpu = has_gpu_driver()
         self.triton_errors: list[str] = []  # the first few that have been read
 
     def new_lines(self) -> list[LogLine]:
         *whole, self._rest = (self._rest + self._read()).split(b"\n")
         lines = [line.decode(errors="replace") for line in whole]
         errors = [match[1][:300] for line in lines if (match := _TRITON_ERROR.match(line))]
-        self.triton_errors = [*self.triton_errors, *filterfalse(_HARMLESS.search, errors)][:3]
+        self._keep([*self.triton_errors, *errors])
         return list(map(_parse, lines))
 
+    def write(self, level: int, text: str) -> None:
+        """A line of the front door's. A full disk must not fail the request that it tells of."""
+        with suppress(OSError):
+            self._appended.write(f"{_marked(level, DOOR, text)}\n".encode(errors="backslashreplace"))
+
     def close(self) -> None:
+        """An empty log is removed, so that starts which fail early do not push out the logs that tell something."""
+        if not os.fstat(self._file.fileno()).st_size:
+            self.path.unlink(missing_ok=True)
+        self._appended.close()
         self._file.close()
+
+    def _keep(self, errors: list[str]) -> None:
+        """Without a GPU, Triton always complains of CUDA. With one, such errors count, but crowd out no others."""
+        about_gpus = list(filter(_ABOUT_GPUS.search, errors)) if self._has_gpu else []
+        others = list(filterfalse(_ABOUT_GPUS.search, errors))
+        self.triton_errors = others[:_KEPT_ERRORS] + about_gpus[:_KEPT_ERRORS]
 
     def _read(self) -> bytes:
         """A full log is copied aside and emptied, because Triton and its stubs keep appending to the same file."""

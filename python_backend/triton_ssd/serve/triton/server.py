@@ -4,7 +4,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -88,7 +88,7 @@ class Server:
 
 @contextmanager
 def running_triton(
-    settings: Settings, report: Report, triton_flags: Sequence[str] = (), amend: Amend | None = None
+    settings: Settings, report: Report, log: ServerLog, triton_flags: Sequence[str] = (), amend: Amend | None = None
 ) -> Iterator[Server]:
     """Ready and warm. Everything that can be checked is checked before any weights are downloaded."""
     runtime = find_runtime()
@@ -96,7 +96,6 @@ def running_triton(
     with (
         tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch,  # which only this user can enter
         private_sockets(Path(scratch)) as sockets,
-        closing(ServerLog()) as log,
     ):
         write_repository(_pinned(settings, plans), Path(scratch, "models"))
         if amend:
@@ -105,6 +104,7 @@ def running_triton(
         shared_status = SharedStatus.create(shared_status_file := Path(scratch, "shared_status"))
         environment = runtime.environment(Path(scratch)) | {VARIABLE: str(shared_status_file)}
         environment.pop(KEY_VARIABLE, None)
+        log.triton_errors.clear()  # They were an earlier Triton's.
         process = TritonProcess([*runtime.command(Path(scratch)), *flags], environment, log.path)
         try:
             server = Server(settings, plans, process, sockets, shared_status, log, report)

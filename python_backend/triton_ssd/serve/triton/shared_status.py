@@ -38,6 +38,7 @@ class SharedStatus(ctypes.Structure):
         # From `serve`:
         ("draining", ctypes.c_bool),  # refuse new requests
         ("abort", _Text),  # end every request with this error
+        ("draft_gone", _Text),  # why its process is dead or hung, or empty
     )
 
     @classmethod

@@ -57,9 +57,10 @@ class Watchdog:
     def check(self) -> Health:
         """Ready, degraded or failed. Call this several times a second."""
         self._listen()
+        self._shared_status.draft_gone.set(gone := self._draft_gone())
         if failure := self._failure():
             return Health(State.FAILED, failure)
-        if trouble := self._draft_gone() or self._shared_status.draft_down.get():
+        if trouble := gone or self._shared_status.draft_down.get():
             return Health(State.DEGRADED, trouble)
         return Health(State.READY)
 
