@@ -73,15 +73,20 @@ class Everyday(Section):
     max_sequences: Number = setting(
         ORCHESTRATOR | ENGINES, 8, "The most requests that run at once. Others wait.", ge=1, le=256
     )
-    max_context: Number = setting(
-        ALL_MODELS, 8192, "The most tokens in a request, prompt included. The target's limit holds too.", ge=2, le=2**21
+    max_context: Number | None = setting(
+        ALL_MODELS,
+        None,
+        "The most tokens in a request, prompt included. The target's limit holds too. "
+        "Left out: the target's own context, as far as the memory allows.",
+        ge=2,
+        le=2**21,
     )
     kv_memory: Size | None = setting(
         ENGINES,
         None,
         "For the KV of both models together, such as `4GB` or `512MiB`. Running requests share it, and "
         "what they leave keeps prefixes for later ones. Left out: on a GPU most of the free memory, and on a CPU as "
-        "much as `max-context` tokens take.",
+        "much as one context takes.",
     )
     host: Name = setting(NO_MODEL, "127.0.0.1", "The address to listen on. Beyond loopback, set `api-key`.")
     openai_port: Port = setting(NO_MODEL, 9000, "The port of the OpenAI endpoint, and of `/health` for probes.")

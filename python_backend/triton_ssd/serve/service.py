@@ -36,7 +36,7 @@ class Service:
         try:
             with running_triton(self._settings, report, self.door.log, self._flags.for_triton, amend) as server:
                 link = self.door.connect(server.sockets)
-                self.upstream = Upstream.of(self._settings, server.plans[0].checkpoint, link)
+                self.upstream = Upstream.of(server.settings, server.plans[0].checkpoint, link)
                 self.health = partial(Health, State.READY)
                 yield server
         finally:
