@@ -27,6 +27,7 @@ from triton_ssd.serve.health import Health, State
 from triton_ssd_client.keys import key_digest
 
 KEY, ALLOWED, SECRET = "sk-the-key", "https://chat.example.com", "swordfish"
+CHAT = [{"role": "user", "content": SECRET}]
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,9 @@ REFUSED = [
     ("openai", f"/{SECRET}?key={KEY}", {}, (404, "unknown_route", "-")),
     ("http", f"/v2/models/{SECRET}/generate", {}, (404, "unknown_model", "-")),
     ("http", GENERATE, {"body": {"text_input": "a", "top_p": SECRET}}, (400, "invalid", "top_p")),
+    ("openai", "/v1/messages", {"body": {"max_tokens": SECRET, "messages": CHAT}}, (400, "invalid", "max_tokens")),
+    ("openai", "/v1/responses", {"body": {"input": "a", "top_p": SECRET}}, (400, "invalid", "top_p")),
+    ("openai", "/v1/completions", {"body": {"prompt": SECRET}}, (503, "loading", "-")),
     ("http", GENERATE, {"body": {SECRET: 1}}, (400, "invalid", "-")),
     ("http", GENERATE, {"body": SECRET.encode()}, (400, "invalid", "-")),
     ("http", GENERATE, {"content_encoding": SECRET}, (415, "unknown_encoding", "-")),
@@ -150,7 +154,7 @@ def test_tritons_readiness_agrees_with_health(door, monkeypatch, state):
 def test_a_probe_gets_a_line_only_if_it_fails(door):
     for path in ("/health/live", "/health"):
         wire.ask(door, "openai", wire.head(path, {"x-request-id": path}, "GET"))
-    assert logged(door.log, "/health")[0] == 503
+    assert logged(door.log, "/health") == (503, "loading", "-")
     assert "/health/live" not in [line["id"] for line in accesses(door.log)]
 
 

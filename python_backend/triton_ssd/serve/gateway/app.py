@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from triton_ssd.config.settings import Settings
@@ -69,7 +70,7 @@ def openai_port(settings: Settings, service: Service) -> HttpPort:
     for handler, paths in ((api.generate, _GENERATING), (api.tokenize, _TOKENIZING)):
         for path in paths:
             app.add_api_route(path, handler, methods=["POST"])
-    origins = settings.allowed_origins.split(",") if settings.allowed_origins else []
+    origins = settings.origins
     for path in (*_GENERATING, *_TOKENIZING, "/v1/models", "/v1/models/{name:path}") if origins else ():
         app.add_api_route(path, _nothing, methods=["OPTIONS"])
 
@@ -77,7 +78,9 @@ def openai_port(settings: Settings, service: Service) -> HttpPort:
         """A browser's preflight never has the key."""
         return request.scope["path"] in ("/health", "/health/live") or (bool(origins) and request.method == "OPTIONS")
 
-    return HttpPort(app, is_open, _LOCKED, error_body, partial(response_headers, origins))
+    routes = [route.path for route in app.routes if isinstance(route, APIRoute)]
+    fields = {name for kind in (*_GENERATING.values(), *_TOKENIZING.values()) for name in kind.model_fields}
+    return HttpPort(app, is_open, _LOCKED, error_body, partial(response_headers, origins), routes, fields)
 
 
 async def _nothing() -> Response:
@@ -101,9 +104,11 @@ class _Api:
             DetokenizeBody: DetokenizeAnswer,
         }
 
-    async def health(self) -> JSONResponse:
+    async def health(self, request: Request) -> JSONResponse:
         now = self._service.health()
         status = HTTPStatus.OK if now.wants_requests else HTTPStatus.SERVICE_UNAVAILABLE
+        if not now.wants_requests:
+            request.state.access.failed(status, f"the server's status is {now.state}")
         return JSONResponse({"status": now.state, "reason": now.reason}, status)
 
     async def models(self) -> Json:
@@ -152,4 +157,5 @@ async def _error_response(request: Request, error: Exception) -> JSONResponse:
         error = ApiError(HTTPStatus(error.status_code), message)
     elif not isinstance(error, Refusal):
         error = ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, f"the gateway failed: {type(error).__name__}")
+    request.state.access.failed(error.status, str(error))
     return JSONResponse(error_body(error.of(request.scope["path"], request.state.response_headers)), error.status)

@@ -61,6 +61,7 @@ class StreamResponse(Response):
         except ApiError as error:
             if not stream.has_begun:  # Until then, an error can still have its own status.
                 raise
+            scope["state"]["access"].failed(error.status, str(error))
             await stream.send(self._answer.failure(error))
         await send({"type": "http.response.body", "body": self._answer.stream_end})
 
