@@ -105,6 +105,15 @@ def test_places_that_do_not_divide_evenly_go_round_and_preempt_nobody(places, pr
     assert sum(answer.stats.preemptions for answer, _ in results) == 0
 
 
+def test_long_requests_of_two_tenants_do_not_push_each_other_out_whenever_a_short_one_ends():
+    world = simulation(prefill_chunk=64)
+    long = [Request(prompt(index, 700), 20, tenant=tenant) for index, tenant in enumerate("ab")]
+    short = (world.at(2 * index + 0.5, world.answer(*of_tenant("ab"[index % 2], 1, 1))) for index in range(40))
+    (first, early), (second, late), *_ = world.run(*map(world.timed, long), *short)
+    assert (first.stats.preemptions, second.stats.preemptions) == (0, 0)
+    assert early < late < 80  # The short ones are still coming then.
+
+
 def test_a_tenant_that_fills_the_queue_loses_its_last_requests_to_another():
     world = simulation(max_sequences=2, max_queue=4)
     urgent = of_tenant("one", 1, priority=-1)

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from itertools import chain, islice, zip_longest
+from dataclasses import dataclass, field
+from itertools import count, islice
 
 from triton_ssd.errors import TooLongError
 from triton_ssd.pipeline.request import MAX_INT
@@ -16,6 +17,12 @@ HEADROOM = 32
 _LENT_SHARE = 0.25
 
 
+@dataclass
+class _Tenant:
+    sequences: dict[Sequence, None] = field(default_factory=dict)  # as they arrived
+    places: list[int] = field(default_factory=list)  # one in each turn of the line; the lowest goes first there
+
+
 class Batch:
     """All sequences stand in one line, and each runs if it fits beside those that run before it in the line.
 
@@ -23,26 +30,30 @@ class Batch:
     the other lacks. The first always fits, because a request that could outgrow the store alone is refused. So the
     first always gets on, and each becomes the first.
 
-    The line has every tenant's first sequence before any tenant's second. A tenant goes to the back of the tenants
-    when one of its running sequences ends, so places that do not divide evenly go round.
+    The line has turns: every tenant's first sequence, then every tenant's second, and so on. When a running sequence
+    ends, those of its tenant that move up go to the back of their new turns. So slots that do not divide evenly go
+    round, and a sequence never falls behind another tenant's because a later one has ended.
     """
 
     def __init__(self, max_sequences: int) -> None:
         self.running: list[Sequence] = []
         self.kv = KvUsage()  # the target's store, once it has told
         self._max_sequences = max_sequences
-        self._tenants: dict[str, dict[Sequence, None]] = {}  # in their turns, each with its sequences as they arrived
+        self._tenants: dict[str, _Tenant] = {}
+        self._places = count()
         self._line: list[Sequence] = []  # made anew after an arrival or an end
 
     def __len__(self) -> int:
-        return sum(map(len, self._tenants.values()))
+        return sum(len(tenant.sequences) for tenant in self._tenants.values())
 
     @property
     def sequences(self) -> list[Sequence]:
-        return list(chain.from_iterable(self._tenants.values()))
+        return [sequence for tenant in self._tenants.values() for sequence in tenant.sequences]
 
     def add(self, sequence: Sequence) -> None:
-        self._tenants.setdefault(sequence.request.tenant, {})[sequence] = None
+        tenant = self._tenants.setdefault(sequence.request.tenant, _Tenant())
+        tenant.sequences[sequence] = None
+        tenant.places.append(next(self._places))
         self._line = []
         sequence.on_end.callback(self._remove, sequence)
         if self.kv.total:
@@ -54,8 +65,8 @@ class Batch:
 
     def giving_way_to(self, tenant: str) -> Sequence | None:
         """In a full queue: the last sequence of the tenant with the most, if this tenant would still have no more."""
-        most = max(self._tenants.values(), key=len)
-        if len(most) < len(self._tenants.get(tenant, ())) + 2:
+        most = max((each.sequences for each in self._tenants.values()), key=len)
+        if len(most) < len(self._tenants.get(tenant, _Tenant()).sequences) + 2:
             return None
         return max(filter(self.is_queued, reversed(most)), key=lambda each: each.request.priority, default=None)
 
@@ -82,8 +93,12 @@ class Batch:
         return kept + max(0, self.kv.total - sum(sequence.kv_after(0) for sequence in self.running))
 
     def _new_line(self) -> list[Sequence]:
-        lines = [_in_turns(list(sequences)) for sequences in self._tenants.values()]
-        return [sequence for turn in zip_longest(*lines) for sequence in turn if sequence is not None]
+        positions = {
+            sequence: (turn, tenant.places[turn])
+            for tenant in self._tenants.values()
+            for turn, sequence in enumerate(_own_line(tenant))
+        }
+        return sorted(positions, key=positions.__getitem__)
 
     def _fitting(self, line: list[Sequence]) -> list[Sequence]:
         head = line[: self._max_sequences]
@@ -93,12 +108,14 @@ class Batch:
         return list(islice((each for each in line if room.take(each, each in running)), self._max_sequences))
 
     def _remove(self, sequence: Sequence) -> None:
-        tenant = sequence.request.tenant
-        del self._tenants[tenant][sequence]
-        if not self._tenants[tenant]:
-            del self._tenants[tenant]
-        elif sequence in self.running:
-            self._tenants[tenant] = self._tenants.pop(tenant)
+        tenant = self._tenants[sequence.request.tenant]
+        tenant.places.pop()
+        if sequence in self.running:
+            turn = _own_line(tenant).index(sequence)
+            tenant.places[turn:] = [next(self._places) for _ in tenant.places[turn:]]
+        del tenant.sequences[sequence]
+        if not tenant.sequences:
+            del self._tenants[sequence.request.tenant]
         self.running = [other for other in self.running if other is not sequence]  # A round may hold the old list.
         self._line = []
 
@@ -126,15 +143,15 @@ class _Room:
         return True
 
 
-def _in_turns(oldest_first: list[Sequence]) -> list[Sequence]:
-    """One tenant's line: by priority, and within one, every caller's first sequence before any caller's second."""
+def _own_line(tenant: _Tenant) -> list[Sequence]:
+    """By priority, and within one, every caller's first sequence before any caller's second."""
     counts: Counter[str] = Counter()
 
     def turn(sequence: Sequence) -> tuple[int, int]:
         counts[key := sequence.request.fairness_key or sequence.id] += 1
         return sequence.request.priority, counts[key]
 
-    return sorted(oldest_first, key=turn)
+    return sorted(tenant.sequences, key=turn)
 
 
 def _fit(sequence: Sequence, kv_tokens: int) -> None:
