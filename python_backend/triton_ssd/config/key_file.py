@@ -7,12 +7,13 @@ from triton_ssd.errors import StartupError
 
 MAX_FILE_BYTES = 2**20
 # The characters are a bearer token's (RFC 6750), so that quotes, a name or a second column cannot pass for part of a
-# key. The least length keeps a heading such as "Keys" from becoming a key that anyone could guess.
-_KEY = re.compile(r"(?=.{16,1024}$)[A-Za-z0-9._~+/-]+=*")
+# key. The other rules keep a heading, a rule of dashes, an empty `NAME=` or a key that is commented out in another
+# way from becoming a key that others could guess.
+_KEY = re.compile(r"(?=.{16,1024}$)(?=.*[0-9])(?!//|--)[A-Za-z0-9._~+/-]+=*")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _FORMAT = (
     "Save it in UTF-8, with one key on a line: 16 to 1,024 letters, digits or -._~+/ and perhaps a closing =. "
-    "Put a # before names and headings."
+    "A key has at least one digit, and does not start with // or --. Put a # before names, headings and old keys."
 )
 
 

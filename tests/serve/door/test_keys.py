@@ -42,7 +42,11 @@ def test_a_file_gives_its_keys_however_it_is_saved(file, encoding, newline, betw
 
 @pytest.mark.parametrize(
     "line",
-    ["Keys", "API keys of the team", f'"{TWO}"', f"{ONE},{TWO}", f"{ONE};", f"alice {ONE}", f"ALICE={ONE}", "a" * 1025],
+    [
+        *("Keys", "API keys of the team", "production-api-keys", "-" * 40, "TRITON_SSD_API_KEY=", f"//{ONE}"),
+        *(f'"{TWO}"', f"“{TWO}”", f"{ONE},{TWO}", f"{ONE};", f"alice {ONE}", f"alice\t{ONE}", f"ALICE={ONE}"),
+        *(f"- {ONE}", f"Bearer {ONE}", f"{ONE}\u200b", "1" * 1025),
+    ],
     ids=lambda line: line[:24],
 )
 def test_a_line_that_could_be_misread_is_named_and_not_shown(file, line):
@@ -73,7 +77,11 @@ def test_each_key_is_one_tenant_in_all_of_its_forms():
     (first,), (second,) = tenants("first"), tenants("second")
     assert first and second and first != second
     assert tenants("third") == tenants(first) == {known.tenant({})} == {None}
+
+
+def test_a_server_with_one_key_or_none_names_no_tenant():
     assert Keys(Settings()).tenant({"x-api-key": "any"}) == ""
+    assert [Keys(Settings(api_key=ONE)).tenant({"x-api-key": key}) for key in (ONE, TWO)] == ["", None]
 
 
 def test_a_settings_file_may_list_keys(tmp_path):

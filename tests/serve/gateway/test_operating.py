@@ -228,7 +228,7 @@ def test_a_client_that_knows_anothers_tenant_still_cannot_claim_it(server):
 
 
 def test_a_key_that_leaves_the_file_ends_its_open_stream_and_the_others_keep_their_prefixes(server, key_file):
-    prompt, leaving, requests = "This outlasts a change of the keys. " * 3, "sk-soon-to-be-revoked", SimpleQueue()
+    prompt, leaving, requests = "This outlasts a change of the keys. " * 3, "sk-soon-revoked-1", SimpleQueue()
 
     def opens():
         return wire.ask(server, "http", wire.head("/v2", key_headers(leaving), "GET"))[0] == 200

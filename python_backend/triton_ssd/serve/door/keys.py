@@ -25,11 +25,13 @@ class Keys:
             raise StartupError(f"{self._file} has no API key.", "Put a key on a line of it.")
 
     def tenant(self, headers: Mapping[str, str]) -> str | None:
-        """None if the headers show no valid key. A server without keys has one tenant, the empty string."""
+        """None if the headers show no valid key. It is empty on a server that can have only one tenant."""
         if not (self._given or self._file):
             return ""
-        tenants = map(self._tenant_of, _shown_digests(headers))
-        return next((tenant for tenant in tenants if tenant in self._tenants), None)
+        for tenant in map(self._tenant_of, _shown_digests(headers)):
+            if tenant in self._tenants:
+                return tenant if self._file or len(self._tenants) > 1 else ""
+        return None
 
     async def follow_file(self, tell: Callable[[str], None]) -> None:
         """Take up each change once two readings agree on it, since an editor may empty a file before it writes it."""
