@@ -18,6 +18,7 @@ from tritonclient.grpc import service_pb2
 
 from triton_ssd.api.tensors import GENERATING, REQUEST, TICKET
 from triton_ssd.serve.door.limits import Budget, Claim, Limits, unavailable
+from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.ports import Sockets
 
 Result = TypeVar("Result")
@@ -48,12 +49,21 @@ class Link:
         self._cancels: set[asyncio.Task[None]] = set()
 
     async def infer(
-        self, request: Any, take: Callable[[bytes], None], metadata: Metadata = (), caller: str = "", tenant: str = ""
+        self,
+        request: Any,
+        take: Callable[[bytes], None],
+        metadata: Metadata = (),
+        caller: str = "",
+        tenant: str = "",
+        size: int = 0,
     ) -> None:
-        """`take` gets each ModelStreamInferResponse, also after this has been cancelled."""
+        """`take` gets each ModelStreamInferResponse, also after this has been cancelled.
+
+        `size` is roughly the request's bytes, where the caller knows them.
+        """
         if ticket := new_ticket(request.model_name, tenant, caller):
             request.parameters[TICKET].string_param = ticket
-        data = request.SerializeToString()
+        data = await convert(size, request.SerializeToString)
         await self._call(lambda: self._infer(data, take, metadata), len(data), ticket)
 
     async def unary(self, method: str, data: bytes, metadata: Metadata) -> bytes:

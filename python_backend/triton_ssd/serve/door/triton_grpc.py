@@ -161,7 +161,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         if (tenant := self._keys.tenant(headers)) is None:  # A stream may outlast its key.
             raise Refusal(*_LOCKED)
         await convert(size, self._check, request)
-        await self._link(request.model_name).infer(request, take, metadata, tenant=tenant)
+        await self._link(request.model_name).infer(request, take, metadata, tenant=tenant, size=size)
 
     def _check(self, request: Any) -> None:
         if inputs := declared_inputs(request.model_name, self._forwarding.other_models):
