@@ -12,6 +12,7 @@ from triton_ssd_client.values import Completion, Event, Logprob, Prompt, Stats
 Tensors = dict[str, list[Any]]
 
 _INTEGER_RANGES = {"INT32": (-(2**31), 2**31 - 1), "UINT64": (0, 2**64 - 1)}
+_NEVER_EMPTY = ("guided_choice", "allowed_token_ids")  # Any other list counts as left out if it is empty.
 
 
 def to_inputs(prompt: Prompt, options: Options, stream: bool) -> Tensors:
@@ -19,6 +20,9 @@ def to_inputs(prompt: Prompt, options: Options, stream: bool) -> Tensors:
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
     values = {_input_for(prompt): prompt, **options, "stream": stream}
     inputs = {name: _elements(name, value) for name, value in values.items() if value is not None}
+    for name in _NEVER_EMPTY:
+        if inputs.get(name) == []:
+            raise InvalidRequestError(f"{name}: expected at least one item, since an empty list allows no answer")
     return {
         name: [checked(name, INPUTS[name].datatype, each) for each in elements]
         for name, elements in inputs.items()
@@ -36,18 +40,21 @@ def _input_for(prompt: Prompt) -> str:
 
 def from_outputs(outputs: Tensors) -> Completion:
     stats = json.loads(outputs["stats"][0] or "null")
-    logprobs = json.loads(outputs["logprobs"][0] or "[]")
     return Completion(
         text=outputs["text_output"][0],
         token_ids=tuple(outputs["output_ids"]),
         prompt_tokens=outputs["num_input_tokens"][0],
         finish_reason=outputs["finish_reason"][0] or None,
         stats=stats and _stats(stats),
-        logprobs=tuple(map(_logprob, logprobs)),
+        logprobs=read_logprobs(outputs["logprobs"][0]),
         # A model repository that an earlier release exported has neither output.
         prompt_ids=tuple(outputs.get("prompt_ids", ())),
-        prompt_logprobs=tuple(map(_logprob, json.loads(outputs.get("prompt_logprobs", [""])[0] or "[]"))),
+        prompt_logprobs=read_logprobs(outputs.get("prompt_logprobs", [""])[0]),
     )
+
+
+def read_logprobs(text: str | bytes) -> tuple[Logprob, ...]:
+    return tuple(map(_logprob, json.loads(text or "[]")))
 
 
 def _stats(fields: dict[str, Any]) -> Stats:
@@ -78,6 +85,8 @@ def _as_json(name: str, value: Any) -> str:
 
 def checked(name: str, datatype: str, value: Any) -> Any:
     """Refuse what the tensor cannot hold, which one protocol or the other would round, wrap or garble."""
+    if type(value) is int and datatype == "INT32" and 0 <= value < 2**31:  # A prompt may have many token ids.
+        return value
     number = isinstance(value, Real) and not isinstance(value, bool)
     if datatype in _INTEGER_RANGES:
         low, high = _INTEGER_RANGES[datatype]

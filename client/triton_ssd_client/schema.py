@@ -15,6 +15,8 @@ INPUTS = {
     "add_generation_prompt": Tensor("BOOL"),
     "continue_final_message": Tensor("BOOL"),
     "reasoning_effort": Tensor("BYTES"),
+    "truncate_prompt_tokens": Tensor("INT32"),
+    "truncation_side": Tensor("BYTES"),
     "cache_salt": Tensor("BYTES"),
     "guided_decoding_guide": Tensor("BYTES", json="object"),
     "guided_decoding_guide_type": Tensor("BYTES"),
@@ -31,10 +33,12 @@ INPUTS = {
     "ignore_eos": Tensor("BOOL"),
     "stop_token_ids": Tensor("INT32", length=-1),
     "stop_words": Tensor("BYTES", length=-1),
+    "include_stop_str_in_output": Tensor("BOOL"),
     "logit_bias": Tensor("BYTES", json="object"),
     "embedding_bias_words": Tensor("BYTES", length=-1),
     "embedding_bias_weights": Tensor("FP32", length=-1),
     "bad_words": Tensor("BYTES", length=-1),
+    "allowed_token_ids": Tensor("INT32", length=-1),
     "repetition_penalty": Tensor("FP32"),
     "presence_penalty": Tensor("FP32"),
     "frequency_penalty": Tensor("FP32"),
@@ -81,6 +85,8 @@ class Options(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     reasoning_effort: str | None
+    truncate_prompt_tokens: int | None
+    truncation_side: str | None
     cache_salt: str | None
     guided_decoding_guide: Mapping[Any, Any] | None
     guided_decoding_guide_type: str | None
@@ -97,10 +103,12 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     stop_token_ids: Sequence[int] | None
     stop_words: Sequence[str] | None
+    include_stop_str_in_output: bool | None
     logit_bias: Mapping[Any, Any] | None
     embedding_bias_words: Sequence[str] | None
     embedding_bias_weights: Sequence[float] | None
     bad_words: Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None

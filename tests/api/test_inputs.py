@@ -98,6 +98,35 @@ def test_the_echo_of_a_chat_is_the_prompt_that_it_became(maker):
     assert request(maker, messages=as_json([USER]), exclude_input_in_output=False).echo == "user\naassistant\n"
 
 
+def test_the_echo_of_ids_is_the_text_that_they_are_the_tokens_of(maker):
+    text = "a<|end|>聪明<|start|>"
+    with own_inputs({"input_ids": [*maker.tokenizer.encode(text)], "exclude_input_in_output": False}) as inputs:
+        assert maker(inputs).echo == text
+
+
+@pytest.mark.parametrize(
+    ("values", "kept"),
+    [
+        ({"truncate_prompt_tokens": 3}, slice(-3, None)),
+        ({"truncate_prompt_tokens": 3, "truncation_side": b"right"}, slice(3)),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 56}, slice(56 - CONTEXT, None)),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 2**31 - 1}, slice(1 - CONTEXT, None)),
+    ],
+)
+def test_a_prompt_far_over_the_context_may_be_cut(maker, values, kept):
+    text = "".join(map(str, range(3000)))
+    made = request(maker, text_input=text.encode(), exclude_input_in_output=False, **values)
+    assert (made.prompt, made.echo) == (maker.tokenizer.encode(text)[kept], text[kept])
+
+
+def test_a_prompt_with_too_many_logprobs_for_one_message_is_refused(maker):
+    roomy = replace(maker, prompter=replace(maker.prompter, max_context=2**15))
+    scored = {"text_input": b"a" * 25000, "return_prompt_log_probs": True}
+    assert request(roomy, **scored, top_logprobs=19).scores_prompt
+    with pytest.raises(RequestError, match=r"^return_prompt_log_probs: .* 525000 logprobs; allowed are 524288"):
+        request(roomy, **scored, top_logprobs=20)
+
+
 def test_biases_that_add_up_stay_in_range(maker):
     (token,) = maker.tokenizer.encode("a")
     words = {"embedding_bias_words": [b"aa"], "embedding_bias_weights": [-60.0]}
@@ -152,6 +181,13 @@ def test_a_request_at_every_limit_is_taken(maker):
         ({"logit_bias": b'{"1": 1, "1": 2}'}, "logit_bias: .*'1' occurs twice"),
         ({"logit_bias": b'{"1": %s}' % (b"9" * 5000)}, "logit_bias"),
         ({"embedding_bias_words": [b"a"]}, r"embedding_bias_weights: .* \(1\), not 0"),
+        ({"guided_choice": []}, "guided_choice: expected 1 to 1024 strings .* not 0 items"),
+        ({"guided_choice": [b""]}, "guided_choice.0: "),
+        ({"guided_regex": b""}, "guided_regex: "),
+        ({"allowed_token_ids": []}, "allowed_token_ids: expected 1 to 8192 token ids, not 0 items"),
+        ({"allowed_token_ids": [258]}, "allowed_token_ids: the target has the token ids 0 to 257"),
+        ({"allowed_token_ids": [1]} | ANY_JSON, "allowed_token_ids: not with a schema"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: expected -1 or at least 1"),
         ({"top_logprobs": 21}, "top_logprobs: expected an integer from 0 to 20"),
         ({"top_logprobs": 2, "return_log_probs": False}, "top_logprobs: expected 0"),
         ({"logprobs": 2}, "logprobs: no such input; did you mean top_logprobs"),

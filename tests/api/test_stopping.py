@@ -1,5 +1,6 @@
 """From a client's stops to where a given text ends: the real tokenizer, request and answer, with no model."""
 
+import asyncio
 import json
 
 import pytest
@@ -12,7 +13,9 @@ from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.requests import RequestMaker
 from triton_ssd.api.stock import own_inputs
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.output import Output
+from triton_ssd.pipeline.request import FinishReason, Stats
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.speculation.messages import Outcome
 from triton_ssd.text.answer_parser import AnswerParser
@@ -115,6 +118,49 @@ def test_a_call_that_is_the_whole_answer_is_not_cut(tmp_path, stops):
 )
 def test_a_stop_ends_the_content_or_the_answer_at_a_marker_that_it_names(maker, values, kept, cut):
     assert ending(maker, kept + cut, **values) == (kept, True)
+
+
+@pytest.mark.parametrize(
+    ("values", "kept", "cut"),
+    [
+        ({"words": ["ma"]}, "Lima", ". And"),
+        ({"stop_token_ids": [COLON]}, "Lima:", " and"),
+        ({"stop_token_ids": [START], "skip_special_tokens": False}, "Lima<|start|>", "user"),
+        (BEGUN | {"words": ["Question:"]}, f"{THOUGHT}Question:", " and"),
+        (BEGUN | {"words": ["</think>"]}, "Hm.</think>", "Lima."),
+    ],
+)
+def test_the_stop_may_stay_in_the_text(maker, values, kept, cut):
+    assert ending(maker, kept + cut, include_stop_str_in_output=True, **values) == (kept, True)
+
+
+A_SET = {"guided_decoding_guide": b'{"type": "array", "uniqueItems": true}'}
+
+
+def finished(maker, text, **values):
+    request = make(maker, **values)
+    answer = Output(request, frozenset({END_TOKEN}), maker.tokenizer.decode)
+    answer.add(Outcome(maker.tokenizer.encode(text)))
+    answer.close((FinishReason.STOP if answer.stopped else FinishReason.LENGTH, Stats()))
+
+    async def read():
+        return [chunk async for chunk in answer.chunks(lambda: None)]
+
+    return asyncio.run(read())[-1].finish_reason
+
+
+@pytest.mark.parametrize(("values", "before"), [({}, ""), (BEGUN, THOUGHT), (TOOLS | {"stream": True}, "")])
+def test_an_answer_that_breaks_what_the_mask_left_out_ends_in_an_error(maker, values, before):
+    assert finished(maker, f"{before}[1, 2]<|end|>", **A_SET, **values) == "stop"
+    with pytest.raises(GenerationError, match="breaks its schema's uniqueItems at #"):
+        finished(maker, f"{before}[1, 1]<|end|>", **A_SET, **values)
+
+
+def test_no_answer_is_checked_that_is_cut_short_or_a_call_or_at_best_effort(maker):
+    assert finished(maker, "[1, 1", **A_SET) == "length"
+    assert finished(maker, f"{CALL}<|end|>", **A_SET, **TOOLS) == "stop"
+    assert finished(maker, "[1, 1]<|end|>", **A_SET, guided_decoding_strict=False) == "stop"
+    assert not make(maker, guided_decoding_guide=b'{"type": "array"}').schema_to_check
 
 
 def test_the_space_before_a_call_is_no_content(maker):

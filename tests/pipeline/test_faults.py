@@ -12,7 +12,7 @@ import pytest
 from tests.support.markov import count, counting
 from tests.support.pipeline import spell
 from tests.support.simulation import CALL_SECONDS, Simulation
-from triton_ssd.errors import GenerationError, UnavailableError
+from triton_ssd.errors import GenerationError, RequestError, UnavailableError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
@@ -201,7 +201,7 @@ def test_a_bad_row_a_bad_token_or_a_failing_detokenizer_touches_no_other_sequenc
     all_banned = Sampling(processors=ProcessorSettings(bad_words=tuple((33, token) for token in range(100))))
     failing = {
         "not finite": Request((0,), 20),
-        "allow no token": Request((30,), 20, all_banned),
+        "bad_words: they ban every token": Request((30,), 20, all_banned),
         "outside the target's 100 ids": Request((100,), 20),
         "could not be made: division by zero": Request((80,), 20),
         "could not be made": Request((85,), 20),
@@ -210,7 +210,8 @@ def test_a_bad_row_a_bad_token_or_a_failing_detokenizer_touches_no_other_sequenc
     results = simulation.run(*map(simulation.answer, (*sound, *failing.values())))
     assert [answer.tokens for answer in results[:3]] == [count(1, 7), count(51, 20), count(1, 7)]
     for cause, error in zip(failing, results[3:], strict=True):
-        assert (type(error), cause in str(error)) == (GenerationError, True)
+        kind = RequestError if cause.startswith("bad_words") else GenerationError
+        assert (type(error), cause in str(error)) == (kind, True)
 
 
 @pytest.mark.parametrize("role", ["target", "draft"])

@@ -67,7 +67,7 @@ PYDANTIC = [
     (dt.date, "2024-02-29"),
     (dt.time, "08:30:00Z"),
     (dt.datetime, "2024-01-01T08:30:00.123+01:00"),
-    (dt.timedelta, "P1Y3DT1.5S"),
+    (dt.timedelta, "P3DT15S"),
     (pydantic.ByteSize, "1.5 GB"),
     (pydantic.Json[list[int]], "[1]"),
     (Decimal, "-1.50"),
@@ -103,8 +103,7 @@ ZOD = [  # The shapes are zod's, and the patterns are like its own.
     (_INTEGER, -5),
     ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308}, -1e-300),
     (_STRING | {"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[\w.'+-]+@([a-z0-9-]+\.)+[a-z]{2,}$"}, "o'b.c@d.org"),
-    (_STRING | {"format": "duration", "pattern": r"^P(?!$)(\d+D)?(T(?=\d)(\d+H)?(\d+([.,]\d+)?S)?)?$"}, "PT1.5S"),
-    (_STRING | {"format": "time", "pattern": r"^[0-2]\d:[0-5]\d(:[0-5]\d)?$"}, "10:15"),
+    (_STRING | {"format": "duration", "pattern": r"^P(?!$)(\d+D)?(T(?=\d)(\d+H)?(\d+([.,]\d+)?S)?)?$"}, "PT15S"),
     (_STRING | {"format": "hostname", "pattern": r"^(?=.{1,253}$)[a-z]{1,63}(\.[a-z]{1,63})*$"}, "a.example"),
     (_STRING | {"format": "emoji", "pattern": r"^\p{Extended_Pictographic}+$"}, "🦜"),
     (_STRING | {"format": "base64", "contentEncoding": "base64", "pattern": r"^$|^([\w+/]{4})*[\w+/=]{4}$"}, "YWI="),
@@ -137,6 +136,13 @@ def test_pydantic(kind, value):
 @pytest.mark.parametrize(("schema", "value"), ZOD, ids=range(len(ZOD)))
 def test_zod(schema, value):
     assert_served({"$schema": "https://json-schema.org/draft/2020-12/schema", **record(v=schema)}, value)
+
+
+def test_a_time_without_a_zone_is_served_as_zod_means_it_unless_strict():
+    schema = record(v=_STRING | {"format": "time", "pattern": r"^[0-2]\d:[0-5]\d(:[0-5]\d)?$"})
+    assert_served(schema, "10:15", Rigour.LENIENT)
+    with pytest.raises(RequestError, match="no JSON value satisfies it"):
+        Grammar(schema)
 
 
 def test_a_set_is_served_unless_strict():

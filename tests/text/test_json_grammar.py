@@ -23,6 +23,7 @@ from tests.support.schemas import DIGIT, FLAG, record
 from triton_ssd.errors import RequestError
 from triton_ssd.text.json_grammar import members
 from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.validation import broken_constraint
 
 STRING = {"type": "string"}
 
@@ -163,15 +164,19 @@ def test_the_syntax_of_patterns(pattern, allowed, refused):
     ("name", "allowed", "refused"),
     [
         ("date", ["2024-02-29", "2000-02-29", "1999-12-31"], ["2023-02-29", "1900-02-29", "2024-04-31", "0000-01-01"]),
-        ("time", ["23:59:60Z", "08:30:00.5+01:00"], ["24:00:00Z", "08:30:00", "08:30:60Z"]),
+        ("time", ["23:59:60Z", "08:30:00.5+01:00"], ["24:00:00Z", "08:30:00", "08:30:60Z", "23:59:60+01:00"]),
         ("date-time", ["2024-01-01T00:00:00Z"], ["2024-01-01"]),
-        ("duration", ["P1Y3D", "PT1.5S", "P2W", "-PT1H5S"], ["P", "PT", "P1H", "P1DT"]),
+        ("duration", ["P1Y2M3DT4H", "PT1M5S", "P2W"], ["P", "PT", "P1H", "P1DT", "-P1D", "PT1.5S", "P1Y3D"]),
         ("email", ["a.b+c@d-e.org", '"a b"@[127.0.0.1]'], ["a..b@c", "a@", "a"]),
-        ("hostname", ["a-b.example"], ["-a", "a..b", "x" * 64]),
+        ("email", ["x" * 64 + "@" + "a." * 94 + "b"], ["x" * 65 + "@a", "x" * 64 + "@" + "a." * 94 + "bc"]),
+        ("hostname", ["a-b.example", "a." * 126 + "b"], ["-a", "a..b", "a.", "x" * 64, "a." * 126 + "bc"]),
         ("ipv4", ["0.10.255.1"], ["256.1.1.1", "01.1.1.1"]),
         ("ipv6", ["::", "1::2:3", "::ffff:1.2.3.4", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2:3:4:5:6:7:8:9", "1:2"]),
         ("uuid", ["123E4567-e89b-12d3-a456-426614174000"], ["123e4567"]),
         ("uri", ["https://u@[::1]:80/a%20b?c=/#d", "urn:a:b", "file:///a"], ["a b:c", "/a", "http://a/%zz"]),
+        ("uri-reference", ["", "../a:b?c#d", "//a", "urn:a"], [":a", "1:a", "a b", "\\a"]),
+        ("json-pointer", ["", "/a~1b//é"], ["a", "/~2"]),
+        ("relative-json-pointer", ["0", "12/a", "1#"], ["", "01", "/a", "1#/a"]),
         ("uuid4", ["anything"], []),
     ],
 )
@@ -286,6 +291,57 @@ def test_a_constraint_that_cannot_be_enforced_is_left_out_alone_or_refused_by_na
     check(whole, [call(allowed)], [call(refused), call(allowed, "p3"), {}], rigour=Rigour.LENIENT)
     with pytest.raises(RequestError, match=f"^schema: {keyword} at #/properties/x cannot be enforced"):
         Grammar(whole)
+    assert Grammar(whole, Rigour.CHECKED).left_out and not Grammar(record(x=DIGIT), Rigour.CHECKED).left_out
+
+
+@pytest.mark.parametrize("rigour", [Rigour.STRICT, Rigour.CHECKED])
+@pytest.mark.parametrize(
+    "other", [{"pattern": "^x$"}, {"maxLength": 5}, {"enum": ["x"]}, {"allOf": [{"format": "ipv4"}]}]
+)
+def test_a_format_never_gives_way_where_a_valid_answer_is_promised(rigour, other):
+    date = STRING | {"format": "date"} | other
+    check({"anyOf": [date, DIGIT]}, [1], ['"x"', '"2024-01-01"'], rigour=rigour)
+    with pytest.raises(RequestError, match="no JSON value satisfies it"):
+        Grammar(date, rigour)
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid", "named"),
+    [
+        (record(x={"uniqueItems": True}), {"x": [1, True]}, {"x": ["a", "b", "a"]}, "uniqueItems at #/properties/x"),
+        ({"contains": {"const": 2}}, [1, 2], [1], "contains at #"),
+        ({"not": {"const": 1}}, 2, 1, "not at #"),
+        ({"oneOf": [DIGIT, {"const": 1}]}, 2, 1, "oneOf at #"),
+        ({"if": NEEDS_A, "then": NEEDS_B}, AB, AC, "required at #/then"),
+        ({"dependencies": {"a": ["b"]}}, AB, AC, "dependencies at #"),
+        (A | {"unevaluatedProperties": False}, {"a": 1}, AB, "unevaluatedProperties at #"),
+        ({"multipleOf": 0.1}, 0.3, 0.35, "multipleOf at #"),
+        ({"pattern": r"^(?<a>\p{Lu})\k<a>\d$"}, "ÉÉ1", "ÉÉ1\n", "pattern at #"),
+        ({"pattern": r"(?<!a)b\b"}, "cbé", "ab", "pattern at #"),
+        ({"not": {"format": "date"}}, "2023-02-29", "2024-02-29", "not at #"),
+        (
+            {"items": [FLAG], "additionalItems": DIGIT | {"nullable": True}},
+            [True, None],
+            [True, 10],
+            "maximum at #/items",
+        ),
+        ({"minimum": 1, "exclusiveMinimum": True}, 2, 1, "exclusiveMinimum at #"),
+    ],
+)
+def test_a_finished_value_is_checked_as_the_grammar_reads_its_schema(schema, valid, invalid, named):
+    found = [broken_constraint(json.dumps(schema), json.dumps(value)) for value in (valid, invalid)]
+    assert found == ["", named]
+
+
+def test_the_check_agrees_with_the_oracle_on_random_schemas():
+    seen = Counter()
+    for seed in range(100):
+        rng = random.Random(seed)
+        is_valid = oracle(schema := random_schema(rng))
+        for text in (spelt(rng, value_near(rng, schema, schema)) for _ in range(10)):
+            assert is_valid(text) == (not broken_constraint(json.dumps(schema), text)), (seed, text)
+            seen[is_valid(text)] += 1
+    assert min(seen[True], seen[False]) > 200
 
 
 @pytest.mark.parametrize(

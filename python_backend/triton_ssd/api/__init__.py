@@ -7,4 +7,5 @@ outputs      each output, and how a chunk of the pipeline's fills it
 declaration  how an input is declared and checked
 tensors      the tables of tensors that follow from those declarations
 requests     from checked inputs to the pipeline's request, with `prompting` for its tokens and its grammar
+intake       the threads on which requests are made, with `choices` for those of one answer
 """

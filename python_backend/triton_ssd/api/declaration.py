@@ -69,6 +69,12 @@ def up_to(count: int, element: Tensor, elements: str, meaning: str, **traits: bo
     return declare(tensor, [], f"up to {count} {elements}", meaning, max_length=count, fail_fast=True, **traits)
 
 
+def some(count: int, element: Tensor, elements: str, meaning: str, **traits: bool) -> Any:
+    """A list of what an answer may have. An empty one would allow nothing, so it does not count as left out."""
+    tensor, allowed = element._replace(length=-1), f"1 to {count} {elements}"
+    return declare(tensor, None, allowed, meaning, min_length=1, max_length=count, fail_fast=True, **traits)
+
+
 @cache
 def traits_of(kind: type[Declared]) -> dict[str, Traits]:
     fields = kind.model_fields.items()

@@ -18,6 +18,7 @@ from triton_ssd.api.declaration import (
     integer,
     parse,
     real,
+    some,
     traits_of,
     up_to,
 )
@@ -26,6 +27,7 @@ from triton_ssd.api.values import AnyCase, NullsLeftOut, Number, Real
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import (
     DEFAULT_MAX_TOKENS,
+    MAX_ALLOWED_TOKENS,
     MAX_BAD_WORD_TOKENS,
     MAX_BAD_WORDS,
     MAX_BIASED_TOKENS,
@@ -125,6 +127,15 @@ class PromptInputs(Declared):
         "`chat_template_kwargs` win over it.",
         openai=True,
     )
+    truncate_prompt_tokens: Number | None = integer(
+        None,
+        -1,
+        "Cuts a longer prompt to so many tokens. -1 means as many as leave room for `max_tokens`. It cannot be 0.",
+        openai=True,
+    )
+    truncation_side: Literal["left", "right"] = declare(
+        TEXT, "left", "'left' or 'right'", "The side on which `truncate_prompt_tokens` drops tokens.", openai=True
+    )
     cache_salt: str = declare(
         TEXT,
         "",
@@ -148,8 +159,10 @@ class StructureInputs(Declared):
         "`json` is for any object. `json_schema` may come with a schema.",
         guides=True,
     )
-    guided_decoding_strict: bool = flag(
-        False, "If true, a schema with a constraint that cannot be enforced is refused. Otherwise that one is left out."
+    guided_decoding_strict: bool | None = flag(
+        None,
+        "For a constraint that [cannot be enforced](structured.md#json). If true, the schema is refused. If false, "
+        "the constraint is left out. Without it, an answer that breaks the constraint ends in an error.",
     )
     guided_regex: str | None = declare(
         TEXT,
@@ -161,7 +174,7 @@ class StructureInputs(Declared):
         openai=True,
         guides=True,
     )
-    guided_choice: list[_Choice] = up_to(
+    guided_choice: list[_Choice] | None = some(
         MAX_WORDS,
         TEXT,
         f"strings of 1 to {MAX_STOP_WORD_CHARS} characters",
@@ -223,6 +236,9 @@ class StoppingInputs(Declared):
         f"strings of up to {MAX_STOP_WORD_CHARS} characters",
         "The text ends just before the first match, and the ids with the token that completes it.",
     )
+    include_stop_str_in_output: bool = flag(
+        False, "If true, the text keeps the stop string or the stop token that ends it.", openai=True
+    )
 
 
 class SamplingInputs(Declared):
@@ -251,6 +267,13 @@ class SamplingInputs(Declared):
         _WORDS,
         f"A word may have {MAX_BAD_WORD_TOKENS} tokens. Its last is banned right after the others, with and without "
         "a leading space. The model can still spell the word with other tokens.",
+        openai=True,
+    )
+    allowed_token_ids: list[int] | None = some(
+        MAX_ALLOWED_TOKENS,
+        INTEGER,
+        "token ids",
+        "All other tokens are banned, also those that end an answer. Not with a schema, a pattern or tools.",
         openai=True,
     )
     repetition_penalty: float = declare(
@@ -418,6 +441,8 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
             raise RequestError(f"guided_decoding_guide: expected {'none' if schema is not None else 'one'} for {kind}")
         if len(self.constraints) > 1:
             raise RequestError(f"{self.constraints[1]}: not with a schema or another pattern")
+        if self.guided_by and self.allowed_token_ids:
+            raise RequestError("allowed_token_ids: not with a schema, a pattern or tools, which decide what is allowed")
         for name in ("ignore_eos", "min_tokens"):
             if self.guided_by and getattr(self, name):
                 raise RequestError(
@@ -433,6 +458,8 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
             raise RequestError("continue_final_message: expected messages whose last is the assistant's")
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message: not with add_generation_prompt")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens: expected -1 or at least 1, not 0")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens: expected at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
         if self.top_logprobs and self.return_log_probs is False:

@@ -1,6 +1,8 @@
 """The public model's outputs, and how a chunk of the pipeline's fills them. The fields of `stats` are in `Stats`."""
 
+import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -47,12 +49,19 @@ OUTPUTS = {
     ),
 }
 _DTYPES = {name: triton_to_np_dtype(tensor.datatype) for name, tensor in OUTPUTS.items()}
+_large_lane = ThreadPoolExecutor(1, "spellings")
 
 
-def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
+async def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
     """The orchestrator's share of the work, which spares postprocessing a tokenizer of its own."""
     if not (chunk.logprobs or chunk.prompt_logprobs is not None):
         return chunk
+    if chunk.is_large:
+        return await asyncio.get_running_loop().run_in_executor(_large_lane, _spelled, chunk, spell)
+    return _spelled(chunk, spell)
+
+
+def _spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
     entries = (*chunk.logprobs, *(chunk.prompt_logprobs or ()))
     tokens = {*chunk.prompt, *chunk.tokens, *(token for entry in entries for token, _ in entry.top)}
     return replace(chunk, spellings={token: spell(token) for token in tokens})
@@ -85,9 +94,9 @@ def _logprobs(chunk: Chunk, tokens: Tokens, entries: Sequence[Logprobs | None]) 
         spelling = chunk.spellings.get(token, b"")
         return {"id": token, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
 
-    described = [
-        describe(token, entry.picked if entry else None)
-        | {"top_logprobs": [describe(*rival) for rival in (entry.top if entry else ())]}
-        for token, entry in zip(tokens, entries, strict=True)
-    ]
-    return msgspec.json.encode(described)
+    def encode(token: int, entry: Logprobs | None) -> bytes:
+        rivals = [describe(*rival) for rival in entry.top] if entry else []
+        return msgspec.json.encode(describe(token, entry.picked if entry else None) | {"top_logprobs": rivals})
+
+    # One call for them all would keep the GIL for as long as the list is.
+    return b"[%b]" % b",".join(encode(token, entry) for token, entry in zip(tokens, entries, strict=True))

@@ -12,19 +12,22 @@ from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Json
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
-from triton_ssd.text.grammar_writer import ANY_OBJECT, Form, Function, GrammarWriter, Thought
+from triton_ssd.text.grammar_writer import ANY_OBJECT, Form, Function, GrammarWriter, Thought, schema_to_check
+from triton_ssd.text.json_grammar.schemas import Rigour
 from triton_ssd.text.markers import THINK, THINK_END, TOOL_CALL
 from triton_ssd.text.prefix import Prefix
 from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
 from triton_ssd.text.tool_prompt import with_schema
 
 _ENDING_TOKENS = 16  # enough to hold a marker that is spelt out
+_RIGOURS = {True: Rigour.STRICT, None: Rigour.CHECKED, False: Rigour.LENIENT}  # by guided_decoding_strict
 
 
 class Prompt(NamedTuple):
     tokens: Tokens
     grammar: str
     opening: str  # what the template has already written of the answer
+    schema_to_check: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,29 +37,41 @@ class Prompter:
     format: ChatFormat = field(default_factory=ChatFormat)
     grammars: Grammars | None = None
 
-    def __call__(self, inputs: Inputs) -> Prompt:
+    def __call__(self, inputs: Inputs, tokens: Tokens | None = None) -> Prompt:
+        """`tokens` are the result of `tokenize`, if that has been called already."""
         prefix = Prefix.of(inputs.chat, self.format.thinks)
         if prefix and prefix.text:
             self._check_grammar_may_follow(prefix.text, inputs)
-        tokens = self._tokens(inputs)
+        tokens = self.tokenize(inputs) if tokens is None else tokens
         thought = self._thought(tokens, prefix) if inputs.allow_reasoning and self.format.thinks else Thought.NONE
-        grammar = self._grammar(inputs, thought) if inputs.guided_by and not inputs.runs_no_model else ""
-        return Prompt(tokens, grammar, THINK if thought is Thought.BEGUN else "")
+        opening = THINK if thought is Thought.BEGUN else ""
+        if not inputs.guided_by or inputs.runs_no_model:
+            return Prompt(tokens, "", opening)
+        form = _form(inputs, thought)
+        return Prompt(tokens, self._grammar(form, inputs.guided_by), opening, schema_to_check(form))
 
-    def _tokens(self, inputs: Inputs) -> Tokens:
+    def tokenize(self, inputs: Inputs) -> Tokens:
         """A prompt that is only tokenized may be empty, or longer than the context."""
-        name, (least, limit) = (
-            inputs.prompt_name,
-            (0, MAX_PROMPT_TOKENS) if inputs.runs_no_model else (1, self.max_context - 1),
-        )
+        name = inputs.prompt_name
+        least, limit = (0, MAX_PROMPT_TOKENS) if inputs.runs_no_model else (1, self.max_context - 1)
+        readable = MAX_PROMPT_TOKENS if inputs.truncate_prompt_tokens else limit
         try:
-            tokens = tuple(inputs.input_ids) or (self._chat if inputs.messages else self._text)(inputs, limit)
+            tokens = tuple(inputs.input_ids) or (self._chat if inputs.messages else self._text)(inputs, readable)
         except PromptTooLongError as error:
             raise TooLongError(f"{name}: the prompt has over {limit} tokens; allowed are {least} to {limit}") from error
+        tokens = self._truncated(tokens, inputs)
         if not least <= len(tokens) <= limit:
             refusal = TooLongError if tokens else RequestError
             raise refusal(f"{name}: the prompt has {len(tokens)} tokens; allowed are {least} to {limit}")
         return tokens
+
+    def _truncated(self, tokens: Tokens, inputs: Inputs) -> Tokens:
+        if not (kept := inputs.truncate_prompt_tokens):
+            return tokens
+        if kept < 0:  # A `max_tokens` that leaves the prompt no room only means "as many as fit".
+            answer = inputs.max_tokens or 1
+            kept = self.max_context - (answer if answer < self.max_context else 1)
+        return tokens[-kept:] if inputs.truncation_side == "left" else tokens[:kept]
 
     def _text(self, inputs: Inputs, limit: int) -> Tokens:
         add = inputs.add_special_tokens is not False
@@ -95,30 +110,31 @@ class Prompter:
             return Thought.BEGUN
         return Thought.NONE if ending.endswith(THINK_END) else Thought.ALLOWED
 
-    def _grammar(self, inputs: Inputs, thought: Thought) -> str:
+    def _grammar(self, form: Form, name: str) -> str:
         if not self.grammars:
-            raise RequestError(
-                f"{inputs.guided_by}: this needs a tokenizer.json that llguidance reads; the target has none"
-            )
-        functions = [
-            Function(each["name"], each.get("parameters"), bool(each.get("strict")))
-            for each in (tool["function"] for tool in inputs.offered_tools)
-            if inputs.forced_tool in (None, each["name"])
-        ]
-        form = Form(
-            schema=ANY_OBJECT if inputs.guided_decoding_guide_type == "json" else inputs.guided_decoding_guide,
-            regex=inputs.guided_regex,
-            choices=inputs.guided_choice,
-            functions=functions,
-            must_call=inputs.must_call,
-            several_calls=inputs.parallel_tool_calls and not inputs.forced_tool,
-            thought=thought,
-            strict=inputs.guided_decoding_strict,
-        )
+            raise RequestError(f"{name}: this needs a tokenizer.json that llguidance reads; the target has none")
         grammar = GrammarWriter(self.format.calls, self.grammars.special)(form)
         if fault := self.grammars.fault(grammar):
-            raise RequestError(f"{inputs.guided_by}: too complex as a whole: {fault:.200}")
+            raise RequestError(f"{name}: too complex as a whole: {fault:.200}")
         return grammar
+
+
+def _form(inputs: Inputs, thought: Thought) -> Form:
+    functions = [
+        Function(each["name"], each.get("parameters"), bool(each.get("strict")))
+        for each in (tool["function"] for tool in inputs.offered_tools)
+        if inputs.forced_tool in (None, each["name"])
+    ]
+    return Form(
+        schema=ANY_OBJECT if inputs.guided_decoding_guide_type == "json" else inputs.guided_decoding_guide,
+        regex=inputs.guided_regex,
+        choices=inputs.guided_choice or (),
+        functions=functions,
+        must_call=inputs.must_call,
+        several_calls=inputs.parallel_tool_calls and not inputs.forced_tool,
+        thought=thought,
+        rigour=_RIGOURS[inputs.guided_decoding_strict],
+    )
 
 
 def _with_parsed_arguments(message: Json) -> Json:

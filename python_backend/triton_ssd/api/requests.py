@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.prompting import Prompter
@@ -36,7 +35,7 @@ class Stopping:
 
     def applied(self, request: Request, layout: Layout) -> Request:
         if not (self._words or self._tokens):
-            return request
+            return replace(request, layout=layout) if request.schema_to_check else request
         spelt = {token for word in self._tokenizer.encode_words(self._words) for token in word}
         special = {token: self._spelling(token) for token in sorted(spelt) if self._adds_no_text(token)}
         ends = [token for token, spelling in special.items() if spelling in self._words]
@@ -72,14 +71,14 @@ class RequestMaker:
     def tokenizer(self) -> Tokenizer:
         return self.prompter.tokenizer
 
-    def __call__(self, inputs: Inputs) -> Request:
+    def __call__(self, inputs: Inputs, tokens: Tokens | None = None) -> Request:
+        """`tokens` are the prompt's, if it has been tokenized already."""
         self._in_vocabulary("stop_token_ids", inputs.stop_token_ids)
         stopping = Stopping(inputs, self.tokenizer)
         if stopping.at_first_call:
             inputs = inputs.model_copy(update={"parallel_tool_calls": False})
-        prompt, grammar, opening = self.prompter(inputs)
+        prompt, grammar, opening, schema_to_check = self.prompter(inputs, tokens)
         self._in_vocabulary(inputs.prompt_name, prompt)
-        decode = partial(self.tokenizer.decode, with_special=not inputs.skip_special_tokens)
         request = Request(
             prompt,
             inputs.max_tokens,
@@ -91,13 +90,25 @@ class RequestMaker:
             stream=inputs.stream,
             min_tokens=inputs.min_tokens,
             timeline=inputs.return_timeline,
-            echo=opening if inputs.exclude_input_in_output else inputs.text_input or decode(prompt),
+            echo=opening if inputs.exclude_input_in_output else self._echo(inputs, prompt),
+            keeps_stop=inputs.include_stop_str_in_output,
+            schema_to_check=schema_to_check,
             with_special_tokens=not inputs.skip_special_tokens,
             return_prompt=inputs.return_prompt_ids,
             return_admission=inputs.return_admission,
             priority=inputs.priority,
         )
         return stopping.applied(request, self._layout(inputs, opening))
+
+    def _echo(self, inputs: Inputs, prompt: Tokens) -> str:
+        """Ids give the text that they are the tokens of, which has all special tokens but those that lead any text."""
+        if inputs.text_input and not inputs.truncate_prompt_tokens:
+            return inputs.text_input
+        if inputs.messages or not inputs.skip_special_tokens:
+            return self.tokenizer.decode(prompt, with_special=not inputs.skip_special_tokens)
+        leading = self.tokenizer.with_leading(())
+        own = prompt[len(leading) :] if prompt[: len(leading)] == leading else prompt
+        return self.tokenizer.decode(own, with_special=True)
 
     def _layout(self, inputs: Inputs, opening: str) -> Layout:
         return Layout(
@@ -115,6 +126,7 @@ class RequestMaker:
             logit_bias=self._biases(inputs),
             bad_words=self._bad_words(inputs.bad_words),
             grammar=grammar,
+            allowed_tokens=self._in_vocabulary("allowed_token_ids", inputs.allowed_token_ids or ()),
         )
         sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)
         logprobs = inputs.top_logprobs if inputs.return_log_probs or inputs.top_logprobs else None

@@ -97,7 +97,7 @@ class OrchestratorModel(TritonModel):
         keep_alive = _KEEP_ALIVE_SECONDS if watched else None
         async with aclosing(self._scheduler.generate(request, ticket or watched, keep_alive)) as chunks:
             async for chunk in chunks:
-                chunk, last = spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
+                chunk, last = await spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
                 if received.relayed:
                     logprob += sum(entry.picked for entry in chunk.logprobs)
                     message = ChunkMessage(ticket or watched, chunk, logprob, received.stock, relays=bool(watched))

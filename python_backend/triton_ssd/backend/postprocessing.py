@@ -1,5 +1,6 @@
 """The `postprocessing` model: makes public outputs of chunks, swallows keep-alives, and relays cancels."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -9,24 +10,48 @@ from triton_ssd.api.stock import in_stock_shapes
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.messages import error_response, send
 from triton_ssd.backend.relay import ChunkMessage, read_sealed, relay_cancel
+from triton_ssd.config.settings import Settings
 
 
 class PostprocessingModel(TritonModel):
+    """Large chunks are converted on another thread, so that they hold up only each other and their own requests."""
+
+    def load(self, settings: Settings) -> None:
+        self._large_lane = ThreadPoolExecutor(1, "large chunks")
+        self._in_lane: dict[str, Future[None]] = {}  # by ticket: the latest chunk, which the next must not overtake
+
     def execute(self, requests: list[Any]) -> None:
         with self.heartbeat.working():
             for request in requests:
                 try:
-                    response = _answer(request, read_sealed(request, self.folder.secret))
+                    self._take(request)
                 except Exception as error:
-                    response = error_response(error)
-                send(request.get_response_sender(), response, last=True)  # Each chunk is a request of its own.
+                    send(request.get_response_sender(), error_response(error), last=True)
+
+    def unload(self) -> None:
+        self._large_lane.shutdown()
+
+    def _take(self, request: Any) -> None:
+        message = read_sealed(request, self.folder.secret)
+        if message.relays and not message.chunk.finish_reason and request.is_cancelled():
+            relay_cancel(message.ticket)
+        sender = request.get_response_sender()
+        self._in_lane = {ticket: work for ticket, work in self._in_lane.items() if not work.done()}
+        if message.chunk.is_large or message.ticket in self._in_lane:
+            self._in_lane[message.ticket] = self._large_lane.submit(self._answer, sender, message)
+        else:
+            self._answer(sender, message)
+
+    def _answer(self, sender: Any, message: ChunkMessage) -> None:
+        try:
+            with self.heartbeat.working():  # on either thread
+                response = None if message.chunk.empty else _response(message)
+        except Exception as error:
+            response = error_response(error)
+        send(sender, response, last=True)  # Each chunk is a request of its own.
 
 
-def _answer(request: Any, message: ChunkMessage) -> Any:
-    if message.relays and not message.chunk.finish_reason and request.is_cancelled():
-        relay_cancel(message.ticket)
-    if message.chunk.empty:
-        return None
+def _response(message: ChunkMessage) -> Any:
     try:
         outputs = public_outputs(message.chunk, message.logprob)
         shaped = in_stock_shapes(outputs) if message.stock else outputs

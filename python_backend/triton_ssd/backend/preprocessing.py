@@ -1,16 +1,17 @@
 """The `preprocessing` model: public inputs to a checked, tokenized request."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_ssd.api.inputs import GRAMMAR_INPUTS
+from triton_ssd.api.intake import Intake
 from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.requests import RequestMaker
-from triton_ssd.api.stock import is_stock, own_inputs
-from triton_ssd.api.tensors import ALL_INPUTS, REQUEST_ID, TICKET, TRITONS_OWN
+from triton_ssd.api.stock import is_stock
+from triton_ssd.api.tensors import ALL_INPUTS, CHOICES, REQUEST_ID, TICKET, TRITONS_OWN
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import fetch, given_template, load_tokenizer
 from triton_ssd.backend.messages import error_response, send
@@ -18,12 +19,9 @@ from triton_ssd.backend.relay import request_tensor
 from triton_ssd.config.plans import find_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import RequestError, StartupError
-from triton_ssd.pipeline.request import MAX_INT
+from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.text.chat_format import ChatFormat
-
-_LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
-_SCHEMA_THREADS = 32  # Most of those that are busy only wait for a trial.
 
 
 class PreprocessingModel(TritonModel):
@@ -36,13 +34,10 @@ class PreprocessingModel(TritonModel):
                 tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         except RequestError as error:
             raise StartupError(f"Cannot render a chat: {error}", "Check --chat-template and its kwargs.") from error
-        # The orchestrator's limit is the one that counts, so a config.pbtxt that names none here adds no default.
-        context = target.context_within(settings.given().get("max_context", MAX_INT))
+        context = target.context_within(settings.max_context)
         chat_format = ChatFormat.of(target, template, settings.tool_format)
         prompter = Prompter(tokenizer, context, chat_format, grammars_for(target.tokenizer_file))
-        self._make_request = RequestMaker(prompter, target.vocab_size or tokenizer.size)
-        self._schema_lane = ThreadPoolExecutor(_SCHEMA_THREADS, "requests with schemas")
-        self._slow_lane = ThreadPoolExecutor(1, "large requests")
+        self._intake = Intake(RequestMaker(prompter, target.vocab_size or tokenizer.size))
 
     def execute(self, requests: list[Any]) -> None:
         with self.heartbeat.working():
@@ -50,40 +45,25 @@ class PreprocessingModel(TritonModel):
                 self._take(request)
 
     def unload(self) -> None:
-        self._slow_lane.shutdown()
-        self._schema_lane.shutdown()
+        self._intake.close()
 
     def _take(self, request: Any) -> None:
-        """A large request can take seconds to tokenize, and a schema to try. Each holds up only its own kind."""
         sender = request.get_response_sender()
         try:
             values = _values(request)
         except Exception as error:
             send(sender, error_response(error), last=True)
             return
-        if any(map(values.get, GRAMMAR_INPUTS)):
-            self._schema_lane.submit(self._answer, sender, values)
-        elif _size(list(values.values())) > _LARGE_BYTES:
-            self._slow_lane.submit(self._answer, sender, values)
-        else:
-            self._answer(sender, values)
+        answer = str(values.pop(CHOICES, ""))
+        self._intake.take(values, answer, partial(self._answer, sender, is_stock(values)))
 
-    def _answer(self, sender: Any, values: dict[str, object]) -> None:
+    def _answer(self, sender: Any, stock: bool, make: Callable[[], Request]) -> None:
         try:
-            with self.heartbeat.working(), own_inputs(values) as inputs:  # on any thread
-                tensor = request_tensor(self._make_request(inputs), is_stock(values), self.folder.secret)
-                response = pb_utils.InferenceResponse([tensor])
+            with self.heartbeat.working():  # on any thread
+                response = pb_utils.InferenceResponse([request_tensor(make(), stock, self.folder.secret)])
         except Exception as error:
             response = error_response(error)
         send(sender, response, last=True)
-
-
-def _size(value: object) -> int:
-    """About its bytes. An element counts for more, since each is checked and tokenized on its own."""
-    if isinstance(value, list):
-        overhead = _ELEMENT_BYTES * len(value)
-        return overhead if overhead > _LARGE_BYTES else overhead + sum(map(_size, value))
-    return len(value) if isinstance(value, bytes | str) else 0
 
 
 def _values(request: Any) -> dict[str, object]:
@@ -97,5 +77,5 @@ def _values(request: Any) -> dict[str, object]:
     for tensor in request.inputs():
         if (name := tensor.name()) in values:
             raise RequestError(f"{name}: given both as an input and as a parameter")
-        values[name] = tensor.as_numpy().ravel().tolist() if ALL_INPUTS[name].is_list else tensor.as_numpy().item()
+        values[name] = tensor.as_numpy().flatten() if ALL_INPUTS[name].is_list else tensor.as_numpy().item()
     return values

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from functools import cached_property, partial
 
+from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.messages import Logprobs, Outcome, Tokens
+from triton_ssd.text.answer_check import check_answer
 from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
 from triton_ssd.text.stop_strings import AnswerStops
 
@@ -20,11 +22,13 @@ class Output:
         self.stopped = False  # by an end token or a stop string
         self._request, self._end_tokens, shown = request, end_tokens, request.with_special_tokens
         self._decode = partial(decode, with_special=True) if shown else decode
-        self._stops = AnswerStops(request.stop_words, request.layout, () if shown else request.special_in_stop_words)
+        hidden = () if shown else request.special_in_stop_words
+        self._stops = AnswerStops(request.stop_words, request.layout, hidden, request.keeps_stop)
         self._prompt = request.prompt if request.return_prompt or request.scores_prompt else ()
         self._prompt_logprobs: tuple[Logprobs, ...] | None = None
         self._length = 0
         self._text = [request.echo]
+        self._to_check: list[str] = []  # the whole text, if it has a schema to check
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
         self._end: tuple[FinishReason, Stats] | Exception | None = None
@@ -79,12 +83,21 @@ class Output:
                 self._news.clear()
                 if self._streamable and not self._end:
                     yield self._take()
+        await self._check()
         if not isinstance(self._end, Exception):
             yield self._take(*self._end)
             return
         if self._streamable:
             yield self._take()
         raise self._end
+
+    async def _check(self) -> None:
+        """Only an answer that the model itself has ended is promised to be valid."""
+        if self._request.schema_to_check and self.stopped and not (self.stop_word or isinstance(self._end, Exception)):
+            try:
+                await check_answer(self._request.schema_to_check, "".join(self._to_check), self._request.layout)
+            except GenerationError as error:
+                self._end = error
 
     @property
     def _streamable(self) -> bool:
@@ -102,9 +115,14 @@ class Output:
         self._length += 1
         if token in self._end_tokens or self._ends_content(token):
             self.stopped = True
-        else:
-            self._text.append(self._stops.add(token, self._detokenizer.add(token), self._may_stop))
-            self.stopped = self._stops.matched
+            if self._request.keeps_stop:
+                self._text.append(self._stops.add(token, self._detokenizer.add(token), may_stop=False))
+            return
+        piece = self._detokenizer.add(token)
+        if self._request.schema_to_check:
+            self._to_check.append(piece)
+        self._text.append(self._stops.add(token, piece, self._may_stop))
+        self.stopped = self._stops.matched
 
     def _ends_content(self, token: int) -> bool:
         named = token in self._request.content_stop_tokens and self._may_stop

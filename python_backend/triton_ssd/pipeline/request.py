@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import chain
 from typing import Any
 
 from triton_ssd.errors import RequestError
@@ -20,10 +19,14 @@ MAX_STOP_TOKENS = 1024
 MAX_BAD_WORDS = 2048  # as token sequences, of which one word may need several
 MAX_BAD_WORD_TOKENS = 128
 MAX_BIASED_TOKENS = 4096
+MAX_ALLOWED_TOKENS = 8192
+MAX_SCORES = 2**19  # of a prompt, with those of the likeliest tokens. They all travel in one message.
 MAX_ECHO_CHARS = 2**22
 MAX_LABEL_CHARS = 256
 MAX_PROMPT_TOKENS = 2**21  # the longest context that a server may have
 MAX_INT = 2**31 - 1  # for token ids and counts of tokens
+
+_SMALL_SCORES, _IDS_PER_SCORE = 1024, 32  # A token's id costs much less to convert than a logprob with its spelling.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,8 @@ class Request:
     special_in_stop_words: tuple[tuple[int, str], ...] = ()  # tokens that add no text, with their spellings
     stop_tokens: Tokens = ()  # further end tokens
     content_stop_tokens: Tokens = ()  # These count only where stop words do, and are plain text elsewhere.
+    keeps_stop: bool = False  # whether the text has the stop string or the token that ends it
+    schema_to_check: str = ""  # JSON. A finished answer that breaks it ends in an error.
     layout: Layout = field(default_factory=Layout)
     min_tokens: int = 0
     echo: str = ""  # put before the answer's text
@@ -75,9 +80,19 @@ class Request:
         _check("the number of bad_words", [len(processors.bad_words)], 0, MAX_BAD_WORDS)
         _check("the tokens in each of bad_words", map(len, processors.bad_words), 1, MAX_BAD_WORD_TOKENS)
         _check("the number of tokens in logit_bias", [len(biased)], 0, MAX_BIASED_TOKENS)
-        _check("a token id", chain(self.prompt, self.stop_tokens, biased, *processors.bad_words), 0, MAX_INT)
+        _check("the number of allowed tokens", [len(processors.allowed_tokens)], 0, MAX_ALLOWED_TOKENS)
+        for tokens in (self.prompt, self.stop_tokens, biased, processors.allowed_tokens, *processors.bad_words):
+            _check("a token id", [min(tokens, default=0), max(tokens, default=0)], 0, MAX_INT)
         _check("the length of echo", [len(self.echo)], 0, MAX_ECHO_CHARS)
         _check("the length of label", [len(self.label)], 0, MAX_LABEL_CHARS)
+        if (
+            self.scores_prompt
+            and (scores := len(self.prompt) * (1 + (self.sampling.prompt_logprobs or 0))) > MAX_SCORES
+        ):
+            raise RequestError(
+                f"return_prompt_log_probs: with the likeliest tokens, the prompt has {scores} logprobs; "
+                f"allowed are {MAX_SCORES}"
+            )
 
 
 def _check(name: str, values: Iterable[int | None], least: int, most: int) -> None:
@@ -132,6 +147,14 @@ class Chunk:
     prompt_logprobs: tuple[Logprobs, ...] | None = None  # for all of them but the first
     spellings: dict[int, bytes] = field(default_factory=dict)  # of the tokens in `logprobs`; the backend adds them
     admission: bool = False  # It says only that the request is valid and in the queue.
+
+    @property
+    def is_large(self) -> bool:
+        """Whether converting it would hold up the chunks of other requests for more than a few milliseconds."""
+        entries = len(self.logprobs) + len(self.prompt_logprobs or ())
+        first = self.logprobs or self.prompt_logprobs
+        width = 1 + len(first[0].top) if first else 1
+        return entries * width + (len(self.prompt) + len(self.tokens)) // _IDS_PER_SCORE > _SMALL_SCORES
 
     @property
     def empty(self) -> bool:

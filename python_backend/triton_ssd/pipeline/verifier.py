@@ -94,7 +94,7 @@ def _judge(sequence: Sequence, proposal: Proposal, verdict: Verdict | None) -> O
     if verdict and verdict.prefilling:
         sequence.target_state = sequence.target_state._replace(phase=Phase.PREFILL, spare_kv=verdict.spare_kv)
     elif verdict and verdict.error:
-        sequence.fail(Ending.ERROR, verdict.error)
+        sequence.fail(Ending.INVALID if verdict.invalid else Ending.ERROR, verdict.error)
     elif sequence.target_state.lost:  # This was the recompute, so another would fare no better.
         sequence.fail(Ending.ERROR, "the target lost the request twice in a row")
     else:

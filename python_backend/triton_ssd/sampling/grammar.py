@@ -80,8 +80,10 @@ def matcher_for(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
 
 
 def error_of(matcher: "LLMatcher") -> str:
-    """Without the parser's state, which llguidance appends."""
-    return matcher.get_error().partition("\n")[0]
+    """The reason alone. llguidance adds the parser's state, and a regular expression's reason follows a picture."""
+    lines = matcher.get_error().split("\n")
+    reasons = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    return (reasons or lines)[0]
 
 
 @cache

@@ -52,7 +52,7 @@ class Form:
     must_call: bool = False
     several_calls: bool = True
     thought: Thought = Thought.NONE
-    strict: bool = False  # whether all of `schema` must be enforced
+    rigour: Rigour = Rigour.LENIENT  # for `schema`
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class GrammarWriter:
         ]
 
     def _named_calls(self, functions: Sequence[Function]) -> list[str]:
-        names, rules = written("tools", tuple(map(_arguments, range(len(functions)), functions)))
+        names, rules, _ = written("tools", tuple(map(_arguments, range(len(functions)), functions)))
         calls = (
             f"{_quoted(function.name + self.syntax.arguments_key)} {name}"
             for function, name in zip(functions, names, strict=True)
@@ -121,6 +121,18 @@ class GrammarWriter:
         return _quoted(marker) if (token := self.special.get(marker)) is None else f"<[{token}]>"
 
 
+def schema_to_check(form: Form) -> str:
+    """As JSON, if the answer is promised to be valid and its grammar alone does not ensure that."""
+    if form.schema is None or form.rigour is not Rigour.CHECKED:
+        return ""
+    job = _schema_job(form)
+    return job.schema if written(job.field, (job,)).left_out else ""
+
+
+def _schema_job(form: Form) -> Job:
+    return Job("guided_decoding_guide", json.dumps(form.schema), form.rigour, ordered=True)
+
+
 def _is_free(form: Form) -> bool:
     return form.schema is None and not (form.regex or form.choices or form.must_call)
 
@@ -131,11 +143,10 @@ def _answer_rules(form: Form) -> list[str]:
     if form.regex:
         job = Job("guided_regex", form.regex, None)
     elif form.schema is not None:
-        rigour = Rigour.STRICT if form.strict else Rigour.LENIENT
-        job = Job("guided_decoding_guide", json.dumps(form.schema), rigour, ordered=True)
+        job = _schema_job(form)
     else:
         return ["plain: TEXT"]
-    (name,), rules = written(job.field, (job,))
+    (name,), rules, _ = written(job.field, (job,))
     return [f"plain: {name}", rules]
 
 

@@ -24,8 +24,13 @@ class Layout:
 class AnswerStops:
     """Passes an answer's text on, up to the first stop string that counts."""
 
-    def __init__(self, words: tuple[str, ...], layout: Layout, special: tuple[tuple[int, str], ...] = ()) -> None:
-        """`special` has the tokens that `words` spell, but that add no text. A surrogate stands in for each."""
+    def __init__(
+        self, words: tuple[str, ...], layout: Layout, special: tuple[tuple[int, str], ...] = (), keep: bool = False
+    ) -> None:
+        """`special` has the tokens that `words` spell, but that add no text. A surrogate stands in for each.
+
+        With `keep`, the text ends after the stop string.
+        """
         self._stand_ins = {token: chr(_FIRST_SURROGATE + index) for index, (token, _) in enumerate(special)}
         self._hide = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._spellings = {ord(self._stand_ins[token]): spelling for token, spelling in special}
@@ -33,10 +38,10 @@ class AnswerStops:
         for token, spelling in special:
             with_stand_ins = tuple(word.replace(spelling, self._stand_ins[token]) for word in with_stand_ins)
         self._free_text = layout.free_text
-        self._in_content = StopStrings(tuple({*words, *with_stand_ins}) if layout.free_text else ())
+        self._in_content = StopStrings(tuple({*words, *with_stand_ins}) if layout.free_text else (), keep)
         # A client that names one of these markers means the place where it stands.
         markers = (THINK, THINK_END) * layout.may_think + (TOOL_CALL,) * bool(layout.calls)
-        self._anywhere = StopStrings(tuple(word for word in words if any(each in word for each in markers)))
+        self._anywhere = StopStrings(tuple(word for word in words if any(each in word for each in markers)), keep)
         self._reader = AnswerParser(layout.may_think, layout.calls)
         self._reader.read(THINK * layout.starts_in_thought, last=False)
 
@@ -75,9 +80,9 @@ class AnswerStops:
 class StopStrings:
     """Holds back the end of the text for as long as it could be the start of a stop string."""
 
-    def __init__(self, words: tuple[str, ...]) -> None:
+    def __init__(self, words: tuple[str, ...], keep: bool = False) -> None:
         self.word = ""  # that has matched
-        self._words = words
+        self._words, self._keep = words, keep
         self._held = ""  # shorter than the longest word
 
     @property
@@ -85,7 +90,7 @@ class StopStrings:
         return bool(self.word)
 
     def add(self, piece: str, may_stop: bool = True) -> str:
-        """The text that is now safe to send. At a match, that is all before it; of several, before the first."""
+        """The text that is now safe to send. A match ends it, and of several the first does."""
         if not self._words:
             return piece
         text, held = self._held + piece, len(self._held)
@@ -93,7 +98,7 @@ class StopStrings:
         found = [(start, word) for word in self._words if (start := text.find(word, max(0, held - len(word) + 1))) >= 0]
         if found and may_stop:
             (start, self.word), self._held = min(found), ""
-            return text[:start]
+            return text[: start + len(self.word)] if self._keep else text[:start]
         safe = next((start for start in range(len(text)) if self._begins_word(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -161,6 +161,64 @@ def test_completions(server, api):
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
 
 
+def test_an_echo_is_the_same_for_a_text_and_its_ids_and_its_offsets_point_at_the_tokens(server, api):
+    text = "聪明🦜 naïve<|end|>" * 20  # enough to come in slices
+    ids = server.generate(prompt=text, max_tokens=0, return_prompt_ids=True).prompt_ids
+    fields = {"model": "any", "echo": True, "logprobs": 20, "max_tokens": 3, "logit_bias": {"64": 100}}
+    lenient = api.with_options(_extra_kwargs={"_strict_response_validation": False})  # Its model lacks a null logprob.
+    one, other = lenient.completions.create(prompt=text, **fields), lenient.completions.create(prompt=ids, **fields)
+    for choice in (one.choices[0], other.choices[0]):
+        assert (choice.text, choice.logprobs.text_offset) == (text + "aaa", one.choices[0].logprobs.text_offset)
+        for token, offset in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True):
+            assert choice.text.startswith(token, offset) or (token == "\ufffd" and not choice.text[offset].isascii())
+    chunks = [chunk.choices[0] for chunk in lenient.completions.create(prompt=ids, stream=True, **fields)]
+    assert "".join(chunk.text for chunk in chunks) == text + "aaa"
+    assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset] == choice.logprobs.text_offset
+    assert len(choice.logprobs.text_offset) == len(ids) + 3
+
+
+def test_vllms_fields_for_ids_and_for_a_prompts_logprobs(server):
+    expected = server.generate("grpc", ASK, max_tokens=5, top_logprobs=2, return_prompt_log_probs=True)
+    fields = {"max_tokens": 5, "temperature": 0, "n": 2, "return_token_ids": True, "request_id": "mine", **GO_ON}
+    scoring = {"prompt_logprobs": 2, "return_tokens_as_token_ids": True}
+    chatted = post(server, {"messages": ASK, "logprobs": True, **fields, **scoring}).json()
+    completed = post(server, {"prompt": expected.prompt_ids, **fields, **scoring}, "completions").json()
+    assert (chatted["id"], chatted["choices"][1]["token_ids"]) == ("chatcmpl-mine", [*expected.token_ids])
+    assert [(each["token"], each["top_logprobs"]) for each in chatted["choices"][1]["logprobs"]["content"]] == [
+        (f"token_id:{token}", []) for token in expected.token_ids
+    ]
+    for holder in (chatted, completed["choices"][1]):
+        assert (holder["prompt_token_ids"], holder["prompt_logprobs"][0]) == ([*expected.prompt_ids], None)
+        for listed, entry in zip(holder["prompt_logprobs"][1:], expected.prompt_logprobs[1:], strict=True):
+            assert listed[str(entry.id)]["logprob"] == pytest.approx(entry.logprob, abs=1e-4)
+            assert [listed[str(rival.id)]["rank"] for rival in entry.top_logprobs] == [1, 2]
+    events = post(server, {"messages": ASK, "stream": True, **fields, "n": 1}).text.split("\n\n")[:-2]
+    chunks = [json.loads(event.removeprefix("data: ")) for event in events]
+    assert [each["prompt_token_ids"] for each in chunks if "prompt_token_ids" in each] == [[*expected.prompt_ids]]
+    assert [token for each in chunks for token in each["choices"][0].get("token_ids", ())] == [*expected.token_ids]
+
+
+def test_vllms_fields_that_shape_the_answer(api):
+    idle = {"use_beam_search": False, "length_penalty": 1.0, "spaces_between_special_tokens": False, "echo": False}
+    fields = {"allowed_token_ids": [64], "include_stop_str_in_output": True, "truncate_prompt_tokens": 4}
+    answer = chat(api, stop="aaa", extra_body=idle | fields)
+    assert (answer.choices[0].message.content, answer.usage.prompt_tokens) == ("aaa", 4)
+
+
+def test_only_openais_form_without_strict_may_break_a_constraint(server, api):
+    pair = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    fields = {"max_tokens": 300, "logit_bias": BIAS}
+    form = {"type": "json_schema", "json_schema": {"name": "it", "schema": pair}}
+    assert json.loads(chat(api, response_format=form, **fields).choices[0].message.content) == [1, 1]
+    for promise in ({"guided_json": json.dumps(pair)}, {"structured_outputs": {"json": pair}}):
+        with pytest.raises(openai.InternalServerError, match="breaks its schema's uniqueItems at #"):
+            chat(api, extra_body=promise, **fields)
+        with pytest.raises(openai.APIError, match="breaks its schema's uniqueItems at #"):
+            streamed(api, extra_body=promise, **fields)
+    reply = server.post("ensemble", {"text_input": "x", "guided_decoding_guide": pair, **fields})
+    assert (reply.status_code, "uniqueItems" in reply.json()["error"]) == (500, True)
+
+
 def test_every_schema_gives_one_valid_answer_in_every_mode(api):
     def answer(schema, mode):
         fields = {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
@@ -284,6 +342,14 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"t
             "response_format.json_schema.const",
             "unsupported_parameter",
         ),
+        ({"guided_choice": []}, "guided_choice", None),
+        ({"guided_regex": "("}, "guided_regex", None),
+        ({"guided_choice": ["a"], "bad_words": ["a"]}, "bad_words", None),
+        ({"guided_json": {"type": "strng"}}, "guided_json", None),
+        ({"structured_outputs": {}}, "structured_outputs", None),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", None),
+        ({"structured_outputs": {"grammar": "root ::= 1"}}, "structured_outputs.grammar", "unsupported_parameter"),
+        ({"use_beam_search": True}, "use_beam_search", "unsupported_parameter"),
         ({"continue_final_message": True}, "continue_final_message", None),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools.0.type", None),
         ({"tools": [CLOCK], "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice", None),

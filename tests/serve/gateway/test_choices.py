@@ -1,9 +1,63 @@
-from triton_ssd.serve.gateway.completions.choices import TextChoice
+"""From the model's responses to the choices of a completion, with no server."""
+
+import json
+from itertools import accumulate
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triton_ssd.api.outputs import public_outputs
+from triton_ssd.pipeline.request import Chunk, FinishReason
+from triton_ssd.serve.gateway.completions.offsets import Offsets
+from triton_ssd.serve.gateway.upstream import small_pieces
+from triton_ssd.speculation.messages import Logprobs
 from triton_ssd_client import Completion, Logprob
+from triton_ssd_client.conversion import from_outputs
 
 
-def test_offsets_lead_into_the_echoed_text_past_a_bos_and_a_character_of_two_tokens():
-    pieces = b"<s>", b" a", b" \xc3", b"\xa9", b"b", b"c"
-    *prompt, new = (Logprob(0, piece.decode(errors="replace"), piece, -1.0) for piece in pieces)
-    answer = Completion("a \u00e9bc", (0,), 5, "length", None, (new,), prompt_logprobs=tuple(prompt))
-    assert TextChoice(0, with_logprobs=True, echo=True).whole(answer)["logprobs"]["text_offset"] == [0, 0, 1, 3, 3, 4]
+def offsets(text, spellings, tokens_at_once=10**6, characters_at_once=10**6):
+    """The tokens and the text may each run ahead of the other."""
+    tokens = [Logprob(0, each.decode(errors="replace"), each, -1.0) for each in spellings]
+    finder, placed = Offsets(0), []
+    while text or tokens:
+        placed += finder.add(text[:characters_at_once], tokens[:tokens_at_once], last=False)
+        text, tokens = text[characters_at_once:], tokens[tokens_at_once:]
+    return [offset for _, offset in placed + finder.add("", [], last=True)]
+
+
+@pytest.mark.parametrize("pace", [(9, 99), (1, 1), (9, 1)])
+@pytest.mark.parametrize(
+    ("text", "spellings", "expected"),
+    [
+        ("a \u00e9bc", [b"<s>", b" a", b" \xc3", b"\xa9", b"b", b"c"], [0, 0, 1, 2, 3, 4]),
+        ("a<s>b", [b"a", b"<s>", b"b", b"</s>"], [0, 1, 4, 5]),
+        ("ab\ufffda\ufffd\ufffdb", [b"ab\xe8", b"a", b"\xef", b"\x80\xff", b"b"], [0, 3, 4, 4, 6]),
+        ("ae\u0301 b", [b"a", b"\xc3\xa9", b" b"], [0, 1, 3]),
+        ("one t", [b"one", b" two", b"!"], [0, 3, 5]),
+    ],
+    ids=["a BOS and a first space", "special tokens", "stray bytes", "a normalized prompt", "a stop string"],
+)
+def test_offsets_lead_into_a_text_that_differs_from_its_tokens(text, spellings, expected, pace):
+    assert offsets(text, spellings, *pace) == expected
+
+
+@given(st.text("a 聪明🦜ï\ufffd", min_size=1), st.lists(st.integers(1, 5)), st.integers(1, 4), st.integers(1, 4))
+def test_an_offset_is_that_of_the_character_with_the_tokens_first_byte(text, lengths, tokens_at_once, characters):
+    data = text.encode()
+    starts = [start for start in accumulate(lengths, initial=0) if start < len(data)]
+    spellings = [data[start:end] for start, end in zip(starts, [*starts[1:], len(data)], strict=True)]
+    expected = [len(data[:start].decode(errors="ignore")) for start in starts]
+    assert offsets(text, spellings, tokens_at_once, characters) == expected
+
+
+def test_a_scored_prompt_comes_in_small_pieces_that_join_to_the_whole():
+    scores = tuple(Logprobs(-at, tuple((token, -1.0) for token in range(20))) for at in range(400))
+    chunk = Chunk("text", (7,), 401, FinishReason.LENGTH, None, scores[:1], tuple(range(401)), scores)
+    outputs = {name: array.ravel().tolist() for name, array in public_outputs(chunk, 0.0).items()}
+    outputs = {name: [each.decode() if isinstance(each, bytes) else each for each in outputs[name]] for name in outputs}
+    pieces = list(small_pieces(outputs))
+    assert chunk.is_large and len(json.loads(outputs["prompt_logprobs"][0])) == 401
+    assert max(len(piece.prompt_logprobs) for piece in pieces) < 50
+    assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+    assert Completion.join(pieces) == from_outputs(outputs)

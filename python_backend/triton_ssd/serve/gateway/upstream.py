@@ -2,23 +2,26 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, cast
+from typing import Any, Self, cast
 
+import msgspec
 from tritonclient.grpc import service_pb2
 
+from triton_ssd.api.tensors import CHOICES
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.door.limits import Refusal
 from triton_ssd.serve.door.link import Link
+from triton_ssd.serve.door.offload import LARGE_BYTES, convert
 from triton_ssd.serve.gateway.errors import from_client
 from triton_ssd.text.chat_format import ChatFormat, read_template
 from triton_ssd_client import ClientError, Completion, Options, Prompt, ServerError, UnavailableError
-from triton_ssd_client.conversion import from_outputs, to_inputs
+from triton_ssd_client.conversion import Tensors, from_outputs, read_logprobs, to_inputs
 from triton_ssd_client.grpc_transport import request_message, response_outputs
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -75,12 +78,14 @@ class Upstream:
         responses: asyncio.Queue[tuple[int, bytes] | Exception] = asyncio.Queue()
         caller, unsent = secrets.token_hex(16), enumerate(requests)
         followers = {(caller, index) for index in range(1, len(requests))}
+        has_choices = len(requests) > 1 and requests[0][0] is requests[1][0]
         deadline = asyncio.get_running_loop().time() + self.settings.request_timeout + _SLACK_SECONDS
 
         async def pump() -> None:
             try:
                 for index, request in unsent:
-                    await self._ask(request, caller, deadline, lambda data, at=index: responses.put_nowait((at, data)))
+                    message = await self._message(*request, choices=caller if has_choices else "")
+                    await self._ask(message, caller, deadline, lambda data, at=index: responses.put_nowait((at, data)))
             except Exception as error:
                 responses.put_nowait(error)
 
@@ -90,15 +95,18 @@ class Upstream:
             while running:
                 if isinstance(item := await responses.get(), Exception):
                     raise item
-                piece = from_outputs(response_outputs(service_pb2.ModelStreamInferResponse.FromString(item[1])))
-                if self.on_admission and not (piece.token_ids or piece.finish_reason):
-                    self.on_admission(piece.prompt_tokens)
+                index, data = item
+                outputs = await convert(len(data), _outputs, data)
+                if self.on_admission and not (outputs["output_ids"] or outputs["finish_reason"][0]):
+                    self.on_admission(outputs["num_input_tokens"][0])
                     continue
                 width = min(len(requests), self.settings.max_sequences)
                 pumps += [asyncio.create_task(pump()) for _ in range(len(pumps), width)]
-                self.held_back.discard((caller, item[0]))
-                running -= bool(piece.finish_reason)
-                yield item[0], piece
+                self.held_back.discard((caller, index))
+                running -= bool(outputs["finish_reason"][0])
+                for piece in small_pieces(outputs):
+                    yield index, piece
+                    await asyncio.sleep(0)  # Other clients get their turn, however many pieces are waiting.
         except ClientError as error:
             raise from_client(error) from error
         finally:
@@ -107,19 +115,46 @@ class Upstream:
                 each.cancel()
             await asyncio.wait(pumps)
 
-    async def _ask(
-        self, request: tuple[Prompt, Options], caller: str, deadline: float, take: Callable[..., None]
-    ) -> None:
-        prompt, options = request
+    async def _message(self, prompt: Prompt, options: Options, choices: str) -> Any:
+        """`choices` names an answer that has several, so that preprocessing makes their request once."""
+        size = len(msgspec.json.encode((prompt, options)))  # This is many times quicker than the conversion.
+        message = await convert(size, lambda: request_message(to_inputs(prompt, self.defaults | options, stream=True)))
+        message.id = self.request_id
+        if choices:
+            message.parameters[CHOICES].string_param = choices
+        return message
+
+    async def _ask(self, message: Any, caller: str, deadline: float, take: Callable[..., None]) -> None:
         try:
             async with asyncio.timeout_at(deadline):
-                message = request_message(to_inputs(prompt, self.defaults | options, stream=True))
-                message.id = self.request_id
                 await self.link.infer(message, take, caller=caller, tenant=self.tenant)
         except Refusal as refusal:
             raise UnavailableError(str(refusal)) from refusal
         except TimeoutError as error:
             raise ServerError("the choices together passed the server's --request-timeout") from error
+
+
+def _outputs(response: bytes) -> Tensors:
+    return response_outputs(service_pb2.ModelStreamInferResponse.FromString(response))
+
+
+def small_pieces(outputs: Tensors) -> Iterator[Completion]:
+    """A response's many logprobs for its prompt are read a slice at a time, and come ahead of the rest.
+
+    The first slice has the text and the prompt's ids.
+    """
+    scores = outputs.get("prompt_logprobs", [""])[0]
+    if len(scores) <= LARGE_BYTES:
+        yield from_outputs(outputs)
+        return
+    rest = from_outputs(outputs | {"prompt_logprobs": [""]})
+    entries = msgspec.json.decode(scores, type=list[msgspec.Raw])
+    step = max(1, len(entries) * LARGE_BYTES // len(scores))
+    for start in range(0, len(entries), step):
+        logprobs = read_logprobs(msgspec.json.encode(entries[start : start + step]))
+        yield Completion(rest.text, (), rest.prompt_tokens, None, None, (), rest.prompt_ids, logprobs)
+        rest = replace(rest, text="", prompt_ids=())
+    yield rest
 
 
 def _sampling_of(target: Checkpoint) -> Options:

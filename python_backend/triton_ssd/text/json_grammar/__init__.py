@@ -8,4 +8,5 @@ number. A model that meant one of those writes another value instead.
     writer, members             the rules for those shapes
     strings, patterns, formats, numbers, digits     the terminals
     rules                       collects the definitions
+    validation                  checks a finished value against what the rules have left out
 """

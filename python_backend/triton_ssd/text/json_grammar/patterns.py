@@ -31,6 +31,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _ESCAPE = re.compile(r"\\[ux]\{([0-9a-fA-F]{1,6})\}|\\(.)", re.DOTALL)
+_NAMED_REFERENCE = re.compile(r"\\k<(\w+)>")
 _CLASSES = {  # as ECMAScript has them
     "d": "0-9",
     "D": r"\x00-/:-\U0010ffff",
@@ -51,6 +52,19 @@ def searching(rules: Rules, pattern: str) -> str:
     if later == _NOTHING:
         return rules.terminal(first)
     return rules.terminal(f"{first} | {rules.terminal(character(EVERYTHING))}+ {later}")
+
+
+def finds(pattern: str, text: str) -> bool:
+    """With the meaning that `searching` gives a pattern, and with what that cannot enforce. Raises `regex.error`."""
+
+    def translated(token: re.Match[str]) -> str:
+        if token.lastgroup == "end":
+            return r"\Z"
+        if token[0] in (r"\b", r"\B"):
+            return f"(?a:{token[0]})"
+        return _class_in_python(token[0]) if token.lastgroup == "set" and token[0][0] in "[\\" else token[0]
+
+    return bool(regex.search(_TOKEN.sub(translated, _NAMED_REFERENCE.sub(r"(?P=\1)", pattern)), text))
 
 
 class _Parser:
@@ -153,8 +167,7 @@ def _ranges(text: str, flags: str) -> Ranges:
         return EVERYTHING
     if len(text) == 1 and text not in ".[\\" and "i" not in flags:
         return ((ord(text), ord(text)),)
-    spelt = r"[^\n\r\u2028\u2029]" if text == "." else f"[{text}]" if text[0] == "\\" else text
-    spelt = _ESCAPE.sub(_in_python, spelt)
+    spelt = r"[^\n\r\u2028\u2029]" if text == "." else _class_in_python(text)
     try:
         runs = regex.finditer(f"(?:{spelt})+", _all_characters(), regex.IGNORECASE if "i" in flags else 0)
     except regex.error as error:
@@ -163,6 +176,12 @@ def _ranges(text: str, flags: str) -> Ranges:
     if not (found := tuple(each for part in EVERYTHING for each in clipped(spans, *part))):
         raise UnenforceableError("it has a class with no whole character")
     return found
+
+
+def _class_in_python(text: str) -> str:
+    if text == "[^]":
+        return "(?s:.)"
+    return _ESCAPE.sub(_in_python, f"[{text}]" if text[0] == "\\" else text)
 
 
 def _in_python(escape: re.Match[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, LLTokenizer
 
-from triton_ssd.sampling.grammar import matcher_for
+from triton_ssd.sampling.grammar import error_of, matcher_for
 
 _BYTES = LLTokenizer("byte")  # The target's would take longer to load than most schemas to compile.
 _WORD = re.compile(r"\w+")
@@ -85,7 +85,7 @@ def fault_of(grammar: str) -> str:
 
 def _first_fault(matcher: LLMatcher) -> str:
     matcher.compute_bitmask()
-    return matcher.get_error().partition("\n")[0]
+    return error_of(matcher)
 
 
 def repeated(symbol: str, least: int, most: int | None) -> str:

@@ -14,8 +14,13 @@ _UNREACHED = 2**24  # No answer is so long.
 
 class Rigour(StrEnum):
     STRICT = "strict"  # A constraint that cannot be enforced is refused.
-    LENIENT = "lenient"  # It is left out,
-    FORGIVING = "forgiving"  # and so is one that is malformed, or that nothing satisfies.
+    CHECKED = "checked"  # It is left out, and the finished answer is checked against it.
+    LENIENT = "lenient"  # It is left out, and so is one that contradicts the others in a way that zod's do.
+    FORGIVING = "forgiving"  # So is any that is malformed, or that nothing satisfies.
+
+    @property
+    def promises_validity(self) -> bool:
+        return self in (Rigour.STRICT, Rigour.CHECKED)
 
 
 class SchemaError(ValueError):
@@ -99,6 +104,7 @@ _UNENFORCED: dict[str, Any] = {  # each with the value that asks for nothing
 class Reader:
     def __init__(self, schema: Mapping[str, Any], rigour: Rigour) -> None:
         self.rigour = rigour
+        self.left_out = False  # whether any constraint has been
         self.root = Part("#", schema, _base_of(schema, ""))
         self._addressed = cache(lambda: {self.root.base: self.root} | dict(_addresses(self.root)))
         self._checked = cache(self._check)
@@ -107,6 +113,7 @@ class Reader:
         if self.rigour is Rigour.STRICT:
             because = f": {reason}" if reason else ""
             raise SchemaError(f"{keyword} at {part.path:.200} cannot be enforced, as strict demands{because}")
+        self.left_out = True
 
     def alternatives(self, node: Node, trail: Node = ()) -> list[Node]:
         """A value satisfies the node if it satisfies one of these, whose parts are all flat."""
@@ -155,7 +162,7 @@ class Reader:
             return replace(part, body=part.body is not False and {})
         if part.body.get("not") in ({}, True):
             return replace(part, body=False)
-        body = _in_latest_draft(part.body)
+        body = in_latest_draft(part.body)
         for keyword, value in list(body.items()):
             if keyword in _WELL_FORMED and not _WELL_FORMED[keyword](value):
                 self._malformed(f"{keyword} at {part.path:.200} cannot be {part.body.get(keyword, value)!r:.100}")
@@ -189,7 +196,7 @@ def _combined(factors: list[list[Node]]) -> list[Node]:
     return list(dict.fromkeys(tuple(dict.fromkeys(chain(*choice))) for choice in product(*factors)))
 
 
-def _in_latest_draft(schema: Mapping[str, Any]) -> dict[str, Any]:
+def in_latest_draft(schema: Mapping[str, Any]) -> dict[str, Any]:
     """Also from OpenAPI's dialect, where a `discriminator` names a key that must be there."""
     body = {keyword: value for keyword, value in schema.items() if keyword != "~allOf"}
     if isinstance(body.get("type"), str):

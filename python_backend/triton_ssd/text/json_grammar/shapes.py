@@ -47,8 +47,7 @@ class Shapes:
         found = []
         for parts in self._alternatives(node):
             for shape in filter(self._has_value, self._of_alternative(parts)):
-                if self._reader.rigour is Rigour.STRICT:
-                    self._check_one_of(parts, shape)
+                self._check_one_of(parts, shape)
                 found.append(shape)
         return found
 
@@ -82,6 +81,9 @@ class Shapes:
         for part in parts:
             if not (branches := part.each("oneOf")):
                 continue
+            if self._reader.rigour is not Rigour.STRICT:  # The proof can take long, and only a refusal needs it.
+                self._reader.leave_out("oneOf", part)
+                return
             narrowed = parts
             if isinstance(shape, Object) and not shape.others:
                 keys = {"properties": dict.fromkeys(shape.named, True), "additionalProperties": False}

@@ -58,7 +58,10 @@ class Texts:
             if inside and "pattern" in part.body:
                 narrower = self.narrowed(inside, part.body["pattern"], part, "pattern")
                 inside = inside if narrower is None else narrower
-        for part in parts:  # A format gives way to a pattern that leaves it no value: zod's for a time has no zone.
+        for part in parts:
             if inside and part.body.get("format") in FORMATS:
-                inside = self.narrowed(inside, FORMATS[part.body["format"]], part, "format") or inside
+                narrower = self.narrowed(inside, FORMATS[part.body["format"]], part, "format")
+                # At best effort, a format gives way to a pattern that leaves it no value: zod's for a time has no zone.
+                gives_way = narrower is None or not (narrower or self._reader.rigour.promises_validity)
+                inside = inside if gives_way else narrower or ""
         return inside

@@ -13,7 +13,7 @@ from triton_ssd.text.json_grammar.texts import Text
 
 # Enough for any layout. With no bound, a model whose wish is masked could write nothing else for ever.
 _SPACE = r"/[ \t]{0,2}((\r?\n){1,2}[ \t]{0,64})?/"
-_MOST_KEYS = 1000  # A mask takes longer with each key that may come next, and the whole round waits for it.
+_MOST_KEYS = 1000  # A mask takes longer with each key that may come next.
 _QUOTE = r'"\""'
 
 
@@ -27,10 +27,15 @@ class SchemaWriter:
         self._space = rules.terminal(_SPACE)
         self._comma, self._colon = (rules.terminal(f'{self._space} "{mark}" {self._space}') for mark in ",:")
 
+    @property
+    def left_out(self) -> bool:
+        """Once it has written: whether it has left out a constraint that cannot be enforced."""
+        return self._reader.left_out
+
     def write(self) -> str:
         """The name of the whole schema's rule. Raises SchemaError."""
         root = (self._reader.root,)
-        if not self._shapes.is_possible(root) and self._reader.rigour is not Rigour.STRICT:
+        if not self._shapes.is_possible(root) and not self._reader.rigour.promises_validity:
             self._shapes = Shapes(self._reader, self._rules, relaxed=True)
         if not self._shapes.is_possible(root):
             if self._reader.rigour is not Rigour.FORGIVING:

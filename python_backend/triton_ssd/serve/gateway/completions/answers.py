@@ -1,6 +1,5 @@
 """One request's answer: its choices, their usage, and the envelope around them."""
 
-import asyncio
 import secrets
 import time
 from collections import defaultdict
@@ -10,7 +9,7 @@ from contextlib import aclosing
 import msgspec
 
 from triton_ssd.serve.gateway.completions.bodies import Body, ChatBody, CompletionBody
-from triton_ssd.serve.gateway.completions.choices import ChatChoice, Choice, TextChoice
+from triton_ssd.serve.gateway.completions.choices import ChatChoice, Choice, Listing, TextChoice, by_token_id, encoded
 from triton_ssd.serve.gateway.errors import ApiError, openai_error, refusal
 from triton_ssd.serve.gateway.shapes import Json
 from triton_ssd.serve.gateway.upstream import Upstream
@@ -24,39 +23,41 @@ class CompletionsAnswer:
 
     def __init__(self, body: ChatBody | CompletionBody, upstream: Upstream) -> None:
         self._body, self._upstream, self._requests = body, upstream, body.requests()
-        self._choices = [_choice(body, prompt, upstream) for prompt, _ in self._requests]
+        self._choices = {index: _choice(body, prompt, upstream) for index, (prompt, _) in enumerate(self._requests)}
         self._usage = _Usage(body)
         self._envelope = _envelope(body, upstream.model_name)
         # In order, which the `openai` package counts on. They wait for a first piece, so that a refusal comes alone.
-        self._openings = [(index, opening) for index, each in enumerate(self._choices) if (opening := each.opening())]
+        self._openings = [(index, opening) for index, each in self._choices.items() if (opening := each.opening())]
 
     async def whole(self) -> bytes:
-        """Each choice is encoded as it ends. All at once, their logprobs would hold up every port for seconds."""
-        pieces: dict[int, list[Completion]] = defaultdict(list)
+        """Each choice is encoded as it ends."""
         choices, held = [msgspec.Raw()] * len(self._requests), 0
-        async with aclosing(self._upstream.stream(self._requests)) as stream:
-            async for index, piece in stream:
-                self._usage.add(index, piece)
-                pieces[index].append(piece)
-                held += len(piece.token_ids) + len(piece.prompt_logprobs)
-                held += sum(len(entry.top_logprobs) for entry in (*piece.prompt_logprobs, *piece.logprobs))
-                if held > MAX_WHOLE_TOKENS:
+        of_answer: Json = defaultdict(list)
+        of_choices: dict[int, Json] = defaultdict(lambda: defaultdict(list))
+        async with aclosing(self._pieces()) as pieces:
+            async for index, piece in pieces:
+                if (held := held + self._weight(piece)) > MAX_WHOLE_TOKENS:
                     limit = f"the limit of {MAX_WHOLE_TOKENS} tokens, with those of top_logprobs"
                     raise refusal("stream", f"expected true, since the whole answer is over {limit}")
+                self._choices[index].keep(piece)
+                for kept, new in zip((of_answer, of_choices[index]), self._extras(index, piece), strict=True):
+                    for name, items in new.items():
+                        kept[name] += items
                 if piece.finish_reason:
-                    choice = self._choices[index].whole(Completion.join(pieces.pop(index)))
-                    choices[index] = msgspec.Raw(msgspec.json.encode({"index": index, **choice}))
-                    await asyncio.sleep(0)
-        return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage.as_json()})
+                    choice = self._choices.pop(index).whole(piece.finish_reason)
+                    choices[index] = encoded({"index": index, **choice, **of_choices.pop(index)})
+        return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage.as_json(), **of_answer})
 
     async def events(self) -> AsyncGenerator[Json, None]:
-        async with aclosing(self._upstream.stream(self._requests)) as stream:
-            async for index, piece in stream:
-                self._usage.add(index, piece)
-                for event in self._opening_events():
-                    yield event
-                if choice := self._choices[index].streamed(piece):
-                    yield self._event(index, choice)
+        async with aclosing(self._pieces()) as pieces:
+            async for index, piece in pieces:
+                events, (of_answer, of_choice) = self._opening_events(), self._extras(index, piece)
+                choice = self._choices[index].streamed(piece)
+                if choice or of_choice:
+                    events.append(self._event(index, (choice or self._choices[index].idle()) | of_choice))
+                for event in events:
+                    yield event | of_answer
+                    of_answer = {}
         if self._body.stream_options and self._body.stream_options.include_usage:
             yield {**self._envelope, "choices": [], "usage": self._usage.as_json()}
 
@@ -65,6 +66,35 @@ class CompletionsAnswer:
 
     def failure(self, error: ApiError) -> list[Json]:
         return [openai_error(error)]
+
+    async def _pieces(self) -> AsyncGenerator[tuple[int, Completion], None]:
+        try:
+            async with aclosing(self._upstream.stream(self._requests)) as stream:
+                async for index, piece in stream:
+                    self._usage.add(index, piece)
+                    yield index, piece
+        except ApiError as error:
+            raise error.renamed(self._body.sent_names()) from error
+
+    def _weight(self, piece: Completion) -> int:
+        """The tokens that it adds to a whole answer."""
+        rivals = sum(len(entry.top_logprobs) for entry in (*piece.prompt_logprobs, *piece.logprobs))
+        prompt_ids = len(piece.prompt_ids) if self._body.return_token_ids else 0
+        return len(piece.token_ids) + len(piece.prompt_logprobs) + rivals + prompt_ids
+
+    def _extras(self, index: int, piece: Completion) -> tuple[Json, Json]:
+        """What is new in vLLM's further lists, of the answer and of the choice. A chat has its prompt's just once."""
+        body = self._body
+        of_prompt: Json = {}
+        if body.return_token_ids and piece.prompt_ids:
+            of_prompt["prompt_token_ids"] = piece.prompt_ids
+        if body.prompt_logprobs is not None:
+            entries = (by_token_id(entry, body.prompt_logprobs) for entry in piece.prompt_logprobs)
+            of_prompt["prompt_logprobs"] = [*map(encoded, entries)]
+        own = {"token_ids": piece.token_ids} if body.return_token_ids else {}
+        if isinstance(body, CompletionBody):
+            return {}, own | of_prompt
+        return (of_prompt if index == 0 else {}), own
 
     def _opening_events(self) -> list[Json]:
         """Those that have not been sent."""
@@ -103,13 +133,19 @@ class _Usage:
 
 
 def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream) -> Choice:
+    as_ids, with_stop = body.return_tokens_as_token_ids, bool(body.include_stop_str_in_output)
     if isinstance(body, CompletionBody):
         offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
-        return TextChoice(offset, body.logprobs is not None, body.echo)
-    return ChatChoice(body.parser(upstream.format, upstream.settings.separate_reasoning), body.logprobs)
+        # Tools that score a prompt ask for one new token and drop the last entry, so that is there even if it stops.
+        listing = None if body.logprobs is None else Listing(body.logprobs, as_ids, with_stop or body.echo)
+        return TextChoice(offset, listing, body.echo)
+    parser = body.parser(upstream.format, upstream.settings.separate_reasoning or not body.include_reasoning)
+    listing = Listing(body.top_logprobs, as_ids, with_stop) if body.logprobs else None
+    return ChatChoice(parser, listing, body.include_reasoning)
 
 
 def _envelope(body: Body, model: str) -> Json:
     prefix, kind = ("chatcmpl", "chat.completion") if isinstance(body, ChatBody) else ("cmpl", "text_completion")
     kind += ".chunk" if body.stream and isinstance(body, ChatBody) else ""
-    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+    name = body.request_id or secrets.token_hex(12)
+    return {"id": f"{prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic_core import from_json
 
 from triton_ssd.api.messages import ChatMessage, Closed, Tool
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
-from triton_ssd.serve.gateway.errors import ApiError, refusal
+from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.shapes import BoundedList, GeneratingBody, Json, Lenient
 from triton_ssd.text.answer_parser import AnswerParser
 from triton_ssd.text.chat_format import ChatFormat
@@ -22,11 +23,40 @@ IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
 )
+# vLLM's. They concern beams, media, slow tokenizers, routing, or how it batches chunks and which library it masks with.
+_IGNORED_OF_VLLM = (
+    *("length_penalty", "early_stopping", "mm_processor_kwargs", "media_io_kwargs", "spaces_between_special_tokens"),
+    *("session_id", "stream_interval", "guided_decoding_backend"),
+)
+_ANY_LAYOUT = "a schema allows any layout of its JSON; use guided_regex for a fixed one"
+_NO_GRAMMARS = "use response_format for JSON, guided_regex or guided_choice for a pattern, or tools for calls"
+_NO_PROCESSORS = "use logit_bias, bad_words or allowed_token_ids"
+_REASONS = {
+    "best_of": "use n with logprobs, and pick the best choice",
+    "use_beam_search": "use n with logprobs, and pick the best choice",
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "suffix": "write the model's own tokens for filling in the middle into prompt",
+    "echo": "use return_token_ids for a chat's prompt, or echo on /v1/completions",
+    "return_prompt_text": "use return_token_ids, and /detokenize for the text",
+    "chat_template": "use chat_template_kwargs, or serve with --chat-template",
+    "prompt_embeds": "send a text or token ids in prompt",
+    "logprob_token_ids": "use top_logprobs, or score each token with prompt_logprobs",
+    "repetition_detection": "use repetition_penalty, frequency_penalty or max_tokens",
+    "logits_processors": _NO_PROCESSORS,
+    "vllm_xargs": _NO_PROCESSORS,
+    "guided_grammar": _NO_GRAMMARS,
+    "structural_tag": _NO_GRAMMARS,
+    "guided_whitespace_pattern": _ANY_LAYOUT,
+}
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0, le=MAX_INT)]], Field(fail_fast=True)]
 _Strings = Annotated[BoundedList[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _MaxTokens = Annotated[int, Field(ge=1, le=MAX_INT)]
+_Schema = Annotated[
+    Json, BeforeValidator(lambda sent: from_json(sent, allow_inf_nan=False) if isinstance(sent, str) else sent)
+]
 _TEXTS: TypeAdapter[list[str]] = TypeAdapter(BoundedList[Annotated[str, Field(strict=True)]])
 _TOKENS: TypeAdapter[list[int]] = TypeAdapter(TokenIds)
 _TOKEN_LISTS: TypeAdapter[list[list[int]]] = TypeAdapter(BoundedList[Annotated[TokenIds, Field(min_length=1)]])
@@ -78,20 +108,59 @@ class _StructuredOutputs(Lenient):
 
     regex: str | None = None
     choice: BoundedList[str] | None = None
-    json_schema: Json | None = Field(default=None, alias="json")
+    json_schema: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
+    disable_fallback: bool = False  # There is no other library to fall back on.
+    grammar: object = None
+    structural_tag: object = None
+    whitespace_pattern: object = None
+    disable_any_whitespace: object = None
+    disable_additional_properties: object = None
+
+    def options(self) -> Json:
+        refused = {
+            **dict.fromkeys(("grammar", "structural_tag"), _NO_GRAMMARS),
+            **dict.fromkeys(("whitespace_pattern", "disable_any_whitespace"), _ANY_LAYOUT),
+            "disable_additional_properties": "set additionalProperties to false in the schema",
+        }
+        for name, reason in refused.items():
+            if getattr(self, name) not in (None, False):
+                raise unsupported(f"structured_outputs.{name}", reason)
+        options = {
+            "guided_regex": self.regex,
+            "guided_choice": self.choice,
+            "guided_decoding_guide": self.json_schema,
+            "guided_decoding_guide_type": "json" if self.json_object else None,
+        }
+        if all(value is None for value in options.values()):
+            raise refusal("structured_outputs", "expected one of json, json_object, regex and choice")
+        return options
 
 
 class Body(GeneratingBody):
-    ignored = IGNORED
-    idle = {"modalities": ["text"], "suffix": "", "best_of": 1, "functions": []}  # noqa: RUF012
+    ignored = (*IGNORED, *_IGNORED_OF_VLLM)
+    idle: ClassVar[Mapping[str, object]] = {
+        "modalities": ["text"],
+        "suffix": "",
+        "best_of": 1,
+        "functions": [],
+        "logits_processors": [],
+        "vllm_xargs": {},
+        **dict.fromkeys(("use_beam_search", "echo", "return_prompt_text", "watermarking"), False),
+    }
+    reasons = _REASONS
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: _Strings = Field(default_factory=list)
     stream_options: _StreamOptions | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: _StructuredOutputs | None = None
-    guided_json: Json | None = None
+    guided_json: _Schema | None = None
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    include_stop_str_in_output: bool | None = None
+    request_id: str = Field("", max_length=256)
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -100,6 +169,8 @@ class Body(GeneratingBody):
     def check(self) -> None:
         if self.stream_options and not self.stream:
             raise refusal("stream_options", "allowed only when stream is true")
+        if self.prompt_logprobs is not None and self.stream:
+            raise refusal("prompt_logprobs", "allowed only when stream is false")
         if (count := len(self.prompts)) * self.n > MAX_PROMPTS:
             field = "prompt" if count > MAX_PROMPTS else "n"
             raise refusal(
@@ -113,22 +184,41 @@ class Body(GeneratingBody):
             (prompt, options | {"seed": self._seed_of(choice)}) for prompt in self.prompts for choice in range(self.n)
         ]
 
+    def sent_names(self) -> dict[str, str]:
+        """The fields that were sent in place of those which the model's refusals name."""
+        names = {"echo": "prompt_logprobs"} if self.prompt_logprobs is not None else {}
+        if self.guided_json is not None:
+            names["response_format"] = "guided_json"
+        if self.structured_outputs:
+            within = {"response_format": "json", "guided_regex": "regex", "guided_choice": "choice"}
+            names |= {name: f"structured_outputs.{own}" for name, own in within.items()}
+        return names
+
     def _options(self) -> Options:
-        options, structured = self.shared() | {"stop_words": self.stop}, self.structured_outputs or _StructuredOutputs()
+        own = {"stop_words": self.stop, "return_prompt_ids": self.return_token_ids or None}
+        return cast(Options, self.shared() | self._form() | own)
+
+    def _form(self) -> Json:
+        """The inputs that give the answer's text a form."""
+        options = self.model_dump(include={"guided_regex", "guided_choice"}, exclude_none=True)
         sources: dict[str, Mapping[str, object]] = {
             "response_format": self.response_format.options(),
             "guided_json": {"guided_decoding_guide": self.guided_json},
-            "structured_outputs": {
-                "guided_regex": structured.regex,
-                "guided_choice": structured.choice,
-                "guided_decoding_guide": structured.json_schema,
-                "guided_decoding_guide_type": "json" if structured.json_object else None,
-            },
+            "structured_outputs": self.structured_outputs.options() if self.structured_outputs else {},
         }
         for field, inputs in sources.items():
             if any(options.setdefault(name, value) != value for name, value in inputs.items() if value is not None):
                 raise refusal(field, "another field gives the answer a different form; send one of the two")
-        return cast(Options, options)
+        return options
+
+    def _scoring(self, top: int | None, scores_prompt: bool = False) -> Options:
+        """`top` is None if the answer needs no logprobs. The model lists as many tokens for the prompt as for it."""
+        tops = [each for each in (top, self.prompt_logprobs) if each is not None]
+        return {
+            "return_log_probs": bool(tops),
+            "top_logprobs": max(tops, default=None),
+            "return_prompt_log_probs": scores_prompt or self.prompt_logprobs is not None or None,
+        }
 
     def _seed_of(self, choice: int) -> int | None:
         """Hashed, or the second choice of one seed would be the first of the next."""
@@ -150,13 +240,8 @@ class CompletionBody(Body):
         return self.prompt
 
     def _options(self) -> Options:
-        return super()._options() | {
-            "max_tokens": self.max_tokens,
-            "return_log_probs": self.logprobs is not None,
-            "return_prompt_log_probs": (self.echo and self.logprobs is not None) or None,
-            "top_logprobs": self.logprobs,
-            "exclude_input_in_output": not self.echo,
-        }
+        own: Options = {"max_tokens": self.max_tokens, "exclude_input_in_output": not self.echo}
+        return super()._options() | own | self._scoring(self.logprobs, self.echo and self.logprobs is not None)
 
 
 class ChatBody(Body):
@@ -169,6 +254,7 @@ class ChatBody(Body):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
+    include_reasoning: bool = True
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -180,8 +266,7 @@ class ChatBody(Body):
 
     def parser(self, chat_format: ChatFormat, separate_reasoning: bool) -> AnswerParser:
         """A thought would spoil an answer that has a form, and may spell out a call that is none."""
-        formed = any(name.startswith("guided_") for name in self._options())
-        apart = separate_reasoning or self.may_call or formed
+        apart = separate_reasoning or self.may_call or bool(self._form())
         return AnswerParser(chat_format.thinks and apart, chat_format.calls if self.may_call else None)
 
     def _options(self) -> Options:
@@ -193,8 +278,6 @@ class ChatBody(Body):
         choice = self.tool_choice
         own: Options = {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "return_log_probs": self.logprobs,
-            "top_logprobs": self.top_logprobs,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
             "tool_choice": choice if isinstance(choice, str) else None,
             "forced_tool": None if isinstance(choice, str) else choice.function.name,
@@ -202,23 +285,4 @@ class ChatBody(Body):
             "chat_template_kwargs": self.chat_template_kwargs,
             "allow_reasoning": True,
         }
-        return super()._options() | own
-
-
-class TranslatedBody(GeneratingBody):
-    """Of another API for chats. It becomes a chat completion, so one conversation gives the same tokens in each."""
-
-    names: ClassVar[Mapping[str, str]]  # its own for the fields of that
-
-    chat_template_kwargs: Json | None = None
-
-    def as_chat(self) -> ChatBody:
-        own = {name: value for name, value in self._chat_fields().items() if value is not None}
-        extras = {"seed": self.seed, "chat_template_kwargs": self.chat_template_kwargs}
-        try:
-            return ChatBody.of(self.shared() | extras | own)
-        except ApiError as error:
-            raise error.renamed(self.names) from error
-
-    def _chat_fields(self) -> Json:
-        raise NotImplementedError
+        return super()._options() | own | self._scoring(self.top_logprobs if self.logprobs else None)

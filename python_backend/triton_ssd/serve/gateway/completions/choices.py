@@ -1,10 +1,13 @@
-"""One choice of an answer in OpenAI's shapes. A whole answer is the stream's one and only piece."""
+"""One choice of an answer in OpenAI's shapes. Its pieces are either all `streamed`, or all kept for the `whole`."""
 
 import secrets
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import msgspec
+
+from triton_ssd.serve.gateway.completions.offsets import Offsets
 from triton_ssd.serve.gateway.shapes import Json
 from triton_ssd.text.answer_parser import AnswerParser, CallPart
 from triton_ssd_client import Completion, Logprob
@@ -22,12 +25,37 @@ class Choice(Protocol):
     def streamed(self, piece: Completion) -> Json | None:
         """None if all of the piece is held back."""
 
-    def whole(self, answer: Completion) -> Json: ...
+    def keep(self, piece: Completion) -> None:
+        """Its logprobs are converted now. All at the end, they would hold up every port for seconds."""
+
+    def whole(self, finish_reason: str) -> Json: ...
+
+
+@dataclass(frozen=True)
+class Listing:
+    """How a request wants logprobs listed."""
+
+    top: int  # how many of the likeliest tokens. The model may give more, if the prompt is to have more.
+    as_ids: bool = False
+    with_stop: bool = False  # whether the token that stops the answer has an entry
+
+    def new(self, piece: Completion) -> list[Logprob]:
+        return self.of(piece.logprobs if self.with_stop else shown_logprobs(piece))
+
+    def of(self, entries: Iterable[Logprob]) -> list[Logprob]:
+        return [self._listed(entry) for entry in entries]
+
+    def _listed(self, entry: Logprob) -> Logprob:
+        if not self.as_ids:
+            return replace(entry, top_logprobs=entry.top_logprobs[: self.top])
+        return replace(entry, token=f"token_id:{entry.id}", top_logprobs=(*self.of(entry.top_logprobs[: self.top]),))
 
 
 class ChatChoice:
-    def __init__(self, reader: AnswerParser, with_logprobs: bool) -> None:
-        self._reader, self._with_logprobs = reader, with_logprobs
+    def __init__(self, reader: AnswerParser, listing: Listing | None, with_thought: bool = True) -> None:
+        self._reader, self._listing, self._with_thought = reader, listing, with_thought
+        self._texts: list[str] = []
+        self._entries: list[msgspec.Raw] = []
 
     def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -36,34 +64,45 @@ class ChatChoice:
         return {"delta": {"content": ""}, "logprobs": None, "finish_reason": None}
 
     def streamed(self, piece: Completion) -> Json | None:
-        delta = self._new(piece)
-        return {"delta": delta, **self._rest(piece)} if delta or piece.finish_reason or piece.logprobs else None
+        delta, entries = self._new(piece.text, last=bool(piece.finish_reason)), self._entries_of(piece)
+        if not (delta or entries or piece.finish_reason):
+            return None
+        return {"delta": delta, **self._rest(entries, piece.finish_reason)}
 
-    def whole(self, answer: Completion) -> Json:
-        new = self._new(answer)
+    def keep(self, piece: Completion) -> None:
+        self._texts.append(piece.text)
+        self._entries += map(encoded, self._entries_of(piece))
+
+    def whole(self, finish_reason: str) -> Json:
+        new = self._new("".join(self._texts), last=True)
         for call in new.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if "tool_calls" in new else "", "refusal": None, **new}
-        return {"message": message, **self._rest(answer)}
+        return {"message": message, **self._rest(self._entries, finish_reason)}
 
-    def _new(self, piece: Completion) -> Json:
-        parts = self._reader.read(piece.text, last=bool(piece.finish_reason))
-        new = {"reasoning_content": parts.reasoning, "content": parts.content, "tool_calls": [*map(_call, parts.calls)]}
+    def _new(self, text: str, last: bool) -> Json:
+        parts = self._reader.read(text, last)
+        thought = parts.reasoning if self._with_thought else ""
+        new = {"reasoning_content": thought, "content": parts.content, "tool_calls": [*map(_call, parts.calls)]}
         return {name: value for name, value in new.items() if value}
 
-    def _rest(self, piece: Completion) -> Json:
-        entries = logprob_entries(shown_logprobs(piece))
-        called = piece.finish_reason == "stop" and self._reader.has_called
+    def _entries_of(self, piece: Completion) -> list[Json]:
+        return logprob_entries(self._listing.new(piece)) if self._listing else []
+
+    def _rest(self, entries: object, finish_reason: str | None) -> Json:
+        called = finish_reason == "stop" and self._reader.has_called
         return {
-            "logprobs": {"content": entries, "refusal": None} if self._with_logprobs else None,
-            "finish_reason": "tool_calls" if called else piece.finish_reason,
+            "logprobs": {"content": entries, "refusal": None} if self._listing else None,
+            "finish_reason": "tool_calls" if called else finish_reason,
         }
 
 
 class TextChoice:
-    def __init__(self, offset: int, with_logprobs: bool, echo: bool) -> None:
-        """`offset` is where the first token's text stands."""
-        self._offset, self._with_logprobs, self._echo = offset, with_logprobs, echo
+    def __init__(self, offset: int, listing: Listing | None, echo: bool) -> None:
+        """`offset` is where its text starts."""
+        self._offsets, self._listing, self._echo = Offsets(offset), listing, echo
+        self._texts: list[str] = []
+        self._kept = _columns([]) if listing else None
 
     def opening(self) -> None:
         return None
@@ -72,33 +111,51 @@ class TextChoice:
         return {"text": "", "logprobs": None, "finish_reason": None}
 
     def streamed(self, piece: Completion) -> Json | None:
-        return self.whole(piece) if piece.text or piece.finish_reason or piece.logprobs else None
+        placed = self._placed(piece)
+        if not (piece.text or placed or piece.finish_reason):
+            return None
+        logprobs = _columns(placed) if self._listing else None
+        return {"text": piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
-    def whole(self, answer: Completion) -> Json:
-        # Tools that score a prompt ask for one new token and drop the last entry, so that is there even if it stops.
-        new = answer.logprobs if self._echo else shown_logprobs(answer)
-        logprobs = self._logprobs(answer.prompt_logprobs, new, answer.text) if self._with_logprobs else None
-        return {"text": answer.text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
+    def keep(self, piece: Completion) -> None:
+        self._texts.append(piece.text)
+        if self._kept:
+            for name, column in _columns(self._placed(piece)).items():
+                self._kept[name] += column
 
-    def _logprobs(self, prompt: tuple[Logprob, ...], new: tuple[Logprob, ...], text: str) -> Json:
-        """A prompt's first token has none."""
-        entries, lengths = prompt + new, [*_lengths_within(text, prompt), *(len(each.token) for each in new)]
-        *offsets, self._offset = accumulate(lengths, initial=self._offset)
-        return {
-            "tokens": [each.token for each in entries],
-            "token_logprobs": [None if each.logprob is None else _value(each) for each in entries],
-            "top_logprobs": [None if each.logprob is None else _likeliest(each) for each in entries],
-            "text_offset": offsets,
-        }
+    def whole(self, finish_reason: str) -> Json:
+        return {"text": "".join(self._texts), "logprobs": self._kept, "finish_reason": finish_reason}
+
+    def _placed(self, piece: Completion) -> list[tuple[Logprob, int]]:
+        if not self._listing:
+            return []
+        entries = self._listing.of(piece.prompt_logprobs if self._echo else ()) + self._listing.new(piece)
+        return self._offsets.add(piece.text, entries, last=bool(piece.finish_reason))
 
 
-def _lengths_within(text: str, tokens: Iterable[Logprob]) -> Iterator[int]:
-    """How many of its characters start in each. A BOS is not in the text, nor is the space that SentencePiece adds."""
-    data, at = text.encode(), 0
-    for token in tokens:
-        own = next((each for each in (token.bytes, token.bytes.removeprefix(b" ")) if data.startswith(each, at)), b"")
-        at += len(own)
-        yield sum(byte >> 6 != 0b10 for byte in own)
+def encoded(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _columns(placed: list[tuple[Logprob, int]]) -> Json:
+    """A prompt's first token has no logprob."""
+    return {
+        "tokens": [each.token for each, _ in placed],
+        "token_logprobs": [None if each.logprob is None else _value(each) for each, _ in placed],
+        "top_logprobs": [None if each.logprob is None else _likeliest(each) for each, _ in placed],
+        "text_offset": [offset for _, offset in placed],
+    }
+
+
+def by_token_id(entry: Logprob, top: int) -> Json | None:
+    """As vLLM's `prompt_logprobs` has a position. A token's rank is known only if it is among the likeliest."""
+    if entry.logprob is None:
+        return None
+    ranks = {rival.id: rank for rank, rival in enumerate(entry.top_logprobs, 1)}
+    return {
+        str(each.id): {"logprob": _value(each), "rank": ranks.get(each.id), "decoded_token": each.token}
+        for each in (entry, *entry.top_logprobs[:top])
+    }
 
 
 def _likeliest(entry: Logprob) -> dict[str, float]:

@@ -35,7 +35,8 @@ class ResponseFormat(_Described):
         if (description := inner.description or self.description) and self.type != "text":
             schema = _described(schema or {"type": "object"}, description)
         if schema is not None:
-            return {"guided_decoding_guide": schema, "guided_decoding_strict": inner.strict or self.strict}
+            # OpenAI's specification promises a valid answer only with `strict`.
+            return {"guided_decoding_guide": schema, "guided_decoding_strict": bool(inner.strict or self.strict)}
         if self.type == "json_schema" and not self.json_schema:
             raise refusal("response_format.json_schema", "missing")
         return {} if self.type == "text" else {"guided_decoding_guide_type": "json"}

@@ -1,0 +1,75 @@
+"""Makes requests of inputs without letting a large one hold up the others, and within a bound on memory.
+
+Tokenizing takes over a hundred bytes for each of a prompt's, so large prompts take turns on one thread, whatever else
+their requests have. A new schema can take seconds to try, so requests that have one wait on threads of their own.
+"""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from triton_ssd.api.choices import Choices
+from triton_ssd.api.inputs import GRAMMAR_INPUTS
+from triton_ssd.api.requests import RequestMaker
+from triton_ssd.api.stock import own_inputs
+from triton_ssd.pipeline.request import Request
+
+Values = Mapping[str, object]  # by input. A list may still be an array, which is much smaller while it waits.
+
+_LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
+
+
+class _Lane:
+    """Its threads may all wait for schemas, but only one of their prompts is tokenized at a time."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self.requests = ThreadPoolExecutor(threads, name)
+        self.prompts = ThreadPoolExecutor(1, f"prompts of {name}")
+
+
+class Intake:
+    def __init__(self, maker: RequestMaker) -> None:
+        self._maker, self._choices = maker, Choices()
+        self._large, self._guided = _Lane(4, "large requests"), _Lane(32, "requests with schemas")
+
+    def take(self, values: Values, answer: str, reply: Callable[[Callable[[], Request]], None]) -> None:
+        """Calls `reply` on the right thread, with a function that makes the request or raises RequestError.
+
+        `answer` names the answer that this is one choice of, if it has several.
+        """
+        lane = self._lane_for(values)
+
+        def make() -> Request:
+            plain = {name: each.tolist() if isinstance(each, np.ndarray) else each for name, each in values.items()}
+            if not answer:
+                return self._make(plain, lane)
+            return self._choices.request(answer, plain, lambda: self._make(plain, lane))
+
+        if lane:
+            lane.requests.submit(reply, make)
+        else:
+            reply(make)
+
+    def close(self) -> None:
+        for lane in (self._large, self._guided):
+            lane.requests.shutdown()
+            lane.prompts.shutdown()
+
+    def _lane_for(self, values: Values) -> _Lane | None:
+        if sum(map(_size, values.values())) > _LARGE_BYTES:
+            return self._large
+        return self._guided if any(_size(values.get(name)) for name in GRAMMAR_INPUTS) else None
+
+    def _make(self, values: Values, lane: _Lane | None) -> Request:
+        with own_inputs(values) as inputs:
+            tokens = lane.prompts.submit(self._maker.prompter.tokenize, inputs).result() if lane else None
+            return self._maker(inputs, tokens)
+
+
+def _size(value: object) -> int:
+    """About its bytes. An element counts for more, since each is checked and tokenized on its own."""
+    if isinstance(value, np.ndarray):
+        overhead = _ELEMENT_BYTES * len(value)
+        return overhead if overhead > _LARGE_BYTES else overhead + sum(map(_size, value))
+    return len(value) if isinstance(value, bytes | str) else 0

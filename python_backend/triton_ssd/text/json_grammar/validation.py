@@ -1,0 +1,62 @@
+"""Checks a finished value against its whole schema, which is read as the grammar reads it."""
+
+import json
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from jsonschema import Draft7Validator, Draft201909Validator, Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from triton_ssd.text.json_grammar.formats import FORMATS
+from triton_ssd.text.json_grammar.patterns import finds
+from triton_ssd.text.json_grammar.schemas import in_latest_draft, is_number
+
+Errors = Iterator[ValidationError]
+
+
+def broken_constraint(schema: str, text: str) -> str:
+    """Its keyword and its place, or nothing. It quotes none of the value, because the log gets it too."""
+    body = json.loads(schema)
+    body.pop("$schema", None)  # A reference to the root would switch to that draft's own validator.
+    validator = _Validator(body, registry=Registry())  # With a registry of its own, it fetches no address.
+    if not (error := next(validator.iter_errors(json.loads(text)), None)):
+        return ""
+    place = "/".join(map(str, ["#", *error.absolute_schema_path][:-1]))
+    return f"{error.validator or 'false'} at {place or '#':.200}"
+
+
+def _items(validator: Any, items: Any, value: Any, schema: Any) -> Errors:
+    yield from Draft202012Validator.VALIDATORS["items"](validator, items, value, in_latest_draft(schema))
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
+    if isinstance(value, str) and not finds(pattern, value):
+        yield ValidationError("no match")
+
+
+def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
+    if name in FORMATS:
+        yield from _pattern(validator, FORMATS[name], value, schema)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Errors:
+    """In decimal, so that 0.3 is a multiple of 0.1."""
+    if is_number(value) and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError("no multiple")
+
+
+_Validator = validators.create(
+    Draft202012Validator.META_SCHEMA,
+    {
+        **Draft202012Validator.VALIDATORS,
+        "dependencies": Draft7Validator.VALIDATORS["dependencies"],
+        "$recursiveRef": Draft201909Validator.VALIDATORS["$recursiveRef"],
+        "items": _items,
+        "pattern": _pattern,
+        "format": _format,
+        "multipleOf": _multiple_of,
+    },
+    type_checker=Draft202012Validator.TYPE_CHECKER,
+    applicable_validators=lambda schema: in_latest_draft(schema).items(),
+)

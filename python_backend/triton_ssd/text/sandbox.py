@@ -1,0 +1,110 @@
+"""Runs work on a client's schema in other processes, which are kept for the next schema unless they pass a limit.
+
+A short schema can have millions of alternatives, or overflow llguidance's stack, and no thread can be stopped.
+"""
+
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty, LifoQueue
+from typing import Any, NamedTuple, TypeVar
+
+Result = TypeVar("Result")
+
+_PROCESSES = 4
+_CPU_SECONDS = 4  # Real schemas take milliseconds.
+_MEMORY_BYTES = 2**31
+_STACK_BYTES = 2**20  # less than any thread has that will compile the rules again
+_KEPT_BYTES = 2**27  # A process that holds more after a call is not kept.
+LIMITS = f"{_CPU_SECONDS} s of a core, 2 GB and 1 MB of stack"
+
+_threads = ThreadPoolExecutor(_PROCESSES, "sandbox")
+_idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue()
+
+
+class OverLimitError(Exception):
+    """The call needs more than LIMITS."""
+
+
+class _Reply(NamedTuple):
+    result: Any
+    error: Exception | None
+    keep: bool  # whether the process should take another call
+
+
+def submit(function: Callable[..., Result], *arguments: object) -> Future[Result]:
+    """The future raises the function's own error, OverLimitError, or OSError if the process fails in another way."""
+    return _threads.submit(_call, function, arguments)
+
+
+def _call(function: Callable[..., Result], arguments: tuple[object, ...]) -> Any:
+    process = _living_process()
+    assert process.stdin and process.stdout
+    try:
+        pickle.dump((function, arguments), process.stdin)
+        process.stdin.flush()
+        reply = _Reply(*pickle.load(process.stdout))
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+        if (code := _end(process)) < 0:  # A signal has ended it.
+            raise OverLimitError from error
+        raise OSError(f"the process for schemas ended with the code {code}") from error
+    if reply.keep:
+        _idle.put(process)
+    else:
+        _end(process)
+    if reply.error:
+        raise reply.error
+    return reply.result
+
+
+def _living_process() -> subprocess.Popen[bytes]:
+    with suppress(Empty):
+        while (process := _idle.get_nowait()).poll() is not None:
+            _end(process)
+        return process
+    command = [sys.executable, "-P", "-m", __name__]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def _end(process: subprocess.Popen[bytes]) -> int:
+    process.communicate()
+    return process.returncode
+
+
+def _serve() -> None:
+    """Until its input is closed, which also happens when the server dies."""
+    import psutil
+
+    limits = {resource.RLIMIT_DATA: _MEMORY_BYTES, resource.RLIMIT_STACK: _STACK_BYTES, resource.RLIMIT_CORE: 0}
+    for kind, limit in limits.items():
+        resource.setrlimit(kind, (limit, limit))
+    while True:
+        try:
+            function, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        # This timer kills the process. It counts only the process's own use of a core, so load refuses no schema.
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+        result, error = _attempt(function, arguments)
+        keep = psutil.Process().memory_info().rss <= _KEPT_BYTES
+        pickle.dump((result, error, keep), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+def _attempt(function: Callable[..., object], arguments: tuple[object, ...]) -> tuple[object, Exception | None]:
+    try:
+        return function(*arguments), None
+    except (RecursionError, MemoryError):
+        signal.raise_signal(signal.SIGPROF)
+        raise
+    except Exception as error:
+        return None, error
+
+
+if __name__ == "__main__":
+    _serve()
