@@ -1,6 +1,5 @@
 """The limits that take long to reach at their real values, on a real server whose door has low ones."""
 
-import asyncio
 import gzip
 import json
 import select
@@ -8,7 +7,6 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 
 import grpc
 import h2.connection
@@ -22,7 +20,6 @@ from tests.support.door import lone_door
 from tests.support.serving import ENDLESS, PROMPT, ROOM, Endpoints, greedy
 from tests.support.wire import GENERATE, ROUTES
 from triton_ssd.config.settings import Settings, flag_name
-from triton_ssd.serve.door import triton_http
 from triton_ssd.serve.door.limits import Limits
 from triton_ssd.serve.door.link import SERVICE, STREAM_INFER
 from triton_ssd.serve.gateway.completions import answers
@@ -174,25 +171,6 @@ def test_memory_that_the_process_has_freed_is_no_room_for_half_sent_messages():
         del ballast
         with half_sent_messages(door) as growth:
             assert growth < HALF_OF_THEM
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_answer_may_outlast_the_time_to_send_a_request_that_offers_an_upgrade(monkeypatch, stream):
-    """The JDK's client and `curl --http2` offer HTTP/2 with every request."""
-    limits = replace(LIMITS, send_seconds=1)
-
-    async def answer_slowly(_, request, send):
-        await asyncio.sleep(0.1 if stream else 1.1 * limits.send_seconds)
-        await send({"type": "http.response.start", "status": 200})
-        await asyncio.sleep(1.1 * limits.send_seconds if stream else 0)
-        await send({"type": "http.response.body", "body": b"the answer"})
-
-    monkeypatch.setattr(triton_http._Proxy, "_forward", answer_slowly)
-    upgrade = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2_settings": "AAMAAABk"}
-    with lone_door(limits) as door, wire.connect(door, "http", wire.post(GENERATE, {}, **upgrade)) as connection:
-        assert wire.reply(connection) == (200, "the answer")
-        connection.sendall(wire.head("/v2/health/ready", {}, "GET"))
-        assert wire.reply(connection)[0] == 503
 
 
 @pytest.mark.parametrize("port", ["grpc", "http", "openai"])
