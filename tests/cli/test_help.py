@@ -6,8 +6,10 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
-from triton_ssd.cli.main import COMMANDS, app
+from tests.support.commands import parsed_settings
+from triton_ssd.cli.main import COMMANDS, app, load_command
 from triton_ssd.config.settings_schema import SECTIONS
+from triton_ssd.errors import StartupError
 
 SLOW = {"torch", "transformers", "numpy", "numba", "tritonclient", "grpc", "httpx", "huggingface_hub", "fastapi"}
 
@@ -54,6 +56,30 @@ def test_a_misspelt_command_or_flag_suggests_the_right_one():
 @pytest.mark.parametrize(("flag", "meant"), [("--model", "--target"), ("--max-model-len", "--max-context")])
 def test_another_servers_flag_suggests_ours(flag, meant):
     assert re.findall(r"--[\w-]+", CliRunner().invoke(app, ["serve", f"{flag}=1"]).output)[-2:] == [flag, meant]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_no_flag_of_any_command_drops_an_earlier_value(name):
+    command = load_command(name)
+    flags = [flag for flag in command.params if flag.opts[0].startswith("--") and not flag.multiple]
+    repeats = [[flag.opts[0], *flag.secondary_opts] for flag in flags if flag.secondary_opts]
+    repeats += [[flag.opts[0], "1", f"{flag.opts[-1]}=2"] for flag in flags if not flag.is_flag]
+    assert len(repeats) > 20
+    for arguments in repeats:
+        with pytest.raises(Exception, match=f"^{arguments[0]}.* is given 2 times"):
+            command.make_context(name, list(arguments))
+
+
+def test_a_repeat_is_taken_where_nothing_is_lost():
+    origins = "--allowed-origins=https://a.example,https://b.example", "--allowed-origins=https://c.example"
+    settings = parsed_settings(["serve", "--verbose", "--verbose", *origins, "--", "--mode=a", "--mode=b"])
+    assert settings.origins == [f"https://{name}.example" for name in "abc"]
+
+
+def test_a_repeat_within_values_is_named():
+    assert "token 5 is given twice" in CliRunner().invoke(app, ["chat", "--logit-bias=5=1", "--logit-bias=5=2"]).output
+    with pytest.raises(StartupError, match="each name once"):
+        parsed_settings(["serve", '--chat-template-kwargs={"a": 1, "a": 2}'])
 
 
 def test_the_version_is_the_distributions():

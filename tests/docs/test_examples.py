@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from contextlib import closing
+from itertools import pairwise
 
 import pytest
 
@@ -62,9 +63,13 @@ def users_folder(tmp_path, monkeypatch):
 
 
 def with_flags(arguments, *flags):
-    """After the example's own, over which they win, and before those for Triton."""
+    """In place of the example's own of the same names, and before those for Triton."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    return [*arguments[:end], *flags, *arguments[end:]]
+    names = {flag.partition("=")[0] for flag in flags}
+    valued = {flag.partition("=")[0] for flag in flags if "=" in flag}
+    pairs = pairwise(["", *arguments[:end]])
+    kept = [word for before, word in pairs if word.partition("=")[0] not in names and before not in valued]
+    return [*kept, *flags, *arguments[end:]]
 
 
 def on(server, text):

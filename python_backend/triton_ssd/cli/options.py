@@ -18,7 +18,7 @@ Timeline = Annotated[
     typer.Option(dir_okay=False, help="Write what draft and target did when: a .json for Perfetto, an .svg or a .png."),
 ]
 
-_REPEATABLE = ("api_key",)
+_REPEATABLE = ("api_key", "allowed_origins")
 
 
 def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:

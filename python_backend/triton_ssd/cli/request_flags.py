@@ -64,11 +64,20 @@ def request_options(
         "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
         "bad_words": bad_words,
-        "logit_bias": dict(map(_bias, logit_bias)) if logit_bias else None,
+        "logit_bias": _biases(logit_bias) if logit_bias else None,
         "return_log_probs": None if top_logprobs is None else True,
         "top_logprobs": top_logprobs,
         "cache_salt": cache_salt,
     }
+
+
+def _biases(flags: list[str]) -> dict[int, float]:
+    biases: dict[int, float] = {}
+    for token, bias in map(_bias, flags):
+        if token in biases:
+            raise typer.BadParameter(f"the token {token} is given twice", param_hint="--logit-bias")
+        biases[token] = bias
+    return biases
 
 
 def _bias(flag: str) -> tuple[int, float]:

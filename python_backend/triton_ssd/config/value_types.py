@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
-from triton_ssd.api.values import AnyCase, Number, refuse_booleans
+from triton_ssd.api.values import AnyCase, Number, refuse_booleans, without_repeats
 from triton_ssd.engines.devices import Device
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
@@ -19,9 +19,9 @@ def _check_device(text: str) -> str:
 
 
 def _as_origins(value: object) -> str:
-    """As a browser sends them. A settings file may give a list."""
-    listed = value if isinstance(value, list) else str(value).split(",")
-    origins = [_USUAL_PORT.sub(r"\1\2", str(each).strip().lower().removesuffix("/")) for each in listed]
+    """As a browser sends them. A settings file and a repeated flag give a list."""
+    listed = ",".join(map(str, value if isinstance(value, list) else [value])).split(",")
+    origins = [_USUAL_PORT.sub(r"\1\2", each.strip().lower().removesuffix("/")) for each in listed]
     if not all(map(_ORIGIN.fullmatch, origins)):
         raise ValueError("expected * or origins such as https://chat.example.com, with no path")
     return ",".join(origins)
@@ -34,12 +34,12 @@ def _as_several(value: object) -> object:
 def _as_json_object(value: object) -> str:
     """A flag and config.pbtxt give JSON, and a settings file may give a table."""
     try:
-        options = json.loads(value) if isinstance(value, str) else value
+        options = json.loads(value, object_pairs_hook=without_repeats) if isinstance(value, str) else value
         if isinstance(options, dict):
             return json.dumps(options)
     except (TypeError, ValueError, RecursionError):
         pass
-    raise ValueError('expected a JSON object, such as {"name": "value"}')
+    raise ValueError('expected a JSON object, such as {"name": "value"}, with each name once')
 
 
 Name = Annotated[str, Field(min_length=1, max_length=4096)]

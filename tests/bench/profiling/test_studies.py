@@ -8,6 +8,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from tests.support.commands import as_flags
 from triton_ssd.bench.profiling.measure import read_variant, server_settings, set_variant
 from triton_ssd.bench.profiling.plan import Plan, Variant
 from triton_ssd.checkpoints.folder import Checkpoint
@@ -25,7 +26,8 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # has the default target's tokeni
 @pytest.fixture
 def write(tmp_path, tiny):
     def run(*flags):
-        arguments = ["profile", "--files-only", f"--target={tiny()}", f"--output={tmp_path / 'out'}", *flags]
+        usual, named = {"target": tiny(), "output": tmp_path / "out"}, {flag[2:].partition("=")[0] for flag in flags}
+        arguments = ["profile", "--files-only", *as_flags({name: usual[name] for name in usual.keys() - named}), *flags]
         assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
         return tmp_path / "out"
 

@@ -35,9 +35,12 @@ def test_the_door_takes_its_flags_and_triton_gets_the_rest_in_order():
 
 
 def test_triton_gets_only_the_headers_that_its_flags_name_and_those_for_tracing():
-    flags = ["--http-header-forward-pattern=TENANT|content", "--grpc-restricted-protocol=trace,shared-memory:Admin=a"]
+    flags = [
+        "--http-header-forward-pattern=TENANT|content|ssd",
+        "--grpc-restricted-protocol=trace,shared-memory:Admin=a",
+    ]
     parsed = TritonFlags.parse(flags)
-    names = ["traceparent", "x-tenant", "content-type", "authorization", "triton-grpc-protocol-admin"]
+    names = ["traceparent", "x-tenant", "content-type", "ssd_ticket", "authorization", "triton-grpc-protocol-admin"]
     headers = [*((name, "a") for name in names), ("tracestate", "é")]
     assert [name for name, _ in parsed.http.of(headers)] == ["traceparent", "x-tenant"]
     assert [name for name, _ in parsed.grpc.of(headers)] == ["traceparent", "triton-grpc-protocol-admin"]
@@ -54,6 +57,8 @@ def test_triton_gets_only_the_headers_that_its_flags_name_and_those_for_tracing(
         (["--grpc-use-ssl=1", f"--grpc-server-cert={__file__}", f"--grpc-server-key={__file__}"], "Give PEM files"),
         (["--allow-sagemaker=true"], "no key and no limits"),
         (["--http-header-forward-pattern=("], "no pattern"),
+        (["--metrics-port=1", "--metrics-port", "2"], "--metrics-port is given 2 times"),
+        (["--grpc-header-forward-pattern=a", "--grpc-header-forward-pattern=b"], "pattern is given 2 times"),
     ],
 )
 def test_a_flag_that_cannot_work_is_named(flags, message):

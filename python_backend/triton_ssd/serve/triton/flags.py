@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from triton_ssd.api.tensors import TICKET
 from triton_ssd.errors import StartupError
 
 _REFUSED = {
@@ -20,7 +21,10 @@ _BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "
 _LEVELS = ("none", "low", "medium", "high")
 _TRACING_HEADERS = ("traceparent", "tracestate")
 # Whatever a pattern says. They are about the client's own connection, or Triton 2.51 crashes on some of their values.
-_NEVER = re.compile(r"content-|transfer-|accept-|inference-|grpc-|(connection|expect|upgrade|te|triton_grpc_error)$")
+# A header would also become a parameter, and only the door may write the ticket, which names the tenant.
+_NEVER = re.compile(
+    rf"content-|transfer-|accept-|inference-|grpc-|(connection|expect|upgrade|te|triton_grpc_error|{TICKET})$"
+)
 _PLAIN_VALUE = re.compile(r"[ -~]{0,4096}")
 
 
@@ -53,11 +57,11 @@ _DOORS: Mapping[str, Any] = {
     "--metrics-port": int,
     **{flag: kind for flag, (_, kind) in _CHANNEL_OPTIONS.items()},
 }
+_REPEATABLE = ("--model-repository", "--model-store", "--http-restricted-api", "--grpc-restricted-protocol")
 _SHARED: Mapping[str, Any] = {
     "--allow-metrics": _boolean,
-    **dict.fromkeys(("--model-repository", "--model-store"), str),
     **dict.fromkeys(("--http-header-forward-pattern", "--grpc-header-forward-pattern"), str),
-    **dict.fromkeys(("--http-restricted-api", "--grpc-restricted-protocol"), str),
+    **dict.fromkeys(_REPEATABLE, str),
 }
 
 
@@ -78,15 +82,15 @@ class Forwarding:
     other_models: bool = False  # inferences for models of the user's own, whose inputs the door does not know
 
     @classmethod
-    def parse(cls, patterns: Sequence[str], restrictions: Sequence[str], other_models: bool, prefix: str = "") -> Self:
+    def parse(cls, wanted: str, restrictions: Sequence[str], other_models: bool, prefix: str = "") -> Self:
         """A restriction is `APIS:HEADER=VALUE`. The shared-memory API is open only if one covers it."""
         apis = [api for each in restrictions for api in each.partition(":")[0].split(",")]
         headers = [each.partition(":")[2].partition("=") for each in restrictions]
         keys = tuple((prefix + name.lower(), value) for name, _, value in headers)
         try:
-            pattern = re.compile(patterns[-1], re.IGNORECASE) if patterns and patterns[-1] else None
+            pattern = re.compile(wanted, re.IGNORECASE) if wanted else None
         except re.error as error:
-            raise StartupError(f"{patterns[-1]!r:.80} is no pattern for headers: {error}.") from error
+            raise StartupError(f"{wanted!r:.80} is no pattern for headers: {error}.") from error
         return cls(keys, pattern, "shared-memory" in apis, other_models)
 
     def of(self, headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
@@ -114,20 +118,20 @@ class TritonFlags:
         _check(flags)
         given, rest = _take(flags, _DOORS)
         shared, _ = _take(rest, _SHARED)
-        last = {flag: values[-1] for flag, values in (given | shared).items() if values}
-        http = shared["--http-header-forward-pattern"], shared["--http-restricted-api"]
-        grpc = shared["--grpc-header-forward-pattern"], shared["--grpc-restricted-protocol"]
+        values = _single_values(given | shared)
+        http = values.get("--http-header-forward-pattern", ""), shared["--http-restricted-api"]
+        grpc = values.get("--grpc-header-forward-pattern", ""), shared["--grpc-restricted-protocol"]
         other_models = bool(shared["--model-repository"] or shared["--model-store"])
         places = {"host": "--metrics-address", "metrics_port": "--metrics-port"}
         return cls(
             rest,
             Forwarding.parse(*http, other_models),
             Forwarding.parse(*grpc, other_models, prefix="triton-grpc-protocol-"),
-            last.get("--allow-grpc", True),
-            last.get("--allow-metrics", True),
-            _tls(last),
-            {option: int(last[flag]) for flag, (option, _) in _CHANNEL_OPTIONS.items() if flag in last},
-            {setting: last[flag] for setting, flag in places.items() if flag in last},
+            values.get("--allow-grpc", True),
+            values.get("--allow-metrics", True),
+            _tls(values),
+            {option: int(values[flag]) for flag, (option, _) in _CHANNEL_OPTIONS.items() if flag in values},
+            {setting: values[flag] for setting, flag in places.items() if flag in values},
         )
 
 
@@ -150,6 +154,14 @@ def _take(flags: Sequence[str], kinds: Mapping[str, Any]) -> tuple[dict[str, lis
     except argparse.ArgumentError as error:
         raise StartupError(f"{error.argument_name} has no value that Triton takes.", "See Triton's --help.") from error
     return vars(values), rest
+
+
+def _single_values(given: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    single = {flag: values for flag, values in given.items() if values and flag not in _REPEATABLE}
+    for flag, values in single.items():
+        if len(values) > 1:
+            raise StartupError(f"{flag} is given {len(values)} times.", "Keep one of them.")
+    return {flag: value for flag, (value,) in single.items()}
 
 
 def _tls(given: Mapping[str, Any]) -> Tls | None:
