@@ -42,6 +42,15 @@ def test_both_engines_get_every_setting_that_their_plans_read():
     assert all({"draft", "target"} <= set(models_of(name)) for name in read)
 
 
+def test_any_model_can_choose_a_context_that_is_left_open(tmp_path):
+    write_repository(Settings(max_context=None, dtype="int4"), tmp_path / "open")
+    write_repository(Settings(max_context=300, dtype="int4"), tmp_path / "named")
+    for model in ("preprocessing", "orchestrator", "draft"):
+        assert parameters(tmp_path / "open", "target").items() <= parameters(tmp_path / "open", model).items()
+    assert "dtype" not in parameters(tmp_path / "named", "preprocessing")
+    assert parameters(tmp_path / "open", "postprocessing") == {}
+
+
 def test_the_controls_reach_the_orchestrator(tmp_path):
     given = {"confidence": "0.25", "spread": "uniform", "fallback": "ngram", "long-match": "3", "cache-eviction": "lru"}
     write_repository(Settings.parse(given), tmp_path)

@@ -12,7 +12,7 @@ from triton_ssd.backend.files import as_file_name
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.memory import less_memory
-from triton_ssd.config.settings import Settings
+from triton_ssd.config.settings import Settings, models_of
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.triton.logs import MarkingFormatter
 from triton_ssd.serve.triton.shared_status import SharedStatus
@@ -79,7 +79,9 @@ class TritonModel:
             ours = {key: value for key, value in values.items() if not key.isupper()}
             settings = Settings.parse(ours, f"{name}/config.pbtxt")
             names = {"target": as_file_name(settings.target), "draft": settings.draft and as_file_name(settings.draft)}
-            settings = self._with_context(settings.model_copy(update=names))
+            settings = settings.model_copy(update=names)
+            if name in models_of("max_context"):
+                settings = self._with_context(settings)
             self.load(settings)
         except Exception as error:
             logger.critical("%s", _explain(name, error, settings))  # `serve` shows this as the cause

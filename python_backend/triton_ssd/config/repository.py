@@ -83,7 +83,8 @@ def _python_config(name: str, model: _Model, values: dict[str, str]) -> model_co
     if model.decoupled:
         config.model_transaction_policy.decoupled = True
     # If the context is left open, whichever model loads first chooses it, and for that it plans as the target does.
-    roles = {name} if "max-context" in values else {name, "target"}
+    may_choose = "max-context" not in values and name in models_of("max_context")
+    roles = {name, "target"} if may_choose else {name}
     for key in values.keys() & (flag_name(each) for each in Settings.model_fields if roles & {*models_of(each)}):
         config.parameters[key].string_value = values[key]
     return config
