@@ -21,10 +21,11 @@ from tests.support.models import (
     needs_transformers_5,
     oracle_logits,
     relative_error,
+    write_model,
 )
 from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
-from triton_ssd.checkpoints.gguf.folder import choose
+from triton_ssd.checkpoints.gguf.choice import choose
 from triton_ssd.checkpoints.gguf.tokenizer import StoredTokenizer
 from triton_ssd.checkpoints.hub import download, find_model
 from triton_ssd.checkpoints.tensors import deferred
@@ -38,10 +39,24 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96}
 _GEMMA = {"query_pre_attn_scalar": 16, "rope_local_base_freq": 1e4, "layer_types": None, "num_hidden_layers": 6}
 AS_RELEASED = {"gemma3": _GEMMA, "qwen3-moe": {"norm_topk_prob": True}, "qwen2": {"use_sliding_window": False}}
 FAMILIES = ["llama3-rope", "llama-biases", "smollm2", "qwen2", "qwen3", "granite", "gemma3", "phi4"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}  # as the tiny qwen3 has it
+YARN_GAIN = 1 + 0.1 * np.log(4)
 
 
 def found(file):
     return find_model(str(file), None, with_tokenizer=True)
+
+
+def setting(**keys):
+    """Changes the keys of a file's architecture. None removes one."""
+
+    def change(writer):
+        for key, value in keys.items():
+            writer.kv_data[0].pop(f"{writer.arch}.{key}", None)
+            if value is not None:
+                writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
+
+    return change
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +68,90 @@ def file(tiny, tmp_path_factory):
 def test_an_unquantized_file_is_the_model_that_it_was_made_from(tiny, tmp_path, family, monkeypatch):
     monkeypatch.setattr(deferred, "_BLOCK_VALUES", 1)  # A block then ends within a head of qwen3.
     source = tiny(family, **AS_RELEASED.get(family, {}))
-    folder = found(write_gguf(source, tmp_path / "model.gguf")).folder
+    assert_same_model(write_gguf(source, tmp_path / "model.gguf"), source)
+
+
+def assert_same_model(file, source):
     for engine in ("native", "transformers"):
-        assert relative_error(all_logits(decoder(folder, engine)), oracle_logits(source, TOKENS)) < 2e-5, engine
+        logits = all_logits(decoder(found(file).folder, engine))
+        assert relative_error(logits, oracle_logits(source, TOKENS)) < 2e-5, engine
+
+
+@pytest.mark.parametrize("family", ["llama-biases", "granite", "qwen2", "qwen3-moe"])
+def test_fused_tensors_are_taken_apart(tiny, tmp_path, family):
+    source = tiny(family, **AS_RELEASED.get(family, {}))
+    assert_same_model(write_gguf(source, tmp_path / "model.gguf", fused=True), source)
+
+
+@pytest.mark.parametrize("keys", [{"beta_fast": 8.0, "beta_slow": 2.0}, {"attention_factor": 1.3}, {"truncate": False}])
+def test_the_further_keys_of_yarn_are_honoured(tiny, tmp_path, keys):
+    source = write_model(tmp_path / "source", "qwen3", rope_scaling=YARN | keys)
+    assert_same_model(write_gguf(source, tmp_path / "model.gguf"), source)
+    assert relative_error(oracle_logits(source, TOKENS), oracle_logits(tiny("qwen3"), TOKENS)) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("keys", "gain"),
+    [
+        ({}, YARN_GAIN),
+        ({"attn_factor": 0.5}, YARN_GAIN / 2),
+        ({"yarn_log_multiplier": 1.0}, 1),
+        ({"yarn_attn_factor": 1 / YARN_GAIN}, 1),
+    ],
+)
+def test_the_gain_of_yarn_has_several_spellings(tiny, tmp_path, keys, gain):
+    change = setting(**{f"rope.scaling.{key}": value for key, value in keys.items()})
+    config = found(write_gguf(tiny("qwen3"), tmp_path / "model.gguf", amend=change)).text_config
+    assert config["rope_parameters"]["attention_factor"] == pytest.approx(gain)
+
+
+@pytest.mark.parametrize(
+    ("slides", "keys"),
+    [
+        ([False] * 6, {"attention.sliding_window": None}),
+        ([False] * 6, {"attention.sliding_window": 0}),
+        ([True, False] * 3, {"attention.sliding_window_pattern": 2}),
+        ([False, True] * 3, {"attention.sliding_window_pattern": [False, True] * 3}),
+    ],
+)
+def test_gemma_3_has_the_windows_that_its_file_names_and_no_others(tmp_path, slides, keys):
+    kinds = ["sliding_attention" if each else "full_attention" for each in slides]
+    source = write_model(tmp_path / "source", "gemma3", **_GEMMA | {"layer_types": kinds})
+    assert_same_model(write_gguf(source, tmp_path / "model.gguf", amend=setting(**keys)), source)
+
+
+def test_a_setting_may_be_listed_for_each_layer(tiny, tmp_path):
+    """Dense Granite 4 is converted as a hybrid that has only layers of attention."""
+    keys = {"attention.head_count_kv": [2, 2], "feed_forward_length": [100, 100], "expert_count": 0}
+    change = setting(**keys, **{"rope.scaling.finetuned": True})
+    assert_same_model(write_gguf(tiny("granite"), tmp_path / "model.gguf", amend=change), tiny("granite"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention.head_count_kv", [2, 1]),
+        ("attention.causal", False),
+        ("attention.rope_pattern", [True, False]),
+        ("attention.temperature_scale", 0.1),
+        ("rope.dimension_count", 6),
+        ("rope.scaling.finetuned", False),
+        ("rope.scaling.type", "novel"),
+        ("rope.scaling.attn_factor", 2.0),
+    ],
+)
+def test_a_setting_that_would_be_dropped_is_refused_by_name(tiny, tmp_path, key, value):
+    with pytest.raises(StartupError, match=f"has {key} = .*not supported"):
+        found(write_gguf(tiny("granite"), tmp_path / "model.gguf", amend=setting(**{key: value})))
+
+
+def test_the_defaults_for_sampling_come_along(tiny, tmp_path):
+    def change(writer):
+        writer.add_float32("general.sampling.temp", 0.6)
+        writer.add_int32("general.sampling.top_k", 20)
+
+    defaults = found(write_gguf(tiny(), tmp_path / "model.gguf", amend=change)).read_json("generation_config.json")
+    assert (defaults["temperature"], defaults["top_k"]) == (0.6, 20)
 
 
 def test_both_rotations_of_longrope_are_kept(tiny, tmp_path):
@@ -84,7 +180,46 @@ def test_a_model_in_parts_is_found_by_any_of_them_and_by_its_folder(tiny, tmp_pa
 
 def test_a_model_that_is_there_both_whole_and_in_parts_is_taken_whole():
     files = ["m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf", "m-q4_0.gguf"]
-    assert choose("m", files, "Q4_0") == files[2:]
+    assert choose("m", files, "Q4_0").files == files[2:]
+
+
+BESIDE = [
+    *("M-Q4_K_M", "dflash-M-Q4_K_M", "mtp-M-Q4_K_M", "MTP/M-Q4_K_M", "M-UD-Q4_K_M", "M-IQ4_K_M", "M-imatrix-Q4_K_M"),
+    *("imatrix", "M.imatrix", "mmproj-M-F16", "BF16/M-BF16-00001-of-00001", "M-UD-Q2_K_XL", "M-imatrix-Q3_K"),
+]
+
+
+@pytest.mark.parametrize(
+    ("tag", "meant"),
+    [
+        ("Q4_K_M", "M-Q4_K_M"),
+        ("m-q4_k_m.gguf", "M-Q4_K_M"),
+        ("UD-Q4_K_M", "M-UD-Q4_K_M"),
+        ("Q2_K_XL", "M-UD-Q2_K_XL"),
+        ("Q3_K", "M-imatrix-Q3_K"),
+        ("BF16", "BF16/M-BF16-00001-of-00001"),
+        *((name, name) for name in BESIDE),
+    ],
+)
+def test_a_tag_means_the_model_and_a_whole_name_its_own_file(tag, meant):
+    files = [f"{name}.gguf" for name in BESIDE]
+    assert choose("m", files, tag).files == [f"{meant}.gguf"]
+
+
+def test_a_folder_may_hold_what_goes_with_its_one_model(file, tmp_path):
+    shutil.copy(file, tmp_path)
+    for name in ("imatrix", "mmproj-F16", "mtp-tiny-Q8_0", "dflash-tiny-Q8_0"):
+        (tmp_path / f"{name}.gguf").touch()
+    assert [each.name for each in found(tmp_path).weight_files] == [file.name]
+
+
+def test_a_variant_in_the_cache_is_not_taken_for_the_model_itself(local_hub, file, tmp_path):
+    (folder := tmp_path / "repository").mkdir()
+    for name in ("tiny-Q8_0.gguf", "tiny-UD-Q8_0.gguf"):
+        shutil.copy(file, folder / name)
+    local_hub.add("open/variants", folder)
+    download(found("open/variants:UD-Q8_0"))
+    assert [each.name for each in found("open/variants:Q8_0").weight_files] == ["tiny-Q8_0.gguf"]
 
 
 def test_a_file_that_is_replaced_is_read_anew(tiny, tmp_path, file):
@@ -153,6 +288,10 @@ def test_a_file_that_is_cut_anywhere_is_refused(file, tmp_path_factory, data):
         (
             lambda writer: writer.add_string("general.architecture", "mamba"),
             "architecture 'mamba'. Only models of llama",
+        ),
+        (
+            lambda writer: writer.add_tensor("blk.0.attn_sinks.weight", np.ones(4, np.float32)),
+            "tensor blk.0.attn_sinks",
         ),
         (lambda writer: writer.add_type("adapter"), "is a GGUF adapter"),
         (lambda writer: writer.add_tokenizer_pre("novel"), "tokenizer.ggml.pre = 'novel'"),

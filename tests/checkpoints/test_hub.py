@@ -1,6 +1,7 @@
 """Models as people get them, through the real hub client."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -12,7 +13,7 @@ from tests.support.commands import as_flags, free_ports
 from tests.support.hub import TOKEN
 from tests.support.models import amend, oracle_greedy
 from tests.support.own_code import write_own_code
-from tests.support.pipeline import Pipeline, decoder
+from tests.support.pipeline import Pipeline, decoder, plan
 from tests.support.reciter import write_sentencepiece
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download, find_model
@@ -20,6 +21,7 @@ from triton_ssd.config.drafts import check_pair
 from triton_ssd.config.plans import find_draft, find_target
 from triton_ssd.config.preparation import prepare_models
 from triton_ssd.config.settings import Settings
+from triton_ssd.engines.loading import load_decoder
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.service import running_server
 from triton_ssd.text.tokenizer import Tokenizer
@@ -38,7 +40,7 @@ def test_models_are_downloaded_once_and_then_no_process_needs_the_hub(command, l
     hub, ports = local_hub, free_ports()
     models = {"target": "private/target", "target-revision": "v2", "draft": "gated/draft", "dtype": "float32"}
     server = command("serve", *as_flags(models | ports), env=hub.env | {"HF_TOKEN": TOKEN}).wait_for("Ready")
-    assert "Downloading private/target" in server.stderr
+    assert ("Downloading private/target" in server.stderr, server.stderr.count("Context: ")) == (True, 1)
     needed = [f"private/target/{file.name}" for file in tiny(shard_size="100KB").iterdir()]
     needed += [f"gated/draft/{file.name}" for file in tiny().iterdir()]
     assert sorted(hub.downloads) == sorted(needed)
@@ -165,12 +167,23 @@ def test_a_copy_that_another_program_cached_in_part_is_completed(local_hub, tiny
     assert checkpoint.sources == ()
 
 
-def test_a_copy_that_another_program_cached_needs_no_hub(local_hub, tiny):
+def test_a_slow_hub_is_waited_for_where_a_cached_copy_may_lack_a_file(local_hub, tiny):
+    for file in set(tiny().iterdir()) - {tiny() / "chat_template.jinja"}:
+        hf_hub_download("open/target", file.name)
+    local_hub.listing_seconds = 3.2
+    checkpoint = find_model("open/target", None, with_tokenizer=True)
+    assert ([file for file, _ in checkpoint.pending], checkpoint.doubts) == (["chat_template.jinja"], [])
+
+
+def test_a_copy_that_another_program_cached_needs_no_hub_and_names_what_is_unchecked(local_hub, tiny, caplog):
     for file in tiny().iterdir():
         hf_hub_download("open/target", file.name)
     local_hub.shutdown()
     local_hub.server_close()
-    assert find_model("open/target", None, with_tokenizer=True).pending == ()
+    checkpoint = find_model("open/target", None, with_tokenizer=True)
+    assert checkpoint.pending == ()
+    load_decoder(replace(plan(checkpoint.folder), checkpoint=checkpoint))
+    assert "open/target runs as it is cached, without adapter_config.json." in caplog.text
 
 
 def test_a_hub_that_is_down(local_hub):

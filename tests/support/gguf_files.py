@@ -35,8 +35,10 @@ _KEYS = {
     "original_max_position_embeddings": "rope_scaling_orig_ctx_len",
 }
 
+_YARN_KEYS = {"attention_factor": "attn_factor", **{key: key for key in ("beta_fast", "beta_slow", "truncate")}}
 
-def write_gguf(source, file, kind="F32", pre="gpt-2", amend=lambda writer: None, **options):
+
+def write_gguf(source, file, kind="F32", pre="gpt-2", amend=lambda writer: None, fused=False, **options):
     config = AutoConfig.from_pretrained(source)
     architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(file, architecture, **options)
@@ -46,7 +48,8 @@ def write_gguf(source, file, kind="F32", pre="gpt-2", amend=lambda writer: None,
     _add_rope(writer, config)
     _add_tokenizer(writer, source, pre)
     kind = gguf.GGMLQuantizationType[kind]
-    for name, tensor in _converted(source, config, architecture):
+    tensors = dict(_converted(source, config, architecture))
+    for name, tensor in (_fused(tensors) if fused else tensors).items():
         fits = tensor.ndim > 1 and tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0 and "gate_inp" not in name
         own = kind if fits else gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quants.quantize(tensor.float().contiguous().numpy(), own), raw_dtype=own)
@@ -68,6 +71,9 @@ def _add_rope(writer, config):
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        for key in rope.keys() & _YARN_KEYS:
+            add = writer.add_bool if key == "truncate" else writer.add_float32
+            add(f"{writer.arch}.rope.scaling.yarn_{_YARN_KEYS[key]}", rope[key])
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         writer.add_tensor("rope_freqs.weight", (plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]).numpy())
@@ -104,6 +110,16 @@ def _converted(source, config, architecture):
             )
         else:
             yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+
+
+def _fused(tensors):
+    """As with the converter's --fuse-qkv and --fuse-gate-up-exps."""
+    for whole, parts in (("attn_qkv", "attn_q attn_k attn_v"), ("ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps")):
+        first = parts.split()[0]
+        for name in [name for name in tensors if f".{first}." in name]:
+            pieces = [tensors.pop(name.replace(first, part)) for part in parts.split()]
+            tensors[name.replace(first, whole)] = torch.cat(pieces, dim=int("exps" in whole))
+    return tensors
 
 
 def _stacked(tensors):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -24,6 +25,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.requests, self.downloads = {}, [], []
+        self.listing_seconds = 0
         self.lists_sizes = self.serves_ranges = True  # Some mirrors do not.
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home), "HF_HUB_OFFLINE": "0"}
         self.env |= {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
@@ -48,6 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(404, "RevisionNotFound")
         commit, files = self.server.repos[match["repo"]][revision]
         if match.re is _LISTING:
+            time.sleep(self.server.listing_seconds)
             sizes = {name: len(data) if self.server.lists_sizes else None for name, data in files.items()}
             siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
             return self._send(200, json.dumps({"id": match["repo"], "sha": commit, "siblings": siblings}).encode(), {})

@@ -33,6 +33,7 @@ class Checkpoint:
     remote_code: bool = False  # whether Python files that come with the model may run
     sources: tuple["Checkpoint", ...] = ()  # where the files lie, if the folder only links to them
     base_elsewhere: bool = False  # whether its adapter is meant for other weights than those beside it
+    unchecked: tuple[str, ...] = ()  # files that the cache lacks, and that the hub could not be asked about
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -153,6 +154,16 @@ class Checkpoint:
         """Transformers itself fetches those of another repository. A lone adapter runs the model code of its base."""
         names = self.tokenizer_code + ([] if self.is_lone_adapter else self.model_code)
         return [f"{name.partition('.')[0]}.py" for name in names if "--" not in name]
+
+    @property
+    def doubts(self) -> list[str]:
+        """A warning for each cached copy that may lack files of the model."""
+        return [
+            f"the hub is out of reach, so {each.name} runs as it is cached, without {', '.join(each.unchecked)}. "
+            "If the model has any of these, its answers may differ. One start with the hub in reach settles it."
+            for each in self.sources or [self]
+            if each.unchecked
+        ]
 
     def code_refused(self) -> StartupError:
         return StartupError(

@@ -1,6 +1,7 @@
 """One commit of a model on the hub: which of its files are needed, and which of those the cache has."""
 
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,6 @@ from triton_ssd.errors import StartupError
 CONFIGS = ("config.json", ADAPTER_CONFIG)  # Every model has one of them.
 TIMEOUT_SECONDS = 30
 
-_GLANCE_SECONDS = 3
 _INDEXES = tuple(f"{name}.index.json" for name in WEIGHT_FORMATS)
 _BASE_WEIGHTS = WEIGHT_FORMATS + _INDEXES
 _DESCRIPTIONS = (*CONFIGS, "generation_config.json", "tokenizer_config.json", "hf_quant_config.json", *_INDEXES)
@@ -28,7 +28,12 @@ def find_snapshot(
 ) -> Checkpoint:
     if cached is None or (copy := _snapshot(name, cached, (), remote_code)).missing(with_tokenizer):
         return _find_on_hub(name, revision, remote_code)
-    return _find_on_hub(name, cached.name, remote_code) if _hub_has(name, cached, _unsure(copy)) else copy
+    if not (unsure := _unsure(copy)):  # Another program may have cached only the files that it knows.
+        return copy
+    if (listed := try_to_list(name, cached)) is None:
+        return replace(copy, unchecked=unsure)
+    _note_absences(cached, sizes := _own_files(listed))
+    return _find_on_hub(name, cached.name, remote_code) if sizes.keys() & unsure else copy
 
 
 def _snapshot(name: str, folder: Path, pending: tuple[tuple[str, int], ...], remote_code: bool) -> Checkpoint:
@@ -48,14 +53,12 @@ def _unsure(cached: Checkpoint) -> tuple[str, ...]:
 
 
 @cache
-def _hub_has(name: str, folder: Path, files: tuple[str, ...]) -> bool:
-    """Another program may have cached only the files that it knows. A hub that is out of reach stops no start."""
-    if files and not constants.HF_HUB_OFFLINE:
-        with suppress(Exception):
-            sizes = _own_files(list_files(name, folder.name, _GLANCE_SECONDS)[1])
-            _note_absences(folder, sizes)
-            return any(file in sizes for file in files)
-    return False
+def try_to_list(name: str, snapshot: Path) -> dict[str, int] | None:
+    """For a model in the cache, so a hub that is out of reach stops no start. A slow one is waited for."""
+    if not constants.HF_HUB_OFFLINE:
+        with suppress(Exception):  # The hub's client passes on the errors of whichever HTTP library it uses.
+            return list_files(name, snapshot.name, TIMEOUT_SECONDS)[1]
+    return None
 
 
 def check_online(name: str) -> None:

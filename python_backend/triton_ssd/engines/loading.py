@@ -79,6 +79,8 @@ def _loader(plan: EnginePlan) -> Loader:
 
 
 def _announce(plan: EnginePlan) -> None:
+    for doubt in plan.checkpoint.doubts:
+        logger.warning("%s", doubt)
     if plan.obstacle:
         logger.warning("using the %s engine in %s, because %s", plan.engine, plan.dtype, plan.obstacle)
     logger.info("loading %s%s", plan, ", and merging its LoRA adapter" if plan.checkpoint.adapter else "")

@@ -44,7 +44,7 @@ class Tokenizer:
         self._tokenizer = tokenizer = read_tokenizer(checkpoint)
         tokenizer.chat_template = chat_template or tokenizer.chat_template or processor_template(checkpoint)
         self._checkpoint, self._variables = checkpoint, variables or {}
-        self.size = len(tokenizer)
+        self.size, self._is_gguf = len(tokenizer), checkpoint.is_gguf
         self._leading = leading_tokens(tokenizer)
         added = tokenizer.added_tokens_decoder
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
@@ -106,7 +106,9 @@ class Tokenizer:
         else:
             escaped = template.write(chat, next_turn)
         self._refuse_early(text := self._guarded.unescape(escaped), limit)
-        return self._encode(text) if text == escaped else self._guarded.encode(escaped)
+        tokens = self._encode(text) if text == escaped else self._guarded.encode(escaped)
+        # llama.cpp adds the BOS to a chat too, so the template of a GGUF file need not write it.
+        return self.with_leading(tokens) if self._is_gguf else tokens
 
     def encode_prompt(self, prompt: Any, limit: int | None = None) -> Tokens:
         """A text, or a chat."""

@@ -12,8 +12,9 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint
-from triton_ssd.checkpoints.gguf.folder import choose, described, shards
-from triton_ssd.checkpoints.snapshots import TIMEOUT_SECONDS, check_online, list_files
+from triton_ssd.checkpoints.gguf.choice import Fit, choose, shards
+from triton_ssd.checkpoints.gguf.folder import described
+from triton_ssd.checkpoints.snapshots import TIMEOUT_SECONDS, check_online, list_files, try_to_list
 from triton_ssd.checkpoints.weight_files import first_bytes
 from triton_ssd.errors import StartupError
 
@@ -22,7 +23,7 @@ _REQUEST_BYTES = 2**22
 
 def on_disk(name: str, path: Path) -> Checkpoint:
     """`path` is one of its files, or a folder that has no other model."""
-    file = path if path.is_file() else path / choose(name, (each.name for each in path.iterdir()), "")[0]
+    file = path if path.is_file() else path / choose(name, (each.name for each in path.iterdir()), "").files[0]
     files = [file.with_name(shard) for shard in shards(file.name)]
     for each in files:
         if not each.is_file():
@@ -44,7 +45,8 @@ def on_hub(name: str, revision: str | None) -> Checkpoint:
     if not (sizes := _cached(repository, snapshot, tag)):
         check_online(name)
         commit, listed = list_files(repository, revision, TIMEOUT_SECONDS)
-        snapshot, urls = home / "snapshots" / commit, _urls(repository, commit, choose(repository, listed, tag))
+        snapshot = home / "snapshots" / commit
+        urls = _urls(repository, commit, choose(repository, listed, tag).files)
         sizes = {snapshot / file: get_hf_file_metadata(url).size or 0 for file, url in urls.items()}  # tests access
         with suppress(OSError):  # The cache may be read-only.
             if revision != commit:
@@ -67,7 +69,9 @@ def on_hub(name: str, revision: str | None) -> Checkpoint:
 def _cached(repository: str, snapshot: Path, tag: str) -> dict[Path, int]:
     """The sizes of the model's files, if all are there."""
     with suppress(StartupError, OSError):
-        names = choose(repository, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")), tag)
+        names, fit = choose(repository, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*.gguf")), tag)
+        if fit > Fit.ENDING and (listed := try_to_list(repository, snapshot)):  # The hub may have a better fit.
+            names = choose(repository, listed, tag).files
         return {snapshot / name: (snapshot / name).stat().st_size for name in names}
     return {}
 

@@ -4,45 +4,25 @@ How text is split before the merges is only named in the file. Transformers take
 gives other tokens than the model was trained on. Here it is refused.
 """
 
+import re
 from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from triton_ssd.checkpoints.gguf.config import NAME_THE_ORIGINAL
+from triton_ssd.checkpoints.gguf.pretokenizers import PRETOKENIZERS, Pretokenizer
 from triton_ssd.errors import StartupError
 
-_REMEDY = "Name the original model, in the format of Transformers."
 _SPACE = "\u2581"
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _BLANKS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _words(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
-
-
-def _cased_words(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
-
-
-# By `tokenizer.ggml.pre`: the patterns that split a text, one after the other.
-_SPLITS = {
-    **dict.fromkeys(("gpt-2", "phi-2"), (_GPT2,)),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), (r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "dbrx"), (_words(r"\p{N}{1,3}"),)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(r"\p{N}"),)),
-    "tekken": (_cased_words(r"\p{N}"),),
-    "gpt-4o": (_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"),),
-}
-_WHOLE_WORDS = {"llama-bpe", "llama3", "llama-v3", "tekken"}  # A word of the vocabulary is not built from merges.
-_COMPOSED = {"qwen2", "deepseek-r1-qwen"}  # Text is first brought to Unicode's form NFC.
-_LLAMA_3 = {"llama-bpe", "llama3", "llama-v3"}  # Old files do not say that they start a text with a token.
+_TAG = re.compile(r"<[^<>]{2,}>|\[/?[A-Z_]{2,}\]")
+_SENTENCEPIECE = Pretokenizer((), adds_bos=True, byte_level=False)
+_SENTENCEPIECE_BOS = 1  # where a file names none
 # A file names one end token, or two. llama.cpp knows the others by their text.
-_END_TEXTS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+_END_TEXTS = {
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+}
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -51,18 +31,17 @@ class StoredTokenizer:
         self._model, self._metadata = model, metadata
         self._own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
         self._tokens: list[str] = self._own["tokens"]
-        self._types = self._own.get("token_type") or [TokenType.NORMAL] * len(self._tokens)
+        self._types = self._token_types()
         self._ids = {token: index for index, token in enumerate(self._tokens) if self._types[index] != TokenType.UNUSED}
         self._architecture = metadata["general.architecture"]
 
     def tokenizer(self) -> Tokenizer:
-        builders = {"gpt2": self._byte_level, "llama": self._sentencepiece}
-        if (kind := self._own.get("model")) not in builders:
-            raise StartupError(f"{self._model} has a tokenizer of the unknown kind {kind!r:.40}.", _REMEDY)
-        tokenizer = builders[kind]()
+        way = self._pretokenizer()
+        tokenizer = self._byte_level(way) if way.byte_level else self._with_byte_fallback()
         tokenizer.add_tokens([self._added(index) for index, kind in enumerate(self._types) if _stays_whole(kind)])
-        if self._own.get("add_bos_token", kind == "llama" or self._own.get("pre") in _LLAMA_3):
-            start = {"id": "start", "ids": [index := self._own["bos_token_id"]], "tokens": [self._tokens[index]]}
+        bos = self._own.get("bos_token_id", _SENTENCEPIECE_BOS if way is _SENTENCEPIECE else None)
+        if self._own.get("add_bos_token", way.adds_bos) and bos is not None:
+            start = {"id": "start", "ids": [bos], "tokens": [self._tokens[bos]]}
             tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[start])
         return tokenizer
 
@@ -87,45 +66,81 @@ class StoredTokenizer:
             if index in named or (index in by_text and _stays_whole(kind))
         ]
 
-    def _byte_level(self) -> Tokenizer:
-        if (name := self._own.get("pre")) not in _SPLITS:
-            raise StartupError(
-                f"{self._model} splits text in an unknown way: tokenizer.ggml.pre = {name!r:.40}.", _REMEDY
-            )
-        merges = [tuple(merge.split(" ", 1)) for merge in self._own.get("merges", ())]
-        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=name in _WHOLE_WORDS))
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
+    def _token_types(self) -> list[int]:
+        """A SentencePiece vocabulary that came from tokenizer.json alone calls markers such as [INST] normal."""
+        types: list[int] = self._own.get("token_type") or [TokenType.NORMAL] * len(self._tokens)
+        if not self._lacks_scores():
+            return types
+        markers = set(_TAG.findall("".join(self.chat_templates().values())))
+        return [
+            TokenType.CONTROL if kind == TokenType.NORMAL and token in markers else kind
+            for token, kind in zip(self._tokens, types, strict=True)
+        ]
+
+    def _lacks_scores(self) -> bool:
+        """From tokenizer.json alone, the converter gives every piece of SentencePiece the same score."""
+        return len(set(self._own.get("scores", ()))) == 1
+
+    def _pretokenizer(self) -> Pretokenizer:
+        kind, name = self._own.get("model"), self._own.get("pre")
+        if kind == "llama":
+            return _SENTENCEPIECE
+        if kind != "gpt2":
+            raise StartupError(f"{self._model} has a tokenizer of the unknown kind {kind!r:.40}.", NAME_THE_ORIGINAL)
+        if name not in PRETOKENIZERS:
+            cause = f"{self._model} splits text in an unknown way: tokenizer.ggml.pre = {name!r:.40}."
+            raise StartupError(cause, NAME_THE_ORIGINAL)
+        return PRETOKENIZERS[name]
+
+    def _normalizers(self, composed: bool = False) -> list[Any]:
+        steps = [normalizers.NFC()] if self._own.get("normalizer.nfc", composed) else []
+        return [*steps, normalizers.Lowercase()] if self._own.get("normalizer.lowercase") else steps
+
+    def _byte_level(self, way: Pretokenizer) -> Tokenizer:
+        tokenizer = Tokenizer(models.BPE(self._ids, self._listed_merges(), ignore_merges=way.whole_words))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in way.splits]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
-        if name in _COMPOSED:
-            tokenizer.normalizer = normalizers.NFC()
+        tokenizer.normalizer = normalizers.Sequence(self._normalizers(way.composed))
         return tokenizer
 
-    def _sentencepiece(self) -> Tokenizer:
-        unknown = next(
-            (token for token, kind in zip(self._tokens, self._types, strict=True) if kind == TokenType.UNKNOWN), None
-        )
-        tokenizer = Tokenizer(
-            models.BPE(self._ids, self._merges(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        )
-        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if not self._own.get("add_space_prefix", True):
-            tokenizer.normalizer, tokenizer.decoder = normalizers.Replace(" ", _SPACE), decoders.Sequence(steps)
-            return tokenizer
-        if "[INST]" in self._ids:  # Mistral's template writes the space after a special token itself.
+    def _with_byte_fallback(self) -> Tokenizer:
+        """As SentencePiece does it: the pieces are text, and a character that has none is written as its bytes."""
+        is_scored = self._own["model"] == "llama"
+        merges = self._scored_merges() if is_scored else self._listed_merges()
+        unknown = self._tokens[self._types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in self._types else None
+        tokenizer = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+        steps, prefix = self._normalizers(), self._space_prefix(by_default=is_scored)
+        if prefix == "first":
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
         else:
-            tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)])
-        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+            steps += [normalizers.Prepend(_SPACE)] if prefix == "always" else []
+            steps.append(normalizers.Replace(" ", _SPACE))
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence(back if prefix == "never" else [*back, decoders.Strip(" ", left=1)])
         return tokenizer
 
-    def _merges(self) -> list[tuple[str, str]]:
+    def _space_prefix(self, by_default: bool) -> str:
+        """Where text gets a space before it: "never", only at the "first" start, or "always" after special tokens."""
+        if scheme := self._own.get("metaspace.prepend_scheme"):
+            return str(scheme)
+        if not self._own.get("add_space_prefix", by_default):
+            return "never"
+        return "first" if "[INST]" in self._ids else "always"  # Mistral's template writes the later spaces itself.
+
+    def _listed_merges(self) -> list[Any]:
+        return [tuple(merge.split(" ", 1)) for merge in self._own.get("merges", ())]
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the piece with the best score."""
         ids, scores = self._ids, self._own["scores"]
-        pieces = sorted(
-            (piece for piece in ids if self._types[ids[piece]] == TokenType.NORMAL),
-            key=lambda piece: -scores[ids[piece]],
-        )
+        pieces = [piece for piece in ids if self._types[ids[piece]] == TokenType.NORMAL]
+        if self._lacks_scores():
+            # Pieces stand in the order of their scores, except that runs of blanks have the worst.
+            pieces.sort(key=lambda piece: not piece.strip(_SPACE))
+        else:
+            pieces.sort(key=lambda piece: -scores[ids[piece]])
         halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
         return [(left, right) for left, right in halves if left in ids and right in ids]
 
