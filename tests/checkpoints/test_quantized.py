@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.adapters import beside, tokens_of, write_adapter
 from tests.support.models import TOKENS, all_logits, amend, edited, needs_transformers_5, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
-from tests.support.quantized import SCHEMES, with_exact_activations, write_block_fp8, write_compressed
+from tests.support.quantized import SCHEMES, packed, with_exact_activations, write_block_fp8, write_compressed
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.tensors import deferred
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
@@ -63,13 +63,6 @@ def test_fp8_in_blocks_gives_the_logits_of_transformers(tiny, tmp_path, family, 
     folder = write_block_fp8(tiny(family, **SIZES | sizes), tmp_path)
     assert torch.float8_e4m3fn in {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()}
     assert relative_error(all_logits(decoder(folder)), oracle_logits(folder, TOKENS)) < 2e-5
-
-
-def packed(fields, bits):
-    """Each row as one long number, cut into words from its lowest bits on."""
-    numbers = [sum(int(field) << bits * index for index, field in enumerate(row)) for row in fields]
-    data = b"".join(number.to_bytes(len(fields[0]) * bits // 8, "little") for number in numbers)
-    return torch.frombuffer(bytearray(data), dtype=torch.int32).view(len(fields), -1)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -136,6 +129,8 @@ def test_weights_without_their_scales_are_refused(tiny, tmp_path, method):
         ({"quant_method": "bitsandbytes"}, "quant_method = 'bitsandbytes'"),
         ({"quant_method": "awq", "version": "gemv"}, "awq with version = 'gemv'"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format = 'marlin'"),
+        ({"quant_method": "gptq", "format": "gptq_p"}, "format = 'gptq_p'"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation = 'hadamard'"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
     ],

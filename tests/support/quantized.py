@@ -56,6 +56,13 @@ def _observe(module):
         module.weight_zero_point.copy_(zero.view_as(module.weight_zero_point))
 
 
+def packed(fields, bits):
+    """Each row as one long number, cut into words from its lowest bits on."""
+    numbers = [sum(int(field) << bits * index for index, field in enumerate(row)) for row in fields]
+    data = b"".join(number.to_bytes(len(fields[0]) * bits // 8, "little") for number in numbers)
+    return torch.frombuffer(bytearray(data), dtype=torch.int32).view(len(fields), -1)
+
+
 def with_exact_activations(source, folder):
     """The same file of weights, for an oracle that would otherwise round the activations too."""
     config = json.loads((source / "config.json").read_bytes())["quantization_config"]

@@ -1,5 +1,6 @@
 """Which schemes of a `quantization_config` we can unpack. `tensors/quantized.py` does it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ _LAYOUTS: dict[str, dict[str, tuple[Any, ...]]] = {
         "pack_dtype": ("int32",),
         "is_marlin_format": (),
         "adapter": (),
+        "rotation": (),
     },
 }
 
@@ -32,6 +34,32 @@ def unreadable_scheme(quantization: dict[str, Any]) -> str | None:
     for key, value, known in _options(method, quantization):
         if value and (value.lower() if isinstance(value, str) else value) not in known:
             return f"{method} with {key} = {value!r:.60}"
+    return None
+
+
+def gptqmodel_release(quantization: dict[str, Any]) -> tuple[int, ...] | None:
+    """That of the GPTQModel which wrote the file, if one did."""
+    return _release_in(str((quantization.get("meta") or {}).get("quantizer")))
+
+
+def _release_in(text: str) -> tuple[int, ...] | None:
+    found = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", text, re.IGNORECASE)
+    return tuple(map(int, found.groups())) if found else None
+
+
+def lowers_by_word(release: tuple[int, ...] | None) -> bool:
+    """Whether that GPTQModel has its own way to store 3-bit zeros. AutoGPTQ and later releases lower each by one."""
+    return release is not None and release < (7,)
+
+
+def misread_by(quantization: dict[str, Any], installed: str) -> str | None:
+    """What Transformers would load with that version of GPTQModel, and get wrong."""
+    if quantization.get("rotation"):
+        return "its rotation"
+    has_old_format = "gptq_v2" not in (quantization.get("checkpoint_format"), quantization.get("format"))
+    reader, writer = _release_in(f"gptqmodel:{installed}"), gptqmodel_release(quantization)
+    if quantization.get("bits") == 3 and has_old_format and lowers_by_word(reader) != lowers_by_word(writer):
+        return "its 3-bit zeros"
     return None
 
 

@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, Adapter
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint, unaccounted
+from triton_ssd.checkpoints.quantization import misread_by
 from triton_ssd.checkpoints.tensors.lora import merge_adapter
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
 from triton_ssd.engines.plan import EnginePlan
@@ -63,6 +65,17 @@ def _check_quantizer(plan: EnginePlan) -> None:
             f"Cannot load the quantized {plan.checkpoint.name}. {first}Transformers says: {said:.200}",
             "Install what it asks for, or choose a copy that is unquantized, FP8, AWQ, GPTQ or GGUF.",
         ) from error
+    if plan.checkpoint.quantization.get("quant_method") == "gptq":
+        _check_gptq(plan.checkpoint)
+
+
+def _check_gptq(checkpoint: Checkpoint) -> None:
+    with suppress(PackageNotFoundError):  # Transformers 4 can also use AutoGPTQ.
+        if part := misread_by(checkpoint.quantization, installed := version("gptqmodel")):
+            raise StartupError(
+                f"Cannot load {checkpoint.name}: Transformers with GPTQModel {installed} misreads {part}.",
+                "Choose a copy of 4 or 8 bits without a rotation. The native engine also reads every copy of 3 bits.",
+            )
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

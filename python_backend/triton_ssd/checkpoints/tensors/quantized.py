@@ -15,6 +15,8 @@ from torch import Tensor
 
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint
 from triton_ssd.checkpoints.tensors.deferred import Deferred, Read, in_memory
+from triton_ssd.checkpoints.tensors.fields import fields
+from triton_ssd.checkpoints.tensors.gptq_zeros import gptq_zeros
 from triton_ssd.errors import StartupError
 
 _PART = re.compile(
@@ -92,8 +94,8 @@ def _awq(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
         raise ValueError("the parts do not fit")
 
     def levels(packed: Tensor, rows: slice) -> Tensor:
-        fields: Tensor = _fields(packed[:, _share(rows, 1, 8)], 4).unflatten(1, (-1, 8))
-        return fields[..., _AWQ_ORDER].view(groups, -1, rows.stop - rows.start).float()
+        nibbles: Tensor = fields(packed[:, _share(rows, 1, 8)], 4).unflatten(1, (-1, 8))
+        return nibbles[..., _AWQ_ORDER].view(groups, -1, rows.stop - rows.start).float()
 
     def read(rows: slice) -> Tensor:
         steps: Tensor = levels(words, rows).sub_(levels(zero_words, rows))
@@ -109,30 +111,15 @@ def _gptq(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
     bits = zero_words.shape[1] * 32 // outputs  # A module may have its own.
     if bits not in (2, 3, 4, 8) or words.shape[1] != outputs:
         raise ValueError("the parts do not fit")
-    inputs, lowered = len(words) * 32 // bits, "gptq_v2" not in (config.get("checkpoint_format"), config.get("format"))
+    inputs = len(words) * 32 // bits
 
     def read(rows: slice) -> Tensor:
         groups = parts["g_idx"].long() if "g_idx" in parts else torch.arange(inputs) * len(scales) // inputs
-        packed = zero_words[:, _share(rows, bits, 32)]
-        zeros = _raised(packed, bits) if lowered else _fields(packed, bits)
-        return _fields(words[:, rows].T, bits).float().sub_(zeros.T[:, groups]).mul_(scales[:, rows].T[:, groups])
+        columns = _share(rows, bits, 32)
+        zeros = gptq_zeros(config, module, zero_words[:, columns], bits, columns.start)
+        return fields(words[:, rows].T, bits).float().sub_(zeros.T[:, groups]).mul_(scales[:, rows].T[:, groups])
 
     return _Matrix(outputs, inputs, read)
-
-
-def _raised(words: Tensor, bits: int) -> Tensor:
-    """The first format stores each zero less one. Where fields fill a word, a zero of 0 borrowed from its neighbour."""
-    if 32 % bits:
-        return torch.remainder(_fields(words, bits) + 1, 1 << bits)
-    return _fields(words + sum(1 << shift for shift in range(0, 32, bits)), bits)
-
-
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """[row, word] to [row, field]. A row is one string of bits, from the lowest of its first word."""
-    size = bits // math.gcd(bits, 8)  # the bytes of a run of whole fields
-    data = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(len(words), -1, size)
-    runs = data if size == 1 else (data.int() << torch.arange(0, 8 * size, 8)).sum(2, keepdim=True)
-    return torch.cat([runs >> shift & 2**bits - 1 for shift in range(0, 8 * size, bits)], dim=2).flatten(1)
 
 
 def _compressed_tensors(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
