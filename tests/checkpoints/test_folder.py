@@ -58,7 +58,7 @@ def test_transformers_4_refuses_a_rotation_that_it_would_skip(tiny, tmp_path, mo
     folder = shutil.copytree(tiny(), tmp_path / "model")
     config = {"model_type": "llama", "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}} | old_keys
     (folder / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("triton_ssd.checkpoints.hub.version", lambda name: installed)
+    monkeypatch.setattr("triton_ssd.checkpoints.rope_spelling.version", lambda name: installed)
     if installed == "4.57.3" and not old_keys:
         with pytest.raises(StartupError, match=r"rope_parameters .* Transformers 4\.57\.3"):
             find_model(str(folder), None, with_tokenizer=True)

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
@@ -16,6 +15,7 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 from triton_ssd.checkpoints.adapter import ADAPTER_CONFIG, Adapter
 from triton_ssd.checkpoints.folder import NAME_A_MODEL, Checkpoint
 from triton_ssd.checkpoints.overlay import overlay
+from triton_ssd.checkpoints.rope_spelling import with_rope_as_meant
 from triton_ssd.checkpoints.snapshots import CONFIGS, find_snapshot
 from triton_ssd.checkpoints.weight_files import check_weight_files
 from triton_ssd.errors import StartupError
@@ -30,7 +30,7 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_
     if (adapter := checkpoint.adapter) and checkpoint.is_lone_adapter:  # which refuses an option before anything else
         base = _find_base(adapter, with_tokenizer and not checkpoint.has_tokenizer, remote_code)
         checkpoint = overlay(checkpoint, base)
-    _check_rope_spelling(checkpoint)
+    checkpoint = with_rope_as_meant(checkpoint)
     if not remote_code and _needs_code(checkpoint, with_tokenizer):
         raise checkpoint.code_refused()
     check_weight_files(_complete(checkpoint, with_tokenizer))
@@ -55,17 +55,6 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 
 def is_folder_name(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or os.path.exists(name)  # noqa: PTH110 (Path raises on a long name)
-
-
-def _check_rope_spelling(checkpoint: Checkpoint) -> None:
-    """Transformers 4, which TensorRT-LLM pins, would skip the new key and run the model with the default rotation."""
-    config = checkpoint.config.get("text_config") or checkpoint.config
-    only_new = config.get("rope_parameters") and "rope_theta" not in config
-    if only_new and (installed := version("transformers")).startswith("4."):
-        raise StartupError(
-            f"{checkpoint.name} has rope_parameters in its config.json, which Transformers {installed} cannot read.",
-            "In a copy of the model, give them as rope_theta and rope_scaling instead.",
-        )
 
 
 def _needs_code(checkpoint: Checkpoint, with_tokenizer: bool) -> bool:

@@ -1,10 +1,14 @@
-"""Gives an adapter that comes alone a folder of links, in which it lies beside its base like any other."""
+"""Folders of links in the cache, in which a model's files lie as Transformers and the engines need them."""
 
 import hashlib
+import json
 import os
+import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -16,19 +20,47 @@ _OF_THE_BASE = ("config.json", "model*.safetensors*", "pytorch_model*")
 
 
 def overlay(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """An adapter that comes alone then lies beside its base like any other."""
     links = _files(base, without=_replaced(adapter)) | _files(adapter, without=_OF_THE_BASE)
-    digest = hashlib.sha256(b"\0".join(sorted(map(os.fsencode, links.values())))).hexdigest()
-    # It keeps the last part of its name, which for a model from the hub is the commit.
-    folder = user_cache_path("triton-ssd") / "adapters" / digest[:32] / adapter.folder.resolve().name
     try:
-        for name, file in links.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):
-                (folder / name).symlink_to(file)
+        folder = _linked("adapters", adapter, links)
     except OSError as error:
         remedy = "Set XDG_CACHE_HOME to a folder that can be written, or copy the adapter into its base's folder."
         raise StartupError(f"Cannot link {adapter.name} to its base: {error}", remedy) from error
     return Checkpoint(adapter.name, folder, base.pending + adapter.pending, adapter.remote_code, (base, adapter))
+
+
+def with_config(checkpoint: Checkpoint, config: dict[str, Any]) -> Checkpoint:
+    """The same model with another config.json, for every library that reads the folder itself."""
+    text = json.dumps(config)
+    try:
+        folder = _linked("mended", checkpoint, _files(checkpoint, without=("config.json",)), text)
+        if not (file := folder / "config.json").is_file():
+            write_whole(file, text)
+    except OSError as error:
+        remedy = "Set XDG_CACHE_HOME to a folder that can be written."
+        raise StartupError(f"Cannot keep a mended config.json for {checkpoint.name}: {error}", remedy) from error
+    return replace(checkpoint, folder=folder, sources=checkpoint.sources or (checkpoint,))
+
+
+def write_whole(file: Path, text: str) -> None:
+    """No process sees a part of it, also when several write it at once."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        (staged := Path(scratch, file.name)).write_bytes(text.encode())
+        staged.replace(file)
+
+
+def _linked(kind: str, model: Checkpoint, links: dict[str, Path], *more: str) -> Path:
+    """`more` is whatever else tells this folder from others."""
+    digest = hashlib.sha256(b"\0".join(sorted(map(os.fsencode, (*links.values(), *more))))).hexdigest()
+    # It keeps the last part of its name, which for a model from the hub is the commit.
+    folder = user_cache_path("triton-ssd") / kind / digest[:32] / model.folder.resolve().name
+    for name, file in links.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(file)
+    return folder
 
 
 def _replaced(adapter: Checkpoint) -> tuple[str, ...]:
