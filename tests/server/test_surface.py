@@ -116,6 +116,10 @@ def test_the_twin_is_always_right_and_the_stranger_is_not(pair):
     assert stats.acceptance_rate < 0.2 or pair.name != "stranger"
 
 
+def test_a_grammar_holds_also_where_the_target_has_only_a_sentencepiece_file(pair):
+    assert pair.ask(CAPITAL, max_tokens=24, guided_regex=" (Quito|Cusco) 猫").text in (" Quito 猫", " Cusco 猫")
+
+
 def test_a_cut_alone_samples_at_temperature_1(pair):
     """At a prompt that leaves the target in doubt."""
     prompt, client = "sea was", pair.clients[0]

@@ -75,7 +75,7 @@ def _plan_engines(settings: Settings, context: int) -> list[EnginePlan]:
     draft = plan_engine(
         checkpoint, settings.draft_engine, _draft_dtype(settings, for_draft), for_draft, capacity, options
     )
-    return [target, replace(draft, tokenizer_file=target.tokenizer_file)]
+    return [target, replace(draft, drafts_for=target.checkpoint)]
 
 
 def _draft_dtype(settings: Settings, placement: Placement) -> Dtype:

@@ -15,6 +15,7 @@ from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.text.tokenizer_files import file_for_grammars
 
 _QUANTIZED = (Dtype.INT4, Dtype.INT8)
 _WEIGHT_BYTES = {Dtype.INT4: 9 / 16, Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
@@ -42,12 +43,17 @@ class EnginePlan:
     capacity: Capacity
     obstacle: str = ""  # what kept `auto` from the fastest engine
     options: Mapping[str, Any] = field(default_factory=dict)  # further arguments of TensorRT-LLM's `LLM`
-    tokenizer_file: Path | None = None  # for grammars: the target's, also in the draft's plan
+    drafts_for: Checkpoint | None = None  # the target, in a draft's plan
     shortlists: bool = True  # A draft may leave out the logits of rare tokens.
 
     @property
     def capabilities(self) -> Capabilities:
         return CAPABILITIES[self.engine]
+
+    @property
+    def tokenizer_file(self) -> Path | None:
+        """For grammars: the target's, also in a draft's plan."""
+        return file_for_grammars(self.drafts_for or self.checkpoint)
 
     @property
     def max_context(self) -> int:
@@ -137,7 +143,7 @@ def plan_engine(
         )
     if dtype == Dtype.AUTO:
         dtype = _float_dtype(checkpoint, engine, placement) if unquantized else Dtype.INT8
-    return EnginePlan(checkpoint, engine, dtype, placement, capacity, obstacle, options, checkpoint.tokenizer_file)
+    return EnginePlan(checkpoint, engine, dtype, placement, capacity, obstacle, options)
 
 
 def _check_model(checkpoint: Checkpoint, engine: EngineName) -> None:

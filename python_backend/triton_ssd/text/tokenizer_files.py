@@ -1,18 +1,26 @@
 """Loads a tokenizer without what a training run may have left in its files."""
 
+import hashlib
 import json
+import logging
 import re
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
 from tokenizers import Tokenizer
 
-from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.folder import TOKENIZER_EXTRAS, TOKENIZER_MODELS, Checkpoint
+from triton_ssd.checkpoints.overlay import write_whole
 from triton_ssd.speculation.messages import Tokens
+
+logger = logging.getLogger(__name__)
 
 TAG = re.compile(r"<.+>|\[.+\]")  # how a token that is no word is spelt
 
 _FOR_SERVING: dict[str, object] = {"split_special_tokens": False, "sp_model_kwargs": {}}  # The second can sample.
+_SOURCES = (*TOKENIZER_MODELS, *TOKENIZER_EXTRAS, "merges.txt", "config.json", "*.model", "*.tiktoken", "*.py")
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -40,11 +48,49 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
+def file_for_grammars(checkpoint: Checkpoint) -> Path | None:
+    """llguidance reads only tokenizer.json. A model that has older files gets one in the cache, if it can be made."""
+    if checkpoint.tokenizer_file.is_file():
+        return checkpoint.tokenizer_file
+    if not checkpoint.has_tokenizer:
+        return None
+    try:
+        file = user_cache_path("triton-ssd") / "tokenizers" / f"{_fingerprint(checkpoint)}.json"
+        if not file.is_file():
+            write_whole(file, _as_json(checkpoint))
+    except Exception as error:  # A tokenizer may be a model's own code. Such a model serves all other requests.
+        logger.warning("cannot make a tokenizer.json for %s, as schemas and tools need: %.200r", checkpoint.name, error)
+        return None
+    return file
+
+
 def leading_tokens(tokenizer: Any) -> Tokens:
     """Those that it puts before a text, each once. One after it would tell the model that the text is over."""
     first = tokenizer.encode("a", add_special_tokens=False)[:1]
     framed = tokenizer.encode("a", add_special_tokens=True)
     return tuple(dict.fromkeys(framed[: framed.index(*first)] if first else ()))
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    digest = hashlib.sha256(f"{version('transformers')} {checkpoint.remote_code}".encode())
+    for file in (Path(__file__), *sorted({file for pattern in _SOURCES for file in checkpoint.folder.glob(pattern)})):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _as_json(checkpoint: Checkpoint) -> str:
+    tokenizer = read_tokenizer(checkpoint)
+    if tokenizer.is_fast:
+        return str(tokenizer.backend_tokenizer.to_str())
+    if not checkpoint.has("tokenizer.model"):
+        raise ValueError("its tokenizer has a format of its own")
+    # A class that calls SentencePiece itself has the same pieces as Llama's class finds in that file.
+    from transformers import LlamaTokenizerFast
+
+    converted: Any = LlamaTokenizerFast.from_pretrained(checkpoint.folder)
+    if not tokenizer.get_vocab().items() <= converted.get_vocab().items():
+        raise ValueError("its tokenizer gives the pieces of tokenizer.model other ids")
+    return str(converted.backend_tokenizer.to_str())
 
 
 def _follow_file(backend: Any, file: Path) -> None:
