@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 from tests.support.commands import as_flags, free_ports
 from tests.support.models import amend
 from triton_ssd.cli.main import app
+from triton_ssd.config import memory
+from triton_ssd.config.preparation import prepare_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.doctor import installation
 from triton_ssd.doctor.findings import Finding, Status
@@ -20,6 +22,7 @@ from triton_ssd.doctor.report import Report
 from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
 from triton_ssd.engines.conformance.target import TARGET_CHECKS
 from triton_ssd.engines.devices import Machine
+from triton_ssd.errors import StartupError
 
 
 @pytest.fixture
@@ -132,6 +135,22 @@ def test_too_little_shared_memory_fails(doctor, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**26, free=2**20))
     status, report = doctor("--quick")
     assert (status, "FAIL  shared memory: 1 of 64 MiB" in report, "--shm-size" in report) == (1, True, True)
+
+
+def test_a_full_temporary_folder_is_named_by_doctor_and_by_a_start(doctor, monkeypatch, tiny):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**30, free=24 * 1024))
+    status, report = doctor("--quick")
+    assert (status, "FAIL  temporary folder: The temporary folder" in report, "TMPDIR" in report) == (1, True, True)
+    with pytest.raises(StartupError, match=r"has 24 KiB free.*\n.*TMPDIR"):
+        prepare_models(Settings(target=str(tiny())), print)
+
+
+def test_a_model_too_large_in_float32_is_told_of_bfloat16_which_then_fits(doctor, monkeypatch, tiny, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 10}
+    folder = amend(shutil.copytree(tiny(), tmp_path / "model") / "config.json", **sizes)
+    monkeypatch.setattr(memory, "available_memory", lambda: 5 * 10**9)
+    assert "Remedy: Use --dtype bfloat16, or" in doctor("--quick", f"--target={folder}")[1]
+    assert "ok    memory: the server needs" in doctor("--quick", f"--target={folder}", "--dtype=bfloat16")[1]
 
 
 def test_packages_are_held_against_the_requirements(doctor, monkeypatch):

@@ -1,6 +1,8 @@
 """All that is checked and fetched before any model loads."""
 
 import logging
+import shutil
+import tempfile
 
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import Report, check_pair, fetch, with_draft
@@ -9,16 +11,33 @@ from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.preflight import check_loadable
+from triton_ssd.errors import StartupError
 from triton_ssd.text.chat_format import read_template
+
+_LEAST_TEMPORARY_BYTES = 2**24  # for the model repository, Triton's stub, and the kernels that each model unpacks
 
 
 def prepare_models(settings: Settings, report: Report) -> tuple[Settings, list[EnginePlan]]:
     """The settings with their draft and their context, and the models' plans, with their weights on disk."""
+    check_temporary_folder()
     read_template(settings.chat_template)
     settings, context_line = choose_context(with_draft(settings, report))
     plans = fetch_models(settings, report)
     report(context_line, logging.INFO)
     return settings, plans
+
+
+def check_temporary_folder() -> str:
+    """Says how much of it is free."""
+    remedy = "Free some space there, or set TMPDIR to another folder."
+    try:
+        folder = tempfile.gettempdir()
+    except FileNotFoundError as error:
+        raise StartupError(f"{error.strerror}.", "Set TMPDIR to a folder that can be written.") from error
+    if (free := shutil.disk_usage(folder).free) < _LEAST_TEMPORARY_BYTES:
+        needed = _LEAST_TEMPORARY_BYTES >> 20
+        raise StartupError(f"The temporary folder {folder} has {free >> 10} KiB free, and needs {needed} MiB.", remedy)
+    return f"{free >> 20} MiB free in {folder}"
 
 
 def fetch_models(settings: Settings, report: Report) -> list[EnginePlan]:

@@ -15,6 +15,7 @@ from llvmlite import binding
 from packaging.requirements import Requirement
 
 from triton_ssd.config.key_file import read_key_file
+from triton_ssd.config.preparation import check_temporary_folder
 from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.doctor.findings import Finding, Status, guarded
 from triton_ssd.engines.cgroups import memory_limit
@@ -55,6 +56,7 @@ def machine(settings: Settings) -> Iterator[Finding]:
     yield from guarded("GPUs", _gpus())
     yield from guarded("memory", _memory())
     yield from guarded("shared memory", _shared_memory(settings))
+    yield from guarded("temporary folder", _temporary_folder())
     yield from guarded("ports", _ports(settings))
     yield from guarded("keys", _keys(settings))
 
@@ -144,6 +146,10 @@ def _shared_memory(settings: Settings) -> Iterator[Finding]:
         yield Finding(Status.WARNING, "shared memory", f"{detail}, which is little for tensor parallelism", remedy)
     else:
         yield Finding(Status.OK, "shared memory", detail)
+
+
+def _temporary_folder() -> Iterator[Finding]:
+    yield Finding(Status.OK, "temporary folder", check_temporary_folder())
 
 
 def _keys(settings: Settings) -> Iterator[Finding]:
