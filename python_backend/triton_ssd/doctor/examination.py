@@ -6,6 +6,7 @@ from dataclasses import replace
 from triton_ssd.checkpoints.hub import download, is_folder_name
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import check_pair, with_draft
+from triton_ssd.config.key_file import read_key_file
 from triton_ssd.config.memory import check_memory, memory_needed
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
@@ -48,6 +49,7 @@ def _plan(settings: Settings, thorough: bool, models: list[ModelUnderTest]) -> I
         yield from guarded(model.role, _description(model))
     yield from guarded("pair", _pair(settings))
     yield from guarded("chat template", _chat_template(settings))
+    yield from guarded("keys", _keys(settings))
     yield Finding(Status.OK, "context", context_line.removeprefix("Context: "))
     yield from guarded("memory", _memory(settings, models))
     for model in models:
@@ -81,6 +83,12 @@ def _pair(settings: Settings) -> Iterator[Finding]:
 def _chat_template(settings: Settings) -> Iterator[Finding]:
     if read_template(settings.chat_template):
         yield Finding(Status.OK, "chat template", f"{settings.chat_template} can be read")
+
+
+def _keys(settings: Settings) -> Iterator[Finding]:
+    if settings.api_key_file:
+        read_key_file(settings.api_key_file)
+        yield Finding(Status.OK, "keys", f"{settings.api_key_file} can be read")
 
 
 def _memory(settings: Settings, models: list[ModelUnderTest]) -> Iterator[Finding]:

@@ -14,7 +14,6 @@ import psutil
 from llvmlite import binding
 from packaging.requirements import Requirement
 
-from triton_ssd.config.key_file import read_key_file
 from triton_ssd.config.preparation import check_temporary_folder
 from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.doctor.findings import Finding, Status, guarded
@@ -58,7 +57,6 @@ def machine(settings: Settings) -> Iterator[Finding]:
     yield from guarded("shared memory", _shared_memory(settings))
     yield from guarded("temporary folder", _temporary_folder())
     yield from guarded("ports", _ports(settings))
-    yield from guarded("keys", _keys(settings))
 
 
 def _packages() -> Iterator[Finding]:
@@ -150,12 +148,6 @@ def _shared_memory(settings: Settings) -> Iterator[Finding]:
 
 def _temporary_folder() -> Iterator[Finding]:
     yield Finding(Status.OK, "temporary folder", check_temporary_folder())
-
-
-def _keys(settings: Settings) -> Iterator[Finding]:
-    if settings.api_key_file:
-        read_key_file(settings.api_key_file)
-        yield Finding(Status.OK, "keys", f"{settings.api_key_file} can be read")
 
 
 def _ports(settings: Settings) -> Iterator[Finding]:
