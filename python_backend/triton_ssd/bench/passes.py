@@ -47,7 +47,7 @@ class _Model:
             self.reference: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         stored = self.reference.state_dict()
         self.bytes_read = sum(tensor.nbytes for name, tensor in stored.items() if "embed_tokens" not in name)
-        shape = Architecture.of(config, config.max_position_embeddings)
+        shape = Architecture.of(config.to_dict(), config.max_position_embeddings)
         torch.cuda.synchronize()  # The engine copies the weights on a stream of its own.
         tensors = arrange_tensors("random", stored, shape)
         self.decoder = GraphDecoder(shape, tensors, SlotPool(2 * shape.max_context), 2, torch.bfloat16, Queue(device))

@@ -6,12 +6,11 @@
 An expert is down(activation(gate(x)) * up(x)). A dense model has one, which every token chooses with a share of 1.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.native.families import FAMILIES, Family, Sizes
@@ -48,14 +47,14 @@ class Architecture:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_context: int) -> Self:
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False).get_text_config(decoder=True)
-        return replace(cls.of(config, max_context), vocab_size=checkpoint.vocab_size or config.vocab_size)
+        shape = cls.of(checkpoint.text_config, max_context)
+        return replace(shape, vocab_size=checkpoint.vocab_size or shape.vocab_size)
 
     @classmethod
-    def of(cls, config: Any, max_context: int) -> Self:
+    def of(cls, config: dict[str, Any], max_context: int) -> Self:
         """With `longrope`, every position turns as it does in a text of `max_context` tokens."""
-        family = FAMILIES[config.model_type]
-        settings = family.settings(config.to_dict())
+        family = FAMILIES[config["model_type"]]
+        settings = family.settings(config)
         sizes = Sizes.of(settings)
         layer_kinds = settings.get("layer_types") or [_SLIDING] * sizes.layers
         kinds, window = sorted(set(layer_kinds)), settings.get("sliding_window") or max_context
@@ -81,7 +80,7 @@ class Architecture:
                 "attention_multiplier", settings.get("query_pre_attn_scalar", sizes.head) ** -0.5
             ),
             logit_scale=1 / settings.get("logits_scaling", 1.0),
-            tied_embeddings=config.tie_word_embeddings,
+            tied_embeddings=config["tie_word_embeddings"],
             biased=_biased_projections(family, settings),
             windows=tuple(window if kind == _SLIDING else max_context for kind in layer_kinds),
             rotations=tuple(map(kinds.index, layer_kinds)),
@@ -98,7 +97,9 @@ def _biased_projections(family: Family, settings: dict[str, Any]) -> frozenset[s
     return frozenset(biased)
 
 
-def _rope_table(config: Any, settings: dict[str, Any], layer_kind: str, head_size: int, length: int) -> torch.Tensor:
+def _rope_table(
+    config: dict[str, Any], settings: dict[str, Any], layer_kind: str, head_size: int, length: int
+) -> torch.Tensor:
     rope, which = settings.get("rope_parameters") or settings.get("rope_scaling") or {}, {}
     if layer_kind in rope:
         rope, which = rope[layer_kind], {"layer_type": layer_kind}
@@ -109,6 +110,15 @@ def _rope_table(config: Any, settings: dict[str, Any], layer_kind: str, head_siz
         turning = int(head_size * rope.get("partial_rotary_factor", 1))
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, device=torch.device("cpu"), seq_len=length, **which)
+        frequencies, scale = _scaled_frequencies(config, kind, seq_len=length, **which)
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
+
+
+def _scaled_frequencies(config: dict[str, Any], kind: str, **options: Any) -> Any:
+    """The frequencies, and the factor on cos and sin. Transformers takes seconds to import, and only this needs it."""
+    from transformers import CONFIG_MAPPING
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    parsed = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    return ROPE_INIT_FUNCTIONS[kind](parsed, device=torch.device("cpu"), **options)
