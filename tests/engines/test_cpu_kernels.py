@@ -13,27 +13,15 @@ from scipy.linalg import hadamard
 
 from tests.support.models import oracle_logits, relative_error
 from tests.support.pipeline import plan
-from tests.support.vnni import SpeltOutVnni
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.engines.native.cpu.formats import FLOATS, GROUP, Format, count_words
-from triton_ssd.engines.native.cpu.instructions import INSTRUCTION_SETS
 from triton_ssd.engines.native.cpu.jit import entry_point
 from triton_ssd.engines.native.cpu.matrix import multiply, new_matrix, pack, set_row, units, unpack
 from triton_ssd.engines.native.cpu.quantize import Activations, quantize_weights
 from triton_ssd.engines.native.cpu.tile import TILE_ROWS
 
 Q4_0 = gguf.GGMLQuantizationType.Q4_0
-
-
-@pytest.fixture(params=[*INSTRUCTION_SETS, "spelt-out-vnni"])
-def instructions(request):
-    if request.param in INSTRUCTION_SETS and request.param not in instruction_sets():
-        pytest.skip(f"this CPU cannot run {request.param}")
-    if request.param == "spelt-out-vnni" and "avx512-vnni" in instruction_sets():
-        pytest.skip("this CPU runs the real instruction")
-    return INSTRUCTION_SETS.get(request.param, SpeltOutVnni())
 
 
 @cache
@@ -112,11 +100,8 @@ def test_the_worst_weights_and_activations_do_not_overflow(instructions, format,
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("int4", 0.5), ("int8", 0.08), ("bfloat16", 0.04)])
-@pytest.mark.parametrize(
-    "instructions", [*INSTRUCTION_SETS, pytest.param("spelt-out-vnni", marks=pytest.mark.exhaustive)], indirect=True
-)
-def test_the_whole_pass_is_close_to_transformers(instructions, tiny, monkeypatch, dtype, tolerance):
-    monkeypatch.setitem(INSTRUCTION_SETS, instruction_sets()[0], instructions)
+@pytest.mark.usefixtures("on_each_instruction_set")
+def test_the_whole_pass_is_close_to_transformers(tiny, dtype, tolerance):
     decoder, tokens = load_decoder(plan(tiny("qwen3"), dtype=dtype)), tuple(range(70))
     (logits,) = decoder.logits([Query(decoder.open(tokens), (), len(tokens))])
     exact = oracle_logits(tiny("qwen3"), tokens)

@@ -23,13 +23,18 @@ def add_loud_neurons(tensors):
     for layer, (first, second) in enumerate([(7, 290), (150, 3)]):
         mlp = {name.split(".mlp.")[1]: tensor for name, tensor in tensors.items() if f".{layer}.mlp." in name}
         for name in ("gate_proj.weight", "gate_proj.bias", "up_proj.weight", "up_proj.bias"):
-            mlp[name][first] = mlp[name][second] = 20 * mlp[name][first]
-        mlp["down_proj.weight"][:, second] = -0.98 * mlp["down_proj.weight"][:, first]
+            mlp[name][first] = mlp[name][second] = 30 * mlp[name][first]
+        mlp["down_proj.weight"][:, second] = -0.99 * mlp["down_proj.weight"][:, first]
 
 
 @pytest.fixture(scope="module")
-def loud(tiny, tmp_path_factory):
-    return edited(tiny("llama-biases", intermediate_size=300), tmp_path_factory.mktemp("loud"), add_loud_neurons)
+def quiet(tiny):
+    return tiny("llama-biases", intermediate_size=300)
+
+
+@pytest.fixture(scope="module")
+def loud(quiet, tmp_path_factory):
+    return edited(quiet, tmp_path_factory.mktemp("loud"), add_loud_neurons)
 
 
 def last_logits(model, tokens, count):
@@ -39,17 +44,22 @@ def last_logits(model, tokens, count):
     return logits
 
 
-def worst_error(model, folder):
-    return max(map(relative_error, last_logits(model, TOKENS, len(TOKENS)), oracle_logits(folder, TOKENS)))
+def worst_error(folder):
+    """Of any row. It depends on the CPU: an activation has 143 levels on AVX2, and 255 with VNNI."""
+    logits = last_logits(load_decoder(plan(folder, dtype="int8")), TOKENS, len(TOKENS))
+    return max(map(relative_error, logits, oracle_logits(folder, TOKENS)))
 
 
-def test_loud_neurons_that_cancel_spoil_no_row(loud):
-    assert worst_error(decoder(loud, dtype="int8"), loud) < 0.1
+@pytest.mark.usefixtures("on_each_instruction_set")
+def test_loud_neurons_that_cancel_spoil_no_row(quiet, loud):
+    assert worst_error(loud) < min(0.1, 1.5 * worst_error(quiet))
 
 
-def test_in_8_bits_they_would(loud, monkeypatch):
+@pytest.mark.usefixtures("on_each_instruction_set")
+def test_in_8_bits_they_would(quiet, loud, monkeypatch):
+    """The same model without them shows what this CPU's rounding costs anyway."""
     monkeypatch.setattr(outliers, "_NEURONS", 0)
-    assert worst_error(load_decoder(plan(loud, dtype="int8")), loud) > 0.3
+    assert worst_error(loud) > max(0.3, 5 * worst_error(quiet))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
