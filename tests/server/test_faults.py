@@ -15,17 +15,10 @@ KINDS = list(itertools.product(("grpc", "http"), (True, False)))  # the protocol
 SIGNALS = {"died": signal.SIGKILL, "hung": signal.SIGSTOP}
 HANG_SECONDS = 5
 
-# Each takes a server of its own. triton/test_watchdog.py has the whole table without one.
-_ALWAYS = {("target", "died", True), ("orchestrator", "hung", True)}
-FAULTS = [
-    pytest.param(*fault, marks=() if fault in _ALWAYS else pytest.mark.exhaustive)
-    for fault in itertools.product(
-        ("target", "orchestrator", "preprocessing", "postprocessing", "Triton"), SIGNALS, (True, False)
-    )
-]
 
-
-@pytest.mark.parametrize(("victim", "fault", "busy"), FAULTS)
+@pytest.mark.parametrize("busy", [True, False], ids=["busy", "idle"])
+@pytest.mark.parametrize("fault", SIGNALS)
+@pytest.mark.parametrize("victim", ["target", "orchestrator", "preprocessing", "postprocessing", "Triton"])
 def test_a_fault_ends_every_request_and_the_server(serve, tiny, record_property, victim, fault, busy):
     started = serve(target=tiny(**LONG_CONTEXT), max_sequences=3, target_timeout=HANG_SECONDS, **ROOM).wait_for("Ready")
     answers = [started.start_request(*kind, **ENDLESS) for kind in KINDS if busy]
@@ -48,7 +41,6 @@ def test_a_fault_ends_every_request_and_the_server(serve, tiny, record_property,
     record_property("seconds_to_exit", round(time.monotonic() - since, 1))
 
 
-@pytest.mark.exhaustive  # tests/gateway/test_operating.py has a restart too.
 def test_a_dead_draft_restarts_the_server_if_asked_to_and_draining_has_an_end(serve, tiny):
     started = serve(draft=tiny(), on_draft_failure="restart", drain_timeout=2).wait_for("Ready")
     with started.paused("target"):
