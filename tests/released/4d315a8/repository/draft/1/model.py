@@ -1,0 +1,5 @@
+from triton_ssd.backend.draft import DraftModel
+
+
+class TritonPythonModel(DraftModel):
+    pass

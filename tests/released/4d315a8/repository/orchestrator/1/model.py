@@ -1,0 +1,5 @@
+from triton_ssd.backend.orchestrator import OrchestratorModel
+
+
+class TritonPythonModel(OrchestratorModel):
+    pass

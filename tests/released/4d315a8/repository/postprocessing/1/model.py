@@ -1,0 +1,5 @@
+from triton_ssd.backend.postprocessing import PostprocessingModel
+
+
+class TritonPythonModel(PostprocessingModel):
+    pass

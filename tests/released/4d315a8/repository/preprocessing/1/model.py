@@ -1,0 +1,5 @@
+from triton_ssd.backend.preprocessing import PreprocessingModel
+
+
+class TritonPythonModel(PreprocessingModel):
+    pass

@@ -1,0 +1,5 @@
+from triton_ssd.backend.target import TargetModel
+
+
+class TritonPythonModel(TargetModel):
+    pass
