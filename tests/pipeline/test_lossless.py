@@ -23,12 +23,16 @@ def test_greedy_float32_equals_transformers(tiny, sibling, family, kind):
     draft = {"twin": target, "sibling": sibling(target), "stranger": tiny(family, seed=1)}[kind]
     pair = decoder(target, "auto"), decoder(draft, "auto", role="draft")
     chains, trees = Pipeline(*pair, **CLASSICAL), forking(*pair)
-    for pipeline, mode in ((trees, Mode.SSD), (trees, Mode.AR), (chains, Mode.SSD), (chains, Mode.SD)):
-        answer = pipeline.generate(PROMPT, LENGTH, mode=mode)
-        assert answer.tokens == oracle_greedy(target, PROMPT, LENGTH)
-    acceptance = answer.stats.accepted / answer.stats.drafted
+    runs = (trees, Mode.SSD), (trees, Mode.AR), (chains, Mode.SSD), (chains, Mode.SD)
+    answers = [pipeline.generate(PROMPT, LENGTH, mode=mode) for pipeline, mode in runs]
+    assert {answer.tokens for answer in answers} == {oracle_greedy(target, PROMPT, LENGTH)}
+    tree_ssd, _, chain_ssd, chain_sd = (answer.stats for answer in answers)
+    acceptance = chain_sd.accepted / chain_sd.drafted
     assert {"twin": acceptance == 1, "sibling": 0.05 < acceptance < 1, "stranger": acceptance < 0.05}[kind], acceptance
     assert (max(map(len, trees.proposals)) > 1) == (family in [*NATIVE_FAMILIES, "phi3"])
+    if kind == "twin":
+        assert tree_ssd.cache_misses == 0 < tree_ssd.cache_hits
+        assert chain_ssd.accepted == chain_ssd.drafted > 0
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.markov import count, counting, never_close
-from tests.support.pipeline import Pipeline
+from tests.support.pipeline import CLASSICAL, Pipeline
 from tests.support.simulation import Simulation
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.telemetry.observer import Ending, Summary
@@ -74,7 +74,8 @@ def test_a_request_overrides_the_servers_mode_and_lookahead():
 
 
 def test_the_draft_works_while_the_target_verifies():
-    pipeline = Pipeline(counting(), counting())
+    pipeline = Pipeline(counting(), counting(), **CLASSICAL)
+    pipeline.stop_flag.is_set = lambda call: False  # Otherwise a hit would depend on which thread is faster.
     target, draft, meeting = pipeline.target, pipeline.draft, threading.Barrier(2, timeout=10)
     met = []
 
@@ -89,7 +90,9 @@ def test_the_draft_works_while_the_target_verifies():
         return draft(call)
 
     pipeline.target, pipeline.draft = verify, draft_ahead
-    assert pipeline.generate((0,), 21).stats.cache_hits > 0
+    stats = pipeline.generate((0,), 21).stats
+    assert (stats.accepted, stats.cache_misses) == (stats.drafted, 0)
+    assert stats.cache_hits >= 3  # A slower draft gives shorter proposals, and so more rounds.
     assert len(met) == 2
 
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -24,6 +25,17 @@ from triton_ssd.serve.ports import PORTS
 from triton_ssd.serve.triton.runtime import find_runtime
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client, UnavailableError
+
+# The bonus token of a whole proposal is then the best outcome, on any machine. Random weights are too unsure for that.
+FORESEEN = CLASSICAL | {"spread": "geometric"}
+
+
+@pytest.fixture
+def unhurried_draft(monkeypatch):
+    """The target's outcome stops no draft, so a miss is a wrong guess and never a lost race."""
+    folder = Path(__file__).parents[1] / "support" / "unhurried"
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(folder)
 
 
 def answers(urls, **options):
@@ -48,6 +60,7 @@ def assert_sigterm_drains(started, tokens):
     assert started.health() is None
 
 
+@pytest.mark.usefixtures("unhurried_draft")
 def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
     cores = sorted(os.sched_getaffinity(0))
     devices = {"target_device": f"cpu:{cores[0]}", "draft_device": f"cpu:{cores[-1]}"}
@@ -57,9 +70,9 @@ def test_a_twin_on_its_own_core_until_sigterm(serve, tiny):
     assert started.wait_for_health("ready") == (200, "ready", "")
     assert HTTP.get(f"{started.url('openai')}/docs").status_code == 404
     (plain,) = answers(started.urls[:1], mode="ar")
-    for answer in answers(started.urls, speculation=CLASSICAL):
-        assert (answer.token_ids, answer.stats.acceptance_rate) == (plain.token_ids, 1)
-        assert answer.stats.hit_rate is not None
+    for answer in answers(started.urls, speculation=FORESEEN, num_draft_tokens=2):
+        assert answer.token_ids == plain.token_ids
+        assert (answer.stats.acceptance_rate, answer.stats.hit_rate) == (1, 1)
     for model, core in (("target", cores[0]), ("draft", cores[-1])):
         assert {frozenset(os.sched_getaffinity(each.id)) for each in started.stub(model).threads()} == {
             frozenset([core])
@@ -93,13 +106,13 @@ def test_a_server_that_leaves_still_takes_requests_and_its_drain_admits_every_ch
     started.assert_stopped_cleanly()
 
 
-@pytest.mark.exhaustive
 def test_a_stranger_on_the_transformers_engine_until_ctrl_c_twice(serve, tiny):
     started = serve("--verbose", target=tiny("gpt2"), draft=tiny("qwen2", seed=1), mode="sd", drain_timeout=3600)
     started.wait_for("Ready")
     for answer in (*answers(started.urls), *answers(started.urls, mode="ssd")):
         assert answer.token_ids == greedy(tiny("gpt2"))
         assert answer.stats.accepted <= 2
+    assert next(answers(started.urls, speculation=CLASSICAL, num_draft_tokens=4)).stats.acceptance_rate < 0.05
     assert next(answers(started.urls)).stats.hit_rate is None  # The server's own mode looks nothing up.
     assert "target: using the transformers engine" in started.stderr
     assert "Started GRPCInferenceService" in started.stderr
@@ -249,11 +262,12 @@ def is_ready(url):
     return False
 
 
+@pytest.mark.usefixtures("unhurried_draft")
 def test_an_exported_repository_runs_in_a_stock_server(stock_triton, tiny, tmp_path):
     process, url = stock_triton()
     wait_until(lambda: is_ready(url) or process.poll() is not None)
-    (answer,) = answers([url], speculation=CLASSICAL)
-    assert (answer.token_ids, answer.stats.acceptance_rate) == (greedy(tiny()), 1)
+    (answer,) = answers([url], speculation=FORESEEN, num_draft_tokens=2)
+    assert (answer.token_ids, answer.stats.acceptance_rate, answer.stats.hit_rate) == (greedy(tiny()), 1, 1)
     process.terminate()
     assert process.wait(60) == 0
     assert list(tmp_path.glob("triton-ssd-*")) == []
