@@ -46,14 +46,14 @@ def from_outputs(outputs: Tensors) -> Completion:
         prompt_tokens=outputs["num_input_tokens"][0],
         finish_reason=outputs["finish_reason"][0] or None,
         stats=stats and _stats(stats),
-        logprobs=read_logprobs(outputs["logprobs"][0]),
+        logprobs=_logprobs(outputs["logprobs"][0]),
         # A model repository that an earlier release exported has neither output.
         prompt_ids=tuple(outputs.get("prompt_ids", ())),
-        prompt_logprobs=read_logprobs(outputs.get("prompt_logprobs", [""])[0]),
+        prompt_logprobs=_logprobs(outputs.get("prompt_logprobs", [""])[0]),
     )
 
 
-def read_logprobs(text: str | bytes) -> tuple[Logprob, ...]:
+def _logprobs(text: str) -> tuple[Logprob, ...]:
     return tuple(map(_logprob, json.loads(text or "[]")))
 
 

@@ -51,6 +51,7 @@ INPUTS = {
     "return_log_probs": Tensor("BOOL"),
     "top_logprobs": Tensor("INT32"),
     "return_prompt_log_probs": Tensor("BOOL"),
+    "split_prompt_log_probs": Tensor("BOOL"),
     "return_prompt_ids": Tensor("BOOL"),
     "return_admission": Tensor("BOOL"),
     "skip_special_tokens": Tensor("BOOL"),
@@ -120,6 +121,7 @@ class Options(TypedDict, total=False):
     return_log_probs: bool | None
     top_logprobs: int | None
     return_prompt_log_probs: bool | None
+    split_prompt_log_probs: bool | None
     return_prompt_ids: bool | None
     return_admission: bool | None
     skip_special_tokens: bool | None

@@ -119,11 +119,18 @@ def test_a_prompt_far_over_the_context_may_be_cut(maker, values, kept):
     assert (made.prompt, made.echo) == (maker.tokenizer.encode(text)[kept], text[kept])
 
 
-def test_a_prompt_with_too_many_logprobs_for_one_message_is_refused(maker):
-    roomy = replace(maker, prompter=replace(maker.prompter, max_context=2**15))
-    scored = {"text_input": b"a" * 25000, "return_prompt_log_probs": True}
+@pytest.mark.parametrize(
+    ("length", "values", "refusal"),
+    [
+        (12500, {}, "262500 logprobs; allowed are 262144 without split_prompt_log_probs"),
+        (50000, {"stream": True, "split_prompt_log_probs": True}, "1050000 logprobs; allowed are 1048576"),
+    ],
+)
+def test_a_prompt_with_too_many_logprobs_is_refused(maker, length, values, refusal):
+    roomy = replace(maker, prompter=replace(maker.prompter, max_context=2**16))
+    scored = {"text_input": b"a" * length, "return_prompt_log_probs": True, **values}
     assert request(roomy, **scored, top_logprobs=19).scores_prompt
-    with pytest.raises(RequestError, match=r"^return_prompt_log_probs: .* 525000 logprobs; allowed are 524288"):
+    with pytest.raises(RequestError, match=f"^return_prompt_log_probs: .* {refusal}$"):
         request(roomy, **scored, top_logprobs=20)
 
 
@@ -187,6 +194,7 @@ def test_a_request_at_every_limit_is_taken(maker):
         ({"allowed_token_ids": []}, "allowed_token_ids: expected 1 to 8192 token ids, not 0 items"),
         ({"allowed_token_ids": [258]}, "allowed_token_ids: the target has the token ids 0 to 257"),
         ({"allowed_token_ids": [1]} | ANY_JSON, "allowed_token_ids: not with a schema"),
+        ({"split_prompt_log_probs": True}, "split_prompt_log_probs: allowed only when stream is true"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: expected -1 or at least 1"),
         ({"top_logprobs": 21}, "top_logprobs: expected an integer from 0 to 20"),
         ({"top_logprobs": 2, "return_log_probs": False}, "top_logprobs: expected 0"),

@@ -39,9 +39,9 @@ def tokenizer(tiny):
 
 @pytest.fixture
 def ask(tiny, tokenizer):
-    def ask(content, answer="", **values):
+    def ask(content, answer="", turns=1, **values):
         made = Future()
-        messages = json.dumps([{"role": "user", "content": content}]).encode()
+        messages = json.dumps([{"role": "user", "content": content}] * turns).encode()
         intake.take({"messages": messages, **values}, answer, lambda make: made.set_result(make()))
         return made
 
@@ -58,6 +58,11 @@ def test_large_prompts_take_turns_on_one_thread_whatever_they_have_and_hold_up_n
     tokenizer.gate.set()
     assert all(each.result(TIMEOUT).prompt for each in large)
     assert sorted(map(tokenizer.threads.count, set(tokenizer.threads))) == [1, 1, 5]
+
+
+def test_a_chat_of_many_short_messages_counts_as_large(ask, tokenizer):
+    assert all(ask("a", turns=turns).result(TIMEOUT).prompt for turns in (3, 401))
+    assert [thread == threading.get_ident() for thread in tokenizer.threads] == [True, False]
 
 
 def test_the_choices_of_an_answer_are_templated_once(ask, tokenizer):

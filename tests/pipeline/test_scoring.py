@@ -24,7 +24,8 @@ SCORED = Sampling(prompt_logprobs=2)
 @pytest.mark.parametrize("engine", ["native", "transformers"])
 def test_prompts_are_scored_alike_in_any_mode_chunk_and_company_also_in_a_small_store(tiny, sibling, engine):
     target = load_decoder(plan(tiny(), engine, capacity=replace(CAPACITY, kv_tokens=170)))
-    exact = log_softmax(oracle_logits(tiny(), TOKENS), axis=1)[range(149), TOKENS[1:]]
+    table = log_softmax(oracle_logits(tiny(), TOKENS), axis=1)
+    exact = table[range(149), TOKENS[1:]]
     requests = st.tuples(st.integers(1, 100), st.sampled_from([0, 1, 60]), st.booleans())
 
     @settings(max_examples=12 if engine == "native" else 3, deadline=None, derandomize=True)
@@ -39,6 +40,8 @@ def test_prompts_are_scored_alike_in_any_mode_chunk_and_company_also_in_a_small_
             assert (len(answer.tokens), answer.prompt_logprobs is not None) == (new, scores)
             if scores:
                 assert [each.picked for each in answer.prompt_logprobs] == pytest.approx(exact[: length - 1], abs=1e-4)
+                for row, entry in zip(table, answer.prompt_logprobs, strict=False):
+                    assert dict(entry.top) == pytest.approx({at: row[at] for at in row.argsort()[-2:]}, abs=1e-4)
 
     check()
 
@@ -49,6 +52,15 @@ def test_no_pass_holds_the_logits_of_a_whole_prompt(tiny, monkeypatch):
     target.logits = lambda queries, run=target.logits: rows.append(sum(each.count for each in queries)) or run(queries)
     assert len(Pipeline(target).generate(TOKENS, 0, sampling=SCORED).prompt_logprobs) == 149
     assert max(rows) == 40
+
+
+def test_scored_tokens_count_twice_towards_the_prefill_chunk(tiny):
+    target, rows = load_decoder(plan(tiny())), []
+    target.logits = lambda queries, run=target.logits: rows.append(sum(each.count for each in queries)) or run(queries)
+    pipeline = Pipeline(target, prefill_chunk=32)
+    answers = pipeline.run(*(pipeline.answer(Request(TOKENS[start:], 0, SCORED)) for start in (0, 5, 100)))
+    assert [len(answer.prompt_logprobs) for answer in answers] == [149, 144, 49]
+    assert max(rows) == 16
 
 
 def test_an_engine_that_cannot_score_refuses(tiny):

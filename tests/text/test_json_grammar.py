@@ -318,6 +318,18 @@ def test_a_format_never_gives_way_where_a_valid_answer_is_promised(rigour, other
         ({"multipleOf": 0.1}, 0.3, 0.35, "multipleOf at #"),
         ({"pattern": r"^(?<a>\p{Lu})\k<a>\d$"}, "ÉÉ1", "ÉÉ1\n", "pattern at #"),
         ({"pattern": r"(?<!a)b\b"}, "cbé", "ab", "pattern at #"),
+        (
+            {"patternProperties": {r"^\p{Lu}": FLAG}},
+            {"É": True, "é": 1},
+            {"É": 1},
+            r"type at #/patternProperties/^\p{Lu}",
+        ),
+        (
+            {"patternProperties": {r"^\d$": {}}, "additionalProperties": False},
+            {"1": 1},
+            {"٣": 1},
+            "additionalProperties at #",
+        ),
         ({"not": {"format": "date"}}, "2023-02-29", "2024-02-29", "not at #"),
         (
             {"items": [FLAG], "additionalItems": DIGIT | {"nullable": True}},

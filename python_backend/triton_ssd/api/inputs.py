@@ -33,9 +33,11 @@ from triton_ssd.pipeline.request import (
     MAX_BIASED_TOKENS,
     MAX_INT,
     MAX_PROMPT_TOKENS,
+    MAX_SCORES,
     MAX_STOP_TOKENS,
     MAX_STOP_WORD_CHARS,
     MAX_STOP_WORDS,
+    MAX_UNSPLIT_SCORES,
 )
 from triton_ssd.sampling.settings import (
     MAX_BIAS,
@@ -326,6 +328,11 @@ class ResponseInputs(Declared):
     return_prompt_log_probs: bool = flag(
         False, "Fill `prompt_logprobs`. The target then computes the whole prompt, also where its KV is cached."
     )
+    split_prompt_log_probs: bool = flag(
+        False,
+        "With `stream`: long `prompt_logprobs` come in parts, ahead of the first token. A prompt may then have "
+        f"{MAX_SCORES} logprobs, with those of the likeliest tokens, and otherwise {MAX_UNSPLIT_SCORES}.",
+    )
     return_prompt_ids: bool = flag(False, "Fill `prompt_ids`.")
     return_admission: bool = flag(
         False, "With `stream`: send a response with no tokens as soon as the request is valid and in the queue."
@@ -450,8 +457,9 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
                 )
 
     def _check_agreement(self) -> None:
-        if self.return_admission and not self.stream:
-            raise RequestError("return_admission: allowed only when stream is true")
+        for name in ("return_admission", "split_prompt_log_probs"):
+            if getattr(self, name) and not self.stream:
+                raise RequestError(f"{name}: allowed only when stream is true")
         if (self.text_input is not None) + (self.messages is not None) + bool(self.input_ids) != 1:
             raise RequestError("text_input: give exactly one of text_input, messages and input_ids")
         if self.continue_final_message and (self.messages or [{}])[-1].get("role") != "assistant":

@@ -57,7 +57,7 @@ class Intake:
             lane.prompts.shutdown()
 
     def _lane_for(self, values: Values) -> _Lane | None:
-        if sum(map(_size, values.values())) > _LARGE_BYTES:
+        if sum(map(_size, values.values())) + _ELEMENT_BYTES * _count_messages(values) > _LARGE_BYTES:
             return self._large
         return self._guided if any(_size(values.get(name)) for name in GRAMMAR_INPUTS) else None
 
@@ -65,6 +65,12 @@ class Intake:
         with own_inputs(values) as inputs:
             tokens = lane.prompts.submit(self._maker.prompter.tokenize, inputs).result() if lane else None
             return self._maker(inputs, tokens)
+
+
+def _count_messages(values: Values) -> int:
+    """Without parsing them. A template takes its time over each, however short it is."""
+    messages = values.get("messages")
+    return messages.count(b'"role"') if isinstance(messages, bytes) else 0
 
 
 def _size(value: object) -> int:

@@ -1,9 +1,10 @@
 """The public model's outputs, and how a chunk of the pipeline's fills them. The fields of `stats` are in `Stats`."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -45,11 +46,15 @@ OUTPUTS = {
     "prompt_logprobs": Tensor(
         "BYTES",
         meaning="In the first response, a list like `logprobs` for the prompt's tokens. "
-        "The first has a `logprob` of null. Empty unless asked for.",
+        "The first has a `logprob` of null. Empty unless asked for. With `split_prompt_log_probs`, it may go on in the "
+        "next responses.",
     ),
 }
 _DTYPES = {name: triton_to_np_dtype(tensor.datatype) for name, tensor in OUTPUTS.items()}
 _large_lane = ThreadPoolExecutor(1, "spellings")
+_PART_SCORES = 1024  # A reader converts so many in a few milliseconds.
+
+Outputs = dict[str, NDArray[Any]]
 
 
 async def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
@@ -62,14 +67,31 @@ async def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
 
 
 def _spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
-    entries = (*chunk.logprobs, *(chunk.prompt_logprobs or ()))
-    tokens = {*chunk.prompt, *chunk.tokens, *(token for entry in entries for token, _ in entry.top)}
+    tokens = {*chunk.prompt, *chunk.tokens, *(token for entry in chunk.logprobs for token, _ in entry.top)}
+    if chunk.prompt_logprobs:
+        tokens |= chunk.prompt_logprobs.likeliest_tokens()
     return replace(chunk, spellings={token: spell(token) for token in tokens})
 
 
-def public_outputs(chunk: Chunk, logprob: float) -> dict[str, NDArray[Any]]:
+def public_outputs(chunk: Chunk, logprob: float, split: bool = False) -> Iterator[Outputs]:
+    """Those of one response. With `split`, many logprobs of a prompt come ahead of that, in parts.
+
+    The first part has the text and the prompt's ids, so that a reader can place each token as it comes.
+    """
+    if (scores := chunk.prompt_logprobs) is None:
+        yield _outputs(chunk, logprob, b"")
+        return
+    entries = _entries(chunk, chunk.prompt, chain([None], scores))
+    step, left = _PART_SCORES // (1 + scores.top), len(chunk.prompt)
+    while split and left > step:
+        ahead = Chunk(chunk.text, (), chunk.prompt_length, prompt=chunk.prompt)
+        yield _outputs(ahead, 0.0, _listed(islice(entries, step)))
+        chunk, left = replace(chunk, text="", prompt=()), left - step
+    yield _outputs(chunk, logprob, _listed(entries))
+
+
+def _outputs(chunk: Chunk, logprob: float, prompt_logprobs: bytes) -> Outputs:
     """Triton 2.51 drops a response that lacks one of the ensemble's outputs, so each has them all."""
-    scores = chunk.prompt_logprobs
     values = {
         "text_output": [chunk.text.encode()],
         "output_ids": chunk.tokens,
@@ -79,15 +101,15 @@ def public_outputs(chunk: Chunk, logprob: float) -> dict[str, NDArray[Any]]:
         "stats": [msgspec.json.encode(chunk.stats) if chunk.stats else b""],
         "output_log_probs": [[entry.picked for entry in chunk.logprobs]],
         "cum_log_probs": [logprob],
-        "logprobs": [_logprobs(chunk, chunk.tokens, chunk.logprobs) if chunk.logprobs else b""],
+        "logprobs": [_listed(_entries(chunk, chunk.tokens, chunk.logprobs)) if chunk.logprobs else b""],
         "batch_index": [0],
         "prompt_ids": chunk.prompt,
-        "prompt_logprobs": [b"" if scores is None else _logprobs(chunk, chunk.prompt, (None, *scores))],
+        "prompt_logprobs": [prompt_logprobs],
     }
     return {name: np.array([values[name]], dtype) for name, dtype in _DTYPES.items()}
 
 
-def _logprobs(chunk: Chunk, tokens: Tokens, entries: Sequence[Logprobs | None]) -> bytes:
+def _entries(chunk: Chunk, tokens: Tokens, entries: Iterable[Logprobs | None]) -> Iterator[bytes]:
     """As OpenAI's chat completions have them, with each token's id besides."""
 
     def describe(token: int, logprob: float | None) -> dict[str, Any]:
@@ -98,5 +120,9 @@ def _logprobs(chunk: Chunk, tokens: Tokens, entries: Sequence[Logprobs | None]) 
         rivals = [describe(*rival) for rival in entry.top] if entry else []
         return msgspec.json.encode(describe(token, entry.picked if entry else None) | {"top_logprobs": rivals})
 
-    # One call for them all would keep the GIL for as long as the list is.
-    return b"[%b]" % b",".join(encode(token, entry) for token, entry in zip(tokens, entries, strict=True))
+    return (encode(token, entry) for token, entry in zip(tokens, entries, strict=True))
+
+
+def _listed(entries: Iterable[bytes]) -> bytes:
+    """Each entry is encoded on its own, because one call for them all would keep the GIL throughout."""
+    return b"[%b]" % b",".join(entries)

@@ -96,6 +96,7 @@ class RequestMaker:
             with_special_tokens=not inputs.skip_special_tokens,
             return_prompt=inputs.return_prompt_ids,
             return_admission=inputs.return_admission,
+            splits_scores=inputs.split_prompt_log_probs,
             priority=inputs.priority,
         )
         return stopping.applied(request, self._layout(inputs, opening))

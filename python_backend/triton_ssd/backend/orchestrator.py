@@ -100,7 +100,14 @@ class OrchestratorModel(TritonModel):
                 chunk, last = await spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
                 if received.relayed:
                     logprob += sum(entry.picked for entry in chunk.logprobs)
-                    message = ChunkMessage(ticket or watched, chunk, logprob, received.stock, relays=bool(watched))
+                    message = ChunkMessage(
+                        ticket or watched,
+                        chunk,
+                        logprob,
+                        received.stock,
+                        relays=bool(watched),
+                        splits_scores=request.splits_scores,
+                    )
                     await self._responder.send(sender, sealed_tensor(message, self.folder.secret), last)
                     continue
                 if watched and await self._responder.is_cancelled(sender):  # It tells a model that is called directly.

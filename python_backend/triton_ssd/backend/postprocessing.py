@@ -1,5 +1,6 @@
 """The `postprocessing` model: makes public outputs of chunks, swallows keep-alives, and relays cancels."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -43,19 +44,26 @@ class PostprocessingModel(TritonModel):
             self._answer(sender, message)
 
     def _answer(self, sender: Any, message: ChunkMessage) -> None:
+        """Each chunk is a request of its own, whose last response has the final flag."""
+        latest = None
         try:
             with self.heartbeat.working():  # on either thread
-                response = None if message.chunk.empty else _response(message)
+                for response in _responses(message):
+                    if latest is not None:
+                        send(sender, latest, last=False)
+                    latest = response
         except Exception as error:
-            response = error_response(error)
-        send(sender, response, last=True)  # Each chunk is a request of its own.
+            latest = error_response(error)
+        send(sender, latest, last=True)
 
 
-def _response(message: ChunkMessage) -> Any:
+def _responses(message: ChunkMessage) -> Iterator[Any]:
+    if message.chunk.empty:
+        return
     try:
-        outputs = public_outputs(message.chunk, message.logprob)
-        shaped = in_stock_shapes(outputs) if message.stock else outputs
-        return pb_utils.InferenceResponse([pb_utils.Tensor(*each) for each in shaped.items()])
+        for outputs in public_outputs(message.chunk, message.logprob, message.splits_scores):
+            shaped = in_stock_shapes(outputs) if message.stock else outputs
+            yield pb_utils.InferenceResponse([pb_utils.Tensor(*each) for each in shaped.items()])
     except Exception:
         relay_cancel(message.ticket)  # The ensemble holds an error back until the orchestrator has ended.
         raise

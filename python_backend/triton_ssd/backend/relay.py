@@ -42,6 +42,7 @@ class ChunkMessage:
     logprob: float  # of the whole answer so far, which postprocessing could not add up: it keeps no state
     stock: bool
     relays: bool  # whether postprocessing is to look out for a cancel
+    splits_scores: bool  # whether a prompt's logprobs may become several responses
 
 
 def request_tensor(request: Request, stock: bool, secret: bytes) -> Any:

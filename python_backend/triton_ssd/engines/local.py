@@ -1,14 +1,18 @@
 """Target and draft on a decoder in this process: the part that the native and transformers engines share."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice, pairwise
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from triton_ssd.engines.decoder import Context, Decoder, Query
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
 from triton_ssd.engines.limits import affordable, check_sequence, reachable, readable, unusable, verifiable
-from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler, host_logprobs
+from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler
 from triton_ssd.engines.shortlist import Shortlist
 from triton_ssd.errors import DeadEndError, GenerationError
 from triton_ssd.sampling.acceptance import Draws, Expansion, accept
@@ -21,8 +25,8 @@ from triton_ssd.speculation.messages import (
     Grown,
     Growth,
     KvUsage,
-    Logprobs,
     Outcome,
+    PromptLogprobs,
     Proposal,
     SequenceId,
     Tokens,
@@ -30,10 +34,24 @@ from triton_ssd.speculation.messages import (
 )
 
 _SCORED_ROWS = 256  # of one prompt in one pass, which bounds the memory of their logits
+_SCORED_COST = 2  # in plain tokens of a prefill, which need no logits. The output layer may be a third of a model.
 # A pass waits for one sequence's masks for this share of the previous pass, but at least for the time that a few dozen
 # ordinary masks take.
 _PATIENCE_SHARE, _LEAST_PATIENCE_SECONDS = 0.1, 0.005
 _IDLE_SECONDS = 0.02  # A round with nothing else to do waits so long for a mask, rather than come again at once.
+
+
+@dataclass
+class _Scores:
+    """Of a prompt's tokens so far, from its second on."""
+
+    top: int
+    count: int = 0
+    rows: bytearray = field(default_factory=bytearray)
+
+    def add(self, packed: NDArray[np.float32]) -> None:
+        self.count += len(packed)
+        self.rows += packed[:, : 1 + 2 * self.top].tobytes()
 
 
 @dataclass(eq=False)
@@ -44,19 +62,21 @@ class _Sequence:
     pending: Tokens  # committed tokens that the context gets a chunk at a time
     cached: int = 0
     shortlist: Shortlist | None = None  # only in a draft
-    scores: list[Logprobs] | None = None  # only in a target, while it scores the prompt: from its second token on
+    scores: _Scores | None = None  # only in a target, while it scores the prompt
 
-    def prefill(self, most: int) -> int:
-        """Take what is cached, and then tokens until the next pass has that many to store. Says how many it has."""
+    def prefill(self, budget: int) -> int:
+        """Take what is cached, and then tokens until the next pass costs the budget. Says what it costs."""
         if self.scores is None:
             reused = self.context.reuse(self.pending[:-1])  # Logits are not cached, so the last token must run.
+            cost, most = 1, budget
         else:
-            reused, most = 0, min(most, _SCORED_ROWS)
+            reused, cost = 0, _SCORED_COST
+            most = min(math.ceil(budget / cost), _SCORED_ROWS)
         most = max(0, most - self.unstored)  # The draft may have had no room for its last chunk.
         chunk, self.pending = self.pending[reused : reused + most], self.pending[reused + most :]
         self.context.commit(chunk)
         self.cached += reused
-        return self.unstored
+        return cost * self.unstored
 
     def query(self, suffix: Tokens, count: int, draws: Draws = ()) -> SampleQuery:
         spans = self.shortlist.after(suffix).spans if self.shortlist else None
@@ -136,7 +156,8 @@ class LocalTarget(_LocalEngine):
 
     def _start(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling) -> None:
         super()._start(sequence, tokens, sampling)
-        self._open[sequence].scores = None if sampling.prompt_logprobs is None else []
+        if sampling.prompt_logprobs is not None:
+            self._open[sequence].scores = _Scores(min(sampling.prompt_logprobs, self.decoder.vocab_size))
 
     def verify(
         self, proposals: Mapping[SequenceId, Proposal], draws: Mapping[SequenceId, Draws] = NO_DRAWS
@@ -163,10 +184,13 @@ class LocalTarget(_LocalEngine):
         """Run the new chunk of each prompt that is being scored. Only a few numbers of each row are kept."""
         if not (due := [(held, held.scores) for held in sequences if held.scores is not None and held.unstored]):
             return
-        queries = [Query(held.context, (), len(held.context.tokens) - len(scores)) for held, scores in due]
-        for (held, scores), logits in zip(due, self.decoder.logits(queries), strict=True):
-            following = [*held.context.tokens[len(scores) + 1 :], *held.pending[:1]]
-            scores += host_logprobs(logits[: len(following)], following, held.sampling.prompt_logprobs)
+        queries = [Query(held.context, (), len(held.context.tokens) - scores.count) for held, scores in due]
+        # No token follows the prompt's last. A 0 stands in for one, and its row is dropped.
+        tokens = [(*held.context.tokens[scores.count + 1 :], *(held.pending[:1] or (0,))) for held, scores in due]
+        packed = HostSampler(self.decoder).score(queries, [token for own in tokens for token in own])
+        for (held, scores), query in zip(due, queries, strict=True):
+            own, packed = np.split(packed, [query.count])
+            scores.add(own if held.pending else own[:-1])
             held.context.commit(())  # which offers its KV to other sequences
 
     def _prefilling(self, held: _Sequence) -> Prefilling:
@@ -191,7 +215,8 @@ class LocalTarget(_LocalEngine):
         logprobs = tuple(picks.logprobs(row, token) for (picks, row), token in zip(walked, tokens, strict=False))
         held.context.commit(tokens)
         held.processor.extend(tokens)
-        outcome = Outcome(tokens, logprobs, held.cached, None if held.scores is None else tuple(held.scores))
+        of_prompt = PromptLogprobs(held.scores.top, bytes(held.scores.rows)) if held.scores else None
+        outcome = Outcome(tokens, logprobs, held.cached, of_prompt)
         held.cached, held.scores = 0, None
         return outcome
 

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.sampling.acceptance import Draws, Expansion
 from triton_ssd.sampling.processor import LogitsProcessor
@@ -53,14 +56,12 @@ class DeviceDecoder(Sampler, Protocol):
         """`speculation.growth.grow` with no wait for the host between its steps, and so with no logits processors."""
 
 
-def host_logprobs(logits: Logits, tokens: Sequence[int], count: int | None) -> list[Logprobs]:
-    """Of one token for each row, with so many of the likeliest."""
+def _packed_logprobs(logits: Logits, tokens: Sequence[int]) -> NDArray[np.float32]:
     import torch  # late, since a process may import this module and load no model
 
-    from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
+    from triton_ssd.engines.logprobs import pack_logprobs
 
-    packed = pack_logprobs(torch.tensor(logits), torch.tensor(tokens, dtype=torch.long))
-    return [read_logprobs(row, count) for row in packed.numpy()]
+    return pack_logprobs(torch.tensor(logits, dtype=torch.float32), torch.tensor(tokens, dtype=torch.long)).numpy()
 
 
 class _HostPicks(NamedTuple):
@@ -76,7 +77,9 @@ class _HostPicks(NamedTuple):
         return rule_for(self.of.sampling).verify(self.of.processor.process(self.logits[row], path), position, draw)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        return host_logprobs(self.logits[row : row + 1], [token], self.of.sampling.logprobs)[0]
+        from triton_ssd.engines.logprobs import read_logprobs
+
+        return read_logprobs(_packed_logprobs(self.logits[row : row + 1], [token])[0], self.of.sampling.logprobs)
 
     def expansion(self, row: int) -> Expansion | None:
         node = Query(self.of.query.context, self.of.paths()[row])
@@ -92,3 +95,7 @@ class HostSampler:
 
     def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> list[_HostPicks]:
         return list(map(_HostPicks, queries, self._decoder.logits([each.query for each in queries])))
+
+    def score(self, queries: Sequence[Query[Any]], tokens: Sequence[int]) -> NDArray[np.float32]:
+        """Run all the queries in one pass. [row]: the packed logprobs of its one of the `tokens`."""
+        return _packed_logprobs(np.concatenate(self._decoder.logits(queries)), tokens)

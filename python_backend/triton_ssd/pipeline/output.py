@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
-from triton_ssd.speculation.messages import Logprobs, Outcome, Tokens
+from triton_ssd.speculation.messages import Logprobs, Outcome, PromptLogprobs, Tokens
 from triton_ssd.text.answer_check import check_answer
 from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
 from triton_ssd.text.stop_strings import AnswerStops
@@ -25,7 +25,7 @@ class Output:
         hidden = () if shown else request.special_in_stop_words
         self._stops = AnswerStops(request.stop_words, request.layout, hidden, request.keeps_stop)
         self._prompt = request.prompt if request.return_prompt or request.scores_prompt else ()
-        self._prompt_logprobs: tuple[Logprobs, ...] | None = None
+        self._prompt_logprobs: PromptLogprobs | None = None
         self._length = 0
         self._text = [request.echo]
         self._to_check: list[str] = []  # the whole text, if it has a schema to check

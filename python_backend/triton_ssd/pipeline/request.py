@@ -9,7 +9,7 @@ from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.telemetry.timeline import Event
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, Tokens
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, PromptLogprobs, Tokens
 from triton_ssd.text.stop_strings import Layout
 
 DEFAULT_MAX_TOKENS = 512
@@ -20,7 +20,8 @@ MAX_BAD_WORDS = 2048  # as token sequences, of which one word may need several
 MAX_BAD_WORD_TOKENS = 128
 MAX_BIASED_TOKENS = 4096
 MAX_ALLOWED_TOKENS = 8192
-MAX_SCORES = 2**19  # of a prompt, with those of the likeliest tokens. They all travel in one message.
+MAX_SCORES = 2**20  # of a prompt, with those of the likeliest tokens
+MAX_UNSPLIT_SCORES = 2**18  # in one response. Each takes about 90 bytes there.
 MAX_ECHO_CHARS = 2**22
 MAX_LABEL_CHARS = 256
 MAX_PROMPT_TOKENS = 2**21  # the longest context that a server may have
@@ -56,6 +57,7 @@ class Request:
     with_special_tokens: bool = False  # in the text
     return_prompt: bool = False  # whether its first chunk is to have the prompt's tokens
     return_admission: bool = False  # whether a chunk is to say that it is in the queue
+    splits_scores: bool = False  # whether its prompt's logprobs may come in several responses
 
     @property
     def scores_prompt(self) -> bool:
@@ -85,14 +87,16 @@ class Request:
             _check("a token id", [min(tokens, default=0), max(tokens, default=0)], 0, MAX_INT)
         _check("the length of echo", [len(self.echo)], 0, MAX_ECHO_CHARS)
         _check("the length of label", [len(self.label)], 0, MAX_LABEL_CHARS)
-        if (
-            self.scores_prompt
-            and (scores := len(self.prompt) * (1 + (self.sampling.prompt_logprobs or 0))) > MAX_SCORES
-        ):
-            raise RequestError(
-                f"return_prompt_log_probs: with the likeliest tokens, the prompt has {scores} logprobs; "
-                f"allowed are {MAX_SCORES}"
-            )
+        if self.scores_prompt:
+            self._check_scores()
+
+    def _check_scores(self) -> None:
+        scores = len(self.prompt) * (1 + (self.sampling.prompt_logprobs or 0))
+        found = f"return_prompt_log_probs: with the likeliest tokens, the prompt has {scores} logprobs"
+        if scores > MAX_SCORES:
+            raise RequestError(f"{found}; allowed are {MAX_SCORES}")
+        if scores > MAX_UNSPLIT_SCORES and not self.splits_scores:
+            raise RequestError(f"{found}; allowed are {MAX_UNSPLIT_SCORES} without split_prompt_log_probs")
 
 
 def _check(name: str, values: Iterable[int | None], least: int, most: int) -> None:
@@ -144,17 +148,17 @@ class Chunk:
     stats: Stats | None = None
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if the request asks
     prompt: Tokens = ()  # in the first chunk, if the request asks for them or for their logprobs
-    prompt_logprobs: tuple[Logprobs, ...] | None = None  # for all of them but the first
+    prompt_logprobs: PromptLogprobs | None = None  # for all of them but the first
     spellings: dict[int, bytes] = field(default_factory=dict)  # of the tokens in `logprobs`; the backend adds them
     admission: bool = False  # It says only that the request is valid and in the queue.
 
     @property
     def is_large(self) -> bool:
         """Whether converting it would hold up the chunks of other requests for more than a few milliseconds."""
-        entries = len(self.logprobs) + len(self.prompt_logprobs or ())
-        first = self.logprobs or self.prompt_logprobs
-        width = 1 + len(first[0].top) if first else 1
-        return entries * width + (len(self.prompt) + len(self.tokens)) // _IDS_PER_SCORE > _SMALL_SCORES
+        scores = sum(1 + len(entry.top) for entry in self.logprobs)
+        if self.prompt_logprobs:
+            scores += len(self.prompt_logprobs) * (1 + self.prompt_logprobs.top)
+        return scores + (len(self.prompt) + len(self.tokens)) // _IDS_PER_SCORE > _SMALL_SCORES
 
     @property
     def empty(self) -> bool:

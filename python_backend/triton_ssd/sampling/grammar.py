@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _CACHED_GRAMMARS = 32
+_compiling = threading.Semaphore(4)  # A short schema can take much memory to compile.
 _TAG = re.compile("<[!-~]+>")  # Every kind of vocabulary spells these characters as they are.
 
 
@@ -57,7 +59,8 @@ class Grammars:
 
     def _fault(self, grammar: str) -> str:
         """Why the grammar does not compile, or nothing."""
-        return error_of(matcher_for(self._tokenizer, grammar))
+        with _compiling:
+            return error_of(matcher_for(self._tokenizer, grammar))
 
 
 def _make_tags_text(tokenizer: dict[str, Any]) -> None:

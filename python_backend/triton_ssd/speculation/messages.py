@@ -8,10 +8,10 @@ One call carries all sequences, and only token ids and short top-N lists are in 
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from triton_ssd.sampling.acceptance import Candidates, Draws, Expansion
 from triton_ssd.sampling.settings import Sampling
@@ -87,6 +87,38 @@ class Logprobs:
     picked: float
     top: tuple[tuple[int, float], ...] = ()  # (token, log-probability), the likeliest first
 
+    @classmethod
+    def of_row(cls, row: Sequence[float]) -> Self:
+        """A row has `picked`, and then each of the likeliest tokens followed by its log-probability."""
+        return cls(row[0], tuple(zip(map(int, row[1::2]), row[2::2], strict=True)))
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLogprobs:
+    """Logprobs for many positions. They travel packed, since as objects they would hold up each process on the way."""
+
+    top: int  # how many of the likeliest tokens each position has
+    rows: bytes = b""  # of float32, as `Logprobs.of_row` reads them
+
+    def __len__(self) -> int:
+        return len(self._numbers) // self._width
+
+    def __iter__(self) -> Iterator[Logprobs]:
+        numbers, width = self._numbers, self._width
+        return (Logprobs.of_row(numbers[start : start + width]) for start in range(0, len(numbers), width))
+
+    def likeliest_tokens(self) -> set[int]:
+        """Of all positions."""
+        return {int(token) for column in range(1, self._width, 2) for token in self._numbers[column :: self._width]}
+
+    @property
+    def _width(self) -> int:
+        return 1 + 2 * self.top
+
+    @property
+    def _numbers(self) -> "memoryview[float]":
+        return memoryview(self.rows).cast("f")
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -94,7 +126,7 @@ class Outcome:
     logprobs: tuple[Logprobs, ...] = field(default=(), compare=False)  # for each token, if the request asks
     cached: int = field(default=0, compare=False)  # in the first outcome after an open: tokens whose KV was reused
     # In that outcome too, if the request asks: for each of the prompt's tokens but the first.
-    prompt_logprobs: tuple[Logprobs, ...] | None = field(default=None, compare=False)
+    prompt_logprobs: PromptLogprobs | None = field(default=None, compare=False)
 
     @property
     def accepted(self) -> int:

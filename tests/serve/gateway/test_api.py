@@ -349,6 +349,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"t
         ({"structured_outputs": {}}, "structured_outputs", None),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", None),
         ({"structured_outputs": {"grammar": "root ::= 1"}}, "structured_outputs.grammar", "unsupported_parameter"),
+        ({"documents": [{"text": "a"}]}, "documents", "unsupported_parameter"),
         ({"use_beam_search": True}, "use_beam_search", "unsupported_parameter"),
         ({"continue_final_message": True}, "continue_final_message", None),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools.0.type", None),

@@ -1,6 +1,6 @@
 """From the model's responses to the choices of a completion, with no server."""
 
-import json
+from array import array
 from itertools import accumulate
 
 import pytest
@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from triton_ssd.api.outputs import public_outputs
 from triton_ssd.pipeline.request import Chunk, FinishReason
 from triton_ssd.serve.gateway.completions.offsets import Offsets
-from triton_ssd.serve.gateway.upstream import small_pieces
-from triton_ssd.speculation.messages import Logprobs
+from triton_ssd.speculation.messages import Logprobs, PromptLogprobs
 from triton_ssd_client import Completion, Logprob
 from triton_ssd_client.conversion import from_outputs
 
@@ -51,13 +50,22 @@ def test_an_offset_is_that_of_the_character_with_the_tokens_first_byte(text, len
     assert offsets(text, spellings, tokens_at_once, characters) == expected
 
 
-def test_a_scored_prompt_comes_in_small_pieces_that_join_to_the_whole():
-    scores = tuple(Logprobs(-at, tuple((token, -1.0) for token in range(20))) for at in range(400))
-    chunk = Chunk("text", (7,), 401, FinishReason.LENGTH, None, scores[:1], tuple(range(401)), scores)
-    outputs = {name: array.ravel().tolist() for name, array in public_outputs(chunk, 0.0).items()}
-    outputs = {name: [each.decode() if isinstance(each, bytes) else each for each in outputs[name]] for name in outputs}
-    pieces = list(small_pieces(outputs))
-    assert chunk.is_large and len(json.loads(outputs["prompt_logprobs"][0])) == 401
-    assert max(len(piece.prompt_logprobs) for piece in pieces) < 50
+def pieces_of(chunk, split):
+    for outputs in public_outputs(chunk, 0.0, split):
+        lists = {name: values.ravel().tolist() for name, values in outputs.items()}
+        yield from_outputs(
+            {name: [each.decode() if isinstance(each, bytes) else each for each in lists[name]] for name in lists}
+        )
+
+
+@pytest.mark.parametrize("length", [1, 48, 49, 96, 401])
+def test_a_scored_prompt_comes_in_small_pieces_that_join_to_the_whole(length):
+    rivals = [number for token in range(20) for number in (token, -token)]
+    scores = PromptLogprobs(20, b"".join(array("f", [-at, *rivals]).tobytes() for at in range(1, length)))
+    chunk = Chunk("text", (7,), length, FinishReason.LENGTH, None, (Logprobs(-1.0),), tuple(range(length)), scores)
+    (whole,), pieces = pieces_of(chunk, split=False), list(pieces_of(chunk, split=True))
+    assert [(each.id, each.logprob) for each in whole.prompt_logprobs] == [(at, -at or None) for at in range(length)]
+    assert all(rival.logprob == -rival.id for each in whole.prompt_logprobs for rival in each.top_logprobs)
+    assert all(0 < len(piece.prompt_logprobs) <= 48 for piece in pieces)
     assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
-    assert Completion.join(pieces) == from_outputs(outputs)
+    assert (Completion.join(pieces), chunk.is_large) == (whole, length > 49)

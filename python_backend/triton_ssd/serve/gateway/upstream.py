@@ -2,9 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -17,11 +17,11 @@ from triton_ssd.checkpoints.hub import is_folder_name
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.door.limits import Refusal
 from triton_ssd.serve.door.link import Link
-from triton_ssd.serve.door.offload import LARGE_BYTES, convert
+from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.gateway.errors import from_client
 from triton_ssd.text.chat_format import ChatFormat, read_template
 from triton_ssd_client import ClientError, Completion, Options, Prompt, ServerError, UnavailableError
-from triton_ssd_client.conversion import Tensors, from_outputs, read_logprobs, to_inputs
+from triton_ssd_client.conversion import from_outputs, to_inputs
 from triton_ssd_client.grpc_transport import request_message, response_outputs
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -96,17 +96,16 @@ class Upstream:
                 if isinstance(item := await responses.get(), Exception):
                     raise item
                 index, data = item
-                outputs = await convert(len(data), _outputs, data)
-                if self.on_admission and not (outputs["output_ids"] or outputs["finish_reason"][0]):
-                    self.on_admission(outputs["num_input_tokens"][0])
+                piece = await convert(len(data), _piece, data)
+                if self.on_admission and not (piece.token_ids or piece.prompt_logprobs or piece.finish_reason):
+                    self.on_admission(piece.prompt_tokens)
                     continue
                 width = min(len(requests), self.settings.max_sequences)
                 pumps += [asyncio.create_task(pump()) for _ in range(len(pumps), width)]
                 self.held_back.discard((caller, index))
-                running -= bool(outputs["finish_reason"][0])
-                for piece in small_pieces(outputs):
-                    yield index, piece
-                    await asyncio.sleep(0)  # Other clients get their turn, however many pieces are waiting.
+                running -= bool(piece.finish_reason)
+                yield index, piece
+                await asyncio.sleep(0)  # Other clients get their turn, however many pieces are waiting.
         except ClientError as error:
             raise from_client(error) from error
         finally:
@@ -134,27 +133,8 @@ class Upstream:
             raise ServerError("the choices together passed the server's --request-timeout") from error
 
 
-def _outputs(response: bytes) -> Tensors:
-    return response_outputs(service_pb2.ModelStreamInferResponse.FromString(response))
-
-
-def small_pieces(outputs: Tensors) -> Iterator[Completion]:
-    """A response's many logprobs for its prompt are read a slice at a time, and come ahead of the rest.
-
-    The first slice has the text and the prompt's ids.
-    """
-    scores = outputs.get("prompt_logprobs", [""])[0]
-    if len(scores) <= LARGE_BYTES:
-        yield from_outputs(outputs)
-        return
-    rest = from_outputs(outputs | {"prompt_logprobs": [""]})
-    entries = msgspec.json.decode(scores, type=list[msgspec.Raw])
-    step = max(1, len(entries) * LARGE_BYTES // len(scores))
-    for start in range(0, len(entries), step):
-        logprobs = read_logprobs(msgspec.json.encode(entries[start : start + step]))
-        yield Completion(rest.text, (), rest.prompt_tokens, None, None, (), rest.prompt_ids, logprobs)
-        rest = replace(rest, text="", prompt_ids=())
-    yield rest
+def _piece(response: bytes) -> Completion:
+    return from_outputs(response_outputs(service_pb2.ModelStreamInferResponse.FromString(response)))
 
 
 def _sampling_of(target: Checkpoint) -> Options:

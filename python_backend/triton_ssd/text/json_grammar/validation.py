@@ -1,7 +1,7 @@
 """Checks a finished value against its whole schema, which is read as the grammar reads it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -26,6 +26,10 @@ def broken_constraint(schema: str, text: str) -> str:
     return f"{error.validator or 'false'} at {place or '#':.200}"
 
 
+def _constraints(schema: Any) -> Iterable[tuple[str, Any]]:
+    return in_latest_draft(schema).items()
+
+
 def _items(validator: Any, items: Any, value: Any, schema: Any) -> Errors:
     yield from Draft202012Validator.VALIDATORS["items"](validator, items, value, in_latest_draft(schema))
 
@@ -33,6 +37,21 @@ def _items(validator: Any, items: Any, value: Any, schema: Any) -> Errors:
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
     if isinstance(value, str) and not finds(pattern, value):
         yield ValidationError("no match")
+
+
+def _pattern_properties(validator: Any, patterns: Any, value: Any, schema: Any) -> Errors:
+    for key, member in value.items() if isinstance(value, dict) else ():
+        for pattern, inner in patterns.items():
+            if finds(pattern, key):
+                yield from validator.descend(member, inner, schema_path=pattern)
+
+
+def _additional_properties(validator: Any, inner: Any, value: Any, schema: Any) -> Errors:
+    if isinstance(value, dict):
+        patterns = schema.get("patternProperties", ())
+        unmatched = {key: member for key, member in value.items() if not any(finds(each, key) for each in patterns)}
+        listing = {"properties": schema.get("properties", {})}
+        yield from Draft202012Validator.VALIDATORS["additionalProperties"](validator, inner, unmatched, listing)
 
 
 def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
@@ -54,9 +73,11 @@ _Validator = validators.create(
         "$recursiveRef": Draft201909Validator.VALIDATORS["$recursiveRef"],
         "items": _items,
         "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
         "format": _format,
         "multipleOf": _multiple_of,
     },
     type_checker=Draft202012Validator.TYPE_CHECKER,
-    applicable_validators=lambda schema: in_latest_draft(schema).items(),
+    applicable_validators=_constraints,
 )

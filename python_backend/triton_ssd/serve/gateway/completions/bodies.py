@@ -40,6 +40,9 @@ _REASONS = {
     "echo": "use return_token_ids for a chat's prompt, or echo on /v1/completions",
     "return_prompt_text": "use return_token_ids, and /detokenize for the text",
     "chat_template": "use chat_template_kwargs, or serve with --chat-template",
+    "documents": "write them into a message",
+    "thinking_token_budget": "use max_tokens for thought and answer together, or reasoning_effort",
+    "kv_transfer_params": "send the whole request to one server, which does both prefill and decoding",
     "prompt_embeds": "send a text or token ids in prompt",
     "logprob_token_ids": "use top_logprobs, or score each token with prompt_logprobs",
     "repetition_detection": "use repetition_penalty, frequency_penalty or max_tokens",
@@ -145,6 +148,7 @@ class Body(GeneratingBody):
         "best_of": 1,
         "functions": [],
         "logits_processors": [],
+        "documents": [],
         "vllm_xargs": {},
         **dict.fromkeys(("use_beam_search", "echo", "return_prompt_text", "watermarking"), False),
     }
@@ -214,10 +218,12 @@ class Body(GeneratingBody):
     def _scoring(self, top: int | None, scores_prompt: bool = False) -> Options:
         """`top` is None if the answer needs no logprobs. The model lists as many tokens for the prompt as for it."""
         tops = [each for each in (top, self.prompt_logprobs) if each is not None]
+        of_prompt = scores_prompt or self.prompt_logprobs is not None or None
         return {
             "return_log_probs": bool(tops),
             "top_logprobs": max(tops, default=None),
-            "return_prompt_log_probs": scores_prompt or self.prompt_logprobs is not None or None,
+            "return_prompt_log_probs": of_prompt,
+            "split_prompt_log_probs": of_prompt,
         }
 
     def _seed_of(self, choice: int) -> int | None:

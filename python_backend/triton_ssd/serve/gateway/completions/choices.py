@@ -142,7 +142,7 @@ def _columns(placed: list[tuple[Logprob, int]]) -> Json:
     return {
         "tokens": [each.token for each, _ in placed],
         "token_logprobs": [None if each.logprob is None else _value(each) for each, _ in placed],
-        "top_logprobs": [None if each.logprob is None else _likeliest(each) for each, _ in placed],
+        "top_logprobs": [None if each.logprob is None else encoded(_likeliest(each)) for each, _ in placed],
         "text_offset": [offset for _, offset in placed],
     }
 
