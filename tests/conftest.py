@@ -45,6 +45,14 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def waiting_for_masks():
+    """Engines in this process wait for every mask of a grammar, so that no round depends on the machine's load."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("triton_ssd.engines.local._LEAST_PATIENCE_SECONDS", 600)
+        yield
+
+
 @pytest.fixture(scope="session")
 def sibling(tmp_path_factory):
     return cache(lambda source: write_sibling(source, tmp_path_factory.mktemp("sibling")))

@@ -22,7 +22,6 @@ from triton_ssd.engines.conformance.trial import DraftTrial, TargetTrial, Terms,
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.sampling.acceptance import CHILDREN
-from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.messages import Outcome
 
@@ -83,15 +82,9 @@ def method(engine_plan):
     return "fan" if engine_plan.options["public_api_only"] else "drafter"
 
 
-def compiled(grammar, engine_plan):
-    """An engine sits rounds out while a grammar compiles, which a trial would hold against it."""
-    grammars_for(engine_plan.tokenizer_file).compiled(grammar).result()
-    return grammar
-
-
-def test_a_grammar_masks_every_verified_row(start, engine_plan):
+def test_a_grammar_masks_every_verified_row(start):
     """The ids of digits start at 15. The drafted ones are right, then break the grammar, and then end too soon."""
-    grammar = compiled("start: /123[45]6/", engine_plan)
+    grammar = "start: /123[45]6/"
     processors = ProcessorSettings(grammar=grammar, end_tokens=(END_TOKEN,), prompt_length=len(PROMPT))
     target, sampling = start("target"), Sampling(processors=replace(processors, logit_bias=((20, 50.0), (99, 100.0))))
     target.open("a", PROMPT, sampling)
@@ -101,8 +94,8 @@ def test_a_grammar_masks_every_verified_row(start, engine_plan):
     assert said == (16, 17, 18, 20, 21, END_TOKEN)
 
 
-def test_a_grammar_masks_every_node_that_the_draft_expands(start, engine_plan):
-    draft, grammar = start("draft"), compiled("start: /(12|34)5+/", engine_plan)
+def test_a_grammar_masks_every_node_that_the_draft_expands(start):
+    draft, grammar = start("draft"), "start: /(12|34)5+/"
     draft.open("a", PROMPT, Sampling(processors=ProcessorSettings(grammar=grammar, prompt_length=len(PROMPT))))
     nodes = draft.grown(chains({"a": [(16,), (18,)]}, 2)).expansions["a"]
     assert {path: list(each.candidates) for path, each in nodes.items()} == {
@@ -212,8 +205,8 @@ def test_a_kept_tree_gives_way_to_another_sequences_prompt(start, target):
         assert draft.propose({name: [()]}, steps) == [target.plain(prompt, steps)]
 
 
-def test_a_tree_of_digits_is_masked_along_every_path(start, engine_plan):
-    target, grammar = start("target"), compiled("start: /(12|34)56/", engine_plan)
+def test_a_tree_of_digits_is_masked_along_every_path(start):
+    target, grammar = start("target"), "start: /(12|34)56/"
     if not target.engine.verifies_trees:
         pytest.skip("it verifies chains")
     processors = ProcessorSettings(grammar=grammar, logit_bias=((18, 50.0),), prompt_length=len(PROMPT))
