@@ -21,6 +21,7 @@ from triton_ssd.engines.conformance.common import all_processors, spoiled
 from triton_ssd.engines.conformance.trial import DraftTrial, TargetTrial, Terms, chains, picks
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.errors import DeadEndError
 from triton_ssd.sampling.acceptance import CHILDREN
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.messages import Outcome
@@ -92,6 +93,14 @@ def test_a_grammar_masks_every_verified_row(start):
     for proposal in ((16, 17, 99), (20, END_TOKEN), ()):
         said += target.outcome("a", proposal).tokens
     assert said == (16, 17, 18, 20, 21, END_TOKEN)
+
+
+def test_bad_words_that_leave_a_grammar_no_token_are_named(target):
+    processors = ProcessorSettings(grammar="start: /12/", bad_words=((16,),), prompt_length=len(PROMPT))
+    target.open("a", PROMPT, Sampling(processors=processors))
+    results = (target.engine.verify({"a": ()})["a"] for _ in range(10))
+    result = next(each for each in results if not isinstance(each, Prefilling))
+    assert (type(result), str(result).partition(":")[0]) == (DeadEndError, "bad_words")
 
 
 def test_a_grammar_masks_every_node_that_the_draft_expands(start):

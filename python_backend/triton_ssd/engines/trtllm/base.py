@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from triton_ssd.engines.limits import check_sequence, verifiable
+from triton_ssd.engines.limits import check_sequence, unusable, verifiable
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.trtllm.link import Pick
 from triton_ssd.engines.trtllm.session import Job, Session
+from triton_ssd.errors import DeadEndError, GenerationError
 from triton_ssd.sampling.acceptance import accept
+from triton_ssd.sampling.grammar import grammars_for
+from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, SequenceId, Tokens, chain
 
@@ -40,6 +43,7 @@ HeldT = TypeVar("HeldT", bound=Held)
 class SessionEngine(Generic[HeldT]):
     def __init__(self, session: Session, plan: EnginePlan) -> None:
         self._session, self._capacity, self._max_context = session, plan.capacity, plan.max_context
+        self._tokenizer_file = plan.tokenizer_file
         self._open: dict[SequenceId, HeldT] = {}
 
     @property
@@ -61,6 +65,15 @@ class SessionTarget(SessionEngine[HeldT]):
 
     def _check(self, tokens: Tokens, max_length: int) -> None:
         check_sequence(tokens, max_length, self._session.vocab_size, self._max_context)
+
+    def _failure(self, held: Held) -> GenerationError:
+        """Why the worker could pick no next token. It reports only that it could not."""
+        settings = held.sampling.processors
+        grammars = grammars_for(self._tokenizer_file) if settings.grammar else None
+        processor = LogitsProcessor(settings, self._session.vocab_size, grammars)
+        processor.extend(held.tokens)
+        reason = processor.dead_end()
+        return DeadEndError(reason) if reason else GenerationError(unusable(len(held.tokens)))
 
     def _chains(self, proposals: Mapping[SequenceId, Proposal]) -> dict[SequenceId, Tokens]:
         size, lookahead = self._session.vocab_size, self._capacity.lookahead

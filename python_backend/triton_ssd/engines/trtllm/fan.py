@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import islice, takewhile
 
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
-from triton_ssd.engines.limits import unusable
 from triton_ssd.engines.trtllm.base import Prefix, SessionTarget, outcome_of
 from triton_ssd.engines.trtllm.session import Answer, Job
-from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Proposal, SequenceId, Tokens
@@ -25,7 +23,7 @@ class FanTarget(SessionTarget[Prefix]):
         jobs = {sequence: self._jobs(self._open[sequence], proposal) for sequence, proposal in chains.items()}
         answers = iter(self._session.run([job for own in jobs.values() for job in own]))
         return {
-            sequence: _commit(self._open[sequence], chains[sequence], list(islice(answers, len(own))))
+            sequence: self._commit(self._open[sequence], chains[sequence], list(islice(answers, len(own))))
             for sequence, own in jobs.items()
         }
 
@@ -34,13 +32,12 @@ class FanTarget(SessionTarget[Prefix]):
             return [chunk]
         return [Job(held.tokens + proposal[:row], held.sampling, steps=1) for row in range(len(proposal) + 1)]
 
-
-def _commit(held: Prefix, proposal: Tokens, answers: Sequence[Answer]) -> Result:
-    if held.read < len(held.tokens):
-        return Prefilling()
-    picks = [answer[0] for answer in takewhile(bool, answers)]
-    if (outcome := outcome_of(proposal, picks)) is None:
-        return GenerationError(unusable(len(held.tokens)))
-    held.tokens += outcome.tokens
-    held.read = len(held.tokens)
-    return outcome
+    def _commit(self, held: Prefix, proposal: Tokens, answers: Sequence[Answer]) -> Result:
+        if held.read < len(held.tokens):
+            return Prefilling()
+        picks = [answer[0] for answer in takewhile(bool, answers)]
+        if (outcome := outcome_of(proposal, picks)) is None:
+            return self._failure(held)
+        held.tokens += outcome.tokens
+        held.read = len(held.tokens)
+        return outcome

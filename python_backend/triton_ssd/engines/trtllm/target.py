@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
-from triton_ssd.engines.limits import unusable
 from triton_ssd.engines.trtllm.base import Held, SessionTarget, outcome_of
 from triton_ssd.engines.trtllm.link import Ended, Order, Orders, Pick, Progress, Report
 from triton_ssd.engines.trtllm.session import Job
@@ -27,7 +26,7 @@ class _Request(Held):
     decoding: bool = False
     cached: int | None = None  # None until TensorRT-LLM has told
     ahead: tuple[Pick, ...] = ()  # the last of its tokens, which no outcome has had yet
-    ended: str = ""  # why no more will come
+    ended: GenerationError | None = None  # why no more will come
 
     def order(self, proposal: Tokens) -> Order:
         return Order(len(self.tokens), proposal[len(self.ahead) :] if self.needs_step(proposal) else ())
@@ -39,7 +38,8 @@ class _Request(Held):
         if self.needs_step(proposal):
             return Prefilling()
         if (outcome := outcome_of(proposal, self.ahead)) is None:
-            return GenerationError(self.ended)
+            assert self.ended  # or it would need a step
+            return self.ended
         self.ahead = self.ahead[outcome.accepted + 1 :]
         cached, self.cached = self.cached or 0, 0
         return replace(outcome, cached=cached)
@@ -92,7 +92,7 @@ class DrafterTarget(SessionTarget[_Request]):
         if request := requests.get(event.ticket):
             if event.error:  # It fails the whole batch, so the orchestrator must find the sequence to blame.
                 raise RuntimeError(event.error)
-            request.ended = (
+            request.ended = GenerationError(
                 f"TensorRT-LLM ended the sequence at {len(request.tokens)} of {request.max_length} tokens; "
                 "its KV cache may be smaller than the server's --max-context"
             )
@@ -108,4 +108,4 @@ class DrafterTarget(SessionTarget[_Request]):
             if request.decoding:  # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame.
                 self._submit(request)
             else:
-                request.ended = unusable(len(request.tokens))
+                request.ended = self._failure(request)
