@@ -61,13 +61,14 @@ def as_the_openai_package_dumps_it():
         (result("a") | {"content": None, "tool_name": "look"}, result("a") | {"content": "", "name": "look"}),
         (result("a") | {"is_error": True}, result("a") | {"content": "Error: Qresulta"}),
         (system([part("x-anthropic-billing-header: cch=1;"), part("A")]), system("A")),
+        (system("x-anthropic-billing-header: cc_version=2.1.a; cch=1;You are A; B."), system("You are A; B.")),
         (user("x-anthropic-billing-header: A"), user("x-anthropic-billing-header: A")),
         (
             result("a") | {"content": [part("A"), {"type": "image_url", "image_url": {"url": "x"}}]},
             result("a") | {"content": f"A\n{NOTE.format('image_url')}"},
         ),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_message_as_clients_send_it_means_the_plain_one(port, sent, meant):
     assert port([sent])[0] == [meant]

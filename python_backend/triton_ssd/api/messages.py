@@ -36,8 +36,9 @@ _BOOKKEEPING = {
     *("encrypted_function_args", "internal_chat_message_metadata_passthrough"),
 }
 # Claude Code starts its system prompt with this line for Anthropic's accounts. It changes from one request to another,
-# so nothing after it would be found in the prefix cache. Proxies pass it on to the other APIs.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# so nothing after it would be found in the prefix cache. Proxies pass it on to the other APIs, and some join the next
+# text to it with no line break.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*+\s*")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_text")
 _THOUGHT_LISTS = ("thinking_blocks", "reasoning_details")
 _THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")

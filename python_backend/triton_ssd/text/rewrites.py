@@ -88,7 +88,27 @@ def one_system_message(chat: Chat) -> Chat:
 
 def later_system_as_user(chat: Chat) -> Chat:
     """The leading ones are left alone, so that the prompt starts the same with and without a later one."""
-    return system_as_user(chat, leading_system_messages(chat.messages))
+    return system_as_user(_system_in_results(chat), leading_system_messages(chat.messages))
+
+
+def _system_in_results(chat: Chat) -> Chat:
+    """A system message joins the result before it, if the model has thought since the user spoke.
+
+    Templates drop the thoughts before the user's last turn. Some agents add a system message after every result, and
+    as a turn of the user's, each would cost the model its thoughts and the prompt its cached ending.
+    """
+    runs: list[list[Json]] = []
+    has_thought = False
+    for message in chat.messages:
+        if message["role"] == "system" and has_thought and runs[-1][0]["role"] == "tool":
+            runs[-1].append(message)
+            continue
+        runs.append([message])
+        if message["role"] == "assistant":
+            has_thought |= "reasoning_content" in message or bool(split_thought(message["content"])[0])
+        elif message["role"] != "tool":
+            has_thought = False
+    return chat.having([{**run[0], "content": _merged(run)["content"]} for run in runs])
 
 
 def system_as_user(chat: Chat, start: int = 0) -> Chat:

@@ -371,6 +371,7 @@ def test_a_message_uses_a_tool(claude):
     ("fields", "opening"),
     [
         ({"max_tokens": None}, "max_tokens: field required"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type: not supported"),
         (
             {"system": "Be brief.", "messages": [*ASK, USE, {"role": "user", "content": [WRONG_RESULT]}]},
             "messages.2.content.0.tool_use_id: no call before it has this id",

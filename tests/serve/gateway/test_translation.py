@@ -42,6 +42,14 @@ GATHERING = (
 )
 # It takes one system message, and only as the first, as Qwen3.5's does.
 ONE_RULE = "{{ raise_exception('first only') if messages[1:] | selectattr('role', 'eq', 'system') | list }}"
+# It also keeps only the thoughts since the user last spoke.
+RECENT_THOUGHTS = (
+    ONE_RULE
+    + "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }}\n"
+    + "{{ m.reasoning_content if not messages[loop.index :] | selectattr('role', 'eq', 'user') | list }}"
+    + "{{ m.content }}{{ '<tool_call>' ~ m.tool_calls | tojson if m.tool_calls }}<|end|>{% endfor %}"
+    + "<|start|>assistant\n"
+)
 AGENT_TEMPLATES = {
     **{name: TEMPLATES[name] for name in ("plain", "qwen", "llama", "gemma", "gpt-oss")},
     "gathering": GATHERING,
@@ -187,6 +195,32 @@ def test_each_turn_of_a_session_starts_with_the_prompt_of_the_turn_before(prompt
         assert after.startswith(before)
 
 
+@pytest.mark.parametrize("as_system", [True, False])
+def test_a_reminder_after_each_result_costs_neither_the_thoughts_nor_the_prefix(prompt, as_system):
+    messages, prompts = [ASK, said("system", text("Qplace"))], []
+    for key in "123":
+        call, result = use(key, "read", text(f"Qresult{key}"))
+        thought = {"type": "thinking", "thinking": f"Qthought{key}", "signature": "x"}
+        reminder = text(f"<system-reminder>\nQleft{key}\n</system-reminder>\n")
+        beside = said("user", *result["content"], text("Tool loaded."), reminder)
+        messages += [said("assistant", thought, *call["content"])]
+        messages += [result, said("system", reminder)] if as_system else [beside]
+        prompts.append(prompt({"system": "Qrule", "messages": messages, "tools": [tool("read")]}, RECENT_THOUGHTS))
+    steps = [f"Q{word}{key}" for key in "123" for word in ("thought", "call", "result", "left")]
+    assert words(prompts[-1]) == ["Qread", "Qrule", "Qask", "Qplace", *steps]
+    assert all(after.startswith(before) for before, after in pairwise(prompts))
+
+
+def test_the_users_own_words_beside_a_result_stay_a_turn_of_the_users():
+    call, result = use("1", "read", text("Qresult"))
+    beside = said("user", *result["content"], text("<system-reminder>Qleft</system-reminder>"), text("Qstop"))
+    messages, _ = request_of({"messages": [ASK, call, beside]})
+    assert [(each["role"], words(each["content"])) for each in messages[2:]] == [
+        ("tool", ["Qresult"]),
+        ("user", ["Qleft", "Qstop"]),
+    ]
+
+
 def test_the_model_sees_all_that_it_can_use_of_a_session_in_responses(prompt):
     *_, last = session_in_responses()
     tools = "Qpatch Qfunctions Qgrammar Qread Qnotes Qsearch"
@@ -224,6 +258,11 @@ def test_a_deferred_tool_that_the_model_could_not_find_or_must_call_is_listed(pr
     assert "Qb" in words(prompt(fields))
 
 
+def test_a_deferred_tool_stays_out_if_the_search_for_it_came_in_another_list(prompt):
+    later = {"type": "additional_tools", "tools": DEFERRED_FUNCTIONS}
+    assert words(prompt({"input": [later, ASK], "tools": [SEARCH]})) == ["Qsearch", "Qa", "Qask"]
+
+
 def test_a_reminder_for_one_turn_is_gone_after_it_and_text_in_a_result_stays(prompt):
     reminder = said("system", text("Qonce"), clear_at="next_user_message")
     document = {"type": "document", "source": {"type": "text", "data": "Qdocument"}}
@@ -251,6 +290,7 @@ TWO_READS = [namespace(name, function("read")) for name in "ab"]
         ({"input": [ASK], "tools": [{"type": "functon", "name": "f"}]}, "tools.0.type"),
         ({"input": [ASK], "tools": [{"type": "local_shell"}]}, "tools.0.type"),
         ({"input": [ASK], "tools": [namespace("a", function("f"), function("f"))]}, "tools.0.tools.1.name"),
+        ({"input": [ASK], "tools": [namespace("a", *(function(f"f{at}") for at in range(600)))]}, "tools.0.tools.512"),
         ({"input": [ASK], "tools": TWO_READS, "tool_choice": {"type": "function", "name": "read"}}, "tool_choice.name"),
         (
             {
@@ -270,6 +310,7 @@ TWO_READS = [namespace(name, function("read")) for name in "ab"]
         ({"messages": [{"role": "user"}]}, "messages.0.content"),
         ({"messages": [ASK | {"clear_at": "next_user_message"}]}, "messages.0.clear_at"),
         ({"messages": [ASK], "tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0.type"),
+        ({"messages": [ASK], "tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type"),
         ({"messages": [ASK], "tools": [tool("a"), tool("a")]}, "tools.1.name"),
         (
             {

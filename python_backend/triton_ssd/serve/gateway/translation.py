@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from triton_ssd.api.declaration import MAX_INPUT_BYTES
+from triton_ssd.api.inputs import MAX_TOOLS
 from triton_ssd.serve.gateway.completions.bodies import ChatBody
 from triton_ssd.serve.gateway.errors import ApiError, refusal
 from triton_ssd.serve.gateway.shapes import GeneratingBody, Json
@@ -65,7 +66,7 @@ class Translation:
     def offer(self, function: Function) -> None:
         if function.name in self.functions:
             raise refusal(f"{function.place}.name", f"two tools are named {function.name}")
-        self.functions[function.name] = function
+        self._put(function)
 
     def load(self, functions: Iterable[Function]) -> str:
         """Make tools callable from within the conversation, and give the text that describes them there.
@@ -75,13 +76,18 @@ class Translation:
         definitions = []
         for function in functions:
             known = self.functions.get(function.name)
-            self.functions[function.name] = function._replace(deferred=known.deferred if known else True)
+            self._put(function._replace(deferred=known.deferred if known else True))
             self._loaded.add(function.name)
             definitions.append(json.dumps(function.definition, ensure_ascii=False))
             self._described_bytes += len(definitions[-1])
             if self._described_bytes > MAX_INPUT_BYTES:  # A short reference may stand for a long definition.
                 raise refusal(function.place, f"the loaded tools are over the limit of {MAX_INPUT_BYTES} bytes in all")
         return "\n".join(["You can now also call:", *definitions]) if definitions else "No tools were found."
+
+    def _put(self, function: Function) -> None:
+        self.functions[function.name] = function
+        if len(self.functions) > MAX_TOOLS:
+            raise refusal(function.place, f"over the limit of {MAX_TOOLS} tools in all")
 
     def list_in_prompt(self, names: Iterable[str]) -> None:
         """Those of these tools that the conversation has not described."""

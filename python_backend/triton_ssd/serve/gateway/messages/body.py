@@ -93,6 +93,9 @@ class CountBody(TranslatedBody):
                 chat.offer(function_of(tool, f"tools.{index}"))
             elif tool.get("name") == self.tool_choice.name:
                 raise unsupported("tool_choice.name", f"{tool['type']:.60} is a hosted tool")
+        # Such a request was made for its tool. Claude Code's is, and it would pass our answer on as search results.
+        if self.tools and not chat.functions and self.tool_choice.type != "none":
+            raise unsupported("tools.0.type", f"{self.tools[0]['type']:.60} is a hosted tool, and there is no other")
         # Without the hosted search that was to find them, deferred tools would be out of the model's reach.
         if any(str(tool.get("type")).startswith(HOSTED_SEARCH) for tool in self.tools):
             chat.list_in_prompt(list(chat.functions))

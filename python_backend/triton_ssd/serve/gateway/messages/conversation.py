@@ -111,10 +111,18 @@ def _add_message(chat: Translation, message: Message, place: str) -> None:
                 result = {"tool_call_id": block.tool_use_id, "content": block.content, "is_error": block.is_error}
                 chat.add_result(result, within, "tool_use_id")
                 has_results = True
-    if texts or not (has_results or message.role == "system"):
+    if has_results and texts and all(map(_is_remark, texts)):
+        chat.messages[-1]["content"] = "\n\n".join([chat.messages[-1]["content"], *texts])
+    elif texts or not (has_results or message.role == "system"):
         chat.add({"role": message.role, "content": "\n".join(texts), "reasoning_content": "\n".join(thoughts)}, place)
     for call, within in calls:
         chat.add_call(call.id, call.name, call.input, within)
+
+
+def _is_remark(text: str) -> bool:
+    """Claude Code adds these beside results. As a turn of the user's, they would make templates drop all thoughts."""
+    text = text.strip()
+    return text == "Tool loaded." or (text.startswith("<system-reminder>") and text.endswith("</system-reminder>"))
 
 
 def _with_tools_described(chat: Translation, block: Json) -> Json:

@@ -17,7 +17,6 @@ from triton_ssd.serve.gateway.responses.tools import (
     CallType,
     function_name,
     functions_of,
-    is_hosted,
 )
 from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, of_kind, validated
 from triton_ssd.serve.gateway.translation import Function, Translation
@@ -126,10 +125,12 @@ class Conversation(Translation):
 
     def offer_tools(self, tools: list[Json], place: str) -> None:
         """Deferred tools stay out of the prompt only if the client has a search with which the model can find them."""
+        names = []
         for function in self._functions(tools, place):
             self.offer(function)
-        if not any(tool.get("type") == SEARCH and not is_hosted(tool) for tool in tools):
-            self.list_in_prompt(list(self.functions))
+            names.append(function.name)
+        if self.callees.get(SEARCH) != Callee(CallType.SEARCH, SEARCH):
+            self.list_in_prompt(names)
 
     def add_items(self, items: Iterable[Json], find: FindItem) -> None:
         for index, fields in enumerate(_resolved(items, find)):
