@@ -8,7 +8,7 @@ INVALID_TAG, UNAVAILABLE_TAG = " [invalid request]", " [unavailable]"
 TOO_LONG_TAG = f" [too long]{INVALID_TAG}"
 
 _ENSEMBLE = re.compile(r"^in ensemble '[^']*', ")
-_TRITON_UNAVAILABLE = re.compile(r"Server (not ready|exiting|is stopping)|Request for unknown model")
+_TRITON_UNAVAILABLE = re.compile(r"Server (not ready|exiting|is stopping)|Request for unknown model|Stub process ")
 _FIELD = re.compile(r"(\w+)(\.\S*)?: ")  # A refusal starts with the input's name.
 
 

@@ -32,6 +32,8 @@ def test_a_fault_ends_every_request_and_the_server(serve, tiny, record_property,
         answer.add_done_callback(lambda _: record_property("seconds_to_an_error", round(time.monotonic() - since, 1)))
     wait_until(lambda: states.append(started.health()) or states[-1] is None)
     assert all(isinstance(answer.exception(TIMEOUT), ClientError) for answer in answers)
+    late = [answer.exception() for answer in answers[len(KINDS) :]]  # They never ran, so a balancer may try them again.
+    assert [error for error in late if not isinstance(error, UnavailableError)] == []
     cause = f"{victim} {fault}" if victim == "Triton" else f"{victim} model {fault}"
     if cause == "Triton died":  # Nothing is left to stop, so /health is gone at once.
         started.assert_failed_cleanly("died unexpectedly")

@@ -28,7 +28,7 @@ CAUSES = {
         "queue_full": "the queue is full",
         "target_failed": "the target is down",
         "stopping": "is (stopping|restarting|draining|leaving)",
-        "server_failed": "(has|is) failed|Triton broke",
+        "server_failed": "(has|is) failed|Triton broke|Stub process",
         "loading": "is (loading|not ready)",
         "read_too_slowly": "has not read",
         "overloaded": "limit",
