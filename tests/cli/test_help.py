@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -80,6 +81,13 @@ def test_a_repeat_within_values_is_named():
     assert "token 5 is given twice" in CliRunner().invoke(app, ["chat", "--logit-bias=5=1", "--logit-bias=5=2"]).output
     with pytest.raises(StartupError, match="each name once"):
         parsed_settings(["serve", '--chat-template-kwargs={"a": 1, "a": 2}'])
+
+
+def test_a_full_disk_gets_a_message_and_no_traceback():
+    with Path("/dev/full").open("w") as full:
+        python = [sys.executable, "-u", "-m", "triton_ssd", "--version"]
+        done = subprocess.run(python, stdout=full, stderr=subprocess.PIPE, text=True, timeout=60)
+    assert (done.returncode, done.stderr.splitlines()[0]) == (1, "error: Cannot write a file: No space left on device.")
 
 
 def test_the_version_is_the_distributions():

@@ -1,5 +1,6 @@
 """The entry point. A command is imported only when named, and what is slow only when it runs, so `--help` is quick."""
 
+import errno
 import inspect
 import os
 import signal
@@ -73,10 +74,19 @@ def main() -> None:
     try:
         app(prog_name="triton-ssd")
     except StartupError as error:
-        from triton_ssd.cli.console import console
+        _exit_with(error)
+    except OSError as error:  # A disk can fill under any write, so no check before it is enough.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        remedy = "Free some space, or set TMPDIR or XDG_CACHE_HOME to another disk."
+        _exit_with(StartupError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.", remedy))
 
-        console.print(f"error: {error}", style="red")
-        sys.exit(1)
+
+def _exit_with(error: StartupError) -> NoReturn:
+    from triton_ssd.cli.console import console
+
+    console.print(f"error: {error}", style="red")
+    sys.exit(1)
 
 
 def _exit_on_signal(number: int, _: object) -> NoReturn:
