@@ -5,20 +5,18 @@ import json
 import re
 import shutil
 from pathlib import PurePosixPath
-from types import SimpleNamespace
 
 import kubernetes_validate
 import pytest
 import yaml
-from fastapi import Request
-from fastapi.testclient import TestClient
 
+from tests.support import wire
 from tests.support.cluster import PROGRAMS, running_cluster
 from tests.support.commands import wait_until
 from tests.support.docker import DOCKER, STOP_SECONDS, instruction, needs, served_settings
+from tests.support.door import lone_door
 from triton_ssd.engines.devices import Device, Machine
 from triton_ssd.pipeline.telemetry import catalog
-from triton_ssd.serve.gateway.app import openai_port
 from triton_ssd.serve.health import Health, State
 from triton_ssd.serve.ports import PORTS
 
@@ -112,13 +110,10 @@ def test_the_pod_runs_as_the_images_user_with_its_cache_and_shared_memory():
 
 @pytest.mark.parametrize("state", State)
 def test_probes_send_requests_only_to_a_server_that_wants_them_and_kill_none_that_answers(settings, state):
-    service = SimpleNamespace(health=lambda: Health(state), upstream=None)
-    port = openai_port(settings, service)
-    with TestClient(port.app) as gateway:
-        probes = [SERVER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
-        codes = [gateway.get(probe["path"]).status_code for probe in probes]
-    requests = [Request({"type": "http", "method": "GET", "path": probe["path"], "headers": []}) for probe in probes]
-    assert all(map(port.is_open, requests))  # Probes know no key.
+    probes = [SERVER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
+    with lone_door(api_key="unknown-to-probes") as door:
+        door.service.health = lambda: Health(state)
+        codes = [wire.ask(door, "openai", wire.head(probe["path"], {}, "GET"))[0] for probe in probes]
     assert {PORT_NUMBERS[probe["port"]] for probe in probes} == {settings.openai_port}
     assert codes == ([200, 200, 200] if state in (State.READY, State.DEGRADED) else [503, 503, 200])
 

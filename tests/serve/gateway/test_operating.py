@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import grpc
@@ -188,13 +190,13 @@ def test_the_key_opens_tritons_ports_and_is_written_nowhere(server, command):
     assert configs and KEY not in written and key_digest(KEY) not in written
 
 
-def cached_tokens(server, port, key, prompt, **fields):
+def cached_tokens(server, port, key, prompt, max_tokens=1, **fields):
     if port == "openai":
         with server.openai(key) as api:
-            answer = api.completions.create(model="ours", prompt=prompt, max_tokens=1, extra_body=fields)
+            answer = api.completions.create(model="ours", prompt=prompt, max_tokens=max_tokens, extra_body=fields)
         return answer.usage.prompt_tokens_details.cached_tokens
     with Client(server.url(port), timeout=TIMEOUT, api_key=key) as client:
-        return client.generate(prompt, max_tokens=1, **fields).stats.cached_tokens
+        return client.generate(prompt, max_tokens=max_tokens, **fields).stats.cached_tokens
 
 
 def test_each_key_has_its_own_cached_prefixes_on_every_port(server):
@@ -203,6 +205,24 @@ def test_each_key_has_its_own_cached_prefixes_on_every_port(server):
         assert cached_tokens(server, port, key, prompt) == 0
         assert all(cached_tokens(server, each, key, prompt) for each in ("openai", "http", "grpc"))
     assert cached_tokens(server, "http", KEY, prompt, cache_salt="a user of that key") == 0
+
+
+@pytest.mark.parametrize("port", ["openai", "http", "grpc"])
+def test_a_key_is_served_at_once_beside_the_urgent_flood_of_another(server, port):
+    server.wait_until_idle()
+    earlier = len(server.log.read_text())
+    with ThreadPoolExecutor(1) as pool, server.paused("target"):
+        flood = [server.start_request(max_tokens=100, ignore_eos=True, priority=-1) for _ in range(9)]
+        server.wait_for_requests(len(flood))
+        pool.submit(cached_tokens, server, port, SECOND_KEY, "a", max_tokens=7, ignore_eos=True)
+        server.wait_for_requests(len(flood) + 1)
+    assert [len(answer.result(TIMEOUT).token_ids) for answer in flood] == [100] * len(flood)
+
+    def lengths():
+        return re.findall(r" output_tokens=(7|100) ", server.log.read_text()[earlier:])
+
+    wait_until(lambda: len(lengths()) > len(flood))
+    assert lengths()[0] == "7"
 
 
 def test_a_client_that_knows_anothers_tenant_still_cannot_claim_it(server):
@@ -298,7 +318,7 @@ def test_a_full_queue_a_restart_a_failure_and_a_drain(start, tiny, sibling):
                 chat(api, n=8, **ENDLESS)
         assert all(answer.result(TIMEOUT).finish_reason for answer in held)
         assert (full.value.status_code, full.value.type) == (503, "server_error")
-        with pytest.raises(openai.APIStatusError, match="bad_words"):
+        with pytest.raises(openai.BadRequestError, match="bad_words"):
             started.wait_until_idle()
             chat(api, response_format={"type": "json_object"}, extra_body={"bad_words": ["{"]})
 
