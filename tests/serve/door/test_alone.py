@@ -20,7 +20,7 @@ from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.serve.door import triton_grpc as grpc_port
 from triton_ssd.serve.door import triton_http
 from triton_ssd.serve.door.causes import CAUSES, cause_of, field_of
-from triton_ssd.serve.door.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES
+from triton_ssd.serve.door.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_VALUES
 from triton_ssd.serve.door.link import SERVICE
 from triton_ssd.serve.door.offload import LARGE_BYTES
 from triton_ssd.serve.health import Health, State
@@ -98,6 +98,7 @@ def test_what_is_no_http_and_a_client_that_leaves_get_a_line(door):
         ("ModelStreamInfer", None, b"", (401, "wrong_key", "-")),
         ("ModelStreamInfer", KEY, b"\xff" + SECRET.encode(), (400, "invalid", "-")),
         ("ModelInfer", KEY, b"\x0a\x09" + SECRET.encode(), (404, "unknown_model", "-")),
+        pytest.param("ModelInfer", KEY, b"\x2a\x00" * (MAX_VALUES + 1), (413, "too_large", "-"), id="fields"),
         (SECRET, KEY, b"", (501, "unknown_route", "-")),
     ],
 )
@@ -160,7 +161,7 @@ def test_a_probe_gets_a_line_only_if_it_fails(door):
 
 @pytest.mark.parametrize(
     ("port", "module", "function"),
-    [("http", triton_http, "read_object"), ("grpc", grpc_port, "_parsed"), ("grpc", grpc_port, "check_message")],
+    [("http", triton_http, "read_object"), ("grpc", grpc_port, "read_message"), ("grpc", grpc_port, "check_message")],
 )
 def test_health_and_small_requests_are_answered_while_a_large_body_is_converted(
     door, monkeypatch, port, module, function

@@ -3,18 +3,20 @@
 import asyncio
 import json
 import random
+import sys
 
 import numpy as np
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.utils import serialize_byte_tensor
 
 from tests.support import wire
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.serve.door import structure
 from triton_ssd.serve.door.bodies import generate_fields
-from triton_ssd.serve.door.limits import Budget, Claim, Limits, Refusal
+from triton_ssd.serve.door.limits import MAX_VALUES, Budget, Claim, Limits, Refusal
 from triton_ssd.serve.door.outbox import Backlog, Outbox
 from triton_ssd.serve.door.tensors import check_message
 
@@ -55,6 +57,53 @@ def test_structure_is_measured_as_a_parser_would_whatever_the_strings_hold(value
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(structure, limit, allowed)
                 assert bool(refusal(structure.check_structure, body)) == (measured > allowed)
+
+
+@seed(1)
+@quick
+@given(values)
+def test_json_is_read_and_written_as_the_library_would_at_once(value):
+    text = json.dumps({"a": value}, ensure_ascii=False)
+    assert structure.write_json(structure.read_object(text.encode())) == text
+
+
+@pytest.mark.parametrize("number", [10**4000, 1.2345678901234567e-300], ids=["long", "tiny"])
+def test_other_threads_can_run_between_the_numbers_of_a_body(number):
+    """Python hands over the GIL only in its own frames. In one call into C, a body of these took half a second."""
+    fields = {"a": [number] * 100}
+    for function, argument in ((structure.read_object, json.dumps(fields).encode()), (structure.write_json, fields)):
+        events = []
+        sys.setprofile(lambda frame, event, _, events=events: events.append(event))
+        try:
+            function(argument)
+        finally:
+            sys.setprofile(None)
+        assert events.count("call") >= 100
+
+
+@seed(1)
+@quick
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 200)), min_size=1, max_size=4), st.integers(0, 3))
+def test_the_fields_of_a_message_are_counted_at_every_depth_and_a_packed_list_is_one(tensors, parameters):
+    request = ModelInferRequest(id="\x2a\x00" * 100)  # which would be fields, if a string were looked into
+    for strings, numbers in tensors:
+        request.inputs.add(contents={"bytes_contents": [b""] * strings, "int_contents": [-1, *range(numbers)]})
+    for name in range(parameters):
+        request.parameters[str(name)].double_param = 0.5
+    count = 1 + sum(3 + strings for strings, _ in tensors) + 4 * parameters
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(structure, "MAX_VALUES", count)
+        assert structure.read_message(request.SerializeToString(), ModelInferRequest) == request
+        patch.setattr(structure, "MAX_VALUES", count - 1)
+        assert "fields" in refusal(structure.read_message, request.SerializeToString(), ModelInferRequest)
+
+
+@seed(1)
+@quick
+@given(st.binary(max_size=24))
+def test_any_end_of_a_long_message_is_parsed_or_refused(end):
+    data = ModelInferRequest(id="a" * 2 * MAX_VALUES).SerializeToString() + end
+    assert refusal(structure.read_message, data, ModelInferRequest) in ("", "the message is no ModelInferRequest")
 
 
 @seed(1)

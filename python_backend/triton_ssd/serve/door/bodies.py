@@ -1,6 +1,5 @@
 """The JSON of Triton's HTTP routes: from what a client may write to what Triton can parse."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -9,7 +8,7 @@ import msgspec
 from triton_ssd.api.tensors import ALL_INPUTS, REQUEST_ID, TRITONS_OWN
 from triton_ssd.api.values import without_nulls
 from triton_ssd.serve.door.limits import invalid, most_elements
-from triton_ssd.serve.door.structure import Json
+from triton_ssd.serve.door.structure import Json, write_json
 from triton_ssd.serve.door.tensors import check_lists, check_parameters, check_tensor, declared
 from triton_ssd_client import InvalidRequestError
 from triton_ssd_client.conversion import checked
@@ -118,7 +117,7 @@ def _json_elements(name: str, tensor: Tensor, value: Any) -> list[Any]:
     """A tensor may be written as its one element, as a list, or with its batch axis."""
     row = value[0] if _is_single(value, list) else value
     if name in ALL_INPUTS and ALL_INPUTS[name].json and not (isinstance(row, str) or _is_single(row, str)):
-        row = json.dumps(value, ensure_ascii=False)
+        row = write_json(value)
     elements = row if isinstance(row, list) else [row]
     if len(elements) > most_elements(name) if tensor.is_list else len(elements) != 1:
         expected = f"at most {most_elements(name)} values" if tensor.is_list else "one value"

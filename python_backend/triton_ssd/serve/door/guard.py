@@ -21,10 +21,10 @@ from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import MAX_BODY_BYTES, Budget, Claim, Refusal, invalid
 from triton_ssd.serve.door.origins import check_origin
 from triton_ssd.serve.door.outbox import Backlog, Outbox
+from triton_ssd.serve.door.structure import parsed_size
 
 _ID_HEADER = "x-request-id"
 _PIECE_BYTES = 2**16
-_MARK_BYTES = 32  # about what each comma or bracket of JSON costs once it is parsed
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -125,7 +125,7 @@ async def _read(request: Request, claim: Claim | None) -> bytes:
         for plain in _inflated(inflater, data) if inflater else [data]:
             _check_size(size := size + len(plain))
             if claim:
-                claim.grow(len(plain) + _MARK_BYTES * sum(map(plain.count, b",[{")))
+                claim.grow(parsed_size(plain))
                 body += plain
             if inflater:  # A few kilobytes can hold megabytes, so other clients get a turn after each piece.
                 await asyncio.sleep(0)

@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from triton_ssd.api.tensors import GENERATING
@@ -28,6 +27,7 @@ from triton_ssd.serve.door.link import SERVICE, STREAM_INFER, FindLink, Metadata
 from triton_ssd.serve.door.messages import Messages, Read
 from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.door.outbox import Backlog, Outbox
+from triton_ssd.serve.door.structure import read_message
 from triton_ssd.serve.door.tensors import check_message, declared_inputs
 from triton_ssd.serve.door.triton_http import CLOSED_API
 from triton_ssd.serve.health import Health
@@ -137,7 +137,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         if data is None:
             raise invalid("the call has no request")
         if method == f"{SERVICE}/ModelInfer":
-            request = await convert(len(data), _parsed, data)
+            request = await convert(len(data), read_message, data, service_pb2.ModelInferRequest)
             access.request_id = request.id or access.request_id
             await convert(len(data), self._check, request)
             data = await convert(len(data), request.SerializeToString)
@@ -149,7 +149,7 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         return await self._link("").unary(method, data, metadata)
 
     def _is_ready(self, method: str, data: bytes, access: Access) -> bool | None:
-        model = _parsed(data, service_pb2.ModelReadyRequest).name if method == f"{SERVICE}/ModelReady" else ""
+        model = read_message(data, service_pb2.ModelReadyRequest).name if method == f"{SERVICE}/ModelReady" else ""
         health = self._health()
         if (ready := health.is_ready(model)) is False:
             access.failed(HTTPStatus.SERVICE_UNAVAILABLE, f"the server's status is {health.state}")
@@ -193,7 +193,7 @@ class _Stream:
         try:
             async with asyncio.TaskGroup() as requests:
                 while (data := await read(None)) is not None:
-                    request = await convert(len(data), _parsed, data)
+                    request = await convert(len(data), read_message, data, service_pb2.ModelInferRequest)
                     task = self._start(requests, request, len(data))
                     in_order = request.model_name not in GENERATING  # as Triton answers a model that does not stream
                     del data, request  # which a stream that rests would keep
@@ -237,13 +237,6 @@ class _Stream:
 async def _write(context: Any, response: bytes | None) -> None:
     """None for the headers. If they went with a first response that is never read, no status could follow."""
     await (context.send_initial_metadata(()) if response is None else context.write(response))
-
-
-def _parsed(data: bytes, kind: Any = service_pb2.ModelInferRequest) -> Any:
-    try:
-        return kind.FromString(data)
-    except DecodeError as error:
-        raise invalid(f"the message is no {kind.DESCRIPTOR.name}") from error
 
 
 def _host(peer: str) -> str:

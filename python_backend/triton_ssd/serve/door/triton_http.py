@@ -17,8 +17,8 @@ from triton_ssd.serve.door.bodies import control_fields, generate_fields, infer_
 from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal, invalid, status_of, unavailable
 from triton_ssd.serve.door.link import FindLink, new_ticket
-from triton_ssd.serve.door.offload import convert
-from triton_ssd.serve.door.structure import read_object
+from triton_ssd.serve.door.offload import LARGE_BYTES, convert
+from triton_ssd.serve.door.structure import parsed_size, read_object, write_json
 from triton_ssd.serve.door.tensors import declared_inputs
 from triton_ssd.serve.health import Health
 from triton_ssd.serve.triton.flags import Forwarding
@@ -102,7 +102,8 @@ class _Proxy:
         method, path, call = request.method, request.scope["path"], _Call()
         if method == "POST":
             body = await request.body()
-            call = await convert(len(body), self._checked, request, body)
+            size = len(body) if len(body) > LARGE_BYTES else parsed_size(body)
+            call = await convert(size, self._checked, request, body)
         headers = dict(self._forwarding.of(request.headers.items())) | call.headers
         headers["content-type"] = "application/json"  # Typed as a form, a large body overflows Triton's stack.
 
@@ -145,7 +146,7 @@ def _length_within(body: bytes, json_length: str | None) -> int:
 
 def _as_json(fields: object) -> bytes:
     try:
-        return json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
+        return write_json(fields, allow_nan=False).encode()
     except ValueError as error:
         raise invalid(f"the body is not valid JSON: {error}") from error
 
