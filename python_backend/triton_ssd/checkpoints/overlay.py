@@ -53,7 +53,8 @@ def write_whole(file: Path, text: str) -> None:
 
 def _linked(kind: str, model: Checkpoint, links: dict[str, Path], *more: str) -> Path:
     """`more` is whatever else tells this folder from others."""
-    digest = hashlib.sha256(b"\0".join(sorted(map(os.fsencode, (*links.values(), *more))))).hexdigest()
+    parts = [*map(os.fsencode, links.values()), *map(str.encode, more)]
+    digest = hashlib.sha256(b"\0".join(sorted(parts))).hexdigest()
     # It keeps the last part of its name, which for a model from the hub is the commit.
     folder = user_cache_path("triton-ssd") / kind / digest[:32] / model.folder.resolve().name
     for name, file in links.items():

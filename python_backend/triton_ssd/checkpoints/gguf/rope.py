@@ -18,8 +18,9 @@ class UnsupportedError(Exception):
 def rope_scaling(own: Settings, factors: Mapping[str, list[float]]) -> Settings | None:
     """`factors` has those of `ROPE_TENSORS` that the file has."""
     scaling = {key.removeprefix("rope.scaling."): own[key] for key in own if key.startswith("rope.scaling.")}
-    kind, factor = scaling.get("type", "linear"), scaling.get("factor", own.get("rope.scale_linear"))
-    original, gain = scaling.get("original_context_length", own["context_length"]), scaling.get("attn_factor")
+    kind, gain = scaling.get("type", "linear"), scaling.get("attn_factor")
+    factor = scaling.get("factor") or own.get("rope.scale_linear") or 1
+    original = scaling.get("original_context_length") or own["context_length"]
     every, short, long = map(factors.get, ROPE_TENSORS)
     if long:
         lengths = {"original_max_position_embeddings": original, "factor": own["context_length"] / original}
@@ -27,7 +28,7 @@ def rope_scaling(own: Settings, factors: Mapping[str, list[float]]) -> Settings 
         return {"type": "longrope", "short_factor": short, "long_factor": long, **lengths, **gains}
     if kind not in ("none", "linear", "yarn"):
         raise UnsupportedError("rope.scaling.type")
-    is_scaled = kind != "none" and factor not in (None, 0, 1)
+    is_scaled = kind != "none" and factor != 1
     if every and is_scaled:
         raise UnsupportedError("rope.scaling.factor")
     if kind == "yarn" and is_scaled:
