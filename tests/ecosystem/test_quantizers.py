@@ -51,6 +51,7 @@ np.save(f"{folder}/logits.npy", oracle(torch.tensor([tokens])).logits[0].float()
         '{"bits": 4, "desc_act": true, "sym": false}',
         '{"bits": 2, "sym": false}',
         '{"bits": 3, "sym": false}',
+        '{"bits": 3, "sym": true}',
         '{"bits": 8, "format": "gptq_v2"}',
     ],
 )
