@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.errors import RequestError
+from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Chat, Json
 from triton_ssd.text.chat_format import ChatFormat, processor_template
@@ -20,6 +20,8 @@ from triton_ssd.text.tokenizer_files import TAG, leading_tokens, read_tokenizer
 from triton_ssd.text.turns import Turns
 
 Message = Json  # a role and a content
+
+MAX_CHAT_CHARS = 2**22  # after its template, which may indent nested JSON. Each takes 200 bytes to tokenize.
 
 _NO_TOOLS_OR_THOUGHTS = ChatFormat()
 _END_NAMES = ("eos_token", "eot_token", "eom_token")
@@ -105,7 +107,9 @@ class Tokenizer:
             escaped = Prefix(*escape(prefix)).after(template.write(chat.having(chat.messages[:-1])))
         else:
             escaped = template.write(chat, next_turn)
-        self._refuse_early(text := self._guarded.unescape(escaped), limit)
+        if (size := len(text := self._guarded.unescape(escaped))) > MAX_CHAT_CHARS:
+            raise TooLongError(f"messages: the chat template makes {size} characters; allowed are {MAX_CHAT_CHARS}")
+        self._refuse_early(text, limit)
         tokens = self._encode(text) if text == escaped else self._guarded.encode(escaped)
         # llama.cpp adds the BOS to a chat too, so the template of a GGUF file need not write it.
         return self.with_leading(tokens) if self._is_gguf else tokens
