@@ -67,8 +67,12 @@ def as_the_openai_package_dumps_it():
             result("a") | {"content": [part("A"), {"type": "image_url", "image_url": {"url": "x"}}]},
             result("a") | {"content": f"A\n{NOTE.format('image_url')}"},
         ),
+        (
+            user([part("Attached media from tool result:"), {"type": "image_url", "image_url": {"url": "x"}}]),
+            user(f"Attached media from tool result:\n{NOTE.format('image_url')}"),
+        ),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_message_as_clients_send_it_means_the_plain_one(port, sent, meant):
     assert port([sent])[0] == [meant]

@@ -108,13 +108,16 @@ def _sdk_runs():
 
 
 _CODEX = _recipe("sh", "codex exec")
+_OPENCODE = _recipe("json", "baseURL")
+_IMAGES = {'"limit"': '"modalities": {"input": ["text", "image"], "output": ["text"]}, "limit"'}
 # By name: the parrot's script, the command, and the files that it needs.
 RUNS = {
     "codex": ("view_image", _CODEX, {}),
     "codex with its default model": ("exec", _changed(_CODEX, {"--model any": ""}), {}),
     "codex as for gpt-5.5": ("apply_patch", _changed(_CODEX, {"--model any": "--model gpt-5.5"}), {}),
     "claude": ("Read", _recipe("sh", "claude -p"), {}),
-    "opencode": ("read", _recipe("sh", "opencode run"), {"opencode.json": _recipe("json", "baseURL")}),
+    "opencode": ("read", _recipe("sh", "opencode run"), {"opencode.json": _OPENCODE}),
+    "opencode as for images": ("read", _recipe("sh", "opencode run"), {"opencode.json": _changed(_OPENCODE, _IMAGES)}),
     **dict(_sdk_runs()),
 }
 

@@ -39,6 +39,8 @@ _BOOKKEEPING = {
 # so nothing after it would be found in the prefix cache. Proxies pass it on to the other APIs, and some join the next
 # text to it with no line break.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*+\s*")
+# A chat completion's result can hold no image, so opencode sends that in a user's message that starts with this part.
+_ATTACHED = {"type": "text", "text": "Attached media from tool result:"}
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_text")
 _THOUGHT_LISTS = ("thinking_blocks", "reasoning_details")
 _THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
@@ -172,12 +174,18 @@ class ChatMessage(Closed):
         if not isinstance(fields, dict) or fields.get("role") not in ("assistant", "tool"):
             return fields
         content = fields.get("content")
-        if fields["role"] == "tool" and content is not None:
-            return fields | {"content": _with_notes(content)}
         if isinstance(content, list) and (thoughts := [part for part in content if _type_of(part) in _THOUGHT_PARTS]):
             rest = [part for part in content if _type_of(part) not in _THOUGHT_PARTS]
             return fields | {"content": rest, "thinking_blocks": thoughts}
         return fields | {"content": ""} if content is None else fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_notes_for_a_tools_media(cls, fields: object) -> object:
+        if not (isinstance(fields, dict) and isinstance(parts := fields.get("content"), list)):
+            return fields
+        is_result = fields.get("role") == "tool" or parts[:1] == [_ATTACHED]
+        return fields | {"content": _with_notes(parts)} if is_result else fields
 
     @field_validator(*_ROLE_WITH)
     @classmethod
