@@ -8,6 +8,8 @@ from functools import cache
 from itertools import pairwise
 from types import SimpleNamespace
 
+import anthropic
+import httpx2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -467,3 +469,16 @@ def test_each_silence_is_broken_by_an_event_but_only_once_the_request_is_valid(m
     assert "event: error" in streamed(ANSWERS[api], late, admitted=True)
     with pytest.raises(ApiError, match="too long"):
         streamed(ANSWERS[api], late, admitted=False)
+
+
+def test_a_long_silence_in_messages_has_empty_deltas_that_leave_the_answer_as_it_is(monkeypatch):
+    monkeypatch.setattr(responding, "PING_SECONDS", 0.001)
+    body = streamed(ANSWERS["messages"], [*[None] * 80, piece("a"), None, piece("b", "stop")], admitted=True)
+    names = re.findall(r"^event: (.*)", body, re.MULTILINE)
+    assert names[:81] == ["message_start", *["ping"] * 79, "message_delta"]
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, text=body))
+    claude = anthropic.Anthropic(api_key="unused", http_client=httpx2.Client(transport=transport))
+    with claude.messages.stream(model="any", max_tokens=9, messages=[ASK]) as stream:
+        final = stream.get_final_message()
+    assert ([block.text for block in final.content], final.stop_reason) == (["ab"], "end_turn")
+    assert (final.usage.input_tokens, final.usage.output_tokens) == (5, 2)

@@ -20,6 +20,7 @@ _DELTAS = {
     Kind.CALL: ("input_json_delta", "partial_json"),
 }
 _SIGNATURE = "unsigned"  # Some clients send a thought back only if it has one. Ours is never checked.
+_PINGS_FOR_A_DELTA = 80  # four minutes of them
 
 
 class MessagesAnswer:
@@ -28,6 +29,7 @@ class MessagesAnswer:
     def __init__(self, body: MessagesBody, upstream: Upstream) -> None:
         self._blocks = Blocks(body.translated(), upstream, thoughts=body.wants_thoughts)
         self._stop_sequences, self._has_started = body.stop_sequences, False
+        self._pings_in_a_row = 0
         self._envelope = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
         self._envelope["model"] = upstream.model_name
 
@@ -39,13 +41,22 @@ class MessagesAnswer:
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self._blocks.changes()) as changes:
             async for change in changes:
+                self._pings_in_a_row = 0
                 for event in (*self._start(self._blocks.prompt_tokens), *_events_of(change)):
                     yield event
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
     def pings(self, prompt_tokens: int) -> list[Json]:
-        return [*self._start(prompt_tokens), {"type": "ping"}]
+        """Claude Code gives up after ten minutes of nothing but pings, so it gets an empty delta now and then.
+
+        That is kept rare, because a client could take a `message_delta` for the end.
+        """
+        self._pings_in_a_row += 1
+        if self._pings_in_a_row % _PINGS_FOR_A_DELTA:
+            return [*self._start(prompt_tokens), {"type": "ping"}]
+        usage = {"output_tokens": self._blocks.output_tokens}
+        return [{"type": "message_delta", "delta": self._stop(), "usage": usage}]
 
     def failure(self, error: ApiError) -> list[Json]:
         return [anthropic_error(error)]
