@@ -249,6 +249,17 @@ def test_a_grammar_masks_its_own_rows_in_both_models(tiny):
     assert picks(draft.grow(chains({"guided": [()]}, 2), lambda: False), "guided") == (16, 17)
 
 
+def test_a_prompt_is_scored_on_the_device_as_on_the_cpu(tiny):
+    folder, sampling = tiny(**SMALL), Sampling(prompt_logprobs=2)
+    device = with_buckets(folder, (4,))
+    device.logits = None  # No row of logits may come to the host.
+    ours, theirs = (Pipeline(each).generate(TOKENS[:6], 0, sampling=sampling) for each in (device, decoder(folder)))
+    assert len(ours.prompt_logprobs) == 5
+    for one, other in zip(ours.prompt_logprobs, theirs.prompt_logprobs, strict=True):
+        assert one.picked == pytest.approx(other.picked, abs=1e-4)
+        assert dict(one.top) == pytest.approx(dict(other.top), abs=1e-4)
+
+
 def test_the_target_shapes_and_reports_as_on_the_cpu(tiny):
     folder, sampling, outcomes = tiny(**SMALL), Sampling(processors=PROCESSORS, logprobs=2), []
     text = Pipeline(decoder(folder)).generate((3, 4), 4, sampling=sampling, min_tokens=3, stop_tokens=(END_TOKEN,))

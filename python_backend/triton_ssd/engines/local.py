@@ -187,7 +187,8 @@ class LocalTarget(_LocalEngine):
         queries = [Query(held.context, (), len(held.context.tokens) - scores.count) for held, scores in due]
         # No token follows the prompt's last. A 0 stands in for one, and its row is dropped.
         tokens = [(*held.context.tokens[scores.count + 1 :], *(held.pending[:1] or (0,))) for held, scores in due]
-        packed = HostSampler(self.decoder).score(queries, [token for own in tokens for token in own])
+        sampler: Sampler = self._device or HostSampler(self.decoder)
+        packed = sampler.score(queries, [token for own in tokens for token in own])
         for (held, scores), query in zip(due, queries, strict=True):
             own, packed = np.split(packed, [query.count])
             scores.add(own if held.pending else own[:-1])

@@ -49,6 +49,9 @@ class Sampler(Protocol):
     def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> Sequence[Picks]:
         """Run all the queries in one pass."""
 
+    def score(self, queries: Sequence[Query[Any]], tokens: Sequence[int]) -> NDArray[np.float32]:
+        """The same, with one of the `tokens` for each row. [row]: its logprobs, as `Logprobs.of_row` reads them."""
+
 
 @runtime_checkable
 class DeviceDecoder(Sampler, Protocol):
@@ -97,5 +100,4 @@ class HostSampler:
         return list(map(_HostPicks, queries, self._decoder.logits([each.query for each in queries])))
 
     def score(self, queries: Sequence[Query[Any]], tokens: Sequence[int]) -> NDArray[np.float32]:
-        """Run all the queries in one pass. [row]: the packed logprobs of its one of the `tokens`."""
         return _packed_logprobs(np.concatenate(self._decoder.logits(queries)), tokens)

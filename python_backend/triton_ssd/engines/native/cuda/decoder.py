@@ -87,6 +87,13 @@ class GraphDecoder(PagedDecoder):
             results = self._queue.download(torch.cat(parts) if parts else self._sampler.results[:0])
         return list(map(_Picks, queries, _by_query(results, plain)))
 
+    def score(self, queries: Sequence[Query[PagedContext]], tokens: Sequence[int]) -> NDArray[np.float32]:
+        layout, wanted = _lay_out(queries)
+        with self._running():
+            given = self._queue.upload(np.array(tokens)).split(self._model.max_rows)
+            batches = zip(self._batches(layout, wanted), given, strict=True)
+            return self._queue.download(torch.cat([pack_logprobs(self._head(states), own) for states, own in batches]))
+
     def grow(self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool]) -> Grown:
         """The host lays out the first step, whose nodes may lack KV on their paths. The device chooses the others."""
         firsts = share_rows(growth, self._model.max_rows)
