@@ -16,4 +16,4 @@ def test_the_whole_server_passes_on_random_weights():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok   a draft that is killed meanwhile: the same text" in done.stdout
-    assert sum(line.startswith("ok ") for line in done.stdout.splitlines()) == 19
+    assert sum(line.startswith("ok ") for line in done.stdout.splitlines()) == 20

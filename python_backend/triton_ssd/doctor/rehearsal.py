@@ -4,6 +4,7 @@ The arguments are the two devices. Without them, each model gets a GPU, or they 
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,10 @@ _ON_A_GPU = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers"
 _ON_A_CPU = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 4}
 _PROMPTS = [f"Request {number} asks for some words." for number in range(8)]
 _SCHEMA = {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
-_TOKENS = 96
+_KV_IN_USE = re.compile(r'^ssd_kv_tokens{.*state="in_use".*} (.+)$', re.MULTILINE)
+_CANCELLED = re.compile(r'^ssd_requests_total{.*finish_reason="cancelled".*} [1-9]', re.MULTILINE)
+_TOKENS, _LONG_ANSWER = 96, 2000
+_CANCEL_SECONDS = 30
 _SECONDS = 420  # for the start, which compiles the kernels, and for any answer
 
 
@@ -101,6 +105,7 @@ def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
         answer = ask(_PROMPTS[0], protocol, mode=mode)
         yield judged(f"{mode} over {protocol}", answer, must_draft=mode in (Mode.SD, Mode.SSD))
     yield _json_answer(settings)
+    yield _cancel(settings)
     with ThreadPoolExecutor(len(_PROMPTS)) as pool:
         for index, answer in enumerate(pool.map(lambda prompt: ask(prompt, mode=Mode.SSD), _PROMPTS)):
             yield judged(f"client {index + 1} of {len(_PROMPTS)}", answer, index)
@@ -120,6 +125,22 @@ def _json_answer(settings: Settings) -> Finding:
     answer = json.loads(reply["choices"][0]["message"]["content"])
     status = Status.OK if answer in ({"side": "left"}, {"side": "right"}) else Status.FAILED
     return Finding(status, "a grammar over the OpenAI port", json.dumps(answer))
+
+
+def _cancel(settings: Settings) -> Finding:
+    """A client leaves a long answer. Both models must then hold no KV for it."""
+    with Client(local_url(settings, "grpc"), timeout=_SECONDS) as client:
+        pieces = client.stream(_PROMPTS[0], mode=Mode.SSD, max_tokens=_LONG_ANSWER, ignore_eos=True)
+        list(islice(pieces, 3))
+        pieces.close()
+    deadline = time.monotonic() + _CANCEL_SECONDS
+    while time.monotonic() < deadline:
+        metrics = httpx.get(f"{local_url(settings, 'metrics')}/metrics", timeout=_SECONDS, trust_env=False).text
+        in_use = [float(tokens) for tokens in _KV_IN_USE.findall(metrics)]
+        if _CANCELLED.search(metrics) and in_use == [0, 0]:
+            return Finding(Status.OK, "a cancel", "the request has ended, and its KV is free")
+        time.sleep(0.2)
+    return Finding(Status.FAILED, "a cancel", f"the request is not counted as cancelled, or still has KV: {in_use}")
 
 
 def _round_times(answer: Completion) -> str:
