@@ -115,9 +115,7 @@ def test_sequences_that_share_a_prefix_may_be_longer_together_than_the_kv_store(
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the other tests compile them")
-@pytest.mark.parametrize(
-    ("family", "head"), [("gemma3", 256), pytest.param("qwen3", 128, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize(("family", "head"), [("gemma3", 256), ("qwen3", 128)])
 def test_the_kernels_compile_within_the_shared_memory_of_a_consumer_card(tiny, family, head):
     command = [sys.executable, "-m", "tests.support.compile_kernels", tiny(family, head_dim=head)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=250)
@@ -237,7 +235,6 @@ def test_a_grammar_masks_its_own_rows_in_both_models(tiny):
     folder = tiny(**SMALL)
     grammars, device = grammars_for(folder / "tokenizer.json"), with_buckets(folder, (4,))
     guided = Sampling(processors=ProcessorSettings(grammar="start: /123/", prompt_length=1))
-    grammars.compiled(guided.processors.grammar).result()  # Until then, the sequence would sit rounds out.
     for engine in (target := LocalTarget(device, None, grammars)), (draft := LocalDraft(device, None, grammars)):
         engine.open("free", (5,), Sampling(), CONTEXT)
         engine.open("guided", (5,), guided, CONTEXT)

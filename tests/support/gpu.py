@@ -4,6 +4,7 @@ import os
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ class InterpretedQueue(queue.Queue):
     _interpreter = threading.RLock()  # It keeps the running program's id in a global.
 
     def __init__(self, device):
+        patch_once_per_launch()
         self.device, self.processors = torch.device("cpu"), 2
 
     @contextmanager
@@ -35,6 +37,25 @@ class InterpretedQueue(queue.Queue):
 
     def download(self, results):
         return results.numpy().copy()
+
+
+@cache
+def patch_once_per_launch():
+    """The interpreter patches the whole language anew at each call within a kernel, which is most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 if not HAS_GPU:
