@@ -1,3 +1,4 @@
+import fcntl
 from functools import cache
 
 import pytest
@@ -7,9 +8,14 @@ from transformers.utils import logging as transformers_logging
 from tests.support.gpu import HAS_GPU
 from tests.support.hub import UNNEEDED, Hub
 from tests.support.models import write_model, write_sibling
+from tests.support.pipeline import decoder
 from triton_ssd.checkpoints.hub import download, find_model
 
 transformers_logging.disable_progress_bar()
+
+
+def is_worker(config):
+    return hasattr(config, "workerinput")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,16 +23,30 @@ def private_caches(tmp_path_factory, pytestconfig):
     """Keeps caches and logs out of the user's folders.
 
     All runs and workers share the compiled kernels, in `.pytest_cache`. That is safe because a kernel's file is
-    named after its sources, and is saved atomically.
+    named after its sources, and is saved atomically. The workers of one run also share Model Analyzer, which
+    is installed under a lock.
     """
     caches = tmp_path_factory.mktemp("cache")
     (caches / "triton-ssd").mkdir()
     (caches / "triton-ssd" / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"))
+    if is_worker(pytestconfig):
+        (tools := tmp_path_factory.getbasetemp().parent / "profiling").mkdir(exist_ok=True)
+        (caches / "triton-ssd" / "profiling").symlink_to(tools)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move with XDG_CACHE_HOME
         patch.setenv("XDG_CACHE_HOME", str(caches))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_kernels(private_caches, tiny, pytestconfig):
+    """Parallel workers take turns here. Otherwise the first target and draft of each would compile the same kernels."""
+    if is_worker(pytestconfig):
+        with (pytestconfig.cache.mkdir("locks") / "kernels").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for dtype in ("float32", "int8"):
+                decoder(tiny(), dtype=dtype)
 
 
 def pytest_runtest_setup(item):
