@@ -82,7 +82,6 @@ def test_plots_are_written(done):
     assert plots == {"speed", "first-token", "inter-token", "tasks", "concurrency"}
 
 
-@pytest.mark.exhaustive
 def test_what_was_measured_outlives_a_failing_peer(command, tiny, tmp_path):
     with openai_server(answer("a"), lifetime=3) as peer:  # a probe, a warm-up and one prompt
         flags = ("--target", tiny(), "--dtype=float32", "--modes=ar", "--max-tokens=4", "--json=out.json")

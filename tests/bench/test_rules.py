@@ -12,7 +12,6 @@ TARGET = MarkovDecoder(_random.normal(0, 1.5, (20, 20)))
 DRAFT = MarkovDecoder(TARGET.table + _random.normal(0, 0.6, (20, 20)))
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("acceptance", Acceptance)
 def test_a_replay_counts_what_the_pipeline_does(acceptance):
     samplings = [Sampling(1.0, seed=seed) for seed in range(24)]

@@ -13,7 +13,6 @@ from triton_ssd.config.settings import Settings, load_settings
 from triton_ssd.errors import StartupError
 
 
-@pytest.mark.exhaustive
 def test_tune_writes_settings_that_serve_takes(command, tiny, sibling, tmp_path):
     (tmp_path / "prompts.txt").write_text("One\nTwo\nThree\n")
     pair = ("--target", tiny(), "--draft", sibling(tiny()), "--dtype=float32", "--branches=3")

@@ -148,7 +148,6 @@ def test_prometheus_scrapes_the_pods_and_labels_them_for_the_adapter():
     assert added == rule["resources"]["overrides"].keys()
 
 
-@pytest.mark.exhaustive
 @needs(*PROGRAMS)
 class TestInAControlPlane:
     @pytest.fixture

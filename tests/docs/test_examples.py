@@ -37,7 +37,7 @@ def blocks(language):
     found = [(block, page.name) for page in pages for block in examples(page, language)]
     # One starts a server of its own, on a real model.
     return [
-        pytest.param(block, id=name, marks=[pytest.mark.exhaustive] * ("local_server" in block))
+        pytest.param(block, id=name, marks=pytest.mark.real_models if "local_server" in block else ())
         for block, name in found
     ]
 
@@ -111,12 +111,14 @@ def test_a_command_gets_an_answer(example, server, command):
     assert (done.process.returncode, "tokens/s" in done.stderr) == (0, True), done.stderr
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "example",
-    [each for each in OURS if each.arguments[0] not in TALKING and not NEEDS_MORE.search(" ".join(each.arguments))],
-    ids=str,
-)
+def runnable():
+    """Examples that differ only in their models are one and the same on the tiny pair."""
+    found = (each for each in OURS if each.arguments[0] not in TALKING)
+    found = (each for each in found if not NEEDS_MORE.search(" ".join(each.arguments)))
+    return list({tuple(with_flags(each.arguments, "--target=", "--draft=")): each for each in found}.values())
+
+
+@pytest.mark.parametrize("example", runnable(), ids=str)
 def test_a_command_runs_to_its_end(example, pair, command):
     name = example.arguments[0]
     ports = as_flags(free_ports())

@@ -5,10 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 
-
-@pytest.mark.exhaustive
 def test_the_whole_server_passes_on_random_weights():
     command = [Path(__file__).parents[2] / "scripts" / "gpu-check", "server", "cpu"]
     done = subprocess.run(

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.commands import TIMEOUT, as_flags, free_ports
-from tests.support.trtllm import FOR_COMMANDS, ON_REAL_MPI, needs_mpi
+from tests.support.trtllm import FOR_COMMANDS, ON_REAL_MPI, STAND_IN, needs_mpi
 
 
 def with_package(folder, name, source):
@@ -34,15 +34,15 @@ def test_quick_names_a_package_that_only_a_worker_imports(doctor, tmp_path):
 
 
 @needs_mpi
-@pytest.mark.exhaustive
-def test_quick_tells_when_mpi_cannot_start_workers(doctor):
-    report = doctor(ON_REAL_MPI | {"OMPI_MCA_btl": "self"}, "--quick")  # which leaves no way between two processes
+def test_quick_tells_when_mpi_cannot_start_workers(doctor, tmp_path):
+    impatient = "from triton_ssd.engines.trtllm import environment; environment._SPAWN_SECONDS = 15"
+    env = ON_REAL_MPI | with_package(tmp_path, "sitecustomize", (STAND_IN / "sitecustomize.py").read_text() + impatient)
+    report = doctor(env | {"OMPI_MCA_btl": "self"}, "--quick")  # which leaves no way between two processes
     assert "ok    the target imports TensorRT-LLM" in report.stdout
     assert "FAIL  the target starts MPI workers" in report.stdout
 
 
 @needs_mpi
-@pytest.mark.exhaustive
 def test_a_sound_installation_starts_workers_from_its_own_process_and_from_triton(doctor):
     report = doctor(ON_REAL_MPI)
     assert report.process.returncode == 0, report.stdout
@@ -57,8 +57,8 @@ def test_a_sound_installation_starts_workers_from_its_own_process_and_from_trito
         ("unrelated", "", 0, ""),
         ("tensorrt_llm", "from json import PartReasoningText", 1, "cannot import name 'PartReasoningText'"),
         ("tensorrt_llm", "raise RuntimeError('Found no NVIDIA driver')", 0, "Run `triton-ssd doctor --quick`"),
-        pytest.param("openai", "", 1, "openai.types", marks=pytest.mark.exhaustive),
-        pytest.param("uvicorn", "", 1, "uvicorn", marks=pytest.mark.exhaustive),
+        ("openai", "", 1, "openai.types"),
+        ("uvicorn", "", 1, "uvicorn"),
     ],
 )
 def test_the_images_build_fails_on_any_import_but_not_for_want_of_a_gpu(tmp_path, package, source, status, words):

@@ -184,7 +184,6 @@ class TestARowIsReproducibleBitForBit:
 
 
 @pytest.mark.real_models
-@pytest.mark.exhaustive
 def test_int8_stays_close_to_float32_on_a_real_model_and_int4_as_close_as_q4_0():
     """A guard on the schemes. The default target has stricter bounds, in tests/server/test_default_pair.py."""
     measured = measure_quality("HuggingFaceTB/SmolLM2-360M-Instruct", load_prompts([], 6), 48, ["int8", "int4", Q4_0])

@@ -125,13 +125,13 @@ def test_every_text_has_exactly_the_targets_probability(small, case):
 
 UNCUT = {case: {"settings": None, "lookahead": 2} for case in ROUNDS}
 UNCUT["short, Saguaro"]["length"] = 5  # Its first residual is all outside the draft's top-N, so a hit comes later.
+MINUTES_LONG = {"short, Saguaro": [pytest.mark.exhaustive, pytest.mark.timeout(1800)]}
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("case", "larger"),
     [
-        *(pytest.param(case, larger, id=f"uncut {case}") for case, larger in UNCUT.items()),
+        *(pytest.param(case, UNCUT[case], id=f"uncut {case}", marks=MINUTES_LONG.get(case, ())) for case in UNCUT),
         *(pytest.param(case, {"length": 5}, id=f"longer {case}") for case in ("redraft", "short, Saguaro", "ar")),
     ],
 )

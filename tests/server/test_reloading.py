@@ -1,13 +1,10 @@
 """Under explicit model control, as Model Analyzer uses it."""
 
-import pytest
-
 from tests.support.commands import wait_until
 from tests.support.serving import ENDLESS, HTTP, LONG_CONTEXT, ROOM
 from triton_ssd.serve.triton.stubs import is_alive
 
 
-@pytest.mark.exhaustive
 def test_a_replaced_orchestrator_ends_while_the_new_one_serves(serve, tiny):
     flags = ("--", "--model-control-mode=explicit", "--load-model=*")
     server = serve(*flags, target=tiny(**LONG_CONTEXT), mode="ar", drain_timeout=0, **ROOM).wait_for("Ready")

@@ -22,7 +22,6 @@ from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import ClientError
 
 pytestmark = [
-    pytest.mark.exhaustive,
     needs("haproxy"),
     pytest.mark.timeout(900),
     pytest.mark.filterwarnings("ignore:deprecated"),  # what the `openai` package says of /v1/completions

@@ -40,7 +40,6 @@ def test_both_models_serve_from_their_own_gpus(tiny, sibling, tmp_path, monkeypa
     assert server.leftovers() == []
 
 
-@pytest.mark.exhaustive
 def test_bench_times_a_plain_llm_beside_ar(tiny, command, tmp_path):
     pair = ("--target", tiny(), "--draft", tiny(), "--target-engine=trtllm", "--draft-device=cpu")
     sizes = ("--modes=ar,ssd", "--num-prompts=1", "--max-tokens=6", "--repeats=1", "--json=out.json")

@@ -38,7 +38,6 @@ def total(requests, name):
     return sum(int(request[name]) for request in requests)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_a_sweep_measures_each_variant_and_names_the_winner(profile, tmp_path):
     fixed = ("--proposal=chain", "--confidence=0", "--fallback=redraft", "--long-match=0")
@@ -78,7 +77,6 @@ def measuring(run):
     wait_until(found, timeout=600)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_ctrl_c_leaves_no_process(profile):
     measuring(run := profile("--clients=1"))
@@ -87,7 +85,6 @@ def test_ctrl_c_leaves_no_process(profile):
     assert (run.leftovers(), run.stdout, "Traceback" in run.stderr) == ([], "", False)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_no_figures_come_from_a_server_that_has_lost_its_draft(profile):
     measuring(run := profile("--clients=1"))
