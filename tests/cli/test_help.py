@@ -63,6 +63,7 @@ def test_another_servers_flag_suggests_ours(flag, meant):
 def test_no_flag_of_any_command_drops_an_earlier_value(name):
     command = load_command(name)
     flags = [flag for flag in command.params if flag.opts[0].startswith("--") and not flag.multiple]
+    flags = [flag for flag in flags if type(flag.default) is not int]
     repeats = [[flag.opts[0], *flag.secondary_opts] for flag in flags if flag.secondary_opts]
     repeats += [[flag.opts[0], "1", f"{flag.opts[-1]}=2"] for flag in flags if not flag.is_flag]
     assert len(repeats) > 20
@@ -75,6 +76,12 @@ def test_a_repeat_is_taken_where_nothing_is_lost():
     origins = "--allowed-origins=https://a.example,https://b.example", "--allowed-origins=https://c.example"
     settings = parsed_settings(["serve", "--verbose", "--verbose", *origins, "--", "--mode=a", "--mode=b"])
     assert settings.origins == [f"https://{name}.example" for name in "abc"]
+
+
+def test_only_the_size_of_a_measurement_may_be_overridden():
+    sizes = {flag.name for name in COMMANDS for flag in load_command(name).params if type(flag.default) is int}
+    assert sizes == {"num_prompts", "max_tokens", "repeats", "clients"}
+    assert load_command("bench").make_context("bench", ["--repeats=1", "--repeats=3"]).params["repeats"] == 3
 
 
 def test_a_repeat_within_values_is_named():

@@ -24,7 +24,8 @@ class HelpfulCommand(TyperCommand):
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for flag, times in Counter(given).items():
             is_harmless = getattr(flag, "is_flag", False) and not flag.secondary_opts  # as --verbose is
-            if times > 1 and not (flag.multiple or is_harmless):
+            is_size = type(flag.default) is int  # of a measurement, as --repeats is. A script may override its own.
+            if times > 1 and not (flag.multiple or is_harmless or is_size):
                 names = "/".join([*flag.opts, *flag.secondary_opts])
                 ctx.fail(f"{names} is given {times} times. Keep one of them.")
 
