@@ -16,7 +16,7 @@ from triton_ssd.api.requests import RequestMaker
 from triton_ssd.api.stock import own_inputs
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.errors import RequestError
+from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import InvalidRequestError
 
@@ -132,6 +132,14 @@ def test_a_prompt_with_too_many_logprobs_is_refused(maker, length, values, refus
     assert request(roomy, **scored, top_logprobs=19).scores_prompt
     with pytest.raises(RequestError, match=f"^return_prompt_log_probs: .* {refusal}$"):
         request(roomy, **scored, top_logprobs=20)
+
+
+def test_a_short_request_that_its_template_blows_up_is_refused_before_it_is_tokenized(tiny):
+    tokenizer = Tokenizer(Checkpoint("tiny", tiny()), "{{ nested | tojson(indent=4) }}{{ messages[0].content }}")
+    nested = b'{"nested": %b%b0%b}' % (b"[" * 100, b"0," * 11000, b"]" * 100)
+    values = {"messages": as_json([USER]), "chat_template_kwargs": nested, "max_tokens": 0}
+    with pytest.raises(TooLongError, match=r"^messages: the chat template makes \d+ characters; allowed are 4194304"):
+        request(RequestMaker(Prompter(tokenizer, CONTEXT), VOCAB_SIZE), **values)
 
 
 def test_biases_that_add_up_stay_in_range(maker):

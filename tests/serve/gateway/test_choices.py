@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from triton_ssd.api.outputs import public_outputs
 from triton_ssd.pipeline.request import Chunk, FinishReason
+from triton_ssd.serve.gateway.completions.bodies import ChatBody
 from triton_ssd.serve.gateway.completions.offsets import Offsets
+from triton_ssd.serve.gateway.errors import ApiError
 from triton_ssd.speculation.messages import Logprobs, PromptLogprobs
 from triton_ssd_client import Completion, Logprob
 from triton_ssd_client.conversion import from_outputs
@@ -48,6 +50,18 @@ def test_an_offset_is_that_of_the_character_with_the_tokens_first_byte(text, len
     spellings = [data[start:end] for start, end in zip(starts, [*starts[1:], len(data)], strict=True)]
     expected = [len(data[:start].decode(errors="ignore")) for start in starts]
     assert offsets(text, spellings, tokens_at_once, characters) == expected
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *("use_beam_search", "best_of", "echo", "documents", "chat_template", "thinking_token_budget", "prompt_embeds"),
+        *("guided_grammar", "guided_whitespace_pattern", "structural_tag", "logits_processors", "kv_transfer_params"),
+    ],
+)
+def test_a_field_of_vllms_that_is_not_taken_is_refused_with_what_to_do_instead(field):
+    with pytest.raises(ApiError, match=f"^{field}: not supported by this server; .*(use|send|write) "):
+        ChatBody.of({"messages": [{"role": "user", "content": "a"}], field: 5})
 
 
 def pieces_of(chunk, split):
