@@ -87,8 +87,12 @@ def test_a_stream_joins_to_the_whole_answer_and_ends_with_its_usage(api):
 
 def test_a_stream_is_ascii_events_that_end_with_done(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
-    reply = post(server, {"messages": ASK, "max_tokens": 9, "stream": True, "stream_options": options, **GO_ON})
+    text = "é\u2028🦜"  # of 9 bytes
+    fields = {"messages": ASK, "max_tokens": 9, "stream": True, "stream_options": options, "guided_choice": [text]}
+    reply = post(server, fields)
     *events, done, rest = reply.content.decode("ascii").split("\n\n")
+    choices = [choice for event in events for choice in json.loads(event.removeprefix("data: "))["choices"]]
+    assert "".join(choice["delta"].get("content", "") for choice in choices) == text
     counts = [json.loads(event.removeprefix("data: "))["usage"]["completion_tokens"] for event in events]
     assert (reply.headers["content-type"].split(";")[0], done, rest) == ("text/event-stream", "data: [DONE]", "")
     assert counts == sorted(counts) and counts[0] < counts[-1] == 9

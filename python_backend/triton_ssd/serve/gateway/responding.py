@@ -1,6 +1,8 @@
 """Sends an answer over HTTP."""
 
 import asyncio
+import codecs
+import json
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Protocol
@@ -19,8 +21,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
 ]
-# JSON allows these within a string, but some clients would take them for the end of the line.
-_LINE_ENDS = {end.encode(): f"\\u{ord(end):04x}".encode() for end in "\x85\u2028\u2029"}
 
 
 class WholeAnswer(Protocol):
@@ -100,11 +100,18 @@ class _EventStream:
                 await self.send(pings(prompt_tokens))
 
 
+def _json_escape(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+codecs.register_error("json-escape", _json_escape)
+
+
 def _encoded(event: Json) -> bytes:
-    """An event's type is its name."""
+    """In ASCII, because some clients would take a U+2028 for the end of the line. An event's type is its name."""
     data = msgspec.json.encode(event)
     if not data.isascii():
-        for end, escaped in _LINE_ENDS.items():
-            data = data.replace(end, escaped)
+        data = data.decode().encode("ascii", errors="json-escape")
     name = f"event: {event['type']}\n".encode() if "type" in event else b""
     return b"%bdata: %b\n\n" % (name, data)
