@@ -98,6 +98,13 @@ def test_a_short_context_leaves_a_cpu_room_for_several_requests(start):
     assert (plan.max_context, plan.capacity.kv_tokens, line) == (2048, 8192, "Context: 2,048 tokens, the model's own.")
 
 
+@pytest.mark.parametrize(("host", "stored"), [(128, 2 * 131072), (50, 151552)])
+def test_a_cpu_with_memory_to_spare_has_room_beside_the_longest_request(start, host, stored):
+    (plan,), line = start(host)
+    assert (plan.max_context, plan.capacity.kv_tokens) == (131072, stored)
+    assert line == "Context: 131,072 tokens, the model's own."
+
+
 def test_longrope_on_a_gpu_takes_the_engine_that_has_its_whole_context(start):
     (plan,), _ = start(8, gpus=[80], target="longrope")
     assert (plan.engine, plan.max_context) == ("transformers", 131072)

@@ -18,6 +18,7 @@ from triton_ssd.engines.plan import EnginePlan
 
 _LEAST = 2048  # A machine without room for this many tokens is too small for the model.
 _MOST = 2**21  # that `max_context` may be
+_CPU_CONTEXTS = 2  # in a CPU's KV store, so that one request of any length leaves room for another
 _STEP = 1024  # Free memory is never the same twice, and a round number mostly is.
 
 
@@ -47,12 +48,13 @@ def _find_limit(settings: Settings, measure: FreeMemory) -> Limit:
 
 
 def _ceiling(settings: Settings, target: EnginePlan) -> Limit:
-    """With memory to spare. It is above a short context of the model's own, since it also sizes a CPU's KV store."""
+    """With memory to spare. It may be above the model's own context, since it also sizes a CPU's KV store."""
     longest = longest_context(target.checkpoint, on_gpu=bool(target.placement.gpus))
     if longest and settings.target_engine == EngineName.NATIVE:
         return Limit(longest, "--target-engine native, which lacks longrope on a GPU")
     if own := target.checkpoint.own_context:
-        return Limit(min(max(own, USUAL_CONTEXT), _MOST), "the most that the server takes")
+        contexts = 1 if target.placement.gpus else _CPU_CONTEXTS
+        return Limit(min(max(contexts * own, USUAL_CONTEXT), _MOST), "the most that the server takes")
     return Limit(USUAL_CONTEXT, "the default for a model whose config names none. --max-context sets another")
 
 

@@ -85,8 +85,8 @@ class Everyday(Section):
         ENGINES,
         None,
         "For the KV of both models together, such as `4GB` or `512MiB`. Running requests share it, and "
-        "what they leave keeps prefixes for later ones. Left out: on a GPU most of the free memory, and on a CPU as "
-        "much as one context takes.",
+        "what they leave keeps prefixes for later ones. Left out: on a GPU most of the free memory, and on a CPU "
+        "`max-context` tokens, or without that up to two of the model's contexts.",
     )
     host: Name = setting(NO_MODEL, "127.0.0.1", "The address to listen on. Beyond loopback, set `api-key`.")
     openai_port: Port = setting(NO_MODEL, 9000, "The port of the OpenAI endpoint, and of `/health` for probes.")
