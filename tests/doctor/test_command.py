@@ -75,6 +75,13 @@ def test_settings_that_cannot_run_fail_before_any_weights_load(doctor, flags, ca
     assert (status, cause in report, f"Remedy: {remedy}" in report, "loads: in" in report) == (1, True, True, False)
 
 
+def test_a_file_without_keys_fails_as_it_does_at_the_start(doctor, tmp_path):
+    (file := tmp_path / "keys").write_text("# none yet\n")
+    status, report = doctor("--quick", f"--api-key-file={file}")
+    assert (status, "Remedy: Put a key on a line of it." in report) == (1, True)
+    assert doctor("--quick", f"--api-key-file={file}", "--api-key=given")[0] == 0
+
+
 def rewritten(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / "model.safetensors").read_bytes()))
 

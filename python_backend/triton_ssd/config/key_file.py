@@ -1,6 +1,7 @@
 """Reads the file of API keys. No message shows a line of it, since the line may hold a key."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from triton_ssd.errors import StartupError
@@ -24,6 +25,13 @@ def read_key_file(name: str) -> list[str]:
             if not _KEY.fullmatch(key):
                 raise StartupError(f"Line {number} of {name} is not an API key.", _FORMAT)
             keys.append(key)
+    return keys
+
+
+def keys_at_start(name: str, beside: Sequence[str] | None) -> list[str]:
+    """The file's keys. It may have none only if others are given `beside` it, or nobody could use the server."""
+    if not ((keys := read_key_file(name)) or beside):
+        raise StartupError(f"{name} has no API key.", "Put a key on a line of it.")
     return keys
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from triton_ssd.checkpoints.hub import download, is_folder_name
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import check_pair, with_draft
-from triton_ssd.config.key_file import read_key_file
+from triton_ssd.config.key_file import keys_at_start
 from triton_ssd.config.memory import check_memory, memory_needed
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
@@ -87,7 +87,7 @@ def _chat_template(settings: Settings) -> Iterator[Finding]:
 
 def _keys(settings: Settings) -> Iterator[Finding]:
     if settings.api_key_file:
-        read_key_file(settings.api_key_file)
+        keys_at_start(settings.api_key_file, settings.api_key)
         yield Finding(Status.OK, "keys", f"{settings.api_key_file} can be read")
 
 

@@ -5,7 +5,7 @@ import hmac
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 
-from triton_ssd.config.key_file import read_key_file
+from triton_ssd.config.key_file import keys_at_start, read_key_file
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd_client.keys import GRPC_KEY_HEADER, KEY_HEADER, key_digest
@@ -19,10 +19,8 @@ class Keys:
     def __init__(self, settings: Settings) -> None:
         self._given, self._file = settings.api_key or (), settings.api_key_file
         self._secret = secrets.token_bytes(32)
-        self._from_file = read_key_file(self._file) if self._file else []
+        self._from_file = keys_at_start(self._file, self._given) if self._file else []
         self._tenants = self._tenants_with(self._from_file)
-        if self._file and not self._tenants:
-            raise StartupError(f"{self._file} has no API key.", "Put a key on a line of it.")
 
     def tenant(self, headers: Mapping[str, str]) -> str | None:
         """None if the headers show no valid key. It is empty on a server that can have only one tenant."""
