@@ -93,9 +93,11 @@ def test_answers_of_one_token_give_no_verdict():
 def test_the_file_keeps_what_was_given_and_holds_in_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = {"target": './a "b" é', "draft": "ngram", "kv-memory": "1GB", "http-port": 8100, "mode": "ar"}
-    text = settings_file(Settings.parse(given), Label("sd", 3, (("confidence", 0.4),)), ["why"])
+    files = {"chat-template": "chat.jinja", "api-key-file": "keys"}
+    text = settings_file(Settings.parse(given | files), Label("sd", 3, (("confidence", 0.4),)), ["why"])
     assert text.startswith("# why\n")
     changed = {"target": f'{tmp_path}/a "b" é', "kv-memory": 10**9, "mode": "sd", "lookahead": 3, "confidence": 0.4}
+    changed |= {setting: f"{tmp_path}/{name}" for setting, name in files.items()}
     assert tomllib.loads(text) == given | changed
 
 

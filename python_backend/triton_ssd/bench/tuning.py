@@ -104,8 +104,8 @@ def settings_file(settings: Settings, chosen: Label, comments: Sequence[str]) ->
     for role, name in {"target": settings.target, "draft": settings.draft_model}.items():
         if name:
             values[role] = str(Path(name).expanduser().absolute()) if is_folder_name(name) else name
-    if settings.chat_template:
-        values["chat_template"] = str(Path(settings.chat_template).expanduser().absolute())
+    for setting in values.keys() & {"chat_template", "api_key_file"}:
+        values[setting] = str(Path(values[setting]).expanduser().absolute())
     values |= {"mode": chosen.mode, **choices_of(chosen)}
     document = tomlkit.document()
     for comment in [*comments, *([f"The API key is left out: give it in {KEY_VARIABLE}."] if settings.api_key else [])]:
