@@ -39,6 +39,8 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, data):
         (b"lookahead = true", "cannot be True"),
         (b'dtype = "int3"', r"Use auto\|int4\|int8"),
         (b'target-device = "gpu"', "such as cpu"),
+        *((b'%s = "~no-slash"' % name, "start with ~/") for name in (b"target", b"draft", b"chat-template")),
+        (b'api-key-file = "~keys.txt"', "start with ~/"),
         (b"mode = sd", "line 1"),
         (b"max-context = 8\nmax_context = 9", "max-context and max_context in .* are the same setting"),
         (b'[server]\nmode = "sd"', r"\[server\] in .* is not a setting.\nWrite settings under no heading"),

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from triton_ssd.api.values import AnyCase, Number, Real
-from triton_ssd.config.value_types import DeviceName, Keys, Name, Options, Origins, Port, Seconds, Size
+from triton_ssd.config.value_types import DeviceName, Keys, Location, Name, Options, Origins, Port, Seconds, Size
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, Fallback, Mode, ProposalShape
@@ -44,12 +44,12 @@ class Section(BaseModel):
 class Everyday(Section):
     heading = "Everyday settings"
 
-    target: Name = setting(
+    target: Location = setting(
         ALL_MODELS,
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "The model whose output you get: a hub name, a folder, a GGUF file, or REPOSITORY:Q4_K_M.",
     )
-    draft: Name | None = setting(
+    draft: Location | None = setting(
         ORCHESTRATOR | ENGINES,
         None,
         "A small model with the target's tokenizer, or `ngram` for lookup in prompt and output. "
@@ -100,7 +100,7 @@ class Everyday(Section):
         "own cached prefixes and share of the batch, repeat the flag or write a TOML list.",
         repr=False,
     )
-    api_key_file: Name | None = setting(
+    api_key_file: Location | None = setting(
         NO_MODEL, None, "A file of further keys, one on a line. The running server follows its changes."
     )
 
@@ -152,7 +152,7 @@ class Chat(Section):
         "The web pages that may call the server from a browser, such as `https://chat.example.com`, "
         "with commas between them. `*` is any. Left out: none.",
     )
-    chat_template: Name | None = setting(
+    chat_template: Location | None = setting(
         PREPROCESSING, None, "A file of Jinja, in place of the target's chat template."
     )
     chat_template_kwargs: Options | None = setting(

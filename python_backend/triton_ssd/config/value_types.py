@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
@@ -16,6 +17,14 @@ _USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 def _check_device(text: str) -> str:
     Device.parse(text)
     return text
+
+
+def _check_home(name: str) -> str:
+    try:
+        Path(name).expanduser()
+    except RuntimeError:
+        raise ValueError("its ~ names no user's home. For your own, start with ~/") from None
+    return name
 
 
 def _as_origins(value: object) -> str:
@@ -43,6 +52,7 @@ def _as_json_object(value: object) -> str:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
+Location = Annotated[Name, AfterValidator(_check_home)]  # a path, or a model's name on the hub
 Origins = Annotated[Name, BeforeValidator(_as_origins)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 Size = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(gt=0, lt=2**50)]
