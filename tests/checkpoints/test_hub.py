@@ -186,6 +186,17 @@ def test_a_copy_that_another_program_cached_needs_no_hub_and_names_what_is_unche
     assert "open/target runs as it is cached, without adapter_config.json." in caplog.text
 
 
+def test_once_the_hub_has_failed_a_start_no_model_asks_it_again(local_hub, tiny, monkeypatch):
+    for file in tiny().iterdir():
+        hf_hub_download("open/target", file.name)
+    del local_hub.repos["open/target"]
+    for name, value in local_hub.env.items():
+        monkeypatch.setenv(name, value)
+    local_hub.requests.clear()
+    with running_server(Settings.parse({"target": "open/target", "draft": "ngram"} | free_ports())):
+        assert len(local_hub.requests) == 1
+
+
 def test_a_hub_that_is_down(local_hub):
     local_hub.shutdown()
     local_hub.server_close()

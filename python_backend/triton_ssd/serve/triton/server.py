@@ -104,6 +104,9 @@ def running_triton(
         shared_status = SharedStatus.create(shared_status_file := Path(scratch, "shared_status"))
         environment = runtime.environment(Path(scratch)) | {VARIABLE: str(shared_status_file)}
         environment.pop(KEY_VARIABLE, None)
+        if any(plan.checkpoint.doubts for plan in plans):
+            # Each model would wait for the hub again, and one that reached it could find other files than the rest.
+            environment["HF_HUB_OFFLINE"] = "1"
         log.triton_errors.clear()  # They were an earlier Triton's.
         process = TritonProcess([*runtime.command(Path(scratch)), *flags], environment, log.path)
         try:
