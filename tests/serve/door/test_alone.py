@@ -109,6 +109,15 @@ def test_a_refused_grpc_call_gets_one_line(door, method, key, data, expected):
     assert logged(door.log, label) == expected
 
 
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
+def test_a_fault_of_the_door_on_grpc_is_not_put_down_to_the_client(door, monkeypatch, method):
+    monkeypatch.setattr(grpc_port, "check_message", lambda *_: 1 / 0)
+    request = wire.message("a", label=f"fault-{method}")
+    with wire.channel(door) as channel, pytest.raises(grpc.RpcError):
+        list(wire.stream(channel, [request], KEY, method=f"{SERVICE}/{method}"))
+    assert logged(door.log, request.id) == (500, "error", "-")
+
+
 @pytest.mark.parametrize("codes", ["false", "true"])
 def test_each_request_of_a_stream_gets_a_line_and_the_stream_gets_none(door, codes):
     before, request = len(accesses(door.log)), wire.message(SECRET, label=f"in-stream-{codes}", max_tokens=1)

@@ -118,6 +118,9 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             _end(context, access, error.code(), error.details() or "")
         except grpc.aio.InternalError:  # The client has left during a write.
             pass
+        except Exception:
+            access.failed(HTTPStatus.INTERNAL_SERVER_ERROR, "")
+            raise
         finally:
             self._calls -= keyed
             if not (stream and stream.is_logged):
@@ -221,6 +224,9 @@ class _Stream:
             response.infer_response.parameters["triton_final_response"].bool_param = True
             self._take(access, response.SerializeToString())
             access.failed(refusal.status, str(refusal))
+        except Exception:
+            access.failed(HTTPStatus.INTERNAL_SERVER_ERROR, "")
+            raise
         if self._ending:
             raise self._ending
 
