@@ -64,7 +64,10 @@ class Batch:
         return not sequence.round and sequence not in self.running
 
     def giving_way_to(self, tenant: str) -> Sequence | None:
-        """In a full queue: the last sequence of the tenant with the most, if this tenant would still have no more."""
+        """The sequence that leaves a full queue for a new one of this tenant, if any.
+
+        It is the last in line of the tenant with the most sequences, who must not end up with fewer than this one.
+        """
         most = max((each.sequences for each in self._tenants.values()), key=len)
         if len(most) < len(self._tenants.get(tenant, _Tenant()).sequences) + 2:
             return None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from enum import IntEnum
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +45,8 @@ def choose(model: str, files: Iterable[str], tag: str) -> Choice:
         best = [file for file in best if names[file].lower() == _name(tag).lower()] or best
     if len(best) == 1:
         return Choice(shards(best[0]), fits[best[0]])
-    if not (offered := [names[file] for file in best or names if best or not _COMPANION.search(file)]):
+    offered = [names[file] for file in best or filterfalse(_COMPANION.search, names)]
+    if not offered:
         raise StartupError(f"{model} has no GGUF file.", "Leave out the colon and what follows it.")
     cause = f"{model} has {'several GGUF models' if best else 'no GGUF model'}{f' for {tag}' if tag else ''}."
     remedy = "After the colon, give the end of one of these names" if tag else "Name the file of one"

@@ -54,6 +54,7 @@ def read_object(body: bytes) -> Json:
 
 
 def _integer(text: str) -> int:
+    """With `int` or `float` itself, the parser would stay in C for a whole list of numbers."""
     return int(text)
 
 
