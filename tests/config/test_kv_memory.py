@@ -1,9 +1,12 @@
+import os
 import tempfile
 
+import psutil
 import pytest
 import torch
 
 from tests.support.gpu import HAS_GPU
+from triton_ssd.backend import private_folder
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.config.memory import free_gpu_memory
 from triton_ssd.config.plans import plan_draft, plan_target
@@ -106,6 +109,17 @@ def test_a_gpu_tells_its_free_memory():
 def test_the_models_of_one_server_go_by_the_first_measurement(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert [PrivateFolder().agree("free", lambda free=free: [free]) for free in (80, 20)] == [[80], [80]]
+
+
+def test_a_server_with_the_pid_of_a_killed_one_measures_anew(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    ticks = private_folder._start_ticks(os.getppid())
+    assert ticks / os.sysconf("SC_CLK_TCK") == pytest.approx(
+        psutil.Process(os.getppid()).create_time() - psutil.boot_time(), abs=2
+    )
+    PrivateFolder().agree("free", lambda: [80])
+    monkeypatch.setattr(private_folder, "_start_ticks", lambda pid: ticks + 1)
+    assert PrivateFolder().agree("free", lambda: [20]) == [20]
 
 
 def test_a_family_with_other_names_for_its_sizes(tiny):

@@ -23,7 +23,9 @@ SECRET_BYTES = 32
 class PrivateFolder:
     def __init__(self) -> None:
         # Every stub is a child of the server, so this name needs no setting, even under a stock tritonserver.
-        self._path = Path(tempfile.gettempdir(), f"triton-ssd-{os.getuid()}-{os.getppid()}")
+        # A container that restarts gives its server the same pid again, and must not find what was agreed before.
+        server = os.getppid()
+        self._path = Path(tempfile.gettempdir(), f"triton-ssd-{os.getuid()}-{server}-{_start_ticks(server)}")
         self._path.mkdir(mode=0o700, exist_ok=True)
         status = self._path.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
@@ -52,3 +54,9 @@ class PrivateFolder:
         self._user.unlink(missing_ok=True)
         if not any(self._path.glob("*.user")):
             shutil.rmtree(self._path, ignore_errors=True)
+
+
+def _start_ticks(pid: int) -> int:
+    """Since the boot. psutil gives this by the wall clock, which may be set between the loads of two models."""
+    fields_after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return int(fields_after_name[19])
