@@ -324,6 +324,10 @@ TWO_READS = [namespace(name, function("read")) for name in "ab"]
         ),
         ({"messages": [ASK], "output_config": {"format": {"type": "json_schema"}}}, "output_config.format.schema"),
         (
+            {"messages": [ASK], "output_config": {"format": {"type": "json_schema", "schema": None}}},
+            "output_config.format.schema",
+        ),
+        (
             {
                 "messages": [ASK, *use("1", "find", *[{"type": "tool_reference", "tool_name": "a"}] * 99)],
                 "tools": [tool("a", description="a" * 2**15)],
@@ -336,6 +340,13 @@ def test_what_was_asked_for_and_cannot_be_done_is_refused_by_its_place(fields, p
     with pytest.raises(ApiError, match=f"^{re.escape(place)}: ") as caught:
         request_of(fields)
     assert caught.value.param == place
+
+
+@pytest.mark.parametrize("beside", [{}, {"name": "path"}, {"description": None}])
+def test_a_schema_in_messages_is_checked_whatever_stands_beside_it(beside):
+    form = {"type": "json_schema", "schema": PATH, **beside}
+    _, options = request_of({"messages": [ASK], "output_config": {"format": form}})
+    assert (options["guided_decoding_guide"], options.get("guided_decoding_strict")) == (PATH, None)
 
 
 @dataclass

@@ -5,15 +5,16 @@ from typing import Literal
 from pydantic import Field
 
 from triton_ssd.api.messages import Closed, TextParts
+from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
 from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.messages.conversation import Message, add_messages
 from triton_ssd.serve.gateway.messages.tools import HOSTED_SEARCH, function_of, is_hosted
 from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient
 from triton_ssd.serve.gateway.translation import TranslatedBody, Translation
+from triton_ssd_client import Options
 
 _NAMES = {
     "stop": "stop_sequences",
-    "guided_json": "output_config.format.schema",
     "response_format": "output_config.format",
     "response_format.json_schema": "output_config.format.schema",
 }
@@ -29,9 +30,16 @@ class _ThinkingOptions(Lenient):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
+class _Format(ResponseFormat):
+    def options(self) -> Options:
+        """This API promises a valid answer, so a constraint that cannot be enforced is checked at the end."""
+        options = super().options()
+        return options | {"guided_decoding_strict": options.get("guided_decoding_strict") or None}
+
+
 class _OutputOptions(Closed):
     effort: str | None = None
-    format: Json | None = None
+    format: _Format | None = None
 
 
 class CountBody(TranslatedBody):
@@ -64,15 +72,8 @@ class CountBody(TranslatedBody):
         return super().chat_fields() | {
             "tool_choice": {"any": "required", "tool": named}.get(self.tool_choice.type, self.tool_choice.type),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-            **self._format_fields(),
+            "response_format": self.output_config.format,
         }
-
-    def _format_fields(self) -> Json:
-        """This API promises a valid answer, as `guided_json` does and `response_format` does not."""
-        form = self.output_config.format
-        if form and form.keys() == {"type", "schema"} and form["type"] == "json_schema":
-            return {"guided_json": form["schema"]}
-        return {"response_format": form}
 
     def translated(self) -> Translation:
         chat = Translation(_NAMES, schema_key="input_schema")
