@@ -3,6 +3,8 @@
 import asyncio
 import json
 import re
+import threading
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
@@ -20,13 +22,18 @@ from tests.support.templates import TEMPLATES
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.prompting import Prompter
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.config.settings import Settings
 from triton_ssd.serve.gateway import blocks, responding
+from triton_ssd.serve.gateway.app import openai_port
 from triton_ssd.serve.gateway.errors import ApiError, refusal
 from triton_ssd.serve.gateway.messages.answer import MessagesAnswer
 from triton_ssd.serve.gateway.messages.body import MessagesBody
 from triton_ssd.serve.gateway.responses.answer import ResponsesAnswer
 from triton_ssd.serve.gateway.responses.body import ResponsesBody
 from triton_ssd.serve.gateway.responses.memory import ItemMemory
+from triton_ssd.serve.gateway.translation import Translation
+from triton_ssd.serve.gateway.upstream import Upstream
+from triton_ssd.serve.health import Health, State
 from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Completion, Logprob
@@ -424,6 +431,41 @@ def test_an_item_that_is_in_use_outlasts_a_newer_one():
         memory.keep("", {"id": name, "text": name * 1000})
         memory.find("", "a")
     assert [bool(memory.find("", name)) for name in "abc"] == [True, False, True]
+
+
+NAMED_TOOL = {"type": "tool_reference", "tool_name": "a"}
+ADDED_TOOL = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "a"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "on_the_loop"),
+    [
+        ("/v1/responses", {"input": [ASK]}, True),
+        ("/v1/responses", {"input": [ASK, {"id": "msg_1"}]}, False),
+        ("/v1/messages", {"messages": [ASK, *use("1", "a", text("B"))], "max_tokens": 1}, True),
+        ("/v1/messages", {"messages": [ASK, *use("1", "a", NAMED_TOOL)], "max_tokens": 1}, False),
+        ("/v1/messages/count_tokens", {"messages": [ASK, said("system", ADDED_TOOL)]}, False),
+    ],
+)
+def test_a_small_body_with_references_is_translated_off_the_event_loop(monkeypatch, path, fields, on_the_loop):
+    threads = []
+
+    def note_the_thread(*_, **__):
+        threads.append(threading.current_thread())
+        raise refusal("model", "the test has seen enough")
+
+    async def post():
+        access = SimpleNamespace(failed=lambda *_: None)
+        state = {"access": access, "tenant": "", "response_headers": defaultdict(str)}
+        transport = httpx2.ASGITransport(lambda scope, *rest: port.app(scope | {"state": state}, *rest))
+        async with httpx2.AsyncClient(transport=transport, base_url="http://gateway") as client:
+            return await client.post(path, json=fields)
+
+    monkeypatch.setattr(Translation, "__init__", note_the_thread)
+    upstream = Upstream(Settings(), None, ChatFormat(), {}, 9)
+    port = openai_port(Settings(), SimpleNamespace(health=lambda: Health(State.READY), upstream=upstream))
+    assert asyncio.run(post()).status_code == 400
+    assert [each is threading.current_thread() for each in threads] == [on_the_loop]
 
 
 def test_logprobs_past_the_limit_are_refused_by_name(monkeypatch):

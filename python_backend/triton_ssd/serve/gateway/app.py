@@ -13,10 +13,11 @@ from fastapi.responses import JSONResponse, Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
+from triton_ssd.api.declaration import MAX_INPUT_BYTES
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal
-from triton_ssd.serve.door.offload import convert
+from triton_ssd.serve.door.offload import LARGE_BYTES, convert
 from triton_ssd.serve.gateway.completions.answers import CompletionsAnswer
 from triton_ssd.serve.gateway.completions.bodies import ChatBody, CompletionBody
 from triton_ssd.serve.gateway.errors import ANTHROPIC_ROUTES, ApiError, error_body
@@ -129,13 +130,14 @@ class _Api:
         body = await convert(len(data), _GENERATING[request.scope["route"].path].parse, data)
         admission: asyncio.Future[int] = asyncio.Future()
         upstream = replace(self._upstream(request, body), on_admission=admission.set_result if body.stream else None)
-        answer = await convert(len(data), self._generating[type(body)], body, upstream)
+        answer = await convert(_translated_size(data, body), self._generating[type(body)], body, upstream)
         return StreamResponse(answer, admission) if body.stream else await whole_response(answer)
 
     async def tokenize(self, request: Request) -> Response:
         data = await request.body()
         body = await convert(len(data), _TOKENIZING[request.scope["route"].path].parse, data)
-        answer = await convert(len(data), self._tokenizing[type(body)], body, self._upstream(request, body))
+        upstream = self._upstream(request, body)
+        answer = await convert(_translated_size(data, body), self._tokenizing[type(body)], body, upstream)
         return await whole_response(answer)
 
     def _upstream(self, request: Request, body: JsonBody) -> Upstream:
@@ -149,6 +151,11 @@ class _Api:
         if name and (served := self._settings.served_model_name) not in (None, name):
             message = f"the model {name!r:.100} does not exist; this server has {served}"
             raise ApiError(HTTPStatus.NOT_FOUND, message, "model", "model_not_found")
+
+
+def _translated_size(data: bytes, body: JsonBody) -> int:
+    """A few references may stand for the longest prompt. A body that is large anyway is not searched for them."""
+    return MAX_INPUT_BYTES if len(data) <= LARGE_BYTES and body.has_references() else len(data)
 
 
 async def _error_response(request: Request, error: Exception) -> JSONResponse:

@@ -71,6 +71,10 @@ class JsonBody(BaseModel):
     def check(self) -> None:
         """The rules that hold between its fields."""
 
+    def has_references(self) -> bool:
+        """Whether it names something that its translation writes out in full."""
+        return False
+
 
 def validated(kind: type[_Model], fields: object, place: str = "") -> _Model:
     """`place` is where the fields stand in the body."""

@@ -63,6 +63,9 @@ class CountBody(TranslatedBody):
     def wants_thoughts(self) -> bool:
         return bool(self.thinking and self.thinking.type != "disabled")
 
+    def has_references(self) -> bool:
+        return any(message.has_references() for message in self.messages)
+
     def check(self) -> None:
         if (self.tool_choice.type == "tool") != bool(self.tool_choice.name):
             raise refusal("tool_choice.name", "expected one with the type tool, and with no other")

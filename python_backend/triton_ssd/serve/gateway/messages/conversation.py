@@ -1,6 +1,7 @@
 """The `messages` of `/v1/messages`, as those of a chat."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -79,6 +80,12 @@ class Message(Closed):
     output_config: _TurnOptions = _TurnOptions()
     clear_at: Literal["never", "next_user_message"] = "never"
 
+    def has_references(self) -> bool:
+        """They stand in the results of tools, and in changes of tools."""
+        contents = [block["content"] for block in self.content if isinstance(block.get("content"), list)]
+        changed = [block.get("tool") for block in self.content]
+        return any(map(_is_reference, chain(changed, *contents)))
+
 
 def add_messages(chat: Translation, messages: Sequence[Message]) -> None:
     """The chat must have its tools already."""
@@ -125,12 +132,15 @@ def _is_remark(text: str) -> bool:
     return text == "Tool loaded." or (text.startswith("<system-reminder>") and text.endswith("</system-reminder>"))
 
 
+def _is_reference(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_reference"
+
+
 def _with_tools_described(chat: Translation, block: Json) -> Json:
     """A search for tools gives only their names."""
 
     def expanded(part: Any) -> Any:
-        is_reference = isinstance(part, dict) and part.get("type") == "tool_reference"
-        return _description(chat, str(part.get("tool_name"))) if is_reference else part
+        return _description(chat, str(part.get("tool_name"))) if _is_reference(part) else part
 
     parts = block.get("content")
     return block | {"content": [*map(expanded, parts)]} if isinstance(parts, list) else block

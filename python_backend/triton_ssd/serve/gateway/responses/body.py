@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from triton_ssd.api.messages import Closed, Text
 from triton_ssd.serve.gateway.completions.bodies import IGNORED
 from triton_ssd.serve.gateway.errors import refusal, unsupported
-from triton_ssd.serve.gateway.responses.conversation import Conversation, FindItem, ReasoningOptions
+from triton_ssd.serve.gateway.responses.conversation import Conversation, FindItem, ReasoningOptions, is_reference
 from triton_ssd.serve.gateway.responses.tools import function_name, is_hosted
 from triton_ssd.serve.gateway.shapes import BoundedList, Json, of_kind
 from triton_ssd.serve.gateway.translation import TranslatedBody
@@ -68,6 +68,9 @@ class ResponsesBody(TranslatedBody):
     top_logprobs: int = 0
     metadata: dict[str, str] = Field(default_factory=dict)
     store: bool = True
+
+    def has_references(self) -> bool:
+        return any(map(is_reference, self.input))
 
     def chat_fields(self) -> Json:
         return super().chat_fields() | {

@@ -198,11 +198,16 @@ class Conversation(Translation):
         return any(message["role"] != "system" for message in self.messages)
 
 
+def is_reference(item: Json) -> bool:
+    """Its type may be left out."""
+    return item.get("type") == "item_reference" or {key for key in item if item[key] is not None} == {"id"}
+
+
 def _resolved(items: Iterable[Json], find: FindItem) -> Iterator[Json]:
     """With each reference replaced by its item. A short body could otherwise stand for any number of bytes."""
     size = 0
     for index, item in enumerate(items):
-        if item.get("type") != "item_reference" and {key for key in item if item[key] is not None} != {"id"}:
+        if not is_reference(item):
             yield item
             continue
         data = find(validated(_Reference, item, f"input.{index}").id)
