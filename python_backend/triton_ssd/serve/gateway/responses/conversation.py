@@ -122,6 +122,11 @@ class Conversation(Translation):
     def __init__(self, names: Mapping[str, str]) -> None:
         super().__init__(names, schema_key="parameters")
         self.callees: dict[str, Callee] = {}  # by the names that the model knows
+        self._has_turns = False
+
+    def add(self, message: Json, place: str) -> None:
+        super().add(message, place)
+        self._has_turns |= message["role"] != "system"
 
     def offer_tools(self, tools: list[Json], place: str) -> None:
         """Deferred tools stay out of the prompt only if the client has a search with which the model can find them."""
@@ -192,10 +197,6 @@ class Conversation(Translation):
 
     def _ends_in_answer(self) -> bool:
         return bool(self.messages) and self.messages[-1]["role"] == "assistant"
-
-    @property
-    def _has_turns(self) -> bool:
-        return any(message["role"] != "system" for message in self.messages)
 
 
 def is_reference(item: Json) -> bool:
