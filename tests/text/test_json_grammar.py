@@ -345,6 +345,27 @@ def test_a_finished_value_is_checked_as_the_grammar_reads_its_schema(schema, val
     assert found == ["", named]
 
 
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+
+
+@pytest.mark.parametrize(
+    ("inner", "valid"),
+    [
+        ({**DRAFT_7, "type": "string", "pattern": r"^\p{Lu}$"}, "A"),
+        ({**DRAFT_7, "type": "number", "multipleOf": 0.1}, 0.3),
+        ({"$ref": "#one"}, 1),
+        ({"$id": "#/properties/a", "allOf": [{"$ref": "#/definitions/one"}]}, 1),
+        ({"const": DRAFT_7}, DRAFT_7),
+        ({**record(**{"$schema": STRING}), "additionalProperties": False}, DRAFT_7),
+    ],
+)
+def test_the_check_reads_a_part_in_an_older_draft_as_the_grammar_does(inner, valid):
+    schema = {**record(a=inner), "definitions": {"one": {"$id": "#one", "const": 1}}}
+    check(schema, [{"a": valid}], [{"a": None}])
+    assert not broken_constraint(json.dumps(schema), json.dumps({"a": valid}))
+    assert broken_constraint(json.dumps(schema), '{"a": null}')
+
+
 def test_the_check_agrees_with_the_oracle_on_random_schemas():
     seen = Counter()
     for seed in range(100):

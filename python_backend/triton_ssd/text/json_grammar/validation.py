@@ -14,16 +14,34 @@ from triton_ssd.text.json_grammar.schemas import in_latest_draft, is_number
 
 Errors = Iterator[ValidationError]
 
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+
 
 def broken_constraint(schema: str, text: str) -> str:
     """Its keyword and its place, or nothing. It quotes none of the value, because the log gets it too."""
-    body = json.loads(schema)
-    body.pop("$schema", None)  # A reference to the root would switch to that draft's own validator.
+    body = _in_one_draft(json.loads(schema))
     validator = _Validator(body, registry=Registry())  # With a registry of its own, it fetches no address.
     if not (error := next(validator.iter_errors(json.loads(text)), None)):
         return ""
     place = "/".join(map(str, ["#", *error.absolute_schema_path][:-1]))
     return f"{error.validator or 'false'} at {place or '#':.200}"
+
+
+def _in_one_draft(schema: Any) -> Any:
+    """Any `$schema` would switch to that draft's own validator, and older drafts write an anchor as an `$id`."""
+    if isinstance(schema, list):
+        return [*map(_in_one_draft, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    body: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword in _BY_NAME and isinstance(value, dict):
+            body[keyword] = {name: _in_one_draft(inner) for name, inner in value.items()}
+        elif keyword == "$id" and isinstance(value, str) and value.startswith("#"):
+            body.setdefault("$anchor", value[1:])
+        elif keyword != "$schema":
+            body[keyword] = value if keyword in ("const", "enum") else _in_one_draft(value)
+    return body
 
 
 def _constraints(schema: Any) -> Iterable[tuple[str, Any]]:
