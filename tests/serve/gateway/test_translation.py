@@ -6,7 +6,7 @@ import re
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -25,6 +25,8 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.gateway import blocks, responding
 from triton_ssd.serve.gateway.app import openai_port
+from triton_ssd.serve.gateway.completions.answers import CompletionsAnswer
+from triton_ssd.serve.gateway.completions.bodies import CompletionBody
 from triton_ssd.serve.gateway.errors import ApiError, refusal
 from triton_ssd.serve.gateway.messages.answer import MessagesAnswer
 from triton_ssd.serve.gateway.messages.body import MessagesBody
@@ -358,7 +360,10 @@ def test_a_schema_in_messages_is_checked_whatever_stands_beside_it(beside):
 
 @dataclass
 class Script:
-    """Stands in for the upstream. It gives these pieces, raises an error among them, and awaits a function."""
+    """Stands in for the upstream. It gives these pieces, raises an error among them, and awaits a function.
+
+    A piece is of the first choice, unless it comes in a pair with an index.
+    """
 
     pieces: list
     tenant: str = ""
@@ -373,7 +378,7 @@ class Script:
             if callable(piece):
                 await piece()
             else:
-                yield 0, piece
+                yield piece if isinstance(piece, tuple) else (0, piece)
 
 
 def piece(words, finish_reason=None, **rest):
@@ -522,6 +527,16 @@ def test_each_silence_is_broken_by_an_event_but_only_once_the_request_is_valid(m
     assert "event: error" in streamed(ANSWERS[api], late, admitted=True)
     with pytest.raises(ApiError, match="too long"):
         streamed(ANSWERS[api], late, admitted=False)
+
+
+def test_a_ping_never_follows_the_end_of_its_choice(monkeypatch):
+    monkeypatch.setattr(responding, "PING_SECONDS", 0.001)
+    answer_of = partial(CompletionsAnswer, CompletionBody.of({"prompt": ["a", "b"], "stream": True}))
+    body = streamed(answer_of, [piece("c", "stop"), None, (1, piece("d", "stop"))], admitted=True)
+    choices = [json.loads(data)["choices"][0] for data in re.findall(r"^data: (\{.*)", body, re.MULTILINE)]
+    sent = [(each["index"], each["finish_reason"]) for each in choices]
+    assert sent[sent.index((0, "stop")) + 1] == (1, None)
+    assert dict(sent) == {0: "stop", 1: "stop"}
 
 
 def test_a_long_silence_in_messages_has_empty_deltas_that_leave_the_answer_as_it_is(monkeypatch):

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from itertools import islice
 
 import msgspec
 
@@ -55,6 +56,8 @@ class CompletionsAnswer:
                 choice = self._choices[index].streamed(piece)
                 if choice or of_choice:
                     events.append(self._event(index, (choice or self._choices[index].idle()) | of_choice))
+                if piece.finish_reason:
+                    del self._choices[index]
                 for event in events:
                     yield event | of_answer
                     of_answer = {}
@@ -62,7 +65,9 @@ class CompletionsAnswer:
             yield {**self._envelope, "choices": [], "usage": self._usage.as_json()}
 
     def pings(self, prompt_tokens: int) -> list[Json]:
-        return self._opening_events() or [self._event(0, self._choices[0].idle())]
+        """A choice that has ended gets no more events, or a client would take it for unfinished."""
+        running = islice(self._choices.items(), 1)
+        return self._opening_events() or [self._event(index, choice.idle()) for index, choice in running]
 
     def failure(self, error: ApiError) -> list[Json]:
         return [openai_error(error)]
