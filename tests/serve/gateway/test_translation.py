@@ -283,6 +283,15 @@ def test_a_reminder_for_one_turn_is_gone_after_it_and_text_in_a_result_stays(pro
     assert later == ["Qask", "Qcall1", "Qdocument", "Qsource", "Qtitle", "Qfound"]
 
 
+def test_a_hosted_search_for_tools_is_left_out_of_the_history():
+    tools = [{"type": "tool_search"}, function("read", defer_loading=True)]
+    search = [
+        {"type": "tool_search_call", "call_id": None, "execution": "server", "arguments": {"paths": ["read"]}},
+        {"type": "tool_search_output", "call_id": None, "execution": "server", "tools": tools[1:]},
+    ]
+    assert request_of({"input": [ASK, *search], "tools": tools}) == request_of({"input": [ASK], "tools": tools})
+
+
 def test_long_names_in_long_namespaces_stay_apart():
     names = callable_names({"input": [ASK], "tools": [namespace(first * 9, function("f" * 128)) for first in "ab"]})
     assert len(set(names)) == 2

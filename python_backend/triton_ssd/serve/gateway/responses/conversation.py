@@ -139,8 +139,7 @@ class Conversation(Translation):
 
     def add_items(self, items: Iterable[Json], find: FindItem) -> None:
         for index, fields in enumerate(_resolved(items, find)):
-            # The text after a hosted tool's work tells what came of it.
-            if not str(fields.get("type")).startswith(HOSTED):
+            if not _is_hosted_work(fields):  # The text after it tells what came of it.
                 self._add_item(of_kind(_ITEMS, fields, f"input.{index}", default="message"), f"input.{index}")
 
     def _add_item(self, item: Closed, place: str) -> None:
@@ -197,6 +196,11 @@ class Conversation(Translation):
 
     def _ends_in_answer(self) -> bool:
         return bool(self.messages) and self.messages[-1]["role"] == "assistant"
+
+
+def _is_hosted_work(item: Json) -> bool:
+    kind = str(item.get("type"))
+    return kind.startswith(HOSTED) or (kind.startswith(SEARCH) and item.get("execution") == "server")
 
 
 def is_reference(item: Json) -> bool:
