@@ -26,6 +26,16 @@ def test_new_schemas_and_refusals_cost_no_new_process():
     assert call(os.getpid) == process != os.getpid()
 
 
+class TimerWhenRead:
+    def __reduce__(self):
+        return signal.getitimer, (signal.ITIMER_PROF,)
+
+
+def test_the_timer_of_one_call_cannot_end_the_next():
+    call(os.getpid)
+    assert call(tuple, TimerWhenRead()) == (0, 0)
+
+
 @pytest.mark.parametrize(
     "excess", [(bytearray, 2**32), (json.loads, "[" * 10**6), (signal.raise_signal, signal.SIGPROF)]
 )

@@ -91,6 +91,7 @@ def _serve() -> None:
         # This timer kills the process. It counts only the process's own use of a core, so load refuses no schema.
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
         result, error = _attempt(function, arguments)
+        signal.setitimer(signal.ITIMER_PROF, 0)  # Or its rest could run out while the next call is read.
         keep = psutil.Process().memory_info().rss <= _KEPT_BYTES
         pickle.dump((result, error, keep), sys.stdout.buffer)
         sys.stdout.buffer.flush()
