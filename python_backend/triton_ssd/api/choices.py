@@ -26,11 +26,12 @@ class Choices:
         """`answer` is a name that its choices share, and that no other client can guess. `values` are the inputs."""
         shared = {name: values[name] for name in sorted(values) if name not in _OWN}
         key = hashlib.blake2b(msgspec.msgpack.encode((answer, shared))).digest()
-        if not (kept := self._kept.get(key)):
-            self._keep(key, msgspec.msgpack.encode(request := make()))
-            return request
-        self._keep(key, kept)
-        return _with_own(msgspec.msgpack.decode(kept, type=Request), values)
+        if kept := self._kept.get(key):
+            self._keep(key, kept)  # It is the latest again.
+            return _with_own(msgspec.msgpack.decode(kept, type=Request), values)
+        request = make()
+        self._keep(key, msgspec.msgpack.encode(request))
+        return request
 
     def _keep(self, key: bytes, data: bytes) -> None:
         with self._lock:

@@ -157,9 +157,9 @@ class _Marks:
 
 def _listed(tools: Sequence[Json]) -> Sequence[Json]:
     """Tools stand at the top of a prompt. One that is loaded on the way stays out, so that the prefix is kept."""
-    return [
-        without(tool, "defer_loading") for tool in [each for each in tools if not each.get("defer_loading")] or tools
-    ]
+    not_deferred = [tool for tool in tools if not tool.get("defer_loading")]
+    listed = not_deferred or tools  # Without any, a template would not tell the model how to call one.
+    return [without(tool, "defer_loading") for tool in listed]
 
 
 def _with_mentions_hidden(message: Json) -> Json:

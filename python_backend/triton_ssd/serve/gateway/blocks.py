@@ -91,7 +91,7 @@ class Blocks:
             self.thought_tokens += round(
                 len(piece.token_ids) * len(parts.reasoning) / (len(parts.reasoning) + answered)
             )
-        yield from self._add(Kind.THOUGHT, parts.reasoning * self._thoughts)
+        yield from self._add(Kind.THOUGHT, parts.reasoning if self._thoughts else "")
         yield from self._add(Kind.TEXT, parts.content)
         for call in parts.calls:
             yield from self._add(Kind.CALL, call.arguments, call.name)

@@ -104,7 +104,7 @@ _UNENFORCED: dict[str, Any] = {  # each with the value that asks for nothing
 class Reader:
     def __init__(self, schema: Mapping[str, Any], rigour: Rigour) -> None:
         self.rigour = rigour
-        self.left_out = False  # whether any constraint has been
+        self.left_out = False  # whether it has left out a constraint that cannot be enforced
         self.root = Part("#", schema, _base_of(schema, ""))
         self._addressed = cache(lambda: {self.root.base: self.root} | dict(_addresses(self.root)))
         self._checked = cache(self._check)
