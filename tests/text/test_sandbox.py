@@ -47,6 +47,12 @@ def test_a_process_that_passes_a_limit_is_replaced(excess):
     assert call(abs, -1) == 1
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_signal_from_outside_is_no_verdict(number):
+    with pytest.raises(OSError, match=f"the code -{number}"):
+        call(signal.raise_signal, number)
+
+
 @pytest.mark.parametrize(
     ("regex", "reason"),
     [

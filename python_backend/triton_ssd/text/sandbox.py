@@ -21,6 +21,8 @@ _CPU_SECONDS = 4  # Real schemas take milliseconds.
 _MEMORY_BYTES = 2**31
 _STACK_BYTES = 2**20  # less than any thread has that will compile the rules again
 _KEPT_BYTES = 2**27  # A process that holds more after a call is not kept.
+# The timer, a full stack and a failed allocation. Any other signal, such as the OOM killer's, says nothing of the call.
+_LIMIT_SIGNALS = signal.SIGPROF, signal.SIGSEGV, signal.SIGABRT
 LIMITS = f"{_CPU_SECONDS} s of a core, 2 GB and 1 MB of stack"
 
 _threads = ThreadPoolExecutor(_PROCESSES, "sandbox")
@@ -50,7 +52,7 @@ def _call(function: Callable[..., Result], arguments: tuple[object, ...]) -> Any
         process.stdin.flush()
         reply = _Reply(*pickle.load(process.stdout))
     except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
-        if (code := _end(process)) < 0:  # A signal has ended it.
+        if -(code := _end(process)) in _LIMIT_SIGNALS:
             raise OverLimitError from error
         raise OSError(f"the process for schemas ended with the code {code}") from error
     if reply.keep:
