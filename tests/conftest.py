@@ -1,5 +1,7 @@
 import fcntl
+import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, file_download
@@ -126,3 +128,11 @@ def command(tmp_path):
     yield start
     for each in started:
         each.close()
+
+
+@pytest.fixture
+def unhurried_draft(monkeypatch):
+    """The target's outcome stops no draft, so a miss is a wrong guess and never a lost race."""
+    folder = Path(__file__).parent / "support" / "unhurried"
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(folder)

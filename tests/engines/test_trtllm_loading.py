@@ -62,9 +62,10 @@ def amend(folder, changes, name="config.json"):
 
 @pytest.mark.parametrize("trusted", [False, True])
 def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(run, folder, trusted):
+    """Its tokenizer is loaded to make a tokenizer.json for grammars."""
     amend(folder, OWN_CONFIG)
     run(remote_code=trusted)
-    assert ran(folder) == ["modeling"] * trusted
+    assert ran(folder) == ["modeling", "tokenization"] * trusted
 
 
 def test_a_config_that_stands_in_for_the_first_is_amended_too(run, folder):

@@ -8,7 +8,6 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import pytest
@@ -28,14 +27,6 @@ from triton_ssd_client import Client, UnavailableError
 
 # The bonus token of a whole proposal is then the best outcome, on any machine. Random weights are too unsure for that.
 FORESEEN = CLASSICAL | {"spread": "geometric"}
-
-
-@pytest.fixture
-def unhurried_draft(monkeypatch):
-    """The target's outcome stops no draft, so a miss is a wrong guess and never a lost race."""
-    folder = Path(__file__).parents[1] / "support" / "unhurried"
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-    monkeypatch.syspath_prepend(folder)
 
 
 def answers(urls, **options):

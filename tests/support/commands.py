@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import subprocess
 import sys
 import time
@@ -35,6 +36,13 @@ def parsed_settings(arguments):
     return load_settings(file, {key: values[key] for key in Settings.model_fields if key in values})
 
 
+def _as_from_a_terminal(open_files):
+    """Tests that a script has put in the background ignore SIGINT, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if open_files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
+
+
 class Command:
     def __init__(self, scratch, *arguments, env=None, open_files=None):
         """`open_files` is the soft and the hard limit."""
@@ -50,7 +58,7 @@ class Command:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                preexec_fn=open_files and partial(resource.setrlimit, resource.RLIMIT_NOFILE, open_files),
+                preexec_fn=partial(_as_from_a_terminal, open_files),
             )
 
     @property

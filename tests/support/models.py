@@ -149,6 +149,7 @@ def oracle_logits(folder, tokens):
     return _oracle(folder)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
+@torch.inference_mode()
 def oracle_generate(folder, prompt, count, **options):
     """`generate` on the model alone: greedy, and going on past any end token, unless the options say otherwise."""
     inputs, options = torch.tensor([prompt]), {"do_sample": False, "eos_token_id": None} | options

@@ -1,6 +1,7 @@
 """From a chat with tools or a schema to its prompt and its grammar."""
 
 import json
+from queue import LifoQueue
 
 import pytest
 
@@ -215,6 +216,7 @@ def test_a_trial_that_could_not_run_is_not_held_against_the_schema(chats, monkey
     inputs = {"guided_decoding_guide": {"const": "tried twice"}}
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr("sys.executable", "/absent")
+        patch.setattr("triton_ssd.text.sandbox._idle", LifoQueue())
         chats["prompted"](**inputs)
     assert chats["prompted"].allows('"tried twice"', **inputs)
 

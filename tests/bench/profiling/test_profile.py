@@ -39,6 +39,7 @@ def total(requests, name):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.usefixtures("unhurried_draft")
 def test_a_sweep_measures_each_variant_and_names_the_winner(profile, tmp_path):
     fixed = ("--proposal=chain", "--confidence=0", "--fallback=redraft", "--long-match=0")
     run = profile(*fixed, "--clients=1,2", "--lookahead=1", "--branches=32", "--lookaheads=1,3", "--branch-counts=1")
