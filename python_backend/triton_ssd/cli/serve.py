@@ -1,5 +1,6 @@
 """`triton-ssd serve`."""
 
+import gc
 import signal
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
@@ -39,6 +40,7 @@ def _run_one_triton(service: "Service", verbose: bool) -> None:
 
     with started_triton(service, verbose) as server, closing(Supervisor(server, service.held_back)) as supervisor:
         try:
+            gc.freeze()  # Or each full collection would walk all that the libraries hold, while every stream waits.
             service.health = lambda: supervisor.health
             _announce(server)
             supervisor.watch()
