@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, file_download
+from transformers import dynamic_module_utils
 from transformers.utils import logging as transformers_logging
 
 from tests.support.gpu import HAS_GPU
@@ -37,6 +38,8 @@ def private_caches(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move with XDG_CACHE_HOME
         patch.setenv("XDG_CACHE_HOME", str(caches))
+        # A process can have only one folder for the code of checkpoints, since it is imported as one package.
+        patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(caches / "modules"))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-from transformers import dynamic_module_utils
 
 from tests.support.models import oracle_greedy
 from tests.support.own_code import ran, write_own_code
@@ -17,11 +16,6 @@ from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer import Tokenizer
 
 REFUSAL = "needs Python code of its own.*\n.*--trust-remote-code"
-
-
-@pytest.fixture(autouse=True)
-def private_modules(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.getbasetemp() / "modules"))
 
 
 @pytest.fixture
