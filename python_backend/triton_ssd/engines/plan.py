@@ -7,31 +7,21 @@ from typing import Any, Self
 
 from triton_ssd.checkpoints.config import switch_length
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.engines.capacity import Capacity, StoreCosts
 from triton_ssd.engines.choices import CAPABILITIES, Capabilities, Dtype, EngineName
 from triton_ssd.engines.devices import Placement
+from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, instruction_sets
 from triton_ssd.engines.native.families import count_weights
+from triton_ssd.engines.native.layers import Attention, Mixer
+from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
 from triton_ssd.text.tokenizer_files import file_for_grammars
 
 _QUANTIZED = (Dtype.INT4, Dtype.INT8)
 _WEIGHT_BYTES = {Dtype.INT4: 9 / 16, Dtype.INT8: 1, Dtype.BFLOAT16: 2, Dtype.FLOAT16: 2, Dtype.FLOAT32: 4}
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """The most that an engine will be asked to hold."""
-
-    context: int  # tokens in one sequence
-    sequences: int
-    kv_tokens: int  # in all sequences together, with their proposals and branches
-    prefill_chunk: int | None = None  # the most tokens of prompts to prefill in one call; None: any number
-    lookahead: int = MAX_LOOKAHEAD  # Only trtllm fixes this, and the next two, when it loads.
-    branches: int = 8  # of all sequences together
-    memory_share: float = 1.0  # of what the weights leave free on a GPU that both models use
 
 
 @dataclass(frozen=True)
@@ -69,17 +59,49 @@ class EnginePlan:
         return self.engine == EngineName.NATIVE and self.placement.gpu is None
 
     @property
+    def store_costs(self) -> StoreCosts:
+        return self._native_costs if self.engine == EngineName.NATIVE else StoreCosts(self._token_bytes_by_config)
+
+    @property
+    def store_sizes(self) -> StoreSizes:
+        return self.store_costs.sizes(self.capacity)
+
+    @property
     def token_bytes(self) -> int:
-        """The KV of one token."""
+        """What is kept of one token for as long as its sequence lives."""
+        return self.store_costs.token
+
+    @property
+    def _native_costs(self) -> StoreCosts:
+        shape = Architecture.of(self.checkpoint.text_config, self.max_context)
+        mixers = [self._as_stored(layer.mixer) for layer in shape.layers]
+        stores = 2 if self.switch_length else 1  # one for each rotation
+        return StoreCosts(
+            token=stores * sum(mixer.footprint.token * size for mixer, size in mixers),
+            recent=stores * sum(mixer.footprint.recent * size for mixer, size in mixers),
+            reach=shape.footprint.reach,
+            state=stores * shape.footprint.state * 4,
+            places_every_token=bool(self.switch_length),
+        )
+
+    def _as_stored(self, mixer: Mixer) -> tuple[Mixer, int]:
+        """With the bytes of one value. A recurrence replays its inputs, so they stay in float32."""
+        if not isinstance(mixer, Attention):
+            return mixer, 4
+        padding = -mixer.head_size % HEAD_MULTIPLE if self.is_exact else 0
+        return replace(mixer, head_size=mixer.head_size + padding), self._kv_value_bytes
+
+    @property
+    def _token_bytes_by_config(self) -> int:
         config = self.checkpoint.text_config
         layers = _first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
         heads = _first(config, "num_attention_heads", "n_head", "num_heads", "n_heads")
         size = config.get("head_dim") or _first(config, "hidden_size", "n_embd", "d_model") // heads or 1
-        if self.is_exact:
-            size += -size % HEAD_MULTIPLE
-        values = layers * 2 * int(config.get("num_key_value_heads") or heads) * int(size)
-        stores = 2 if self.engine == EngineName.NATIVE and self.switch_length else 1  # one for each rotation
-        return stores * values * (4 if self.dtype == Dtype.FLOAT32 else 2)
+        return layers * 2 * int(config.get("num_key_value_heads") or heads) * int(size) * self._kv_value_bytes
+
+    @property
+    def _kv_value_bytes(self) -> int:
+        return 4 if self.dtype == Dtype.FLOAT32 else 2
 
     @property
     def bytes_per_weight(self) -> float:
@@ -111,7 +133,7 @@ class EnginePlan:
 
     @property
     def kv_bytes(self) -> int:
-        return self.capacity.kv_tokens * self.token_bytes
+        return self.store_costs.bytes(self.capacity)
 
     def with_capacity(self, **changes: Any) -> Self:
         return replace(self, capacity=replace(self.capacity, **changes))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from triton_ssd.engines.capacity import Capacity
 from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
-from triton_ssd.engines.plan import Capacity
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import (
     MAX_DEPTH,
