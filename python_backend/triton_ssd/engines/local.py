@@ -196,14 +196,15 @@ class LocalTarget(_LocalEngine):
 
     def _prefilling(self, held: _Sequence) -> Prefilling:
         """A round stores a chunk, after taking over what a sequence with the same prefix stored in the last two."""
+        held.context.commit(())  # which frees what no later row reads
         return Prefilling(max(0, len(held.pending) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
 
     def _queries(self, held: _Sequence, proposal: Proposal, draws: Draws) -> list[SampleQuery]:
         """One for each leaf, with a row for each node that no earlier one has."""
         if held.pending:
             return [held.query((), count=0)] if held.unstored else []
-        if not self._has_mask(held):
-            return []
+        if not self._has_mask(held):  # The rest of a prompt is stored meanwhile, or it would add to the next chunk.
+            return [held.query((), count=0)] if held.unstored > 1 else []
         paths = verifiable(proposal, self.decoder.vocab_size) or ((),)
         shared = [-1, *(shared_length(*pair) for pair in pairwise(paths))]
         return [held.query(path, len(path) - depth, draws) for path, depth in zip(paths, shared, strict=True)]
@@ -260,7 +261,7 @@ class LocalDraft(_LocalEngine):
         held, tokens = self._open[sequence], readable(tokens, self.decoder.vocab_size)
         held.processor.extend(tokens)
         held.shortlist = held.shortlist and held.shortlist.after(tokens)
-        if held.pending or len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
+        if held.pending or held.unstored + len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
             held.pending += tokens
         else:
             held.context.commit(tokens)
@@ -282,8 +283,7 @@ class LocalDraft(_LocalEngine):
 
     @property
     def _free(self) -> int:
-        usage = self.usage()
-        return usage.total - usage.in_use
+        return self.usage().free
 
     def _context_left(self, held: _Sequence) -> int:
         return self.decoder.max_context - len(held.context.tokens) - len(held.pending)

@@ -184,6 +184,20 @@ class KvUsage:
     in_use: int = 0
     reusable: int = 0  # of closed sequences, kept for requests with the same prefix
     page_tokens: int = field(default=0, compare=False)  # Stored prefixes are shared in pages of this size. 0: never.
+    # Sliding and recurrent layers keep values only for a sequence's last tokens and its nodes, in a store of their own.
+    recent_total: int = 0  # 0 if the model has no such layers
+    recent_in_use: int = 0
+    reach: int = 0  # how many tokens before its own a row reads there
+    sequences: int = 0  # the most that may be open, since each has a recurrent state. 0: any number.
+    reserve: int = 0  # Each store is this much larger than its total, for the chunk of prompts in a pass.
+
+    @property
+    def free(self) -> int:
+        """How many new tokens and nodes a pass can store, if it evicts all that is reusable."""
+        free = self.total - self.in_use
+        if self.recent_total:
+            free = min(free, self.recent_total - self.recent_in_use)
+        return free + self.reserve
 
 
 @dataclass(frozen=True, slots=True)

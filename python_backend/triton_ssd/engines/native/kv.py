@@ -1,11 +1,26 @@
 """Which slot of the KV store holds which token of a sequence."""
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
-from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, SlotPool
-from triton_ssd.speculation.messages import KvUsage, Tokens
+import numpy as np
+
+from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, SlotPool, Slots
+from triton_ssd.speculation.messages import Tokens
+
+
+class Fold(NamedTuple):
+    """What a pass does with one sequence's recurrent state.
+
+    It takes the tokens from `start` to `stop` into the state. Those that have rows come first among the sequence's, in
+    order. Every later row goes on from that state along its own path, and leaves the state as it is.
+    """
+
+    path: int  # any of the sequence's
+    rows: range  # all of the sequence's
+    state: int  # It has taken in `start` tokens. If that is none, it counts as zeros, whatever it holds.
+    start: int
+    stop: int
+    saves: dict[int, int]  # by a length above `start` and up to `stop`: another state that gets a copy there
 
 
 class PagedContext:
@@ -19,15 +34,28 @@ class PagedContext:
     def __init__(self, pool: SlotPool, tokens: Tokens, max_context: int, salt: str = "") -> None:
         self.tokens = list(tokens)
         self.stored = 0
-        self._pool, self._salt = pool, salt
+        self.state: int | None = None  # Only a `ResumingContext` has one, and it has taken in `folded` tokens.
+        self.folded = 0
+        self.pool, self._salt = pool, salt
         self._slots = np.empty(max_context, np.int32)
         self._pages: list[Page] = []  # of the first stored tokens. The slots of the rest are this context's own.
         self._tree: dict[Tokens, int] = {}  # continuation -> its last token's slot; empty unless all is stored
 
     @property
-    def prefix(self) -> NDArray[np.int32]:
+    def prefix(self) -> Slots:
         """The slots of the stored tokens."""
         return self._slots[: self.stored]
+
+    def recent_slots(self) -> Slots:
+        """Those whose places a pass may read."""
+        return self._slots[:0]
+
+    def rewind_for(self, position: int) -> None:
+        """Before a pass with a row at this position. If that row reads what is forgotten, all tokens run again."""
+
+    def fold(self, path: int, rows: range) -> Fold | None:
+        """Once a pass has placed all its rows, of which these are this sequence's."""
+        return None
 
     def place(self, suffix: Tokens) -> tuple[list[int], int]:
         """Give every token a slot, and the suffix too. The caller fills the new ones.
@@ -36,10 +64,10 @@ class PagedContext:
         """
         old, length = self.stored, len(self.tokens)
         if old < length:
-            self._slots[old:length], self.stored = self._pool.take(length - old), length
+            self._slots[old:length], self.stored = self.pool.take(length - old), length
         nodes = [suffix[: depth + 1] for depth in range(len(suffix))]
         if new := [node for node in nodes if node not in self._tree]:
-            self._tree.update(zip(new, self._pool.take(len(new)), strict=True))
+            self._tree.update(zip(new, self.pool.take(len(new)), strict=True))
         return [self._tree[node] for node in nodes], old + len(nodes) - len(new)
 
     def has(self, path: Tokens) -> bool:
@@ -49,7 +77,7 @@ class PagedContext:
     def graft(self, path: Tokens, slot: int) -> None:
         """Take over a slot from the pool, which holds the last token of a continuation whose parent it has."""
         if self._tree.setdefault(path, slot) != slot:
-            self._pool.give_back([slot])
+            self.pool.give_back([slot])
 
     def commit(self, tokens: Tokens) -> None:
         if tokens:
@@ -57,28 +85,28 @@ class PagedContext:
             self._descend(tokens)
         while (start := self._shared) + PAGE_TOKENS <= self.stored:
             key = self._last_page, tuple(self.tokens[start : start + PAGE_TOKENS])
-            if page := self._pool.acquire(*key):
+            if page := self.pool.acquire(*key):
                 self._switch_to(page)
             else:
-                self._pages.append(self._pool.add(*key, self._slots[start : start + PAGE_TOKENS].tolist()))
+                self._pages.append(self.pool.add(*key, self._slots[start : start + PAGE_TOKENS].tolist()))
 
     def reuse(self, upcoming: Tokens) -> int:
         self.commit(())
         length, tokens = len(self.tokens), (*self.tokens, *upcoming)
-        while page := self._pool.acquire(self._last_page, tokens[self._shared : self._shared + PAGE_TOKENS]):
+        while page := self.pool.acquire(self._last_page, tokens[self._shared : self._shared + PAGE_TOKENS]):
             self.prune()
             self._switch_to(page)
         self.tokens += tokens[length : self.stored]
         return len(self.tokens) - length
 
     def prune(self) -> None:
-        self._pool.give_back(list(self._tree.values()))
+        self.pool.give_back(list(self._tree.values()))
         self._tree = {}
 
     def close(self) -> None:
         self.prune()
-        self._pool.give_back(self._slots[self._shared : self.stored].tolist())
-        self._pool.release(self._pages)
+        self.pool.give_back(self._slots[self._shared : self.stored].tolist())
+        self.pool.release(self._pages)
         self._pages, self.stored = [], 0
 
     @property
@@ -99,28 +127,11 @@ class PagedContext:
                 self._tree[node[len(tokens) :]] = slot
             else:
                 lost.append(slot)
-        self._pool.give_back(lost)
+        self.pool.give_back(lost)
 
     def _switch_to(self, page: Page) -> None:
         """Use the pool's KV for the next page, and free what this context has of its own for it."""
         start, end = self._shared, self._shared + PAGE_TOKENS
-        self._pool.give_back(self._slots[start : min(end, self.stored)].tolist())
+        self.pool.give_back(self._slots[start : min(end, self.stored)].tolist())
         self._slots[start:end], self.stored = page.slots, max(end, self.stored)
         self._pages.append(page)
-
-
-class PagedDecoder:
-    """What the native decoder is on any device."""
-
-    runs_trees = True
-
-    def __init__(self, shape: Architecture, pool: SlotPool) -> None:
-        self.vocab_size, self.max_context = shape.vocab_size, shape.max_context
-        self.pool = pool
-        self.pass_seconds = 0.0
-
-    def open(self, tokens: Tokens, salt: str = "") -> PagedContext:
-        return PagedContext(self.pool, tokens, self.max_context, salt)
-
-    def usage(self) -> KvUsage:
-        return self.pool.usage()

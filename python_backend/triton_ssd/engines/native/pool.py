@@ -4,10 +4,16 @@ import heapq
 from collections import OrderedDict
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.errors import GenerationError
 from triton_ssd.speculation.messages import KvUsage, Tokens
 
 PAGE_TOKENS = 16
+
+Slots = NDArray[np.int32]
 
 
 @dataclass(eq=False, slots=True)
@@ -19,38 +25,69 @@ class Page:
     users: int = 0
 
 
+class FreeList:
+    """Hands out the lowest free numbers, which keeps a sequence's KV mostly in order, and untouched memory so."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._untouched = 0  # Numbers from here on have never been taken.
+        self._returned: list[int] = []  # a heap
+
+    def __len__(self) -> int:
+        return self._size - self._untouched + len(self._returned)
+
+    def take(self, count: int) -> list[int]:
+        numbers = [heapq.heappop(self._returned) for _ in range(min(count, len(self._returned)))]
+        start, self._untouched = self._untouched, self._untouched + count - len(numbers)
+        return [*numbers, *range(start, self._untouched)]
+
+    def give_back(self, numbers: list[int]) -> None:
+        for number in numbers:
+            heapq.heappush(self._returned, number)
+
+
 class SlotPool:
     """Every slot is free, in a page that nobody uses (reusable), or in use."""
 
     def __init__(self, slots: int) -> None:
-        self.total = slots
-        self._untouched = 0  # Slots from here on have never been taken.
-        self._returned: list[int] = []  # a heap
+        self.total, self.sizes = slots, StoreSizes(slots)
+        # Only a `SnapshotPool` fills these two.
+        self.places = np.empty(0, np.int32)  # for each slot: where its recent values are
+        self.copies: list[tuple[int, int]] = []  # from one state to another, in order, before the next pass
+        self._empty = FreeList(slots)
         self._pages: dict[tuple[Page | str, Tokens], Page] = {}
         self._reusable: OrderedDict[Page, None] = OrderedDict()  # the longest unused first
 
     @property
     def free(self) -> int:
         """With the reusable slots, which are given up on demand."""
-        return self._empty + len(self._reusable) * PAGE_TOKENS
+        return len(self._empty) + len(self._reusable) * PAGE_TOKENS
 
     def usage(self) -> KvUsage:
-        return KvUsage(self.total, self.total - self.free, self.free - self._empty, PAGE_TOKENS)
+        return KvUsage(self.total, self.total - self.free, self.free - len(self._empty), PAGE_TOKENS)
 
     def take(self, count: int) -> list[int]:
-        """The lowest empty slots, which keeps a sequence's KV mostly in order."""
         if count > self.free:
             raise GenerationError("the KV store is full")
-        while count > self._empty:
-            page, _ = self._reusable.popitem(last=False)
-            self.give_back(self._pages.pop(page.key).slots)
-        slots = [heapq.heappop(self._returned) for _ in range(min(count, len(self._returned)))]
-        start, self._untouched = self._untouched, self._untouched + count - len(slots)
-        return [*slots, *range(start, self._untouched)]
+        while count > len(self._empty):
+            self._evict(next(iter(self._reusable)))
+        return self._empty.take(count)
 
     def give_back(self, slots: list[int]) -> None:
-        for slot in slots:
-            heapq.heappush(self._returned, slot)
+        self._empty.give_back(slots)
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        copies, self.copies = self.copies, []
+        return copies
+
+    def find(self, before: Page | str, tokens: Tokens) -> list[Page]:
+        """The pages that hold the first of these tokens."""
+        pages: list[Page] = []
+        for start in range(0, len(tokens), PAGE_TOKENS):
+            if not (page := self._pages.get((before, tokens[start : start + PAGE_TOKENS]))):
+                break
+            pages.append(before := page)
+        return pages
 
     def acquire(self, before: Page | str, tokens: Tokens) -> Page | None:
         """The page with these tokens, if there is one. The caller uses it until `release`."""
@@ -70,6 +107,6 @@ class SlotPool:
             if not page.users:
                 self._reusable[page] = None
 
-    @property
-    def _empty(self) -> int:
-        return self.total - self._untouched + len(self._returned)
+    def _evict(self, page: Page) -> None:
+        del self._reusable[page], self._pages[page.key]
+        self._empty.give_back(page.slots)

@@ -1,10 +1,11 @@
 """From queries to the rows of one pass over the paged KV store, for a CPU and a GPU alike."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.native.kv import PagedContext
+from triton_ssd.engines.native.kv import Fold, PagedContext
 
 
 class Path(NamedTuple):
@@ -26,11 +27,30 @@ class RowPlan(NamedTuple):
     rows: list[Row]  # Those of one sequence are adjacent, and none comes before a row that it reads.
     paths: list[Path]
     answers: list[list[int]]  # for each query, the rows whose logits it wants
+    folds: list[Fold]  # for each sequence that has rows and a recurrent state
+    copies: list[tuple[int, int]]  # of states, in order. They come before all else, as some are for other sequences.
+
+    def folds_within(self, first: int, last: int) -> list[Fold]:
+        """For a device that runs only the rows from `first` to `last` in one pass, and counts them from 0."""
+        folds = []
+        for fold in self.folds:
+            if not (rows := range(max(first, fold.rows.start), min(last, fold.rows.stop))):
+                continue
+            start = fold.start if rows.start == fold.rows.start else self._folded_after(rows.start - 1, fold)
+            stop = self._folded_after(rows.stop - 1, fold)
+            saves = {length: state for length, state in fold.saves.items() if start < length <= stop}
+            folds.append(Fold(fold.path, range(rows.start - first, rows.stop - first), fold.state, start, stop, saves))
+        return folds
+
+    def _folded_after(self, row: int, fold: Fold) -> int:
+        return min(fold.stop, self.rows[row].position + 1)
 
 
 def plan_rows(queries: Sequence[Query[PagedContext]]) -> RowPlan:
     """Gives slots to all new tokens. A node that several queries pass through gets one row."""
-    plan = RowPlan([], [], [[] for _ in queries])
+    plan = RowPlan([], [], [[] for _ in queries], [], [])
+    for query in queries:
+        query.context.rewind_for(query.length - query.count)
     row_of_slot: dict[int, int] = {}
     firsts: dict[PagedContext, int] = {}
     for index in sorted(range(len(queries)), key=lambda index: firsts.setdefault(queries[index].context, index)):
@@ -43,4 +63,16 @@ def plan_rows(queries: Sequence[Query[PagedContext]]) -> RowPlan:
                 plan.rows.append(Row(token, position, len(plan.paths)))
         plan.paths.append(Path(query.context, suffix))
         plan.answers[index] = [row_of_slot[slot] for slot in slots[len(slots) - query.count :]]
+    _plan_folds(plan)
     return plan
+
+
+def _plan_folds(plan: RowPlan) -> None:
+    first = 0
+    for context, own in groupby(plan.paths[row.path].context for row in plan.rows):
+        rows = range(first, first + len(list(own)))
+        if fold := context.fold(plan.rows[rows.start].path, rows):
+            plan.folds.append(fold)
+        first = rows.stop
+    if plan.folds:
+        plan.copies.extend(plan.paths[0].context.pool.take_copies())

@@ -11,7 +11,8 @@ from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.jit import Ints
 from triton_ssd.engines.native.cpu.model import CpuModel
 from triton_ssd.engines.native.cpu.rows import Rows
-from triton_ssd.engines.native.kv import PagedContext, PagedDecoder
+from triton_ssd.engines.native.decoder import PagedDecoder
+from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.rows import plan_rows
 from triton_ssd.sampling.sampler import Logits

@@ -21,7 +21,8 @@ from triton_ssd.engines.native.cuda.processor import DeviceProcessor
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
 from triton_ssd.engines.native.cuda.weights import load_weights
-from triton_ssd.engines.native.kv import PagedContext, PagedDecoder
+from triton_ssd.engines.native.decoder import PagedDecoder
+from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.rows import plan_rows
 from triton_ssd.engines.native.tensors import ModelTensors

@@ -1,0 +1,152 @@
+"""A sequence of a model whose layers forget. `snapshots.py` has the pool that it draws on.
+
+    folded - reach       folded                  stored
+    ......|-----------------|-----------------------|─┬─ nodes
+          what rows read    accepted since the        └─ nodes
+          of earlier tokens last pass
+
+Only the tokens and nodes on the drawn line have places. The recurrent state has taken in the tokens before `folded`.
+A commit does no arithmetic: the next pass *folds* the accepted tokens into the state, from the inputs at their places.
+It leaves out the last token, whose row may have to run again. No node has a state, so none is ever rolled back.
+"""
+
+import numpy as np
+
+from triton_ssd.engines.native.kv import Fold, PagedContext
+from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, Slots
+from triton_ssd.engines.native.snapshots import NO_PLACE, Snapshot, SnapshotPool
+from triton_ssd.speculation.messages import Tokens
+
+# A next turn may differ from this prompt in the few tokens that open the answer, and another user's in the whole
+# question. So snapshots lie this far before a prompt's end, and then ever further, each this many times as far.
+_NEAREST_SNAPSHOT, _SNAPSHOT_SPACING = 8, 4
+
+
+class ResumingContext(PagedContext):
+    pool: SnapshotPool
+
+    def __init__(self, pool: SnapshotPool, tokens: Tokens, max_context: int, salt: str = "") -> None:
+        super().__init__(pool, tokens, max_context, salt)
+        self._first_held = 0  # The stored tokens from here on have places.
+        self._planned: set[int] | None = None  # the lengths at which to take lasting snapshots
+        self._unfinished: dict[int, Snapshot] = {}  # by length
+        self._latest: Snapshot | None = None  # for a next turn, or for this sequence after a preemption
+
+    def recent_slots(self) -> Slots:
+        return np.concatenate([self._held, np.fromiter(self._tree.values(), np.int32)])
+
+    def rewind_for(self, position: int) -> None:
+        if position < min(self.stored, max(self.folded, len(self.tokens) - 1)):
+            self.close()
+
+    def place(self, suffix: Tokens) -> tuple[list[int], int]:
+        self._own_a_state()
+        return super().place(suffix)
+
+    def fold(self, path: int, rows: range) -> Fold | None:
+        start = self.folded
+        self.folded = max(start, len(self.tokens) - 1)
+        snapshots = self._start_snapshots(start, self.folded)
+        if self.state is None:
+            return None
+        saves = {length: each.state for length, each in snapshots.items() if each.state is not None}
+        return Fold(path, rows, self.state, start, self.folded, saves)
+
+    def commit(self, tokens: Tokens) -> None:
+        super().commit(tokens)
+        for length, snapshot in sorted(self._unfinished.items()):
+            page = self._pages[length // PAGE_TOKENS - 1]
+            self.pool.finish_snapshot(snapshot, page, self._slots[self._first_read(length) : length])
+        self._unfinished = {}
+        if (first := self._first_read(self.folded)) > self._first_held:
+            self.pool.let_go(self._slots[self._first_held : first])
+            self._first_held = first
+
+    def reuse(self, upcoming: Tokens) -> int:
+        self.commit(())
+        length, tokens = len(self.tokens), (*self.tokens, *upcoming)
+        pages = self.pool.find(self._last_page, tokens[self._shared :])
+        if self._planned is None:
+            # Where this prompt parts from an earlier one, a third is likely to part too.
+            self._planned = {self._shared + len(pages) * PAGE_TOKENS, *_before_the_end(len(tokens))}
+        if count := self._count_resumable(pages):
+            self._resume_after(pages[:count])
+        self.tokens += tokens[length : self.stored]
+        return len(self.tokens) - length
+
+    def close(self) -> None:
+        self.pool.let_go(self._held)
+        for snapshot in self._unfinished.values():
+            self.pool.drop(snapshot)
+        if self.state is not None:
+            self.pool.give_back_state(self.state)
+        super().close()
+        self.state, self.folded, self._first_held, self._unfinished = None, 0, 0, {}
+
+    @property
+    def _held(self) -> Slots:
+        return self._slots[self._first_held : self.stored]
+
+    def _first_read(self, position: int) -> int:
+        """The first token whose place the row at this position reads."""
+        return max(0, position - self.pool.reach)
+
+    def _own_a_state(self) -> None:
+        if self.state is None and self.pool.sizes.states:
+            self.state = self.pool.take_state()
+
+    def _start_snapshots(self, start: int, stop: int) -> dict[int, Snapshot]:
+        """Those that are due while the tokens from `start` to `stop` are folded. The later ones get room first."""
+        last_page_end, planned = stop - stop % PAGE_TOKENS, self._planned or set()
+        if last_page_end <= start:
+            return {}
+        if self._latest and self._latest.passing:
+            self.pool.drop(self._latest)
+        started = {}
+        for length in sorted({last_page_end, *planned}, reverse=True):
+            if start < length <= stop and (snapshot := self.pool.start_snapshot(passing=length not in planned)):
+                started[length] = snapshot
+        self._latest = started.get(last_page_end)
+        self._unfinished |= started
+        return started
+
+    def _count_resumable(self, pages: list[Page]) -> int:
+        """The most of these next pages after which the pool has all that the following row reads."""
+        if not pages:
+            return 0
+        slots = np.concatenate([self._slots[: self._shared], *(page.slots for page in pages)])
+        lost = np.concatenate([[0], np.cumsum(self.pool.places[slots] == NO_PLACE)])  # before each position
+        for count in range(len(pages), 0, -1):
+            end = self._shared + count * PAGE_TOKENS
+            if self.pool.has_state(pages[count - 1]) and lost[end] == lost[self._first_read(end)]:
+                return count
+        return 0
+
+    def _resume_after(self, pages: list[Page]) -> None:
+        self.prune()
+        # The new window may overlap the old one, so those places stay held until the new ones are.
+        shared_before = self._slots[self._first_held : self._shared].copy()
+        for page in pages:
+            self.pool.acquire(*page.key)
+            super()._switch_to(page)
+        self.folded, self._first_held = self.stored, self._first_read(self.stored)
+        self.pool.hold(self._held)
+        self.pool.let_go(shared_before)
+        saved = self.pool.use_snapshot(pages[-1])
+        self._own_a_state()
+        if saved is not None and self.state is not None and saved != self.state:
+            self.pool.copies.append((saved, self.state))
+
+    def _switch_to(self, page: Page) -> None:
+        start, end = max(self._shared, self._first_held), self._shared + PAGE_TOKENS
+        self.pool.hold_instead(np.array(page.slots[start - self._shared :], np.int32), self._slots[start:end])
+        super()._switch_to(page)
+
+
+def _before_the_end(length: int) -> set[int]:
+    """Ends of pages, for a prompt of that length."""
+    ends, distance = set(), _NEAREST_SNAPSHOT
+    while distance < length:
+        ends.add((length - distance) // PAGE_TOKENS * PAGE_TOKENS)
+        distance *= _SNAPSHOT_SPACING
+    return ends

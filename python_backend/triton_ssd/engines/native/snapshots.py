@@ -1,0 +1,168 @@
+"""The pool of a model whose layers forget: sliding attention, and layers with a recurrent state.
+
+Such a layer keeps values only for a sequence's last few tokens and for its tree, at *places* in a small store of their
+own. So a shared page is not enough to go on from. It also takes a *snapshot* at the page's end, which keeps the places
+of the tokens just before that, and a copy of the state.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from triton_ssd.engines.native.pool import FreeList, Page, SlotPool, Slots
+from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.errors import GenerationError
+from triton_ssd.speculation.messages import KvUsage
+
+NO_PLACE = -1
+
+
+@dataclass(eq=False)
+class Snapshot:
+    state: int | None  # None if the model has no recurrent layers
+    passing: bool  # Its sequence drops it for the one on its next page.
+    page: Page | None = None  # None until the pass that writes it has ended
+    slots: Slots = field(default_factory=lambda: np.empty(0, np.int32))  # whose places it keeps
+    was_used: bool = False  # since it was last about to be evicted
+
+
+class SnapshotPool(SlotPool):
+    """Every place and every state is free, kept only by a snapshot (and so given up on demand), or in use."""
+
+    def __init__(self, sizes: StoreSizes, reach: int) -> None:
+        super().__init__(sizes.slots)
+        self.sizes, self.reach = sizes, reach
+        self.places = np.full(sizes.slots, NO_PLACE, np.int32)
+        self._users = np.zeros(sizes.slots, np.int32)  # for each slot: the sequences that may read its place
+        self._keepers = np.zeros(sizes.slots, np.int32)  # for each slot: the snapshots that keep its place
+        self._places_in_use = 0
+        self._free_places, self._free_states = FreeList(sizes.recent), FreeList(sizes.states)
+        self._snapshots: OrderedDict[Page, Snapshot] = OrderedDict()  # the longest unused first
+        self._unfinished: list[Snapshot] = []
+
+    def usage(self) -> KvUsage:
+        usage, reserve = super().usage(), self.sizes.reserve
+        total = usage.total - reserve
+        return replace(
+            usage,
+            total=total,
+            reusable=max(0, min(usage.reusable, total - usage.in_use)),
+            recent_total=self.sizes.recent - reserve,
+            recent_in_use=self._places_in_use,
+            reach=self.reach,
+            sequences=self.sizes.states,
+            reserve=reserve,
+        )
+
+    def take(self, count: int) -> list[int]:
+        """Each slot comes with a place, which the caller holds."""
+        if count > self.sizes.recent - self._places_in_use:
+            raise GenerationError("the KV store is full")
+        slots = super().take(count)
+        while count > len(self._free_places):
+            self._evict_snapshot()
+        self.places[slots] = self._free_places.take(count)
+        self.hold(np.array(slots, np.int32))
+        return slots
+
+    def give_back(self, slots: list[int]) -> None:
+        own = np.array(slots, np.int32)
+        self.let_go(own[self._users[own] > 0])
+        super().give_back(slots)
+
+    def hold(self, slots: Slots) -> None:
+        """These slots keep their places until `let_go`."""
+        self._places_in_use += int(np.count_nonzero(self._users[slots] == 0))
+        self._users[slots] += 1
+
+    def let_go(self, slots: Slots) -> None:
+        self._users[slots] -= 1
+        self._places_in_use -= int(np.count_nonzero(self._users[slots] == 0))
+        self._free_unwanted(slots)
+
+    def hold_instead(self, shared: Slots, own: Slots) -> None:
+        """Both hold the same tokens. A shared slot that has lost its place gets that of the caller's own."""
+        lost = self.places[shared] == NO_PLACE
+        self.places[shared[lost]] = self.places[own[lost]]
+        self.places[own[lost]] = NO_PLACE
+        self.hold(shared)
+
+    def take_state(self) -> int:
+        """For a sequence of its own, until `give_back_state`."""
+        while not self._free_states:
+            if self._snapshots:
+                self._evict_snapshot()
+            elif self._unfinished:
+                self.drop(self._unfinished[0])
+            else:
+                raise GenerationError("the KV store has no recurrent state left")
+        return self._free_states.take(1)[0]
+
+    def give_back_state(self, state: int) -> None:
+        self._free_states.give_back([state])
+
+    def start_snapshot(self, passing: bool) -> Snapshot | None:
+        """For the coming pass to write, if there is room. It never takes the state of another that a pass writes."""
+        if self.sizes.states and not (self._free_states or self._snapshots):
+            return None
+        snapshot = Snapshot(self.take_state() if self.sizes.states else None, passing)
+        self._unfinished.append(snapshot)
+        return snapshot
+
+    def finish_snapshot(self, snapshot: Snapshot, page: Page, slots: Slots) -> None:
+        """Offer it to other sequences. `slots` are those of the last `reach` tokens, which the caller holds."""
+        if snapshot not in self._unfinished:
+            return
+        if earlier := self._snapshots.get(page):
+            earlier.passing &= snapshot.passing
+            self.drop(snapshot)
+            return
+        self._unfinished.remove(snapshot)
+        snapshot.page, snapshot.slots = page, slots.copy()
+        self._keepers[slots] += 1
+        self._snapshots[page] = snapshot
+
+    def has_state(self, page: Page) -> bool:
+        """Whether a sequence that goes on after this page finds the state that it needs, if any."""
+        return not self.sizes.states or page in self._snapshots
+
+    def use_snapshot(self, page: Page) -> int | None:
+        """The state that was saved after this page, if any. It lasts until the next pass."""
+        if not (snapshot := self._snapshots.get(page)):
+            return None
+        snapshot.passing, snapshot.was_used = False, True
+        self._snapshots.move_to_end(page)
+        return snapshot.state
+
+    def drop(self, snapshot: Snapshot) -> None:
+        """Unless it is gone already."""
+        if snapshot in self._unfinished:
+            self._unfinished.remove(snapshot)
+        elif snapshot.page and self._snapshots.get(snapshot.page) is snapshot:
+            del self._snapshots[snapshot.page]
+        else:
+            return
+        self._keepers[snapshot.slots] -= 1
+        self._free_unwanted(snapshot.slots)
+        if snapshot.state is not None:
+            self.give_back_state(snapshot.state)
+
+    def _evict_snapshot(self) -> None:
+        """Most snapshots are guesses that nobody comes back to. One that has been used gets a second chance."""
+        page, oldest = next(iter(self._snapshots.items()))
+        while oldest.was_used:
+            oldest.was_used = False
+            self._snapshots.move_to_end(page)
+            page, oldest = next(iter(self._snapshots.items()))
+        self.drop(oldest)
+
+    def _evict(self, page: Page) -> None:
+        if snapshot := self._snapshots.get(page):
+            self.drop(snapshot)
+        super()._evict(page)
+
+    def _free_unwanted(self, slots: Slots) -> None:
+        unwanted = slots[(self._users[slots] == 0) & (self._keepers[slots] == 0) & (self.places[slots] != NO_PLACE)]
+        self._free_places.give_back(self.places[unwanted].tolist())
+        self.places[unwanted] = NO_PLACE
