@@ -139,13 +139,21 @@ def forking(*decoders, **options):
     return Simulation(*decoders, **{"spread": Spread.GEOMETRIC, "cache_capacity": 4} | options)
 
 
-def _key(token, position):
+def checksum_key(token, position):
     return (token + 1) * (position * position + 31 * position + 7) % _STATES
+
+
+def checksum_table(wrong_every):
+    """The logits for each checksum."""
+    table = _TABLE.copy()
+    if wrong_every:
+        table[::wrong_every] = np.roll(_TABLE[::wrong_every], 1, axis=1)
+    return table
 
 
 def plain_logits(tokens):
     """What a `checksum_decoder` should give after these tokens."""
-    return _TABLE[sum(_key(token, position) for position, token in enumerate(tokens)) % _STATES]
+    return _TABLE[sum(checksum_key(token, position) for position, token in enumerate(tokens)) % _STATES]
 
 
 class ChecksumModel:
@@ -156,12 +164,10 @@ class ChecksumModel:
     def __init__(self, slots, wrong_every):
         self.kv = np.zeros(slots, np.int64)
         self.after_storing = lambda rows: None  # A test may raise here.
-        self._table = _TABLE.copy()
-        if wrong_every:
-            self._table[::wrong_every] = np.roll(_TABLE[::wrong_every], 1, axis=1)
+        self._table = checksum_table(wrong_every)
 
     def run(self, rows, spans):
-        self.kv[rows.slots[rows.paths, rows.positions]] = _key(rows.tokens.astype(np.int64), rows.positions)
+        self.kv[rows.slots[rows.paths, rows.positions]] = checksum_key(rows.tokens.astype(np.int64), rows.positions)
         self.after_storing(rows)
         sums = self.kv[rows.slots].cumsum(axis=1)[rows.paths[rows.wanted], rows.positions[rows.wanted]]
         return self._table[sums % _STATES]

@@ -28,7 +28,8 @@ class ResumingContext(PagedContext):
     def __init__(self, pool: SnapshotPool, tokens: Tokens, max_context: int, salt: str = "") -> None:
         super().__init__(pool, tokens, max_context, salt)
         self._first_held = 0  # The stored tokens from here on have places.
-        self._planned: set[int] | None = None  # the lengths at which to take lasting snapshots
+        self._planned: set[int] = set()  # the lengths at which to take lasting snapshots
+        self._fork = 0  # the one of those where the prompt parts from an earlier one, as a third is then likely to
         self._unfinished: dict[int, Snapshot] = {}  # by length
         self._latest: Snapshot | None = None  # for a next turn, or for this sequence after a preemption
 
@@ -66,9 +67,9 @@ class ResumingContext(PagedContext):
         self.commit(())
         length, tokens = len(self.tokens), (*self.tokens, *upcoming)
         pages = self.pool.find(self._last_page, tokens[self._shared :])
-        if self._planned is None:
-            # Where this prompt parts from an earlier one, a third is likely to part too.
-            self._planned = {self._shared + len(pages) * PAGE_TOKENS, *_before_the_end(len(tokens))}
+        if not self._planned:
+            self._fork = self._shared + len(pages) * PAGE_TOKENS
+            self._planned = {self._fork, *_before_the_end(len(tokens))}
         if count := self._count_resumable(pages):
             self._resume_after(pages[:count])
         self.tokens += tokens[length : self.stored]
@@ -97,14 +98,15 @@ class ResumingContext(PagedContext):
 
     def _start_snapshots(self, start: int, stop: int) -> dict[int, Snapshot]:
         """Those that are due while the tokens from `start` to `stop` are folded. The later ones get room first."""
-        last_page_end, planned = stop - stop % PAGE_TOKENS, self._planned or set()
+        last_page_end = stop - stop % PAGE_TOKENS
         if last_page_end <= start:
             return {}
         if self._latest and self._latest.passing:
             self.pool.drop(self._latest)
         started = {}
-        for length in sorted({last_page_end, *planned}, reverse=True):
-            if start < length <= stop and (snapshot := self.pool.start_snapshot(passing=length not in planned)):
+        for length in sorted({last_page_end, *self._planned}, reverse=True):
+            if start < length <= stop and (snapshot := self.pool.start_snapshot()):
+                snapshot.passing, snapshot.in_demand = length not in self._planned, length == self._fork
                 started[length] = snapshot
         self._latest = started.get(last_page_end)
         self._unfinished |= started

@@ -21,10 +21,10 @@ NO_PLACE = -1
 @dataclass(eq=False)
 class Snapshot:
     state: int | None  # None if the model has no recurrent layers
-    passing: bool  # Its sequence drops it for the one on its next page.
+    passing: bool = False  # Its sequence drops it for the one on its next page.
     page: Page | None = None  # None until the pass that writes it has ended
     slots: Slots = field(default_factory=lambda: np.empty(0, np.int32))  # whose places it keeps
-    was_used: bool = False  # since it was last about to be evicted
+    in_demand: bool = False  # It is spared once when its turn comes to be evicted.
 
 
 class SnapshotPool(SlotPool):
@@ -102,11 +102,11 @@ class SnapshotPool(SlotPool):
     def give_back_state(self, state: int) -> None:
         self._free_states.give_back([state])
 
-    def start_snapshot(self, passing: bool) -> Snapshot | None:
+    def start_snapshot(self) -> Snapshot | None:
         """For the coming pass to write, if there is room. It never takes the state of another that a pass writes."""
         if self.sizes.states and not (self._free_states or self._snapshots):
             return None
-        snapshot = Snapshot(self.take_state() if self.sizes.states else None, passing)
+        snapshot = Snapshot(self.take_state() if self.sizes.states else None)
         self._unfinished.append(snapshot)
         return snapshot
 
@@ -131,7 +131,7 @@ class SnapshotPool(SlotPool):
         """The state that was saved after this page, if any. It lasts until the next pass."""
         if not (snapshot := self._snapshots.get(page)):
             return None
-        snapshot.passing, snapshot.was_used = False, True
+        snapshot.passing, snapshot.in_demand = False, True
         self._snapshots.move_to_end(page)
         return snapshot.state
 
@@ -149,10 +149,10 @@ class SnapshotPool(SlotPool):
             self.give_back_state(snapshot.state)
 
     def _evict_snapshot(self) -> None:
-        """Most snapshots are guesses that nobody comes back to. One that has been used gets a second chance."""
+        """Most snapshots are guesses that nobody comes back to. One in demand gets a second chance."""
         page, oldest = next(iter(self._snapshots.items()))
-        while oldest.was_used:
-            oldest.was_used = False
+        while oldest.in_demand:
+            oldest.in_demand = False
             self._snapshots.move_to_end(page)
             page, oldest = next(iter(self._snapshots.items()))
         self.drop(oldest)
