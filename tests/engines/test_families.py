@@ -19,8 +19,9 @@ from tests.support.pipeline import decoder, plan
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.native.architecture import count_weights
 from triton_ssd.engines.native.cpu.matrix import EXPERT, ROWS
-from triton_ssd.engines.native.families import FAMILIES, count_weights
+from triton_ssd.engines.native.families import FAMILIES
 from triton_ssd.engines.native.support import INERT_KEYS, SHARED_SWITCHES
 
 SET_BY_TRANSFORMERS = {"auto_map", "position_embedding_type"}

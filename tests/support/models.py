@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and Transformers as the oracle for what they should say."""
 
+import copy
 import json
 import shutil
 from functools import cache
@@ -49,6 +50,46 @@ _GEMMA_3 = {
     "layer_types": ["sliding_attention", "full_attention"],
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+_QWEN_3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 10,
+}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_QWEN_3_5_MOE = {**_QWEN_3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 28}
+_GEMMA_4 = {
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": False,
+}
+_GEMMA_4_DENSE = {**_GEMMA_4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20}
+_GEMMA_4_E = {
+    **_GEMMA_4,
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_GPT_OSS = {
+    "head_dim": 10,
+    "sliding_window": 7,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 0.9,  # A good share of the neurons reach it.
+    "rope_scaling": {**_YARN_ROPE, "truncate": False},
+}
+_GRANITE_4 = {**_GRANITE, "layer_types": ["attention"] * 2, "shared_intermediate_size": 52, "mamba_n_heads": 4}
+_MINISTRAL_3_ROPE = {**_YARN_ROPE, "factor": 16.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
 
 # Between them, every feature of the native engine. No size is a multiple of a vector.
 # The rotation is spelled as both Transformers 4 and 5 read it.
@@ -69,8 +110,22 @@ NATIVE_FAMILIES = {
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9}),
     "qwen3-moe": ("qwen3_moe", {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20}),
     "granite-moe": ("granitemoe", {**_GRANITE, "num_local_experts": 5, "num_experts_per_tok": 4}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
+    "granite4": ("granitemoehybrid", {**_GRANITE_4, "num_local_experts": 0, "position_embedding_type": "rope"}),
+    "granite4-moe": ("granitemoehybrid", {**_GRANITE_4, "num_local_experts": 5, "position_embedding_type": "nope"}),
+    "ministral": ("ministral", {"head_dim": 10, "sliding_window": 9, "layer_types": _GEMMA_3["layer_types"][::-1]}),
+    "ministral3": ("ministral3", {"head_dim": 10, "rope_parameters": _MINISTRAL_3_ROPE}),
+    "qwen3.5": ("qwen3_5_text", _QWEN_3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _QWEN_3_5_MOE),
+    "qwen3-next": ("qwen3_next", {**_QWEN_3_5_MOE, "norm_topk_prob": False}),
+    "gemma4": ("gemma4_unified_text", _GEMMA_4_DENSE),
+    "gemma4-moe": ("gemma4_text", {**_GEMMA_4_DENSE, **_GEMMA_4_EXPERTS, "hidden_size_per_layer_input": 0}),
+    "gemma4-e": ("gemma4_text", _GEMMA_4_E),
+    "gpt-oss": ("gpt_oss", _GPT_OSS),
 }
-MIXTURES = ("mixtral", "qwen3-moe", "granite-moe")
+MIXTURES = ("mixtral", "qwen3-moe", "granite-moe", "granite4-moe", "qwen3.5-moe", "qwen3-next", "gemma4-moe", "gpt-oss")
+RECURRENT = ("qwen3.5", "qwen3.5-moe", "qwen3-next")
+CPU_ONLY = (*MIXTURES, "gemma4", "gemma4-e")
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
     "gemma2": ("gemma2", {**_LLAMA_LIKE, **_GEMMA, "head_dim": 12, "tie_word_embeddings": False}),
@@ -94,11 +149,17 @@ def write_model(folder, family="llama", seed=0, shard_size="1GB", **overrides):
     shape = (_LLAMA_LIKE if family in NATIVE_FAMILIES else {}) | options
     tokens = {"vocab_size": VOCAB_SIZE, "eos_token_id": END_TOKEN, "bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | tokens | overrides))
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(shape | tokens | overrides))
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # The stock initialisation has gains of 1, biases of 0 and flat attention, which would hide mistakes.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.15)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("layer_scalar"):
+                tensor.uniform_(0.5, 1.5)
+            elif name.endswith("linear_attn.A_log"):  # With the stock rates, a state forgets a token at once.
+                tensor.uniform_(0.002, 0.03).log_()
     model.save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder

@@ -15,8 +15,8 @@ import typer
 
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.config.settings import Settings
+from triton_ssd.engines.native.architecture import count_weights
 from triton_ssd.engines.native.cpu.memory import zeros
-from triton_ssd.engines.native.families import count_weights
 from triton_ssd.serve.ports import on_private_ports
 from triton_ssd.serve.service import running_server
 from triton_ssd.serve.triton.server import ANSWER_SECONDS

@@ -89,6 +89,8 @@ def _resolve(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     text = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code).get_text_config(decoder=True)
     values: dict[str, Any] = text.to_dict()
     values |= {usual: values[name] for usual, name in text.attribute_map.items() if name in values}
+    if stored.get("tie_word_embeddings"):  # A wrapper has the head, so it may be the one to say so.
+        values["tie_word_embeddings"] = True
     declared, of_all = (inspect.signature(each).parameters for each in (type(text), transformers.PretrainedConfig))
     own = (key for key in declared if key in values and key not in of_all)
     return values | {CHANGED_KEYS: [key for key in own if (values[key] or None) != (declared[key].default or None)]}

@@ -12,7 +12,7 @@ from triton_ssd.config.context import choose_context
 from triton_ssd.config.memory import check_memory
 from triton_ssd.config.plans import find_draft, find_target, plan_models
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.native.families import count_weights
+from triton_ssd.engines.native.architecture import count_weights
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 from triton_ssd.text.vocabulary import Vocabulary

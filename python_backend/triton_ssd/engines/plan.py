@@ -10,9 +10,8 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.capacity import Capacity, StoreCosts
 from triton_ssd.engines.choices import CAPABILITIES, Capabilities, Dtype, EngineName
 from triton_ssd.engines.devices import Placement
-from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.architecture import Architecture, count_weights
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, instruction_sets
-from triton_ssd.engines.native.families import count_weights
 from triton_ssd.engines.native.layers import Attention, Mixer
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.support import missing_feature

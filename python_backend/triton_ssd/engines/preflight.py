@@ -14,9 +14,11 @@ def check_loadable(plan: EnginePlan) -> None:
 
 def _native(plan: EnginePlan) -> None:
     from triton_ssd.engines.native.architecture import Architecture
-    from triton_ssd.engines.native.tensors import read_tensors
+    from triton_ssd.engines.native.reader import read_tensors
+    from triton_ssd.engines.native.rope import rotation_tables
 
     shape = Architecture.read(plan.checkpoint, plan.max_context)
+    rotation_tables(shape)
     if all(file.is_file() for file in plan.checkpoint.weight_files):
         read_tensors(plan.checkpoint, shape)
 

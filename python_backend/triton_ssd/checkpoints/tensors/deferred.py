@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -52,6 +53,51 @@ def blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """All rows in their order, some at a time."""
     step = tensor._block_rows if isinstance(tensor, Deferred) else len(tensor)
     return (in_memory(tensor[start : start + step]) for start in range(0, len(tensor), step))
+
+
+def split_rows(tensor: torch.Tensor, sizes: Sequence[int], groups: int = 1) -> list[torch.Tensor]:
+    """The parts, of so many rows each. The tensor is a run of groups, and each group has its share of every part."""
+    shares = [size // groups for size in sizes]
+    within = [slice(end - share, end) for share, end in zip(shares, accumulate(shares), strict=True)]
+    return [tensor[rows] if groups == 1 else _of_each_group(tensor, sum(shares), rows) for rows in within]
+
+
+def concatenated(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The rows of one after those of another."""
+    starts = [0, *accumulate(map(len, parts))]
+
+    def read(rows: slice) -> torch.Tensor:
+        spans = ((part, rows.start - start, rows.stop - start) for part, start in zip(parts, starts, strict=False))
+        return torch.cat([part[max(first, 0) : last] for part, first, last in spans if first < len(part) and last > 0])
+
+    return _derived(parts[0], (starts[-1], *parts[0].shape[1:]), read)
+
+
+def columns(matrix: torch.Tensor, which: slice) -> torch.Tensor:
+    return _derived(matrix, (len(matrix), which.stop - which.start), lambda rows: matrix[rows][:, which])
+
+
+def transposed(matrix: torch.Tensor) -> torch.Tensor:
+    """Every read takes a view of the whole matrix, so this suits one that is stored as it is."""
+    return _derived(matrix, matrix.shape[::-1], lambda rows: matrix[:, rows].T)
+
+
+def _of_each_group(tensor: torch.Tensor, period: int, within: slice) -> torch.Tensor:
+    share = within.stop - within.start
+
+    def read(rows: slice) -> torch.Tensor:
+        first, last = rows.start // share, -(-rows.stop // share)
+        groups = tensor[first * period : last * period].reshape(last - first, period, *tensor.shape[1:])
+        return groups[:, within].flatten(0, 1)[rows.start - first * share : rows.stop - first * share]
+
+    return _derived(tensor, (len(tensor) // period * share, *tensor.shape[1:]), read)
+
+
+def _derived(source: torch.Tensor, shape: Sequence[int], read: Read) -> torch.Tensor:
+    """It is deferred if its source is."""
+    if isinstance(source, Deferred):
+        return Deferred.of(shape, source.dtype, read, source._block_rows)
+    return read(slice(0, shape[0])).contiguous()
 
 
 def _usual_rows(shape: Sequence[int]) -> int:

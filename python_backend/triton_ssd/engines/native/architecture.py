@@ -1,49 +1,33 @@
-"""The one layer that every family is a case of. Transformers reads the config, so its defaults and spellings hold.
+"""A model's list of layers, from its family and its config. Transformers reads the config, so its defaults hold.
 
-    hidden += attention(norm(hidden))
-    hidden += sum(share * expert(norm(hidden)) for the experts that the router chooses)
-
-An expert is down(activation(gate(x)) * up(x)). A dense model has one, which every token chooses with a share of 1.
+Nothing here needs torch, so a plan can ask what a model will cost.
 """
 
-import copy
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-import torch
+from triton_ssd.checkpoints.folder import USUAL_CONTEXT, Checkpoint
+from triton_ssd.engines.native.families import FAMILIES, LINEAR, SLIDING, Family, Mlp, Settings
+from triton_ssd.engines.native.layers import Activation, Attention, Branch, Footprint, GatedDelta, Layer, Mixer
 
-from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.engines.native.families import FAMILIES, Family, Sizes
-
-_SLIDING = "sliding_attention"
+SHARED_ROTATION = "shared"  # Where the kinds of layers turn differently, a rotation has the name of its kind.
 
 
 @dataclass(frozen=True)
 class Architecture:
-    family: Family
     vocab_size: int
     hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    experts: int
-    active_experts: int  # for each token
-    mlp_size: int  # of one expert
-    renormalizes: bool  # whether the chosen experts' shares add up to 1, and not those of all
+    max_context: int
+    layers: tuple[Layer, ...]
     norm_epsilon: float
     embedding_scale: float
-    attention_scale: float
     logit_scale: float
+    logit_cap: float | None  # The logits become cap * tanh(logits / cap).
+    activation: Activation
+    layer_input_size: int  # of a token's own input to each layer. 0 if there is none.
     tied_embeddings: bool
-    biased: frozenset[str]  # the projections that have a bias
-    windows: tuple[int, ...]  # for each layer: how many positions a token sees, its own included
-    rotations: tuple[int, ...]  # for each layer: which of `rope`
-    rope: torch.Tensor  # [rotation, position, cos or sin, half of those elements of a head that turn]
-
-    @property
-    def max_context(self) -> int:
-        return self.rope.shape[1]
+    config: Mapping[str, Any] = field(compare=False, repr=False)  # for the reader and the rotations alone
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_context: int) -> Self:
@@ -51,74 +35,138 @@ class Architecture:
         return replace(shape, vocab_size=checkpoint.vocab_size or shape.vocab_size)
 
     @classmethod
-    def of(cls, config: dict[str, Any], max_context: int) -> Self:
+    def of(cls, config: Mapping[str, Any], max_context: int) -> Self:
         """With `longrope`, every position turns as it does in a text of `max_context` tokens."""
         family = FAMILIES[config["model_type"]]
         settings = family.settings(config)
-        sizes = Sizes.of(settings)
-        layer_kinds = settings.get("layer_types") or [_SLIDING] * sizes.layers
-        kinds, window = sorted(set(layer_kinds)), settings.get("sliding_window") or max_context
+        hidden = settings["hidden_size"]
         # Only norms read the residual stream, and they ignore its scale but for their epsilon. So it is kept divided
         # by the factor of the updates, which then need none.
         update_scale = settings.get("residual_multiplier", 1.0)
-        embedding_scale = sizes.hidden**0.5 if family.scales_embeddings else settings.get("embedding_multiplier", 1.0)
+        embedding_scale = hidden**0.5 if family.scales_embeddings else settings.get("embedding_multiplier", 1.0)
         return cls(
-            family=family,
             vocab_size=settings["vocab_size"],
-            hidden_size=sizes.hidden,
-            layers=sizes.layers,
-            heads=sizes.heads,
-            kv_heads=sizes.kv_heads,
-            head_size=sizes.head,
-            experts=sizes.experts,
-            active_experts=sizes.active_experts,
-            mlp_size=sizes.mlp,
-            renormalizes=bool(settings.get("norm_topk_prob", True)),
+            hidden_size=hidden,
+            max_context=max_context,
+            layers=tuple(
+                _layer(family, settings, index, max_context) for index in range(settings["num_hidden_layers"])
+            ),
             norm_epsilon=settings["rms_norm_eps"] / update_scale**2,
             embedding_scale=embedding_scale / update_scale,
-            attention_scale=settings.get(
-                "attention_multiplier", settings.get("query_pre_attn_scalar", sizes.head) ** -0.5
-            ),
             logit_scale=1 / settings.get("logits_scaling", 1.0),
-            tied_embeddings=config["tie_word_embeddings"],
-            biased=_biased_projections(family, settings),
-            windows=tuple(window if kind == _SLIDING else max_context for kind in layer_kinds),
-            rotations=tuple(map(kinds.index, layer_kinds)),
-            rope=torch.stack([_rope_table(config, settings, kind, sizes.head, max_context) for kind in kinds]),
+            logit_cap=settings.get("final_logit_softcapping"),
+            activation=_activation(family, settings),
+            layer_input_size=settings.get("hidden_size_per_layer_input", 0),
+            tied_embeddings=bool(settings.get("tie_word_embeddings")),
+            config=config,
         )
 
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config["model_type"]]
 
-def _biased_projections(family: Family, settings: dict[str, Any]) -> frozenset[str]:
-    biased = {"q_proj", "k_proj", "v_proj"} if family.qkv_biases else set()
-    if settings.get("attention_bias"):
-        biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    if settings.get("mlp_bias"):
-        biased |= {"gate_proj", "up_proj", "down_proj"}
-    return frozenset(biased)
+    @property
+    def settings(self) -> Settings:
+        return self.family.settings(self.config)
 
-
-def _rope_table(
-    config: dict[str, Any], settings: dict[str, Any], layer_kind: str, head_size: int, length: int
-) -> torch.Tensor:
-    rope, which = settings.get("rope_parameters") or settings.get("rope_scaling") or {}, {}
-    if layer_kind in rope:
-        rope, which = rope[layer_kind], {"layer_type": layer_kind}
-    elif layer_kind == _SLIDING and "rope_local_base_freq" in settings:
-        rope = {"rope_theta": settings["rope_local_base_freq"]}
-    rope = settings | rope  # Transformers 4, which TensorRT-LLM pins, keeps the base apart from the scaling.
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
-        turning = int(head_size * rope.get("partial_rotary_factor", 1))
-        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
-    else:
-        frequencies, scale = _scaled_frequencies(config, kind, seq_len=length, **which)
-    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
+    @property
+    def footprint(self) -> Footprint:
+        """Of all mixers together."""
+        token, recent, reach, state = zip(*(layer.mixer.footprint for layer in self.layers), strict=True)
+        return Footprint(sum(token), sum(recent), max(reach), sum(state))
 
 
-def _scaled_frequencies(config: dict[str, Any], kind: str, **options: Any) -> Any:
-    """The frequencies, and the factor on cos and sin. Transformers takes seconds to import, and only this needs it."""
-    from transformers import CONFIG_MAPPING
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+def layer_kinds(settings: Settings) -> list[str]:
+    """A family without `layer_types` has its window, if any, in every layer."""
+    return settings.get("layer_types") or [SLIDING] * settings["num_hidden_layers"]
 
-    parsed = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
-    return ROPE_INIT_FUNCTIONS[kind](parsed, device=torch.device("cpu"), **options)
+
+def _layer(family: Family, settings: Settings, index: int, max_context: int) -> Layer:
+    overrides = {int(layer): own for layer, own in settings.get("per_layer_config", {}).items()}
+    settings = settings | overrides.get(index, {})
+    is_recurrent = layer_kinds(settings)[index] == LINEAR
+    mixer = _gated_delta(settings) if is_recurrent else _attention(family, settings, index, max_context)
+    is_wide = settings.get("use_double_wide_mlp", False) and _kv_layer(settings, index) is not None
+    return Layer(mixer, tuple(_branch(mlp, settings, is_wide) for mlp in family.mlps_of(settings)))
+
+
+def _attention(family: Family, settings: Settings, index: int, max_context: int) -> Attention:
+    heads = settings["num_attention_heads"]
+    head_size = settings.get("head_dim", settings["hidden_size"] // heads)
+    window = settings.get("sliding_window") if layer_kinds(settings)[index] == SLIDING else None
+    return Attention(
+        heads=heads,
+        kv_heads=settings.get("num_key_value_heads", heads),
+        head_size=head_size,
+        scale=settings.get("attention_multiplier", settings.get("query_pre_attn_scalar", head_size) ** -0.5),
+        rotation=_rotation(settings, index),
+        window=window if window and window < max_context else None,
+        kv_layer=_kv_layer(settings, index),
+        gated=family.gated_attention,
+    )
+
+
+def _rotation(settings: Settings, index: int) -> str | None:
+    turning_layers = settings.get("no_rope_layers")  # Despite the name, it has a 1 for each layer that turns.
+    if settings.get("position_embedding_type", "rope") != "rope" or (turning_layers and not turning_layers[index]):
+        return None
+    kind = layer_kinds(settings)[index]
+    is_by_kind = kind in settings.get("rope_parameters", ()) or "rope_local_base_freq" in settings
+    return kind if is_by_kind else SHARED_ROTATION
+
+
+def _kv_layer(settings: Settings, index: int) -> int | None:
+    """The last few layers may store no KV. Each then reads that of the last layer of its kind that does."""
+    kinds = layer_kinds(settings)
+    storing = len(kinds) - settings.get("num_kv_shared_layers", 0)
+    return None if index < storing else max(layer for layer in range(storing) if kinds[layer] == kinds[index])
+
+
+def _gated_delta(settings: Settings) -> GatedDelta:
+    return GatedDelta(
+        key_heads=settings["linear_num_key_heads"],
+        value_heads=settings["linear_num_value_heads"],
+        key_size=settings["linear_key_head_dim"],
+        value_size=settings["linear_value_head_dim"],
+        conv_size=settings["linear_conv_kernel_dim"],
+    )
+
+
+def _branch(mlp: Mlp, settings: Settings, is_wide: bool) -> Branch:
+    size = settings[mlp.size]
+    if not mlp.is_mixture:
+        return Branch(2 * size if is_wide else size)
+    renormalizes = bool(settings.get("norm_topk_prob", True))
+    return Branch(size, settings["num_local_experts"], settings["num_experts_per_tok"], renormalizes)
+
+
+def _activation(family: Family, settings: Settings) -> Activation:
+    own = family.activation
+    return own._replace(linear=settings.get("swiglu_alpha", own.linear), limit=settings.get("swiglu_limit", own.limit))
+
+
+class WeightCounts(NamedTuple):
+    total: int
+    active: int  # what a pass over one token reads
+
+
+def count_weights(config: Mapping[str, Any]) -> WeightCounts:
+    """In the matrices of a model of one of these families, but for the few rows of its routers."""
+    shape = Architecture.of(config, USUAL_CONTEXT)
+    hidden, layer_inputs = shape.hidden_size, len(shape.layers) * shape.layer_input_size
+    branches = [branch for layer in shape.layers for branch in layer.branches]
+    head, mixers = shape.vocab_size * hidden, sum(_mixer_rows(layer.mixer) for layer in shape.layers) * hidden
+    shared = head + mixers + 3 * layer_inputs * hidden
+    embeddings = (0 if shape.tied_embeddings else head) + shape.vocab_size * layer_inputs
+    return WeightCounts(
+        total=shared + embeddings + 3 * hidden * sum(branch.size * branch.experts for branch in branches),
+        active=shared + 3 * hidden * sum(branch.size * branch.active for branch in branches),
+    )
+
+
+def _mixer_rows(mixer: Mixer) -> int:
+    """Its weights, in vectors of the hidden size."""
+    if isinstance(mixer, GatedDelta):
+        return mixer.channels + 2 * mixer.value_heads * (mixer.value_size + 1)
+    kv_heads = mixer.kv_heads if mixer.kv_layer is None else 0
+    return ((3 if mixer.gated else 2) * mixer.heads + 2 * kv_heads) * mixer.head_size

@@ -1,200 +1,203 @@
-"""A checkpoint's tensors under the decoder's names: checked against the architecture, and not yet read."""
+"""Arranges a checkpoint's tensors as the parts of `tensors.py`. Each is checked against the architecture."""
 
-import re
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
 
 import torch
 
-from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint, unaccounted
-from triton_ssd.checkpoints.tensors.deferred import blocks
-from triton_ssd.checkpoints.tensors.lora import merge_adapter
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.tensors.deferred import columns
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
-from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.errors import StartupError
-
-_EMBEDDINGS, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_NESTING = re.compile(r"^((language_)?model\.)+")
-# A tower for images; rotary frequencies, which follow from the config; and scales for a KV store of 8 bits.
-_UNUSED = re.compile(r"^(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$|\.(kv|[qkv])_(scale|zero_point)$")
-# Families, and releases of Transformers, have their own names for the parts of a mixture.
-_SYNONYMS = {
-    ".block_sparse_moe.": ".mlp.",
-    ".mlp.gate.": ".mlp.router.",
-    ".router.layer.": ".router.",
-    ".w1.": ".gate_proj.",
-    ".w3.": ".up_proj.",
-    ".w2.": ".down_proj.",
-    ".input_linear.weight": ".experts.gate_up_proj",
-    ".output_linear.weight": ".experts.down_proj",
-}
-
-
-class Linear(NamedTuple):
-    weight: torch.Tensor  # [output, input]
-    bias: torch.Tensor | None
-
-
-class Expert(NamedTuple):
-    gate: Linear
-    up: Linear
-    down: Linear
-
-
-class Norms(NamedTuple):
-    """The gains around a block, in float32."""
-
-    input: torch.Tensor
-    update: torch.Tensor  # empty if the family has no such norm
-
-
-@dataclass(frozen=True)
-class LayerTensors:
-    attention_norms: Norms
-    query: Linear
-    key: Linear
-    value: Linear
-    head_norms: tuple[torch.Tensor, ...]  # for queries and for keys, or none
-    attention_out: Linear
-    mlp_norms: Norms
-    router: torch.Tensor  # [expert, hidden]
-    experts: list[Expert]
-
-
-@dataclass(frozen=True)
-class ModelTensors:
-    embeddings: torch.Tensor
-    layers: list[LayerTensors]
-    final_norm: torch.Tensor  # with the scale of the logits
-    head: torch.Tensor
+from triton_ssd.engines.native.architecture import Architecture, layer_kinds
+from triton_ssd.engines.native.families import FULL, Mlp
+from triton_ssd.engines.native.inventory import EMBEDDINGS, HEAD, LAYER_EMBEDDINGS, Inventory, join, split
+from triton_ssd.engines.native.layers import Attention, Branch, GatedDelta, Layer
+from triton_ssd.engines.native.tensors import (
+    AttentionTensors,
+    BranchTensors,
+    DeltaTensors,
+    Expert,
+    LayerInputTensors,
+    LayerTensors,
+    Linear,
+    ModelTensors,
+    RouterTensors,
+)
 
 
 def read_tensors(checkpoint: Checkpoint, shape: Architecture) -> ModelTensors:
-    stored, changes = _with_head(stored_tensors(checkpoint), shape), {}
-    if checkpoint.adapter and {_EMBEDDINGS, _HEAD} <= stored.keys():
-        changes = merge_adapter(checkpoint.adapter, stored, _EMBEDDINGS, _HEAD)
-    return _Reader(checkpoint.name, stored | changes, shape, added=changes.keys() - stored.keys()).model()
+    stored = Inventory(checkpoint.name, stored_tensors(checkpoint), shape.tied_embeddings, checkpoint.adapter)
+    return _Reader(stored, shape).model()
 
 
 def arrange_tensors(model: str, stored: Mapping[str, torch.Tensor], shape: Architecture) -> ModelTensors:
     """`stored` has the names that Transformers gives them."""
-    return _Reader(model, _with_head(stored, shape), shape).model()
-
-
-def _with_head(stored: Mapping[str, torch.Tensor], shape: Architecture) -> dict[str, torch.Tensor]:
-    """A tied pair may be stored under either name. If both are stored and differ, it is not tied after all."""
-    named = ((_NESTING.sub("", name), tensor) for name, tensor in stored.items())
-    tensors = {name: tensor for name, tensor in named if not _UNUSED.search(name)}
-    pair = [tensors[name] for name in (_EMBEDDINGS, _HEAD) if name in tensors]
-    if shape.tied_embeddings and pair and (len(pair) == 1 or _are_equal(*pair)):
-        tensors[_EMBEDDINGS] = tensors[_HEAD] = pair[0]
-    return tensors
-
-
-def _are_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return left.shape == right.shape and all(map(torch.equal, blocks(left), blocks(right)))
-
-
-def _usual_name(name: str) -> str:
-    for other, usual in _SYNONYMS.items():
-        name = name.replace(other, usual)
-    return name
+    return _Reader(Inventory(model, stored, shape.tied_embeddings), shape).model()
 
 
 class _Reader:
-    def __init__(
-        self, model: str, tensors: dict[str, torch.Tensor], shape: Architecture, added: Container[str] = ()
-    ) -> None:
-        self._model, self._shape = model, shape
-        self._unread = {_usual_name(name): tensor for name, tensor in tensors.items()}
-        self._added = added  # biases that only an adapter has
+    def __init__(self, stored: Inventory, shape: Architecture) -> None:
+        self._stored, self._shape, self._hidden = stored, shape, shape.hidden_size
+        self._family, self._settings = shape.family, shape.settings
+        self._attention_bias = bool(self._settings.get("attention_bias"))
+        self._mlp_bias = bool(self._settings.get("mlp_bias"))
 
     def model(self) -> ModelTensors:
         shape = self._shape
+        embeddings = self._stored.take(EMBEDDINGS, shape.vocab_size, self._hidden)
+        inputs = self._layer_inputs() if shape.layer_input_size else [None] * len(shape.layers)
         tensors = ModelTensors(
-            embeddings=self._take(_EMBEDDINGS, shape.vocab_size, shape.hidden_size),
-            layers=[self._layer(f"layers.{index}") for index in range(shape.layers)],
-            final_norm=self._gains("norm", shape.hidden_size) * shape.logit_scale,
-            head=self._take(_HEAD, shape.vocab_size, shape.hidden_size),
+            embeddings=embeddings,
+            layers=[self._layer(index, layer, inputs[index]) for index, layer in enumerate(shape.layers)],
+            final_norm=self._gains("norm") * shape.logit_scale,
+            head=self._stored.take(HEAD, shape.vocab_size, self._hidden),
         )
-        if self._unread:
-            raise unaccounted(self._model, next(iter(self._unread)))
+        self._stored.check_all_taken()
         return tensors
 
-    def _layer(self, prefix: str) -> LayerTensors:
-        shape, hidden, attention = self._shape, self._shape.hidden_size, f"{prefix}.self_attn"
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        query, key, value = self._joined(attention, "qkv_proj", q_proj=queries, k_proj=keys, v_proj=keys)
-        head_norms = ("q_norm", "k_norm") if shape.family.head_norms else ()
-        attention_norms, mlp_norms = self._norms(prefix)
-        router, experts = self._mixture(f"{prefix}.mlp")
+    def _layer(self, index: int, layer: Layer, layer_input: LayerInputTensors | None) -> LayerTensors:
+        prefix, family = f"layers.{index}", self._family
+        mixer: AttentionTensors | DeltaTensors
+        if isinstance(layer.mixer, GatedDelta):
+            mixer = self._gated_delta(f"{prefix}.linear_attn", layer.mixer)
+        else:
+            keys_are_values = self._settings.get("attention_k_eq_v") and layer_kinds(self._settings)[index] == FULL
+            mixer = self._attention(f"{prefix}.self_attn", layer.mixer, bool(keys_are_values))
         return LayerTensors(
-            attention_norms=attention_norms,
+            mixer_norm=self._gains(f"{prefix}.input_layernorm"),
+            mixer=mixer,
+            branches=self._branches(prefix, layer.branches),
+            mixer_update_norm=self._gains(f"{prefix}.post_attention_layernorm") if family.update_norms else None,
+            branches_update_norm=self._gains(f"{prefix}.post_feedforward_layernorm") if family.update_norms else None,
+            layer_input=layer_input,
+            scale=self._stored.floats(f"{prefix}.layer_scalar", 1).item() if family.scales_layers else 1.0,
+        )
+
+    def _attention(self, prefix: str, mixer: Attention, keys_are_values: bool) -> AttentionTensors:
+        family, size, has_kv = self._family, mixer.head_size, mixer.kv_layer is None
+        queries, keys = mixer.heads * size, mixer.kv_heads * size
+        outputs = {"q_proj": 2 * queries if mixer.gated else queries}
+        if has_kv:
+            outputs |= {"k_proj": keys} if keys_are_values else {"k_proj": keys, "v_proj": keys}
+        else:  # Published files keep these, though nothing reads them.
+            self._stored.discard(*(f"{prefix}.{name}" for name in ("k_proj", "v_proj", "k_norm")))
+        query, *kv = self._joined(prefix, "qkv_proj", outputs, self._attention_bias or family.qkv_biases)
+        query, gate = split(query, [queries, queries], mixer.heads) if mixer.gated else (query, None)
+        return AttentionTensors(
             query=query,
-            key=key,
-            value=value,
-            head_norms=tuple(self._gains(f"{attention}.{norm}", shape.head_size) for norm in head_norms),
-            attention_out=self._linear(attention, "o_proj", hidden, queries),
-            mlp_norms=mlp_norms,
-            router=router,
-            experts=experts,
+            key=kv[0] if has_kv else None,
+            value=kv[-1] if has_kv else None,
+            out=self._stored.linear(f"{prefix}.o_proj", self._hidden, queries, self._attention_bias),
+            gate=gate,
+            query_norm=self._gains(f"{prefix}.q_norm", size) if family.head_norms else None,
+            key_norm=self._gains(f"{prefix}.k_norm", size) if family.head_norms and has_kv else None,
+            value_norm=torch.ones(size) if family.value_norms and has_kv else None,
+            sinks=self._stored.floats(f"{prefix}.sinks", mixer.heads) if family.sinks else None,
         )
 
-    def _norms(self, prefix: str) -> tuple[Norms, Norms]:
-        """Of attention and of the MLP."""
-
-        def gains(name: str) -> torch.Tensor:
-            return self._gains(f"{prefix}.{name}_layernorm", self._shape.hidden_size)
-
-        if not self._shape.family.update_norms:
-            return Norms(gains("input"), torch.empty(0)), Norms(gains("post_attention"), torch.empty(0))
-        return Norms(gains("input"), gains("post_attention")), Norms(
-            gains("pre_feedforward"), gains("post_feedforward")
+    def _gated_delta(self, prefix: str, mixer: GatedDelta) -> DeltaTensors:
+        stored, heads = self._stored, mixer.value_heads
+        qkv, gate, beta, decay = self._delta_projections(prefix, mixer)
+        return DeltaTensors(
+            qkv=qkv,
+            gate=gate,
+            beta=beta,
+            decay=decay,
+            conv=stored.floats(f"{prefix}.conv1d.weight", mixer.channels, 1, mixer.conv_size)[:, 0],
+            decay_rates=-stored.floats(f"{prefix}.A_log", heads).exp(),
+            decay_biases=stored.floats(f"{prefix}.dt_bias", heads),
+            norm=stored.floats(f"{prefix}.norm.weight", mixer.value_size),  # This one has no offset.
+            out=stored.linear(f"{prefix}.out_proj", self._hidden, heads * mixer.value_size),
         )
 
-    def _mixture(self, prefix: str) -> tuple[torch.Tensor, list[Expert]]:
-        count, hidden, size = self._shape.experts, self._shape.hidden_size, self._shape.mlp_size
-        if not self._shape.family.reads("num_experts_per_tok"):
-            return torch.zeros(1, hidden), [self._expert(prefix)]
-        for name, sizes in (("gate_up_proj", (2 * size, hidden)), ("down_proj", (hidden, size))):
-            if f"{prefix}.experts.{name}" in self._unread:  # of all experts in one tensor
-                stack = self._take(f"{prefix}.experts.{name}", count, *sizes)
-                self._unread |= {f"{prefix}.experts.{index}.{name}.weight": stack[index] for index in range(count)}
-        router = self._take(f"{prefix}.router.weight", count, hidden)
-        return router, [self._expert(f"{prefix}.experts.{index}") for index in range(count)]
+    def _delta_projections(self, prefix: str, mixer: GatedDelta) -> list[Linear]:
+        """They are stored each by itself, or in two tensors that have the rows of one key head after another's."""
+        keys, values, heads = mixer.key_heads * mixer.key_size, mixer.value_heads * mixer.value_size, mixer.value_heads
 
-    def _expert(self, prefix: str) -> Expert:
-        size = self._shape.mlp_size
-        gate, up = self._joined(prefix, "gate_up_proj", gate_proj=size, up_proj=size)
-        return Expert(gate, up, self._linear(prefix, "down_proj", self._shape.hidden_size, size))
+        def projection(name: str, outputs: int) -> Linear:
+            return self._stored.linear(f"{prefix}.in_proj_{name}", outputs, self._hidden)
 
-    def _joined(self, prefix: str, joint_name: str, **outputs: int) -> list[Linear]:
-        """Projections of the hidden state, which are stored each by itself or one after the other in one tensor."""
-        hidden = self._shape.hidden_size
-        if f"{prefix}.{joint_name}.weight" not in self._unread:
-            return [self._linear(prefix, name, size, hidden) for name, size in outputs.items()]
-        weight, bias = self._linear(prefix, joint_name, sum(outputs.values()), hidden)
-        parts = (
-            slice(end - size, end) for size, end in zip(outputs.values(), accumulate(outputs.values()), strict=True)
-        )
-        return [Linear(weight[rows], None if bias is None else bias[rows]) for rows in parts]
+        if f"{prefix}.in_proj_qkvz.weight" in self._stored:
+            sizes = [keys, keys, values, values]
+            *parts, gate = split(projection("qkvz", sum(sizes)), sizes, mixer.key_heads)
+            qkv = join(parts)
+        else:
+            qkv, gate = projection("qkv", mixer.channels), projection("z", values)
+        if f"{prefix}.in_proj_ba.weight" in self._stored:
+            return [qkv, gate, *split(projection("ba", 2 * heads), [heads, heads], mixer.key_heads)]
+        return [qkv, gate, projection("b", heads), projection("a", heads)]
 
-    def _linear(self, prefix: str, name: str, outputs: int, inputs: int) -> Linear:
-        biased = name in self._shape.biased or f"{prefix}.{name}.bias" in self._added
-        if not biased and (spare := self._unread.get(f"{prefix}.{name}.bias")) is not None and not spare.any():
-            del self._unread[f"{prefix}.{name}.bias"]  # AutoGPTQ gave every projection one, of zeros.
-        bias = self._take(f"{prefix}.{name}.bias", outputs) if biased else None
-        return Linear(self._take(f"{prefix}.{name}.weight", outputs, inputs), bias)
+    def _branches(self, prefix: str, branches: tuple[Branch, ...]) -> list[BranchTensors]:
+        mlps = self._family.mlps_of(self._settings)
+        norms = {name: self._gains(f"{prefix}.{name}") for name in {mlp.input_norm for mlp in mlps}}
+        return [
+            BranchTensors(
+                input_norm=norms[mlp.input_norm],
+                experts=self._experts(f"{prefix}.{mlp.module}", mlp, branch),
+                router=self._router(f"{prefix}.{mlp.router}", branch, norms[mlp.input_norm]) if mlp.router else None,
+                output_norm=self._gains(f"{prefix}.{mlp.output_norm}") if mlp.output_norm and len(mlps) > 1 else None,
+            )
+            for mlp, branch in zip(mlps, branches, strict=True)
+        ]
 
-    def _gains(self, norm: str, size: int) -> torch.Tensor:
-        return self._take(f"{norm}.weight", size).float() + self._shape.family.gain_offset
+    def _router(self, prefix: str, branch: Branch, input_norm: torch.Tensor) -> RouterTensors:
+        scores = self._stored.linear(prefix, branch.experts, self._hidden, self._mlp_bias)
+        if not self._family.scaled_router:
+            return RouterTensors(input_norm, scores)
+        norm = self._stored.floats(f"{prefix}.scale", self._hidden) / math.sqrt(self._hidden)
+        return RouterTensors(norm, scores, self._stored.floats(f"{prefix}.per_expert_scale", branch.experts))
 
-    def _take(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = self._unread.pop(name, None)
-        if tensor is None or tensor.shape != shape:
-            found = "none" if tensor is None else list(tensor.shape)
-            cause = f"{self._model} needs a tensor {name} of shape {list(shape)}, but has {found}."
-            raise StartupError(cause, DOWNLOAD_AGAIN)
-        return tensor
+    def _experts(self, prefix: str, mlp: Mlp, branch: Branch) -> list[Expert]:
+        if not mlp.is_mixture:
+            return [self._expert(prefix, branch.size)]
+        for name, sizes in (
+            ("gate_up_proj", (2 * branch.size, self._hidden)),
+            ("down_proj", (self._hidden, branch.size)),
+        ):
+            self._stored.unstack(prefix, name, branch.experts, *sizes, is_transposed=self._family.interleaved_experts)
+        return [self._expert(f"{prefix}.{index}", branch.size) for index in range(branch.experts)]
+
+    def _expert(self, prefix: str, size: int) -> Expert:
+        groups = size if self._family.interleaved_experts else 1
+        gate, up = self._joined(prefix, "gate_up_proj", {"gate_proj": size, "up_proj": size}, self._mlp_bias, groups)
+        return Expert(gate, up, self._stored.linear(f"{prefix}.down_proj", self._hidden, size, self._mlp_bias))
+
+    def _layer_inputs(self) -> list[LayerInputTensors]:
+        """An input is the sum of an embedding and a projection, divided by the root of 2."""
+        stored, size, layers = self._stored, self._shape.layer_input_size, len(self._shape.layers)
+        embeddings = self._layer_embeddings(size, layers)
+        projections = split(stored.linear("per_layer_model_projection", layers * size, self._hidden), [size] * layers)
+        projection_norm = self._gains("per_layer_projection_norm", size) / math.sqrt(2)
+        return [
+            LayerInputTensors(
+                embeddings=embeddings[index],
+                embedding_scale=math.sqrt(size / 2),
+                projection=projection,
+                projection_scale=self._hidden**-0.5,
+                projection_norm=projection_norm,
+                gate=stored.linear(f"layers.{index}.per_layer_input_gate", size, self._hidden),
+                down=stored.linear(f"layers.{index}.per_layer_projection", self._hidden, size),
+                update_norm=self._gains(f"layers.{index}.post_per_layer_input_norm"),
+            )
+            for index, projection in enumerate(projections)
+        ]
+
+    def _layer_embeddings(self, size: int, layers: int) -> list[torch.Tensor]:
+        """They lie side by side in one table, unless the format has cut that apart."""
+        stored, tokens = self._stored, self._shape.vocab_size
+        if "embed_tokens_per_layer.0.weight" in stored:
+            return [stored.take(f"embed_tokens_per_layer.{index}.weight", tokens, size) for index in range(layers)]
+        table = stored.take(LAYER_EMBEDDINGS, tokens, layers * size)
+        return [columns(table, slice(start, start + size)) for start in range(0, layers * size, size)]
+
+    def _joined(
+        self, prefix: str, joint_name: str, outputs: dict[str, int], biased: bool, groups: int = 1
+    ) -> list[Linear]:
+        """Projections of the hidden state, which are stored each by itself or together in one tensor."""
+        stored, sizes = self._stored, list(outputs.values())
+        if f"{prefix}.{joint_name}.weight" in stored:
+            return split(stored.linear(f"{prefix}.{joint_name}", sum(sizes), self._hidden, biased), sizes, groups)
+        return [stored.linear(f"{prefix}.{name}", size, self._hidden, biased) for name, size in outputs.items()]
+
+    def _gains(self, norm: str, size: int | None = None) -> torch.Tensor:
+        return self._stored.floats(f"{norm}.weight", size or self._hidden) + self._family.gain_offset

@@ -4,6 +4,7 @@ What counts is what the model's own class in Transformers reads. Where the confi
 from its default, the engine must implement the setting, or know that it leaves the logits alone.
 """
 
+import math
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
@@ -11,13 +12,23 @@ from typing import Any
 from triton_ssd.checkpoints.config import CHANGED_KEYS, rotations, switch_length
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.quantization import unreadable_scheme
-from triton_ssd.engines.native.families import FAMILIES, WRAPPERS, Family, Sizes
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.families import FAMILIES, FULL, LINEAR, SLIDING, WRAPPERS, Family, Settings
+from triton_ssd.engines.native.layers import Attention
 
 
 class Capability(StrEnum):
     """What only some devices have kernels for."""
 
     EXPERTS = "a mixture of experts"
+    SINKS = "attention sinks"
+    CLAMPS = "a clamped activation"
+    HEAD_SIZES = "heads whose size or number differs by layer"
+    SHARED_KV = "KV that layers share"
+    VALUE_NORMS = "norms on values"
+    LAYER_INPUTS = "embeddings for each layer"
+    LAYER_SCALES = "a factor on each layer"
+    LOGIT_CAP = "capped logits"
     TWO_ROTATIONS = "longrope beyond the original context"
 
 
@@ -34,8 +45,9 @@ INERT_KEYS = {
 SHARED_SWITCHES = {"is_causal": True, "partial_rotary_factor": 1}
 
 # The others change their frequencies with every token of a long text, which a table by position cannot express.
-_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "longrope"}
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "longrope", "proportional"}
+_ATTENTION_KINDS = {FULL, SLIDING, "attention"}  # The last is the first, in Transformers 4.
+_KEYS_BY_LAYER = {"head_dim", "num_key_value_heads"}
 
 
 def missing_feature(checkpoint: Checkpoint, context: int, on_gpu: bool) -> str | None:
@@ -50,8 +62,8 @@ def missing_feature(checkpoint: Checkpoint, context: int, on_gpu: bool) -> str |
         return "weights that are not safetensors"
     if feature := unreadable_scheme(checkpoint.quantization) or next(_unknown_settings(family, config), None):
         return feature
-    lacking = _needs(family, config, context) - (GPU_CAPABILITIES if on_gpu else CPU_CAPABILITIES)
-    return f"{min(lacking)} on a {'GPU' if on_gpu else 'CPU'}" if lacking else None
+    device, capabilities = ("GPU", GPU_CAPABILITIES) if on_gpu else ("CPU", CPU_CAPABILITIES)
+    return next((f"{need} on a {device}" for need in _needs(config, context) if need not in capabilities), None)
 
 
 def longest_context(checkpoint: Checkpoint, on_gpu: bool) -> int | None:
@@ -62,23 +74,56 @@ def longest_context(checkpoint: Checkpoint, on_gpu: bool) -> int | None:
 
 
 def _unknown_settings(family: Family, config: dict[str, Any]) -> Iterator[str]:
+    settings = family.settings(config)
+    yield from _unknown_layers(family, config)
     for key in config[CHANGED_KEYS]:
-        if not family.reads(key) and key not in INERT_KEYS:
+        if not family.reads(key) and key not in INERT_KEYS and key not in family.inert_keys:
             yield f"{key} = {config[key]!r:.60}"
     for part in (config, *rotations(config)):
         for key, off in SHARED_SWITCHES.items():
-            if part.get(key) not in (None, off) and not family.reads(key):
+            # A proportional rotation covers the whole head, whatever share of it turns.
+            if part.get(key) not in (None, off) and not family.reads(key) and part.get("rope_type") != "proportional":
                 yield f"{key} = {part[key]!r:.60}"
     for rope in rotations(config):
         if (kind := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
             yield f"rope_type = {kind!r:.60}"
-    if kinds := set(family.settings(config).get("layer_types", ())) - _LAYER_TYPES:
-        yield f"layer_types = {sorted(kinds)}"
+    for key in _keys_out_of_range(family, settings):
+        yield f"{key} = {settings.get(key)!r:.60}"
 
 
-def _needs(family: Family, config: dict[str, Any], context: int) -> set[Capability]:
+def _unknown_layers(family: Family, config: dict[str, Any]) -> Iterator[str]:
+    known = _ATTENTION_KINDS | ({LINEAR} if family.reads("linear_num_key_heads") else set())
+    if kinds := set(family.settings(config).get("layer_types", ())) - known:
+        yield "Mamba layers" if "mamba_d_state" in config else f"layer_types = {sorted(kinds)}"
+    by_layer = {key for overrides in (config.get("per_layer_config") or {}).values() for key in overrides}
+    if keys := by_layer - (_KEYS_BY_LAYER if family.reads("per_layer_config") else set()):
+        yield f"per_layer_config with {min(keys)}"
+
+
+def _keys_out_of_range(family: Family, settings: Settings) -> Iterator[str]:
+    if any(mlp.is_mixture for mlp in family.mlps_of(settings)) and settings.get("num_local_experts", 0) < 2:
+        yield "num_local_experts"
+    if settings.get("hidden_size_per_layer_input") and settings["vocab_size_per_layer_input"] != settings["vocab_size"]:
+        yield "vocab_size_per_layer_input"
+    if shared := settings.get("num_kv_shared_layers"):
+        kinds = settings["layer_types"]
+        if set(kinds[:-shared]) != set(kinds):  # as in a head that drafts from the KV of another model
+            yield "num_kv_shared_layers"
+
+
+def _needs(config: dict[str, Any], context: int) -> list[Capability]:
+    shape = Architecture.of(config, context)
+    attention = [layer.mixer for layer in shape.layers if isinstance(layer.mixer, Attention)]
     needs = {
-        Capability.EXPERTS: Sizes.of(family.settings(config)).experts > 1,
+        Capability.EXPERTS: any(branch.experts > 1 for layer in shape.layers for branch in layer.branches),
+        Capability.SINKS: shape.family.sinks,
+        Capability.CLAMPS: shape.activation.limit < math.inf,
+        Capability.HEAD_SIZES: len({(each.kv_heads, each.head_size) for each in attention}) > 1,
+        Capability.SHARED_KV: any(each.kv_layer is not None for each in attention),
+        Capability.VALUE_NORMS: shape.family.value_norms,
+        Capability.LAYER_INPUTS: shape.layer_input_size > 0,
+        Capability.LAYER_SCALES: shape.family.scales_layers,
+        Capability.LOGIT_CAP: shape.logit_cap is not None,
         Capability.TWO_ROTATIONS: switch_length(config, context) is not None,
     }
-    return {capability for capability, needed in needs.items() if needed}
+    return [capability for capability, needed in needs.items() if needed]

@@ -1,0 +1,61 @@
+"""How queries and keys turn with their position, as tables.
+
+Element i of a head turns with element i + pairs. Any elements beyond twice the pairs do not turn.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ssd.engines.native.architecture import Architecture
+from triton_ssd.engines.native.families import SLIDING
+from triton_ssd.engines.native.layers import Attention
+
+
+class RotationTable(NamedTuple):
+    angles: torch.Tensor  # [position, cos or sin, pair]
+    query_scales: torch.Tensor | None  # [position]: a factor on the whole of each query
+
+
+def rotation_tables(shape: Architecture) -> dict[str, RotationTable]:
+    """By `Attention.rotation`. The layers that share one have heads of one size."""
+    mixers = (layer.mixer for layer in shape.layers)
+    head_sizes = {each.rotation: each.head_size for each in mixers if isinstance(each, Attention) and each.rotation}
+    return {rotation: _table(shape, rotation, head_size) for rotation, head_size in head_sizes.items()}
+
+
+def _table(shape: Architecture, rotation: str, head_size: int) -> RotationTable:
+    settings = shape.settings
+    rope, which = settings.get("rope_parameters") or settings.get("rope_scaling") or {}, {}
+    if rotation in rope:
+        rope, which = rope[rotation], {"layer_type": rotation}
+    elif rotation == SLIDING:
+        rope = {"rope_theta": settings["rope_local_base_freq"]}
+    rope = settings | rope  # Transformers 4, which TensorRT-LLM pins, keeps the base apart from the scaling.
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
+        turning = int(head_size * rope.get("partial_rotary_factor", 1))
+        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
+    else:
+        frequencies, scale = _scaled_frequencies(dict(shape.config), kind, seq_len=shape.max_context, **which)
+    positions = torch.arange(shape.max_context, dtype=torch.float32)
+    angles = torch.outer(positions, frequencies)
+    query_scales = _query_scales(rope, positions) if shape.family.scales_queries else None
+    return RotationTable(torch.stack([angles.cos(), angles.sin()], dim=1) * scale, query_scales)
+
+
+def _scaled_frequencies(config: dict[str, Any], kind: str, **options: Any) -> Any:
+    """The frequencies, and the factor on cos and sin. Transformers takes seconds to import, and only this needs it."""
+    from transformers import CONFIG_MAPPING
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    parsed = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    return ROPE_INIT_FUNCTIONS[kind](parsed, device=torch.device("cpu"), **options)
+
+
+def _query_scales(rope: dict[str, Any], positions: torch.Tensor) -> torch.Tensor | None:
+    """Attention grows sharper with each multiple of the original context."""
+    if not (beta := rope.get("llama_4_scaling_beta")):
+        return None
+    scales: torch.Tensor = 1 + beta * torch.log1p(positions // rope["original_max_position_embeddings"])
+    return scales
