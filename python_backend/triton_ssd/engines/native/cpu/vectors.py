@@ -15,6 +15,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from triton_ssd.engines.native.cpu.jit import intrinsic
 
 WIDTH = 16
+WITHOUT_DENORMALS = 0x9FC0  # the default of the register MXCSR, but with denormal operands and results taken as zero
 
 _I32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
@@ -210,6 +211,19 @@ def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
     return _vector(_vector, _vector, _vector), lambda c, builder, s, values: call_llvm(
         builder, "llvm.fma.v16f32", _FLOATS, *values
     )
+
+
+@intrinsic
+def swap_float_mode(_: Any, mode: Any) -> Any:
+    """Set this thread's MXCSR, and return what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        old, new = cgutils.alloca_once(builder, _I32), cgutils.alloca_once_value(builder, arguments[0])
+        call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), old)
+        call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), new)
+        return builder.load(old)
+
+    return types.int32(types.int32), emit
 
 
 def _define_operator(function: Any, instruction: str) -> None:
