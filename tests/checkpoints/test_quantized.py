@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,14 @@ from safetensors.torch import load_file, save_file
 from tests.support.adapters import beside, tokens_of, write_adapter
 from tests.support.models import TOKENS, all_logits, amend, edited, needs_transformers_5, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
-from tests.support.quantized import SCHEMES, packed, with_exact_activations, write_block_fp8, write_compressed
+from tests.support.quantized import (
+    SCHEMES,
+    packed,
+    with_exact_activations,
+    write_block_fp8,
+    write_compressed,
+    write_mxfp4,
+)
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.tensors import deferred
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
@@ -63,6 +71,69 @@ def test_fp8_in_blocks_gives_the_logits_of_transformers(tiny, tmp_path, family, 
     folder = write_block_fp8(tiny(family, **SIZES | sizes), tmp_path)
     assert torch.float8_e4m3fn in {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()}
     assert relative_error(all_logits(decoder(folder)), oracle_logits(folder, TOKENS)) < 2e-5
+
+
+@needs_transformers_5
+@pytest.mark.parametrize(
+    ("family", "block", "suffixes"),
+    [
+        ("qwen3-next", (4, 8), ("_proj.weight", "in_proj_qkvz.weight", "in_proj_ba.weight")),  # Rows are reordered.
+        ("gemma4-moe", (4, 4), ("experts.gate_up_proj", "experts.down_proj")),  # Experts are stacked.
+        ("ministral3", None, ("_proj.weight",)),
+    ],
+)
+def test_fp8_is_read_wherever_a_family_keeps_its_rows(tiny, tmp_path, family, block, suffixes):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    def dequantize(tensors):
+        for name in [name for name in tensors if name.endswith("_scale_inv")]:
+            weight = name.removesuffix("_scale_inv")
+            tensors[weight] = Fp8Dequantize(None)._dequantize_one(stored[weight], tensors.pop(name))
+
+    folder = write_block_fp8(tiny(family), tmp_path / "model", block, suffixes)
+    stored = load_file(folder / "model.safetensors")
+    quantized = [name for name, tensor in stored.items() if tensor.dtype == torch.float8_e4m3fn]
+    assert all(any(name.endswith(suffix) for name in quantized) for suffix in suffixes)
+    plain = shutil.copy(tiny(family) / "config.json", edited(folder, tmp_path / "plain", dequantize))
+    assert relative_error(all_logits(decoder(folder)), oracle_logits(Path(plain).parent, TOKENS)) < 2e-5
+
+
+@needs_transformers_5
+def test_packed_integers_are_read_where_queries_alternate_with_their_gates(tiny, tmp_path):
+    sizes = SIZES | {"num_hidden_layers": 3, "linear_value_head_dim": 16}
+    folder = write_compressed(tiny("qwen3.5", **sizes), tmp_path, "w4a16")
+    assert relative_error(all_logits(decoder(folder)), oracle_logits(folder, TOKENS)) < 2e-5
+
+
+@needs_transformers_5
+def test_mxfp4_gives_the_logits_of_what_transformers_unpacks(tiny, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def dequantize(tensors):
+        for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+            parts = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+            tensors[name] = convert_moe_packed_tensors(*parts, dtype=torch.float32)
+
+    source = tiny("gpt-oss", hidden_size=96, intermediate_size=96)  # As published, the last projection is square.
+    folder = write_mxfp4(source, tmp_path / "model")
+    plain = shutil.copy(source / "config.json", edited(folder, tmp_path / "plain", dequantize))
+    assert relative_error(all_logits(decoder(folder)), oracle_logits(Path(plain).parent, TOKENS)) < 2e-5
+    assert max(len(tensor.shape) for tensor in stored_tensors(Checkpoint("model", folder)).values()) == 2
+
+
+def test_mxfp4_without_its_scales_is_refused(tiny, tmp_path):
+    folder = write_mxfp4(tiny("gpt-oss", hidden_size=96, intermediate_size=96), tmp_path / "model")
+    edited(folder, tmp_path / "cut", lambda tensors: tensors.pop("model.layers.1.mlp.experts.down_proj_scales"))
+    with pytest.raises(StartupError, match=r"does not store model.layers.1.mlp.experts.0.down_proj as"):
+        load_decoder(plan(tmp_path / "cut"))
+
+
+@needs_transformers_5
+def test_a_towers_bounds_are_no_quantized_module(tiny, tmp_path):
+    folder = write_block_fp8(tiny(**SIZES), tmp_path / "model")
+    bounds = {f"model.audio_tower.q_proj.{name}": torch.tensor(1.0) for name in ("input_max", "output_min")}
+    with_tower = edited(folder, tmp_path / "tower", lambda tensors: tensors.update(bounds))
+    assert np.array_equal(all_logits(decoder(with_tower)), all_logits(decoder(folder)))
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

@@ -12,6 +12,9 @@ TOKEN = "hf_test_token"
 UNNEEDED = (
     "pytorch_model.bin",
     "consolidated.safetensors",
+    "original/model.safetensors",
+    "original/config.json",
+    "metal/model.bin",
     "onnx/model.onnx",
     "onnx/config.json",
     "merges.txt",

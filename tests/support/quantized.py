@@ -71,14 +71,29 @@ def with_exact_activations(source, folder):
     return amend(shutil.copytree(source, folder) / "config.json", quantization_config=config)
 
 
-def write_block_fp8(source, folder, block=(32, 64)):
+def write_block_fp8(source, folder, block=(32, 64), suffixes=("_proj.weight",)):
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
     config = FineGrainedFP8Config(weight_block_size=block, modules_to_not_convert=["lm_head"])
     writer = Fp8Quantize(SimpleNamespace(quantization_config=config))
 
     def quantize(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if name.endswith(suffixes)]:
             tensors.update(writer.convert({name: [tensors[name]]}))
 
     return amend(edited(source, folder, quantize) / "config.json", quantization_config=config.to_dict())
+
+
+def write_mxfp4(source, folder):
+    """Random experts in the published layout of gpt-oss. Every byte is a valid pair of weights."""
+    random = torch.Generator().manual_seed(0)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = experts, outputs, inputs // 32
+            tensors[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), generator=random, dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(120, 124, blocks, generator=random, dtype=torch.uint8)
+
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    return amend(edited(source, folder, quantize) / "config.json", quantization_config=config)

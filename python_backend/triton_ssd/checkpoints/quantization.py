@@ -12,6 +12,7 @@ _LAYOUTS: dict[str, dict[str, tuple[Any, ...]]] = {
     "compressed-tensors": {"format": (*_COMPRESSED, "mixed-precision"), "transform_config": ()},
     "fp8": {"fmt": ("e4m3",), "scale_fmt": ("float",)},
     "fbgemm_fp8": {},
+    "mxfp4": {},
     "awq": {"bits": (4,), "version": ("gemm",), "format": ("gemm",)},
     "gptq": {
         "bits": (2, 3, 4, 8),

@@ -12,7 +12,7 @@ from triton_ssd.checkpoints.overlay import with_config
 from triton_ssd.errors import StartupError
 
 _TYPE_KEYS = ("rope_type", "type")
-_UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")  # They hold whatever the scaling is.
+_UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")  # They hold under any scaling.
 
 
 def with_rope_as_meant(checkpoint: Checkpoint) -> Checkpoint:

@@ -6,7 +6,7 @@ AWQ and GPTQ are read by their layouts, since their libraries bring a compiler, 
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,12 @@ from triton_ssd.errors import StartupError
 _PART = re.compile(
     r"(?P<module>.+)\.(?P<part>q?weight(_[a-z_]+)?|qzeros|scales|g_idx|(input|output|activation)_[a-z_]+)"
 )
+# One tensor may hold a part of all experts. Each expert's share of it goes by one of these names.
+_STACK = re.compile(r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)(?P<part>(_[a-z]+)*)")
+_STACKED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv", "_blocks": "weight_packed", "_scales": "weight_scale"}
+_FP4_LEVELS = torch.tensor([sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+_FP4_PAIRS = torch.cartesian_prod(_FP4_LEVELS, _FP4_LEVELS).flip(1)  # by byte, with its low half first
+_MX_BLOCK = 32  # inputs that share a scale
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies among a word's nibbles
 
 Parts = dict[str, Tensor]  # of one module, by the last part of their names
@@ -39,14 +45,14 @@ def unpacked(checkpoint: Checkpoint, stored: dict[str, Tensor]) -> dict[str, Ten
     if not (config := checkpoint.quantization):
         return stored
     tensors, modules = {}, dict[str, Parts]()
-    for name, tensor in stored.items():
+    for name, tensor in _unstacked(stored):
         if match := _PART.fullmatch(name):
             modules.setdefault(match["module"], {})[match["part"]] = tensor
         else:
             tensors[name] = tensor
     for module, parts in modules.items():
-        if parts.keys() <= {"weight"} and parts["weight"].dtype.itemsize > 1:
-            tensors[f"{module}.weight"] = parts["weight"]
+        if _is_plain(parts):
+            tensors |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
             continue
         try:
             matrix = _METHODS[config["quant_method"]](config, module, parts)
@@ -56,6 +62,24 @@ def unpacked(checkpoint: Checkpoint, stored: dict[str, Tensor]) -> dict[str, Ten
             raise StartupError(cause, DOWNLOAD_AGAIN) from error
         tensors[f"{module}.weight"] = Deferred.of(matrix[:2], torch.float32, partial(_read_aligned, matrix))
     return tensors
+
+
+def _unstacked(stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each quantized expert becomes a module of its own, so that no read unpacks a whole stack."""
+    for name, tensor in stored.items():
+        match = _STACK.fullmatch(name)
+        if not match or match["part"] not in _STACKED_PARTS or (not match["part"] and tensor.dtype.itemsize > 1):
+            yield name, tensor
+            continue
+        for index in range(len(tensor)):
+            yield f"{match['experts']}.{index}.{match['projection']}.{_STACKED_PARTS[match['part']]}", tensor[index]
+
+
+def _is_plain(parts: Parts) -> bool:
+    """Gemma 4's towers have modules that hold nothing but bounds for their inputs and outputs."""
+    if parts.keys() == {"weight"}:
+        return parts["weight"].dtype.itemsize > 1
+    return all(part.startswith(("input_", "output_")) for part in parts)
 
 
 def _read_aligned(matrix: _Matrix, rows: slice) -> Tensor:
@@ -84,6 +108,20 @@ def _fp8(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
         return weight[rows].float() * scales.repeat_interleave(width, dim=1)[:, :inputs]
 
     return _Matrix(outputs, inputs, read, multiple=1)
+
+
+def _mxfp4(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
+    """Floats of four bits, as [output, block, byte]. A block's scale is 2 ** (its stored exponent - 127)."""
+    packed, exponents = parts["weight_packed"], parts["weight_scale"]
+    outputs, blocks = exponents.shape
+    if packed.shape != (outputs, blocks, _MX_BLOCK // 2) or {packed.dtype, exponents.dtype} != {torch.uint8}:
+        raise ValueError("the parts do not fit")
+
+    def read(rows: slice) -> Tensor:
+        levels = _FP4_PAIRS.index_select(0, packed[rows].flatten().int()).view(-1, blocks, _MX_BLOCK)
+        return levels.mul_(torch.exp2(exponents[rows].float() - 127)[..., None]).flatten(1)
+
+    return _Matrix(outputs, blocks * _MX_BLOCK, read, multiple=1)
 
 
 def _awq(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
@@ -169,7 +207,7 @@ def _compressed_shape(parts: Parts) -> list[int]:
 
 def _group_of(module: str, groups: Any) -> dict[str, Any]:
     """A module's name or a pattern for it wins over its class."""
-    kind, targets = "Embedding" if module.endswith("embed_tokens") else "Linear", list[tuple[str, Any]]()
+    kind, targets = "Embedding" if "embed_tokens" in module else "Linear", list[tuple[str, Any]]()
     targets += [(target, group) for group in groups if group.get("weights") for target in group["targets"]]
     named = (group for target, group in targets if target == module or _matches(target, module))
     if not (found := next(named, None) or next((group for target, group in targets if target == kind), None)):
@@ -185,6 +223,7 @@ _METHODS: dict[str, Callable[[dict[str, Any], str, Parts], _Matrix]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "mxfp4": _mxfp4,
     "awq": _awq,
     "gptq": _gptq,
 }

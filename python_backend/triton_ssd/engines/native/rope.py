@@ -57,5 +57,6 @@ def _query_scales(rope: dict[str, Any], positions: torch.Tensor) -> torch.Tensor
     """Attention grows sharper with each multiple of the original context."""
     if not (beta := rope.get("llama_4_scaling_beta")):
         return None
-    scales: torch.Tensor = 1 + beta * torch.log1p(positions // rope["original_max_position_embeddings"])
+    original = rope.get("original_max_position_embeddings") or rope["max_position_embeddings"]
+    scales: torch.Tensor = 1 + beta * torch.log1p(positions // original)
     return scales

@@ -101,8 +101,9 @@ def _unknown_layers(family: Family, config: dict[str, Any]) -> Iterator[str]:
 
 
 def _keys_out_of_range(family: Family, settings: Settings) -> Iterator[str]:
-    if any(mlp.is_mixture for mlp in family.mlps_of(settings)) and settings.get("num_local_experts", 0) < 2:
-        yield "num_local_experts"
+    for mlp in family.mlps_of(settings):
+        least = {mlp.size: 1} | ({"num_local_experts": 2, "num_experts_per_tok": 1} if mlp.is_mixture else {})
+        yield from (key for key, value in least.items() if settings.get(key, 0) < value)
     if settings.get("hidden_size_per_layer_input") and settings["vocab_size_per_layer_input"] != settings["vocab_size"]:
         yield "vocab_size_per_layer_input"
     if shared := settings.get("num_kv_shared_layers"):
