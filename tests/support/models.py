@@ -146,6 +146,8 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
 
 def write_model(folder, family="llama", seed=0, shard_size="1GB", **overrides):
     model_type, options = (NATIVE_FAMILIES | OTHER_FAMILIES)[family]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this Transformers lacks {model_type}")
     shape = (_LLAMA_LIKE if family in NATIVE_FAMILIES else {}) | options
     tokens = {"vocab_size": VOCAB_SIZE, "eos_token_id": END_TOKEN, "bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(seed)
