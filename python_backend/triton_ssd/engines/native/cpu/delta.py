@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_ssd.engines.native.cpu.delta_walk import NONE, PATH, POSITION, ROW, SAVE, SOURCE, TARGET, Walk
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, Kv, inlined, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel
 from triton_ssd.engines.native.cpu.rows import Rows
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import (
@@ -38,12 +38,11 @@ class Delta(NamedTuple):
     key_size: int
     value_size: int
     epsilon: float
-    conv: Floats  # [how many tokens before a row's own, padded channel]
+    conv: Floats  # [how many tokens before a row's own, channel]
     decay_rates: Floats  # [value head]
     decay_biases: Floats  # [value head]
     norm: Floats  # [value size]
-    inputs: Kv  # [place, padded channel]: of the convolution
-    gates: Floats  # [place, value head, the factor of the state or that of the correction]
+    inputs: Floats  # [place, the convolution's channels and then each value head's decay and beta, as factors]
     states: Floats  # [state, value head, block * key * BLOCK]
 
 
@@ -86,13 +85,14 @@ def _count_channels(delta: Delta) -> int:
 
 @kernel
 def _store_inputs(delta: Delta, place: int, qkv: Floats, gates: Floats) -> None:
-    for index in range(0, _count_channels(delta), WIDTH):
-        store(delta.inputs[place], index, load(qkv, index))
+    inputs, channels = delta.inputs[place], _count_channels(delta)
+    for index in range(channels):
+        inputs[index] = qkv[index]
     for head in range(delta.value_heads):
         decay = np.float64(gates[delta.value_heads + head]) + delta.decay_biases[head]
         softplus = max(decay, 0.0) + math.log1p(math.exp(-abs(decay)))
-        delta.gates[place, head, 0] = math.exp(delta.decay_rates[head] * softplus)
-        delta.gates[place, head, 1] = 1 / (1 + math.exp(-np.float64(gates[head])))
+        inputs[channels + 2 * head] = math.exp(delta.decay_rates[head] * softplus)
+        inputs[channels + 2 * head + 1] = 1 / (1 + math.exp(-np.float64(gates[head])))
 
 
 @kernel
@@ -108,10 +108,11 @@ def _take_step(delta: Delta, head: int, step: Ints, slots: Ints, places: Ints, v
     _scale(query, size, 1 / math.sqrt((_dot(query, query, size) + _LENGTH_EPSILON) * size))
     _scale(key, size, 1 / math.sqrt(_dot(key, key, size) + _LENGTH_EPSILON))
 
-    place, source, target = places[slots[position]], step[SOURCE], step[TARGET]
+    source, target = step[SOURCE], step[TARGET]
     before = delta.states[source, head] if source >= 0 else spares[-source]
     after = delta.states[target, head] if target >= 0 else spares[-target]
-    decay, beta = delta.gates[place, head, 0], delta.gates[place, head, 1]
+    inputs, factors = delta.inputs[places[slots[position]]], _count_channels(delta) + 2 * head
+    decay, beta = inputs[factors], inputs[factors + 1]
     _recur(query, key, value, size, delta.value_size, decay, beta, before, after, target != NONE)
     if step[SAVE] != NONE:
         saved = delta.states[step[SAVE], head]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 
 from triton_ssd.engines.native.cpu.delta import BLOCK, Delta, DeltaBuffers
 from triton_ssd.engines.native.cpu.delta_walk import count_spares
@@ -16,10 +15,9 @@ from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.tensors import DeltaTensors
 
 
-def new_delta(mixer: GatedDelta, tensors: DeltaTensors, epsilon: float, sizes: StoreSizes, kv: DTypeLike) -> Delta:
-    channels = round_up(mixer.channels, WIDTH) + WIDTH  # The last head's last vector may start at any channel.
-    conv = zeros((mixer.conv_size, channels), np.float32, sparse=True)
-    conv[:, : mixer.channels] = _as_array(tensors.conv).T[::-1]
+def new_delta(mixer: GatedDelta, tensors: DeltaTensors, epsilon: float, sizes: StoreSizes) -> Delta:
+    conv = _new_table(mixer.conv_size, mixer.channels)
+    conv[:] = _as_array(tensors.conv).T[::-1]
     return Delta(
         key_heads=mixer.key_heads,
         value_heads=mixer.value_heads,
@@ -30,16 +28,15 @@ def new_delta(mixer: GatedDelta, tensors: DeltaTensors, epsilon: float, sizes: S
         decay_rates=_as_array(tensors.decay_rates),
         decay_biases=_as_array(tensors.decay_biases),
         norm=_as_array(tensors.norm),
-        inputs=zeros((sizes.recent, channels), kv, sparse=True),
-        gates=zeros((sizes.recent, mixer.value_heads, 2), np.float32, sparse=True),
+        inputs=_new_table(sizes.recent, mixer.footprint.recent),
         states=zeros((sizes.states, mixer.value_heads, _state_size(mixer)), np.float32, sparse=True),
     )
 
 
-def no_delta(kv: DTypeLike) -> Delta:
+def no_delta() -> Delta:
     """It has the types of a real one, for a layer with another mixer."""
     line, table, cube = (np.empty((0,) * dimensions, np.float32) for dimensions in (1, 2, 3))
-    return Delta(0, 0, 0, 0, 0.0, table, line, line, line, np.empty((0, 0), kv), cube, cube)
+    return Delta(0, 0, 0, 0, 0.0, table, line, line, line, table, cube)
 
 
 def new_delta_buffers(mixers: Sequence[GatedDelta], rows: int, threads: int) -> DeltaBuffers:
@@ -55,6 +52,11 @@ def copy_states(deltas: Sequence[Delta], copies: Sequence[tuple[int, int]]) -> N
     for source, target in copies:
         for delta in deltas:
             delta.states[target] = delta.states[source]
+
+
+def _new_table(rows: int, columns: int) -> Floats:
+    """A whole vector can be loaded from any of its elements on."""
+    return zeros((rows * columns + WIDTH,), np.float32, sparse=True)[:-WIDTH].reshape(rows, columns)
 
 
 def _state_size(mixer: GatedDelta) -> int:
