@@ -15,10 +15,11 @@ import pytest
 import torch
 
 from tests.support.gpu import HAS_GPU, new_queue, on_gpu
+from tests.support.graph_decoders import with_buckets
 from tests.support.models import (
     CONTEXT,
+    CPU_ONLY,
     END_TOKEN,
-    MIXTURES,
     NATIVE_FAMILIES,
     oracle_greedy,
     oracle_logits,
@@ -30,13 +31,9 @@ from triton_ssd.engines.conformance.trial import chains, picks
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local import LocalDraft, LocalTarget
-from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.cut import find_floors
-from triton_ssd.engines.native.cuda.decoder import GraphDecoder
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
 from triton_ssd.engines.native.cuda.scores import score
-from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.engines.native.tensors import read_tensors
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.noise import gumbel_noise
@@ -51,6 +48,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 4000).tolist())
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 10}
+QWEN_27B = {
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 PROCESSORS = ProcessorSettings(
     1.5, 0.4, 0.7, ((5, 2.0), (6, -1.0)), ((7,),), min_tokens=3, end_tokens=(END_TOKEN,), prompt_length=2
 )
@@ -69,12 +75,6 @@ SAMPLINGS = [
 @cache
 def cuda(folder, dtype="float32", role="target"):
     return load_decoder(on_gpu(plan(folder, dtype=dtype, role=role)))
-
-
-def with_buckets(folder, buckets, context=CONTEXT, slots=20_000):
-    checkpoint = plan(folder).checkpoint
-    shape = Architecture.read(checkpoint, context)
-    return GraphDecoder(shape, read_tensors(checkpoint, shape), SlotPool(slots), 8, torch.float32, new_queue(), buckets)
 
 
 @pytest.mark.parametrize(
@@ -115,14 +115,26 @@ def test_sequences_that_share_a_prefix_may_be_longer_together_than_the_kv_store(
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the other tests compile them")
-@pytest.mark.parametrize(("family", "head"), [("gemma3", 256), ("qwen3", 128)])
-def test_the_kernels_compile_within_the_shared_memory_of_a_consumer_card(tiny, family, head):
-    command = [sys.executable, "-m", "tests.support.compile_kernels", tiny(family, head_dim=head)]
+@pytest.mark.parametrize(
+    ("family", "options", "arguments", "count"),
+    [
+        ("gemma3", {"head_dim": 256}, (), 8),
+        ("qwen3", {"head_dim": 128}, (), 8),
+        ("qwen3.5", QWEN_27B, (), 12),
+        pytest.param("qwen3.5", QWEN_27B, ("float32", "86"), 12, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3.5", QWEN_27B, ("float16", "80"), 12, marks=pytest.mark.exhaustive),
+        pytest.param("smollm3", {"hidden_size": 512}, (), 8, marks=pytest.mark.exhaustive),
+        pytest.param("ministral3", {"head_dim": 128}, (), 8, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_kernels_compile_within_the_shared_memory_of_a_consumer_card(tiny, family, options, arguments, count):
+    command = [sys.executable, "-m", "tests.support.compile_kernels", tiny(family, **options), *arguments]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=250)
     assert done.returncode == 0, done.stderr
-    kernels = [line.split() for line in done.stdout.splitlines()]
-    assert len({name for name, _ in kernels}) == 8
-    assert max(int(size) for _, size in kernels) <= 99 * 1024
+    names, shared, _, stacks = zip(*map(str.split, done.stdout.splitlines()), strict=True)
+    assert len(set(names)) == count
+    assert max(map(int, shared)) <= 99 * 1024
+    assert set(stacks) == {"0"} or "float32" in arguments  # In 16 bits, no register spills.
 
 
 def test_the_noise_is_the_same_as_on_the_cpu():
@@ -318,7 +330,7 @@ def test_a_mixed_batch_gives_what_each_request_gets_alone_on_the_cpu(tiny, kind)
 
 @gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.06)])
-@pytest.mark.parametrize("family", [family for family in NATIVE_FAMILIES if family not in MIXTURES])
+@pytest.mark.parametrize("family", [family for family in NATIVE_FAMILIES if family not in CPU_ONLY])
 def test_every_family_and_dtype_has_the_logits_of_transformers(tiny, family, dtype, tolerance):
     model = cuda(tiny(family), dtype)
     context = model.open(TOKENS[:150])

@@ -15,11 +15,12 @@ HAS_GPU = torch.cuda.is_available()
 
 
 class InterpretedQueue(queue.Queue):
+    processors = 2
     _interpreter = threading.RLock()  # It keeps the running program's id in a global.
 
     def __init__(self, device):
         patch_once_per_launch()
-        self.device, self.processors = torch.device("cpu"), 2
+        self.device = torch.device("cpu")
 
     @contextmanager
     def active(self):

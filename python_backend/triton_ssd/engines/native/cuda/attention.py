@@ -1,44 +1,168 @@
-"""Attention straight from the KV store, in two kernels.
+"""Attention straight from the KV store, in three kernels. A sliding layer's store has places, and any other's slots.
 
-The first reads each prefix once for a whole tile of rows and all the heads of a group, on the matrix units. The
-second adds each row's own suffix, and joins the partial softmaxes. A partial one is a peak score, a sum of weights
-relative to it, and the values mixed by those weights.
+The first turns queries and keys, and stores the KV. The second reads each prefix once for a whole tile of rows and all
+the heads of a group, on the matrix units. The third adds each row's own suffix, and joins the partial softmaxes. A
+partial one is a peak score, a sum of weights relative to it, and the values mixed by those weights.
 """
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 import triton
 import triton.language as tl
+from torch.nn import functional
 
-from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.layout import Grid, Plan
+from triton_ssd.engines.native.cuda.mixer import Resources, load_path, load_slot
+from triton_ssd.engines.native.cuda.weights import check_implemented, unimplemented
+from triton_ssd.engines.native.layers import Attention, Layer
+from triton_ssd.engines.native.tensors import AttentionTensors
 
+_HEADS_AT_ONCE = 8
 _TILE = 64  # rows times the heads of a group
 _PREFIX_BLOCK, _SUFFIX_BLOCK = 64, 16
+# The most that a tile's queries and a block's keys take, so that the kernel fits 99 KiB of shared memory.
+_TILE_BYTES, _BLOCK_BYTES = 32768, 16384
+_LEAST_DOT = 16  # in each dimension of a product on the matrix units
+_WARP_COLUMNS = 128  # A wider head takes more warps, or its registers would spill.
 _MAX_WORKERS = 32
+_NO_WINDOW = 2**30
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is no NaN
 
 
-class Attention:
-    def __init__(self, shape: Architecture, max_rows: int, processors: int, device: torch.device) -> None:
-        group = shape.heads // shape.kv_heads
-        self._shape, self._tile = shape, max(_TILE, triton.next_power_of_2(group))
-        workers = min(_MAX_WORKERS, triton.next_power_of_2(max(1, processors // shape.kv_heads + 1)))
-        self.grid = Grid(max_rows, self._tile // group, workers)
-        self._sizes = shape.heads, shape.kv_heads, shape.head_size, max(16, triton.next_power_of_2(shape.head_size))
-        partials = max(max_rows, workers * self.grid.tile_rows) * shape.heads  # [row, split, head]
-        self._partials = tuple(torch.zeros(partials * size, device=device) for size in (1, 1, shape.head_size))
+class _Blocks(NamedTuple):
+    """What a program works on at once."""
 
-    def __call__(self, plan: Plan, qkv: torch.Tensor, kv: torch.Tensor, window: int) -> torch.Tensor:
-        """`qkv` has the turned queries, and `kv` is one layer's store: [slot, key or value, head, size]."""
-        shape, workers = self._shape, self.grid.workers
-        out = qkv.new_empty(len(qkv), shape.heads * shape.head_size)
-        common = plan, qkv, kv, *self._partials, window, math.log2(math.e) * shape.attention_scale
-        block = _PREFIX_BLOCK if self._sizes[-1] * kv.element_size() <= 256 else _PREFIX_BLOCK // 2  # for shared memory
-        _attend_prefixes[workers, shape.kv_heads](*common, *self._sizes, self._tile, block, num_warps=4, num_stages=2)
-        _attend_suffixes[len(qkv), shape.heads](*common, out, *self._sizes, workers, _SUFFIX_BLOCK, num_warps=1)
+    columns: int  # a head, padded
+    tile: int
+    keys: int  # of a prefix
+
+    @classmethod
+    def of(cls, sizes: Attention, dtype: torch.dtype) -> Self:
+        columns = max(_LEAST_DOT, triton.next_power_of_2(sizes.head_size))
+        head_bytes, group = columns * dtype.itemsize, triton.next_power_of_2(sizes.heads // sizes.kv_heads)
+        tile, keys = min(_TILE, _TILE_BYTES // head_bytes), min(_PREFIX_BLOCK, _BLOCK_BYTES // head_bytes)
+        return cls(columns, max(_LEAST_DOT, tile, group), max(_LEAST_DOT, keys))
+
+
+def choose_grid(layers: Sequence[Layer], dtype: torch.dtype, max_rows: int, processors: int) -> Grid:
+    """The tiles and splits are planned once for all layers, so they must suit each."""
+    tile_rows, workers = _TILE, _MAX_WORKERS
+    for layer in layers:
+        if isinstance(sizes := layer.mixer, Attention):
+            tile_rows = min(tile_rows, _Blocks.of(sizes, dtype).tile // (sizes.heads // sizes.kv_heads))
+            workers = min(workers, triton.next_power_of_2(processors // sizes.kv_heads + 1))
+    return Grid(max_rows, tile_rows, workers)
+
+
+class AttentionMixer:
+    def __init__(self, sizes: Attention, tensors: AttentionTensors, resources: Resources) -> None:
+        check_implemented(sizes, "heads", "kv_heads", "head_size", "scale", "rotation", "window", "gated")
+        check_implemented(tensors, "query", "key", "value", "out", "gate", "query_norm", "key_norm")
+        if (tensors.query_norm is None) != (tensors.key_norm is None):
+            raise unimplemented("norm of only the queries or only the keys")
+        loader, grid = resources.loader, resources.grid
+        self._sizes, self._workers, self._epsilon = sizes, grid.workers, resources.epsilon
+        self._into = loader.linear(*filter(None, (tensors.query, tensors.key, tensors.value, tensors.gate)))
+        norms = [gains for gains in (tensors.query_norm, tensors.key_norm) if gains is not None]
+        self._norms = loader.floats(torch.stack(norms)) if norms else None
+        self._angles, self._query_scales = (
+            (None, None) if sizes.rotation is None else resources.rotations[sizes.rotation]
+        )
+        self._out = loader.linear(tensors.out)
+        slots = resources.sizes.recent if sizes.window else resources.sizes.slots
+        self._kv = resources.store(slots, 2, sizes.kv_heads, sizes.head_size)
+        partials = max(grid.max_rows, grid.workers * grid.tile_rows), sizes.heads  # [row and split, head]
+        self._partials = (
+            resources.workspace("peaks", *partials),
+            resources.workspace("sums", *partials),
+            resources.workspace("mixes", *partials, sizes.head_size),
+        )
+
+    def __call__(self, plan: Plan, normed: torch.Tensor) -> torch.Tensor:
+        plan = plan.by_place() if self._sizes.window else plan
+        qkv = functional.linear(normed, *self._into)  # The gates follow, if there are any.
+        self._turn_and_store(plan, qkv)
+        return functional.linear(self._attend(plan, qkv), *self._out)
+
+    def copy_state(self, source: int, target: int) -> None:
+        """Attention has none."""
+
+    def _turn_and_store(self, plan: Plan, qkv: torch.Tensor) -> None:
+        """Norm and rotate queries and keys. The queries stay in `qkv`, and keys and values go to their slots."""
+        sizes, half = self._sizes, self._sizes.head_size // 2
+        pairs = 0 if self._angles is None else self._angles.shape[-1]
+        tensors = qkv, self._norms, self._angles, self._query_scales, self._kv
+        constants = qkv.shape[1], sizes.heads, sizes.kv_heads, half, pairs, _HEADS_AT_ONCE, triton.next_power_of_2(half)
+        grid = len(qkv), triton.cdiv(sizes.heads + 2 * sizes.kv_heads, _HEADS_AT_ONCE)
+        _turn_and_store[grid](plan, *tensors, self._epsilon, *constants)
+
+    def _attend(self, plan: Plan, qkv: torch.Tensor) -> torch.Tensor:
+        sizes, workers = self._sizes, self._workers
+        out = qkv.new_empty(len(qkv), sizes.heads * sizes.head_size)
+        common = plan, qkv, self._kv, *self._partials, sizes.window or _NO_WINDOW, math.log2(math.e) * sizes.scale
+        columns, tile, keys = _Blocks.of(sizes, qkv.dtype)
+        heads = qkv.shape[1], sizes.heads, sizes.kv_heads, sizes.head_size, columns
+        warps = triton.cdiv(columns, _WARP_COLUMNS)
+        _attend_prefixes[workers, sizes.kv_heads](*common, *heads, tile, keys, num_warps=4 * warps, num_stages=2)
+        constants = *heads, sizes.gated, workers, _SUFFIX_BLOCK
+        _attend_suffixes[len(qkv), sizes.heads](*common, out, *constants, num_warps=warps)
         return out
+
+
+@triton.jit
+def _turn_and_store(
+    plan,
+    qkv,
+    norms,
+    rope,
+    query_scales,
+    kv,
+    epsilon,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0)
+    position = tl.load(plan.positions + row)
+    active = position <= tl.load(plan.lasts + row)
+    slot = load_slot(plan, load_path(plan, row), position, active)
+
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    live = column < tl.where(active, HALF, 0)  # Triton 3.9's interpreter cannot broadcast `active` itself.
+    if rope is not None:
+        angle, turning = rope + position * (2 * PAIRS) + column, live & (column < PAIRS)
+        cos, sin = tl.load(angle, turning, 1.0), tl.load(angle + PAIRS, turning, 0.0)
+    # The first 2 * PAIRS elements turn. The rest are paired among themselves, at an angle of 0.
+    lower, upper = column + tl.where(column < PAIRS, 0, PAIRS), column + tl.where(column < PAIRS, PAIRS, HALF)
+
+    inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
+    source = qkv + row * STRIDE + head * (2 * HALF)
+    low, high = tl.load(source + lower, inside, 0.0).to(tl.float32), tl.load(source + upper, inside, 0.0).to(tl.float32)
+    turns = head < HEADS + KV_HEADS
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + epsilon)
+        gains = norms + tl.where(head < HEADS, 0, 2 * HALF)
+        low = tl.where(turns, low * scale * tl.load(gains + lower, inside, 0.0), low)
+        high = tl.where(turns, high * scale * tl.load(gains + upper, inside, 0.0), high)
+    if rope is not None:
+        low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+    if query_scales is not None:
+        factor = tl.where(head < HEADS, tl.load(query_scales + position, active, 1.0), 1.0)
+        low, high = low * factor, high * factor
+
+    tl.store(source + lower, low, inside & (head < HEADS))
+    tl.store(source + upper, high, inside & (head < HEADS))
+    stored = kv + (slot * (2 * KV_HEADS) + (head - HEADS)) * (2 * HALF)
+    tl.store(stored + lower, low, inside & live & (head >= HEADS))
+    tl.store(stored + upper, high, inside & live & (head >= HEADS))
 
 
 @triton.jit
@@ -51,6 +175,7 @@ def _attend_prefixes(
     mixes,
     window,
     scale,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -74,7 +199,7 @@ def _attend_prefixes(
         slot = tl.load(prefix + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < end, 0)
 
         cells = live[:, None] & (column < SIZE)
-        queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * SIZE + column, cells, 0.0)
+        queries = tl.load(qkv + (row * STRIDE + head * SIZE)[:, None] + column, cells, 0.0)
         peak, total = tl.full([TILE], _NO_SCORE, tl.float32), tl.zeros([TILE], tl.float32)
         mix = tl.zeros([TILE, PADDED], tl.float32)
         for offset in range(start, end, BLOCK):
@@ -108,10 +233,12 @@ def _attend_suffixes(
     window,
     scale,
     out,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    GATED: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -121,7 +248,8 @@ def _attend_suffixes(
     length = tl.where(active, position + 1 - tl.load(plan.committed + row), 0)
     start = tl.maximum(length - window, 0)
     slot = tl.load(suffix + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < length, 0)
-    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column, column < SIZE, 0.0).to(tl.float32)
+    queries = qkv + row * STRIDE + head * SIZE + column
+    query = tl.load(queries, column < SIZE, 0.0).to(tl.float32)
 
     split = tl.arange(0, MAX_SPLITS)
     partial, written = (row * splits + split) * HEADS + head, split < tl.where(active, splits, 0)
@@ -144,4 +272,7 @@ def _attend_suffixes(
         mix = mix * shrink + tl.sum(weights[:, None] * values, 0)
         peak, total = higher, total * shrink + tl.sum(weights)
 
-    tl.store(out + (row * HEADS + head) * SIZE + column, mix / tl.where(active, total, 1.0), column < SIZE)
+    mix /= tl.where(active, total, 1.0)
+    if GATED:
+        mix *= tl.sigmoid(tl.load(queries + (HEADS + 2 * KV_HEADS) * SIZE, column < SIZE, 0.0).to(tl.float32))
+    tl.store(out + (row * HEADS + head) * SIZE + column, mix, column < SIZE)

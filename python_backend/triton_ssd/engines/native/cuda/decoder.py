@@ -20,7 +20,6 @@ from triton_ssd.engines.native.cuda.model import BUCKETS, GraphModel, Stage
 from triton_ssd.engines.native.cuda.processor import DeviceProcessor
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
-from triton_ssd.engines.native.cuda.weights import load_weights
 from triton_ssd.engines.native.decoder import PagedDecoder
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
@@ -58,10 +57,9 @@ class GraphDecoder(PagedDecoder):
         buckets: Sequence[int] = BUCKETS,
     ) -> None:
         super().__init__(shape, pool)
-        self._queue = queue
+        self._queue, self._reach = queue, shape.footprint.reach
         with queue.active():
-            weights = load_weights(tensors, queue.device, dtype)
-            self._model = GraphModel(shape, weights, pool.total, sequences, queue, buckets)
+            self._model = GraphModel(shape, tensors, pool, sequences, dtype, queue, buckets)
             self._sampler = DeviceSampler(queue, self._model.max_rows)
             self._choose = {
                 kind: Stage(queue, buckets, partial(_choose, self._model, self._sampler, *kind))
@@ -70,7 +68,7 @@ class GraphDecoder(PagedDecoder):
 
     def logits(self, queries: Sequence[Query[PagedContext]]) -> list[Logits]:
         """For checks and for the rejection rule. Nothing else brings a row of logits to the host."""
-        layout, wanted = _lay_out(queries)
+        layout, wanted = self._lay_out(queries)
         with self._running():
             parts = [self._head(states).clone() for states in self._batches(layout, wanted)]
             logits = self._queue.download(torch.cat([self._model.logits[:0], *parts]))
@@ -79,7 +77,7 @@ class GraphDecoder(PagedDecoder):
     def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> list[_Picks]:
         plain, rows = [each.query for each in queries], [each.at(path) for each in queries for path in each.paths()]
         reports = not ranks and any(each.sampling.logprobs is not None for each in queries)
-        layout, wanted = _lay_out(plain)
+        layout, wanted = self._lay_out(plain)
         with self._running():
             parts = [
                 self._sample(states, rows[index * self._model.max_rows :][: len(states)], ranks, reports)
@@ -89,7 +87,7 @@ class GraphDecoder(PagedDecoder):
         return list(map(_Picks, queries, _by_query(results, plain)))
 
     def score(self, queries: Sequence[Query[PagedContext]], tokens: Sequence[int]) -> NDArray[np.float32]:
-        layout, wanted = _lay_out(queries)
+        layout, wanted = self._lay_out(queries)
         with self._running():
             given = self._queue.upload(np.array(tokens)).split(self._model.max_rows)
             batches = zip(self._batches(layout, wanted), given, strict=True)
@@ -99,7 +97,7 @@ class GraphDecoder(PagedDecoder):
         """The host lays out the first step, whose nodes may lack KV on their paths. The device chooses the others."""
         firsts = share_rows(growth, self._model.max_rows)
         rows = [roots[sequence].at(node.path) for sequence, nodes in firsts.items() for node in nodes]
-        layout, wanted = _lay_out([row.query for row in rows])
+        layout, wanted = self._lay_out([row.query for row in rows])
         slots = self.pool.take((growth.budget.steps - 1) * len(rows))
         try:
             with self._running():
@@ -122,6 +120,14 @@ class GraphDecoder(PagedDecoder):
         with self._queue.active():
             yield
         self.pass_seconds += time.perf_counter() - started
+
+    def _lay_out(self, queries: Sequence[Query[PagedContext]]) -> tuple[Layout, list[int]]:
+        """Also the rows that answer the queries, in the queries' order."""
+        plan = plan_rows(queries)
+        if plan.copies:  # Some are for other sequences, so they go before anything that can fail.
+            with self._running():
+                self._model.copy_states(plan.copies)
+        return Layout.of(self.pool, self._reach, plan), [row for answer in plan.answers for row in answer]
 
     def _batches(self, layout: Layout, wanted: list[int]) -> Sequence[torch.Tensor]:
         states = self._model.read(layout, wanted)
@@ -146,16 +152,15 @@ class GraphDecoder(PagedDecoder):
         self, frontier: DeviceFrontier, rows: Sequence[SampleQuery], growth: Growth, stopped: Callable[[], bool]
     ) -> None:
         """The host stays one step ahead. So it learns of a step that does not pay only once that is queued."""
-        model, count, layout = self._model, len(rows), Layout()
-        suffixes_at = layout.add_idle(frontier.contexts, count // len(frontier.contexts))
-        model.plan(layout)
+        model, count = self._model, len(rows)
+        model.plan(Layout.idle(self.pool, self._reach, frontier.contexts, count // len(frontier.contexts)))
         choose = self._choose[any(row.sampling.cuts for row in rows), True]
         for _ in range(growth.budget.steps - 1):
             if stopped():
                 return
             step = frontier.take()
             worth = self._queue.peek(step.worth)
-            model.move(step.tokens, step.positions, step.live, suffixes_at, step.suffixes)
+            model.move(step.tokens, step.positions, step.live, step.suffixes)
             self._sampler.positions[:count] = step.positions + 1
             model.body(count)
             model.head(count)
@@ -167,12 +172,6 @@ class GraphDecoder(PagedDecoder):
 
 def _choose(model: GraphModel, sampler: DeviceSampler, cuts: bool, ranks: bool, rows: int) -> None:
     sampler.pick(model.logits[:rows], cuts, ranks)
-
-
-def _lay_out(queries: Sequence[Query[PagedContext]]) -> tuple[Layout, list[int]]:
-    """Also the rows that answer the queries, in the queries' order."""
-    plan = plan_rows(queries)
-    return Layout.of(plan), [row for answer in plan.answers for row in answer]
 
 
 def _by_query(rows: NDArray[Any], queries: Sequence[Query[PagedContext]]) -> list[NDArray[Any]]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from triton_ssd.engines.native.cuda.layout import addresses, count_stores
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, read_candidates
 from triton_ssd.engines.native.kv import PagedContext
@@ -39,7 +40,7 @@ def _has_parent(context: PagedContext, node: Node) -> bool:
 
 
 class Step(NamedTuple):
-    """[row], but for `suffixes`, which has MAX_DEPTH slots for each, and `worth`, which is one number."""
+    """[row], but for `suffixes`, which is a flat [row, store, depth], and `worth`, which is one number."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
@@ -54,7 +55,7 @@ class _Entries(NamedTuple):
     scores: torch.Tensor
     tokens: torch.Tensor
     depths: torch.Tensor
-    suffixes: torch.Tensor  # [sequence, entry, depth]: the slots of its path, without its own until it is taken
+    suffixes: torch.Tensor  # [sequence, entry, store, depth]: where its path is, without its own until it is taken
 
 
 class DeviceFrontier:
@@ -69,6 +70,7 @@ class DeviceFrontier:
         slots: list[int],
     ) -> None:
         self.contexts = list(contexts.values())
+        self._pool = self.contexts[0].pool
         self._queue, self._firsts, self._floor = queue, firsts, growth.budget.floor
         self._rows = len(next(iter(firsts.values())))
         self._slots = np.array(slots, np.int32).reshape(-1, len(firsts), self._rows)  # [further step, sequence, row]
@@ -80,9 +82,9 @@ class DeviceFrontier:
         self._first_child = max(map(len, self._given))
         self._entries = self._upload(self._given, self._first_child + growth.budget.steps * self._rows * CHILDREN, 1)
         self._taken = self._upload(list(firsts.values()), self._rows, 0)
-        self._places = torch.zeros_like(self._taken.depths).where(self._taken.scores > 0, _IDLE)
+        self._chosen = torch.zeros_like(self._taken.depths).where(self._taken.scores > 0, _IDLE)
         self._results: list[torch.Tensor] = []
-        self._own_slots = queue.upload(self._slots)
+        self._own_slots = queue.upload(np.moveaxis(addresses(self._pool, self._slots), 0, -1).copy())
         self._committed = queue.upload(np.array([[context.stored] for context in self.contexts]))
         self._usable = queue.upload(np.array([np.arange(self._rows) < frontier.width for frontier in frontiers]))
         self._terms = _Terms(*(queue.upload(terms) for terms in _terms(frontiers)))
@@ -90,14 +92,14 @@ class DeviceFrontier:
     def take(self) -> Step:
         """The best entries of each sequence, which get their slots."""
         entries, slots = self._entries, self._own_slots[len(self._results) - 1]
-        scores, places = entries.scores.topk(self._rows)
+        scores, chosen = entries.scores.topk(self._rows)
         live = (scores > self._floor) & self._usable
-        entries.scores.scatter_(1, places, scores.where(~live, 0))
-        depths = entries.depths.gather(1, places).where(live, 0)
-        suffixes = entries.suffixes.gather(1, places[..., None].expand(-1, -1, MAX_DEPTH))
-        suffixes.scatter_(2, (depths - 1).clamp(min=0)[..., None], slots[..., None])
-        self._taken = _Entries(scores.where(live, 0), entries.tokens.gather(1, places).where(live, 0), depths, suffixes)
-        self._places = places.where(live, _IDLE)
+        entries.scores.scatter_(1, chosen, scores.where(~live, 0))
+        depths = entries.depths.gather(1, chosen).where(live, 0)
+        suffixes = entries.suffixes.gather(1, chosen[..., None, None].expand(-1, -1, *entries.suffixes.shape[2:]))
+        suffixes.scatter_(3, (depths - 1).clamp(min=0)[..., None].expand_as(slots)[..., None], slots[..., None])
+        self._taken = _Entries(scores.where(live, 0), entries.tokens.gather(1, chosen).where(live, 0), depths, suffixes)
+        self._chosen = chosen.where(live, _IDLE)
         worth = (self._taken.scores - self._floor).clamp(min=0).sum()
         positions = self._committed + depths - 1
         return Step(self._taken.tokens.flatten(), positions.flatten(), live.flatten(), suffixes.flatten(), worth)
@@ -113,7 +115,7 @@ class DeviceFrontier:
         children = scores.where(counts, 0), tokens, depths, taken.suffixes[:, :, None]
         for entries, new in zip(self._entries, children, strict=True):
             entries[:, start : start + self._rows * CHILDREN].unflatten(1, (self._rows, CHILDREN)).copy_(new)
-        self._results.append(torch.cat([self._places[..., None], results], -1))
+        self._results.append(torch.cat([self._chosen[..., None], results], -1))
 
     def results(self) -> torch.Tensor:
         """[step, sequence, row]: the entry that it took, and then the sampler's results."""
@@ -145,19 +147,19 @@ class DeviceFrontier:
 
     def _upload(self, nodes: list[list[Node]], size: int, unplaced: int) -> _Entries:
         """The last `unplaced` tokens of each path have no slot yet."""
-        most = max(map(len, nodes))
-        scores, numbers = (
-            np.zeros((len(nodes), most), np.float32),
-            np.zeros((len(nodes), most, 2 + MAX_DEPTH), np.int32),
-        )
+        most, stores = max(map(len, nodes)), count_stores(self._pool)
+        scores = np.zeros((len(nodes), most), np.float32)
+        numbers = np.zeros((len(nodes), most, 2 + stores * MAX_DEPTH), np.int32)
         for index, (context, own) in enumerate(zip(self.contexts, nodes, strict=True)):
-            for place, (score, path) in enumerate(own):
+            for entry, (score, path) in enumerate(own):
                 suffix, _ = context.place(path[: len(path) - unplaced])
-                scores[index, place] = score
-                numbers[index, place, : 2 + len(suffix)] = path[-1] if path else 0, len(path), *suffix
+                scores[index, entry] = score
+                numbers[index, entry, :2] = path[-1] if path else 0, len(path)
+                numbers[index, entry, 2:].reshape(stores, -1)[:, : len(suffix)] = addresses(self._pool, suffix)
         padded = torch.nn.functional.pad(self._queue.upload(numbers), (0, 0, 0, size - most))
         padded_scores = torch.nn.functional.pad(self._queue.upload(scores), (0, size - most))
-        return _Entries(padded_scores, padded[..., 0].long(), padded[..., 1].long(), padded[..., 2:])
+        suffixes = padded[..., 2:].unflatten(-1, (stores, MAX_DEPTH))
+        return _Entries(padded_scores, padded[..., 0].long(), padded[..., 1].long(), suffixes)
 
 
 class _Terms(NamedTuple):

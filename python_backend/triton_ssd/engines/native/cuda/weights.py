@@ -1,60 +1,49 @@
-"""A model's weights in floating point on their device, with the projections of one input joined. Gains are float32."""
+"""Brings weights to their device in floating point, with the projections of one input joined. Gains are float32."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 import torch
 
 from triton_ssd.checkpoints.tensors.deferred import blocks
-from triton_ssd.engines.native.tensors import LayerTensors, Linear, ModelTensors, Norms
+from triton_ssd.engines.native.tensors import Linear
+from triton_ssd.errors import StartupError
 
 
-class Layer(NamedTuple):
-    attention_norms: Norms
-    qkv: Linear
-    head_norms: torch.Tensor | None  # [queries or keys, head size]
-    attention_out: Linear
-    mlp_norms: Norms
-    gate_up: Linear
-    down: Linear
+class Loader(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
 
-
-@dataclass(frozen=True)
-class Weights:
-    embeddings: torch.Tensor
-    layers: list[Layer]
-    final_norm: torch.Tensor
-    head: torch.Tensor
-
-
-def load_weights(tensors: ModelTensors, device: torch.device, dtype: torch.dtype) -> Weights:
-    def load(*parts: torch.Tensor) -> torch.Tensor:
-        joined, first = torch.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype, device=device), 0
+    def matrix(self, *parts: torch.Tensor) -> torch.Tensor:
+        joined = torch.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=self.dtype, device=self.device)
+        first = 0
         for block in (block for part in parts for block in blocks(part)):
             joined[first : first + len(block)] = block
             first += len(block)
         return joined
 
-    def gains(norms: Norms) -> Norms:
-        return Norms(*(each.to(device) for each in norms))
-
-    def join(*linears: Linear) -> Linear:
+    def linear(self, *linears: Linear) -> Linear:
         biases = [torch.zeros(len(weight)) if bias is None else bias for weight, bias in linears]
         biased = any(linear.bias is not None for linear in linears)
-        return Linear(load(*(linear.weight for linear in linears)), load(*biases) if biased else None)
+        return Linear(self.matrix(*(linear.weight for linear in linears)), self.matrix(*biases) if biased else None)
 
-    def load_layer(layer: LayerTensors) -> Layer:
-        (mlp,) = layer.experts
-        return Layer(
-            attention_norms=gains(layer.attention_norms),
-            qkv=join(layer.query, layer.key, layer.value),
-            head_norms=torch.stack(layer.head_norms).to(device) if layer.head_norms else None,
-            attention_out=join(layer.attention_out),
-            mlp_norms=gains(layer.mlp_norms),
-            gate_up=join(mlp.gate, mlp.up),
-            down=join(mlp.down),
-        )
+    def floats(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self.device, torch.float32).contiguous()
 
-    embeddings = load(tensors.embeddings)
-    head = embeddings if tensors.head is tensors.embeddings else load(tensors.head)
-    return Weights(embeddings, list(map(load_layer, tensors.layers)), tensors.final_norm.to(device), head)
+    def optional(self, values: torch.Tensor | None) -> torch.Tensor | None:
+        return None if values is None else self.floats(values)
+
+
+def check_implemented(part: Any, *implemented: str) -> None:
+    """Every other field of this dataclass must have its default, so a new one is refused until a kernel has it."""
+    for field in fields(part):
+        value = getattr(part, field.name)
+        if field.name not in implemented and (isinstance(value, torch.Tensor) or value != field.default):
+            raise unimplemented(f"{type(part).__name__}.{field.name}")
+
+
+def unimplemented(feature: str) -> StartupError:
+    return StartupError(
+        f"The native engine has no GPU kernel for this model's {feature}.",
+        "Run the model on a CPU, or with the transformers engine.",
+    )
