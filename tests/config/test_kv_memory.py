@@ -24,7 +24,7 @@ def plans(tiny, **values):
 
 
 def store_bytes(plan):
-    return load_decoder(plan)._model._heads.kv.nbytes
+    return load_decoder(plan)._model.store_bytes
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])

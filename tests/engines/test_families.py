@@ -235,5 +235,6 @@ def test_a_pass_multiplies_each_expert_that_its_rows_choose_once_and_no_other(ti
     experts, counts = reference.router_logits[0].topk(3).indices.unique(return_counts=True)
     model = load_decoder(plan(folder))
     model.logits([Query(model.open(TOKENS[:rows]), (), rows)])
-    groups = [(group[EXPERT], group[ROWS]) for group in model._model._buffers.routing.groups if group[ROWS]]
+    (branch,) = model._model._model.layers[0].branches
+    groups = [(group[EXPERT], group[ROWS]) for group in branch.buffers.routing.groups if group[ROWS]]
     assert groups == list(zip(experts.tolist(), counts.tolist(), strict=True))

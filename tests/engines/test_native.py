@@ -130,7 +130,7 @@ def test_a_nan_reaches_the_logits_of_its_own_sequence_only(tiny, tmp_path, famil
 def test_weights_of_16_bits_stay_as_they_are_stored_and_lose_nothing(tiny, tmp_path, stored, dtype):
     edited(tiny(), tmp_path, lambda all: all.update({name: all[name].to(FLOATS[stored]) for name in all}))
     model = load_decoder(plan(tmp_path, dtype=dtype))
-    assert model._model._weights.down.format == model._model._weights.head.format == stored
+    assert model._model._model.layers[0].branches[0].down.format == model._model._head.matrix.format == stored
     assert relative_error(all_logits(model), oracle_logits(tmp_path, TOKENS)) < (1e-5 if dtype == "float32" else 2e-3)
 
 

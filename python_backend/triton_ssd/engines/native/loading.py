@@ -8,8 +8,10 @@ from triton_ssd.engines.decoder import Decoder
 from triton_ssd.engines.longrope import LongRopeDecoder
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.features import instruction_sets
-from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.engines.native.tensors import ModelTensors, read_tensors
+from triton_ssd.engines.native.decoder import new_pool
+from triton_ssd.engines.native.reader import read_tensors
+from triton_ssd.engines.native.rope import rotation_tables
+from triton_ssd.engines.native.tensors import ModelTensors
 from triton_ssd.engines.plan import EnginePlan
 
 
@@ -24,7 +26,7 @@ def _on_gpu(plan: EnginePlan, shape: Architecture, tensors: ModelTensors) -> Dec
     from triton_ssd.engines.native.cuda.decoder import GraphDecoder
     from triton_ssd.engines.native.cuda.queue import Queue
 
-    pool, queue = SlotPool(plan.capacity.kv_tokens), Queue(torch.device(plan.placement.torch_device))
+    pool, queue = new_pool(shape.footprint, plan.store_sizes), Queue(torch.device(plan.placement.torch_device))
     return GraphDecoder(shape, tensors, pool, plan.capacity.sequences, getattr(torch, plan.dtype), queue)
 
 
@@ -33,10 +35,11 @@ def _on_cpu(plan: EnginePlan, shape: Architecture, tensors: ModelTensors) -> Dec
     from triton_ssd.engines.native.cpu.instructions import INSTRUCTION_SETS
     from triton_ssd.engines.native.cpu.model import CpuModel
 
-    slots, instructions = plan.capacity.kv_tokens, INSTRUCTION_SETS[instruction_sets()[0]]
-    model = CpuModel(shape, tensors, plan.dtype, slots, plan.placement.cores, instructions)
-    decoder = CpuDecoder(shape, model, SlotPool(slots))
+    sizes, instructions = plan.store_sizes, INSTRUCTION_SETS[instruction_sets()[0]]
+    model = CpuModel(shape, tensors, plan.dtype, sizes, plan.placement.cores, instructions)
+    decoder = CpuDecoder(shape, model, new_pool(shape.footprint, sizes))
     if not (switch := plan.switch_length):
         return decoder
     short = Architecture.read(plan.checkpoint, switch)
-    return LongRopeDecoder(CpuDecoder(short, model.turned_as(short), SlotPool(slots)), decoder, switch)
+    twin = model.turned_by(rotation_tables(short), tensors)
+    return LongRopeDecoder(CpuDecoder(short, twin, new_pool(shape.footprint, sizes)), decoder, switch)

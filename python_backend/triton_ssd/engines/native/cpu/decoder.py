@@ -14,7 +14,7 @@ from triton_ssd.engines.native.cpu.rows import Rows
 from triton_ssd.engines.native.decoder import PagedDecoder
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.engines.native.rows import plan_rows
+from triton_ssd.engines.native.rows import RowPlan, plan_rows
 from triton_ssd.sampling.sampler import Logits
 
 
@@ -25,21 +25,21 @@ class CpuDecoder(PagedDecoder):
 
     def logits(self, queries: Sequence[Query[PagedContext]]) -> list[Logits]:
         plan = plan_rows(queries)
+        if plan.copies:
+            self._model.copy_states(plan.copies)
         wanted = sorted({row for answer in plan.answers for row in answer})
-        logits = self._run(Rows.of(plan, wanted), _listed_spans(queries))
+        logits = self._run(plan, Rows.of(plan, wanted, self.pool.places), _listed_spans(queries))
         answers = [logits[_as_slice([bisect_left(wanted, row) for row in answer])] for answer in plan.answers]
         for query, own in zip(queries, answers, strict=True):
             if query.shortlist is not None and query.count:  # So its logits do not depend on the others' shortlists.
                 own.reshape(query.count, -1, SPAN)[:, ~query.shortlist] = UNLISTED
         return [own[:, : self.vocab_size] for own in answers]
 
-    def _run(self, rows: Rows, spans: Ints | None) -> Logits:
-        step, started = self._model.max_rows, time.perf_counter()
-        if len(rows.tokens) <= step:
-            logits = self._model.run(rows, spans)
-        else:
-            parts = (rows.part(start, start + step) for start in range(0, len(rows.tokens), step))
-            logits = np.concatenate([self._model.run(part, spans) for part in parts])
+    def _run(self, plan: RowPlan, rows: Rows, spans: Ints | None) -> Logits:
+        count, step, started = len(rows.tokens), self._model.max_rows, time.perf_counter()
+        parts = (rows.part(plan, start, min(start + step, count)) for start in range(0, count, step))
+        results = [self._model.run(part, spans) for part in parts]
+        logits = results[0] if len(results) == 1 else np.concatenate(results)
         self.pass_seconds += time.perf_counter() - started
         return logits
 

@@ -10,52 +10,54 @@ import numpy as np
 
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
 from triton_ssd.engines.native.cpu.matrix import EXPERT, FIRST_ROW, ROWS
-from triton_ssd.engines.native.cpu.memory import zeros
+from triton_ssd.engines.native.cpu.memory import round_up, zeros
+from triton_ssd.engines.native.cpu.scores import Scorer
 from triton_ssd.engines.native.cpu.tile import TILE_ROWS
-from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, total
+from triton_ssd.engines.native.cpu.vectors import WIDTH
 
 
 class Router(NamedTuple):
-    weights: Floats  # [layer, expert, padded hidden]
+    norm: Floats
+    scorer: Scorer
+    scales: Floats  # [expert]
     renormalizes: bool
 
 
 class Routing(NamedTuple):
-    """Of the current layer. A row's choices are in the order of their scores."""
+    """Of the current branch. A row's choices are in the order of their scores."""
 
-    scores: Floats  # [row, expert]
-    experts: Ints  # [row, choice]
-    shares: Floats  # [row, choice]
-    places: Ints  # [row, choice]
+    scores: Floats  # [live row, padded expert]
+    experts: Ints  # [live row, choice]
+    shares: Floats  # [live row, choice]
+    places: Ints  # [live row, choice]
     groups: Ints  # for `project`: one for each chosen expert, and then empty ones
-    counts: Ints  # [thread, expert]: scratch
+    counts: Ints  # [expert]: scratch
 
 
-def new_routing(rows: int, experts: int, choices: int, threads: int) -> Routing:
+def new_routing(rows: int, experts: int, choices: int) -> Routing:
+    """Until a router changes it, each row has the first expert, with a share of 1 and at its own index."""
     return Routing(
-        scores=zeros((rows, experts), np.float32),
+        scores=zeros((rows, round_up(experts, WIDTH)), np.float32),
         experts=zeros((rows, choices), np.int32),
-        shares=zeros((rows, choices), np.float32),
-        places=zeros((rows, choices), np.int32),
+        shares=np.ones((rows, choices), np.float32),
+        places=np.arange(rows * choices, dtype=np.int32).reshape(rows, choices),
         groups=zeros((experts, 3), np.int32),
-        counts=zeros((threads, experts + WIDTH), np.int32),  # a cache line apart
+        counts=zeros((experts,), np.int32),
     )
 
 
 def count_places(rows: int, experts: int, choices: int) -> int:
-    """Each expert's start at a tile."""
-    return rows * choices + experts * TILE_ROWS
+    """Each chosen expert's start at a tile."""
+    return rows * choices + min(experts, rows * choices) * (TILE_ROWS - 1)
 
 
 @kernel
-def route(router: Router, layer: int, normed: Floats, routing: Routing, row: int) -> None:
-    """The best experts, and their shares of a softmax. It is in float32, since a near tie would swap a whole expert."""
-    scores, experts, shares = routing.scores[row], routing.experts[row], routing.shares[row]
-    for expert in range(len(scores)):
-        sums = splat(0.0)
-        for index in range(0, len(normed), WIDTH):
-            sums = fma(load(normed, index), load(router.weights[layer, expert], index), sums)
-        scores[expert] = total(sums)
+def choose_experts(router: Router, routing: Routing, row: int) -> None:
+    """The best by their scores, with their shares of a softmax."""
+    scores, experts, shares = routing.scores[row][: len(router.scales)], routing.experts[row], routing.shares[row]
+    if len(scores) == 1:
+        shares[0] = router.scales[0] / (1 + np.exp(-scores[0]))
+        return
     peak, of_all, of_chosen = scores[_best(scores)], np.float32(0), np.float32(0)
     for expert in range(len(scores)):
         scores[expert] = np.exp(scores[expert] - peak)
@@ -64,8 +66,9 @@ def route(router: Router, layer: int, normed: Floats, routing: Routing, row: int
         experts[choice] = best = _best(scores)
         shares[choice], scores[best] = scores[best], -1
         of_chosen += shares[choice]
+    divisor = of_chosen if router.renormalizes else of_all
     for choice in range(len(shares)):
-        shares[choice] /= of_chosen if router.renormalizes else of_all
+        shares[choice] = shares[choice] / divisor * router.scales[experts[choice]]
 
 
 @kernel
@@ -79,33 +82,21 @@ def _best(scores: Floats) -> int:
 
 
 @kernel
-def find_place(routing: Routing, rows: int, row: int, choice: int, thread: int) -> int:
-    """Once all rows are routed. Whoever asks for the very first choice also lists the groups."""
-    counts, own, place = routing.counts[thread][: len(routing.groups)], routing.experts[row, choice], 0
+def place_choices(routing: Routing, rows: int) -> None:
+    """Once all rows have chosen, list the groups and give each choice its place."""
+    counts, groups, choices = routing.counts, routing.groups, routing.experts.shape[1]
     for expert in range(len(counts)):
-        counts[expert] = 0
-    for other in range(rows):
-        for expert in routing.experts[other]:
-            counts[expert] += 1
-            place += other < row and expert == own
-    for expert in range(own):
-        place += _in_tiles(counts[expert])
-    routing.places[row, choice] = place
-    if row == choice == 0:
-        _list_groups(counts, routing.groups)
-    return place
-
-
-@kernel
-def _list_groups(counts: Ints, groups: Ints) -> None:
+        counts[expert] = groups[expert, ROWS] = 0
+    for index in range(rows * choices):
+        counts[routing.experts[index // choices, index % choices]] += 1
     used = first = 0
     for expert in range(len(counts)):
-        groups[expert, ROWS] = 0
-        if counts[expert]:
-            groups[used, EXPERT], groups[used, FIRST_ROW], groups[used, ROWS] = expert, first, counts[expert]
-            used, first = used + 1, first + _in_tiles(counts[expert])
-
-
-@kernel
-def _in_tiles(rows: int) -> int:
-    return -(-rows // TILE_ROWS) * TILE_ROWS
+        count = counts[expert]
+        if count:
+            groups[used, EXPERT], groups[used, FIRST_ROW], groups[used, ROWS] = expert, first, count
+            counts[expert] = first  # From here on it is the expert's next free place.
+            used, first = used + 1, first + -(-count // TILE_ROWS) * TILE_ROWS
+    for index in range(rows * choices):
+        row, choice = divmod(index, choices)
+        routing.places[row, choice] = counts[routing.experts[row, choice]]
+        counts[routing.experts[row, choice]] += 1

@@ -1,86 +1,98 @@
-"""Between a row's projections and its attention heads: norms, rotary positions and the KV store."""
+"""Between a row's projections and its attention heads: norms, rotary positions, the KV store and the gate."""
 
 from typing import NamedTuple
 
-import numpy as np
+from triton_ssd.engines.native.cpu.jit import Floats, Kv, inlined, kernel
+from triton_ssd.engines.native.cpu.nonlinear import sigmoid
+from triton_ssd.engines.native.cpu.norms import copy_padded, rms_norm
+from triton_ssd.engines.native.cpu.vectors import WIDTH, load, splat, store
 
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, Kv, kernel
-from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store, total
+NOT_PROJECTED = -1
 
 
 class Heads(NamedTuple):
-    """What attention needs beside its projections."""
+    """What a layer's attention needs beside its projections and its cache."""
 
     queries: int
     groups: int  # KV heads
     size: int
     scale: float  # of the scores
     epsilon: float
-    norms: Floats  # [layer, query or key, size], or no layers if the model has none
-    rope: Floats  # [rotation, position, cos or sin, pair]
-    rotations: Ints  # [layer]
-    windows: Ints  # [layer]
-    kv: Kv  # [layer, key or value, group, slot, padded size]
+    first_key: int  # This and the next two are indices of a row's projections, which start with the queries.
+    first_value: int
+    first_gate: int
+    query_norm: Floats  # empty if there is none, as are the next two
+    key_norm: Floats
+    value_norm: Floats
+    sinks: Floats  # [head]. A score of -inf is no sink.
+
+
+class KvCache(NamedTuple):
+    """A layer's keys and values, and how positions bear on them."""
+
+    keys: Kv  # [group, entry, padded size]
+    values: Kv
+    slides: bool  # If so, a token's *entry* is its place, and otherwise its slot.
+    window: int
+    angles: Floats  # [position, cos or sin, pair]
+    query_scales: Floats  # [position]
 
 
 @kernel
-def split_heads(
-    heads: Heads, layer: int, row: int, position: int, slot: int, qkv: Floats, queries: Floats, scratch: Floats
+def split_queries(
+    heads: Heads, cache: KvCache, position: int, projected: Floats, queries: Floats, index: int, head: Floats
 ) -> None:
-    """Norm and turn one row's heads. Queries go to `queries`, keys and values to the row's slot."""
-    padded, per_row = scratch[: queries.shape[2]], heads.queries // heads.groups
-    cos, sin = heads.rope[heads.rotations[layer], position, 0], heads.rope[heads.rotations[layer], position, 1]
-    for head in range(heads.queries + 2 * heads.groups):
-        _copy_padded(qkv[head * heads.size : (head + 1) * heads.size], padded)
-        is_query = head < heads.queries
-        if head < heads.queries + heads.groups:
-            if len(heads.norms):
-                rms_norm(padded, heads.norms[layer, 0 if is_query else 1], heads.epsilon)
-            _turn(padded, cos, sin)
-        if is_query:
-            query, scale = queries[head // per_row, row * per_row + head % per_row], splat(heads.scale)
-            for index in range(0, len(padded), WIDTH):
-                store(query, index, load(padded, index) * scale)
-        else:
-            kind, group = divmod(head - heads.queries, heads.groups)
-            for index in range(0, len(padded), WIDTH):
-                store(heads.kv[layer, kind, group, slot], index, load(padded, index))
+    """Norm, turn and scale the queries of the live row with this index. `head` is scratch."""
+    per_row, scale = heads.queries // heads.groups, splat(heads.scale * cache.query_scales[position])
+    for number in range(heads.queries):
+        _norm_head(heads, projected, number * heads.size, heads.query_norm, head)
+        _turn(head, cache.angles[position])
+        query = queries[number // per_row, index * per_row + number % per_row]
+        for start in range(0, len(head), WIDTH):
+            store(query, start, load(head, start) * scale)
 
 
 @kernel
-def join_heads(heads: Heads, results: Floats, row: int, out: Floats) -> None:
+def store_kv(heads: Heads, cache: KvCache, position: int, entry: int, projected: Floats, head: Floats) -> None:
+    """Only what has been normed is rounded to the store's dtype."""
+    for group in range(heads.groups):
+        _norm_head(heads, projected, heads.first_key + group * heads.size, heads.key_norm, head)
+        _turn(head, cache.angles[position])
+        _store_head(head, cache.keys[group, entry])
+        _norm_head(heads, projected, heads.first_value + group * heads.size, heads.value_norm, head)
+        _store_head(head, cache.values[group, entry])
+
+
+@kernel
+def join_heads(heads: Heads, results: Floats, index: int, projected: Floats, out: Floats) -> None:
+    """`out` has a spare vector past its end."""
     per_row = heads.queries // heads.groups
-    for head in range(heads.queries):
-        end = len(out) if head == heads.queries - 1 else (head + 1) * heads.size
-        result = results[head // per_row, row * per_row + head % per_row]
-        _copy_padded(result[: heads.size], out[head * heads.size : end])
+    for number in range(heads.queries):
+        result = results[number // per_row, index * per_row + number % per_row]
+        for start in range(0, heads.size, WIDTH):
+            value = load(result, start)
+            if heads.first_gate != NOT_PROJECTED:
+                value = value * sigmoid(load(projected, heads.first_gate + number * heads.size + start))
+            store(out, number * heads.size + start, value)
 
 
 @kernel
-def rms_norm(values: Floats, gains: Floats, epsilon: float) -> None:
-    """In place. Past the length of `gains`, `values` is padded with zeros to whole vectors."""
-    squares = splat(0.0)
-    for index in range(0, len(values), WIDTH):
-        squares = fma(load(values, index), load(values, index), squares)
-    scale = np.float32(1 / np.sqrt(total(squares) / len(gains) + epsilon))
-    for index in range(len(gains)):
-        values[index] *= scale * gains[index]
+def _norm_head(heads: Heads, projected: Floats, first: int, gains: Floats, out: Floats) -> None:
+    copy_padded(projected[first : first + heads.size], out)
+    rms_norm(out, gains, heads.epsilon)
 
 
 @kernel
-def _turn(head: Floats, cos: Floats, sin: Floats) -> None:
-    """Rotary position embedding: element i pairs with element i + len(cos). Any further ones do not turn."""
-    upper = head[len(cos) :]
+def _turn(head: Floats, angles: Floats) -> None:
+    """Rotary position embedding: element i pairs with element i + pairs. Any further ones do not turn."""
+    cos, sin, upper = angles[0], angles[1], head[angles.shape[1] :]
     for index in range(len(cos)):
         low, high = head[index], upper[index]
         head[index] = low * cos[index] - high * sin[index]
         upper[index] = high * cos[index] + low * sin[index]
 
 
-@kernel
-def _copy_padded(source: Floats, out: Floats) -> None:
-    padding = out[len(source) :]
-    for index in range(len(source)):
-        out[index] = source[index]
-    for index in range(len(padding)):
-        padding[index] = 0
+@inlined
+def _store_head(head: Floats, out: Kv) -> None:
+    for index in range(0, len(head), WIDTH):
+        store(out, index, load(head, index))

@@ -20,6 +20,8 @@ import numba
 from llvmlite import binding
 from platformdirs import user_cache_path
 
+from triton_ssd.engines.decoder import SPAN
+
 logger = logging.getLogger(__name__)
 
 _lock = threading.Lock()  # Numba's cache folder is a global setting.
@@ -43,10 +45,11 @@ def cached_kernels(variant: str, kernels: Sequence[Any]) -> Iterator[None]:
 
 
 def _fingerprint() -> str:
-    engine = Path(__file__).resolve().parents[1]
+    """From outside this folder, kernels take only SPAN and the types of their arguments, which Numba checks."""
+    folder = Path(__file__).resolve().parent
     cpu = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    digest = hashlib.sha256(repr((str(engine), sys.version, numba.__version__, cpu)).encode())
-    for source in sorted(engine.rglob("*.py")):
+    digest = hashlib.sha256(repr((str(folder), SPAN, sys.version, numba.__version__, cpu)).encode())
+    for source in sorted(folder.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

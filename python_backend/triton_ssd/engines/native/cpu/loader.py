@@ -1,93 +1,93 @@
 """Packs a checkpoint as it is read. That is about as fast as reading it, so nothing is kept on disk."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 
 from triton_ssd.checkpoints.tensors.deferred import blocks
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.cpu.experts import Router
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format
-from triton_ssd.engines.native.cpu.forward import Weights
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats
 from triton_ssd.engines.native.cpu.matrix import Matrix, new_matrix, pack, units
-from triton_ssd.engines.native.cpu.memory import round_up, zeros
-from triton_ssd.engines.native.cpu.outliers import new_outliers
+from triton_ssd.engines.native.cpu.memory import Arena, round_up
 from triton_ssd.engines.native.cpu.quantize import quantize_weights
-from triton_ssd.engines.native.tensors import LayerTensors, Linear, ModelTensors
+from triton_ssd.engines.native.cpu.scores import TOGETHER, Scorer
+from triton_ssd.engines.native.tensors import Linear
 
 logger = logging.getLogger(__name__)
 
 _CHUNK_OUTPUTS = 64  # small enough to stay in a core's cache through all steps
 
 
-class _Part(NamedTuple):
-    """A projection, and the output of a matrix's layer at which it starts."""
-
-    linear: Linear
-    matrix: Matrix
-    layer: int
-    first: int
-
-
 class Loader:
-    """The matrices exist at once, for their types to be known. They take no memory until `fill`."""
+    """Matrices exist at once, for their types to be known. They take no memory until `fill`."""
 
-    def __init__(self, instructions: InstructionSet, shape: Architecture, tensors: ModelTensors, dtype: Dtype) -> None:
-        self._instructions, self._parts = instructions, list[_Part]()
-        format, layers = Format[dtype.name], tensors.layers
-        norms = [each for layer in layers for each in (layer.attention_norms, layer.mlp_norms)]
-        experts = [expert for layer in layers for expert in layer.experts]
-        self.weights = Weights(
-            norms=as_floats(torch.stack([*(each.input for each in norms), tensors.final_norm])),
-            update_norms=as_floats(torch.stack([each.update for each in norms[:1] + norms])),  # The first sees zeros.
-            epsilon=shape.norm_epsilon,
-            # The head keeps 8 bits, since its errors would reach the logits directly.
-            head=self._matrix(Format.INT8 if format == Format.INT4 else format, [[Linear(tensors.head, None)]]),
-            qkv=self._matrix(format, [[layer.query, layer.key, layer.value] for layer in layers]),
-            attention_out=self._matrix(format, [[layer.attention_out] for layer in layers]),
-            router=_router(shape, layers),
-            gate_up=self._matrix(format, [[expert.gate, expert.up] for expert in experts], multiple=INPUT_MULTIPLE),
-            activation=shape.family.activation,
-            down=self._matrix(format, [[expert.down] for expert in experts]),
-            outliers=new_outliers(len(layers), 0, shape.hidden_size),
-        )
-        if format in FLOATS and tensors.head is tensors.embeddings:
-            self.embeddings = self.weights.head
-        else:
-            floats = format if format in FLOATS else Format.FLOAT16
-            self.embeddings = self._matrix(floats, [[Linear(tensors.embeddings, None)]])
+    def __init__(self, instructions: InstructionSet, dtype: Dtype) -> None:
+        self.format = Format[dtype.name]
+        self.at_least_int8 = Format.INT8 if self.format == Format.INT4 else self.format
+        self.at_least_16_bits = self.format if self.format in FLOATS else Format.FLOAT16
+        self.widest = 0  # the most inputs of any matrix so far
+        self.arena = Arena()
+        self._instructions, self._jobs = instructions, list[Callable[[], None]]()
 
-    def fill(self, threads: int) -> None:
-        count = len(self._parts)
-        with ThreadPoolExecutor(threads) as pool:
-            for done, _ in enumerate(pool.map(self._fill, self._parts), start=1):
-                if done * 10 // count > (done - 1) * 10 // count:
-                    logger.info("packing the weights: %d%%", done * 10 // count * 10)
+    def matrix(self, *linears: Linear, format: Format | None = None) -> Matrix:
+        """These projections side by side."""
+        return self.experts([linears], format)
 
-    def _matrix(self, format: Format, layers: Sequence[Sequence[Linear]], multiple: int = 1) -> Matrix:
-        """Each layer's projections side by side, each from a multiple of so many outputs."""
-        format = _as_stored(format, {linear.weight.dtype for layer in layers for linear in layer})
-        firsts = np.cumsum([0, *(round_up(len(linear.weight), multiple) for linear in layers[0])]).tolist()
-        matrix = new_matrix(self._instructions, format, len(layers), firsts[-1], layers[0][0].weight.shape[1])
-        for index, layer in enumerate(layers):
-            self._parts += [_Part(linear, matrix, index, first) for linear, first in zip(layer, firsts, strict=False)]
+    def experts(self, experts: Sequence[Sequence[Linear]], format: Format | None = None, multiple: int = 1) -> Matrix:
+        """Each expert's projections side by side, each from a multiple of so many outputs."""
+        stored = {linear.weight.dtype for expert in experts for linear in expert}
+        format = as_stored(self.format if format is None else format, stored)
+        firsts = np.cumsum([0, *(round_up(len(linear.weight), multiple) for linear in experts[0])]).tolist()
+        sizes = len(experts), firsts[-1], experts[0][0].weight.shape[1]
+        matrix = new_matrix(self._instructions, format, *sizes, self.arena)
+        self.widest = max(self.widest, matrix.inputs)
+        for index, expert in enumerate(experts):
+            for linear, first in zip(expert, firsts, strict=False):
+                self.later(partial(self._fill, linear, matrix, index, first))
         return matrix
 
-    def _fill(self, part: _Part) -> None:
-        (weight, bias), matrix, layer, first = part
+    def scorer(self, *linears: Linear) -> Scorer:
+        """These projections side by side."""
+        outputs, inputs = round_up(sum(len(each.weight) for each in linears), TOGETHER), linears[0].weight.shape[1]
+        weights = self.arena.zeros((outputs, round_up(inputs, INPUT_MULTIPLE)), np.float32)
+        biases, first = self.arena.zeros((outputs,), np.float32), 0
+        for weight, bias in linears:
+            own, first = slice(first, first + len(weight)), first + len(weight)
+            weights[own, :inputs], biases[own] = as_floats(weight), 0 if bias is None else as_floats(bias)
+        return Scorer(weights, biases)
+
+    def floats(self, tensor: torch.Tensor | None) -> Floats:
+        """A vector beside the weights, which is empty for None."""
+        values = as_floats(torch.empty(0) if tensor is None else tensor)
+        own = self.arena.zeros(values.shape, np.float32)
+        own[:] = values
+        return own
+
+    def later(self, job: Callable[[], None]) -> None:
+        self._jobs.append(job)
+
+    def fill(self, threads: int) -> None:
+        count = len(self._jobs)
+        with ThreadPoolExecutor(threads) as pool:
+            for done, _ in enumerate(pool.map(lambda job: job(), self._jobs), start=1):
+                if done * 10 // count > (done - 1) * 10 // count:
+                    logger.info("packing the weights: %d%%", done * 10 // count * 10)
+        self._jobs.clear()  # They hold the checkpoint's tensors.
+
+    def _fill(self, linear: Linear, matrix: Matrix, expert: int, first: int) -> None:
+        weight, bias = linear
         if bias is not None:
-            matrix.biases[layer, first : first + len(bias)] = as_floats(bias)
-        format, inputs, packed = Format(matrix.format), weight.shape[1], units(matrix)[layer]
+            matrix.biases[expert, first : first + len(bias)] = as_floats(bias)
+        format, inputs, packed = Format(matrix.format), weight.shape[1], units(matrix)[expert]
         padded = torch.empty(_CHUNK_OUTPUTS, matrix.inputs, dtype=FLOATS.get(format, torch.float32))
         for chunk in (chunk for block in blocks(weight) for chunk in block.split(_CHUNK_OUTPUTS)):
-            values, outputs = padded[: len(chunk)], (layer, slice(first, first + len(chunk)))
+            values, outputs = padded[: len(chunk)], (expert, slice(first, first + len(chunk)))
             values[:, :inputs], values[:, inputs:] = chunk, 0
             if format in FLOATS:
                 words, matrix.scales[outputs] = values.view(torch.int32).numpy(), 1
@@ -99,18 +99,11 @@ class Loader:
             first += len(chunk)
 
 
-def _router(shape: Architecture, layers: Sequence[LayerTensors]) -> Router:
-    weights = zeros((shape.layers, shape.experts, round_up(shape.hidden_size, INPUT_MULTIPLE)), np.float32)
-    for own, layer in zip(weights, layers, strict=True):
-        own[:, : shape.hidden_size] = as_floats(layer.router)
-    return Router(weights, shape.renormalizes)
-
-
 def as_floats(tensor: torch.Tensor) -> Floats:
-    return tensor.float().numpy()
+    return tensor.float().contiguous().numpy()
 
 
-def _as_stored(format: Format, stored: set[torch.dtype]) -> Format:
+def as_stored(format: Format, stored: set[torch.dtype]) -> Format:
     """Floats of 16 bits stay as they are. Widening them, or rounding them again, could only cost."""
     kept = (own for own in (Format.BFLOAT16, Format.FLOAT16) if stored == {FLOATS[own]})
     return next(kept, format) if format in FLOATS else format

@@ -1,5 +1,6 @@
 """Packed matrices in any format, and their product with rows of activations."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,58 +11,67 @@ from triton_ssd.engines.decoder import SPAN
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format, count_words, is_quantized
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, inlined, kernel
-from triton_ssd.engines.native.cpu.memory import round_up, zeros
+from triton_ssd.engines.native.cpu.memory import CACHE_LINE, Arena, empty, round_up
 from triton_ssd.engines.native.cpu.quantize import Activations, quantize_activations
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
-from triton_ssd.engines.native.cpu.tile import CACHE_LINE, FEW_ROWS, TILE_ROWS, block_size, multiply_tile
+from triton_ssd.engines.native.cpu.tile import FEW_ROWS, TILE_ROWS, block_size, multiply_tile
 from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store
 
 _NEAR, _FAR = 4096, 8192  # how many bytes to prefetch ahead, for few rows and for more
 _TASKS_PER_THREAD = 16
 
-EXPERT, FIRST_ROW, ROWS = range(
-    3
-)  # A *group* is the adjacent rows that one expert multiplies. The first starts a tile.
+# A *group* is the adjacent rows that one expert multiplies. The first starts a tile.
+EXPERT, FIRST_ROW, ROWS = range(3)
 
 
 class Matrix(NamedTuple):
-    """The same projection of every layer, where each expert counts as a layer of its own.
+    """A projection, or the same one of several experts.
 
     Its outputs are padded to whole spans, which are whole blocks too.
     """
 
     format: int
     inputs: int  # padded
-    weights: Ints  # [layer, output / block, word, block]
-    offsets: Ints  # [layer, output]: takes the quantized activations' zero out of the sums
-    scales: Floats  # [layer, output]
-    biases: Floats  # [layer, output]
+    weights: Ints  # [expert, output / block, word, block]
+    offsets: Ints  # [expert, output]: takes the quantized activations' zero out of the sums
+    scales: Floats  # [expert, output]
+    biases: Floats  # [expert, output]
     spans: Ints  # those that a product computes
 
 
-def new_matrix(instructions: InstructionSet, format: Format, layers: int, outputs: int, inputs: int) -> Matrix:
-    outputs, block = round_up(outputs, SPAN), block_size(instructions, format)
+NO_MATRIX = Matrix(0, 0, empty(4, np.int32), empty(2, np.int32), empty(2), empty(2), empty(1, np.int32))
+
+
+def new_matrix(
+    instructions: InstructionSet, format: Format, experts: int, outputs: int, inputs: int, arena: Arena | None = None
+) -> Matrix:
+    outputs, block, arena = round_up(outputs, SPAN), block_size(instructions, format), arena or Arena()
     return Matrix(
-        format.value,
-        round_up(inputs, INPUT_MULTIPLE),
-        zeros((layers, outputs // block, count_words(format, inputs), block), np.int32),
-        zeros((layers, outputs), np.int32),
-        zeros((layers, outputs), np.float32),
-        zeros((layers, outputs), np.float32),
-        np.arange(outputs // SPAN, dtype=np.int32),
+        format=format.value,
+        inputs=round_up(inputs, INPUT_MULTIPLE),
+        offsets=arena.zeros((experts, outputs), np.int32),
+        scales=arena.zeros((experts, outputs), np.float32),
+        biases=arena.zeros((experts, outputs), np.float32),
+        weights=arena.zeros((experts, outputs // block, count_words(format, inputs), block), np.int32),
+        spans=_all_spans(outputs),
     )
 
 
+@cache
+def _all_spans(outputs: int) -> Ints:
+    return np.arange(outputs // SPAN, dtype=np.int32)
+
+
 def units(matrix: Matrix) -> NDArray[Any]:
-    """The weights as [layer, output / block, unit, block]. A unit is a word, but float16 widens faster from halves."""
-    layers, blocks, _, block = matrix.weights.shape
+    """The weights as [expert, output / block, unit, block]. A unit is a word, but float16 widens faster from halves."""
+    experts, blocks, _, block = matrix.weights.shape
     unit = np.int16 if matrix.format == Format.FLOAT16 else np.int32
-    return matrix.weights.view(unit).reshape(layers, blocks, -1, block)
+    return matrix.weights.view(unit).reshape(experts, blocks, -1, block)
 
 
 @entry_point
 def pack(rows: NDArray[Any], packed: NDArray[Any], first: int) -> None:
-    """Write [output, unit] into one layer's `units`, from output `first` on."""
+    """Write [output, unit] into one expert's `units`, from output `first` on."""
     for index in range(len(rows)):
         block, lane = divmod(first + index, packed.shape[2])
         for unit in range(rows.shape[1]):
@@ -69,7 +79,7 @@ def pack(rows: NDArray[Any], packed: NDArray[Any], first: int) -> None:
 
 
 def unpack(matrix: Matrix, outputs: Ints) -> Floats:
-    """[output, input], of the first layer of a matrix of floats."""
+    """[output, input], of a matrix of floats."""
     blocks, lanes = np.divmod(outputs, matrix.weights.shape[3])
     return torch.from_numpy(units(matrix)[0, blocks, :, lanes]).view(FLOATS[Format(matrix.format)]).float().numpy()
 
@@ -90,12 +100,11 @@ def project(
     instructions: InstructionSet,
     worker: Worker,
     matrix: Matrix,
-    layer: int,
     activations: Activations,
     groups: Ints,
     out: Floats,
 ) -> None:
-    """One stage: out[rows] = activations[rows] @ matrix[layer + expert].T + bias, for each group up to an empty one."""
+    """One stage: out[rows] = activations[rows] @ matrix[expert].T + bias, for each group up to an empty one."""
     spans, quantized, integers = len(matrix.spans), is_quantized(matrix.format), out.view(np.int32)
     # A late thread passes through stages that are over. So only within a task may it look into `groups`.
     tasks = min(spans * len(groups), worker.threads * _TASKS_PER_THREAD)
@@ -105,7 +114,7 @@ def project(
             used += 1
         for index in range(spans * used * task // tasks, spans * used * (task + 1) // tasks):
             group, first = groups[index // spans], matrix.spans[index % spans] * SPAN
-            own, start, rows = layer + group[EXPERT], group[FIRST_ROW], int(group[ROWS])
+            own, start, rows = int(group[EXPERT]), group[FIRST_ROW], int(group[ROWS])
             multiply(instructions, matrix, own, first, first + SPAN, activations.data[start:], rows, out[start:])
             for output in range(first, first + SPAN, WIDTH):
                 scales, biases = load(matrix.scales[own], output), load(matrix.biases[own], output)
@@ -118,7 +127,7 @@ def project(
 def multiply(
     instructions: InstructionSet,
     matrix: Matrix,
-    layer: int,
+    expert: int,
     first: int,
     last: int,
     activations: Floats,
@@ -133,7 +142,7 @@ def multiply(
     # Memory must stay busy while later tiles reuse a block, so each tile prefetches its share of the next.
     ahead = _NEAR if rows <= FEW_ROWS else _FAR if rows <= tile_rows else block_bytes + _FAR
     for output in range(first, last, block):
-        weights = np.int64(matrix.weights[layer, output // block].ctypes.data)
+        weights = np.int64(matrix.weights[expert, output // block].ctypes.data)
         for row in range(0, rows, tile_rows):
             count = min(tile_rows, rows - row)
             operands = (
@@ -141,7 +150,7 @@ def multiply(
                 weights,
                 np.int64(activations[row].ctypes.data),
                 activations.strides[0],
-                np.int64(matrix.offsets[layer].ctypes.data) + 4 * output,
+                np.int64(matrix.offsets[expert].ctypes.data) + 4 * output,
                 np.int64(sums[row].ctypes.data) + 4 * output,
                 sums.strides[0],
                 weights + ahead + block_bytes * row // rows,

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+CACHE_LINE = 64
+_HUGE_PAGE = 2**21
+
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
@@ -20,3 +23,23 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike, *, sparse: bool = False) -> 
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def empty(dimensions: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """It gives its type to a part that a model lacks."""
+    return np.empty((0,) * dimensions, dtype)
+
+
+class Arena:
+    """Hands out adjacent arrays, so that small ones lie in huge pages too, and one matrix leads to the next."""
+
+    def __init__(self) -> None:
+        self._free, self._taken = np.empty(0, np.uint8), 0
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        count = math.prod(shape)
+        size = round_up(count * np.dtype(dtype).itemsize, CACHE_LINE)
+        if size > len(self._free):  # Each mapping wastes part of a huge page, so they grow with the model.
+            self._free = zeros((round_up(max(size, self._taken // 4), _HUGE_PAGE),), np.uint8)
+        own, self._free, self._taken = self._free[:size], self._free[size:], self._taken + size
+        return own.view(dtype)[:count].reshape(shape)

@@ -6,52 +6,67 @@ larger than the error that 8 bits put on those values. Every sink uses the same 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from triton_ssd.checkpoints.tensors.deferred import blocks
 from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
-from triton_ssd.engines.native.cpu.jit import Floats, Halves, Ints, inlined, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Halves, Ints, kernel
 from triton_ssd.engines.native.cpu.memory import round_up, zeros
-from triton_ssd.engines.native.cpu.vectors import WIDTH, exp, fma, load, splat, store, total
-from triton_ssd.engines.native.families import Activation
-from triton_ssd.engines.native.tensors import Expert, LayerTensors
+from triton_ssd.engines.native.cpu.nonlinear import activate
+from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store, total
+from triton_ssd.engines.native.layers import Activation
+from triton_ssd.engines.native.tensors import Expert
 
-_NEURONS = 64  # in each layer. With 32, SmolLM2-360M's KL divergence after one token is three times as large.
+_NEURONS = 64  # in each branch. With 32, SmolLM2-360M's KL divergence after one token is three times as large.
 _DOMINANT_SHARE = 0.8  # of a row's sum of squares
 
 _GATE, _UP, _DOWN = range(3)
 
 
 class Outliers(NamedTuple):
-    experts: Ints  # [layer, outlier]
-    neurons: Ints  # [layer, outlier]
-    weights: Halves  # [layer, outlier, _GATE, _UP or _DOWN, padded hidden]
-    biases: Floats  # [layer, outlier, _GATE or _UP]
+    """Of one branch."""
+
+    experts: Ints  # [outlier]: -1 until they are found
+    neurons: Ints  # [outlier]
+    weights: Halves  # [outlier, _GATE, _UP or _DOWN, padded hidden]
+    biases: Floats  # [outlier, _GATE or _UP]
 
 
-def new_outliers(layers: int, count: int, hidden: int) -> Outliers:
+class Record(NamedTuple):
+    """What a branch computed in a pass. It has no rows if nobody wants to know."""
+
+    experts: Ints  # [row, choice]
+    neurons: Floats  # [row, choice, padded neuron]
+
+
+def new_outliers(neurons: int, hidden: int) -> Outliers:
+    """For experts of so many neurons."""
+    count = min(_NEURONS, neurons)
     return Outliers(
-        zeros((layers, count), np.int32),
-        zeros((layers, count), np.int32),
-        zeros((layers, count, 3, round_up(hidden, INPUT_MULTIPLE)), np.uint16),
-        zeros((layers, count, 2), np.float32),
+        np.full(count, -1, np.int32),
+        np.zeros(count, np.int32),
+        zeros((count, 3, round_up(hidden, INPUT_MULTIPLE)), np.uint16),
+        np.zeros((count, 2), np.float32),
     )
 
 
-def find_outliers(layers: Sequence[LayerTensors], activations: Floats) -> Outliers:
-    """By the [layer, row, expert, padded neuron] activations of some sinks."""
-    hidden, size = layers[0].experts[0].down.weight.shape
-    outliers = new_outliers(len(layers), min(_NEURONS, size), hidden)
-    for layer, rows, experts, neurons, weights, biases in zip(layers, activations, *outliers, strict=True):
-        loudness = sum(np.nan_to_num(np.square(row[:, :size], dtype=np.float64)) for row in rows)
-        experts[:], neurons[:] = np.divmod(np.argsort(-loudness, axis=None, kind="stable")[: len(neurons)], size)
-        for expert in np.unique(experts):
-            own = experts == expert
-            weights[own, :, :hidden], biases[own] = _read_neurons(layer.experts[expert], neurons[own])
-    return outliers
+def new_record(rows: int, choices: int, neurons: int) -> Record:
+    return Record(np.zeros((rows, choices), np.int32), zeros((rows, choices, neurons), np.float32, sparse=True))
+
+
+def find_outliers(experts: Sequence[Expert], sinks: Record, out: Outliers) -> None:
+    hidden, size = experts[0].down.weight.shape
+    loudness = np.zeros((len(experts), size))
+    for chosen, neurons in zip(*sinks, strict=True):
+        loudness[chosen] += np.nan_to_num(np.square(neurons[:, :size], dtype=np.float64))
+    loudest = np.argsort(-loudness, axis=None, kind="stable")[: len(out.neurons)]
+    out.experts[:], out.neurons[:] = np.divmod(loudest, size)
+    for expert in np.unique(out.experts):
+        own = out.experts == expert
+        out.weights[own, :, :hidden], out.biases[own] = _read_neurons(experts[expert], out.neurons[own])
 
 
 def _read_neurons(expert: Expert, neurons: Ints) -> tuple[Halves, Floats]:
@@ -70,37 +85,31 @@ def _read_neurons(expert: Expert, neurons: Ints) -> tuple[Halves, Floats]:
 
 
 @kernel
-def outliers_dominate(outliers: Outliers, layer: int, expert: int, gated: Floats) -> bool:
+def outliers_dominate(outliers: Outliers, expert: int, neurons: Floats) -> bool:
     squares, theirs = splat(0.0), np.float32(0)
-    for index in range(0, len(gated), WIDTH):
-        squares = fma(load(gated, index), load(gated, index), squares)
-    for outlier, neuron in enumerate(outliers.neurons[layer]):
-        if outliers.experts[layer, outlier] == expert:
-            theirs += gated[neuron] * gated[neuron]
+    for index in range(0, len(neurons), WIDTH):
+        squares = fma(load(neurons, index), load(neurons, index), squares)
+    for outlier in range(len(outliers.neurons)):
+        if outliers.experts[outlier] == expert:
+            value = neurons[outliers.neurons[outlier]]
+            theirs += value * value
     return bool(theirs > _DOMINANT_SHARE * total(squares))
 
 
 @kernel
 def run_outliers(
-    outliers: Outliers, layer: int, expert: int, activation: Activation, normed: Floats, gated: Floats, out: Floats
+    outliers: Outliers, expert: int, activation: Activation, normed: Floats, neurons: Floats, out: Floats
 ) -> None:
-    """Take the expert's out of `gated`, and add what they make of `normed` to `out`."""
-    for outlier, neuron in enumerate(outliers.neurons[layer]):
-        if outliers.experts[layer, outlier] != expert:
+    """Take the expert's out of `neurons`, and add what they make of `normed` to `out`."""
+    for outlier in range(len(outliers.neurons)):
+        if outliers.experts[outlier] != expert:
             continue
-        weights, biases = outliers.weights[layer, outlier], outliers.biases[layer, outlier]
+        weights, biases = outliers.weights[outlier], outliers.biases[outlier]
         gates = ups = splat(0.0)
         for index in range(0, len(normed), WIDTH):
             gates = fma(load(normed, index), load(weights[_GATE], index), gates)
             ups = fma(load(normed, index), load(weights[_UP], index), ups)
-        value = activate(activation, splat(total(gates) + biases[_GATE])) * splat(total(ups) + biases[_UP])
+        value = activate(activation, splat(total(gates) + biases[_GATE]), splat(total(ups) + biases[_UP]))
         for index in range(0, len(out), WIDTH):
             store(out, index, fma(value, load(weights[_DOWN], index), load(out, index)))
-        gated[neuron] = 0
-
-
-@inlined
-def activate(activation: Activation, gate: Any) -> Any:
-    """Of a vector."""
-    slope = fma(splat(-activation.cubic) * gate, gate, splat(-activation.linear))
-    return gate / (splat(1.0) + exp(slope * gate))
+        neurons[outliers.neurons[outlier]] = 0

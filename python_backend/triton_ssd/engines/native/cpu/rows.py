@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from triton_ssd.engines.native.cpu.delta_walk import NO_WALK, Walk, plan_walk, walk_of_firsts
 from triton_ssd.engines.native.cpu.jit import Ints
 from triton_ssd.engines.native.rows import RowPlan
 
@@ -13,20 +14,33 @@ class Rows(NamedTuple):
     positions: Ints  # [row]
     paths: Ints  # [row]
     slots: Ints  # [path, position]
+    places: Ints  # [slot], or nothing if the model stores no recent values
+    path_places: Ints  # [path, position], or nothing likewise
     wanted: Ints  # the rows whose logits are needed, in rising order
+    walk: Walk = NO_WALK
 
     @classmethod
-    def of(cls, plan: RowPlan, wanted: list[int]) -> Self:
+    def of(cls, plan: RowPlan, wanted: list[int], places: Ints) -> Self:
+        """All rows of the plan. A pass takes a `part` of them."""
         slots = np.zeros((len(plan.paths), max(context.stored + len(own) for context, own in plan.paths)), np.int32)
         for path, (context, suffix) in zip(slots, plan.paths, strict=True):
             path[: context.stored], path[context.stored : context.stored + len(suffix)] = context.prefix, suffix
         tokens, positions, paths = np.array(plan.rows, np.int32).T.copy()
-        return cls(tokens, positions, paths, slots, np.array(wanted, np.int32))
+        path_places = places.take(slots) if len(places) else slots[:0]
+        return cls(tokens, positions, paths, slots, places, path_places, np.array(wanted, np.int32))
 
-    def part(self, start: int, stop: int) -> Self:
+    @classmethod
+    def of_firsts(cls, tokens: Ints) -> Self:
+        """Each token is the first of a sequence of its own, and has its row's number as its slot and its place."""
+        each = np.arange(len(tokens), dtype=np.int32)
+        slots = each.reshape(-1, 1)
+        return cls(tokens, np.zeros_like(each), each, slots, each, slots, each, walk_of_firsts(len(tokens)))
+
+    def part(self, plan: RowPlan, start: int, stop: int) -> Self:
         return self._replace(
             tokens=self.tokens[start:stop],
             positions=self.positions[start:stop],
             paths=self.paths[start:stop],
             wanted=self.wanted[(start <= self.wanted) & (self.wanted < stop)] - np.int32(start),
+            walk=plan_walk(plan, start, stop),
         )

@@ -18,10 +18,10 @@ from numba.core import cgutils
 from triton_ssd.engines.native.cpu.formats import FLOAT_STEP, FLOATS, GROUP, NIBBLE_ZERO, STEPS, Format
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import intrinsic
+from triton_ssd.engines.native.cpu.memory import CACHE_LINE
 from triton_ssd.engines.native.cpu.vectors import call_llvm, emit_prefetch, emit_splat
 
 TILE_ROWS = 8
-CACHE_LINE = 64
 FEW_ROWS = 4  # Up to here the CPU's own prefetcher needs less help.
 
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()

@@ -1,0 +1,160 @@
+"""A feed-forward branch: a dense MLP, or a mixture of experts."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from triton_ssd.engines.native.cpu.experts import (
+    Router,
+    Routing,
+    choose_experts,
+    count_places,
+    new_routing,
+    place_choices,
+)
+from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE
+from triton_ssd.engines.native.cpu.instructions import InstructionSet
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
+from triton_ssd.engines.native.cpu.loader import Loader
+from triton_ssd.engines.native.cpu.matrix import Matrix, project
+from triton_ssd.engines.native.cpu.memory import empty, round_up, zeros
+from triton_ssd.engines.native.cpu.nonlinear import activate
+from triton_ssd.engines.native.cpu.norms import copy_padded, rms_norm
+from triton_ssd.engines.native.cpu.outliers import Outliers, Record, new_outliers, outliers_dominate, run_outliers
+from triton_ssd.engines.native.cpu.scores import NO_SCORER, score_rows
+from triton_ssd.engines.native.cpu.stream import Stream, feed, new_outputs, norm_row, norm_rows
+from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
+from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store
+from triton_ssd.engines.native.layers import Activation, Branch
+from triton_ssd.engines.native.tensors import BranchTensors
+
+
+class BranchBuffers(NamedTuple):
+    routing: Routing
+    projected: Floats  # [place, the gate and then the up projection, each padded]
+    results: Floats  # [place, padded hidden]
+    outlying: Floats  # [live row, choice, padded hidden]: the part of the results that comes from outliers
+
+
+class BranchBlock(NamedTuple):
+    input_norm: Floats
+    router: Router  # without any scales, if there is none
+    gate_up: Matrix
+    activation: Activation
+    down: Matrix
+    outliers: Outliers
+    output_norm: Floats
+    buffers: BranchBuffers
+    record: Record = Record(empty(2, np.int32), empty(3))
+
+
+_NO_ROUTER = Router(empty(1), NO_SCORER, empty(1), False)
+
+
+def new_branch_buffers(branch: Branch, is_routed: bool, hidden: int, rows: int) -> BranchBuffers:
+    """A branch without a router relies on its routing staying as it starts, so it shares with no routed one."""
+    places = count_places(rows, branch.experts, branch.active) if is_routed else rows
+    return BranchBuffers(
+        routing=new_routing(rows, branch.experts, branch.active),
+        projected=new_outputs(places, 2 * round_up(branch.size, INPUT_MULTIPLE)),
+        results=zeros((places, round_up(hidden, INPUT_MULTIPLE)), np.float32),
+        outlying=zeros((rows, branch.active, round_up(hidden, INPUT_MULTIPLE)), np.float32),
+    )
+
+
+def load_branch(
+    loader: Loader, branch: Branch, tensors: BranchTensors, activation: Activation, buffers: BranchBuffers
+) -> BranchBlock:
+    router = _NO_ROUTER
+    if own := tensors.router:
+        scales = loader.floats(torch.ones(branch.experts) if own.scales is None else own.scales)
+        router = Router(loader.floats(own.norm), loader.scorer(own.scores), scales, branch.renormalizes)
+    return BranchBlock(
+        input_norm=loader.floats(tensors.input_norm),
+        router=router,
+        gate_up=loader.experts([[each.gate, each.up] for each in tensors.experts], multiple=INPUT_MULTIPLE),
+        activation=activation,
+        down=loader.experts([[each.down] for each in tensors.experts]),
+        outliers=new_outliers(0 if loader.format in FLOATS else branch.size, len(tensors.input_norm)),
+        output_norm=loader.floats(tensors.output_norm),
+        buffers=buffers,
+    )
+
+
+@kernel
+def run_branch(instructions: InstructionSet, worker: Worker, stream: Stream, block: BranchBlock, live: Ints) -> None:
+    """Add the branch to the stream's update."""
+    buffers, groups = block.buffers, stream.first_rows[len(live)]
+    if len(block.router.scales):
+        _route_rows(worker, stream, block, live)
+        _feed_experts(instructions, worker, stream, block, len(live))
+        groups = buffers.routing.groups[: len(live) * buffers.routing.experts.shape[1]]
+    else:
+        norm_rows(instructions, worker, stream, live, block.input_norm, block.gate_up)
+    project(instructions, worker, block.gate_up, stream.activations, groups, buffers.projected)
+    _activate_choices(instructions, worker, stream, block, len(live))
+    project(instructions, worker, block.down, stream.activations, groups, buffers.results)
+    _mix_rows(worker, stream, block, len(live))
+
+
+@kernel
+def _route_rows(worker: Worker, stream: Stream, block: BranchBlock, live: Ints) -> None:
+    """It leaves the experts' input in `stream.normed`."""
+    router, routing = block.router, block.buffers.routing
+    while take_task(worker, len(live)):
+        norm_row(stream, int(live[current_task(worker)]), router.norm, current_task(worker))
+    score_rows(worker, router.scorer, stream.normed, len(live), routing.scores)
+    while take_task(worker, len(live)):
+        choose_experts(router, routing, current_task(worker))
+        norm_row(stream, int(live[current_task(worker)]), block.input_norm, current_task(worker))
+    while take_task(worker, min(len(live), 1)):  # For a literal 1, Numba would compile `take_task` once more.
+        place_choices(routing, len(live))
+
+
+@kernel
+def _feed_experts(instructions: InstructionSet, worker: Worker, stream: Stream, block: BranchBlock, rows: int) -> None:
+    places = block.buffers.routing.places
+    while take_task(worker, rows * places.shape[1]):
+        row, choice = divmod(current_task(worker), places.shape[1])
+        feed(instructions, worker.thread, stream, block.gate_up, stream.normed[row], int(places[row, choice]))
+
+
+@kernel
+def _activate_choices(
+    instructions: InstructionSet, worker: Worker, stream: Stream, block: BranchBlock, rows: int
+) -> None:
+    """Feed the experts' neurons to the down projection, but for outliers."""
+    routing, neurons = block.buffers.routing, stream.scratch[worker.thread][: block.down.inputs]
+    while take_task(worker, rows * routing.experts.shape[1]):
+        row, choice = divmod(current_task(worker), routing.experts.shape[1])
+        expert, place = routing.experts[row, choice], int(routing.places[row, choice])
+        gate_up, outlying = block.buffers.projected[place], block.buffers.outlying[row, choice]
+        for index in range(0, len(neurons), WIDTH):
+            store(neurons, index, activate(block.activation, load(gate_up, index), load(gate_up, len(neurons) + index)))
+        if len(block.record.experts):
+            block.record.experts[row, choice] = expert
+            copy_padded(neurons, block.record.neurons[row, choice])
+        for index in range(0, len(outlying), WIDTH):
+            store(outlying, index, splat(0.0))
+        if outliers_dominate(block.outliers, expert, neurons):
+            run_outliers(block.outliers, expert, block.activation, stream.normed[row], neurons, outlying)
+        feed(instructions, worker.thread, stream, block.down, neurons, place)
+
+
+@kernel
+def _mix_rows(worker: Worker, stream: Stream, block: BranchBlock, rows: int) -> None:
+    """A row's result is the sum of its experts' results, each by its share."""
+    buffers, mixed = block.buffers, stream.scratch[worker.thread][: stream.update.shape[1]]
+    while take_task(worker, rows):
+        row = current_task(worker)
+        update, places, shares = stream.update[row], buffers.routing.places[row], buffers.routing.shares[row]
+        for index in range(0, len(mixed), WIDTH):
+            sums = splat(0.0)
+            for choice in range(len(places)):
+                result = load(buffers.results[places[choice]], index) + load(buffers.outlying[row, choice], index)
+                sums = fma(result, splat(shares[choice]), sums)
+            store(mixed, index, sums)
+        rms_norm(mixed, block.output_norm, stream.epsilon)
+        for index in range(0, len(mixed), WIDTH):
+            store(update, index, load(update, index) + load(mixed, index))
