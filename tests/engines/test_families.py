@@ -25,6 +25,7 @@ from tests.support.models import (
     all_logits,
     amend,
     edited,
+    needs_transformers_5,
     oracle_logits,
     relative_error,
     write_model,
@@ -152,6 +153,7 @@ def test_a_gpu_takes_the_families_that_it_has_kernels_for(tiny, family):
     assert obstacle.endswith("on a GPU") if family in CPU_ONLY else obstacle is None
 
 
+@needs_transformers_5
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_config_as_it_is_published_runs_natively_and_has_the_size_in_its_name(tmp_path, name):
     config, billions = PUBLISHED[name]

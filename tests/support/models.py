@@ -26,7 +26,8 @@ CHAT_TEMPLATE = (
 )
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 150).tolist())
 
-needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs Transformers 5")
+_IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+needs_transformers_5 = pytest.mark.skipif(_IS_TRANSFORMERS_4, reason="needs Transformers 5")
 
 _LLAMA_LIKE = {
     "hidden_size": 48,
@@ -146,8 +147,8 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
 
 def write_model(folder, family="llama", seed=0, shard_size="1GB", **overrides):
     model_type, options = (NATIVE_FAMILIES | OTHER_FAMILIES)[family]
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this Transformers lacks {model_type}")
+    if _IS_TRANSFORMERS_4 and (model_type not in transformers.CONFIG_MAPPING or model_type == "gpt_oss"):
+        pytest.skip("needs Transformers 5")  # The older gpt-oss ignores `swiglu_limit`.
     shape = (_LLAMA_LIKE if family in NATIVE_FAMILIES else {}) | options
     tokens = {"vocab_size": VOCAB_SIZE, "eos_token_id": END_TOKEN, "bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(seed)

@@ -26,7 +26,8 @@ _PART = re.compile(
 _STACK = re.compile(r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)(?P<part>(_[a-z]+)*)")
 _STACKED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv", "_blocks": "weight_packed", "_scales": "weight_scale"}
 _FP4_LEVELS = torch.tensor([sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
-_FP4_PAIRS = torch.cartesian_prod(_FP4_LEVELS, _FP4_LEVELS).flip(1)  # by byte, with its low half first
+# A byte's two floats, that of its low half first. As one word, they are looked up five times as fast as a row is.
+_FP4_PAIRS = torch.cartesian_prod(_FP4_LEVELS, _FP4_LEVELS).flip(1).view(torch.int64).flatten()
 _MX_BLOCK = 32  # inputs that share a scale
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies among a word's nibbles
 
@@ -118,7 +119,8 @@ def _mxfp4(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
         raise ValueError("the parts do not fit")
 
     def read(rows: slice) -> Tensor:
-        levels = _FP4_PAIRS.index_select(0, packed[rows].flatten().int()).view(-1, blocks, _MX_BLOCK)
+        pairs = _FP4_PAIRS.index_select(0, packed[rows].flatten().int())
+        levels = pairs.view(torch.float32).view(-1, blocks, _MX_BLOCK)
         return levels.mul_(torch.exp2(exponents[rows].float() - 127)[..., None]).flatten(1)
 
     return _Matrix(outputs, blocks * _MX_BLOCK, read, multiple=1)
