@@ -71,6 +71,7 @@ def test_a_config_that_has_changed_is_read_again(tmp_path):
     ("config", "message"),
     [
         ({"model_type": "gemma3", "text_config": 3}, r"Transformers cannot read .*config\.json"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "newer"}}, r"(?s)newer.*upgrade"),
         ({"model_type": "unheard_of"}, "does not know the model_type .* 'unheard_of'"),
     ],
 )

@@ -30,7 +30,8 @@ def read_text_config(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     inputs = [version("transformers"), remote_code, *(file.read_bytes() for file in sources)]
     answer = _answer(hashlib.sha256(repr(inputs).encode()).hexdigest(), folder, remote_code)
     if "error" in answer:
-        raise StartupError(f"Transformers cannot read {folder / 'config.json'}: {answer['error']}", "Mend the file.")
+        cause = f"Transformers cannot read {folder / 'config.json'}: {answer['error']}"
+        raise StartupError(cause, "Mend the file or, if the model is newer than Transformers, upgrade that.")
     return answer.get("config")
 
 
@@ -71,6 +72,8 @@ def _ask(folder: Path, remote_code: bool) -> str:
     """One line of JSON."""
     try:
         return json.dumps({"config": _resolve(folder, remote_code)}, default=str)
+    except KeyError as error:  # as for the `model_type` within a wrapper
+        return json.dumps({"error": f"it does not know {error!s:.300}"})
     except Exception as error:  # Each family checks its config in its own way.
         return json.dumps({"error": f"{' '.join(str(error).split()):.300}"})
 
