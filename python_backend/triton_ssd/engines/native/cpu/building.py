@@ -101,9 +101,9 @@ def new_caches(
                 if mixer.kv_layer is not None:
                     source = caches[mixer.kv_layer].kv
                     cache = cache._replace(keys=source.keys, values=source.values, slides=source.slides)
-                caches.append(Cache(cache, no_delta(kv)))
+                caches.append(Cache(cache, no_delta()))
             case layers.GatedDelta() as mixer, DeltaTensors() as own:
-                caches.append(Cache(no_kv_cache(kv), new_delta(mixer, own, shape.norm_epsilon, sizes, kv)))
+                caches.append(Cache(no_kv_cache(kv), new_delta(mixer, own, shape.norm_epsilon, sizes)))
     return caches
 
 

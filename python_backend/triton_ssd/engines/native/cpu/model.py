@@ -73,9 +73,7 @@ class CpuModel:
     def store_bytes(self) -> int:
         """Of all slots, places and states."""
         stores = (
-            store
-            for kv, delta in self._model.caches
-            for store in (kv.keys, kv.values, delta.inputs, delta.gates, delta.states)
+            store for kv, delta in self._model.caches for store in (kv.keys, kv.values, delta.inputs, delta.states)
         )
         return sum({id(store): store.nbytes for store in stores}.values())  # Layers may share their KV.
 
