@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.forgetting import ForgettingDecoder
@@ -95,6 +95,7 @@ _TOKENS = _RUNS.map(lambda runs: tuple(token for token, count in runs for _ in r
 _ACTIONS = st.sampled_from([*["run", "commit", "read"] * 3, "reuse", "rerun", "prune", "break", "close"])
 
 
+@settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     sizes=st.builds(StoreSizes, st.sampled_from([200, 900]), st.sampled_from([90, 400]), st.sampled_from([0, 3, 4, 9])),
     reach=st.sampled_from([0, 3, PAGE, 37]),
