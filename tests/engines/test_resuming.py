@@ -25,8 +25,8 @@ def text(length, seed=0):
     return tuple(np.random.default_rng(seed).integers(0, VOCAB, length).tolist())
 
 
-def target(states, reach=5, recent=200):
-    return LocalTarget(ForgettingDecoder(StoreSizes(20000, recent, states), reach, max_context=2000), CHUNK)
+def target(states, reach=5, recent=200, slots=20000):
+    return LocalTarget(ForgettingDecoder(StoreSizes(slots, recent, states), reach, max_context=2000), CHUNK)
 
 
 def answer(engine, prompt, count=1, salt=""):
@@ -88,6 +88,30 @@ def test_a_lone_state_passes_from_a_snapshot_to_the_next_sequence():
     engine.open("other", text(5, seed=1), Sampling(), 9)
     engine.verify({"other": ()})
     assert answer(engine, tokens)[1] == 96
+
+
+@both_kinds
+def test_prompts_that_arrive_together_share_the_work_on_their_prefix(states):
+    engine, system = target(states, reach=37, recent=400), text(800)
+    waiting = {"long": system + text(30, seed=1), "short": system + text(5, seed=2)}
+    for name, prompt in waiting.items():
+        engine.open(name, prompt, Sampling(temperature=0), 900)
+    while waiting:
+        for name, result in engine.verify(dict.fromkeys(waiting, ())).items():
+            if isinstance(result, Outcome):
+                assert result.tokens == (plain_logits(waiting.pop(name)).argmax(),)
+                engine.close(name)
+    assert engine.decoder.rows_run < 1.4 * len(system)
+    assert engine.usage().recent_in_use == 0
+
+
+@both_kinds
+def test_a_page_that_is_evicted_takes_its_snapshot_along(states):
+    engine = target(states, recent=150, slots=150)
+    for seed in range(10):
+        answer(engine, text(140, seed))
+    pool = engine.decoder.pool
+    assert sorted(pool.places[pool.take(150)]) == list(range(150))
 
 
 _RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 1, 2, PAGE - 1, PAGE, 2 * PAGE])), max_size=3)
