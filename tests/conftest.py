@@ -80,7 +80,7 @@ def waiting_for_masks():
 
 @pytest.fixture(scope="session")
 def sibling(tmp_path_factory):
-    return cache(lambda source: write_sibling(source, tmp_path_factory.mktemp("sibling")))
+    return cache(lambda source, **options: write_sibling(source, tmp_path_factory.mktemp("sibling"), **options))
 
 
 @pytest.fixture(scope="session")

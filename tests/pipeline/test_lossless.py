@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.models import NATIVE_FAMILIES, OTHER_FAMILIES, oracle_greedy
+from tests.support.models import NATIVE_FAMILIES, OTHER_FAMILIES, RECURRENT, oracle_greedy
 from tests.support.pipeline import CLASSICAL, Pipeline, decoder
 from tests.support.simulation import forking
 from triton_ssd.pipeline.request import Request
@@ -13,6 +13,7 @@ from triton_ssd.text.tokenizer import Tokenizer
 PROMPT = tuple(range(40, 63))
 LENGTH = 40
 CONTROLS = [(Mode.AUTO, 4), (Mode.AR, 1), (Mode.SD, 1), (Mode.SD, 32), (Mode.SSD, 1), (Mode.SSD, 32)]
+SENSITIVE = (*RECURRENT, "ministral3")  # With the usual noise, a sibling of theirs is as wrong as a stranger.
 SAMPLINGS = [Sampling(), Sampling(0.8, seed=1), Sampling(1.0, top_k=20, top_p=0.9, seed=2)]
 
 
@@ -20,7 +21,8 @@ SAMPLINGS = [Sampling(), Sampling(0.8, seed=1), Sampling(1.0, top_k=20, top_p=0.
 @pytest.mark.parametrize("family", [*NATIVE_FAMILIES, *OTHER_FAMILIES])
 def test_greedy_float32_equals_transformers(tiny, sibling, family, kind):
     target = tiny(family)
-    draft = {"twin": target, "sibling": sibling(target), "stranger": tiny(family, seed=1)}[kind]
+    related = sibling(target, noise=0.005) if family in SENSITIVE else sibling(target)
+    draft = {"twin": target, "sibling": related, "stranger": tiny(family, seed=1)}[kind]
     pair = decoder(target, "auto"), decoder(draft, "auto", role="draft")
     chains, trees = Pipeline(*pair, **CLASSICAL), forking(*pair)
     runs = (trees, Mode.SSD), (trees, Mode.AR), (chains, Mode.SSD), (chains, Mode.SD)
@@ -46,6 +48,18 @@ def test_the_text_depends_on_no_draft_mode_lookahead_or_neighbour(tiny, sibling,
         pipeline = forking(target, draft, max_sequences=4)
         assert [answer.tokens for answer in pipeline.run(*map(pipeline.answer, requests))] == [plain] * len(requests)
     assert all(each.pool.free == each.pool.total for each in (target, *drafts))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4-e", "gpt-oss"])
+def test_states_and_windows_depend_on_no_mode_or_neighbour(tiny, sibling, family):
+    target, sampling = decoder(tiny(family), dtype="int8"), SAMPLINGS[-1]
+    draft = decoder(sibling(tiny(family), noise=0.005), dtype="int8", role="draft")
+    plain = Pipeline(target).generate(PROMPT, LENGTH, sampling=sampling, mode=Mode.AR).tokens
+    pipeline = forking(target, draft, max_sequences=4)
+    requests = [Request(PROMPT, LENGTH, sampling, mode, lookahead) for mode, lookahead in CONTROLS]
+    answers = pipeline.run(*map(pipeline.answer, requests))
+    assert [answer.tokens for answer in answers] == [plain] * len(requests)
+    assert 0 < sum(each.stats.accepted for each in answers) < sum(each.stats.drafted for each in answers)
 
 
 def test_a_twin_is_always_accepted_when_sampling(tiny):
