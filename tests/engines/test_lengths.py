@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.models import CONTEXT, SWITCH, oracle_logits, relative_error, write_model
 from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.transformers_decoder import TransformersDecoder
+from triton_ssd.engines.transformers.decoder import TransformersDecoder
 from triton_ssd.speculation.config import Mode
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, CONTEXT).tolist())

@@ -3,7 +3,7 @@
 interface    what a target and a draft must do, which `conformance` checks
 choices      the engines by name, each with its declared capabilities
 plan         which engine, dtype and `devices` a checkpoint gets, and `loading` carries that out
-local        a target and a draft on any `decoder` in this process: `native`, or `transformers_decoder`
+local        a target and a draft on any `decoder` in this process: `native`, or `transformers`
 trtllm       a target and a draft on TensorRT-LLM
 workers      the callee's end of a call from the orchestrator
 """

@@ -31,7 +31,7 @@ def _native(plan: EnginePlan) -> Decoder[Any]:
 
 
 def _transformers(plan: EnginePlan) -> Decoder[Any]:
-    from triton_ssd.engines.transformers_decoder import TransformersDecoder
+    from triton_ssd.engines.transformers.decoder import TransformersDecoder
 
     decoder, switch = TransformersDecoder(plan), plan.switch_length
     return LongRopeDecoder(decoder, decoder.for_lengths_from(switch + 1), switch) if switch else decoder

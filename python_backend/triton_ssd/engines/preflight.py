@@ -24,7 +24,7 @@ def _native(plan: EnginePlan) -> None:
 
 
 def _transformers(plan: EnginePlan) -> None:
-    from triton_ssd.engines.transformers_model import check_model
+    from triton_ssd.engines.transformers.model import check_model
 
     check_model(plan)
 

@@ -14,7 +14,7 @@ from transformers import DynamicCache
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.engines.transformers_model import cannot_roll_back, check_model, load_model
+from triton_ssd.engines.transformers.model import cannot_roll_back, check_model, load_model
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.messages import KvUsage, Tokens, shared_length
