@@ -108,7 +108,7 @@ def as_pickle(folder):
         (configured(quantization_config={"quant_method": "hqq"}), "Transformers says"),
         (configured(model_type="bert"), "(bert) is no model that writes text"),
         (configured(model_type="vit"), "(vit) is no model that writes text"),
-        (configured(model_type="mamba"), "no KV cache that can roll back"),
+        (configured(model_type="rwkv"), "no KV cache that can roll back"),
     ],
 )
 def test_quick_fails_a_model_that_would_not_start(doctor, tiny, tmp_path, spoil, cause):

@@ -12,7 +12,15 @@ from scipy.special import log_softmax
 from transformers import AutoConfig
 
 from tests.support.gpu import on_gpu
-from tests.support.models import CONTEXT, END_TOKEN, VOCAB_SIZE, edited, oracle_greedy, oracle_logits
+from tests.support.models import (
+    CONTEXT,
+    END_TOKEN,
+    VOCAB_SIZE,
+    edited,
+    needs_transformers_5,
+    oracle_greedy,
+    oracle_logits,
+)
 from tests.support.pipeline import plan
 from tests.support.trtllm import on_stand_in, prefills
 from triton_ssd.engines.conformance import draft as draft_checks
@@ -32,6 +40,7 @@ ENGINES = [
     pytest.param(("qwen3", "transformers", "float32"), id="transformers-qwen3"),
     pytest.param(("mistral", "transformers", "float32"), id="transformers-sliding-window"),
     pytest.param(("gpt2", "transformers", "float32"), id="transformers-gpt2"),
+    pytest.param(("nemotron-h", "transformers", "float32"), id="transformers-recurrent", marks=needs_transformers_5),
     pytest.param(("qwen3", "trtllm", "auto"), id="trtllm-stand-in"),
     pytest.param(("qwen3", "trtllm-public", "auto"), id="trtllm-stand-in-public-api"),
     pytest.param(("qwen3", "cuda", "float32"), id="native-cuda", marks=pytest.mark.gpu),
@@ -117,7 +126,7 @@ def test_a_grammar_masks_every_node_that_the_draft_expands(start):
 
 def poison_embedding(tensors, token):
     """A tied head keeps a copy of the clean embeddings."""
-    embeddings = next(tensor for name, tensor in tensors.items() if "embed_tokens" in name or "wte" in name)
+    embeddings = next(tensor for name, tensor in tensors.items() if "embed" in name or "wte" in name)
     tensors.setdefault("lm_head.weight", embeddings.clone())
     embeddings[token] = float("nan")
 
@@ -164,7 +173,7 @@ def test_the_draft_catches_up_a_chunk_at_a_time(start, target):
 
 def test_a_second_turn_reuses_whole_pages(target, engine_plan):
     cached = target_checks.reuses_a_first_turn_only_under_the_same_salt(target)
-    assert cached == (80 if engine_plan.engine == "native" else 0)
+    assert cached == {"native": 80, "transformers": 82}.get(engine_plan.engine, 0)
     if engine_plan.engine == "trtllm":  # The public API does not tell what it reuses.
         own_salt, other_salt, _ = prefills(target)[-3:]
         assert (own_salt, other_salt) == (104 - 64 if method(engine_plan) == "fan" else 104, 104)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.models import CONTEXT, SWITCH, oracle_logits, relative_error, write_model
 from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.transformers.decoder import TransformersDecoder
+from triton_ssd.engines.transformers.passes import Passes
 from triton_ssd.speculation.config import Mode
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, CONTEXT).tolist())
@@ -95,11 +95,9 @@ def test_longrope_shares_a_prefix_between_texts_that_turn_the_same_way(tiny, len
 
 @pytest.mark.parametrize(("prompt", "widest"), [(SWITCH - 9, 16 + 1), (SWITCH + 9, 1 + 1)])
 def test_no_call_reads_the_whole_text_again_at_the_switch(tiny, monkeypatch, prompt, widest):
-    model, widths, forward = decoder(tiny("phi3"), "transformers"), [], TransformersDecoder._forward
-    monkeypatch.setattr(
-        TransformersDecoder, "_forward", lambda *given: widths.append(len(given[1][0])) or forward(*given)
-    )
-    context, before = model.open(()), model.usage().in_use
+    model, widths, forward = decoder(tiny("phi3"), "transformers"), [], Passes.run
+    monkeypatch.setattr(Passes, "run", lambda *given: widths.append(len(given[3][0])) or forward(*given))
+    context, before = model.open((), salt=f"switch {prompt}"), model.usage().in_use
     for length in range(SWITCH + 20):
         context.reuse(TOKENS[length : prompt - 1])
         context.commit(TOKENS[length : length + 1])

@@ -107,7 +107,7 @@ def test_a_gpu_runs_bfloat16(tiny):
 
 
 def test_a_model_that_cannot_roll_back_is_refused(tmp_path):
-    config = AutoConfig.for_model("mamba", vocab_size=32, hidden_size=16, num_hidden_layers=1)
+    config = AutoConfig.for_model("rwkv", vocab_size=32, hidden_size=16, num_hidden_layers=2)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match="no KV cache that can roll back"):
         load_decoder(plan(tmp_path, "auto"))

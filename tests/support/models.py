@@ -127,6 +127,32 @@ NATIVE_FAMILIES = {
 MIXTURES = ("mixtral", "qwen3-moe", "granite-moe", "granite4-moe", "qwen3.5-moe", "qwen3-next", "gemma4-moe", "gpt-oss")
 RECURRENT = ("qwen3.5", "qwen3.5-moe", "qwen3-next")
 CPU_ONLY = (*MIXTURES, "gemma4", "gemma4-e")
+_MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_state": 6, "mamba_chunk_size": 8}
+_NEMOTRON_H = {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention"],
+    "num_hidden_layers": 4,
+    "head_dim": 12,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 10,
+    "n_groups": 2,
+    "ssm_state_size": 6,
+    "chunk_size": 8,
+}
+_GRANITE_4_H = {**_MAMBA_2, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 52}
+_JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 6}
+_ZAYA = {"head_dim": 12, "num_experts": 3, "moe_intermediate_size": 20, "router_hidden_size": 8}
+_ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"], "mamba_d_state": 6}
+# Only Transformers runs these. Between them, they take each of the ways in which that engine can use a cache.
+OTHER_RECURRENT = {
+    "nemotron-h": ("nemotron_h", _LLAMA_LIKE | _NEMOTRON_H),
+    "granite4-h": ("granitemoehybrid", _LLAMA_LIKE | _GRANITE_4_H),
+    "lfm2": ("lfm2", _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "jamba": ("jamba", _LLAMA_LIKE | _JAMBA),
+    "bamba": ("bamba", _LLAMA_LIKE | _MAMBA_2 | {"attn_layer_indices": [1]}),
+    "mamba2": ("mamba2", {"hidden_size": 32, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 8, "chunk_size": 8}),
+    "zaya": ("zaya", _LLAMA_LIKE | _ZAYA),
+    "zamba": ("zamba", _LLAMA_LIKE | _ZAMBA),
+}
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
     "gemma2": ("gemma2", {**_LLAMA_LIKE, **_GEMMA, "head_dim": 12, "tie_word_embeddings": False}),
@@ -146,7 +172,7 @@ def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
 
 
 def write_model(folder, family="llama", seed=0, shard_size="1GB", **overrides):
-    model_type, options = (NATIVE_FAMILIES | OTHER_FAMILIES)[family]
+    model_type, options = (NATIVE_FAMILIES | OTHER_FAMILIES | OTHER_RECURRENT)[family]
     if _IS_TRANSFORMERS_4 and (model_type not in transformers.CONFIG_MAPPING or model_type == "gpt_oss"):
         pytest.skip("needs Transformers 5")  # The older gpt-oss ignores `swiglu_limit`.
     shape = (_LLAMA_LIKE if family in NATIVE_FAMILIES else {}) | options
@@ -161,8 +187,10 @@ def write_model(folder, family="llama", seed=0, shard_size="1GB", **overrides):
         for name, tensor in model.state_dict().items():
             if name.endswith("layer_scalar"):
                 tensor.uniform_(0.5, 1.5)
-            elif name.endswith("linear_attn.A_log"):  # With the stock rates, a state forgets a token at once.
+            elif name.endswith("A_log"):  # With the stock rates, a state forgets a token at once.
                 tensor.uniform_(0.002, 0.03).log_()
+            elif family in OTHER_RECURRENT and name.endswith(("dt_bias", "dt_proj.bias", "dt_proj_bias")):
+                tensor.zero_()  # With the stock steps, hardly anything enters a state of Mamba.
     model.save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder

@@ -20,6 +20,9 @@ from platformdirs import user_cache_path
 from triton_ssd.errors import StartupError
 
 CHANGED_KEYS = "changed keys"  # in a text config: the settings that its class declares, where they are not the default
+# In a text config: the window beyond which a cache may drop KV, if the class declares one. A stray key moves no mask.
+# The classes of Transformers 4 declare none in this way, and its caches could not go back after dropping any.
+WINDOW = "declared window"
 
 _CHILD_SECONDS = 300
 
@@ -94,9 +97,18 @@ def _resolve(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     values |= {usual: values[name] for usual, name in text.attribute_map.items() if name in values}
     if stored.get("tie_word_embeddings"):  # A wrapper has the head, so it may be the one to say so.
         values["tie_word_embeddings"] = True
+    values |= _cache_settings(text, values)
     declared, of_all = (inspect.signature(each).parameters for each in (type(text), transformers.PretrainedConfig))
     own = (key for key in declared if key in values and key not in of_all)
     return values | {CHANGED_KEYS: [key for key in own if (values[key] or None) != (declared[key].default or None)]}
+
+
+def _cache_settings(text: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """What a cache of Transformers reads of a config. Some classes derive the lists, and then do not store them."""
+    lists = {key: getattr(text, key, None) for key in ("layer_types", "kv_sharing_modes") if key not in values}
+    keys = (text.attribute_map.get(key, key) for key in ("sliding_window", "attention_chunk_size"))
+    window = next((values[key] for key in keys if values.get(key) and hasattr(type(text), key)), None)
+    return {key: value for key, value in (lists | {WINDOW: window}).items() if value}
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, instruction_se
 from triton_ssd.engines.native.layers import Attention, Mixer
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.support import missing_feature
+from triton_ssd.engines.transformers.costs import cache_costs, full_attention_costs
 from triton_ssd.engines.trtllm.support import check_setup
 from triton_ssd.errors import StartupError
 from triton_ssd.text.tokenizer_files import file_for_grammars
@@ -59,7 +60,11 @@ class EnginePlan:
 
     @property
     def store_costs(self) -> StoreCosts:
-        return self._native_costs if self.engine == EngineName.NATIVE else StoreCosts(self._token_bytes_by_config)
+        if self.engine == EngineName.NATIVE:
+            return self._native_costs
+        if self.engine == EngineName.TRANSFORMERS:
+            return cache_costs(self.checkpoint.text_config, self.max_context, self._kv_value_bytes)
+        return full_attention_costs(self.checkpoint.text_config, self._kv_value_bytes)
 
     @property
     def store_sizes(self) -> StoreSizes:
@@ -91,14 +96,6 @@ class EnginePlan:
         return replace(mixer, head_size=mixer.head_size + padding), self._kv_value_bytes
 
     @property
-    def _token_bytes_by_config(self) -> int:
-        config = self.checkpoint.text_config
-        layers = _first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers")
-        heads = _first(config, "num_attention_heads", "n_head", "num_heads", "n_heads")
-        size = config.get("head_dim") or _first(config, "hidden_size", "n_embd", "d_model") // heads or 1
-        return layers * 2 * int(config.get("num_key_value_heads") or heads) * int(size) * self._kv_value_bytes
-
-    @property
     def _kv_value_bytes(self) -> int:
         return 4 if self.dtype == Dtype.FLOAT32 else 2
 
@@ -111,7 +108,7 @@ class EnginePlan:
     @property
     def weight_bytes(self) -> int:
         """Once they are loaded."""
-        config, is_counted = self.checkpoint.text_config, self.engine == EngineName.NATIVE or self.checkpoint.is_gguf
+        config, is_counted = self.checkpoint.text_config, self.engine == EngineName.NATIVE or self.is_unpacked
         count = count_weights(config).total if is_counted else self.checkpoint.weight_bytes // self._stored_bytes
         if self.dtype not in _QUANTIZED:
             return int(count * self.bytes_per_weight)
@@ -119,6 +116,13 @@ class EnginePlan:
         return int(
             (count - embeddings * (not config.get("tie_word_embeddings"))) * self.bytes_per_weight + 2 * embeddings
         )
+
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether `transformers` gets packed weights as floats, so that the size of their files tells little."""
+        is_mxfp4 = self.checkpoint.quantization.get("quant_method") == "mxfp4"
+        is_gpt_oss = self.checkpoint.text_config.get("model_type") == "gpt_oss"  # No other class unpacks it.
+        return self.checkpoint.is_gguf or (self.engine == EngineName.TRANSFORMERS and is_mxfp4 and is_gpt_oss)
 
     @property
     def smaller_dtypes(self) -> list[Dtype]:
@@ -221,11 +225,6 @@ def _float_dtype(checkpoint: Checkpoint, engine: EngineName, placement: Placemen
         return Dtype.FLOAT16 if checkpoint.stored_dtype == Dtype.FLOAT16 else Dtype.BFLOAT16
     # Most CPUs emulate 16-bit floats, several times slower than they compute float32.
     return Dtype.FLOAT32 if placement.gpu is None else Dtype.BFLOAT16
-
-
-def _first(config: dict[str, Any], *names: str) -> int:
-    """A model's own code need not know the usual names."""
-    return next((config[name] for name in names if config.get(name)), 1)
 
 
 def _why_unquantized(engine: EngineName, placement: Placement) -> str:

@@ -1,56 +1,28 @@
-"""Any decoder-only model of Transformers whose cache can roll back."""
+"""Any decoder-only model that keeps all that it remembers in a cache of Transformers."""
 
 import copy
-import inspect
-import time
+import logging
 from collections.abc import Sequence
 from typing import Any, Self
-from weakref import WeakSet
 
 import numpy as np
 import torch
-from transformers import DynamicCache
 
-from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.transformers.contexts import CachedContext, Key, Store
+from triton_ssd.engines.transformers.costs import has_only_full_attention
 from triton_ssd.engines.transformers.model import cannot_roll_back, check_model, load_model
-from triton_ssd.errors import StartupError
+from triton_ssd.engines.transformers.probing import probe
+from triton_ssd.engines.transformers.snapshots import take_apart
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.messages import KvUsage, Tokens, shared_length
 
+# A cache that cannot undo rows goes back to before a rejected proposal, so its next pass repeats the accepted tokens.
+# Once they are more than this many, they get a pass of their own, which leaves a later snapshot.
+_MOST_REPEATED = 16
 
-class CachedContext:
-    """A Transformers cache holds a single line of tokens: the first `stored` of tokens + `ahead`."""
-
-    def __init__(self, tokens: Tokens) -> None:
-        self.tokens = list(tokens)
-        # Given no config, the cache keeps every position even for a sliding window, so it can always go back.
-        self.cache: Any = DynamicCache()
-        self.stored = 0
-        self.ahead: Tokens = ()
-
-    def commit(self, tokens: Tokens) -> None:
-        agreed = shared_length(self.ahead, tokens)
-        if agreed < len(tokens):
-            self.roll_back(len(self.tokens) + agreed)
-        self.ahead = self.ahead[len(tokens) :]
-        self.tokens += tokens
-
-    def reuse(self, upcoming: Tokens) -> int:
-        return 0  # Each cache is a tensor of its own.
-
-    def prune(self) -> None:
-        self.roll_back(len(self.tokens))
-
-    def roll_back(self, length: int) -> None:
-        if length < self.stored:
-            self.cache.crop(length - self.stored)
-            self.stored = length
-            self.ahead = self.ahead[: max(0, length - len(self.tokens))]
-
-    def close(self) -> None:
-        self.cache, self.stored, self.ahead = DynamicCache(), 0, ()
+logger = logging.getLogger(__name__)
 
 
 class TransformersDecoder:
@@ -58,96 +30,127 @@ class TransformersDecoder:
 
     def __init__(self, plan: EnginePlan) -> None:
         check_model(plan)
-        model = load_model(plan.checkpoint, getattr(torch, plan.dtype))
-        self._model = model.to(plan.placement.torch_device)
+        model = load_model(plan.checkpoint, getattr(torch, plan.dtype)).to(plan.placement.torch_device)
         self._cores = plan.placement.cores
-        self._cache_argument = _cache_argument(model, plan.checkpoint)
-        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        torch.set_num_threads(len(self._cores.usable))
+        is_plain = has_only_full_attention(plan.checkpoint.text_config, plan.max_context)
+        self._passes = probe(model, is_plain, plan.checkpoint)
+        if plan.switch_length and not self._passes.method.undoes:
+            raise cannot_roll_back(plan.checkpoint, "longrope needs a cache that can take back a token of a pass")
+        if self._passes.method.widest == 1:
+            logger.warning("%s takes a pass for each token, also of a prompt, or it would lose its state", plan)
+        self._costs, self._sizes = plan.store_costs, plan.store_sizes
+        self._store = Store(plan.kv_bytes, self._sizes.slots)
+        self._least_length = 0
         self.vocab_size: int = model.get_input_embeddings().num_embeddings
         self.max_context = plan.max_context
         self.pass_seconds = 0.0
-        self._kv_tokens = plan.capacity.kv_tokens
-        self._contexts: WeakSet[CachedContext] = WeakSet()
-        self._least_length = 0
-        if self._looks_ahead():
-            raise StartupError(
-                f"{plan.checkpoint.name} ({model.config.model_type}) lets a token attend to later ones.",
-                "Choose a decoder-only model with causal attention.",
-            )
 
     def for_lengths_from(self, least_length: int) -> Self:
-        """The same model, which takes each text to be at least that long."""
+        """The same model in the same memory, which takes each text to be at least that long."""
         twin = copy.copy(self)
-        twin._least_length, twin._contexts = least_length, WeakSet()
+        twin._least_length = least_length
         return twin
 
     def open(self, tokens: Tokens, salt: str = "") -> CachedContext:
-        self._contexts.add(context := CachedContext(tokens))
-        return context
+        return self._store.open(tokens, Key(salt, self._least_length))
 
     def usage(self) -> KvUsage:
-        return KvUsage(self._kv_tokens, sum(context.stored for context in self._contexts))
+        sizes, reach = self._sizes, self._costs.reach
+        running, kept = (self._own(contexts) for contexts in (self._store.running, self._store.kept))
+        total, in_use = sizes.slots - sizes.reserve, sum(context.stored for context in running)
+        windows = sum(min(context.stored, reach + 1 + len(context.ahead)) for context in running)
+        return KvUsage(
+            total=total,
+            in_use=in_use,
+            reusable=min(max(0, total - in_use), sum(context.stored for context in kept)),
+            recent_total=sizes.recent,  # A window drops what a chunk adds within the pass, so it needs no reserve.
+            recent_in_use=windows if sizes.recent else 0,
+            reach=reach,
+            sequences=sizes.sequences,
+        )
 
     @torch.inference_mode()
     def logits(self, queries: Sequence[Query[CachedContext]]) -> list[Logits]:
         torch.set_num_threads(len(self._cores.usable))
-        answers: dict[Query[CachedContext], Logits] = {}
+        before = self._passes.seconds
+        answers: dict[int, Logits] = {}
         for context in dict.fromkeys(query.context for query in queries):
-            group = list(dict.fromkeys(query for query in queries if query.context is context))
-            answers.update(zip(group, self._fork(group) if len(group) > 1 else [self._follow(group[0])], strict=True))
-        return [answers[query] for query in queries]
+            group = [query for query in queries if query.context is context]
+            rows = self._fork(group) if len(group) > 1 else [self._follow(group[0])]
+            self._store.fit()
+            answers.update(zip(map(id, group), rows, strict=True))
+        self.pass_seconds += self._passes.seconds - before
+        return [answers[id(query)] for query in queries]
 
-    @torch.inference_mode()
-    def _looks_ahead(self) -> bool:
-        """Families say so in many ways or not at all, and the logits would depend on the proposal."""
-        torch.set_num_threads(len(self._cores.usable))
-        first, second = self._forward([[4, 5, 6, 7], [4, 8, 9, 10]], DynamicCache(), 4)[:, 0]
-        rounding = max(1e-3, 8 * torch.finfo(self._model.dtype).eps)
-        return bool(np.linalg.norm(first - second) > rounding * np.linalg.norm(first))
+    def _own(self, contexts: list[CachedContext]) -> list[CachedContext]:
+        return [context for context in contexts if context.key.least_length == self._least_length]
 
     def _follow(self, query: Query[CachedContext]) -> Logits:
-        """Move the context's own cache to the end of the query."""
-        context = query.context
-        agreed = len(context.tokens) + shared_length(context.ahead, query.suffix)
-        context.roll_back(min(agreed, query.length - query.count))
-        row = query.tokens_from(context.stored)
-        if query.length < self._least_length:  # One more token, at that position, tells the model so.
-            positions = torch.tensor([[*range(context.stored, query.length), self._least_length - 1]])
-            logits: Logits = self._forward([[*row, 0]], context.cache, query.count + 1, positions)[0, :-1]
-            context.cache.crop(-1)
-        else:
-            logits = self._forward([row], context.cache, query.count)[0]
+        """Move the context to the end of the query."""
+        context, text_length = query.context, len(query.context.tokens)
+        agreed = text_length + shared_length(context.ahead, query.suffix)
+        start = context.resumable(min(agreed, query.length - query.count))
+        stops: tuple[int, ...] = ()
+        if query.suffix and not self._passes.method.undoes and text_length - start > _MOST_REPEATED:
+            stops = (text_length - 1,)
+        # A later query may ask for the last token's row, and a snapshot could not go back to compute it.
+        held_back = 0 if self._passes.is_plain or query.count else 1
+        context.roll_back(start)
+        logits = self._advance(context, query.tokens_from(start), query.length - held_back, query.count, stops)
         context.stored, context.ahead = query.length, query.suffix
         return logits
 
-    def _fork(self, queries: list[Query[CachedContext]]) -> list[Logits]:
-        """Run the branches of one context as a batch, on a throwaway copy of the KV that they share."""
-        context = queries[0].context
-        start = min(len(context.tokens), *(query.length - query.count for query in queries))
-        if context.stored < start:
-            self._follow(Query(context, ()))
-        context.roll_back(start)
-        cache: Any = copy.deepcopy(context.cache) if start else DynamicCache()  # An emptied one keeps its batch size.
-        cache.batch_repeat_interleave(len(queries))
-        rows = [query.tokens_from(start) for query in queries]
-        width = max(map(len, rows))
-        # Attention is causal, so padding on the right needs no mask.
-        logits = self._forward([row + [0] * (width - len(row)) for row in rows], cache, width)
-        return [logits[index, len(row) - queries[index].count : len(row)] for index, row in enumerate(rows)]
+    def _advance(
+        self, context: CachedContext, tokens: list[int], end: int, count: int, stops: tuple[int, ...] = ()
+    ) -> Logits:
+        """Take the context to that length with these further tokens. Gives the logits of the last `count`."""
+        start, parts = context.stored, [np.empty((0, self.vocab_size), np.float32)]
+        for begin, stop in self._passes.spans(start, end, stops if self._passes.is_plain else stops + context.stops):
+            wanted = max(0, stop - max(begin, end - count))
+            parts.append(self._pass(context, tokens[begin - start : stop - start], wanted))
+        return parts[-1] if len(parts) <= 2 else np.concatenate(parts[1:])
 
-    def _forward(self, rows: list[list[int]], cache: Any, count: int, positions: torch.Tensor | None = None) -> Logits:
-        """[row, the last `count` positions, vocabulary]."""
-        options = {self._cache_argument: cache} | ({"logits_to_keep": count or 1} if self._trims_logits else {})
-        options |= {} if positions is None else {"position_ids": positions.to(self._model.device)}
-        started = time.perf_counter()
-        output = self._model(torch.tensor(rows, device=self._model.device), use_cache=True, **options)
-        logits: Logits = output.logits[:, output.logits.shape[1] - count :].float().cpu().numpy()
-        self.pass_seconds += time.perf_counter() - started
+    def _pass(self, context: CachedContext, tokens: list[int], count: int) -> Logits:
+        start, end = context.stored, context.stored + len(tokens)
+        first = min(end, max(start, len(context.tokens))) if self._passes.method.undoes else end
+        last_position = 0
+        if end < self._least_length:  # One more token, at that position, tells the model so.
+            tokens, last_position = [*tokens, 0], self._least_length - 1
+        length = start + len(tokens)
+        recorded = self._passes.recorded_rows(start, len(tokens), undoable=length - first)
+        cache = self._cache_at(context, start)
+        context.give_up_kv()
+        self._store.evict(room=self._size_of(length) + recorded * self._costs.state)
+        logits = self._passes.run(cache, start, [tokens], count + length - end, recorded, last_position)[0, :count]
+        context.add(*take_apart(cache, length, first, end))
+        context.is_spoiled |= bool(np.isnan(logits[:, 0]).any())
         return logits
 
+    def _fork(self, queries: list[Query[CachedContext]]) -> list[Logits]:
+        """Run the branches of one context as a batch, on throwaway copies of the cache that they share."""
+        context = queries[0].context
+        start = min(len(context.tokens), *(query.length - query.count for query in queries))
+        if (reached := context.resumable(start)) < start:
+            context.roll_back(reached)
+            self._advance(context, context.tokens[reached:], start, count=0)
+        rows = [query.tokens_from(start) for query in queries]
+        width = max(map(len, rows))
+        padded = [row + [0] * (width - len(row)) for row in rows]  # The model is causal, so this needs no mask.
+        self._store.evict(room=len(rows) * self._size_of(start + width))
+        cache = self._cache_at(context, start)
+        cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
+        parts = []
+        for begin, end in self._passes.spans(start, start + width):
+            recorded = self._passes.recorded_rows(begin, end - begin, undoable=0)
+            span = [row[begin - start : end - start] for row in padded]
+            parts.append(self._passes.run(cache, begin, span, end - begin, recorded))
+        logits = np.concatenate(parts, axis=1)
+        return [logits[index, len(row) - queries[index].count : len(row)] for index, row in enumerate(rows)]
 
-def _cache_argument(model: Any, checkpoint: Checkpoint) -> str:
-    """The keyword that takes the cache, which differs between releases of Transformers."""
-    if not (keywords := {"cache", "past_key_values"} & set(inspect.signature(model.forward).parameters)):
-        raise cannot_roll_back(checkpoint)
-    return min(keywords)
+    def _cache_at(self, context: CachedContext, length: int) -> Any:
+        return context.cache_at(length) if length else self._passes.new_cache()
+
+    def _size_of(self, length: int) -> int:
+        """The bytes of a cache, as the plan estimates them."""
+        return length * self._costs.token + min(length, self._costs.reach + 1) * self._costs.recent + self._costs.state

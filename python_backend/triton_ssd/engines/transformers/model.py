@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    DynamicCache,
+    AutoModelForImageTextToText,
+    Mxfp4Config,
 )
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AutoHfQuantizer
 
@@ -27,36 +28,55 @@ from triton_ssd.checkpoints.tensors.reading import stored_tensors
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
-_PLAIN_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}  # of a cache
-
 
 def check_model(plan: EnginePlan) -> None:
     """What the config alone says against it."""
     checkpoint = plan.checkpoint
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.remote_code)
-    has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or (checkpoint.remote_code and checkpoint.model_code)
-    if not has_class or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)):
+    model_class = _model_class(type(config))
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)
+    if is_encoder or not (model_class or _has_own_code(checkpoint)):
         raise StartupError(
             f"{checkpoint.name} ({config.model_type}) is no model that writes text from left to right.",
             "Choose a decoder-only model with causal attention.",
         )
-    if config.is_encoder_decoder or {*map(type, DynamicCache(config=config).layers)} - _PLAIN_LAYERS:
-        raise cannot_roll_back(checkpoint)
+    if config.is_encoder_decoder:
+        raise cannot_roll_back(checkpoint, "it has an encoder")
+    if not _has_own_code(checkpoint) and not _takes_the_usual_cache(model_class):
+        raise cannot_roll_back(checkpoint, f"in Transformers {version('transformers')} it has a cache of its own kind")
     if checkpoint.quantization:
         _check_quantizer(plan)
 
 
-def cannot_roll_back(checkpoint: Checkpoint) -> StartupError:
+def cannot_roll_back(checkpoint: Checkpoint, cause: str) -> StartupError:
+    model = f"{checkpoint.name} ({checkpoint.config['model_type']})"
+    without_code = "Leave --trust-remote-code out if Transformers has its architecture, or choose another model."
     return StartupError(
-        f"{checkpoint.name} ({checkpoint.config['model_type']}) has no KV cache that can roll back a rejected token.",
-        "Choose a decoder-only model made of attention layers.",
+        f"{model} has no KV cache that can roll back a rejected token: {cause.rstrip('.')}.",
+        without_code if _has_own_code(checkpoint) else "Choose a model of another family.",
     )
+
+
+def _has_own_code(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.remote_code and checkpoint.model_code)
+
+
+def _model_class(config_class: Any) -> Any:
+    """Some wrappers for images have no class for text alone. They run with their towers idle."""
+    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    return next((mapping[config_class] for mapping in mappings if config_class in mapping), None)
+
+
+def _takes_the_usual_cache(model_class: Any) -> bool:
+    """`generate` asks the same of a class. One that cannot generate at all takes no cache."""
+    return hasattr(model_class, "generate") and bool(model_class._supports_default_dynamic_cache())
 
 
 def _check_quantizer(plan: EnginePlan) -> None:
     """Transformers would take the tensors of a scheme that it does not know for plain weights."""
     try:
-        quantizer = AutoHfQuantizer.from_config(dict(plan.checkpoint.quantization), pre_quantized=True)
+        scheme = _unpacking(plan.checkpoint) or dict(plan.checkpoint.quantization)
+        quantizer = AutoHfQuantizer.from_config(scheme, pre_quantized=True)
         quantizer.validate_environment(device_map=None, dtype=getattr(torch, plan.dtype), weights_only=True)
     except Exception as error:  # Each scheme refuses in its own way.
         said = " ".join(str(error).split())
@@ -67,6 +87,11 @@ def _check_quantizer(plan: EnginePlan) -> None:
         ) from error
     if plan.checkpoint.quantization.get("quant_method") == "gptq":
         _check_gptq(plan.checkpoint)
+
+
+def _unpacking(checkpoint: Checkpoint) -> Any:
+    """To keep MXFP4 packed, Transformers would download kernels and run them, though nobody has trusted that code."""
+    return Mxfp4Config(dequantize=True) if checkpoint.quantization.get("quant_method") == "mxfp4" else None
 
 
 def _check_gptq(checkpoint: Checkpoint) -> None:
@@ -85,6 +110,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         options["attn_implementation"] = "eager"
     if checkpoint.text_config.get("tie_word_embeddings") and _has_own_head(checkpoint):  # Version 4 would drop it.
         options["tie_word_embeddings"] = False
+    if unpacking := _unpacking(checkpoint):
+        options["quantization_config"] = unpacking
     loaded = (_from_gguf if checkpoint.is_gguf else _from_folder)(checkpoint, options)
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
@@ -98,7 +125,14 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 
 def _from_folder(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     with _base_folder(checkpoint) as folder:
-        return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=checkpoint.remote_code, **options)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=checkpoint.remote_code)
+        text = config.get_text_config(decoder=True)
+        if text is not config and options.get("tie_word_embeddings", checkpoint.text_config.get("tie_word_embeddings")):
+            text.tie_word_embeddings = True  # The wrapper may be the only one to say so, and a class may leave it out.
+            options = options | {"config": config}
+        is_for_text = _has_own_code(checkpoint) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        auto_class: Any = AutoModelForCausalLM if is_for_text else AutoModelForImageTextToText
+        return auto_class.from_pretrained(folder, trust_remote_code=checkpoint.remote_code, **options)
 
 
 def _from_gguf(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
