@@ -65,14 +65,14 @@ def mix_delta(
     """A row of `projected` holds qkv, the gate, and a vector more of anything. One of `gates` holds beta and decay."""
     while take_task(worker, len(rows.positions)):
         row = current_task(worker)
-        _store_inputs(delta, rows.places[rows.slots[rows.paths[row], rows.positions[row]]], projected[row], gates[row])
+        _store_inputs(delta, rows.path_places[rows.paths[row], rows.positions[row]], projected[row], gates[row])
     vectors, spares = buffers.vectors[worker.thread], buffers.spares[worker.thread]
     while take_task(worker, (len(walk.starts) - 1) * delta.value_heads):
         sequence, head = divmod(current_task(worker), delta.value_heads)
         mode = swap_float_mode(WITHOUT_DENORMALS)  # A state decays into them, and they are slow on many CPUs.
         for index in range(walk.starts[sequence], walk.starts[sequence + 1]):
             step = walk.steps[index]
-            _take_step(delta, head, step, rows.slots[step[PATH]], rows.places, vectors, spares)
+            _take_step(delta, head, step, rows.path_places[step[PATH]], vectors, spares)
             if step[ROW] != NONE:
                 _norm_and_gate(delta, head, vectors[2], projected[step[ROW]], out[step[ROW]])
         swap_float_mode(mode)
@@ -96,22 +96,20 @@ def _store_inputs(delta: Delta, place: int, qkv: Floats, gates: Floats) -> None:
 
 
 @kernel
-def _take_step(delta: Delta, head: int, step: Ints, slots: Ints, places: Ints, vectors: Floats, spares: Floats) -> None:
+def _take_step(delta: Delta, head: int, step: Ints, places: Ints, vectors: Floats, spares: Floats) -> None:
     """Leaves the head's output in the place of its value."""
     query, key, value, size, position = vectors[0], vectors[1], vectors[2], delta.key_size, step[POSITION]
     key_head = head // (delta.value_heads // delta.key_heads)
-    _convolve(delta, slots, places, position, key_head * size, size, query)
-    _convolve(delta, slots, places, position, (delta.key_heads + key_head) * size, size, key)
-    _convolve(
-        delta, slots, places, position, 2 * delta.key_heads * size + head * delta.value_size, delta.value_size, value
-    )
+    _convolve(delta, places, position, key_head * size, size, query)
+    _convolve(delta, places, position, (delta.key_heads + key_head) * size, size, key)
+    _convolve(delta, places, position, 2 * delta.key_heads * size + head * delta.value_size, delta.value_size, value)
     _scale(query, size, 1 / math.sqrt((_dot(query, query, size) + _LENGTH_EPSILON) * size))
     _scale(key, size, 1 / math.sqrt(_dot(key, key, size) + _LENGTH_EPSILON))
 
     source, target = step[SOURCE], step[TARGET]
     before = delta.states[source, head] if source >= 0 else spares[-source]
     after = delta.states[target, head] if target >= 0 else spares[-target]
-    inputs, factors = delta.inputs[places[slots[position]]], _count_channels(delta) + 2 * head
+    inputs, factors = delta.inputs[places[position]], _count_channels(delta) + 2 * head
     decay, beta = inputs[factors], inputs[factors + 1]
     _recur(query, key, value, size, delta.value_size, decay, beta, before, after, target != NONE)
     if step[SAVE] != NONE:
@@ -121,12 +119,12 @@ def _take_step(delta: Delta, head: int, step: Ints, slots: Ints, places: Ints, v
 
 
 @kernel
-def _convolve(delta: Delta, slots: Ints, places: Ints, position: int, first: int, size: int, out: Floats) -> None:
+def _convolve(delta: Delta, places: Ints, position: int, first: int, size: int, out: Floats) -> None:
     """So many channels from `first` on, and then zeros."""
     for index in range(0, len(out), WIDTH):
         store(out, index, splat(0.0))
     for back in range(min(len(delta.conv), position + 1)):
-        weights, inputs = delta.conv[back], delta.inputs[places[slots[position - back]]]
+        weights, inputs = delta.conv[back], delta.inputs[places[position - back]]
         for index in range(0, size, WIDTH):
             store(out, index, fma(load(weights, first + index), load(inputs, first + index), load(out, index)))
     for index in range(0, size, WIDTH):

@@ -14,8 +14,7 @@ class Rows(NamedTuple):
     positions: Ints  # [row]
     paths: Ints  # [row]
     slots: Ints  # [path, position]
-    places: Ints  # [slot], or nothing if the model stores no recent values
-    path_places: Ints  # [path, position], or nothing likewise
+    path_places: Ints  # [path, position], or nothing if the model stores no recent values
     wanted: Ints  # the rows whose logits are needed, in rising order
     walk: Walk = NO_WALK
 
@@ -27,14 +26,14 @@ class Rows(NamedTuple):
             path[: context.stored], path[context.stored : context.stored + len(suffix)] = context.prefix, suffix
         tokens, positions, paths = np.array(plan.rows, np.int32).T.copy()
         path_places = places.take(slots) if len(places) else slots[:0]
-        return cls(tokens, positions, paths, slots, places, path_places, np.array(wanted, np.int32))
+        return cls(tokens, positions, paths, slots, path_places, np.array(wanted, np.int32))
 
     @classmethod
     def of_firsts(cls, tokens: Ints) -> Self:
         """Each token is the first of a sequence of its own, and has its row's number as its slot and its place."""
         each = np.arange(len(tokens), dtype=np.int32)
         slots = each.reshape(-1, 1)
-        return cls(tokens, np.zeros_like(each), each, slots, each, slots, each, walk_of_firsts(len(tokens)))
+        return cls(tokens, np.zeros_like(each), each, slots, slots, each, walk_of_firsts(len(tokens)))
 
     def part(self, plan: RowPlan, start: int, stop: int) -> Self:
         return self._replace(
