@@ -25,7 +25,7 @@ from triton_ssd_client import Client
 _TOKENS, _READS = 48, 12
 
 
-class _Memory:
+class Memory:
     """As many bytes as the model has, so that a cache holds no more of them than of its weights."""
 
     def __init__(self, total: int, active: int, threads: int) -> None:
@@ -67,7 +67,7 @@ def main(target: str, dtype: str = "int8", prompts: int = 6) -> None:
         print(f"{plan}\nThe server takes {whole / 1e9:.2f} GB at rest.")
         print(f"The target's process takes {rest / 1e9:.2f} GB, and took {peak / rest:.2f} times that while loading.")
         total, active = (int(count * plan.bytes_per_weight) for count in count_weights(plan.checkpoint.text_config))
-        memory = _Memory(total, active, len(plan.placement.cores.all))
+        memory = Memory(total, active, len(plan.placement.cores.all))
         pairs = [(_token_seconds(client, each), memory.read_seconds()) for each in load_prompts([], prompts)]
     token, read = (1e3 * median(each) for each in zip(*pairs, strict=True))
     print(f"A token takes {token:.1f} ms, and reading {active / 1e9:.2f} GB takes {read:.1f} ms.")
