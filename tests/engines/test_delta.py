@@ -20,7 +20,7 @@ from triton_ssd.engines.devices import Cores, Machine
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.native.cpu.delta import DELTA_STAGES, mix_delta
 from triton_ssd.engines.native.cpu.delta_stores import copy_states, new_delta, new_delta_buffers
-from triton_ssd.engines.native.cpu.delta_walk import NONE, POSITION, ROW, SOURCE, TARGET, ZEROS, plan_walk
+from triton_ssd.engines.native.cpu.delta_walk import NONE, POSITION, ROW, SOURCE, TARGET, ZEROS, count_spares, plan_walk
 from triton_ssd.engines.native.cpu.jit import entry_point
 from triton_ssd.engines.native.cpu.rows import Rows
 from triton_ssd.engines.native.cpu.tasks import new_workers
@@ -225,6 +225,14 @@ def test_a_tree_takes_one_step_for_each_token_and_writes_no_state_for_a_leaf():
         [6, 1, spare, NONE],
         [6, 0, spare, NONE],
     ]
+
+
+def test_the_spare_states_suffice_for_a_tree_that_leaves_a_branch_for_later_at_every_depth():
+    context, leaves = OneLayer(MIXERS[0]).open((1,)), 64
+    plan_rows([Query(context, (1,) * leaves)])
+    plan = plan_rows([Query(context, (1,) * depth + (2,)) for depth in range(leaves)])
+    assert len(plan.rows) == leaves
+    assert -plan_walk(plan, 0, leaves).steps[:, TARGET].min() == count_spares(leaves) - 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
