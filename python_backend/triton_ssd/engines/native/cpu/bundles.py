@@ -6,6 +6,8 @@ and in a tree or a prompt each has a few after it.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from triton_ssd.engines.native.cpu.attention import (
     BUNDLE,
     exponentiate,
@@ -71,7 +73,7 @@ def attend_rows(
                 score_keys(bundle[member], keys, values, own[high:end], weights[high:])
                 sink = heads.sinks[group * per_row + (first + member) % per_row]
                 weights[-1] = 1 / exponentiate(weights[start:], end - start, sink)
-                mix_values(weights[start:], values, own[start:low], sums[member], 1.0, sums[member])
+                mix_values(weights[start:], values, own[start:low], sums[member], np.float32(1), sums[member])
             mix_values_together(scores, low, values, shared, sums)
             for member in range(count):
                 path, _, end = _visible(rows, live, (first + member) // per_row, window)

@@ -31,13 +31,24 @@ def specialized(function: Function, *examples: Any) -> Function:
 
 
 def kernel(function: Function) -> Function:
-    """A kernel that only other kernels call. Leaving out its Python wrapper saves compile time."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """A kernel that only other kernels call. Leaving out its Python wrapper saves compile time.
+
+    Unless told otherwise, Numba inlines it everywhere if its first caller happens to be inlined.
+    """
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """A kernel so small that a call would cost more than its work."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def spliced(function: Function) -> Function:
+    """A kernel that is compiled only as part of its caller. It is for those that lead to the matrix product.
+
+    Numba compiles each other kernel together with all that it calls, and the product alone takes over a second.
+    """
+    return cast(Function, numba.njit(no_cpython_wrapper=True, inline="always", **_OPTIONS)(function))
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from triton_ssd.engines.decoder import SPAN
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format, count_words, is_quantized
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, inlined, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, kernel, spliced
 from triton_ssd.engines.native.cpu.memory import CACHE_LINE, Arena, empty, round_up
 from triton_ssd.engines.native.cpu.quantize import Activations, quantize_activations
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
@@ -123,7 +123,7 @@ def project(
                     store(out[row], output, fma(sums, scales * splat(activations.scales[row]), biases))
 
 
-@inlined
+@spliced
 def multiply(
     instructions: InstructionSet,
     matrix: Matrix,

@@ -9,7 +9,7 @@ import numpy as np
 
 from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel, spliced
 from triton_ssd.engines.native.cpu.matrix import Matrix, project, set_row
 from triton_ssd.engines.native.cpu.memory import round_up, zeros
 from triton_ssd.engines.native.cpu.norms import copy_padded, rms_norm
@@ -74,7 +74,7 @@ def norm_rows(
 ) -> None:
     while take_task(worker, len(live)):
         index = current_task(worker)
-        norm_row(stream, int(live[index]), gains, index)
+        norm_row(stream, live[index], gains, index)
         feed(instructions, worker.thread, stream, reader, stream.normed[index], index)
 
 
@@ -88,7 +88,7 @@ def feed_rows(
         feed(instructions, worker.thread, stream, reader, source[rows[index]][:size], index)
 
 
-@inlined
+@spliced
 def project_rows(
     instructions: InstructionSet, worker: Worker, stream: Stream, live: Ints, matrix: Matrix, out: Floats
 ) -> None:

@@ -19,7 +19,7 @@ from triton_ssd.engines.native.cpu.heads import (
     store_kv,
 )
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader, as_floats
 from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, Matrix
 from triton_ssd.engines.native.cpu.memory import empty, round_up, zeros
@@ -111,7 +111,7 @@ def no_kv_cache(kv: DTypeLike) -> KvCache:
     return KvCache(empty(3, kv), empty(3, kv), False, 0, empty(3), empty(1))
 
 
-@kernel
+@spliced
 def run_attention(
     instructions: InstructionSet,
     worker: Worker,

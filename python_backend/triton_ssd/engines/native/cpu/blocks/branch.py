@@ -15,7 +15,7 @@ from triton_ssd.engines.native.cpu.experts import (
 )
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader
 from triton_ssd.engines.native.cpu.matrix import Matrix, project
 from triton_ssd.engines.native.cpu.memory import empty, round_up, zeros
@@ -82,7 +82,7 @@ def load_branch(
     )
 
 
-@kernel
+@spliced
 def run_branch(instructions: InstructionSet, worker: Worker, stream: Stream, block: BranchBlock, live: Ints) -> None:
     """Add the branch to the stream's update."""
     buffers, groups = block.buffers, stream.first_rows[len(live)]
@@ -103,11 +103,11 @@ def _route_rows(worker: Worker, stream: Stream, block: BranchBlock, live: Ints) 
     """It leaves the experts' input in `stream.normed`."""
     router, routing = block.router, block.buffers.routing
     while take_task(worker, len(live)):
-        norm_row(stream, int(live[current_task(worker)]), router.norm, current_task(worker))
+        norm_row(stream, live[current_task(worker)], router.norm, current_task(worker))
     score_rows(worker, router.scorer, stream.normed, len(live), routing.scores)
     while take_task(worker, len(live)):
         choose_experts(router, routing, current_task(worker))
-        norm_row(stream, int(live[current_task(worker)]), block.input_norm, current_task(worker))
+        norm_row(stream, live[current_task(worker)], block.input_norm, current_task(worker))
     while take_task(worker, min(len(live), 1)):  # For a literal 1, Numba would compile `take_task` once more.
         place_choices(routing, len(live))
 
@@ -117,7 +117,7 @@ def _feed_experts(instructions: InstructionSet, worker: Worker, stream: Stream, 
     places = block.buffers.routing.places
     while take_task(worker, rows * places.shape[1]):
         row, choice = divmod(current_task(worker), places.shape[1])
-        feed(instructions, worker.thread, stream, block.gate_up, stream.normed[row], int(places[row, choice]))
+        feed(instructions, worker.thread, stream, block.gate_up, stream.normed[row], np.int64(places[row, choice]))
 
 
 @kernel
@@ -128,7 +128,7 @@ def _activate_choices(
     routing, neurons = block.buffers.routing, stream.scratch[worker.thread][: block.down.inputs]
     while take_task(worker, rows * routing.experts.shape[1]):
         row, choice = divmod(current_task(worker), routing.experts.shape[1])
-        expert, place = routing.experts[row, choice], int(routing.places[row, choice])
+        expert, place = routing.experts[row, choice], np.int64(routing.places[row, choice])
         gate_up, outlying = block.buffers.projected[place], block.buffers.outlying[row, choice]
         for index in range(0, len(neurons), WIDTH):
             store(neurons, index, activate(block.activation, load(gate_up, index), load(gate_up, len(neurons) + index)))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton_ssd.engines.native.cpu.delta import Delta, DeltaBuffers, mix_delta
 from triton_ssd.engines.native.cpu.delta_stores import new_delta_buffers
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, spliced
 from triton_ssd.engines.native.cpu.loader import Loader
 from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, Matrix
 from triton_ssd.engines.native.cpu.memory import empty
@@ -51,7 +51,7 @@ def load_delta(loader: Loader, tensors: DeltaTensors, buffers: DeltaBlockBuffers
     return DeltaBlock(inputs, gates, loader.matrix(tensors.out), buffers)
 
 
-@kernel
+@spliced
 def run_delta(
     instructions: InstructionSet,
     worker: Worker,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triton_ssd.engines.decoder import SPAN
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader
 from triton_ssd.engines.native.cpu.matrix import Matrix
 from triton_ssd.engines.native.cpu.nonlinear import tanh
@@ -26,7 +26,7 @@ def load_head(loader: Loader, tensors: ModelTensors, cap: float | None) -> HeadB
     return HeadBlock(loader.floats(tensors.final_norm), matrix, cap or 0.0)
 
 
-@kernel
+@spliced
 def run_head(
     instructions: InstructionSet, worker: Worker, stream: Stream, block: HeadBlock, wanted: Ints, logits: Floats
 ) -> None:

@@ -9,7 +9,7 @@ import torch
 from triton_ssd.checkpoints.tensors.deferred import blocks
 from triton_ssd.engines.native.cpu.formats import FLOATS
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader, as_stored
 from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, Matrix
 from triton_ssd.engines.native.cpu.memory import empty, zeros
@@ -104,7 +104,7 @@ def load_layer_input(
     )
 
 
-@kernel
+@spliced
 def run_layer_input(
     instructions: InstructionSet, worker: Worker, stream: Stream, block: LayerInputBlock, live: Ints
 ) -> None:
