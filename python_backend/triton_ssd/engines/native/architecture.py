@@ -91,7 +91,7 @@ def _layer(family: Family, settings: Settings, index: int, max_context: int) -> 
 
 
 def _attention(family: Family, settings: Settings, index: int, max_context: int) -> Attention:
-    heads = settings["num_attention_heads"]
+    heads: int = settings["num_attention_heads"]
     head_size = settings.get("head_dim", settings["hidden_size"] // heads)
     window = settings.get("sliding_window") if layer_kinds(settings)[index] == SLIDING else None
     return Attention(

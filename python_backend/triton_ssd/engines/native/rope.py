@@ -33,7 +33,8 @@ def _table(shape: Architecture, rotation: str, head_size: int) -> RotationTable:
     elif rotation == SLIDING:
         rope = {"rope_theta": settings["rope_local_base_freq"]}
     rope = settings | rope  # Transformers 4, which TensorRT-LLM pins, keeps the base apart from the scaling.
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
+    kind: str = rope.get("rope_type") or rope.get("type", "default")
+    if kind == "default":
         turning = int(head_size * rope.get("partial_rotary_factor", 1))
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
     else:
