@@ -4,6 +4,7 @@ Element i of a head turns with element i + pairs. Any elements beyond twice the 
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,20 +39,28 @@ def _table(shape: Architecture, rotation: str, head_size: int) -> RotationTable:
         turning = int(head_size * rope.get("partial_rotary_factor", 1))
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
     else:
-        frequencies, scale = _scaled_frequencies(dict(shape.config), kind, seq_len=shape.max_context, **which)
+        frequencies, scale = _scaled_frequencies(shape.config, kind, seq_len=shape.max_context, **which)
     positions = torch.arange(shape.max_context, dtype=torch.float32)
     angles = torch.outer(positions, frequencies)
     query_scales = _query_scales(rope, positions) if shape.family.scales_queries else None
     return RotationTable(torch.stack([angles.cos(), angles.sin()], dim=1) * scale, query_scales)
 
 
-def _scaled_frequencies(config: dict[str, Any], kind: str, **options: Any) -> Any:
+def _scaled_frequencies(config: Mapping[str, Any], kind: str, **options: Any) -> Any:
     """The frequencies, and the factor on cos and sin. Transformers takes seconds to import, and only this needs it."""
     from transformers import CONFIG_MAPPING
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    parsed = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    config_class = CONFIG_MAPPING[config["model_type"]]
+    stored = {key: value for key, value in config.items() if not _is_derived(config_class, key)}
+    parsed = config_class.from_dict(copy.deepcopy(stored))
     return ROPE_INIT_FUNCTIONS[kind](parsed, device=torch.device("cpu"), **options)
+
+
+def _is_derived(config_class: type, key: str) -> bool:
+    """Our text config also has values that its class computes, and would refuse to be given."""
+    member = getattr(config_class, key, None)
+    return isinstance(member, property) and member.fset is None
 
 
 def _query_scales(rope: dict[str, Any], positions: torch.Tensor) -> torch.Tensor | None:
