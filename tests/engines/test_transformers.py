@@ -261,6 +261,16 @@ def test_a_state_outside_the_cache_is_refused(tmp_path):
         fresh(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("engine", "cause"), [("auto", "model_type = 'lfm2'"), ("transformers", "the settings name it")]
+)
+def test_the_start_says_why_this_engine_runs_and_what_it_costs(tiny, caplog, engine, cause):
+    with caplog.at_level(logging.WARNING):
+        load_decoder(plan(tiny("lfm2"), engine))
+    for words in (cause, "does not batch", "chains, not trees", "reuses earlier turns", "4 bytes each", "nearly tie"):
+        assert words in caplog.text
+
+
 def test_the_start_tells_of_a_model_that_takes_a_pass_for_each_token(tiny, caplog):
     with caplog.at_level(logging.WARNING):
         load_decoder(plan(tiny("zamba"), "auto"))

@@ -11,8 +11,10 @@ from typing import cast
 from triton_ssd.backend.files import as_file_name
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.config.context import choose_context
+from triton_ssd.config.dtypes import choose_dtypes, open_dtypes
 from triton_ssd.config.memory import less_memory
 from triton_ssd.config.settings import Settings, models_of
+from triton_ssd.engines.choices import Dtype
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.triton.logs import MarkingFormatter
 from triton_ssd.serve.triton.shared_status import SharedStatus
@@ -80,6 +82,8 @@ class TritonModel:
             settings = Settings.parse(ours, f"{name}/config.pbtxt")
             names = {"target": as_file_name(settings.target), "draft": settings.draft and as_file_name(settings.draft)}
             settings = settings.model_copy(update=names)
+            if name in models_of("dtype"):
+                settings = self._with_dtypes(settings)
             if name in models_of("max_context"):
                 settings = self._with_context(settings)
             self.load(settings)
@@ -97,11 +101,25 @@ class TritonModel:
         self.unload()
         self.folder.leave()
 
+    def _with_dtypes(self, settings: Settings) -> Settings:
+        """`serve` names those that depend on the free memory. In an exported repository, the first model chooses."""
+
+        def choose() -> list[str]:
+            chosen, sentences = choose_dtypes(settings)
+            for sentence in sentences:
+                logger.info("%s", sentence)
+            return [getattr(chosen, name) for name in names]
+
+        if not (names := list(open_dtypes(settings))):
+            return settings
+        dtypes = self.folder.agree("-and-".join(names), choose)
+        return settings.model_copy(update=dict(zip(names, map(Dtype, dtypes), strict=True)))
+
     def _with_context(self, settings: Settings) -> Settings:
         """`serve` names the context. In an exported repository, the first model to load may have to choose it."""
 
         def choose() -> list[int]:
-            chosen, line = choose_context(settings)
+            chosen, line = choose_context(self._with_dtypes(settings))
             logger.info("%s", line)
             return [cast(int, chosen.max_context)]
 

@@ -13,11 +13,14 @@ import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.stop_flag import STOP_FLAG_BYTES, StopFlag
 
 SECRET_BYTES = 32
+
+Value = TypeVar("Value", int, str)
 
 
 class PrivateFolder:
@@ -40,7 +43,7 @@ class PrivateFolder:
             fcntl.lockf(file, fcntl.LOCK_UN)
         self.secret, self.stop_flag = bytes(shared[:SECRET_BYTES]), StopFlag(shared[SECRET_BYTES:])
 
-    def agree(self, name: str, find: Callable[[], list[int]]) -> list[int]:
+    def agree(self, name: str, find: Callable[[], list[Value]]) -> list[Value]:
         """What the first model to ask has found. The others wait for it."""
         with (self._path / name).open("a+") as file:
             fcntl.lockf(file, fcntl.LOCK_EX)

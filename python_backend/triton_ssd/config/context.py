@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from triton_ssd.checkpoints.folder import USUAL_CONTEXT
+from triton_ssd.config.dtypes import LEAST_CONTEXT, choose_dtypes
 from triton_ssd.config.memory import FreeMemory, Room, free_gpu_memory
 from triton_ssd.config.plans import plan_models, resized
 from triton_ssd.config.settings import Settings
@@ -16,7 +17,6 @@ from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.native.support import longest_context
 from triton_ssd.engines.plan import EnginePlan
 
-_LEAST = 2048  # A machine without room for this many tokens is too small for the model.
 _MOST = 2**21  # that `max_context` may be
 _CPU_CONTEXTS = 2  # in a CPU's KV store, so that one request of any length leaves room for another
 _STEP = 1024  # Free memory is never the same twice, and a round number mostly is.
@@ -28,10 +28,11 @@ class Limit(NamedTuple):
 
 
 def choose_context(settings: Settings, measure: FreeMemory = free_gpu_memory) -> tuple[Settings, str]:
-    """The settings with their `max_context`, and a line that tells the context and what limits it."""
+    """The settings with their `max_context` and dtypes, and a line that tells the context and what limits it."""
+    settings, about_dtypes = choose_dtypes(settings)
     limit = _find_limit(settings, measure)
     settings = settings.model_copy(update={"max_context": limit.tokens})
-    return settings, _describe(plan_models(settings), limit)
+    return settings, " ".join([_describe(plan_models(settings), limit), *about_dtypes])
 
 
 def _find_limit(settings: Settings, measure: FreeMemory) -> Limit:
@@ -70,7 +71,7 @@ def _within_free_memory(settings: Settings, plans: Sequence[EnginePlan], ceiling
     def lacking(tokens: int) -> str | None:
         return room.lacking(resized(settings, plans, tokens), tight=tokens <= USUAL_CONTEXT)
 
-    tokens = _largest([*range(_LEAST, ceiling, _STEP), ceiling], lambda tokens: not lacking(tokens))
+    tokens = _largest([*range(LEAST_CONTEXT, ceiling, _STEP), ceiling], lambda tokens: not lacking(tokens))
     return Limit(tokens, f"{lacking(tokens + _STEP)}. --max-context or --kv-memory sets another")
 
 

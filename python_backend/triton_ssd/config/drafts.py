@@ -9,6 +9,7 @@ from triton_ssd.checkpoints.drafts import NGRAM, default_draft
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.context import choose_context
+from triton_ssd.config.dtypes import choose_dtypes
 from triton_ssd.config.memory import check_memory
 from triton_ssd.config.plans import find_draft, find_target, plan_models
 from triton_ssd.config.settings import Settings
@@ -113,6 +114,8 @@ def _obstacle(paired: Settings, report: Report, weights: bool) -> StartupError |
         check_pair(paired)
     except StartupError as error:
         return error
+    alone, _ = choose_dtypes(paired.model_copy(update={"draft": NGRAM}))  # No default draft costs the target float32.
+    paired, _ = choose_dtypes(paired.model_copy(update={"dtype": alone.dtype}))
     plans = plan_models(paired)
     try:
         check_memory(paired, plans)

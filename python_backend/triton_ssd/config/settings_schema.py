@@ -56,7 +56,10 @@ class Everyday(Section):
         "Left out: the smallest of a known family if it can be had, and otherwise `ngram`.",
     )
     dtype: Annotated[Dtype, AnyCase] = setting(
-        ENGINES, Dtype.AUTO, "Of the target. `auto` is int8 where it can run, else float32, and bfloat16 on a GPU."
+        ENGINES,
+        Dtype.AUTO,
+        "Of the target. `auto` is bfloat16 on a GPU. On a CPU it is int8 where that can run, else float32 if it fits, "
+        "else the checkpoint's own 16 bits.",
     )
     target_device: DeviceName | None = setting(
         ENGINES, None, "Such as `cpu:0-3`, `cuda:0`, or for `trtllm` `cuda:0-3`. Left out: chosen from the machine."

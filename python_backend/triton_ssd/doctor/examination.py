@@ -16,7 +16,7 @@ from triton_ssd.doctor.installation import machine, software
 from triton_ssd.doctor.isolation import examine_engine, rehearse_trtllm
 from triton_ssd.doctor.report import Report
 from triton_ssd.doctor.serving import examine_server
-from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.engines.loading import drawbacks, load_draft, load_target
 from triton_ssd.engines.preflight import check_loadable
 from triton_ssd.text.chat_format import read_template
 
@@ -72,7 +72,9 @@ def _description(model: ModelUnderTest) -> Iterator[Finding]:
     yield Finding(Status.OK, model.role, ", ".join(parts + [f"{pending / 1e9:.2f} GB to download"] * bool(pending)))
     yield from (Finding(Status.WARNING, model.role, doubt) for doubt in checkpoint.doubts)
     if plan.obstacle:
-        yield Finding(Status.WARNING, model.role, f"it runs on a slower engine, because {plan.obstacle}")
+        yield Finding(
+            Status.WARNING, model.role, f"it runs on a slower engine, because {plan.obstacle}. {drawbacks(plan)}"
+        )
 
 
 def _pair(settings: Settings) -> Iterator[Finding]:

@@ -73,6 +73,24 @@ def load_decoder(plan: EnginePlan) -> Decoder[Any]:
     return decoder
 
 
+def drawbacks(plan: EnginePlan) -> str:
+    """What a user of the `transformers` engine does without, compared with `native`."""
+    if plan.drafts_for:
+        sentences = ["As a draft it does not batch requests, and computes a tree's paths again at every step."]
+    else:
+        sentences = [
+            "It does not batch, so several requests share the speed of one, and it verifies chains, not trees.",
+            "It reuses earlier turns, but each request holds its own copy of a shared prefix.",
+        ]
+    if plan.is_unpacked or not plan.checkpoint.quantization:  # Other schemes decide for themselves what they keep.
+        beside = ", where native's int8 takes 1" if plan.placement.gpu is None else ""
+        size = f"{plan.weight_bytes / 1e9:.1f} GB, at {plan.bytes_per_weight:g} bytes each"
+        sentences.append(f"Its weights take {size}{beside}.")
+    if not plan.drafts_for:
+        sentences.append("Where two tokens nearly tie, the text may differ from run to run.")
+    return " ".join(sentences)
+
+
 def _loader(plan: EnginePlan) -> Loader:
     _announce(plan)
     return LOADERS[plan.engine](plan)
@@ -81,8 +99,9 @@ def _loader(plan: EnginePlan) -> Loader:
 def _announce(plan: EnginePlan) -> None:
     for doubt in plan.checkpoint.doubts:
         logger.warning("%s", doubt)
-    if plan.obstacle:
-        logger.warning("using the %s engine in %s, because %s", plan.engine, plan.dtype, plan.obstacle)
+    if plan.engine == EngineName.TRANSFORMERS:
+        cause = plan.obstacle or "the settings name it"
+        logger.warning("using the %s engine in %s, because %s. %s", plan.engine, plan.dtype, cause, drawbacks(plan))
     logger.info("loading %s%s", plan, ", and merging its LoRA adapter" if plan.checkpoint.adapter else "")
 
 

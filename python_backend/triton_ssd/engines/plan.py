@@ -125,6 +125,15 @@ class EnginePlan:
         return self.checkpoint.is_gguf or (self.engine == EngineName.TRANSFORMERS and is_mxfp4 and is_gpt_oss)
 
     @property
+    def fallback_dtype(self) -> Dtype | None:
+        """The checkpoint's own 16 bits, if `auto` takes them where float32 would not fit."""
+        if self.engine != EngineName.TRANSFORMERS or self.placement.gpu is not None:
+            return None
+        if self._stored_bytes == 2:
+            return Dtype(str(self.checkpoint.stored_dtype))
+        return Dtype.BFLOAT16 if self.is_unpacked else None
+
+    @property
     def smaller_dtypes(self) -> list[Dtype]:
         """Those that its engine could also run, in less memory. The smallest is last."""
         integers = () if _why_unquantized(self.engine, self.placement) else (Dtype.INT8, Dtype.INT4)
@@ -223,7 +232,7 @@ def _choose_engine(
 def _float_dtype(checkpoint: Checkpoint, engine: EngineName, placement: Placement) -> Dtype:
     if engine == EngineName.TRTLLM:  # A quantized checkpoint's scales are made for its own.
         return Dtype.FLOAT16 if checkpoint.stored_dtype == Dtype.FLOAT16 else Dtype.BFLOAT16
-    # Most CPUs emulate 16-bit floats, several times slower than they compute float32.
+    # Most CPUs emulate 16-bit floats, several times slower than they compute float32. See also `config/dtypes.py`.
     return Dtype.FLOAT32 if placement.gpu is None else Dtype.BFLOAT16
 
 
