@@ -62,6 +62,16 @@ def test_in_8_bits_they_would(quiet, loud, monkeypatch):
     assert worst_error(loud) > max(0.3, 5 * worst_error(quiet))
 
 
+def test_each_branch_finds_its_own_loud_neurons(tiny, tmp_path):
+    def make_loud(tensors):
+        tensors["model.layers.1.mlp.shared_expert.up_proj.weight"][130] *= 100
+        tensors["model.layers.1.mlp.experts.2.up_proj.weight"][7] *= 100
+
+    folder = edited(tiny("qwen3-next", shared_expert_intermediate_size=200), tmp_path, make_loud)
+    branches = load_decoder(plan(folder, dtype="int8"))._model._model.layers[1].branches
+    assert {(each.outliers.experts[0], each.outliers.neurons[0]) for each in branches} == {(0, 130), (2, 7)}
+
+
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_a_row_is_the_same_bit_for_bit_in_any_pass_and_after_any_start(loud, threads):
     cores = tuple(islice(cycle(Machine.detect().cores), threads))

@@ -57,6 +57,16 @@ def test_an_edit_to_any_kernel_source_makes_the_cache_stale(tmp_path, monkeypatc
     assert start_compiles()
 
 
+def test_an_edit_outside_the_kernels_does_not_but_another_span_does(tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    monkeypatch.setattr(kernel_cache, "__file__", str(tmp_path / "cpu" / "kernel_cache.py"))
+    assert start_compiles()
+    (tmp_path / "families.py").write_text("after")
+    assert not start_compiles()
+    monkeypatch.setattr(kernel_cache, "SPAN", 64)
+    assert start_compiles()
+
+
 def test_an_unwritable_cache_is_a_warning(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()  # Even root cannot make a folder in a file.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))

@@ -3,7 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 
 import numpy as np
 import pytest
@@ -30,6 +30,9 @@ from triton_ssd.engines.native.cpu.formats import FLOATS, Format
 from triton_ssd.engines.native.cpu.model import CpuModel
 from triton_ssd.errors import StartupError
 
+# In Transformers, noise of 1% on the weights moves these tiny models' logits at least 1.8 times as far as Llama's.
+SENSITIVE = ("qwen3.5-moe", "qwen3-next", "gemma4-e")
+
 
 def adding(*names):
     return lambda tensors: tensors.update({name: torch.ones(3) for name in names})
@@ -39,9 +42,14 @@ def adding(*names):
     ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 0.01), ("bfloat16", 0.06), ("int8", 0.08), ("int4", 0.5)]
 )
 @pytest.mark.parametrize("family", NATIVE_FAMILIES)
-def test_logits_are_those_of_transformers(tiny, family, dtype, tolerance):
-    logits = all_logits(decoder(tiny(family), dtype=dtype))
-    errors = relative_error(logits, expected := oracle_logits(tiny(family), TOKENS))
+def test_logits_are_those_of_transformers(tiny, tmp_path, family, dtype, tolerance):
+    folder = tiny(family)
+    if (family, dtype) == ("gpt-oss", "float16"):  # In Transformers too, that rounding swaps an early token's expert.
+        folder = edited(folder, tmp_path, lambda all: all.update({name: all[name].half() for name in all}))
+    if family in SENSITIVE and dtype in ("int8", "int4"):
+        tolerance *= 1.8
+    logits = all_logits(decoder(folder, dtype=dtype))
+    errors = relative_error(logits, expected := oracle_logits(folder, TOKENS))
     if family in MIXTURES and dtype != "float32":  # In a few rows, a rounding decides between two experts.
         errors = np.quantile(list(map(relative_error, logits, expected)), 0.75)
     assert errors < tolerance
@@ -116,7 +124,7 @@ def test_tensors_that_do_not_fit_the_config_are_refused(tiny, tmp_path, engine, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int4"])
-@pytest.mark.parametrize("family", ["llama", "granite-moe"])
+@pytest.mark.parametrize("family", ["llama", "granite-moe", "gemma4-e", "gpt-oss", "qwen3-next"])
 def test_a_nan_reaches_the_logits_of_its_own_sequence_only(tiny, tmp_path, family, dtype):
     edited(tiny(family), tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(np.nan))
     model = decoder(tmp_path, dtype=dtype)
@@ -134,8 +142,13 @@ def test_weights_of_16_bits_stay_as_they_are_stored_and_lose_nothing(tiny, tmp_p
     assert relative_error(all_logits(model), oracle_logits(tmp_path, TOKENS)) < (1e-5 if dtype == "float32" else 2e-3)
 
 
-@pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("family", ["gemma3", "mistral", "qwen3", "qwen3-moe"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *product(["gemma3", "mistral", "qwen3", "qwen3-moe"], ["int4", "int8", "bfloat16", "float16", "float32"]),
+        *product(["gemma4-moe", "gemma4-e", "gpt-oss", "qwen3-next"], ["int8", "float32"]),
+    ],
+)
 class TestARowIsReproducibleBitForBit:
     @pytest.fixture
     def model(self, tiny, family, dtype):
