@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from transformers import AutoModelForCausalLM
 
+from tests.support.gguf_checks import assert_same_model, found, setting
 from tests.support.gguf_files import write_gguf
+from tests.support.gguf_sources import AS_RELEASED
 from tests.support.hub import TOKEN
 from tests.support.models import (
     END_TOKEN,
@@ -35,28 +37,9 @@ from triton_ssd.text.tokenizer import Tokenizer
 pytestmark = needs_transformers_5
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96}
-# What the format has no key for is as in the released models.
-_GEMMA = {"query_pre_attn_scalar": 16, "rope_local_base_freq": 1e4, "layer_types": None, "num_hidden_layers": 6}
-AS_RELEASED = {"gemma3": _GEMMA, "qwen3-moe": {"norm_topk_prob": True}, "qwen2": {"use_sliding_window": False}}
 FAMILIES = ["llama3-rope", "llama-biases", "smollm2", "qwen2", "qwen3", "granite", "gemma3", "phi4"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}  # as the tiny qwen3 has it
 YARN_GAIN = 1 + 0.1 * np.log(4)
-
-
-def found(file):
-    return find_model(str(file), None, with_tokenizer=True)
-
-
-def setting(**keys):
-    """Changes the keys of a file's architecture. None removes one."""
-
-    def change(writer):
-        for key, value in keys.items():
-            writer.kv_data[0].pop(f"{writer.arch}.{key}", None)
-            if value is not None:
-                writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
-
-    return change
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +52,6 @@ def test_an_unquantized_file_is_the_model_that_it_was_made_from(tiny, tmp_path, 
     monkeypatch.setattr(deferred, "_BLOCK_VALUES", 1)  # A block then ends within a head of qwen3.
     source = tiny(family, **AS_RELEASED.get(family, {}))
     assert_same_model(write_gguf(source, tmp_path / "model.gguf"), source)
-
-
-def assert_same_model(file, source):
-    for engine in ("native", "transformers"):
-        logits = all_logits(decoder(found(file).folder, engine))
-        assert relative_error(logits, oracle_logits(source, TOKENS)) < 2e-5, engine
 
 
 @pytest.mark.parametrize("family", ["llama-biases", "granite", "qwen2", "qwen3-moe"])
@@ -116,7 +93,7 @@ def test_the_gain_of_yarn_has_several_spellings(tiny, tmp_path, keys, gain):
 )
 def test_gemma_3_has_the_windows_that_its_file_names_and_no_others(tmp_path, slides, keys):
     kinds = ["sliding_attention" if each else "full_attention" for each in slides]
-    source = write_model(tmp_path / "source", "gemma3", **_GEMMA | {"layer_types": kinds})
+    source = write_model(tmp_path / "source", "gemma3", **AS_RELEASED["gemma3"] | {"layer_types": kinds})
     assert_same_model(write_gguf(source, tmp_path / "model.gguf", amend=setting(**keys)), source)
 
 
@@ -134,6 +111,10 @@ def test_a_setting_may_be_listed_for_each_layer(tiny, tmp_path):
         ("attention.causal", False),
         ("attention.rope_pattern", [True, False]),
         ("attention.temperature_scale", 0.1),
+        ("attention.head_count_kv", [2, 2, 2]),
+        ("attention.clamp_kqv", 8.0),
+        ("attention.shared_kv_layers", 1),
+        ("hidden_activation", "relu"),
         ("rope.dimension_count", 6),
         ("rope.scaling.finetuned", False),
         ("rope.scaling.type", "novel"),
@@ -186,6 +167,7 @@ def test_a_model_that_is_there_both_whole_and_in_parts_is_taken_whole():
 BESIDE = [
     *("M-Q4_K_M", "dflash-M-Q4_K_M", "mtp-M-Q4_K_M", "MTP/M-Q4_K_M", "M-UD-Q4_K_M", "M-IQ4_K_M", "M-imatrix-Q4_K_M"),
     *("imatrix", "M.imatrix", "mmproj-M-F16", "BF16/M-BF16-00001-of-00001", "M-UD-Q2_K_XL", "M-imatrix-Q3_K"),
+    *("ple-M-Q4_K_M", "no-ple-M-Q4_K_M", "M.mmproj-Q4_K_M"),
 ]
 
 

@@ -6,11 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers.pre_tokenizers import ByteLevel
 
+from tests.support.gguf_checks import found
 from tests.support.gguf_files import write_gguf
+from tests.support.gguf_sources import GEMMA_4_SPECIAL, with_gemma_4_tokenizer
 from tests.support.models import CHAT_TEMPLATE, needs_transformers_5
 from triton_ssd.checkpoints.gguf.pretokenizers import PRETOKENIZERS
 from triton_ssd.checkpoints.gguf.tokenizer import StoredTokenizer
-from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.text.tokenizer import Tokenizer
 
 pytestmark = needs_transformers_5
@@ -92,5 +93,41 @@ def test_a_chat_starts_with_one_bos_if_the_file_or_its_template_says_so(tiny, tm
             writer.add_add_bos_token(adds)
 
     file = write_gguf(tiny(), tmp_path / "model.gguf", pre=pre, amend=change)
-    tokens = Tokenizer(find_model(str(file), None, with_tokenizer=True)).encode_chat([{"role": "user", "content": "a"}])
+    tokens = Tokenizer(found(file)).encode_chat([{"role": "user", "content": "a"}])
     assert (tokens.count(BOS), tokens[:count]) == (count, (BOS,) * count)
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_gemma_4_has_the_tokens_the_markers_and_the_ends_of_its_original(tiny, tmp_path, adds_bos):
+    source = with_gemma_4_tokenizer(tiny("gemma4"), tmp_path / "source")
+    file = write_gguf(source, tmp_path / "model.gguf", amend=lambda writer: writer.add_add_bos_token(adds_bos))
+    ours, original = Tokenizer(found(file)), Tokenizer(found(source))
+    assert {ours.spell(token) for token in ours.end_tokens} == {b"<eos>", b"<turn|>", b"<|tool_response>"}
+
+    @settings(max_examples=40, deadline=None, derandomize=True)
+    @given(st.lists(st.sampled_from([*"aabb  \n\n\u732b", *GEMMA_4_SPECIAL])).map("".join))
+    def check(text):
+        chat = [{"role": "user", "content": text}]
+        assert ours.encode_chat(chat) == original.encode_chat(chat)
+        assert (tokens := ours.encode(text)) == original.encode(text)
+        assert ours.decode(tokens) == original.decode(tokens)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("markers", "ends"),
+    [
+        (["<|end|>", "<|start|>"], ["<|end|>"]),
+        (["<|end|>", "<|return|>", "<|call|>", "<|endoftext|>"], ["<|return|>", "<|call|>", "<|endoftext|>"]),
+    ],
+)
+def test_in_harmony_the_end_of_a_message_is_not_that_of_the_answer(markers, ends):
+    own = {"tokenizer.ggml.tokens": markers, "tokenizer.ggml.token_type": [gguf.TokenType.CONTROL] * len(markers)}
+    tokens = StoredTokenizer("model", own | {"general.architecture": "llama"}).end_tokens()
+    assert [markers[token] for token in tokens] == ends
+
+
+@pytest.mark.parametrize(("pre", "tokens"), [("llama-bpe", ["ab"]), ("smaug-bpe", ["ab"]), ("dbrx", ["a", "b"])])
+def test_llama_3s_vocabulary_takes_a_word_that_no_merge_makes(pre, tokens):
+    assert built(model="gpt2", pre=pre, tokens=["a", "b", "ab"]).encode("ab").tokens == tokens

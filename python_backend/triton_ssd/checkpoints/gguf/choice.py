@@ -10,8 +10,9 @@ from typing import NamedTuple
 from triton_ssd.errors import StartupError
 
 _SHARD = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=(\.gguf)?$)")
-# They go with a model, and are none: a tower for images, or a head that drafts for it.
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp|dflash|dspark|eagle3)[-_/]", re.IGNORECASE)
+# They go with a model, and are none: a tower for images, a head that drafts for it, or one half of it, cut at its
+# embeddings for each layer.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp|dflash|dspark|eagle3|ple|no-ple)[-_/]", re.IGNORECASE)
 
 
 class Fit(IntEnum):

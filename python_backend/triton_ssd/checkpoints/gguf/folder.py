@@ -39,7 +39,7 @@ def described(model: str, sizes: Mapping[Path, int], label: str, version: object
     if not (folder / GGUF_INDEX).is_file():
         try:
             texts = _describe(model, sizes, opened)
-        except (IndexError, KeyError, TypeError, ZeroDivisionError) as error:
+        except (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise StartupError(f"The header of {model} lacks or misstates {error}.", DOWNLOAD_AGAIN) from error
         _write(model, folder, texts, sizes)
     return folder
@@ -55,10 +55,10 @@ def _describe(model: str, sizes: Mapping[Path, int], opened: Open) -> dict[str, 
                 factors[name] = np.frombuffer(stream.read(header.tensors[name].size), "<f4").tolist()
         named = {name: entry._replace(file=file.name) for name, entry in header.tensors.items()}
         whole = Header(header.metadata | whole.metadata, whole.tensors | named)
-    translation = Translation(model, whole)
+    translation = Translation(model, whole, factors)
     tokenizer, tensors = StoredTokenizer(model, whole.metadata), translation.tensors()
     documents = {
-        "config.json": translation.config(factors),
+        "config.json": translation.config(),
         "generation_config.json": {"eos_token_id": tokenizer.end_tokens(), **_sampling(whole.metadata)},
         "tokenizer_config.json": tokenizer.config(),
         GGUF_INDEX: {"weight_map": {name: each.entry.file for name, each in tensors.items()}, "tensors": tensors},

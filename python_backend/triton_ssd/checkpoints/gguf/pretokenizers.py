@@ -63,8 +63,9 @@ _WAYS = {
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Pretokenizer(
         (_words(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    "smaug-bpe dbrx chatglm-bpe": Pretokenizer((_words(_THREE_DIGITS),)),
-    "glm4": Pretokenizer((_words(_THREE_DIGITS),), whole_words=True),
+    "dbrx chatglm-bpe": Pretokenizer((_words(_THREE_DIGITS),)),
+    # The converter says `smaug-bpe` for Llama 3's vocabulary without a BOS, as SmolLM3 has it.
+    "smaug-bpe glm4": Pretokenizer((_words(_THREE_DIGITS),), whole_words=True),
     "minicpm5": Pretokenizer((_THREE_DIGITS, _words(r"\p{N}+")), whole_words=True),
     "qwen2 deepseek-r1-qwen": Pretokenizer((_words(_DIGIT),), composed=True),
     "stablelm2 hunyuan solar-open megrez kormo f2llmv2 domyn-edge": Pretokenizer((_words(_DIGIT),)),

@@ -9,6 +9,7 @@ ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_
 Settings = dict[str, Any]  # the metadata, without the architecture's name in front
 
 _YARN_KEYS = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_truncate": "truncate"}
+_STILL = 1e20  # The converter writes 1e30.
 
 
 class UnsupportedError(Exception):
@@ -39,6 +40,14 @@ def rope_scaling(own: Settings, factors: Mapping[str, list[float]]) -> Settings 
         within = {"original_max_position_embeddings": own["context_length"], "factor": 1.0, "attention_factor": 1.0}
         return {"rope_type": "longrope", "short_factor": every, "long_factor": every, **within}
     return {"rope_type": "linear", "factor": factor} if is_scaled else None
+
+
+def turning_pairs(divisors: list[float]) -> int:
+    """Gemma 4 turns only the first pairs of a head. Its file stops the others by a huge divisor of their frequency."""
+    count = divisors.count(1)
+    if any(divisor < _STILL for divisor in divisors[count:]):
+        raise UnsupportedError("rope_freqs.weight")
+    return count
 
 
 def _yarn(scaling: Settings, factor: float, original: int) -> Settings:

@@ -17,12 +17,15 @@ from triton_ssd.errors import StartupError
 _SPACE = "\u2581"
 _TAG = re.compile(r"<[^<>]{2,}>|\[/?[A-Z_]{2,}\]")
 _SENTENCEPIECE = Pretokenizer((), adds_bos=True, byte_level=False)
+_GEMMA_4 = Pretokenizer((), adds_bos=True, byte_level=False)
 _SENTENCEPIECE_BOS = 1  # where a file names none
 # A file names one end token, or two. llama.cpp knows the others by their text.
 _END_TEXTS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>"),
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 }
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # Beside these, <|end|> ends only one message of an answer.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -40,7 +43,8 @@ class StoredTokenizer:
         tokenizer = self._byte_level(way) if way.byte_level else self._with_byte_fallback()
         tokenizer.add_tokens([self._added(index) for index, kind in enumerate(self._types) if _stays_whole(kind)])
         bos = self._own.get("bos_token_id", _SENTENCEPIECE_BOS if way is _SENTENCEPIECE else None)
-        if self._own.get("add_bos_token", way.adds_bos) and bos is not None:
+        adds_bos = self._own.get("add_bos_token", way.adds_bos) or way is _GEMMA_4  # Its first files wrongly deny it.
+        if adds_bos and bos is not None:
             start = {"id": "start", "ids": [bos], "tokens": [self._tokens[bos]]}
             tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[start])
         return tokenizer
@@ -59,7 +63,8 @@ class StoredTokenizer:
 
     def end_tokens(self) -> list[int]:
         named = {self._own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")}
-        by_text = {self._ids[text] for text in _END_TEXTS & self._ids.keys()}
+        texts = _END_TEXTS - {"<|end|>"} if self._ids.keys() >= _HARMONY_ENDS else _END_TEXTS
+        by_text = {self._ids[text] for text in texts & self._ids.keys()}
         return [
             index
             for index, kind in enumerate(self._types)
@@ -69,6 +74,8 @@ class StoredTokenizer:
     def _token_types(self) -> list[int]:
         """A SentencePiece vocabulary that came from tokenizer.json alone calls markers such as [INST] normal."""
         types: list[int] = self._own.get("token_type") or [TokenType.NORMAL] * len(self._tokens)
+        if self._own.get("model") == "gemma4":  # The markers of calls and thoughts are special in the original.
+            return [TokenType.CONTROL if kind == TokenType.USER_DEFINED else kind for kind in types]
         if not self._lacks_scores():
             return types
         markers = set(_TAG.findall("".join(self.chat_templates().values())))
@@ -85,6 +92,8 @@ class StoredTokenizer:
         kind, name = self._own.get("model"), self._own.get("pre")
         if kind == "llama":
             return _SENTENCEPIECE
+        if kind == "gemma4":
+            return _GEMMA_4
         if kind != "gpt2":
             raise StartupError(f"{self._model} has a tokenizer of the unknown kind {kind!r:.40}.", NAME_THE_ORIGINAL)
         if name not in PRETOKENIZERS:

@@ -137,11 +137,11 @@ def _from_folder(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
 
 def _from_gguf(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     """As we read it, so that both engines run the same model."""
-    from triton_ssd.checkpoints.tensors.gguf import with_own_expert_names
+    from triton_ssd.checkpoints.tensors.gguf_joins import as_transformers_stores
 
     config = AutoConfig.from_pretrained(checkpoint.folder)
     tensors = {name: tensor.to(options["dtype"]) for name, tensor in stored_tensors(checkpoint).items()}
-    tensors = with_own_expert_names(config.model_type, tensors)
+    tensors = as_transformers_stores(checkpoint.config, tensors)
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
 

@@ -1,0 +1,167 @@
+"""From llama.cpp's names for tensors to those of Transformers, with what the converter did to each.
+
+Every result is a range of a file, so that its rows can be read alone. A tensor that the file fuses or stacks becomes
+several, and none are joined: each expert has its own matrices in every family, and Qwen3-Next has Qwen3.5's.
+"""
+
+import re
+from typing import NamedTuple
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from triton_ssd.checkpoints.gguf.architectures import Contents, Kind
+from triton_ssd.checkpoints.gguf.header import Entry
+from triton_ssd.checkpoints.gguf.rope import ROPE_TENSORS
+
+_MODULES = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
+    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in ("q", "k")},
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
+}
+_HALVES = {"ffn_gate_up": ("ffn_gate", "ffn_up"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+_NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<own>(?P<module>\w+?)(?P<stack>_exps)?(\.(?P<expert>\d+))?(\.\w+)?)")
+# A tower for images, and scales for activations or a KV store of 8 bits.
+_UNUSED = re.compile(r"^(v|mm)\.|\.(input|[kv])_scale$")
+
+
+class UnknownTensorError(Exception):
+    """Its argument is the tensor's name."""
+
+
+class Swap(NamedTuple):
+    """From `start` on, the file has the order [any, first, second, run], and Transformers [any, second, first, run]."""
+
+    start: int
+    first: int
+    second: int
+    run: int
+
+
+class Stored(NamedTuple):
+    """A tensor, and what the converter did to it."""
+
+    entry: Entry
+    rows: Swap | None = None
+    columns: Swap | None = None
+    offset: float = 0.0  # was added
+    exponentiated: bool = False  # The file has -exp(x) for x.
+    band: tuple[int, int] = (0, 1)  # which part it is of each stored row, and of how many
+
+
+def usual_tensors(file: Contents, kind: Kind) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for name, entry in file.entries.items():
+        if name not in ROPE_TENSORS and not _UNUSED.search(name):
+            tensors |= _Tensor(file, kind, name, entry).renamed()
+    return tensors
+
+
+class _Tensor:
+    def __init__(self, file: Contents, kind: Kind, name: str, entry: Entry) -> None:
+        if not (match := _NAME.fullmatch(name)):
+            raise UnknownTensorError(name)
+        self._file, self._kind, self._match, self._entry = file, kind, match, entry
+        self._names = {**_MODULES, **kind.names}
+
+    def renamed(self) -> dict[str, Stored]:
+        match = self._match
+        layer = f"layers.{match['layer']}." if match["layer"] else ""
+        if match["own"] in self._names:  # a parameter of a module that is no plain projection or norm
+            return {f"model.{layer}{self._names[match['own']]}": self._stored(match["module"], self._entry)}
+        if match["own"] == "per_layer_token_embd.weight" and (bands := self._bands()):
+            return {f"model.{self._names[match['module']]}.{index}.weight": each for index, each in enumerate(bands)}
+        part, tensors = match["own"].rpartition(".")[2], {}
+        if part not in ("weight", "bias"):
+            raise UnknownTensorError(match[0])
+        for expert, whole in self._experts().items():
+            for module, rows in self._unfused(whole).items():
+                if module not in self._names:
+                    raise UnknownTensorError(match[0])
+                usual = self._names[module]
+                if expert is not None:
+                    usual = f"{self._kind.experts}.{expert}.{usual.removeprefix('mlp.')}"
+                tensors[f"{'' if usual == 'lm_head' else 'model.'}{layer}{usual}.{part}"] = self._stored(module, rows)
+        return tensors
+
+    def _bands(self) -> list[Stored]:
+        """Each layer's own columns, so that it does not unpack those of all. There are none if that cuts a block."""
+        (rows, columns), layers = self._entry.shape, self._file.own["block_count"]
+        if columns % (layers * GGML_QUANT_SIZES[GGMLQuantizationType(self._entry.type)][0]):
+            return []
+        entry = self._entry._replace(shape=[rows, columns // layers])
+        return [Stored(entry, band=(index, layers)) for index in range(layers)]
+
+    def _experts(self) -> dict[int | None, Entry]:
+        """By their numbers. A tensor of no expert has none."""
+        match, entry = self._match, self._entry
+        if not match["stack"]:
+            return {int(match["expert"]) if match["expert"] else None: entry}
+        count, *shape = entry.shape
+        return {index: _rows(entry, index, index + 1)._replace(shape=shape) for index in range(count)}
+
+    def _unfused(self, entry: Entry) -> dict[str, Entry]:
+        """A delta layer's `attn_qkv` is called `ssm_qkv` here, to tell it from that of attention."""
+        module, layer, rows = self._match["module"], f"blk.{self._match['layer']}", entry.shape[0]
+        if module in _HALVES:
+            return _split(entry, dict.fromkeys(_HALVES[module], rows // 2))
+        if module == "attn_qkv_gate":
+            gates = self._file.own["ssm.inner_size"]
+            return _split(entry, {"ssm_qkv": rows - gates, "attn_gate": gates})
+        if module != "attn_qkv" or self._kind.fused:
+            return {module: entry}
+        if f"{layer}.ssm_a" in self._file.entries:
+            return {"ssm_qkv": entry}
+        queries = self._file.entries[f"{layer}.attn_output.weight"].shape[1] * (2 if self._kind.gated else 1)
+        keys = (rows - queries) // 2
+        return _split(entry, {"attn_q": queries, "attn_k": keys, "attn_v": rows - queries - keys})
+
+    def _stored(self, module: str, entry: Entry) -> Stored:
+        if module == "ssm_conv1d":
+            entry = entry._replace(shape=[entry.shape[0], 1, *entry.shape[1:]])
+        if module == "ffn_gate_inp_shexp":
+            entry = entry._replace(shape=[1, entry.shape[-1]])
+        if self._kind.interleaved and module in ("attn_q", "attn_k"):
+            return Stored(entry, rows=Swap(0, self._file.head_size // 2, 2, 1))
+        if module.endswith("_norm") and module != "ssm_norm":
+            return Stored(entry, offset=self._kind.gain_offset)
+        tiles = self._tiles(module) if self._kind.tiled else None
+        if module == "ssm_out":
+            return Stored(entry, columns=tiles)
+        return Stored(entry, rows=tiles, exponentiated=module == "ssm_a")
+
+    def _tiles(self, module: str) -> Swap | None:
+        """Where a tensor has its value heads."""
+        own = self._file.own
+        key_heads, value_heads = own["ssm.group_count"], own["ssm.time_step_rank"]
+        queries_and_keys, head = 2 * key_heads * own["ssm.state_size"], own["ssm.inner_size"] // value_heads
+        layouts = {
+            **dict.fromkeys(("ssm_qkv", "ssm_conv1d"), (queries_and_keys, head)),
+            **dict.fromkeys(("attn_gate", "ssm_out"), (0, head)),
+            **dict.fromkeys(("ssm_beta", "ssm_alpha", "ssm_a", "ssm_dt"), (0, 1)),
+        }
+        if module not in layouts:
+            return None
+        start, run = layouts[module]
+        return Swap(start, value_heads // key_heads, key_heads, run)
+
+
+def _split(entry: Entry, counts: dict[str, int]) -> dict[str, Entry]:
+    parts, start = {}, 0
+    for module, count in counts.items():
+        parts[module] = _rows(entry, start, start + count)
+        start += count
+    return parts
+
+
+def _rows(entry: Entry, start: int, stop: int) -> Entry:
+    row_bytes, count = entry.size // entry.shape[0], stop - start
+    offset = entry.offset + start * row_bytes
+    return entry._replace(offset=offset, size=count * row_bytes, shape=[count, *entry.shape[1:]])
