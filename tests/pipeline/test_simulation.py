@@ -3,6 +3,8 @@
 1. The output is that of plain decoding.
 2. Each request ends exactly once.
 3. All KV and all trees return.
+
+They also hold where layers forget, and draw on tiny stores of places and of recurrent states.
 """
 
 import asyncio
@@ -11,17 +13,19 @@ import os
 import random
 from collections import Counter
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
+from tests.support.forgetting import ForgettingDecoder
 from tests.support.pipeline import joined, spell
 from tests.support.simulation import CALL_SECONDS, VOCAB, Simulation, checksum_decoder, plain_logits
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
+from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.errors import GenerationError, TooLongError, UnavailableError
 from triton_ssd.pipeline.batch import Batch
 from triton_ssd.pipeline.output import Output
@@ -33,11 +37,11 @@ from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.config import WAITS, Eviction, Fallback, Mode, ProposalShape, SpeculationConfig
-from triton_ssd.speculation.messages import DraftReply, Grown, VerifyReply, shared_length
+from triton_ssd.speculation.messages import DraftReply, Grown, VerifyReply, sequence_places, shared_length
 from triton_ssd.speculation.scoring import Spread
 
 EXAMPLES = int(os.environ.get("SIMULATION_EXAMPLES", "120"))
-END, CONTEXT = 0, 160
+END, CONTEXT, LOOKAHEAD = 0, 160, 6
 PREFIX = tuple(range(1, VOCAB)) * 4  # Prompts start with a part of it, so they share pages.
 
 
@@ -51,6 +55,16 @@ class Client:
 
 
 @dataclass
+class Forgetting:
+    """A model's sliding layers, or its recurrent ones if it has `sequences`."""
+
+    reach: int
+    more_places: int  # than one sequence needs
+    sequences: int
+    saved_states: int
+
+
+@dataclass
 class World:
     clients: list[Client]
     faults: dict[str, dict[int, str]]  # for each callee, by the number of the call
@@ -60,6 +74,7 @@ class World:
     scrambled: (
         bool  # The draft's trees are random: its candidates are, and some nodes go missing or lose their parents.
     )
+    forgetting: dict[str, Forgetting] = field(default_factory=dict)  # by role
 
 
 def rarely(strategy, otherwise=None):
@@ -83,7 +98,7 @@ requests = st.builds(
         logprobs=rarely(st.just(0)),
     ),
     mode=st.sampled_from([Mode.SSD, Mode.SSD, Mode.AUTO, Mode.SD, Mode.AR]),
-    lookahead=st.integers(1, 6),
+    lookahead=st.integers(1, LOOKAHEAD),
     speculation=st.builds(
         SpeculationConfig,
         confidence=rarely(st.just(0.2)),
@@ -132,6 +147,28 @@ worlds = st.builds(
     configs,
     rarely(st.just(True), False),
 )
+
+
+forgetting = st.one_of(
+    st.builds(Forgetting, st.sampled_from([20, 5, 40]), st.sampled_from([30, 0, 70, 200]), st.just(0), st.just(0)),
+    st.builds(
+        Forgetting, st.just(3), st.sampled_from([60, 0, 20]), st.sampled_from([4, 2, 8]), st.sampled_from([6, 0, 1])
+    ),
+)
+forgetful_worlds = st.builds(
+    replace, worlds, forgetting=st.fixed_dictionaries({"target": forgetting}, optional={"draft": forgetting})
+)
+
+
+def decoder_in(world, role, kv_tokens, **options):
+    if not (layers := world.forgetting.get(role)):
+        return checksum_decoder(kv_tokens, **options)
+    reserve, sequences = world.config["prefill_chunk"] or CONTEXT, layers.sequences
+    if role == "draft" and sequences:  # A draft has a state for every sequence that the target admits.
+        sequences = min(world.config["max_sequences"], world.forgetting["target"].sequences or 8)
+    places = sequence_places(layers.reach, LOOKAHEAD) + layers.more_places
+    sizes = StoreSizes(kv_tokens + reserve, places + reserve, sequences + layers.saved_states, reserve, sequences)
+    return ForgettingDecoder(sizes, layers.reach, **options)
 
 
 def plain_decoding(request, room):
@@ -261,10 +298,20 @@ def check_calls(simulation, world):
         assert len(call.updates) <= world.config["max_sequences"], "calls: too many sequences"
 
 
+def check_returned(pool):
+    assert pool.free == pool.total, "law 3: KV is still in use"
+    assert not pool.usage().recent_in_use, "law 3: places are still in use"
+    states = [pool.take_state() for _ in range(pool.sizes.states)]
+    assert sorted(states) == list(range(pool.sizes.states)), "law 3: a state returned twice"
+    slots = pool.take(count := min(pool.total, pool.sizes.recent or pool.total))
+    assert len({*slots} & {*range(pool.total)}) == count, "law 3: a slot returned twice"
+    assert not pool.sizes.recent or len({*pool.places[slots]}) == count, "law 3: a place returned twice"
+
+
 def simulate(world):
     """Returns what happened, so that a test can see that enough did."""
-    decoders = {"target": checksum_decoder(world.target_kv, max_context=CONTEXT)}
-    decoders |= {"draft": checksum_decoder(**world.draft)} if world.draft else {}
+    decoders = {"target": decoder_in(world, "target", world.target_kv, max_context=CONTEXT)}
+    decoders |= {"draft": decoder_in(world, "draft", **world.draft)} if world.draft else {}
     simulation, struck = Simulation(*decoders.values(), end_tokens=frozenset({END}), **world.config), Counter()
     delays = {role: disturb(simulation, role, decoders[role], world, struck) for role in decoders}
     simulation.seconds = lambda role, call: delays[role]()
@@ -278,12 +325,12 @@ def simulate(world):
         check_ending(client, chunks, error, summaries)
         check_output(world, client, chunks, summaries[0], target_faults)
     check_calls(simulation, world)
+    assert not any(decoder.pool.overflows for decoder in decoders.values()), "calls: more than the draft holds"
     status = simulation.scheduler.status()
     assert (status.running, status.waiting, status.expanded) == (0, 0, 0), "law 3: the orchestrator holds something"
     assert not (status.target_down or status.draft_down or asyncio.all_tasks(simulation.loop)), "law 3: not at rest"
-    for pool in (decoder.pool for decoder in decoders.values()):
-        assert pool.free == pool.total, "law 3: KV is still in use"
-        assert sorted(pool.take(pool.total)) == list(range(pool.total)), "law 3: a slot returned twice"
+    for decoder in decoders.values():
+        check_returned(decoder.pool)
     return happenings(simulation, struck, target_faults)
 
 
@@ -301,7 +348,7 @@ def happenings(simulation, struck, target_faults):
     )
 
 
-def explore(examples, phases, number=1):
+def explore(examples, phases, number=1, worlds=worlds):
     seen = Counter()
 
     @seed(number)
@@ -329,6 +376,12 @@ def test_the_three_laws_hold(caplog):
             unseen -= explore(EXAMPLES, [Phase.generate, Phase.shrink], number).keys()
     assert not caplog.records  # of an exception that nobody expected
     assert not unseen
+
+
+def test_the_three_laws_hold_where_layers_forget(caplog):
+    seen = explore(EXAMPLES // 2, [Phase.generate, Phase.shrink], worlds=forgetful_worlds)
+    assert not caplog.records
+    assert seen.keys() >= {"a fork accepted", "reused a prefix", "preempted", "hit", "miss", "target breaks off"}
 
 
 def _ignores_the_page_before(pool, before, tokens):

@@ -61,13 +61,15 @@ class _Sequence:
     processor: LogitsProcessor
     pending: Tokens  # committed tokens that the context gets a chunk at a time
     cached: int = 0
+    spare: int = 0  # of the pending tokens: those whose room the orchestrator may lend to others for the next round
     shortlist: Shortlist | None = None  # only in a draft
     scores: _Scores | None = None  # only in a target, while it scores the prompt
 
     def prefill(self, budget: int) -> int:
         """Take what is cached, and then tokens until the next pass costs the budget. Says what it costs."""
         if self.scores is None:
-            reused = self.context.reuse(self.pending[:-1])  # Logits are not cached, so the last token must run.
+            # Logits are not cached, so the last token must run. A new snapshot may lie among the spare tokens.
+            reused = self.context.reuse(self.pending[: -1 - self.spare])
             cost, most = 1, budget
         else:
             reused, cost = 0, _SCORED_COST
@@ -197,7 +199,8 @@ class LocalTarget(_LocalEngine):
     def _prefilling(self, held: _Sequence) -> Prefilling:
         """A round stores a chunk, after taking over what a sequence with the same prefix stored in the last two."""
         held.context.commit(())  # which frees what no later row reads
-        return Prefilling(max(0, len(held.pending) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD)))
+        held.spare = max(0, len(held.pending) - 4 * (self._prefill_chunk + MAX_LOOKAHEAD))
+        return Prefilling(held.spare)
 
     def _queries(self, held: _Sequence, proposal: Proposal, draws: Draws) -> list[SampleQuery]:
         """One for each leaf, with a row for each node that no earlier one has."""

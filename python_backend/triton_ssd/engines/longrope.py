@@ -44,7 +44,8 @@ class SwitchingContext:
         _extend(self._current, self.tokens)
 
     def reuse(self, upcoming: Tokens) -> int:
-        self._announced = len(self.tokens) + len(upcoming) + 1  # A prompt's last token is never offered.
+        offered = len(self.tokens) + len(upcoming) + 1  # A prompt's last token is never offered.
+        self._announced = max(self._announced, offered)
         self.commit(())
         reused = self._current.reuse(upcoming)
         self.commit(upcoming[:reused])

@@ -2,8 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import NamedTuple
 
 from triton_ssd.errors import TooLongError
 from triton_ssd.pipeline.request import MAX_INT
@@ -57,7 +59,7 @@ class Batch:
         self._line = []
         sequence.on_end.callback(self._remove, sequence)
         if self.kv.total:
-            _fit(sequence, self.kv.total)
+            _fit(sequence, self.kv)
 
     def is_queued(self, sequence: Sequence) -> bool:
         """Whether it waits, and has no token yet."""
@@ -76,7 +78,7 @@ class Batch:
     def set_kv(self, kv: KvUsage) -> None:
         self.kv = kv
         for sequence in self.sequences:
-            _fit(sequence, kv.total)
+            _fit(sequence, kv)
 
     def choose(self) -> list[Sequence]:
         """The next round's sequences. Leaving one out of a round closes it in both models."""
@@ -93,7 +95,7 @@ class Batch:
     def room_for_nodes(self) -> int:
         """In the proposals of a round: what is kept for them, and what no sequence needs. So trees give way first."""
         kept = sum(sequence.kv_after(0) - len(sequence.tokens) for sequence in self.running if sequence.decoding)
-        return kept + max(0, self.kv.total - sum(sequence.kv_after(0) for sequence in self.running))
+        return kept + max(0, _room_beside(self.running, 0, self.kv))
 
     def _new_line(self) -> list[Sequence]:
         positions = {
@@ -104,11 +106,11 @@ class Batch:
         return sorted(positions, key=positions.__getitem__)
 
     def _fitting(self, line: list[Sequence]) -> list[Sequence]:
-        head = line[: self._max_sequences]
-        if sum(sequence.kv_after(HEADROOM) for sequence in head) <= self.kv.total:
+        most = min(self._max_sequences, self.kv.sequences or self._max_sequences)
+        if _room_beside(head := line[:most], HEADROOM, self.kv) >= 0:
             return head
         room, running = _Room(self.kv), set(self.running)
-        return list(islice((each for each in line if room.take(each, each in running)), self._max_sequences))
+        return list(islice((each for each in line if room.take(each, each in running)), most))
 
     def _remove(self, sequence: Sequence) -> None:
         tenant = self._tenants[sequence.request.tenant]
@@ -123,22 +125,49 @@ class Batch:
         self._line = []
 
 
+class _Need(NamedTuple):
+    """What some sequences take of the target's stores, in tokens."""
+
+    slots: int = 0
+    places: int = 0  # for the recent values of sliding and recurrent layers, as if no sequences shared any
+
+    def plus(self, sequence: Sequence, new_tokens: int, kv: KvUsage, shared: int = 0) -> "_Need":
+        slots = sequence.kv_after(new_tokens) - shared
+        return _Need(self.slots + slots, self.places + sequence.places_after(new_tokens, kv.reach))
+
+    def leaves(self, kv: KvUsage, unfilled: int = 0) -> int:
+        """Room for further tokens, which is negative if this does not fit. Only a filled slot can have a place."""
+        slots = self.slots - unfilled
+        room = kv.total - slots
+        return min(room, kv.recent_total - min(self.places, slots)) if kv.recent_total else room
+
+
+def _room_beside(sequences: Iterable[Sequence], new_tokens: int, kv: KvUsage) -> int:
+    need = _Need()
+    for sequence in sequences:
+        need = need.plus(sequence, new_tokens, kv)
+    return need.leaves(kv)
+
+
 class _Room:
-    """What the sequences chosen so far leave of the KV store."""
+    """What the sequences chosen so far leave of the target's stores."""
 
     def __init__(self, kv: KvUsage) -> None:
-        self._now = self._soon = kv.total  # in this round, and after all have grown by HEADROOM
+        self._kv = kv
+        self._now = self._soon = _Need()  # in this round, and after all have grown by HEADROOM
         self._spare = 0  # counted as taken, but not filled in this round
-        self._page_tokens = kv.page_tokens
         self._stored: set[int] = set()  # pages of prompts, which a sequence with the same prefix gets for nothing
 
     def take(self, sequence: Sequence, running: bool) -> bool:
-        pages = sequence.pages(self._page_tokens) if self._page_tokens else ()
+        kv = self._kv
+        pages = sequence.pages(kv.page_tokens) if kv.page_tokens else ()
         found = bisect_left(pages, True, key=lambda page: page not in self._stored)
-        shared = found * self._page_tokens
-        now, soon = self._now + shared - sequence.kv_after(0), self._soon + shared - sequence.kv_after(HEADROOM)
+        # Where there is a reserve, a prefill may compute the shared pages again, each in slots of its own at first.
+        unshared = 1 if kv.reserve and not sequence.decoding else 0
+        shared = max(0, found - unshared) * kv.page_tokens
+        now, soon = self._now.plus(sequence, 0, kv, shared), self._soon.plus(sequence, HEADROOM, kv, shared)
         spare = self._spare + max(0, sequence.target_state.spare_kv - shared)
-        if (now + spare if running else soon + spare * _LENT_SHARE) < 0:
+        if (now.leaves(kv, spare) if running else soon.leaves(kv, int(spare * _LENT_SHARE))) < 0:
             return False
         self._now, self._soon, self._spare = now, soon, spare
         if sequence.decoding:
@@ -157,7 +186,9 @@ def _own_line(tenant: _Tenant) -> list[Sequence]:
     return sorted(tenant.sequences, key=turn)
 
 
-def _fit(sequence: Sequence, kv_tokens: int) -> None:
+def _fit(sequence: Sequence, kv: KvUsage) -> None:
+    has_places = not kv.recent_total or sequence.places_after(sequence.max_length, kv.reach) <= kv.recent_total
+    kv_tokens = kv.total if has_places else min(kv.total, kv.recent_total)
     request, prompt = sequence.request, len(sequence.request.prompt)
     if request.max_tokens in (None, MAX_INT):
         sequence.max_length = min(sequence.max_length, max(kv_tokens, prompt + (request.min_tokens or 1)))

@@ -18,7 +18,7 @@ from triton_ssd.pipeline.telemetry.record import Record, Times
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, ProposalShape, SpeculationConfig
 from triton_ssd.speculation.lookup import PromptLookup
-from triton_ssd.speculation.messages import Bounds, Outcome, Update
+from triton_ssd.speculation.messages import Bounds, Outcome, Update, sequence_places
 from triton_ssd.speculation.policy import Plan
 from triton_ssd.speculation.scoring import Spread
 from triton_ssd.speculation.selection import LEAST_PROPOSED, RoundState
@@ -88,6 +88,10 @@ class Sequence:
     def kv_after(self, new_tokens: int) -> int:
         """The KV, in tokens, that is kept for a round once the sequence has grown so much. A tree may use more."""
         return min(len(self.tokens) + new_tokens + self._lookahead + 1, self.max_length)
+
+    def places_after(self, new_tokens: int, reach: int) -> int:
+        """The same for sliding and recurrent layers, whose rows read that many tokens before their own."""
+        return min(self.kv_after(new_tokens), sequence_places(reach, self._lookahead))
 
     def pages(self, size: int) -> tuple[int, ...]:
         """A hash for each page of the prompt that can be shared, over the salt and all tokens up to the page's end."""

@@ -176,6 +176,11 @@ class Verdict:
     invalid: bool = False  # The error is the request's own fault.
 
 
+def sequence_places(reach: int, lookahead: int) -> int:
+    """The most recent values that a sequence holds: those within reach, the last round's, and a new chain's."""
+    return reach + 1 + 2 * (lookahead + 1)
+
+
 @dataclass(frozen=True, slots=True)
 class KvUsage:
     """In tokens. What is neither in use nor reusable is free."""

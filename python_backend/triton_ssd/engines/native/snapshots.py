@@ -51,7 +51,7 @@ class SnapshotPool(SlotPool):
             recent_total=self.sizes.recent - reserve,
             recent_in_use=self._places_in_use,
             reach=self.reach,
-            sequences=self.sizes.states,
+            sequences=self.sizes.sequences or self.sizes.states,
             reserve=reserve,
         )
 
