@@ -97,5 +97,7 @@ ROUND_SECONDS = _counter("round_seconds", "Time in those rounds.")
 BUBBLE_SECONDS = _counter("bubble_seconds", "The part of it in which verifier or speculator had no call out.", "part")
 
 KV_TOKENS = _gauge("kv_tokens", "Room for KV, by what it holds.", "model", "state")
+KV_RECENT = _gauge("kv_recent_tokens", "Room for the latest tokens in sliding and recurrent layers.", "model", "state")
+KV_SEQUENCES = _gauge("kv_sequences", "The most requests whose recurrent states fit. 0: they need none.", "model")
 DRAFT_UP = _gauge("draft_up", "0 while the draft is dead or hung and requests go unspeculated, else 1.")
 TARGET_UP = _gauge("target_up", "0 while the target is dead or hung and requests fail, else 1.")

@@ -37,6 +37,9 @@ def gauges(status: Status) -> dict[Series, float]:
     for model, kv in (("target", target_kv), ("draft", draft_kv)):
         states = {"in_use": kv.in_use, "reusable": kv.reusable, "free": max(0, kv.total - kv.in_use - kv.reusable)}
         values |= {catalog.KV_TOKENS(model, state): tokens for state, tokens in states.items()}
+        recent = {"in_use": kv.recent_in_use, "free": max(0, kv.recent_total - kv.recent_in_use)}
+        values |= {catalog.KV_RECENT(model, state): tokens for state, tokens in recent.items()}
+        values[catalog.KV_SEQUENCES(model)] = kv.sequences
     if estimate := status.estimate:
         branches = estimate.width * (estimate.mode == Mode.SSD)
         controls = {"lookahead": estimate.lookahead, "branches": branches, "batch": estimate.batch}
