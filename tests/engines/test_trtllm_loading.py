@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import VOCAB_SIZE, oracle_greedy
+from tests.support.models import VOCAB_SIZE, needs_transformers_5, oracle_greedy
 from tests.support.own_code import ran, write_own_code
 from tests.support.pipeline import plan
 from tests.support.trtllm import STAND_IN, on_stand_in
@@ -105,6 +105,14 @@ def test_no_file_that_it_is_shown_is_code_or_names_any(folder):
 def test_it_runs_in_the_dtype_of_the_plan(run, folder, stored, asked, expected):
     amend(folder, stored)
     assert run(asked) == expected
+
+
+@needs_transformers_5
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5", "nemotron_h", "granitemoehybrid", "mamba2", "jamba"])
+def test_a_model_with_recurrent_layers_is_refused(model_type, tiny, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    with pytest.raises(StartupError, match="has recurrent layers"):
+        on_stand_in(monkeypatch, replace(plan(tiny()), checkpoint=Checkpoint("hybrid", tmp_path)))
 
 
 def test_float32_is_refused_by_name(run):

@@ -25,6 +25,8 @@ CHANGED_KEYS = "changed keys"  # in a text config: the settings that its class d
 WINDOW = "declared window"
 
 _CHILD_SECONDS = 300
+_RECURRENT_KINDS = {"linear_attention", "mamba", "conv", "recurrent", "hybrid", "hybrid_sliding"}
+_RECURRENT_KEYS = "linear_num_key_heads", "mamba_d_state", "ssm_state_size", "state_size", "conv_L_cache", "lru_width"
 
 
 def read_text_config(folder: Path, remote_code: bool) -> dict[str, Any] | None:
@@ -49,6 +51,13 @@ def switch_length(config: dict[str, Any], context: int) -> int | None:
     key = "original_max_position_embeddings"
     lengths = (config.get(key) or rope.get(key) for rope in rotations(config) if "long_factor" in rope)
     return next((length for length in lengths if length and length < context), None)
+
+
+def has_recurrent_layers(config: dict[str, Any]) -> bool:
+    """Whether some layer carries a state from token to token. Not every family lists the kinds of its layers."""
+    if kinds := config.get("layer_types") or config.get("layers_block_type"):
+        return not _RECURRENT_KINDS.isdisjoint(kinds)
+    return any(config.get(key) for key in _RECURRENT_KEYS)
 
 
 @cache

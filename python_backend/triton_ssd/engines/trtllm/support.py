@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from triton_ssd.checkpoints.config import has_recurrent_layers
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.devices import Placement
@@ -34,6 +35,12 @@ _FIXED = (
 
 
 def check_setup(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, Any]) -> None:
+    if has_recurrent_layers(checkpoint.text_config):
+        raise StartupError(
+            f"The trtllm engine cannot run {checkpoint.name}: it has recurrent layers, "
+            f"and TensorRT-LLM {VERSION} cannot take a rejected token back out of their state.",
+            "Use the engine auto.",
+        )
     if find_spec("tensorrt_llm") is None:
         raise StartupError(
             f"The trtllm engine needs the package tensorrt_llm {VERSION}, which is not installed.",
