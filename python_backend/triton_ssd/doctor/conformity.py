@@ -6,7 +6,7 @@ from typing import Any
 
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status, failure
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.conformance import target
+from triton_ssd.engines.conformance import stale, target
 from triton_ssd.engines.conformance.common import Check
 from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
 from triton_ssd.engines.conformance.target import TARGET_CHECKS
@@ -36,6 +36,8 @@ _WORKAROUNDS: dict[object, str] = {
     target.bans_a_bad_word_wherever_it_starts: "do not rely on bad_words or logit_bias",
     target.reads_a_long_prompt_in_chunks_while_the_others_go_on: "raise --prefill-chunk to --max-context",
     target.reuses_a_first_turn_only_under_the_same_salt: "do not rely on cache_salt to keep users apart",
+    stale.keeps_no_trace_of_rejected_branches: "serve with --mode ar",
+    stale.resumes_a_prefix_as_if_it_read_it_afresh: "give each request a cache_salt of its own",
     target.fails_only_the_sequence_whose_row_allows_no_token: "serve with --max-sequences 1",
 }
 

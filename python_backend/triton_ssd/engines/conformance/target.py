@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from triton_ssd.engines.conformance import stale
 from triton_ssd.engines.conformance.common import (
     FLOAT_ERROR,
     Check,
@@ -228,6 +229,10 @@ TARGET_CHECKS = (
     Check(bans_a_bad_word_wherever_it_starts),
     Check(reads_a_long_prompt_in_chunks_while_the_others_go_on),
     Check(reuses_a_first_turn_only_under_the_same_salt),
+    Check(stale.keeps_no_trace_of_rejected_branches),
+    Check(stale.resumes_a_prefix_as_if_it_read_it_afresh),
+    Check(stale.starts_clean_in_the_memory_of_a_closed_sequence),
+    Check(stale.keeps_nothing_stale_past_its_window, slow=True),
     Check(fails_only_the_sequence_whose_row_allows_no_token),
     Check(gives_the_memory_of_a_closed_sequence_back),
     Check(fills_its_memory_twice_over, slow=True),
