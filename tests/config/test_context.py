@@ -1,12 +1,12 @@
 """The context where the user names none, and the remedies where the memory is too small for any."""
 
-import json
 import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.shapes import write_shape
 from triton_ssd.config import memory
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.memory import check_memory, memory_needed
@@ -41,12 +41,7 @@ CHANGES = {
 @pytest.fixture(scope="module")
 def models(tiny, tmp_path_factory):
     """Large models as far as their configs tell."""
-    folders = {name: tmp_path_factory.mktemp(name) for name in CHANGES}
-    for name, folder in folders.items():
-        (folder / "config.json").write_text(json.dumps(LLAMA_8B | CHANGES[name]))
-        for file in ("model.safetensors", "tokenizer.json"):
-            (folder / file).symlink_to(tiny() / file)
-    return {name: str(folder) for name, folder in folders.items()}
+    return {name: write_shape(LLAMA_8B | CHANGES[name], tmp_path_factory.mktemp(name), tiny()) for name in CHANGES}
 
 
 @pytest.fixture(scope="module")

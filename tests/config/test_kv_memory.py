@@ -5,15 +5,18 @@ import psutil
 import pytest
 import torch
 
-from tests.support.gpu import HAS_GPU
+from tests.support.gpu import HAS_GPU, on_gpu
+from tests.support.models import needs_transformers_5
 from triton_ssd.backend import private_folder
 from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.config.memory import free_gpu_memory
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines import devices
+from triton_ssd.engines.capacity import StoreCosts
 from triton_ssd.engines.devices import Machine
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.native.loading import load_native
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
@@ -33,6 +36,35 @@ def test_both_stores_together_take_the_size_that_was_given(tiny, dtype, size, si
     target, draft = plans(tiny, kv_memory=size, dtype=dtype)
     assert size_bytes - 2 * target.token_bytes < store_bytes(target) + store_bytes(draft) <= size_bytes
     assert draft.capacity.kv_tokens > target.capacity.kv_tokens
+
+
+@needs_transformers_5
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4-e", "mistral"])
+def test_places_and_states_count_with_the_bytes_that_they_take(tiny, family, dtype):
+    target, draft = plans(tiny, target=str(tiny(family)), draft=str(tiny("qwen3.5")), kv_memory="4MB", dtype=dtype)
+    assert [store_bytes(target), store_bytes(draft)] == [target.kv_bytes, draft.kv_bytes]
+    assert target.kv_bytes + draft.kv_bytes <= 4 * 10**6
+
+
+@needs_transformers_5
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])
+def test_so_they_do_on_a_gpu(tiny, monkeypatch, family):
+    """Two sizes differ only in their stores, and not in the workspaces of a pass."""
+    from triton_ssd.engines.native.cuda import mixer
+
+    def allocated(plan):
+        stores, store = [], mixer.Resources.store
+        with monkeypatch.context() as patch:
+            patch.setattr(mixer.Resources, "store", lambda *a, **k: stores.append(store(*a, **k)) or stores[-1])
+            load_native(plan)
+        return sum(each.nbytes for each in stores)
+
+    small, large = (
+        on_gpu(plans(tiny, target=str(tiny(family)), dtype="float16", max_sequences=count, max_context=100 * count)[0])
+        for count in (1, 2)
+    )
+    assert allocated(large) - allocated(small) == large.kv_bytes - small.kv_bytes > 0
 
 
 @pytest.mark.parametrize(
@@ -66,7 +98,7 @@ def on_gpus(tiny, monkeypatch):
         settings = Settings.parse({"target": str(tiny("qwen3")), "draft": str(tiny())} | values)
         return [each(settings, lambda gpus: [free[gpu] for gpu in gpus]) for each in (plan_target, plan_draft)]
 
-    monkeypatch.setattr(EnginePlan, "token_bytes", 2**17)
+    monkeypatch.setattr(EnginePlan, "store_costs", StoreCosts(2**17))
     monkeypatch.setattr(EnginePlan, "weight_bytes", 8 * GB)
     return plan
 

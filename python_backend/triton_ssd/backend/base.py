@@ -121,12 +121,12 @@ class TritonModel:
         def choose() -> list[int]:
             chosen, line = choose_context(self._with_dtypes(settings))
             logger.info("%s", line)
-            return [cast(int, chosen.max_context)]
+            return [cast(int, chosen.max_context), chosen.kv_memory or 0]
 
         if settings.max_context:
             return settings
-        (tokens,) = self.folder.agree("context", choose)
-        return settings.model_copy(update={"max_context": tokens})
+        tokens, kv_memory = self.folder.agree("context", choose)
+        return settings.model_copy(update={"max_context": tokens, "kv_memory": kv_memory or None})
 
 
 def _log_to_triton(model: str) -> None:

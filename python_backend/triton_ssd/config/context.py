@@ -1,30 +1,37 @@
 """Chooses the context where the user names none: the target's own, as far as the memory allows.
 
 Free memory shrinks as the models load, so the choice is made once, before any of them does. It then stands in the
-settings as `max_context`, and from there on every process plans as if the user had named it.
+settings as `max_context`, and from there on every process plans as if the user had named it. Sliding and
+recurrent layers take memory for each sequence, whatever the context. Where that leaves too little for the context, the
+choice includes a `kv_memory`, which holds fewer sequences.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pydantic import ByteSize
+
 from triton_ssd.checkpoints.folder import USUAL_CONTEXT
+from triton_ssd.config.division import TooLittleKvMemoryError, largest, resized
 from triton_ssd.config.dtypes import LEAST_CONTEXT, choose_dtypes
 from triton_ssd.config.memory import FreeMemory, Room, free_gpu_memory
-from triton_ssd.config.plans import plan_models, resized
+from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.native.support import longest_context
 from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.speculation.messages import sequence_places
 
 _MOST = 2**21  # that `max_context` may be
 _CPU_CONTEXTS = 2  # in a CPU's KV store, so that one request of any length leaves room for another
 _STEP = 1024  # Free memory is never the same twice, and a round number mostly is.
+_MEMORY_STEP = 10**8
 
 
 class Limit(NamedTuple):
     tokens: int
     cause: str  # ends the sentence "The context is limited by"
+    kv_memory: int | None = None  # where the user names none, and the context fits only with it
 
 
 def choose_context(settings: Settings, measure: FreeMemory = free_gpu_memory) -> tuple[Settings, str]:
@@ -32,12 +39,15 @@ def choose_context(settings: Settings, measure: FreeMemory = free_gpu_memory) ->
     settings, about_dtypes = choose_dtypes(settings)
     limit = _find_limit(settings, measure)
     settings = settings.model_copy(update={"max_context": limit.tokens})
-    return settings, " ".join([_describe(plan_models(settings), limit), *about_dtypes])
+    if limit.kv_memory:
+        settings = settings.model_copy(update={"kv_memory": ByteSize(limit.kv_memory)})
+    plans = plan_models(settings)
+    return settings, " ".join([_describe(plans, limit), *_about_sequences(plans[0], settings), *about_dtypes])
 
 
 def _find_limit(settings: Settings, measure: FreeMemory) -> Limit:
     if settings.max_context:
-        return Limit(settings.max_context, "--max-context")
+        return Limit(settings.max_context, "--max-context", _kv_memory_for(settings.max_context, settings, measure))
     target = plan_models(settings.model_copy(update={"max_context": 2}))[0]  # Every engine can hold two tokens.
     ceiling = _ceiling(settings, target)
     plans = plan_models(settings.model_copy(update={"max_context": ceiling.tokens}))
@@ -45,7 +55,7 @@ def _find_limit(settings: Settings, measure: FreeMemory) -> Limit:
         limit = _within_kv_memory(settings, plans, ceiling.tokens)
     else:
         limit = _within_free_memory(settings, plans, ceiling.tokens, Room.now(plans, measure))
-    return limit if limit.tokens < ceiling.tokens else ceiling
+    return limit if limit.tokens < ceiling.tokens else ceiling._replace(kv_memory=limit.kv_memory)
 
 
 def _ceiling(settings: Settings, target: EnginePlan) -> Limit:
@@ -60,25 +70,61 @@ def _ceiling(settings: Settings, target: EnginePlan) -> Limit:
 
 
 def _within_kv_memory(settings: Settings, plans: Sequence[EnginePlan], ceiling: int) -> Limit:
-    def fits(tokens: int) -> bool:
-        target = resized(settings, plans, tokens)[0]
-        return target.max_context <= target.capacity.kv_tokens
+    return Limit(largest(range(2, ceiling + 1), lambda tokens: _holds(tokens, settings, plans)), "--kv-memory")
 
-    return Limit(_largest(range(2, ceiling + 1), fits), "--kv-memory")
+
+def _holds(context: int, settings: Settings, plans: Sequence[EnginePlan]) -> bool:
+    try:
+        target = resized(settings, plans, context)[0]
+    except TooLittleKvMemoryError:
+        return False
+    return target.max_context <= target.capacity.kv_tokens
 
 
 def _within_free_memory(settings: Settings, plans: Sequence[EnginePlan], ceiling: int, room: Room) -> Limit:
     def lacking(tokens: int) -> str | None:
         return room.lacking(resized(settings, plans, tokens), tight=tokens <= USUAL_CONTEXT)
 
-    tokens = _largest([*range(LEAST_CONTEXT, ceiling, _STEP), ceiling], lambda tokens: not lacking(tokens))
-    return Limit(tokens, f"{lacking(tokens + _STEP)}. --max-context or --kv-memory sets another")
+    tokens = largest([*range(LEAST_CONTEXT, ceiling, _STEP), ceiling], lambda tokens: not lacking(tokens))
+    limit = Limit(tokens, f"{lacking(tokens + _STEP)}. --max-context or --kv-memory sets another")
+    if tokens >= plans[0].max_context or _are_by_token(plans):
+        return limit
+    return max([limit, *_with_fewer_sequences(settings, plans, room, limit.cause)], key=lambda each: each.tokens)
 
 
-def _largest(sizes: Sequence[int], fits: Callable[[int], bool]) -> int:
-    """The largest of these ascending sizes that fits, or the first if none does."""
-    fitting = bisect_left(sizes, True, key=lambda size: not fits(size))
-    return sizes[max(0, fitting - 1)]
+def _with_fewer_sequences(settings: Settings, plans: Sequence[EnginePlan], room: Room, cause: str) -> Iterator[Limit]:
+    """The longest context in the usual share of the free memory, and then a usual one in a tight fit."""
+    own = plans[0].max_context
+    for most, tight in ((own, False), (min(own, USUAL_CONTEXT), True)):
+        if memory := _most_kv_memory(most, settings, plans, room, tight):
+            bounded = settings.model_copy(update={"kv_memory": memory})
+            tokens = _within_kv_memory(bounded, plans, most).tokens
+            yield Limit(tokens if tokens == most else tokens - tokens % _STEP, cause, memory)
+
+
+def _kv_memory_for(context: int, settings: Settings, measure: FreeMemory) -> int | None:
+    """If a named context fits only beside fewer sequences than the settings ask for."""
+    if settings.kv_memory or _are_by_token(plans := plan_models(settings)):
+        return None
+    if not (room := Room.now(plans, measure)).lacking(plans, tight=True):
+        return None
+    memory = _most_kv_memory(context, settings, plans, room, tight=True)
+    return memory if memory and _holds(context, settings.model_copy(update={"kv_memory": memory}), plans) else None
+
+
+def _most_kv_memory(context: int, settings: Settings, plans: Sequence[EnginePlan], room: Room, tight: bool) -> int:
+    def fits(memory: int) -> bool:
+        try:
+            return not room.lacking(resized(settings.model_copy(update={"kv_memory": memory}), plans, context), tight)
+        except TooLittleKvMemoryError:
+            return True
+
+    sizes = range(0, sum(plan.kv_bytes for plan in plans), _MEMORY_STEP)
+    return largest(sizes, lambda memory: not memory or fits(memory))
+
+
+def _are_by_token(plans: Sequence[EnginePlan]) -> bool:
+    return all(plan.store_costs.is_by_token for plan in plans)
 
 
 def _describe(plans: Sequence[EnginePlan], limit: Limit) -> str:
@@ -95,3 +141,16 @@ def _describe(plans: Sequence[EnginePlan], limit: Limit) -> str:
     if drafts and drafts[0].max_context < context:
         line += f" The draft's own is {drafts[0].max_context:,}, and beyond that only prompt lookup proposes."
     return line
+
+
+def _about_sequences(target: EnginePlan, settings: Settings) -> list[str]:
+    """Says how many run at once, if it is not the tokens that keep them below --max-sequences."""
+    if target.placement.gpus and not settings.kv_memory:  # Its stores have yet to grow into the free memory.
+        return []
+    sizes, wanted = target.store_sizes, settings.max_sequences
+    if 0 < sizes.sequences < wanted:
+        return [f"The KV memory holds the recurrent states of {sizes.sequences} of the {wanted} --max-sequences."]
+    windows = (sizes.recent - sizes.reserve) // sequence_places(target.store_costs.reach, target.capacity.lookahead)
+    if 0 < sizes.recent < sizes.slots and windows < wanted:
+        return [f"The KV memory holds the full sliding windows of {windows} of the {wanted} --max-sequences."]
+    return []

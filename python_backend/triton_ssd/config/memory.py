@@ -8,6 +8,7 @@ from typing import Self
 
 import psutil
 
+from triton_ssd.config.division import FEW_KV_TOKENS, largest
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.cgroups import memory_limit
 from triton_ssd.engines.choices import Dtype
@@ -17,10 +18,11 @@ from triton_ssd.errors import StartupError
 _SERVER_BYTES = 1_500_000_000  # Triton and its Python processes with no weights in them, as measured
 _GPU_SHARE = 0.9  # of a GPU's free memory, for everything that the models hold
 _PASS_BYTES = 2**31  # on a GPU, for each model's context, graphs, activations and logits
+# That is enough for this many logits in a row. A further one takes 4 bytes in each of 512 rows, with two noisy copies.
+_PASS_VOCABULARY, _LOGIT_BYTES = 160_000, 4 * 512 * 3
 # The share for KV of what the server and the weights leave of the host's memory. The rest is for requests, for the
 # tables that grow with the context, and for the machine's other programs.
 _HOST_SHARE, _TIGHT_HOST_SHARE = 0.5, 0.9
-_FEW_KV_TOKENS = 2048  # Nobody is told to make do with fewer.
 _MOST_KV_TOKENS = 2**24  # Only a toy model has room for more, and each token also costs the host some bytes.
 _ASK_GPUS = "import sys, torch; print(*(torch.cuda.mem_get_info(int(gpu))[0] for gpu in sys.argv[1:]))"
 _ASK_SECONDS = 300
@@ -45,7 +47,7 @@ class Room:
         for gpu, free in self.gpus.items():
             if _spare_on_gpu(plans, gpu, free, tight) < 0:
                 return f"the {free / 1e9:.1f} GB that are free on cuda:{gpu}"
-        kv_bytes = sum(plan.kv_bytes for plan in plans if plan.placement.gpu is None)
+        kv_bytes = _host_kv(plans)
         left_for_kv = self.host - (memory_needed(plans) - kv_bytes)
         if kv_bytes > left_for_kv * (_TIGHT_HOST_SHARE if tight else _HOST_SHARE):
             return f"the {self.host / 1e9:.1f} GB of memory that are available"
@@ -59,6 +61,10 @@ def available_memory() -> int:
 def memory_needed(plans: Sequence[EnginePlan], beside: int = _SERVER_BYTES) -> int:
     """Counts the weights, the KV stores, which fill up with prefixes in time, and `beside` more bytes."""
     return beside + sum(plan.weight_bytes + plan.kv_bytes for plan in plans if plan.placement.gpu is None)
+
+
+def _host_kv(plans: Sequence[EnginePlan]) -> int:
+    return sum(plan.kv_bytes for plan in plans if plan.placement.gpu is None)
 
 
 def check_memory(settings: Settings, plans: Sequence[EnginePlan]) -> None:
@@ -82,8 +88,7 @@ def less_memory(dtype: Dtype) -> str:
 
 def _remedy(settings: Settings, plans: Sequence[EnginePlan], available: int) -> str:
     """Names only what is enough, so that following it cannot lead back here."""
-    ways = list(_smaller(settings, plans))
-    if enough := [way for way, smaller in ways if memory_needed(smaller) <= available]:
+    if enough := [way for way, needed in _smaller(settings, plans) if needed <= available]:
         choices = ", or ".join([*enough, "choose a smaller model"])
         return f"{choices[0].upper()}{choices[1:]}."
     target = plans[0]
@@ -95,7 +100,7 @@ def _remedy(settings: Settings, plans: Sequence[EnginePlan], available: int) -> 
     if settings.kv_memory:
         flags.append("no --kv-memory")
     elif least.capacity.kv_tokens < target.capacity.kv_tokens:
-        flags.append(f"--max-context {_FEW_KV_TOKENS}")
+        flags.append(f"--max-context {FEW_KV_TOKENS}")
     if not flags:
         return "Free some memory, or choose a smaller model."
     needs = f"With {' and '.join(flags)}, it needs {memory_needed([least]) / 1e9:.1f} GB."
@@ -104,22 +109,25 @@ def _remedy(settings: Settings, plans: Sequence[EnginePlan], available: int) -> 
     return f"{needs} That is still too much, so free some memory, or choose a smaller model."
 
 
-def _smaller(settings: Settings, plans: Sequence[EnginePlan]) -> Iterator[tuple[str, list[EnginePlan]]]:
-    """Each single change that saves memory, and the plans after it."""
+def _smaller(settings: Settings, plans: Sequence[EnginePlan]) -> Iterator[tuple[str, int]]:
+    """Each single change that saves memory, and the bytes that are needed after it."""
     target, *drafts = plans
-    yield f"lower {'--kv-memory' if settings.kv_memory else '--max-context'}", [*map(_with_little_kv, plans)]
+    limit = "--kv-memory" if settings.kv_memory else "--max-context"
+    yield f"lower {limit}", memory_needed([*map(_with_little_kv, plans)])
+    if not settings.kv_memory and not all(plan.store_costs.is_by_token for plan in plans):
+        yield "lower --max-sequences", memory_needed([plan.with_capacity(sequences=1) for plan in plans])
     for dtype in target.smaller_dtypes:
-        smaller = replace(target, dtype=dtype)
-        if settings.kv_memory:  # The store keeps its size in bytes.
-            smaller = smaller.with_capacity(kv_tokens=target.kv_bytes // smaller.token_bytes)
-        yield f"use --dtype {dtype}", [smaller, *drafts]
+        smaller = [replace(target, dtype=dtype), *drafts]
+        kept = _host_kv(plans) - _host_kv(smaller) if settings.kv_memory else 0  # The stores keep their size in bytes.
+        yield f"use --dtype {dtype}", memory_needed(smaller) + kept
     if drafts and not settings.kv_memory:
-        yield "use --draft ngram", [target]
+        yield "use --draft ngram", memory_needed([target])
 
 
 def _with_little_kv(plan: EnginePlan) -> EnginePlan:
-    context, tokens = plan.capacity.context, plan.capacity.kv_tokens
-    return plan.with_capacity(context=min(context, _FEW_KV_TOKENS), kv_tokens=min(tokens, _FEW_KV_TOKENS))
+    capacity = plan.capacity
+    tokens = min(capacity.kv_tokens, FEW_KV_TOKENS + capacity.branch_tokens)
+    return plan.with_capacity(context=min(capacity.context, FEW_KV_TOKENS), kv_tokens=tokens)
 
 
 def free_gpu_memory(gpus: Sequence[int]) -> list[int]:
@@ -135,24 +143,28 @@ def free_gpu_memory(gpus: Sequence[int]) -> list[int]:
 def fill_gpus(plans: Sequence[EnginePlan], measure: FreeMemory) -> list[EnginePlan]:
     """Add as many tokens of KV to each model on a GPU as the fullest GPU has room for. The target's plan is first."""
     gpus = _gpus(plans)
-    more = min(_more_tokens(plans, gpu, free) for gpu, free in zip(gpus, measure(gpus), strict=True))
-    more = max(0, min(more, _MOST_KV_TOKENS - plans[0].capacity.kv_tokens))
-    return [
-        plan.with_capacity(kv_tokens=plan.capacity.kv_tokens + more) if plan.placement.gpus else plan for plan in plans
-    ]
+    free = measure(gpus)
+
+    def fits(more: int) -> bool:
+        larger = _with_more_tokens(plans, more)
+        return all(_spare_on_gpu(larger, gpu, size) >= 0 for gpu, size in zip(gpus, free, strict=True))
+
+    most = max(0, _MOST_KV_TOKENS - plans[0].capacity.kv_tokens)
+    return _with_more_tokens(plans, largest(range(most + 1), fits))
+
+
+def _with_more_tokens(plans: Sequence[EnginePlan], more: int) -> list[EnginePlan]:
+    return [replace(plan, capacity=plan.capacity.larger_by(more)) if plan.placement.gpus else plan for plan in plans]
 
 
 def _gpus(plans: Sequence[EnginePlan]) -> list[int]:
     return sorted({gpu for plan in plans for gpu in plan.placement.gpus})
 
 
-def _more_tokens(plans: Sequence[EnginePlan], gpu: int, free: int) -> int:
-    token_bytes = sum(plan.token_bytes / len(plan.placement.gpus) for plan in plans if gpu in plan.placement.gpus)
-    return int(_spare_on_gpu(plans, gpu, free) / token_bytes)
-
-
 def _spare_on_gpu(plans: Sequence[EnginePlan], gpu: int, free: int, tight: bool = False) -> float:
     present = [plan for plan in plans if gpu in plan.placement.gpus]
     held = sum((plan.weight_bytes + plan.kv_bytes) / len(plan.placement.gpus) for plan in present)
+    further_logits = sum(max(0, (plan.checkpoint.vocab_size or 0) - _PASS_VOCABULARY) for plan in present)
+    held += further_logits * _LOGIT_BYTES
     for_passes = len(present) * _PASS_BYTES
     return free - held - for_passes / 2 if tight else _GPU_SHARE * free - held - for_passes

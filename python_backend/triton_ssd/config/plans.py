@@ -1,11 +1,11 @@
 """From settings to engine plans. `serve` and each model's process come to the same plans on their own."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 
 from triton_ssd.checkpoints.folder import USUAL_CONTEXT, Checkpoint
 from triton_ssd.checkpoints.hub import find_model
+from triton_ssd.config.division import resized
 from triton_ssd.config.memory import FreeMemory, fill_gpus
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.capacity import Capacity
@@ -17,7 +17,6 @@ from triton_ssd.sampling.settings import Acceptance
 
 _CPU_CHUNK, _GPU_CHUNK = 64, 512  # about where a larger pass stops being cheaper for each token
 _DRAFT_CHUNKS = 4  # The draft prefills faster than the target, so that it can also catch up.
-_LEAST_KV_TOKENS = 2
 
 
 def find_target(settings: Settings) -> Checkpoint:
@@ -51,15 +50,6 @@ def plan_models(settings: Settings, measure: FreeMemory | None = None) -> list[E
     if measure and settings.kv_memory is None and plans[0].placement.gpus:
         return fill_gpus(plans, measure)
     return [_beside(*plans), _beside(*reversed(plans))] if len(plans) > 1 else plans
-
-
-def resized(settings: Settings, plans: Sequence[EnginePlan], context: int) -> list[EnginePlan]:
-    """The same engines with that context, and with the KV memory divided between them."""
-    target, *drafts = (plan.with_capacity(context=context) for plan in plans)
-    draft_bytes = sum(draft.token_bytes for draft in drafts)
-    tokens, branch_tokens = _divide_kv(settings, context, target.token_bytes, draft_bytes)
-    drafts = [draft.with_capacity(kv_tokens=tokens + branch_tokens) for draft in drafts]
-    return [target.with_capacity(kv_tokens=tokens), *drafts]
 
 
 def _plan_engines(settings: Settings, context: int) -> list[EnginePlan]:
@@ -135,18 +125,3 @@ def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
         return plan
     own, others = (each.kv_bytes / len(each.placement.gpus) for each in (plan, other))
     return plan.with_capacity(memory_share=own / (own + others))
-
-
-def _divide_kv(settings: Settings, context: int, target_bytes: int, draft_bytes: int) -> tuple[int, int]:
-    """The tokens that both models hold, and the draft's further ones for branches: at most a quarter of the memory."""
-    branch_tokens = (settings.cache_capacity + 2 * settings.max_sequences) * (settings.lookahead_ceiling + 2)
-    if settings.kv_memory is None:
-        return context, branch_tokens
-    branch_tokens = min(branch_tokens, settings.kv_memory // 4 // max(1, draft_bytes))
-    tokens = (settings.kv_memory - branch_tokens * draft_bytes) // (target_bytes + draft_bytes)
-    if tokens < _LEAST_KV_TOKENS:
-        raise StartupError(
-            f"--kv-memory of {settings.kv_memory:d} bytes is too little: a token takes {target_bytes + draft_bytes}.",
-            "Give a size with its unit, such as 2GB, or leave --kv-memory out.",
-        )
-    return tokens, branch_tokens

@@ -1,14 +1,13 @@
 """What an engine is asked to hold, and the stores that this takes for a model. `native/layers.py` has the terms."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from triton_ssd.engines.native.sizes import StoreSizes
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.speculation.messages import MAX_LOOKAHEAD, sequence_places
 
-# A running sequence saves one state or window at its latest page, and a prompt saves about this many.
-_PROMPT_SAVES = 4
-_TOKENS_PER_SAVE = 8192  # A larger store keeps more prefixes, and each needs a point to resume from.
+_PROMPT_SNAPSHOTS = 4  # about as many as one prompt leaves
+_SNAPSHOT_SHARE = 0.25  # of what the tokens cost, on top: a larger store keeps more prefixes, which need snapshots
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,11 @@ class Capacity:
     branches: int = 8  # of all sequences together
     memory_share: float = 1.0  # of what the weights leave free on a GPU that both models use
     branch_tokens: int = 0  # of a draft's `kv_tokens`: those for its trees
-    recent_tokens: int | None = None  # the most places, where memory is short; None: as many as are of use
+    recent_tokens: int | None = None  # the most places, if one sequence has enough; None: as many as are of use
+
+    def larger_by(self, tokens: int) -> Self:
+        recent = None if self.recent_tokens is None else self.recent_tokens + tokens
+        return replace(self, kv_tokens=self.kv_tokens + tokens, recent_tokens=recent)
 
 
 class StoreCosts(NamedTuple):
@@ -40,20 +43,16 @@ class StoreCosts(NamedTuple):
         """Whether a sequence takes the same for each token, and nothing else."""
         return not (self.recent or self.state)
 
-    def sequence_places(self, lookahead: int) -> int:
-        """For the tokens within reach, the round before, which the next pass replays, and the round in that pass."""
-        return self.reach + 1 + 2 * (lookahead + 1)
-
     def sizes(self, capacity: Capacity) -> StoreSizes:
         if self.is_by_token:
             return StoreSizes(capacity.kv_tokens)
         all_prompts = capacity.sequences * min(capacity.context, capacity.kv_tokens)
         reserve = min(capacity.prefill_chunk or capacity.context, all_prompts)
-        saved = capacity.sequences + _PROMPT_SAVES + capacity.kv_tokens // _TOKENS_PER_SAVE
+        snapshots = self._snapshots(capacity)
         return StoreSizes(
             slots=capacity.kv_tokens + reserve,
-            recent=self._places(capacity, saved) + reserve if self.recent else 0,
-            states=capacity.sequences + saved if self.state else 0,
+            recent=self._places(capacity, snapshots) + reserve if self.recent else 0,
+            states=capacity.sequences + snapshots if self.state else 0,
             reserve=reserve,
             sequences=capacity.sequences if self.state else 0,
         )
@@ -62,12 +61,18 @@ class StoreCosts(NamedTuple):
         sizes = self.sizes(capacity)
         return sizes.slots * self.token + sizes.recent * self.recent + sizes.states * self.state
 
-    def _places(self, capacity: Capacity, saved: int) -> int:
+    def _snapshots(self, capacity: Capacity) -> int:
+        """A running sequence has one at its latest page. That takes a state, but hardly a place beside its own."""
+        spare_bytes = int(_SNAPSHOT_SHARE * capacity.kv_tokens * (self.token or self.recent))
+        of_prefixes = _PROMPT_SNAPSHOTS + spare_bytes // (self.state + self.reach * self.recent or 1)
+        return of_prefixes + (capacity.sequences if self.state else 0)
+
+    def _places(self, capacity: Capacity, snapshots: int) -> int:
         """They always hold one sequence, however long, that the slots hold."""
         if self.places_every_token or capacity.prefill_chunk is None:
             return capacity.kv_tokens
-        running = capacity.sequences * self.sequence_places(capacity.lookahead)
-        useful = running + max(capacity.branches, capacity.branch_tokens) + saved * self.reach
+        running = capacity.sequences * sequence_places(self.reach, capacity.lookahead)
+        useful = running + max(capacity.branches, capacity.branch_tokens) + snapshots * self.reach
         granted = min(useful, capacity.recent_tokens or useful)
-        least = self.sequence_places(MAX_LOOKAHEAD) + capacity.branch_tokens
+        least = sequence_places(self.reach, MAX_LOOKAHEAD) + capacity.branch_tokens
         return min(capacity.kv_tokens, max(granted, least))

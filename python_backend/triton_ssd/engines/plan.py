@@ -11,8 +11,8 @@ from triton_ssd.engines.capacity import Capacity, StoreCosts
 from triton_ssd.engines.choices import CAPABILITIES, Capabilities, Dtype, EngineName
 from triton_ssd.engines.devices import Placement
 from triton_ssd.engines.native.architecture import Architecture, count_weights
-from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, instruction_sets
-from triton_ssd.engines.native.layers import Attention, Mixer
+from triton_ssd.engines.native.costs import cpu_costs, gpu_costs
+from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.engines.transformers.costs import cache_costs, full_attention_costs
@@ -78,22 +78,9 @@ class EnginePlan:
     @property
     def _native_costs(self) -> StoreCosts:
         shape = Architecture.of(self.checkpoint.text_config, self.max_context)
-        mixers = [self._as_stored(layer.mixer) for layer in shape.layers]
-        stores = 2 if self.switch_length else 1  # one for each rotation
-        return StoreCosts(
-            token=stores * sum(mixer.footprint.token * size for mixer, size in mixers),
-            recent=stores * sum(mixer.footprint.recent * size for mixer, size in mixers),
-            reach=shape.footprint.reach,
-            state=stores * shape.footprint.state * 4,
-            places_every_token=bool(self.switch_length),
-        )
-
-    def _as_stored(self, mixer: Mixer) -> tuple[Mixer, int]:
-        """With the bytes of one value. A recurrence replays its inputs, so they stay in float32."""
-        if not isinstance(mixer, Attention):
-            return mixer, 4
-        padding = -mixer.head_size % HEAD_MULTIPLE if self.is_exact else 0
-        return replace(mixer, head_size=mixer.head_size + padding), self._kv_value_bytes
+        if self.placement.gpu is not None:
+            return gpu_costs(shape, self._kv_value_bytes)
+        return cpu_costs(shape, self._kv_value_bytes, rotations=2 if self.switch_length else 1)
 
     @property
     def _kv_value_bytes(self) -> int:
@@ -112,10 +99,11 @@ class EnginePlan:
         count = count_weights(config).total if is_counted else self.checkpoint.weight_bytes // self._stored_bytes
         if self.dtype not in _QUANTIZED:
             return int(count * self.bytes_per_weight)
-        embeddings = config["vocab_size"] * config["hidden_size"]  # They stay in 16 bits, also beside a tied head.
-        return int(
-            (count - embeddings * (not config.get("tie_word_embeddings"))) * self.bytes_per_weight + 2 * embeddings
-        )
+        shape = Architecture.of(config, self.max_context)
+        embeddings = shape.vocab_size * shape.hidden_size  # They stay in 16 bits, also beside a tied head.
+        layer_embeddings = shape.vocab_size * len(shape.layers) * shape.layer_input_size  # These take 8 bits.
+        matrices = count - layer_embeddings - (0 if shape.tied_embeddings else embeddings)
+        return int(matrices * self.bytes_per_weight + 2 * embeddings + layer_embeddings)
 
     @property
     def is_unpacked(self) -> bool:
