@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from tests.support.adapters import write_adapter
-from tests.support.models import amend
+from tests.support.models import amend, needs_transformers_5
+from tests.support.shapes import GEMMA_31B, GRANITE_3B, QWEN_0_8B, QWEN_2B, QWEN_27B
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config import drafts, memory
 from triton_ssd.config.drafts import family_draft, with_draft, with_draft_elsewhere
@@ -36,6 +37,28 @@ EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size"
 def test_a_family_is_known_by_its_config(tmp_path, sizes, more, chats, draft):
     (tmp_path / "config.json").write_text(json.dumps(dict(zip(KEYS, sizes, strict=True)) | more))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "x" * chats}))
+    assert family_draft(Checkpoint("folder", tmp_path)) == draft
+
+
+@needs_transformers_5
+@pytest.mark.parametrize(
+    ("config", "draft"),
+    [
+        (QWEN_27B, "Qwen/Qwen3.5-0.8B"),
+        ({"model_type": "qwen3_5_moe"}, "Qwen/Qwen3.5-0.8B"),  # The defaults are those of the 35B.
+        (QWEN_2B, "ngram"),
+        (QWEN_0_8B, "ngram"),
+        ({"model_type": "qwen3_next"}, "Qwen/Qwen3-0.6B"),
+        (GRANITE_3B, "ibm-granite/granite-4.0-350m-base"),
+        (GRANITE_3B | {"layer_types": ["mamba"] * 39 + ["attention"]}, "ngram"),
+        (GEMMA_31B, "ngram"),
+        ({"model_type": "smollm3"}, "ngram"),
+        ({"model_type": "gpt_oss"}, "ngram"),
+        ({"model_type": "ministral3"}, "ngram"),
+    ],
+)
+def test_a_newer_family_gets_a_draft_only_where_one_is_open_and_much_smaller(tmp_path, config, draft):
+    (tmp_path / "config.json").write_text(json.dumps(config))
     assert family_draft(Checkpoint("folder", tmp_path)) == draft
 
 
@@ -88,6 +111,14 @@ def test_a_draft_that_cannot_be_had_gives_way_to_ngram_and_says_why(
     assert (settings.draft_model, len(plans), lines[0][1]) == (None, 1, logging.WARNING)
     assert f"Using ngram in the place of the draft {draft}. " in lines[0][0]
     assert cause in lines[0][0]
+
+
+def test_a_draft_that_the_kv_memory_has_no_room_for_gives_way_too(lineage, tiny):
+    lineage("open/target")
+    settings, lines = Settings.parse({"target": str(tiny())}), []
+    settings = Settings.parse({"target": str(tiny()), "kv_memory": 3 * plan_target(settings).token_bytes})
+    assert with_draft(settings, lambda line, _: lines.append(line)).draft == "ngram"
+    assert "--kv-memory of" in lines[0]
 
 
 def test_an_export_needs_no_target_on_this_machine():

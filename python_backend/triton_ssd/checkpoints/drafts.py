@@ -11,6 +11,8 @@ _DRAFTS = {
     r"Qwen/Qwen2\.5-(3|7|14|32|72)B(?P<tuned>-Instruct)?": r"Qwen/Qwen2.5-0.5B\g<tuned>",
     r"Qwen/Qwen2\.5-Coder-(3|7|14|32)B(?P<tuned>-Instruct)?": r"Qwen/Qwen2.5-Coder-0.5B\g<tuned>",
     r"Qwen/Qwen3-(4|8|14|32)B": "Qwen/Qwen3-0.6B",
+    r"Qwen/Qwen3-Next-80B-A3B-(Instruct|Thinking)": "Qwen/Qwen3-0.6B",
+    r"Qwen/Qwen3\.[568]-(4B|9B|27B|35B-A3B|122B-A10B|397B-A17B)(?P<base>-Base)?": r"Qwen/Qwen3.5-0.8B\g<base>",
     r"(openai-community/)?gpt2(-medium|-large|-xl)?": "distilbert/distilgpt2",
 }
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from triton_ssd.checkpoints.config import has_recurrent_layers
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
-from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.checkpoints.folder import USUAL_CONTEXT, Checkpoint
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.context import choose_context
+from triton_ssd.config.division import TooLittleKvMemoryError
 from triton_ssd.config.dtypes import choose_dtypes
 from triton_ssd.config.memory import check_memory
 from triton_ssd.config.plans import find_draft, find_target, plan_models
@@ -52,6 +54,8 @@ class _Lineage(NamedTuple):
     draft: str
     tuned: str  # the ending of the draft's name, for a target that has a chat template
     draft_weights: float
+    is_recurrent: bool = False  # whether the target has such layers
+    untuned: str = ""  # that ending for any other target
 
 
 _LINEAGES = (
@@ -59,6 +63,10 @@ _LINEAGES = (
     _Lineage(("llama",), 128256, "meta-llama/Llama-3.2-1B", "-Instruct", 1236e6),
     _Lineage(("qwen2",), 151936, "Qwen/Qwen2.5-0.5B", "-Instruct", 494e6),
     _Lineage(("qwen3", "qwen3_moe"), 151936, "Qwen/Qwen3-0.6B", "", 596e6),
+    _Lineage(("qwen3_next",), 151936, "Qwen/Qwen3-0.6B", "", 596e6, is_recurrent=True),
+    # Qwen3.5-2B has 2.5 times the weights of this draft, and stays just below the least ratio.
+    _Lineage(("qwen3_5_text", "qwen3_5_moe_text"), 248320, "Qwen/Qwen3.5-0.8B", "", 753e6, is_recurrent=True),
+    _Lineage(("granitemoehybrid", "granite"), 100352, "ibm-granite/granite-4.0-350m", "", 352e6, untuned="-base"),
     _Lineage(("gemma3_text",), 262144, "google/gemma-3-270m", "-it", 268e6),
 )
 
@@ -71,9 +79,10 @@ def family_draft(target: Checkpoint) -> str:
     config = target.text_config
     for each in _LINEAGES:
         related = config.get("model_type") in each.model_types and target.is_known_to_transformers
+        related = related and has_recurrent_layers(config) == each.is_recurrent
         if related and abs(config["vocab_size"] - each.vocab_size) <= _VOCABULARY_SLACK:
             is_larger = count_weights(config).active >= _LEAST_RATIO * each.draft_weights
-            return each.draft + (each.tuned if _chats(target) else "") if is_larger else NGRAM
+            return each.draft + (each.tuned if _chats(target) else each.untuned) if is_larger else NGRAM
     return NGRAM
 
 
@@ -114,9 +123,10 @@ def _obstacle(paired: Settings, report: Report, weights: bool) -> StartupError |
         check_pair(paired)
     except StartupError as error:
         return error
-    alone, _ = choose_dtypes(paired.model_copy(update={"draft": NGRAM}))  # No default draft costs the target float32.
-    paired, _ = choose_dtypes(paired.model_copy(update={"dtype": alone.dtype}))
-    plans = plan_models(paired)
+    try:
+        plans = plan_models(paired := _with_usual_context(paired))
+    except TooLittleKvMemoryError as error:
+        return error
     try:
         check_memory(paired, plans)
         if weights:
@@ -124,6 +134,13 @@ def _obstacle(paired: Settings, report: Report, weights: bool) -> StartupError |
     except StartupError as error:
         return error
     return None
+
+
+def _with_usual_context(paired: Settings) -> Settings:
+    """With fewer sequences than the settings ask for, if only that makes room for it."""
+    alone, _ = choose_dtypes(paired.model_copy(update={"draft": NGRAM}))  # No default draft costs the target float32.
+    paired, _ = choose_dtypes(paired.model_copy(update={"dtype": alone.dtype}))
+    return choose_context(paired.model_copy(update={"max_context": paired.max_context or USUAL_CONTEXT}))[0]
 
 
 def _chats(target: Checkpoint) -> bool:
