@@ -27,6 +27,8 @@ SHAPES = {
     "small gemma": {"model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 512},
     "mistral": MISTRAL_7B,
     "full": MISTRAL_7B | {"sliding_window": None},
+    "layer embeddings": {"model_type": "gemma4_text"},
+    "mxfp4": {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
     "small full": MISTRAL_7B | {"sliding_window": None, "num_hidden_layers": 3},
 }
 targets = st.sampled_from(["qwen", "gemma", "mistral", "full"])
@@ -64,6 +66,19 @@ def places(plan):
 )
 def test_what_a_token_a_place_and_a_state_cost(start, target, costs):
     assert start(target)[0][0].store_costs[:4] == costs
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "size"),
+    [
+        ("qwen", "int8", 28.2),  # The text's 26.9 billion weights, with embeddings of 16 bits, and no tower.
+        ("layer embeddings", "int8", 6.3),
+        ("layer embeddings", "int4", 4.9),  # Its 2 billion embeddings for the layers keep 8 bits.
+        ("mxfp4", "int8", 117.4),  # Its files have 4 bits for most weights.
+    ],
+)
+def test_what_the_weights_take_once_they_are_loaded(start, target, dtype, size):
+    assert start(target, dtype=dtype)[0][0].weight_bytes / GB == pytest.approx(size, abs=0.05)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

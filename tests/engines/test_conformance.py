@@ -45,6 +45,7 @@ ENGINES = [
     pytest.param(("qwen3", "trtllm-public", "auto"), id="trtllm-stand-in-public-api"),
     pytest.param(("qwen3", "cuda", "float32"), id="native-cuda", marks=pytest.mark.gpu),
     pytest.param(("mistral", "cuda", "float32"), id="native-cuda-sliding-window", marks=pytest.mark.gpu),
+    pytest.param(("qwen3.5", "cuda", "float32"), id="native-cuda-recurrent", marks=pytest.mark.gpu),
 ]
 PROMPT = tuple(range(10, 31))
 K = 4
