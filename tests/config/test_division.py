@@ -89,7 +89,7 @@ def test_any_division_keeps_to_the_size_and_the_draft_holds_what_the_target_admi
     try:
         plans, _ = start(target, draft, kv_memory=size, max_sequences=sequences, max_context=context)
     except StartupError as refusal:
-        assert int(re.search(r"takes ([\d,]+)", refusal.cause)[1].replace(",", "")) > size  # noqa: PT017
+        assert int(re.search(r"takes ([\d,]+)", refusal.cause)[1].replace(",", "")) > size
         return
     assert sum(plan.kv_bytes for plan in plans) <= size
     admitted = plans[0].store_sizes.sequences or sequences

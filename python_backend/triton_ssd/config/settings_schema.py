@@ -87,7 +87,7 @@ class Everyday(Section):
     kv_memory: Size | None = setting(
         ENGINES,
         None,
-        "For the KV of both models together, such as `4GB` or `512MiB`. Running requests share it, and "
+        "For the KV and the recurrent states of both models, such as `4GB` or `512MiB`. Running requests share it, and "
         "what they leave keeps prefixes for later ones. Left out: on a GPU most of the free memory, and on a CPU "
         "`max-context` tokens, or without that up to two of the model's contexts.",
     )
