@@ -1,5 +1,5 @@
 # In this folder: docker compose --profile gpu --profile monitoring up --build
-# Choose one of the profiles gpu and cpu. ../docs/deployment.md lists the variables.
+# Choose one of the profiles gpu, cuda and cpu. ../docs/deployment.md lists the variables.
 name: triton-ssd
 
 x-server: &server
@@ -23,7 +23,7 @@ x-server: &server
     start_period: 2h # The first start downloads the models.
 
 services:
-  gpu:
+  gpu: &gpu
     <<: *server
     profiles: [gpu]
     image: triton-ssd:gpu
@@ -39,6 +39,13 @@ services:
           devices:
             # The settings file says which GPU runs what. To hide the others, replace count by device_ids: ["2", "3"].
             - {driver: nvidia, count: all, capabilities: [gpu]}
+
+  cuda:
+    <<: *gpu
+    profiles: [cuda]
+    image: triton-ssd:cuda
+    platform: linux/amd64
+    build: {context: .., dockerfile: docker/cuda.Dockerfile}
 
   cpu:
     <<: *server

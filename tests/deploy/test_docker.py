@@ -26,6 +26,7 @@ from triton_ssd.serve.ports import PORTS
 GPUS = {  # of the target and of the draft
     "llama-70b.toml": ((0, 1, 2, 3), (4,)),
     "qwen3-32b.toml": ((0, 1), (2,)),
+    "qwen3.5-27b.toml": ((0,), (1,)),
     "two-gpus.toml": ((0,), (1,)),
     "one-gpu.toml": ((0,), (0,)),
     "cpu.toml": ((), ()),
@@ -47,7 +48,7 @@ def mounts(service):
 
 
 def test_every_settings_file_is_tested_and_in_the_manual():
-    listed = re.findall(r"^\| `([\w-]+\.toml)`", (ROOT / "docs" / "deployment.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `([\w.-]+\.toml)`", (ROOT / "docs" / "deployment.md").read_text(), re.MULTILINE)
     assert {file.name for file in (DOCKER / "settings").iterdir()} == set(GPUS) == set(listed)
 
 
@@ -75,7 +76,7 @@ def test_a_settings_file_puts_a_known_pair_on_its_gpus(name, gpus):
     assert settings.draft == default_draft(settings.target)
 
 
-@pytest.mark.parametrize("image", ["gpu", "cpu"])
+@pytest.mark.parametrize("image", ["gpu", "cuda", "cpu"])
 def test_an_image_serves_on_its_exposed_ports_as_an_ordinary_user(image):
     assert instruction(image, "USER") == "1000:1000"
     assert json.loads(instruction(image, "ENTRYPOINT"))[-1] == "triton-ssd"
@@ -115,7 +116,7 @@ def test_installing_beside_trtllm_holds_what_is_there_and_brings_no_torch_or_ser
 
 @needs("hadolint")
 def test_hadolint_passes():
-    assert output("hadolint", DOCKER / "gpu.Dockerfile", DOCKER / "cpu.Dockerfile") == ""
+    assert output("hadolint", *DOCKER.glob("*.Dockerfile")) == ""
 
 
 @needs("docker-compose")
@@ -124,6 +125,7 @@ def test_hadolint_passes():
     [
         ("gpu", {}, "two-gpus.toml"),
         ("gpu", {"SSD_SETTINGS": "llama-70b.toml"}, "llama-70b.toml"),
+        ("cuda", {"SSD_SETTINGS": "qwen3.5-27b.toml"}, "qwen3.5-27b.toml"),
         ("cpu", {}, "cpu.toml"),
     ],
 )
@@ -136,7 +138,7 @@ def test_compose_starts_one_server_on_loopback_and_lets_it_drain(profile, variab
     assert published == [("127.0.0.1", getattr(settings, port)) for port in PORTS]
     grace = int(server["stop_grace_period"].removesuffix("s"))
     assert grace >= settings.drain_delay + settings.drain_timeout + STOP_SECONDS
-    assert ("deploy" in server) == (profile == "gpu")
+    assert ("deploy" in server) == (profile != "cpu")
 
 
 @needs("docker-compose")
