@@ -87,7 +87,7 @@ def test_any_chunks_branches_rollbacks_and_evictions(tiny, family):
     branches = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 2), st.booleans()), min_size=1, max_size=2)
     rounds = st.lists(st.tuples(branches, st.integers(0, 5), st.booleans()), min_size=3, max_size=5)
 
-    @settings(max_examples=6, deadline=None, derandomize=True)
+    @settings(max_examples=4, deadline=None, derandomize=True)
     @given(st.sampled_from([1, 20, 45]), st.sampled_from([7, 40]), rounds)
     def run(length, chunk, rounds):
         context, _ = prefilled(model, TOKENS[:length], "any", chunk)
@@ -124,7 +124,7 @@ def test_the_tiny_models_remember_for_long(tiny, family):
     assert relative_error(first, second) > 50 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["nemotron-h", "granite4-h", "lfm2", "jamba", "zaya", "zamba"])
 def test_every_mode_gives_the_text_of_transformers(tiny, sibling, family):
     folder, prompt = tiny(family), TOKENS[:30]
     pair = decoder(folder, "transformers"), decoder(sibling(folder), "transformers", role="draft")

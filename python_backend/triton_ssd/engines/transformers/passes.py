@@ -53,8 +53,8 @@ class Passes:
         ends = [start]
         for stop in sorted({stop for stop in (*stops, end) if start < stop <= end}):
             while ends[-1] < stop:
-                is_limited = self.method.widest and ends[-1]
-                ends.append(min(stop, ends[-1] + self.method.widest) if is_limited else stop)
+                widest = self.method.widest if ends[-1] else None  # An empty cache has no state to lose.
+                ends.append(min(stop, ends[-1] + widest) if widest else stop)
         return list(pairwise(ends))
 
     def recorded_rows(self, start: int, rows: int, undoable: int) -> int:

@@ -62,7 +62,9 @@ def _fault(passes: Passes, expected: Logits, allowed: float) -> str:
     if undoes and not _has_recorded(cache, _REJECTED):
         return "it does not record its past states"
     longer_kv, longer = take_apart(cache, end, _ACCEPTED, end)
-    third = _run(passes, longer.resume(longer_kv, _ACCEPTED), _ACCEPTED, _TEXT[_ACCEPTED:])
+    cache, round_ = longer.resume(longer_kv, _ACCEPTED), _TEXT[_ACCEPTED + 1 :]
+    single = _run(passes, cache, _ACCEPTED, [_TEXT[_ACCEPTED]])  # A lone token and a round each take their own code.
+    third = np.concatenate([single, _run(passes, cache, _ACCEPTED + 1, round_, undoable=len(round_) - 1)])
 
     _run(passes, passes.new_cache(), 0, _OTHER_TEXT)
     if _differ(model, go_on(prefix.resume(kv, _PREFIX))[0], second[0]):

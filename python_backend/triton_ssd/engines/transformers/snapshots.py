@@ -66,7 +66,7 @@ def take_apart(cache: Any, length: int, first: int, last: int) -> tuple[Kv, Snap
     """Uses up a cache of `length` tokens. One that holds only full attention can go back to any length."""
     layers = {}
     for index, layer in enumerate(cache.layers):
-        if isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None:
+        if _is_full_attention(layer):
             layers[index] = (keys, values) = (layer.keys, layer.values)
             layer.keys, layer.values = _HOLLOW.expand(keys.shape), _HOLLOW.expand(values.shape)
     kv = Kv(layers, _size(tensor for pair in layers.values() for tensor in pair))
@@ -82,6 +82,11 @@ def changed(cache: Any, change: Change) -> Any:
     for layer in cache.layers:
         vars(layer).update({name: _mapped(name, value, change) for name, value in vars(layer).items()})
     return cache
+
+
+def _is_full_attention(layer: Any) -> bool:
+    """And in use: a layer that reads another's KV may have an empty one of its own."""
+    return isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None
 
 
 def _mapped(name: str, value: Any, change: Change) -> Any:
