@@ -4,7 +4,7 @@ The members of a bundle share a range of positions. Past a sliding window each h
 and in a tree or a prompt each has a few after it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from triton_ssd.engines.native.cpu.vectors import WIDTH, splat, store
 
 _SMALLEST_BUNDLE = 3  # Two queries run as fast apart.
 _TASKS_PER_THREAD = 4
+_ONE: Any = np.float32(1)  # For a 1.0, Numba would compile `mix_values` once more.
 
 
 class Bundles(NamedTuple):
@@ -73,7 +74,7 @@ def attend_rows(
                 score_keys(bundle[member], keys, values, own[high:end], weights[high:])
                 sink = heads.sinks[group * per_row + (first + member) % per_row]
                 weights[-1] = 1 / exponentiate(weights[start:], end - start, sink)
-                mix_values(weights[start:], values, own[start:low], sums[member], np.float32(1), sums[member])
+                mix_values(weights[start:], values, own[start:low], sums[member], _ONE, sums[member])
             mix_values_together(scores, low, values, shared, sums)
             for member in range(count):
                 path, _, end = _visible(rows, live, (first + member) // per_row, window)

@@ -7,6 +7,7 @@ chose once, and no other. A place depends on the other rows, but what is compute
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
 from triton_ssd.engines.native.cpu.matrix import EXPERT, FIRST_ROW, ROWS
@@ -29,7 +30,7 @@ class Routing(NamedTuple):
     scores: Floats  # [live row, padded expert]
     experts: Ints  # [live row, choice]
     shares: Floats  # [live row, choice]
-    places: Ints  # [live row, choice]
+    places: NDArray[np.int64]  # [live row, choice]
     groups: Ints  # for `project`: one for each chosen expert, and then empty ones
     counts: Ints  # [expert]: scratch
 
@@ -40,7 +41,7 @@ def new_routing(rows: int, experts: int, choices: int) -> Routing:
         scores=zeros((rows, round_up(experts, WIDTH)), np.float32),
         experts=zeros((rows, choices), np.int32),
         shares=np.ones((rows, choices), np.float32),
-        places=np.arange(rows * choices, dtype=np.int32).reshape(rows, choices),
+        places=np.arange(rows * choices, dtype=np.int64).reshape(rows, choices),
         groups=zeros((experts, 3), np.int32),
         counts=zeros((experts,), np.int32),
     )

@@ -35,7 +35,7 @@ class KvCache(NamedTuple):
     slides: bool  # If so, a token's *entry* is its place, and otherwise its slot.
     window: int
     angles: Floats  # [position, cos or sin, pair]
-    query_scales: Floats  # [position]
+    query_scales: Floats  # [position], or empty
 
 
 @kernel
@@ -43,7 +43,8 @@ def split_queries(
     heads: Heads, cache: KvCache, position: int, projected: Floats, queries: Floats, index: int, head: Floats
 ) -> None:
     """Norm, turn and scale the queries of the live row with this index. `head` is scratch."""
-    per_row, scale = heads.queries // heads.groups, splat(heads.scale * cache.query_scales[position])
+    per_row = heads.queries // heads.groups
+    scale = splat(heads.scale * cache.query_scales[position] if len(cache.query_scales) else heads.scale)
     for number in range(heads.queries):
         _norm_head(heads, projected, number * heads.size, heads.query_norm, head)
         _turn(head, cache.angles[position])

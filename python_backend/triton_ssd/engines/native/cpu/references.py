@@ -51,7 +51,8 @@ class _Reference:
         return block.ctypes.data
 
     def _append(self, record: Any, words: list[int]) -> None:
-        for value, is_float in zip(record, _float_members(type(record)), strict=True):
+        record_class: Any = type(record)
+        for value, is_float in zip(record, _float_members(record_class), strict=True):
             if isinstance(value, np.ndarray):
                 words += value.ctypes.data, *value.shape
             elif isinstance(value, tuple):

@@ -102,9 +102,8 @@ def new_kv_cache(
     entries = 0 if mixer.kv_layer is not None else sizes.recent if slides else sizes.slots
     keys, values = zeros((2, mixer.kv_heads, entries, round_up(mixer.head_size, HEAD_MULTIPLE)), kv, sparse=True)
     angles, query_scales = table or (torch.empty(max_context, 2, 0), None)
-    if query_scales is None:
-        query_scales = torch.ones(1).expand(max_context)
-    return KvCache(keys, values, slides, mixer.window or max_context, as_floats(angles), as_floats(query_scales))
+    scales = empty(1) if query_scales is None else as_floats(query_scales)
+    return KvCache(keys, values, slides, mixer.window or max_context, as_floats(angles), scales)
 
 
 def no_kv_cache(kv: DTypeLike) -> KvCache:

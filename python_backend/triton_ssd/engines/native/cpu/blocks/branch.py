@@ -117,7 +117,7 @@ def _feed_experts(instructions: InstructionSet, worker: Worker, stream: Stream, 
     places = block.buffers.routing.places
     while take_task(worker, rows * places.shape[1]):
         row, choice = divmod(current_task(worker), places.shape[1])
-        feed(instructions, worker.thread, stream, block.gate_up, stream.normed[row], np.int64(places[row, choice]))
+        feed(instructions, worker.thread, stream, block.gate_up, stream.normed[row], places[row, choice])
 
 
 @kernel
@@ -128,7 +128,7 @@ def _activate_choices(
     routing, neurons = block.buffers.routing, stream.scratch[worker.thread][: block.down.inputs]
     while take_task(worker, rows * routing.experts.shape[1]):
         row, choice = divmod(current_task(worker), routing.experts.shape[1])
-        expert, place = routing.experts[row, choice], np.int64(routing.places[row, choice])
+        expert, place = routing.experts[row, choice], routing.places[row, choice]
         gate_up, outlying = block.buffers.projected[place], block.buffers.outlying[row, choice]
         for index in range(0, len(neurons), WIDTH):
             store(neurons, index, activate(block.activation, load(gate_up, index), load(gate_up, len(neurons) + index)))
