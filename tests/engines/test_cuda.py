@@ -353,9 +353,10 @@ def test_long_and_short_prefixes_share_a_pass(tiny, heads, kv_heads, size):
 
 
 @gpu
-def test_a_call_lets_the_device_run_dry_only_at_its_end(tiny):
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
+def test_a_call_lets_the_device_run_dry_only_at_its_end(tiny, family):
     sampling = Sampling(1.0, top_p=0.9, processors=PROCESSORS, logprobs=2)
-    target, draft = LocalTarget(cuda(tiny())), LocalDraft(cuda(tiny(), role="draft"))
+    target, draft = LocalTarget(cuda(tiny(family))), LocalDraft(cuda(tiny(family), role="draft"))
     growth = chains({"a": [(token,) for token in range(24)]}, 6)
     for engine, own, call in (
         (target, sampling, lambda: target.verify({"a": ((1, 2, 3), (1, 4))})),

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.gpu import HAS_GPU
 from tests.support.graph_decoders import graph_decoder, read_model, with_buckets
 from tests.support.models import (
     CONTEXT,
@@ -19,8 +20,10 @@ from tests.support.models import (
     oracle_logits,
     relative_error,
     write_model,
+    write_sibling,
 )
 from tests.support.pipeline import plan
+from tests.support.simulation import forking
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.local import LocalDraft
 from triton_ssd.engines.native.cuda.mixer import Resources
@@ -29,6 +32,7 @@ from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node
 from triton_ssd.speculation.scoring import Calibration, geometric
 
@@ -156,6 +160,20 @@ def test_the_device_grows_from_the_state_and_the_places_of_nodes_that_the_host_h
     assert draft.usage().in_use == draft.usage().recent_in_use == 0
 
 
+@(gpu if HAS_GPU else pytest.mark.exhaustive)
+def test_a_pair_gives_the_text_of_transformers_with_a_draft_that_is_often_wrong(forgetful, tmp_path):
+    length, modes = (60, Mode) if HAS_GPU else (16, [Mode.SSD])
+    folders = forgetful, write_sibling(forgetful, tmp_path, noise=0.05)
+    target, draft = (with_buckets(folder, (1, 2, 4, 8), slots=512) for folder in folders)
+    pipeline = forking(target, draft, cache_capacity=24 if HAS_GPU else 2, lookahead=2)
+    pipeline.step_seconds = 0.3
+    for mode in modes:
+        answer = pipeline.generate(TOKENS[:3], length, mode=mode)
+        picks = oracle_logits(forgetful, TOKENS[:3] + answer.tokens).argmax(-1)
+        assert answer.tokens == tuple(picks[2 : 2 + length])
+    assert 0 < answer.stats.accepted < answer.stats.drafted
+
+
 def test_float16_holds_inputs_whose_convolution_and_state_would_overflow_it(qwen, tmp_path):
     def enlarge(tensors):
         tensors["model.layers.0.linear_attn.in_proj_qkv.weight"] *= 1000
@@ -165,7 +183,7 @@ def test_float16_holds_inputs_whose_convolution_and_state_would_overflow_it(qwen
     shape, tensors = read_model(folder)
     model = graph_decoder(shape, tensors, (4,), dtype=torch.float16)
     with pytest.MonkeyPatch.context() as patch:
-        if not torch.cuda.is_available():  # A CPU has no product of float16 into float32.
+        if not HAS_GPU:  # A CPU has no product of float16 into float32.
             patch.setattr(torch, "mm", lambda left, right, out_dtype, out: out.copy_(left.float() @ right.float()))
         check(folder, model, Query(model.open(TOKENS[:3]), (1,), 4), tolerance=0.01)
 

@@ -66,6 +66,7 @@ class AttentionMixer:
         loader, grid = resources.loader, resources.grid
         self._sizes, self._workers, self._epsilon = sizes, grid.workers, resources.epsilon
         self._into = loader.linear(*filter(None, (tensors.query, tensors.key, tensors.value, tensors.gate)))
+        self._gated = tensors.gate is not None
         norms = [gains for gains in (tensors.query_norm, tensors.key_norm) if gains is not None]
         self._norms = loader.floats(torch.stack(norms)) if norms else None
         self._angles, self._query_scales = (
@@ -107,7 +108,7 @@ class AttentionMixer:
         heads = qkv.shape[1], sizes.heads, sizes.kv_heads, sizes.head_size, columns
         warps = triton.cdiv(columns, _WARP_COLUMNS)
         _attend_prefixes[workers, sizes.kv_heads](*common, *heads, tile, keys, num_warps=4 * warps, num_stages=2)
-        constants = *heads, sizes.gated, workers, _SUFFIX_BLOCK
+        constants = *heads, self._gated, workers, _SUFFIX_BLOCK
         _attend_suffixes[len(qkv), sizes.heads](*common, out, *constants, num_warps=warps)
         return out
 

@@ -35,6 +35,16 @@ class Stage:
         self._graphs[bisect_left(self._buckets, rows)]()
 
 
+def _check_implemented(shape: Architecture, tensors: ModelTensors) -> None:
+    """Each layer checks its own parts."""
+    sizes = "vocab_size", "hidden_size", "max_context", "layers", "layer_input_size"
+    arithmetic = "norm_epsilon", "embedding_scale", "logit_scale", "logit_cap", "activation"
+    check_implemented(shape, *sizes, *arithmetic, "tied_embeddings", "config")
+    check_implemented(tensors, "embeddings", "layers", "final_norm", "head")
+    if shape.logit_cap is not None:
+        raise unimplemented("cap on the logits")
+
+
 class GraphModel:
     """`body` takes the plan to `states`, and `head` takes those to `logits`. Use it on its active queue."""
 
@@ -48,9 +58,7 @@ class GraphModel:
         queue: Queue,
         buckets: Sequence[int],
     ) -> None:
-        check_implemented(tensors, "embeddings", "layers", "final_norm", "head")
-        if shape.logit_cap is not None:
-            raise unimplemented("cap on the logits")
+        _check_implemented(shape, tensors)
         self._shape, self._queue, self.max_rows = shape, queue, buckets[-1]
         self._grid = choose_grid(shape.layers, dtype, self.max_rows, queue.processors)
         loader = Loader(queue.device, dtype)
