@@ -5,12 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_the_whole_server_passes_on_random_weights():
-    command = [Path(__file__).parents[2] / "scripts" / "gpu-check", "server", "cpu"]
+
+@pytest.mark.parametrize(
+    "layers", ["full", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("sliding", "recurrent"))]
+)
+def test_the_whole_server_passes_on_random_weights(layers):
+    command = [Path(__file__).parents[2] / "scripts" / "gpu-check", "server", "cpu", "--layers", layers]
     done = subprocess.run(
         command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True, timeout=280
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok   a draft that is killed meanwhile: the same text" in done.stdout
-    assert sum(line.startswith("ok ") for line in done.stdout.splitlines()) == 20
+    assert sum(line.startswith("ok ") for line in done.stdout.splitlines()) == 21

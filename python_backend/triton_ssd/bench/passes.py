@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.decoder import GraphDecoder
 from triton_ssd.engines.native.cuda.queue import Queue
-from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.engines.native.tensors import arrange_tensors
+from triton_ssd.engines.native.decoder import new_pool
+from triton_ssd.engines.native.reader import arrange_tensors
+from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import MAX_DEPTH, Bounds, Budget, Frontier, Growth, Node, Tokens, leaves
 from triton_ssd.speculation.scoring import Calibration, geometric
@@ -29,6 +30,27 @@ from triton_ssd.speculation.scoring import Calibration, geometric
 _LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 _SMALL = {**_LLAMA_3, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}  # Llama-3.2-1B
 _LARGE = {**_LLAMA_3, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}  # Llama-3.1-8B
+_QWEN_3_5 = {"vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16, "max_position_embeddings": 2048}
+_SMALL_HYBRID = {  # Qwen3.5-0.8B
+    **_QWEN_3_5,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+}
+_LARGE_HYBRID = {  # 8 of the 64 layers of Qwen3.5-27B, so that they fit beside their reference in float32
+    **_QWEN_3_5,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+}
+_HYBRID_TYPE, _STATES = "qwen3_5_text", 8
+_TREE = (6, 5, 4, 3, 1)  # the lengths of the paths, which with their root are 20 rows
 _CONTEXTS = (512, 4096)
 _SAMPLINGS = {"greedy": Sampling(), "temperature": Sampling(1.0), "top-p": Sampling(1.0, top_p=0.9)}
 _BRANCHES, _LOOKAHEAD = 24, 7
@@ -41,8 +63,8 @@ Work = Callable[[], object]
 class _Model:
     """The same weights in Transformers and in the native engine."""
 
-    def __init__(self, sizes: dict[str, Any], device: torch.device) -> None:
-        config = LlamaConfig(**sizes)
+    def __init__(self, sizes: dict[str, Any], device: torch.device, model_type: str = "llama") -> None:
+        config = AutoConfig.for_model(model_type, **sizes)
         with device:
             self.reference: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         stored = self.reference.state_dict()
@@ -50,7 +72,9 @@ class _Model:
         shape = Architecture.of(config.to_dict(), config.max_position_embeddings)
         torch.cuda.synchronize()  # The engine copies the weights on a stream of its own.
         tensors = arrange_tensors("random", stored, shape)
-        self.decoder = GraphDecoder(shape, tensors, SlotPool(2 * shape.max_context), 2, torch.bfloat16, Queue(device))
+        slots, footprint = 2 * shape.max_context, shape.footprint
+        stores = StoreSizes(slots, slots, _STATES) if footprint.state else StoreSizes(slots)
+        self.decoder = GraphDecoder(shape, tensors, new_pool(footprint, stores), 2, torch.bfloat16, Queue(device))
 
     def distances(self) -> tuple[float, float]:
         """Of the engine's logits, and of Transformers' own in bfloat16, from those in float32. Ends the reference."""
@@ -104,10 +128,11 @@ def _drafting(model: _Model, context: int, sampling: Sampling, branches: int) ->
 
 
 @contextmanager
-def _verifying(model: _Model, context: int, sampling: Sampling, rows: int) -> Iterator[Work]:
+def _verifying(model: _Model, context: int, sampling: Sampling, *lengths: int) -> Iterator[Work]:
+    """A proposal has a path of each length."""
     target = LocalTarget(model.decoder)
     target.open("", _tokens(context), sampling, model.decoder.max_context)
-    yield lambda: target.verify({"": leaves([_tokens(rows - 1)])})
+    yield lambda: target.verify({"": leaves(map(_tokens, lengths))})
     target.shutdown()
 
 
@@ -149,11 +174,40 @@ def _target_lines(model: _Model) -> Iterator[str]:
         reference = _milliseconds(_reference_step(model, context, 1, rows))
         yield f"8B pass, {rows} rows, {context} tokens, transformers, greedy: {reference:.2f} ms"
         for name, sampling in _SAMPLINGS.items():
-            taken = _time(_verifying(model, context, sampling, rows))
+            taken = _time(_verifying(model, context, sampling, rows - 1))
             yield f"8B pass, {rows} rows, {context} tokens, {name}: {taken:.2f} ms, {taken / floor:.2f} reads"
     for rows in (1, 32, 512):
-        taken = _time(_verifying(model, _CONTEXTS[0], Sampling(), rows))
+        taken = _time(_verifying(model, _CONTEXTS[0], Sampling(), rows - 1))
         yield f"8B pass, {rows} rows, {_CONTEXTS[0]} tokens, greedy: {taken:.2f} ms"
+
+
+def _prefill_milliseconds(model: _Model, length: int) -> float:
+    def work() -> None:
+        context = model.decoder.open(_tokens(length))
+        model.decoder.logits([Query(context, ())])
+        context.close()
+
+    return _milliseconds(work)
+
+
+def _hybrid_lines(device: torch.device) -> Iterator[str]:
+    context = _CONTEXTS[0]
+    small = _Model(_SMALL_HYBRID, device, _HYBRID_TYPE)
+    for branches in (1, _BRANCHES):
+        step = _time(_drafting(small, context, Sampling(), branches)) / (_LOOKAHEAD + 1)
+        yield f"hybrid 0.8B step, {branches} branches, {context} tokens, greedy: {step:.2f} ms"
+    yield _distance_line("hybrid 0.8B", small)
+    large, name = _Model(_LARGE_HYBRID, device, _HYBRID_TYPE), "8 layers of hybrid 27B"
+    yield f"{name}, {large.bytes_read / 1e9:.1f} GB, read once: {_read_milliseconds(large.bytes_read, device):.2f} ms"
+    for lengths in ((), _TREE):
+        taken = _time(_verifying(large, context, Sampling(), *lengths))
+        yield f"{name}, {1 + sum(lengths)} rows, {context} tokens, greedy: {taken:.2f} ms"
+    yield f"{name}, a prompt of {context} tokens: {_prefill_milliseconds(large, context):.2f} ms"
+    yield _distance_line(name, large)
+
+
+def _distance_line(name: str, model: _Model) -> str:
+    return "{} logits' distance from float32: {:.4f}, transformers {:.4f}".format(name, *model.distances())
 
 
 def _overlap_line(small: _Model, large: _Model) -> str:
@@ -161,7 +215,7 @@ def _overlap_line(small: _Model, large: _Model) -> str:
         context, rows = _CONTEXTS[0], _LOOKAHEAD + 1
         with (
             _drafting(small, context, Sampling(), _BRANCHES) as draft,
-            _verifying(large, context, Sampling(), rows) as verify,
+            _verifying(large, context, Sampling(), rows - 1) as verify,
             ThreadPoolExecutor(threads) as pool,
         ):
             return _milliseconds(lambda: list(pool.map(lambda call: call(), (verify, draft))))
@@ -179,7 +233,10 @@ def main() -> None:
     for line in (*_draft_lines(small), *_target_lines(large), _overlap_line(small, large)):
         print(line)
     for name, model in (("1B", small), ("8B", large)):
-        print("{} logits' distance from float32: {:.4f}, transformers {:.4f}".format(name, *model.distances()))
+        print(_distance_line(name, model))
+    del small, large, model
+    for line in _hybrid_lines(device) if _HYBRID_TYPE in CONFIG_MAPPING else ["This Transformers has no Qwen3.5."]:
+        print(line)
 
 
 if __name__ == "__main__":

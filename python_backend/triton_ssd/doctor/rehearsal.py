@@ -1,6 +1,7 @@
 """`serve` on random weights, for a host without a network: `python -m triton_ssd.doctor.rehearsal [TARGET [DRAFT]]`.
 
 The arguments are the two devices. Without them, each model gets a GPU, or they share the only one.
+`--layers` chooses the kinds of layers that both models have.
 """
 
 import json
@@ -12,6 +13,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from enum import StrEnum
 from itertools import islice, product
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,7 +23,7 @@ import psutil
 import torch
 import typer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from triton_ssd.config.plans import plan_target
 from triton_ssd.config.settings import Settings, flag_name
@@ -37,6 +39,7 @@ _VOCAB_SIZE = 32768
 _ON_A_GPU = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 _ON_A_CPU = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 4}
 _PROMPTS = [f"Request {number} asks for some words." for number in range(8)]
+_LONG_PROMPT = " ".join(map(str, range(400)))  # more tokens than one pass takes
 _SCHEMA = {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
 _KV_IN_USE = re.compile(r'^ssd_kv_tokens{.*state="in_use".*} (.+)$', re.MULTILINE)
 _CANCELLED = re.compile(r'^ssd_requests_total{.*finish_reason="cancelled".*} [1-9]', re.MULTILINE)
@@ -45,19 +48,51 @@ _CANCEL_SECONDS = 30
 _SECONDS = 420  # for the start, which compiles the kernels, and for any answer
 
 
-def write_pair(folder: Path, sizes: dict[str, Any]) -> None:
-    """The draft is the target's first layer. The later ones are faint, so the two agree about as often as real ones."""
+class Layers(StrEnum):
+    FULL = "full"
+    SLIDING = "sliding"
+    RECURRENT = "recurrent"
+
+
+# A model's type, and the kinds of layers that alternate in it.
+_MODELS = {
+    Layers.FULL: ("llama", ["full_attention"]),
+    Layers.SLIDING: ("ministral", ["sliding_attention", "full_attention"]),
+    Layers.RECURRENT: ("qwen3_5_text", ["linear_attention", "full_attention"]),
+}
+_SLIDING = {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": 48, "max_position_embeddings": 4096}
+_SMALL_HYBRID = {"num_key_value_heads": 2, "head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_HYBRID = {"num_attention_heads": 24, "linear_num_value_heads": 48}  # With the defaults, the heads of Qwen3.5-27B.
+
+
+def model_sizes(layers: Layers, on_gpu: bool) -> dict[str, Any]:
+    hybrid = (_HYBRID if on_gpu else _SMALL_HYBRID) | {"max_position_embeddings": 4096}
+    own = {Layers.FULL: {}, Layers.SLIDING: _SLIDING, Layers.RECURRENT: hybrid}[layers]
+    return (_ON_A_GPU if on_gpu else _ON_A_CPU) | own
+
+
+def write_pair(folder: Path, sizes: dict[str, Any], layers: Layers) -> None:
+    """The draft is the target's first layer of each kind. The rest are faint, so the two agree as real ones do."""
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=_VOCAB_SIZE, bos_token_id=None, eos_token_id=_VOCAB_SIZE - 1, **sizes)
+    model_type, kinds = _MODELS[layers]
+    if len(kinds) > 1:
+        sizes = sizes | {"layer_types": kinds * (sizes["num_hidden_layers"] // len(kinds))}
+    tokens = {"vocab_size": _VOCAB_SIZE, "bos_token_id": None, "eos_token_id": _VOCAB_SIZE - 1}
+    config = AutoConfig.for_model(model_type, **tokens, **sizes)
     model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
     model.lm_head.weight *= 6 / model.lm_head.weight[0].norm()  # Logits as far apart as a trained model's.
     model.model.embed_tokens.weight *= 50
-    for layer in model.model.layers[1:]:
-        for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
-            projection.weight *= 0.05 / projection.weight[0].norm()
+    for name, weight in model.model.layers[len(kinds) :].named_parameters():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            weight *= 0.05 / weight[0].norm()
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # With the stock rates, a state forgets a token at once, and so hides mistakes.
+            weight.uniform_(0.002, 0.03).log_()
     model.save_pretrained(folder / "target")
     _random_tokenizer().save_pretrained(folder / "target")
-    model.model.layers, model.config.num_hidden_layers = model.model.layers[:1], 1
+    model.model.layers, model.config.num_hidden_layers = model.model.layers[: len(kinds)], len(kinds)
+    if len(kinds) > 1:
+        model.config.layer_types = kinds
     model.save_pretrained(folder / "draft")
 
 
@@ -104,6 +139,8 @@ def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
     for mode, protocol in product(Mode, ("grpc", "http")):
         answer = ask(_PROMPTS[0], protocol, mode=mode)
         yield judged(f"{mode} over {protocol}", answer, must_draft=mode in (Mode.SD, Mode.SSD))
+    first_time = ask(_LONG_PROMPT, mode=Mode.AR, return_log_probs=True, top_logprobs=MAX_LOGPROBS)
+    yield _resumed(ask(_LONG_PROMPT, mode=Mode.SSD), first_time, tolerance)
     yield _json_answer(settings)
     yield _cancel(settings)
     with ThreadPoolExecutor(len(_PROMPTS)) as pool:
@@ -115,6 +152,14 @@ def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
         next(each for each in server.children(recursive=True) if "/draft/1/model.py" in " ".join(each.cmdline())).kill()
         yield judged("a draft that is killed meanwhile", Completion.join([*first, *pieces]))
     yield judged("the next request", ask(_PROMPTS[1], mode=Mode.SSD), 1)
+
+
+def _resumed(answer: Completion, first_time: Completion, tolerance: float) -> Finding:
+    """The second time, a prompt goes on from cached KV, and from any saved window or state."""
+    assert answer.stats is not None
+    finding, cached = compare(Mode.AUTO, answer, first_time, tolerance, must_draft=False), answer.stats.cached_tokens
+    status = finding.status if cached else Status.FAILED
+    return Finding(status, "a long prompt again", f"{finding.detail}; {cached} of its tokens were cached")
 
 
 def _json_answer(settings: Settings) -> Finding:
@@ -157,11 +202,15 @@ def _health(settings: Settings) -> str:
 
 
 def main(
-    target: Annotated[str, typer.Argument()] = "cuda", draft: Annotated[str | None, typer.Argument()] = None
+    target: Annotated[str, typer.Argument()] = "cuda",
+    draft: Annotated[str | None, typer.Argument()] = None,
+    layers: Layers = Layers.FULL,
 ) -> None:
+    if (model_type := _MODELS[layers][0]) not in CONFIG_MAPPING:
+        sys.exit(f"error: {layers} layers need a later Transformers, which knows {model_type}.")
     failures = 0
     with tempfile.TemporaryDirectory() as folder:
-        write_pair(Path(folder), _ON_A_CPU if target.startswith("cpu") else _ON_A_GPU)
+        write_pair(Path(folder), model_sizes(layers, on_gpu=not target.startswith("cpu")), layers)
         pair = {"target": f"{folder}/target", "draft": f"{folder}/draft"}
         settings = on_private_ports(Settings.parse(pair | {"target_device": target, "draft_device": draft or target}))
         with serving(settings) as server:
