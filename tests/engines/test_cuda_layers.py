@@ -59,9 +59,9 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture(params=["recurrent", "sliding"])
 def forgetful(request, tiny, qwen):
-    """The smallest model of each kind that has places."""
+    """The smallest model of each kind that has places. A second recurrent layer overwrites the first's workspace."""
     if request.param == "recurrent":
-        return qwen(DELTA)
+        return qwen(DELTA, DELTA)
     return tiny("mistral", num_hidden_layers=1, sliding_window=3, **ONE_HEAD)
 
 
@@ -97,7 +97,7 @@ def test_accepted_tokens_are_replayed_and_a_kept_subtree_goes_on(forgetful):
     context = model.open(TOKENS[:3])
     check(forgetful, model, Query(context, (1, 2, 3, 4), 5), Query(context, (1, 5)))
     context.commit((1, 2))
-    check(forgetful, model, Query(context, (3, 4, 6)), Query(context, ()))
+    check(forgetful, model, Query(context, (8,)), Query(context, ()), Query(context, (3, 4, 6)))
     context.commit((3, 7, 8))
     check(forgetful, model, Query(context, (9,), 2))
     context.commit((9, 5))
@@ -133,7 +133,8 @@ def test_a_nan_reaches_no_other_sequence_nor_the_next_owner_of_its_memory(qwen, 
 
 def test_the_device_grows_from_the_state_and_the_places_of_nodes_that_the_host_has_not_seen(forgetful):
     draft, sampling = LocalDraft(with_buckets(forgetful, (1, 2, 4), places=24)), Sampling(0.8, seed=1)
-    texts = {"a": TOKENS[:5], "b": (5,)}
+    texts, pool = {"a": TOKENS[:5], "b": (5,)}, draft.decoder.pool
+    pool.let_go(np.array(apart := pool.take(3)))  # These slots keep no places, so the two differ for all others.
 
     def grow(steps, width, **nodes):
         scoring = geometric(Calibration(acceptance=0.6))
@@ -157,6 +158,7 @@ def test_the_device_grows_from_the_state_and_the_places_of_nodes_that_the_host_h
     given = [(0.9, (8,)), (0.8, (deepest[1], 7))]
     assert (deepest[1], 7) in grow(2, 1, a=given)
     draft.shutdown()
+    pool.give_back(apart)
     assert draft.usage().in_use == draft.usage().recent_in_use == 0
 
 

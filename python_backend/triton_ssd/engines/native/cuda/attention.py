@@ -69,9 +69,9 @@ class AttentionMixer:
         self._gated = tensors.gate is not None
         norms = [gains for gains in (tensors.query_norm, tensors.key_norm) if gains is not None]
         self._norms = loader.floats(torch.stack(norms)) if norms else None
-        self._angles, self._query_scales = (
-            (None, None) if sizes.rotation is None else resources.rotations[sizes.rotation]
-        )
+        table = None if sizes.rotation is None else resources.rotations[sizes.rotation]
+        self._angles = table.angles if table else None
+        self._query_scales = table.query_scales if table else None
         self._out = loader.linear(tensors.out)
         slots = resources.sizes.recent if sizes.window else resources.sizes.slots
         self._kv = resources.store(slots, 2, sizes.kv_heads, sizes.head_size)
