@@ -76,9 +76,10 @@ def test_an_earlier_file_of_smollm3_leaves_every_fourth_layer_unturned(tmp_path)
     assert_same_model(write_gguf(source, tmp_path / "model.gguf", amend=change), source)
 
 
-def test_an_earlier_file_of_gpt_oss_does_not_say_that_its_ramp_is_not_rounded(released, tmp_path):
+def test_an_earlier_file_of_gpt_oss_does_not_say_that_its_ramp_is_not_rounded(tiny, tmp_path):
+    source = tiny("gpt-oss", rope_theta=100.0, **AS_RELEASED["gpt-oss"])  # With this base, the ramp spans some pairs.
     change = setting(**{"rope.scaling.yarn_truncate": None})
-    assert_same_model(write_gguf(released("gpt-oss"), tmp_path / "model.gguf", amend=change), released("gpt-oss"))
+    assert_same_model(write_gguf(source, tmp_path / "model.gguf", amend=change), source)
 
 
 def test_the_experts_of_gpt_oss_are_unpacked_from_mxfp4(tiny, tmp_path):
