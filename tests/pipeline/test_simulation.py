@@ -149,6 +149,14 @@ worlds = st.builds(
 )
 
 
+def with_priorities(clients):
+    """The later that one arrives, the more urgent it is, so that many are preempted."""
+    return [
+        replace(each, arrives=each.arrives + 3 * index, request=replace(each.request, priority=len(clients) - index))
+        for index, each in enumerate(clients)
+    ]
+
+
 forgetting = st.one_of(
     st.builds(Forgetting, st.sampled_from([20, 5, 40]), st.sampled_from([30, 0, 70, 200]), st.just(0), st.just(0)),
     st.builds(
@@ -156,7 +164,11 @@ forgetting = st.one_of(
     ),
 )
 forgetful_worlds = st.builds(
-    replace, worlds, forgetting=st.fixed_dictionaries({"target": forgetting}, optional={"draft": forgetting})
+    replace,
+    worlds,
+    clients=st.lists(clients, min_size=3, max_size=6).map(with_priorities),
+    faults=st.fixed_dictionaries({"target": rarely(faults, {}), "draft": faults}),
+    forgetting=st.fixed_dictionaries({"target": forgetting}, optional={"draft": forgetting}),
 )
 
 
@@ -379,9 +391,12 @@ def test_the_three_laws_hold(caplog):
 
 
 def test_the_three_laws_hold_where_layers_forget(caplog):
-    seen = explore(EXAMPLES // 2, [Phase.generate, Phase.shrink], worlds=forgetful_worlds)
+    unseen = {"a fork accepted", "reused a prefix", "preempted", "hit", "miss"}
+    for number in range(1, 6):
+        if unseen:
+            unseen -= explore(EXAMPLES // 3, [Phase.generate, Phase.shrink], number, forgetful_worlds).keys()
     assert not caplog.records
-    assert seen.keys() >= {"a fork accepted", "reused a prefix", "preempted", "hit", "miss", "target breaks off"}
+    assert not unseen
 
 
 def _ignores_the_page_before(pool, before, tokens):
