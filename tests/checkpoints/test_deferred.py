@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from triton_ssd.checkpoints.tensors.deferred import Deferred, columns, concatenated, in_memory, split_rows, transposed
+from triton_ssd.checkpoints.tensors.deferred import Deferred, concatenated, in_memory, split_rows, transposed
 
 
 def deferred(tensor, reads):
@@ -30,8 +30,6 @@ def test_any_rows_of_the_parts_are_those_of_their_groups(shares, groups, data):
     assert torch.equal(concatenated(split_rows(whole, sizes, groups)), expected)
 
 
-def test_columns_are_read_with_the_rows_that_are_asked_for():
+def test_the_rows_of_a_transposed_matrix_are_its_columns():
     whole, reads = torch.arange(35).view(7, 5), []
-    assert torch.equal(in_memory(columns(deferred(whole, reads), slice(1, 3))[2:5]), whole[2:5, 1:3])
-    assert reads == [3]
     assert torch.equal(in_memory(transposed(deferred(whole, reads))[1:4]), whole.T[1:4])

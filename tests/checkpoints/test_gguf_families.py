@@ -91,15 +91,13 @@ def test_the_experts_of_gpt_oss_are_unpacked_from_mxfp4(tiny, tmp_path):
     assert_same_model(file, edited(source, tmp_path / "rounded", round_experts))
 
 
-@pytest.mark.parametrize(("size", "tables"), [(64, 6), (16, 1)])
-def test_a_layer_unpacks_only_its_own_embeddings_where_they_are_whole_blocks(tmp_path, size, tables):
+@pytest.mark.parametrize("size", [64, 16])
+def test_the_embeddings_of_layers_are_unpacked_also_where_a_block_spans_two_layers(tmp_path, size):
     layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
     source = write_model(tmp_path / "source", "gemma4-e", hidden_size_per_layer_input=size, **layers)
-    table = load_file(source / "model.safetensors")["model.embed_tokens_per_layer.weight"]
+    name = "model.embed_tokens_per_layer.weight"
     stored = stored_tensors(found(write_gguf(source, tmp_path / "model.gguf", "Q8_0")))
-    parts = [tensor for name, tensor in stored.items() if "embed_tokens_per_layer" in name]
-    assert len(parts) == tables
-    assert torch.equal(torch.cat(parts, 1), rounded(table, "Q8_0"))
+    assert torch.equal(stored[name], rounded(load_file(source / "model.safetensors")[name], "Q8_0"))
 
 
 def test_any_rows_of_a_quantized_hybrid_are_read_alone_and_in_their_original_order(tiny, tmp_path):

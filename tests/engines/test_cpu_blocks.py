@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.models import NATIVE_FAMILIES, TOKENS, all_logits, edited, oracle_logits, relative_error
+from tests.support.models import NATIVE_FAMILIES, TOKENS, VOCAB_SIZE, all_logits, edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
+from triton_ssd.checkpoints.tensors import deferred, reading
 from triton_ssd.engines.decoder import SPAN, UNLISTED, Query
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.native.cpu import bundles, model, tasks
@@ -129,8 +130,19 @@ def test_keys_and_values_are_normed_before_they_are_rounded_to_float16(tiny, tmp
 @pytest.mark.parametrize(("dtype", "stored"), [("int4", torch.int8), ("int8", torch.int8), ("float16", torch.float16)])
 def test_the_embeddings_of_layers_take_16_bits_or_less(tiny, dtype, stored):
     tokens = np.arange(0, 256, 4, dtype=np.int32)
-    ours, exact = (decoder(tiny("gemma4-e"), dtype=each)._model._layer_embeddings[1] for each in (dtype, "float32"))
+    ours, exact = (decoder(tiny("gemma4-e"), dtype=each)._model._layer_table for each in (dtype, "float32"))
     ours.look_up(tokens)
     exact.look_up(tokens)
     assert ours._table.dtype == stored
     assert relative_error(ours.of_rows, exact.of_rows) < 0.006
+
+
+def test_a_load_goes_through_the_embeddings_of_layers_once(tiny, monkeypatch):
+    """A real table has gigabytes, which each further sweep may have to read from the disk again."""
+    reads, read = [], reading._rows
+    monkeypatch.setattr(deferred, "_BLOCK_VALUES", 1)
+    monkeypatch.setattr(reading, "_rows", lambda *where: reads.append(where[-2:]) or read(*where))
+    logits = all_logits(load_decoder(plan(tiny("gemma4-e"))))
+    starts = [rows.start for shape, rows in reads if shape == [VOCAB_SIZE, 5 * 10]]
+    assert sorted(starts) == [0, 128, 256]
+    assert relative_error(logits, oracle_logits(tiny("gemma4-e"), TOKENS)) < 1e-5

@@ -7,8 +7,6 @@ several, and none are joined: each expert has its own matrices in every family, 
 import re
 from typing import NamedTuple
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from triton_ssd.checkpoints.gguf.architectures import Contents, Kind
 from triton_ssd.checkpoints.gguf.header import Entry
 from triton_ssd.checkpoints.gguf.rope import ROPE_TENSORS
@@ -53,7 +51,6 @@ class Stored(NamedTuple):
     columns: Swap | None = None
     offset: float = 0.0  # was added
     exponentiated: bool = False  # The file has -exp(x) for x.
-    band: tuple[int, int] = (0, 1)  # which part it is of each stored row, and of how many
 
 
 def usual_tensors(file: Contents, kind: Kind) -> dict[str, Stored]:
@@ -76,8 +73,6 @@ class _Tensor:
         layer = f"layers.{match['layer']}." if match["layer"] else ""
         if match["own"] in self._names:  # a parameter of a module that is no plain projection or norm
             return {f"model.{layer}{self._names[match['own']]}": self._stored(match["module"], self._entry)}
-        if match["own"] == "per_layer_token_embd.weight" and (bands := self._bands()):
-            return {f"model.{self._names[match['module']]}.{index}.weight": each for index, each in enumerate(bands)}
         part, tensors = match["own"].rpartition(".")[2], {}
         if part not in ("weight", "bias"):
             raise UnknownTensorError(match[0])
@@ -90,14 +85,6 @@ class _Tensor:
                     usual = f"{self._kind.experts}.{expert}.{usual.removeprefix('mlp.')}"
                 tensors[f"{'' if usual == 'lm_head' else 'model.'}{layer}{usual}.{part}"] = self._stored(module, rows)
         return tensors
-
-    def _bands(self) -> list[Stored]:
-        """Each layer's own columns, so that it does not unpack those of all. There are none if that cuts a block."""
-        (rows, columns), layers = self._entry.shape, self._file.own["block_count"]
-        if columns % (layers * GGML_QUANT_SIZES[GGMLQuantizationType(self._entry.type)][0]):
-            return []
-        entry = self._entry._replace(shape=[rows, columns // layers])
-        return [Stored(entry, band=(index, layers)) for index in range(layers)]
 
     def _experts(self) -> dict[int | None, Entry]:
         """By their numbers. A tensor of no expert has none."""

@@ -51,8 +51,13 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 def blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """All rows in their order, some at a time."""
+    return (in_memory(tensor[rows]) for rows in block_slices(tensor))
+
+
+def block_slices(tensor: torch.Tensor) -> list[slice]:
+    """The rows that are best read together."""
     step = tensor._block_rows if isinstance(tensor, Deferred) else len(tensor)
-    return (in_memory(tensor[start : start + step]) for start in range(0, len(tensor), step))
+    return [slice(start, min(start + step, len(tensor))) for start in range(0, len(tensor), step)]
 
 
 def split_rows(tensor: torch.Tensor, sizes: Sequence[int], groups: int = 1) -> list[torch.Tensor]:
@@ -71,10 +76,6 @@ def concatenated(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat([part[max(first, 0) : last] for part, first, last in spans if first < len(part) and last > 0])
 
     return _derived(parts[0], (starts[-1], *parts[0].shape[1:]), read)
-
-
-def columns(matrix: torch.Tensor, which: slice) -> torch.Tensor:
-    return _derived(matrix, (len(matrix), which.stop - which.start), lambda rows: matrix[rows][:, which])
 
 
 def transposed(matrix: torch.Tensor) -> torch.Tensor:

@@ -27,9 +27,8 @@ def gguf_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 
 def _rows(folder: Path, stored: Stored, rows: slice) -> torch.Tensor:
     entry, kind = stored.entry, GGMLQuantizationType(stored.entry.type)
-    band, bands = stored.band
-    data = np.memmap(folder / entry.file, np.uint8, "c", entry.offset, entry.size).reshape(entry.shape[0], bands, -1)
-    chosen = np.asarray(data[_sources(stored.rows, np.arange(rows.start, rows.stop)), band])
+    data = np.memmap(folder / entry.file, np.uint8, "c", entry.offset, entry.size).reshape(entry.shape[0], -1)
+    chosen = np.asarray(data[_sources(stored.rows, np.arange(rows.start, rows.stop))])
     values = (
         torch.from_numpy(chosen).view(_HALVES[kind])
         if kind in _HALVES

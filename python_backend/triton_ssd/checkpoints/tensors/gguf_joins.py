@@ -11,8 +11,6 @@ Config = Mapping[str, Any]
 
 def as_transformers_stores(config: Config, tensors: Tensors) -> Tensors:
     """Takes the parts out of `tensors` layer by layer, so that they are freed as the joined ones come."""
-    if bands := [tensors.pop(name) for name in list(tensors) if name.startswith("model.embed_tokens_per_layer.")]:
-        tensors["model.embed_tokens_per_layer.weight"] = torch.cat(bands, 1)
     if join := _JOINS.get(config["model_type"]):
         for index in range(config["num_hidden_layers"]):
             prefix = f"model.layers.{index}."

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import torch
 
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.checkpoints.tensors.deferred import columns
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
 from triton_ssd.engines.native.architecture import Architecture, layer_kinds
 from triton_ssd.engines.native.families import FULL, Mlp
@@ -17,6 +16,7 @@ from triton_ssd.engines.native.tensors import (
     BranchTensors,
     DeltaTensors,
     Expert,
+    LayerEmbeddings,
     LayerInputTensors,
     LayerTensors,
     Linear,
@@ -51,6 +51,7 @@ class _Reader:
             layers=[self._layer(index, layer, inputs[index]) for index, layer in enumerate(shape.layers)],
             final_norm=self._gains("norm") * shape.logit_scale,
             head=self._stored.take(HEAD, shape.vocab_size, self._hidden),
+            layer_embeddings=self._layer_embeddings() if shape.layer_input_size else None,
         )
         self._stored.check_all_taken()
         return tensors
@@ -165,13 +166,10 @@ class _Reader:
     def _layer_inputs(self) -> list[LayerInputTensors]:
         """An input is the sum of an embedding and a projection, divided by the root of 2."""
         stored, size, layers = self._stored, self._shape.layer_input_size, len(self._shape.layers)
-        embeddings = self._layer_embeddings(size, layers)
         projections = split(stored.linear("per_layer_model_projection", layers * size, self._hidden), [size] * layers)
         projection_norm = self._gains("per_layer_projection_norm", size) / math.sqrt(2)
         return [
             LayerInputTensors(
-                embeddings=embeddings[index],
-                embedding_scale=math.sqrt(size / 2),
                 projection=projection,
                 projection_scale=self._hidden**-0.5,
                 projection_norm=projection_norm,
@@ -182,13 +180,11 @@ class _Reader:
             for index, projection in enumerate(projections)
         ]
 
-    def _layer_embeddings(self, size: int, layers: int) -> list[torch.Tensor]:
-        """They lie side by side in one table, unless the format has cut that apart."""
-        stored, tokens = self._stored, self._shape.vocab_size
-        if "embed_tokens_per_layer.0.weight" in stored:
-            return [stored.take(f"embed_tokens_per_layer.{index}.weight", tokens, size) for index in range(layers)]
-        table = stored.take(LAYER_EMBEDDINGS, tokens, layers * size)
-        return [columns(table, slice(start, start + size)) for start in range(0, layers * size, size)]
+    def _layer_embeddings(self) -> LayerEmbeddings:
+        """They are scaled by the root of their size, and then divided like the rest of an input."""
+        shape, size = self._shape, self._shape.layer_input_size
+        table = self._stored.take(LAYER_EMBEDDINGS, shape.vocab_size, len(shape.layers) * size)
+        return LayerEmbeddings(table, math.sqrt(size / 2))
 
     def _joined(
         self, prefix: str, joint_name: str, outputs: dict[str, int], biased: bool, groups: int = 1

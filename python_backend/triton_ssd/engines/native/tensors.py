@@ -80,17 +80,22 @@ class BranchTensors:
     output_norm: torch.Tensor | None = None
 
 
+class LayerEmbeddings(NamedTuple):
+    """table[token] * scale"""
+
+    table: torch.Tensor  # [token, layer * size]. It has gigabytes, so a device goes through it only once.
+    scale: float
+
+
 @dataclass(frozen=True)
 class LayerInputTensors:
     """hidden += norm(down(activation(gate(hidden), input)), update_norm), where no norm comes before the gate.
 
     The input is the token's own for this layer:
-    norm(projection(embedded), projection_norm) + embeddings[token] * embedding_scale,
+    norm(projection(embedded), projection_norm) + this layer's part of the token's `LayerEmbeddings`,
     where `embedded` is what `hidden` was before the first layer.
     """
 
-    embeddings: torch.Tensor  # [token, size]
-    embedding_scale: float
     projection: Linear
     projection_scale: float  # on its output, before the norm
     projection_norm: torch.Tensor
@@ -116,3 +121,4 @@ class ModelTensors:
     layers: list[LayerTensors]
     final_norm: torch.Tensor  # with the scale of the logits
     head: torch.Tensor
+    layer_embeddings: LayerEmbeddings | None = None  # if the layers have inputs of their own

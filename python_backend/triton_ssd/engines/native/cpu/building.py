@@ -18,8 +18,8 @@ from triton_ssd.engines.native.cpu.blocks.branch import BranchBlock, load_branch
 from triton_ssd.engines.native.cpu.blocks.delta import NO_DELTA_BLOCK, load_delta, new_delta_block_buffers
 from triton_ssd.engines.native.cpu.blocks.layer_input import (
     NO_LAYER_INPUT,
-    LayerEmbeddings,
     LayerInputBlock,
+    LayerTable,
     load_layer_input,
     new_layer_input_buffers,
 )
@@ -35,8 +35,6 @@ from triton_ssd.engines.native.tensors import (
     AttentionTensors,
     BranchTensors,
     DeltaTensors,
-    LayerInputTensors,
-    LayerTensors,
     ModelTensors,
 )
 
@@ -44,22 +42,24 @@ from triton_ssd.engines.native.tensors import (
 class Builder:
     """For passes of up to `rows` rows."""
 
-    def __init__(self, loader: Loader, shape: Architecture, rows: int, threads: int) -> None:
-        self._loader, self._shape, self._rows, self._threads = loader, shape, rows, threads
+    def __init__(self, loader: Loader, shape: Architecture, tensors: ModelTensors, rows: int, threads: int) -> None:
+        self._loader, self._shape, self._tensors, self._rows, self._threads = loader, shape, tensors, rows, threads
         self._shared = cache(lambda new, *sizes: new(*sizes))  # Blocks of the same sizes have the same buffers.
         self.embedded = zeros((rows, round_up(shape.hidden_size, INPUT_MULTIPLE)), np.float32)
-        self.layer_embeddings: list[LayerEmbeddings] = []
+        embeddings = tensors.layer_embeddings
+        self.layer_table = LayerTable(loader, embeddings, len(shape.layers), rows) if embeddings else None
         self._input_buffers = new_layer_input_buffers(self.embedded, shape.layer_input_size)
 
-    def model(self, tensors: ModelTensors, caches: list[Cache]) -> Model:
+    def model(self, caches: list[Cache]) -> Model:
         shape, rows = self._shape, self._rows
-        built = [self._layer(*each) for each in zip(shape.layers, tensors.layers, strict=True)]
+        built = [self._layer(index) for index in range(len(shape.layers))]
         places = max(len(branch.buffers.results) for layer in built for branch in layer.branches)
         stream = new_stream(shape.hidden_size, shape.norm_epsilon, self._loader.widest, rows, places, self._threads)
         storing = [index for index, layer in enumerate(shape.layers) if _stores(layer.mixer)]
         return Model(built, caches, storing[-1], stream, zeros((rows,), np.int32))
 
-    def _layer(self, layer: layers.Layer, tensors: LayerTensors) -> Layer:
+    def _layer(self, index: int) -> Layer:
+        layer, tensors = self._shape.layers[index], self._tensors.layers[index]
         loader, attention, delta = self._loader, NO_ATTENTION, NO_DELTA_BLOCK
         match layer.mixer, tensors.mixer:
             case layers.Attention() as mixer, AttentionTensors() as own:
@@ -76,7 +76,7 @@ class Builder:
             mixer_update_norm=loader.floats(tensors.mixer_update_norm),
             branches=[self._branch(*each) for each in zip(layer.branches, tensors.branches, strict=True)],
             branches_update_norm=loader.floats(tensors.branches_update_norm),
-            layer_input=self._layer_input(tensors.layer_input) if tensors.layer_input else NO_LAYER_INPUT,
+            layer_input=self._layer_input(index),
             scale=tensors.scale,
         )
 
@@ -84,9 +84,12 @@ class Builder:
         buffers = self._shared(new_branch_buffers, branch, bool(tensors.router), self._shape.hidden_size, self._rows)
         return load_branch(self._loader, branch, tensors, self._shape.activation, buffers)
 
-    def _layer_input(self, tensors: LayerInputTensors) -> LayerInputBlock:
-        self.layer_embeddings.append(table := LayerEmbeddings(self._loader, tensors, self._rows))
-        return load_layer_input(self._loader, tensors, table.of_rows, self._shape.activation, self._input_buffers)
+    def _layer_input(self, index: int) -> LayerInputBlock:
+        tensors, table = self._tensors.layers[index].layer_input, self.layer_table
+        if tensors is None or table is None:
+            return NO_LAYER_INPUT
+        embeddings = table.of_rows[index]
+        return load_layer_input(self._loader, tensors, embeddings, self._shape.activation, self._input_buffers)
 
 
 def new_caches(

@@ -50,9 +50,9 @@ class CpuModel:
         self._shape, self._sizes, self._cores, self._instructions = shape, sizes, cores, instructions
         self._kv = np.dtype(np.float32 if dtype == Dtype.FLOAT32 else np.uint16)
         loader, tables = Loader(instructions, dtype), rotation_tables(shape)
-        builder = Builder(loader, shape, self.max_rows, len(cores.all))
-        self._use(builder.model(tensors, new_caches(shape, tensors, tables, sizes, self._kv)))
-        self._embedded, self._layer_embeddings = builder.embedded, builder.layer_embeddings
+        builder = Builder(loader, shape, tensors, self.max_rows, len(cores.all))
+        self._use(builder.model(new_caches(shape, tensors, tables, sizes, self._kv)))
+        self._embedded, self._layer_table = builder.embedded, builder.layer_table
         self._head = load_head(loader, tensors, shape.logit_cap)
         if loader.format in FLOATS and tensors.head is tensors.embeddings:
             self._embeddings = self._head.matrix
@@ -114,8 +114,8 @@ class CpuModel:
         embedded = self._embedded[: len(tokens)]
         np.multiply(unpack(self._embeddings, tokens), self._shape.embedding_scale, out=embedded)
         self._model.stream.hidden[: len(tokens)] = embedded
-        for table in self._layer_embeddings:
-            table.look_up(tokens)
+        if self._layer_table:
+            self._layer_table.look_up(tokens)
 
     def _find_outliers(self, tensors: ModelTensors, tables: dict[str, RotationTable]) -> None:
         """By a pass over tokens from all over the vocabulary, each as the first of a sequence."""

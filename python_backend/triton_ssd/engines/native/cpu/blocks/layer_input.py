@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from triton_ssd.checkpoints.tensors.deferred import blocks
+from triton_ssd.checkpoints.tensors.deferred import block_slices, in_memory
 from triton_ssd.engines.native.cpu.formats import FLOATS
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
@@ -25,7 +25,7 @@ from triton_ssd.engines.native.cpu.stream import (
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import WIDTH, load, store
 from triton_ssd.engines.native.layers import SILU, Activation
-from triton_ssd.engines.native.tensors import LayerInputTensors
+from triton_ssd.engines.native.tensors import LayerEmbeddings, LayerInputTensors
 
 _INT8_PEAK = 127
 
@@ -37,9 +37,7 @@ class LayerInputBuffers(NamedTuple):
 
 
 class LayerInputBlock(NamedTuple):
-    embeddings: (
-        Floats  # [row, padded size]: those of the pass's tokens, scaled. No rows, if the layer has no such block.
-    )
+    embeddings: Floats  # [row, padded size], of the pass's tokens. It is empty in a layer without this block.
     projection: Matrix
     projection_scale: float
     projection_norm: Floats
@@ -55,32 +53,34 @@ NO_LAYER_INPUT = LayerInputBlock(
 )
 
 
-class LayerEmbeddings:
-    """One layer's table. Together they can outweigh the rest of a model, so a quantized one has them in 8 bits."""
+class LayerTable:
+    """The embeddings of all layers. They can outweigh the rest of a model, so a quantized one has them in 8 bits."""
 
-    def __init__(self, loader: Loader, tensors: LayerInputTensors, rows: int) -> None:
-        stored = tensors.embeddings
+    def __init__(self, loader: Loader, embeddings: LayerEmbeddings, layers: int, rows: int) -> None:
+        stored = embeddings.table
+        tokens, size = len(stored), stored.shape[1] // layers
         dtype = FLOATS.get(as_stored(loader.format, {stored.dtype}), torch.int8)
-        self._table = torch.from_numpy(zeros((len(stored), stored.shape[1] * dtype.itemsize), np.uint8)).view(dtype)
-        self._scales = torch.full([len(stored), 1], tensors.embedding_scale)
-        self.of_rows = new_outputs(rows, stored.shape[1])
-        loader.later(partial(self._fill, stored))
+        self._table = torch.from_numpy(zeros((tokens, layers, size * dtype.itemsize), np.uint8)).view(dtype)
+        self._scales = torch.full([tokens, layers, 1], embeddings.scale)
+        self.of_rows = new_outputs(layers * rows, size).reshape(layers, rows, -1)
+        for own in block_slices(stored):
+            loader.later(partial(self._fill, stored, own))
 
     def look_up(self, tokens: Ints) -> None:
         """Into `of_rows`."""
         indices = torch.from_numpy(tokens)
-        self.of_rows[: len(tokens), : self._table.shape[1]] = (self._table[indices] * self._scales[indices]).numpy()
+        embeddings = self._table[indices] * self._scales[indices]
+        self.of_rows[:, : len(tokens), : embeddings.shape[2]] = embeddings.transpose(0, 1).numpy()
 
-    def _fill(self, stored: torch.Tensor) -> None:
-        first = 0
-        for block in blocks(stored):
-            own, first = slice(first, first + len(block)), first + len(block)
-            if self._table.is_floating_point():
-                self._table[own] = block
-                continue
-            steps = block.float().abs().amax(1, keepdim=True) / _INT8_PEAK
-            self._table[own] = (block / steps).nan_to_num_().round_()  # A NaN stays in the scale.
-            self._scales[own] *= steps
+    def _fill(self, stored: torch.Tensor, tokens: slice) -> None:
+        block = in_memory(stored[tokens]).unflatten(1, self._table.shape[1:])
+        if self._table.is_floating_point():
+            self._table[tokens] = block
+            return
+        block = block.float()
+        steps = block.abs().amax(2, keepdim=True) / _INT8_PEAK
+        self._table[tokens] = (block / steps).nan_to_num_().round_()  # A NaN stays in the scale.
+        self._scales[tokens] *= steps
 
 
 def new_layer_input_buffers(embedded: Floats, size: int) -> LayerInputBuffers:
