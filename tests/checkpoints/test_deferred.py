@@ -4,7 +4,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from triton_ssd.checkpoints.tensors.deferred import Deferred, concatenated, in_memory, split_rows, transposed
+from triton_ssd.checkpoints.tensors.deferred import (
+    Deferred,
+    chosen_rows,
+    concatenated,
+    in_memory,
+    split_rows,
+    transposed,
+)
 
 
 def deferred(tensor, reads):
@@ -33,3 +40,12 @@ def test_any_rows_of_the_parts_are_those_of_their_groups(shares, groups, data):
 def test_the_rows_of_a_transposed_matrix_are_its_columns():
     whole, reads = torch.arange(35).view(7, 5), []
     assert torch.equal(in_memory(transposed(deferred(whole, reads))[1:4]), whole.T[1:4])
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.integers(0, 22), min_size=1, max_size=6))
+def test_chosen_rows_cost_only_the_blocks_that_hold_them(indices):
+    whole, starts = torch.arange(23 * 3).view(23, 3), []
+    tensor = Deferred.of(whole.shape, whole.dtype, lambda rows: starts.append(rows.start) or whole[rows], block_rows=4)
+    assert torch.equal(chosen_rows(tensor, torch.tensor(indices)), whole[indices])
+    assert starts == sorted({index // 4 * 4 for index in indices})

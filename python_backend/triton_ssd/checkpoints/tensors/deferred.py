@@ -60,6 +60,16 @@ def block_slices(tensor: torch.Tensor) -> list[slice]:
     return [slice(start, min(start + step, len(tensor))) for start in range(0, len(tensor), step)]
 
 
+def chosen_rows(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """tensor[indices], for which only the blocks that hold them are read."""
+    chosen = torch.empty(len(indices), *tensor.shape[1:], dtype=tensor.dtype)
+    for rows in block_slices(tensor):
+        inside = (rows.start <= indices) & (indices < rows.stop)
+        if inside.any():
+            chosen[inside] = tensor[rows][indices[inside] - rows.start]
+    return chosen
+
+
 def split_rows(tensor: torch.Tensor, sizes: Sequence[int], groups: int = 1) -> list[torch.Tensor]:
     """The parts, of so many rows each. The tensor is a run of groups, and each group has its share of every part."""
     shares = [size // groups for size in sizes]

@@ -128,9 +128,11 @@ class CpuModel:
         caches = new_caches(self._shape, tensors, tables, StoreSizes(_SAMPLE_SINKS, _SAMPLE_SINKS), self._kv)
         rows = Rows.of_firsts(np.linspace(0, self._shape.vocab_size - 1, _SAMPLE_SINKS, dtype=np.int32))
         self._run(by_reference(self._model._replace(layers=layers, caches=caches)), self._head, rows)
-        for layer, layer_tensors in zip(layers, tensors.layers, strict=True):
-            for branch, own in zip(layer.branches, layer_tensors.branches, strict=True):
-                find_outliers(own.experts, branch.record, branch.outliers)
+        branches = [branch for layer in layers for branch in layer.branches]
+        experts = [branch.experts for layer in tensors.layers for branch in layer.branches]
+        records, outliers = [branch.record for branch in branches], [branch.outliers for branch in branches]
+        with ThreadPoolExecutor(len(self._cores.all)) as pool:  # It reads most of a mixture's down projections again.
+            list(pool.map(find_outliers, experts, records, outliers))
 
     def _compile(self) -> None:
         instructions, ints, floats = self._instructions, np.empty(0, np.int32), np.empty((0, 0), np.float32)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from triton_ssd.checkpoints.tensors.deferred import blocks
+from triton_ssd.checkpoints.tensors.deferred import blocks, chosen_rows
 from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.jit import Floats, Halves, Ints, kernel
 from triton_ssd.engines.native.cpu.memory import round_up, zeros
@@ -75,10 +75,7 @@ def _read_neurons(expert: Expert, neurons: Ints) -> tuple[Halves, Floats]:
     weights = torch.empty(len(neurons), 3, len(expert.down.weight), dtype=torch.float16)
     weights[:, _DOWN] = torch.cat([block[:, chosen] for block in blocks(expert.down.weight)]).T
     for part, (weight, bias) in ((_GATE, expert.gate), (_UP, expert.up)):
-        first = 0
-        for block in blocks(weight):
-            inside = (first <= chosen) & (chosen < first + len(block))
-            weights[inside, part], first = block[chosen[inside] - first].half(), first + len(block)
+        weights[:, part] = chosen_rows(weight, chosen)
         if bias is not None:
             biases[:, part] = bias[chosen]
     return weights.numpy().view(np.uint16), biases.numpy()
