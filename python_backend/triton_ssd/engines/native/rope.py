@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.families import SLIDING
+from triton_ssd.engines.native.families import SLIDING, Settings
 from triton_ssd.engines.native.layers import Attention
 
 
@@ -27,23 +27,39 @@ def rotation_tables(shape: Architecture) -> dict[str, RotationTable]:
 
 
 def _table(shape: Architecture, rotation: str, head_size: int) -> RotationTable:
-    settings = shape.settings
-    rope, which = settings.get("rope_parameters") or settings.get("rope_scaling") or {}, {}
-    if rotation in rope:
-        rope, which = rope[rotation], {"layer_type": rotation}
-    elif rotation == SLIDING:
-        rope = {"rope_theta": settings["rope_local_base_freq"]}
-    rope = settings | rope  # Transformers 4, which TensorRT-LLM pins, keeps the base apart from the scaling.
+    rope = _parameters(shape.settings, rotation)
     kind: str = rope.get("rope_type") or rope.get("type", "default")
     if kind == "default":
         turning = int(head_size * rope.get("partial_rotary_factor", 1))
         frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
     else:
+        which = {"layer_type": rotation} if rotation in _rope_of(shape.settings) else {}
         frequencies, scale = _scaled_frequencies(shape.config, kind, seq_len=shape.max_context, **which)
     positions = torch.arange(shape.max_context, dtype=torch.float32)
-    angles = torch.outer(positions, frequencies)
     query_scales = _query_scales(rope, positions) if shape.family.scales_queries else None
-    return RotationTable(torch.stack([angles.cos(), angles.sin()], dim=1) * scale, query_scales)
+    return RotationTable(_cos_and_sin(positions, frequencies).mul_(scale), query_scales)
+
+
+def _rope_of(settings: Settings) -> Settings:
+    return settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+
+
+def _parameters(settings: Settings, rotation: str) -> Settings:
+    """Laid over the other settings, since Transformers 4, which TensorRT-LLM pins, keeps the base among those."""
+    rope = _rope_of(settings)
+    if rotation in rope:  # Each kind of layer has its own.
+        rope = rope[rotation]
+    elif rotation == SLIDING:  # That is how Transformers 4 says it of Gemma 3.
+        rope = {"rope_theta": settings["rope_local_base_freq"]}
+    return settings | rope
+
+
+def _cos_and_sin(positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
+    """They replace their angles, since the table of a long context has hundreds of megabytes."""
+    table = positions[:, None, None] * frequencies.expand(2, -1)
+    table[:, 0].cos_()
+    table[:, 1].sin_()
+    return table
 
 
 def _scaled_frequencies(config: Mapping[str, Any], kind: str, **options: Any) -> Any:
