@@ -53,8 +53,8 @@ class Builder:
     def model(self, caches: list[Cache]) -> Model:
         shape, rows = self._shape, self._rows
         built = [self._layer(index) for index in range(len(shape.layers))]
-        places = max(len(branch.buffers.results) for layer in built for branch in layer.branches)
-        stream = new_stream(shape.hidden_size, shape.norm_epsilon, self._loader.widest, rows, places, self._threads)
+        fed_rows = max(len(branch.buffers.results) for layer in built for branch in layer.branches)
+        stream = new_stream(shape.hidden_size, shape.norm_epsilon, self._loader.widest, rows, fed_rows, self._threads)
         storing = [index for index, layer in enumerate(shape.layers) if _stores(layer.mixer)]
         return Model(built, caches, storing[-1], stream, zeros((rows,), np.int32))
 

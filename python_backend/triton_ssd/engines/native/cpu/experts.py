@@ -1,7 +1,7 @@
 """Which experts a row chooses, and where its input and result for each of them lie.
 
-The choices of one expert get adjacent *places* among the rows of the buffers, so a pass reads each expert that any row
-chose once, and no other. A place depends on the other rows, but what is computed in it does not.
+Each choice gets a *sorted row* of the buffers. Those of one expert are adjacent, so a pass reads each expert that any
+row chose once, and no other. Which sorted row a choice gets depends on the others, but what is computed in it does not.
 """
 
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Routing(NamedTuple):
     scores: Floats  # [live row, padded expert]
     experts: Ints  # [live row, choice]
     shares: Floats  # [live row, choice]
-    places: NDArray[np.int64]  # [live row, choice]
+    sorted_rows: NDArray[np.int64]  # [live row, choice]
     groups: Ints  # for `project`: one for each chosen expert, and then empty ones
     counts: Ints  # [expert]: scratch
 
@@ -41,14 +41,14 @@ def new_routing(rows: int, experts: int, choices: int) -> Routing:
         scores=zeros((rows, round_up(experts, WIDTH)), np.float32),
         experts=zeros((rows, choices), np.int32),
         shares=np.ones((rows, choices), np.float32),
-        places=np.arange(rows * choices, dtype=np.int64).reshape(rows, choices),
+        sorted_rows=np.arange(rows * choices, dtype=np.int64).reshape(rows, choices),
         groups=zeros((experts, 3), np.int32),
         counts=zeros((experts,), np.int32),
     )
 
 
-def count_places(rows: int, experts: int, choices: int) -> int:
-    """Each chosen expert's start at a tile."""
+def count_sorted_rows(rows: int, experts: int, choices: int) -> int:
+    """Each chosen expert's rows start at a tile."""
     return rows * choices + min(experts, rows * choices) * (TILE_ROWS - 1)
 
 
@@ -83,8 +83,8 @@ def _best(scores: Floats) -> int:
 
 
 @kernel
-def place_choices(routing: Routing, rows: int) -> None:
-    """Once all rows have chosen, list the groups and give each choice its place."""
+def sort_choices(routing: Routing, rows: int) -> None:
+    """Once all rows have chosen, list the groups and give each choice its sorted row."""
     counts, groups, choices = routing.counts, routing.groups, routing.experts.shape[1]
     for expert in range(len(counts)):
         counts[expert] = groups[expert, ROWS] = 0
@@ -95,9 +95,9 @@ def place_choices(routing: Routing, rows: int) -> None:
         count = counts[expert]
         if count:
             groups[used, EXPERT], groups[used, FIRST_ROW], groups[used, ROWS] = expert, first, count
-            counts[expert] = first  # From here on it is the expert's next free place.
+            counts[expert] = first  # From here on it is the expert's next free row.
             used, first = used + 1, first + -(-count // TILE_ROWS) * TILE_ROWS
     for index in range(rows * choices):
         row, choice = divmod(index, choices)
-        routing.places[row, choice] = counts[routing.experts[row, choice]]
+        routing.sorted_rows[row, choice] = counts[routing.experts[row, choice]]
         counts[routing.experts[row, choice]] += 1

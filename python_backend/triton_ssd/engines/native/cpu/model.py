@@ -141,8 +141,7 @@ class CpuModel:
             quantize_weights(instructions, Format.INT8.value, floats, words, floats.ravel(), ints)
             for unit in (np.int16, np.int32):
                 pack(np.empty((0, 0), unit), np.empty((0, 0, 0), unit), 0)
-        with cached_kernels(
-            f"{name}-kv{8 * self._kv.itemsize}", [forward]
-        ):  # for any model, with weights of any format
+        # One compiled pass serves any model, with weights of any format.
+        with cached_kernels(f"{name}-kv{8 * self._kv.itemsize}", [forward]):
             arguments = self._reference, by_reference(self._head), by_reference(Rows.of_firsts(ints)), floats
             self._forward = specialized(forward, instructions, worker, *arguments)

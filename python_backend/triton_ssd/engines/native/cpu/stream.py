@@ -30,15 +30,15 @@ class Stream(NamedTuple):
     first_rows: Ints  # [count]: a single group of that many rows
 
 
-def new_stream(hidden: int, epsilon: float, inputs: int, rows: int, places: int, threads: int) -> Stream:
-    """`inputs` are those of the widest matrix, and `places` the most rows of activations that any takes."""
+def new_stream(hidden: int, epsilon: float, inputs: int, rows: int, fed_rows: int, threads: int) -> Stream:
+    """`inputs` are those of the widest matrix, and `fed_rows` the most rows of activations that any takes."""
     hidden = round_up(hidden, INPUT_MULTIPLE)
     return Stream(
         epsilon=epsilon,
         hidden=zeros((rows, hidden), np.float32),
         normed=zeros((rows, hidden), np.float32),
         update=zeros((rows, hidden), np.float32),
-        activations=Activations(new_outputs(places, inputs), zeros((places,), np.float32)),
+        activations=Activations(new_outputs(fed_rows, inputs), zeros((fed_rows,), np.float32)),
         scratch=new_outputs(threads, inputs),
         padded=new_outputs(threads, inputs),
         every_row=np.arange(rows, dtype=np.int32),
@@ -55,11 +55,11 @@ def new_outputs(rows: int, size: int) -> Floats:
 
 
 @kernel
-def feed(instructions: InstructionSet, thread: int, stream: Stream, reader: Matrix, values: Floats, place: int) -> None:
+def feed(instructions: InstructionSet, thread: int, stream: Stream, reader: Matrix, values: Floats, index: int) -> None:
     """Make `values` a row of the activations for this matrix."""
     padded = stream.padded[thread][: reader.inputs]
     copy_padded(values, padded)
-    set_row(instructions, reader, padded, stream.activations, place)
+    set_row(instructions, reader, padded, stream.activations, index)
 
 
 @inlined

@@ -9,9 +9,9 @@ from triton_ssd.engines.native.cpu.experts import (
     Router,
     Routing,
     choose_experts,
-    count_places,
+    count_sorted_rows,
     new_routing,
-    place_choices,
+    sort_choices,
 )
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
@@ -32,8 +32,8 @@ from triton_ssd.engines.native.tensors import BranchTensors
 
 class BranchBuffers(NamedTuple):
     routing: Routing
-    projected: Floats  # [place, the gate and then the up projection, each padded]
-    results: Floats  # [place, padded hidden]
+    projected: Floats  # [sorted row, the gate and then the up projection, each padded]
+    results: Floats  # [sorted row, padded hidden]
     outlying: Floats  # [live row, choice, padded hidden]: the part of the results that comes from outliers
 
 
@@ -54,11 +54,11 @@ _NO_ROUTER = Router(empty(1), NO_SCORER, empty(1), False)
 
 def new_branch_buffers(branch: Branch, is_routed: bool, hidden: int, rows: int) -> BranchBuffers:
     """A branch without a router relies on its routing staying as it starts, so it shares with no routed one."""
-    places = count_places(rows, branch.experts, branch.active) if is_routed else rows
+    sorted_rows = count_sorted_rows(rows, branch.experts, branch.active) if is_routed else rows
     return BranchBuffers(
         routing=new_routing(rows, branch.experts, branch.active),
-        projected=new_outputs(places, 2 * round_up(branch.size, INPUT_MULTIPLE)),
-        results=zeros((places, round_up(hidden, INPUT_MULTIPLE)), np.float32),
+        projected=new_outputs(sorted_rows, 2 * round_up(branch.size, INPUT_MULTIPLE)),
+        results=zeros((sorted_rows, round_up(hidden, INPUT_MULTIPLE)), np.float32),
         outlying=zeros((rows, branch.active, round_up(hidden, INPUT_MULTIPLE)), np.float32),
     )
 
@@ -109,15 +109,15 @@ def _route_rows(worker: Worker, stream: Stream, block: BranchBlock, live: Ints) 
         choose_experts(router, routing, current_task(worker))
         norm_row(stream, live[current_task(worker)], block.input_norm, current_task(worker))
     while take_task(worker, min(len(live), 1)):  # For a literal 1, Numba would compile `take_task` once more.
-        place_choices(routing, len(live))
+        sort_choices(routing, len(live))
 
 
 @kernel
 def _feed_experts(instructions: InstructionSet, worker: Worker, stream: Stream, block: BranchBlock, rows: int) -> None:
-    places = block.buffers.routing.places
-    while take_task(worker, rows * places.shape[1]):
-        row, choice = divmod(current_task(worker), places.shape[1])
-        feed(instructions, worker.thread, stream, block.gate_up, stream.normed[row], places[row, choice])
+    sorted_rows = block.buffers.routing.sorted_rows
+    while take_task(worker, rows * sorted_rows.shape[1]):
+        row, choice = divmod(current_task(worker), sorted_rows.shape[1])
+        feed(instructions, worker.thread, stream, block.gate_up, stream.normed[row], sorted_rows[row, choice])
 
 
 @kernel
@@ -128,8 +128,8 @@ def _activate_choices(
     routing, neurons = block.buffers.routing, stream.scratch[worker.thread][: block.down.inputs]
     while take_task(worker, rows * routing.experts.shape[1]):
         row, choice = divmod(current_task(worker), routing.experts.shape[1])
-        expert, place = routing.experts[row, choice], routing.places[row, choice]
-        gate_up, outlying = block.buffers.projected[place], block.buffers.outlying[row, choice]
+        expert, sorted_row = routing.experts[row, choice], routing.sorted_rows[row, choice]
+        gate_up, outlying = block.buffers.projected[sorted_row], block.buffers.outlying[row, choice]
         for index in range(0, len(neurons), WIDTH):
             store(neurons, index, activate(block.activation, load(gate_up, index), load(gate_up, len(neurons) + index)))
         if len(block.record.experts):
@@ -139,7 +139,7 @@ def _activate_choices(
             store(outlying, index, splat(0.0))
         if outliers_dominate(block.outliers, expert, neurons):
             run_outliers(block.outliers, expert, block.activation, stream.normed[row], neurons, outlying)
-        feed(instructions, worker.thread, stream, block.down, neurons, place)
+        feed(instructions, worker.thread, stream, block.down, neurons, sorted_row)
 
 
 @kernel
@@ -148,11 +148,11 @@ def _mix_rows(worker: Worker, stream: Stream, block: BranchBlock, rows: int) -> 
     buffers, mixed = block.buffers, stream.scratch[worker.thread][: stream.update.shape[1]]
     while take_task(worker, rows):
         row = current_task(worker)
-        update, places, shares = stream.update[row], buffers.routing.places[row], buffers.routing.shares[row]
+        update, sorted_rows, shares = stream.update[row], buffers.routing.sorted_rows[row], buffers.routing.shares[row]
         for index in range(0, len(mixed), WIDTH):
             sums = splat(0.0)
-            for choice in range(len(places)):
-                result = load(buffers.results[places[choice]], index) + load(buffers.outlying[row, choice], index)
+            for choice in range(len(sorted_rows)):
+                result = load(buffers.results[sorted_rows[choice]], index) + load(buffers.outlying[row, choice], index)
                 sums = fma(result, splat(shares[choice]), sums)
             store(mixed, index, sums)
         rms_norm(mixed, block.output_norm, stream.epsilon)
