@@ -105,6 +105,20 @@ def test_prompts_that_arrive_together_share_the_work_on_their_prefix(states):
     assert engine.usage().recent_in_use == 0
 
 
+def test_two_answers_to_a_long_prompt_leave_the_snapshots_of_other_prompts():
+    engine = target(states=16)
+    earlier, _ = answer(engine, text(100, seed=1))
+    waiting = dict.fromkeys(("first", "second"), ())
+    for name in waiting:
+        engine.open(name, text(1500), Sampling(), 1501)
+    while waiting:
+        for name, result in engine.verify(waiting).items():
+            if isinstance(result, Outcome):
+                engine.close(name)
+                del waiting[name]
+    assert answer(engine, earlier)[1] == 96
+
+
 @both_kinds
 def test_a_page_that_is_evicted_takes_its_snapshot_along(states):
     engine = target(states, recent=150, slots=150)

@@ -125,6 +125,10 @@ class ResumingContext(PagedContext):
         return 0
 
     def _resume_after(self, pages: list[Page]) -> None:
+        # A sequence that resumes again follows another through the same prompt. If it made each snapshot on the way
+        # last, they would evict those of all other prompts.
+        if not self.stored:
+            self.pool.favour_snapshot(pages[-1])
         self.prune()
         # The new window may overlap the old one, so those places stay held until the new ones are.
         shared_before = self._slots[self._first_held : self._shared].copy()
@@ -134,7 +138,7 @@ class ResumingContext(PagedContext):
         self.folded, self._first_held = self.stored, self._first_read(self.stored)
         self.pool.hold(self._held)
         self.pool.let_go(shared_before)
-        saved = self.pool.use_snapshot(pages[-1])
+        saved = self.pool.saved_state(pages[-1])
         self._own_a_state()
         if saved is not None and self.state is not None and saved != self.state:
             self.pool.copies.append((saved, self.state))

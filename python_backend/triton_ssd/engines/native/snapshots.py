@@ -127,13 +127,16 @@ class SnapshotPool(SlotPool):
         """Whether a sequence that goes on after this page finds the state that it needs, if any."""
         return not self.sizes.states or page in self._snapshots
 
-    def use_snapshot(self, page: Page) -> int | None:
+    def saved_state(self, page: Page) -> int | None:
         """The state that was saved after this page, if any. It lasts until the next pass."""
-        if not (snapshot := self._snapshots.get(page)):
-            return None
-        snapshot.passing, snapshot.in_demand = False, True
-        self._snapshots.move_to_end(page)
-        return snapshot.state
+        snapshot = self._snapshots.get(page)
+        return snapshot.state if snapshot else None
+
+    def favour_snapshot(self, page: Page) -> None:
+        """A prompt has resumed after this page, so others may, and the snapshot there should last."""
+        if snapshot := self._snapshots.get(page):
+            snapshot.passing, snapshot.in_demand = False, True
+            self._snapshots.move_to_end(page)
 
     def drop(self, snapshot: Snapshot) -> None:
         """Unless it is gone already."""
