@@ -24,12 +24,15 @@ from tests.support.quantized import write_mxfp4
 from tests.support.wrappers import write_wrapped
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local import LocalTarget
 from triton_ssd.engines.transformers import probing
 from triton_ssd.engines.transformers.decoder import TransformersDecoder
 from triton_ssd.engines.transformers.passes import METHODS, Passes
 from triton_ssd.engines.transformers.snapshots import Snapshot
 from triton_ssd.errors import StartupError
+from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode
+from triton_ssd.speculation.messages import Outcome
 
 pytestmark = needs_transformers_5
 
@@ -275,3 +278,30 @@ def test_the_start_tells_of_a_model_that_takes_a_pass_for_each_token(tiny, caplo
     with caplog.at_level(logging.WARNING):
         load_decoder(plan(tiny("zamba"), "auto"))
     assert "takes a pass for each token" in caplog.text
+
+
+def test_a_sequence_whose_pass_broke_off_is_not_reused(tiny, monkeypatch):
+    folder, model = tiny("qwen3"), fresh(tiny("qwen3"))
+    context, _ = prefilled(model, PROMPT)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Passes, "run", lambda *given: 1 / 0)
+        model.logits([Query(context, (), 1)])
+    context.close()
+    assert turn(folder, model, PROMPT) == 0
+
+
+def test_a_long_prompt_that_waits_behind_another_still_saves_a_snapshot_before_its_end(tiny):
+    engine, prompt = LocalTarget(fresh(tiny("lfm2")), prefill_chunk=8), TOKENS + TOKENS[:60]
+
+    def cached(**prompts):
+        for name, tokens in prompts.items():
+            engine.open(name, tokens, Sampling(), len(tokens) + 1)
+        while prompts:
+            for name, result in engine.verify(dict.fromkeys(prompts, ())).items():
+                if isinstance(result, Outcome):
+                    engine.close(name)
+                    del prompts[name]
+        return result.cached
+
+    cached(ahead=(WRONG,) * 12, behind=prompt)
+    assert cached(next_turn=prompt[:-3] + (WRONG,) * 9) == len(prompt) - 8

@@ -24,7 +24,10 @@ class Context(Protocol):
         """Append tokens. KV of continuations that disagree with them is no longer needed."""
 
     def reuse(self, upcoming: Tokens) -> int:
-        """Append as many of these tokens as the decoder has KV for from other sequences, and say how many."""
+        """Append as many of these tokens as the decoder has KV for from other sequences, and say how many.
+
+        The first call offers the whole prompt but for its last token. A later one may offer only a part of the rest.
+        """
 
     def prune(self) -> None:
         """Free the KV of all continuations."""

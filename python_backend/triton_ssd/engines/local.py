@@ -68,7 +68,7 @@ class _Sequence:
     def prefill(self, budget: int) -> int:
         """Take what is cached, and then tokens until the next pass costs the budget. Says what it costs."""
         if self.scores is None:
-            # Logits are not cached, so the last token must run. A new snapshot may lie among the spare tokens.
+            # Logits are not cached, so the last token must run. To reuse spare tokens would fill room that is lent.
             reused = self.context.reuse(self.pending[: -1 - self.spare])
             cost, most = 1, budget
         else:

@@ -65,7 +65,7 @@ class CachedContext:
             self._go_on_from(source, lengths[source])
         # Where two prompts part, as after a system prompt, a third is likely to part too.
         parting = max(shared.values(), default=0)
-        self.prompt_length = len(upcoming) + 1  # A prompt's last token is never offered.
+        self.prompt_length = self.prompt_length or len(upcoming) + 1
         before_end = self.prompt_length - _RERENDERED
         self.stops = (before_end,) if before_end >= _LEAST_REUSED else ()
         if self.stored + _LEAST_REUSED <= parting < before_end:
@@ -81,7 +81,8 @@ class CachedContext:
         closed = copy.copy(self)
         closed.tokens = self.tokens[: self.stored]
         self._clear()
-        if not closed.is_spoiled and closed.resumable(closed.stored) >= _LEAST_REUSED:
+        is_intact = not closed.is_spoiled and closed.kv is not _NO_KV  # A pass that broke off has lost the KV.
+        if is_intact and closed.resumable(closed.stored) >= _LEAST_REUSED:
             self._store.keep(closed)
 
     def roll_back(self, length: int) -> None:
