@@ -22,7 +22,7 @@ _LENT_SHARE = 0.25
 @dataclass
 class _Tenant:
     sequences: dict[Sequence, None] = field(default_factory=dict)  # as they arrived
-    places: list[int] = field(default_factory=list)  # one in each turn of the line; the lowest goes first there
+    ranks: list[int] = field(default_factory=list)  # one in each turn of the line; the lowest goes first there
 
 
 class Batch:
@@ -42,7 +42,7 @@ class Batch:
         self.kv = KvUsage()  # the target's store, once it has told
         self._max_sequences = max_sequences
         self._tenants: dict[str, _Tenant] = {}
-        self._places = count()
+        self._ranks = count()
         self._line: list[Sequence] = []  # made anew after an arrival or an end
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class Batch:
     def add(self, sequence: Sequence) -> None:
         tenant = self._tenants.setdefault(sequence.request.tenant, _Tenant())
         tenant.sequences[sequence] = None
-        tenant.places.append(next(self._places))
+        tenant.ranks.append(next(self._ranks))
         self._line = []
         sequence.on_end.callback(self._remove, sequence)
         if self.kv.total:
@@ -99,7 +99,7 @@ class Batch:
 
     def _new_line(self) -> list[Sequence]:
         positions = {
-            sequence: (turn, tenant.places[turn])
+            sequence: (turn, tenant.ranks[turn])
             for tenant in self._tenants.values()
             for turn, sequence in enumerate(_own_line(tenant))
         }
@@ -114,10 +114,10 @@ class Batch:
 
     def _remove(self, sequence: Sequence) -> None:
         tenant = self._tenants[sequence.request.tenant]
-        tenant.places.pop()
+        tenant.ranks.pop()
         if sequence in self.running:
             turn = _own_line(tenant).index(sequence)
-            tenant.places[turn:] = [next(self._places) for _ in tenant.places[turn:]]
+            tenant.ranks[turn:] = [next(self._ranks) for _ in tenant.ranks[turn:]]
         del tenant.sequences[sequence]
         if not tenant.sequences:
             del self._tenants[sequence.request.tenant]
