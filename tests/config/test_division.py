@@ -143,6 +143,12 @@ def test_the_start_says_how_many_sequences_fit(start, target, values, context, s
     assert (plan.max_context, bool(re.search(says, line))) == (context, True), line
 
 
+@pytest.mark.parametrize("values", [{}, {"gpu": 80}], ids=["cpu", "gpu"])
+def test_memory_beyond_one_context_keeps_the_windows_of_many_conversations(start, values):
+    (plan,), _ = start("small gemma", **values)
+    assert places(plan) > (plan.capacity.kv_tokens - plan.max_context) / 2 > 30 * 1024
+
+
 def test_a_gpu_is_mostly_filled(start):
     plans, _ = start("qwen", "small qwen", gpu=80, max_context=8192)
     assert 64 * GB < sum(plan.weight_bytes + plan.kv_bytes for plan in plans) < 68 * GB

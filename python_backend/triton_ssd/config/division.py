@@ -102,8 +102,10 @@ class _Division:
 
     def _capacities(self, tokens: int, short: int, branch_tokens: int, sequences: int) -> list[Capacity]:
         """The draft holds whatever the target admits, and its own trees."""
+        further = max(0, tokens - self._context)
         target, *drafts = (
-            replace(plan.capacity, sequences=sequences, kv_tokens=tokens, recent_tokens=short) for plan in self._plans
+            replace(plan.capacity, sequences=sequences, kv_tokens=tokens, recent_tokens=short, further_tokens=further)
+            for plan in self._plans
         )
         if not drafts:
             return [target]

@@ -127,7 +127,7 @@ def _smaller(settings: Settings, plans: Sequence[EnginePlan]) -> Iterator[tuple[
 def _with_little_kv(plan: EnginePlan) -> EnginePlan:
     capacity = plan.capacity
     tokens = min(capacity.kv_tokens, FEW_KV_TOKENS + capacity.branch_tokens)
-    return plan.with_capacity(context=min(capacity.context, FEW_KV_TOKENS), kv_tokens=tokens)
+    return plan.with_capacity(context=min(capacity.context, FEW_KV_TOKENS), kv_tokens=tokens, further_tokens=0)
 
 
 def free_gpu_memory(gpus: Sequence[int]) -> list[int]:

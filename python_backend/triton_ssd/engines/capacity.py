@@ -8,6 +8,9 @@ from triton_ssd.speculation.messages import MAX_LOOKAHEAD, sequence_places
 
 _PROMPT_SNAPSHOTS = 4  # about as many as one prompt leaves
 _SNAPSHOT_SHARE = 0.25  # of what the tokens cost, on top: a larger store keeps more prefixes, which need snapshots
+# Tokens beyond one context are there for other requests and for prefixes. A conversation resumes only from a window,
+# which may be most of it, so sliding layers also get places for this share of those tokens.
+_WINDOW_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,12 @@ class Capacity:
     memory_share: float = 1.0  # of what the weights leave free on a GPU that both models use
     branch_tokens: int = 0  # of a draft's `kv_tokens`: those for its trees
     recent_tokens: int | None = None  # the most places, if one sequence has enough; None: as many as are of use
+    further_tokens: int = 0  # of `kv_tokens`: those beyond the target's one context
 
     def larger_by(self, tokens: int) -> Self:
         recent = None if self.recent_tokens is None else self.recent_tokens + tokens
-        return replace(self, kv_tokens=self.kv_tokens + tokens, recent_tokens=recent)
+        further = self.further_tokens + tokens
+        return replace(self, kv_tokens=self.kv_tokens + tokens, recent_tokens=recent, further_tokens=further)
 
 
 class StoreCosts(NamedTuple):
@@ -72,7 +77,8 @@ class StoreCosts(NamedTuple):
         if self.places_every_token or capacity.prefill_chunk is None:
             return capacity.kv_tokens
         running = capacity.sequences * sequence_places(self.reach, capacity.lookahead)
-        useful = running + max(capacity.branches, capacity.branch_tokens) + snapshots * self.reach
+        kept = snapshots * self.reach + (0 if self.state else int(_WINDOW_SHARE * capacity.further_tokens))
+        useful = running + max(capacity.branches, capacity.branch_tokens) + kept
         granted = min(useful, capacity.recent_tokens or useful)
         least = sequence_places(self.reach, MAX_LOOKAHEAD) + capacity.branch_tokens
         return min(capacity.kv_tokens, max(granted, least))
