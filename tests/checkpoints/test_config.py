@@ -41,7 +41,7 @@ def test_defaults_and_other_names_are_those_of_the_family(tmp_path, config, voca
     checkpoint = described(tmp_path, config)
     assert (checkpoint.vocab_size, checkpoint.context_within(10**6)) == (vocab_size, context)
     assert checkpoint.context_within(100) == 100
-    assert plan(tmp_path, "transformers").token_bytes == kv_values * 2 * 4
+    assert plan(tmp_path, "transformers").store_costs.token == kv_values * 2 * 4
 
 
 def test_an_end_token_is_never_a_familys_default(tmp_path):

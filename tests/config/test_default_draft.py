@@ -116,7 +116,7 @@ def test_a_draft_that_cannot_be_had_gives_way_to_ngram_and_says_why(
 def test_a_draft_that_the_kv_memory_has_no_room_for_gives_way_too(lineage, tiny):
     lineage("open/target")
     settings, lines = Settings.parse({"target": str(tiny())}), []
-    settings = Settings.parse({"target": str(tiny()), "kv_memory": 3 * plan_target(settings).token_bytes})
+    settings = Settings.parse({"target": str(tiny()), "kv_memory": 3 * plan_target(settings).store_costs.token})
     assert with_draft(settings, lambda line, _: lines.append(line)).draft == "ngram"
     assert "--kv-memory of" in lines[0]
 

@@ -110,8 +110,8 @@ def test_any_division_keeps_to_the_size_and_the_draft_holds_what_the_target_admi
 @given(st.integers(10**6, 60 * GB))
 def test_with_only_full_attention_all_memory_goes_to_tokens(start, size):
     target, draft = start("full", "small full", kv_memory=size)[0]
-    branches = min((64 + 2 * 8) * 18, size // 4 // draft.token_bytes)
-    tokens = (size - branches * draft.token_bytes) // (target.token_bytes + draft.token_bytes)
+    branches = min((64 + 2 * 8) * 18, size // 4 // draft.store_costs.token)
+    tokens = (size - branches * draft.store_costs.token) // (target.store_costs.token + draft.store_costs.token)
     assert [plan.store_sizes for plan in (target, draft)] == [
         (each, 0, 0, 0, 0) for each in (tokens, tokens + branches)
     ]

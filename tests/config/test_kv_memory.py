@@ -34,7 +34,7 @@ def store_bytes(plan):
 @pytest.mark.parametrize(("size", "size_bytes"), [("100kB", 10**5), ("3 MiB", 3 * 2**20)])
 def test_both_stores_together_take_the_size_that_was_given(tiny, dtype, size, size_bytes):
     target, draft = plans(tiny, kv_memory=size, dtype=dtype)
-    assert size_bytes - 2 * target.token_bytes < store_bytes(target) + store_bytes(draft) <= size_bytes
+    assert size_bytes - 2 * target.store_costs.token < store_bytes(target) + store_bytes(draft) <= size_bytes
     assert draft.capacity.kv_tokens > target.capacity.kv_tokens
 
 
@@ -155,7 +155,7 @@ def test_a_server_with_the_pid_of_a_killed_one_measures_anew(monkeypatch, tmp_pa
 
 
 def test_a_family_with_other_names_for_its_sizes(tiny):
-    assert plans(tiny, target=str(tiny("gpt2")))[0].token_bytes == 2 * 2 * 48 * 4
+    assert plans(tiny, target=str(tiny("gpt2")))[0].store_costs.token == 2 * 2 * 48 * 4
 
 
 @pytest.mark.parametrize("size", ["4", "-1GB", "lots", "1e30", True])

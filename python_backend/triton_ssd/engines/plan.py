@@ -71,11 +71,6 @@ class EnginePlan:
         return self.store_costs.sizes(self.capacity)
 
     @property
-    def token_bytes(self) -> int:
-        """What is kept of one token for as long as its sequence lives."""
-        return self.store_costs.token
-
-    @property
     def _native_costs(self) -> StoreCosts:
         shape = Architecture.of(self.checkpoint.text_config, self.max_context)
         if self.placement.gpu is not None:
