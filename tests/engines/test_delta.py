@@ -18,7 +18,7 @@ from triton_ssd.bench.hybrid import measure
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.devices import Cores, Machine
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.native.cpu.delta import DELTA_STAGES, mix_delta
+from triton_ssd.engines.native.cpu.delta import mix_delta
 from triton_ssd.engines.native.cpu.delta_stores import copy_states, new_delta, new_delta_buffers
 from triton_ssd.engines.native.cpu.delta_walk import NONE, POSITION, ROW, SOURCE, TARGET, ZEROS, count_spares, plan_walk
 from triton_ssd.engines.native.cpu.jit import entry_point
@@ -56,7 +56,7 @@ class OneLayer(PagedDecoder):
         self.rates, self.biases = -np.geomspace(0.01, 3, heads), random.normal(size=heads)
         small = (torch.from_numpy(each).float() for each in (self.conv, self.rates, self.biases, self.norm))
         self.delta = new_delta(mixer, DeltaTensors(None, None, None, None, *small, None), EPSILON, SIZES)
-        self.buffers = new_delta_buffers([mixer], max_rows, threads)
+        self.buffers = new_delta_buffers(mixer, max_rows, threads)
         for store in (self.delta.inputs, self.delta.states, self.buffers.vectors):
             store.fill(np.nan)
 
@@ -72,8 +72,8 @@ class OneLayer(PagedDecoder):
     def run(self, rows, out):
         projected, gates = np.split(self.table[rows.tokens], [self.mixer.channels + self.outputs], axis=1)
         projected = np.pad(projected, ((0, 0), (0, WIDTH)), constant_values=np.nan)
-        arguments = self.delta, self.buffers, rows, rows.walk, projected, gates.copy(), out
-        first, *others = new_workers(self.threads, DELTA_STAGES)
+        arguments = self.delta, self.buffers, rows, projected, gates.copy(), out
+        first, *others = new_workers(self.threads, stages=2)
         with ThreadPoolExecutor() as pool:
             helpers = [pool.submit(mix, worker, *arguments) for worker in others]
             mix(first, *arguments)

@@ -23,7 +23,7 @@ from triton_ssd.engines.native.cpu.blocks.layer_input import (
     load_layer_input,
     new_layer_input_buffers,
 )
-from triton_ssd.engines.native.cpu.delta_stores import new_delta, no_delta
+from triton_ssd.engines.native.cpu.delta_stores import NO_DELTA, new_delta
 from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.forward import Cache, Layer, Model
 from triton_ssd.engines.native.cpu.loader import Loader
@@ -104,7 +104,7 @@ def new_caches(
                 if mixer.kv_layer is not None:
                     source = caches[mixer.kv_layer].kv
                     cache = cache._replace(keys=source.keys, values=source.values, slides=source.slides)
-                caches.append(Cache(cache, no_delta()))
+                caches.append(Cache(cache, NO_DELTA))
             case layers.GatedDelta() as mixer, DeltaTensors() as own:
                 caches.append(Cache(no_kv_cache(kv), new_delta(mixer, own, shape.norm_epsilon, sizes)))
     return caches

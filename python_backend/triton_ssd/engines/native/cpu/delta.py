@@ -5,18 +5,18 @@ places. So a row's result depends on its tokens alone, bit for bit, whatever the
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from triton_ssd.engines.native.cpu.delta_walk import NONE, PATH, POSITION, ROW, SAVE, SOURCE, TARGET, Walk
+from triton_ssd.engines.native.cpu.delta_walk import NONE, PATH, POSITION, ROW, SAVE, SOURCE, TARGET
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel
+from triton_ssd.engines.native.cpu.nonlinear import silu
 from triton_ssd.engines.native.cpu.rows import Rows
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import (
     WIDTH,
     WITHOUT_DENORMALS,
-    exp,
     fma,
     load,
     splat,
@@ -25,7 +25,6 @@ from triton_ssd.engines.native.cpu.vectors import (
     total,
 )
 
-DELTA_STAGES = 2
 BLOCK = 2 * WIDTH  # A state's columns are independent. So many of them stay in L1 between being read and being written.
 _LENGTH_EPSILON = 1e-6
 
@@ -47,26 +46,19 @@ class Delta(NamedTuple):
 
 
 class DeltaBuffers(NamedTuple):
-    vectors: Floats  # [thread, query or key or value, the largest padded size]
-    spares: Floats  # [thread, the negative of a spare state's number, the largest state of a head]
+    vectors: Floats  # [thread, query or key or value, the larger of their padded sizes]
+    spares: Floats  # [thread, the negative of a spare state's number, the state of a head]
 
 
 @kernel
 def mix_delta(
-    worker: Worker,
-    delta: Delta,
-    buffers: DeltaBuffers,
-    rows: Rows,
-    walk: Walk,
-    projected: Floats,
-    gates: Floats,
-    out: Floats,
+    worker: Worker, delta: Delta, buffers: DeltaBuffers, rows: Rows, projected: Floats, gates: Floats, out: Floats
 ) -> None:
     """A row of `projected` holds qkv, the gate, and a vector more of anything. One of `gates` holds beta and decay."""
     while take_task(worker, len(rows.positions)):
         row = current_task(worker)
         _store_inputs(delta, rows.path_places[rows.paths[row], rows.positions[row]], projected[row], gates[row])
-    vectors, spares = buffers.vectors[worker.thread], buffers.spares[worker.thread]
+    walk, vectors, spares = rows.walk, buffers.vectors[worker.thread], buffers.spares[worker.thread]
     while take_task(worker, (len(walk.starts) - 1) * delta.value_heads):
         sequence, head = divmod(current_task(worker), delta.value_heads)
         mode = swap_float_mode(WITHOUT_DENORMALS)  # A state decays into them, and they are slow on many CPUs.
@@ -128,7 +120,7 @@ def _convolve(delta: Delta, places: Ints, position: int, first: int, size: int, 
         for index in range(0, size, WIDTH):
             store(out, index, fma(load(weights, first + index), load(inputs, first + index), load(out, index)))
     for index in range(0, size, WIDTH):
-        store(out, index, _silu(load(out, index)))
+        store(out, index, silu(load(out, index)))
     for index in range(size, size + -size % WIDTH):  # The last vector reached into the next head.
         out[index] = 0
 
@@ -179,7 +171,7 @@ def _norm_and_gate(delta: Delta, head: int, output: Floats, projected: Floats, o
     first_gate = _count_channels(delta) + head * size
     scale = splat(1 / math.sqrt(_dot(output, output, size) / size + delta.epsilon))
     for index in range(0, size, WIDTH):
-        store(output, index, load(output, index) * scale * _silu(load(projected, first_gate + index)))
+        store(output, index, load(output, index) * scale * silu(load(projected, first_gate + index)))
     own = out[head * size :]
     for index in range(size):  # A whole vector would reach into a head that another thread writes.
         own[index] = output[index] * delta.norm[index]
@@ -199,8 +191,3 @@ def _dot(left: Floats, right: Floats, size: int) -> float:
 def _scale(values: Floats, size: int, factor: float) -> None:
     for index in range(0, size, WIDTH):
         store(values, index, load(values, index) * splat(factor))
-
-
-@inlined
-def _silu(value: Any) -> Any:
-    return value / (splat(1.0) + exp(splat(0.0) - value))

@@ -23,6 +23,11 @@ def sigmoid(value: Any) -> Any:
 
 
 @inlined
+def silu(value: Any) -> Any:
+    return value / (splat(1.0) + exp(splat(0.0) - value))
+
+
+@inlined
 def tanh(value: Any) -> Any:
     """The continued fraction x / (1 + x² / (3 + x² / (5 + ...))). Unlike a formula with exp, it is precise near 0."""
     value = _clamp(value, _TANH_LIMIT)

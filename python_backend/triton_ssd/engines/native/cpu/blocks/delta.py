@@ -32,7 +32,7 @@ class DeltaBlock(NamedTuple):
 
 
 NO_DELTA_BLOCK = DeltaBlock(
-    NO_MATRIX, NO_SCORER, NO_MATRIX, DeltaBlockBuffers(empty(2), empty(2), empty(2), new_delta_buffers([], 0, 0))
+    NO_MATRIX, NO_SCORER, NO_MATRIX, DeltaBlockBuffers(empty(2), empty(2), empty(2), DeltaBuffers(empty(3), empty(3)))
 )
 
 
@@ -42,7 +42,7 @@ def new_delta_block_buffers(mixer: GatedDelta, rows: int, threads: int) -> Delta
         projected=new_outputs(rows, mixer.channels + values),
         gates=new_outputs(rows, 2 * mixer.value_heads),
         mixed=new_outputs(rows, values),
-        recurrence=new_delta_buffers([mixer], rows, threads),
+        recurrence=new_delta_buffers(mixer, rows, threads),
     )
 
 
@@ -67,6 +67,6 @@ def run_delta(
     norm_rows(instructions, worker, stream, live, gains, block.inputs)
     project_rows(instructions, worker, stream, live, block.inputs, buffers.projected)
     score_rows(worker, block.gates, stream.normed, len(live), buffers.gates)
-    mix_delta(worker, delta, buffers.recurrence, rows, rows.walk, buffers.projected, buffers.gates, buffers.mixed)
+    mix_delta(worker, delta, buffers.recurrence, rows, buffers.projected, buffers.gates, buffers.mixed)
     feed_rows(instructions, worker, stream, buffers.mixed, values, live, block.out)
     project_rows(instructions, worker, stream, live, block.out, stream.update)
