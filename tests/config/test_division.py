@@ -134,6 +134,7 @@ def test_short_sequences_keep_most_of_their_room_and_long_ones_get_far_more(star
         ("qwen", {"host": 34, "max_context": 20000}, 20000, "--max-context. .* recurrent states of 3 of the 8"),
         ("qwen", {"kv_memory": "2GB"}, 9579, "--kv-memory. .* recurrent states of 1 of the 8"),
         ("gemma", {"host": 48}, 24576, "48.0 GB .* full sliding windows of 4 of the 8"),
+        ("gemma", {"host": 36.5}, 2048, "36.5 GB .* full sliding windows of 1 of the 8"),
         ("mistral", {"host": 11}, 32768, "the model's own. .* full sliding windows of 1 of the 8"),
         ("mistral", {"gpu": 80}, 32768, "the model's own.$"),
     ],

@@ -89,7 +89,10 @@ def _within_free_memory(settings: Settings, plans: Sequence[EnginePlan], ceiling
     limit = Limit(tokens, f"{lacking(tokens + _STEP)}. --max-context or --kv-memory sets another")
     if tokens >= plans[0].max_context or _are_by_token(plans):
         return limit
-    return max([limit, *_with_fewer_sequences(settings, plans, room, limit.cause)], key=lambda each: each.tokens)
+    others = list(_with_fewer_sequences(settings, plans, room, limit.cause))
+    # The first of equal limits wins, and the least context stands even where it does not fit.
+    limits = [*others, limit] if lacking(tokens) else [limit, *others]
+    return max(limits, key=lambda each: each.tokens)
 
 
 def _with_fewer_sequences(settings: Settings, plans: Sequence[EnginePlan], room: Room, cause: str) -> Iterator[Limit]:
