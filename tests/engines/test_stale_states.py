@@ -13,6 +13,7 @@ from triton_ssd.engines.conformance.target import TARGET_CHECKS
 from triton_ssd.engines.conformance.trial import DraftTrial, NonconformanceError, TargetTrial, Terms
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.engines.native.cpu.rows import Rows
 from triton_ssd.engines.native.resuming import ResumingContext
 
 pytestmark = needs_transformers_5
@@ -102,7 +103,10 @@ def a_saved_state_is_not_copied(engine, monkeypatch):
 
 
 def a_window_lets_go_of_a_token_early(engine, monkeypatch):
+    """The token reads place 0 then, since a kernel that is given no place would read outside its store."""
     engine.decoder.pool.reach -= 1
+    rows_of = Rows.of
+    monkeypatch.setattr(Rows, "of", lambda plan, wanted, places: rows_of(plan, wanted, np.maximum(places, 0)))
 
 
 @pytest.mark.parametrize(
