@@ -76,6 +76,16 @@ def test_a_snapshot_in_demand_outlives_the_guesses_of_later_prompts():
     assert cached[2:] == [len(system)] * 6
 
 
+@pytest.mark.parametrize("rewritten", [0, 64], ids=["answers kept", "answers rewritten"])
+def test_conversations_that_take_turns_each_resume_with_three_states_apiece(rewritten):
+    engine, histories = target(states=25), [text(300, seed) for seed in range(8)]
+    for turn in range(7):
+        for index, history in enumerate(histories):
+            tokens, cached = answer(engine, history + text(150, seed=100 + 8 * turn + index), 60)
+            assert turn < 3 or cached > len(history) - 2 * PAGE
+            histories[index] = tokens[: len(tokens) - rewritten]
+
+
 @both_kinds
 def test_a_snapshot_is_shared_only_under_the_same_salt(states):
     engine = target(states)

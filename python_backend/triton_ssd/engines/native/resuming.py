@@ -14,7 +14,7 @@ import numpy as np
 
 from triton_ssd.engines.native.kv import Fold, PagedContext
 from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, Slots
-from triton_ssd.engines.native.snapshots import NO_PLACE, Snapshot, SnapshotPool
+from triton_ssd.engines.native.snapshots import NO_PLACE, Snapshot, SnapshotPool, Standing
 from triton_ssd.speculation.messages import Tokens
 
 # A next turn may differ from this prompt in the few tokens that open the answer, and another user's in the whole
@@ -28,8 +28,7 @@ class ResumingContext(PagedContext):
     def __init__(self, pool: SnapshotPool, tokens: Tokens, max_context: int, salt: str = "") -> None:
         super().__init__(pool, tokens, max_context, salt)
         self._first_held = 0  # The stored tokens from here on have places.
-        self._planned: set[int] = set()  # the lengths at which to take lasting snapshots
-        self._fork = 0  # the one of those where the prompt parts from an earlier one, as a third is then likely to
+        self._planned: dict[int, Standing] = {}  # the prompt's snapshots, by length
         self._unfinished: dict[int, Snapshot] = {}  # by length
         self._latest: Snapshot | None = None  # for a next turn, or for this sequence after a preemption
 
@@ -67,11 +66,11 @@ class ResumingContext(PagedContext):
         self.commit(())
         length, tokens = len(self.tokens), (*self.tokens, *upcoming)
         pages = self.pool.find(self._last_page, tokens[self._shared :])
-        if not self._planned:
-            self._fork = self._shared + len(pages) * PAGE_TOKENS
-            self._planned = {self._fork, *_before_the_end(len(tokens))}
+        matched = self._shared + len(pages) * PAGE_TOKENS
         if count := self._count_resumable(pages):
             self._resume_after(pages[:count])
+        if not self._planned:
+            self._planned = _plan_snapshots(len(tokens), matched, self.stored)
         self.tokens += tokens[length : self.stored]
         return len(self.tokens) - length
 
@@ -101,12 +100,11 @@ class ResumingContext(PagedContext):
         last_page_end = stop - stop % PAGE_TOKENS
         if last_page_end <= start:
             return {}
-        if self._latest and self._latest.passing:
+        if self._latest and self._latest.standing == Standing.PASSING:
             self.pool.drop(self._latest)
         started = {}
-        for length in sorted({last_page_end, *self._planned}, reverse=True):
-            if start < length <= stop and (snapshot := self.pool.start_snapshot()):
-                snapshot.passing, snapshot.in_demand = length not in self._planned, length == self._fork
+        for length, standing in sorted(({last_page_end: Standing.PASSING} | self._planned).items(), reverse=True):
+            if start < length <= stop and (snapshot := self.pool.start_snapshot(standing)):
                 started[length] = snapshot
         self._latest = started.get(last_page_end)
         self._unfinished |= started
@@ -128,7 +126,7 @@ class ResumingContext(PagedContext):
         # A sequence that resumes again follows another through the same prompt. If it made each snapshot on the way
         # last, they would evict those of all other prompts.
         if not self.stored:
-            self.pool.favour_snapshot(pages[-1])
+            self.pool.count_use(pages[-1])
         self.prune()
         # The new window may overlap the old one, so those places stay held until the new ones are.
         shared_before = self._slots[self._first_held : self._shared].copy()
@@ -149,10 +147,17 @@ class ResumingContext(PagedContext):
         super()._switch_to(page)
 
 
-def _before_the_end(length: int) -> set[int]:
-    """Ends of pages, for a prompt of that length."""
-    ends, distance = set(), _NEAREST_SNAPSHOT
-    while distance < length:
-        ends.add((length - distance) // PAGE_TOKENS * PAGE_TOKENS)
+def _plan_snapshots(length: int, matched: int, resumed: int) -> dict[int, Standing]:
+    """For a prompt of that length, of which the pool had pages for `matched` tokens, and a snapshot after `resumed`."""
+
+    def page_end(distance: int) -> int:
+        return (length - distance) // PAGE_TOKENS * PAGE_TOKENS
+
+    planned, distance = {}, _NEAREST_SNAPSHOT * _SNAPSHOT_SPACING
+    is_later_turn = 2 * resumed > length  # Nobody else will share its new part.
+    while distance < length and not is_later_turn:
+        planned[page_end(distance)] = Standing.GUESS
         distance *= _SNAPSHOT_SPACING
-    return ends
+    planned[page_end(_NEAREST_SNAPSHOT)] = Standing.LASTING
+    planned[matched] = Standing.USED  # Where two prompts have parted, a third is likely to.
+    return planned

@@ -7,6 +7,7 @@ of the tokens just before that, and a copy of the state.
 
 from collections import OrderedDict
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
 import numpy as np
 
@@ -16,15 +17,25 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.speculation.messages import KvUsage
 
 NO_PLACE = -1
+_GUESS_SHARE = 0.25  # of the snapshots: the most that are guesses, once room is short
+
+
+class Standing(IntEnum):
+    """How likely a snapshot is to be wanted."""
+
+    PASSING = 0  # at a sequence's latest page. The sequence drops it for the one on its next page.
+    GUESS = 1  # at where another prompt may part from this one
+    LASTING = 2
+    USED = 3  # by one prompt. A conversation does so once, and moves on.
+    IN_DEMAND = 4  # by a further prompt
 
 
 @dataclass(eq=False)
 class Snapshot:
     state: int | None  # None if the model has no recurrent layers
-    passing: bool = False  # Its sequence drops it for the one on its next page.
+    standing: Standing
     page: Page | None = None  # None until the pass that writes it has ended
     slots: Slots = field(default_factory=lambda: np.empty(0, np.int32))  # whose places it keeps
-    in_demand: bool = False  # It is spared once when its turn comes to be evicted.
 
 
 class SnapshotPool(SlotPool):
@@ -102,11 +113,11 @@ class SnapshotPool(SlotPool):
     def give_back_state(self, state: int) -> None:
         self._free_states.give_back([state])
 
-    def start_snapshot(self) -> Snapshot | None:
+    def start_snapshot(self, standing: Standing) -> Snapshot | None:
         """For the coming pass to write, if there is room. It never takes the state of another that a pass writes."""
         if self.sizes.states and not (self._free_states or self._snapshots):
             return None
-        snapshot = Snapshot(self.take_state() if self.sizes.states else None)
+        snapshot = Snapshot(self.take_state() if self.sizes.states else None, standing)
         self._unfinished.append(snapshot)
         return snapshot
 
@@ -115,7 +126,7 @@ class SnapshotPool(SlotPool):
         if snapshot not in self._unfinished:
             return
         if earlier := self._snapshots.get(page):
-            earlier.passing &= snapshot.passing
+            earlier.standing = max(earlier.standing, snapshot.standing)
             self.drop(snapshot)
             return
         self._unfinished.remove(snapshot)
@@ -132,10 +143,14 @@ class SnapshotPool(SlotPool):
         snapshot = self._snapshots.get(page)
         return snapshot.state if snapshot else None
 
-    def favour_snapshot(self, page: Page) -> None:
-        """A prompt has resumed after this page, so others may, and the snapshot there should last."""
-        if snapshot := self._snapshots.get(page):
-            snapshot.passing, snapshot.in_demand = False, True
+    def count_use(self, page: Page) -> None:
+        """A prompt resumes after this page."""
+        if not (snapshot := self._snapshots.get(page)):
+            return
+        if snapshot.standing < Standing.USED:
+            snapshot.standing = Standing.USED
+        else:
+            snapshot.standing = Standing.IN_DEMAND
             self._snapshots.move_to_end(page)
 
     def drop(self, snapshot: Snapshot) -> None:
@@ -152,10 +167,14 @@ class SnapshotPool(SlotPool):
             self.give_back_state(snapshot.state)
 
     def _evict_snapshot(self) -> None:
-        """Most snapshots are guesses that nobody comes back to. One in demand gets a second chance."""
+        """Old guesses go first, since few come true. Then the oldest goes, but one in demand gets a second chance."""
+        guesses = [each for each in self._snapshots.values() if each.standing == Standing.GUESS]
+        if len(guesses) > _GUESS_SHARE * len(self._snapshots):
+            self.drop(guesses[0])
+            return
         page, oldest = next(iter(self._snapshots.items()))
-        while oldest.in_demand:
-            oldest.in_demand = False
+        while oldest.standing == Standing.IN_DEMAND:
+            oldest.standing = Standing.USED
             self._snapshots.move_to_end(page)
             page, oldest = next(iter(self._snapshots.items()))
         self.drop(oldest)
