@@ -1,1 +1,1 @@
-"""Our own decoder for the Llama family."""
+"""Our own decoder, for the families of `families.py`."""
