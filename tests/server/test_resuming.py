@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.models import TOKENS, needs_transformers_5, oracle_greedy
-from tests.support.serving import Serve
+from tests.support.serving import Serve, wait_until
 from triton_ssd_client import Client, Completion
 
 pytestmark = needs_transformers_5
@@ -52,8 +52,7 @@ def ask(served, target):
 def test_the_start_and_the_metrics_say_how_many_requests_have_a_state(served):
     assert "recurrent states of 1 of the 8 --max-sequences" in served.stderr
     served.generate()
-    served.wait_until_idle()
-    assert [served.metric("ssd_kv_sequences", model=model) for model in ("target", "draft")] == [1, 1]
+    wait_until(lambda: [served.metric("ssd_kv_sequences", model=model) for model in ("target", "draft")] == [1, 1])
     assert served.metric("ssd_kv_recent_tokens", model="target", state="free") > 0
 
 
