@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import takewhile
 
 import pytest
 from hypothesis import given, settings
@@ -18,10 +19,10 @@ from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import FinishReason, Stats
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.speculation.messages import Outcome
-from triton_ssd.text.answer_parser import AnswerParser
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat
-from triton_ssd.text.markers import HERMES, LLAMA3
-from triton_ssd.text.stop_strings import AnswerStops, Layout
+from triton_ssd.text.formats.catalog import HERMES, LLAMA3
+from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.formats.parser import AnswerParser, Kind
+from triton_ssd.text.stop_strings import AnswerStops
 from triton_ssd.text.tokenizer import Tokenizer
 
 CALL = '<tool_call>\n{"name": "get_time", "arguments": {"in": "Question: 1"}}\n</tool_call>'
@@ -36,10 +37,7 @@ LINE_BREAK, COLON, START = 198, 25, 257
 
 def make_maker(folder, template, special=False):
     checkpoint = Checkpoint("tiny", write_tool_user(folder, template, special))
-    chat_format = ChatFormat.of(checkpoint, None, ToolFormat.AUTO)
-    return RequestMaker(
-        Prompter(Tokenizer(checkpoint), 4096, chat_format, grammars_for(checkpoint.tokenizer_file)), 270
-    )
+    return RequestMaker(Prompter(Tokenizer(checkpoint), 4096, grammars_for(checkpoint.tokenizer_file)), 270)
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["plain markers", "special markers"])
@@ -187,19 +185,22 @@ def test_a_stock_end_id_goes_with_tools(maker):
 
 @settings(max_examples=400)
 @given(
-    calls=st.sampled_from([None, HERMES, LLAMA3]),
+    calls=st.sampled_from([None, HERMES.calls, LLAMA3.calls]),
     fragments=st.lists(st.sampled_from(["<think>", "</think>", "<", "\n", " ", "a", "b", "{", CALL, LLAMA_CALL])),
     word=st.text('ab\n <{"', min_size=1, max_size=3),
     size=st.integers(1, 9),
 )
 def test_the_content_ends_before_its_first_match_however_the_text_is_cut(calls, fragments, word, size):
-    text, stops, sent = "".join(fragments), AnswerStops((word,), Layout(True, False, calls)), ""
+    text, layout = "".join(fragments), Layout(HERMES.thought, calls=calls)
+    stops, sent = AnswerStops((word,), layout), []
     for start in range(0, len(text), size):
-        sent += "" if stops.matched else stops.add(0, text[start : start + size], may_stop=True)
+        sent += [] if stops.matched else stops.add(0, text[start : start + size], may_stop=True)
     sent += stops.flush("", may_stop=True)
-    whole = AnswerParser(True, calls).read(text, last=True)
-    assert stops.matched == (word in whole.content)
-    assert sent == (text[: whole.content_start + whole.content.index(word)] if stops.matched else text)
+    whole = AnswerParser(layout).read(text, last=True)
+    content = "".join(part.text for part in whole if part.kind is Kind.CONTENT)
+    before = "".join(part.source for part in takewhile(lambda part: part.kind is not Kind.CONTENT, whole))
+    assert stops.matched == (word in content)
+    assert "".join(part.source for part in sent) == (before + content[: content.index(word)] if stops.matched else text)
 
 
 def test_a_chat_ends_where_a_template_without_special_tokens_begins_the_next_turn(tmp_path):

@@ -17,8 +17,7 @@ from triton_ssd.sampling.grammar import Grammars, grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
 from triton_ssd.sampling.settings import Acceptance, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import Fallback, Mode, SpeculationConfig
-from triton_ssd.text.grammar_writer import Form, GrammarWriter
-from triton_ssd.text.markers import HERMES
+from triton_ssd.text.formats.grammar import Form, write_grammar
 from triton_ssd.text.tokenizer import Tokenizer
 
 PROMPT = tuple(range(40, 50))
@@ -56,7 +55,7 @@ def gated(tiny, monkeypatch):
 
 
 def grammar_of(name):
-    return GrammarWriter(HERMES, {"<|end|>": END_TOKEN})(Form(SCHEMAS[name]))
+    return write_grammar(Form(SCHEMAS[name]), {"<|end|>": END_TOKEN}).text
 
 
 def request(grammar, temperature=0.0, **options):
@@ -210,7 +209,7 @@ def test_an_error_on_one_path_harms_no_other(tiny, monkeypatch):
 
 def test_an_added_token_that_is_text_may_stand_in_a_string(tmp_path):
     grammars = Grammars(write_tool_user(tmp_path, HERMES_TEMPLATE) / "tokenizer.json")
-    grammar = GrammarWriter(HERMES, grammars.special)(Form({"type": "string"}))
+    grammar = write_grammar(Form({"type": "string"}), grammars.special).text
     guide, quote = GrammarMatcher(grammars, grammar, (END_TOKEN,), 270), 1
     text = [marker for marker, token in MARKER_TOKENS.items() if guide.allowed((quote,))[token]]
     assert text == ["<think>", "</think>", "<tool_call>", "</tool_call>"]

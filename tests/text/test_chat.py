@@ -24,9 +24,10 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat, read_template
-from triton_ssd.text.grammar_writer import Form, Function, GrammarWriter
-from triton_ssd.text.markers import HERMES
+from triton_ssd.text.chat_format import read_template
+from triton_ssd.text.formats.catalog import HERMES
+from triton_ssd.text.formats.grammar import Form, Function, write_grammar
+from triton_ssd.text.formats.layout import Layout
 from triton_ssd.text.tokenizer import Tokenizer
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -41,11 +42,11 @@ BEGUN = THINKING | {"chat_template_kwargs": {"begin_thought": True}}
 
 
 class Chat:
-    def __init__(self, folder, template=None, tool_format=ToolFormat.AUTO):
+    def __init__(self, folder, template=None, tool_format="auto"):
         checkpoint = Checkpoint("tiny", folder)
-        self.tokenizer, self.grammars = Tokenizer(checkpoint, template), grammars_for(checkpoint.tokenizer_file)
-        self.format = ChatFormat.of(checkpoint, template, tool_format)
-        self._prompter = Prompter(self.tokenizer, 4096, self.format, self.grammars)
+        self.tokenizer = Tokenizer(checkpoint, template, tool_format=tool_format)
+        self.format, self.grammars = self.tokenizer.format, grammars_for(checkpoint.tokenizer_file)
+        self._prompter = Prompter(self.tokenizer, 4096, self.grammars)
 
     def __call__(self, **inputs):
         inputs = {"messages": ASK} | inputs
@@ -76,10 +77,10 @@ def chats(tmp_path_factory, tiny):
 
 
 def test_the_template_tells_the_format(chats, tiny):
-    formats = {name: (chat.format.tools, chat.format.thinks) for name, chat in chats.items()}
+    formats = {name: (chat.format.name, bool(chat.format.thought)) for name, chat in chats.items()}
     assert formats["hermes"] == formats["spelt"] == ("hermes", True)
     assert (formats["llama3"], formats["prompted"]) == (("llama3", False), ("prompted", False))
-    assert Chat(tiny(), HERMES_TEMPLATE + "<function=").format.tools == "prompted"
+    assert Chat(tiny(), HERMES_TEMPLATE + "<function=").format.name == "prompted"
 
 
 @pytest.mark.parametrize("kind", ["hermes", "special", "spelt"])
@@ -157,9 +158,9 @@ def test_a_template_made_only_for_tools_need_not_cope_without_them(tiny):
 
 
 def test_tools_that_a_template_drops_are_described_by_us_or_refused(chats, tiny):
-    assert Chat(tiny(), tool_format=ToolFormat.HERMES)(tools=[WEATHER]) == chats["prompted"](tools=[WEATHER])
+    assert Chat(tiny(), tool_format="hermes")(tools=[WEATHER]) == chats["prompted"](tools=[WEATHER])
     with pytest.raises(RequestError, match=r"^tools\.0: the chat template leaves it out; serve with"):
-        Chat(tiny(), tool_format=ToolFormat.LLAMA3)(tools=[tool("Hi")])
+        Chat(tiny(), tool_format="llama3")(tools=[tool("Hi")])
 
 
 def test_prompted_tools_suit_a_template_with_no_system_role_and_alternating_turns(tiny):
@@ -188,7 +189,8 @@ def test_arguments_come_in_any_order_unless_the_tool_is_strict(chats):
 def test_hundreds_of_tools_compile(chats):
     words = {"type": "string", "description": "Some words. " * 10}
     tools = [tool(f"tool_{index}", record("a", a=words, b=DIGIT, **{f"c{index}": words})) for index in range(250)]
-    grammar = GrammarWriter(HERMES, {})(Form(functions=[Function(**each["function"], strict=False) for each in tools]))
+    functions = [Function(**each["function"], strict=False) for each in tools]
+    grammar = write_grammar(Form(functions=functions, layout=Layout(calls=HERMES.calls)), {}).text
     assert chats["prompted"].grammars.fault(grammar) == ""
 
 

@@ -1,6 +1,6 @@
 """From checked inputs to a prompt's tokens, and to the grammar that its answer must follow."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pydantic_core import from_json
@@ -11,44 +11,48 @@ from triton_ssd.pipeline.request import MAX_PROMPT_TOKENS
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Json
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat
-from triton_ssd.text.grammar_writer import ANY_OBJECT, Form, Function, GrammarWriter, Thought, schema_to_check
+from triton_ssd.text.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
+from triton_ssd.text.formats.layout import Layout, Start
+from triton_ssd.text.formats.spellings import trigger
 from triton_ssd.text.json_grammar.schemas import Rigour
-from triton_ssd.text.markers import THINK, THINK_END, TOOL_CALL
 from triton_ssd.text.prefix import Prefix
 from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
 from triton_ssd.text.tool_prompt import with_schema
 
-_ENDING_TOKENS = 16  # enough to hold a marker that is spelt out
+_ENDING_TOKENS = 48  # enough to hold a marker that is spelt out
 _RIGOURS = {True: Rigour.STRICT, None: Rigour.CHECKED, False: Rigour.LENIENT}  # by guided_decoding_strict
 
 
 class Prompt(NamedTuple):
     tokens: Tokens
     grammar: str
-    opening: str  # what the template has already written of the answer
+    layout: Layout
     schema_to_check: str = ""
+
+    @property
+    def opening(self) -> str:
+        """What the template has already written of the answer."""
+        thought = self.layout.thought
+        return thought.opening[0] if thought and self.layout.start is Start.IN_THOUGHT else ""
 
 
 @dataclass(frozen=True)
 class Prompter:
     tokenizer: Tokenizer
     max_context: int
-    format: ChatFormat = field(default_factory=ChatFormat)
     grammars: Grammars | None = None
 
     def __call__(self, inputs: Inputs, tokens: Tokens | None = None) -> Prompt:
         """`tokens` are the result of `tokenize`, if that has been called already."""
-        prefix = Prefix.of(inputs.chat, self.format.thinks)
+        prefix = Prefix.of(inputs.chat, bool(self.tokenizer.format.thought))
         if prefix and prefix.text:
             self._check_grammar_may_follow(prefix.text, inputs)
         tokens = self.tokenize(inputs) if tokens is None else tokens
-        thought = self._thought(tokens, prefix) if inputs.allow_reasoning and self.format.thinks else Thought.NONE
-        opening = THINK if thought is Thought.BEGUN else ""
+        layout = self._layout(inputs, tokens, prefix)
         if not inputs.guided_by or inputs.runs_no_model:
-            return Prompt(tokens, "", opening)
-        form = _form(inputs, thought)
-        return Prompt(tokens, self._grammar(form, inputs.guided_by), opening, schema_to_check(form))
+            return Prompt(tokens, "", layout)
+        form = _form(inputs, layout)
+        return Prompt(tokens, *self._grammar(form, inputs.guided_by), schema_to_check(form))
 
     def tokenize(self, inputs: Inputs) -> Tokens:
         """A prompt that is only tokenized may be empty, or longer than the context."""
@@ -80,46 +84,55 @@ class Prompter:
     def _chat(self, inputs: Inputs, limit: int) -> Tokens:
         schema, tools = inputs.guided_decoding_guide or {}, inputs.offered_tools
         messages = with_schema([*map(_with_parsed_arguments, inputs.chat)], schema)
-        described = tools if self.format.tools == ToolFormat.PROMPTED else [*map(_in_full, tools)]
+        described = tools if self.tokenizer.format.prompted else [*map(_in_full, tools)]
         next_turn = inputs.add_generation_prompt is not False
-        tokens = self.tokenizer.encode_chat(
-            messages, limit, described, inputs.template_variables, self.format, next_turn
-        )
+        tokens = self.tokenizer.encode_chat(messages, limit, described, inputs.template_variables, next_turn)
         return self.tokenizer.with_leading(tokens) if inputs.add_special_tokens else tokens
 
     def _check_grammar_may_follow(self, text: str, inputs: Inputs) -> None:
         """A grammar starts with the first new token, so it cannot finish JSON or a call that a prefix has begun."""
+        calls, frame = self.tokenizer.format.calls, self.tokenizer.format.frame
         if inputs.wants_json:
             reason = "an answer that must be JSON"
         elif inputs.constraints:
             reason = "an answer that must match a pattern"
-        elif inputs.guided_by and not self.format.calls.opening:
+        elif inputs.guided_by and not (calls.in_text or frame):
             reason = "an answer that may be a call in the llama3 format"
-        elif inputs.guided_by and TOOL_CALL in text:
+        elif inputs.guided_by and calls.in_text and any(trigger(opening) in text for opening in calls.first):
             reason = "a call"
         else:
             return
         raise RequestError(f"messages.{len(inputs.messages or []) - 1}.prefix: it cannot begin {reason}")
 
-    def _thought(self, prompt: Tokens, prefix: Prefix | None) -> Thought:
-        """A template may begin a thought, or write an empty one to turn thinking off."""
-        if prefix and (prefix.text or prefix.thought is not None):
-            return Thought.BEGUN if prefix.text is None else Thought.NONE
-        ending = self.tokenizer.decode(prompt[-_ENDING_TOKENS:]).rstrip()
-        if ending.endswith(THINK):
-            return Thought.BEGUN
-        return Thought.NONE if ending.endswith(THINK_END) else Thought.ALLOWED
+    def _layout(self, inputs: Inputs, prompt: Tokens, prefix: Prefix | None) -> Layout:
+        """After a plain prompt, the format counts only if the request asks for a thought."""
+        own = self.tokenizer.format
+        thought = own.thought if inputs.allow_reasoning else None
+        frame = own.frame if inputs.messages or inputs.allow_reasoning else None
+        calls = own.calls if inputs.offered_tools else None
+        if not (thought or frame):
+            return Layout(calls=calls)
+        start = self._start(prompt, prefix)
+        # A model may think even though its template has turned that off. Only a form keeps it from that.
+        if start is Start.BEFORE_TEXT and not (inputs.constraints or inputs.must_call):
+            start = Start.BEFORE_THOUGHT
+        return Layout(thought, frame, calls, Start.IN_TEXT if start is Start.IN_THOUGHT and not thought else start)
 
-    def _grammar(self, form: Form, name: str) -> str:
+    def _start(self, prompt: Tokens, prefix: Prefix | None) -> Start:
+        if prefix and (prefix.text or prefix.thought is not None):
+            return Start.IN_THOUGHT if prefix.text is None else Start.IN_TEXT
+        return Start.after(self.tokenizer.decode(prompt[-_ENDING_TOKENS:]), self.tokenizer.format)
+
+    def _grammar(self, form: Form, name: str) -> Grammar:
         if not self.grammars:
             raise RequestError(f"{name}: this needs a tokenizer.json that llguidance reads; the target has none")
-        grammar = GrammarWriter(self.format.calls, self.grammars.special)(form)
-        if fault := self.grammars.fault(grammar):
+        grammar = write_grammar(form, self.grammars.special, self.grammars.tags)
+        if fault := self.grammars.fault(grammar.text):
             raise RequestError(f"{name}: too complex as a whole: {fault:.200}")
         return grammar
 
 
-def _form(inputs: Inputs, thought: Thought) -> Form:
+def _form(inputs: Inputs, layout: Layout) -> Form:
     functions = [
         Function(each["name"], each.get("parameters"), bool(each.get("strict")))
         for each in (tool["function"] for tool in inputs.offered_tools)
@@ -132,7 +145,7 @@ def _form(inputs: Inputs, thought: Thought) -> Form:
         functions=functions,
         must_call=inputs.must_call,
         several_calls=inputs.parallel_tool_calls and not inputs.forced_tool,
-        thought=thought,
+        layout=layout,
         rigour=_RIGOURS[inputs.guided_decoding_strict],
     )
 

@@ -11,8 +11,7 @@ from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, 
 from triton_ssd.sampling.settings import MAX_BIAS, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd.speculation.messages import Tokens
-from triton_ssd.text.markers import MARKERS, TOOL_CALL_END
-from triton_ssd.text.stop_strings import Layout
+from triton_ssd.text.formats.spellings import markers_in
 from triton_ssd.text.tokenizer import Tokenizer
 
 
@@ -22,7 +21,7 @@ class Stopping:
     def __init__(self, inputs: Inputs, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._guided = tokenizer, bool(inputs.guided_by)
         texts = {token: self._spelling(token) for token in inputs.stop_token_ids}
-        markers = {token: text for token, text in texts.items() if text in MARKERS and self._guided}
+        markers = {token: text for token, text in texts.items() if self._is_marker(text) and self._guided}
         self._tokens = tuple(token for token in texts if token not in markers)
         own = tokenizer.end_strings if inputs.messages and not inputs.ignore_eos else ()
         # Stock clients send one empty string for "none".
@@ -31,29 +30,35 @@ class Stopping:
     @property
     def at_first_call(self) -> bool:
         """The grammar then ends the answer, so that the call keeps its closing."""
-        return any(TOOL_CALL_END in word for word in self._words)
+        calls = self._tokenizer.format.calls
+        markers = [each for closing in calls.each.closing for each in markers_in(closing)[-1:]]
+        return any(marker in word for marker in markers for word in self._words)
 
-    def applied(self, request: Request, layout: Layout) -> Request:
+    def applied(self, request: Request) -> Request:
         if not (self._words or self._tokens):
-            return replace(request, layout=layout) if request.schema_to_check else request
+            return request
         spelt = {token for word in self._tokenizer.encode_words(self._words) for token in word}
         special = {token: self._spelling(token) for token in sorted(spelt) if self._adds_no_text(token)}
         ends = [token for token, spelling in special.items() if spelling in self._words]
-        plain = self._plain_tokens() if layout.may_think or self._guided else ()
+        plain = self._plain_tokens() if request.layout.thought or self._guided else ()
         return replace(
             request,
             stop_words=self._words,
             special_in_stop_words=tuple(special.items()),
             stop_tokens=tuple({*self._tokens, *ends}.difference(plain)),
             content_stop_tokens=plain,
-            layout=layout,
         )
 
     def _plain_tokens(self) -> Tokens:
         """As end tokens they would cut a thought short, and a grammar would ban them within its values."""
         return tuple(
-            token for token in self._tokens if not self._adds_no_text(token) and self._spelling(token) not in MARKERS
+            token
+            for token in self._tokens
+            if not self._adds_no_text(token) and not self._is_marker(self._spelling(token))
         )
+
+    def _is_marker(self, text: str) -> bool:
+        return text in self._tokenizer.format.markers
 
     def _spelling(self, token: int) -> str:
         return self._tokenizer.spell(token).decode(errors="replace")
@@ -77,12 +82,12 @@ class RequestMaker:
         stopping = Stopping(inputs, self.tokenizer)
         if stopping.at_first_call:
             inputs = inputs.model_copy(update={"parallel_tool_calls": False})
-        prompt, grammar, opening, schema_to_check = self.prompter(inputs, tokens)
-        self._in_vocabulary(inputs.prompt_name, prompt)
+        prompt = self.prompter(inputs, tokens)
+        self._in_vocabulary(inputs.prompt_name, prompt.tokens)
         request = Request(
-            prompt,
+            prompt.tokens,
             inputs.max_tokens,
-            self._sampling(inputs, grammar),
+            self._sampling(inputs, prompt.grammar),
             mode=inputs.mode,
             lookahead=inputs.num_draft_tokens,
             speculation=SpeculationConfig(**inputs.speculation),
@@ -90,16 +95,17 @@ class RequestMaker:
             stream=inputs.stream,
             min_tokens=inputs.min_tokens,
             timeline=inputs.return_timeline,
-            echo=opening if inputs.exclude_input_in_output else self._echo(inputs, prompt),
+            echo=prompt.opening if inputs.exclude_input_in_output else self._echo(inputs, prompt.tokens),
             keeps_stop=inputs.include_stop_str_in_output,
-            schema_to_check=schema_to_check,
+            schema_to_check=prompt.schema_to_check,
+            layout=prompt.layout,
             with_special_tokens=not inputs.skip_special_tokens,
             return_prompt=inputs.return_prompt_ids,
             return_admission=inputs.return_admission,
             splits_scores=inputs.split_prompt_log_probs,
             priority=inputs.priority,
         )
-        return stopping.applied(request, self._layout(inputs, opening))
+        return stopping.applied(request)
 
     def _echo(self, inputs: Inputs, prompt: Tokens) -> str:
         """Ids give the text that they are the tokens of, which has all special tokens but those that lead any text."""
@@ -110,14 +116,6 @@ class RequestMaker:
         leading = self.tokenizer.with_leading(())
         own = prompt[len(leading) :] if prompt[: len(leading)] == leading else prompt
         return self.tokenizer.decode(own, with_special=True)
-
-    def _layout(self, inputs: Inputs, opening: str) -> Layout:
-        return Layout(
-            may_think=inputs.allow_reasoning and self.prompter.format.thinks,
-            starts_in_thought=bool(opening),
-            calls=self.prompter.format.calls if inputs.offered_tools else None,
-            free_text=not (inputs.constraints or inputs.must_call),
-        )
 
     def _sampling(self, inputs: Inputs, grammar: str) -> Sampling:
         processors = ProcessorSettings(

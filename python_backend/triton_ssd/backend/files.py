@@ -38,4 +38,5 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
     if not checkpoint.remote_code:  # which may well import it
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # about torch being missing
-    return Tokenizer(checkpoint, given_template(settings), json.loads(settings.chat_template_kwargs or "{}"))
+    variables = json.loads(settings.chat_template_kwargs or "{}")
+    return Tokenizer(checkpoint, given_template(settings), variables, settings.tool_format)

@@ -21,7 +21,6 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
-from triton_ssd.text.chat_format import ChatFormat
 from triton_ssd.text.tokenizer_files import file_for_grammars
 
 
@@ -36,8 +35,7 @@ class PreprocessingModel(TritonModel):
         except RequestError as error:
             raise StartupError(f"Cannot render a chat: {error}", "Check --chat-template and its kwargs.") from error
         context = target.context_within(settings.max_context)
-        chat_format = ChatFormat.of(target, template, settings.tool_format)
-        prompter = Prompter(tokenizer, context, chat_format, grammars_for(file_for_grammars(target)))
+        prompter = Prompter(tokenizer, context, grammars_for(file_for_grammars(target)))
         self._intake = Intake(RequestMaker(prompter, target.vocab_size or tokenizer.size))
 
     def execute(self, requests: list[Any]) -> None:

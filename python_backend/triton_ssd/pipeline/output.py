@@ -9,6 +9,7 @@ from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.messages import Logprobs, Outcome, PromptLogprobs, Tokens
 from triton_ssd.text.answer_check import check_answer
 from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
+from triton_ssd.text.formats.parser import Part
 from triton_ssd.text.stop_strings import AnswerStops
 
 
@@ -59,7 +60,7 @@ class Output:
 
     def flush(self) -> None:
         """No token will follow: release the text that was held back."""
-        self._text.append(self._stops.flush(self._detokenizer.flush(), self._may_stop))
+        self._write(self._stops.flush(self._detokenizer.flush(), self._may_stop))
         self.stopped |= self._stops.matched
 
     def close(self, end: tuple[FinishReason, Stats] | Exception) -> None:
@@ -116,13 +117,16 @@ class Output:
         if token in self._end_tokens or self._ends_content(token):
             self.stopped = True
             if self._request.keeps_stop:
-                self._text.append(self._stops.add(token, self._detokenizer.add(token), may_stop=False))
+                self._write(self._stops.add(token, self._detokenizer.add(token), may_stop=False))
             return
         piece = self._detokenizer.add(token)
         if self._request.schema_to_check:
             self._to_check.append(piece)
-        self._text.append(self._stops.add(token, piece, self._may_stop))
+        self._write(self._stops.add(token, piece, self._may_stop))
         self.stopped = self._stops.matched
+
+    def _write(self, parts: list[Part]) -> None:
+        self._text += (part.source for part in parts)
 
     def _ends_content(self, token: int) -> bool:
         named = token in self._request.content_stop_tokens and self._may_stop

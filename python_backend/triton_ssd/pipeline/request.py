@@ -10,7 +10,7 @@ from triton_ssd.pipeline.telemetry.timeline import Event
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig
 from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, PromptLogprobs, Tokens
-from triton_ssd.text.stop_strings import Layout
+from triton_ssd.text.formats.layout import Layout
 
 DEFAULT_MAX_TOKENS = 512
 MAX_STOP_WORDS = 64

@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance. `text/grammar_writer.py` writes them, and `masks.py` follows them."""
+"""Compiles grammars with llguidance. `text/formats/grammar.py` writes them, and `masks.py` follows them."""
 
 import json
 import logging
@@ -49,7 +49,7 @@ class Grammars:
             for each in parsed["added_tokens"]
             if each["special"] or each["content"][0] + each["content"][-1] == "<>"
         }
-        _make_tags_text(parsed)
+        self.tags = _make_tags_text(parsed)  # Those of them that may stand in any text too.
         # Each request has end tokens of its own. So llguidance gets one that no model has, to stand for them.
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         parsed["added_tokens"].append({"id": self.size, "content": "<|end of the grammar|>", "special": True, **flags})
@@ -63,13 +63,14 @@ class Grammars:
             return error_of(matcher_for(self._tokenizer, grammar))
 
 
-def _make_tags_text(tokenizer: dict[str, Any]) -> None:
+def _make_tags_text(tokenizer: dict[str, Any]) -> frozenset[str]:
     """llguidance takes an added token like <table> for a special one, and would mask it in every text and string."""
     vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
     if isinstance(vocabulary, dict):
         vocabulary |= {each["content"]: each["id"] for each in added}
     tags = {each["id"] for each in added if not each["special"] and _TAG.fullmatch(each["content"])}
     tokenizer["added_tokens"] = [each for each in added if each["id"] not in tags or each["id"] >= len(vocabulary)]
+    return frozenset(each["content"] for each in added if each["id"] in tags and each["id"] < len(vocabulary))
 
 
 def matcher_for(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":

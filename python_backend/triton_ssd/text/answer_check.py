@@ -4,9 +4,8 @@ import asyncio
 
 from triton_ssd.errors import GenerationError
 from triton_ssd.text import sandbox
-from triton_ssd.text.answer_parser import AnswerParser
-from triton_ssd.text.markers import THINK
-from triton_ssd.text.stop_strings import Layout
+from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.formats.parser import AnswerParser, Kind
 
 
 async def check_answer(schema: str, text: str, layout: Layout) -> None:
@@ -23,11 +22,11 @@ def _broken_constraint(schema: str, text: str, layout: Layout) -> str:
     """An answer that calls a tool, or that a stop has ended in its thought, has no JSON to check."""
     from triton_ssd.text.json_grammar.validation import broken_constraint
 
-    parts = AnswerParser(layout.may_think, layout.calls).read(THINK * layout.starts_in_thought + text, last=True)
-    if parts.calls or not parts.content:
+    content = "".join(part.text for part in AnswerParser(layout).read(text, last=True) if part.kind is Kind.CONTENT)
+    if not content:
         return ""
     try:
-        return broken_constraint(schema, parts.content)
+        return broken_constraint(schema, content)
     except (RecursionError, MemoryError):
         raise
     except Exception as error:  # Nothing has checked the form of a constraint that was left out.

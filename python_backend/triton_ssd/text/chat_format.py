@@ -2,41 +2,29 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Self
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import StartupError
-from triton_ssd.text.markers import HERMES, LLAMA3, THINK, THINK_END, TOOL_CALL, CallSyntax
+from triton_ssd.text.formats.catalog import FORMATS
+from triton_ssd.text.formats.declaration import Format
 
 _MAX_TEMPLATE_CHARACTERS = 2**20
 _OTHER_CALLS = ("<function=", "<arg_key>")  # what some templates have within the same tags, in place of JSON
 
 
-class ToolFormat(StrEnum):
-    AUTO = "auto"
-    HERMES = "hermes"  # also Qwen's
-    LLAMA3 = "llama3"
-    PROMPTED = "prompted"  # We describe the tools ourselves, and ask for Hermes' calls.
+AUTO = "auto"
+ToolFormat = StrEnum("ToolFormat", {name.upper(): name for name in (AUTO, *FORMATS)})  # type: ignore[misc]
 
 
-@dataclass(frozen=True)
-class ChatFormat:
-    tools: ToolFormat = ToolFormat.PROMPTED  # never auto
-    thinks: bool = False
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, template: str | None, tools: ToolFormat) -> Self:
-        """`template` replaces the checkpoint's."""
-        template = template or _own_templates(checkpoint)
-        thinks = THINK in template or THINK_END in template
-        return cls(_tool_format(template) if tools == ToolFormat.AUTO else tools, thinks)
-
-    @property
-    def calls(self) -> CallSyntax:
-        return LLAMA3 if self.tools == ToolFormat.LLAMA3 else HERMES
+def detect_format(checkpoint: Checkpoint, template: str | None, name: str = AUTO) -> Format:
+    """`template` replaces the checkpoint's."""
+    template = template or _own_templates(checkpoint)
+    found = FORMATS[_tool_format(template) if name == AUTO else name]
+    thinks = found.thought and any(each in template for each in found.thought.opening + found.thought.closing)
+    return found if thinks else replace(found, thought=None)
 
 
 def read_template(file: str | None) -> str | None:
@@ -73,9 +61,9 @@ def _own_templates(checkpoint: Checkpoint) -> str:
     return "".join(file.read_text(encoding="utf-8") for file in files) or str(configured or "")
 
 
-def _tool_format(template: str) -> ToolFormat:
-    if "tools" in template and TOOL_CALL in template and not any(other in template for other in _OTHER_CALLS):
-        return ToolFormat.HERMES
+def _tool_format(template: str) -> str:
+    if "tools" in template and "<tool_call>" in template and not any(other in template for other in _OTHER_CALLS):
+        return "hermes"
     if "tools" in template and "ipython" in template and '"parameters"' in template:
-        return ToolFormat.LLAMA3
-    return ToolFormat.PROMPTED
+        return "llama3"
+    return "prompted"

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from triton_ssd.text.chat import Chat, Json, split_thought, without
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat
+from triton_ssd.text.formats.declaration import Format
 from triton_ssd.text.tool_prompt import calls_as_text, tools_as_text
 
 _SILENT_USER: Json = {"role": "user", "content": ""}
@@ -18,16 +18,16 @@ class Rewrite(NamedTuple):
     always: bool = False
 
 
-def rewrites_for(chat_format: ChatFormat) -> list[Rewrite]:
+def rewrites_for(chat_format: Format) -> list[Rewrite]:
     """In the order in which they apply. A later one is a greater change."""
-    prompted = chat_format.tools == ToolFormat.PROMPTED
+    prompted = chat_format.prompted
     return [
         Rewrite(names_as_text),
         *([] if prompted else [Rewrite(text_before_calls), Rewrite(one_call_a_turn)]),
         Rewrite(one_system_message),
         Rewrite(later_system_as_user),
         Rewrite(partial(calls_as_text, chat_format.calls), always=prompted),
-        *([] if chat_format.tools == ToolFormat.LLAMA3 else [Rewrite(tools_as_text, always=prompted)]),
+        *([] if chat_format.name == "llama3" else [Rewrite(tools_as_text, always=prompted)]),
         Rewrite(user_first),
         Rewrite(system_as_user),
         Rewrite(alternating),

@@ -9,8 +9,12 @@ from typing import NamedTuple
 
 from triton_ssd.errors import RequestError
 from triton_ssd.text import sandbox
+from triton_ssd.text.formats.declaration import Calls
+from triton_ssd.text.formats.layout import ArgumentTypes
+from triton_ssd.text.formats.markers import Markers
 from triton_ssd.text.json_grammar.schemas import Rigour, SchemaError
 
+_TOKEN = re.compile(r"<\[\d+\]>")
 _VERBOSE = re.compile(r"\(\?[a-zA-Z]*x")
 
 
@@ -19,12 +23,14 @@ class Job(NamedTuple):
     schema: str  # as JSON, or a regular expression
     rigour: Rigour | None  # None for a regular expression, which is a trial's only job
     ordered: bool = False  # whether keys keep the schema's order
+    syntax: tuple[Calls, Markers] | None = None  # of arguments that are not JSON
 
 
 class Written(NamedTuple):
     names: list[str]  # of each job's rule
     rules: str
     left_out: bool = False  # whether the rules may allow a value that breaks a constraint
+    types: tuple[ArgumentTypes, ...] = ()  # of each job's arguments, if they stand in tags
 
 
 def written(field: str, jobs: tuple[Job, ...]) -> Written:
@@ -47,23 +53,27 @@ def _started(field: str, jobs: tuple[Job, ...]) -> Future[Written]:
 
 def write(field: str, jobs: Sequence[Job]) -> Written:
     """In this process, with no limits."""
+    from triton_ssd.text.formats.argument_grammar import QuotedWriter, TaggedWriter
     from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, fault_of
     from triton_ssd.text.json_grammar.writer import SchemaWriter
 
     if jobs[0].rigour is None:
         return _write_regex(field, jobs[0].schema)
-    rules, names, left_out = Rules(field[0]), [], False
+    rules, names, writers = Rules(field[0]), [], []
     for job in jobs:
+        kind = SchemaWriter if not job.syntax else TaggedWriter if job.syntax[0].tags else QuotedWriter
         try:
-            writer = SchemaWriter(rules, json.loads(job.schema), job.rigour or Rigour.STRICT, job.ordered)
+            writer = kind(rules, json.loads(job.schema), job.rigour or Rigour.STRICT, job.ordered, *job.syntax or ())
             names.append(writer.write())
         except (SchemaError, UnenforceableError) as error:
             raise RequestError(f"{job.field}: {error}") from error
-        left_out |= writer.left_out
+        writers.append(writer)
     text = rules.text(*names)
-    if fault := fault_of(f"start: {' | '.join(names)}\n{text}"):
+    # The trial has only bytes for tokens.
+    if fault := fault_of(f"start: {' | '.join(names)}\n{_TOKEN.sub('<[0]>', text)}"):
         raise RequestError(f"{field}: a schema is too complex: {fault:.200}")
-    return Written(names, text, left_out)
+    types = tuple(writer.types for writer in writers if isinstance(writer, TaggedWriter))
+    return Written(names, text, any(writer.left_out for writer in writers), types)
 
 
 def _write_regex(field: str, regex: str) -> Written:

@@ -3,22 +3,11 @@
 They count in its content. They never cut a thought, a tool call or JSON, whose ends the model and the grammar decide.
 """
 
-from dataclasses import dataclass
-
-from triton_ssd.text.answer_parser import AnswerParser
-from triton_ssd.text.markers import THINK, THINK_END, TOOL_CALL, CallSyntax
+from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.formats.parser import AnswerParser, Kind, Part
+from triton_ssd.text.formats.spellings import trigger
 
 _FIRST_SURROGATE = 0xD800  # No decoded text has one.
-
-
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """What an answer may consist of."""
-
-    may_think: bool = False
-    starts_in_thought: bool = False
-    calls: CallSyntax | None = None
-    free_text: bool = True  # as opposed to JSON, or nothing but calls
 
 
 class AnswerStops:
@@ -40,10 +29,11 @@ class AnswerStops:
         self._free_text = layout.free_text
         self._in_content = StopStrings(tuple({*words, *with_stand_ins}) if layout.free_text else (), keep)
         # A client that names one of these markers means the place where it stands.
-        markers = (THINK, THINK_END) * layout.may_think + (TOOL_CALL,) * bool(layout.calls)
+        places = [*(layout.thought.opening + layout.thought.closing if layout.thought else ())]
+        places += layout.calls.first if layout.calls and layout.calls.in_text else ()
+        markers = set(map(trigger, places))
         self._anywhere = StopStrings(tuple(word for word in words if any(each in word for each in markers)), keep)
-        self._reader = AnswerParser(layout.may_think, layout.calls)
-        self._reader.read(THINK * layout.starts_in_thought, last=False)
+        self.parser = AnswerParser(layout)
 
     @property
     def matched(self) -> bool:
@@ -57,24 +47,38 @@ class AnswerStops:
 
     def would_count(self, text: str) -> bool:
         """Whether a stop counts at this text, if that comes next."""
-        return self._free_text and self._reader.would_be_content(text)
+        return self._free_text and self.parser.would_be_content(text)
 
-    def add(self, token: int, piece: str, may_stop: bool) -> str:
-        """The text that is now safe to send."""
-        return self._search(piece + self._stand_ins.get(token, ""), may_stop, last=False)
+    def add(self, token: int, piece: str, may_stop: bool) -> list[Part]:
+        """Those that are now safe to send."""
+        text = self._anywhere.add(piece + self._stand_ins.get(token, ""), may_stop)
+        return self._search(text, may_stop, last=False)
 
-    def flush(self, piece: str, may_stop: bool) -> str:
-        """The text ends with this piece, which is not searched."""
-        text = "" if self.matched else self._search("", may_stop, last=True)
-        return text + self._anywhere.flush() + ("" if self.matched else piece)
+    def flush(self, piece: str, may_stop: bool) -> list[Part]:
+        """The text ends with this piece."""
+        if self._in_content.matched:
+            return []
+        text = "" if self._anywhere.matched else self._anywhere.flush() + piece
+        return self._search(text, may_stop, last=True) + _content(self._in_content.flush().translate(self._hide))
 
-    def _search(self, piece: str, may_stop: bool, last: bool) -> str:
-        parts = self._reader.read(piece, last)
-        before, after = parts.source[: parts.content_start], parts.source[parts.content_start + len(parts.content) :]
-        text = before + self._in_content.add(parts.content, may_stop)
-        if (after or last) and not self._in_content.matched:
-            text += self._in_content.flush() + after
-        return self._anywhere.add(text.translate(self._hide) if self._hide else text, may_stop)
+    def _search(self, text: str, may_stop: bool, last: bool) -> list[Part]:
+        """A stop string does not reach across anything but content."""
+        passed: list[Part] = []
+        for part in self.parser.read(text, last):
+            if part.kind is Kind.CONTENT and part.source:
+                passed += _content(self._in_content.add(part.text, may_stop))
+            else:
+                passed += [*_content(self._in_content.flush()), part]
+            if self._in_content.matched:
+                break
+        return [*map(self._without_stand_ins, passed)] if self._hide else passed
+
+    def _without_stand_ins(self, part: Part) -> Part:
+        return Part(part.kind, part.text.translate(self._hide), part.source.translate(self._hide))
+
+
+def _content(text: str) -> list[Part]:
+    return [Part(Kind.CONTENT, text, text)] if text else []
 
 
 class StopStrings:

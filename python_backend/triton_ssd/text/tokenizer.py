@@ -10,8 +10,9 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Chat, Json
-from triton_ssd.text.chat_format import ChatFormat, processor_template
-from triton_ssd.text.markers import MARKERS
+from triton_ssd.text.chat_format import AUTO, detect_format, processor_template
+from triton_ssd.text.formats.catalog import PROMPTED
+from triton_ssd.text.formats.declaration import Format
 from triton_ssd.text.prefix import Prefix
 from triton_ssd.text.rewrites import rewrites_for
 from triton_ssd.text.special import SpecialTokens
@@ -23,7 +24,6 @@ Message = Json  # a role and a content
 
 MAX_CHAT_CHARS = 2**22  # after its template, which may indent nested JSON. Each takes 200 bytes to tokenize.
 
-_NO_TOOLS_OR_THOUGHTS = ChatFormat()
 _END_NAMES = ("eos_token", "eot_token", "eom_token")
 _CHARACTERS_PER_TOKEN = 8  # twice what English has, so that a prompt which fits is seldom tokenized twice
 _CUT_TOKENS = 256  # more than cutting a text short can add to its tokens
@@ -41,18 +41,23 @@ class Tokenizer:
     """`chat_template` replaces the checkpoint's. `variables` are for it, and a chat's own win over them."""
 
     def __init__(
-        self, checkpoint: Checkpoint, chat_template: str | None = None, variables: Mapping[str, Any] | None = None
+        self,
+        checkpoint: Checkpoint,
+        chat_template: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        tool_format: str = AUTO,
     ) -> None:
         self._tokenizer = tokenizer = read_tokenizer(checkpoint)
         tokenizer.chat_template = chat_template or tokenizer.chat_template or processor_template(checkpoint)
+        self.format = detect_format(checkpoint, chat_template, tool_format)
         self._checkpoint, self._variables = checkpoint, variables or {}
         self.size, self._is_gguf = len(tokenizer), checkpoint.is_gguf
         self._leading = leading_tokens(tokenizer)
         added = tokenizer.added_tokens_decoder
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
         self._special = {index for index, token in added.items() if token.special}
-        self._markers = {token for token in self._special if self._added[token] in MARKERS}
-        self._turns = Turns.of(self._template(_NO_TOOLS_OR_THOUGHTS, self._variables))
+        self._markers = {token for token in self._special if self.format.has_marker(self._added[token])}
+        self._turns = Turns.of(self._template(PROMPTED, self._variables))
         # DeepSeek's files, for one, do not mark the tokens between turns as special.
         between = {token for tag, token in self._tags.items() if tag in self._turns.before + self._turns.after}
         self._guarded = SpecialTokens(tokenizer, self._special | between)
@@ -61,7 +66,7 @@ class Tokenizer:
     def end_tokens(self) -> frozenset[int]:
         """Those that the model's files name, and the template's end of turn."""
         named = [self._tokenizer.special_tokens_map.get(name) for name in _END_NAMES]
-        own = {token for token, spelling in self._added.items() if spelling in (*named, *self._ends)}
+        own = {token for token, spelling in self._added.items() if spelling in (*named, *self._ends, *self.format.ends)}
         return self._checkpoint.end_tokens | own | ({self._tokenizer.eos_token_id} - {None})
 
     @cached_property
@@ -91,7 +96,6 @@ class Tokenizer:
         limit: int | None = None,
         tools: Sequence[Json] = (),
         variables: Mapping[str, Any] | None = None,
-        chat_format: ChatFormat = _NO_TOOLS_OR_THOUGHTS,
         next_turn: bool = True,
     ) -> Tokens:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
@@ -101,8 +105,8 @@ class Tokenizer:
         self._refuse_early(
             "\n".join(each["content"].strip() for each in messages if each["role"] != "assistant"), limit
         )
-        escape, prefix = self._guarded.escape, Prefix.of(messages, chat_format.thinks)
-        template, chat = self._template(chat_format, escape(variables)), Chat(escape(messages), escape(tools))
+        escape, prefix = self._guarded.escape, Prefix.of(messages, bool(self.format.thought))
+        template, chat = self._template(self.format, escape(variables)), Chat(escape(messages), escape(tools))
         if prefix and prefix.thought is not None:
             escaped = Prefix(*escape(prefix)).after(template.write(chat.having(chat.messages[:-1])))
         else:
@@ -170,7 +174,9 @@ class Tokenizer:
         return {
             spelling: token
             for token, spelling in self._added.items()
-            if (token in self._special or TAG.fullmatch(spelling)) and spelling.strip() and spelling not in MARKERS
+            if (token in self._special or TAG.fullmatch(spelling))
+            and spelling.strip()
+            and spelling not in ("<think>", "</think>", "<tool_call>", "</tool_call>")
         }
 
     @cached_property
@@ -193,7 +199,7 @@ class Tokenizer:
     def _encode(self, text: str) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _template(self, chat_format: ChatFormat, variables: Mapping[str, Any]) -> Template:
+    def _template(self, chat_format: Format, variables: Mapping[str, Any]) -> Template:
         return Template(partial(self._render, variables), rewrites_for(chat_format))
 
     def _render(self, variables: Mapping[str, Any], chat: Chat, next_turn: bool) -> str:

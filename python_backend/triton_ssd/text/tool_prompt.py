@@ -4,7 +4,9 @@ import json
 from collections.abc import Sequence
 
 from triton_ssd.text.chat import Chat, Json, without
-from triton_ssd.text.markers import HERMES, NAME_KEY, CallSyntax
+from triton_ssd.text.formats.catalog import PROMPTED
+from triton_ssd.text.formats.declaration import Calls
+from triton_ssd.text.formats.spellings import NAME
 
 # The tags around a result go unnamed: SmolLM2 would take them for those of a call.
 _INSTRUCTIONS = """You can call these functions:
@@ -42,14 +44,14 @@ def tools_as_text(chat: Chat) -> Chat:
     if not chat.tools:
         return chat
     described = "\n".join(_dumps(tool["function"]) for tool in chat.tools)
-    example = _call(HERMES, "function_name", {"argument_name": "value"})
+    example = _call(PROMPTED.calls, "function_name", {"argument_name": "value"})
     instructions = _INSTRUCTIONS.format(tools=described, example=example)
     if chat.messages and (first := chat.messages[0])["role"] == "system":
         return Chat([{**first, "content": f"{first['content']}\n\n{instructions}"}, *chat.messages[1:]])
     return Chat([{"role": "system", "content": instructions}, *chat.messages])
 
 
-def calls_as_text(syntax: CallSyntax, chat: Chat) -> Chat:
+def calls_as_text(syntax: Calls, chat: Chat) -> Chat:
     """Results make one turn of the user's, together with what the user says next."""
     plain: list[Json] = []
     for before, message in zip([None, *chat.messages], chat.messages, strict=False):
@@ -60,15 +62,15 @@ def calls_as_text(syntax: CallSyntax, chat: Chat) -> Chat:
     return chat.having(plain)
 
 
-def _as_text(syntax: CallSyntax, message: Json) -> Json:
+def _as_text(syntax: Calls, message: Json) -> Json:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     calls = [_call(syntax, **call["function"]) for call in message.get("tool_calls", ())]
     return without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
-def _call(syntax: CallSyntax, name: str, arguments: object) -> str:
-    return f"{syntax.opening}{NAME_KEY}{name}{syntax.arguments_key}{_dumps(arguments)}{syntax.closing}"
+def _call(syntax: Calls, name: str, arguments: object) -> str:
+    return f"{syntax.each.opening[0].replace(NAME, name)}{_dumps(arguments)}{syntax.each.closing[0]}"
 
 
 def _dumps(value: object) -> str:

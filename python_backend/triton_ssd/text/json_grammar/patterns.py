@@ -1,4 +1,4 @@
-"""Turns a schema's `pattern` into a terminal for the JSON spellings of the strings in which it finds a match.
+"""Turns a schema's `pattern` into a terminal for the spellings of the strings in which it finds a match.
 
 The syntax is ECMAScript's, with the inline flags and named groups of Python and Rust, in which pydantic's users write.
 """
@@ -12,7 +12,7 @@ import regex
 
 from triton_ssd.text.json_grammar.digits import Ranges, clipped
 from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, repeated
-from triton_ssd.text.json_grammar.strings import EVERYTHING, character
+from triton_ssd.text.json_grammar.strings import EVERYTHING
 
 # Where a piece stands: True at the start of the string, False after it, and None if that depends on the string.
 _AtStart = bool | None
@@ -42,10 +42,10 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _EMPTY, _NOTHING = '""', '("a" & "b")'
 
 
-def searching(rules: Rules, pattern: str) -> str:
+def searching(rules: Rules, pattern: str, character: Callable[[Ranges], str]) -> str:
     """Raises UnenforceableError."""
     anything = rules.terminal(f"{rules.terminal(character(EVERYTHING))}*")
-    piece = _Parser(rules, pattern, anything).parse()
+    piece = _Parser(rules, pattern, anything, character).parse()
     if isinstance(piece, str):
         return rules.terminal(f"{anything} {piece} {anything}")
     first, later = piece(anything, True), piece(anything, False)
@@ -68,8 +68,8 @@ def finds(pattern: str, text: str) -> bool:
 
 
 class _Parser:
-    def __init__(self, rules: Rules, pattern: str, anything: str) -> None:
-        self._rules, self._anything = rules, anything
+    def __init__(self, rules: Rules, pattern: str, anything: str, character: Callable[[Ranges], str]) -> None:
+        self._rules, self._anything, self._character = rules, anything, character
         self._left = [("finish", ""), *reversed([(each.lastgroup, each[0]) for each in _TOKEN.finditer(pattern)])]
 
     def parse(self) -> _Piece:
@@ -88,7 +88,7 @@ class _Parser:
                 case "open", text:
                     rows[-1].append(self._opened(text, flags))
                 case "set", text:
-                    rows[-1].append(self._rules.terminal(character(_ranges(text, flags))))
+                    rows[-1].append(self._rules.terminal(self._character(_ranges(text, flags))))
                 case "start", _:
                     rows[-1].append(_start)
                 case "end", _:

@@ -18,6 +18,7 @@ from triton_ssd.text.json_grammar.texts import Text, Texts
 @dataclass(frozen=True)
 class Scalar:
     symbol: str
+    type: str
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,19 @@ Shape = Scalar | Text | Array | Object
 
 
 class Shapes:
-    def __init__(self, reader: Reader, rules: Rules, relaxed: bool = False) -> None:
-        """`relaxed` is for a schema that nothing satisfies as it stands."""
-        self._reader, self._rules, self.texts = reader, rules, Texts(reader, rules)
+    def __init__(self, reader: Reader, rules: Rules, escapes: bool, relaxed: bool = False) -> None:
+        """With `escapes`, strings are spelt as in JSON. `relaxed` is for a schema that nothing satisfies as it is."""
+        self._reader, self._rules, self._relaxed = reader, rules, relaxed
+        self.texts = Texts(reader, rules, escapes)
         self._objects = Objects(reader, rules, self.texts, merging=relaxed)
         self._forgiving = relaxed and reader.rigour is Rigour.FORGIVING
         self._of_alternative = cache(lambda parts: list(self._shapes(parts)))
         self._alternatives = cache(reader.alternatives)
         self._within = cache(lambda interval: numbers.within(rules, interval))
         self._possible: set[Node] = set()
+
+    def unescaped(self) -> "Shapes":
+        return Shapes(self._reader, self._rules, escapes=False, relaxed=self._relaxed)
 
     def of(self, node: Node) -> list[Shape]:
         """Those that some value has."""
@@ -98,9 +103,9 @@ class Shapes:
         values = _listed(parts)
         for value, kind in ((None, "null"), (True, "boolean"), (False, "boolean")):
             if kind in types and (values is None or any(each is value for each in values)):
-                yield Scalar(json.dumps(json.dumps(value)))
+                yield Scalar(json.dumps(json.dumps(value)), kind)
         if "integer" in types and (terminal := self._numbers(parts, values, whole="number" not in types)):
-            yield Scalar(terminal)
+            yield Scalar(terminal, "number" if "number" in types else "integer")
         if "string" in types and (text := self.texts.of(parts, values)):
             yield text
         if "array" in types and values is None:

@@ -21,7 +21,7 @@ EVERYTHING: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 @cache
 def character(ranges: Ranges) -> str:
     """One of these characters, as itself or as any of its escapes."""
-    plain = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for part in _UNESCAPED for low, high in clipped(ranges, *part))
+    plain = "".join(_range(*each) for part in _UNESCAPED for each in clipped(ranges, *part))
     short = "".join(letter for each, letter in _SHORT_ESCAPES.items() if clipped(ranges, ord(each), ord(each)))
     spellings = [
         plain and f"[{plain}]",
@@ -30,6 +30,15 @@ def character(ranges: Ranges) -> str:
         numerals(clipped(ranges, _PLANE, 0x10FFFF, origin=_PLANE), _PAIR),
     ]
     return f"/{'|'.join(filter(None, spellings))}/"
+
+
+def unescaped_character(ranges: Ranges) -> str:
+    """One of these characters, for a format that writes its strings as they are."""
+    return f"/[{''.join(_range(*each) for part in EVERYTHING for each in clipped(ranges, *part))}]/"
+
+
+def _range(low: int, high: int) -> str:
+    return rf"\x{{{low:x}}}-\x{{{high:x}}}"
 
 
 def pieces(text: str, fully: bool = False) -> list[str]:

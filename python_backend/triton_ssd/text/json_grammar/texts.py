@@ -1,5 +1,6 @@
 """The strings that a schema allows, as terminals for what stands between their quotes."""
 
+import json
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,10 +19,11 @@ class Text:
 
 
 class Texts:
-    def __init__(self, reader: Reader, rules: Rules) -> None:
-        self._reader, self._rules = reader, rules
-        self._character = rules.terminal(strings.character(strings.EVERYTHING))
-        self._searching = cache(lambda pattern: searching(rules, pattern))
+    def __init__(self, reader: Reader, rules: Rules, escapes: bool) -> None:
+        self._reader, self._rules, self._escapes = reader, rules, escapes
+        character = strings.character if escapes else strings.unescaped_character
+        self._character = rules.terminal(character(strings.EVERYTHING))
+        self._searching = cache(lambda pattern: searching(rules, pattern, character))
         self.anything = rules.terminal(f"{self._character}*")
 
     def of(self, parts: Node, values: list[Any] | None) -> Text | None:
@@ -33,7 +35,7 @@ class Texts:
         return Text(self._rules.any_of(map(self.literal, kept)), kept) if kept else None
 
     def literal(self, text: str, fully: bool = False) -> str:
-        pieces = strings.pieces(text, fully)
+        pieces = strings.pieces(text, fully) if self._escapes else [json.dumps(text, ensure_ascii=False)]
         return self._rules.terminal(" ".join(each if each[0] == '"' else self._rules.terminal(each) for each in pieces))
 
     def holds(self, inside: str, text: str) -> bool:

@@ -1,30 +1,38 @@
 """Writes a rule for each node of a schema."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any
 
-from triton_ssd.text.json_grammar.members import Member, Members
+from triton_ssd.text.json_grammar.members import Member, Members, one_of
 from triton_ssd.text.json_grammar.objects import Object
 from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, listed
 from triton_ssd.text.json_grammar.schemas import Node, Reader, Rigour, SchemaError
 from triton_ssd.text.json_grammar.shapes import Array, Scalar, Shape, Shapes
 from triton_ssd.text.json_grammar.texts import Text
 
-# Enough for any layout. With no bound, a model whose wish is masked could write nothing else for ever.
-_SPACE = r"/[ \t]{0,2}((\r?\n){1,2}[ \t]{0,64})?/"
 _MOST_KEYS = 1000  # A mask takes longer with each key that may come next.
 _QUOTE = r'"\""'
 
+# From a key's name, if the schema gives one, the terminal for that key, and its value.
+MakeMember = Callable[[str | None, str, Node], Member]
+
 
 class SchemaWriter:
+    """For JSON. Another notation for the same values overrides what it spells differently."""
+
+    escapes = True  # within strings
+    # Enough for any layout. With no bound, a model whose wish is masked could write nothing else for ever.
+    space = r"/[ \t]{0,2}((\r?\n){1,2}[ \t]{0,64})?/"
+    further_key = ""  # what a key must match that the schema does not name, if not every text can be one
+
     def __init__(self, rules: Rules, schema: Mapping[str, Any], rigour: Rigour, ordered: bool) -> None:
         self._rules, self._ordered, self._reader = rules, ordered, Reader(schema, rigour)
-        self._shapes = Shapes(self._reader, rules)
+        self._shapes = Shapes(self._reader, rules, self.escapes)
         self._names: dict[Node, str] = {}
         self._unwritten: list[Node] = []
         # The lexer is greedy, so each stretch of space belongs to just one mark.
-        self._space = rules.terminal(_SPACE)
+        self._space = rules.terminal(self.space)
         self._comma, self._colon = (rules.terminal(f'{self._space} "{mark}" {self._space}') for mark in ",:")
 
     @property
@@ -36,17 +44,20 @@ class SchemaWriter:
         """The name of the whole schema's rule. Raises SchemaError."""
         root = (self._reader.root,)
         if not self._shapes.is_possible(root) and not self._reader.rigour.promises_validity:
-            self._shapes = Shapes(self._reader, self._rules, relaxed=True)
+            self._shapes = Shapes(self._reader, self._rules, self.escapes, relaxed=True)
         if not self._shapes.is_possible(root):
             if self._reader.rigour is not Rigour.FORGIVING:
                 raise SchemaError("no JSON value satisfies it")
             root = (self._reader.root.made("any", {"type": "object"}),)
-        name = self._name(root)
+        name = self._root(root)
         while self._unwritten:
             node = self._unwritten.pop()
             shapes = self._shapes.of(node) or self._shapes.of(())  # Only a forgiven node has none.
             self._rules.define(self._names[node], " | ".join(dict.fromkeys(map(self._shape, shapes))))
         return name
+
+    def _root(self, node: Node) -> str:
+        return self._name(node)
 
     def _name(self, node: Node) -> str:
         if node not in self._names:
@@ -77,18 +88,31 @@ class SchemaWriter:
         return self._enclosed("[]", items and f"{items} {self._closing(']')}", may_be_empty=not array.least)
 
     def _object(self, shape: Object) -> str:
+        def member(name: str | None, key: str, value: Node) -> Member:
+            rule = self._rules.rule(f"{self._key(key)} {self._name(value)}")
+            return Member(rule, rule, name in shape.required)
+
+        inside = self._inside(shape, self._shapes, member, self.further_key, self._comma, self._closing("}"))
+        return self._enclosed("{}", inside, may_be_empty=not (shape.required or shape.least))
+
+    def _inside(
+        self, shape: Object, shapes: Shapes, member: MakeMember, further_key: str, comma: str, closing: str
+    ) -> str:
+        """One member or more, and the closing. It is empty if there can be none."""
         if len(shape.named) > _MOST_KEYS:
             raise SchemaError(f"{shape.parts[0].path:.200} has {len(shape.named)} keys; the limit is {_MOST_KEYS}")
         named = [
-            Member(self._member(self._shapes.texts.literal(name), node), name in shape.required)
+            member(name, shapes.texts.literal(name), node)
             for name, node in shape.named.items()
-            if name in shape.required or self._shapes.is_possible(node)
+            if name in shape.required or shapes.is_possible(node)
         ]
-        others = [self._member(inside, node) for inside, node in shape.others if self._shapes.is_possible(node)]
-        other = self._rules.rule(" | ".join(others)) if others else ""
-        members = Members(self._rules, self._comma, self._closing("}"), named, other)
-        inside = self._members(shape, members) if (named or other) and shape.most != 0 else ""
-        return self._enclosed("{}", inside, may_be_empty=not (shape.required or shape.least))
+        others = [(key, node) for key, node in shape.others if shapes.is_possible(node)]
+        if further_key:
+            others = [(self._rules.all_of([key, further_key]), node) for key, node in others]
+            others = [(key, node) for key, node in others if self._rules.matches_any(key)]
+        other = one_of(self._rules, [member(None, key, node) for key, node in others])
+        members = Members(self._rules, comma, closing, named, other)
+        return self._members(shape, members) if (named or other) and shape.most != 0 else ""
 
     def _members(self, shape: Object, members: Members) -> str:
         """Only `properties` gives keys an order."""
@@ -106,8 +130,8 @@ class SchemaWriter:
                 self._reader.leave_out(keyword, part, error)
         return members.in_order() if ordered else members.in_any_order()
 
-    def _member(self, key: str, value: Node) -> str:
-        return self._rules.rule(f"{self._quoted(key)} {self._colon} {self._name(value)}")
+    def _key(self, inside: str) -> str:
+        return f"{self._quoted(inside)} {self._colon}"
 
     def _enclosed(self, marks: str, inside: str, may_be_empty: bool) -> str:
         opening = self._rules.terminal(f'"{marks[0]}" {self._space}')

@@ -2,9 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triton_ssd.text.answer_parser import AnswerParser
-from triton_ssd.text.markers import HERMES, LLAMA3
+from tests.support.answers import read_answer
+from triton_ssd.text.formats import catalog
+from triton_ssd.text.formats.declaration import THINK
+from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.formats.parser import AnswerParser
 
+HERMES, LLAMA3 = catalog.HERMES.calls, catalog.LLAMA3.calls
 ARGUMENTS = r'{"code": "}\n</tool_call> {\"name\": \"x\", \"arguments\": ", "more": {"a": {}}}'
 CALL = f'<tool_call>\n{{"name": "run", "arguments": {ARGUMENTS}}}\n</tool_call>'
 OTHER = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
@@ -30,15 +34,7 @@ CASES = [
 
 
 def read(syntax, pieces, thinks=True):
-    reader = AnswerParser(thinks, syntax)
-    parts = [reader.read(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
-    calls = {}
-    for call in (call for part in parts for call in part.calls):
-        assert (call.name is None) == (call.index in calls)
-        name, arguments = calls.get(call.index, (call.name, ""))
-        calls[call.index] = name, arguments + call.arguments
-    reasoning, content = "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
-    return reasoning, content, list(calls.values()), reader.has_called
+    return read_answer(Layout(THINK if thinks else None, calls=syntax), pieces)
 
 
 @pytest.mark.parametrize(("syntax", "text", "expected"), CASES)
@@ -57,9 +53,9 @@ def test_any_text_reads_the_same_whole_and_by_character(syntax, fragments):
 
 
 def test_text_and_arguments_come_before_the_answer_ends():
-    reader = AnswerParser(True, HERMES)
-    assert reader.read("Sure, I", last=False).content == "Sure, I"
-    assert reader.read(CALL[:50], last=False).calls[0].arguments == ARGUMENTS[:9]
+    reader = AnswerParser(Layout(THINK, calls=HERMES))
+    assert [part.text for part in reader.read("Sure, I", last=False)] == ["Sure, I"]
+    assert [part.text for part in reader.read(CALL[:50], last=False)] == ["run", ARGUMENTS[:9]]
 
 
 def test_a_thought_stays_in_the_content_unless_it_is_to_be_kept_apart():

@@ -1,0 +1,9 @@
+"""How a family of models marks its thoughts, its content and its tool calls. A format is one declaration.
+
+declaration, spellings      what a declaration consists of
+catalog                     the declarations
+layout                      the parts of one that apply to a request
+grammar, argument_grammar   hold an answer to its layout
+markers                     writes fixed text for those two
+parser, arguments, scanner  split an answer by its layout, as it comes
+"""

@@ -1,0 +1,164 @@
+"""Holds arguments that are not JSON to their schema. A value may hold no text that `arguments.py` takes for its end."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from triton_ssd.text.formats.arguments import BARE_VALUES, PYTHON_WORDS, string_endings
+from triton_ssd.text.formats.declaration import JSON_TYPES, Calls
+from triton_ssd.text.formats.layout import ArgumentTypes
+from triton_ssd.text.formats.markers import Markers, literal
+from triton_ssd.text.formats.spellings import KEY, TYPE, head, joined
+from triton_ssd.text.json_grammar.members import Member
+from triton_ssd.text.json_grammar.objects import Object
+from triton_ssd.text.json_grammar.rules import Rules
+from triton_ssd.text.json_grammar.schemas import Node, Rigour
+from triton_ssd.text.json_grammar.shapes import Array, Scalar, Shape, Shapes
+from triton_ssd.text.json_grammar.texts import Text
+from triton_ssd.text.json_grammar.writer import SchemaWriter
+
+_ANY = "/(?s:.*)/"
+_FURTHER_TAG = r'/[^<>"\n]*/'  # for a key that the schema does not name
+
+
+class _ArgumentWriter(SchemaWriter):
+    def __init__(
+        self, rules: Rules, schema: Mapping[str, Any], rigour: Rigour, ordered: bool, calls: Calls, markers: Markers
+    ) -> None:
+        super().__init__(rules, schema, rigour, ordered)
+        self._calls, self._markers = calls, markers
+
+    def _bare(self, scalar: Scalar) -> str:
+        """Some templates write these as Python does, and so their models may too."""
+        words = [literal(word) for word, own in PYTHON_WORDS.items() if literal(own) == scalar.symbol]
+        return self._rules.any_of([scalar.symbol, *words])
+
+    def _without(self, terminal: str, texts: Iterable[str]) -> str:
+        banned = " | ".join(map(literal, dict.fromkeys(texts)))
+        return self._rules.all_of([terminal, f"~({_ANY} ({banned}) {_ANY})"])
+
+
+class QuotedWriter(_ArgumentWriter):
+    """For a format with a `quote`."""
+
+    escapes, space, further_key = False, '""', "/([^:}][^:]*)?/"
+
+    def _shape(self, shape: Shape) -> str:
+        return self._bare(shape) if isinstance(shape, Scalar) else super()._shape(shape)
+
+    def _key(self, inside: str) -> str:
+        return self._rules.terminal(f'{inside} ":"')
+
+    def _quoted(self, inside: str) -> str:
+        quote = self._calls.quote
+        if self._markers.split(quote) == [quote]:  # Without a token, the lexer could not tell where the string ends.
+            return self._rules.terminal(f"{literal(quote)} {self._without(inside, [quote])} {literal(quote)}")
+        token = self._markers.fixed(quote)
+        return f"{token} {self._without(inside, string_endings(quote))} {token}"
+
+
+class TaggedWriter(_ArgumentWriter):
+    """For a format with `tags`. Its rule ends within the call's closing, with the second of the `tag_followers`."""
+
+    _raw: Shapes  # Their strings are not escaped. Those within an array or an object are JSON's.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        assert self._calls.tags
+        self._tags = self._calls.tags
+        self._next, self._end = self._calls.tag_followers
+        self._types: defaultdict[str | None, set[str]] = defaultdict(set)  # None stands for all further keys.
+
+    @property
+    def types(self) -> ArgumentTypes:
+        """Once it has written."""
+        found = {key: tuple(sorted(types)) for key, types in self._types.items()}
+        return ArgumentTypes({key: types for key, types in found.items() if key is not None}, found.get(None, ()))
+
+    def _root(self, node: Node) -> str:
+        self._raw = self._shapes.unescaped()
+        objects = [shape for shape in self._raw.of(node) if isinstance(shape, Object)]
+        return self._rules.rule(" | ".join(map(self._arguments, objects)))
+
+    def _arguments(self, shape: Object) -> str:
+        def member(name: str | None, key: str, value: Node) -> Member:
+            return self._argument(shape, name, key, value)
+
+        inside = self._inside(shape, self._raw, member, _FURTHER_TAG, comma="", closing="")
+        ways = [f"{self._markers.fixed(self._next)} {inside}"] if inside else []
+        return " | ".join(ways if ways and (shape.required or shape.least) else [*ways, self._markers.fixed(self._end)])
+
+    def _argument(self, of: Object, name: str | None, key: str, value: Node) -> Member:
+        """A model that leaves out a required key, or adds one, must be turned away while its value is still intact."""
+        shapes = self._values(value)
+        self._types[name].update(map(_type_of, shapes))
+        too_early = [self._telling(self._end, self._next)] if of.required - {name} or of.least > 1 else []
+        going_on = self._tagged(shapes, self._next, too_early)
+        last = self._tagged(shapes, self._end, [self._telling(self._next, self._end)])
+        return Member(self._rules.rule(f"{key} {going_on}"), self._rules.rule(f"{key} {last}"), name in of.required)
+
+    def _values(self, node: Node) -> list[Shape]:
+        node = node if self._shapes.is_possible(node) else ()  # Only a forgiven node is not.
+        containers = [shape for shape in self._shapes.of(node) if isinstance(shape, Array | Object)]
+        return [*(shape for shape in self._raw.of(node) if isinstance(shape, Scalar | Text)), *containers]
+
+    def _telling(self, follower: str, other: str) -> str:
+        """Enough of its start to tell it from the other. A token is masked whole."""
+        starts_with_token = not self._markers.split(follower)[0]
+        return follower if starts_with_token else follower[: len(head((follower, other))) + 1]
+
+    def _tagged(self, shapes: list[Shape], follower: str, unwanted: list[str]) -> str:
+        """All from the key's end to that of the follower."""
+        words = dict(zip(JSON_TYPES, self._tags.types, strict=False))
+        by_word = defaultdict(list)
+        for shape in shapes:
+            by_word[words.get(_type_of(shape).replace("integer", "number"), "")].append(shape)
+        ways = []
+        for word, same in by_word.items():
+            opening = tuple(each.partition(KEY)[2].replace(TYPE, word) for each in self._tags.opening)
+            ways.append(f"{self._markers.either(opening)} {self._value(same, follower, unwanted)}")
+        return self._rules.rule(" | ".join(ways))
+
+    def _value(self, shapes: list[Shape], follower: str, unwanted: list[str]) -> str:
+        """A string's lexeme would swallow a scalar's, so where both may come they share one."""
+        scalars = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
+        closed = [self._shape(shape) for shape in shapes if isinstance(shape, Array | Object)]
+        ways = []
+        if texts := [shape.inside for shape in shapes if isinstance(shape, Text)]:
+            is_free = self._raw.texts.anything in texts
+            bare = self._rules.any_of([self._strings(texts, is_free, shapes), *scalars])
+            ways = self._terminated(bare, is_free, follower, unwanted)
+        else:
+            closed += scalars
+        if closed:
+            ways.append(f"({' | '.join(closed)}) {self._markers.either(joined(self._tags.closing, follower))}")
+        return self._rules.rule(" | ".join(ways))
+
+    def _strings(self, texts: list[str], is_free: bool, shapes: list[Shape]) -> str:
+        """A text that spells another of the allowed types is read as that, so it must be a valid one of those.
+
+        Only a strict schema is worth that a free string cannot start with a bracket.
+        """
+        others = [f"~/{BARE_VALUES[name]}/" for name in dict.fromkeys(map(_type_of, shapes)) if name != "string"]
+        is_exact = self._reader.rigour.promises_validity or not is_free
+        return self._rules.all_of([self._rules.any_of(texts), *(others if is_exact else ())])
+
+    def _terminated(self, bare: str, is_free: bool, follower: str, unwanted: list[str]) -> list[str]:
+        """The lexeme takes in what ends it, up to the first token.
+
+        A free string may hold a tag's token, which then closes it only before a follower. In any other string that
+        text can be the only way on, and llguidance would spell it out.
+        """
+        closings = self._tags.closing
+        value = self._without(bare, joined(closings, (self._next, self._end, *unwanted)))
+        lexemes = defaultdict(list)  # by what follows them
+        for closing in closings:
+            longer = [each.removesuffix(closing) for each in closings if each != closing and each.endswith(closing)]
+            own = self._rules.all_of([value, *(f"~({_ANY} {literal(start)})" for start in longer)])
+            text = str(self._markers.split(closing + follower, tags_as_text=is_free)[0])
+            lexemes[(closing + follower).removeprefix(text)].append(f"{own} {literal(text)}")
+        return [f"{self._rules.any_of(each)} {self._markers.fixed(rest)}" for rest, each in lexemes.items()]
+
+
+def _type_of(shape: Shape) -> str:
+    return shape.type if isinstance(shape, Scalar) else {Text: "string", Array: "array", Object: "object"}[type(shape)]

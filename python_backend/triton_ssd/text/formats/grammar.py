@@ -1,0 +1,216 @@
+"""Writes the grammar of an answer that has a form, may call tools, or both. The syntax is llguidance's Lark."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from triton_ssd.errors import RequestError
+from triton_ssd.text.formats.declaration import Calls, Frame, Span
+from triton_ssd.text.formats.layout import Layout, Start
+from triton_ssd.text.formats.markers import Markers, letters, literal
+from triton_ssd.text.formats.spellings import NAME, Spellings, trigger
+from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.schema_trial import Job, written
+
+Schema = Mapping[str, Any]
+
+ANY_OBJECT: Schema = {"type": "object"}
+_TEXT, _GAP = "TEXT", "GAP?"
+_TERMINALS = ("TEXT: /(?s:.*)/", r"GAP: /\n{1,2}/")
+_GIVING_KEYS = ("allOf", "anyOf", "oneOf", "$ref", "required", "patternProperties", "propertyNames", "minProperties")
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: Schema | None
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an answer may be."""
+
+    schema: Schema | None = None  # of an answer that is no call; None for any text
+    regex: str | None = None  # in the place of a schema,
+    choices: Sequence[str] = ()  # or of that
+    functions: Sequence[Function] = ()  # They need a layout with calls.
+    must_call: bool = False
+    several_calls: bool = True
+    layout: Layout = field(default_factory=Layout)
+    rigour: Rigour = Rigour.LENIENT  # for `schema`
+
+    @property
+    def is_free(self) -> bool:
+        return self.schema is None and not (self.regex or self.choices or self.must_call)
+
+
+class Grammar(NamedTuple):
+    text: str
+    layout: Layout  # the form's, with all that the parser must know of it
+
+
+def write_grammar(form: Form, tokens: Mapping[str, int], tags: Collection[str] = ()) -> Grammar:
+    """`tokens` are those that a grammar names by id, and `tags` those of them that are text too.
+
+    Raises RequestError for a schema that cannot be enforced.
+    """
+    writer = _Writer(form, Markers.within(form.layout.spellings, tokens, tags))
+    lines = [f"start: {writer.answer()}", *_TERMINALS, *writer.definitions]
+    # Text that leaves no choice is tokenized, which would turn a schema's spelling of a special token into it.
+    schemas = json.dumps([form.schema, form.functions, form.regex, form.choices], ensure_ascii=False)
+    if any(json.dumps(spelling, ensure_ascii=False)[1:-1] in schemas for spelling in tokens):
+        lines.append('%llguidance {"no_forcing": true}')
+    return Grammar("\n".join(lines), writer.layout)
+
+
+def schema_to_check(form: Form) -> str:
+    """As JSON, if the answer is promised to be valid and its grammar alone does not ensure that."""
+    if form.schema is None or form.rigour is not Rigour.CHECKED:
+        return ""
+    job = _schema_job(form)
+    return job.schema if written(job.field, (job,)).left_out else ""
+
+
+class _Writer:
+    """Its methods give expressions, and collect the definitions that those need."""
+
+    def __init__(self, form: Form, markers: Markers) -> None:
+        self.definitions: list[str] = []
+        self.layout = replace(form.layout, free_text=form.is_free)
+        self._form, self._markers = form, markers
+        self._names: dict[tuple[str, str], str] = {}
+        self._calls = self.layout.calls if form.functions else None
+        self._arguments = self._argument_rules(self._calls) if self._calls else []
+
+    def answer(self) -> str:
+        layout = self.layout
+        after_thought = self._framed(layout.frame) if layout.frame and layout.is_framed else self._unframed()
+        return f"{self._thought(layout.thought) if layout.thought else ''} ({' | '.join(after_thought)})"
+
+    def _thought(self, thought: Span) -> str:
+        rest = f"{self._after(_TEXT, thought.closing)} {self._gap}"
+        if self.layout.start is Start.IN_THOUGHT:
+            return rest
+        return f"({self._after(self._gap, thought.opening)} {rest})?" if self.layout.may_open_thought else ""
+
+    def _unframed(self) -> list[str]:
+        form, calls = self._form, self._calls
+        ways = [] if form.must_call else [self._text()]
+        if calls and calls.in_text:
+            ways.append(self._all_calls(calls, _TEXT if form.is_free else _GAP))
+        elif calls and form.schema is not None and not form.must_call:
+            raise RequestError(
+                "tool_choice: in the llama3 format a JSON answer looks like a call; use none or required"
+            )
+        elif calls:
+            cue = self._markers.either((calls.cue, "")) if calls.cue in dict(self._markers.tokens) else ""
+            ways.append(f"{cue} {self._all_calls(calls, '')}")
+        return ways
+
+    def _framed(self, frame: Frame) -> list[str]:
+        """Free text may take several frames, as when a model says what it will do before it does it."""
+        form, opening = self._form, self._after("", frame.opening)
+        calls = [self._all_calls(self._calls, "")] if self._calls else []
+        if form.is_free:
+            later = " | ".join([f"{opening} framed", *calls])
+            ways = [_TEXT, f"{self._after(_TEXT, frame.closing)} ({later})?"]
+            ways += [self._all_calls(self._calls, _TEXT)] if self._calls and self._calls.in_text else []
+        else:
+            closing = self._markers.either(frame.closing)
+            ways = [] if form.must_call else [f"{self._text()} {closing}?"]
+            ways += [f"{closing} {each}" for each in calls]
+        self.definitions.append(f"framed: {' | '.join(ways)}")
+        return ["framed"] if self.layout.start is Start.IN_TEXT else [f"{opening} framed", *calls]
+
+    def _text(self) -> str:
+        form = self._form
+        if form.choices:
+            return self._define("CHOICE", " | ".join(map(literal, form.choices)))
+        if form.schema is None and not form.regex:
+            return _TEXT
+        job = Job("guided_regex", form.regex, None) if form.regex else _schema_job(form)
+        result = written(job.field, (job,))
+        self.definitions.append(result.rules)
+        return result.names[0]
+
+    def _all_calls(self, calls: Calls, before: str) -> str:
+        """Once a model has opened a call, that must be a valid one."""
+        first = [f"{self._after(before, (start,))} {rest}" for start, rest in self._by_start(calls, calls.first)]
+        further = [f"{self._markers.fixed(start)} {rest}" for start, rest in self._by_start(calls, calls.further)]
+        more = f"({' | '.join(further)})*" if further and self._form.several_calls else ""
+        return self._define("calls", f"({' | '.join(first)}) {more} {self._markers.either(calls.section.closing)}")
+
+    def _by_start(self, calls: Calls, openings: Spellings) -> list[tuple[str, str]]:
+        """What may stand before a function's name, each with the rule for the rest of the call."""
+        tails = defaultdict(list)
+        for opening in openings:
+            start, _, tail = opening.partition(NAME)
+            tails[start].append(tail)
+        written_end = calls.tag_followers[1] if calls.tags else ""
+        closing = self._markers.either(tuple(each.removeprefix(written_end) for each in calls.each.closing))
+        return [(start, f"{self._named(tuple(each))} {closing}") for start, each in tails.items()]
+
+    def _named(self, tails: Spellings) -> str:
+        tail = self._define("tail", either) if (either := self._markers.either(tails)) else ""
+        functions = zip(self._form.functions, self._arguments, strict=True)
+        return self._define("named", " | ".join(f"{letters(each.name)} {tail} {rule}" for each, rule in functions))
+
+    def _argument_rules(self, calls: Calls) -> list[str]:
+        functions = self._form.functions
+        jobs = [_arguments_job(index, function) for index, function in enumerate(functions)]
+        if calls.tags or calls.quote:
+            jobs = [job._replace(syntax=(calls, self._markers)) for job in jobs]
+        result = written("tools", tuple(jobs))
+        self.definitions.append(result.rules)
+        if calls.tags and not calls.tags.types:
+            types = {function.name: each for function, each in zip(functions, result.types, strict=True)}
+            self.layout = replace(self.layout, types=types)
+        return result.names
+
+    def _after(self, before: str, spellings: Spellings) -> str:
+        """One of them, after some text or none."""
+        rests = defaultdict(list)
+        for spelling in spellings:
+            rests[trigger(spelling)].append(spelling.removeprefix(trigger(spelling)))
+        ways = [f"{self._triggered(before, each)} {self._markers.either(tuple(rests[each]))}" for each in rests]
+        return f"({' | '.join(ways)})"
+
+    def _triggered(self, before: str, marker: str) -> str:
+        """A lazy rule wins over free text as soon as it matches.
+
+        Where free text may stand, a model can spell a marker out even if it has a token, and a parser cannot tell.
+        """
+        text = str(self._markers.split(marker)[0])
+        may_be_spelt = before == _TEXT or (self._form.is_free and not self.layout.is_framed)
+        ways = (
+            [self._define("spelt", f"{before} {literal(marker)}", "[lazy]")] if may_be_spelt or text == marker else []
+        )
+        if text != marker:
+            lead = self._define("LEAD", f"{before} {literal(text)}") if text else before
+            ways.append(f"{lead} {self._markers.fixed(marker.removeprefix(text))}")
+        return f"({' | '.join(ways)})"
+
+    @property
+    def _gap(self) -> str:
+        return "" if self.layout.is_framed else _GAP
+
+    def _define(self, kind: str, body: str, attributes: str = "") -> str:
+        if (kind, body) not in self._names:
+            name = self._names[kind, body] = f"{kind}_{len(self._names)}"
+            self.definitions.append(f"{name}{attributes}: {body}")
+        return self._names[kind, body]
+
+
+def _schema_job(form: Form) -> Job:
+    return Job("guided_decoding_guide", json.dumps(form.schema), form.rigour, ordered=True)
+
+
+def _arguments_job(index: int, function: Function) -> Job:
+    """A function that has no properties, and says nothing else of its keys, takes no arguments."""
+    schema = {**(function.parameters or {"properties": {}}), **ANY_OBJECT}
+    if schema.get("properties") == {} and not any(map(schema.get, _GIVING_KEYS)):
+        schema.setdefault("additionalProperties", False)
+    rigour = Rigour.STRICT if function.strict else Rigour.FORGIVING
+    return Job(f"tools.{index}.function.parameters", json.dumps(schema), rigour, ordered=function.strict)

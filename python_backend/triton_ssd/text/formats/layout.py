@@ -1,0 +1,64 @@
+"""What one answer may consist of. Its grammar and its parser both go by this, so they cannot disagree."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from triton_ssd.text.formats.declaration import Calls, Format, Frame, Span, spellings_of
+from triton_ssd.text.formats.spellings import Spellings
+
+
+class Start(StrEnum):
+    """Where the prompt leaves off."""
+
+    BEFORE_THOUGHT = "before thought"
+    IN_THOUGHT = "in thought"
+    BEFORE_TEXT = "before text"
+    IN_TEXT = "in text"
+
+    @classmethod
+    def after(cls, prompt_ending: str, chat_format: Format) -> "Start":
+        """A template may begin a thought. To turn thinking off, it opens the text's frame, or else ends a thought."""
+        thought, frame = chat_format.thought, chat_format.frame
+        is_framed = frame and not frame.optional
+        endings = {
+            cls.IN_THOUGHT: thought.opening if thought else (),
+            cls.BEFORE_TEXT: thought.closing if thought and not is_framed else (),
+            cls.IN_TEXT: frame.opening if frame and is_framed else (),
+        }
+        for start, spellings in endings.items():
+            if prompt_ending.rstrip().endswith(tuple(map(str.rstrip, spellings))):
+                return start
+        return cls.BEFORE_THOUGHT
+
+
+@dataclass(frozen=True)
+class ArgumentTypes:
+    """The types that a function's schema allows, for a format that writes none. A number may also be an `integer`."""
+
+    named: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    others: tuple[str, ...] = ("string",)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The parts of the target's format that apply. By default all of an answer is text."""
+
+    thought: Span | None = None
+    frame: Frame | None = None
+    calls: Calls | None = None
+    start: Start = Start.BEFORE_THOUGHT  # never IN_THOUGHT without a `thought`
+    free_text: bool = True  # as opposed to JSON, a pattern, or nothing but calls
+    types: dict[str, ArgumentTypes] = field(default_factory=dict)  # by function
+
+    @property
+    def is_framed(self) -> bool:
+        """Whether every text has a frame."""
+        return bool(self.frame and not self.frame.optional)
+
+    @property
+    def spellings(self) -> Spellings:
+        return spellings_of(self.thought, self.frame, self.calls) + ((self.calls.cue,) if self.calls else ())
+
+    @property
+    def may_open_thought(self) -> bool:
+        return bool(self.thought) and self.start is Start.BEFORE_THOUGHT

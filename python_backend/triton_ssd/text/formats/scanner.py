@@ -1,0 +1,91 @@
+"""Looks for spellings in a text that comes in pieces.
+
+A `Reading` is a generator that yields whenever it needs more text. So a parser is written as if it had the whole text,
+and what it finds does not depend on the pieces.
+"""
+
+from collections.abc import Callable, Generator
+from functools import lru_cache
+from typing import TypeVar
+
+import regex
+
+from triton_ssd.text.formats.spellings import ID, ID_PATTERN, NAME, SLOT, TYPE, Spellings, trigger
+
+_Result = TypeVar("_Result")
+Reading = Generator[None, None, _Result]
+Emit = Callable[[str], None]
+
+_SLOTS = {NAME: "(?P<name>[A-Za-z0-9_.:-]{1,128})", ID: ID_PATTERN, TYPE: "(?P<type>[a-z]{1,16})"}
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.text = ""  # that has come, and has not been taken
+        self.ended = False  # No more will come.
+        self.position = 0  # of `text` in the whole
+        self.taken = ""  # since the owner has last emptied this
+
+    def take(self, count: int) -> str:
+        taken, self.text = self.text[:count], self.text[count:]
+        self.position += len(taken)
+        self.taken += taken
+        return taken
+
+    def has_more(self) -> Reading[bool]:
+        while not (self.text or self.ended):
+            yield
+        return bool(self.text)
+
+    def skip_space(self) -> Reading[None]:
+        while (yield from self.has_more()) and self.text[0].isspace():
+            self.take(len(self.text) - len(self.text.lstrip()))
+
+    def accept(self, spellings: Spellings, after_space: bool = False) -> Reading[regex.Match[str] | None]:
+        """Take the longest one that comes next, if one does."""
+        pattern = _pattern(spellings, after_space)
+        while not self.ended and pattern.fullmatch(self.text, partial=True):
+            yield
+        if found := pattern.match(self.text):
+            self.take(found.end())
+        elif pattern.fullmatch(self.text, partial=True) and _is_cut_off(self.text.lstrip(), spellings):
+            self.take(len(self.text))
+        return found
+
+    def until(self, spellings: Spellings, emit: Emit, trim: bool = False) -> Reading[bool]:
+        """Emit the text before the first one, and say whether one has come. With `trim`, space before it is dropped."""
+        pattern = _pattern(spellings)
+        while True:
+            found = pattern.search(self.text, partial=True)
+            start = found.start() if found else len(self.text)
+            is_whole = bool(found and not found.partial)
+            is_over = is_whole or (self.ended and _is_cut_off(self.text[start:], spellings))
+            if self.ended and not is_over:
+                emit(self.take(len(self.text)))
+                return False
+            kept = len(self.text[:start].rstrip()) if trim else start
+            emit(self.take(kept))
+            if is_over:
+                self.take(start - kept)
+                return True
+            yield
+
+    def may_start_with(self, spellings: Spellings, text: str) -> bool:
+        """Whether one of them may come next, if that text does."""
+        return bool(_pattern(spellings, after_space=False).match(self.text + text, partial=True))
+
+
+def _is_cut_off(text: str, spellings: Spellings) -> bool:
+    """Whether an answer that ends with this start of a spelling has meant it. If so, the start is no text."""
+    return text.startswith(tuple(filter(None, map(trigger, spellings))))
+
+
+@lru_cache(256)
+def _pattern(spellings: Spellings, after_space: bool = False) -> regex.Pattern[str]:
+    """Of two that match, the longer wins."""
+    ways = [
+        "".join(_SLOTS.get(piece) or regex.escape(piece) for piece in SLOT.split(spelling))
+        for spelling in sorted(spellings, key=len, reverse=True)
+    ]
+    space = r"\s*" if after_space else ""
+    return regex.compile(f"{space}(?:{'|'.join(ways) if ways else '(?!)'})")
