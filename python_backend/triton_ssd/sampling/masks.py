@@ -8,6 +8,7 @@ outcome there. A sequence whose next mask is late sits out the round. Neither ch
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +25,7 @@ Tokens = tuple[int, ...]
 _SLOW_SECONDS = 0.01
 _background = ThreadPoolExecutor(1, "slow masks", initializer=os.nice, initargs=(10,))
 _TOKENS_AT_ONCE = 16  # llguidance keeps the GIL while it consumes tokens.
+_MOST_FORCED = 64  # tokens in one hint, which fill the deepest proposal twice
 
 
 class Matcher(Protocol):
@@ -36,6 +38,9 @@ class Matcher(Protocol):
 
     def allowed(self, suffix: Tokens) -> NDArray[np.bool_]:
         """[token]: those that may follow the committed tokens and then the suffix."""
+
+    def forced(self, suffix: Tokens) -> Tokens:
+        """The tokens that must come there. It is a hint, which may stop short, and it waits only as `allowed` does."""
 
     def set_patience(self, seconds: float) -> None:
         """How long the next calls may wait, in total. Until this is called, they wait as long as it takes."""
@@ -58,6 +63,9 @@ class TokenSet:
     def allowed(self, suffix: Tokens) -> NDArray[np.bool_]:
         return self._allowed
 
+    def forced(self, suffix: Tokens) -> Tokens:
+        return ()
+
     def set_patience(self, seconds: float) -> None:
         pass
 
@@ -68,6 +76,7 @@ class TokenSet:
 class _Mask(NamedTuple):
     bits: bytes = b""  # one for each token. Without them, no token is allowed.
     fault: str = ""
+    forced: Tokens = ()  # If it allows only one token: that, and those that must follow it.
 
 
 class GrammarMatcher:
@@ -104,6 +113,11 @@ class GrammarMatcher:
             allowed[:known] = bits[:known]
             allowed[self._end_tokens] = bits[self._end]
         return allowed
+
+    def forced(self, suffix: Tokens) -> Tokens:
+        """They stop before a token that ends the answer, or that the model lacks."""
+        mask, known = self._in_time(suffix) or _Mask(), min(self._vocab_size, self._end)
+        return tuple(takewhile(lambda token: token < known and token not in self._end_tokens, mask.forced))
 
     def set_patience(self, seconds: float) -> None:
         self._patience = seconds
@@ -161,7 +175,16 @@ class _Cursor:
         bits = matcher.compute_bitmask()  # Only this tells a spoilt lexer from a token that breaks the grammar.
         self._grammar.mask_seconds = time.thread_time() - started
         fault = error_of(matcher)
-        return _Mask(bits if moved and not fault else b"", fault)
+        return _Mask(bits, forced=self._forced(matcher, bits)) if moved and not fault else _Mask(fault=fault)
+
+    def _forced(self, matcher: "LLMatcher", bits: bytes) -> Tokens:
+        """llguidance tells nothing under `no_forcing`, where a marker can still be the only token that is allowed."""
+        words = np.frombuffer(bits, np.uint32)
+        if np.count_nonzero(words) != 1 or (allowed := int.from_bytes(bits, "little")).bit_count() != 1:
+            return ()
+        # It keeps the GIL while it tokenizes all of the fixed text, which takes about as long as the mask did.
+        tokens = matcher.compute_ff_tokens() if self._grammar.mask_seconds <= _SLOW_SECONDS else ()
+        return tuple(tokens[:_MOST_FORCED]) or (allowed.bit_length() - 1,)
 
     def _move(self, matcher: "LLMatcher", length: int, suffix: Tokens) -> bool:
         wanted = [*self._committed[self._firm : length], *suffix]

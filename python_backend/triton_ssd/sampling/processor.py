@@ -70,6 +70,10 @@ class LogitsProcessor:
             np.putmask(logits, ~self.matcher.allowed(suffix), -np.inf)
         return logits
 
+    def forced(self, suffix: tuple[int, ...]) -> tuple[int, ...]:
+        """The tokens that must follow the suffix, as far as they are known in time."""
+        return self.matcher.forced(suffix) if self.matcher else ()
+
     def uses(self, suffix: tuple[int, ...]) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
         """The tokens to penalise, and how often the output has each."""
         uses = self._uses.copy()
