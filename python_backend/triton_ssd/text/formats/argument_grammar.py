@@ -44,17 +44,23 @@ class QuotedWriter(_ArgumentWriter):
     escapes, space, further_key = False, '""', "/([^:}][^:]*)?/"
 
     def _shape(self, shape: Shape) -> str:
+        if isinstance(shape, Text):
+            return self._string(shape)
         return self._bare(shape) if isinstance(shape, Scalar) else super()._shape(shape)
 
     def _key(self, inside: str) -> str:
         return self._rules.terminal(f'{inside} ":"')
 
-    def _quoted(self, inside: str) -> str:
+    def _string(self, text: Text) -> str:
+        """A quote that is no token always ends a string, since the lexer cannot look ahead."""
         quote = self._calls.quote
-        if self._markers.split(quote) == [quote]:  # Without a token, the lexer could not tell where the string ends.
-            return self._rules.terminal(f"{literal(quote)} {self._without(inside, [quote])} {literal(quote)}")
-        token = self._markers.fixed(quote)
-        return f"{token} {self._without(inside, string_endings(quote))} {token}"
+        written, spelt = self._markers.fixed(quote), f"{self._without(text.inside, [quote])} {literal(quote)}"
+        if self._markers.split(quote) == [quote]:
+            return f"{written} {self._rules.lazy(spelt)}"
+        ways = [f"{self._without(text.inside, string_endings(quote))} {written}"]
+        if text.inside != self._shapes.texts.anything and not _is_listed(text):
+            ways.append(self._rules.lazy(spelt))
+        return f"{written} ({' | '.join(ways)})"
 
 
 class TaggedWriter(_ArgumentWriter):
@@ -92,9 +98,9 @@ class TaggedWriter(_ArgumentWriter):
         """A model that leaves out a required key, or adds one, must be turned away while its value is still intact."""
         shapes = self._values(value)
         self._types[name].update(map(_type_of, shapes))
-        too_early = [self._telling(self._end, self._next)] if of.required - {name} or of.least > 1 else []
+        too_early = self._telling(self._end, self._next) if of.required - {name} or of.least > 1 else ""
         going_on = self._tagged(shapes, self._next, too_early)
-        last = self._tagged(shapes, self._end, [self._telling(self._next, self._end)])
+        last = self._tagged(shapes, self._end, self._telling(self._next, self._end))
         return Member(self._rules.rule(f"{key} {going_on}"), self._rules.rule(f"{key} {last}"), name in of.required)
 
     def _values(self, node: Node) -> list[Shape]:
@@ -107,8 +113,8 @@ class TaggedWriter(_ArgumentWriter):
         starts_with_token = not self._markers.split(follower)[0]
         return follower if starts_with_token else follower[: len(head((follower, other))) + 1]
 
-    def _tagged(self, shapes: list[Shape], follower: str, unwanted: list[str]) -> str:
-        """All from the key's end to that of the follower."""
+    def _tagged(self, shapes: list[Shape], follower: str, unwanted: str) -> str:
+        """All from the key's end to that of the follower. No closing in it may stand before what is `unwanted`."""
         words = dict(zip(JSON_TYPES, self._tags.types, strict=False))
         by_word = defaultdict(list)
         for shape in shapes:
@@ -119,19 +125,21 @@ class TaggedWriter(_ArgumentWriter):
             ways.append(f"{self._markers.either(opening)} {self._value(same, follower, unwanted)}")
         return self._rules.rule(" | ".join(ways))
 
-    def _value(self, shapes: list[Shape], follower: str, unwanted: list[str]) -> str:
+    def _value(self, shapes: list[Shape], follower: str, unwanted: str) -> str:
         """A string's lexeme would swallow a scalar's, so where both may come they share one."""
-        scalars = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
-        closed = [self._shape(shape) for shape in shapes if isinstance(shape, Array | Object)]
-        ways = []
-        if texts := [shape.inside for shape in shapes if isinstance(shape, Text)]:
-            is_free = self._raw.texts.anything in texts
-            bare = self._rules.any_of([self._strings(texts, is_free, shapes), *scalars])
-            ways = self._terminated(bare, is_free, follower, unwanted)
-        else:
-            closed += scalars
-        if closed:
-            ways.append(f"({' | '.join(closed)}) {self._markers.either(joined(self._tags.closing, follower))}")
+        ending = self._markers.either(joined(self._tags.closing, follower))
+        ways = [f"({self._shape(shape)}) {ending}" for shape in shapes if isinstance(shape, Array | Object)]
+        bare = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
+        texts = [shape.inside for shape in shapes if isinstance(shape, Text)]
+        is_free = self._raw.texts.anything in texts
+        if texts:
+            value = self._rules.any_of([self._strings(texts, is_free, shapes), *bare])
+            bare = [self._without(value, joined(self._tags.closing, self._calls.tag_followers))]
+        if bare:
+            may_be_spelt = not all(map(_is_listed, shapes))
+            for rest, lexeme in self._terminated(self._rules.any_of(bare), follower, is_free, may_be_spelt).items():
+                kept = self._without(lexeme, joined(self._tags.closing, unwanted)) if texts and unwanted else lexeme
+                ways.append(f"{kept} {self._markers.fixed(rest)}" if rest else self._rules.lazy(kept))
         return self._rules.rule(" | ".join(ways))
 
     def _strings(self, texts: list[str], is_free: bool, shapes: list[Shape]) -> str:
@@ -143,21 +151,30 @@ class TaggedWriter(_ArgumentWriter):
         is_exact = self._reader.rigour.promises_validity or not is_free
         return self._rules.all_of([self._rules.any_of(texts), *(others if is_exact else ())])
 
-    def _terminated(self, bare: str, is_free: bool, follower: str, unwanted: list[str]) -> list[str]:
-        """The lexeme takes in what ends it, up to the first token.
+    def _terminated(self, value: str, follower: str, is_free: bool, may_be_spelt: bool) -> dict[str, str]:
+        """Lexemes that take in the value's ending up to its first token, each under the rest of that ending.
 
-        A free string may hold a tag's token, which then closes it only before a follower. In any other string that
-        text can be the only way on, and llguidance would spell it out.
+        A free string may hold a tag's token, which then closes it only before a follower. After any other value the
+        tag can be the only way on, and llguidance would spell it out.
         """
-        closings = self._tags.closing
-        value = self._without(bare, joined(closings, (self._next, self._end, *unwanted)))
-        lexemes = defaultdict(list)  # by what follows them
+        closings, lexemes = self._tags.closing, defaultdict(list)
         for closing in closings:
             longer = [each.removesuffix(closing) for each in closings if each != closing and each.endswith(closing)]
             own = self._rules.all_of([value, *(f"~({_ANY} {literal(start)})" for start in longer)])
-            text = str(self._markers.split(closing + follower, tags_as_text=is_free)[0])
-            lexemes[(closing + follower).removeprefix(text)].append(f"{own} {literal(text)}")
-        return [f"{self._rules.any_of(each)} {self._markers.fixed(rest)}" for rest, each in lexemes.items()]
+            ending = closing + follower
+            texts = [str(self._markers.split(ending, tags_as_text=is_free)[0]), *([ending] if may_be_spelt else [])]
+            for text in dict.fromkeys(texts):
+                lexemes[ending.removeprefix(text)].append(f"{own} {literal(text)}")
+        return {rest: self._rules.any_of(each) for rest, each in lexemes.items()}
+
+
+def _is_listed(shape: Shape) -> bool:
+    """Whether the lexer can tell where such a value must end.
+
+    If it cannot, a token must not be the only way on from there, or llguidance fails an assertion of its own. So the
+    closing of any other value may also be spelt out.
+    """
+    return bool(shape.values) if isinstance(shape, Text) else _type_of(shape) not in ("integer", "number")
 
 
 def _type_of(shape: Shape) -> str:

@@ -54,6 +54,8 @@ class AnswerParser:
 
     def would_be_content(self, text: str) -> bool:
         """If it came next."""
+        if self._scanner.is_within_markup:
+            return False
         if self._within:
             return self._within is Kind.CONTENT
         if self._layout.is_framed or (self.thoughts and not text.strip()):

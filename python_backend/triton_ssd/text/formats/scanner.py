@@ -25,6 +25,12 @@ class Scanner:
         self.ended = False  # No more will come.
         self.position = 0  # of `text` in the whole
         self.taken = ""  # since the owner has last emptied this
+        self._sought: Spellings = ()
+
+    @property
+    def is_within_markup(self) -> bool:
+        """Whether the text that is held back has begun one of the spellings that are looked for."""
+        return _is_cut_off(self.text.lstrip(), self._sought)
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -43,18 +49,18 @@ class Scanner:
 
     def accept(self, spellings: Spellings, after_space: bool = False) -> Reading[regex.Match[str] | None]:
         """Take the longest one that comes next, if one does."""
-        pattern = _pattern(spellings, after_space)
-        while not self.ended and pattern.fullmatch(self.text, partial=True):
+        pattern, self._sought = _pattern(spellings, after_space), spellings
+        while not self.ended and _unfinished(spellings, after_space).match(self.text, partial=True):
             yield
         if found := pattern.match(self.text):
             self.take(found.end())
-        elif pattern.fullmatch(self.text, partial=True) and _is_cut_off(self.text.lstrip(), spellings):
+        elif self.is_within_markup and pattern.match(self.text, partial=True):
             self.take(len(self.text))
         return found
 
     def until(self, spellings: Spellings, emit: Emit, trim: bool = False) -> Reading[bool]:
         """Emit the text before the first one, and say whether one has come. With `trim`, space before it is dropped."""
-        pattern = _pattern(spellings)
+        pattern, self._sought = _pattern(spellings), spellings
         while True:
             found = pattern.search(self.text, partial=True)
             start = found.start() if found else len(self.text)
@@ -78,6 +84,12 @@ class Scanner:
 def _is_cut_off(text: str, spellings: Spellings) -> bool:
     """Whether an answer that ends with this start of a spelling has meant it. If so, the start is no text."""
     return text.startswith(tuple(filter(None, map(trigger, spellings))))
+
+
+@lru_cache(256)
+def _unfinished(spellings: Spellings, after_space: bool) -> regex.Pattern[str]:
+    """It has a partial match, and never a whole one, in a text that one of the spellings would go on from."""
+    return regex.compile(f"{_pattern(spellings, after_space).pattern}(*FAIL)")
 
 
 @lru_cache(256)

@@ -22,7 +22,7 @@ class Rules:
         self._prefix = prefix
         self._bodies: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
-        self._parametric: set[str] = set()
+        self._attributes: dict[str, str] = {}  # They follow a rule's name where it is defined.
         self._matches: dict[str, bool] = {}
 
     def terminal(self, body: str) -> str:
@@ -30,6 +30,12 @@ class Rules:
 
     def rule(self, body: str) -> str:
         return self._named(self._prefix, body)
+
+    def lazy(self, terminal: str) -> str:
+        """A rule for one lexeme, which ends as soon as it matches."""
+        name = self._named(self._prefix, f"({terminal})")
+        self._attributes[name] = "[lazy]"
+        return name
 
     def all_of(self, terminals: Iterable[str]) -> str:
         return self.terminal(" & ".join(terminals))
@@ -45,7 +51,7 @@ class Rules:
     def define(self, name: str, body: str, parametric: bool = False) -> None:
         self._bodies[name] = body
         if parametric:
-            self._parametric.add(name)
+            self._attributes[name] = "::_"
 
     def text(self, *roots: str) -> str:
         """The definitions that the roots lead to."""
@@ -55,7 +61,7 @@ class Rules:
                 if word in self._bodies and word not in reached:
                     reached.add(word)
                     found.append(word)
-        return "\n".join(f"{name}{'::_' * (name in self._parametric)}: {self._bodies[name]}" for name in found)
+        return "\n".join(f"{name}{self._attributes.get(name, '')}: {self._bodies[name]}" for name in found)
 
     def matches_any(self, terminal: str) -> bool:
         """One that matches nothing would lead an answer into a dead end.
