@@ -80,7 +80,7 @@ def test_the_template_tells_the_format(chats, tiny):
     formats = {name: (chat.format.name, bool(chat.format.thought)) for name, chat in chats.items()}
     assert formats["hermes"] == formats["spelt"] == ("hermes", True)
     assert (formats["llama3"], formats["prompted"]) == (("llama3", False), ("prompted", False))
-    assert Chat(tiny(), HERMES_TEMPLATE + "<function=").format.name == "prompted"
+    assert Chat(tiny(), HERMES_TEMPLATE.replace('{"name": "', "<function=")).format.name == "prompted"
 
 
 @pytest.mark.parametrize("kind", ["hermes", "special", "spelt"])

@@ -14,7 +14,7 @@ from tests.support.templates import GPT_OSS, MISTRAL
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.prompting import Prompter
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat
+from triton_ssd.text.formats.catalog import HERMES
 from triton_ssd.text.tokenizer import Tokenizer
 
 EOS, BOS = "<|eos|>", "<|bos|>"
@@ -140,5 +140,5 @@ def test_a_token_between_turns_stays_text_in_a_message_even_if_it_is_not_special
 
 
 def test_the_format_is_read_from_all_of_a_models_templates(tmp_path):
-    load(tmp_path, template={"default": CHAT_TEMPLATE + "<think>", "tool_use": "{{ tools }}<tool_call>"})
-    assert ChatFormat.of(Checkpoint("tuned", tmp_path), None, ToolFormat.AUTO) == ChatFormat(ToolFormat.HERMES, True)
+    tokenizer = load(tmp_path, template={"default": CHAT_TEMPLATE + "<think>", "tool_use": "{{ tools }}<tool_call>"})
+    assert tokenizer.format == HERMES

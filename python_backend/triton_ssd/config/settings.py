@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
 from triton_ssd.config.key_file import read_key_file
 from triton_ssd.config.settings_schema import KEY_VARIABLE, Chat, Everyday, Models, Operation, Research
+from triton_ssd.config.value_types import OneOf
 from triton_ssd.engines.choices import CAPABILITIES
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import DEFAULT_LOOKAHEAD
@@ -109,7 +110,7 @@ def allowed_values(setting: str) -> str:
     field = Settings.model_fields[setting]
     if field.annotation is bool:
         return "true|false"
-    if choices := _choices(field.annotation):
+    if choices := [choice for each in (field.annotation, *field.metadata) for choice in _choices(each)]:
         return "|".join(choices)
     return "..".join(
         str(getattr(limit, end)) for end in ("ge", "le") for limit in field.metadata if hasattr(limit, end)
@@ -117,6 +118,8 @@ def allowed_values(setting: str) -> str:
 
 
 def _choices(annotation: Any) -> list[str]:
+    if isinstance(annotation, OneOf):
+        return list(annotation.choices)
     if isinstance(annotation, type) and issubclass(annotation, StrEnum):
         return list(annotation)
     return [choice for inner in get_args(annotation) for choice in _choices(inner)]

@@ -6,14 +6,25 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from triton_ssd.api.values import AnyCase, Number, Real
-from triton_ssd.config.value_types import DeviceName, Keys, Location, Name, Options, Origins, Port, Seconds, Size
+from triton_ssd.config.value_types import (
+    DeviceName,
+    FormatName,
+    Keys,
+    Location,
+    Name,
+    Options,
+    Origins,
+    Port,
+    Seconds,
+    Size,
+)
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, Fallback, Mode, ProposalShape
 from triton_ssd.speculation.lookup import LONGEST_MATCH, SHORTEST_MATCH
 from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
 from triton_ssd.speculation.scoring import Spread
-from triton_ssd.text.chat_format import ToolFormat
+from triton_ssd.text.formats.catalog import AUTO
 
 KEY_VARIABLE = "TRITON_SSD_API_KEY"
 
@@ -161,11 +172,11 @@ class Chat(Section):
     chat_template_kwargs: Options | None = setting(
         PREPROCESSING, None, "Variables for the chat template, as a JSON object or a TOML table. A request's own win."
     )
-    tool_format: Annotated[ToolFormat, AnyCase] = setting(
+    tool_format: FormatName = setting(
         PREPROCESSING,
-        ToolFormat.AUTO,
+        AUTO,
         "How the target calls tools. `auto` goes by the chat template, and is `prompted` if that has "
-        "neither of the others: the server then describes the tools itself.",
+        "none of the others: the server then describes the tools itself.",
     )
     separate_reasoning: bool = setting(
         NO_MODEL, True, "The OpenAI endpoint gives a leading `<think>` block as `reasoning_content`."

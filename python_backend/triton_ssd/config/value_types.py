@@ -2,16 +2,29 @@
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic_core import CoreSchema, core_schema
 
 from triton_ssd.api.values import AnyCase, Number, refuse_booleans, without_repeats
 from triton_ssd.engines.devices import Device
+from triton_ssd.text.formats.catalog import AUTO, FORMATS
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
 _USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """For a string whose choices are data, and so cannot be an enum."""
+
+    choices: tuple[str, ...]
+
+    def __get_pydantic_core_schema__(self, *_: object) -> CoreSchema:
+        return core_schema.literal_schema(list(self.choices))
 
 
 def _check_device(text: str) -> str:
@@ -55,6 +68,7 @@ Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Location = Annotated[Name, AfterValidator(_check_home)]  # a path, or a model's name on the hub
 Origins = Annotated[Name, BeforeValidator(_as_origins)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
+FormatName = Annotated[str, OneOf((AUTO, *FORMATS)), AnyCase]
 Size = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(gt=0, lt=2**50)]
 Options = Annotated[str, BeforeValidator(_as_json_object)]
 _Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it

@@ -10,9 +10,11 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Chat, Json
-from triton_ssd.text.chat_format import AUTO, detect_format, processor_template
-from triton_ssd.text.formats.catalog import PROMPTED
+from triton_ssd.text.chat_format import processor_template
+from triton_ssd.text.formats.catalog import AUTO, PROMPTED
 from triton_ssd.text.formats.declaration import Format
+from triton_ssd.text.formats.detection import detect_format
+from triton_ssd.text.formats.samples import Samples
 from triton_ssd.text.prefix import Prefix
 from triton_ssd.text.rewrites import rewrites_for
 from triton_ssd.text.special import SpecialTokens
@@ -49,13 +51,14 @@ class Tokenizer:
     ) -> None:
         self._tokenizer = tokenizer = read_tokenizer(checkpoint)
         tokenizer.chat_template = chat_template or tokenizer.chat_template or processor_template(checkpoint)
-        self.format = detect_format(checkpoint, chat_template, tool_format)
         self._checkpoint, self._variables = checkpoint, variables or {}
         self.size, self._is_gguf = len(tokenizer), checkpoint.is_gguf
         self._leading = leading_tokens(tokenizer)
         added = tokenizer.added_tokens_decoder
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
         self._special = {index for index, token in added.items() if token.special}
+        samples = Samples.of(partial(self._render, self._variables))
+        self.format = detect_format(samples, str(tokenizer.chat_template or ""), self._added.values(), tool_format)
         self._markers = {token for token in self._special if self.format.has_marker(self._added[token])}
         self._turns = Turns.of(self._template(PROMPTED, self._variables))
         # DeepSeek's files, for one, do not mark the tokens between turns as special.

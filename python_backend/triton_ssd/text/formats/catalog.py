@@ -146,3 +146,4 @@ _ALL = (
     *(DEEPSEEK_V3, DEEPSEEK_V3_1, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V4_1, KIMI_K2, KIMI_K3, PROMPTED),
 )
 FORMATS = {each.name: each for each in _ALL}
+AUTO = "auto"  # in the place of a name, to go by the chat template
