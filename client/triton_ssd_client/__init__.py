@@ -3,11 +3,12 @@
 from triton_ssd_client.client import DEFAULT_URL, AsyncClient, Client
 from triton_ssd_client.errors import ClientError, InvalidRequestError, ServerError, TooLongError, UnavailableError
 from triton_ssd_client.schema import Options
-from triton_ssd_client.values import Completion, Event, Logprob, Message, Prompt, Stats
+from triton_ssd_client.values import Call, Completion, Event, Logprob, Message, Part, Prompt, Stats, Text
 
 __all__ = [
     "DEFAULT_URL",
     "AsyncClient",
+    "Call",
     "Client",
     "ClientError",
     "Completion",
@@ -16,9 +17,11 @@ __all__ = [
     "Logprob",
     "Message",
     "Options",
+    "Part",
     "Prompt",
     "ServerError",
     "Stats",
+    "Text",
     "TooLongError",
     "UnavailableError",
 ]

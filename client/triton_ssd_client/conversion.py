@@ -7,7 +7,7 @@ from typing import Any
 
 from triton_ssd_client.errors import InvalidRequestError
 from triton_ssd_client.schema import INPUTS, Options
-from triton_ssd_client.values import Completion, Event, Logprob, Prompt, Stats
+from triton_ssd_client.values import Call, Completion, Event, Logprob, Part, Prompt, Stats, Text
 
 Tensors = dict[str, list[Any]]
 
@@ -47,10 +47,17 @@ def from_outputs(outputs: Tensors) -> Completion:
         finish_reason=outputs["finish_reason"][0] or None,
         stats=stats and _stats(stats),
         logprobs=_logprobs(outputs["logprobs"][0]),
-        # A model repository that an earlier release exported has neither output.
+        # A model repository that an earlier release exported may lack these outputs.
         prompt_ids=tuple(outputs.get("prompt_ids", ())),
         prompt_logprobs=_logprobs(outputs.get("prompt_logprobs", [""])[0]),
+        parts=tuple(map(_part, json.loads(outputs.get("parts", [""])[0] or "[]"))),
     )
+
+
+def _part(fields: dict[str, Any]) -> Part:
+    if fields["type"] == "call":
+        return Call(fields["index"], fields["name"], fields["arguments"], fields["complete"])
+    return Text(fields["type"], fields["text"])
 
 
 def _logprobs(text: str) -> tuple[Logprob, ...]:

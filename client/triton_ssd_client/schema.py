@@ -52,6 +52,7 @@ INPUTS = {
     "top_logprobs": Tensor("INT32"),
     "return_prompt_log_probs": Tensor("BOOL"),
     "split_prompt_log_probs": Tensor("BOOL"),
+    "return_parts": Tensor("BOOL"),
     "return_prompt_ids": Tensor("BOOL"),
     "return_admission": Tensor("BOOL"),
     "skip_special_tokens": Tensor("BOOL"),
@@ -75,6 +76,7 @@ OUTPUTS = {
     "batch_index": Tensor("INT32"),
     "prompt_ids": Tensor("INT32", length=-1),
     "prompt_logprobs": Tensor("BYTES"),
+    "parts": Tensor("BYTES"),
 }
 
 
@@ -122,6 +124,7 @@ class Options(TypedDict, total=False):
     top_logprobs: int | None
     return_prompt_log_probs: bool | None
     split_prompt_log_probs: bool | None
+    return_parts: bool | None
     return_prompt_ids: bool | None
     return_admission: bool | None
     skip_special_tokens: bool | None

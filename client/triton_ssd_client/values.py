@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NotRequired, Self, TypedDict
+from itertools import groupby
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from triton_ssd_client.schema import Figures
 
@@ -57,6 +58,25 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class Text:
+    type: Literal["thought", "content"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a tool or, from `stream`, a piece of one."""
+
+    index: int
+    name: str
+    arguments: str  # as JSON
+    complete: bool  # The model has closed it. Of its pieces, only the last says so.
+
+
+Part = Text | Call
+
+
+@dataclass(frozen=True)
 class Completion:
     """A whole answer or, from `stream`, what is new in it. The last piece has the finish reason and the stats."""
 
@@ -68,6 +88,19 @@ class Completion:
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
     prompt_ids: tuple[int, ...] = ()  # in the first piece, if they or their logprobs were asked for
     prompt_logprobs: tuple[Logprob, ...] = ()
+    parts: tuple[Part, ...] = ()  # of the text, in their order, if they were asked for
+
+    @property
+    def thought(self) -> str:
+        return self._text_of("thought")
+
+    @property
+    def content(self) -> str:
+        return self._text_of("content")
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Call))
 
     @classmethod
     def join(cls, pieces: Iterable[Self]) -> Self:
@@ -79,4 +112,19 @@ class Completion:
             logprobs=tuple(entry for piece in pieces for entry in piece.logprobs),
             prompt_ids=tuple(token for piece in pieces for token in piece.prompt_ids),
             prompt_logprobs=tuple(entry for piece in pieces for entry in piece.prompt_logprobs),
+            parts=_joined(part for piece in pieces for part in piece.parts),
         )
+
+    def _text_of(self, kind: str) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text) and part.type == kind)
+
+
+def _joined(pieces: Iterable[Part]) -> tuple[Part, ...]:
+    runs = groupby(pieces, lambda piece: piece.index if isinstance(piece, Call) else piece.type)
+    return tuple(_whole(list(run)) for _, run in runs)
+
+
+def _whole(pieces: list[Part]) -> Part:
+    text = "".join(piece.arguments if isinstance(piece, Call) else piece.text for piece in pieces)
+    last = pieces[-1]
+    return replace(last, arguments=text) if isinstance(last, Call) else replace(last, text=text)

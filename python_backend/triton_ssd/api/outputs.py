@@ -49,6 +49,10 @@ OUTPUTS = {
         "The first has a `logprob` of null. Empty unless asked for. With `split_prompt_log_probs`, it may go on in the "
         "next responses.",
     ),
+    "parts": Tensor(
+        "BYTES",
+        meaning="A JSON list with the thought, the content and the calls in `text_output`. Empty unless asked for.",
+    ),
 }
 _DTYPES = {name: triton_to_np_dtype(tensor.datatype) for name, tensor in OUTPUTS.items()}
 _large_lane = ThreadPoolExecutor(1, "spellings")
@@ -105,6 +109,7 @@ def _outputs(chunk: Chunk, logprob: float, prompt_logprobs: bytes) -> Outputs:
         "batch_index": [0],
         "prompt_ids": chunk.prompt,
         "prompt_logprobs": [prompt_logprobs],
+        "parts": [b"" if chunk.parts is None else msgspec.json.encode(chunk.parts)],
     }
     return {name: np.array([values[name]], dtype) for name, dtype in _DTYPES.items()}
 

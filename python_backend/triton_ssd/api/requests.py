@@ -101,6 +101,7 @@ class RequestMaker:
             layout=prompt.layout,
             with_special_tokens=not inputs.skip_special_tokens,
             return_prompt=inputs.return_prompt_ids,
+            return_parts=inputs.return_parts,
             return_admission=inputs.return_admission,
             splits_scores=inputs.split_prompt_log_probs,
             priority=inputs.priority,

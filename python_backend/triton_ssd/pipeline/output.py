@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import cached_property, partial
 
 from triton_ssd.errors import GenerationError
+from triton_ssd.pipeline.parts import PartCollector
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.messages import Logprobs, Outcome, PromptLogprobs, Tokens
 from triton_ssd.text.answer_check import check_answer
@@ -29,6 +30,7 @@ class Output:
         self._prompt_logprobs: PromptLogprobs | None = None
         self._length = 0
         self._text = [request.echo]
+        self._parts = PartCollector() if request.return_parts else None
         self._to_check: list[str] = []  # the whole text, if it has a schema to check
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
@@ -127,6 +129,8 @@ class Output:
 
     def _write(self, parts: list[Part]) -> None:
         self._text += (part.source for part in parts)
+        if self._parts:
+            self._parts.add(parts)
 
     def _ends_content(self, token: int) -> bool:
         named = token in self._request.content_stop_tokens and self._may_stop
@@ -135,7 +139,15 @@ class Output:
     def _take(self, reason: FinishReason | None = None, stats: Stats | None = None) -> Chunk:
         text, tokens, logprobs = "".join(self._text), tuple(self._tokens), tuple(self._logprobs)
         chunk = Chunk(
-            text, tokens, len(self._request.prompt), reason, stats, logprobs, self._prompt, self._prompt_logprobs
+            text,
+            tokens,
+            len(self._request.prompt),
+            reason,
+            stats,
+            logprobs,
+            self._prompt,
+            self._prompt_logprobs,
+            parts=self._parts.take(self._stops.parser.complete_calls) if self._parts else None,
         )
         self._text, self._tokens, self._logprobs, self._prompt, self._prompt_logprobs = [], [], [], (), None
         return chunk

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.parts import PublicPart
 from triton_ssd.pipeline.telemetry.timeline import Event
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig
@@ -56,6 +57,7 @@ class Request:
     priority: int = 0  # Within a tenant, the lower goes first.
     with_special_tokens: bool = False  # in the text
     return_prompt: bool = False  # whether its first chunk is to have the prompt's tokens
+    return_parts: bool = False
     return_admission: bool = False  # whether a chunk is to say that it is in the queue
     splits_scores: bool = False  # whether its prompt's logprobs may come in several responses
 
@@ -151,6 +153,7 @@ class Chunk:
     prompt_logprobs: PromptLogprobs | None = None  # for all of them but the first
     spellings: dict[int, bytes] = field(default_factory=dict)  # of the tokens in `logprobs`; the backend adds them
     admission: bool = False  # It says only that the request is valid and in the queue.
+    parts: tuple[PublicPart, ...] | None = None  # of `text`, if the request asks
 
     @property
     def is_large(self) -> bool:

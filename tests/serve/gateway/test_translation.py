@@ -36,9 +36,8 @@ from triton_ssd.serve.gateway.responses.memory import ItemMemory
 from triton_ssd.serve.gateway.translation import Translation
 from triton_ssd.serve.gateway.upstream import Upstream
 from triton_ssd.serve.health import Health, State
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.tokenizer import Tokenizer
-from triton_ssd_client import Completion, Logprob
+from triton_ssd_client import Call, Completion, Logprob, Text
 
 ASK = {"role": "user", "content": "Qask"}
 PATH = record(path={"type": "string"})
@@ -117,7 +116,7 @@ def prompt(tiny):
 
     @cache
     def prompter(template):
-        return Prompter(Tokenizer(checkpoint, template), 2**16, ChatFormat.of(checkpoint, template, ToolFormat.AUTO))
+        return Prompter(Tokenizer(checkpoint, template), 2**16)
 
     def write(fields, template=HERMES_TEMPLATE):
         messages, options = request_of(fields)
@@ -377,7 +376,6 @@ class Script:
     pieces: list
     tenant: str = ""
     model_name: str = "script"
-    format: ChatFormat = field(default_factory=ChatFormat)
     defaults: dict = field(default_factory=lambda: {"temperature": 1.0})
 
     async def stream(self, requests):
@@ -391,6 +389,7 @@ class Script:
 
 
 def piece(words, finish_reason=None, **rest):
+    rest.setdefault("parts", (Text("content", words),) if words else ())
     return Completion(text=words, token_ids=(1,), prompt_tokens=5, finish_reason=finish_reason, stats=None, **rest)
 
 
@@ -403,9 +402,8 @@ def respond(fields, script, memory=None):
 def test_a_call_of_any_kind_comes_back_as_the_model_wrote_it(raw):
     tools = [namespace("notes", function("read"), {"type": "custom", "name": "patch"}), SEARCH]
     calls = {"notes.read": {"path": raw}, "notes.patch": {"input": raw}, "tool_search": {"path": raw}}
-    written = [json.dumps({"name": name, "arguments": calls[name]}, ensure_ascii=False) for name in calls]
-    answer = "".join(f"<tool_call>\n{each}\n</tool_call>" for each in written)
-    output = respond({"input": [ASK], "tools": tools}, Script([piece(answer, "stop")]))["output"]
+    parts = [Call(at, name, json.dumps(calls[name], ensure_ascii=False), True) for at, name in enumerate(calls)]
+    output = respond({"input": [ASK], "tools": tools}, Script([piece("", "stop", parts=parts)]))["output"]
     assert [(item["type"], item.get("namespace"), item.get("name")) for item in output] == [
         ("function_call", "notes", "read"),
         ("custom_tool_call", "notes", "patch"),
@@ -476,7 +474,7 @@ def test_a_small_body_with_references_is_translated_off_the_event_loop(monkeypat
             return await client.post(path, json=fields)
 
     monkeypatch.setattr(Translation, "__init__", note_the_thread)
-    upstream = Upstream(Settings(), None, ChatFormat(), {}, 9)
+    upstream = Upstream(Settings(), None, {}, 9)
     port = openai_port(Settings(), SimpleNamespace(health=lambda: Health(State.READY), upstream=upstream))
     assert asyncio.run(post()).status_code == 400
     assert [each is threading.current_thread() for each in threads] == [on_the_loop]

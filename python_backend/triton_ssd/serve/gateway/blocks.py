@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from triton_ssd.serve.gateway.completions.choices import logprob_entries, shown_logprobs
+from triton_ssd.serve.gateway.completions.choices import Calls, logprob_entries, shown_logprobs
 from triton_ssd.serve.gateway.errors import refusal
 from triton_ssd.serve.gateway.translation import Translation
 from triton_ssd.serve.gateway.upstream import Upstream
-from triton_ssd_client import Completion, Logprob
+from triton_ssd_client import Call, Completion, Logprob, Part
 
 MAX_LOGPROB_ENTRIES = 2**20  # in an answer. Its last event repeats them all, so `serve` must hold them.
 
@@ -59,15 +59,14 @@ class Blocks:
         self.stop_word = ""
         self._upstream, self._thoughts, self._in_own_names = upstream, thoughts, translation.in_own_names
         with self._in_own_names():
-            chat = translation.chat_body()
-            self._requests = chat.requests()
-            self._parser = chat.parser(upstream.format, separate_reasoning=True)
+            self._requests = translation.chat_body().requests()
+        self._calls = Calls()
         self._logprob_entries = 0
         self._logprobs: tuple[Logprob, ...] = ()  # of tokens whose text is held back
 
     @property
     def has_called(self) -> bool:
-        return self.finish_reason == "stop" and self._parser.has_called
+        return self.finish_reason == "stop" and self._calls.are_complete
 
     async def changes(self) -> AsyncGenerator[Change, None]:
         with self._in_own_names():
@@ -83,22 +82,25 @@ class Blocks:
                 pass
 
     def _take(self, piece: Completion) -> Iterator[Change]:
-        parts = self._parser.read(piece.text, last=bool(piece.finish_reason))
         self.output_tokens += len(piece.token_ids)
         self._logprobs += shown_logprobs(piece)
-        if parts.reasoning:  # Where a thought ends within a piece, its share is estimated by the characters.
-            answered = len(parts.content) + sum(len(call.arguments) for call in parts.calls)
-            self.thought_tokens += round(
-                len(piece.token_ids) * len(parts.reasoning) / (len(parts.reasoning) + answered)
-            )
-        yield from self._add(Kind.THOUGHT, parts.reasoning if self._thoughts else "")
-        yield from self._add(Kind.TEXT, parts.content)
-        for call in parts.calls:
-            yield from self._add(Kind.CALL, call.arguments, call.name)
-        if parts.reasoning or parts.content or parts.calls:
+        if piece.thought:  # Where a thought ends within a piece, its share is estimated by the characters.
+            answered = len(piece.content) + sum(len(call.arguments) for call in piece.calls)
+            self.thought_tokens += round(len(piece.token_ids) * len(piece.thought) / (len(piece.thought) + answered))
+        for part in piece.parts:
+            yield from self._add_part(part)
+        if piece.parts:
             self._logprobs = ()
         if piece.finish_reason:
             yield from self._finish(piece)
+
+    def _add_part(self, part: Part) -> Iterator[Change]:
+        if isinstance(part, Call):
+            yield from self._add(Kind.CALL, part.arguments, part.name if self._calls.add(part) else None)
+        elif part.type == "content":
+            yield from self._add(Kind.TEXT, part.text)
+        elif self._thoughts:
+            yield from self._add(Kind.THOUGHT, part.text)
 
     def _add(self, kind: Kind, text: str, name: str | None = None) -> Iterator[Change]:
         """A `name` begins a call."""
@@ -114,7 +116,8 @@ class Blocks:
         self._logprob_entries += sum(1 + len(each.top_logprobs) for each in self._logprobs)
         if self._logprob_entries > MAX_LOGPROB_ENTRIES:
             raise refusal("top_logprobs", f"the answer is over the limit of {MAX_LOGPROB_ENTRIES} logprobs in all")
-        return tuple(msgspec.Raw(msgspec.json.encode(entry)) for entry in logprob_entries(self._logprobs))
+        entries, self._logprobs = logprob_entries(self._logprobs), ()
+        return tuple(msgspec.Raw(msgspec.json.encode(entry)) for entry in entries)
 
     def _open(self, kind: Kind, name: str = "") -> Iterator[Change]:
         if self.all:

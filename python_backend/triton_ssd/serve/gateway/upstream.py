@@ -19,7 +19,6 @@ from triton_ssd.serve.door.limits import Refusal
 from triton_ssd.serve.door.link import Link
 from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.gateway.errors import from_client
-from triton_ssd.text.chat_format import ChatFormat, read_template
 from triton_ssd_client import ClientError, Completion, Options, Prompt, ServerError, UnavailableError
 from triton_ssd_client.conversion import from_outputs, to_inputs
 from triton_ssd_client.grpc_transport import request_message, response_outputs
@@ -40,7 +39,6 @@ def model_name(settings: Settings) -> str:
 class Upstream:
     settings: Settings
     link: Link
-    format: ChatFormat
     defaults: Options
     max_context: int
     request_id: str = ""  # of the client's request that this copy serves, for the log and for Triton's trace
@@ -51,11 +49,10 @@ class Upstream:
 
     @classmethod
     def of(cls, settings: Settings, target: Checkpoint, link: Link) -> Self:
-        chat_format = ChatFormat.of(target, read_template(settings.chat_template), settings.tool_format)
         defaults: Options = {"temperature": 1.0}
         if settings.generation_config:
             defaults |= _sampling_of(target)
-        return cls(settings, link, chat_format, defaults, target.context_within(settings.max_context))
+        return cls(settings, link, defaults, target.context_within(settings.max_context))
 
     @property
     def model_name(self) -> str:

@@ -44,6 +44,10 @@ class AnswerParser:
         """Whether there are calls, and all are complete."""
         return 0 < self._begun == self._ended
 
+    @property
+    def complete_calls(self) -> int:
+        return self._ended
+
     def read(self, text: str, last: bool) -> list[Part]:
         self._scanner.text += text
         self._scanner.ended = last

@@ -144,9 +144,9 @@ def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream)
         # Tools that score a prompt ask for one new token and drop the last entry, so that is there even if it stops.
         listing = None if body.logprobs is None else Listing(body.logprobs, as_ids, with_stop or body.echo)
         return TextChoice(offset, listing, body.echo)
-    parser = body.parser(upstream.format, upstream.settings.separate_reasoning or not body.include_reasoning)
+    apart = upstream.settings.separate_reasoning or body.needs_thought_apart
     listing = Listing(body.top_logprobs, as_ids, with_stop) if body.logprobs else None
-    return ChatChoice(parser, listing, body.include_reasoning)
+    return ChatChoice(listing, apart, body.include_reasoning)
 
 
 def _envelope(body: Body, model: str) -> Json:

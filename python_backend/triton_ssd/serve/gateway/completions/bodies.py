@@ -13,8 +13,6 @@ from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
 from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.shapes import BoundedList, GeneratingBody, Json, Lenient
-from triton_ssd.text.answer_parser import AnswerParser
-from triton_ssd.text.chat_format import ChatFormat
 from triton_ssd_client import Options, Prompt
 
 MAX_CHOICES, MAX_PROMPTS = 128, 2048  # for one prompt; and of all prompts together, with their choices
@@ -267,13 +265,10 @@ class ChatBody(Body):
         return [[message.plain() for message in self.messages]]
 
     @property
-    def may_call(self) -> bool:
-        return bool(self.tools) and self.tool_choice != "none"
-
-    def parser(self, chat_format: ChatFormat, separate_reasoning: bool) -> AnswerParser:
+    def needs_thought_apart(self) -> bool:
         """A thought would spoil an answer that has a form, and may spell out a call that is none."""
-        apart = separate_reasoning or self.may_call or bool(self._form())
-        return AnswerParser(chat_format.thinks and apart, chat_format.calls if self.may_call else None)
+        may_call = bool(self.tools) and self.tool_choice != "none"
+        return may_call or bool(self._form()) or not self.include_reasoning
 
     def _options(self) -> Options:
         if self.top_logprobs and not self.logprobs:
@@ -290,5 +285,6 @@ class ChatBody(Body):
             "parallel_tool_calls": self.parallel_tool_calls,
             "chat_template_kwargs": self.chat_template_kwargs,
             "allow_reasoning": True,
+            "return_parts": True,
         }
         return super()._options() | own | self._scoring(self.top_logprobs if self.logprobs else None)

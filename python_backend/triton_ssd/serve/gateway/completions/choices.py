@@ -9,8 +9,7 @@ import msgspec
 
 from triton_ssd.serve.gateway.completions.offsets import Offsets
 from triton_ssd.serve.gateway.shapes import Json
-from triton_ssd.text.answer_parser import AnswerParser, CallPart
-from triton_ssd_client import Completion, Logprob
+from triton_ssd_client import Call, Completion, Logprob
 
 _NEVER = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -51,10 +50,30 @@ class Listing:
         return replace(entry, token=f"token_id:{entry.id}", top_logprobs=(*self.of(entry.top_logprobs[: self.top]),))
 
 
+class Calls:
+    """Follows the calls of one answer, piece by piece."""
+
+    def __init__(self) -> None:
+        self._complete: dict[int, bool] = {}
+
+    @property
+    def are_complete(self) -> bool:
+        """Whether there are calls, and all are complete."""
+        return bool(self._complete) and all(self._complete.values())
+
+    def add(self, piece: Call) -> bool:
+        """Says whether it begins a call."""
+        is_new = piece.index not in self._complete
+        self._complete[piece.index] = piece.complete
+        return is_new
+
+
 class ChatChoice:
-    def __init__(self, reader: AnswerParser, listing: Listing | None, with_thought: bool = True) -> None:
-        self._reader, self._listing, self._with_thought = reader, listing, with_thought
-        self._texts: list[str] = []
+    def __init__(self, listing: Listing | None, thought_apart: bool, with_thought: bool) -> None:
+        """Unless the thought is apart, the content is the whole text, with its markers."""
+        self._listing, self._thought_apart, self._with_thought = listing, thought_apart, with_thought
+        self._calls = Calls()
+        self._pieces: list[Completion] = []
         self._entries: list[msgspec.Raw] = []
 
     def opening(self) -> Json:
@@ -64,33 +83,35 @@ class ChatChoice:
         return {"delta": {"content": ""}, "logprobs": None, "finish_reason": None}
 
     def streamed(self, piece: Completion) -> Json | None:
-        delta, entries = self._new(piece.text, last=bool(piece.finish_reason)), self._entries_of(piece)
+        delta, entries = self._new(piece), self._entries_of(piece)
         if not (delta or entries or piece.finish_reason):
             return None
         return {"delta": delta, **self._rest(entries, piece.finish_reason)}
 
     def keep(self, piece: Completion) -> None:
-        self._texts.append(piece.text)
+        self._pieces.append(replace(piece, logprobs=(), prompt_logprobs=()))
         self._entries += map(encoded, self._entries_of(piece))
 
     def whole(self, finish_reason: str) -> Json:
-        new = self._new("".join(self._texts), last=True)
+        new = self._new(Completion.join(self._pieces))
         for call in new.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if "tool_calls" in new else "", "refusal": None, **new}
         return {"message": message, **self._rest(self._entries, finish_reason)}
 
-    def _new(self, text: str, last: bool) -> Json:
-        parts = self._reader.read(text, last)
-        thought = parts.reasoning if self._with_thought else ""
-        new = {"reasoning_content": thought, "content": parts.content, "tool_calls": [*map(_call, parts.calls)]}
+    def _new(self, piece: Completion) -> Json:
+        if not self._thought_apart:
+            return {"content": piece.text} if piece.text else {}
+        calls = [_call(call, is_new) for call in piece.calls if (is_new := self._calls.add(call)) or call.arguments]
+        thought = piece.thought if self._with_thought else ""
+        new = {"reasoning_content": thought, "content": piece.content, "tool_calls": calls}
         return {name: value for name, value in new.items() if value}
 
     def _entries_of(self, piece: Completion) -> list[Json]:
         return logprob_entries(self._listing.new(piece)) if self._listing else []
 
     def _rest(self, entries: object, finish_reason: str | None) -> Json:
-        called = finish_reason == "stop" and self._reader.has_called
+        called = finish_reason == "stop" and self._calls.are_complete
         return {
             "logprobs": {"content": entries, "refusal": None} if self._listing else None,
             "finish_reason": "tool_calls" if called else finish_reason,
@@ -170,11 +191,11 @@ def logprob_entries(logprobs: Iterable[Logprob]) -> list[Json]:
     return [_entry(each) | {"top_logprobs": [*map(_entry, each.top_logprobs)]} for each in logprobs]
 
 
-def _call(part: CallPart) -> Json:
-    if part.name is None:
-        return {"index": part.index, "function": {"arguments": part.arguments}}
-    function = {"name": part.name, "arguments": part.arguments}
-    return {"index": part.index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+def _call(call: Call, is_new: bool) -> Json:
+    if not is_new:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 def shown_logprobs(piece: Completion) -> tuple[Logprob, ...]:

@@ -1,0 +1,61 @@
+"""The public `parts`: an answer's thought, its content and its calls, whatever the target's format."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from msgspec import Struct
+
+from triton_ssd.text.formats.parser import Kind, Part
+
+
+class Thought(Struct, tag="thought"):
+    text: str
+
+
+class Content(Struct, tag="content"):
+    text: str
+
+
+class Call(Struct, tag="call"):
+    index: int
+    name: str
+    arguments: str  # as JSON
+    complete: bool  # in its last piece, if the model has closed it
+
+
+PublicPart = Thought | Content | Call
+
+_TEXTS: dict[Kind, type[Thought | Content]] = {Kind.THOUGHT: Thought, Kind.CONTENT: Content}
+
+
+class PartCollector:
+    """Gathers what the parser gives, until a response takes it."""
+
+    def __init__(self) -> None:
+        self._new: list[tuple[Kind, int, str]] = []  # each with the index of the latest call
+        self._names: list[str] = []  # of all calls so far
+        self._complete = 0  # calls that a response has told to be so
+
+    def add(self, parts: Iterable[Part]) -> None:
+        for kind, text, _ in parts:
+            if kind is Kind.CALL:
+                self._names.append(text)
+                self._new.append((Kind.ARGUMENTS, len(self._names) - 1, ""))
+            elif text:
+                self._new.append((kind, len(self._names) - 1, text))
+
+    def take(self, complete: int) -> tuple[PublicPart, ...]:
+        """So many calls are `complete`. One whose closing is all that is new gets a piece with no arguments."""
+        new, self._new = self._new, []
+        latest = new[0][1] if new else len(self._names)
+        closed = [(Kind.ARGUMENTS, index, "") for index in range(self._complete, min(complete, latest))]
+        self._complete = complete
+        return tuple(
+            self._joined(kind, index, "".join(text for *_, text in run))
+            for (kind, index), run in groupby([*closed, *new], lambda each: each[:2])
+        )
+
+    def _joined(self, kind: Kind, index: int, text: str) -> PublicPart:
+        if kind is Kind.ARGUMENTS:
+            return Call(index, self._names[index], text, index < self._complete)
+        return _TEXTS[kind](text)
