@@ -19,7 +19,7 @@ _WEIGHTS[list(b'"]},')], _WEIGHTS[list(b"\\.e-0ab")] = (25, 8, 8, 6), 4
 
 class Grammar:
     def __init__(self, schema, rigour=Rigour.STRICT, ordered=False):
-        (name,), rules, self.left_out = write("schema", [Job("schema", json.dumps(schema), rigour, ordered)])
+        (name,), rules, self.left_out, _ = write("schema", [Job("schema", json.dumps(schema), rigour, ordered)])
         self._matcher = matcher_for(BYTES, f"start: {name}\n{rules}")
 
     def allows(self, text):

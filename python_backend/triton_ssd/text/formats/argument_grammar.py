@@ -1,12 +1,12 @@
 """Holds arguments that are not JSON to their schema. A value may hold no text that `arguments.py` takes for its end."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from triton_ssd.text.formats.arguments import BARE_VALUES, PYTHON_WORDS, string_endings
 from triton_ssd.text.formats.declaration import JSON_TYPES, Calls
-from triton_ssd.text.formats.layout import ArgumentTypes
+from triton_ssd.text.formats.layout import ANY_STRING, ArgumentTypes
 from triton_ssd.text.formats.markers import Markers, literal
 from triton_ssd.text.formats.spellings import KEY, TYPE, head, joined
 from triton_ssd.text.json_grammar.members import Member
@@ -58,7 +58,7 @@ class QuotedWriter(_ArgumentWriter):
         if self._markers.split(quote) == [quote]:
             return f"{written} {self._rules.lazy(spelt)}"
         ways = [f"{self._without(text.inside, string_endings(quote))} {written}"]
-        if text.inside != self._shapes.texts.anything and not _is_listed(text):
+        if not _ends_plainly(text):
             ways.append(self._rules.lazy(spelt))
         return f"{written} ({' | '.join(ways)})"
 
@@ -97,7 +97,7 @@ class TaggedWriter(_ArgumentWriter):
     def _argument(self, of: Object, name: str | None, key: str, value: Node) -> Member:
         """A model that leaves out a required key, or adds one, must be turned away while its value is still intact."""
         shapes = self._values(value)
-        self._types[name].update(map(_type_of, shapes))
+        self._types[name].update(map(_type_of, shapes), [ANY_STRING] if self._is_any_string(shapes) else [])
         too_early = self._telling(self._end, self._next) if of.required - {name} or of.least > 1 else ""
         going_on = self._tagged(shapes, self._next, too_early)
         last = self._tagged(shapes, self._end, self._telling(self._next, self._end))
@@ -126,55 +126,71 @@ class TaggedWriter(_ArgumentWriter):
         return self._rules.rule(" | ".join(ways))
 
     def _value(self, shapes: list[Shape], follower: str, unwanted: str) -> str:
-        """A string's lexeme would swallow a scalar's, so where both may come they share one."""
-        ending = self._markers.either(joined(self._tags.closing, follower))
+        closings = self._tags.closing
+        ending = self._markers.either(joined(closings, follower))
         ways = [f"({self._shape(shape)}) {ending}" for shape in shapes if isinstance(shape, Array | Object)]
-        bare = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
-        texts = [shape.inside for shape in shapes if isinstance(shape, Text)]
-        is_free = self._raw.texts.anything in texts
-        if texts:
-            value = self._rules.any_of([self._strings(texts, is_free, shapes), *bare])
-            bare = [self._without(value, joined(self._tags.closing, self._calls.tag_followers))]
-        if bare:
-            may_be_spelt = not all(map(_is_listed, shapes))
-            for rest, lexeme in self._terminated(self._rules.any_of(bare), follower, is_free, may_be_spelt).items():
-                kept = self._without(lexeme, joined(self._tags.closing, unwanted)) if texts and unwanted else lexeme
-                ways.append(f"{kept} {self._markers.fixed(rest)}" if rest else self._rules.lazy(kept))
+        if bare := [shape for shape in shapes if isinstance(shape, Scalar | Text)]:
+            has_text = any(isinstance(shape, Text) for shape in bare)
+            for (rest, is_lazy), each in self._lexemes(self._bare_value(shapes), bare, follower).items():
+                lexeme = self._rules.any_of(each)
+                lexeme = self._without(lexeme, joined(closings, unwanted)) if has_text and unwanted else lexeme
+                ways.append(f"{self._rules.lazy(lexeme) if is_lazy else lexeme} {self._markers.fixed(rest)}")
         return self._rules.rule(" | ".join(ways))
 
-    def _strings(self, texts: list[str], is_free: bool, shapes: list[Shape]) -> str:
-        """A text that spells another of the allowed types is read as that, so it must be a valid one of those.
+    def _bare_value(self, shapes: list[Shape]) -> str:
+        """Strings and scalars share one terminal, since a string's lexeme would swallow a scalar's.
 
-        Only a strict schema is worth that a free string cannot start with a bracket.
+        A text that spells another of the allowed types is read as that, so it must be a valid one of those.
         """
-        others = [f"~/{BARE_VALUES[name]}/" for name in dict.fromkeys(map(_type_of, shapes)) if name != "string"]
-        is_exact = self._reader.rigour.promises_validity or not is_free
-        return self._rules.all_of([self._rules.any_of(texts), *(others if is_exact else ())])
+        scalars = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
+        if not (texts := [shape.inside for shape in shapes if isinstance(shape, Text)]):
+            return self._rules.any_of(scalars)
+        others = [] if self._is_any_string(shapes) else sorted(set(map(_type_of, shapes)) - {"string"})
+        strings = self._rules.all_of([self._rules.any_of(texts), *(f"~/{BARE_VALUES[name]}/" for name in others)])
+        endings = joined(self._tags.closing, self._calls.tag_followers)
+        return self._without(self._rules.any_of([strings, *scalars]), endings)
 
-    def _terminated(self, value: str, follower: str, is_free: bool, may_be_spelt: bool) -> dict[str, str]:
-        """Lexemes that take in the value's ending up to its first token, each under the rest of that ending.
+    def _is_any_string(self, shapes: list[Shape]) -> bool:
+        """Only a strict schema is worth that a free string cannot start with a bracket."""
+        return any(map(_is_free, shapes)) and not self._reader.rigour.promises_validity
 
-        A free string may hold a tag's token, which then closes it only before a follower. After any other value the
-        tag can be the only way on, and llguidance would spell it out.
-        """
+    def _lexemes(self, value: str, shapes: Sequence[Shape], follower: str) -> dict[tuple[str, bool], list[str]]:
+        """Each takes in a part of the value's ending. Its key has the rest of that, and whether it is lazy."""
         closings, lexemes = self._tags.closing, defaultdict(list)
         for closing in closings:
             longer = [each.removesuffix(closing) for each in closings if each != closing and each.endswith(closing)]
             own = self._rules.all_of([value, *(f"~({_ANY} {literal(start)})" for start in longer)])
             ending = closing + follower
-            texts = [str(self._markers.split(ending, tags_as_text=is_free)[0]), *([ending] if may_be_spelt else [])]
-            for text in dict.fromkeys(texts):
-                lexemes[ending.removeprefix(text)].append(f"{own} {literal(text)}")
-        return {rest: self._rules.any_of(each) for rest, each in lexemes.items()}
+            for text, is_lazy in self._taken_in(ending, shapes):
+                lexemes[ending.removeprefix(text), is_lazy].append(f"{own} {literal(text)}")
+        return lexemes
+
+    def _taken_in(self, ending: str, shapes: Sequence[Shape]) -> list[tuple[str, bool]]:
+        """The text up to the first token, or all of the ending if it has none.
+
+        A free string may hold a tag's token, which then closes it only before a follower. After any other value the
+        tag can be the only way on, and llguidance would spell it out.
+        """
+        is_free = any(map(_is_free, shapes))
+        text, *tokens = self._markers.split(ending, tags_as_text=is_free)
+        if not tokens:
+            return [(ending, True)]
+        if is_free or all(map(_ends_plainly, shapes)):
+            return [(str(text), False)]
+        return [(str(text), False), (f"{text}{self._markers.spelling(tokens[0])}", True)]
 
 
-def _is_listed(shape: Shape) -> bool:
+def _is_free(shape: Shape) -> bool:
+    return isinstance(shape, Text) and shape.is_free
+
+
+def _ends_plainly(shape: Shape) -> bool:
     """Whether the lexer can tell where such a value must end.
 
-    If it cannot, a token must not be the only way on from there, or llguidance fails an assertion of its own. So the
-    closing of any other value may also be spelt out.
+    If it cannot, a token must not be the only way on from there, or llguidance fails an assertion of its own. So after
+    any other value, that token may also be spelt out.
     """
-    return bool(shape.values) if isinstance(shape, Text) else _type_of(shape) not in ("integer", "number")
+    return bool(shape.is_free or shape.values) if isinstance(shape, Text) else _type_of(shape) in ("null", "boolean")
 
 
 def _type_of(shape: Shape) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import regex
 
 from triton_ssd.text.formats.declaration import JSON_TYPES, Calls, Tags
-from triton_ssd.text.formats.layout import ArgumentTypes
+from triton_ssd.text.formats.layout import ANY_STRING, ArgumentTypes
 from triton_ssd.text.formats.scanner import Emit, Reading, Scanner
 from triton_ssd.text.formats.spellings import KEY, Spellings, joined
 
@@ -24,6 +24,7 @@ BARE_VALUES = {
     "array": r"\[(?s:.*)",
     "object": r"\{(?s:.*)",
 }
+_CONTAINERS = {"[": "array", "{": "object"}
 _JSON_MARKS = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
 _VALUE_STARTS = (*"{[-0123456789", "true", "false", "null", *PYTHON_WORDS)
 _TELLING_CHARACTERS = 64  # If so many do not show that a value is a string, only its end does.
@@ -143,14 +144,15 @@ class _TaggedArguments:
 
     def _value(self, types: Collection[str]) -> Reading[bool]:
         scanner = self._scanner
-        if "string" in types:
-            value = _StringOrOther(types, self._emit)
-            found = yield from scanner.until(self._endings, value.add)
-            value.end(found)
-            return found
-        if (yield from scanner.has_more()) and scanner.text[0] in "{[":
+        yield from scanner.has_more()
+        if _CONTAINERS.get(scanner.text[:1]) in types and ANY_STRING not in types:
             return (yield from _json(scanner, self._emit))
-        return (yield from _scalar(scanner, self._endings, self._emit))
+        if "string" not in types:
+            return (yield from _scalar(scanner, self._endings, self._emit))
+        value = _StringOrOther(types, self._emit)
+        found = yield from scanner.until(self._endings, value.add)
+        value.end(found)
+        return found
 
 
 class _StringOrOther:
@@ -187,7 +189,7 @@ class _StringOrOther:
 
 def _is_json(text: str) -> bool:
     """For a text that BARE_VALUES allow."""
-    if text[0] not in "{[":
+    if text[0] not in _CONTAINERS:
         return True
     try:
         json.loads(text, parse_constant=int)  # which refuses NaN and Infinity

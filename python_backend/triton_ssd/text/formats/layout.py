@@ -31,9 +31,12 @@ class Start(StrEnum):
         return cls.BEFORE_THOUGHT
 
 
+ANY_STRING = "any string"  # It stands beside "string" if that may look like one of the other types.
+
+
 @dataclass(frozen=True)
 class ArgumentTypes:
-    """The types that a function's schema allows, for a format that writes none. A number may also be an `integer`."""
+    """The types that a function's schema allows, by their names in JSON Schema, for a format that writes none."""
 
     named: dict[str, tuple[str, ...]] = field(default_factory=dict)
     others: tuple[str, ...] = ("string",)

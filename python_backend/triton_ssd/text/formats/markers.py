@@ -28,6 +28,9 @@ class Markers:
         pieces = re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
         return [tokens[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
 
+    def spelling(self, token: Piece) -> str:
+        return next(spelling for spelling, each in self.tokens if each == token)
+
     def fixed(self, text: str) -> str:
         return " ".join(filter(None, map(_written, self.split(text))))
 

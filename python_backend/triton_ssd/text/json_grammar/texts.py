@@ -16,6 +16,7 @@ from triton_ssd.text.json_grammar.schemas import Node, Part, Reader, counts
 class Text:
     inside: str
     values: tuple[str, ...] = ()  # all that it can be, if the schema lists them
+    is_free: bool = False  # Nothing is prescribed but perhaps its length.
 
 
 class Texts:
@@ -30,7 +31,8 @@ class Texts:
         if not (inside := self._inside(parts)):
             return None
         if values is None:
-            return Text(inside)
+            is_free = not any("pattern" in part.body or part.body.get("format") in FORMATS for part in parts)
+            return Text(inside, is_free=is_free)
         kept = tuple(each for each in values if isinstance(each, str) and self.holds(inside, each))
         return Text(self._rules.any_of(map(self.literal, kept)), kept) if kept else None
 
