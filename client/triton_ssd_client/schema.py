@@ -15,6 +15,7 @@ INPUTS = {
     "add_generation_prompt": Tensor("BOOL"),
     "continue_final_message": Tensor("BOOL"),
     "reasoning_effort": Tensor("BYTES"),
+    "thinking_token_budget": Tensor("INT32"),
     "truncate_prompt_tokens": Tensor("INT32"),
     "truncation_side": Tensor("BYTES"),
     "cache_salt": Tensor("BYTES"),
@@ -88,6 +89,7 @@ class Options(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     reasoning_effort: str | None
+    thinking_token_budget: int | None
     truncate_prompt_tokens: int | None
     truncation_side: str | None
     cache_salt: str | None

@@ -31,7 +31,7 @@ from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.errors import DeadEndError
 from triton_ssd.sampling.acceptance import CHILDREN
-from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.sampling.settings import Place, ProcessorSettings, Sampling, ThoughtBudget
 from triton_ssd.speculation.messages import Outcome
 
 ENGINES = [
@@ -103,6 +103,19 @@ def test_a_grammar_masks_every_verified_row(start):
     for proposal in ((16, 17, 99), (20, END_TOKEN), ()):
         said += target.outcome("a", proposal).tokens
     assert said == (16, 17, 18, 20, 21, END_TOKEN)
+
+
+def test_a_budget_closes_a_thought_within_a_proposal_and_after_a_recompute(target):
+    """The model would write 5 for ever, and "67" closes a thought. The ids of digits start at 15."""
+    budget = ThoughtBudget(3, Place.THOUGHT, ("0",), ("67",))
+    processors = ProcessorSettings(logit_bias=((20, 100.0),), thought=budget, prompt_length=len(PROMPT))
+    expected = (20, 20, 20, 21, 22, 20, 20)
+    for written in (0, 2, 4):
+        target.open("a", PROMPT + (said := expected[:written]), Sampling(processors=processors))
+        while len(said) < len(expected):
+            said += target.outcome("a", (20,) * K).tokens
+        assert said[: len(expected)] == expected
+        target.close("a")
 
 
 def test_bad_words_that_leave_a_grammar_no_token_are_named(target):

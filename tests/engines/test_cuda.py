@@ -38,7 +38,7 @@ from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
-from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.sampling.settings import Place, ProcessorSettings, Sampling, ThoughtBudget
 from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, Outcome, leaves
 from triton_ssd.speculation.scoring import Calibration, geometric
@@ -256,6 +256,16 @@ def test_a_grammar_masks_its_own_rows_in_both_models(tiny):
         "guided": Outcome((16, 17)),
     }
     assert picks(draft.grow(chains({"guided": [()]}, 2), lambda: False), "guided") == (16, 17)
+
+
+def test_a_budget_masks_only_the_rows_of_its_closing(tiny):
+    folder = tiny(**SMALL)
+    target = LocalTarget(with_buckets(folder, (4,)), None, grammars_for(folder / "tokenizer.json"))
+    budget = ThoughtBudget(1, Place.THOUGHT, ("0",), ("12",))
+    (free,) = oracle_greedy(folder, (5,), 1)
+    target.open("a", (5,), Sampling(processors=ProcessorSettings(thought=budget, prompt_length=1)), CONTEXT)
+    after = oracle_greedy(folder, (5, free, 16, 17), 1)
+    assert target.verify({"a": ((free, 16, 17),)}) == {"a": Outcome((free, 16, 17, *after))}
 
 
 def test_a_prompt_is_scored_on_the_device_as_on_the_cpu(tiny):

@@ -1,7 +1,7 @@
 """The public model's inputs: what each may hold, its default and its meaning."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, JsonValue, StrictFloat
 from typing_extensions import TypedDict
@@ -70,6 +70,9 @@ class _Speculation(TypedDict, total=False):
     long_match: Annotated[Number, Field(ge=0, le=LONGEST_MATCH)]
 
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
+
 JsonObject = dict[str, JsonValue]
 _StopWord = Annotated[str, Field(max_length=MAX_STOP_WORD_CHARS)]
 _Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
@@ -121,13 +124,15 @@ class PromptInputs(Declared):
     continue_final_message: bool = flag(
         False, "The answer [continues](chat.md) the last of `messages`, which must be the assistant's.", openai=True
     )
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = declare(
+    reasoning_effort: Effort | None = declare(
         TEXT,
         None,
         "'none', 'minimal', 'low', 'medium', 'high', 'xhigh' or 'max'",
-        "The template gets it under this name, and as its switch for thinking, which only `none` turns off. "
-        "`chat_template_kwargs` win over it.",
+        "[How hard the model thinks](thinking.md#on-off-and-effort). `none` turns thinking off.",
         openai=True,
+    )
+    thinking_token_budget: Number | None = integer(
+        None, -1, "A thought is [closed](thinking.md#a-budget) after so many tokens. -1 means no limit.", openai=True
     )
     truncate_prompt_tokens: Number | None = integer(
         None,
@@ -200,9 +205,7 @@ class StructureInputs(Declared):
     )
     parallel_tool_calls: bool = flag(True, "Whether an answer may have several calls.")
     allow_reasoning: bool = flag(
-        False,
-        "A thought may come before the JSON or the calls. If the template has begun one, the text starts with its "
-        "`<think>`.",
+        False, "The answer may start with a [thought](thinking.md#on-tritons-ports), also before JSON or calls."
     )
 
 
@@ -391,13 +394,6 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
     def chat(self) -> list[PlainMessage]:
         *earlier, last = self.messages or [{}]
         return [*earlier, last | {"prefix": True}] if self.continue_final_message else self.messages or []
-
-    @property
-    def template_variables(self) -> JsonObject:
-        """Templates know the switch for thinking by two names."""
-        switches = dict.fromkeys(("enable_thinking", "thinking"), self.reasoning_effort != "none")
-        effort: JsonObject = {"reasoning_effort": self.reasoning_effort, **switches} if self.reasoning_effort else {}
-        return effort | self.chat_template_kwargs
 
     @property
     def runs_no_model(self) -> bool:

@@ -1,14 +1,17 @@
 """From checked inputs to a prompt's tokens, and to the grammar that its answer must follow."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from pydantic_core import from_json
 
 from triton_ssd.api.inputs import Inputs
+from triton_ssd.api.thinking import Thinking, thought_budget
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.pipeline.request import MAX_PROMPT_TOKENS
 from triton_ssd.sampling.grammar import Grammars
+from triton_ssd.sampling.settings import ThoughtBudget
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Json
 from triton_ssd.text.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
@@ -20,6 +23,7 @@ from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
 from triton_ssd.text.tool_prompt import with_schema
 
 _ENDING_TOKENS = 48  # enough to hold a marker that is spelt out
+_NO_GRAMMARS = "this needs a tokenizer.json that llguidance reads; the target has none"
 _RIGOURS = {True: Rigour.STRICT, None: Rigour.CHECKED, False: Rigour.LENIENT}  # by guided_decoding_strict
 
 
@@ -28,6 +32,7 @@ class Prompt(NamedTuple):
     grammar: str
     layout: Layout
     schema_to_check: str = ""
+    budget: ThoughtBudget | None = None
 
     @property
     def opening(self) -> str:
@@ -49,10 +54,13 @@ class Prompter:
             self._check_grammar_may_follow(prefix.text, inputs)
         tokens = self.tokenize(inputs) if tokens is None else tokens
         layout = self._layout(inputs, tokens, prefix)
-        if not inputs.guided_by or inputs.runs_no_model:
+        if inputs.runs_no_model:
             return Prompt(tokens, "", layout)
+        budget = self._budget(inputs, layout)
+        if not inputs.guided_by:
+            return Prompt(tokens, "", layout, budget=budget)
         form = _form(inputs, layout)
-        return Prompt(tokens, *self._grammar(form, inputs.guided_by), schema_to_check(form))
+        return Prompt(tokens, *self._grammar(form, inputs.guided_by), schema_to_check(form), budget)
 
     def tokenize(self, inputs: Inputs) -> Tokens:
         """A prompt that is only tokenized may be empty, or longer than the context."""
@@ -86,7 +94,7 @@ class Prompter:
         messages = with_schema([*map(_with_parsed_arguments, inputs.chat)], schema)
         described = tools if self.tokenizer.format.prompted else [*map(_in_full, tools)]
         next_turn = inputs.add_generation_prompt is not False
-        tokens = self.tokenizer.encode_chat(messages, limit, described, inputs.template_variables, next_turn)
+        tokens = self.tokenizer.encode_chat(messages, limit, described, self._thinking.variables(inputs), next_turn)
         return self.tokenizer.with_leading(tokens) if inputs.add_special_tokens else tokens
 
     def _check_grammar_may_follow(self, text: str, inputs: Inputs) -> None:
@@ -107,14 +115,17 @@ class Prompter:
     def _layout(self, inputs: Inputs, prompt: Tokens, prefix: Prefix | None) -> Layout:
         """After a plain prompt, the format counts only if the request asks for a thought."""
         own = self.tokenizer.format
-        thought = own.thought if inputs.allow_reasoning else None
-        frame = own.frame if inputs.messages or inputs.allow_reasoning else None
+        has_form = bool(inputs.constraints or inputs.must_call)
+        # Free text can have a thought unasked, and a budget holds for that too.
+        may_think = inputs.allow_reasoning or (self._thinking.limit(inputs) is not None and not has_form)
+        thought = own.thought if may_think else None
+        frame = own.frame if inputs.messages or may_think else None
         calls = own.calls if inputs.offered_tools else None
         if not (thought or frame):
             return Layout(calls=calls)
         start = self._start(prompt, prefix)
         # A model may think even though its template has turned that off. Only a form keeps it from that.
-        if start is Start.BEFORE_TEXT and not (inputs.constraints or inputs.must_call):
+        if start is Start.BEFORE_TEXT and not has_form:
             start = Start.BEFORE_THOUGHT
         return Layout(thought, frame, calls, Start.IN_TEXT if start is Start.IN_THOUGHT and not thought else start)
 
@@ -123,9 +134,22 @@ class Prompter:
             return Start.IN_THOUGHT if prefix.text is None else Start.IN_TEXT
         return Start.after(self.tokenizer.decode(prompt[-_ENDING_TOKENS:]), self.tokenizer.format)
 
+    def _budget(self, inputs: Inputs, layout: Layout) -> ThoughtBudget | None:
+        """Without llguidance an engine cannot follow a thought, and only the template's switch turns thinking off."""
+        if (tokens := self._thinking.limit(inputs)) is None:
+            return None
+        budget = thought_budget(tokens, layout, self.tokenizer.format.thought_end, bool(inputs.guided_by))
+        if budget and not self.grammars and inputs.thinking_token_budget is not None:
+            raise RequestError(f"thinking_token_budget: {_NO_GRAMMARS}")
+        return budget if self.grammars else None
+
+    @cached_property
+    def _thinking(self) -> Thinking:
+        return Thinking(self.tokenizer)
+
     def _grammar(self, form: Form, name: str) -> Grammar:
         if not self.grammars:
-            raise RequestError(f"{name}: this needs a tokenizer.json that llguidance reads; the target has none")
+            raise RequestError(f"{name}: {_NO_GRAMMARS}")
         grammar = write_grammar(form, self.grammars.special, self.grammars.tags)
         if fault := self.grammars.fault(grammar.text):
             raise RequestError(f"{name}: too complex as a whole: {fault:.200}")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from triton_ssd.api.inputs import Inputs
-from triton_ssd.api.prompting import Prompter
+from triton_ssd.api.prompting import Prompt, Prompter
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
 from triton_ssd.sampling.settings import MAX_BIAS, ProcessorSettings, Sampling
@@ -84,10 +84,11 @@ class RequestMaker:
             inputs = inputs.model_copy(update={"parallel_tool_calls": False})
         prompt = self.prompter(inputs, tokens)
         self._in_vocabulary(inputs.prompt_name, prompt.tokens)
+        opening = prompt.opening if inputs.allow_reasoning else ""
         request = Request(
             prompt.tokens,
             inputs.max_tokens,
-            self._sampling(inputs, prompt.grammar),
+            self._sampling(inputs, prompt),
             mode=inputs.mode,
             lookahead=inputs.num_draft_tokens,
             speculation=SpeculationConfig(**inputs.speculation),
@@ -95,7 +96,7 @@ class RequestMaker:
             stream=inputs.stream,
             min_tokens=inputs.min_tokens,
             timeline=inputs.return_timeline,
-            echo=prompt.opening if inputs.exclude_input_in_output else self._echo(inputs, prompt.tokens),
+            echo=opening if inputs.exclude_input_in_output else self._echo(inputs, prompt.tokens),
             keeps_stop=inputs.include_stop_str_in_output,
             schema_to_check=prompt.schema_to_check,
             layout=prompt.layout,
@@ -118,14 +119,15 @@ class RequestMaker:
         own = prompt[len(leading) :] if prompt[: len(leading)] == leading else prompt
         return self.tokenizer.decode(own, with_special=True)
 
-    def _sampling(self, inputs: Inputs, grammar: str) -> Sampling:
+    def _sampling(self, inputs: Inputs, prompt: Prompt) -> Sampling:
         processors = ProcessorSettings(
             repetition_penalty=inputs.repetition_penalty,
             presence_penalty=inputs.presence_penalty,
             frequency_penalty=inputs.frequency_penalty,
             logit_bias=self._biases(inputs),
             bad_words=self._bad_words(inputs.bad_words),
-            grammar=grammar,
+            grammar=prompt.grammar,
+            thought=prompt.budget,
             allowed_tokens=self._in_vocabulary("allowed_token_ids", inputs.allowed_token_ids or ()),
         )
         sampling = Sampling.from_request(inputs.temperature, inputs.top_k, inputs.top_p, inputs.seed, inputs.min_p)

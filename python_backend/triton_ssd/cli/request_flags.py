@@ -25,6 +25,10 @@ def request_options(
         int | None, _ranged(1, MAX_INT, f"The most tokens in an answer. [default: {DEFAULT_MAX_TOKENS}]")
     ] = None,
     min_tokens: Annotated[int | None, _ranged(0, MAX_INT, "Let nothing end an answer before this many tokens.")] = None,
+    reasoning_effort: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help="How hard the model thinks, such as low or high. none is off.")
+    ] = None,
+    thinking_token_budget: Annotated[int | None, _ranged(-1, MAX_INT, "Close a thought after so many tokens.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past an end token.")] = False,
     stop_words: Annotated[list[str] | None, _repeated("--stop", "TEXT", "End an answer before this text.")] = None,
     stop_token_ids: Annotated[list[int] | None, _repeated("--stop-token", "ID", "End an answer at this token.")] = None,
@@ -52,6 +56,8 @@ def request_options(
     return {
         "max_tokens": max_tokens,
         "min_tokens": min_tokens,
+        "reasoning_effort": reasoning_effort,
+        "thinking_token_budget": thinking_token_budget,
         "ignore_eos": ignore_eos,
         "stop_words": stop_words,
         "stop_token_ids": stop_token_ids,

@@ -21,6 +21,7 @@ from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.growth import grow
 from triton_ssd.speculation.messages import (
+    MAX_DEPTH,
     MAX_LOOKAHEAD,
     Grown,
     Growth,
@@ -251,7 +252,7 @@ class LocalDraft(_LocalEngine):
 
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
         if not self._grammars:  # Its proposals only get worse.
-            sampling = replace(sampling, processors=replace(sampling.processors, grammar=""))
+            sampling = replace(sampling, processors=replace(sampling.processors, grammar="", thought=None))
         self._start(sequence, tokens := readable(tokens, self.decoder.vocab_size), sampling)
         processors = sampling.processors
         favours_rare_tokens = (
@@ -306,7 +307,8 @@ class LocalDraft(_LocalEngine):
         return fitting
 
     def _grow(self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool]) -> Grown:
-        if self._device and not any(root.processor.is_active or root.sampling.rejects for root in roots.values()):
+        needs_host = any(root.processor.matters_within(MAX_DEPTH) or root.sampling.rejects for root in roots.values())
+        if self._device and not needs_host:
             return self._device.grow(roots, growth, stopped)
 
         def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:

@@ -9,6 +9,8 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from triton_ssd.sampling.vocabulary import Vocabulary
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
@@ -54,6 +56,7 @@ class Grammars:
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         parsed["added_tokens"].append({"id": self.size, "content": "<|end of the grammar|>", "special": True, **flags})
         self._tokenizer = LLTokenizer(json.dumps(parsed | {"padding": None, "truncation": None}), eos_token=self.size)
+        self.vocabulary = Vocabulary(self._tokenizer, self.size)
         self.compiled = lru_cache(_CACHED_GRAMMARS)(partial(CompiledGrammar, self._tokenizer))
         self.fault = lru_cache(_CACHED_GRAMMARS)(self._fault)
 

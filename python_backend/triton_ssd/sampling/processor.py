@@ -1,9 +1,12 @@
-"""A request's penalties, bans and grammar. They depend on the tokens before a row, drafted ones too."""
+"""A request's penalties, bans, grammar and budget. They depend on the tokens before a row, drafted ones too."""
+
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from triton_ssd.errors import GenerationError
+from triton_ssd.sampling.budget import BudgetKeeper, Mask
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.masks import GrammarMatcher, Matcher, TokenSet
 from triton_ssd.sampling.sampler import Logits
@@ -18,6 +21,7 @@ class LogitsProcessor:
     def __init__(self, settings: ProcessorSettings, vocab_size: int, grammars: Grammars | None = None) -> None:
         self.settings = settings
         self.matcher = _matcher(settings, vocab_size, grammars)
+        self._budget = _budget(settings, grammars)  # until the thought is over
         self._vocab_size = vocab_size
         self._tokens: list[int] = []
         # For each token id, how often the output has it: 0 if only the prompt does.
@@ -33,8 +37,15 @@ class LogitsProcessor:
     @property
     def is_active(self) -> bool:
         """Whether any row from here on can change."""
-        settings = self.settings
-        return bool(settings.penalises or settings.logit_bias or self._bans or self.matcher or self._is_too_short(0))
+        return self._changes_all or bool(self._budget)
+
+    def changes(self, suffix: tuple[int, ...]) -> bool:
+        """Whether this row can."""
+        return self._changes_all or bool(self._budget and self._budget.acts(suffix))
+
+    def matters_within(self, ahead: int) -> bool:
+        """Whether a row is likely to, within so many tokens. That is enough for a draft to know."""
+        return self._changes_all or bool(self._budget and self._budget.is_near(ahead))
 
     def dead_end(self) -> str:
         """Why the request's own settings allow no token after the committed ones, or nothing if they allow one."""
@@ -54,10 +65,13 @@ class LogitsProcessor:
             self._count(self._uses, tokens)
         if self.matcher:
             self.matcher.extend(tokens[self._in_prompt :])
+        if self._budget:
+            self._budget.extend(tokens[self._in_prompt :])
+            self._budget = None if self._budget.is_over else self._budget
         self._tokens += tokens
 
     def process(self, logits: Logits, suffix: tuple[int, ...]) -> Logits:
-        if not self.is_active:
+        if not self.changes(suffix):
             return logits
         settings, logits = self.settings, logits.copy()
         np.add.at(logits, *self.biases(suffix))
@@ -66,12 +80,25 @@ class LogitsProcessor:
             seen, penalty = logits[tokens].astype(np.float64), settings.repetition_penalty
             seen = np.where(seen < 0, seen * penalty, seen / penalty)
             logits[tokens] = seen - settings.frequency_penalty * uses - settings.presence_penalty * (uses > 0)
-        if self.matcher:
-            np.putmask(logits, ~self.matcher.allowed(suffix), -np.inf)
+        if (allowed := self.allowed(suffix)) is not None:
+            np.putmask(logits, ~allowed, -np.inf)
         return logits
+
+    def allowed(self, suffix: tuple[int, ...]) -> Mask | None:
+        """The tokens that may follow the suffix, unless they are banned by `biases`. None stands for all."""
+        if not (self._budget and self._budget.acts(suffix)):
+            return self.matcher.allowed(suffix) if self.matcher else None
+        possible = np.ones(self._vocab_size, np.bool_)
+        if self.matcher and (self.settings.grammar or not self._budget.closes(suffix)):
+            possible &= self.matcher.allowed(suffix)
+        possible[self._banned(suffix)] = False
+        return self._budget.narrowed(suffix, possible)
 
     def forced(self, suffix: tuple[int, ...]) -> tuple[int, ...]:
         """The tokens that must follow the suffix, as far as they are known in time."""
+        if self._budget and (closing := self._budget.forced(suffix)):
+            ends = self.settings.end_tokens
+            return tuple(takewhile(lambda token: token < self._vocab_size and token not in ends, closing))
         return self.matcher.forced(suffix) if self.matcher else ()
 
     def uses(self, suffix: tuple[int, ...]) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
@@ -84,12 +111,20 @@ class LogitsProcessor:
 
     def biases(self, suffix: tuple[int, ...]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
         """Tokens, and what to add to their logits."""
-        banned = self._banned_by_words(suffix)
-        if self._is_too_short(len(suffix)):
-            banned += self.settings.end_tokens
-        tokens = np.array([token for token in banned if 0 <= token < self._vocab_size], np.intp)
+        tokens = self._banned(suffix)
         bans = np.full(len(tokens), -np.inf, np.float32)
         return np.concatenate([self._biased, tokens]), np.concatenate([self._biases, bans])
+
+    @property
+    def _changes_all(self) -> bool:
+        settings = self.settings
+        return bool(settings.penalises or settings.logit_bias or self._bans or self.matcher or self._is_too_short(0))
+
+    def _banned(self, suffix: tuple[int, ...]) -> NDArray[np.intp]:
+        banned = [] if self._budget and self._budget.closes(suffix) else self._banned_by_words(suffix)
+        if self._is_too_short(len(suffix)):
+            banned += self.settings.end_tokens
+        return np.array([token for token in banned if 0 <= token < self._vocab_size], np.intp)
 
     def _banned_by_words(self, suffix: tuple[int, ...]) -> list[int]:
         banned: list[int] = []
@@ -112,6 +147,14 @@ class LogitsProcessor:
         new = np.array(tokens, np.intp)
         uses[new] = np.maximum(uses[new], 0)
         np.add.at(uses, new[self._in_prompt :], 1)
+
+
+def _budget(settings: ProcessorSettings, grammars: Grammars | None) -> BudgetKeeper | None:
+    if not settings.thought:
+        return None
+    if not grammars:
+        raise GenerationError("the engine has no tokenizer to follow a thought with")
+    return BudgetKeeper(settings.thought, grammars.vocabulary)
 
 
 def _matcher(settings: ProcessorSettings, vocab_size: int, grammars: Grammars | None) -> Matcher | None:

@@ -14,11 +14,47 @@ MAX_BIAS = 100.0
 MAX_PENALTY = 2.0
 MAX_REPETITION_PENALTY = 100.0
 MIN_SAGUARO_C = 0.01
+_MAX_MARKERS, _MAX_MARKER_CHARS = 64, 256
 
 
 class Acceptance(StrEnum):
     SHARED_NOISE = "shared-noise"  # one text for each seed, whatever is drafted
     REJECTION = "rejection"  # the classical rule, which promises only the distribution
+
+
+class Place(StrEnum):
+    """In an answer, as its budget sees it."""
+
+    BEFORE = "before"  # A thought may open.
+    THOUGHT = "thought"
+    AFTER_CUT = "after cut"  # The budget has closed the thought, and only white space has followed.
+    TEXT = "text"
+
+
+@dataclass(frozen=True, slots=True)
+class ThoughtBudget:
+    """How long a thought may be, and how it is marked."""
+
+    tokens: int
+    start: Place
+    openings: tuple[str, ...]
+    closings: tuple[str, ...]  # The budget writes the first.
+    reopenings: tuple[str, ...] = ()  # These open a further thought anywhere in the text. All share the budget.
+    barred: tuple[str, ...] = ()  # After a cut, the text cannot start with these.
+    lead: str = ""  # comes before the closing that the budget writes, as the thought's last token
+    sequel: str = ""  # comes after that closing
+
+    def __post_init__(self) -> None:
+        markers = (*self.openings, *self.closings, *self.reopenings, *self.barred)
+        in_range = (
+            self.tokens >= 0
+            and self.closings
+            and all(markers)
+            and len(markers) <= _MAX_MARKERS
+            and all(len(each) <= _MAX_MARKER_CHARS for each in (*markers, self.lead, self.sequel))
+        )
+        if not in_range:
+            raise RequestError("a thought's budget or one of its markers is out of range")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +74,7 @@ class ProcessorSettings:
     prompt_length: int = 0  # An engine cannot tell: a sequence that is recomputed opens with its output too.
     grammar: str = ""  # for the output. It bans the end tokens until it is complete.
     allowed_tokens: tuple[int, ...] = ()  # In place of a grammar: if there are any, all others are banned.
+    thought: ThoughtBudget | None = None  # Its closing wins over `bad_words` and `allowed_tokens`.
 
     def __post_init__(self) -> None:
         in_range = (

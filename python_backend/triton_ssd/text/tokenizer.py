@@ -51,16 +51,16 @@ class Tokenizer:
     ) -> None:
         self._tokenizer = tokenizer = read_tokenizer(checkpoint)
         tokenizer.chat_template = chat_template or tokenizer.chat_template or processor_template(checkpoint)
-        self._checkpoint, self._variables = checkpoint, variables or {}
+        self._checkpoint, self.variables = checkpoint, variables or {}
         self.size, self._is_gguf = len(tokenizer), checkpoint.is_gguf
         self._leading = leading_tokens(tokenizer)
         added = tokenizer.added_tokens_decoder
         self._added: dict[int, str] = {index: token.content for index, token in added.items()}
         self._special = {index for index, token in added.items() if token.special}
-        samples = Samples.of(partial(self._render, self._variables))
+        samples = Samples.of(partial(self._render, self.variables))
         self.format = detect_format(samples, str(tokenizer.chat_template or ""), self._added.values(), tool_format)
         self._markers = {token for token in self._special if self.format.has_marker(self._added[token])}
-        self._turns = Turns.of(self._template(PROMPTED, self._variables))
+        self._turns = Turns.of(self._template(PROMPTED, self.variables))
         # DeepSeek's files, for one, do not mark the tokens between turns as special.
         between = {token for tag, token in self._tags.items() if tag in self._turns.before + self._turns.after}
         self._guarded = SpecialTokens(tokenizer, self._special | between)
@@ -102,7 +102,7 @@ class Tokenizer:
         next_turn: bool = True,
     ) -> Tokens:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
-        variables = {**self._variables, **(variables or {})}
+        variables = {**self.variables, **(variables or {})}
         self.check_variables(variables)
         # All of this must reach the prompt, and to fit a chat may take several runs of the template.
         self._refuse_early(

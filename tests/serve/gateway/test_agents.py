@@ -359,6 +359,39 @@ def test_a_message_has_a_thinking_block_if_it_asks_for_one(claude):
     assert [block.text for block in message(claude, extra_body=THINKING).content] == ["done"]
 
 
+ENDLESS = {"chat_template_kwargs": {"begin_thought": True}, "logit_bias": {"64": 100}}  # The model only writes "a".
+
+
+def test_every_api_closes_a_thought_at_its_budget(api, claude):
+    """The thought's last token is a line break, and its closing is one more."""
+    limited = ENDLESS | {"thinking_token_budget": 5}
+    chat = api.chat.completions.create(model="any", messages=ASK, max_tokens=9, extra_body=limited)
+    assert (chat.choices[0].message.reasoning_content, chat.choices[0].message.content) == ("aaaa", "aaa")
+    assert chat.usage.completion_tokens_details.reasoning_tokens == 5
+    response, _ = response_and_events(api, max_output_tokens=9, extra_body=limited)
+    assert [item.content[0].text for item in response.output] == ["aaaa", "aaa"]
+    assert response.usage.output_tokens_details.reasoning_tokens == 5
+    said = message(claude, max_tokens=9, thinking={"type": "enabled", "budget_tokens": 5}, extra_body=ENDLESS)
+    assert (said.content[0].thinking, said.content[1].text) == ("aaaa", "aaa")
+    del limited["chat_template_kwargs"]
+    text = api.completions.create(model="any", prompt="Why?<think>", max_tokens=9, extra_body=limited)
+    assert text.choices[0].text == "aaaa\n</think>aaa"
+    said = message(claude, max_tokens=9, thinking={"type": "adaptive", "budget_tokens": 5}, extra_body=ENDLESS)
+    assert [block.thinking for block in said.content] == ["a" * 9]
+
+
+def test_without_thinking_a_message_is_counted_and_answered_as_with_it_disabled(claude):
+    def counted(**fields):
+        return claude.messages.count_tokens(model="any", messages=ASK, **fields).input_tokens
+
+    off = counted(thinking={"type": "disabled"})
+    assert counted() == counted(output_config={"effort": "high"}) == off != counted(thinking={"type": "adaptive"})
+    # The model opens a thought even so, which is closed at once.
+    said = message(claude, max_tokens=4, extra_body={"logit_bias": {str(MARKER_TOKENS["<think>"]): 100, "64": 50}})
+    assert [block.text for block in said.content] == ["a"]
+    assert said.usage.input_tokens + (said.usage.cache_read_input_tokens or 0) == off
+
+
 def test_a_message_uses_a_tool(claude):
     said = message(
         claude, tools=TOOLS, tool_choice={"type": "any", "disable_parallel_tool_use": True}, extra_body=CALLING

@@ -69,7 +69,7 @@ class SessionTarget(SessionEngine[HeldT]):
     def _failure(self, held: Held) -> GenerationError:
         """Why the worker could pick no next token. It reports only that it could not."""
         settings = held.sampling.processors
-        grammars = grammars_for(self._tokenizer_file) if settings.grammar else None
+        grammars = grammars_for(self._tokenizer_file) if settings.grammar or settings.thought else None
         processor = LogitsProcessor(settings, self._session.vocab_size, grammars)
         processor.extend(held.tokens)
         reason = processor.dead_end()

@@ -37,7 +37,7 @@ class RowSampler:
         if not rows:
             return []
         shaped = self._copy(logits, rows)
-        if any(row.processor.is_active for row in rows):
+        if any(row.processor.changes(row.suffix) for row in rows):
             DeviceProcessor(self._queue, shaped, [(row.processor, row.suffix) for row in rows]).apply()
         self._sampler.prepare([row.sampling for row in rows], [row.position for row in rows])
         self._sampler.pick(shaped, any(row.sampling.cuts for row in rows), any(row.ranks for row in rows))

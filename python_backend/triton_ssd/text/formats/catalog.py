@@ -71,18 +71,21 @@ HARMONY = Format(
     Span(("<|channel|>analysis<|message|>",), _NEXT_MESSAGE),
     Frame(joined("<|channel|>", _CHANNELS, "<|message|>"), _NEXT_MESSAGE),
     ends=("<|call|>",),
+    thought_end="",
 )
 
 MISTRAL = Format(
     "mistral",
     Calls(Span(joined("[TOOL_CALLS]$name", ("", "[CALL_ID]$id"), "[ARGS]")), separator=("",)),
     Span(("[THINK]",), ("[/THINK]",)),
+    thought_end="",
 )
 
 MISTRAL_JSON = Format(
     "mistral-json",
     Calls(Span(_NAMED_JSON, ("}", ', "id": "$id"}')), Span(("[TOOL_CALLS][", "[TOOL_CALLS] ["), ("]",)), (", ",)),
     MISTRAL.thought,
+    thought_end="",
 )
 
 GRANITE = Format(
@@ -139,6 +142,7 @@ KIMI_K3 = Format(
     ),
     Span(("<|open|>think<|sep|>",), ("<|close|>think<|sep|>",)),
     Frame(("<|open|>response<|sep|>",), joined("<|close|>response<|sep|>", _END_OF_MESSAGE)),
+    thought_end="",
 )
 
 _ALL = (

@@ -73,6 +73,8 @@ class Format:
     frame: Frame | None = None
     ends: tuple[str, ...] = ()  # the tokens with which a model waits for the results of its calls
     prompted: bool = False  # The template knows no tools, so the server describes them.
+    # A budget writes this before a thought's closing. Without it, SmolLM3 starts over with a second thought.
+    thought_end: str = "\n"
 
     @property
     def spellings(self) -> Spellings:

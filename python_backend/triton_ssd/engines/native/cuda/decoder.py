@@ -142,7 +142,7 @@ class GraphDecoder(PagedDecoder):
         logits = self._head(states)
         raw = logits.clone() if reports else None  # before the processors change them
         self._sampler.prepare([row.sampling for row in rows], [row.query.length for row in rows])
-        if any(row.processor.is_active for row in rows):
+        if any(row.processor.changes(row.query.suffix) for row in rows):
             DeviceProcessor(self._queue, logits, [(row.processor, row.query.suffix) for row in rows]).apply()
         self._choose[any(row.sampling.cuts for row in rows), ranks](len(rows))
         results = self._sampler.results[: len(rows)]

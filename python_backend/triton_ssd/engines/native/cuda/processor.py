@@ -38,8 +38,8 @@ class DeviceProcessor:
         self._mask()
 
     def _mask(self) -> None:
-        allowed = {row: each.matcher.allowed(suffix) for row, (each, suffix) in enumerate(self._rows) if each.matcher}
-        if allowed:
+        masks = [processor.allowed(suffix) for processor, suffix in self._rows]
+        if allowed := {row: mask for row, mask in enumerate(masks) if mask is not None}:
             rows, banned = self._queue.upload(np.array([*allowed])), self._queue.upload(~np.stack([*allowed.values()]))
             self._logits.index_copy_(0, rows, self._logits.index_select(0, rows).masked_fill_(banned, -torch.inf))
 

@@ -39,7 +39,6 @@ _REASONS = {
     "return_prompt_text": "use return_token_ids, and /detokenize for the text",
     "chat_template": "use chat_template_kwargs, or serve with --chat-template",
     "documents": "write them into a message",
-    "thinking_token_budget": "use max_tokens for thought and answer together, or reasoning_effort",
     "kv_transfer_params": "send the whole request to one server, which does both prefill and decoding",
     "prompt_embeds": "send a text or token ids in prompt",
     "logprob_token_ids": "use top_logprobs, or score each token with prompt_logprobs",

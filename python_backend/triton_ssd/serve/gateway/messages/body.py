@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from triton_ssd.api.messages import Closed, TextParts
+from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
 from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.messages.conversation import Message, add_messages
@@ -15,6 +16,7 @@ from triton_ssd_client import Options
 
 _NAMES = {
     "stop": "stop_sequences",
+    "thinking_token_budget": "thinking.budget_tokens",
     "response_format": "output_config.format",
     "response_format.json_schema": "output_config.format.schema",
 }
@@ -28,6 +30,7 @@ class _ToolChoice(Closed):
 
 class _ThinkingOptions(Lenient):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0, le=MAX_INT)
 
 
 class _Format(ResponseFormat):
@@ -82,6 +85,7 @@ class CountBody(TranslatedBody):
         chat = Translation(_NAMES, schema_key="input_schema")
         chat.fields = self.chat_fields()
         self._set_effort(chat)
+        self._set_budget(chat)
         self._offer_tools(chat)
         if self.system:
             chat.add({"role": "system", "content": self.system}, "system")
@@ -110,8 +114,14 @@ class CountBody(TranslatedBody):
         chat.set_effort(self.output_config.effort, "output_config.effort")
         for index, message in enumerate(self.messages):
             chat.set_effort(message.output_config.effort, f"messages.{index}.output_config.effort")
-        if self.thinking and not self.wants_thoughts:
+        if not self.wants_thoughts:
             chat.set_effort("none", "thinking")
+
+    def _set_budget(self, chat: Translation) -> None:
+        """An adaptive model decides for itself how long it thinks."""
+        thinking = self.thinking
+        if thinking and thinking.type not in ("adaptive", "disabled") and thinking.budget_tokens is not None:
+            chat.fields["thinking_token_budget"] = thinking.budget_tokens
 
 
 class MessagesBody(CountBody):

@@ -1,0 +1,84 @@
+"""Whether a request lets the model think, how hard, and for how long."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from triton_ssd.api.inputs import EFFORTS, Inputs, JsonObject
+from triton_ssd.errors import RequestError
+from triton_ssd.sampling.settings import Place, ThoughtBudget
+from triton_ssd.text.formats.layout import Layout, Start
+from triton_ssd.text.formats.spellings import joined, trigger
+from triton_ssd.text.tokenizer import Tokenizer
+
+_SWITCHES = ("enable_thinking", "thinking")  # Templates know theirs by either name.
+_PLACES = {Start.BEFORE_THOUGHT: Place.BEFORE, Start.IN_THOUGHT: Place.THOUGHT}
+_NO_EFFORT = "31415"  # a word that no template knows
+
+
+class Thinking:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._known_effort = cache(self._nearest_effort)
+
+    def variables(self, inputs: Inputs) -> JsonObject:
+        """For the template, on top of the server's."""
+        if not (effort := inputs.reasoning_effort):
+            return inputs.chat_template_kwargs
+        variables: JsonObject = dict.fromkeys(_SWITCHES, not self._is_off(inputs))
+        if known := self._known_effort(effort):
+            variables["reasoning_effort"] = known
+        return variables | inputs.chat_template_kwargs
+
+    def limit(self, inputs: Inputs) -> int | None:
+        """The most tokens of thought. A template may have no switch, and a model may think in spite of it."""
+        if (tokens := inputs.thinking_token_budget) is not None:
+            return tokens if tokens >= 0 else None
+        return 0 if inputs.messages and self._is_off(inputs) else None
+
+    def _is_off(self, inputs: Inputs) -> bool:
+        """The first of these that says anything holds."""
+        by_effort = {_SWITCHES[0]: inputs.reasoning_effort != "none"} if inputs.reasoning_effort else {}
+        switches = map(_switch, (inputs.chat_template_kwargs, by_effort, self._tokenizer.variables))
+        return next((not switch for switch in switches if switch is not None), False)
+
+    def _nearest_effort(self, wanted: str) -> str | None:
+        """Templates refuse an effort that they do not know, or show it to a model that has never seen it."""
+        if wanted == "none":
+            unknown = self._probe(_NO_EFFORT, is_on=False).replace(_NO_EFFORT, wanted)
+            if self._probe(wanted, is_on=False) not in ("", unknown):
+                return wanted
+        place = EFFORTS.index("low" if wanted == "none" else wanted)
+        nearest_first = sorted(EFFORTS[:0:-1], key=lambda each: abs(EFFORTS.index(each) - place))  # Ties go up.
+        return next((each for each in nearest_first if self._probe(each, is_on=wanted != "none")), None)
+
+    def _probe(self, effort: str, is_on: bool) -> str:
+        """A short chat's prompt, or nothing if the template refuses it."""
+        variables = {"reasoning_effort": effort, **dict.fromkeys(_SWITCHES, is_on)}
+        try:
+            tokens = self._tokenizer.encode_chat([{"role": "user", "content": "Hello"}], variables=variables)
+        except RequestError:
+            return ""
+        return self._tokenizer.decode(tokens, with_special=True)
+
+
+def _switch(variables: Mapping[str, Any]) -> bool | None:
+    """Whether a template's variables turn thinking on or off, if they do either."""
+    for name in _SWITCHES:
+        if isinstance(variables.get(name), bool):
+            return bool(variables[name])
+    return False if variables.get("reasoning_effort") == "none" else None
+
+
+def thought_budget(tokens: int, layout: Layout, lead: str, has_grammar: bool) -> ThoughtBudget | None:
+    """None if the answer can have no thought. Only between frames can it have a second, unless a grammar bans that."""
+    if not (thought := layout.thought):
+        return None
+    budget = ThoughtBudget(tokens, _PLACES.get(layout.start, Place.TEXT), thought.opening, thought.closing, lead=lead)
+    if layout.frame and layout.is_framed:
+        reopenings = () if has_grammar else joined(layout.frame.closing, ("", "\n"), thought.opening)
+        budget = replace(budget, reopenings=reopenings, sequel="" if layout.calls else layout.frame.opening[0])
+    else:
+        budget = replace(budget, barred=tuple(map(trigger, thought.opening)))
+    return budget if budget.start is not Place.TEXT or budget.reopenings else None
