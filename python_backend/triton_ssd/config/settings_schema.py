@@ -179,7 +179,7 @@ class Chat(Section):
         "none of the others: the server then describes the tools itself.",
     )
     separate_reasoning: bool = setting(
-        NO_MODEL, True, "The OpenAI endpoint gives a leading `<think>` block as `reasoning_content`."
+        NO_MODEL, True, "A chat completion gives a thought as `reasoning_content`, and not in `content`."
     )
     generation_config: bool = setting(
         NO_MODEL, False, "The OpenAI endpoint takes its sampling defaults from the target's generation_config.json."
