@@ -11,6 +11,7 @@ INPUTS = {
     "input_ids": Tensor("INT32", length=-1),
     "add_special_tokens": Tensor("BOOL"),
     "messages": Tensor("BYTES", json="list"),
+    "documents": Tensor("BYTES", json="list"),
     "chat_template_kwargs": Tensor("BYTES", json="object"),
     "add_generation_prompt": Tensor("BOOL"),
     "continue_final_message": Tensor("BOOL"),
@@ -85,6 +86,7 @@ class Options(TypedDict, total=False):
     """What is left out, or None, gets the server's default."""
 
     add_special_tokens: bool | None
+    documents: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[Any, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None

@@ -157,10 +157,12 @@ def test_a_template_made_only_for_tools_need_not_cope_without_them(tiny):
     assert Chat(tiny(), template + HERMES_TEMPLATE).spelt(tools=[CLOCK]).startswith("get_time")
 
 
-def test_tools_that_a_template_drops_are_described_by_us_or_refused(chats, tiny):
+def test_tools_that_a_template_drops_are_described_by_us_in_the_formats_syntax(chats, tiny):
     assert Chat(tiny(), tool_format="hermes")(tools=[WEATHER]) == chats["prompted"](tools=[WEATHER])
-    with pytest.raises(RequestError, match=r"^tools\.0: the chat template leaves it out; serve with"):
-        Chat(tiny(), tool_format="llama3")(tools=[tool("Hi")])
+    prompt = Chat(tiny(), tool_format="llama3").spelt(tools=[WEATHER])
+    assert "The forecast." in prompt and '\n{"name": "function_name", "parameters": {' in prompt
+    with pytest.raises(RequestError, match=r"^tools\.0: the chat template leaves it out"):
+        Chat(tiny(), "{{ (messages[-1].content | string)[-30:] }}")(tools=[WEATHER])
 
 
 def test_prompted_tools_suit_a_template_with_no_system_role_and_alternating_turns(tiny):

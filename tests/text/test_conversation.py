@@ -34,7 +34,6 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
-from triton_ssd.text.chat_format import ChatFormat, ToolFormat
 from triton_ssd.text.tokenizer import Tokenizer
 
 
@@ -42,8 +41,7 @@ class Target:
     def __init__(self, folder, template):
         checkpoint = Checkpoint("tiny", folder)
         self.tokenizer, self.grammars = Tokenizer(checkpoint, template), grammars_for(checkpoint.tokenizer_file)
-        chat_format = ChatFormat.of(checkpoint, template, ToolFormat.AUTO)
-        self._prompter = Prompter(self.tokenizer, 2**16, chat_format, self.grammars)
+        self._prompter = Prompter(self.tokenizer, 2**16, self.grammars)
 
     def prompt(self, messages, **inputs):
         inputs |= {"messages": messages}

@@ -22,7 +22,7 @@ from triton_ssd.api.declaration import (
     traits_of,
     up_to,
 )
-from triton_ssd.api.messages import PlainMessage, PlainTool, ToolName
+from triton_ssd.api.messages import Document, PlainMessage, PlainTool, ToolName
 from triton_ssd.api.values import AnyCase, NullsLeftOut, Number, Real
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import (
@@ -55,6 +55,7 @@ MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
 MAX_WORD_CHARS = 128
 MAX_TOOLS = 512
+MAX_DOCUMENTS = 1024
 MAX_REGEX_CHARS = 2**14
 
 _BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
@@ -103,11 +104,18 @@ class PromptInputs(Declared):
         None,
         f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
         "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls, tool_call_id or prefix",
-        "Instead of `text_input`: a [chat](chat.md) in OpenAI's format. Here, in `tools` and in "
+        "Instead of `text_input`: a [chat](chat.md) in OpenAI's format. Here, in `tools`, `documents` and "
         "`chat_template_kwargs`, the spelling of any token that the tokenizer marks as special stays text.",
         min_length=1,
         max_length=MAX_MESSAGES,
         fail_fast=True,
+        is_prompt=True,
+    )
+    documents: list[Document] = up_to(
+        MAX_DOCUMENTS,
+        JSON_LIST,
+        "objects whose values are strings or integers, such as a title and a text",
+        "With `messages`: a JSON list of [documents](chat.md#documents) for the template.",
         is_prompt=True,
     )
     chat_template_kwargs: JsonObject = declare(
@@ -428,8 +436,9 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
 
     def _check_tools(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
-        if not self.messages and (names or self.chat_template_kwargs):
-            raise RequestError(f"{'tools' if names else 'chat_template_kwargs'}: expected messages, not text_input")
+        for name in ("tools", "documents", "chat_template_kwargs"):
+            if getattr(self, name) and not self.messages:
+                raise RequestError(f"{name}: expected messages, not text_input")
         if twice := [name for name in names if names.count(name) > 1]:
             raise RequestError(f"tools: two are named {twice[0]}")
         if self.tool_choice == "required" and not names:

@@ -13,15 +13,20 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    StrictInt,
     TypeAdapter,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
+from triton_ssd.text.chat import MAX_CALLS
 from triton_ssd_client import Message
 
-MAX_CALLS = 1024  # in one message
 MAX_NAME_CHARS = 128  # of a tool
 
 # What libraries and other providers note on a message, a part, a call or a tool. No model is shown any of it.
@@ -219,14 +224,33 @@ class ChatMessage(Closed):
         return "\n".join(dict.fromkeys(whole) or filter(None, pieces))
 
 
-class _Function(Closed):
+class _InOrder(Closed):
+    """It is dumped with its keys in the client's order, since many templates write a tool as JSON."""
+
+    _keys: list[str] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_order(cls, fields: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        model = validate(fields)
+        if isinstance(fields, dict):
+            model._keys = [key for key in fields if key in cls.model_fields]
+        return model
+
+    @model_serializer(mode="wrap")
+    def _in_order(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        dumped: dict[str, Any] = dump(self)
+        return {key: dumped[key] for key in self._keys if key in dumped} | dumped
+
+
+class _Function(_InOrder):
     name: ToolName
     description: Text | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Closed):
+class Tool(_InOrder):
     type: Literal["function"]
     function: _Function
     strict: bool | None = Field(None, exclude=True)  # where some clients put it
@@ -238,6 +262,8 @@ class Tool(Closed):
             self.function.strict = self.strict
         return self
 
+
+Document = Annotated[dict[Text, Text | StrictInt], Field(min_length=1)]
 
 # What the inputs hold once they are checked: OpenAI's shapes, which chat templates expect.
 PlainMessage = Annotated[dict[str, Any], BeforeValidator(lambda sent: ChatMessage.model_validate(sent).plain())]

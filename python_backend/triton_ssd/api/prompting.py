@@ -13,7 +13,7 @@ from triton_ssd.pipeline.request import MAX_PROMPT_TOKENS
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.settings import ThoughtBudget
 from triton_ssd.speculation.messages import Tokens
-from triton_ssd.text.chat import Json
+from triton_ssd.text.chat import map_arguments
 from triton_ssd.text.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
 from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.spellings import trigger
@@ -49,7 +49,7 @@ class Prompter:
 
     def __call__(self, inputs: Inputs, tokens: Tokens | None = None) -> Prompt:
         """`tokens` are the result of `tokenize`, if that has been called already."""
-        prefix = Prefix.of(inputs.chat, bool(self.tokenizer.format.thought))
+        prefix = Prefix.of(inputs.chat, self.tokenizer.format)
         if prefix and prefix.text:
             self._check_grammar_may_follow(prefix.text, inputs)
         tokens = self.tokenize(inputs) if tokens is None else tokens
@@ -90,11 +90,11 @@ class Prompter:
         return self.tokenizer.encode(inputs.text_input or "", limit, add_special_tokens=add)
 
     def _chat(self, inputs: Inputs, limit: int) -> Tokens:
-        schema, tools = inputs.guided_decoding_guide or {}, inputs.offered_tools
-        messages = with_schema([*map(_with_parsed_arguments, inputs.chat)], schema)
-        described = tools if self.tokenizer.format.prompted else [*map(_in_full, tools)]
+        parsed = [map_arguments(_parsed, message) for message in inputs.chat]
+        messages, tools = with_schema(parsed, inputs.guided_decoding_guide or {}), inputs.offered_tools
         next_turn = inputs.add_generation_prompt is not False
-        tokens = self.tokenizer.encode_chat(messages, limit, described, self._thinking.variables(inputs), next_turn)
+        variables = self._thinking.variables(inputs)
+        tokens = self.tokenizer.encode_chat(messages, limit, tools, variables, next_turn, inputs.documents)
         return self.tokenizer.with_leading(tokens) if inputs.add_special_tokens else tokens
 
     def _check_grammar_may_follow(self, text: str, inputs: Inputs) -> None:
@@ -105,8 +105,8 @@ class Prompter:
         elif inputs.constraints:
             reason = "an answer that must match a pattern"
         elif inputs.guided_by and not (calls.in_text or frame):
-            reason = "an answer that may be a call in the llama3 format"
-        elif inputs.guided_by and calls.in_text and any(trigger(opening) in text for opening in calls.first):
+            reason = f"an answer that may be a call in the {self.tokenizer.format.name} format"
+        elif inputs.guided_by and any(trigger(opening) in text for opening in calls.first):
             reason = "a call"
         else:
             return
@@ -174,28 +174,10 @@ def _form(inputs: Inputs, layout: Layout) -> Form:
     )
 
 
-def _with_parsed_arguments(message: Json) -> Json:
-    calls = [
-        {**call, "function": {**call["function"], "arguments": _parsed(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", ())
-    ]
-    return {**message, "tool_calls": calls} if calls else message
-
-
 def _parsed(arguments: str) -> object:
-    """Templates want an object. A call that was cut short stays as it is."""
+    """Templates want an object. Arguments that were cut short, or are no object, stay as they are."""
     try:
         parsed = from_json(arguments.strip() or "null", allow_inf_nan=False)
     except ValueError:
         return arguments
-    return {} if parsed is None else parsed
-
-
-def _in_full(tool: Json) -> Json:
-    """OpenAI lets a function leave out what templates such as Hermes' count on."""
-    function = tool["function"]
-    parameters = {**ANY_OBJECT, "properties": {}, **(function.get("parameters") or {})}
-    return {
-        **tool,
-        "function": {**function, "description": function.get("description") or "", "parameters": parameters},
-    }
+    return arguments if not isinstance(parsed, dict | None) else parsed or {}

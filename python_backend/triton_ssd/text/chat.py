@@ -4,30 +4,61 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from triton_ssd.text.markers import THINK, THINK_END
+from triton_ssd.text.formats.catalog import PROMPTED
+from triton_ssd.text.formats.declaration import THINK, Format, Span
 
 Json = Mapping[str, Any]
 
-# A template may have opened the thought, so its end can stand alone. After a space or a quote, that is only a mention.
-_THOUGHT = re.compile(rf"\s*{THINK}.*?{THINK_END}\s*|(?!\s*{THINK}).*?(?<![ `'\"]){THINK_END}\s*", re.DOTALL)
+MAX_CALLS = 1024  # in one message
+
+_QUOTES = (" ", "`", "'", '"')
 
 
 class Chat(NamedTuple):
     messages: Sequence[Json]
     tools: Sequence[Json] = ()
+    documents: Sequence[Json] = ()
+    format: Format = PROMPTED
+
+    @property
+    def thought(self) -> Span:
+        """Even if a model does not think, its template may come from one that does, and look for the usual markers."""
+        return self.format.thought or THINK
 
     def having(self, messages: Sequence[Json]) -> Self:
         return self._replace(messages=messages)
 
+    def with_each(self, change: Callable[[Json], Json]) -> Self:
+        return self.having([*map(change, self.messages)])
 
-def split_thought(content: str) -> tuple[str, str]:
-    """The whole thought with which an answer starts, if any, with its markers, and the rest."""
-    end = match.end() if (match := _THOUGHT.match(content)) else 0
-    return content[:end], content[end:]
+
+def opens_thought(content: str, thought: Span) -> bool:
+    return content.lstrip().startswith(thought.opening)
+
+
+def split_thought(content: str, thought: Span) -> tuple[str, str]:
+    """The whole thought with which an answer starts, if any, with its markers, and the rest.
+
+    A template may have opened the thought, so its closing can stand alone. After a space or a quote, that is only a
+    mention.
+    """
+    is_opened = opens_thought(content, thought)
+    for closing in re.finditer(rf"{re.escape(thought.closing[0])}\s*", content):
+        if is_opened or not content.endswith(_QUOTES, 0, closing.start()):
+            return content[: closing.end()], content[closing.end() :]
+    return "", content
 
 
 def without(message: Json, *keys: str) -> dict[str, Any]:
     return {key: value for key, value in message.items() if key not in keys}
+
+
+def map_arguments(change: Callable[[Any], object], message: Json) -> Json:
+    calls = [
+        {**call, "function": {**call["function"], "arguments": change(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def map_strings(change: Callable[[str], str], value: Any) -> Any:

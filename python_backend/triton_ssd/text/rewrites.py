@@ -1,37 +1,54 @@
 """Ways to say the same in a plainer chat, for a template that refuses or drops something of the one that was sent."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from triton_ssd.text.call_rewrites import (
+    answer_before_user,
+    arguments_as_objects,
+    one_call_a_turn,
+    stray_results_as_user,
+    tools_in_full,
+)
 from triton_ssd.text.chat import Chat, Json, split_thought, without
-from triton_ssd.text.formats.declaration import Format
+from triton_ssd.text.formats.declaration import Format, Span
 from triton_ssd.text.tool_prompt import calls_as_text, tools_as_text
+
+Step = Callable[[Chat], Chat]
 
 _SILENT_USER: Json = {"role": "user", "content": ""}
 
 
 class Rewrite(NamedTuple):
-    apply: Callable[[Chat], Chat]
+    apply: Step
     always: bool = False
+    last_resort: bool = False  # The prompt is no longer in the model's own form.
 
 
-def rewrites_for(chat_format: Format) -> list[Rewrite]:
+class Habits(NamedTuple):
+    """What one template needs, whatever the chat."""
+
+    preambles: tuple[Step, ...] = ()  # the ways out if it has no place for a text beside calls
+    calls: tuple[Step, ...] = ()  # to show tools, calls and ids
+    shapes: tuple[Step, ...] = ()  # to read a message. They change the types of its values, so they come last.
+
+
+def rewrites_for(chat_format: Format, habits: Habits | None = None) -> list[Rewrite]:
     """In the order in which they apply. A later one is a greater change."""
-    prompted = chat_format.prompted
+    habits, prompted = habits or Habits(), chat_format.prompted
+    for_calls = (tools_in_full, arguments_as_objects, text_joins_calls, *habits.preambles, one_call_a_turn)
+    for_results = (stray_results_as_user, answer_before_user)
     return [
         Rewrite(names_as_text),
-        *([] if prompted else [Rewrite(text_before_calls), Rewrite(one_call_a_turn)]),
+        *map(Rewrite, () if prompted else for_calls),
         Rewrite(one_system_message),
         Rewrite(later_system_as_user),
-        Rewrite(partial(calls_as_text, chat_format.calls), always=prompted),
-        *([] if chat_format.name == "llama3" else [Rewrite(tools_as_text, always=prompted)]),
-        Rewrite(user_first),
-        Rewrite(system_as_user),
-        Rewrite(alternating),
-        Rewrite(user_last),
+        *map(Rewrite, () if prompted else for_results),
+        *(Rewrite(step, always=True) for step in habits.calls),
+        *(Rewrite(step, always=prompted, last_resort=not prompted) for step in (calls_as_text, tools_as_text)),
+        *map(Rewrite, (user_first, system_as_user, alternating, user_last)),
+        *(Rewrite(step, always=True) for step in habits.shapes),
         Rewrite(content_as_parts),
     ]
 
@@ -46,7 +63,7 @@ def names_as_text(chat: Chat) -> Chat:
     roles = named_roles(chat.messages) if chat.messages else ()
     return chat.having(
         [
-            _after(f"{message['name']}: ", without(message, "name"))
+            _after(f"{message['name']}: ", without(message, "name"), chat.thought)
             if "name" in message and message["role"] in roles
             else message
             for message in chat.messages
@@ -54,36 +71,21 @@ def names_as_text(chat: Chat) -> Chat:
     )
 
 
-def text_before_calls(chat: Chat) -> Chat:
-    def apart(message: Json) -> list[Json]:
-        if not (message["content"] and "tool_calls" in message):
-            return [message]
-        return [without(message, "tool_calls"), _calling(message["tool_calls"])]
-
-    return chat.having([each for message in chat.messages for each in apart(message)])
-
-
-def one_call_a_turn(chat: Chat) -> Chat:
-    def turns() -> Iterator[Json]:
-        due: deque[Json] = deque()
-        for message in chat.messages:
-            while due and message["role"] != "tool":
-                yield _calling([due.popleft()])
-            calls = message.get("tool_calls")
-            yield {**message, "tool_calls": calls[:1]} if calls else message
-            if calls:
-                due.extend(calls[1:])
-            elif due:
-                yield _calling([due.popleft()])
-        yield from (_calling([call]) for call in due)
-
-    return chat.having(list(turns()))
+def text_joins_calls(chat: Chat) -> Chat:
+    """Some clients send an answer's text and its calls as two messages."""
+    runs: list[list[Json]] = []
+    for message in reversed(chat.messages):
+        if message["role"] == "assistant" and "tool_calls" not in message and runs and "tool_calls" in runs[-1][0]:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return chat.having([_merged(run[::-1], chat.thought) for run in reversed(runs)])
 
 
 def one_system_message(chat: Chat) -> Chat:
     """Of those with which the chat starts."""
     count = leading_system_messages(chat.messages)
-    return chat.having([_merged(chat.messages[:count]), *chat.messages[count:]]) if count else chat
+    return chat.having([_merged(chat.messages[:count], chat.thought), *chat.messages[count:]]) if count else chat
 
 
 def later_system_as_user(chat: Chat) -> Chat:
@@ -105,10 +107,10 @@ def _system_in_results(chat: Chat) -> Chat:
             continue
         runs.append([message])
         if message["role"] == "assistant":
-            has_thought |= "reasoning_content" in message or bool(split_thought(message["content"])[0])
+            has_thought |= "reasoning_content" in message or bool(split_thought(message["content"], chat.thought)[0])
         elif message["role"] != "tool":
             has_thought = False
-    return chat.having([{**run[0], "content": _merged(run)["content"]} for run in runs])
+    return chat.having([{**run[0], "content": _merged(run, chat.thought)["content"]} for run in runs])
 
 
 def system_as_user(chat: Chat, start: int = 0) -> Chat:
@@ -116,7 +118,8 @@ def system_as_user(chat: Chat, start: int = 0) -> Chat:
     messages = list(chat.messages[:start])
     for _, group in groupby(chat.messages[start:], lambda message: message["role"] in ("system", "user")):
         run = list(group)
-        messages += [{**_merged(run), "role": "user"}] if any(each["role"] == "system" for each in run) else run
+        has_system = any(each["role"] == "system" for each in run)
+        messages += [{**_merged(run, chat.thought), "role": "user"}] if has_system else run
     return chat.having(messages)
 
 
@@ -124,7 +127,7 @@ def alternating(chat: Chat) -> Chat:
     messages: list[Json] = []
     for (role, calls), group in groupby(chat.messages, lambda message: (message["role"], "tool_calls" in message)):
         run = list(group)
-        messages += run if role == "tool" or calls else [_merged(run)]
+        messages += run if role == "tool" or calls else [_merged(run, chat.thought)]
     return chat.having(messages)
 
 
@@ -139,9 +142,25 @@ def user_last(chat: Chat) -> Chat:
     return chat.having([*chat.messages, _SILENT_USER]) if is_unprompted(chat.messages) else chat
 
 
+def thoughts_as_parts(chat: Chat) -> Chat:
+    def as_parts(message: Json) -> Json:
+        if "reasoning_content" not in message:
+            return message
+        thought = {"type": "thinking", "thinking": message["reasoning_content"]}
+        return without(message, "reasoning_content") | {"content": [thought, _text_part(message["content"])]}
+
+    return chat.with_each(as_parts)
+
+
 def content_as_parts(chat: Chat) -> Chat:
     """The templates of some models that also take images know no other form."""
-    return chat.having([{**each, "content": [{"type": "text", "text": each["content"]}]} for each in chat.messages])
+    return chat.with_each(
+        lambda each: {**each, "content": [_text_part(each["content"])]} if isinstance(each["content"], str) else each
+    )
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
 def leading_system_messages(messages: Sequence[Json]) -> int:
@@ -159,20 +178,19 @@ def is_unprompted(messages: Sequence[Json]) -> bool:
     return last["role"] == "assistant" and not last.get("prefix")
 
 
-def _calling(calls: Sequence[Json]) -> Json:
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _merged(run: Sequence[Json]) -> Json:
+def _merged(run: Sequence[Json], thought: Span) -> Json:
     *earlier, last = run
     if not earlier:
         return last
-    merged = _after("".join(f"{each['content']}\n\n" for each in earlier if each["content"]), without(last, "name"))
+    texts = "".join(f"{each['content']}\n\n" for each in earlier if each["content"])
+    is_bare_call = "tool_calls" in last and not last["content"]
+    merged = _after(texts.removesuffix("\n\n") if is_bare_call else texts, without(last, "name"), thought)
     thoughts = [each["reasoning_content"] for each in run if "reasoning_content" in each]
     return {**merged, "reasoning_content": "\n\n".join(thoughts)} if thoughts else merged
 
 
-def _after(text: str, message: Json) -> Json:
+def _after(text: str, message: Json, thought: Span) -> Json:
     """Templates drop an answer's thought with all that is before it."""
-    thought, rest = split_thought(message["content"]) if message["role"] == "assistant" else ("", message["content"])
-    return {**message, "content": thought + text + rest}
+    content = message["content"]
+    start, rest = split_thought(content, thought) if message["role"] == "assistant" else ("", content)
+    return {**message, "content": start + text + rest}

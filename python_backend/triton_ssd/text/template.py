@@ -7,14 +7,15 @@ silence. So each text gets a mark, and the chat is rewritten no more than it tak
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from triton_ssd.errors import RequestError
-from triton_ssd.text.chat import Chat, Json, map_strings, split_thought, without
-from triton_ssd.text.markers import THINK, THINK_END
+from triton_ssd.text.chat import Chat, Json, map_strings, opens_thought, split_thought, without
+from triton_ssd.text.formats.declaration import Span
+from triton_ssd.text.preambles import render_with_preambles
 from triton_ssd.text.rewrites import Rewrite, first_turn, is_unprompted, leading_system_messages, named_roles, user_last
 from triton_ssd.text.tool_results import with_results_in_order
 
@@ -38,11 +39,12 @@ class Template:
 
     def write(self, chat: Chat, next_turn: bool = True) -> str:
         """If the last message is a prefix, the text ends within that."""
-        chat = Chat([*map(_with_mentions_hidden, chat.messages)], _listed(chat.tools))
+        thought = chat.thought
+        chat = chat.with_each(lambda each: _with_mentions_hidden(each, thought))._replace(tools=_listed(chat.tools))
         marks = _Marks(chat)
         try:
             rewrites = self._least_rewrites(_ready(marks.chat), marks, next_turn)
-            return self._text(_rewritten(_ready(chat), rewrites), next_turn).replace(_MENTION, THINK_END)
+            return self._text(_rewritten(_ready(chat), rewrites), next_turn).replace(_MENTION, thought.closing[0])
         except TimeoutError as error:
             raise RequestError(f"messages: the chat template takes over {MAX_SECONDS} s for so many") from error
 
@@ -56,14 +58,18 @@ class Template:
                 tried.append((rewritten, self._fault(rewritten, marks, next_turn)))
             return (rewritten, "") in tried
 
-        counts = range(len(self.rewrites) + 1)
-        attempts = ([each for at, each in enumerate(self.rewrites) if at < count or each.always] for count in counts)
-        if (chosen := next(filter(fits, attempts), None)) is None:
-            raise RequestError(tried[0][1])
+        if (chosen := next(filter(fits, self._attempts()), None)) is None:
+            # No rewrite moves a document, so one that is left out is the cause.
+            raise RequestError(next((fault for _, fault in tried if fault.startswith("documents")), tried[0][1]))
         for rewrite in chosen[::-1]:
             if not rewrite.always and fits(fewer := [each for each in chosen if each is not rewrite]):
                 chosen = fewer
         return chosen
+
+    def _attempts(self) -> Iterator[list[Rewrite]]:
+        for rewrites in ([each for each in self.rewrites if not each.last_resort], self.rewrites):
+            for count in range(len(rewrites) + 1):
+                yield [each for at, each in enumerate(rewrites) if at < count or each.always]
 
     def _fault(self, chat: Chat, marks: "_Marks", next_turn: bool) -> str:
         try:
@@ -71,10 +77,12 @@ class Template:
         except RequestError as error:
             return str(error)
         if place := marks.missing_from(text):
-            remedy = "; serve with --tool-format prompted" if place.startswith("tools") else ""
+            remedy = "; write it into a message" if place.startswith("documents") else ""
             return f"{place}: the chat template leaves it out{remedy}"
         if place := marks.moved_up_in(text):
             return f"{place}: the chat template moves it before the first turn"
+        if next_turn and (place := marks.moved_down_in(text)):
+            return f"{place}: the chat template moves it after the results"
         return self._misreading(chat, text, next_turn)
 
     def _misreading(self, chat: Chat, text: str, next_turn: bool) -> str:
@@ -94,8 +102,9 @@ class Template:
         if time.thread_time() - self.started > MAX_SECONDS:
             raise TimeoutError
         continued = bool(chat.messages and chat.messages[-1].get("prefix"))
-        messages = [_for_any_template(message) for message in chat.messages]
-        text, cut, _ = self.render(chat.having(messages), next_turn and not continued).partition(_CUT)
+        opens_turn = next_turn and not continued
+        whole = render_with_preambles(lambda each: self.render(each, opens_turn), chat.with_each(_for_any_template))
+        text, cut, _ = whole.partition(_CUT)
         if continued and not cut:
             raise RequestError("messages: the chat template leaves out the message that is to be continued")
         return text
@@ -113,9 +122,11 @@ class _Marks:
         leading = leading_system_messages(chat.messages)
         turns = list(enumerate(chat.messages))[leading:] if leading else []
         self._is_system = {f"messages.{at}.content": each["role"] == "system" for at, each in turns}
-        self.chat = Chat(
-            [self._message(message, f"messages.{at}") for at, message in enumerate(chat.messages)],
-            [self._tool(tool, f"tools.{at}") for at, tool in enumerate(chat.tools)],
+        self._waiting = _waiting_for_answer(chat.messages)
+        self.chat = chat._replace(
+            documents=[self._document(each, f"documents.{at}") for at, each in enumerate(chat.documents)],
+            messages=[self._message(message, f"messages.{at}") for at, message in enumerate(chat.messages)],
+            tools=[self._tool(tool, f"tools.{at}") for at, tool in enumerate(chat.tools)],
         )
 
     def missing_from(self, text: str) -> str | None:
@@ -124,10 +135,17 @@ class _Marks:
 
     def moved_up_in(self, text: str) -> str | None:
         """Some templates add later system messages to the first. Each new one would then cost the cached prefix."""
-        places = (self._places[int(number)] for number in _MARK.findall(text))
-        written = [place for place in places if place in self._is_system]
+        written = [place for place in self._places_in(text) if place in self._is_system]
         sent = [place for place in self._places if place in self._is_system]
         return written[0] if written[:1] != sent[:1] and self._is_system[written[0]] else None
+
+    def moved_down_in(self, text: str) -> str | None:
+        """Gemma 4's takes a text beside the last calls for the answer to their results, and opens no turn after it."""
+        last = [place for place in self._places_in(text) if place.startswith("messages")][-1:]
+        return self._waiting if last == [self._waiting] else None
+
+    def _places_in(self, text: str) -> list[str]:
+        return [self._places[int(number)] for number in _MARK.findall(text)]
 
     def _message(self, message: Json, place: str) -> Json:
         due = {
@@ -150,9 +168,21 @@ class _Marks:
         marked = {key: function[key] + self._new(place) for key in ("name", "description") if function.get(key)}
         return {**tool, "function": {**function, **marked}}
 
+    def _document(self, document: Json, place: str) -> Json:
+        """Its text must come through, or any of its values if it has none. A template may have no use for a title."""
+        mark = self._new(place)
+        return {**document, **{key: f"{document[key]}{mark}" for key in (["text"] if "text" in document else document)}}
+
     def _new(self, place: str) -> str:
         self._places.append(place)
         return f"{_SECRET}0{len(self._places) - 1:07}"
+
+
+def _waiting_for_answer(messages: Sequence[Json]) -> str | None:
+    """The place of the text beside the calls in whose results the chat ends."""
+    turns = [at for at, message in enumerate(messages) if message["role"] != "tool"]
+    is_waiting = turns and turns[-1] < len(messages) - 1 and "tool_calls" in messages[turns[-1]]
+    return f"messages.{turns[-1]}.content" if is_waiting else None
 
 
 def _listed(tools: Sequence[Json]) -> Sequence[Json]:
@@ -162,15 +192,15 @@ def _listed(tools: Sequence[Json]) -> Sequence[Json]:
     return [without(tool, "defer_loading") for tool in listed]
 
 
-def _with_mentions_hidden(message: Json) -> Json:
-    """Templates drop all of an answer up to its last `</think>`, even if that ends no thought."""
+def _with_mentions_hidden(message: Json, thought: Span) -> Json:
+    """Templates drop all of an answer up to the last closing of a thought, even if that ends none."""
     if message["role"] != "assistant":
         return message
-    thought, rest = split_thought(message["content"])
-    if "reasoning_content" in message and not thought.lstrip().startswith(THINK):
-        thought, rest = "", message["content"]
-    hidden = map_strings(lambda text: text.replace(THINK_END, _MENTION), {**message, "content": rest})
-    return {**hidden, "content": thought + hidden["content"]}
+    start, rest = split_thought(message["content"], thought)
+    if "reasoning_content" in message and not opens_thought(start, thought):
+        start, rest = "", message["content"]
+    hidden = map_strings(lambda text: text.replace(thought.closing[0], _MENTION), {**message, "content": rest})
+    return {**hidden, "content": start + hidden["content"]}
 
 
 def _ready(chat: Chat) -> Chat:

@@ -12,11 +12,12 @@ from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import Chat, Json
 from triton_ssd.text.chat_format import processor_template
 from triton_ssd.text.formats.catalog import AUTO, PROMPTED
-from triton_ssd.text.formats.declaration import Format
 from triton_ssd.text.formats.detection import detect_format
 from triton_ssd.text.formats.samples import Samples
-from triton_ssd.text.prefix import Prefix
-from triton_ssd.text.rewrites import rewrites_for
+from triton_ssd.text.habits import find_habits, find_spacing
+from triton_ssd.text.prefix import Prefix, Spacing
+from triton_ssd.text.raw_answers import RawAnswers
+from triton_ssd.text.rewrites import Rewrite, rewrites_for
 from triton_ssd.text.special import SpecialTokens
 from triton_ssd.text.template import Template
 from triton_ssd.text.tokenizer_files import TAG, leading_tokens, read_tokenizer
@@ -60,7 +61,7 @@ class Tokenizer:
         samples = Samples.of(partial(self._render, self.variables))
         self.format = detect_format(samples, str(tokenizer.chat_template or ""), self._added.values(), tool_format)
         self._markers = {token for token in self._special if self.format.has_marker(self._added[token])}
-        self._turns = Turns.of(self._template(PROMPTED, self.variables))
+        self._turns = Turns.of(Template(partial(self._render, self.variables), rewrites_for(PROMPTED)))
         # DeepSeek's files, for one, do not mark the tokens between turns as special.
         between = {token for tag, token in self._tags.items() if tag in self._turns.before + self._turns.after}
         self._guarded = SpecialTokens(tokenizer, self._special | between)
@@ -100,20 +101,15 @@ class Tokenizer:
         tools: Sequence[Json] = (),
         variables: Mapping[str, Any] | None = None,
         next_turn: bool = True,
+        documents: Sequence[Json] = (),
     ) -> Tokens:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
         variables = {**self.variables, **(variables or {})}
         self.check_variables(variables)
         # All of this must reach the prompt, and to fit a chat may take several runs of the template.
-        self._refuse_early(
-            "\n".join(each["content"].strip() for each in messages if each["role"] != "assistant"), limit
-        )
-        escape, prefix = self._guarded.escape, Prefix.of(messages, bool(self.format.thought))
-        template, chat = self._template(self.format, escape(variables)), Chat(escape(messages), escape(tools))
-        if prefix and prefix.thought is not None:
-            escaped = Prefix(*escape(prefix)).after(template.write(chat.having(chat.messages[:-1])))
-        else:
-            escaped = template.write(chat, next_turn)
+        said = [each["content"].strip() for each in messages if each["role"] != "assistant"]
+        self._refuse_early("\n".join([*said, *(str(each.get("text", "")) for each in documents)]), limit)
+        escaped = self._write(Chat(messages, tools, documents, self.format), variables, next_turn)
         if (size := len(text := self._guarded.unescape(escaped))) > MAX_CHAT_CHARS:
             raise TooLongError(f"messages: the chat template makes {size} characters; allowed are {MAX_CHAT_CHARS}")
         self._refuse_early(text, limit)
@@ -202,14 +198,32 @@ class Tokenizer:
     def _encode(self, text: str) -> Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _template(self, chat_format: Format, variables: Mapping[str, Any]) -> Template:
-        return Template(partial(self._render, variables), rewrites_for(chat_format))
+    def _write(self, sent: Chat, variables: Mapping[str, Any], next_turn: bool) -> str:
+        """The prompt, with all that the client has sent escaped."""
+        escape, prefix = self._guarded.escape, Prefix.of(sent.messages, self.format)
+        messages = [*map(RawAnswers(self.format, escape).read, sent.messages)]
+        chat = Chat(escape(messages), escape(sent.tools), escape(sent.documents), self.format)
+        if not prefix or prefix.thought is None:
+            return self._template(escape(variables)).write(chat, next_turn)
+        earlier = self._template(escape(variables)).write(chat.having(chat.messages[:-1]))
+        return Prefix(*escape(prefix)).after(earlier, self.format, self._spacing)
+
+    @cached_property
+    def _rewrites(self) -> list[Rewrite]:
+        return rewrites_for(self.format, find_habits(partial(self._render, self.variables), self.format))
+
+    @cached_property
+    def _spacing(self) -> Spacing:
+        return find_spacing(self._template(self.variables), self.format)
+
+    def _template(self, variables: Mapping[str, Any]) -> Template:
+        return Template(partial(self._render, variables), self._rewrites)
 
     def _render(self, variables: Mapping[str, Any], chat: Chat, next_turn: bool) -> str:
         if not self.has_chat_template:
             raise RequestError("chat_template: the target has no chat template; send text_input, and not messages")
-        given = {"conversation": chat.messages, "tools": chat.tools or None, "add_generation_prompt": next_turn}
+        given = {"tools": chat.tools or None, "documents": chat.documents or None, "add_generation_prompt": next_turn}
         try:
-            return str(self._tokenizer.apply_chat_template(**variables, **given, tokenize=False))
+            return str(self._tokenizer.apply_chat_template(chat.messages, **variables, **given, tokenize=False))
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"messages: the chat template refused them: {error!s:.300}") from error

@@ -1,12 +1,13 @@
 """What a template has no place for becomes ordinary text: tools, their calls and results, and an answer's schema."""
 
-import json
 from collections.abc import Sequence
 
+from triton_ssd.text.call_rewrites import as_object
 from triton_ssd.text.chat import Chat, Json, without
-from triton_ssd.text.formats.catalog import PROMPTED
-from triton_ssd.text.formats.declaration import Calls
-from triton_ssd.text.formats.spellings import NAME
+from triton_ssd.text.formats.declaration import Format
+from triton_ssd.text.formats.writer import Call, dumps, write_calls, write_preamble
+from triton_ssd.text.preambles import PREAMBLE
+from triton_ssd.text.tool_results import calls_of_results
 
 # The tags around a result go unnamed: SmolLM2 would take them for those of a call.
 _INSTRUCTIONS = """You can call these functions:
@@ -26,7 +27,7 @@ def with_schema(messages: Sequence[Json], schema: Json) -> Sequence[Json]:
     if not _has_description(schema):
         return messages
     turns = [at for at, message in enumerate(messages) if message["role"] in ("system", "user")]
-    text = _SCHEMA_INSTRUCTIONS.format(schema=_dumps(schema))
+    text = _SCHEMA_INSTRUCTIONS.format(schema=dumps(schema))
     if not turns:
         return [{"role": "system", "content": text}, *messages]
     at = turns[0] if messages[turns[0]]["role"] == "system" else turns[-1]
@@ -43,35 +44,49 @@ def _has_description(schema: object) -> bool:
 def tools_as_text(chat: Chat) -> Chat:
     if not chat.tools:
         return chat
-    described = "\n".join(_dumps(tool["function"]) for tool in chat.tools)
-    example = _call(PROMPTED.calls, "function_name", {"argument_name": "value"})
+    described = "\n".join(dumps(tool["function"]) for tool in chat.tools)
+    example = write_calls(chat.format.calls, [Call("function_name", {"argument_name": "value"})])
     instructions = _INSTRUCTIONS.format(tools=described, example=example)
     if chat.messages and (first := chat.messages[0])["role"] == "system":
-        return Chat([{**first, "content": f"{first['content']}\n\n{instructions}"}, *chat.messages[1:]])
-    return Chat([{"role": "system", "content": instructions}, *chat.messages])
+        messages = [{**first, "content": f"{first['content']}\n\n{instructions}"}, *chat.messages[1:]]
+    else:
+        messages = [{"role": "system", "content": instructions}, *chat.messages]
+    return chat._replace(messages=messages, tools=())
 
 
-def calls_as_text(syntax: Calls, chat: Chat) -> Chat:
+def calls_in_content(chat: Chat) -> Chat:
+    """Results keep their role. Each gets its function's name, which the template can no longer look up."""
+    messages: list[Json] = []
+    calls: Sequence[Json] = ()
+    for message, place in zip(chat.messages, calls_of_results(chat.messages), strict=True):
+        calls = message.get("tool_calls", calls)
+        named = {} if place is None else {"name": calls[place]["function"]["name"]}
+        messages.append({**named, **_with_calls_written(message, chat.format)})
+    return chat.having(messages)
+
+
+def calls_as_text(chat: Chat) -> Chat:
     """Results make one turn of the user's, together with what the user says next."""
     plain: list[Json] = []
     for before, message in zip([None, *chat.messages], chat.messages, strict=False):
-        text = _as_text(syntax, message)
+        text = _result_as_text(message) if message["role"] == "tool" else _with_calls_written(message, chat.format)
         if before and before["role"] == "tool" and text["role"] == "user":
             text = {**text, "content": f"{plain.pop()['content']}\n{text['content']}"}
         plain.append(text)
     return chat.having(plain)
 
 
-def _as_text(syntax: Calls, message: Json) -> Json:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    calls = [_call(syntax, **call["function"]) for call in message.get("tool_calls", ())]
-    return without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+def _result_as_text(result: Json) -> Json:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
 
 
-def _call(syntax: Calls, name: str, arguments: object) -> str:
-    return f"{syntax.each.opening[0].replace(NAME, name)}{_dumps(arguments)}{syntax.each.closing[0]}"
+def _with_calls_written(message: Json, chat_format: Format) -> Json:
+    if "tool_calls" not in message:
+        return message
+    calls = [_call(call, at) for at, call in enumerate(message["tool_calls"])]
+    preamble = write_preamble(chat_format, message.get(PREAMBLE) or message["content"])
+    return without(message, "tool_calls", PREAMBLE) | {"content": preamble + write_calls(chat_format.calls, calls)}
 
 
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _call(call: Json, place: int) -> Call:
+    return Call(call["function"]["name"], as_object(call["function"]["arguments"]), place)

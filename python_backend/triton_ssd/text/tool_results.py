@@ -26,6 +26,22 @@ def with_results_in_order(messages: Sequence[Json]) -> Sequence[Json]:
     return messages if history.in_order else list(history.rearranged())
 
 
+def calls_of_results(messages: Sequence[Json]) -> Iterator[int | None]:
+    """For each message of a chat whose results are in order: which call of the latest it is the result of, if any."""
+    ids: list[str | None] = []
+    answered = 0
+    for message in messages:
+        if "tool_calls" in message:
+            ids, answered = [call.get("id") for call in message["tool_calls"]], 0
+        if message["role"] != "tool":
+            yield None
+        elif answered < len(ids):
+            yield answered
+            answered += 1
+        else:
+            yield 0 if ids == [message.get("tool_call_id", "")] else None
+
+
 class _History:
     def __init__(self) -> None:
         self.in_order = True

@@ -353,7 +353,8 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"t
         ({"structured_outputs": {}}, "structured_outputs", None),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", None),
         ({"structured_outputs": {"grammar": "root ::= 1"}}, "structured_outputs.grammar", "unsupported_parameter"),
-        ({"documents": [{"text": "a"}]}, "documents", "unsupported_parameter"),
+        ({"documents": [{"text": "a"}]}, "documents", None),
+        ({"documents": [{}]}, "documents.0", None),
         ({"use_beam_search": True}, "use_beam_search", "unsupported_parameter"),
         ({"continue_final_message": True}, "continue_final_message", None),
         ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools.0.type", None),
@@ -378,6 +379,7 @@ def test_a_bad_field_is_refused_by_name(api, fields, param, code, stream):
     ("fields", "param"),
     [
         ({"suffix": "x"}, "suffix"),
+        ({"documents": [{"text": "a"}]}, "documents"),
         ({"best_of": 2}, "best_of"),
         ({"prompt": [1, "a"]}, "prompt.1"),
         ({"prompt": [[1], []]}, "prompt.1"),

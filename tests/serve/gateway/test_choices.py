@@ -55,7 +55,7 @@ def test_an_offset_is_that_of_the_character_with_the_tokens_first_byte(text, len
 @pytest.mark.parametrize(
     "field",
     [
-        *("use_beam_search", "best_of", "echo", "documents", "chat_template", "prompt_embeds"),
+        *("use_beam_search", "best_of", "echo", "chat_template", "prompt_embeds"),
         *("guided_grammar", "guided_whitespace_pattern", "structural_tag", "logits_processors", "kv_transfer_params"),
     ],
 )

@@ -5,7 +5,7 @@ from typing import cast
 import msgspec
 from pydantic import Field
 
-from triton_ssd.api.messages import ChatMessage, Tool
+from triton_ssd.api.messages import ChatMessage, Document, Tool
 from triton_ssd.serve.gateway.completions.bodies import TokenIds
 from triton_ssd.serve.gateway.errors import ApiError, refusal
 from triton_ssd.serve.gateway.shapes import BoundedList, Json, JsonBody
@@ -19,6 +19,7 @@ class TokenizeBody(JsonBody):
     prompt: str | None = None
     messages: BoundedList[ChatMessage] | None = Field(None, min_length=1)
     tools: BoundedList[Tool] = Field(default_factory=list)
+    documents: BoundedList[Document] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

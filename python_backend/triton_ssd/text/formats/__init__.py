@@ -6,5 +6,6 @@ samples, detection          find a template's among them
 layout                      the parts of one that apply to a request
 grammar, argument_grammar   hold an answer to its layout
 markers                     writes fixed text for those two
+writer                      writes calls into a prompt, where the template does not
 parser, arguments, scanner  split an answer by its layout, as it comes
 """

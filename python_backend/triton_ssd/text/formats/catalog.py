@@ -69,7 +69,7 @@ HARMONY = Format(
     "harmony",
     Calls(Span(joined(_RECIPIENTS, _CONTENT_TYPES, "<|message|>")), in_text=False),
     Span(("<|channel|>analysis<|message|>",), _NEXT_MESSAGE),
-    Frame(joined("<|channel|>", _CHANNELS, "<|message|>"), _NEXT_MESSAGE),
+    Frame(joined("<|channel|>", _CHANNELS, "<|message|>"), _NEXT_MESSAGE, preamble="<|channel|>commentary<|message|>"),
     ends=("<|call|>",),
     thought_end="",
 )
@@ -126,6 +126,7 @@ KIMI_K2 = Format(
         Span(("<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>",), ("<|tool_call_end|>",)),
         Span(("<|tool_calls_section_begin|>",), ("<|tool_calls_section_end|>",)),
         ("",),
+        id="functions.$name:$id",
     ),
 )
 

@@ -20,6 +20,7 @@ class Frame(Span):
     """What stands around an answer's text. The answer may end without the closing."""
 
     optional: bool = False  # A model writes it only after a thought, and not always.
+    preamble: str = ""  # which opening a text has that calls follow, if not the first
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Calls:
     quote: str = ""  # JSON with bare keys, whose strings stand unescaped between two of these
     in_text: bool = True  # A call may break into a text. If not, it comes first, or after a frame has closed.
     cue: str = ""  # a special token that may come before the calls, and that adds no text
+    id: str = ""  # of a call in an earlier answer, if the model was trained on such ids. It ends in the ID.
 
     @property
     def first(self) -> Spellings:
@@ -75,6 +77,10 @@ class Format:
     prompted: bool = False  # The template knows no tools, so the server describes them.
     # A budget writes this before a thought's closing. Without it, SmolLM3 starts over with a second thought.
     thought_end: str = "\n"
+
+    @property
+    def required_frame(self) -> Frame | None:
+        return None if not self.frame or self.frame.optional else self.frame
 
     @property
     def spellings(self) -> Spellings:

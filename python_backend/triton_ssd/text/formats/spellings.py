@@ -4,6 +4,7 @@ A spelling is literal text, but for the slots below.
 """
 
 import re
+from collections.abc import Mapping
 from itertools import product, takewhile
 
 Spellings = tuple[str, ...]
@@ -23,6 +24,10 @@ def joined(*parts: str | Spellings) -> Spellings:
     """Every way to write the parts one after the other."""
     choices = [(part,) if isinstance(part, str) else part for part in parts]
     return tuple(dict.fromkeys(map("".join, product(*choices))))
+
+
+def filled(spelling: str, slots: Mapping[str, str]) -> str:
+    return SLOT.sub(lambda slot: slots[slot[0]], spelling)
 
 
 def head(spellings: Spellings) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 from pydantic_core import from_json
 
-from triton_ssd.api.messages import ChatMessage, Closed, Tool
+from triton_ssd.api.messages import ChatMessage, Closed, Document, Tool
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
@@ -38,7 +38,7 @@ _REASONS = {
     "echo": "use return_token_ids for a chat's prompt, or echo on /v1/completions",
     "return_prompt_text": "use return_token_ids, and /detokenize for the text",
     "chat_template": "use chat_template_kwargs, or serve with --chat-template",
-    "documents": "write them into a message",
+    "documents": "send a chat, or write them into prompt",
     "kv_transfer_params": "send the whole request to one server, which does both prefill and decoding",
     "prompt_embeds": "send a text or token ids in prompt",
     "logprob_token_ids": "use top_logprobs, or score each token with prompt_logprobs",
@@ -256,6 +256,7 @@ class ChatBody(Body):
     tools: BoundedList[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
+    documents: BoundedList[Document] | None = None
     chat_template_kwargs: Json | None = None
     include_reasoning: bool = True
 
@@ -282,6 +283,7 @@ class ChatBody(Body):
             "tool_choice": choice if isinstance(choice, str) else None,
             "forced_tool": None if isinstance(choice, str) else choice.function.name,
             "parallel_tool_calls": self.parallel_tool_calls,
+            "documents": self.documents,
             "chat_template_kwargs": self.chat_template_kwargs,
             "allow_reasoning": True,
             "return_parts": True,

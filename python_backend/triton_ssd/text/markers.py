@@ -1,3 +1,0 @@
-"""What sets a thought apart in the content of an earlier answer."""
-
-THINK, THINK_END = "<think>", "</think>"
