@@ -19,6 +19,7 @@ from triton_ssd.api.tensors import CHUNK, INNER_MODEL, REQUEST
 from triton_ssd.backend.messages import read_text, text_tensor
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Chunk, Request
+from triton_ssd.text.formats.layout import Layout
 
 MAX_REQUEST_BYTES = 2**25  # above anything that preprocessing writes
 _SEAL_CHARS = 32
@@ -32,7 +33,7 @@ class RequestMessage:
     cancel: str = ""  # a ticket
     relayed: bool = True  # The chunks go to postprocessing.
     stock: bool = False  # The client expects the stock ensemble's shapes.
-    seal: str = ""  # on the request's grammar. An engine could take minutes over one that preprocessing has not tried.
+    seal: str = ""  # on the request's grammar and layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +48,16 @@ class ChunkMessage:
 
 def request_tensor(request: Request, stock: bool, secret: bytes) -> Any:
     return text_tensor(
-        REQUEST, msgspec.json.encode(RequestMessage(request, stock=stock, seal=_grammar_seal(request, secret)))
+        REQUEST, msgspec.json.encode(RequestMessage(request, stock=stock, seal=_request_seal(request, secret)))
     )
 
 
 def read_request(triton_request: Any, secret: bytes) -> RequestMessage:
     received = _decode_request(read_text(triton_request, REQUEST))
-    expected = _grammar_seal(received.request, secret) if received.request else ""
+    expected = _request_seal(received.request, secret) if received.request else ""
     if not secrets.compare_digest(received.seal.encode(), expected.encode()):
-        raise RequestError("grammar: only preprocessing may write one; send a schema to `ensemble`")
+        field = "layout" if received.request and not received.request.sampling.processors.grammar else "grammar"
+        raise RequestError(f"{field}: only preprocessing may write one; send the request to `ensemble`")
     return received
 
 
@@ -97,9 +99,12 @@ def relay_cancel(ticket: str) -> None:
     list(call.exec(decoupled=True))
 
 
-def _grammar_seal(request: Request, secret: bytes) -> str:
+def _request_seal(request: Request, secret: bytes) -> str:
+    """An engine could take minutes over a grammar that has not been tried, and the parser for ever over a layout."""
     grammar = request.sampling.processors.grammar
-    return grammar and _seal(grammar.encode(), secret).decode()
+    if not grammar and request.layout == Layout():
+        return ""
+    return _seal(msgspec.json.encode((grammar, request.layout)), secret).decode()
 
 
 def _seal(data: bytes, secret: bytes) -> bytes:
