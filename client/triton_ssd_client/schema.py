@@ -156,3 +156,4 @@ class Figures:
     overhead_seconds: float = 0.0
     choice: str = ""
     stop_word: str = ""
+    reasoning_tokens: int = 0

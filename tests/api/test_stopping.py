@@ -194,7 +194,7 @@ def test_the_content_ends_before_its_first_match_however_the_text_is_cut(calls, 
     text, layout = "".join(fragments), Layout(HERMES.thought, calls=calls)
     stops, sent = AnswerStops((word,), layout), []
     for start in range(0, len(text), size):
-        sent += [] if stops.matched else stops.add(0, text[start : start + size], may_stop=True)
+        sent += [] if stops.matched else stops.add(text[start : start + size], may_stop=True)
     sent += stops.flush("", may_stop=True)
     whole = AnswerParser(layout).read(text, last=True)
     content = "".join(part.text for part in whole if part.kind is Kind.CONTENT)

@@ -36,7 +36,7 @@ def sentencepiece(tmp_path_factory):
 
 def stream(decode, prompt, tokens):
     detokenizer = IncrementalDetokenizer(decode, prompt)
-    return [*map(detokenizer.add, tokens), detokenizer.flush()]
+    return [*map(detokenizer.add, tokens), detokenizer.held]
 
 
 @patient
@@ -103,12 +103,12 @@ def test_special_tokens_cost_no_word_its_space_and_no_character_its_bytes(senten
 @patient
 @given(words=st.lists(st.text("ab", min_size=1, max_size=5), max_size=3), pieces=st.lists(st.text("abc", max_size=3)))
 def test_stop_strings_send_all_that_is_safe_and_no_part_of_a_match(words, pieces):
-    stops, text, sent = StopStrings(tuple(words)), "", ""
+    stops, text, sent = StopStrings(keep=False), "", ""
     for piece in pieces:
-        text, sent = text + piece, sent + stops.add(piece)
+        text, sent = text + piece, sent + stops.add(piece, tuple(words), may_stop=True)
         if matches := [text.index(word) for word in words if word in text]:
-            assert (stops.matched, sent + stops.flush()) == (True, text[: min(matches)])
+            assert (bool(stops.word), sent + stops.flush()) == (True, text[: min(matches)])
             return
         held = max((n for word in words for n in range(len(word)) if text.endswith(word[:n])), default=0)
-        assert (stops.matched, sent) == (False, text[: len(text) - held])
+        assert (stops.word, sent) == ("", text[: len(text) - held])
     assert sent + stops.flush() == text

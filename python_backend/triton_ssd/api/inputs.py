@@ -344,7 +344,9 @@ class ResponseInputs(Declared):
         "With `stream`: long `prompt_logprobs` come in parts, ahead of the first token. A prompt may then have "
         f"{MAX_SCORES} logprobs, with those of the likeliest tokens, and otherwise {MAX_UNSPLIT_SCORES}.",
     )
-    return_parts: bool = flag(False, "Fill `parts`.")
+    return_parts: bool = flag(
+        False, "Fill [`parts`](#parts). A thought is a part of its own only with `allow_reasoning`."
+    )
     return_prompt_ids: bool = flag(False, "Fill `prompt_ids`.")
     return_admission: bool = flag(
         False, "With `stream`: send a response with no tokens as soon as the request is valid and in the queue."

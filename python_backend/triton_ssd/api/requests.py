@@ -1,7 +1,7 @@
 """Makes a request of checked inputs. This is the part that depends on the target: its tokens and its limits."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from triton_ssd.api.inputs import Inputs
@@ -30,9 +30,7 @@ class Stopping:
     @property
     def at_first_call(self) -> bool:
         """The grammar then ends the answer, so that the call keeps its closing."""
-        calls = self._tokenizer.format.calls
-        markers = [each for closing in calls.each.closing for each in markers_in(closing)[-1:]]
-        return any(marker in word for marker in markers for word in self._words)
+        return any(name in word for name in self._names_of_call_end() for word in self._words)
 
     def applied(self, request: Request) -> Request:
         if not (self._words or self._tokens):
@@ -40,7 +38,7 @@ class Stopping:
         spelt = {token for word in self._tokenizer.encode_words(self._words) for token in word}
         special = {token: self._spelling(token) for token in sorted(spelt) if self._adds_no_text(token)}
         ends = [token for token, spelling in special.items() if spelling in self._words]
-        plain = self._plain_tokens() if request.layout.thought or self._guided else ()
+        plain = self._plain_tokens() if request.layout.spellings or self._guided else ()
         return replace(
             request,
             stop_words=self._words,
@@ -48,6 +46,14 @@ class Stopping:
             stop_tokens=tuple({*self._tokens, *ends}.difference(plain)),
             content_stop_tokens=plain,
         )
+
+    def _names_of_call_end(self) -> Iterator[str]:
+        """The markers that only a call's closing has. Where it shares them all, only the whole closing names it."""
+        own = self._tokenizer.format
+        closings = own.calls.each.closing
+        shared = markers_in(*(spelling for spelling in own.spellings if spelling not in closings))
+        for closing in filter(markers_in, closings):
+            yield from [marker for marker in markers_in(closing) if marker not in shared] or [closing]
 
     def _plain_tokens(self) -> Tokens:
         """As end tokens they would cut a thought short, and a grammar would ban them within its values."""

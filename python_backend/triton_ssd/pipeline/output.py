@@ -10,8 +10,9 @@ from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.messages import Logprobs, Outcome, PromptLogprobs, Tokens
 from triton_ssd.text.answer_check import check_answer
 from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
-from triton_ssd.text.formats.parser import Part
+from triton_ssd.text.formats.parser import Kind, Part
 from triton_ssd.text.stop_strings import AnswerStops
+from triton_ssd.text.token_places import TokenPlaces
 
 
 class Output:
@@ -26,12 +27,15 @@ class Output:
         self._decode = partial(decode, with_special=True) if shown else decode
         hidden = () if shown else request.special_in_stop_words
         self._stops = AnswerStops(request.stop_words, request.layout, hidden, request.keeps_stop)
+        self._places = TokenPlaces() if request.layout.thought else None
+        self._is_bare = request.layout.is_bare
+        self._end_token: int | None = None
         self._prompt = request.prompt if request.return_prompt or request.scores_prompt else ()
         self._prompt_logprobs: PromptLogprobs | None = None
         self._length = 0
         self._text = [request.echo]
         self._parts = PartCollector() if request.return_parts else None
-        self._to_check: list[str] = []  # the whole text, if it has a schema to check
+        self._to_check: list[str] = []  # the whole content, if it has a schema to check
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
         self._end: tuple[FinishReason, Stats] | Exception | None = None
@@ -40,6 +44,13 @@ class Output:
     @property
     def stop_word(self) -> str:
         return self._stops.word
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """A thought that is still open ends where a stop string has cut the text."""
+        places, length = self._places, self._stops.length
+        thoughts = (range(each.start, min(each.stop, length)) for each in self._stops.parser.thoughts)
+        return sum(map(places.count, thoughts)) if places else 0
 
     def add(self, outcome: Outcome) -> int:
         """Take tokens up to the first that stops the answer, and say how many."""
@@ -62,8 +73,15 @@ class Output:
 
     def flush(self) -> None:
         """No token will follow: release the text that was held back."""
-        self._write(self._stops.flush(self._detokenizer.flush(), self._may_stop))
+        rest = self._detokenizer.held
+        kept = self._text_of_end(rest)
+        is_content = self._stops.would_count(kept)
+        self._write(self._stops.flush(rest, self._may_stop))
         self.stopped |= self._stops.matched
+        if kept and not self._stops.matched:
+            self._text.append(kept)
+            if self._parts and is_content:
+                self._parts.add([Part(Kind.CONTENT, kept, kept)])
 
     def close(self, end: tuple[FinishReason, Stats] | Exception) -> None:
         self._end = end
@@ -95,10 +113,10 @@ class Output:
         raise self._end
 
     async def _check(self) -> None:
-        """Only an answer that the model itself has ended is promised to be valid."""
-        if self._request.schema_to_check and self.stopped and not (self.stop_word or isinstance(self._end, Exception)):
+        """Only an answer that the model itself has ended is promised to be valid. A call has no content."""
+        if self._to_check and self.stopped and not (self.stop_word or isinstance(self._end, Exception)):
             try:
-                await check_answer(self._request.schema_to_check, "".join(self._to_check), self._request.layout)
+                await check_answer(self._request.schema_to_check, "".join(self._to_check))
             except GenerationError as error:
                 self._end = error
 
@@ -118,19 +136,30 @@ class Output:
         self._length += 1
         if token in self._end_tokens or self._ends_content(token):
             self.stopped = True
-            if self._request.keeps_stop:
-                self._write(self._stops.add(token, self._detokenizer.add(token), may_stop=False))
+            self._end_token = token
             return
-        piece = self._detokenizer.add(token)
-        if self._request.schema_to_check:
-            self._to_check.append(piece)
-        self._write(self._stops.add(token, piece, self._may_stop))
+        piece = self._detokenizer.add(token) + self._stops.stand_in(token)
+        if self._places:
+            self._places.add(piece, self._detokenizer.held)
+        self._write(self._stops.add(piece, self._may_stop))
         self.stopped = self._stops.matched
 
     def _write(self, parts: list[Part]) -> None:
-        self._text += (part.source for part in parts)
+        for part in parts:
+            self._text.append(part.text if self._is_bare else part.source)
         if self._parts:
             self._parts.add(parts)
+        if self._request.schema_to_check:
+            self._to_check += (part.text for part in parts if part.kind is Kind.CONTENT)
+
+    def _text_of_end(self, held: str) -> str:
+        """That of the token which has ended the answer, if it is kept.
+
+        The parser does not get it, because it would join a call's arguments, or turn a frame's closing into text.
+        """
+        if self._end_token is None or not self._request.keeps_stop:
+            return ""
+        return (self._detokenizer.add(self._end_token) + self._detokenizer.held).removeprefix(held)
 
     def _ends_content(self, token: int) -> bool:
         named = token in self._request.content_stop_tokens and self._may_stop

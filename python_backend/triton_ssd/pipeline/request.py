@@ -134,6 +134,7 @@ class Stats:
     overhead_seconds: float = _stat(0.0, "The part of `decode_seconds` outside the models' passes.")
     choice: str = _stat("", "What [`auto`](tuning.md#auto) chose for the last round, and why. It is not for parsing.")
     stop_word: str = _stat("", "The one of `stop_words` that ended the answer, if one did.")
+    reasoning_tokens: int = _stat(0, "The tokens between the markers of the thought, if the request allows one.")
     timeline: tuple[Event, ...] = _stat(
         (), "The request's [calls to both models](benchmarking.md#timelines), if it asks."
     )

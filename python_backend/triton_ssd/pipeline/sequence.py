@@ -142,7 +142,9 @@ class Sequence:
             self._crash(error)
         else:
             reason = FinishReason.STOP if self.output.stopped else reason  # What was held back may have had a stop.
-            self.output.close((reason, replace(self._leave(Ending(reason)), stop_word=self.output.stop_word)))
+            stats = self._leave(Ending(reason))
+            stats.stop_word, stats.reasoning_tokens = self.output.stop_word, self.output.reasoning_tokens
+            self.output.close((reason, stats))
 
     def fail(self, ending: Ending, error: str, kind: type[Exception] | None = None) -> None:
         """End with an error, which is of the ending's own kind unless another is given."""

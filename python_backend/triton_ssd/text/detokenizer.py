@@ -52,8 +52,9 @@ class IncrementalDetokenizer:
         self._sent += len(piece)
         return piece
 
-    def flush(self) -> str:
-        """What is left when no token follows."""
+    @property
+    def held(self) -> str:
+        """What is left if no token follows."""
         return self._new_text[self._sent :]
 
     def _restart(self, old: Tokens) -> None:

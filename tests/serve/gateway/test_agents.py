@@ -201,6 +201,26 @@ def test_a_response_that_is_cut_short_is_incomplete(api):
     assert events == ["created", "in_progress", "output_item.added", *parts, "output_item.done", "incomplete"]
 
 
+def test_every_api_counts_the_same_reasoning_tokens(api, claude):
+    ask = partial(
+        api.chat.completions.create, model="any", messages=ASK, extra_body=THINKING | {"return_token_ids": True}
+    )
+    both = ask(n=2)
+    counts = [choice.token_ids.index(MARKER_TOKENS["</think>"]) for choice in both.choices]
+    assert both.usage.completion_tokens_details.reasoning_tokens == sum(counts) > counts[0] > 0
+    *_, last = ask(stream=True, stream_options={"include_usage": True})
+    response = api.responses.create(model="any", input=ASK, extra_body=THINKING)
+    fields = {"model": "any", "messages": ASK, "max_tokens": 2000, "thinking": {"type": "adaptive"}}
+    message = claude.messages.create(**fields, extra_body=THINKING)
+    *_, delta, _ = claude.messages.create(**fields, extra_body=THINKING, stream=True)
+    assert [
+        last.usage.completion_tokens_details.reasoning_tokens,
+        response.usage.output_tokens_details.reasoning_tokens,
+        message.usage.output_tokens_details.thinking_tokens,
+        delta.usage.output_tokens_details.thinking_tokens,
+    ] == [counts[0]] * 4
+
+
 def test_a_response_has_its_thought_as_an_item_and_takes_it_back(api):
     whole, events = response_and_events(api, extra_body=THINKING)
     assert ([item.type for item in whole.output], whole.output_text) == (["reasoning", "message"], "done")

@@ -84,9 +84,6 @@ class Blocks:
     def _take(self, piece: Completion) -> Iterator[Change]:
         self.output_tokens += len(piece.token_ids)
         self._logprobs += shown_logprobs(piece)
-        if piece.thought:  # Where a thought ends within a piece, its share is estimated by the characters.
-            answered = len(piece.content) + sum(len(call.arguments) for call in piece.calls)
-            self.thought_tokens += round(len(piece.token_ids) * len(piece.thought) / (len(piece.thought) + answered))
         for part in piece.parts:
             yield from self._add_part(part)
         if piece.parts:
@@ -130,6 +127,7 @@ class Blocks:
         self.finish_reason = piece.finish_reason
         if piece.stats:
             self.cached_tokens, self.stop_word = piece.stats.cached_tokens, piece.stats.stop_word
+            self.thought_tokens = piece.stats.reasoning_tokens
         if not self.all:  # Clients count on a first block.
             yield from self._open(Kind.TEXT)
         self.all[-1].whole = piece.finish_reason == "stop"

@@ -59,6 +59,11 @@ class Layout:
         return bool(self.frame and not self.frame.optional)
 
     @property
+    def is_bare(self) -> bool:
+        """Whether the answer is just a text that has a form. Its reader then has no use for a frame."""
+        return not (self.free_text or self.thought or self.calls)
+
+    @property
     def spellings(self) -> Spellings:
         return spellings_of(self.thought, self.frame, self.calls) + ((self.calls.cue,) if self.calls else ())
 

@@ -48,6 +48,11 @@ class AnswerParser:
     def complete_calls(self) -> int:
         return self._ended
 
+    @property
+    def within(self) -> Kind | None:
+        """A thought, a text or the calls. It is None before and between them."""
+        return self._within
+
     def read(self, text: str, last: bool) -> list[Part]:
         self._scanner.text += text
         self._scanner.ended = last
@@ -78,8 +83,8 @@ class AnswerParser:
         while (yield from scanner.has_more()):
             if layout.thought and may_think and (yield from scanner.accept(layout.thought.opening, after_space=True)):
                 yield from self._thought(layout.thought)
-            elif layout.calls and (opening := (yield from scanner.accept(layout.calls.first, layout.calls.in_text))):
-                yield from self._calls(layout.calls, opening["name"])
+            elif layout.calls and (name := (yield from self._opens_calls(layout.calls))):
+                yield from self._calls(layout.calls, name)
             else:
                 yield from self._content(in_frame=(yield from self._opens_frame()))
             may_think = layout.is_framed
@@ -96,6 +101,11 @@ class AnswerParser:
         if not self._layout.is_framed:
             yield from scanner.skip_space()
 
+    def _opens_calls(self, calls: Calls) -> Reading[str]:
+        """The first function's name, if they come next. The cue is in the text only if special tokens are."""
+        opening = yield from self._scanner.accept(joined(("", calls.cue), calls.first), after_space=calls.in_text)
+        return opening["name"] if opening else ""
+
     def _opens_frame(self) -> Reading[bool]:
         """An opening that the format does not know stays in the text."""
         frame = self._layout.frame
@@ -110,7 +120,7 @@ class AnswerParser:
         endings = joined(closing, ("", "\n"), self._openings())
         if layout.calls and layout.calls.in_text and layout.free_text:
             endings += layout.calls.first
-        yield from scanner.until(endings, self._begin(Kind.CONTENT), trim=bool(endings))
+        yield from scanner.until(endings, self._begin(Kind.CONTENT), trim=bool(endings) and layout.free_text)
         self._within = None
         yield from scanner.accept(joined(closing, ("", "\n")))
 

@@ -117,23 +117,26 @@ class _Usage:
     """A prompt counts once, by its first choice, however many it has."""
 
     def __init__(self, body: Body) -> None:
-        self._n = body.n
+        self._n, self._is_chat = body.n, isinstance(body, ChatBody)
         self._prompts: dict[int, int] = {}
-        self._cached = self._completion = 0
+        self._cached = self._completion = self._reasoning = 0
 
     def add(self, index: int, piece: Completion) -> None:
         prompt, choice = divmod(index, self._n)
         self._prompts[prompt] = piece.prompt_tokens
         self._completion += len(piece.token_ids)
         self._cached += piece.stats.cached_tokens if piece.stats and not choice else 0
+        self._reasoning += piece.stats.reasoning_tokens if piece.stats else 0
 
     def as_json(self) -> Json:
         prompt = sum(self._prompts.values())
+        of_chat = {"completion_tokens_details": {"reasoning_tokens": self._reasoning}} if self._is_chat else {}
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._completion,
             "total_tokens": prompt + self._completion,
             "prompt_tokens_details": {"cached_tokens": self._cached},
+            **of_chat,
         }
 
 

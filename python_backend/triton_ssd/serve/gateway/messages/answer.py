@@ -66,7 +66,7 @@ class MessagesAnswer:
         if self._has_started:
             return []
         self._has_started = True
-        usage = dict.fromkeys(self._usage(), 0) | {"input_tokens": prompt_tokens}
+        usage = dict.fromkeys(self._usage(), 0) | {"input_tokens": prompt_tokens, "output_tokens_details": None}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._envelope | empty}]
 
@@ -86,6 +86,7 @@ class MessagesAnswer:
             "cache_read_input_tokens": blocks.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": blocks.output_tokens,
+            "output_tokens_details": {"thinking_tokens": blocks.thought_tokens},
         }
 
 
