@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
+from typer.testing import CliRunner
 
 from tests.support.serving import HTTP, PROMPT, greedy
+from triton_ssd.cli.main import app
 from triton_ssd.config.repository import parameters
 from triton_ssd.config.settings import Settings, flag_name, load_settings
 from triton_ssd.serve.ports import on_private_ports
@@ -75,6 +77,10 @@ def test_its_exported_repository_serves(release, tiny):
                 answer = client.generate(PROMPT, max_tokens=len(expected), ignore_eos=True, speculation=speculation)
             assert answer.token_ids == expected
             assert answer.stats.accepted > 0
+            with Client(server.url(protocol), timeout=60) as client:
+                chat = client.generate([{"role": "user", "content": "Hi"}], max_tokens=4)
+            arguments = ["generate", "Hi", "--max-tokens=4", f"--url={server.url(protocol)}"]
+            assert CliRunner().invoke(app, arguments).stdout_bytes == f"{chat.text}\n".encode()
 
 
 @pytest.mark.parametrize("name", ["settings.toml", "tuned.toml"])

@@ -4,6 +4,7 @@ import codecs
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -51,7 +52,7 @@ def generate(
     with client_errors(), connected(settings, url, verbose) as client:
         try:
             chat: list[Message] = [*_opening(system), {"role": "user", "content": text}]
-            answer = _answer(client, text if raw else chat, options)
+            answer = _answer(client, text if raw else chat, options) if raw or echo else _reply(client, chat, options)
         except InvalidRequestError as error:
             if system or error.field != "chat_template":
                 raise
@@ -85,7 +86,7 @@ def chat(
                 continue
             asked: list[Message] = [*history, {"role": "user", "content": line}]
             try:
-                history = [*asked, {"role": "assistant", "content": _answer(client, asked, options).text}]
+                history = [*asked, _as_message(_reply(client, asked, options))]
             except InvalidRequestError as error:  # such as a full context, which /clear mends
                 if error.field not in (None, "messages"):  # No other line would fare better.
                     raise
@@ -117,20 +118,59 @@ def _typed_lines() -> Iterator[str]:
             yield input("> ")
 
 
+def _reply(client: "Client", messages: list["Message"], options: "Options") -> "Completion":
+    """An answer with its thought apart. A model repository that an earlier release exported gives only the text."""
+    from triton_ssd_client import InvalidRequestError, Text
+
+    try:
+        return _answer(client, messages, {**options, "allow_reasoning": True, "return_parts": True})
+    except InvalidRequestError as error:
+        if "'return_parts'" not in str(error):
+            raise
+    answer = _answer(client, messages, options)
+    return replace(answer, parts=(Text("content", answer.text),))
+
+
+def _as_message(answer: "Completion") -> "Message":
+    message: Message = {"role": "assistant", "content": answer.content}
+    if answer.thought:
+        message["reasoning_content"] = answer.thought
+    return message
+
+
 def _answer(client: "Client", prompt: "Prompt", options: "Options") -> "Completion":
     from triton_ssd_client import Completion
 
-    pieces = []
+    pieces, printer = [], _Printer()
     with closing(client.stream(prompt, **options)) as stream:  # so that Ctrl-C or a closed pipe cancels the request
         for piece in stream:
-            print(piece.text, end="", flush=True)
+            printer.thought(piece.thought)
+            printer.content(piece.content if options.get("return_parts") else piece.text)
             pieces.append(piece)
-    print(flush=True)
+    printer.content("\n")
     answer = Completion.join(pieces)
     for entry in answer.logprobs:
         console.print(_logprob_line(entry))
     console.print(_figures(answer), style="cyan")
     return answer
+
+
+class _Printer:
+    """A thought goes to stderr, so that stdout holds only the answer."""
+
+    def __init__(self) -> None:
+        self._in_thought = False
+
+    def thought(self, text: str) -> None:
+        if text:
+            self._in_thought = True
+            console.print(text, style="dim", end="")
+
+    def content(self, text: str) -> None:
+        if text and self._in_thought:
+            self._in_thought = False
+            console.print("\n")
+        print(text, end="", flush=True)
 
 
 def _logprob_line(entry: "Logprob") -> str:
@@ -146,8 +186,10 @@ def _figures(answer: "Completion") -> str:
     assert stats is not None  # The last piece has them.
     speed = (count - 1) / stats.decode_seconds if stats.decode_seconds else None
     cut = " (cut at the token limit)" if answer.finish_reason == "length" else ""
+    thought = f", {stats.reasoning_tokens} of them thought" if stats.reasoning_tokens else ""
     lookups = f" ({stats.cache_hits} of {stats.cache_hits + stats.cache_misses})" if stats.hit_rate is not None else ""
     return (
-        f"{count} tokens{cut}, {figure(speed, '.1f')} tokens/s, acceptance rate {figure(stats.acceptance_rate)}, "
+        f"{count} tokens{cut}{thought}, {figure(speed, '.1f')} tokens/s, "
+        f"acceptance rate {figure(stats.acceptance_rate)}, "
         f"cache hit rate {figure(stats.hit_rate)}{lookups}, bubble ratio {figure(stats.bubble_ratio)}"
     ) + (stats.choice and f"\nauto chose {stats.choice}")
