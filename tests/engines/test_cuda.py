@@ -251,11 +251,13 @@ def test_a_grammar_masks_its_own_rows_in_both_models(tiny):
         engine.open("free", (5,), Sampling(), CONTEXT)
         engine.open("guided", (5,), guided, CONTEXT)
     free = oracle_greedy(folder, (5,), 1)[0]
-    assert target.verify({"free": (), "guided": ((16,),)}) == {
-        "free": Outcome((free,)),
-        "guided": Outcome((16, 17)),
-    }
-    assert picks(draft.grow(chains({"guided": [()]}, 2), lambda: False), "guided") == (16, 17)
+    outcomes = target.verify({"free": (), "guided": ((16,),)})
+    assert outcomes == {"free": Outcome((free,)), "guided": Outcome((16, 17))}
+    assert [each.forced for each in outcomes.values()] == [(), (18,)]
+    skipping = chains({"guided": [()]}, 2)
+    stepping = replace(skipping, frontiers={"guided": replace(skipping.frontiers["guided"], fast_forward=False)})
+    assert picks(draft.grow(stepping, lambda: False), "guided") == (16, 17)
+    assert picks(draft.grow(skipping, lambda: False), "guided") == (16, 17, 18)
 
 
 def test_a_budget_masks_only_the_rows_of_its_closing(tiny):

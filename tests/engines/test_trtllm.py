@@ -100,6 +100,14 @@ def test_the_padding_of_a_short_proposal_is_never_accepted(start):
     assert outcomes == [Outcome((0,) * (accepted + 1)) for accepted in (0, 1, 0, 2)]
 
 
+@both_methods
+def test_an_outcome_tells_what_the_grammar_forces_next(start, public):
+    target = start(public_api_only=public)
+    processors = ProcessorSettings(grammar="start: /1234[5-9]/", prompt_length=len(PROMPT))
+    target.open("a", PROMPT, Sampling(processors=processors))
+    assert [target.outcome("a", proposal).forced for proposal in ((), (17, 99), ())] == [(17, 18, 19), (19,), ()]
+
+
 def test_a_proposal_is_cut_to_the_loaded_lookahead(start, text):
     target = start()
     target.open("a", PROMPT)

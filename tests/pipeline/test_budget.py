@@ -51,6 +51,12 @@ def test_every_mode_closes_the_thought_at_the_same_token(tiny, sibling, options,
         assert [answer.tokens for answer in answers] == [plain.tokens] * 3
 
 
+def test_the_closing_takes_one_round_without_a_draft(tiny, options):
+    pipeline = forking(decoder(tiny()), None, long_match=0, **options)
+    answer = pipeline.run_one(replace(request(3), mode=Mode.AUTO, max_tokens=12))
+    assert (answer.text[2:11], len(answer.tokens), answer.stats.rounds) == ("\n</think>", 12, 3)
+
+
 def test_a_preempted_request_keeps_its_count(tiny, sibling, options):
     requests = [replace(request(70, first=first), max_tokens=90) for first in (20, 30)]
     roomy = forking(decoder(tiny()), None, **options)

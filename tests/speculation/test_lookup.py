@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from triton_ssd.speculation.lookup import PromptLookup
 
@@ -24,3 +26,12 @@ def test_lookup_suggests_what_followed_before(tokens, proposal):
 def test_a_match_tells_its_length_whatever_the_token_ids(repeated, length):
     text = [0xD800, 2**31 - 1, 0, *range(1, 30)]
     assert PromptLookup().match(text + text[:repeated], 1) == (length, tuple(text[repeated:][: bool(length)]))
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=20), st.lists(st.integers(0, 2), max_size=6).map(tuple))
+def test_after_forced_tokens_it_suggests_what_it_would_once_they_are_committed(tokens, forced):
+    lookup, later = PromptLookup(), PromptLookup().match([*tokens, *forced], 5)
+    match = lookup.match(tokens, len(forced) + 5, forced=forced)
+    assert match.tokens == (later.tokens and forced + later.tokens)
+    assert not later.tokens or match.length_at(len(forced)) == later.length
+    assert lookup.match([*tokens, 1, 1], 5) == PromptLookup().match([*tokens, 1, 1], 5)

@@ -1,6 +1,6 @@
 """The tree, its scores, the selection and the draft's growth, each against a slow and plain oracle."""
 
-from itertools import islice, pairwise
+from itertools import count, islice, pairwise, takewhile
 
 import pytest
 from hypothesis import given
@@ -151,6 +151,35 @@ def test_the_target_waits_where_the_tokens_are_worth_the_time(mode, candidates, 
     assert bool(growth_while_waiting(entrants, select(entrants, prices, 99), prices, 64)) == waits
 
 
+@given(trees, paths, paths)
+def test_forced_tokens_are_a_certain_path_below_which_the_tree_goes_on(tree, forced, suggested):
+    below = tree.advance(forced) if forced else tree
+    expected = {forced[:depth]: 1.0 for depth in range(len(forced))}
+    expected |= {forced + path: score for path, score in scores(below).items()}
+    tree = tree.force(forced)
+    assert {node.path: node.score for node in tree.best_first(ALL)} == pytest.approx(expected)
+    assert (tree.forced, tree.hit) == (forced, below.hit)
+    assert all(node.path[: len(forced)] == forced for node in tree.frontier(ALL))
+    first = islice(tree._replace(match=Match(9, suggested)).best_first(ALL), len(forced) + 1)
+    assert list(first) == [Node(1.0, forced[:depth]) for depth in range(len(forced) + 1)]
+
+
+@given(trees, paths.filter(bool), paths, paths)
+def test_forced_tokens_teach_nothing_and_those_after_them_as_much_as_ever(tree, forced, suggested, picked):
+    below = tree.advance(forced)._replace(calibration=tree.calibration, match=Match(4, suggested))
+    tree = tree.force(forced)._replace(match=Match(4 - len(forced), forced + suggested))
+    assert tree.calibrate(Calibration(), forced + picked) == below.calibrate(Calibration(), picked)
+    assert tree.rate_match(MatchRates(), forced + picked) == below.rate_match(MatchRates(), picked)
+
+
+def test_forced_tokens_get_rows_at_any_price_and_the_draft_starts_after_them():
+    entrants = {"a": entrant(Tree({}).force((4, 5, 6)))}
+    assert select(entrants, plan(row_seconds=50), 99).proposal("a") == ((4, 5, 6),)
+    assert select(entrants, plan(), 2).proposal("a") == ((4, 5),)
+    growth = growth_while_waiting(entrants, select(entrants, plan(), 99), plan(), 64)
+    assert growth.frontiers["a"].nodes == (Node(1.0, (4, 5, 6)),)
+
+
 def grown(models, budget, width=99, stopped=lambda: False):
     """From the roots. Also the nodes of each step."""
     steps, frontier = [], Frontier((Node(1.0, ()),), best_first(AT_ITS_WORD), ALL, width)
@@ -185,6 +214,29 @@ def test_each_step_expands_the_best_known_nodes_within_both_widths(first, second
 def test_a_call_ends_at_its_budget_at_the_flag_or_where_a_step_does_not_pay(budget, stopped, steps):
     halving = tree_of({(0,) * depth: {0: 0.5} for depth in range(9)})
     assert grown({"a": halving}, budget, stopped=lambda: stopped)[0].steps == steps
+
+
+@given(st.sets(st.integers(0, 8)), st.integers(1, 9), st.sets(st.integers(0, 4)), st.integers(1, 3))
+def test_the_draft_reaches_every_node_and_runs_on_none_twice_or_within_forced_text(fixed, depth, suggested, width):
+    """Token 0 is forced at the `fixed` depths. Lookup has `suggested` some of the nodes."""
+
+    def forced(sequence, path):
+        return tuple(0 for _ in takewhile(fixed.__contains__, count(len(path))))
+
+    def step(nodes):
+        steps.append([len(path) for _, path in nodes])
+        return [Expansion({0: 0.9})] * len(nodes)
+
+    steps, given_depths = [], sorted(each for each in {0, *suggested} if each <= depth)
+    nodes = tuple(Node(0.95**each, (0,) * each) for each in given_depths)
+    growth = Growth({"a": Frontier(nodes, best_first(AT_ITS_WORD), Bounds(depth), width)}, Budget(99))
+    expansions = grow(growth, step, lambda: False, forced).expansions["a"]
+    assert {len(path): each.forced for path, each in expansions.items()} == {
+        each: each in fixed - {depth} for each in range(depth + 1)
+    }
+    rows = [each for own in steps for each in own]
+    assert len(rows) == len(set(rows))
+    assert width > 1 or not set(rows) & (fixed - {depth})
 
 
 def test_the_stop_flag_speaks_only_of_the_call_that_it_names():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, StrictFloat
+from pydantic import Field, JsonValue, StrictBool, StrictFloat
 from typing_extensions import TypedDict
 
 from triton_ssd.api.declaration import (
@@ -69,6 +69,7 @@ class _Speculation(TypedDict, total=False):
     spread: Annotated[Spread, AnyCase]
     fallback: Annotated[Fallback, AnyCase]
     long_match: Annotated[Number, Field(ge=0, le=LONGEST_MATCH)]
+    fast_forward: StrictBool
 
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -378,8 +379,8 @@ class SpeculationInputs(Declared):
         JSON_OBJECT,
         _Speculation(),
         f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence (0 to 1), "
-        f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}) "
-        f"and long_match (0 to {LONGEST_MATCH})",
+        f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
+        f"long_match (0 to {LONGEST_MATCH}) and fast_forward (true, false)",
         "[Controls](tuning.md), in place of the server's.",
         openai=True,
     )

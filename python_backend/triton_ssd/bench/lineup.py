@@ -18,6 +18,7 @@ CONTROLS: Mapping[str, tuple[str, ...]] = {
     "proposal": (Mode.SD, Mode.SSD),
     "confidence": (Mode.SD, Mode.SSD),
     "long_match": (Mode.SD, Mode.SSD),
+    "fast_forward": (Mode.SD, Mode.SSD),
     "branches": (Mode.SSD,),
     "spread": (Mode.SSD,),
     "fallback": (Mode.SSD,),

@@ -276,6 +276,9 @@ class Research(Section):
         ge=0,
         le=LONGEST_MATCH,
     )
+    fast_forward: bool = setting(
+        ORCHESTRATOR, True, "Tokens that a schema or a format leaves no choice about are proposed as certain."
+    )
     acceptance: Annotated[Acceptance, AnyCase] = setting(
         ORCHESTRATOR | ENGINES,
         Acceptance.SHARED_NOISE,

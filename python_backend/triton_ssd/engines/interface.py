@@ -55,7 +55,7 @@ class TargetEngine(Engine, Protocol):
 
         An empty proposal yields one token. An error concerns its own sequence alone, which must then be closed.
         A long prompt is prefilled a chunk in each round, so that the other sequences keep moving.
-        Only an engine with the rejection rule gets `draws`.
+        Only an engine with the rejection rule gets `draws`. An outcome tells what a grammar forces next.
         """
 
 

@@ -41,6 +41,12 @@ def affordable(growth: Growth, room: int) -> Growth:
     return Growth(frontiers, replace(growth.budget, steps=min(growth.budget.steps, 1 + left // width), width=width))
 
 
+def spare_room(growth: Growth, room: int) -> int:
+    """What is left of that room after the worst case of an `affordable` growth."""
+    given = sum(len(node.path) for frontier in growth.frontiers.values() for node in frontier.nodes)
+    return room - given - (growth.budget.steps - 1) * growth.budget.width
+
+
 def readable(tokens: Tokens, vocab_size: int) -> Tokens:
     """For the draft, where misreading a token can only spoil a proposal."""
     return tuple(token if 0 <= token < vocab_size else 0 for token in tokens)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from triton_ssd.engines.decoder import Context, Decoder, Query
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
-from triton_ssd.engines.limits import affordable, check_sequence, reachable, readable, unusable, verifiable
+from triton_ssd.engines.limits import affordable, check_sequence, reachable, readable, spare_room, unusable, verifiable
 from triton_ssd.engines.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler
 from triton_ssd.engines.shortlist import Shortlist
 from triton_ssd.errors import DeadEndError, GenerationError
@@ -176,7 +176,13 @@ class LocalTarget(_LocalEngine):
             pairs = zip(own, islice(picked, len(own)), strict=True)
             rows = {path: (picks, row) for query, picks in pairs for row, path in enumerate(query.paths())}
             results[sequence] = self._commit(sequence, rows) if rows else self._prefilling(self._open[sequence])
-        return results
+        # All the next masks have been begun by now, so the waits for them overlap.
+        return {sequence: self._with_forced(sequence, result) for sequence, result in results.items()}
+
+    def _with_forced(self, sequence: SequenceId, result: Result) -> Result:
+        if isinstance(result, Outcome) and (forced := self._open[sequence].processor.forced(())):
+            return replace(result, forced=forced)
+        return result
 
     def _wait_for_a_mask(self, sequences: Iterable[_Sequence]) -> None:
         waiting = [held.processor.matcher for held in sequences if not held.pending]
@@ -277,9 +283,10 @@ class LocalDraft(_LocalEngine):
             for sequence, frontier in growth.frontiers.items()
             if (held := self._open[sequence]) in prefilled and not held.pending and self._has_mask(held)
         }
-        growth = affordable(replace(growth, frontiers=frontiers), self._free - sum(held.unstored for held in prefilled))
+        room = self._free - sum(held.unstored for held in prefilled)
+        growth = affordable(replace(growth, frontiers=frontiers), room)
         roots = {name: self._open[name].query((), 1) for name, each in growth.frontiers.items() if each.nodes}
-        grown = self._grow(roots, growth, stopped) if roots else Grown()
+        grown = self._grow(roots, growth, stopped, spare_room(growth, room)) if roots else Grown()
         self._sample([held.query((), count=0) for held in prefilled if held.unstored])
         for held in prefilled:
             held.context.commit(())  # which offers what has just been stored to other sequences
@@ -306,16 +313,26 @@ class LocalDraft(_LocalEngine):
                 room -= held.unstored
         return fitting
 
-    def _grow(self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool]) -> Grown:
+    def _grow(
+        self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool], spare: int
+    ) -> Grown:
+        """Forced tokens are stored along with the node after them, in the `spare` tokens of KV."""
         needs_host = any(root.processor.matters_within(MAX_DEPTH) or root.sampling.rejects for root in roots.values())
         if self._device and not needs_host:
             return self._device.grow(roots, growth, stopped)
 
         def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:
+            picked = self._sample([self._open[sequence].query(path, 1) for sequence, path in nodes], ranks=True)
+            expansions = [picks.expansion(0) for picks in picked]
             for root in roots.values():
                 if matcher := root.processor.matcher:
                     matcher.set_patience(self._patience)
-            picked = self._sample([self._open[sequence].query(path, 1) for sequence, path in nodes], ranks=True)
-            return [picks.expansion(0) for picks in picked]
+            return expansions
 
-        return grow(growth, step, stopped)
+        def forced(sequence: SequenceId, path: Tokens) -> Tokens:
+            nonlocal spare
+            tokens = roots[sequence].processor.forced(path)[: max(0, spare)]
+            spare -= len(tokens)
+            return tokens
+
+        return grow(growth, step, stopped, forced)

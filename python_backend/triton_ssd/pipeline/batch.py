@@ -187,6 +187,8 @@ def _own_line(tenant: _Tenant) -> list[Sequence]:
 
 
 def _fit(sequence: Sequence, kv: KvUsage) -> None:
+    if kv.recent_total:
+        sequence.keep_to_lookahead()
     has_places = not kv.recent_total or sequence.places_after(sequence.max_length, kv.reach) <= kv.recent_total
     kv_tokens = kv.total if has_places else min(kv.total, kv.recent_total)
     request, prompt = sequence.request, len(sequence.request.prompt)

@@ -18,7 +18,7 @@ from triton_ssd.pipeline.telemetry.record import Record, Times
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, ProposalShape, SpeculationConfig
 from triton_ssd.speculation.lookup import PromptLookup
-from triton_ssd.speculation.messages import Bounds, Outcome, Update, sequence_places
+from triton_ssd.speculation.messages import Bounds, Outcome, Tokens, Update, sequence_places
 from triton_ssd.speculation.policy import Plan
 from triton_ssd.speculation.scoring import Spread
 from triton_ssd.speculation.selection import LEAST_PROPOSED, RoundState
@@ -68,6 +68,9 @@ class Sequence:
         self.ended = False
         self.on_end = ExitStack()
         self._lookahead = self.speculation.depth(config.lookahead_ceiling)
+        # Forced tokens do not count against the lookahead, up to this depth. A classical chain keeps its length.
+        self._max_depth = self._lookahead if self.speculation.classical else max(self._lookahead, config.max_lookahead)
+        self._forced: Tokens = ()  # what the latest outcome said must come next
         self._lookup = PromptLookup()
         self._pages: tuple[int, ...] | None = None
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else config.end_tokens)
@@ -93,6 +96,10 @@ class Sequence:
         """The same for sliding and recurrent layers, whose rows read that many tokens before their own."""
         return min(self.kv_after(new_tokens), sequence_places(reach, self._lookahead))
 
+    def keep_to_lookahead(self) -> None:
+        """Where layers forget, a round's tokens hold places in the next round too, and no more are kept for them."""
+        self._max_depth = self._lookahead
+
     def pages(self, size: int) -> tuple[int, ...]:
         """A hash for each page of the prompt that can be shared, over the salt and all tokens up to the page's end."""
         if self.request.scores_prompt:  # It computes them all.
@@ -106,15 +113,18 @@ class Sequence:
     def begin_round(self, plan: Plan, verifies_trees: bool) -> RoundState:
         """Begin a round. There is no proposal in a prefill, so a first token waits for no draft."""
         config, mode = self.speculation, plan.modes[self.mode]
-        tree = self.tree or Tree({}, plan.calibration, config.spread or Spread.BEST_FIRST)
-        depth = min(self._lookahead, self.tokens_left) if self.decoding else 0
+        tree = (self.tree or Tree({}, plan.calibration, config.spread or Spread.BEST_FIRST)).force(self._forced)
+        forced = tree.forced
+        lookahead = min(len(forced) + self._lookahead, self._max_depth)
+        depth = min(lookahead, self.tokens_left) if self.decoding else 0
         chain = config.proposal == ProposalShape.CHAIN or self.rejects or not verifies_trees
         bounds = Bounds(
             depth, max(config.confidence or 0, 0 if config.classical else LEAST_PROPOSED), self._end_tokens, chain
         )
-        match = self._lookup.match(self.tokens, depth, config.shortest_match(mode, missed=not tree.hit))
+        match = self._lookup.match(self.tokens, depth, config.shortest_match(mode, missed=not tree.hit), forced)
         tree = tree._replace(match=match, match_rates=plan.match_rates)
-        return RoundState(tree, config, mode, bounds, self.decoding, min(2 * self._lookahead + 1, self.tokens_left - 1))
+        expansion_depth = min(lookahead + 1 + self._lookahead, self.tokens_left - 1)
+        return RoundState(tree, config, mode, bounds, self.decoding, expansion_depth)
 
     def update(self, seen: int) -> Update:
         """For a callee that has `seen` this many of the tokens."""
@@ -126,6 +136,7 @@ class Sequence:
     def commit(self, outcome: Outcome, times: Times) -> None:
         """Take a round's tokens. Unless they could be the last, the output gets them once the next round is sent."""
         self.tokens += outcome.tokens
+        self._forced = outcome.forced if self.speculation.fast_forwards else ()
         self.round += 1
         if self.tokens_left < 0 or self.output.may_stop_within(outcome.tokens):
             self._emit(outcome, times)

@@ -34,11 +34,12 @@ class Expansion(NamedTuple):
 
     candidates: Candidates
     draw: Draw | None = None
+    forced: bool = False  # The request allows only the first candidate here, so no model had to run on the node.
 
     @property
     def plausible(self) -> bool:
         """Any tokens will do, as the target checks them. Scores rely on the rest."""
-        candidates, draw = self
+        candidates, draw = self.candidates, self.draw
         sound = 0 < sum(candidates.values()) < 1.01 and min(candidates.values()) >= 0
         return sound and (not draw or (draw.plausible and draw.token == next(iter(candidates))))
 

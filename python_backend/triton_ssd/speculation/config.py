@@ -64,6 +64,7 @@ class SpeculationConfig:
     fallback: Fallback | None = None
     long_match: int | None = None  # the shortest match that adds nodes. 0: none does.
     proposal: ProposalShape | None = None
+    fast_forward: bool | None = None  # whether tokens that a grammar forces are proposed as certain
 
     def __post_init__(self) -> None:
         limits = {
@@ -86,6 +87,10 @@ class SpeculationConfig:
     def classical(self) -> bool:
         """A chain whose end the user has set leaves the rule nothing to decide: its rows and steps count as free."""
         return self.proposal == ProposalShape.CHAIN and self.confidence is not None
+
+    @property
+    def fast_forwards(self) -> bool:
+        return self.fast_forward is not False and self.mode != Mode.AR
 
     def depth(self, default: int) -> int:
         return 0 if self.mode == Mode.AR else self.lookahead or default

@@ -19,10 +19,12 @@ from triton_ssd.speculation.messages import (
     Scoring,
     SequenceId,
     Tokens,
+    forced_path,
 )
 from triton_ssd.speculation.scoring import Calibration
 
 Step = Callable[[Sequence[tuple[SequenceId, Tokens]]], Sequence[Expansion | None]]  # one pass. None: a row is unusable.
+Forced = Callable[[SequenceId, Tokens], Tokens]  # the tokens that must follow a node
 
 
 class _Entry(NamedTuple):
@@ -34,26 +36,64 @@ class _Entry(NamedTuple):
     path: Tokens
 
 
-def grow(growth: Growth, step: Step, stopped: Callable[[], bool]) -> Grown:
+def grow(growth: Growth, step: Step, stopped: Callable[[], bool], forced: Forced = lambda *_: ()) -> Grown:
     """The first step is always taken."""
-    budget, steps = growth.budget, 0
-    grown: dict[SequenceId, Expansions] = {sequence: {} for sequence in growth.frontiers}
-    heap = _heap(growth)
-    given = {(entry.sequence, entry.path) for entry in heap}  # Prompt lookup gives a node along with its parent.
-    while steps < budget.steps and (entries := _take(heap, growth)):
+    budget, steps, growing = growth.budget, 0, _Growing(growth, forced)
+    while steps < budget.steps and (entries := _take(growing.heap, growth)):
         if steps and (stopped() or budget.worth(-entry.negated_score for entry in entries) <= budget.step_price):
             break
-        entries.sort(key=lambda entry: (entry.sequence, entry.path))  # Rows that read the same KV run best together.
-        expansions = step([(entry.sequence, entry.path) for entry in entries])
-        steps += 1
-        for (rank, negated_score, sequence, path), expansion in zip(entries, expansions, strict=True):
-            if expansion:
-                grown[sequence][path], frontier = expansion, growth.frontiers[sequence]
-                chances = frontier.scoring.chances(expansion.candidates)
-                for negated, child in frontier.bounds.children(-negated_score, path, chances):
-                    if -negated > budget.floor and (sequence, child) not in given:
-                        heapq.heappush(heap, _Entry(rank, negated, sequence, child))
-    return Grown(grown, steps)
+        if rows := growing.rows(entries):
+            for entry, expansion in zip(rows, step([(entry.sequence, entry.path) for entry in rows]), strict=True):
+                if expansion:
+                    growing.add(entry, expansion)
+            steps += 1
+    return Grown(growing.grown, steps)
+
+
+class _Growing:
+    """What one call has expanded so far, and the nodes that are open.
+
+    Where tokens are forced, only the last of them is expanded. A grammar tells of them with the node's mask, which
+    is otherwise computed during the pass. So only a sequence's best node is asked about before its step.
+    """
+
+    def __init__(self, growth: Growth, forced: Forced) -> None:
+        self.heap = _heap(growth)
+        self.grown: dict[SequenceId, Expansions] = {sequence: {} for sequence in growth.frontiers}
+        self._growth, self._forced = growth, forced
+        # Prompt lookup gives a node along with its parent.
+        self._given = {(entry.sequence, entry.path) for entry in self.heap}
+
+    def rows(self, entries: list[_Entry]) -> list[_Entry]:
+        """For a step with these nodes, of which the best come first. Several may lead to the same row."""
+        best = {entry.sequence: entry for entry in reversed(entries)}
+        rows: dict[tuple[SequenceId, Tokens], _Entry] = {}
+        for entry in entries:
+            row = self._past_forced(entry) if entry is best[entry.sequence] else entry
+            if row.path not in self.grown[row.sequence]:
+                rows.setdefault((row.sequence, row.path), row)
+        return [rows[node] for node in sorted(rows)]  # Rows that read the same KV run best together.
+
+    def add(self, entry: _Entry, expansion: Expansion) -> None:
+        rank, negated_score, sequence, path = entry
+        if (further := self._past_forced(entry)) != entry:
+            heapq.heappush(self.heap, further)
+        else:
+            self.grown[sequence][path], frontier = expansion, self._growth.frontiers[sequence]
+            chances = frontier.scoring.chances(expansion.candidates)
+            for negated, child in frontier.bounds.children(-negated_score, path, chances):
+                if -negated > self._growth.budget.floor and (sequence, child) not in self._given:
+                    heapq.heappush(self.heap, _Entry(rank, negated, sequence, child))
+
+    def _past_forced(self, entry: _Entry) -> _Entry:
+        """The node after all that must follow this one, within the bounds. It has the same score."""
+        frontier = self._growth.frontiers[entry.sequence]
+        if not frontier.fast_forward or (room := frontier.bounds.depth - len(entry.path)) <= 0:
+            return entry
+        if not (tokens := self._forced(entry.sequence, entry.path)[:room]):
+            return entry
+        self.grown[entry.sequence] |= forced_path(entry.path, tokens)
+        return entry._replace(path=entry.path + tokens)
 
 
 def expand_once(paths: Mapping[SequenceId, Iterable[Tokens]]) -> Growth:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from triton_ssd.speculation.messages import Tokens
@@ -10,7 +11,10 @@ SHORTEST_MATCH, LONGEST_MATCH = 2, 16
 
 
 class Match(NamedTuple):
-    """The last `length` tokens came before, and were followed by `tokens`."""
+    """The last `length` tokens came before, and were followed by `tokens`.
+
+    If it was found after forced tokens, `tokens` starts with those, and `length` is less by their number.
+    """
 
     length: int = 0
     tokens: Tokens = ()
@@ -26,16 +30,27 @@ class PromptLookup:
     def __init__(self) -> None:
         self._text = ""  # A character for each token, so that the search runs in C and needs no index.
 
-    def match(self, tokens: Sequence[int], count: int, shortest: int = SHORTEST_MATCH) -> Match:
-        """The longest match, and of those the latest, with `count` tokens. A `shortest` of 0 finds none."""
-        if not (count and shortest):
+    def match(self, tokens: Sequence[int], count: int, shortest: int = SHORTEST_MATCH, forced: Tokens = ()) -> Match:
+        """The longest match, and of those the latest, with `count` tokens. A `shortest` of 0 finds none.
+
+        It goes by the text as it will be after the `forced` tokens.
+        """
+        if count <= len(forced) or not shortest:
             return Match()
-        self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
-        matched, end = 0, len(tokens) - 1
+        self._text += _as_text(tokens[len(self._text) :])
+        text = self._text + _as_text(forced)
+        matched, end = 0, len(text) - 1
         for length in range(max(shortest, SHORTEST_MATCH), LONGEST_MATCH + 1):
             # A longer match cannot end later than a shorter one, so all searches together read the text once.
-            if (start := self._text.rfind(self._text[-length:], 0, end)) < 0:
+            if (start := text.rfind(text[-length:], 0, end)) < 0:
                 break
             matched, end = length, start + length
-        period = len(tokens) - end  # A match close to the end means a loop: go round it.
-        return Match(matched, tuple(tokens[end + step % period] for step in range(count if matched else 0)))
+        if not matched:
+            return Match()
+        following = (*tokens[end : end + count], *forced[max(0, end - len(tokens)) :])
+        looped = cycle(following)  # A match close to the end means a loop: go round it.
+        return Match(matched - len(forced), (*forced, *islice(looped, count - len(forced))))
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return "".join(chr(token % sys.maxunicode) for token in tokens)

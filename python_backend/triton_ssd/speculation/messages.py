@@ -2,6 +2,7 @@
 
 Each sequence has a tree of tokens that may follow it. A *node* is named by its *path*, the tokens from the root to
 it, and its *score* is the chance that the text passes through it. A node is *expanded* once the draft has run on it.
+It counts as that too where a grammar has *forced* its one child, whose chance is then 1.
 A *round* verifies a *proposal*, which is the best nodes, and ends in an *outcome*.
 
 One call carries all sequences, and only token ids and short top-N lists are in it, never a row of logits.
@@ -47,6 +48,11 @@ def count_nodes(proposal: Proposal) -> int:
 def chain(proposal: Proposal) -> Tokens:
     """What a target verifies that cannot verify trees."""
     return proposal[0] if proposal else ()
+
+
+def forced_path(start: Tokens, tokens: Tokens) -> Expansions:
+    """The expansions by which the tokens must follow the node at `start`."""
+    return {start + tokens[:depth]: Expansion({token: 1.0}, forced=True) for depth, token in enumerate(tokens)}
 
 
 class Scoring(NamedTuple):
@@ -127,6 +133,7 @@ class Outcome:
     cached: int = field(default=0, compare=False)  # in the first outcome after an open: tokens whose KV was reused
     # In that outcome too, if the request asks: for each of the prompt's tokens but the first.
     prompt_logprobs: PromptLogprobs | None = field(default=None, compare=False)
+    forced: Tokens = field(default=(), compare=False)  # what must come next, as far as the target knew it in time
 
     @property
     def accepted(self) -> int:
@@ -222,6 +229,7 @@ class Frontier:
     bounds: Bounds
     width: int = MAX_BRANCHES  # the most of its nodes in one step
     rank: int = 0  # Frontiers of a higher rank give way.
+    fast_forward: bool = True  # whether the draft skips forced tokens
 
 
 @dataclass(frozen=True, slots=True)

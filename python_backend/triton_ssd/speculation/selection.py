@@ -47,7 +47,8 @@ class RoundState(NamedTuple):
 
     def frontier(self, nodes: list[Node], bounds: Bounds, rank: int = 0) -> Frontier:
         scoring = SPREADS[self.tree.spread](self.tree.calibration)
-        return Frontier(tuple(nodes), scoring, bounds, self.config.branches or MAX_BRANCHES, rank)
+        width = self.config.branches or MAX_BRANCHES
+        return Frontier(tuple(nodes), scoring, bounds, width, rank, self.config.fast_forwards)
 
     def add(self, grown: Grown, sequence: SequenceId) -> Self:
         return self._replace(tree=self.tree.add(grown.expansions.get(sequence, {})))
@@ -69,12 +70,15 @@ class Selection(NamedTuple):
 
 
 def select(states: RoundStates, plan: Plan, most: int) -> Selection:
-    """The best nodes of all trees, as many as pay for their rows, and no more than `most`."""
+    """The best nodes of all trees, as many as pay for their rows, and no more than `most`.
+
+    A forced node always pays, since its token needs a row in this round or a later one.
+    """
     rankings = {name: islice(each.tree.best_first(each.bounds), 1, None) for name, each in states.items()}
     nodes = {name: list(rankings[name]) if each.config.classical else [] for name, each in states.items()}
     most, price = min(most, MAX_NODES), _ROW_MARGIN * plan.speed
     for taken, (sequence, node) in enumerate(_merged(rankings), start=sum(map(len, nodes.values()))):
-        if taken >= most or node.score < price * plan.verification.slope(len(states) + taken):
+        if taken >= most or node.score < min(price * plan.verification.slope(len(states) + taken), 1.0):
             return Selection(nodes, node.score)
         nodes[sequence].append(node)
     return Selection(nodes, 0.0)
@@ -86,9 +90,10 @@ def growth_while_waiting(states: RoundStates, selection: Selection, plan: Plan, 
     for sequence, state in states.items():
         fixed = state.config.fixed_wait(state.mode, missed=not state.tree.hit)
         if fixed != 0 and (nodes := _open_nodes(state, selection.nodes[sequence])):
-            depth = min(fixed or MAX_LOOKAHEAD, state.bounds.depth)
-            frontiers[sequence] = state.frontier(nodes, state.bounds._replace(depth=depth - 1))
-            fixed_steps = max(fixed_steps, depth if fixed else 0)
+            forced = len(state.tree.forced)
+            steps = min(fixed or MAX_LOOKAHEAD, state.bounds.depth - forced)
+            frontiers[sequence] = state.frontier(nodes, state.bounds._replace(depth=forced + steps - 1))
+            fixed_steps = max(fixed_steps, steps if fixed else 0)
     if not frontiers:
         return None
     waiting = [states[sequence] for sequence in frontiers]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.speculation.lookup import Match
-from triton_ssd.speculation.messages import Bounds, Expansions, Node, Tokens
+from triton_ssd.speculation.messages import Bounds, Expansions, Node, Tokens, forced_path
 from triton_ssd.speculation.scoring import SPREADS, Calibration, MatchRates, Spread
 
 
@@ -24,9 +24,21 @@ class Tree(NamedTuple):
     misses: int = 0  # in a row
 
     @property
+    def forced(self) -> Tokens:
+        """The tokens that must follow the root."""
+        path: Tokens = ()
+        while (expansion := self.expansions.get(path)) and expansion.forced:
+            path += (next(iter(expansion.candidates)),)
+        return path
+
+    @property
     def hit(self) -> bool:
-        """Whether the root is expanded."""
-        return () in self.expansions
+        """Whether the draft has run on the root, or on the last of the forced tokens after it."""
+        return self.forced in self.expansions
+
+    def force(self, tokens: Tokens) -> Self:
+        """They must follow the root, whatever the draft has said or drawn there."""
+        return self._replace(expansions=self.expansions | forced_path((), tokens)) if tokens else self
 
     def add(self, expansions: Expansions) -> Self:
         """A node keeps its first expansion: under the rejection rule, nothing may replace a draw."""
@@ -52,7 +64,9 @@ class Tree(NamedTuple):
             yield Node(-negated, path)
             expansion, depth = expansions.get(path), len(path)
             chances = scoring.chances(expansion.candidates) if expansion else {}
-            if depth < len(suggested) and path == suggested[:depth]:
+            if expansion and expansion.forced:
+                chances = {next(iter(expansion.candidates)): 1.0}
+            elif depth < len(suggested) and path == suggested[:depth]:
                 chances = self.match_rates.mix(chances, suggested[depth], self.match.length_at(depth))
             if bounds.chain and expansion and expansion.draw:  # How far the chain goes must not depend on the token.
                 chances = {expansion.draw.token: scoring.chances(expansion.candidates)[expansion.draw.token]}
@@ -68,9 +82,9 @@ class Tree(NamedTuple):
         return tuple(expansion.draw if expansion else None for expansion in expansions)
 
     def calibrate(self, calibration: Calibration, tokens: Tokens) -> Calibration:
-        """What an outcome's tokens teach about the draft."""
+        """What an outcome's tokens teach about the draft. A forced one teaches nothing."""
         for depth, token in enumerate(tokens):
-            if expansion := self.expansions.get(tokens[:depth]):
+            if (expansion := self.expansions.get(tokens[:depth])) and not expansion.forced:
                 calibration = calibration.learn(expansion.candidates, token)
         return calibration
 
@@ -79,8 +93,9 @@ class Tree(NamedTuple):
         scoring = SPREADS[self.spread](self.calibration)
         for depth, (suggested, token) in enumerate(zip(self.match.tokens, tokens, strict=False)):
             expansion = self.expansions.get(tokens[:depth])
-            chances = scoring.chances(expansion.candidates) if expansion else {}
-            rates = rates.learn(chances, suggested, self.match.length_at(depth), token)
+            if not (expansion and expansion.forced):
+                chances = scoring.chances(expansion.candidates) if expansion else {}
+                rates = rates.learn(chances, suggested, self.match.length_at(depth), token)
             if token != suggested:
                 break
         return rates

@@ -84,4 +84,5 @@ def outcome_of(proposal: Tokens, picks: Sequence[Pick]) -> Outcome | None:
     """`picks` are the target's tokens along the proposal, as far as they are known. None if there are none."""
     if not (tokens := accept([proposal], lambda path: picks[len(path)].token if len(path) < len(picks) else None)):
         return None
-    return Outcome(tokens, tuple(pick.logprobs for pick in picks[: len(tokens)] if pick.logprobs))
+    logprobs = tuple(pick.logprobs for pick in picks[: len(tokens)] if pick.logprobs)
+    return Outcome(tokens, logprobs, forced=picks[len(tokens) - 1].forced)

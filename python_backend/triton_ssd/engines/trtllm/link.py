@@ -41,6 +41,7 @@ class Pick(NamedTuple):
     token: int
     logprobs: Logprobs | None = None
     candidates: Candidates | None = None
+    forced: Tokens = ()  # what must follow it. Only the last pick of a target's step tells.
 
 
 class Progress(NamedTuple):

@@ -70,6 +70,10 @@ class Ticket(sampling_params.LogitsProcessor):  # type: ignore[misc]
             self._seen += len(new)
         return self._processor
 
+    def forced(self, tokens: Tokens) -> Tokens:
+        """What must follow these tokens of the current step. A draft's request has no use for that."""
+        return self._processor.forced(tokens) if self._processor and not self.ranks else ()
+
 
 class Turn(NamedTuple):
     """One request in one step."""
@@ -123,7 +127,7 @@ class _Leader:
         self._sampler = self._sampler or RowSampler(logits.device, self._setup.vocab_size, self._setup.max_rows)
         rows = {turn.ticket: turn.rows() for turn in turns if not self._orders.closes(turn.ticket.number)}
         picks = iter(self._sampler.pick(logits, [row for own in rows.values() for row in own]))
-        kept = {ticket: _kept(ticket.proposal, [next(picks) for _ in own]) for ticket, own in rows.items() if own}
+        kept = {ticket: _kept(ticket, [next(picks) for _ in own]) for ticket, own in rows.items() if own}
         report: Report = {
             turn.ticket.number: Progress(turn.length, kept.get(turn.ticket), turn.ticket.cached or 0)
             for turn in turns
@@ -150,9 +154,10 @@ class _Leader:
 _leader = cache(_Leader)
 
 
-def _kept(proposal: Tokens, picks: Sequence[Pick | None]) -> tuple[Pick, ...]:
-    tokens = accept([proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)
-    return tuple(filter(None, picks[: len(tokens)]))
+def _kept(ticket: Ticket, picks: Sequence[Pick | None]) -> tuple[Pick, ...]:
+    tokens = accept([ticket.proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)
+    kept = tuple(filter(None, picks[: len(tokens)]))
+    return kept and (*kept[:-1], kept[-1]._replace(forced=ticket.forced(tokens)))
 
 
 def _agreed(setup: Setup, decide: Callable[[_Leader], Value]) -> Value:

@@ -52,7 +52,7 @@ class Record:
             self.timeline.proposed(self._drafted, len(nodes))
         if not before.decoding:
             return
-        self._estimate, suggested = estimate, before.tree.match.tokens[:1]
+        self._estimate, suggested = estimate, before.tree.match.tokens[: len(before.tree.forced) + 1]
         self._observer.proposed(before.mode, len(nodes), matched=any(node.path == suggested for node in nodes))
         wants_draft = before.mode != Mode.AR or self._mode in (Mode.SD, Mode.SSD)  # also while the draft is down
         if wants_draft and before.bounds.depth and not before.tree.hit:
