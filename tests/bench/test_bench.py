@@ -4,10 +4,15 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.openai_server import answer, openai_server
-from triton_ssd.bench.input_files import read_schema
+from tests.support.schemas import WEATHER
+from triton_ssd.bench.input_files import read_schema, read_tools
 from triton_ssd.bench.lineup import parse_lineup
+from triton_ssd.bench.measure import ServerContender
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.cli.bench_flags import benchmark_flags, check_combination, lineup_flags
 from triton_ssd.cli.main import app
 from triton_ssd.errors import StartupError
+from triton_ssd.text.tokenizer import Tokenizer
 
 SERVED = ["ar", "sd K=2", "ssd K=2 branches=1", "ssd K=2 branches=3"]
 
@@ -130,6 +135,26 @@ def test_a_file_that_is_no_bare_schema_is_refused(tmp_path, text, message):
     (tmp_path / "schema.json").write_text(text)
     with pytest.raises(StartupError, match=message):
         read_schema(tmp_path / "schema.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("[{},]", "Cannot read"), ("[]", "no list of tools"), ('{"name": "f"}', "no list of tools")]
+)
+def test_a_file_without_tools_is_refused(tmp_path, text, message):
+    (tmp_path / "tools.json").write_text(text)
+    with pytest.raises(StartupError, match=message):
+        read_tools(tmp_path / "tools.json")
+
+
+@pytest.mark.parametrize("saved", [[WEATHER], {"model": "any", "tools": [WEATHER]}], ids=["a list", "a request"])
+def test_the_tools_of_a_file_are_offered_with_every_prompt_and_to_no_peer(tiny, tmp_path, saved):
+    (file := tmp_path / "tools.json").write_text(json.dumps(saved), encoding="utf-8-sig")
+    benchmark, lineup = benchmark_flags(tools=file), lineup_flags("auto:fast-forward=false")
+    jobs = benchmark.workload.jobs(Tokenizer(Checkpoint("tiny", tiny())), 0.0)
+    sent = [ServerContender(None, *lineup.served).options(job) for job in jobs]
+    assert [(each["tools"], each["speculation"]) for each in sent] == [([WEATHER], {"fast_forward": False})] * 6
+    with pytest.raises(StartupError, match="only to the server's own modes"):
+        check_combination(lineup_flags("ar,gateway"), benchmark)
 
 
 def test_sweeps_multiply_only_the_modes_that_they_apply_to():

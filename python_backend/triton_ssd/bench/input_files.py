@@ -1,4 +1,4 @@
-"""Reads the user's files: a JSON schema, and prompts as text, JSON lines or JSON with the usual field names."""
+"""Reads the user's files: a JSON schema, tools, and prompts as text, JSON lines or JSON with the usual field names."""
 
 import gzip
 import json
@@ -124,13 +124,27 @@ def _chat(messages: Any) -> list[dict[str, Any]]:
 
 def read_schema(file: Path) -> str:
     """As JSON."""
-    try:
-        schema = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"Cannot read {file}: {error}", "Give --json-schema a file with one JSON object.") from error
+    schema = _read_json(file, "Give --json-schema a file with one JSON object.")
     if not isinstance(schema, dict):
         raise StartupError(f"{file} holds no JSON object.", "Give --json-schema a file with one.")
     # JSON Schema ignores a key that it does not know, so a wrapper would allow any answer.
     if wrapper := next((name for name in _WRAPPERS if isinstance(schema.get(name), dict)), None):
         raise StartupError(f'{file} has its schema under "{wrapper}".', "Give --json-schema the bare schema.")
     return json.dumps(schema)
+
+
+def read_tools(file: Path) -> str:
+    """As JSON. The file may also be a whole request. The server checks each tool."""
+    remedy = "Give --tools a file with a JSON list of tools in OpenAI's format."
+    value = _read_json(file, remedy)
+    tools = value.get("tools") if isinstance(value, dict) else value
+    if not (tools and isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+        raise StartupError(f"{file} holds no list of tools.", remedy)
+    return json.dumps(tools)
+
+
+def _read_json(file: Path, remedy: str) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"Cannot read {file}: {error}", remedy) from error

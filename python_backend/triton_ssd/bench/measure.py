@@ -33,6 +33,7 @@ class Job:
     salt: str = ""  # Only jobs with the same one share KV. Without one, the whole prompt is read afresh.
     ignore_eos: bool = False
     schema: str = ""  # that the answer must follow, as JSON
+    tools: str = ""  # that it may call, as JSON
 
 
 @dataclass
@@ -109,6 +110,7 @@ class ServerContender:
             "temperature": job.temperature,
             "seed": job.seed,
             "guided_decoding_guide": json.loads(job.schema or "null"),
+            "tools": json.loads(job.tools or "null"),
             "cache_salt": job.salt or new_salt(),
             "mode": self.label.mode,
             "num_draft_tokens": self.label.lookahead,

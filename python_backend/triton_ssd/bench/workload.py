@@ -21,6 +21,7 @@ class Workload:
     clients: Sequence[int] = (1,)
     repeats: int = 1
     schema: str = ""
+    tools: str = ""
 
     def jobs(self, tokenizer: Tokenizer, temperature: float) -> list[Job]:
         """One for each question."""
@@ -32,6 +33,7 @@ class Workload:
                 number,
                 question.task,
                 schema=self.schema,
+                tools=self.tools,
             )
             for number, question in enumerate(self.questions)
         ]

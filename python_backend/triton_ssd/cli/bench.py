@@ -73,7 +73,8 @@ def _with_fair_baseline(settings: Settings, lineup: "Lineup", benchmark: "Benchm
     unfair = CAPABILITIES[settings.target_engine].fixed_lookahead and any(
         each.mode == Mode.AR for each in lineup.served
     )
-    allows_peer = not (benchmark.reuse_prompts or benchmark.simulated or benchmark.workload.schema)
+    workload = benchmark.workload
+    allows_peer = not (benchmark.reuse_prompts or benchmark.simulated or workload.schema or workload.tools)
     return lineup.with_peer(settings.target_engine) if unfair and allows_peer else lineup
 
 

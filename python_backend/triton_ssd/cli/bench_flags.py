@@ -75,6 +75,9 @@ def benchmark_flags(
     json_schema: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Hold every answer to the JSON schema in this file.")
     ] = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Offer every prompt the tools in this JSON file.")
+    ] = None,
     simulate: Annotated[
         _Text,
         typer.Option(
@@ -83,7 +86,7 @@ def benchmark_flags(
     ] = None,
 ) -> "Benchmark":
     from triton_ssd.bench.benchmark import Benchmark
-    from triton_ssd.bench.input_files import read_schema
+    from triton_ssd.bench.input_files import read_schema, read_tools
     from triton_ssd.bench.simulation import parse_costs
     from triton_ssd.bench.workload import Workload
 
@@ -96,6 +99,7 @@ def benchmark_flags(
         client_counts,
         repeats,
         read_schema(json_schema) if json_schema else "",
+        read_tools(tools) if tools else "",
     )
     costs = None if simulate is None else parse_costs(simulate)
     return Benchmark(workload, reuse_prompts, whole_numbers("--contexts", contexts), second_turn, costs)
@@ -112,6 +116,10 @@ def check_combination(lineup: "Lineup", benchmark: "Benchmark") -> None:
     if benchmark.workload.schema and (benchmark.simulated or set(lineup.peers.names) - {"gateway"}):
         cause = "--json-schema holds only the server's modes, its gateway and --openai servers to a schema."
         raise StartupError(cause, "Leave out --simulate and the other peers.")
+    if benchmark.workload.tools and (benchmark.simulated or lineup.has_peers):
+        raise StartupError(
+            "--tools offers tools only to the server's own modes.", "Leave out --simulate and the peers."
+        )
 
 
 def check_outputs(lineup: "Lineup", json_file: Path | None, plots: Path | None, timeline: Path | None) -> None:

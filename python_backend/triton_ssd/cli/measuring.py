@@ -98,6 +98,7 @@ def new_report(stage: "BenchServer", workload: "Workload", served: Sequence["Con
         "max_tokens": workload.max_tokens,
         "repeats": workload.repeats,
         "json_schema": json.loads(workload.schema or "null"),
+        "tools": json.loads(workload.tools or "null"),
     }
     seed_fixes_text = settings.acceptance == Acceptance.SHARED_NOISE
     return Report(setup, [each.label for each in served], stage.simulated, seed_fixes_text=seed_fixes_text)
