@@ -91,8 +91,9 @@ class TaggedWriter(_ArgumentWriter):
             return self._argument(shape, name, key, value)
 
         inside = self._inside(shape, self._raw, member, _FURTHER_TAG, comma="", closing="")
-        ways = [f"{self._markers.fixed(self._next)} {inside}"] if inside else []
-        return " | ".join(ways if ways and (shape.required or shape.least) else [*ways, self._markers.fixed(self._end)])
+        first, end = (self._rules.rule(self._markers.fixed(each)) for each in self._calls.tag_followers)
+        ways = [f"{first} {inside}"] if inside else []
+        return " | ".join(ways if ways and (shape.required or shape.least) else [*ways, end])
 
     def _argument(self, of: Object, name: str | None, key: str, value: Node) -> Member:
         """A model that leaves out a required key, or adds one, must be turned away while its value is still intact."""
@@ -122,19 +123,20 @@ class TaggedWriter(_ArgumentWriter):
         ways = []
         for word, same in by_word.items():
             opening = tuple(each.partition(KEY)[2].replace(TYPE, word) for each in self._tags.opening)
-            ways.append(f"{self._markers.either(opening)} {self._value(same, follower, unwanted)}")
+            ways.append(f"{self._rules.rule(self._markers.either(opening))} {self._value(same, follower, unwanted)}")
         return self._rules.rule(" | ".join(ways))
 
     def _value(self, shapes: list[Shape], follower: str, unwanted: str) -> str:
         closings = self._tags.closing
-        ending = self._markers.either(joined(closings, follower))
+        ending = self._rules.rule(self._markers.either(joined(closings, follower)))
         ways = [f"({self._shape(shape)}) {ending}" for shape in shapes if isinstance(shape, Array | Object)]
         if bare := [shape for shape in shapes if isinstance(shape, Scalar | Text)]:
             has_text = any(isinstance(shape, Text) for shape in bare)
             for (rest, is_lazy), each in self._lexemes(self._bare_value(shapes), bare, follower).items():
                 lexeme = self._rules.any_of(each)
                 lexeme = self._without(lexeme, joined(closings, unwanted)) if has_text and unwanted else lexeme
-                ways.append(f"{self._rules.lazy(lexeme) if is_lazy else lexeme} {self._markers.fixed(rest)}")
+                after = self._rules.rule(self._markers.fixed(rest)) if rest else ""
+                ways.append(f"{self._rules.lazy(lexeme) if is_lazy else lexeme} {after}")
         return self._rules.rule(" | ".join(ways))
 
     def _bare_value(self, shapes: list[Shape]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton_ssd.errors import RequestError
 from triton_ssd.text.formats.declaration import Calls, Frame, Span
 from triton_ssd.text.formats.layout import Layout, Start
-from triton_ssd.text.formats.markers import Markers, letters, literal
+from triton_ssd.text.formats.markers import Markers, literal, words
 from triton_ssd.text.formats.spellings import NAME, Spellings, trigger
 from triton_ssd.text.json_grammar.schemas import Rigour
 from triton_ssd.text.schema_trial import Job, written
@@ -155,7 +155,7 @@ class _Writer:
     def _named(self, tails: Spellings) -> str:
         tail = self._define("tail", either) if (either := self._markers.either(tails)) else ""
         functions = zip(self._form.functions, self._arguments, strict=True)
-        return self._define("named", " | ".join(f"{letters(each.name)} {tail} {rule}" for each, rule in functions))
+        return self._define("named", " | ".join(f"{words(each.name)} {tail} {rule}" for each, rule in functions))
 
     def _argument_rules(self, calls: Calls) -> list[str]:
         functions = self._form.functions

@@ -35,6 +35,8 @@ class Markers:
         return " ".join(filter(None, map(_written, self.split(text))))
 
     def either(self, spellings: Spellings) -> str:
+        if len(spellings) == 1:
+            return self.fixed(spellings[0])
         ways = " | ".join(self.fixed(each) for each in spellings if each)
         return f"({ways}){'?' if '' in spellings else ''}" if ways else ""
 
@@ -43,7 +45,12 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def letters(text: str) -> str:
+def words(name: str) -> str:
+    """A lexeme for each word of a name, which no format follows with a letter or a digit."""
+    return " ".join(map(literal, re.findall(r"\w+|.", name)))
+
+
+def _letters(text: str) -> str:
     """A lexeme for each. The lexer is greedy and never goes back, so it could not tell longer ones that start alike."""
     return " ".join(map(literal, text))
 
@@ -51,4 +58,4 @@ def letters(text: str) -> str:
 def _written(piece: Piece) -> str:
     if isinstance(piece, int):
         return f"<[{piece}]>"
-    return f" /{ID_PATTERN}/ ".join(map(letters, piece.split(ID)))
+    return f" /{ID_PATTERN}/ ".join(map(_letters, piece.split(ID)))

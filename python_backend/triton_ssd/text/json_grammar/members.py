@@ -46,11 +46,13 @@ class Members:
         if not HAS_PARAMETERS:
             return replace(self, named=tracked, other=rest).counted(0, None, ordered=False)
         member = self.rules.reserve()
+        # As rules, they are shared. Each mention of a terminal takes one of the 65,000 symbols that llguidance has.
+        comma, closing = (mark and self.rules.rule(f"({mark})") for mark in (self.comma, self.closing))
         complete = f" %if is_ones([0:{required}])" if required else ""
         unfinished = "" if rest else f" %if not(is_ones([0:{len(tracked)}]))"
 
         def from_here(each: Member) -> str:
-            ways = f"{each.last} {self.closing}{complete} | {each.rule} {self.comma} {member}::_{unfinished}"
+            ways = f"{each.last} {closing}{complete} | {each.rule} {comma} {member}::_{unfinished}"
             self.rules.define(name := self.rules.reserve(), ways, parametric=True)
             return name
 

@@ -1,7 +1,7 @@
 """Collects Lark definitions. A terminal is a regular expression, in which `&` is "and" and `~` is "not"."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -24,6 +24,13 @@ class Rules:
         self._names: dict[tuple[str, str], str] = {}
         self._attributes: dict[str, str] = {}  # They follow a rule's name where it is defined.
         self._matches: dict[str, bool] = {}
+        self._made: dict[tuple[Hashable, ...], str] = {}
+
+    def once(self, make: Callable[..., str], *arguments: Hashable) -> str:
+        """What `make` gives for these rules. A request's tools have many of their constraints in common."""
+        if (key := (make, *arguments)) not in self._made:
+            self._made[key] = make(self, *arguments)
+        return self._made[key]
 
     def terminal(self, body: str) -> str:
         return self._named(self._prefix.upper(), body)

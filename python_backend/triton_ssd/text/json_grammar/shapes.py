@@ -41,7 +41,6 @@ class Shapes:
         self._forgiving = relaxed and reader.rigour is Rigour.FORGIVING
         self._of_alternative = cache(lambda parts: list(self._shapes(parts)))
         self._alternatives = cache(reader.alternatives)
-        self._within = cache(lambda interval: numbers.within(rules, interval))
         self._possible: set[Node] = set()
 
     def unescaped(self) -> "Shapes":
@@ -125,10 +124,10 @@ class Shapes:
             kept = list(filter(interval.holds, map(numbers.exact, filter(is_number, values))))
             return self._rules.any_of(map(numbers.equal_to, kept)) if kept else ""
         try:
-            return self._within(interval)
+            return self._rules.once(numbers.within, interval)
         except UnenforceableError as error:
             self._reader.leave_out("multipleOf", next(each for each in parts if "multipleOf" in each.body), error)
-            return self._within(interval._replace(step=Fraction(1) if whole else None))
+            return self._rules.once(numbers.within, interval._replace(step=Fraction(1) if whole else None))
 
     def _keys(self, parts: Node) -> list[Text]:
         node = tuple(part.at("propertyNames") for part in parts if "propertyNames" in part.body)

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from triton_ssd.text.json_grammar import strings
@@ -22,9 +21,8 @@ class Text:
 class Texts:
     def __init__(self, reader: Reader, rules: Rules, escapes: bool) -> None:
         self._reader, self._rules, self._escapes = reader, rules, escapes
-        character = strings.character if escapes else strings.unescaped_character
-        self._character = rules.terminal(character(strings.EVERYTHING))
-        self._searching = cache(lambda pattern: searching(rules, pattern, character))
+        self._spelling = strings.character if escapes else strings.unescaped_character
+        self._character = rules.terminal(self._spelling(strings.EVERYTHING))
         self.anything = rules.terminal(f"{self._character}*")
 
     def of(self, parts: Node, values: list[Any] | None) -> Text | None:
@@ -46,7 +44,8 @@ class Texts:
     def narrowed(self, inside: str, pattern: str, part: Part, keyword: str) -> str | None:
         """Empty if no text is left, and None if the pattern is left out."""
         try:
-            narrower = self._rules.all_of([*[inside] * (inside != self.anything), self._searching(pattern)])
+            matching = self._rules.once(searching, pattern, self._spelling)
+            narrower = matching if inside == self.anything else self._rules.all_of([inside, matching])
             return narrower if self._rules.matches_any(narrower) else ""
         except UnenforceableError as error:
             self._reader.leave_out(keyword, part, error)
