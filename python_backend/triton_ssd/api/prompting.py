@@ -124,10 +124,8 @@ class Prompter:
         if not (thought or frame):
             return Layout(calls=calls)
         start = self._start(prompt, prefix)
-        # A model may think even though its template has turned that off. Only a form keeps it from that.
-        if start is Start.BEFORE_TEXT and not has_form:
-            start = Start.BEFORE_THOUGHT
-        return Layout(thought, frame, calls, Start.IN_TEXT if start is Start.IN_THOUGHT and not thought else start)
+        start = Start.IN_TEXT if start is Start.IN_THOUGHT and not thought else start
+        return Layout(thought, frame, calls, start, free_text=not has_form)
 
     def _start(self, prompt: Tokens, prefix: Prefix | None) -> Start:
         if prefix and (prefix.text or prefix.thought is not None):

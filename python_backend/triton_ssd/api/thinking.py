@@ -13,7 +13,6 @@ from triton_ssd.text.formats.spellings import joined, trigger
 from triton_ssd.text.tokenizer import Tokenizer
 
 _SWITCHES = ("enable_thinking", "thinking")  # Templates know theirs by either name.
-_PLACES = {Start.BEFORE_THOUGHT: Place.BEFORE, Start.IN_THOUGHT: Place.THOUGHT}
 _NO_EFFORT = "31415"  # a word that no template knows
 
 
@@ -75,7 +74,9 @@ def thought_budget(tokens: int, layout: Layout, lead: str, has_grammar: bool) ->
     """None if the answer can have no thought. Only between frames can it have a second, unless a grammar bans that."""
     if not (thought := layout.thought):
         return None
-    budget = ThoughtBudget(tokens, _PLACES.get(layout.start, Place.TEXT), thought.opening, thought.closing, lead=lead)
+    before = Place.BEFORE if layout.may_open_thought else Place.TEXT
+    start = Place.THOUGHT if layout.start is Start.IN_THOUGHT else before
+    budget = ThoughtBudget(tokens, start, thought.opening, thought.closing, lead=lead)
     if layout.frame and layout.is_framed:
         reopenings = () if has_grammar else joined(layout.frame.closing, ("", "\n"), thought.opening)
         budget = replace(budget, reopenings=reopenings, sequel="" if layout.calls else layout.frame.opening[0])

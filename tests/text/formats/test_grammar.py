@@ -17,7 +17,10 @@ from triton_ssd.sampling.grammar import Grammars, error_of
 from triton_ssd.text.formats.catalog import FORMATS
 from triton_ssd.text.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.formats.layout import Layout, Start
+from triton_ssd.text.formats.markers import Markers
 from triton_ssd.text.formats.spellings import SLOT, joined
+from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.schema_trial import Job, write
 
 TOKENS = ["special", "tags", "spelt"]  # how a tokenizer has the markers
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -177,3 +180,19 @@ def test_the_schema_tells_a_string_from_another_value(speaker, schema, text, val
     assert speaker("qwen-xml").allowed_part(matcher, answer) == answer
     ((_, arguments),) = read_answer(layout, [*answer, ""]).calls
     assert json.dumps(json.loads(arguments)) == json.dumps({"a": value})
+
+
+def test_a_strict_schema_takes_its_keys_sorted_where_the_template_sorts_them(speaker):
+    matcher, _ = speaker("gemma4").start({"properties": {"z": INTEGER, "a": INTEGER}, "required": ["a"]})
+    answer = "<|tool_call>call:f{a:1,z:2}<tool_call|>"
+    assert speaker("gemma4").allowed_part(matcher, answer) == answer
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
+def test_the_most_tools_fit_in_a_grammar(name):
+    """This goes without the sandbox, whose limit is on time."""
+    calls = FORMATS[name].calls
+    schemas = [{"type": "object", "properties": {f"{at}_{key}": STRING for key in "abcdefghij"}} for at in range(512)]
+    syntax = (calls, Markers()) if calls.tags else None
+    jobs = [Job("tools", json.dumps(schema), Rigour.FORGIVING, syntax=syntax) for schema in schemas]
+    assert len(write("tools", jobs).names) == 512

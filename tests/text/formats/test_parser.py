@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tests.support.answers import read_answer
 from triton_ssd.text.formats import catalog
 from triton_ssd.text.formats.declaration import THINK
-from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.parser import AnswerParser
 
 HERMES, LLAMA3 = catalog.HERMES.calls, catalog.LLAMA3.calls
@@ -13,6 +13,7 @@ ARGUMENTS = r'{"code": "}\n</tool_call> {\"name\": \"x\", \"arguments\": ", "mor
 CALL = f'<tool_call>\n{{"name": "run", "arguments": {ARGUMENTS}}}\n</tool_call>'
 OTHER = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
 LLAMA_CALL = f'{{"name": "run", "parameters": {ARGUMENTS}}}'
+ANALYSIS, FINAL, NEXT = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|><|start|>assistant"
 CASES = [
     (None, " plain <tool_call> text\n", ("", " plain <tool_call> text\n", [], False)),
     (None, "<think>\nHm <b>.\n</think>\n\nYes <think>", ("Hm <b>.", "Yes <think>", [], False)),
@@ -60,3 +61,26 @@ def test_text_and_arguments_come_before_the_answer_ends():
 
 def test_a_thought_stays_in_the_content_unless_it_is_to_be_kept_apart():
     assert read(None, ["<think>a</think>b"], thinks=False) == ("", "<think>a</think>b", [], False)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "text", "thought", "content"),
+    [
+        ("glm", Start.BEFORE_TEXT, "\n  Lima.", "", "  Lima."),
+        ("glm", Start.BEFORE_TEXT, "\n<think>Hm.</think>\nLima.", "Hm.", "Lima."),
+        ("glm", Start.IN_TEXT, "\n<think>Hm.", "", "\n<think>Hm."),
+        ("granite", Start.BEFORE_THOUGHT, "<think>Hm.</think><response>Lima.</response>", "Hm.", "Lima."),
+        ("granite", Start.BEFORE_THOUGHT, "<response>Lima.</response>", "", "<response>Lima.</response>"),
+        ("granite", Start.IN_THOUGHT, "Hm.</think><response>a</response> b</response>", "Hm.", "a</response> b"),
+        ("harmony", Start.BEFORE_THOUGHT, f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}{FINAL}c", "a\n\nb", "c"),
+        ("harmony", Start.BEFORE_THOUGHT, f"<|channel|>commentary<|message|>a{NEXT}{FINAL}b", "", "a\n\nb"),
+        ("harmony", Start.IN_THOUGHT, "a<|end|>", "a", ""),
+        ("harmony", Start.IN_THOUGHT, f"a{NEXT}<|channel|>fin", "a", ""),
+        ("harmony", Start.IN_THOUGHT, f"a{NEXT}<|channel|>new<|message|>b", "a", "<|channel|>new<|message|>b"),
+        ("harmony", Start.IN_TEXT, f"a{NEXT}<|channel|>new<|message|>b", "", f"a{NEXT}<|channel|>new<|message|>b"),
+    ],
+)
+def test_known_markers_go_and_others_stay(name, start, text, thought, content):
+    layout = Layout(catalog.FORMATS[name].thought, catalog.FORMATS[name].frame, start=start)
+    for pieces in ([text], [*text, ""]):
+        assert read_answer(layout, pieces) == (thought, content, [], False)

@@ -50,7 +50,7 @@ GLM = Format(
 
 GEMMA4 = Format(
     "gemma4",
-    Calls(Span(("<|tool_call>call:$name",), ("<tool_call|>",)), separator=("",), quote='<|"|>'),
+    Calls(Span(("<|tool_call>call:$name",), ("<tool_call|>",)), separator=("",), quote='<|"|>', sorts_keys=True),
     Span(("<|channel>thought\n",), ("<channel|>",)),
     ends=("<|tool_response>",),
 )

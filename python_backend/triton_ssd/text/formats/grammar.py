@@ -159,9 +159,7 @@ class _Writer:
 
     def _argument_rules(self, calls: Calls) -> list[str]:
         functions = self._form.functions
-        jobs = [_arguments_job(index, function) for index, function in enumerate(functions)]
-        if calls.tags or calls.quote:
-            jobs = [job._replace(syntax=(calls, self._markers)) for job in jobs]
+        jobs = (_arguments_job(index, function, calls, self._markers) for index, function in enumerate(functions))
         result = written("tools", tuple(jobs))
         self.definitions.append(result.rules)
         if calls.tags and not calls.tags.types:
@@ -207,10 +205,11 @@ def _schema_job(form: Form) -> Job:
     return Job("guided_decoding_guide", json.dumps(form.schema), form.rigour, ordered=True)
 
 
-def _arguments_job(index: int, function: Function) -> Job:
+def _arguments_job(index: int, function: Function, calls: Calls, markers: Markers) -> Job:
     """A function that has no properties, and says nothing else of its keys, takes no arguments."""
     schema = {**(function.parameters or {"properties": {}}), **ANY_OBJECT}
     if schema.get("properties") == {} and not any(map(schema.get, _GIVING_KEYS)):
         schema.setdefault("additionalProperties", False)
     rigour = Rigour.STRICT if function.strict else Rigour.FORGIVING
-    return Job(f"tools.{index}.function.parameters", json.dumps(schema), rigour, ordered=function.strict)
+    ordered, syntax = function.strict and not calls.sorts_keys, (calls, markers) if calls.tags or calls.quote else None
+    return Job(f"tools.{index}.function.parameters", json.dumps(schema), rigour, ordered, syntax)

@@ -18,12 +18,11 @@ class Start(StrEnum):
     @classmethod
     def after(cls, prompt_ending: str, chat_format: Format) -> "Start":
         """A template may begin a thought. To turn thinking off, it opens the text's frame, or else ends a thought."""
-        thought, frame = chat_format.thought, chat_format.frame
-        is_framed = frame and not frame.optional
+        thought, frame = chat_format.thought, chat_format.required_frame
         endings = {
             cls.IN_THOUGHT: thought.opening if thought else (),
-            cls.BEFORE_TEXT: thought.closing if thought and not is_framed else (),
-            cls.IN_TEXT: frame.opening if frame and is_framed else (),
+            cls.BEFORE_TEXT: thought.closing if thought and not frame else (),
+            cls.IN_TEXT: frame.opening if frame else (),
         }
         for start, spellings in endings.items():
             if prompt_ending.rstrip().endswith(tuple(map(str.rstrip, spellings))):
@@ -69,4 +68,6 @@ class Layout:
 
     @property
     def may_open_thought(self) -> bool:
-        return bool(self.thought) and self.start is Start.BEFORE_THOUGHT
+        """A model may think even though its template has turned that off. Only a form keeps it from that."""
+        in_spite = self.start is Start.BEFORE_TEXT and self.free_text
+        return bool(self.thought) and (self.start is Start.BEFORE_THOUGHT or in_spite)

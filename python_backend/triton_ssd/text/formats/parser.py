@@ -80,6 +80,8 @@ class AnswerParser:
             yield from self._thought(layout.thought)
         elif layout.is_framed and layout.start is Start.IN_TEXT:
             yield from self._content(in_frame=True)
+        elif layout.start is Start.BEFORE_TEXT and layout.free_text:  # Some templates end at a thought's closing.
+            yield from scanner.accept(("\n\n", "\n"))
         while (yield from scanner.has_more()):
             if layout.thought and may_think and (yield from scanner.accept(layout.thought.opening, after_space=True)):
                 yield from self._thought(layout.thought)
