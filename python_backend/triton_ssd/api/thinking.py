@@ -39,7 +39,7 @@ class Thinking:
     def _is_off(self, inputs: Inputs) -> bool:
         """The first of these that says anything holds."""
         by_effort = {_SWITCHES[0]: inputs.reasoning_effort != "none"} if inputs.reasoning_effort else {}
-        switches = map(_switch, (inputs.chat_template_kwargs, by_effort, self._tokenizer.variables))
+        switches = _switch(inputs.chat_template_kwargs), _switch(by_effort), _switch(self._tokenizer.variables)
         return next((not switch for switch in switches if switch is not None), False)
 
     def _nearest_effort(self, wanted: str) -> str | None:
