@@ -75,12 +75,12 @@ def test_its_exported_repository_serves(release, tiny):
         for protocol, speculation in (("grpc", None), ("http", {"proposal": "chain"})):
             with Client(server.url(protocol), timeout=60) as client:
                 answer = client.generate(PROMPT, max_tokens=len(expected), ignore_eos=True, speculation=speculation)
+                chat = client.generate([{"role": "user", "content": "Hi"}], max_tokens=4)
             assert answer.token_ids == expected
             assert answer.stats.accepted > 0
-            with Client(server.url(protocol), timeout=60) as client:
-                chat = client.generate([{"role": "user", "content": "Hi"}], max_tokens=4)
             arguments = ["generate", "Hi", "--max-tokens=4", f"--url={server.url(protocol)}"]
-            assert CliRunner().invoke(app, arguments).stdout_bytes == f"{chat.text}\n".encode()
+            printed = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            assert printed.stdout_bytes == f"{chat.text}\n".encode(), printed.stderr
 
 
 @pytest.mark.parametrize("name", ["settings.toml", "tuned.toml"])

@@ -120,11 +120,11 @@ def _typed_lines() -> Iterator[str]:
 
 def _reply(client: "Client", messages: list["Message"], options: "Options") -> "Completion":
     """An answer with its thought apart. A model repository that an earlier release exported gives only the text."""
-    from triton_ssd_client import InvalidRequestError, Text
+    from triton_ssd_client import ClientError, Text
 
     try:
         return _answer(client, messages, {**options, "allow_reasoning": True, "return_parts": True})
-    except InvalidRequestError as error:
+    except ClientError as error:  # Triton's own refusal, which has no kind within a gRPC stream
         if "'return_parts'" not in str(error):
             raise
     answer = _answer(client, messages, options)
