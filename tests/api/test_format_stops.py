@@ -23,6 +23,7 @@ from triton_ssd.text.tokenizer import Tokenizer
 ONE_OF_EACH = {family.format: name for name, family in reversed(FAMILIES.items())}
 TOOLS = json.dumps([tool(NAME, record(**{"in": {"type": "string"}}))])
 TEXT = "Question: a\n\nb"
+OFF = {"reasoning_effort": "none"}
 
 pytestmark = pytest.mark.real_models
 
@@ -49,6 +50,8 @@ class Speaker:
         text = written_answer(self.format, self.format.thought and thought, content, arguments, before_calls)
         if request.layout.start is Start.IN_THOUGHT:
             text = text.removeprefix(self.format.thought.opening[0])
+        elif request.layout.start is Start.IN_TEXT and self.format.frame:
+            text = text.removeprefix(self.format.frame.opening[0])
         output = Output(request, self.tokenizer.end_tokens | set(request.stop_tokens), self.tokenizer.decode)
         output.add(Outcome((*self.tokens(text), self.end)))
         output.flush()
@@ -138,6 +141,11 @@ def test_a_stop_at_the_closing_of_a_call_allows_one_whole_call(speakers, name, w
     speaker = speakers(name)
     assert speaker.request(stop_words=[word]).sampling == speaker.request(parallel_tool_calls=not is_named).sampling
     assert speaker.say("Hm.", "", ["a"], stop_words=[word])[0].parts[-1] == call("a")
+
+
+def test_without_a_thought_or_tools_an_answer_with_a_form_is_just_that(speaker):
+    chunk, _ = speaker.say("", "[1]", [], guided_regex=r"\[1\]", tool_choice="none", allow_reasoning=False, **OFF)
+    assert chunk.text == "[1]"
 
 
 def test_special_tokens_and_a_kept_end_token_spoil_no_part(speaker):
