@@ -13,7 +13,6 @@ from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.requests import RequestMaker
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.output import Output
-from triton_ssd.pipeline.parts import Call, Content, Thought
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.speculation.messages import Outcome
 from triton_ssd.text.formats.layout import Start
@@ -58,7 +57,7 @@ class Speaker:
         return output._take(), output.stop_word
 
     def thought(self, text):
-        return (Thought(text),) if self.format.thought else ()
+        return (thought_part(text),) if self.format.thought else ()
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +70,16 @@ def speaker(request, speakers):
     return speakers(request.param)
 
 
+def thought_part(text):
+    return {"type": "thought", "text": text}
+
+
+def content_part(text):
+    return {"type": "content", "text": text}
+
+
 def call(value):
-    return Call(0, NAME, json.dumps({"in": value}, ensure_ascii=False), True)
+    return {"type": "call", "index": 0, "name": NAME, "arguments": json.dumps({"in": value}), "complete": True}
 
 
 def test_a_stop_counts_only_in_the_content(speaker):
@@ -80,7 +87,9 @@ def test_a_stop_counts_only_in_the_content(speaker):
     for stops in [*words, *({"stop_token_ids": [*speaker.tokens(text)]} for text in (":", "\n", "final", '{"'))]:
         assert speaker.say(TEXT, "", [TEXT], **stops)[0].parts == (*speaker.thought(TEXT), call(TEXT)), stops
     for stops in ({"stop_words": [": "]}, {"stop_token_ids": [*speaker.tokens(":")]}):
-        assert speaker.say(TEXT, TEXT, [], **stops)[0].parts == (*speaker.thought(TEXT), Content("Question")), stops
+        assert speaker.say(TEXT, TEXT, [], **stops)[0].parts == (*speaker.thought(TEXT), content_part("Question")), (
+            stops
+        )
 
 
 def test_a_stop_at_the_closing_of_a_thought_ends_the_answer_before_it(speaker):
@@ -89,9 +98,9 @@ def test_a_stop_at_the_closing_of_a_thought_ends_the_answer_before_it(speaker):
         by_id = [{"stop_token_ids": [*ids]} for ids in [speaker.tokens(marker)] if len(ids) == 1]
         for stops in ({"stop_words": [closing]}, {"stop_words": [marker]}, *by_id):
             chunk, _ = speaker.say("Hm.", "Lima.", [], **stops)
-            assert (chunk.parts, chunk.text.endswith("Hm.")) == ((Thought("Hm."),), True), stops
+            assert (chunk.parts, chunk.text.endswith("Hm.")) == ((thought_part("Hm."),), True), stops
             chunk, _ = speaker.say("Hm.", "Lima.", [], include_stop_str_in_output=True, **stops)
-            assert (chunk.parts, marker in chunk.text.partition("Hm.")[2]) == ((Thought("Hm."),), True), stops
+            assert (chunk.parts, marker in chunk.text.partition("Hm.")[2]) == ((thought_part("Hm."),), True), stops
 
 
 @pytest.mark.parametrize(
@@ -111,7 +120,7 @@ def test_a_stop_at_the_opening_of_calls_leaves_them_out_and_does_not_count_in_a_
     speaker, thought = speakers(name), f"Use {word} now."
     for keep in (False, True):
         chunk, stop = speaker.say(thought, "I look.", ["a"], stop_words=[word], include_stop_str_in_output=keep)
-        assert (chunk.parts, stop) == ((*speaker.thought(thought), Content("I look.")), word)
+        assert (chunk.parts, stop) == ((*speaker.thought(thought), content_part("I look.")), word)
         assert chunk.text.endswith(word) == keep
 
 
@@ -156,8 +165,8 @@ def test_special_tokens_and_a_kept_end_token_spoil_no_part(speaker):
     chunk, _ = speaker.say(
         "Hm.", "[1]", [], guided_regex=r"\[1\]", tool_choice="none", reasoning_effort="high", **shown
     )
-    assert (chunk.parts, chunk.text.endswith(end)) == ((*speaker.thought("Hm."), Content("[1]")), True)
+    assert (chunk.parts, chunk.text.endswith(end)) == ((*speaker.thought("Hm."), content_part("[1]")), True)
     chunk, _ = speaker.say("Hm.", "Lima.", [], **shown)
     is_closed = speaker.format.name in ("granite", "kimi-k3")  # The end token then stands behind the text's frame.
-    assert chunk.parts == (*speaker.thought("Hm."), Content("Lima." if is_closed else f"Lima.{end}"))
+    assert chunk.parts == (*speaker.thought("Hm."), content_part("Lima." if is_closed else f"Lima.{end}"))
     assert chunk.text.endswith(end)

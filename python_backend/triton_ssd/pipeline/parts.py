@@ -3,29 +3,11 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from msgspec import Struct
-
 from triton_ssd.text.formats.parser import Kind, Part
 
+PublicPart = dict[str, str | int | bool]  # as its JSON has it
 
-class Thought(Struct, tag="thought"):
-    text: str
-
-
-class Content(Struct, tag="content"):
-    text: str
-
-
-class Call(Struct, tag="call"):
-    index: int
-    name: str
-    arguments: str  # as JSON
-    complete: bool  # in its last piece, if the model has closed it
-
-
-PublicPart = Thought | Content | Call
-
-_TEXTS: dict[Kind, type[Thought | Content]] = {Kind.THOUGHT: Thought, Kind.CONTENT: Content}
+_TYPES = {Kind.THOUGHT: "thought", Kind.CONTENT: "content"}
 
 
 class PartCollector:
@@ -57,5 +39,6 @@ class PartCollector:
 
     def _joined(self, kind: Kind, index: int, text: str) -> PublicPart:
         if kind is Kind.ARGUMENTS:
-            return Call(index, self._names[index], text, index < self._complete)
-        return _TEXTS[kind](text)
+            complete = index < self._complete
+            return {"type": "call", "index": index, "name": self._names[index], "arguments": text, "complete": complete}
+        return {"type": _TYPES[kind], "text": text}

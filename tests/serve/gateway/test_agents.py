@@ -18,7 +18,7 @@ from tests.support.commands import TIMEOUT, wait_until
 from tests.support.models import END_TOKEN, oracle_logits
 from tests.support.schemas import BRIEF, CLOCK, HERMES_TEMPLATE, MARKER_TOKENS, WEATHER, assert_valid, write_tool_user
 from tests.support.serving import HTTP
-from triton_ssd_client import Client, Completion
+from triton_ssd_client import Completion
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -205,7 +205,7 @@ def test_a_response_that_is_cut_short_is_incomplete(api):
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_tritons_ports_give_the_same_parts_streamed_and_not(server, protocol):
     options = {**THINKING, "allow_reasoning": True, "return_parts": True}
-    with Client(server.url(protocol), timeout=TIMEOUT, api_key=KEY) as client:
+    with server.client(protocol) as client:
         whole, pieces = client.generate(ASK, **options), list(client.stream(ASK, **options))
         assert client.generate(ASK, **options | {"return_parts": False}).parts == ()
     assert ([part.type for part in whole.parts], whole.content) == (["thought", "content"], "done")
