@@ -34,6 +34,7 @@ THINKING = {
     "temperature": 2,
     "guided_choice": ["done"],
 }
+AS_IN_CHAT = {"thinking": {"type": "adaptive"}}  # Without it, Messages turns thinking off, which changes the prompt.
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]
 TOOLS = [
     {"name": each["name"], "description": each.get("description"), "input_schema": each.get("parameters")}
@@ -174,6 +175,7 @@ def test_one_conversation_gives_the_same_tokens_through_all_three_apis(api, clau
     ]
     conversation = {
         "model": "any",
+        **AS_IN_CHAT,
         "tools": TOOLS,
         "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
         "messages": [
@@ -309,7 +311,7 @@ def test_a_stream_begins_and_pings_while_its_request_waits_and_then_ends_as_any_
     opening = [
         partial(api.chat.completions.stream, **chat),
         partial(api.responses.stream, input=ASK, max_output_tokens=8, **fields),
-        partial(claude.messages.stream, **chat),
+        partial(claude.messages.stream, **chat, **AS_IN_CHAT),
     ]
     with ExitStack() as streams, ThreadPoolExecutor(len(opening)) as threads:
         with server.paused("target"):
@@ -364,18 +366,17 @@ def test_a_response_refuses_by_its_own_names(api, fields, opening):
 
 def test_a_message_tells_which_sequence_stopped_it(claude):
     letters = {"seed": 1, "logit_bias": {str(token): 30 for token in range(64, 90)}}
-    whole = message(claude, max_tokens=20, extra_body=letters)
+    ask = partial(message, claude, extra_body=letters, **AS_IN_CHAT)
+    whole = ask(max_tokens=20)
     text = whole.content[0].text
-    stopped = message(claude, stop_sequences=["never", text[9:13]], extra_body=letters)
+    stopped = ask(stop_sequences=["never", text[9:13]])
     assert (whole.stop_reason, stopped.stop_reason, stopped.stop_sequence) == (
         "max_tokens",
         "stop_sequence",
         text[9:13],
     )
     assert stopped.content[0].text == text[:9]
-    rest = message(
-        claude, max_tokens=11, messages=[*ASK, {"role": "assistant", "content": text[:9]}], extra_body=letters
-    )
+    rest = ask(max_tokens=11, messages=[*ASK, {"role": "assistant", "content": text[:9]}])
     assert rest.content[0].text == text[9:]
 
 
