@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from triton_ssd.checkpoints.folder import TOKENIZER_EXTRAS, TOKENIZER_MODELS, Checkpoint
 from triton_ssd.checkpoints.overlay import write_whole
@@ -82,6 +82,8 @@ def _as_json(checkpoint: Checkpoint) -> str:
     tokenizer = read_tokenizer(checkpoint)
     if tokenizer.is_fast:
         return str(tokenizer.backend_tokenizer.to_str())
+    if encoding := next((each for each in vars(tokenizer).values() if hasattr(each, "_mergeable_ranks")), None):
+        return str(_from_tiktoken(tokenizer, encoding).to_str())
     if not checkpoint.has("tokenizer.model"):
         raise ValueError("its tokenizer has a format of its own")
     # A class that calls SentencePiece itself has the same pieces as Llama's class finds in that file.
@@ -91,6 +93,21 @@ def _as_json(checkpoint: Checkpoint) -> str:
     if not tokenizer.get_vocab().items() <= converted.get_vocab().items():
         raise ValueError("its tokenizer gives the pieces of tokenizer.model other ids")
     return str(converted.backend_tokenizer.to_str())
+
+
+def _from_tiktoken(tokenizer: Any, encoding: Any) -> Any:
+    """For a class that wraps an `Encoding`, as Kimi's does. Only that knows the pattern and the special tokens."""
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    # Transformers 4 needs that list, and would make all in it special. Kimi's markers of calls are not.
+    converter = TikTokenConverter(tokenizer.vocab_file, encoding._pat_str, additional_special_tokens=[])
+    converted = converter.converted()
+    plain = {token.content for token in tokenizer.added_tokens_decoder.values() if not token.special}
+    ids = encoding._special_tokens
+    converted.add_tokens([AddedToken(each, special=each not in plain) for each in sorted(ids, key=ids.get)])
+    if not ids.items() <= converted.get_vocab().items():
+        raise ValueError("its tokenizer leaves gaps between the ids of its special tokens")
+    return converted
 
 
 def _follow_file(backend: Any, file: Path) -> None:
