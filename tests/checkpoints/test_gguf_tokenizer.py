@@ -120,6 +120,7 @@ def test_gemma_4_has_the_tokens_the_markers_and_the_ends_of_its_original(tiny, t
     [
         (["<|end|>", "<|start|>"], ["<|end|>"]),
         (["<|end|>", "<|return|>", "<|call|>", "<|endoftext|>"], ["<|return|>", "<|call|>", "<|endoftext|>"]),
+        (["<|end|>", "<|flush|>", "<|calls|>"], ["<|flush|>", "<|calls|>"]),
     ],
 )
 def test_in_harmony_the_end_of_a_message_is_not_that_of_the_answer(markers, ends):

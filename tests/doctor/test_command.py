@@ -59,6 +59,17 @@ def test_quick_loads_nothing(doctor):
     assert (status, "loads: in" in report, "ngram suits any target" in report) == (0, False, True)
 
 
+def test_the_format_is_named_and_so_is_a_marker_that_it_does_not_know(doctor, tmp_path):
+    (file := tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}<|end|><|start|>{% endfor %}")
+    _, report = doctor("--quick", f"--chat-template={file}", "--tool-format=Qwen-XML")
+    assert ("ok    chat format: qwen-xml, without thoughts" in report, "warn  chat format" in report) == (True, False)
+    file.write_text(
+        "{% for m in messages %}{{ m.thinking ~ '<|start|>' if m.thinking }}{{ m.content }}<|end|>{% endfor %}"
+    )
+    status, report = doctor("--quick", f"--chat-template={file}")
+    assert (status, report.count("warn  chat format"), "'<|start|>'" in report) == (0, 2, True)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause", "remedy"),
     [

@@ -214,6 +214,7 @@ def test_generate_starts_a_server_for_a_base_model_in_an_awkward_folder(command,
     assert done.stdout == Tokenizer(Checkpoint("tiny", folder)).decode(greedy(folder)) + "\n"
     assert f"Target: {folder.name}" in done.stderr
     assert "Draft:  ngram" in done.stderr
+    assert "\nChat format: none, since the target has no chat template.\n" in done.stderr
     assert done.leftovers() == []
 
 

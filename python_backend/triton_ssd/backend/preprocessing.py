@@ -1,6 +1,7 @@
 """The `preprocessing` model: public inputs to a checked, tokenized request."""
 
 import json
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,7 +22,11 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
+from triton_ssd.serve.triton.logs import NOTICE
+from triton_ssd.text.format_summary import format_summary, format_warnings
 from triton_ssd.text.tokenizer_files import file_for_grammars
+
+logger = logging.getLogger(__name__)
 
 
 class PreprocessingModel(TritonModel):
@@ -34,6 +39,9 @@ class PreprocessingModel(TritonModel):
                 tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         except RequestError as error:
             raise StartupError(f"Cannot render a chat: {error}", "Check --chat-template and its kwargs.") from error
+        logger.log(NOTICE, "Chat format: %s", format_summary(tokenizer))
+        for warning in format_warnings(tokenizer):
+            logger.warning("%s", warning)
         context = target.context_within(settings.max_context)
         prompter = Prompter(tokenizer, context, grammars_for(file_for_grammars(target)))
         self._intake = Intake(RequestMaker(prompter, target.vocab_size or tokenizer.size))

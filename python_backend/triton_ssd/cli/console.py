@@ -10,7 +10,7 @@ from rich.status import Status
 from rich.text import Text
 
 from triton_ssd.config.settings import Settings
-from triton_ssd.serve.triton.logs import DOOR, LogLine
+from triton_ssd.serve.triton.logs import DOOR, NOTICE, LogLine
 
 if TYPE_CHECKING:
     from triton_ssd.serve.service import Service
@@ -50,7 +50,7 @@ def with_draft_found(settings: Settings) -> Settings:
 
 
 def _style(level: int) -> str | None:
-    return "yellow" if level > logging.INFO else None
+    return "yellow" if level >= logging.WARNING else None
 
 
 @contextmanager
@@ -77,7 +77,7 @@ def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = No
     progress, loading = Progress(), True
 
     def report(line: LogLine) -> None:
-        text = f"{line.model}: {line.text}" if line.model else line.text
+        text = f"{line.model}: {line.text}" if line.model and line.level != NOTICE else line.text
         if line.level == logging.INFO and line.model and not verbose:
             if loading and line.model != DOOR:  # The others, such as a line for each request, are for the log file.
                 progress.show(text, part=line.model)

@@ -1,8 +1,10 @@
 """The steps in their order. The cheap ones come first, and a step is skipped if what it builds on has failed."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 
+from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download, is_folder_name
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import check_pair, with_draft
@@ -19,6 +21,8 @@ from triton_ssd.doctor.serving import examine_server
 from triton_ssd.engines.loading import drawbacks, load_draft, load_target
 from triton_ssd.engines.preflight import check_loadable
 from triton_ssd.text.chat_format import read_template
+from triton_ssd.text.format_summary import format_summary, format_warnings
+from triton_ssd.text.tokenizer import Tokenizer
 
 
 def examine(settings: Settings, report: Report, quick: bool, thorough: bool) -> None:
@@ -48,7 +52,7 @@ def _plan(settings: Settings, thorough: bool, models: list[ModelUnderTest]) -> I
     for model in models:
         yield from guarded(model.role, _description(model))
     yield from guarded("pair", _pair(settings))
-    yield from guarded("chat template", _chat_template(settings))
+    yield from guarded("chat template", _chat_template(settings, models[0].plan.checkpoint))
     yield from guarded("keys", _keys(settings))
     yield Finding(Status.OK, "context", context_line.removeprefix("Context: "))
     yield from guarded("memory", _memory(settings, models))
@@ -82,9 +86,13 @@ def _pair(settings: Settings) -> Iterator[Finding]:
     yield Finding(Status.OK, "pair", "no token id differs" if settings.draft_model else "ngram suits any target")
 
 
-def _chat_template(settings: Settings) -> Iterator[Finding]:
-    if read_template(settings.chat_template):
+def _chat_template(settings: Settings, target: Checkpoint) -> Iterator[Finding]:
+    if template := read_template(settings.chat_template):
         yield Finding(Status.OK, "chat template", f"{settings.chat_template} can be read")
+    variables = json.loads(settings.chat_template_kwargs or "{}")
+    tokenizer = Tokenizer(download(target, weights=False), template, variables, settings.tool_format)
+    yield Finding(Status.OK, "chat format", format_summary(tokenizer).removesuffix("."))
+    yield from (Finding(Status.WARNING, "chat format", warning) for warning in format_warnings(tokenizer))
 
 
 def _keys(settings: Settings) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from typing import Any
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.added_tokens import AddedTokens
 from triton_ssd.text.chat import Chat, Json
 from triton_ssd.text.chat_format import processor_template
 from triton_ssd.text.formats.catalog import AUTO, PROMPTED
@@ -20,14 +21,13 @@ from triton_ssd.text.raw_answers import RawAnswers
 from triton_ssd.text.rewrites import Rewrite, rewrites_for
 from triton_ssd.text.special import SpecialTokens
 from triton_ssd.text.template import Template
-from triton_ssd.text.tokenizer_files import TAG, leading_tokens, read_tokenizer
+from triton_ssd.text.tokenizer_files import leading_tokens, read_tokenizer
 from triton_ssd.text.turns import Turns
 
 Message = Json  # a role and a content
 
 MAX_CHAT_CHARS = 2**22  # after its template, which may indent nested JSON. Each takes 200 bytes to tokenize.
 
-_END_NAMES = ("eos_token", "eot_token", "eom_token")
 _CHARACTERS_PER_TOKEN = 8  # twice what English has, so that a prompt which fits is seldom tokenized twice
 _CUT_TOKENS = 256  # more than cutting a text short can add to its tokens
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
@@ -52,31 +52,17 @@ class Tokenizer:
     ) -> None:
         self._tokenizer = tokenizer = read_tokenizer(checkpoint)
         tokenizer.chat_template = chat_template or tokenizer.chat_template or processor_template(checkpoint)
-        self._checkpoint, self.variables = checkpoint, variables or {}
+        self.variables = variables or {}
         self.size, self._is_gguf = len(tokenizer), checkpoint.is_gguf
         self._leading = leading_tokens(tokenizer)
-        added = tokenizer.added_tokens_decoder
-        self._added: dict[int, str] = {index: token.content for index, token in added.items()}
-        self._special = {index for index, token in added.items() if token.special}
-        samples = Samples.of(partial(self._render, self.variables))
-        self.format = detect_format(samples, str(tokenizer.chat_template or ""), self._added.values(), tool_format)
-        self._markers = {token for token in self._special if self.format.has_marker(self._added[token])}
-        self._turns = Turns.of(Template(partial(self._render, self.variables), rewrites_for(PROMPTED)))
-        # DeepSeek's files, for one, do not mark the tokens between turns as special.
-        between = {token for tag, token in self._tags.items() if tag in self._turns.before + self._turns.after}
-        self._guarded = SpecialTokens(tokenizer, self._special | between)
-
-    @property
-    def end_tokens(self) -> frozenset[int]:
-        """Those that the model's files name, and the template's end of turn."""
-        named = [self._tokenizer.special_tokens_map.get(name) for name in _END_NAMES]
-        own = {token for token, spelling in self._added.items() if spelling in (*named, *self._ends, *self.format.ends)}
-        return self._checkpoint.end_tokens | own | ({self._tokenizer.eos_token_id} - {None})
-
-    @cached_property
-    def end_strings(self) -> tuple[str, ...]:
-        """The ends of an answer in a chat that are no token of their own."""
-        return tuple(end for end in self._ends if end not in self._added.values())
+        self.samples = Samples.of(partial(self._render, self.variables))
+        declaration = checkpoint.read_json("tokenizer_config.json").get("response_template")
+        source = str(tokenizer.chat_template or "")
+        self.format = detect_format(self.samples, source, tokenizer.get_added_vocab(), declaration, tool_format)
+        turns = Turns.of(Template(partial(self._render, self.variables), rewrites_for(PROMPTED)))
+        self.added = AddedTokens(tokenizer, checkpoint, self.format, self.samples, turns)
+        self.end_tokens, self.end_strings = self.added.ends, self.added.end_strings
+        self._guarded = SpecialTokens(tokenizer, self.added.guarded)
 
     @property
     def has_chat_template(self) -> bool:
@@ -144,16 +130,17 @@ class Tokenizer:
         ]
 
     def decode(self, tokens: Sequence[int], with_special: bool = False) -> str:
-        """The special tokens that mark a thought or a tool call are always in it."""
-        if self._markers and not with_special:
-            tokens = [token for token in tokens if token in self._markers or token not in self._special]
-        skip = not (self._markers or with_special)
+        """The special tokens that a model writes within an answer are always in it."""
+        shown = self.added.shown
+        if shown and not with_special:
+            tokens = [token for token in tokens if token in shown or token not in self.added.special]
+        skip = not (shown or with_special)
         return str(self._tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
 
     def spell(self, token: int) -> bytes:
         """A token's own bytes, which need not be whole characters. A row that only pads the model has none."""
-        if token in self._added:
-            return self._added[token].encode()
+        if token in self.added.spellings:
+            return self.added.spellings[token].encode()
         piece = self._tokenizer.convert_ids_to_tokens(token) if token < self.size else None
         if not isinstance(piece, str):
             return piece or b""  # Tokenizers built on tiktoken have bytes for pieces.
@@ -166,24 +153,6 @@ class Tokenizer:
     @cached_property
     def _byte_level(self) -> bool:
         return bool(self._tokenizer.convert_tokens_to_string(["aĠb"]) == "a b")
-
-    @cached_property
-    def _tags(self) -> dict[str, int]:
-        """The added tokens that may have a part in the frame of a chat, by spelling."""
-        return {
-            spelling: token
-            for token, spelling in self._added.items()
-            if (token in self._special or TAG.fullmatch(spelling))
-            and spelling.strip()
-            and spelling not in ("<think>", "</think>", "<tool_call>", "</tool_call>")
-        }
-
-    @cached_property
-    def _ends(self) -> list[str]:
-        special = [tag for tag, token in self._tags.items() if token in self._special]
-        named = self._checkpoint.read_json("generation_config.json").get("stop_strings") or []
-        ends = [*sorted(self._turns.ends(special, self._tags)), *([named] if isinstance(named, str) else named)]
-        return list(filter(None, ends))
 
     def _refuse_early(self, text: str, limit: int | None) -> None:
         """Read ever longer starts of a long text, so that the work is bounded by what fits and not by what was sent."""

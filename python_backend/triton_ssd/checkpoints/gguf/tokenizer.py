@@ -23,9 +23,10 @@ _SENTENCEPIECE_BOS = 1  # where a file names none
 _END_TEXTS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>"),
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<|flush|>", "<|calls|>"),
 }
-_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # Beside these, <|end|> ends only one message of an answer.
+# Beside either pair, which are gpt-oss's and Solar's, <|end|> ends only one message of an answer.
+_LATER_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -63,7 +64,7 @@ class StoredTokenizer:
 
     def end_tokens(self) -> list[int]:
         named = {self._own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")}
-        texts = _END_TEXTS - {"<|end|>"} if self._ids.keys() >= _HARMONY_ENDS else _END_TEXTS
+        texts = _END_TEXTS - {"<|end|>"} if any(self._ids.keys() >= ends for ends in _LATER_ENDS) else _END_TEXTS
         by_text = {self._ids[text] for text in texts & self._ids.keys()}
         return [
             index

@@ -17,6 +17,7 @@ from platformdirs import user_log_path
 from triton_ssd.engines.devices import has_gpu_driver
 
 DOOR = "door"  # in the place of a model's name, in the mark of a line
+NOTICE = logging.INFO + 5  # for a line that stays on the terminal, where one at INFO only shows progress
 _KEPT_LOGS = 20
 MAX_LOG_BYTES = 2**26
 # Another process may have begun the line. But Triton's own lines quote request ids, which a client chooses.
@@ -25,6 +26,8 @@ _SIGNS_OF_ERROR = "error while loading|not found|unrecognized option|Fatal Pytho
 _TRITON_ERROR = re.compile(rf"^(?:E\d{{4}} [^\]]*\] |[Ee]rror: |(?![IW]\d{{4}} )(?=.*(?:{_SIGNS_OF_ERROR})))(.*)")
 _ABOUT_GPUS = re.compile(r"CUDA|NVML|DCGM|GPU|pinned", re.IGNORECASE)
 _KEPT_ERRORS = 3
+
+logging.addLevelName(NOTICE, "NOTICE")
 
 
 class MarkingFormatter(logging.Formatter):

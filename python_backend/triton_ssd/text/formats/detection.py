@@ -1,86 +1,70 @@
 """Finds a template's format among the declarations, by what the template writes."""
 
-import json
-import re
 from collections.abc import Collection
 from dataclasses import replace
 
 from triton_ssd.text.formats.catalog import AUTO, FORMATS, PROMPTED
 from triton_ssd.text.formats.declaration import Calls, Format, Frame, Span
-from triton_ssd.text.formats.layout import ArgumentTypes, Layout
-from triton_ssd.text.formats.parser import AnswerParser, Kind
-from triton_ssd.text.formats.samples import ARGUMENTS, FUNCTION, TEXT, Samples
-from triton_ssd.text.formats.spellings import Spellings, head, markers_in, trigger
+from triton_ssd.text.formats.declared import declared_format
+from triton_ssd.text.formats.samples import TEXT, THOUGHT, Samples
+from triton_ssd.text.formats.spellings import Spellings, markers_in, trigger
 
 _OWN_FORMATS = [each for each in FORMATS.values() if not each.prompted]
-_TYPES = {FUNCTION: ArgumentTypes({"count": ("integer",)})}
-_WORD = re.compile(r"\w+|\S")
 
 
-def detect_format(samples: Samples, source: str, tokens: Collection[str], name: str = AUTO) -> Format:
-    """`source` is the template's, and `tokens` are the tokenizer's added ones. A `name` chooses only the calls."""
-    found = _by_calls(samples, source, tokens) or PROMPTED
-    found = replace(found, thought=_thought(found, samples, source), frame=_frame(found, samples, source))
-    if name == AUTO:
-        return found
-    named = FORMATS[name]
-    return replace(named, thought=found.thought, frame=found.frame, ends=found.ends + named.ends)
+def detect_format(
+    samples: Samples, source: str, tokens: Collection[str], declaration: object = None, name: str = AUTO
+) -> Format:
+    """`source` is the template's. The tokenizer has these added `tokens`, and perhaps a `declaration` of its format.
 
-
-def reads_call(calls: Calls, samples: Samples) -> bool:
-    """Whether the parser finds the sample's call, with nothing before it that a plain answer lacks."""
-    starts = [at for spelling in calls.first if (at := samples.call.find(head((spelling,)))) >= 0]
-    if not starts:
-        return False
-    before, call = samples.call[: min(starts)], samples.call[min(starts) :]
-    if not set(_WORD.findall(before)) <= set(_WORD.findall(samples.opening + samples.answer)):
-        return False
-    parser = AnswerParser(Layout(calls=calls, types=_TYPES))
-    parts = parser.read(call, last=True)
-    name, arguments = (
-        "".join(part.text for part in parts if part.kind is kind) for kind in (Kind.CALL, Kind.ARGUMENTS)
-    )
-    try:
-        return parser.has_called and name == FUNCTION and json.loads(arguments) == ARGUMENTS
-    except ValueError:
-        return False
-
-
-def _by_calls(samples: Samples, source: str, tokens: Collection[str]) -> Format | None:
-    if not samples.call:
-        return _by_markers(source + samples.tool_prompt) if samples.tool_prompt else None
-    found = next((each for each in _OWN_FORMATS if _reads_loosely(each.calls, samples)), None)
+    A `name` chooses only the calls.
+    """
+    found = _by_calls(samples) if samples.call else _by_markers(source + samples.tool_prompt)
+    thinking = _by_thought(found, samples, source)
+    # Where both are right, the catalog wins. A declaration yields only the one spelling that the template writes, and
+    # the catalog also has those that the models write, and the tokens with which they wait for a result.
+    if found.prompted or (THOUGHT in samples.answer and not thinking.thought):
+        declared = declared_format(declaration, samples)
+        found = declared if found.prompted else found
+        thinking = declared if declared.thought else thinking
     # DeepSeek's templates write calls and list no tools. So do their copies in distilled models, which never learnt
     # to call and have no tokens for it.
-    if found and not samples.tool_prompt and trigger(found.calls.first[0]) not in tokens:
-        return None
-    return found
+    if not samples.tool_prompt and trigger(found.calls.first[0]) not in tokens:
+        found = PROMPTED
+    chosen = found if name == AUTO else FORMATS[name]
+    ends = tuple(dict.fromkeys(found.ends + chosen.ends))
+    frame = _frame(found, samples, source)
+    return replace(chosen, thought=thinking.thought, thought_end=thinking.thought_end, frame=frame, ends=ends)
 
 
-def _reads_loosely(calls: Calls, samples: Samples) -> bool:
+def writes_calls_as(calls: Calls, samples: Samples) -> bool:
     """Around JSON, white space means nothing, and the templates of fine-tuned models differ in it."""
     if calls.tags or calls.quote:
-        return reads_call(calls, samples)
+        return samples.are_read_by(calls)
     each, section = (Span(_squeezed(span.opening), _squeezed(span.closing)) for span in (calls.each, calls.section))
-    return reads_call(replace(calls, each=each, section=section), Samples(*_squeezed(samples)))
+    return Samples(*_squeezed(samples)).are_read_by(replace(calls, each=each, section=section))
+
+
+def _by_calls(samples: Samples) -> Format:
+    return next((each for each in _OWN_FORMATS if writes_calls_as(each.calls, samples)), PROMPTED)
 
 
 def _squeezed(texts: Spellings) -> Spellings:
     return tuple("".join(text.split()) for text in texts)
 
 
-def _by_markers(text: str) -> Format | None:
-    """For a template that lists tools and writes no calls. Of formats that start alike, the one with most markers."""
+def _by_markers(text: str) -> Format:
+    """For a template that writes no calls, or fails to. Of formats that start alike, the one with most markers."""
     signs = {each: _signs(each.calls) for each in _OWN_FORMATS if markers_in(trigger(each.calls.first[0]))}
     shown = [each for each in signs if all(sign in text for sign in signs[each])]
-    return max(shown, key=lambda each: len(signs[each]), default=None)
+    return max(shown, key=lambda each: len(signs[each]), default=PROMPTED)
 
 
 def _signs(calls: Calls) -> set[str]:
     return {*markers_in(calls.first[0]), *([trigger(calls.tags.opening[0])] if calls.tags else [])}
 
 
-def _thought(found: Format, samples: Samples, source: str) -> Span | None:
+def _by_thought(found: Format, samples: Samples, source: str) -> Format:
     """Many templates only take thoughts out, or ask for them in some mode, so a mention in the source is enough."""
     text = source + samples.opening + samples.answer
     for each in (found, *_OWN_FORMATS):
@@ -88,13 +72,13 @@ def _thought(found: Format, samples: Samples, source: str) -> Span | None:
         # A closing that a text has too says nothing of thoughts.
         closings = set(each.thought.closing) - set(each.frame.closing if each.frame else ())
         if any(spelling.strip() in text for spelling in (*each.thought.opening, *closings)):
-            return each.thought
-    return None
+            return each
+    return replace(found, thought=None)
 
 
 def _frame(found: Format, samples: Samples, source: str) -> Frame | None:
     """A template writes a frame around each text. It only asks for one that is optional."""
     if found.frame and found.frame.optional:
         return found.frame if found.frame.opening[0] in source else None
-    frames = [each.frame for each in _OWN_FORMATS if each.frame and not each.frame.optional]
+    frames = [each.required_frame for each in _OWN_FORMATS if each.required_frame]
     return next((frame for frame in frames if any(each + TEXT in samples.answer for each in frame.opening)), None)

@@ -1,27 +1,33 @@
 """What a chat template writes for a few made-up chats. A format is right for it if its parser reads them back."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import product
 from typing import NamedTuple, Self
 
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat import Chat, Json
+from triton_ssd.text.formats.declaration import Calls
+from triton_ssd.text.formats.layout import ArgumentTypes, Layout
+from triton_ssd.text.formats.parser import AnswerParser, Kind
+from triton_ssd.text.formats.spellings import head
 
 # No template changes digits, and none has these of its own.
-QUESTION, THOUGHT, TEXT, FUNCTION, _DESCRIPTION, _VALUE = "31415", "92653", "58979", "f32384", "62643", "38327"
-ARGUMENTS = {"code": f"\t{_VALUE}\n", "count": 2}
+THOUGHT, TEXT, FUNCTION, _QUESTION, _VALUE = "92653", "58979", "f32384", "31415", "38327"
+CALL_ID = "a26433832"  # Mistral's templates refuse any other length.
+ARGUMENTS = {"k1": f"\t{_VALUE}\n", "k2": 79502}
 PARAMETERS = {
     "type": "object",
-    "properties": {"code": {"type": "string", "description": "A"}, "count": {"type": "integer", "description": "B"}},
+    "properties": {"k1": {"type": "string", "description": "A"}, "k2": {"type": "integer", "description": "B"}},
     "required": list(ARGUMENTS),
 }
 
-_TOOL = {"type": "function", "function": {"name": FUNCTION, "description": _DESCRIPTION, "parameters": PARAMETERS}}
-_ASK = {"role": "user", "content": QUESTION}
+_TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "C", "parameters": PARAMETERS}}
+_ASK = {"role": "user", "content": _QUESTION}
 _THINKING = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), THOUGHT)
-_CALL_ID = "a12345678"  # Mistral's templates refuse any other length.
+_TYPES = {FUNCTION: ArgumentTypes({"k2": ("integer",)})}
+_WORD = re.compile(r"\w+|\S")
 
 
 class Samples(NamedTuple):
@@ -31,6 +37,7 @@ class Samples(NamedTuple):
     opening: str  # up to where the model goes on
     answer: str  # with a text, and with a thought if the template keeps one
     call: str  # an answer that is one call, if the template writes that
+    two_calls: str  # the same call twice
 
     @classmethod
     def of(cls, render: Callable[[Chat, bool], str]) -> Self:
@@ -40,22 +47,42 @@ class Samples(NamedTuple):
             return ""
 
         def ending(chat: Chat, next_turn: bool = False) -> str:
-            return written(chat, next_turn).partition(QUESTION)[2]
+            return written(chat, next_turn).partition(_QUESTION)[2]
+
+        def calls(count: int) -> str:
+            answers = (ending(Chat([_ASK, message], [_TOOL])) for message in _callings(count))
+            # Kimi K2's template writes no name, and counts on the id to hold it.
+            return next((each for each in answers if each.count(_VALUE) == count and FUNCTION in each), "")
 
         tool_prompt = written(Chat([_ASK], [_TOOL]), next_turn=True)
-        calls = (ending(Chat([_ASK, message], [_TOOL])) for message in _callings())
         return cls(
             tool_prompt if FUNCTION in tool_prompt else "",
-            ending(Chat([_ASK]), next_turn=True) or tool_prompt.partition(QUESTION)[2],
+            ending(Chat([_ASK]), next_turn=True) or tool_prompt.partition(_QUESTION)[2],
             ending(Chat([_ASK, {"role": "assistant", "content": TEXT, **_THINKING}])),
-            next((each for each in calls if _VALUE in each), ""),
+            calls(1),
+            calls(2),
         )
 
+    def are_read_by(self, calls: Calls) -> bool:
+        """Whether the parser finds the call, white space and all, with nothing before it that a plain answer lacks."""
+        starts = [at for spelling in calls.first if (at := self.call.find(head((spelling,)))) >= 0]
+        if not starts:
+            return False
+        before, call = self.call[: min(starts)], self.call[min(starts) :]
+        if not set(_WORD.findall(before)) <= set(_WORD.findall(self.opening + self.answer)):
+            return False
+        parser = AnswerParser(Layout(calls=calls, types=_TYPES))
+        parts = parser.read(call, last=True)
+        names = [part.text for part in parts if part.kind is Kind.CALL]
+        try:
+            arguments = json.loads("".join(part.text for part in parts if part.kind is Kind.ARGUMENTS))
+        except ValueError:
+            return False
+        return parser.has_called and (names, arguments) == ([FUNCTION], ARGUMENTS)
 
-def _callings() -> list[Json]:
-    """Some templates take the arguments only as a string, and some write a call only if the content is None."""
-    messages = []
-    for content, arguments in product(("", None), (ARGUMENTS, json.dumps(ARGUMENTS))):
-        call = {"id": _CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": arguments}}
-        messages.append({"role": "assistant", "content": content, "tool_calls": [call]})
-    return messages
+
+def _callings(count: int) -> Iterator[Json]:
+    """Some templates take the arguments only as a string."""
+    for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)):
+        call = {"id": CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": arguments}}
+        yield {"role": "assistant", "content": "", "tool_calls": [call] * count}
