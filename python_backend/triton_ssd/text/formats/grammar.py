@@ -182,6 +182,8 @@ class _Writer:
         """
         text = str(self._markers.split(marker)[0])
         may_be_spelt = before == _TEXT or (self._form.is_free and not self.layout.is_framed)
+        if not (before or may_be_spelt):
+            return self._markers.fixed(marker)
         ways = (
             [self._define("spelt", f"{before} {literal(marker)}", "[lazy]")] if may_be_spelt or text == marker else []
         )
