@@ -56,11 +56,15 @@ def write_grammar(form: Form, tokens: Mapping[str, int], tags: Collection[str] =
 
     Raises RequestError for a schema that cannot be enforced.
     """
-    writer = _Writer(form, Markers.within(form.layout.spellings, tokens, tags))
+    markers = Markers.within(form.layout.spellings, tokens, tags)
+    writer = _Writer(form, markers)
     lines = [f"start: {writer.answer()}", *_TERMINALS, *writer.definitions]
     # Text that leaves no choice is tokenized, which would turn a schema's spelling of a special token into it.
     schemas = json.dumps([form.schema, form.functions, form.regex, form.choices], ensure_ascii=False)
-    if any(json.dumps(spelling, ensure_ascii=False)[1:-1] in schemas for spelling in tokens):
+    spells_token = any(json.dumps(spelling, ensure_ascii=False)[1:-1] in schemas for spelling in tokens)
+    # A tag is never tokenized into its own token, and it leaves no choice after a string of the greatest length.
+    closings = "".join(form.layout.calls.tags.closing) if form.layout.calls and form.layout.calls.tags else ""
+    if spells_token or ('"maxLength"' in schemas and any(tag in closings for tag in markers.tags)):
         lines.append('%llguidance {"no_forcing": true}')
     return Grammar("\n".join(lines), writer.layout)
 
