@@ -91,7 +91,7 @@ class Vocabulary:
 
 KINDS = ("special", "added", "text")  # As text, a marker has no token of its own.
 
-# Which tokens are special is checked against the real tokenizers only for SmolLM, Granite and Qwen. Conversions differ
+# Which tokens are special is checked against the real tokenizers only for SmolLM and Granite. Conversions differ
 # in it too, so a test that depends on it should try each of KINDS.
 _THINK = "<think> </think>"
 _CHAT_ML = "<|im_end|> <|im_start|>"
