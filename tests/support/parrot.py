@@ -1,6 +1,6 @@
 """A model that writes what it is told to, so that real clients can be led through a real server with no trained one.
 
-It is a Mistral of one layer over bytes, with weights that are set by hand:
+It is a Mistral of one layer, with weights that are set by hand:
 
 - A token's embedding is its id in binary, as 15 signs, and a constant 1.
 - Attention head h copies the signs of the token h places back into the h-th slot of the residual stream.
@@ -24,10 +24,30 @@ _SHARPNESS, _GAIN = 14.0, 20.0  # of the attention, and of a neuron
 def write_parrot(folder, template, answers, special, markers=()):
     """After each cue in `answers` it writes that answer, and after anything else `special[0]`, which ends its turn."""
     tokenizer = _byte_tokenizer(special, markers)
-    end, size = tokenizer.token_to_id(special[0]), tokenizer.get_vocab_size()
+    end = tokenizer.token_to_id(special[0])
+    lines = []
+    for cue, answer in answers.items():
+        tokens, start = tokenizer.encode(cue + answer).ids, len(tokenizer.encode(cue).ids)
+        lines.append((tokens[:start], [*tokens[start:], end]))
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": special[0],
+        "chat_template": template,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    return add_parrot(folder, lines)
+
+
+def add_parrot(folder, lines):
+    """To a folder that has a tokenizer. A line is the tokens of a cue, and those of its answer with their end."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    end = tokenizer.token_to_id(json.loads((folder / "tokenizer_config.json").read_text())["eos_token"])
+    size = tokenizer.get_vocab_size()
     signs = 1.0 - 2 * (torch.arange(size)[:, None] >> torch.arange(_SIGNS) & 1)
     embedding = torch.nn.functional.pad(signs, (0, _HIDDEN - _SIGNS))
-    layer = _attention() | _mlp(_next_tokens(tokenizer, answers, end), signs)
+    layer = _attention() | _mlp(_next_tokens(tokenizer, lines, end), signs)
     weights = {f"model.layers.0.{name}": weight for name, weight in layer.items()}
     weights |= {"model.embed_tokens": embedding, "model.norm": torch.ones(_HIDDEN), "lm_head": 3 * embedding}
     config = {
@@ -44,17 +64,9 @@ def write_parrot(folder, template, answers, special, markers=()):
         "max_position_embeddings": 2**17,
         "eos_token_id": end,
     }
-    tokenizer_config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": special[0],
-        "chat_template": template,
-    }
-    folder.mkdir(parents=True, exist_ok=True)
     save_file(
         {f"{name}.weight": each for name, each in weights.items()}, folder / "model.safetensors", {"format": "pt"}
     )
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -69,12 +81,12 @@ def _byte_tokenizer(special, markers):
     return tokenizer
 
 
-def _next_tokens(tokenizer, answers, end):
+def _next_tokens(tokenizer, lines, end):
     """By the tokens before each, the latest first."""
     following = {(): end}
-    for cue, answer in answers.items():
-        tokens = [*tokenizer.encode(cue + answer).ids, end]
-        for at in range(len(tokenizer.encode(cue).ids), len(tokens)):
+    for cue, answer in lines:
+        tokens = [*cue, *answer]
+        for at in range(len(cue), len(tokens)):
             seen = tuple(reversed(tokens[max(0, at - WINDOW) : at]))
             if following.setdefault(seen, tokens[at]) != tokens[at]:
                 raise ValueError(f"two answers go on differently after {tokenizer.decode(seen[::-1], False)!r}")
