@@ -99,7 +99,7 @@ def request_for(target, tools, *messages):
 def final_line(target, scene):
     """Some templates write a call's id after its result, so the cue is what two ids have in common."""
     requests = []
-    for call_id in ("first", "second"):
+    for call_id in ("a" * 9, "b" * 9):  # Mistral's templates take no other length.
         function = {"name": WEATHER[0], "arguments": json.dumps(WEATHER[1])}
         called = {"role": "assistant", "tool_calls": [{"id": call_id, "type": "function", "function": function}]}
         result = {"role": "tool", "tool_call_id": call_id, "content": RESULT}
