@@ -8,6 +8,7 @@ from tests.support.real_templates import FAMILIES
 
 NAMES = ["run", "run_code", "get-weather", "Read", "mcp__files__edit2"]
 KEYS = ["a", "ab", "city", "file_path", "Name", "name", "type", "-n", "año", "two words", "xml:lang"]
+FURTHER_KEY = "other"  # No schema names it.
 NUMBERS = [0, 1, -7, 1500, 2**53 + 1, 0.5, -0.25, 1e-05, 6.02e23]
 WORDS = [
     "Lima",
@@ -167,7 +168,7 @@ class RandomTurns:
         }
         schema["additionalProperties"] = False
         if rng.random() < 0.15:
-            schema["additionalProperties"], _ = fields["other"] = self._field(0, is_root)
+            schema["additionalProperties"], _ = fields[FURTHER_KEY] = self._field(0, is_root)
         return schema, lambda: {
             key: make() for key, (_, make) in fields.items() if key in required or rng.random() < 0.7
         }
