@@ -13,6 +13,7 @@ from triton_ssd.api.requests import RequestMaker
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
+from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.settings import Place
 from triton_ssd.text.tokenizer import Tokenizer
@@ -140,3 +141,11 @@ def test_a_template_gets_the_nearest_effort_that_it_knows(real, family, asked, g
 def test_no_effort_is_refused_and_only_none_turns_thinking_off(real, family):
     budgets = [budget_of(real(family)(ASK | {"reasoning_effort": effort})) for effort in EFFORTS]
     assert budgets == [0] + [None] * (len(EFFORTS) - 1)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [({}, MAX_INT), (BEGUN, MAX_INT), (OFF, None), ({"max_tokens": 9}, 9), ({"allow_reasoning": False}, None)],
+)
+def test_the_default_length_cuts_no_thought_short(make, values, expected):
+    assert make(ASK | {"allow_reasoning": True} | values).max_tokens == expected

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.docs.markdown import PAGES, examples
+from tests.docs.markdown import PAGES, USUAL_ADDRESS, examples, on
 from tests.docs.shell import shell_examples
 from tests.support.commands import TIMEOUT, as_flags, free_ports, parsed_settings
 from tests.support.serving import Serve
@@ -18,8 +18,6 @@ from triton_ssd.config.settings import Settings
 
 SHELL = shell_examples()
 OURS = [example for example in SHELL if example.program == "triton-ssd"]
-USUAL_PORTS = {"8000": "http", "8001": "grpc", "8002": "metrics", "9000": "openai"}
-USUAL_ADDRESS = re.compile(rf"(?:localhost|127\.0\.0\.1):({'|'.join(USUAL_PORTS)})\b")
 # Flags for GPUs, more cores, an open network or another server. Such a command is only parsed.
 NEEDS_MORE = re.compile(r"cuda:|cpu:0-5|--host |--openai ")
 TALKING = ("generate", "chat")
@@ -70,10 +68,6 @@ def with_flags(arguments, *flags):
     pairs = pairwise(["", *arguments[:end]])
     kept = [word for before, word in pairs if word.partition("=")[0] not in names and before not in valued]
     return [*kept, *flags, *arguments[end:]]
-
-
-def on(server, text):
-    return USUAL_ADDRESS.sub(lambda found: f"127.0.0.1:{server.ports[USUAL_PORTS[found[1]]]}", text)
 
 
 @pytest.mark.parametrize("block", blocks("toml"))

@@ -222,7 +222,8 @@ class StoppingInputs(Declared):
     max_tokens: Number | None = integer(
         None,
         0,
-        f"Without it {DEFAULT_MAX_TOKENS}, or `min_tokens` if that is more. The answer also ends at the context. "
+        f"Without it {DEFAULT_MAX_TOKENS}, or `min_tokens` if that is more. An answer that "
+        "[may think](thinking.md#on-tritons-ports) has no such default. Any answer ends at the context. "
         f"{MAX_INT} means as many as the KV memory holds. With 0, the prompt is only scored or tokenized.",
     )
     min_tokens: Number = integer(

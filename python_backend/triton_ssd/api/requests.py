@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.prompting import Prompt, Prompter
 from triton_ssd.errors import RequestError
-from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
+from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, MAX_INT, Request
 from triton_ssd.sampling.settings import MAX_BIAS, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd.speculation.messages import Tokens
+from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.spellings import markers_in
 from triton_ssd.text.tokenizer import Tokenizer
 
@@ -93,7 +94,7 @@ class RequestMaker:
         opening = prompt.opening if inputs.allow_reasoning else ""
         request = Request(
             prompt.tokens,
-            inputs.max_tokens,
+            _max_tokens(inputs, prompt.layout),
             self._sampling(inputs, prompt),
             mode=inputs.mode,
             lookahead=inputs.num_draft_tokens,
@@ -171,3 +172,9 @@ class RequestMaker:
             if not 0 <= token < self.vocab_size:
                 raise RequestError(f"{name}: the target has the token ids 0 to {self.vocab_size - 1}, and not {token}")
         return tokens
+
+
+def _max_tokens(inputs: Inputs, layout: Layout) -> int | None:
+    """A thought alone often takes more than the default, and would leave no answer."""
+    thinks = inputs.allow_reasoning and layout.thought and layout.start in (Start.BEFORE_THOUGHT, Start.IN_THOUGHT)
+    return MAX_INT if thinks and inputs.max_tokens is None else inputs.max_tokens

@@ -22,7 +22,8 @@ def _repeated(name: str, metavar: str, text: str) -> Any:
 
 def request_options(
     max_tokens: Annotated[
-        int | None, _ranged(1, MAX_INT, f"The most tokens in an answer. [default: {DEFAULT_MAX_TOKENS}]")
+        int | None,
+        _ranged(1, MAX_INT, f"The most tokens in an answer. [default: {DEFAULT_MAX_TOKENS}, unless the model thinks]"),
     ] = None,
     min_tokens: Annotated[int | None, _ranged(0, MAX_INT, "Let nothing end an answer before this many tokens.")] = None,
     reasoning_effort: Annotated[
