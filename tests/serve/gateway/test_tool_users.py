@@ -37,7 +37,7 @@ def server(request, tmp_path_factory):
 
 
 def test_the_start_names_the_format(server):
-    assert FORMATS[server.target] in server.stdout + server.stderr
+    assert f"Chat format: {FORMATS[server.target]}" in server.stderr
 
 
 @pytest.mark.parametrize("effort", ["none", "medium"])

@@ -84,3 +84,9 @@ def test_known_markers_go_and_others_stay(name, start, text, thought, content):
     layout = Layout(catalog.FORMATS[name].thought, catalog.FORMATS[name].frame, start=start)
     for pieces in ([text], [*text, ""]):
         assert read_answer(layout, pieces) == (thought, content, [], False)
+
+
+@pytest.mark.parametrize("opening", ["<|tool_call|>", "<tool_call>"])
+def test_granite_opens_its_calls_in_two_ways(opening):
+    text = opening + '[{"name": "wait", "arguments": {}}]'
+    assert read(catalog.GRANITE.calls, [*text, ""]) == ("", "", [("wait", "{}")], True)

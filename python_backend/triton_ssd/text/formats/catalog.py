@@ -90,7 +90,8 @@ MISTRAL_JSON = Format(
 
 GRANITE = Format(
     "granite",
-    Calls(Span(_NAMED_JSON, ("}",)), Span(("<|tool_call|>[",), ("]",)), (", ",)),
+    # Granite 3.1 spells out a tag of its own, though its prompt asks for the token.
+    Calls(Span(_NAMED_JSON, ("}",)), Span(("<|tool_call|>[", "<tool_call>["), ("]",)), (", ",)),
     frame=Frame(("<response>",), ("</response>",), optional=True),
 )
 
