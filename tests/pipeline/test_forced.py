@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.forgetting import ForgettingDecoder
@@ -140,7 +140,9 @@ def stores(kv_tokens, forgets, **options):
     return ForgettingDecoder(StoreSizes(kv_tokens + 16, 2 * sequence_places(5, 4) + 16, 0, 16, 0), 5, **options)
 
 
-@settings(max_examples=30, deadline=None)
+@settings(max_examples=25, deadline=None, derandomize=True)
+@example([[40, 40], [40, 40]], Mode.SD, None, True)  # A deep round would leave too few places for the next.
+@example([[40], [0, 0]], Mode.SSD, 40, False)  # The draft has no room for a whole run.
 @given(
     st.lists(st.lists(st.sampled_from([0, 1, 5, 40]), min_size=1, max_size=3), min_size=1, max_size=4),
     st.sampled_from(MODES),

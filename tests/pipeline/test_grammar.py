@@ -92,6 +92,15 @@ def test_the_draft_follows_the_grammar_too(tiny, make_pipeline):
     assert stats.cache_hits > stats.cache_misses
 
 
+def test_forced_tokens_save_rounds_on_the_transformers_engine_too(tiny, grammars):
+    pair = decoder(tiny(), "transformers"), decoder(tiny(seed=1), "transformers", role="draft")
+    pipeline, grammar = forking(*pair, end_tokens=frozenset({END_TOKEN}), grammars=grammars), grammar_of("nested")
+    off = {"speculation": SpeculationConfig(fast_forward=False)}
+    plain, slow, fast = (pipeline.run_one(request(grammar, **way)) for way in ({"mode": Mode.AR}, off, {}))
+    assert plain.tokens == slow.tokens == fast.tokens
+    assert fast.stats.rounds < slow.stats.rounds
+
+
 def test_the_rejection_rule_keeps_to_the_grammar(make_pipeline):
     answer = make_pipeline(acceptance=Acceptance.REJECTION).run_one(request(grammar_of("records"), 1.0))
     assert answer.stats.accepted > 0
