@@ -136,7 +136,8 @@ def test_one_conversation_gives_the_same_tokens_through_all_three_apis(api, clau
     chat = api.chat.completions.create(
         model="any",
         max_tokens=40,
-        tools=[WEATHER],
+        # A chat keeps the order of a function's keys, and the other two APIs give this one.
+        tools=[WEATHER | {"function": {key: FUNCTIONS[0][key] for key in ("name", "description", "parameters")}}],
         extra_body={"seed": 1, "cache_salt": "three"},
         messages=[
             {"role": "system", "content": "Be brief."},
