@@ -27,6 +27,8 @@ FILES = {
     **dict.fromkeys(["mine.jsonl", "gsm8k.jsonl", "humaneval.jsonl", "mtbench.jsonl"], '"Count."\n"Sing."\n' * 8),
     **dict.fromkeys(["settings.toml", "sd.toml", "triton-ssd.toml"], 'mode = "sd"'),
     "schema.json": '{"type": "object"}',
+    "tools.json": '[{"type": "function", "function": {"name": "get_time"}}]',
+    "calls.txt": "What time is it?\nIs it late?\nIs it noon?\n",
 }
 
 
