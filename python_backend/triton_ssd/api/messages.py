@@ -8,6 +8,7 @@ import re
 from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,7 +17,6 @@ from pydantic import (
     ModelWrapValidatorHandler,
     PrivateAttr,
     SerializerFunctionWrapHandler,
-    StrictInt,
     TypeAdapter,
     ValidationInfo,
     field_validator,
@@ -263,7 +263,15 @@ class Tool(_InOrder):
         return self
 
 
-Document = Annotated[dict[Text, Text | StrictInt], Field(min_length=1)]
+def _of_texts_and_integers(document: dict[str, Any]) -> dict[str, Any]:
+    for key, value in document.items():
+        if type(value) not in (str, int):
+            raise ValueError(f"{key!r:.60} must be a string or an integer")
+        f"{key}{value}".encode()  # which refuses lone surrogates
+    return document
+
+
+Document = Annotated[dict[str, Any], Field(min_length=1), AfterValidator(_of_texts_and_integers)]
 
 # What the inputs hold once they are checked: OpenAI's shapes, which chat templates expect.
 PlainMessage = Annotated[dict[str, Any], BeforeValidator(lambda sent: ChatMessage.model_validate(sent).plain())]

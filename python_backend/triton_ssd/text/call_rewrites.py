@@ -40,13 +40,6 @@ def arguments_as_strings(chat: Chat) -> Chat:
     return chat.with_each(lambda message: map_arguments(as_string, message))
 
 
-def null_beside_calls(chat: Chat) -> Chat:
-    """DeepSeek's first templates look for calls only in a message whose content is null."""
-    return chat.with_each(
-        lambda message: {**message, "content": message["content"] or None} if "tool_calls" in message else message
-    )
-
-
 def missing_ids(chat: Chat) -> Chat:
     """Some templates find a result's function by the id."""
     return _with_ids(chat, lambda sent, _, number: sent or _short_id(number))

@@ -9,7 +9,6 @@ from triton_ssd.errors import RequestError
 from triton_ssd.text.call_rewrites import (
     arguments_as_strings,
     missing_ids,
-    null_beside_calls,
     one_call_a_turn,
     own_ids,
     short_ids,
@@ -34,12 +33,7 @@ Steps = tuple[Step, ...]
 _FOR_TOOLS: Sequence[Steps] = ((), (tools_as_text,))
 _OWN_IDS: Sequence[Steps] = ((own_ids,), (partial(own_ids, by_turn=True),))
 _OTHER_IDS: Sequence[Steps] = ((missing_ids,), (short_ids,))
-_SHAPES: Sequence[Steps] = (
-    (),
-    (arguments_as_strings,),
-    (null_beside_calls,),
-    (arguments_as_strings, null_beside_calls),
-)
+_SHAPES: Sequence[Steps] = ((), (arguments_as_strings,))
 
 
 def find_habits(render: Render, chat_format: Format) -> Habits:

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -14,7 +15,7 @@ from triton_ssd.text.chat import MAX_CALLS, Json, opens_thought, split_thought
 from triton_ssd.text.formats.declaration import Calls, Format
 from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.parser import AnswerParser, Kind, Part
-from triton_ssd.text.formats.spellings import ID, ID_PATTERN, joined
+from triton_ssd.text.formats.spellings import ID, ID_PATTERN, joined, trigger
 from triton_ssd.text.prefix import unframed
 from triton_ssd.text.template import MAX_SECONDS
 
@@ -40,8 +41,14 @@ class RawAnswers:
 
     def _needs_reading(self, content: str) -> bool:
         """Markers that are not escaped stay where Transformers has them, unless the template would frame them."""
-        markers = [marker for marker in self.format.markers if marker in content]
-        return any(self.format.required_frame or self.escape(marker) != marker for marker in markers)
+        if frame := self.format.required_frame:
+            starts = (*frame.opening, *self.format.calls.first, *(self.format.thought or frame).opening)
+            return content.startswith(tuple(map(trigger, starts))) or any(each in content for each in frame.closing)
+        return any(marker in content for marker in self._escaped_markers)
+
+    @cached_property
+    def _escaped_markers(self) -> list[str]:
+        return [marker for marker in self.format.markers if self.escape(marker) != marker]
 
     def _fields(self, message: Json, calls: Calls | None) -> Json | None:
         """None if it has no whole `calls`. No grammar has held this text, so it may only mention them."""
@@ -66,7 +73,7 @@ class RawAnswers:
         parts: list[Part] = []
         for at in range(0, len(content), _PIECE):
             if time.thread_time() - self.started > MAX_SECONDS:
-                raise RequestError(f"messages: the markers in the assistant's take over {MAX_SECONDS} s to read")
+                raise RequestError(f"messages: the markers in earlier answers take over {MAX_SECONDS} s to read")
             parts += parser.read(content[at : at + _PIECE], last=at + _PIECE >= len(content))
         return parts
 

@@ -37,6 +37,7 @@ from triton_ssd_client.keys import key_digest, key_headers
 
 KEY, SECOND_KEY, FILED_KEY = "sk-a:b,c=d", "sk-second", "sk-from-the-file-0123"
 ASK = [{"role": "user", "content": "Hello"}]
+DOCUMENTS = "{% for each in documents or [] %}{{ each.doc_id + 1 }}: {{ each.text }}{% endfor %}"
 ENDLESS = {"max_tokens": 30000, "extra_body": {"ignore_eos": True}}
 
 
@@ -62,7 +63,7 @@ def server(start, tmp_path_factory, key_file):
     (folder / "generation_config.json").write_text(
         json.dumps({"eos_token_id": END_TOKEN, "temperature": 0.5, "top_k": 4})
     )
-    (template := folder / "modèle.jinja").write_text(HERMES_TEMPLATE, encoding="utf-8-sig")
+    (template := folder / "modèle.jinja").write_text(DOCUMENTS + HERMES_TEMPLATE, encoding="utf-8-sig")
     chat = {"chat_template": template, "chat_template_kwargs": '{"enable_thinking": false}'}
     keys = f"--api-key={SECOND_KEY}", f"--api-key-file={key_file}"
     return start(
@@ -93,6 +94,21 @@ def test_the_template_and_its_variables_are_the_servers_unless_the_request_has_i
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
     lengths = [chat(api, extra_body=extra).usage.prompt_tokens for extra in ({}, thinking)]
     assert lengths == [len("^user\nHello$^assistant\n") + 6, len("^user\nHello$^assistant\n")]
+
+
+def test_documents_reach_the_template_from_a_chat_from_tokenize_and_from_tritons_port(server, api):
+    documents = [{"doc_id": 6, "text": "Lima"}]
+    tokens = chat(api, extra_body={"documents": documents, "return_token_ids": True}).prompt_token_ids
+
+    def post(route, **body):
+        return api.post(f"{server.url('openai-port')}/{route}", body=body, cast_to=object)
+
+    assert post("detokenize", tokens=tokens)["prompt"].startswith("7: Lima")
+    assert post("tokenize", messages=ASK, documents=documents)["tokens"] == tokens
+    with Client(server.url("grpc-port"), api_key=KEY) as client:
+        assert (
+            list(client.generate(ASK, documents=documents, max_tokens=0, return_prompt_ids=True).prompt_ids) == tokens
+        )
 
 
 def test_a_thought_is_kept_apart_from_the_json_after_it(api):
