@@ -57,7 +57,9 @@ RECENT_THOUGHTS = (
     ONE_RULE
     + "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }}\n"
     + "{{ m.reasoning_content if not messages[loop.index :] | selectattr('role', 'eq', 'user') | list }}"
-    + "{{ m.content }}{{ '<tool_call>' ~ m.tool_calls | tojson if m.tool_calls }}<|end|>{% endfor %}"
+    + "{{ m.content }}{% for call in m.tool_calls or [] %}<tool_call>\n"
+    + '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
+    + "\n</tool_call>{% endfor %}<|end|>{% endfor %}"
     + "<|start|>assistant\n"
 )
 AGENT_TEMPLATES = {
