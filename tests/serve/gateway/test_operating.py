@@ -101,11 +101,11 @@ def test_documents_reach_the_template_from_a_chat_from_tokenize_and_from_tritons
     tokens = chat(api, extra_body={"documents": documents, "return_token_ids": True}).prompt_token_ids
 
     def post(route, **body):
-        return api.post(f"{server.url('openai-port')}/{route}", body=body, cast_to=object)
+        return api.post(f"{server.url('openai')}/{route}", body=body, cast_to=object)
 
     assert post("detokenize", tokens=tokens)["prompt"].startswith("7: Lima")
     assert post("tokenize", messages=ASK, documents=documents)["tokens"] == tokens
-    with Client(server.url("grpc-port"), api_key=KEY) as client:
+    with Client(server.url("grpc"), timeout=TIMEOUT, api_key=KEY) as client:
         assert (
             list(client.generate(ASK, documents=documents, max_tokens=0, return_prompt_ids=True).prompt_ids) == tokens
         )
