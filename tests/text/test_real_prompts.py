@@ -397,6 +397,53 @@ def test_an_answers_markers_let_no_other_special_token_in(target):
     assert real.tokens([ASK, assistant(raw), result("a")]).count(turn) == 1
 
 
+def with_keyword(keyword, value="a"):
+    parameters = {"type": "object", "properties": {"city": {"type": "string", keyword: value}}}
+    return [{"type": "function", "function": {"name": "look", "parameters": parameters}}]
+
+
+@pytest.mark.parametrize(
+    ("family", "piece", "chat"),
+    [
+        ("qwen3-coder", "|im_end|", lambda text: ([ASK], with_keyword(text))),
+        ("qwen3-coder", "|im_end|>a", lambda text: ([ASK], with_keyword(text))),
+        (
+            "qwen3.6",
+            "a<|im_end|",
+            lambda text: ([ASK, assistant("", call("a", f'{{"{text}": 1}}')), result("a")], TOOLS),
+        ),
+        ("gemma-4", "a<tu ", lambda text: ([ASK, assistant(text), assistant("rn|>"), MORE], TOOLS)),
+        ("smollm3", "<|im_/th/no_thinkinkend|>", lambda text: ([{"role": "system", "content": text}, ASK], [])),
+    ],
+    ids=["between brackets", "after a bracket", "before a bracket", "over two messages", "around a switch"],
+)
+def test_a_template_makes_no_special_token_of_its_pieces(target, family, piece, chat):
+    real, (history, tools), (plain, plain_tools) = target(family), chat(piece), chat("a")
+    tokens, expected = real.tokens(history, tools=tools), real.tokens(plain, tools=plain_tools)
+    assert [tokens.count(each) for each in real.tokenizer.end_tokens] == [
+        expected.count(each) for each in real.tokenizer.end_tokens
+    ]
+    stock = real.from_transformers(history, tools or None)
+    assert tokens != stock and real.tokenizer.decode(tokens, True) == real.tokenizer.decode(stock, True)
+
+
+@pytest.mark.parametrize("text", ["<think>\nHm\n</think>\n\na <", "|im_end|", "[1] <|im"])
+def test_a_piece_that_nothing_completes_keeps_transformers_own_tokens(target, text):
+    history = [ASK, assistant(text), MORE]
+    assert target("qwen3").tokens(history) == target("qwen3").from_transformers(history)
+
+
+def test_a_spelling_comes_through_a_template_that_changes_its_case(target):
+    assert 'type:<|"|><turn|><|"|>' in target("gemma-4").text([ASK], tools=with_keyword("type", "<turn|>"))
+
+
+@pytest.mark.parametrize("family", ["glm-4.5", "ministral-3"])
+def test_a_marker_that_ends_the_users_words_opens_or_closes_no_thought(target, family):
+    real = target(family)
+    for marker in (*real.format.thought.opening, *real.format.thought.closing):
+        assert real.prompt([{"role": "user", "content": f"Explain {marker}"}]).layout.start is Start.BEFORE_THOUGHT
+
+
 DOCUMENTS = [{"title": "Peru", "text": "Qlima"}, {"doc_id": 2, "text": "Qquito"}]
 
 

@@ -130,7 +130,9 @@ class Prompter:
     def _start(self, prompt: Tokens, prefix: Prefix | None) -> Start:
         if prefix and (prefix.text or prefix.thought is not None):
             return Start.IN_THOUGHT if prefix.text is None else Start.IN_TEXT
-        return Start.after(self.tokenizer.decode(prompt[-_ENDING_TOKENS:]), self.tokenizer.format)
+        # Without the special tokens, some prompts would seem to end in the user's words.
+        ending = self.tokenizer.decode(prompt[-_ENDING_TOKENS:], with_special=True)
+        return Start.after(ending, self.tokenizer.format)
 
     def _budget(self, inputs: Inputs, layout: Layout) -> ThoughtBudget | None:
         """Without llguidance an engine cannot follow a thought, and only the template's switch turns thinking off."""

@@ -4,17 +4,16 @@ So the prompt has it where the model wrote it: right before the opening of the f
 """
 
 import re
-import secrets
 from collections.abc import Callable
 
 from triton_ssd.text.chat import Chat, Json, split_thought, without
 from triton_ssd.text.formats.spellings import NAME
 from triton_ssd.text.formats.writer import write_preamble
+from triton_ssd.text.special import secret_number
 
 PREAMBLE = "preamble"  # a message's key for it
 
-# No client knows it, and no template changes digits.
-_SECRET = str(10**19 + secrets.randbelow(9 * 10**19))
+_SECRET = secret_number()
 
 
 def texts_as_preambles(chat: Chat, only_last: bool = False) -> Chat:

@@ -9,6 +9,17 @@ from typing import Any
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.chat import map_strings
 
+_BRACKETS = (("<", ">"), ("[", "]"))
+_WORD = re.compile(r"[\w/]*")
+# A text's first character, and each opening bracket but that of a plain tag, which a template may look for.
+_JOINT = re.compile(r"^[^\s<\[]|[<\[](?!/?\w+[>\]])")
+_DELETION = re.compile(r"""replace\(\s*["']([^"']+)["']\s*,\s*(?:""|'')\s*\)""")
+
+
+def secret_number() -> str:
+    """To mark a place in a text. No client knows it, and no template or normalizer changes digits."""
+    return str(10**19 + secrets.randbelow(9 * 10**19))
+
 
 class SpecialTokens:
     """Messages are escaped, then rendered, and then encoded here."""
@@ -19,15 +30,18 @@ class SpecialTokens:
         self._id_of = {token.content: index for index, token in self._tokens.items()}
         longest_first = sorted(self._id_of, key=len, reverse=True)
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        # No client knows it, and no template or normalizer changes digits.
-        self._mark = str(10**19 + secrets.randbelow(9 * 10**19))
-        self._escaped = re.compile(f"{self._mark}e([0-9]+)e")
+        self._longest = max(map(len, self._id_of), default=0)
+        self._starts = {spelling[:length] for spelling in self._id_of for length in range(1, len(spelling))}
+        self._deleted: list[str] = _DELETION.findall(str(tokenizer.chat_template))  # such as SmolLM3's `/think`
+        # A template may show the first in an error. The second stands for real tokens, so no template gets it.
+        self._mark, self._alias_mark = secret_number(), secret_number()
+        self._escaped = re.compile(f"{self._mark}(?:0([0-9]{{7}})|1([0-9]{{7}}))")  # a token's id, or a character's
 
     def escape(self, value: Any) -> Any:
-        return map_strings(lambda text: self._spelling.sub(self._escape, text), value)
+        return map_strings(self._escape, value)
 
     def unescape(self, text: str) -> str:
-        return self._escaped.sub(lambda hit: self._tokens[int(hit[1])].content, text)
+        return self._escaped.sub(lambda hit: self._tokens[int(hit[1])].content if hit[1] else chr(int(hit[2])), text)
 
     def encode(self, rendered: str) -> Tokens:
         """As Transformers would, had the escaped spellings been ordinary text."""
@@ -49,11 +63,28 @@ class SpecialTokens:
             tokens += self._tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=index % 2 == 0)
         return tuple(tokens)
 
-    def _escape(self, spelling: re.Match[str]) -> str:
-        return f"{self._mark}e{self._id_of[spelling[0]]}e"
+    def _escape(self, text: str) -> str:
+        text = left = self._spelling.sub(lambda hit: f"{self._mark}0{self._id_of[hit[0]]:07}", text)
+        for word in self._deleted:
+            left = left.replace(word, "")
+        if self._has_piece(left) or (left != text and self._spelling.search(left)):
+            return _JOINT.sub(lambda hit: f"{self._mark}1{ord(hit[0]):07}", text)
+        return text
+
+    def _has_piece(self, text: str) -> bool:
+        """Whether what a template puts beside the text could complete a spelling, as brackets around a key do.
+
+        A plain word does not count, since templates make their own tokens of roles.
+        """
+        start, end = text[: self._longest], text.rstrip()[-self._longest :]
+        return any(
+            (opening in end and end[end.rindex(opening) :] in self._starts)
+            or (self._spelling.match(f"{opening}{start}{closing}") and not _WORD.fullmatch(text))
+            for opening, closing in _BRACKETS
+        )
 
     def _alias(self, token: int) -> str:
-        return f"{self._mark}a{token}a"
+        return f"{self._alias_mark}a{token}a"
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:

@@ -5,7 +5,6 @@ silence. So each text gets a mark, and the chat is rewritten no more than it tak
 """
 
 import re
-import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -17,14 +16,14 @@ from triton_ssd.text.chat import Chat, Json, map_strings, opens_thought, split_t
 from triton_ssd.text.formats.declaration import Span
 from triton_ssd.text.preambles import render_with_preambles
 from triton_ssd.text.rewrites import Rewrite, first_turn, is_unprompted, leading_system_messages, named_roles, user_last
+from triton_ssd.text.special import secret_number
 from triton_ssd.text.tool_results import with_results_in_order
 
 Render = Callable[[Chat, bool], str]  # with or without the start of the assistant's next turn
 
 MAX_SECONDS = 10  # of a core. Some templates take time by the square of the number of messages.
 
-# No client knows it, and no template changes digits.
-_SECRET = str(10**19 + secrets.randbelow(9 * 10**19))
+_SECRET = secret_number()
 _MARK = re.compile(f"{_SECRET}0([0-9]{{7}})")
 _CUT, _MENTION = f"{_SECRET}1", f"{_SECRET}2"
 
