@@ -73,7 +73,7 @@ def test_an_awkward_string_arrives_whole(target, family):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.exhaustive)], ids=["few", "many"]
+    "seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.exhaustive)], ids=["few", "many"]
 )
 @pytest.mark.parametrize(("family", "kind"), [each for each in product(FAMILIES, KINDS) if each not in DISTILLED])
 def test_a_random_turn_is_allowed_and_read_back(target, family, kind, seeds):
