@@ -85,6 +85,17 @@ def test_the_servers_switch_holds_unless_the_request_has_one(folder):
     assert budget_of(make({"text_input": "a<think>"})) is None
 
 
+def test_a_requests_effort_wins_over_the_servers_also_as_a_variable(folder):
+    make = maker_of(folder, NONE)
+    assert [budget_of(make(ASK | values)) for values in ({}, HIGH, {"chat_template_kwargs": HIGH})] == [0, None, None]
+
+
+def test_a_switch_reaches_the_template_under_either_name(folder, make):
+    off, on = make.prompt(OFF), make.prompt(ON)
+    assert maker_of(folder, {"thinking": False}).prompt({}) == off != on
+    assert maker_of(folder, {"enable_thinking": False}).prompt({"chat_template_kwargs": {"thinking": True}}) == on
+
+
 def test_a_budget_finds_the_thought_that_a_prompt_has_begun_and_adds_nothing_to_the_text(make):
     for values in (ASK | BEGUN, {"text_input": "a<think>\n"}):
         request = make(values | {"thinking_token_budget": 7})
@@ -134,6 +145,12 @@ def test_a_template_gets_the_nearest_effort_that_it_knows(real, family, asked, g
     assert make.prompt({"reasoning_effort": asked}) == make.prompt(
         {"chat_template_kwargs": {"reasoning_effort": given}}
     )
+
+
+@pytest.mark.real_models
+def test_the_switch_wins_also_where_the_template_knows_only_the_effort(real):
+    prompt = real(MEDIUM).prompt
+    assert prompt(NONE | ON) == prompt(HIGH) != prompt(NONE) == prompt(HIGH | OFF)
 
 
 @pytest.mark.real_models

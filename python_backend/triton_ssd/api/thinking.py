@@ -22,11 +22,12 @@ class Thinking:
         self._known_effort = cache(self._nearest_effort)
 
     def variables(self, inputs: Inputs) -> JsonObject:
-        """For the template, on top of the server's."""
-        if not (effort := inputs.reasoning_effort):
-            return inputs.chat_template_kwargs
-        variables: JsonObject = dict.fromkeys(_SWITCHES, not self._is_off(inputs))
-        if known := self._known_effort(effort):
+        """For the template, on top of the server's. It gets the switch under both names, whichever one was set."""
+        is_on, effort = self._is_on(inputs), inputs.reasoning_effort
+        variables: JsonObject = {} if is_on is None else dict.fromkeys(_SWITCHES, is_on)
+        if effort and is_on != (effort != "none"):  # Some templates go by the effort alone.
+            effort = "low" if is_on else "none"
+        if effort and (known := self._known_effort(effort)):
             variables["reasoning_effort"] = known
         return variables | inputs.chat_template_kwargs
 
@@ -34,13 +35,12 @@ class Thinking:
         """The most tokens of thought. A template may have no switch, and a model may think in spite of it."""
         if (tokens := inputs.thinking_token_budget) is not None:
             return tokens if tokens >= 0 else None
-        return 0 if inputs.messages and self._is_off(inputs) else None
+        return 0 if inputs.messages and self._is_on(inputs) is False else None
 
-    def _is_off(self, inputs: Inputs) -> bool:
-        """The first of these that says anything holds."""
-        by_effort = {_SWITCHES[0]: inputs.reasoning_effort != "none"} if inputs.reasoning_effort else {}
-        switches = _switch(inputs.chat_template_kwargs), _switch(by_effort), _switch(self._tokenizer.variables)
-        return next((not switch for switch in switches if switch is not None), False)
+    def _is_on(self, inputs: Inputs) -> bool | None:
+        """The first of these that says anything holds. None leaves it to the template."""
+        places = inputs.chat_template_kwargs, {"reasoning_effort": inputs.reasoning_effort}, self._tokenizer.variables
+        return next((switch for switch in map(_switch, places) if switch is not None), None)
 
     def _nearest_effort(self, wanted: str) -> str | None:
         """Templates refuse an effort that they do not know, or show it to a model that has never seen it."""
@@ -67,7 +67,8 @@ def _switch(variables: Mapping[str, Any]) -> bool | None:
     for name in _SWITCHES:
         if isinstance(variables.get(name), bool):
             return bool(variables[name])
-    return False if variables.get("reasoning_effort") == "none" else None
+    effort = variables.get("reasoning_effort")
+    return effort != "none" if effort in EFFORTS else None
 
 
 def thought_budget(tokens: int, layout: Layout, lead: str, has_grammar: bool) -> ThoughtBudget | None:
