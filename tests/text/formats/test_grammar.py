@@ -19,6 +19,7 @@ from triton_ssd.text.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.markers import Markers
 from triton_ssd.text.formats.spellings import SLOT, joined
+from triton_ssd.text.formats.writer import Call, write_calls
 from triton_ssd.text.json_grammar.schemas import Rigour
 from triton_ssd.text.schema_trial import Job, write
 
@@ -186,6 +187,25 @@ def test_a_strict_schema_takes_its_keys_sorted_where_the_template_sorts_them(spe
     matcher, _ = speaker("gemma4").start({"properties": {"z": INTEGER, "a": INTEGER}, "required": ["a"]})
     answer = "<|tool_call>call:f{a:1,z:2}<tool_call|>"
     assert speaker("gemma4").allowed_part(matcher, answer) == answer
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm", "gemma4", "deepseek-v4", "kimi-k3"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"minLength": 1, "maxLength": 65536}, "<b>Lima</b>\n"),
+        ({"format": "uri", "minLength": 1, "maxLength": 2083}, "https://example.com/a"),
+        ({"format": "email"}, "ann@example.com"),
+    ],
+    ids=["a long text", "pydantic's HttpUrl", "an address"],
+)
+def test_a_string_with_a_wide_bound_stays_within_the_limits_of_a_mask(speaker, name, schema, value):
+    own = speaker(name)
+    matcher, _ = own.start(TWO | {"properties": {"a": STRING | schema, "b": STRING}}, must_call=True)
+    for token in own.tokens(write_calls(own.format.calls, [Call("f", {"a": value, "b": ""})])):
+        assert matcher.compute_logit_bias()[token], error_of(matcher)
+        matcher.consume_token(token)
+    assert matcher.is_accepting()
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml"])

@@ -11,13 +11,12 @@ from triton_ssd.text.formats.markers import Markers, literal
 from triton_ssd.text.formats.spellings import KEY, TYPE, head, joined
 from triton_ssd.text.json_grammar.members import Member
 from triton_ssd.text.json_grammar.objects import Object
-from triton_ssd.text.json_grammar.rules import Rules
+from triton_ssd.text.json_grammar.rules import ANY_BYTES, Rules
 from triton_ssd.text.json_grammar.schemas import Node, Rigour
 from triton_ssd.text.json_grammar.shapes import Array, Scalar, Shape, Shapes
 from triton_ssd.text.json_grammar.texts import Text
 from triton_ssd.text.json_grammar.writer import SchemaWriter
 
-_ANY = "/(?s:.*)/"
 _FURTHER_TAG = r'/[^<>"\n]*/'  # for a key that the schema does not name
 
 
@@ -33,9 +32,10 @@ class _ArgumentWriter(SchemaWriter):
         words = [literal(word) for word, own in PYTHON_WORDS.items() if literal(own) == scalar.symbol]
         return self._rules.any_of([scalar.symbol, *words])
 
-    def _without(self, terminal: str, texts: Iterable[str]) -> str:
-        banned = " | ".join(map(literal, dict.fromkeys(texts)))
-        return self._rules.all_of([terminal, f"~({_ANY} ({banned}) {_ANY})"])
+    def _without(self, terminal: str, texts: Sequence[str], last: Sequence[str] = ()) -> str:
+        """The terminal's texts that hold none of `texts`, and end in none of `last`."""
+        banned = [f"{_one_of(texts)} {ANY_BYTES}", *([_one_of(last)] if last else [])]
+        return self._rules.all_of([terminal, f"~({ANY_BYTES} ({' | '.join(banned)}))"])
 
 
 class QuotedWriter(_ArgumentWriter):
@@ -131,10 +131,8 @@ class TaggedWriter(_ArgumentWriter):
         ending = self._rules.rule(self._markers.either(joined(closings, follower)))
         ways = [f"({self._shape(shape)}) {ending}" for shape in shapes if isinstance(shape, Array | Object)]
         if bare := [shape for shape in shapes if isinstance(shape, Scalar | Text)]:
-            has_text = any(isinstance(shape, Text) for shape in bare)
-            for (rest, is_lazy), each in self._lexemes(self._bare_value(shapes), bare, follower).items():
+            for (rest, is_lazy), each in self._lexemes(self._bare_value(shapes), bare, follower, unwanted).items():
                 lexeme = self._rules.any_of(each)
-                lexeme = self._without(lexeme, joined(closings, unwanted)) if has_text and unwanted else lexeme
                 after = self._rules.rule(self._markers.fixed(rest)) if rest else ""
                 ways.append(f"{self._rules.lazy(lexeme) if is_lazy else lexeme} {after}")
         return self._rules.rule(" | ".join(ways))
@@ -149,23 +147,35 @@ class TaggedWriter(_ArgumentWriter):
             return self._rules.any_of(scalars)
         others = [] if self._is_any_string(shapes) else sorted(set(map(_type_of, shapes)) - {"string"})
         strings = self._rules.all_of([self._rules.any_of(texts), *(f"~/{BARE_VALUES[name]}/" for name in others)])
-        endings = joined(self._tags.closing, self._calls.tag_followers)
-        return self._without(self._rules.any_of([strings, *scalars]), endings)
+        return self._rules.any_of([strings, *scalars])
 
     def _is_any_string(self, shapes: list[Shape]) -> bool:
         """Only a strict schema is worth that a free string cannot start with a bracket."""
         return any(map(_is_free, shapes)) and not self._reader.rigour.promises_validity
 
-    def _lexemes(self, value: str, shapes: Sequence[Shape], follower: str) -> dict[tuple[str, bool], list[str]]:
+    def _lexemes(
+        self, value: str, shapes: Sequence[Shape], follower: str, unwanted: str
+    ) -> dict[tuple[str, bool], list[str]]:
         """Each takes in a part of the value's ending. Its key has the rest of that, and whether it is lazy."""
-        closings, lexemes = self._tags.closing, defaultdict(list)
-        for closing in closings:
-            longer = [each.removesuffix(closing) for each in closings if each != closing and each.endswith(closing)]
-            own = self._rules.all_of([value, *(f"~({_ANY} {literal(start)})" for start in longer)])
+        lexemes, has_text = defaultdict(list), any(isinstance(shape, Text) for shape in shapes)
+        for closing in self._tags.closing:
             ending = closing + follower
             for text, is_lazy in self._taken_in(ending, shapes):
+                own = self._before(value, closing, text, unwanted) if has_text else value
                 lexemes[ending.removeprefix(text), is_lazy].append(f"{own} {literal(text)}")
         return lexemes
+
+    def _before(self, value: str, closing: str, text: str, unwanted: str) -> str:
+        """The values that are read back whole if the text follows them, which is a start of their ending.
+
+        The bans are on the value alone. If they took in the text, llguidance would search through a long string's
+        every length for a way to match.
+        """
+        closings = self._tags.closing
+        early = joined(closings, unwanted) if unwanted else ()
+        last = [each.removesuffix(closing) for each in closings if each != closing and each.endswith(closing)]
+        last += [each[:at] for each in early for at in range(1, len(each)) if text.startswith(each[at:])]
+        return self._without(value, joined(closings, self._calls.tag_followers) + early, last)
 
     def _taken_in(self, ending: str, shapes: Sequence[Shape]) -> list[tuple[str, bool]]:
         """The text up to the first token, or all of the ending if it has none.
@@ -180,6 +190,10 @@ class TaggedWriter(_ArgumentWriter):
         if is_free or all(map(_ends_plainly, shapes)):
             return [(str(text), False)]
         return [(str(text), False), (f"{text}{self._markers.spelling(tokens[0])}", True)]
+
+
+def _one_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(map(literal, dict.fromkeys(texts)))})"
 
 
 def _is_free(shape: Shape) -> bool:

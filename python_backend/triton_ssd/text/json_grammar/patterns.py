@@ -11,7 +11,7 @@ from functools import cache
 import regex
 
 from triton_ssd.text.json_grammar.digits import Ranges, clipped
-from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, repeated
+from triton_ssd.text.json_grammar.rules import ANY_BYTES, Rules, UnenforceableError, repeated
 from triton_ssd.text.json_grammar.strings import EVERYTHING
 
 # Where a piece stands: True at the start of the string, False after it, and None if that depends on the string.
@@ -104,7 +104,7 @@ class _Parser:
         if opening not in ("(?=", "(?!"):
             return inner
         sign = "~" * (opening == "(?!")
-        return lambda rest, at_start: self._both(rest, sign + self._then(inner, self._anything, at_start))
+        return lambda rest, at_start: self._both(rest, sign + self._then(inner, ANY_BYTES, at_start))
 
     def _repeat(self, piece: _Piece, text: str) -> _Piece:
         if text[0] in _COUNTS:
@@ -151,7 +151,7 @@ class _Parser:
         return _NOTHING if rest == _NOTHING else self._rules.all_of([rest, condition])
 
     def _end(self, rest: str, at_start: _AtStart) -> str:
-        return _EMPTY if rest == self._anything else self._both(rest, _EMPTY)
+        return _EMPTY if rest in (self._anything, ANY_BYTES) else self._both(rest, _EMPTY)
 
 
 def _start(rest: str, at_start: _AtStart) -> str:

@@ -10,6 +10,10 @@ from triton_ssd.sampling.grammar import error_of, matcher_for
 _BYTES = LLTokenizer("byte")  # The target's would take longer to load than most schemas to compile.
 _WORD = re.compile(r"\w+")
 
+# Any bytes at all, as "not nothing". llguidance sees at once that its complement is empty. With `.*` in its place, it
+# finds that out only by trying each length that a string may have, and gives up in the middle of an answer.
+ANY_BYTES = r"(~/[^\s\S]/)"
+
 
 class UnenforceableError(ValueError):
     """No grammar here holds a value to some constraint. The message says why."""
