@@ -133,7 +133,8 @@ class StopStrings:
         if found and may_stop:
             (start, self.word), self._held = min(found), ""
             return text[: start + len(self.word)] if self._keep else text[:start]
-        safe = next((start for start in range(len(text)) if _begins_word(text[start:], words)), len(text))
+        starts = range(max(0, len(text) - max(map(len, words))), len(text))
+        safe = next((start for start in starts if _begins_word(text[start:], words)), len(text))
         self._held = text[safe:]
         return text[:safe]
 

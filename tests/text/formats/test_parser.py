@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.answers import read_answer
+from tests.support.answers import NAME, read_answer, written_answer
 from triton_ssd.text.formats import catalog
 from triton_ssd.text.formats.declaration import THINK
 from triton_ssd.text.formats.layout import Layout, Start
@@ -51,6 +51,15 @@ def test_the_parts_are_the_same_wherever_the_text_is_cut(syntax, text, expected)
 def test_any_text_reads_the_same_whole_and_by_character(syntax, fragments):
     text = "".join(fragments)
     assert read(syntax, [*text, ""]) == read(syntax, [text])
+
+
+@pytest.mark.parametrize("own", catalog.FORMATS.values(), ids=catalog.FORMATS)
+def test_a_call_that_is_cut_short_has_its_whole_name_and_adds_no_text(own):
+    layout, text = Layout(own.thought, own.frame, own.calls), written_answer(own, "Hm.", "", ["Lima"])
+    for length in range(text.index(NAME), len(text) + 1):
+        answer = read_answer(layout, [text[:length]])
+        assert (answer.thought, answer.content) == ("Hm.", "")
+        assert [name for name, _ in answer.calls] in ([], [NAME])
 
 
 def test_text_and_arguments_come_before_the_answer_ends():

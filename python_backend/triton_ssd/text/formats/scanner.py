@@ -30,7 +30,7 @@ class Scanner:
     @property
     def is_within_markup(self) -> bool:
         """Whether the text that is held back has begun one of the spellings that are looked for."""
-        return _is_cut_off(self.text.lstrip(), self._sought)
+        return _is_cut_off(self.text, self._sought) or _is_cut_off(self.text.lstrip(), self._sought)
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -48,37 +48,47 @@ class Scanner:
             self.take(len(self.text) - len(self.text.lstrip()))
 
     def accept(self, spellings: Spellings, after_space: bool = False) -> Reading[regex.Match[str] | None]:
-        """Take the longest one that comes next, if one does."""
+        """Take the longest one that comes next, if one does. One that the end has cut off is taken, but not found."""
         pattern, self._sought = _pattern(spellings, after_space), spellings
         while not self.ended and _unfinished(spellings, after_space).match(self.text, partial=True):
             yield
-        if found := pattern.match(self.text):
+        found = pattern.match(self.text)
+        if found and not _ends_in_name(found):
             self.take(found.end())
-        elif self.is_within_markup and pattern.match(self.text, partial=True):
+            return found
+        if self.is_within_markup and pattern.match(self.text, partial=True):
             self.take(len(self.text))
-        return found
+        return None
 
     def until(self, spellings: Spellings, emit: Emit, trim: bool = False) -> Reading[bool]:
         """Emit the text before the first one, and say whether one has come. With `trim`, space before it is dropped."""
         pattern, self._sought = _pattern(spellings), spellings
+        space = 0  # the length of the space that is held back. It may be long, so it is not searched again.
         while True:
-            found = pattern.search(self.text, partial=True)
+            found = pattern.search(self.text, space, partial=True)
             start = found.start() if found else len(self.text)
             is_whole = bool(found and not found.partial)
             is_over = is_whole or (self.ended and _is_cut_off(self.text[start:], spellings))
             if self.ended and not is_over:
                 emit(self.take(len(self.text)))
                 return False
-            kept = len(self.text[:start].rstrip()) if trim else start
+            new = self.text[space:start].rstrip() if trim else self.text[:start]
+            kept = space + len(new) if new else 0
             emit(self.take(kept))
+            space = start - kept
             if is_over:
-                self.take(start - kept)
+                self.take(space)
                 return True
             yield
 
     def may_start_with(self, spellings: Spellings, text: str) -> bool:
         """Whether one of them may come next, if that text does."""
         return bool(_pattern(spellings, after_space=False).match(self.text + text, partial=True))
+
+
+def _ends_in_name(found: regex.Match[str]) -> bool:
+    """Whether a function's name reaches the end of the text, so that it may be only the start of one."""
+    return "name" in found.re.groupindex and found.end("name") == len(found.string)
 
 
 def _is_cut_off(text: str, spellings: Spellings) -> bool:
