@@ -183,6 +183,22 @@ def test_the_schema_tells_a_string_from_another_value(speaker, schema, text, val
     assert json.dumps(json.loads(arguments)) == json.dumps({"a": value})
 
 
+@pytest.mark.parametrize(("other", "text"), [(INTEGER, "12"), ({"type": "array"}, "[draft")])
+def test_a_strict_string_is_never_read_as_the_type_that_another_branch_gives_its_key(speaker, other, text):
+    branches = [TWO | {"properties": {"a": {"const": a}, "b": b}} for a, b in (("x", STRING), ("y", other))]
+    matcher, _ = speaker("qwen-xml").start({"anyOf": branches})
+    plain, mistakable = (qwen(("a", "x"), ("b", each)) for each in ("Lima", text))
+    assert speaker("qwen-xml").allowed_part(matcher, plain) == plain
+    assert speaker("qwen-xml").allowed_part(matcher, mistakable) != mistakable
+
+
+@pytest.mark.parametrize("key", [" b", '"b"', "\nb"])
+def test_a_bare_key_does_not_take_in_what_json_has_before_one(speaker, key):
+    matcher, _ = speaker("gemma4").start({"type": "object"})
+    start = "<|tool_call>call:f{a b:1,"
+    assert speaker("gemma4").allowed_part(matcher, start + key + ":2}") == start
+
+
 def test_a_strict_schema_takes_its_keys_sorted_where_the_template_sorts_them(speaker):
     matcher, _ = speaker("gemma4").start({"properties": {"z": INTEGER, "a": INTEGER}, "required": ["a"]})
     answer = "<|tool_call>call:f{a:1,z:2}<tool_call|>"

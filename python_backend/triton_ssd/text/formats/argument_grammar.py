@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from triton_ssd.text.formats.arguments import BARE_VALUES, PYTHON_WORDS, string_endings
@@ -41,7 +42,9 @@ class _ArgumentWriter(SchemaWriter):
 class QuotedWriter(_ArgumentWriter):
     """For a format with a `quote`."""
 
-    escapes, space, further_key = False, '""', "/([^:}][^:]*)?/"
+    escapes, space = False, '""'
+    # A model that slips into JSON writes a space or a quotation mark before a key, which would become a part of it.
+    further_key = r'/([^:}"\s][^:]*)?/'
 
     def _shape(self, shape: Shape) -> str:
         if isinstance(shape, Text):
@@ -84,7 +87,21 @@ class TaggedWriter(_ArgumentWriter):
     def _root(self, node: Node) -> str:
         self._raw = self._shapes.unescaped()
         objects = [shape for shape in self._raw.of(node) if isinstance(shape, Object)]
+        self._note_types(objects)
         return self._rules.rule(" | ".join(map(self._arguments, objects)))
+
+    def _note_types(self, objects: Sequence[Object]) -> None:
+        """The parser knows only a value's key, and not which of the objects it belongs to."""
+        names = dict.fromkeys(name for shape in objects for name in shape.named)
+        for shape, name in product(objects, [*names, None]):
+            nodes = [shape.named[name]] if name in shape.named else [node for _, node in shape.others]
+            for shapes in (
+                self._values(node) for node in nodes if name in shape.required or self._raw.is_possible(node)
+            ):
+                self._types[name].update(map(_type_of, shapes))
+                # Only a strict schema is worth that a free string cannot start with a bracket.
+                if any(map(_is_free, shapes)) and not self._reader.rigour.promises_validity:
+                    self._types[name].add(ANY_STRING)
 
     def _arguments(self, shape: Object) -> str:
         def member(name: str | None, key: str, value: Node) -> Member:
@@ -98,10 +115,9 @@ class TaggedWriter(_ArgumentWriter):
     def _argument(self, of: Object, name: str | None, key: str, value: Node) -> Member:
         """A model that leaves out a required key, or adds one, must be turned away while its value is still intact."""
         shapes = self._values(value)
-        self._types[name].update(map(_type_of, shapes), [ANY_STRING] if self._is_any_string(shapes) else [])
         too_early = self._telling(self._end, self._next) if of.required - {name} or of.least > 1 else ""
-        going_on = self._tagged(shapes, self._next, too_early)
-        last = self._tagged(shapes, self._end, self._telling(self._next, self._end))
+        going_on = self._tagged(name, shapes, self._next, too_early)
+        last = self._tagged(name, shapes, self._end, self._telling(self._next, self._end))
         return Member(self._rules.rule(f"{key} {going_on}"), self._rules.rule(f"{key} {last}"), name in of.required)
 
     def _values(self, node: Node) -> list[Shape]:
@@ -114,7 +130,7 @@ class TaggedWriter(_ArgumentWriter):
         starts_with_token = not self._markers.split(follower)[0]
         return follower if starts_with_token else follower[: len(head((follower, other))) + 1]
 
-    def _tagged(self, shapes: list[Shape], follower: str, unwanted: str) -> str:
+    def _tagged(self, name: str | None, shapes: list[Shape], follower: str, unwanted: str) -> str:
         """All from the key's end to that of the follower. No closing in it may stand before what is `unwanted`."""
         words = dict(zip(JSON_TYPES, self._tags.types, strict=False))
         by_word = defaultdict(list)
@@ -123,35 +139,39 @@ class TaggedWriter(_ArgumentWriter):
         ways = []
         for word, same in by_word.items():
             opening = tuple(each.partition(KEY)[2].replace(TYPE, word) for each in self._tags.opening)
-            ways.append(f"{self._rules.rule(self._markers.either(opening))} {self._value(same, follower, unwanted)}")
+            value = self._value(same, self._rivals(name, same), follower, unwanted)
+            ways.append(f"{self._rules.rule(self._markers.either(opening))} {value}")
         return self._rules.rule(" | ".join(ways))
 
-    def _value(self, shapes: list[Shape], follower: str, unwanted: str) -> str:
+    def _rivals(self, name: str | None, shapes: list[Shape]) -> list[str]:
+        """The other types that a string must not spell, since it would be read as a value of those that is not valid.
+
+        Another object's types count only for a free string, which they cannot leave without any text.
+        """
+        types = set(map(_type_of, shapes))
+        if any(map(_is_free, shapes)) and not self._tags.types:
+            types = set() if ANY_STRING in self._types[name] else self._types[name]
+        return sorted(types - {"string"})
+
+    def _value(self, shapes: list[Shape], rivals: list[str], follower: str, unwanted: str) -> str:
         closings = self._tags.closing
         ending = self._rules.rule(self._markers.either(joined(closings, follower)))
         ways = [f"({self._shape(shape)}) {ending}" for shape in shapes if isinstance(shape, Array | Object)]
         if bare := [shape for shape in shapes if isinstance(shape, Scalar | Text)]:
-            for (rest, is_lazy), each in self._lexemes(self._bare_value(shapes), bare, follower, unwanted).items():
+            value = self._bare_value(bare, rivals)
+            for (rest, is_lazy), each in self._lexemes(value, bare, follower, unwanted).items():
                 lexeme = self._rules.any_of(each)
                 after = self._rules.rule(self._markers.fixed(rest)) if rest else ""
                 ways.append(f"{self._rules.lazy(lexeme) if is_lazy else lexeme} {after}")
         return self._rules.rule(" | ".join(ways))
 
-    def _bare_value(self, shapes: list[Shape]) -> str:
-        """Strings and scalars share one terminal, since a string's lexeme would swallow a scalar's.
-
-        A text that spells another of the allowed types is read as that, so it must be a valid one of those.
-        """
+    def _bare_value(self, shapes: Sequence[Shape], rivals: list[str]) -> str:
+        """Strings and scalars share one terminal, since a string's lexeme would swallow a scalar's."""
         scalars = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
         if not (texts := [shape.inside for shape in shapes if isinstance(shape, Text)]):
             return self._rules.any_of(scalars)
-        others = [] if self._is_any_string(shapes) else sorted(set(map(_type_of, shapes)) - {"string"})
-        strings = self._rules.all_of([self._rules.any_of(texts), *(f"~/{BARE_VALUES[name]}/" for name in others)])
+        strings = self._rules.all_of([self._rules.any_of(texts), *(f"~/{BARE_VALUES[name]}/" for name in rivals)])
         return self._rules.any_of([strings, *scalars])
-
-    def _is_any_string(self, shapes: list[Shape]) -> bool:
-        """Only a strict schema is worth that a free string cannot start with a bracket."""
-        return any(map(_is_free, shapes)) and not self._reader.rigour.promises_validity
 
     def _lexemes(
         self, value: str, shapes: Sequence[Shape], follower: str, unwanted: str
