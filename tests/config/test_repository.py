@@ -5,6 +5,7 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from triton_ssd.backend import files
 from triton_ssd.config import plans
 from triton_ssd.config.repository import write_repository
 from triton_ssd.config.settings import Settings, models_of
@@ -13,8 +14,8 @@ from triton_ssd.speculation.config import SpeculationConfig
 
 
 def contents(folder):
-    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc")
-    return {file.relative_to(folder): file.read_text() for file in files}
+    found = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    return {file.relative_to(folder): file.read_text() for file in found}
 
 
 def parameters(folder, model):
@@ -33,6 +34,12 @@ def test_the_orchestrator_gets_every_setting_of_its_scheduler():
     } & Settings.model_fields.keys()
     assert "cache_capacity" in names
     assert all("orchestrator" in models_of(name) for name in names)
+
+
+def test_both_models_with_a_tokenizer_get_every_setting_that_it_is_made_of():
+    read = set(re.findall(r"\bsettings\.(\w+)", Path(files.__file__).read_text())) & Settings.model_fields.keys()
+    assert "chat_template" in read
+    assert all({"preprocessing", "orchestrator"} <= set(models_of(name)) for name in read)
 
 
 def test_both_engines_get_every_setting_that_their_plans_read():

@@ -46,7 +46,8 @@ class BenchServer:
 
 def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:
     """It makes the same tokens of a prompt as a server with these settings does."""
-    return Tokenizer(target, read_template(settings.chat_template), json.loads(settings.chat_template_kwargs or "{}"))
+    variables = json.loads(settings.chat_template_kwargs or "{}")
+    return Tokenizer(target, read_template(settings.chat_template), variables, settings.tool_format)
 
 
 @contextmanager

@@ -31,9 +31,10 @@ KEY_VARIABLE = "TRITON_SSD_API_KEY"
 
 # The Triton models whose config.pbtxt has a setting. Draft and target divide the cores and the KV memory between
 # them, so each needs the other's settings too. What no model gets is for `serve` alone.
-PREPROCESSING, ORCHESTRATOR = frozenset({"preprocessing"}), frozenset({"orchestrator"})
+ORCHESTRATOR = frozenset({"orchestrator"})
+TOKENIZING = ORCHESTRATOR | {"preprocessing"}  # The template also says which tokens end an answer, or stay in its text.
 ENGINES = frozenset({"target", "draft"})
-ALL_MODELS, NO_MODEL = PREPROCESSING | ORCHESTRATOR | ENGINES, frozenset[str]()
+ALL_MODELS, NO_MODEL = TOKENIZING | ENGINES, frozenset[str]()
 
 
 def setting(models: frozenset[str], default: object, meaning: str, **checks: Any) -> Any:
@@ -167,13 +168,13 @@ class Chat(Section):
         "with commas between them. `*` is any. Left out: none.",
     )
     chat_template: Location | None = setting(
-        PREPROCESSING, None, "A file of Jinja, in place of the target's chat template."
+        TOKENIZING, None, "A file of Jinja, in place of the target's chat template."
     )
     chat_template_kwargs: Options | None = setting(
-        PREPROCESSING, None, "Variables for the chat template, as a JSON object or a TOML table. A request's own win."
+        TOKENIZING, None, "Variables for the chat template, as a JSON object or a TOML table. A request's own win."
     )
     tool_format: FormatName = setting(
-        PREPROCESSING,
+        TOKENIZING,
         AUTO,
         "How the target calls tools. `auto` goes by the chat template, and is `prompted` if that has "
         "none of the others: the server then describes the tools itself.",

@@ -131,9 +131,9 @@ class Parrot:
 
 
 @contextmanager
-def serving(scratch, target, lines):
+def serving(scratch, target, lines, **settings):
     options = {"api_key": "none", "timeout": TIMEOUT, "max_retries": 0, "_strict_response_validation": True}
-    settings = {"target": add_parrot(target.folder, lines), "draft": "ngram", "mode": "sd", "max_context": 8192}
+    settings |= {"target": add_parrot(target.folder, lines), "draft": "ngram", "mode": "sd", "max_context": 8192}
     with closing(Serve(scratch, **settings)) as server, server.wait_for("Ready").openai() as api:
         http = anthropic.DefaultHttpxClient(trust_env=False)
         with anthropic.Anthropic(base_url=server.url("openai"), http_client=http, **options) as claude:
@@ -151,8 +151,17 @@ def family(request):
 @pytest.fixture(scope="module")
 def parrot(family, tmp_path_factory):
     target = Target(tmp_path_factory.mktemp("parrot"), family)
-    with serving(tmp_path_factory.mktemp("serve"), target, lines_of(target, scenes_of(family))) as started:
+    # Mistral's own checkpoints come without a template.
+    settings = {"chat_template": take_template_out(target.folder)} if family == "ministral-3" else {}
+    with serving(tmp_path_factory.mktemp("serve"), target, lines_of(target, scenes_of(family)), **settings) as started:
         yield started
+
+
+def take_template_out(folder):
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (file := folder / "given.jinja").write_text(config.pop("chat_template"), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return file
 
 
 def assert_is(reply, turn, family):
