@@ -18,6 +18,7 @@ from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Place, ProcessorSettings, ThoughtBudget
 from triton_ssd.text.formats.catalog import FORMATS
+from triton_ssd.text.formats.declaration import THINK
 from triton_ssd.text.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.parser import AnswerParser
@@ -161,6 +162,14 @@ def test_a_grammar_goes_on_after_the_cut(writer, name, kind, calls):
         answer = read_answer(layout, [writer.decode(tokens)])
         assert writer.thought_tokens(layout, tokens) <= 9
         assert (answer.content, answer.calls) == (("", [("run", "{}")]) if calls else ("done", []))
+
+
+@pytest.mark.parametrize("kind", real_templates.KINDS)
+def test_a_call_that_ends_a_thought_is_not_cut(writer, kind):
+    writer, layout = writer("hermes", kind), Layout(THINK, calls=FORMATS["qwen-xml"].calls, start=Start.IN_THOUGHT)
+    wanted = writer.encode(f"Hm.\n<tool_call>\n<function=run>\n<parameter=a>\n{LONG * 3}")
+    assert len(wanted) > 40
+    assert writer.write(writer.processor(30, layout), wanted) == wanted
 
 
 def test_a_character_is_finished_before_the_closing(writer):

@@ -32,7 +32,8 @@ class BudgetKeeper:
 
     def __init__(self, budget: ThoughtBudget, vocabulary: Vocabulary) -> None:
         self._budget, self._vocabulary = budget, vocabulary
-        self._markers = "\0".join((*budget.openings, *budget.closings, *budget.reopenings)).encode()
+        self._endings = budget.closings + budget.breaks
+        self._markers = "\0".join((*budget.openings, *self._endings, *budget.reopenings)).encode()
         self._barred = tuple(each.encode() for each in budget.barred)
         self._states: dict[Tokens, _State] = {(): self._with_due(_State(budget.start))}  # by suffix
 
@@ -127,11 +128,11 @@ class BudgetKeeper:
     def _in_thought(self, state: _State, piece: str) -> _State:
         budget, pieces = self._budget, (*state.held, piece)
         text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
-        if found := _first(text, budget.closings):
+        if found := _first(text, self._endings):
             counted = state.counted + sum(start < found.start for start in (0, *ends[:-1]))
             place = Place.BEFORE if budget.reopenings else Place.AFTER_CUT if state.due else Place.TEXT
             return self._outside(_State(place, counted), text[found.stop :])
-        partial = _partial_start(text, budget.closings)
+        partial = _partial_start(text, self._endings)
         settled = sum(end <= partial for end in ends)
         return state._replace(counted=state.counted + settled, held=pieces[settled:])
 

@@ -41,11 +41,12 @@ class ThoughtBudget:
     closings: tuple[str, ...]  # The budget writes the first.
     reopenings: tuple[str, ...] = ()  # These open a further thought anywhere in the text. All share the budget.
     barred: tuple[str, ...] = ()  # After a cut, the text cannot start with these.
+    breaks: tuple[str, ...] = ()  # These end a thought too, but the budget never writes one.
     lead: str = ""  # comes before the closing that the budget writes, as the thought's last token
     sequel: str = ""  # comes after that closing
 
     def __post_init__(self) -> None:
-        markers = (*self.openings, *self.closings, *self.reopenings, *self.barred)
+        markers = (*self.openings, *self.closings, *self.reopenings, *self.barred, *self.breaks)
         in_range = (
             self.tokens >= 0
             and self.closings

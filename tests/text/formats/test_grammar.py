@@ -18,7 +18,7 @@ from triton_ssd.text.formats.catalog import FORMATS
 from triton_ssd.text.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.markers import Markers
-from triton_ssd.text.formats.spellings import SLOT, joined
+from triton_ssd.text.formats.spellings import SLOT, joined, trigger
 from triton_ssd.text.formats.writer import Call, write_calls
 from triton_ssd.text.json_grammar.schemas import Rigour
 from triton_ssd.text.schema_trial import Job, write
@@ -197,6 +197,18 @@ def test_a_bare_key_does_not_take_in_what_json_has_before_one(speaker, key):
     matcher, _ = speaker("gemma4").start({"type": "object"})
     start = "<|tool_call>call:f{a b:1,"
     assert speaker("gemma4").allowed_part(matcher, start + key + ":2}") == start
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("name", ["qwen-xml", "kimi-k2"])
+def test_a_call_ends_a_thought_that_was_not_closed_but_a_mention_does_not(speaker, name, tokens):
+    own = speaker(name, tokens)
+    matcher, layout = own.start(TWO, start=Start.IN_THOUGHT)
+    thought = "Hm." if tokens == "special" else f"Use {trigger(own.format.calls.first[0])}\nnow."
+    answer = thought + "\n" + write_calls(own.format.calls, [Call("f", {"a": "x", "b": ""})])
+    assert matcher.consume_tokens(own.tokens(answer)) and matcher.is_accepting()
+    read = read_answer(layout, [*answer, ""])
+    assert (read.thought, read.content, read.has_called) == (thought, "", True)
 
 
 def test_a_strict_schema_takes_its_keys_sorted_where_the_template_sorts_them(speaker):

@@ -34,6 +34,7 @@ QWEN_XML = Format(
         _TRAILING_BREAKS,
         _BREAKS,
         Tags(("<parameter=$key>\n",), joined(("\n", ""), "</parameter>\n")),
+        in_thought=True,
     ),
 )
 
@@ -127,6 +128,7 @@ KIMI_K2 = Format(
         Span(("<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>",), ("<|tool_call_end|>",)),
         Span(("<|tool_calls_section_begin|>",), ("<|tool_calls_section_end|>",)),
         ("",),
+        in_thought=True,
         id="functions.$name:$id",
     ),
 )

@@ -44,6 +44,7 @@ class Calls:
     quote: str = ""  # JSON with bare keys, whose strings stand unescaped between two of these
     sorts_keys: bool = False  # The template does, so the model never sees a schema's order of keys.
     in_text: bool = True  # A call may break into a text. If not, it comes first, or after a frame has closed.
+    in_thought: bool = False  # A model may begin its calls without closing its thought.
     cue: str = ""  # a special token that may come before the calls, and that adds no text
     id: str = ""  # of a call in an earlier answer, if the model was trained on such ids. It ends in the ID.
 

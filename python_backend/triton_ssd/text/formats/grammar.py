@@ -91,13 +91,28 @@ class _Writer:
     def answer(self) -> str:
         layout = self.layout
         after_thought = self._framed(layout.frame) if layout.frame and layout.is_framed else self._unframed()
-        return f"{self._thought(layout.thought) if layout.thought else ''} ({' | '.join(after_thought)})"
-
-    def _thought(self, thought: Span) -> str:
-        rest = f"{self._after(_TEXT, thought.closing)} {self._gap}"
-        if self.layout.start is Start.IN_THOUGHT:
+        rest = self._define("answer", " | ".join(after_thought))
+        if not layout.thought:
             return rest
-        return f"({self._after(self._gap, thought.opening)} {rest})?" if self.layout.may_open_thought else ""
+        if layout.start is Start.IN_THOUGHT:
+            return self._from_thought(layout.thought, rest)
+        if not layout.may_open_thought:
+            return rest
+        return f"{rest} | {self._after(self._gap, layout.thought.opening)} {self._from_thought(layout.thought, rest)}"
+
+    def _from_thought(self, thought: Span, rest: str) -> str:
+        """A thought that has begun, and all that follows it."""
+        ways = [f"{self._after(_TEXT, thought.closing)} {self._gap} {rest}"]
+        if self._calls and self.layout.thought_breaks:
+            ((start, call),) = self._by_start(self._calls, self._calls.first[:1])
+            ways.append(f"{self._text_up_to(start)} {call} {self._after_first_call(self._calls)}")
+        return f"({' | '.join(ways)})"
+
+    def _text_up_to(self, start: str) -> str:
+        """Only the whole of it ends the text, unless it starts with a special token, which no text has."""
+        spelt = self._define("spelt", f"{_TEXT} {literal(start)}", "[lazy]")
+        is_special = not self._markers.split(start, tags_as_text=True)[0]
+        return f"({spelt} | {_TEXT} {self._markers.fixed(start)})" if is_special else spelt
 
     def _unframed(self) -> list[str]:
         form, calls = self._form, self._calls
@@ -142,9 +157,12 @@ class _Writer:
     def _all_calls(self, calls: Calls, before: str) -> str:
         """Once a model has opened a call, that must be a valid one."""
         first = [f"{self._after(before, (start,))} {rest}" for start, rest in self._by_start(calls, calls.first)]
+        return self._define("calls", f"({' | '.join(first)}) {self._after_first_call(calls)}")
+
+    def _after_first_call(self, calls: Calls) -> str:
         further = [f"{self._markers.fixed(start)} {rest}" for start, rest in self._by_start(calls, calls.further)]
         more = f"({' | '.join(further)})*" if further and self._form.several_calls else ""
-        return self._define("calls", f"({' | '.join(first)}) {more} {self._markers.either(calls.section.closing)}")
+        return f"{more} {self._markers.either(calls.section.closing)}"
 
     def _by_start(self, calls: Calls, openings: Spellings) -> list[tuple[str, str]]:
         """What may stand before a function's name, each with the rule for the rest of the call."""

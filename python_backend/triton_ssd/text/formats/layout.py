@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from triton_ssd.text.formats.declaration import Calls, Format, Frame, Span, spellings_of
-from triton_ssd.text.formats.spellings import Spellings
+from triton_ssd.text.formats.spellings import Spellings, head
 
 
 class Start(StrEnum):
@@ -65,6 +65,14 @@ class Layout:
     @property
     def spellings(self) -> Spellings:
         return spellings_of(self.thought, self.frame, self.calls) + ((self.calls.cue,) if self.calls else ())
+
+    @property
+    def thought_breaks(self) -> Spellings:
+        """What ends a thought in the place of its closing: a call's usual opening, up to the name.
+
+        Its first marker is not enough, since a thought may mention that.
+        """
+        return (head(self.calls.first[:1]),) if self.calls and self.calls.in_thought else ()
 
     @property
     def may_open_thought(self) -> bool:

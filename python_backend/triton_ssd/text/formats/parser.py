@@ -96,7 +96,7 @@ class AnswerParser:
         self.thoughts.append(range(start, sys.maxsize))
         emit = self._begin(Kind.THOUGHT)
         yield from scanner.skip_space()
-        if (yield from scanner.until(thought.closing, emit, trim=True)):
+        if (yield from scanner.until(thought.closing + self._layout.thought_breaks, emit, trim=True)):
             self.thoughts[-1] = range(start, scanner.position)
         self._within = None
         yield from scanner.accept(thought.closing)
