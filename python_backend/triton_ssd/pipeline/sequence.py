@@ -97,7 +97,7 @@ class Sequence:
         return min(self.kv_after(new_tokens), sequence_places(reach, self._lookahead))
 
     def keep_to_lookahead(self) -> None:
-        """Where layers forget, a round's tokens hold places in the next round too, and no more are kept for them."""
+        """Count forced tokens against the lookahead. Sliding and recurrent layers have places for no deeper round."""
         self._max_depth = self._lookahead
 
     def pages(self, size: int) -> tuple[int, ...]:
@@ -113,7 +113,8 @@ class Sequence:
     def begin_round(self, plan: Plan, verifies_trees: bool) -> RoundState:
         """Begin a round. There is no proposal in a prefill, so a first token waits for no draft."""
         config, mode = self.speculation, plan.modes[self.mode]
-        tree = (self.tree or Tree({}, plan.calibration, config.spread or Spread.BEST_FIRST)).force(self._forced)
+        tree = self.tree or Tree({}, plan.calibration, config.spread or Spread.BEST_FIRST)
+        tree = tree.force(self._forced)
         forced = tree.forced
         lookahead = min(len(forced) + self._lookahead, self._max_depth)
         depth = min(lookahead, self.tokens_left) if self.decoding else 0
@@ -123,6 +124,7 @@ class Sequence:
         )
         match = self._lookup.match(self.tokens, depth, config.shortest_match(mode, missed=not tree.hit), forced)
         tree = tree._replace(match=match, match_rates=plan.match_rates)
+        # Ahead, the draft may pass this round's proposal and its bonus token, and then draft the next proposal.
         expansion_depth = min(lookahead + 1 + self._lookahead, self.tokens_left - 1)
         return RoundState(tree, config, mode, bounds, self.decoding, expansion_depth)
 

@@ -28,7 +28,7 @@ Forced = Callable[[SequenceId, Tokens], Tokens]  # the tokens that must follow a
 
 
 class _Entry(NamedTuple):
-    """The best sort first."""
+    """An open node. In a heap, the best comes first."""
 
     rank: int
     negated_score: float
@@ -38,7 +38,8 @@ class _Entry(NamedTuple):
 
 def grow(growth: Growth, step: Step, stopped: Callable[[], bool], forced: Forced = lambda *_: ()) -> Grown:
     """The first step is always taken."""
-    budget, steps, growing = growth.budget, 0, _Growing(growth, forced)
+    growing = _Growing(growth, forced)
+    budget, steps = growth.budget, 0
     while steps < budget.steps and (entries := _take(growing.heap, growth)):
         if steps and (stopped() or budget.worth(-entry.negated_score for entry in entries) <= budget.step_price):
             break
@@ -75,18 +76,20 @@ class _Growing:
         return [rows[node] for node in sorted(rows)]  # Rows that read the same KV run best together.
 
     def add(self, entry: _Entry, expansion: Expansion) -> None:
-        rank, negated_score, sequence, path = entry
+        """Open the node's children. If tokens turn out to be forced after it, open the last of those instead."""
         if (further := self._past_forced(entry)) != entry:
             heapq.heappush(self.heap, further)
-        else:
-            self.grown[sequence][path], frontier = expansion, self._growth.frontiers[sequence]
-            chances = frontier.scoring.chances(expansion.candidates)
-            for negated, child in frontier.bounds.children(-negated_score, path, chances):
-                if -negated > self._growth.budget.floor and (sequence, child) not in self._given:
-                    heapq.heappush(self.heap, _Entry(rank, negated, sequence, child))
+            return
+        rank, negated_score, sequence, path = entry
+        self.grown[sequence][path] = expansion
+        frontier = self._growth.frontiers[sequence]
+        chances = frontier.scoring.chances(expansion.candidates)
+        for negated, child in frontier.bounds.children(-negated_score, path, chances):
+            if -negated > self._growth.budget.floor and (sequence, child) not in self._given:
+                heapq.heappush(self.heap, _Entry(rank, negated, sequence, child))
 
     def _past_forced(self, entry: _Entry) -> _Entry:
-        """The node after all that must follow this one, within the bounds. It has the same score."""
+        """Add the tokens that must follow a node, within the bounds, and return the last. It has the node's score."""
         frontier = self._growth.frontiers[entry.sequence]
         if not frontier.fast_forward or (room := frontier.bounds.depth - len(entry.path)) <= 0:
             return entry

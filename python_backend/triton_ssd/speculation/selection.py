@@ -78,7 +78,8 @@ def select(states: RoundStates, plan: Plan, most: int) -> Selection:
     nodes = {name: list(rankings[name]) if each.config.classical else [] for name, each in states.items()}
     most, price = min(most, MAX_NODES), _ROW_MARGIN * plan.speed
     for taken, (sequence, node) in enumerate(_merged(rankings), start=sum(map(len, nodes.values()))):
-        if taken >= most or node.score < min(price * plan.verification.slope(len(states) + taken), 1.0):
+        row_price = price * plan.verification.slope(len(states) + taken)
+        if taken >= most or node.score < min(row_price, 1.0):
             return Selection(nodes, node.score)
         nodes[sequence].append(node)
     return Selection(nodes, 0.0)

@@ -38,8 +38,9 @@ class Prefix(NamedTuple):
             return cls(None, text or reasoning or "")
         if reasoning:
             return cls(reasoning, text if content else None, is_spaced=False)
-        is_opened = opens_thought(content, thought)
-        if not (is_opened or (text == content and split_thought(content, thought)[0])):
+        is_opened, is_framed = opens_thought(content, thought), text != content
+        closes_thought = not is_framed and bool(split_thought(content, thought)[0])  # which the template has begun
+        if not (is_opened or closes_thought):
             return cls(None, text)
         inside, closing, rest = content.partition(thought.closing[0])
         inside = inside.partition(thought.opening[0])[2] if is_opened else inside
@@ -64,7 +65,7 @@ def unframed(text: str, chat_format: Format) -> str:
 
 
 def _before_answer(prompt: str, chat_format: Format) -> str:
-    """A template may begin a thought. To turn thinking off, it opens the text's frame, or else ends a thought."""
+    """The prompt without what its template has written of the answer: a thought's markers, or a frame's opening."""
     thought, frame = chat_format.thought, chat_format.required_frame
     assert thought
     opening, closing = (rf"{re.escape(each[0].rstrip())}\s*" for each in (thought.opening, thought.closing))

@@ -157,7 +157,9 @@ _leader = cache(_Leader)
 def _kept(ticket: Ticket, picks: Sequence[Pick | None]) -> tuple[Pick, ...]:
     tokens = accept([ticket.proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)
     kept = tuple(filter(None, picks[: len(tokens)]))
-    return kept and (*kept[:-1], kept[-1]._replace(forced=ticket.forced(tokens)))
+    if not kept:
+        return ()
+    return (*kept[:-1], kept[-1]._replace(forced=ticket.forced(tokens)))
 
 
 def _agreed(setup: Setup, decide: Callable[[_Leader], Value]) -> Value:
