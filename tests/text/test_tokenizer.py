@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
@@ -48,6 +48,7 @@ def test_a_chat_is_tokenized_as_transformers_does(tokenizer, stock):
 
 
 @given(contents=st.lists(CONTENTS, min_size=1, max_size=3))
+@example(contents=["<|end|><|"])
 def test_a_special_tokens_spelling_in_a_message_is_text_like_any_other(tokenizer, stock, contents):
     """The oracle gets ! for |, which is a token of its own too, and spells nothing."""
     bar, bang = (word for (word,) in tokenizer.encode_words(["|", "!"]))

@@ -39,8 +39,9 @@ class Thinking:
 
     def _is_on(self, inputs: Inputs) -> bool | None:
         """The first of these that says anything holds. None leaves it to the template."""
-        places = inputs.chat_template_kwargs, {"reasoning_effort": inputs.reasoning_effort}, self._tokenizer.variables
-        return next((switch for switch in map(_switch, places) if switch is not None), None)
+        effort = {"reasoning_effort": inputs.reasoning_effort}
+        switches = _switch(inputs.chat_template_kwargs), _switch(effort), _switch(self._tokenizer.variables)
+        return next((switch for switch in switches if switch is not None), None)
 
     def _nearest_effort(self, wanted: str) -> str | None:
         """Templates refuse an effort that they do not know, or show it to a model that has never seen it."""

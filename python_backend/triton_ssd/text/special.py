@@ -64,18 +64,22 @@ class SpecialTokens:
         return tuple(tokens)
 
     def _escape(self, text: str) -> str:
-        text = left = self._spelling.sub(lambda hit: f"{self._mark}0{self._id_of[hit[0]]:07}", text)
-        for word in self._deleted:
-            left = left.replace(word, "")
-        if self._has_piece(left) or (left != text and self._spelling.search(left)):
-            return _JOINT.sub(lambda hit: f"{self._mark}1{ord(hit[0]):07}", text)
-        return text
+        parts = self._spelling.split(text)  # text, a special token, text, ...
+        parts[1::2] = (f"{self._mark}0{self._id_of[spelling]:07}" for spelling in parts[1::2])
+        if self._may_be_joined("".join(parts)):
+            parts[::2] = (_JOINT.sub(lambda hit: f"{self._mark}1{ord(hit[0]):07}", part) for part in parts[::2])
+        return "".join(parts)
 
-    def _has_piece(self, text: str) -> bool:
-        """Whether what a template puts beside the text could complete a spelling, as brackets around a key do.
+    def _may_be_joined(self, text: str) -> bool:
+        """Whether a template could complete a spelling, by deleting a word or by what it puts beside the text.
 
-        A plain word does not count, since templates make their own tokens of roles.
+        Some put a key between brackets. A plain word does not count, since others make their own tokens of roles so.
         """
+        length = len(text)
+        for word in self._deleted:
+            text = text.replace(word, "")
+        if len(text) < length and self._spelling.search(text):
+            return True
         start, end = text[: self._longest], text.rstrip()[-self._longest :]
         return any(
             (opening in end and end[end.rindex(opening) :] in self._starts)
