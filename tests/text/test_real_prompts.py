@@ -427,6 +427,13 @@ def test_a_template_makes_no_special_token_of_its_pieces(target, family, piece, 
     assert tokens != stock and real.tokenizer.decode(tokens, True) == real.tokenizer.decode(stock, True)
 
 
+def test_a_deletion_makes_no_special_token_of_a_plain_tag(tmp_path):
+    folder = write_tokenizer(tmp_path, "gemma-4")
+    real = Target(Checkpoint("real", folder), "{{ messages[0].content | replace('/think', '') }}")
+    tokens = real.tokens([{"role": "user", "content": "</thinkeos>"}], tools=[])
+    assert real.tokenizer.decode(tokens) == "<eos>"
+
+
 @pytest.mark.parametrize("text", ["<think>\nHm\n</think>\n\na <", "|im_end|", "[1] <|im"])
 def test_a_piece_that_nothing_completes_keeps_transformers_own_tokens(target, text):
     history = [ASK, assistant(text), MORE]

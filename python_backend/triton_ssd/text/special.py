@@ -11,8 +11,9 @@ from triton_ssd.text.chat import map_strings
 
 _BRACKETS = (("<", ">"), ("[", "]"))
 _WORD = re.compile(r"[\w/]*")
-# A text's first character, and each opening bracket but that of a plain tag, which a template may look for.
-_JOINT = re.compile(r"^[^\s<\[]|[<\[](?!/?\w+[>\]])")
+_TAG = re.compile(r"[<\[]/?\w+[>\]]")
+# A spelling can start at a bracket, and one that the template has begun goes on at a text's first character.
+_JOINT = re.compile(rf"{_TAG.pattern}|[<\[]|^\S")
 _DELETION = re.compile(r"""replace\(\s*["']([^"']+)["']\s*,\s*(?:""|'')\s*\)""")
 
 
@@ -32,7 +33,9 @@ class SpecialTokens:
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._longest = max(map(len, self._id_of), default=0)
         self._starts = {spelling[:length] for spelling in self._id_of for length in range(1, len(spelling))}
-        self._deleted: list[str] = _DELETION.findall(str(tokenizer.chat_template))  # such as SmolLM3's `/think`
+        source = str(tokenizer.chat_template)
+        self._deleted: list[str] = _DELETION.findall(source)  # such as SmolLM3's `/think`
+        self._known_tags = set(_TAG.findall(source))
         # A template may show the first in an error. The second stands for real tokens, so no template gets it.
         self._mark, self._alias_mark = secret_number(), secret_number()
         self._escaped = re.compile(f"{self._mark}(?:0([0-9]{{7}})|1([0-9]{{7}}))")  # a token's id, or a character's
@@ -67,8 +70,13 @@ class SpecialTokens:
         parts = self._spelling.split(text)  # text, a special token, text, ...
         parts[1::2] = (f"{self._mark}0{self._id_of[spelling]:07}" for spelling in parts[1::2])
         if self._may_be_joined("".join(parts)):
-            parts[::2] = (_JOINT.sub(lambda hit: f"{self._mark}1{ord(hit[0]):07}", part) for part in parts[::2])
+            parts[::2] = (_JOINT.sub(self._escape_joint, part) for part in parts[::2])
         return "".join(parts)
+
+    def _escape_joint(self, hit: re.Match[str]) -> str:
+        """A tag that the template may look for stays whole."""
+        joint = hit[0]
+        return joint if joint in self._known_tags else f"{self._mark}1{ord(joint[0]):07}{joint[1:]}"
 
     def _may_be_joined(self, text: str) -> bool:
         """Whether a template could complete a spelling, by deleting a word or by what it puts beside the text.
