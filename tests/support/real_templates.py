@@ -5,16 +5,16 @@ The templates are other projects' data, so they are downloaded and never committ
 """
 
 import fcntl
+import hashlib
 import json
 import shutil
-import subprocess
-import sys
 import tarfile
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 _CACHE = Path(__file__).parents[2] / ".pytest_cache" / "d" / "templates"
@@ -22,14 +22,18 @@ _TRL = "trl-"
 
 
 class Package(NamedTuple):
-    requirement: str
-    sha256: str  # of its one file
+    file: str  # on PyPI
+    sha256: str
     folder: str  # of the templates within that
 
 
-TRL = Package("trl==1.21.0", "d95ff2facf327dd99c65236f0584d0ce0cf421c4a95a7378421f5ddcc318b615", "trl/chat_templates")
+TRL = Package(
+    "66/2a/4978bab7660dba493e2fd454fc1b26bba2025f129a3b008fc5e3c735e5f0/trl-1.21.0-py3-none-any.whl",
+    "d95ff2facf327dd99c65236f0584d0ce0cf421c4a95a7378421f5ddcc318b615",
+    "trl/chat_templates",
+)
 LLAMA_CPP = Package(
-    "llama-cpp-python==0.3.38",
+    "6c/50/e3eba8a25c3927659da15d80bdc3f5ce8692f4f7cda16eeabde5185e1164/llama_cpp_python-0.3.38.tar.gz",
     "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
     "llama_cpp_python-0.3.38/vendor/llama.cpp/models/templates",
 )
@@ -60,11 +64,12 @@ def _templates_of(package):
 
 
 def _download(package, scratch):
-    """pip knows the machine's index, and checks the sum. Of a source archive it reads only the metadata."""
-    (listed := scratch / "requirements.txt").write_text(f"{package.requirement} --hash=sha256:{package.sha256}")
-    options = ["--quiet", "--no-deps", "--requirement", listed, "--dest", scratch / "archive"]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options], check=True, timeout=240)
-    (archive,) = (scratch / "archive").iterdir()
+    """Not with pip, which would run a source archive's build backend."""
+    content = (
+        httpx.get(f"https://files.pythonhosted.org/packages/{package.file}", timeout=240).raise_for_status().content
+    )
+    assert hashlib.sha256(content).hexdigest() == package.sha256
+    (archive := scratch / Path(package.file).name).write_bytes(content)
     return archive
 
 

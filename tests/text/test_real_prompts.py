@@ -219,7 +219,8 @@ def test_any_history_arrives_whole_and_in_the_familys_own_format(target, family)
             continue
         text = real.text(history)
         assert Counter(word for word in words(text) if word in words(history)) == Counter(words(history)), name
-        assert "<tool_response>" in source or "<tool_response>" not in text, name
+        has_tags = "<tool_response>" in source or family == "smollm3"  # Its tokenizer has them, and it needs them.
+        assert has_tags or "<tool_response>" not in text, name
         assert ("You can call these functions" in text) == (family in ("deepseek-r1", "deepseek-v3.1")), name
         if name != "no object":
             assert read_calls(real, text) >= {word for word in words(history) if word.startswith("Qcall")}, name
@@ -235,12 +236,13 @@ WITH_TEXT = [ASK, assistant("Qtext", call("a"), reasoning_content="First."), res
         (
             "smollm3",
             LOOP[:5],
-            f"assistant\nQtext\n{HERMES_CALL % 'a'}\n{HERMES_CALL % 'b'}<|im_end|>\n<|im_start|>user\nQresulta",
+            f"\nQtext\n{HERMES_CALL % 'a'}\n{HERMES_CALL % 'b'}<|im_end|>\n<|im_start|>user\n<tool_response>\nQresulta",
         ),
+        ("smollm3", WITH_TEXT, "assistant\n<think>First.</think>\nQtext\n<tool_call>"),
         (
             "granite-3.3",
             [ASK, ONE_CALL, result("a")],
-            '<|end_of_role|><|tool_call|>[{"name": "look", "arguments": {"city": "Qcalla"}}]<|end_of_text|>\n'
+            '<|end_of_role|><tool_call>[{"name": "look", "arguments": {"city": "Qcalla"}}]<|end_of_text|>\n'
             "<|start_of_role|>tool<|end_of_role|>Qresulta",
         ),
         ("mistral-nemo", WITH_TEXT, '[/INST]Qtext[TOOL_CALLS][{"name": "look"'),
@@ -266,7 +268,7 @@ WITH_TEXT = [ASK, assistant("Qtext", call("a"), reasoning_content="First."), res
             '<parameter=invalid_arguments>\n{"city": "Qcut\n</parameter>',
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_a_template_cannot_render_is_written_as_the_model_writes_it(target, family, history, expected):
     assert expected in target(family).text(history)

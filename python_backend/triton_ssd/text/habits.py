@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from triton_ssd.errors import RequestError
@@ -20,7 +20,7 @@ from triton_ssd.text.preambles import texts_as_preambles
 from triton_ssd.text.prefix import Spacing
 from triton_ssd.text.rewrites import Habits, Rewrite, Step, content_as_parts, thoughts_as_parts
 from triton_ssd.text.template import Render, Template
-from triton_ssd.text.tool_prompt import calls_in_content, tools_as_text
+from triton_ssd.text.tool_prompt import calls_in_content, results_in_tags, thoughts_in_content, tools_as_text
 
 _THOUGHT, _TEXT, _NAME = "92653", "58979", "find"
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "What to find."}}}
@@ -43,11 +43,14 @@ def find_habits(render: Render, chat_format: Format) -> Habits:
     tools = next((steps for steps in _FOR_TOOLS if probe.write([_ASK], steps)), ())
     calls, shapes = _for_calls(probe, tools)
     shapes += _for_thoughts(probe, calls + tools + shapes)
+    if calls_in_content in calls:
+        calls = _beside_written_calls(probe, calls + tools + shapes) + calls
     return Habits(_for_preambles(probe, calls + tools + shapes), calls + tools, shapes)
 
 
 def find_spacing(template: Template, chat_format: Format) -> Spacing:
     """Templates keep a thought most often within a loop of calls. Without one to go by, `<think>` has its usual."""
+    template = replace(template, rewrites=[each for each in template.rewrites if each.apply is not thoughts_in_content])
     thought = chat_format.thought or THINK
     around = rf"{re.escape(thought.opening[0])}(\s*){_THOUGHT}(\s*){re.escape(thought.closing[0])}(\s*)"
     try:
@@ -84,6 +87,15 @@ def _for_thoughts(probe: "_Probe", habits: Steps) -> Steps:
         return ()
     takes_parts = thought.opening[0] + _THOUGHT in probe.write(loop, (*habits, thoughts_as_parts))
     return (thoughts_as_parts,) if takes_parts else ()
+
+
+def _beside_written_calls(probe: "_Probe", habits: Steps) -> Steps:
+    """A template that has no place for calls may have none for the rest of their loop."""
+    loop = _loop(reasoning_content=_THOUGHT)
+    written = probe.write(loop, habits)
+    without_results = [{**each, "role": "user"} if each["role"] == "tool" else each for each in loop]
+    steps: Steps = (results_in_tags,) if written == probe.write(without_results, habits) else ()
+    return (*steps, thoughts_in_content) if probe.format.thought and _THOUGHT not in written else steps
 
 
 def _for_preambles(probe: "_Probe", habits: Steps) -> Steps:

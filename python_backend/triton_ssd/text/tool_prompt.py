@@ -65,6 +65,29 @@ def calls_in_content(chat: Chat) -> Chat:
     return chat.having(messages)
 
 
+def thoughts_in_content(chat: Chat) -> Chat:
+    """Those that lead to calls, for a template that keeps none."""
+
+    def written(message: Json) -> Json:
+        if not ("tool_calls" in message and "reasoning_content" in message):
+            return message
+        thought = chat.thought.opening[0] + message["reasoning_content"] + chat.thought.closing[0]
+        return without(message, "reasoning_content") | {"content": f"{thought}\n{message['content']}".rstrip("\n")}
+
+    return chat.with_each(written)
+
+
+def results_in_tags(chat: Chat) -> Chat:
+    """For a template that writes them as the user's words. A thinking SmolLM3 then calls again, and never answers."""
+    places = calls_of_results(chat.messages)
+    return chat.having(
+        [
+            message if place is None else {**message, "content": _result_as_text(message)["content"]}
+            for message, place in zip(chat.messages, places, strict=True)
+        ]
+    )
+
+
 def calls_as_text(chat: Chat) -> Chat:
     """Results make one turn of the user's, together with what the user says next."""
     plain: list[Json] = []

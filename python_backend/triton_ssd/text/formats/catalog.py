@@ -91,8 +91,8 @@ MISTRAL_JSON = Format(
 
 GRANITE = Format(
     "granite",
-    # Granite 3.1 spells out a tag of its own, though its prompt asks for the token.
-    Calls(Span(_NAMED_JSON, ("}",)), Span(("<|tool_call|>[", "<tool_call>["), ("]",)), (", ",)),
+    # Granite 3.1 spells out a tag of its own, though its prompt asks for the token. Shown the token, it writes neither.
+    Calls(Span(_NAMED_JSON, ("}",)), Span(("<|tool_call|>[", "<tool_call>["), ("]",)), (", ",), earlier="<tool_call>["),
     frame=Frame(("<response>",), ("</response>",), optional=True),
 )
 

@@ -46,6 +46,7 @@ class Calls:
     in_text: bool = True  # A call may break into a text. If not, it comes first, or after a frame has closed.
     in_thought: bool = False  # A model may begin its calls without closing its thought.
     cue: str = ""  # a special token that may come before the calls, and that adds no text
+    earlier: str = ""  # the section's opening where the server writes an earlier answer, if not the first
     id: str = ""  # of a call in an earlier answer, if the model was trained on such ids. It ends in the ID.
 
     @property

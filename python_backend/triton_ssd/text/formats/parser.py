@@ -102,6 +102,8 @@ class AnswerParser:
         yield from scanner.accept(thought.closing)
         if not self._layout.is_framed:
             yield from scanner.skip_space()
+            if self._layout.free_text and (yield from scanner.accept(thought.closing)):  # SmolLM3 may write it twice.
+                yield from scanner.skip_space()
 
     def _opens_calls(self, calls: Calls) -> Reading[str]:
         """The first function's name, if they come next. The cue is in the text only if special tokens are."""

@@ -19,7 +19,7 @@ class Call(NamedTuple):
 def write_calls(syntax: Calls, calls: Sequence[Call]) -> str:
     separator = syntax.separator[0] if syntax.separator else "\n"
     written = separator.join(_call(syntax, call) for call in calls)
-    return f"{syntax.section.opening[0]}{written}{syntax.section.closing[0]}"
+    return f"{syntax.earlier or syntax.section.opening[0]}{written}{syntax.section.closing[0]}"
 
 
 def write_preamble(chat_format: Format, text: str) -> str:
