@@ -59,14 +59,23 @@ def write_grammar(form: Form, tokens: Mapping[str, int], tags: Collection[str] =
     markers = Markers.within(form.layout.spellings, tokens, tags)
     writer = _Writer(form, markers)
     lines = [f"start: {writer.answer()}", *_TERMINALS, *writer.definitions]
-    # Text that leaves no choice is tokenized, which would turn a schema's spelling of a special token into it.
-    schemas = json.dumps([form.schema, form.functions, form.regex, form.choices], ensure_ascii=False)
-    spells_token = any(json.dumps(spelling, ensure_ascii=False)[1:-1] in schemas for spelling in tokens)
-    # A tag is never tokenized into its own token, and it leaves no choice after a string of the greatest length.
-    closings = "".join(form.layout.calls.tags.closing) if form.layout.calls and form.layout.calls.tags else ""
-    if spells_token or ('"maxLength"' in schemas and any(tag in closings for tag in markers.tags)):
+    if _forcing_may_err(form, tokens, markers):
         lines.append('%llguidance {"no_forcing": true}')
     return Grammar("\n".join(lines), writer.layout)
+
+
+def _forcing_may_err(form: Form, tokens: Collection[str], markers: Markers) -> bool:
+    """Where a text leaves no choice, llguidance tokenizes it and allows only those tokens.
+
+    That turns a schema's spelling of a special token into the token. It also spells out a closing tag, though the model
+    writes the tag's token, and that tag leaves no choice after a string of the greatest length.
+    """
+    schemas = json.dumps([form.schema, form.functions, form.regex, form.choices], ensure_ascii=False)
+    if any(json.dumps(spelling, ensure_ascii=False)[1:-1] in schemas for spelling in tokens):
+        return True
+    calls = form.layout.calls
+    closings = "".join(calls.tags.closing) if calls and calls.tags else ""
+    return '"maxLength"' in schemas and any(tag in closings for tag in markers.tags)
 
 
 def schema_to_check(form: Form) -> str:
@@ -120,9 +129,7 @@ class _Writer:
         if calls and calls.in_text:
             ways.append(self._all_calls(calls, _TEXT if form.is_free else _GAP))
         elif calls and form.schema is not None and not form.must_call:
-            raise RequestError(
-                "tool_choice: in the llama3 format a JSON answer looks like a call; use none or required"
-            )
+            raise RequestError("tool_choice: in this format a JSON answer looks like a call; use none or required")
         elif calls:
             cue = self._markers.either((calls.cue, "")) if calls.cue in dict(self._markers.tokens) else ""
             ways.append(f"{cue} {self._all_calls(calls, '')}")
