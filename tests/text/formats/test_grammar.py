@@ -224,8 +224,9 @@ def test_a_strict_schema_takes_its_keys_sorted_where_the_template_sorts_them(spe
         ({"minLength": 1, "maxLength": 65536}, "<b>Lima</b>\n"),
         ({"format": "uri", "minLength": 1, "maxLength": 2083}, "https://example.com/a"),
         ({"format": "email"}, "ann@example.com"),
+        ({"type": ["string", "array"], "maxLength": 50000}, "a [b]"),
     ],
-    ids=["a long text", "pydantic's HttpUrl", "an address"],
+    ids=["a long text", "pydantic's HttpUrl", "an address", "a text or a list"],
 )
 def test_a_string_with_a_wide_bound_stays_within_the_limits_of_a_mask(speaker, name, schema, value):
     own = speaker(name)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from triton_ssd.text.formats.arguments import BARE_VALUES, PYTHON_WORDS, string_endings
+from triton_ssd.text.formats.arguments import BARE_VALUES, CONTAINERS, PYTHON_WORDS, string_endings
 from triton_ssd.text.formats.declaration import JSON_TYPES, Calls
 from triton_ssd.text.formats.layout import ANY_STRING, ArgumentTypes
 from triton_ssd.text.formats.markers import Markers, literal
@@ -95,13 +95,14 @@ class TaggedWriter(_ArgumentWriter):
         names = dict.fromkeys(name for shape in objects for name in shape.named)
         for shape, name in product(objects, [*names, None]):
             nodes = [shape.named[name]] if name in shape.named else [node for _, node in shape.others]
-            for shapes in (
-                self._values(node) for node in nodes if name in shape.required or self._raw.is_possible(node)
-            ):
-                self._types[name].update(map(_type_of, shapes))
-                # Only a strict schema is worth that a free string cannot start with a bracket.
-                if any(map(_is_free, shapes)) and not self._reader.rigour.promises_validity:
-                    self._types[name].add(ANY_STRING)
+            for node in nodes:
+                if name in shape.required or self._raw.is_possible(node):
+                    self._types[name].update(self._types_of(self._values(node)))
+
+    def _types_of(self, shapes: list[Shape]) -> list[str]:
+        """A free string may look like any other type, unless the schema is strict and its value must be valid."""
+        is_any_string = any(map(_is_free, shapes)) and not self._reader.rigour.promises_validity
+        return [*map(_type_of, shapes), *([ANY_STRING] if is_any_string else [])]
 
     def _arguments(self, shape: Object) -> str:
         def member(name: str | None, key: str, value: Node) -> Member:
@@ -170,7 +171,7 @@ class TaggedWriter(_ArgumentWriter):
         scalars = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
         if not (texts := [shape.inside for shape in shapes if isinstance(shape, Text)]):
             return self._rules.any_of(scalars)
-        strings = self._rules.all_of([self._rules.any_of(texts), *(f"~/{BARE_VALUES[name]}/" for name in rivals)])
+        strings = self._rules.all_of([self._rules.any_of(texts), *(f"~{_read_as(name)}" for name in rivals)])
         return self._rules.any_of([strings, *scalars])
 
     def _lexemes(
@@ -214,6 +215,12 @@ class TaggedWriter(_ArgumentWriter):
 
 def _one_of(texts: Iterable[str]) -> str:
     return f"({' | '.join(map(literal, dict.fromkeys(texts)))})"
+
+
+def _read_as(kind: str) -> str:
+    """The texts that the parser takes for a value of this type."""
+    brackets = {name: bracket for bracket, name in CONTAINERS.items()}
+    return f"({literal(brackets[kind])} {ANY_BYTES})" if kind in brackets else f"/{BARE_VALUES[kind]}/"
 
 
 def _is_free(shape: Shape) -> bool:

@@ -24,7 +24,7 @@ BARE_VALUES = {
     "array": r"\[(?s:.*)",
     "object": r"\{(?s:.*)",
 }
-_CONTAINERS = {"[": "array", "{": "object"}
+CONTAINERS = {"[": "array", "{": "object"}
 _JSON_MARKS = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
 _VALUE_STARTS = (*"{[-0123456789", "true", "false", "null", *PYTHON_WORDS)
 _TELLING_CHARACTERS = 64  # If so many do not show that a value is a string, only its end does.
@@ -145,7 +145,7 @@ class _TaggedArguments:
     def _value(self, types: Collection[str]) -> Reading[bool]:
         scanner = self._scanner
         yield from scanner.has_more()
-        if _CONTAINERS.get(scanner.text[:1]) in types and ANY_STRING not in types:
+        if CONTAINERS.get(scanner.text[:1]) in types and ANY_STRING not in types:
             return (yield from _json(scanner, self._emit))
         if "string" not in types:
             return (yield from _scalar(scanner, self._endings, self._emit))
@@ -189,7 +189,7 @@ class _StringOrOther:
 
 def _is_json(text: str) -> bool:
     """For a text that BARE_VALUES allow."""
-    if text[0] not in _CONTAINERS:
+    if text[0] not in CONTAINERS:
         return True
     try:
         json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
