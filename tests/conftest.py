@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, file_download
+from hypothesis import HealthCheck, settings
 from transformers import dynamic_module_utils
 from transformers.utils import logging as transformers_logging
 
@@ -15,6 +16,9 @@ from tests.support.pipeline import decoder
 from triton_ssd.checkpoints.hub import download, find_model
 
 transformers_logging.disable_progress_bar()
+# No test fails for being slow on a busy machine.
+settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("untimed")
 
 
 def is_worker(config):

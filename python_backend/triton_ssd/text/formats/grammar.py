@@ -213,9 +213,9 @@ class _Writer:
         may_be_spelt = before == _TEXT or (self._form.is_free and not self.layout.is_framed)
         if not (before or may_be_spelt):
             return self._markers.fixed(marker)
-        ways = (
-            [self._define("spelt", f"{before} {literal(marker)}", "[lazy]")] if may_be_spelt or text == marker else []
-        )
+        ways = []
+        if may_be_spelt or text == marker:
+            ways.append(self._define("spelt", f"{before} {literal(marker)}", "[lazy]"))
         if text != marker:
             lead = self._define("LEAD", f"{before} {literal(text)}") if text else before
             ways.append(f"{lead} {self._markers.fixed(marker.removeprefix(text))}")
