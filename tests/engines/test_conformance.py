@@ -129,12 +129,20 @@ def test_bad_words_that_leave_a_grammar_no_token_are_named(target):
 def test_a_grammar_masks_every_node_that_the_draft_expands(start):
     draft, grammar = start("draft"), "start: /(12|34)5+/"
     draft.open("a", PROMPT, Sampling(processors=ProcessorSettings(grammar=grammar, prompt_length=len(PROMPT))))
-    nodes = draft.grown(chains({"a": [(16,), (18,)]}, 2)).expansions["a"]
-    assert {path: list(each.candidates) for path, each in nodes.items()} == {
-        (16,): [17],
-        (18,): [19],
-        (16, 17): [20],
-        (18, 19): [20],
+    growth = chains({"a": [(16,), (18,)]}, 2)
+
+    def children(fast_forward):
+        frontiers = {"a": replace(growth.frontiers["a"], fast_forward=fast_forward)}
+        nodes = draft.grown(replace(growth, frontiers=frontiers)).expansions["a"]
+        return {path: list(each.candidates) for path, each in nodes.items()}
+
+    step_by_step = {(16,): [17], (18,): [19], (16, 17): [20], (18, 19): [20]}
+    assert children(fast_forward=False) == step_by_step
+    # The same two steps get further if they pass the forced tokens.
+    assert children(fast_forward=True) == step_by_step | {
+        (16, 17, 20): [20],
+        (16, 17, 20, 20): [20],
+        (18, 19, 20): [20],
     }
 
 

@@ -87,6 +87,9 @@ _THOUGHT_CLOSINGS = {
     "mistral": "[/THINK]",
     "kimi-k3": "<|close|>",
 }
+_NO_TEXTS_START = (
+    r"^<think>|^\[THINK\]|^(</think>|\[/THINK\]|<channel\|>)\n"  # These open a thought, or close it again.
+)
 _TEXT_ENDINGS = {
     **dict.fromkeys(["hermes", "prompted", "glm"], "<tool_call>"),
     **dict.fromkeys(["mistral", "mistral-json"], r"\[TOOL_CALLS\]"),
@@ -95,7 +98,7 @@ _TEXT_ENDINGS = {
     "qwen-xml": "<tool_call>|<function=",
     "gemma4": r"<\|tool_call>|^<\|channel>",
     "harmony": r"<\|end\|>",
-    "granite": r"<\|tool_call\|>|</response>",
+    "granite": r"<\|tool_call\|>|<tool_call>|</response>",
     "kimi-k3": r"<\|close\|>",
     "kimi-k2": r"<\|tool_calls_section_begin\|>",
 }
@@ -134,7 +137,7 @@ class RandomTurns:
         return self._prose(re.escape(_THOUGHT_CLOSINGS.get(self._format, "</think>")))
 
     def _text(self):
-        return self._prose("|".join(filter(None, [r"^<think>|^\[THINK\]", _TEXT_ENDINGS.get(self._format)])))
+        return self._prose("|".join(filter(None, [_NO_TEXTS_START, _TEXT_ENDINGS.get(self._format)])))
 
     def _prose(self, excluded):
         """Templates and the server both drop the white space around a thought or a text."""

@@ -78,6 +78,8 @@ def test_a_thought_stays_in_the_content_unless_it_is_to_be_kept_apart():
         ("glm", Start.BEFORE_TEXT, "\n  Lima.", "", "  Lima."),
         ("glm", Start.BEFORE_TEXT, "\n<think>Hm.</think>\nLima.", "Hm.", "Lima."),
         ("hermes", Start.BEFORE_THOUGHT, "<think>Hm.</think>\n</think>\nIt is </think>", "Hm.", "It is </think>"),
+        ("hermes", Start.IN_THOUGHT, "Hm.</think>\n</think> ends it.", "Hm.", "</think> ends it."),
+        ("hermes", Start.IN_THOUGHT, "Hm.</think>\n</think>", "Hm.", "</think>"),
         ("glm", Start.IN_TEXT, "\n<think>Hm.", "", "\n<think>Hm."),
         ("granite", Start.BEFORE_THOUGHT, "<think>Hm.</think><response>Lima.</response>", "Hm.", "Lima."),
         ("granite", Start.BEFORE_THOUGHT, "<response>Lima.</response>", "", "<response>Lima.</response>"),

@@ -102,8 +102,17 @@ class AnswerParser:
         yield from scanner.accept(thought.closing)
         if not self._layout.is_framed:
             yield from scanner.skip_space()
-            if self._layout.free_text and (yield from scanner.accept(thought.closing)):  # SmolLM3 may write it twice.
-                yield from scanner.skip_space()
+            if self._layout.free_text:
+                yield from self._repeated(thought.closing)
+
+    def _repeated(self, closing: Spellings) -> Reading[None]:
+        """SmolLM3 may close a thought twice, the second time on a line of its own. Any other mention is text."""
+        scanner, lines = self._scanner, joined(closing, "\n")
+        while not scanner.ended and any(line.startswith(scanner.text) for line in lines):
+            yield
+        if scanner.text.startswith(lines):
+            yield from scanner.accept(lines)
+            yield from scanner.skip_space()
 
     def _opens_calls(self, calls: Calls) -> Reading[str]:
         """The first function's name, if they come next. The cue is in the text only if special tokens are."""
