@@ -126,7 +126,7 @@ def test_bad_words_that_leave_a_grammar_no_token_are_named(target):
     assert (type(result), str(result).partition(":")[0]) == (DeadEndError, "bad_words")
 
 
-def test_a_grammar_masks_every_node_that_the_draft_expands(start):
+def test_a_grammar_masks_every_node_that_the_draft_expands(start, engine_plan):
     draft, grammar = start("draft"), "start: /(12|34)5+/"
     draft.open("a", PROMPT, Sampling(processors=ProcessorSettings(grammar=grammar, prompt_length=len(PROMPT))))
     growth = chains({"a": [(16,), (18,)]}, 2)
@@ -138,12 +138,9 @@ def test_a_grammar_masks_every_node_that_the_draft_expands(start):
 
     step_by_step = {(16,): [17], (18,): [19], (16, 17): [20], (18, 19): [20]}
     assert children(fast_forward=False) == step_by_step
-    # The same two steps get further if they pass the forced tokens.
-    assert children(fast_forward=True) == step_by_step | {
-        (16, 17, 20): [20],
-        (16, 17, 20, 20): [20],
-        (18, 19, 20): [20],
-    }
+    # The same two steps get further if they pass the forced tokens, which those of trtllm do not.
+    further = {(16, 17, 20): [20], (16, 17, 20, 20): [20], (18, 19, 20): [20]}
+    assert children(fast_forward=True) == step_by_step | ({} if engine_plan.engine == "trtllm" else further)
 
 
 def poison_embedding(tensors, token):
