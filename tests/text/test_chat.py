@@ -24,10 +24,10 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
-from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.formats.catalog import HERMES
 from triton_ssd.text.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.template_files import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 
 ASK = [{"role": "user", "content": "Hi"}]

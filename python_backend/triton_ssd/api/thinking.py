@@ -79,9 +79,9 @@ def thought_budget(tokens: int, layout: Layout, lead: str, has_grammar: bool) ->
     before = Place.BEFORE if layout.may_open_thought else Place.TEXT
     start = Place.THOUGHT if layout.start is Start.IN_THOUGHT else before
     budget = ThoughtBudget(tokens, start, thought.opening, thought.closing, breaks=layout.thought_breaks, lead=lead)
-    if layout.frame and layout.is_framed:
-        reopenings = () if has_grammar else joined(layout.frame.closing, ("", "\n"), thought.opening)
-        budget = replace(budget, reopenings=reopenings, sequel="" if layout.calls else layout.frame.opening[0])
+    if frame := layout.required_frame:
+        reopenings = () if has_grammar else joined(frame.closing, ("", "\n"), thought.opening)
+        budget = replace(budget, reopenings=reopenings, sequel="" if layout.calls else frame.opening[0])
     else:
         budget = replace(budget, barred=tuple(map(trigger, thought.opening)))
     return budget if budget.start is not Place.TEXT or budget.reopenings else None

@@ -13,7 +13,7 @@ from pathlib import Path
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.settings import Settings
-from triton_ssd.text.chat_format import read_template
+from triton_ssd.text.template_files import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 
 

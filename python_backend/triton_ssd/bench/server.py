@@ -10,7 +10,7 @@ from triton_ssd.bench.measure import Label, ServerContender
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.triton.server import ANSWER_SECONDS, Server
-from triton_ssd.text.chat_format import read_template
+from triton_ssd.text.template_files import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 from triton_ssd_client import Client
 

@@ -12,7 +12,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.preflight import check_loadable
 from triton_ssd.errors import StartupError
-from triton_ssd.text.chat_format import read_template
+from triton_ssd.text.template_files import read_template
 
 _LEAST_TEMPORARY_BYTES = 2**24  # for the model repository, Triton's stub, and the kernels that each model unpacks
 

@@ -20,8 +20,8 @@ from triton_ssd.doctor.report import Report
 from triton_ssd.doctor.serving import examine_server
 from triton_ssd.engines.loading import drawbacks, load_draft, load_target
 from triton_ssd.engines.preflight import check_loadable
-from triton_ssd.text.chat_format import read_template
 from triton_ssd.text.format_summary import format_summary, format_warnings
+from triton_ssd.text.template_files import read_template
 from triton_ssd.text.tokenizer import Tokenizer
 
 

@@ -10,6 +10,7 @@ from triton_ssd.text.formats.declaration import THINK, Format, Span
 Json = Mapping[str, Any]
 
 MAX_CALLS = 1024  # in one message
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # the names by which templates know a thought
 
 _QUOTES = (" ", "`", "'", '"')
 

@@ -11,7 +11,6 @@ from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.speculation.messages import Tokens
 from triton_ssd.text.added_tokens import AddedTokens
 from triton_ssd.text.chat import Chat, Json
-from triton_ssd.text.chat_format import processor_template
 from triton_ssd.text.formats.catalog import AUTO, PROMPTED
 from triton_ssd.text.formats.detection import detect_format
 from triton_ssd.text.formats.samples import Samples
@@ -21,6 +20,7 @@ from triton_ssd.text.raw_answers import RawAnswers
 from triton_ssd.text.rewrites import Rewrite, rewrites_for
 from triton_ssd.text.special import SpecialTokens
 from triton_ssd.text.template import Template
+from triton_ssd.text.template_files import processor_template
 from triton_ssd.text.tokenizer_files import leading_tokens, read_tokenizer
 from triton_ssd.text.turns import Turns
 

@@ -83,7 +83,7 @@ class Format:
 
     @property
     def required_frame(self) -> Frame | None:
-        return None if not self.frame or self.frame.optional else self.frame
+        return required(self.frame)
 
     @property
     def spellings(self) -> Spellings:
@@ -95,6 +95,11 @@ class Format:
 
     def has_marker(self, token: str) -> bool:
         return any(token in spelling for spelling in self.spellings)
+
+
+def required(frame: Frame | None) -> Frame | None:
+    """The frame, if every text has it."""
+    return frame if frame and not frame.optional else None
 
 
 def spellings_of(thought: Span | None, frame: Frame | None, calls: Calls | None) -> Spellings:

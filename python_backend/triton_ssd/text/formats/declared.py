@@ -14,20 +14,19 @@ from typing import Any, TypeVar
 import regex
 
 from triton_ssd.text import sandbox
-from triton_ssd.text.chat import Json
+from triton_ssd.text.chat import THOUGHT_KEYS, Json
 from triton_ssd.text.formats.catalog import PROMPTED
 from triton_ssd.text.formats.declaration import Calls, Format, Span, Tags
 from triton_ssd.text.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.formats.layout import Layout
 from triton_ssd.text.formats.samples import ARGUMENTS, CALL_ID, FUNCTION, PARAMETERS, TEXT, THOUGHT, Samples
-from triton_ssd.text.formats.spellings import ID, KEY, NAME, markers_in, trigger
+from triton_ssd.text.formats.spellings import ID, KEY, MARKER, NAME, markers_in, trigger
 
 DECLARED = "declared"
 
 _Found = TypeVar("_Found")
-_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MARKER_START = re.compile(r"<|\[[A-Z]")
-_PIECE = re.compile(r"<[^<>$\n]+>|\[/?[A-Z_]+\]|\$[a-z]+|.", re.DOTALL)  # No marker or slot may be cut in two.
+_PIECE = re.compile(rf"{MARKER.pattern}|\$[a-z]+|.", re.DOTALL)  # No marker or slot may be cut in two.
 
 
 def declared_format(declaration: object, samples: Samples) -> Format:
@@ -45,7 +44,7 @@ def _tried(work: Callable[[Any, Samples], _Found | None], declaration: object, s
 
 
 def _thought(declaration: Any, samples: Samples) -> Span | None:
-    (field,) = (declaration["fields"][name] for name in _THOUGHT_FIELDS if name in declaration["fields"])
+    (field,) = (declaration["fields"][name] for name in THOUGHT_KEYS if name in declaration["fields"])
     before, after = samples.answer.split(THOUGHT)
     opening, closing = [*_anchor(field, "open").finditer(before)][-1], after.partition(TEXT)[0].strip()
     is_right = opening[0].strip() and not before[opening.end() :].strip() and _anchor(field, "close").fullmatch(closing)

@@ -99,7 +99,7 @@ class _Writer:
 
     def answer(self) -> str:
         layout = self.layout
-        after_thought = self._framed(layout.frame) if layout.frame and layout.is_framed else self._unframed()
+        after_thought = self._framed(frame) if (frame := layout.required_frame) else self._unframed()
         rest = self._define("answer", " | ".join(after_thought))
         if not layout.thought:
             return rest

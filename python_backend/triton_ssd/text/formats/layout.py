@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from triton_ssd.text.formats.declaration import Calls, Format, Frame, Span, spellings_of
+from triton_ssd.text.formats.declaration import Calls, Format, Frame, Span, required, spellings_of
 from triton_ssd.text.formats.spellings import Spellings, head
 
 
@@ -53,9 +53,12 @@ class Layout:
     types: dict[str, ArgumentTypes] = field(default_factory=dict)  # by function
 
     @property
+    def required_frame(self) -> Frame | None:
+        return required(self.frame)
+
+    @property
     def is_framed(self) -> bool:
-        """Whether every text has a frame."""
-        return bool(self.frame and not self.frame.optional)
+        return self.required_frame is not None
 
     @property
     def is_bare(self) -> bool:

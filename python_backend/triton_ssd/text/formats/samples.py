@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from triton_ssd.errors import RequestError
-from triton_ssd.text.chat import Chat, Json
+from triton_ssd.text.chat import THOUGHT_KEYS, Chat, Json
 from triton_ssd.text.formats.declaration import Calls
 from triton_ssd.text.formats.layout import ArgumentTypes, Layout
 from triton_ssd.text.formats.parser import AnswerParser, Kind
@@ -25,7 +25,7 @@ PARAMETERS = {
 
 _TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "C", "parameters": PARAMETERS}}
 _ASK = {"role": "user", "content": _QUESTION}
-_THINKING = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), THOUGHT)
+_THINKING = dict.fromkeys(THOUGHT_KEYS, THOUGHT)
 _TYPES = {FUNCTION: ArgumentTypes({"k2": ("integer",)})}
 _WORD = re.compile(r"\w+|\S")
 

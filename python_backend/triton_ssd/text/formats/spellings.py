@@ -5,7 +5,8 @@ A spelling is literal text, but for the slots below.
 
 import re
 from collections.abc import Mapping
-from itertools import product, takewhile
+from itertools import product
+from os.path import commonprefix
 
 Spellings = tuple[str, ...]
 
@@ -17,7 +18,7 @@ TYPE = "$type"  # a word for an argument's type
 SLOT = re.compile(r"(\$(?:name|id|key|type))")
 ID_PATTERN = "[A-Za-z0-9]{1,9}"
 _FIRST_MARKER = re.compile(r"[^>\]]*.?")
-_MARKER = re.compile(r"<[^<>$\n]+>|\[/?[A-Z_]+\]")
+MARKER = re.compile(r"<[^<>$\n]+>|\[/?[A-Z_]+\]")
 
 
 def joined(*parts: str | Spellings) -> Spellings:
@@ -32,13 +33,12 @@ def filled(spelling: str, slots: Mapping[str, str]) -> str:
 
 def head(spellings: Spellings) -> str:
     """The fixed text with which they all start."""
-    shared = takewhile(lambda characters: len(set(characters)) == 1, zip(*spellings, strict=False))
-    return SLOT.split("".join(characters[0] for characters in shared))[0]
+    return SLOT.split(commonprefix(spellings))[0]  # noqa: RUF071
 
 
 def markers_in(*spellings: str) -> list[str]:
     """Whatever looks like a tag. A tokenizer often has a token for it."""
-    return [marker for spelling in spellings for marker in _MARKER.findall(spelling)]
+    return [marker for spelling in spellings for marker in MARKER.findall(spelling)]
 
 
 def trigger(spelling: str) -> str:
