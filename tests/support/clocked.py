@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from tests.support.markov import counting
 from tests.support.simulation import Simulation
-from triton_ssd.engines.replay import ReplayDraft, ReplayTarget
+from triton_ssd.engines.replay.clock import PausingClock
+from triton_ssd.engines.replay.engines import ReplayDraft, ReplayTarget
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.pipeline.request import Request
 from triton_ssd.speculation.messages import count_nodes
@@ -12,21 +13,15 @@ from triton_ssd.speculation.messages import count_nodes
 CALL_SECONDS = 0.001
 
 
-class _Instant:
+class _InstantClock(PausingClock):
     def wait_until(self, moment):
         pass
 
 
-class _InstantTarget(_Instant, ReplayTarget):
-    pass
-
-
-class _InstantDraft(_Instant, ReplayDraft):
-    pass
-
-
-def replayed(simulation, kv_tokens=2**16):
-    return _InstantTarget(simulation, kv_tokens), _InstantDraft(simulation, kv_tokens)
+def replayed(simulation, answers=None, kv_tokens=2**16):
+    """`answers` is a `DraftAnswers`. Without it there is no draft."""
+    arguments = simulation, kv_tokens, _InstantClock()
+    return ReplayTarget(*arguments), answers and ReplayDraft(*arguments, answers)
 
 
 class Clocked(Simulation):
@@ -51,13 +46,13 @@ class Clocked(Simulation):
         self._reply = replace(reply, pass_seconds=seconds)
         return self._call_seconds + seconds
 
-    def play(self, takes, clients=1, **options):
-        """The stats of each take's answer. They run in waves."""
-        requests = [Request(take.prompt, len(take.text), take.sampling, **options) for take in takes]
+    def play(self, recordings, clients=1, **options):
+        """The stats of each recording's answer. They run in waves."""
+        requests = [Request(each.prompt, len(each.text), each.sampling, **options) for each in recordings]
         answers = [
             answer
             for start in range(0, len(requests), clients)
             for answer in self.run(*map(self.answer, requests[start : start + clients]))
         ]
-        assert [getattr(answer, "tokens", answer) for answer in answers] == [take.text for take in takes]
+        assert [getattr(answer, "tokens", answer) for answer in answers] == [each.text for each in recordings]
         return [answer.stats for answer in answers]

@@ -46,9 +46,13 @@ class OrchestratorModel(TritonModel):
         self._publisher = Publisher(recorder, self._status, triton_instrument)
         self._publisher.start()
         self._own_requests = 0  # During a reload, the shared_status also count those of the other orchestrator.
-        self._responder, self._loop = Responder(), asyncio.new_event_loop()
+        self._responder, self._loop = Responder(), self.new_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="pipeline", daemon=True)
         self._thread.start()
+
+    def new_loop(self) -> asyncio.AbstractEventLoop:
+        """Its clock is the pipeline's."""
+        return asyncio.new_event_loop()
 
     def execute(self, requests: list[Any]) -> None:
         with self.heartbeat.working():

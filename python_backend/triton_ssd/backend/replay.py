@@ -1,32 +1,57 @@
-"""The `target` and `draft` models of a simulation. Only `bench --simulate` puts them in a repository."""
+"""The models of a simulation, which all go by its clock. Only `bench --simulate` puts them in a repository."""
 
+import asyncio
+from dataclasses import replace
 from pathlib import Path
 
 from triton_ssd.backend.callee import CalleeModel
+from triton_ssd.backend.files import fetch
 from triton_ssd.backend.messages import unpack
+from triton_ssd.backend.orchestrator import OrchestratorModel
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.replay import ReplayDraft, ReplayTarget, Simulation
+from triton_ssd.engines.replay.answers import load_answers
+from triton_ssd.engines.replay.clock import PausingClock
+from triton_ssd.engines.replay.engines import ReplayDraft, ReplayTarget
+from triton_ssd.engines.replay.recording import Simulation
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.speculation.messages import DraftCall, VerifyCall
 
 
-class ReplayTargetModel(CalleeModel):
+class _Simulated:
+    """The `model.py` that `bench/simulation.py` writes names both files."""
+
+    simulation_file: Path
+    clock_file: Path
+
+    def simulation(self) -> Simulation:
+        return unpack(self.simulation_file.read_bytes(), Simulation)
+
+    def clock(self) -> PausingClock:
+        return PausingClock.open(self.clock_file)
+
+
+class ReplayOrchestratorModel(_Simulated, OrchestratorModel):
+    def new_loop(self) -> asyncio.AbstractEventLoop:
+        loop = super().new_loop()
+        loop.time = self.clock().now  # type: ignore[method-assign]
+        return loop
+
+
+class ReplayTargetModel(_Simulated, CalleeModel):
     call_type = VerifyCall
-    file: Path
 
     def load(self, settings: Settings) -> None:
-        simulation = unpack(self.file.read_bytes(), Simulation)
-        self.engine = engine = ReplayTarget(simulation, plan_target(settings).capacity.kv_tokens)
+        self.engine = engine = ReplayTarget(self.simulation(), plan_target(settings).capacity.kv_tokens, self.clock())
         self.worker = TargetWorker(engine)
 
 
-class ReplayDraftModel(CalleeModel):
+class ReplayDraftModel(_Simulated, CalleeModel):
     call_type = DraftCall
-    file: Path
 
     def load(self, settings: Settings) -> None:
-        simulation, plan = unpack(self.file.read_bytes(), Simulation), plan_draft(settings)
+        plan = plan_draft(settings)
         assert plan is not None  # or the repository would have no draft
-        self.engine = engine = ReplayDraft(simulation, plan.capacity.kv_tokens)
+        answers = load_answers(replace(plan, checkpoint=fetch(plan.checkpoint)))
+        self.engine = engine = ReplayDraft(self.simulation(), plan.capacity.kv_tokens, self.clock(), answers)
         self.worker = DraftWorker(engine, self.folder.stop_flag)

@@ -1,5 +1,6 @@
 """What `bench` measures, in its order: the workload, then rounds after long prompts, then a chat's second turn."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from triton_ssd.bench.report import Report
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.bench.timeline import Timelines
 from triton_ssd.bench.workload import Workload
-from triton_ssd.engines.replay import Costs
+from triton_ssd.engines.replay.recording import Costs
 from triton_ssd.errors import StartupError
 
 
@@ -46,8 +47,10 @@ class Benchmark:
         with loaded_peers(stage, wanted) as peers:
             contenders: list[Contender] = [*served, *peers, *remote]
             warm_up(contenders, waves, progress)
+            started, paused = time.perf_counter(), stage.clock.paused_seconds
             for wave in measure(contenders, waves, workload.repeats, progress, self.reuse_prompts):
                 report.waves.append(wave)
+                report.paused_share = (stage.clock.paused_seconds - paused) / (time.perf_counter() - started)
             if lengths := self.contexts:
                 sizes = (lengths, workload.max_tokens, workload.repeats)
                 report.contexts = measure_rounds(served, tokenizer, *sizes, progress)

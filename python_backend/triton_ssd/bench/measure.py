@@ -47,9 +47,10 @@ class Run:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     stats: Stats | None = None
+    clock: Callable[[], float] = field(default=time.perf_counter, repr=False, compare=False)
 
     def add(self, tokens: Sequence[int]) -> None:
-        self.arrivals += [time.perf_counter()] * len(tokens)
+        self.arrivals += [self.clock()] * len(tokens)
         self.tokens += tokens
 
     @property
@@ -93,9 +94,10 @@ class ServerContender:
     client: Client
     label: Label
     concurrent: bool = True
+    clock: Callable[[], float] = time.perf_counter  # A simulated server has its own.
 
     def run(self, job: Job) -> Run:
-        options, run = self.options(job), Run()
+        options, run = self.options(job), Run(self.clock(), clock=self.clock)
         for piece in self.client.stream(job.prompt, **options):
             run.add(piece.token_ids)
             run.text += piece.text

@@ -24,6 +24,7 @@ class Report:
     setup: dict[str, Any]
     served: Sequence[Label]  # the contenders that are not peers
     simulated: str = ""
+    paused_share: float = 0.0  # of the run's real time, in which a simulation's clock stood still
     reused_prompts: bool = False
     seed_fixes_text: bool = True  # on the server, in every mode
     complete: bool = False
@@ -75,6 +76,7 @@ def as_json(report: Report) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "simulated": report.simulated or None,
+        "paused_share": report.paused_share if report.simulated else None,
         "complete": report.complete,
         "reused_prompts": report.reused_prompts,
         **report.setup,

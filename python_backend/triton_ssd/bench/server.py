@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from triton_ssd.bench.measure import Label, ServerContender
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config.settings import Settings
+from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.serve.triton.server import ANSWER_SECONDS, Server
 from triton_ssd.text.template_files import read_template
 from triton_ssd.text.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ class BenchServer:
     server: Server
     client: Client
     simulated: str = ""  # If its engines only pretend: how, in words. Every table, file and plot then says so.
+    clock: PausingClock = field(default_factory=PausingClock)  # Only a simulation ever pauses it.
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -41,7 +43,8 @@ class BenchServer:
     def contenders(self, labels: Sequence[Label]) -> list[ServerContender]:
         dtype = "+".join(dict.fromkeys(plan.dtype for plan in self.server.plans))
         exact = self.server.plans[0].is_exact
-        return [ServerContender(self.client, replace(label, dtype=dtype, is_exact=exact)) for label in labels]
+        labels = [replace(label, dtype=dtype, is_exact=exact) for label in labels]
+        return [ServerContender(self.client, label, clock=self.clock.now) for label in labels]
 
 
 def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:
@@ -51,6 +54,6 @@ def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:
 
 
 @contextmanager
-def connected_to(server: Server, simulated: str = "") -> Iterator[BenchServer]:
+def connected_to(server: Server, simulated: str = "", clock: PausingClock | None = None) -> Iterator[BenchServer]:
     with Client(server.url(), timeout=ANSWER_SECONDS) as client:
-        yield BenchServer(server, client, simulated)
+        yield BenchServer(server, client, simulated, clock or PausingClock())

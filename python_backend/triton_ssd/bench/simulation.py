@@ -1,18 +1,18 @@
-"""The real server at another machine's speed. A recording of the real pair takes the place of both models.
+"""The real server at another machine's speed. This records the target's texts, and `engines/replay/` plays them.
 
-Recordings are kept on disk, and `engines/replay.py` plays them.
+The texts and the draft's answers are kept on disk, as a cache.
 """
 
 import gc
 import hashlib
 import logging
+import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,93 +27,62 @@ from triton_ssd.config.drafts import with_draft
 from triton_ssd.config.plans import plan_target
 from triton_ssd.config.preparation import fetch_models
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.interface import DraftEngine, Engine, TargetEngine
+from triton_ssd.engines.interface import TargetEngine
 from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.engines.replay import Costs, Recording, Simulation
+from triton_ssd.engines.replay.clock import PausingClock
+from triton_ssd.engines.replay.recording import Costs, Recording, Simulation
 from triton_ssd.errors import GenerationError, StartupError
-from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL, Candidates
+from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.speculation.growth import expand_once
 from triton_ssd.speculation.messages import Outcome, Tokens
 from triton_ssd.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-Part = TypeVar("Part")
-EngineT = TypeVar("EngineT", bound=Engine)
-
-_FORMAT = 2
+_FORMAT = 3
 _BATCH = 32
 _MAX_MILLISECONDS = 10_000
-_FILE = "simulation.msgpack"
+_KEPT_BYTES = 2**29  # of all recordings on disk
+_SIMULATION_FILE, _CLOCK_FILE = "simulation.msgpack", "clock"
 _MODEL = """from pathlib import Path
 
 from triton_ssd.backend.replay import {base}
 
 
 class TritonPythonModel({base}):
-    file = Path(__file__).with_name("{file}")
+    simulation_file = Path(__file__).parents[2] / "{simulation_file}"
+    clock_file = Path(__file__).parents[2] / "{clock_file}"
 """
 
 
 def record_texts(
-    plan: EnginePlan, takes: Sequence[Recording], max_tokens: int, end_tokens: frozenset[int], progress: Progress
+    plan: EnginePlan, blanks: Sequence[Recording], max_tokens: int, end_tokens: frozenset[int], progress: Progress
 ) -> list[Recording]:
-    """Give each take the target's text, up to and with an end token."""
-    from triton_ssd.engines.loading import load_target
-
-    def write(engine: TargetEngine, batch: list[Recording]) -> list[Tokens]:
-        return _write(engine, batch, max_tokens, plan.max_context, end_tokens)
-
-    files = [_file(plan, take, max_tokens, sorted(end_tokens)) for take in takes]
-    missing = {file: take for file, take in zip(files, takes, strict=True) if _read(file, Tokens) is None}
-    texts = _record(plan, load_target, write, missing, max_tokens, lambda done: progress(f"the target's text {done}"))
-    return [replace(take, text=texts.get(file) or _read(file, Tokens)) for file, take in zip(files, takes, strict=True)]
-
-
-def record_candidates(plan: EnginePlan, takes: Sequence[Recording], progress: Progress) -> list[Recording]:
-    """Give each take the draft's candidates along its text."""
-    from triton_ssd.engines.loading import load_draft
-
-    kind, plan = tuple[Candidates, ...], replace(plan, shortlists=False)  # as on a GPU
-    files = [_file(plan, take, take.text, CHILDREN, LEAST_RIVAL) for take in takes]
-    missing = {file: take for file, take in zip(files, takes, strict=True) if _read(file, kind) is None}
-    longest = max(len(take.text) for take in takes)
-    new = _record(plan, load_draft, _follow, missing, longest, lambda done: progress(f"the draft's candidates {done}"))
-    return [
-        replace(take, candidates=new.get(file) or _read(file, kind)) for file, take in zip(files, takes, strict=True)
-    ]
-
-
-def _record(
-    plan: EnginePlan,
-    load: Callable[[EnginePlan], EngineT],
-    run: Callable[[EngineT, list[Recording]], Sequence[Part]],
-    missing: dict[Path, Recording],
-    new_tokens: int,
-    progress: Progress,
-) -> dict[Path, Part]:
-    """A model is loaded only if something is missing."""
-    parts: dict[Path, Part] = {}
-    if not missing:
-        return parts
-    room = max(len(take.prompt) for take in missing.values()) + new_tokens + 1
-    files, size = list(missing), max(1, min(_BATCH, len(missing), plan.capacity.kv_tokens // room))
-    capacity = replace(plan.capacity, sequences=size, branches=size, lookahead=1, prefill_chunk=None)
-    with _running(load, replace(plan, capacity=capacity)) as engine:
-        for start in range(0, len(files), size):
-            batch = files[start : start + size]
-            progress(f"for prompts {start + 1} to {start + len(batch)} of {len(files)}")
-            for file, part in zip(batch, run(engine, [missing[file] for file in batch]), strict=True):
-                parts[file] = part
-                _save(file, part)
-    return parts
+    """Give each the target's text, up to and with an end token. The target is loaded only if a text is not on disk."""
+    files = {_file(plan, blank, ".msgpack", max_tokens, sorted(end_tokens)): blank for blank in blanks}
+    texts = {file: text for file in files if (text := _read(file))}
+    if missing := [file for file in files if file not in texts]:
+        room = max(len(files[file].prompt) for file in missing) + max_tokens + 1
+        size = max(1, min(_BATCH, len(missing), plan.capacity.kv_tokens // room))
+        with _running(plan.with_capacity(sequences=size, branches=size, lookahead=1, prefill_chunk=None)) as engine:
+            for start in range(0, len(missing), size):
+                batch = missing[start : start + size]
+                progress(
+                    f"recording the target's text for prompts {start + 1} to {start + len(batch)} of {len(missing)}"
+                )
+                written = _write(engine, [files[file] for file in batch], max_tokens, plan.max_context, end_tokens)
+                for file, text in zip(batch, written, strict=True):
+                    texts[file] = text
+                    _save(file, text)
+    return [replace(blank, text=texts[file]) for file, blank in files.items()]
 
 
 @contextmanager
-def _running(load: Callable[[EnginePlan], EngineT], plan: EnginePlan) -> Iterator[EngineT]:
-    engine = load(plan)
+def _running(plan: EnginePlan) -> Iterator[TargetEngine]:
+    from triton_ssd.engines.loading import load_target
+
+    engine = load_target(plan)
     try:
         yield engine
     except GenerationError as error:
@@ -123,12 +92,12 @@ def _running(load: Callable[[EnginePlan], EngineT], plan: EnginePlan) -> Iterato
 
 
 def _write(
-    engine: TargetEngine, takes: list[Recording], max_tokens: int, context: int, ends: frozenset[int]
+    engine: TargetEngine, blanks: list[Recording], max_tokens: int, context: int, ends: frozenset[int]
 ) -> list[Tokens]:
-    limits = {str(index): min(max_tokens, context - len(take.prompt)) for index, take in enumerate(takes)}
+    limits = {str(index): min(max_tokens, context - len(blank.prompt)) for index, blank in enumerate(blanks)}
     texts: dict[str, list[int]] = {sequence: [] for sequence in limits}
-    for (sequence, limit), take in zip(limits.items(), takes, strict=True):
-        engine.open(sequence, take.prompt, take.sampling, len(take.prompt) + limit)
+    for (sequence, limit), blank in zip(limits.items(), blanks, strict=True):
+        engine.open(sequence, blank.prompt, blank.sampling, len(blank.prompt) + limit)
     while limits:
         for sequence, result in engine.verify(dict.fromkeys(limits, ())).items():
             if isinstance(result, GenerationError):
@@ -141,50 +110,48 @@ def _write(
     return [tuple(text) for text in texts.values()]
 
 
-def _follow(engine: DraftEngine, takes: list[Recording]) -> list[tuple[Candidates, ...]]:
-    """One step at each position of the texts."""
-    by_id = {str(index): take for index, take in enumerate(takes)}
-    candidates: dict[str, list[Candidates]] = {sequence: [] for sequence in by_id}
-    for sequence, take in by_id.items():
-        engine.open(sequence, take.prompt, take.sampling, len(take.prompt) + len(take.text))
-    for position in range(max(len(take.text) for take in takes)):
-        truth = {sequence: take.text[position] for sequence, take in by_id.items() if position < len(take.text)}
-        grown = engine.grow(expand_once(dict.fromkeys(truth, ((),))), stopped=lambda: False)
-        for sequence, token in truth.items():
-            root = grown.expansions.get(sequence, {}).get(())
-            candidates[sequence].append(root.candidates if root else {})
-            engine.extend(sequence, (token,))
-    for sequence in by_id:
-        engine.close(sequence)
-    return [tuple(each) for each in candidates.values()]
-
-
-def _file(plan: EnginePlan, take: Recording, *more: object) -> Path:
+def _file(plan: EnginePlan, recording: Recording, suffix: str, *more: object) -> Path:
     """Its name covers all that its contents depend on."""
     checkpoint, defaults = plan.checkpoint, asdict(Sampling())
     files = [file.resolve() for file in (checkpoint.folder / "config.json", *checkpoint.weight_files)]
     model = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     device = f"{len(plan.placement.gpus)} GPUs" if plan.placement.gpus else instruction_sets()
     engine = plan.engine, plan.dtype, plan.options, device, version("triton-ssd")
-    sampling = {name: value for name, value in asdict(take.sampling).items() if value != defaults[name]}
-    digest = hashlib.sha256(msgspec.json.encode((_FORMAT, model, engine, take.prompt, sampling, more)))
-    return user_cache_path("triton-ssd") / "recordings" / f"{digest.hexdigest()[:32]}.msgpack"
+    sampling = {name: value for name, value in asdict(recording.sampling).items() if value != defaults[name]}
+    digest = hashlib.sha256(msgspec.json.encode((_FORMAT, model, engine, recording.prompt, sampling, more)))
+    return _folder() / f"{digest.hexdigest()[:32]}{suffix}"
 
 
-def _read(file: Path, kind: Any) -> Any:
-    """None if it is missing or damaged."""
+def _folder() -> Path:
+    return user_cache_path("triton-ssd") / "recordings"
+
+
+def _tidy_folder() -> None:
+    """Make it, and delete the files that were used longest ago until the rest are within the bound."""
+    with suppress(OSError):  # Saving warns if the folder cannot be written.
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the answers to the user's prompts.
+        files = {file: file.stat() for file in _folder().iterdir() if file.is_file()}
+        kept_bytes = 0
+        for file in sorted(files, key=lambda file: files[file].st_mtime_ns, reverse=True):
+            kept_bytes += files[file].st_size
+            if kept_bytes > _KEPT_BYTES:
+                file.unlink()
+
+
+def _read(file: Path) -> Tokens:
+    """It is empty if the file is missing or damaged."""
+    text: Tokens = ()
+    with suppress(OSError, msgspec.DecodeError):
+        text = msgspec.msgpack.decode(file.read_bytes(), type=Tokens)
+        file.touch()
+    return text
+
+
+def _save(file: Path, text: Tokens) -> None:
     try:
-        return msgspec.msgpack.decode(file.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError):
-        return None
-
-
-def _save(file: Path, part: object) -> None:
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the answers to the user's prompts.
         with tempfile.TemporaryDirectory(dir=file.parent) as staging:
-            (connected_to := Path(staging, file.name)).write_bytes(msgspec.msgpack.encode(part))
-            connected_to.replace(file)
+            (staged := Path(staging, file.name)).write_bytes(msgspec.msgpack.encode(text))
+            staged.replace(file)
     except OSError as error:
         logger.warning("cannot keep a recording, so the next run makes it again: %s", error)
 
@@ -198,7 +165,7 @@ def parse_costs(text: str) -> Costs:
         pass
     raise StartupError(
         f"--simulate cannot be {text!r:.80}.",
-        f"Give the milliseconds of a verification and of a draft step, above 0 and up to {_MAX_MILLISECONDS}: 15,1.6",
+        f"Give the milliseconds of a verification and a draft step, above 0 and up to {_MAX_MILLISECONDS}: 6.83,1.79",
     )
 
 
@@ -215,27 +182,36 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
 
 
 def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: Progress) -> tuple[Recording, ...]:
-    """What the pair does for each job. Only its prompt, its temperature and its seed count."""
+    """What the target writes for each job. Only its prompt, its temperature and its seed count."""
     target, *draft = fetch_models(settings, lambda text, _: progress(text))
     tokenizer = served_tokenizer(target.checkpoint, settings)
-    takes = list(dict.fromkeys(_blank(job, tokenizer) for job in jobs))
-
-    def recording(what: str) -> None:
-        progress(f"recording {what}")
-
-    takes = record_texts(target, takes, max_tokens, tokenizer.end_tokens, recording)
-    takes = record_candidates(draft[0], takes, recording) if draft else takes
-    gc.collect()  # The models' memory goes back before a server starts.
-    return tuple(takes)
+    _tidy_folder()
+    blanks = [_blank(job, tokenizer) for job in jobs]
+    recordings = record_texts(target, blanks, max_tokens, tokenizer.end_tokens, progress)
+    gc.collect()  # The target's memory goes back before a server starts.
+    return tuple(_with_answers(each, draft[0]) if draft else each for each in recordings)
 
 
-def install(simulation: Simulation, repository: Path) -> None:
-    """Replace the repository's target and draft. The other models stay as `serve` runs them."""
-    data = msgspec.msgpack.encode(simulation)
-    for role in ("target", "draft"):
-        if (folder := repository / role / "1").exists():
-            (folder / _FILE).write_bytes(data)
-            (folder / "model.py").write_text(_MODEL.format(base=f"Replay{role.title()}Model", file=_FILE))
+def _with_answers(recording: Recording, draft: EnginePlan) -> Recording:
+    """The server's draft fills the file, since only a run shows which nodes it needs."""
+    file = _file(draft, recording, ".sqlite", CHILDREN, LEAST_RIVAL)
+    return replace(recording, answers_file=os.fsencode(file))
+
+
+class Installer:
+    """Puts a simulation into a model repository. The clock is the server's from then on."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation, self.clock = simulation, PausingClock()
+
+    def __call__(self, repository: Path) -> None:
+        """The orchestrator changes only its clock, and the models before and after it stay as `serve` runs them."""
+        (repository / _SIMULATION_FILE).write_bytes(msgspec.msgpack.encode(self.simulation))
+        self.clock = PausingClock.create(repository / _CLOCK_FILE)
+        for name in ("orchestrator", "target", "draft"):
+            if (file := repository / name / "1" / "model.py").exists():
+                base = f"Replay{name.title()}Model"
+                file.write_text(_MODEL.format(base=base, simulation_file=_SIMULATION_FILE, clock_file=_CLOCK_FILE))
 
 
 def _blank(job: Job, tokenizer: Tokenizer) -> Recording:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -95,16 +94,16 @@ def _for_lineup(settings: Settings, lineup: "Lineup") -> Settings:
 def _stage(settings: Settings, benchmark: "Benchmark", verbose: bool) -> Iterator["BenchServer"]:
     """The server to measure."""
     from triton_ssd.bench.server import connected_to
-    from triton_ssd.bench.simulation import install, simulate
+    from triton_ssd.bench.simulation import Installer, simulate
     from triton_ssd.serve.ports import on_private_ports
 
-    amend = None
+    installer = None
     if benchmark.simulated:
         with closing(Progress()) as progress:
-            amend = partial(install, simulate(settings, benchmark.workload, benchmark.simulated, progress.show))
+            installer = Installer(simulate(settings, benchmark.workload, benchmark.simulated, progress.show))
     with (
-        started_server(on_private_ports(settings), verbose, amend=amend) as server,
-        connected_to(server, str(benchmark.simulated or "")) as stage,
+        started_server(on_private_ports(settings), verbose, amend=installer) as server,
+        connected_to(server, str(benchmark.simulated or ""), installer.clock if installer else None) as stage,
     ):
         yield stage
 

@@ -81,7 +81,8 @@ def benchmark_flags(
     simulate: Annotated[
         _Text,
         typer.Option(
-            metavar="MS,MS", help="Replay the pair as if a verification and a draft step took so long, such as 15,1.6."
+            metavar="MS,MS",
+            help="Replay the pair as if a verification and a draft step took so long, such as 6.83,1.79.",
         ),
     ] = None,
 ) -> "Benchmark":

@@ -110,6 +110,10 @@ def show(report: "Report", json_file: Path | None) -> None:
 
     size = "Prompts: {prompts}. New tokens: up to {max_tokens}. Repeats: {repeats}."
     output.print(size.format(**report.setup), style="dim")
+    if report.simulated:
+        output.print(
+            f"The clock stood still for {report.paused_share:.0%} of the run, for the real draft.", style="dim"
+        )
     explained: set[str] = set()
     for caption, table in as_tables(report):
         output.print(f"\n{caption}", style="dim")

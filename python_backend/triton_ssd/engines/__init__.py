@@ -5,5 +5,6 @@ choices      the engines by name, each with its declared capabilities
 plan         which engine, dtype and `devices` a checkpoint gets, and `loading` carries that out
 local        a target and a draft on any `decoder` in this process: `native`, or `transformers`
 trtllm       a target and a draft on TensorRT-LLM
+replay       a target and a draft that take as long as a GPU would, for a simulation
 workers      the callee's end of a call from the orchestrator
 """
