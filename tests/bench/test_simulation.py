@@ -28,8 +28,7 @@ from triton_ssd.engines.replay.recording import Costs, Simulation
 from triton_ssd.errors import GenerationError, StartupError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.scoring import Spread
+from triton_ssd.speculation.config import Mode, Spread
 
 LENGTH = 24
 GPUS = Costs(0.00683, 0.00179)

@@ -15,7 +15,8 @@ from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines import devices
 from triton_ssd.errors import StartupError
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, sequence_places
+from triton_ssd.speculation.messages import sequence_places
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 pytestmark = needs_transformers_5
 

@@ -39,9 +39,9 @@ from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
 from triton_ssd.sampling.settings import Place, ProcessorSettings, Sampling, ThoughtBudget
-from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, Outcome, leaves
-from triton_ssd.speculation.scoring import Calibration, geometric
+from triton_ssd.speculation.config import Mode, Spread
+from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier, Outcome
+from triton_ssd.speculation.paths import Bounds, Node, leaves
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
@@ -198,7 +198,7 @@ def grown_on_both(folder, *calls):
         draft.open("a", (3, 4), Sampling(0.8, seed=1), CONTEXT)
         draft.open("b", (5,), Sampling(), CONTEXT)
         for call in calls:
-            if isinstance(call, Growth):
+            if isinstance(call, DraftRequest):
                 own.append(draft.grow(call, lambda: False).expansions)
             else:
                 draft.extend("a", call(own[-1]["a"]))
@@ -215,15 +215,15 @@ def grown_on_both(folder, *calls):
 def frontier(*nodes, depth=9, ends=(), width=2):
     return Frontier(
         tuple(Node(*node) for node in nodes),
-        geometric(Calibration(acceptance=0.6)),
         Bounds(depth, 0, frozenset(ends)),
-        width,
+        by_rank=Spread.GEOMETRIC.by_rank(0.6),
+        width=width,
     )
 
 
 def test_the_device_grows_the_trees_that_the_host_would_and_a_subtree_keeps_its_kv(tiny):
-    first = Growth({"a": frontier((1.0, ())), "b": frontier((1.0, ()), depth=1)}, Budget(3, width=4))
-    given = Growth({"a": frontier((0.9, (7, 8)), (0.8, ()), (0.7, (9,)), (0.65, (7, 1)))}, Budget(3, width=2))
+    first = DraftRequest({"a": frontier((1.0, ())), "b": frontier((1.0, ()), depth=1)}, Budget(3, width=4))
+    given = DraftRequest({"a": frontier((0.9, (7, 8)), (0.8, ()), (0.7, (9,)), (0.65, (7, 1)))}, Budget(3, width=2))
     nodes = grown_on_both(tiny(**SMALL), first, lambda nodes: max(nodes, key=len)[:1], given)["a"]
     assert len(nodes) == 6 and {(9,), (7, 1)} < set(nodes)
 
@@ -231,7 +231,7 @@ def test_the_device_grows_the_trees_that_the_host_would_and_a_subtree_keeps_its_
 def test_the_device_keeps_to_the_floor_and_expands_no_end_token(tiny):
     folder = tiny(**SMALL)
     (end,) = oracle_greedy(folder, (5,), 1)
-    nodes = grown_on_both(folder, Growth({"b": frontier((1.0, ()), ends=[end])}, Budget(9, 2, floor=0.1)))["b"]
+    nodes = grown_on_both(folder, DraftRequest({"b": frontier((1.0, ()), ends=[end])}, Budget(9, 2, floor=0.1)))["b"]
     assert sorted(map(len, nodes)) == [0, 1, 2] and (end,) not in nodes
 
 

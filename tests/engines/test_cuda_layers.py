@@ -32,9 +32,9 @@ from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node
-from triton_ssd.speculation.scoring import Calibration, geometric
+from triton_ssd.speculation.config import Mode, Spread
+from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
+from triton_ssd.speculation.paths import Bounds, Node
 
 gpu = pytest.mark.gpu
 pytestmark = [pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter"), needs_transformers_5]
@@ -137,12 +137,12 @@ def test_the_device_grows_from_the_state_and_the_places_of_nodes_that_the_host_h
     pool.let_go(np.array(apart := pool.take(3)))  # These slots keep no places, so the two differ for all others.
 
     def grow(steps, width, **nodes):
-        scoring = geometric(Calibration(acceptance=0.6))
+        terms = {"by_rank": Spread.GEOMETRIC.by_rank(0.6), "width": 2}
         frontiers = {
-            name: Frontier(tuple(Node(*node) for node in own), scoring, Bounds(9 if name == "a" else 0), 2)
+            name: Frontier(tuple(Node(*node) for node in own), Bounds(9 if name == "a" else 0), **terms)
             for name, own in nodes.items()
         }
-        grown = draft.grow(Growth(frontiers, Budget(steps, width)), lambda: False).expansions
+        grown = draft.grow(DraftRequest(frontiers, Budget(steps, width)), lambda: False).expansions
         for name, path in [(name, path) for name, own in grown.items() for path in own]:
             logits, position = oracle_logits(forgetful, texts[name] + path)[-1], len(texts[name] + path)
             expected = rank_tokens(logits, sampling, position, pick_token(logits, sampling, position))

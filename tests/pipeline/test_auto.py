@@ -138,7 +138,7 @@ def test_auto_keeps_to_what_the_user_set():
     auto = Bench(TWO_GPUS, draft(0.8), lookahead=3, branches=2, fallback=Fallback.REDRAFT, long_match=0)
     auto.speed()
     assert max(len(path) for call in auto.rounds for path in call.proposals[0]) == 3
-    assert {each.width for call in auto.calls["draft"] for each in call.growth.frontiers.values()} == {2}
+    assert {each.width for call in auto.calls["draft"] for each in call.request.frontiers.values()} == {2}
     assert set(auto.observer.events["fell_back"]) == {(Fallback.REDRAFT,)}
 
 

@@ -13,7 +13,7 @@ from triton_ssd.pipeline import request as limits
 from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, Request
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.messages import count_nodes
+from triton_ssd.speculation.paths import count_nodes
 
 
 def prompt(index, length=20):

@@ -12,8 +12,7 @@ from tests.support.simulation import Simulation, checksum_decoder
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.config import Eviction, Fallback, Mode, ProposalShape, SpeculationConfig
-from triton_ssd.speculation.scoring import Spread
+from triton_ssd.speculation.config import Eviction, Fallback, Mode, ProposalShape, SpeculationConfig, Spread
 
 SEEN_BEFORE = (*count(0, 40), 0, 1, 2)  # The answer, 3, 4, 5 and so on, is in this prompt.
 
@@ -117,7 +116,7 @@ def test_each_fallback_waits_and_proposes_in_its_own_way(fallback, first, steps)
     simulation = Simulation(counting(), never_close(), fallback=fallback, long_match=0)
     assert simulation.generate(SEEN_BEFORE, 20).tokens == count(3, 20)
     assert simulation.proposals[0] == first
-    assert {growth.budget.steps for growth in simulation.growths(target_idle=True)[:1]} == steps
+    assert {each.budget.steps for each in simulation.draft_requests(target_idle=True)[:1]} == steps
     assert simulation.observer.events["fell_back"][0] == (fallback,)
 
 
@@ -127,7 +126,11 @@ def test_the_round_after_an_instant_fallback_hits(fallback):
     draft.table[2] = never_close().table[2]
     simulation = Simulation(counting(), draft, fallback=fallback)
     stats = simulation.generate(SEEN_BEFORE, 30).stats
-    assert (simulation.growths(True), stats.cache_misses, len(simulation.observer.events["fell_back"])) == ([], 0, 1)
+    assert (simulation.draft_requests(True), stats.cache_misses, len(simulation.observer.events["fell_back"])) == (
+        [],
+        0,
+        1,
+    )
     assert stats.cache_hits >= 4
 
 

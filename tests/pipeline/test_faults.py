@@ -39,8 +39,8 @@ def hang_between(simulation, hung_role, start, end):
 
 def every_node(candidates):
     def spoil(reply):
-        expansions = {name: dict.fromkeys(own, Expansion(candidates)) for name, own in reply.grown.expansions.items()}
-        return replace(reply, grown=replace(reply.grown, expansions=expansions))
+        expansions = {name: dict.fromkeys(own, Expansion(candidates)) for name, own in reply.result.expansions.items()}
+        return replace(reply, result=replace(reply.result, expansions=expansions))
 
     return spoil
 
@@ -108,7 +108,7 @@ def test_a_draft_that_is_slow_on_every_chunk_of_a_prompt_still_gets_through_it()
     simulation = Simulation(counting(), draft, prefill_chunk=16)
 
     def seconds(role, call):
-        return 12 if role == "draft" and call.growth.frontiers and draft.usage().in_use < 64 else CALL_SECONDS[role]
+        return 12 if role == "draft" and call.request.frontiers and draft.usage().in_use < 64 else CALL_SECONDS[role]
 
     simulation.seconds = seconds
     answer = simulation.generate(count(0, 64), 150)

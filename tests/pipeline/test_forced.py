@@ -20,7 +20,8 @@ from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
 from triton_ssd.sampling.settings import Acceptance, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import Mode, ProposalShape, SpeculationConfig
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, chain, sequence_places
+from triton_ssd.speculation.messages import sequence_places
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD, chain
 
 END, PROMPT = 0, (5, 6, 7)
 OFF = SpeculationConfig(fast_forward=False)
@@ -98,7 +99,7 @@ def test_the_draft_skips_them_also_further_down(simulate):
     def run(**way):
         simulation = simulate(draft=checksum_decoder(), mode=Mode.SD, lookahead=32, **way)
         draft, steps = simulation.draft, []
-        simulation.draft = lambda call: steps.append((reply := draft(call)).grown.steps) or reply
+        simulation.draft = lambda call: steps.append((reply := draft(call)).result.steps) or reply
         return simulation.run_one(request(form(6, 6, 6, 6, 6))), sum(steps)
 
     (fast, few), (slow, many) = (run(**CLASSICAL, fast_forward=each) for each in (True, False))

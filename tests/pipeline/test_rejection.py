@@ -15,7 +15,8 @@ from triton_ssd.sampling import rejection
 from triton_ssd.sampling.acceptance import Draw, Expansion
 from triton_ssd.sampling.settings import Acceptance, Sampling
 from triton_ssd.speculation.config import Fallback, Mode
-from triton_ssd.speculation.messages import Grown, Growth, chain
+from triton_ssd.speculation.messages import DraftRequest, DraftResult
+from triton_ssd.speculation.paths import chain
 from triton_ssd.speculation.tree import Tree
 
 REJECTION = {"acceptance": Acceptance.REJECTION}
@@ -52,7 +53,7 @@ def small(monkeypatch):
 
 
 def _idle(call):
-    return replace(call, growth=Growth())
+    return replace(call, request=DraftRequest())
 
 
 def error(*, target=None, draft=DRAFT, settings=None, end=None, length=4, meets=(), empty=True, **config):
@@ -209,7 +210,7 @@ def test_saguaro_trades_accepted_tokens_for_hits_and_spares_sd():
 def test_a_draft_whose_q_cannot_be_true_is_left_out(chances):
     simulation = Simulation(counting(), counting(), **REJECTION, **SD)
     draft, lie = simulation.draft, {(): Expansion({1: 1.0}, Draw(1, chances))}
-    simulation.draft = lambda call: replace(draft(call), grown=Grown(dict.fromkeys(call.growth.frontiers, lie)))
+    simulation.draft = lambda call: replace(draft(call), result=DraftResult(dict.fromkeys(call.request.frontiers, lie)))
     assert simulation.generate((0,), 5, sampling=Sampling(0.01)).tokens == count(1, 5)
     assert not any(draw for call in simulation.rounds for draws in call.draws.values() for draw in draws)
     assert "cannot be true" in simulation.scheduler.status().draft_down

@@ -100,7 +100,7 @@ def test_the_draft_works_while_the_target_verifies():
 def test_the_mode_says_when_the_tree_grows(mode, waited_for, in_parallel):
     simulation = Simulation(counting(), counting(), mode=mode)
     simulation.generate((0,), 21)
-    assert [len(simulation.growths(idle)) for idle in (True, False)] == [waited_for, in_parallel]
+    assert [len(simulation.draft_requests(idle)) for idle in (True, False)] == [waited_for, in_parallel]
 
 
 @pytest.mark.parametrize(("mode", "expected"), [(Mode.SSD, [True, False, False]), (Mode.SD, [True] * 3)])
@@ -114,7 +114,7 @@ def test_the_target_borrows_cores_only_when_the_draft_rests(mode, expected):
 def test_an_early_outcome_stops_the_draft_after_one_step():
     simulation = Simulation(counting(), counting())
     draft, steps = simulation.draft, []
-    simulation.draft = lambda call: (reply := draft(call), call.target_idle or steps.append(reply.grown.steps))[0]
+    simulation.draft = lambda call: (reply := draft(call), call.target_idle or steps.append(reply.result.steps))[0]
     simulation.seconds = lambda role, call: {"target": 1.0, "draft": 1.5}[role]
     assert simulation.generate((0,), 21).tokens == count(1, 21)
     assert (max(steps), simulation.overlaps) == (1, 0)
@@ -159,7 +159,7 @@ def test_only_the_call_that_opens_a_sequence_has_its_prompt_and_settings(mode):
 def test_the_observer_hears_of_every_round():
     simulation = Simulation(counting(), counting(step=2), branches=2, lookahead=2, proposal=ProposalShape.CHAIN)
     draft, grown = simulation.draft, []
-    simulation.draft = lambda call: (reply := draft(call), grown.extend(reply.grown.expansions.values()))[0]
+    simulation.draft = lambda call: (reply := draft(call), grown.extend(reply.result.expansions.values()))[0]
     stats = simulation.generate((0,), 6, label="mine").stats
     events = simulation.observer.events
     assert events["verified"] == [(2, 0), (2, 0), (2, 0), (1, 0)]

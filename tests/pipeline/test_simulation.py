@@ -36,9 +36,9 @@ from triton_ssd.pipeline.telemetry.observer import Ending
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
-from triton_ssd.speculation.config import WAITS, Eviction, Fallback, Mode, ProposalShape, SpeculationConfig
-from triton_ssd.speculation.messages import DraftReply, Grown, VerifyReply, sequence_places, shared_length
-from triton_ssd.speculation.scoring import Spread
+from triton_ssd.speculation.config import WAITS, Eviction, Fallback, Mode, ProposalShape, SpeculationConfig, Spread
+from triton_ssd.speculation.messages import DraftReply, DraftResult, VerifyReply, sequence_places
+from triton_ssd.speculation.paths import shared_length
 
 EXAMPLES = int(os.environ.get("SIMULATION_EXAMPLES", "120"))
 END, CONTEXT, LOOKAHEAD = 0, 160, 6
@@ -216,7 +216,9 @@ def scramble(reply, seed):
             for path in paths
         }
 
-    return replace(reply, grown=Grown({name: scrambled(own) for name, own in reply.grown.expansions.items()}, 1))
+    return replace(
+        reply, result=DraftResult({name: scrambled(own) for name, own in reply.result.expansions.items()}, 1)
+    )
 
 
 def disturb(simulation, role, decoder, world, struck):
@@ -237,7 +239,7 @@ def disturb(simulation, role, decoder, world, struck):
             worker(type(call)() if role == "target" else type(call)(call.number, live=()))
         reply = worker(call)
         if fault() == "nonsense":
-            return VerifyReply((), reply.kv) if role == "target" else DraftReply(Grown({"": {(): Expansion({})}}))
+            return VerifyReply((), reply.kv) if role == "target" else DraftReply(DraftResult({"": {(): Expansion({})}}))
         if role == "target":
             for proposal, verdict in zip(call.proposals, reply.verdicts, strict=True):
                 accepted = verdict.outcome.tokens[:-1] if verdict.outcome else ()

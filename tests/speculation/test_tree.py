@@ -1,24 +1,28 @@
 """The tree, its scores, the selection and the draft's growth, each against a slow and plain oracle."""
 
 from itertools import count, islice, pairwise, takewhile
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from triton_ssd.sampling.acceptance import Draw, Expansion
-from triton_ssd.speculation.config import Mode, SpeculationConfig
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.config import Eviction, Mode, SpeculationConfig, Spread
 from triton_ssd.speculation.costs import Curve
 from triton_ssd.speculation.growth import grow
-from triton_ssd.speculation.lookup import Match
-from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, count_nodes, leaves
-from triton_ssd.speculation.policy import Policy
-from triton_ssd.speculation.scoring import Calibration, MatchRates, Spread, best_first
-from triton_ssd.speculation.selection import RoundState, growth_while_waiting, select
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.limits import Controls
+from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
+from triton_ssd.speculation.paths import Bounds, Node, count_nodes, leaves
+from triton_ssd.speculation.prices import Prices
+from triton_ssd.speculation.selection import RoundState, draft_while_waiting, gain, select
+from triton_ssd.speculation.sources import DRAFT, EXACT, Calibration, Suggestion, Weights
 from triton_ssd.speculation.stop_flag import STOP_FLAG_BYTES, StopFlag
 from triton_ssd.speculation.tree import Tree
 
-AT_ITS_WORD = Calibration(sure=1, unsure=0, rivals=1)
+AT_ITS_WORD = Calibration({DRAFT: EXACT})
 ALL = Bounds(depth=9)
 
 paths = st.lists(st.integers(0, 2), max_size=3).map(tuple)
@@ -36,16 +40,30 @@ def scores(tree, path=(), score=1.0):
     return {path: score} | {path: score for each in below for path, score in each}
 
 
-def entrant(tree, mode=Mode.SSD, bounds=ALL):
-    return RoundState(tree, SpeculationConfig(), mode, bounds, decoding=True, expansion_depth=9)
+class Quoting(NamedTuple):
+    """A source in the place of lookup, which suggests one path."""
+
+    tokens: tuple
+    share: float = 0.8
+
+    def suggest(self, path, earlier):
+        if path == self.tokens[: len(path)] != self.tokens:
+            return Suggestion(
+                f"quote {len(self.tokens) - len(path)}", {self.tokens[len(path)]: 1.0}, Weights(self.share, 0, 0)
+            )
+        return None
+
+
+def entrant(tree, mode=Mode.SSD):
+    controls = Controls(SpeculationConfig(), 9, 9, Eviction.PROBABILITY, frozenset(), rejects=False)
+    limits = controls.limits(mode, tree, misses=0, room=99, decoding=True, verifies_trees=True)
+    return RoundState(tree, limits._replace(proposal=ALL), decoding=True)
 
 
 def plan(row_seconds=0.0, step_seconds=0.1, call_seconds=0.0):
     """At one token a second, so seconds are prices."""
     rows, step = Curve((0, 1000), (1, 1 + 1000 * row_seconds)), Curve((0, 1000), (step_seconds,) * 2)
-    return (
-        Policy(64).plan(1, [Mode.SD], True)._replace(speed=1, verification=rows, step=step, call_seconds=call_seconds)
-    )
+    return Prices(1, 0, rows, step, step, call_seconds, step_width=64)
 
 
 @given(trees)
@@ -70,7 +88,7 @@ def test_advancing_keeps_the_whole_subtree_and_nothing_else(tree, tokens):
     assert {tokens + path: each for path, each in kept.expansions.items()} == {
         path: each for path, each in tree.expansions.items() if path[: len(tokens)] == tokens
     }
-    assert (kept.hit, kept.misses) == (tokens in tree.expansions, tokens not in tree.expansions)
+    assert kept.hit == (tokens in tree.expansions)
 
 
 @given(st.lists(paths))
@@ -82,33 +100,24 @@ def test_the_leaves_stand_for_all_the_nodes(some):
 
 def test_a_node_keeps_its_first_draw_and_a_chain_follows_it():
     drawn = Expansion({1: 0.3, 2: 0.3}, Draw(1, {1: 0.5, 2: 0.5}))
-    tree = Tree({(): drawn}, match=Match(16, (2,))).add({(): Expansion({2: 1.0})})
+    tree = Tree({(): drawn}, lookup=Quoting((2,))).add({(): Expansion({2: 1.0})})
     assert [node.path for node in tree.best_first(ALL._replace(chain=True))] == [(), (1,)]
     assert tree.draws((1,)) == (drawn.draw, None)
 
 
-def test_a_match_takes_its_share_of_the_chances_and_goes_on_below_the_drafts_nodes():
-    rates = MatchRates(alone=(0.8,) * 17, beside_draft=(0.5,) * 17)
-    tree = tree_of({(): {1: 0.6, 2: 0.2}})._replace(match=Match(3, (2, 7)), match_rates=rates)
-    expected = {(): 1, (2,): 0.6, (2, 7): 0.48, (1,): 0.3}
+def test_a_later_source_takes_its_share_and_goes_on_below_the_drafts_nodes():
+    tree = tree_of({(): {1: 0.6, 2: 0.2}})._replace(lookup=Quoting((2, 7), share=0.5))
+    expected = {(): 1, (2,): 0.6, (2, 7): 0.3, (1,): 0.3}
     assert {node.path: node.score for node in tree.best_first(ALL)} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("holds", [True, False])
-def test_matches_are_rated_by_the_text_up_to_where_they_fail(holds):
-    tree, rates = Tree({}, match=Match(4, (1, 2, 3))), MatchRates()
+def test_a_source_is_judged_by_the_text_up_to_where_it_fails(holds):
+    tree, calibration = Tree({}, lookup=Quoting((1, 2, 3))), Calibration()
     for _ in range(100):
-        rates = tree.rate_match(rates, (1, 2 if holds else 9, 3))
-    assert [round(rate) for rate in rates.alone[4:6]] == [1, holds]
-    assert (rates.alone[6] == MatchRates().alone[6]) != holds
-
-
-@pytest.mark.parametrize(("picked", "expected"), [(1, (1, 0)), (2, (0, 0.19)), (9, (0, 0))])
-def test_an_unsure_draft_is_trusted_as_far_as_it_has_been_right(picked, expected):
-    calibration, candidates = Calibration(), {1: 0.2, 2: 0.19}
-    for _ in range(1000):
-        calibration = calibration.learn(candidates, picked)
-    assert tuple(best_first(calibration).chances(candidates).values()) == pytest.approx(expected, abs=0.06)
+        calibration = tree.teach(calibration, (1, 2 if holds else 9, 3))
+    rates = {kind: round(weights.certain) for kind, weights in calibration.weights.items()}
+    assert rates == ({"quote 3": 1, "quote 2": 1, "quote 1": 1} if holds else {"quote 3": 1, "quote 2": 0})
 
 
 @pytest.mark.parametrize(
@@ -117,7 +126,7 @@ def test_an_unsure_draft_is_trusted_as_far_as_it_has_been_right(picked, expected
 def test_the_papers_spreads_fan_out_as_its_formulas_do(spread, expected):
     """For 24 outcomes of a chain of 7 at an acceptance of 0.8, Theorem 12 gives these, but for rounding."""
     chain = {(0,) * depth: Expansion(dict.fromkeys(range(8), 0.1)) for depth in range(8)}
-    outcomes = [node.path for node in islice(Tree(chain, Calibration(acceptance=0.8), spread).frontier(ALL), 24)]
+    outcomes = [node.path for node in islice(Tree(chain, by_rank=spread.by_rank(0.8)).frontier(ALL), 24)]
     assert [sum(len(path) == accepted + 1 for path in outcomes) for accepted in range(8)] == pytest.approx(
         expected, abs=1
     )
@@ -148,7 +157,7 @@ def test_the_proposals_are_the_best_nodes_of_all_trees_that_pay_for_their_rows(s
 )
 def test_the_target_waits_where_the_tokens_are_worth_the_time(mode, candidates, costs, waits):
     entrants, prices = {"a": entrant(tree_of(candidates), mode)}, plan(**costs)
-    assert bool(growth_while_waiting(entrants, select(entrants, prices, 99), prices, 64)) == waits
+    assert bool(draft_while_waiting(entrants, select(entrants, prices, 99), prices)) == waits
 
 
 @given(trees, paths, paths)
@@ -160,35 +169,34 @@ def test_forced_tokens_are_a_certain_path_below_which_the_tree_goes_on(tree, for
     assert {node.path: node.score for node in tree.best_first(ALL)} == pytest.approx(expected)
     assert (tree.forced, tree.hit) == (forced, below.hit)
     assert all(node.path[: len(forced)] == forced for node in tree.frontier(ALL))
-    first = islice(tree._replace(match=Match(9, suggested)).best_first(ALL), len(forced) + 1)
+    first = islice(tree._replace(lookup=Quoting(suggested)).best_first(ALL), len(forced) + 1)
     assert list(first) == [Node(1.0, forced[:depth]) for depth in range(len(forced) + 1)]
 
 
 @given(trees, paths.filter(bool), paths, paths)
 def test_forced_tokens_teach_nothing_and_those_after_them_as_much_as_ever(tree, forced, suggested, picked):
-    below = tree.advance(forced)._replace(calibration=tree.calibration, match=Match(4, suggested))
-    tree = tree.force(forced)._replace(match=Match(4 - len(forced), forced + suggested))
-    assert tree.calibrate(Calibration(), forced + picked) == below.calibrate(Calibration(), picked)
-    assert tree.rate_match(MatchRates(), forced + picked) == below.rate_match(MatchRates(), picked)
+    below = tree.advance(forced)._replace(lookup=Quoting(suggested))
+    tree = tree.force(forced)._replace(lookup=Quoting(forced + suggested))
+    assert tree.teach(Calibration(), forced + picked) == below.teach(Calibration(), picked)
 
 
 def test_forced_tokens_get_rows_at_any_price_and_the_draft_starts_after_them():
     entrants = {"a": entrant(Tree({}).force((4, 5, 6)))}
     assert select(entrants, plan(row_seconds=50), 99).proposal("a") == ((4, 5, 6),)
     assert select(entrants, plan(), 2).proposal("a") == ((4, 5),)
-    growth = growth_while_waiting(entrants, select(entrants, plan(), 99), plan(), 64)
-    assert growth.frontiers["a"].nodes == (Node(1.0, (4, 5, 6)),)
+    request = draft_while_waiting(entrants, select(entrants, plan(), 99), plan())
+    assert request.frontiers["a"].nodes == (Node(1.0, (4, 5, 6)),)
 
 
 def grown(models, budget, width=99, stopped=lambda: False):
     """From the roots. Also the nodes of each step."""
-    steps, frontier = [], Frontier((Node(1.0, ()),), best_first(AT_ITS_WORD), ALL, width)
+    steps, frontier = [], Frontier((Node(1.0, ()),), ALL, AT_ITS_WORD, width=width)
 
     def step(nodes):
         steps.append(nodes)
         return [models[sequence].expansions.get(path) for sequence, path in nodes]
 
-    return grow(Growth(dict.fromkeys(models, frontier), budget), step, stopped), steps
+    return grow(DraftRequest(dict.fromkeys(models, frontier), budget), step, stopped), steps
 
 
 @given(trees, trees, st.integers(1, 4), st.integers(1, 3))
@@ -216,9 +224,9 @@ def test_a_call_ends_at_its_budget_at_the_flag_or_where_a_step_does_not_pay(budg
     assert grown({"a": halving}, budget, stopped=lambda: stopped)[0].steps == steps
 
 
-@given(st.sets(st.integers(0, 8)), st.integers(1, 9), st.sets(st.integers(0, 4)), st.integers(1, 3))
+@given(st.sets(st.integers(0, 8)), st.integers(1, 9), st.integers(0, 4), st.integers(1, 3))
 def test_the_draft_reaches_every_node_and_runs_on_none_twice_or_within_forced_text(fixed, depth, suggested, width):
-    """Token 0 is forced at the `fixed` depths. Lookup has `suggested` some of the nodes."""
+    """Token 0 is forced at the `fixed` depths. Lookup has `suggested` so many of the nodes."""
 
     def forced(sequence, path):
         return tuple(0 for _ in takewhile(fixed.__contains__, count(len(path))))
@@ -227,16 +235,51 @@ def test_the_draft_reaches_every_node_and_runs_on_none_twice_or_within_forced_te
         steps.append([len(path) for _, path in nodes])
         return [Expansion({0: 0.9})] * len(nodes)
 
-    steps, given_depths = [], sorted(each for each in {0, *suggested} if each <= depth)
-    nodes = tuple(Node(0.95**each, (0,) * each) for each in given_depths)
-    growth = Growth({"a": Frontier(nodes, best_first(AT_ITS_WORD), Bounds(depth), width)}, Budget(99))
-    expansions = grow(growth, step, lambda: False, forced).expansions["a"]
+    steps, lookup = [], Quoting((0,) * suggested, share=0.95)
+    frontier = Frontier((Node(1.0, ()),), Bounds(depth), AT_ITS_WORD, lookup=lookup, width=width)
+    expansions = grow(DraftRequest({"a": frontier}, Budget(99)), step, lambda: False, forced=forced).expansions["a"]
     assert {len(path): each.forced for path, each in expansions.items()} == {
         each: each in fixed - {depth} for each in range(depth + 1)
     }
     rows = [each for own in steps for each in own]
     assert len(rows) == len(set(rows))
     assert width > 1 or not set(rows) & (fixed - {depth})
+
+
+def test_a_wait_gains_only_what_the_suggested_children_leave():
+    alone = gain([Node(1.0, ())], acceptance=0.8, floor=0.0)
+    quoted = gain([Node(1.0, ()), Node(0.9, (1,)), Node(0.5, (1, 2))], acceptance=0.8, floor=0.0)
+    assert (alone, quoted) == pytest.approx((0.8, 0 + (0.72 - 0.5) + 0.4))
+
+
+def cycling(node):
+    """What a draft says that goes round the tokens 0 to 3."""
+    return Expansion({((node[-1] if node else 0) + 1) % 4: 0.95})
+
+
+@pytest.mark.parametrize(("guessing", "depth"), [(False, 6), (True, 4 + 2 * 8)])
+def test_right_guesses_deepen_the_tree_by_a_level_for_each_row(guessing, depth):
+    """The first four steps each meet a new token. Then the draft has seen them all."""
+    frontier = Frontier((Node(1.0, ()),), Bounds(99), guesses=guessing, width=8)
+    request, guesses = DraftRequest({"a": frontier}, Budget(6)), {"a": Guesses(Sampling()).after((0,))}
+    result = grow(request, lambda nodes: [cycling(path) for _, path in nodes], lambda: False, guesses)
+    assert sorted(result.expansions["a"]) == [tuple((at + 1) % 4 for at in range(own)) for own in range(depth)]
+
+
+@given(trees, trees, st.integers(1, 5))
+def test_whatever_is_guessed_the_draft_reaches_every_node_and_runs_on_none_twice(model, misleading, width):
+    guesses, rows = Guesses(Sampling()).after((0,)), []
+    guesses.remember(misleading.expansions)
+
+    def step(nodes):
+        rows.extend(path for _, path in nodes)
+        assert all(not path or path[:-1] in rows for _, path in nodes)
+        return [model.expansions.get(path, Expansion({0: 0.5})) for _, path in nodes]
+
+    frontier = Frontier((Node(1.0, ()),), Bounds(3), AT_ITS_WORD, guesses=True, width=width)
+    result = grow(DraftRequest({"a": frontier}, Budget(99)), step, lambda: False, {"a": guesses})
+    assert len(rows) == len(set(rows))
+    assert not list(Tree(result.expansions["a"], AT_ITS_WORD).frontier(Bounds(3)))
 
 
 def test_the_stop_flag_speaks_only_of_the_call_that_it_names():

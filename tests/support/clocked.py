@@ -8,7 +8,7 @@ from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.engines.replay.engines import ReplayDraft, ReplayTarget
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.pipeline.request import Request
-from triton_ssd.speculation.messages import count_nodes
+from triton_ssd.speculation.paths import count_nodes
 
 CALL_SECONDS = 0.001
 
@@ -41,7 +41,7 @@ class Clocked(Simulation):
             rows = sum(count_nodes(proposal) + 1 for proposal in call.proposals)
             return self._call_seconds + self.costs.verifying(rows) * (1 if call.draft_idle else self.crowding)
         reply = self._worker(call)  # early, since the time depends on what it does
-        steps, rows = reply.grown.steps, sum(map(len, reply.grown.expansions.values()))
+        steps, rows = reply.result.steps, sum(map(len, reply.result.expansions.values()))
         seconds = steps and steps * self.costs.drafting(rows / steps) * (1 if call.target_idle else self.crowding)
         self._reply = replace(reply, pass_seconds=seconds)
         return self._call_seconds + seconds

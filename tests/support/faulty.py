@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from triton_ssd.engines.local import LocalTarget
-from triton_ssd.speculation.messages import Outcome, chain
+from triton_ssd.speculation.messages import Outcome
+from triton_ssd.speculation.paths import chain
 
 
 class Wrapper:

@@ -12,8 +12,8 @@ from tests.support.pipeline import Pipeline
 from triton_ssd.engines.native.cpu.decoder import CpuDecoder
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.pipeline.telemetry.observer import Observer
+from triton_ssd.speculation.config import Spread
 from triton_ssd.speculation.messages import DraftReply
-from triton_ssd.speculation.scoring import Spread
 
 CALL_SECONDS = {"target": 1.0, "draft": 0.25}
 VOCAB = 12
@@ -91,7 +91,7 @@ class Simulation(Pipeline):
 
     def _timed(self, reply):
         if isinstance(reply, DraftReply) and self.step_seconds:
-            return replace(reply, pass_seconds=self.step_seconds * reply.grown.steps)
+            return replace(reply, pass_seconds=self.step_seconds * reply.result.steps)
         return reply
 
     @property
@@ -112,9 +112,9 @@ class Simulation(Pipeline):
         """The first sequence's, after its prefill."""
         return [call.proposals[0] for call in self.rounds[1:]]
 
-    def growths(self, target_idle):
+    def draft_requests(self, target_idle):
         calls = (call for call in self.calls["draft"] if call.target_idle == target_idle)
-        return [call.growth for call in calls if any(each.nodes for each in call.growth.frontiers.values())]
+        return [call.request for call in calls if any(each.nodes for each in call.request.frontiers.values())]
 
     def warmed_up(self, length=90, **options):
         """With its costs measured, and no record of that."""

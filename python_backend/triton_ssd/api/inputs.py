@@ -46,10 +46,9 @@ from triton_ssd.sampling.settings import (
     MAX_PENALTY,
     MAX_REPETITION_PENALTY,
 )
-from triton_ssd.speculation.config import Fallback, Mode, ProposalShape
+from triton_ssd.speculation.config import Fallback, Mode, ProposalShape, Spread
 from triton_ssd.speculation.lookup import LONGEST_MATCH
-from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
-from triton_ssd.speculation.scoring import Spread
+from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
 MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
@@ -70,6 +69,7 @@ class _Speculation(TypedDict, total=False):
     fallback: Annotated[Fallback, AnyCase]
     long_match: Annotated[Number, Field(ge=0, le=LONGEST_MATCH)]
     fast_forward: StrictBool
+    guesses: StrictBool
 
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -381,7 +381,7 @@ class SpeculationInputs(Declared):
         _Speculation(),
         f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence (0 to 1), "
         f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
-        f"long_match (0 to {LONGEST_MATCH}) and fast_forward (true, false)",
+        f"long_match (0 to {LONGEST_MATCH}), fast_forward (true, false) and guesses (true, false)",
         "[Controls](tuning.md), in place of the server's.",
         openai=True,
     )

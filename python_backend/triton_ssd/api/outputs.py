@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tritonclient.utils import triton_to_np_dtype
 
 from triton_ssd.pipeline.request import Chunk
-from triton_ssd.speculation.messages import Logprobs, Tokens
+from triton_ssd.speculation.messages import Logprobs
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd_client.tensors import Tensor
 
 OUTPUTS = {

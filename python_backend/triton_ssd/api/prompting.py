@@ -12,7 +12,7 @@ from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.pipeline.request import MAX_PROMPT_TOKENS
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.settings import ThoughtBudget
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.chat import map_arguments
 from triton_ssd.text.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
 from triton_ssd.text.formats.layout import Layout, Start

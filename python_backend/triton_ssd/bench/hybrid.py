@@ -31,7 +31,7 @@ from triton_ssd.engines.native.decoder import new_pool
 from triton_ssd.engines.native.reader import arrange_tensors
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.shortlist import Shortlist
-from triton_ssd.speculation.messages import Tokens, shared_length
+from triton_ssd.speculation.paths import Tokens, shared_length
 
 Sizes = Mapping[str, Any]
 Timed = Callable[[], float]  # does its work once, and gives the seconds that count

@@ -19,6 +19,7 @@ CONTROLS: Mapping[str, tuple[str, ...]] = {
     "confidence": (Mode.SD, Mode.SSD),
     "long_match": (Mode.SD, Mode.SSD),
     "fast_forward": (Mode.SD, Mode.SSD),
+    "guesses": (Mode.SD, Mode.SSD),
     "branches": (Mode.SSD,),
     "spread": (Mode.SSD,),
     "fallback": (Mode.SSD,),

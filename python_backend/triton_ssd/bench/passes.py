@@ -24,8 +24,9 @@ from triton_ssd.engines.native.decoder import new_pool
 from triton_ssd.engines.native.reader import arrange_tensors
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import MAX_DEPTH, Bounds, Budget, Frontier, Growth, Node, Tokens, leaves
-from triton_ssd.speculation.scoring import Calibration, geometric
+from triton_ssd.speculation.config import Spread
+from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
+from triton_ssd.speculation.paths import MAX_DEPTH, Bounds, Node, Tokens, leaves
 
 _LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 _SMALL = {**_LLAMA_3, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}  # Llama-3.2-1B
@@ -119,8 +120,10 @@ def _drafting(model: _Model, context: int, sampling: Sampling, branches: int) ->
     def work() -> None:
         proposal, bonuses = _tokens(_LOOKAHEAD), _tokens(branches)
         paths = [(*proposal[: index % (_LOOKAHEAD + 1)], bonus) for index, bonus in enumerate(bonuses)]
-        frontier = Frontier(tuple(Node(1.0, path) for path in paths), geometric(Calibration()), Bounds(MAX_DEPTH - 1))
-        draft.grow(Growth({"": frontier}, Budget(_LOOKAHEAD + 1, branches)), stopped=lambda: False)
+        frontier = Frontier(
+            tuple(Node(1.0, path) for path in paths), Bounds(MAX_DEPTH - 1), by_rank=Spread.GEOMETRIC.by_rank(0.75)
+        )
+        draft.grow(DraftRequest({"": frontier}, Budget(_LOOKAHEAD + 1, branches)), stopped=lambda: False)
         draft.extend("", paths[0])
 
     yield work

@@ -20,7 +20,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.native.cpu.features import instruction_sets
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.tokenizer import Tokenizer
 
 _SHORT_PROMPT = 3  # tokens

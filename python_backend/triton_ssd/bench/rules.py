@@ -25,7 +25,7 @@ from triton_ssd.sampling.rejection import after_draw, draft_chances, keep_or_rep
 from triton_ssd.sampling.rules import rule_for
 from triton_ssd.sampling.sampler import Logits, pick_token
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.speculation.messages import Bounds, Tokens
+from triton_ssd.speculation.paths import Bounds, Tokens
 from triton_ssd.speculation.tree import Tree
 from triton_ssd.text.tokenizer import Tokenizer
 
@@ -98,7 +98,7 @@ class _Replay:
         self.rest, self.drafted, self.tree = (
             self.rest[len(tokens) :],
             (),
-            Tree({}, self.tree.advance(tokens).calibration),
+            Tree({}, self.tree.teach(self.tree.calibration, tokens)),
         )
         return Round(len(tokens), tokens in predicted)
 

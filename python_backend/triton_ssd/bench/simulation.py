@@ -35,7 +35,8 @@ from triton_ssd.engines.replay.recording import Costs, Recording, Simulation
 from triton_ssd.errors import GenerationError, StartupError
 from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.speculation.messages import Outcome, Tokens
+from triton_ssd.speculation.messages import Outcome
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

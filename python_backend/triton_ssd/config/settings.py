@@ -17,7 +17,7 @@ from triton_ssd.config.value_types import OneOf
 from triton_ssd.engines.choices import CAPABILITIES
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import DEFAULT_LOOKAHEAD
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 # What users of other servers try first. The nearest spelling would mislead them: `mode` for `model`.
 OTHER_NAMES = {

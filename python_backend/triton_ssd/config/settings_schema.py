@@ -20,10 +20,17 @@ from triton_ssd.config.value_types import (
 )
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
-from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, Fallback, Mode, ProposalShape
+from triton_ssd.speculation.config import (
+    DEFAULT_CAPACITY,
+    DEFAULT_LOOKAHEAD,
+    Eviction,
+    Fallback,
+    Mode,
+    ProposalShape,
+    Spread,
+)
 from triton_ssd.speculation.lookup import LONGEST_MATCH, SHORTEST_MATCH
-from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
-from triton_ssd.speculation.scoring import Spread
+from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 from triton_ssd.text.formats.catalog import AUTO
 
 KEY_VARIABLE = "TRITON_SSD_API_KEY"
@@ -238,7 +245,7 @@ class Research(Section):
     confidence: Real | None = setting(
         ORCHESTRATOR,
         None,
-        "The least score of a proposed node: the chance that it is accepted. Left out: whatever pays. "
+        "The least score of a proposed node: the probability that it is accepted. Left out: whatever pays. "
         "With `--proposal chain` it alone decides, so 0 gives a fixed lookahead.",
         ge=0,
         le=1,
@@ -279,6 +286,9 @@ class Research(Section):
     )
     fast_forward: bool = setting(
         ORCHESTRATOR, True, "Tokens that a schema or a format leaves no choice about are proposed as certain."
+    )
+    guesses: bool = setting(
+        ORCHESTRATOR, True, "A draft step also runs on the children that its own rows will probably have."
     )
     acceptance: Annotated[Acceptance, AnyCase] = setting(
         ORCHESTRATOR | ENGINES,

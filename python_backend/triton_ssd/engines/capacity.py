@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from triton_ssd.engines.native.sizes import StoreSizes
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, sequence_places
+from triton_ssd.speculation.messages import sequence_places
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 _PROMPT_SNAPSHOTS = 4  # about as many as one prompt leaves
 _SNAPSHOT_SHARE = 0.25  # of what the tokens cost, on top: a larger store keeps more prefixes, which need snapshots

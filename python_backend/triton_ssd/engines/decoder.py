@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import KvUsage, Tokens
+from triton_ssd.speculation.messages import KvUsage
+from triton_ssd.speculation.paths import Tokens
 
 SPAN = 32  # adjacent outputs of a matrix, which are computed together
 UNLISTED = -1e4  # as the logit of a token that is not on a shortlist

@@ -12,7 +12,8 @@ from typing import Protocol
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Grown, Growth, KvUsage, Outcome, Proposal, SequenceId, Tokens
+from triton_ssd.speculation.messages import DraftRequest, DraftResult, KvUsage, Outcome, SequenceId
+from triton_ssd.speculation.paths import Proposal, Tokens
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class DraftEngine(Engine, Protocol):
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
         """Append tokens that the target has picked."""
 
-    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
+    def grow(self, request: DraftRequest, stopped: Callable[[], bool]) -> DraftResult:
         """Expand the best nodes of the frontiers, and then their children, leaving the sequences as they are.
 
         It keeps within the budget, and does less where it lacks context or KV. A tree does not grow during its

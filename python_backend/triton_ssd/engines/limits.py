@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import accumulate, takewhile
 
 from triton_ssd.errors import GenerationError
-from triton_ssd.speculation.messages import Frontier, Growth, Proposal, Tokens, leaves
+from triton_ssd.speculation.messages import DraftRequest, Frontier
+from triton_ssd.speculation.paths import Proposal, Tokens, leaves
 
 
 def check_sequence(prompt: Tokens, max_length: int, vocab_size: int, max_context: int) -> None:
@@ -30,21 +31,23 @@ def reachable(frontier: Frontier, depth: int, vocab_size: int) -> Frontier:
     return replace(frontier, nodes=tuple(nodes), bounds=bounds)
 
 
-def affordable(growth: Growth, room: int) -> Growth:
+def affordable(request: DraftRequest, room: int) -> DraftRequest:
     """For the draft, with that many tokens of KV to spare. At worst, a given node has no KV on its whole path."""
     frontiers, left = {}, room
-    for sequence, frontier in growth.frontiers.items():
+    for sequence, frontier in request.frontiers.items():
         costs = accumulate(len(node.path) for node in frontier.nodes)
-        fitting = [cost for cost in costs if 2 * cost * len(growth.frontiers) <= room]
+        fitting = [cost for cost in costs if 2 * cost * len(request.frontiers) <= room]
         frontiers[sequence], left = replace(frontier, nodes=frontier.nodes[: len(fitting)]), left - max([0, *fitting])
-    width = max(1, min(growth.budget.width, left // max(1, growth.budget.steps - 1)))
-    return Growth(frontiers, replace(growth.budget, steps=min(growth.budget.steps, 1 + left // width), width=width))
+    width = max(1, min(request.budget.width, left // max(1, request.budget.steps - 1)))
+    return DraftRequest(
+        frontiers, replace(request.budget, steps=min(request.budget.steps, 1 + left // width), width=width)
+    )
 
 
-def spare_room(growth: Growth, room: int) -> int:
-    """What is left of that room after the worst case of an `affordable` growth."""
-    given = sum(len(node.path) for frontier in growth.frontiers.values() for node in frontier.nodes)
-    return room - given - (growth.budget.steps - 1) * growth.budget.width
+def spare_room(request: DraftRequest, room: int) -> int:
+    """What is left of that room after the worst case of an `affordable` request."""
+    given = sum(len(node.path) for frontier in request.frontiers.values() for node in frontier.nodes)
+    return room - given - (request.budget.steps - 1) * request.budget.width
 
 
 def readable(tokens: Tokens, vocab_size: int) -> Tokens:

@@ -20,19 +20,9 @@ from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.growth import grow
-from triton_ssd.speculation.messages import (
-    MAX_DEPTH,
-    MAX_LOOKAHEAD,
-    Grown,
-    Growth,
-    KvUsage,
-    Outcome,
-    PromptLogprobs,
-    Proposal,
-    SequenceId,
-    Tokens,
-    shared_length,
-)
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.messages import DraftRequest, DraftResult, KvUsage, Outcome, PromptLogprobs, SequenceId
+from triton_ssd.speculation.paths import MAX_DEPTH, MAX_LOOKAHEAD, Proposal, Tokens, shared_length
 
 _SCORED_ROWS = 256  # of one prompt in one pass, which bounds the memory of their logits
 _SCORED_COST = 2  # in plain tokens of a prefill, which need no logits. The output layer may be a third of a model.
@@ -63,7 +53,8 @@ class _Sequence:
     pending: Tokens  # committed tokens that the context gets a chunk at a time
     cached: int = 0
     spare: int = 0  # of the pending tokens: those whose room the orchestrator may lend to others for the next round
-    shortlist: Shortlist | None = None  # only in a draft
+    guesses: Guesses | None = None  # only in a draft, as is the next
+    shortlist: Shortlist | None = None
     scores: _Scores | None = None  # only in a target, while it scores the prompt
 
     def prefill(self, budget: int) -> int:
@@ -260,6 +251,7 @@ class LocalDraft(_LocalEngine):
         if not self._grammars:  # Its proposals only get worse.
             sampling = replace(sampling, processors=replace(sampling.processors, grammar="", thought=None))
         self._start(sequence, tokens := readable(tokens, self.decoder.vocab_size), sampling)
+        self._open[sequence].guesses = Guesses(sampling).after(tokens)
         processors = sampling.processors
         favours_rare_tokens = (
             sampling.temperature > 1 or processors.grammar or processors.allowed_tokens or processors.logit_bias
@@ -270,27 +262,28 @@ class LocalDraft(_LocalEngine):
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
         held, tokens = self._open[sequence], readable(tokens, self.decoder.vocab_size)
         held.processor.extend(tokens)
+        held.guesses = held.guesses and held.guesses.after(tokens)
         held.shortlist = held.shortlist and held.shortlist.after(tokens)
         if held.pending or held.unstored + len(tokens) > MAX_LOOKAHEAD + 1:  # more than a round's: it has fallen behind
             held.pending += tokens
         else:
             held.context.commit(tokens)
 
-    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
-        prefilled = self._prefill([self._open[sequence] for sequence in growth.frontiers])
+    def grow(self, request: DraftRequest, stopped: Callable[[], bool]) -> DraftResult:
+        prefilled = self._prefill([self._open[sequence] for sequence in request.frontiers])
         frontiers = {
             sequence: reachable(frontier, self._context_left(held), self.decoder.vocab_size)
-            for sequence, frontier in growth.frontiers.items()
+            for sequence, frontier in request.frontiers.items()
             if (held := self._open[sequence]) in prefilled and not held.pending and self._has_mask(held)
         }
         room = self._free - sum(held.unstored for held in prefilled)
-        growth = affordable(replace(growth, frontiers=frontiers), room)
-        roots = {name: self._open[name].query((), 1) for name, each in growth.frontiers.items() if each.nodes}
-        grown = self._grow(roots, growth, stopped, spare_room(growth, room)) if roots else Grown()
+        request = affordable(replace(request, frontiers=frontiers), room)
+        roots = {name: self._open[name].query((), 1) for name, each in request.frontiers.items() if each.nodes}
+        result = self._grow(roots, request, stopped, spare_room(request, room)) if roots else DraftResult()
         self._sample([held.query((), count=0) for held in prefilled if held.unstored])
         for held in prefilled:
             held.context.commit(())  # which offers what has just been stored to other sequences
-        return grown
+        return result
 
     @property
     def _free(self) -> int:
@@ -314,12 +307,13 @@ class LocalDraft(_LocalEngine):
         return fitting
 
     def _grow(
-        self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool], spare: int
-    ) -> Grown:
+        self, roots: Mapping[SequenceId, SampleQuery], request: DraftRequest, stopped: Callable[[], bool], spare: int
+    ) -> DraftResult:
         """Forced tokens are stored along with the node after them, in the `spare` tokens of KV."""
         needs_host = any(root.processor.matters_within(MAX_DEPTH) or root.sampling.rejects for root in roots.values())
+        guesses = {name: own for name in roots if (own := self._open[name].guesses)}
         if self._device and not needs_host:
-            return self._device.grow(roots, growth, stopped)
+            return self._device.grow(roots, request, stopped, guesses)
 
         def step(nodes: Sequence[tuple[SequenceId, Tokens]]) -> list[Expansion | None]:
             picked = self._sample([self._open[sequence].query(path, 1) for sequence, path in nodes], ranks=True)
@@ -335,4 +329,4 @@ class LocalDraft(_LocalEngine):
             spare -= len(tokens)
             return tokens
 
-        return grow(growth, step, stopped, forced)
+        return grow(request, step, stopped, guesses, forced)

@@ -12,7 +12,8 @@ import numpy as np
 
 from triton_ssd.engines.decoder import Context, Decoder, Query
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import KvUsage, Tokens
+from triton_ssd.speculation.messages import KvUsage
+from triton_ssd.speculation.paths import Tokens
 
 # Nearing the switch, the long cache reads this many tokens for each of the text's, so no one call reads them all.
 _PACE = 16

@@ -12,7 +12,9 @@ from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.rules import rule_for
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import MAX_DEPTH, Grown, Growth, Logprobs, SequenceId, Tokens
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.messages import DraftRequest, DraftResult, Logprobs, SequenceId
+from triton_ssd.speculation.paths import MAX_DEPTH, Tokens
 
 
 class SampleQuery(NamedTuple):
@@ -55,7 +57,13 @@ class Sampler(Protocol):
 
 @runtime_checkable
 class DeviceDecoder(Sampler, Protocol):
-    def grow(self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool]) -> Grown:
+    def grow(
+        self,
+        roots: Mapping[SequenceId, SampleQuery],
+        request: DraftRequest,
+        stopped: Callable[[], bool],
+        guesses: Mapping[SequenceId, Guesses],
+    ) -> DraftResult:
         """`speculation.growth.grow` with no wait for the host between its steps, and so with no logits processors."""
 
 

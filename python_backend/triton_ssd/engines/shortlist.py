@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_ssd.engines.decoder import SPAN
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 _COMMON_SHARE = 4  # One token in so many is always listed,
 _LEAST_COMMON = 12288  # and at least these.

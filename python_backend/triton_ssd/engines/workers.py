@@ -98,10 +98,10 @@ class DraftWorker:
         before = self.engine.pass_seconds
         with self._sequences.closing_on_error(), other_model(idle=call.target_idle):
             lost = tuple(update.sequence for update in call.updates if not self._update(update))
-            held = {name: frontier for name, frontier in call.growth.frontiers.items() if name not in lost}
+            held = {name: frontier for name, frontier in call.request.frontiers.items() if name not in lost}
             stopped = partial(self._stop_flag.is_set, call.number)
-            grown = self.engine.grow(replace(call.growth, frontiers=held), stopped)
-        return DraftReply(grown, lost, self.engine.usage(), self.engine.pass_seconds - before)
+            result = self.engine.grow(replace(call.request, frontiers=held), stopped)
+        return DraftReply(result, lost, self.engine.usage(), self.engine.pass_seconds - before)
 
     def _update(self, update: Update) -> bool:
         held = self._sequences.update(update)

@@ -5,7 +5,7 @@ from typing import Self
 
 from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, SpeculationConfig
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 
 @dataclass(frozen=True)

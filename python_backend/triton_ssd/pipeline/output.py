@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.parts import PartCollector
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
-from triton_ssd.speculation.messages import Logprobs, Outcome, PromptLogprobs, Tokens
+from triton_ssd.speculation.messages import Logprobs, Outcome, PromptLogprobs
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.answer_check import check_answer
 from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
 from triton_ssd.text.formats.parser import Kind, Part

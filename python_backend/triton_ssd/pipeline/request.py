@@ -10,7 +10,8 @@ from triton_ssd.pipeline.parts import PublicPart
 from triton_ssd.pipeline.telemetry.timeline import Event
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Logprobs, PromptLogprobs, Tokens
+from triton_ssd.speculation.messages import Logprobs, PromptLogprobs
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD, Tokens
 from triton_ssd.text.formats.layout import Layout
 
 DEFAULT_MAX_TOKENS = 512

@@ -16,10 +16,11 @@ from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Status
 from triton_ssd.pipeline.telemetry.record import Times
 from triton_ssd.pipeline.telemetry.timeline import now
 from triton_ssd.pipeline.verifier import TargetDownError, Verifier
+from triton_ssd.speculation.auto import Forecast, Round
 from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.messages import DraftCall, DraftReply, Growth, Outcome, VerifyCall, VerifyReply
-from triton_ssd.speculation.policy import Estimate, Plan, Policy
-from triton_ssd.speculation.selection import RoundStates, Selection, growth_ahead, growth_while_waiting, select
+from triton_ssd.speculation.messages import DraftCall, DraftReply, DraftRequest, Outcome, VerifyCall, VerifyReply
+from triton_ssd.speculation.policy import Policy, RoundPlan
+from triton_ssd.speculation.selection import RoundStates, Selection, draft_ahead, draft_while_waiting, select
 from triton_ssd.speculation.stop_flag import StopFlag
 from triton_ssd.text.detokenizer import Decode
 
@@ -43,11 +44,11 @@ class Scheduler:
         """Without a draft, all nodes come from prompt lookup."""
         self._config, self._decode, self._observer, self._has_draft = config, decode, observer, draft is not None
         self._policy = Policy(config.cache_capacity)
-        self._verifier = Verifier(Caller("target", target, config.target_timeout), self._policy)
+        self._verifier = Verifier(Caller("target", target, config.target_timeout))
         self._speculator = Speculator(
             Caller("draft", draft or _no_draft, config.draft_timeout), stop_flag, self._policy
         )
-        self._estimate: Estimate | None = None  # the latest in `auto` mode
+        self._forecast: Forecast | None = None  # the latest in `auto` mode
         self._batch = Batch(config.max_sequences)
         self._tickets: dict[str, Sequence] = {}
         self._admitting = True
@@ -94,30 +95,30 @@ class Scheduler:
 
     def status(self) -> Status:
         target, draft, running = self._verifier.target, self._speculator.draft, len(self._batch.running)
-        expanded = sum(len(tree.expansions) for sequence in self._batch.running if (tree := sequence.tree))
+        expanded = sum(len(sequence.tree.expansions) for sequence in self._batch.running)
         states = draft.down, target.down, target.kv, draft.kv
-        return Status(running, max(0, len(self._batch) - running), *states, expanded, self._estimate)
+        return Status(running, max(0, len(self._batch) - running), *states, expanded, self._forecast)
 
     async def _round(self, sequences: list[Sequence]) -> None:
-        config, speculator, verifier, started = self._config, self._speculator, self._verifier, self._times()
-        later = asyncio.get_running_loop().call_soon  # for what no call should wait for
+        speculator, verifier, started = self._speculator, self._verifier, self._times()
+        later = asyncio.get_running_loop().call_soon  # It runs a step once the next calls are on their way.
         drafts, room = self._has_draft and not speculator.draft.down, self._batch.room_for_nodes()
         plan = self._policy.plan(len(sequences), {sequence.mode for sequence in sequences}, drafts)
 
         # The proposal is the best nodes of the kept trees. If they are too few, it may pay to wait for more.
         states = before = {sequence.id: sequence.begin_round(plan, verifier.verifies_trees) for sequence in sequences}
-        selection = select(states, plan, room)
-        if growth := growth_while_waiting(states, selection, plan, config.cache_capacity):
+        selection = select(states, plan.prices, room)
+        if request := draft_while_waiting(states, selection, plan.prices):
             with speculator.waited:
-                states = await speculator.grow(sequences, states, growth, target_idle=True)
-            selection = select(states, plan, room)
+                states = await speculator.grow(sequences, states, request, target_idle=True)
+            selection = select(states, plan.prices, room)
 
         # The draft grows the trees while the target verifies. Its prefills are too short to be given cores.
         prefills = not all(state.decoding for state in states.values())
         verification = verifier.verify(sequences, states, selection, draft_idle=prefills or plan.mode != Mode.SSD)
-        growth = growth_ahead(states, selection.rows, plan, config.cache_eviction)
-        growing = speculator.grow(sequences, states, growth, target_idle=False)
-        later(self._report_start, sequences, before, states, selection, growth, plan)
+        request = draft_ahead(states, selection.rows, plan.prices)
+        growing = speculator.grow(sequences, states, request, target_idle=False)
+        later(self._report_start, sequences, before, states, selection, request, plan)
         outcomes = await verification
 
         # Each outcome's node becomes the root. On a hit it is expanded already, and the next proposal hangs below it.
@@ -126,10 +127,29 @@ class Scheduler:
             sequence.commit(outcome, times)
         states = await speculator.finish(growing)
         for sequence in sequences:
-            tree = states[sequence.id].tree
-            sequence.tree = tree.advance(outcomes[sequence].tokens) if sequence in outcomes else tree
+            sequence.end_round(states[sequence.id].tree, outcomes.get(sequence))
+
+        # The target's picks teach the sources their probabilities, and the round's times teach the policy its prices.
         spent = self._times().since(started)
-        later(self._report_end, states, outcomes, selection, plan, spent)
+        later(self._learn, states, outcomes, selection, plan, spent, verifier.target.latest_seconds)
+        later(self._report_end, states, outcomes, spent)
+
+    def _learn(
+        self,
+        states: RoundStates,
+        outcomes: dict[Sequence, Outcome],
+        selection: Selection,
+        plan: RoundPlan,
+        spent: Times,
+        verification_seconds: float,
+    ) -> None:
+        for sequence, outcome in outcomes.items():
+            sequence.learn_picks(states[sequence.id].tree, outcome.tokens)
+            self._policy.learn_picks(states[sequence.id].tree, outcome.tokens)
+        if outcomes and all(state.decoding for state in states.values()):  # A prefill says nothing of the prices.
+            tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
+            sizes = len(states), tokens, selection.rows, selection.depth, selection.cutoff
+            self._policy.learn_round(plan, Round(plan.mode, *sizes, spent.elapsed, verification_seconds, spent.waited))
 
     async def _run(self) -> None:
         """Rounds for as long as there are requests. Then both models are told to free everything."""
@@ -162,35 +182,28 @@ class Scheduler:
         before: RoundStates,
         states: RoundStates,
         selection: Selection,
-        growth: Growth,
-        plan: Plan,
+        request: DraftRequest,
+        plan: RoundPlan,
     ) -> None:
         for each in sequences:
-            each.record.proposed(before[each.id], states[each.id], selection.nodes[each.id], plan.estimate)
-        if (capacity := self._config.cache_capacity) == growth.budget.width:  # A narrower step is the rule's choice.
-            wanted = sum(min(len(each.nodes), each.width, capacity) for each in growth.frontiers.values())
+            each.record.proposed(before[each.id], states[each.id], selection.nodes[each.id], plan.forecast)
+        if (capacity := self._config.cache_capacity) == request.budget.width:  # A narrower step is the rule's choice.
+            wanted = sum(min(len(each.nodes), each.width, capacity) for each in request.frontiers.values())
             self._observer.crowded_out(max(0, wanted - capacity))
-        self._estimate = plan.estimate if Mode.AUTO in plan.modes else self._estimate
+        self._forecast = plan.forecast if Mode.AUTO in plan.modes else self._forecast
 
-    def _report_end(
-        self, states: RoundStates, outcomes: dict[Sequence, Outcome], selection: Selection, plan: Plan, spent: Times
-    ) -> None:
+    def _report_end(self, states: RoundStates, outcomes: dict[Sequence, Outcome], spent: Times) -> None:
         for sequence, outcome in outcomes.items():
             kept = sequence.tree if sequence.tokens_left > 0 and not sequence.ended else None
             sequence.record.rerooted(states[sequence.id], outcome.tokens, kept)
-            self._policy.judged(states[sequence.id].tree, outcome.tokens)
-        decoding = [state.decoding for state in states.values()]
-        if any(decoding):
+        if any(state.decoding for state in states.values()):
             self._observer.round_ended(spent.elapsed, spent.verifier_bubble, spent.speculator_bubble)
-        if all(decoding):
-            tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
-            self._policy.round_ended(plan, tokens, spent.elapsed, selection.cutoff)
 
     def _times(self) -> Times:
         target, draft, waited, time = self._verifier.target, self._speculator.draft, self._speculator.waited, now()
         # What a call to the draft costs beyond its passes is overhead, even where the target hides it.
         overhead = time - target.pass_seconds - waited.seconds + draft.overhead_seconds
-        return Times(time, time - target.busy.seconds, time - draft.busy.seconds, overhead)
+        return Times(time, time - target.busy.seconds, time - draft.busy.seconds, overhead, waited.seconds)
 
     def _stretched(self, keep_alive: float, sequence: Sequence) -> float:
         """Keep-alives are rarer in a long queue."""

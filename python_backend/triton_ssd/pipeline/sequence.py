@@ -16,12 +16,15 @@ from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, FinishReason, Reques
 from triton_ssd.pipeline.telemetry.observer import Ending, Observer
 from triton_ssd.pipeline.telemetry.record import Record, Times
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.config import Mode, ProposalShape, SpeculationConfig
+from triton_ssd.speculation.config import Mode, SpeculationConfig, Spread
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.limits import Controls
 from triton_ssd.speculation.lookup import PromptLookup
-from triton_ssd.speculation.messages import Bounds, Outcome, Tokens, Update, sequence_places
-from triton_ssd.speculation.policy import Plan
-from triton_ssd.speculation.scoring import Spread
-from triton_ssd.speculation.selection import LEAST_PROPOSED, RoundState
+from triton_ssd.speculation.messages import Outcome, Update, sequence_places
+from triton_ssd.speculation.paths import Tokens
+from triton_ssd.speculation.policy import RoundPlan
+from triton_ssd.speculation.selection import RoundState
+from triton_ssd.speculation.sources import Calibration
 from triton_ssd.speculation.tree import Tree
 from triton_ssd.text.detokenizer import Decode
 
@@ -63,21 +66,30 @@ class Sequence:
         )
         self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
         self.round = 0
-        self.tree: Tree | None = None  # Only the round sets it,
-        self.target_state = TargetState()  # and only the verifier this.
+        self.target_state = TargetState()  # Only the verifier sets it.
         self.ended = False
         self.on_end = ExitStack()
         self._lookahead = self.speculation.depth(config.lookahead_ceiling)
-        # Forced tokens do not count against the lookahead, up to this depth. A classical chain keeps its length.
-        self._max_depth = self._lookahead if self.speculation.classical else max(self._lookahead, config.max_lookahead)
         self._forced: Tokens = ()  # what the latest outcome said must come next
         self._lookup = PromptLookup()
         self._pages: tuple[int, ...] | None = None
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else config.end_tokens)
         self._sampling = self._sampling_under(config)
         self.rejects = self._sampling.rejects
+        self._controls = Controls(
+            self.speculation,
+            self._lookahead,
+            config.max_lookahead,
+            config.cache_eviction,
+            self._end_tokens,
+            self.rejects,
+        )
+        guesses = Guesses(self._sampling).after(request.prompt) if self._controls.guesses else None
+        self.tree = Tree({}, guesses=guesses)
+        self._calibration: Calibration | None = None  # It starts as the server's, in the first round.
+        self._misses = 0  # These are the latest outcomes in a row that the draft had not expanded.
         self.output = Output(request, self._end_tokens, decode)
-        self.record = Record(request, self.mode, observer)
+        self.record = Record(request, self.mode, self.speculation.fallback, observer)
 
     @property
     def decoding(self) -> bool:
@@ -98,7 +110,7 @@ class Sequence:
 
     def keep_to_lookahead(self) -> None:
         """Count forced tokens against the lookahead. Sliding and recurrent layers have places for no deeper round."""
-        self._max_depth = self._lookahead
+        self._controls.max_depth = self._lookahead
 
     def pages(self, size: int) -> tuple[int, ...]:
         """A hash for each page of the prompt that can be shared, over the salt and all tokens up to the page's end."""
@@ -110,23 +122,25 @@ class Sequence:
             self._pages = tuple(accumulate(pages, lambda before, page: hash((before, page)), initial=salt))[1:]
         return self._pages
 
-    def begin_round(self, plan: Plan, verifies_trees: bool) -> RoundState:
-        """Begin a round. There is no proposal in a prefill, so a first token waits for no draft."""
-        config, mode = self.speculation, plan.modes[self.mode]
-        tree = self.tree or Tree({}, plan.calibration, config.spread or Spread.BEST_FIRST)
-        tree = tree.force(self._forced)
-        forced = tree.forced
-        lookahead = min(len(forced) + self._lookahead, self._max_depth)
-        depth = min(lookahead, self.tokens_left) if self.decoding else 0
-        chain = config.proposal == ProposalShape.CHAIN or self.rejects or not verifies_trees
-        bounds = Bounds(
-            depth, max(config.confidence or 0, 0 if config.classical else LEAST_PROPOSED), self._end_tokens, chain
-        )
-        match = self._lookup.match(self.tokens, depth, config.shortest_match(mode, missed=not tree.hit), forced)
-        tree = tree._replace(match=match, match_rates=plan.match_rates)
-        # Ahead, the draft may pass this round's proposal and its bonus token, and then draft the next proposal.
-        expansion_depth = min(lookahead + 1 + self._lookahead, self.tokens_left - 1)
-        return RoundState(tree, config, mode, bounds, self.decoding, expansion_depth)
+    def begin_round(self, plan: RoundPlan, verifies_trees: bool) -> RoundState:
+        self._calibration = calibration = self._calibration or plan.calibration
+        tree = self.tree.force(self._forced)
+        mode = plan.modes[self.mode]
+        limits = self._controls.limits(mode, tree, self._misses, self.tokens_left, self.decoding, verifies_trees)
+        depth = max(limits.proposal.depth, limits.ahead.depth if limits.drafts_ahead else 0)
+        lookup = self._lookup.match(self.tokens, depth, limits.shortest_match, tree.forced)
+        by_rank = (self.speculation.spread or Spread.BEST_FIRST).by_rank(calibration.acceptance)
+        return RoundState(tree._replace(calibration=calibration, by_rank=by_rank, lookup=lookup), limits, self.decoding)
+
+    def end_round(self, tree: Tree, outcome: Outcome | None) -> None:
+        """Keep what the round has grown of the tree, from the outcome's node on."""
+        self.tree = tree.advance(outcome.tokens) if outcome else tree
+        if outcome:
+            self._misses = 0 if self.tree.hit else self._misses + 1
+
+    def learn_picks(self, tree: Tree, tokens: Tokens) -> None:
+        """The target has picked these tokens from that tree's root on."""
+        self._calibration = tree.teach(self._calibration or tree.calibration, tokens)
 
     def update(self, seen: int) -> Update:
         """For a callee that has `seen` this many of the tokens."""

@@ -8,7 +8,8 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.rpc import PROBE, Caller, Stopwatch
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.speculation.growth import expand_once
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, DraftCall, DraftReply, Grown, Growth, SequenceId, Update
+from triton_ssd.speculation.messages import DraftCall, DraftReply, DraftRequest, DraftResult, SequenceId, Update
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 from triton_ssd.speculation.policy import Policy
 from triton_ssd.speculation.selection import RoundStates
 from triton_ssd.speculation.stop_flag import StopFlag
@@ -24,24 +25,24 @@ class Speculator:
         self._latest: asyncio.Future[RoundStates] | None = None
 
     def grow(
-        self, running: list[Sequence], states: RoundStates, growth: Growth, target_idle: bool
+        self, running: list[Sequence], states: RoundStates, request: DraftRequest, target_idle: bool
     ) -> asyncio.Future[RoundStates]:
         """Send the call now, with the tokens that the draft lacks. It closes sequences that are not running."""
         seen = {sequence.id: self._seen[sequence.id] for sequence in running if sequence.id in self._seen}
-        needed, self._seen = growth.frontiers or len(seen) < len(self._seen), seen
+        needed, self._seen = request.frontiers or len(seen) < len(self._seen), seen
         if self.draft.down or not needed:
             self._latest = asyncio.get_running_loop().create_future()
             self._latest.set_result(states)
             return self._latest
-        named = [sequence for sequence in running if sequence.id in growth.frontiers]
+        named = [sequence for sequence in running if sequence.id in request.frontiers]
         updates = [sequence.update(seen.get(sequence.id, 0)) for sequence in named]
         seen |= {update.sequence: update.length for update in updates}
         spans = [
-            timeline.drafting(each.decoding, target_idle, len(growth.frontiers[each.id].nodes), growth.budget.steps)
+            timeline.drafting(each.decoding, target_idle, len(request.frontiers[each.id].nodes), request.budget.steps)
             for each in named
             if (timeline := each.record.timeline)
         ]
-        call = self._call(seen, updates, growth, target_idle)
+        call = self._call(seen, updates, request, target_idle)
         typical = all(each.decoding for each in running) and all(
             len(each.tail) <= MAX_LOOKAHEAD + 1 for each in updates
         )
@@ -58,13 +59,13 @@ class Speculator:
         """No sequence is left: free everything."""
         if self._latest:
             await self.finish(self._latest)
-        await self.grow([], {}, Growth(), target_idle=True)
+        await self.grow([], {}, DraftRequest(), target_idle=True)
 
     def _call(
-        self, live: Iterable[SequenceId], updates: Iterable[Update], growth: Growth, target_idle: bool = False
+        self, live: Iterable[SequenceId], updates: Iterable[Update], request: DraftRequest, target_idle: bool = False
     ) -> DraftCall:
         self._number += 1
-        return DraftCall(self._number, tuple(live), tuple(updates), growth, target_idle)
+        return DraftCall(self._number, tuple(live), tuple(updates), request, target_idle)
 
     async def _added(
         self, states: RoundStates, call: DraftCall, pending: Awaitable[DraftReply], typical: bool
@@ -72,7 +73,7 @@ class Speculator:
         """A prefill's time is not `typical` of a step."""
         try:
             reply = await pending
-            grown = _checked(reply.grown)
+            result = _checked(reply.result)
         except Exception as error:
             # A slow draft keeps what it has read, or it might never get through a long prompt.
             if not self._caller.unanswered:
@@ -81,21 +82,22 @@ class Speculator:
             return states
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
-        if typical and grown.steps > 0 and (rows := sum(map(len, grown.expansions.values()))):
-            self._policy.drafted(rows, grown.steps, reply.pass_seconds, self.draft.latest_seconds, not call.target_idle)
-        return {sequence: state.add(grown, sequence) for sequence, state in states.items()}
+        if typical and result.steps > 0 and (rows := sum(map(len, result.expansions.values()))):
+            seconds = reply.pass_seconds, self.draft.latest_seconds
+            self._policy.learn_step(rows, result.steps, *seconds, overlapped=not call.target_idle)
+        return {sequence: state.add(result, sequence) for sequence, state in states.items()}
 
     async def _probe(self) -> None:
         if not self._seen:
             call = self._call([PROBE.sequence], [PROBE], expand_once({PROBE.sequence: [()]}))
-            _checked((await self._caller.send(call)).grown)
+            _checked((await self._caller.send(call)).result)
         live = None
         while live != self._seen.keys():  # A sequence may end during the call, and no other call would close it.
             live = set(self._seen)
-            _checked((await self._caller.send(self._call(live, [], Growth()))).grown)
+            _checked((await self._caller.send(self._call(live, [], DraftRequest()))).result)
 
 
-def _checked(grown: Grown) -> Grown:
-    if not all(expansion.plausible for own in grown.expansions.values() for expansion in own.values()):
+def _checked(result: DraftResult) -> DraftResult:
+    if not all(expansion.plausible for own in result.expansions.values() for expansion in own.values()):
         raise GenerationError("its probabilities cannot be true")
-    return grown
+    return result

@@ -7,8 +7,8 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.rpc import PROBE, Caller, describe
 from triton_ssd.pipeline.sequence import Phase, Sequence, TargetState
 from triton_ssd.pipeline.telemetry.observer import Ending
-from triton_ssd.speculation.messages import Outcome, Proposal, Verdict, VerifyCall, VerifyReply, chain
-from triton_ssd.speculation.policy import Policy
+from triton_ssd.speculation.messages import Outcome, Verdict, VerifyCall, VerifyReply
+from triton_ssd.speculation.paths import Proposal, chain
 from triton_ssd.speculation.selection import RoundStates, Selection
 
 logger = logging.getLogger(__name__)
@@ -19,10 +19,10 @@ class TargetDownError(GenerationError):
 
 
 class Verifier:
-    def __init__(self, caller: Caller[VerifyCall, VerifyReply], policy: Policy) -> None:
+    def __init__(self, caller: Caller[VerifyCall, VerifyReply]) -> None:
         self.target = caller.state
         self.verifies_trees = False  # until the target has told
-        self._caller, self._policy = caller, policy
+        self._caller = caller
         self._held: list[Sequence] = []
 
     def verify(
@@ -39,7 +39,7 @@ class Verifier:
         draws = {each.id: states[each.id].tree.draws(chain(proposals[each.id])) for each in sequences if each.rejects}
         call = VerifyCall(updates, tuple(proposals.values()), draft_idle, draws)
         spans = [timeline.verifying(each.decoding) for each in sequences if (timeline := each.record.timeline)]
-        return self._outcomes(sequences, call, selection.rows, self._caller.send(call, spans))
+        return self._outcomes(sequences, call, self._caller.send(call, spans))
 
     async def release(self) -> None:
         """Close whatever the target holds. Its reply also tells the size of its KV store, and what it can verify."""
@@ -47,7 +47,7 @@ class Verifier:
             await self.verify([], {}, Selection({}, 0.0), draft_idle=True)
 
     async def _outcomes(
-        self, sequences: list[Sequence], call: VerifyCall, rows: int, pending: Awaitable[VerifyReply]
+        self, sequences: list[Sequence], call: VerifyCall, pending: Awaitable[VerifyReply]
     ) -> dict[Sequence, Outcome]:
         try:
             reply = await pending
@@ -56,8 +56,6 @@ class Verifier:
             _suspect(sequences, error)
             return {}
         self.verifies_trees = reply.verifies_trees
-        if sequences and all(sequence.decoding for sequence in sequences):
-            self._policy.verified(rows, self.target.latest_seconds, overlapped=not call.draft_idle)
         verdicts = {(each.sequence, each.round): each for each in reply.verdicts}  # Another round's is stale.
         judged = zip(sequences, call.proposals, strict=True)
         outcomes = {each: _judge(each, proposal, verdicts.get((each.id, each.round))) for each, proposal in judged}

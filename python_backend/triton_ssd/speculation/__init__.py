@@ -1,10 +1,11 @@
 """The algorithm, with no I/O and no tensors. In the order of reading:
 
-messages      the words, and the calls that carry them
+paths         the words
 tree          a sequence's speculation cache, which is kept from round to round
-scoring       how likely the text is to pass through a node, and `lookup` for nodes that the text itself suggests
-selection     the one rule: which nodes are verified, which are expanded, and whether the target waits
+sources       where its nodes come from, and their probabilities: the draft, `guesses` and `lookup`
+selection     two inequalities: which nodes are verified, and whether the target waits for the draft
+limits        the bounds on those, from the controls that a user sets in `config`
 growth        how the draft spends a call, which the `stop_flag` can end
-policy        the prices in that rule and the mode of `auto`, from measured `costs`
-config        what a user may set
+policy        what is learnt from each round: the `prices`, from measured `costs`, and the mode of `auto`
+messages      the calls to the two models
 """

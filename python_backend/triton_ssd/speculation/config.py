@@ -1,18 +1,16 @@
-"""What a user may set about speculation. Each control is a bound or a score in `selection.py`'s rule."""
+"""What a user may set about speculation. `limits.py` turns the controls into bounds."""
 
-import math
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Self
 
 from triton_ssd.errors import RequestError
-from triton_ssd.speculation.lookup import LONGEST_MATCH, SHORTEST_MATCH
-from triton_ssd.speculation.messages import MAX_BRANCHES, MAX_LOOKAHEAD
-from triton_ssd.speculation.scoring import Spread
+from triton_ssd.sampling.acceptance import CHILDREN
+from triton_ssd.speculation.lookup import LONGEST_MATCH
+from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
 DEFAULT_LOOKAHEAD = 16
 DEFAULT_CAPACITY = 64
-REDRAFT_STEPS = 5  # a whole lookahead, for a fallback, if none is set
 
 
 class Mode(StrEnum):
@@ -25,7 +23,7 @@ class Mode(StrEnum):
 
 
 class ProposalShape(StrEnum):
-    """Of a proposal."""
+    """Which nodes a proposal may have."""
 
     TREE = "tree"  # wherever the target can verify one
     CHAIN = "chain"  # the likeliest path alone
@@ -41,8 +39,33 @@ class Fallback(StrEnum):
     AUTO = "auto"
 
 
-# The share of the lookahead for which the target waits, in draft steps. `auto` leaves that to the rule.
+# After a miss in `ssd`, the target waits for this share of the lookahead, in draft steps. `auto` sets no bound.
 WAITS = {Fallback.REDRAFT: 1.0, Fallback.SHORT: 0.5, Fallback.NGRAM: 0.0, Fallback.AR: 0.0}
+
+
+class Spread(StrEnum):
+    """The fan-out rule, which scores the draft's candidates. The paper's two go only by a candidate's rank."""
+
+    BEST_FIRST = "best-first"
+    GEOMETRIC = "geometric"
+    UNIFORM = "uniform"
+
+    def by_rank(self, acceptance: float) -> tuple[float, ...]:
+        """The probability of each candidate by its rank, or none if the draft's own probabilities count."""
+        return BY_RANK[self](acceptance) if self in BY_RANK else ()
+
+
+def _geometric(acceptance: float) -> tuple[float, ...]:
+    """F alternatives miss 1 / (F + 1) of the rejections. Taking the best nodes then gives the paper's Theorem 12."""
+    return acceptance, *((1 - acceptance) / (rank * (rank + 1)) for rank in range(1, CHILDREN))
+
+
+def _uniform(acceptance: float) -> tuple[float, ...]:
+    """Depth hardly lowers a score, so every position gets as many alternatives."""
+    return 0.999, *_geometric(acceptance)[1:]
+
+
+BY_RANK = {Spread.GEOMETRIC: _geometric, Spread.UNIFORM: _uniform}
 
 
 class Eviction(StrEnum):
@@ -65,6 +88,7 @@ class SpeculationConfig:
     long_match: int | None = None  # the shortest match that adds nodes. 0: none does.
     proposal: ProposalShape | None = None
     fast_forward: bool | None = None  # whether tokens that a grammar forces are proposed as certain
+    guesses: bool | None = None  # whether nodes are guessed from what the draft said before
 
     def __post_init__(self) -> None:
         limits = {
@@ -85,7 +109,7 @@ class SpeculationConfig:
 
     @property
     def classical(self) -> bool:
-        """A chain whose end the user has set leaves the rule nothing to decide: its rows and steps count as free."""
+        """A chain whose end the user has set leaves nothing to decide: its rows and steps count as free."""
         return self.proposal == ProposalShape.CHAIN and self.confidence is not None
 
     @property
@@ -94,17 +118,3 @@ class SpeculationConfig:
 
     def depth(self, default: int) -> int:
         return 0 if self.mode == Mode.AR else self.lookahead or default
-
-    def fixed_wait(self, mode: Mode, missed: bool) -> int | None:
-        """The draft steps for which the target waits, or None if the rule decides."""
-        if mode == Mode.AR or (mode == Mode.SSD and not missed):
-            return 0
-        if mode == Mode.SSD and self.fallback in WAITS:
-            return math.ceil(WAITS[self.fallback] * (self.lookahead or REDRAFT_STEPS))
-        return MAX_LOOKAHEAD if self.classical else None
-
-    def shortest_match(self, mode: Mode, missed: bool) -> int:
-        """That adds nodes, or 0 if none does."""
-        if mode == Mode.SSD and missed and self.fallback in (Fallback.NGRAM, Fallback.AR):
-            return SHORTEST_MATCH if self.fallback == Fallback.NGRAM else self.long_match or 0
-        return SHORTEST_MATCH if self.long_match is None else self.long_match

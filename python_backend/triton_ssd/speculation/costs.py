@@ -4,27 +4,29 @@ import math
 from bisect import bisect_right
 from collections import defaultdict, deque
 from itertools import accumulate
-from statistics import median, median_low
+from statistics import median_low
 from typing import NamedTuple, Self
 
-MEMORY = 512  # rounds
-_FIRST_MEMORY = 24  # rounds, for the very first times: a server that has just started is often slow
-_SAMPLES = 7  # the latest, of each size
+MEMORY = 512  # A time is trusted for so many rounds,
+_FIRST_MEMORY = 24  # but one of the very first only for so many, since a server that has just started is often slow.
+_SAMPLES = 7  # The median of so many of the latest times stands for a size.
 _EXACT_ROWS = 8  # Up to here, each count of rows is a size of its own. On a CPU, the curve bends below it.
-_SURPRISE = 1.3
-_FIRST_REACH = 6  # rows that are hoped to take no longer than one, until something is measured
+_FIRST_ROWS = 6  # Until something is measured, so many rows count as taking no longer than one.
+_FIT_ROUNDS = 16  # A curve is fitted again after so many rounds,
+_FAR_OFF = 1.3  # or at once after a time that is off by this factor.
 
 Point = tuple[float, float]  # rows and seconds
 
 
 class Curve(NamedTuple):
-    """Convex, and straight between its points. Past the last, the seconds go in proportion to the rows."""
+    """It is convex, and straight between its points. Past the last, the seconds go in proportion to the rows."""
 
     rows: tuple[float, ...]  # from 0
     seconds: tuple[float, ...]
 
     @property
-    def reach(self) -> float:
+    def most_rows(self) -> float:
+        """Up to here it rests on measurements."""
         return self.rows[-1]
 
     def __call__(self, rows: float) -> float:
@@ -34,11 +36,12 @@ class Curve(NamedTuple):
     def slope(self, rows: float) -> float:
         """The seconds that a further row adds."""
         if (after := bisect_right(self.rows, rows)) == len(self.rows):
-            return self.seconds[-1] / self.reach
+            return self.seconds[-1] / self.most_rows
         return (self.seconds[after] - self.seconds[after - 1]) / (self.rows[after] - self.rows[after - 1])
 
-    def times(self, factor: float) -> Self:
-        return self._replace(seconds=tuple(factor * seconds for seconds in self.seconds))
+    def rows_within(self, seconds: float) -> int:
+        """The most rows that take no longer than that, up to `most_rows`."""
+        return bisect_right(range(1, int(self.most_rows) + 1), seconds, key=self.__call__)
 
     @classmethod
     def through(cls, points: list[Point]) -> Self:
@@ -66,51 +69,66 @@ def _slope(left: Point, right: Point | None = None) -> float:
     return (right[1] - left[1]) / (right[0] - left[0]) if right else 0.0
 
 
-def _size(rows: float) -> int:
-    """Two for each doubling."""
+def size_class(rows: float) -> int:
+    """Sizes of one class share their measurements. There are two classes for each doubling."""
     return round(rows if rows < _EXACT_ROWS else _EXACT_ROWS + 2 * math.log2(rows / _EXACT_ROWS))
 
 
 class _Sample(NamedTuple):
     rows: float
     seconds: float
-    overlapped: bool
-    stale: int  # from this round on
+    expiry: int  # It is stale from this round on.
+
+
+class _Measurements:
+    """The latest times of one kind of pass, and the curve through them."""
+
+    def __init__(self) -> None:
+        self.curve: Curve | None = None
+        self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))  # by size class
+        self._next_fit = 0
+
+    def add(self, rows: float, seconds: float, now: int) -> None:
+        lifetime = min(MEMORY, _FIRST_MEMORY + 2 * now)
+        self._samples[size_class(rows)].append(_Sample(rows, max(seconds, 1e-6), now + lifetime))
+        if not self.curve or not 1 / _FAR_OFF < seconds / self.curve(rows) < _FAR_OFF:
+            self._next_fit = now
+
+    def refresh(self, now: int) -> None:
+        """The curve gets a point for each size with two fresh samples or more, since one could be a hiccup."""
+        if now < self._next_fit:
+            return
+        points = []
+        for _, samples in sorted(self._samples.items()):
+            fresh = [(each.seconds, each.rows) for each in samples if now < each.expiry]
+            if len(fresh) > 1:
+                seconds, rows = median_low(fresh)
+                points.append((rows, seconds))
+        self.curve = Curve.through(points) if points else None
+        self._next_fit = now + _FIT_ROUNDS
 
 
 class Cost:
-    """Of one model's passes. `now` counts rounds."""
+    """What one model's passes take, alone and while the other model works. `now` counts rounds.
 
-    def __init__(self, hope: float) -> None:
-        """`hope` is the seconds of a pass until one is measured."""
-        self.alone = self.overlapped = self._hope = Curve.through([(_FIRST_REACH / 2, hope)])
-        self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))  # by size
-        self.surprised = False  # by a time since the latest fit
-        self._latest: _Sample | None = None
-        # How much slower it is while the other model works, as where they share a device. Each is from two passes
-        # in a row, one of each kind, so a machine whose speed drifts does not mislead.
-        self._slowdowns = deque[float](maxlen=_SAMPLES)
+    The two differ where the models share a device, and not by one factor, so each has a curve of its own.
+    """
+
+    def __init__(self, prior_seconds: float) -> None:
+        self._prior = Curve.through([(_FIRST_ROWS / 2, prior_seconds)])
+        self._measurements = {False: _Measurements(), True: _Measurements()}  # by whether they overlapped
 
     @property
     def is_measured(self) -> bool:
-        return self.alone is not self._hope
+        return any(each.curve for each in self._measurements.values())
+
+    def curve(self, overlapped: bool) -> Curve:
+        """Until such passes are measured, the other kind stands in for them."""
+        return self._measurements[overlapped].curve or self._measurements[not overlapped].curve or self._prior
 
     def add(self, rows: float, seconds: float, overlapped: bool, now: int) -> None:
-        sample = _Sample(rows, max(seconds, 1e-6), overlapped, now + min(MEMORY, _FIRST_MEMORY + 2 * now))
-        self._samples[_size(rows)].append(sample)
-        expected = (self.overlapped if overlapped else self.alone)(rows)
-        self.surprised |= not 1 / _SURPRISE < seconds / expected < _SURPRISE
-        if (before := self._latest) and before.overlapped != overlapped and self.is_measured:
-            change = sample.seconds / self.alone(rows) / (before.seconds / self.alone(before.rows))
-            self._slowdowns.append(change if overlapped else 1 / change)
-        self._latest = sample
+        self._measurements[overlapped].add(rows, seconds, now)
 
-    def fit(self, now: int) -> None:
-        """A point for each size with two fresh samples or more. One could be a hiccup."""
-        slowdown, points = max(1.0, median(self._slowdowns or [1.0])), []
-        for _, samples in sorted(self._samples.items()):
-            fresh = [(each.seconds / slowdown**each.overlapped, each.rows) for each in samples if now < each.stale]
-            if len(fresh) > 1:
-                points.append(median_low(fresh)[::-1])
-        self.alone = Curve.through(points) if points else self._hope
-        self.overlapped, self.surprised = self.alone.times(slowdown), False
+    def refresh(self, now: int) -> None:
+        for each in self._measurements.values():
+            each.refresh(now)

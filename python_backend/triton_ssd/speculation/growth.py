@@ -1,144 +1,142 @@
-"""The draft's side of a call: each step expands the best nodes of all sequences, whose children then join the rest."""
+"""The draft's side of a call. Each step expands the best unexpanded nodes of all sequences.
+
+Those include the children that guesses and lookup suggest for nodes of the same step, so a step can add several levels.
+"""
 
 import heapq
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import count, islice, takewhile
-from typing import NamedTuple
+from itertools import islice
+from types import MappingProxyType
 
 from triton_ssd.sampling.acceptance import Expansion
-from triton_ssd.speculation.messages import (
-    MAX_DEPTH,
-    Bounds,
-    Budget,
-    Expansions,
-    Frontier,
-    Grown,
-    Growth,
-    Node,
-    Scoring,
-    SequenceId,
-    Tokens,
-    forced_path,
-)
-from triton_ssd.speculation.scoring import Calibration
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, SequenceId
+from triton_ssd.speculation.paths import MAX_DEPTH, Bounds, Node, Tokens
+from triton_ssd.speculation.selection import gain
+from triton_ssd.speculation.sources import Calibration
+from triton_ssd.speculation.tree import Tree
 
-Step = Callable[[Sequence[tuple[SequenceId, Tokens]]], Sequence[Expansion | None]]  # one pass. None: a row is unusable.
-Forced = Callable[[SequenceId, Tokens], Tokens]  # the tokens that must follow a node
+Step = Callable[[Sequence[tuple[SequenceId, Tokens]]], Sequence[Expansion | None]]  # It gives None for an unusable row.
+Forced = Callable[[SequenceId, Tokens], Tokens]  # It gives the tokens that must follow a node.
+Rows = dict[SequenceId, list[Node]]  # Each sequence's best node comes first.
+
+_NO_GUESSES: Mapping[SequenceId, Guesses] = MappingProxyType({})
 
 
-class _Entry(NamedTuple):
-    """An open node. In a heap, the best comes first."""
-
-    rank: int
-    negated_score: float
-    sequence: SequenceId
-    path: Tokens
+def _nothing_forced(sequence: SequenceId, path: Tokens) -> Tokens:
+    return ()
 
 
-def grow(growth: Growth, step: Step, stopped: Callable[[], bool], forced: Forced = lambda *_: ()) -> Grown:
-    """The first step is always taken."""
-    growing = _Growing(growth, forced)
-    budget, steps = growth.budget, 0
-    while steps < budget.steps and (entries := _take(growing.heap, growth)):
-        if steps and (stopped() or budget.worth(-entry.negated_score for entry in entries) <= budget.step_price):
+def grow(
+    request: DraftRequest,
+    step: Step,
+    stopped: Callable[[], bool],
+    guesses: Mapping[SequenceId, Guesses] = _NO_GUESSES,
+    forced: Forced = _nothing_forced,
+) -> DraftResult:
+    """Each call of `step` is one pass. The first is taken even if the call is `stopped`."""
+    trees = {name: _Growing(name, frontier, guesses.get(name), forced) for name, frontier in request.frontiers.items()}
+    budget, steps = request.budget, 0
+    while steps < budget.steps and not (steps and stopped()):
+        rows = _take(trees, budget, steps)
+        if not rows or (steps and not _is_due(rows, request, steps)):
             break
-        if rows := growing.rows(entries):
-            for entry, expansion in zip(rows, step([(entry.sequence, entry.path) for entry in rows]), strict=True):
-                if expansion:
-                    growing.add(entry, expansion)
-            steps += 1
-    return Grown(growing.grown, steps)
+        # Rows that read the same KV run best together.
+        nodes = sorted((name, node.path) for name, own in rows.items() for node in own)
+        said = dict(zip(nodes, step(nodes), strict=True))
+        for name, own in rows.items():
+            trees[name].add({node.path: said[name, node.path] for node in own})
+        steps += 1
+    return DraftResult({name: each.tree.expansions for name, each in trees.items()}, steps)
+
+
+def first_step(request: DraftRequest, guesses: Mapping[SequenceId, Guesses] = _NO_GUESSES) -> Rows:
+    """The rows that `grow` starts with, for a draft that chooses its further rows in another way."""
+    frontiers = request.frontiers.items()
+    trees = {name: _Growing(name, frontier, guesses.get(name), _nothing_forced) for name, frontier in frontiers}
+    return _take(trees, request.budget, step=0)
+
+
+def likely_steps(rows: Rows, request: DraftRequest) -> int:
+    """How many steps `grow` would take from these rows, for a draft that cannot stop between its steps."""
+    steps, acceptance = 1, Calibration().acceptance
+    while steps < request.budget.steps:
+        rows = {name: [Node(score * acceptance, path) for score, path in own] for name, own in rows.items()}
+        if not _is_due(rows, request, steps):
+            break
+        steps += 1
+    return steps
+
+
+def expand_once(paths: Mapping[SequenceId, Iterable[Tokens]]) -> DraftRequest:
+    """Asks for just these nodes, in one step."""
+    nodes = {sequence: tuple(Node(1.0, path) for path in own) for sequence, own in paths.items()}
+    return DraftRequest({name: Frontier(own, Bounds(MAX_DEPTH)) for name, own in nodes.items()}, Budget(steps=1))
 
 
 class _Growing:
-    """What one call has expanded so far, and the nodes that are open.
+    """One sequence's tree during a call. It has only the nodes below the frontier that the call came with."""
 
-    Where tokens are forced, only the last of them is expanded. A grammar tells of them with the node's mask, which
-    is otherwise computed during the pass. So only a sequence's best node is asked about before its step.
-    """
+    def __init__(self, name: SequenceId, frontier: Frontier, guesses: Guesses | None, forced: Forced) -> None:
+        guesses = guesses if frontier.guesses else None
+        self.tree = Tree({}, frontier.calibration, frontier.by_rank, guesses, frontier.lookup)
+        self._name, self._frontier, self._forced = name, frontier, forced
+        self._open = list(frontier.nodes)
 
-    def __init__(self, growth: Growth, forced: Forced) -> None:
-        self.heap = _heap(growth)
-        self.grown: dict[SequenceId, Expansions] = {sequence: {} for sequence in growth.frontiers}
-        self._growth, self._forced = growth, forced
-        # Prompt lookup gives a node along with its parent.
-        self._given = {(entry.sequence, entry.path) for entry in self.heap}
+    def ranking(self, floor: float, step: int) -> Iterator[tuple[int, float, Tokens, SequenceId]]:
+        """The nodes that it wants rows for. In the order of these tuples, the better node comes first."""
+        frontier = self._frontier
+        # A grammar tells of forced tokens with a node's mask, which is otherwise computed during the pass. So only
+        # the best node is asked about before its step.
+        if self._open and self._skip_forced(self._open[0].path):
+            self._reopen()
+            self._open.sort(reverse=True)
+        nodes = self.tree.best_first(frontier.bounds, self._open[: frontier.width])
+        unexpanded = (node for node in nodes if node.path not in self.tree.expansions)
+        for count, (score, path) in enumerate(islice(unexpanded, frontier.width)):
+            if score <= floor and (count or step >= frontier.least_steps):
+                return
+            yield frontier.age, -score, path, self._name
 
-    def rows(self, entries: list[_Entry]) -> list[_Entry]:
-        """For a step with these nodes, of which the best come first. Several may lead to the same row."""
-        best = {entry.sequence: entry for entry in reversed(entries)}
-        rows: dict[tuple[SequenceId, Tokens], _Entry] = {}
-        for entry in entries:
-            row = self._past_forced(entry) if entry is best[entry.sequence] else entry
-            if row.path not in self.grown[row.sequence]:
-                rows.setdefault((row.sequence, row.path), row)
-        return [rows[node] for node in sorted(rows)]  # Rows that read the same KV run best together.
+    def add(self, said: Mapping[Tokens, Expansion | None]) -> None:
+        """Take a step's results, of which the best comes first."""
+        usable = {path: expansion for path, expansion in said.items() if expansion}
+        for path in usable:
+            if path not in self.tree.expansions:
+                self._skip_forced(path)
+        self.tree = self.tree.add(dict(reversed(usable.items())))  # Guesses remember the likeliest node's last.
+        self._reopen()
+        self._open = sorted((node for node in self._open if node.path not in said), reverse=True)
 
-    def add(self, entry: _Entry, expansion: Expansion) -> None:
-        """Open the node's children. If tokens turn out to be forced after it, open the last of those instead."""
-        if (further := self._past_forced(entry)) != entry:
-            heapq.heappush(self.heap, further)
-            return
-        rank, negated_score, sequence, path = entry
-        self.grown[sequence][path] = expansion
-        frontier = self._growth.frontiers[sequence]
-        chances = frontier.scoring.chances(expansion.candidates)
-        for negated, child in frontier.bounds.children(-negated_score, path, chances):
-            if -negated > self._growth.budget.floor and (sequence, child) not in self._given:
-                heapq.heappush(self.heap, _Entry(rank, negated, sequence, child))
+    def _reopen(self) -> None:
+        """Replace each open node that is now expanded by the frontier below it."""
+        expansions = self.tree.expansions
+        expanded = [node for node in self._open if node.path in expansions]
+        self._open = [node for node in self._open if node.path not in expansions]
+        self._open += self.tree.frontier(self._frontier.bounds, expanded)
 
-    def _past_forced(self, entry: _Entry) -> _Entry:
-        """Add the tokens that must follow a node, within the bounds, and return the last. It has the node's score."""
-        frontier = self._growth.frontiers[entry.sequence]
-        if not frontier.fast_forward or (room := frontier.bounds.depth - len(entry.path)) <= 0:
-            return entry
-        if not (tokens := self._forced(entry.sequence, entry.path)[:room]):
-            return entry
-        self.grown[entry.sequence] |= forced_path(entry.path, tokens)
-        return entry._replace(path=entry.path + tokens)
-
-
-def expand_once(paths: Mapping[SequenceId, Iterable[Tokens]]) -> Growth:
-    """Asks for just these nodes, in one step."""
-    nodes = {sequence: tuple(Node(1.0, path) for path in own) for sequence, own in paths.items()}
-    return Growth({name: Frontier(own, Scoring((), ()), Bounds(MAX_DEPTH)) for name, own in nodes.items()}, Budget(1))
+    def _skip_forced(self, path: Tokens) -> bool:
+        """Add the tokens that must follow a node, if any. Only the last of them then needs a row."""
+        room = self._frontier.bounds.depth - len(path)
+        if not self._frontier.fast_forward or room <= 0:
+            return False
+        tokens = self._forced(self._name, path)[:room]
+        self.tree = self.tree.force(tokens, path)
+        return bool(tokens)
 
 
-def first_step(growth: Growth) -> list[tuple[SequenceId, Node]]:
-    """The nodes that `grow` starts with, the best first."""
-    return [(entry.sequence, Node(-entry.negated_score, entry.path)) for entry in _take(_heap(growth), growth)]
+def _take(trees: Mapping[SequenceId, _Growing], budget: Budget, step: int) -> Rows:
+    scores: dict[SequenceId, dict[Tokens, float]] = {}
+    ranked = heapq.merge(*(each.ranking(budget.floor, step) for each in trees.values()))
+    for _, negated, path, name in islice(ranked, budget.width):
+        scores.setdefault(name, {}).setdefault(path, -negated)  # A given node may also lie below another one.
+    return {name: [Node(score, path) for path, score in own.items()] for name, own in scores.items()}
 
 
-def expected_gains(scores: list[float], budget: Budget, acceptance: float) -> Iterator[float]:
-    """What each step from such nodes should be worth beyond its price, for as long as that is anything."""
-    gains = (budget.worth(score * acceptance**step for score in scores) - budget.step_price for step in count())
-    return takewhile(lambda gain: gain > 0, islice(gains, budget.steps))
-
-
-def likely_steps(scores: list[float], budget: Budget) -> int:
-    """For a draft that cannot stop between steps."""
-    return max(1, len([*expected_gains(scores, budget, Calibration().acceptance)]))
-
-
-def _heap(growth: Growth) -> list[_Entry]:
-    return sorted(
-        _Entry(frontier.rank, -node.score, sequence, node.path)
-        for sequence, frontier in growth.frontiers.items()
-        for node in frontier.nodes
-    )
-
-
-def _take(heap: list[_Entry], growth: Growth) -> list[_Entry]:
-    """The nodes for one step."""
-    taken: list[_Entry] = []
-    passed: list[_Entry] = []
-    counts = Counter[SequenceId]()
-    most = min(growth.budget.width, sum(frontier.width for frontier in growth.frontiers.values()))
-    while heap and len(taken) < most:
-        entry = heapq.heappop(heap)
-        counts[entry.sequence] += 1
-        (taken if counts[entry.sequence] <= growth.frontiers[entry.sequence].width else passed).append(entry)
-    for entry in passed:
-        heapq.heappush(heap, entry)
-    return taken
+def _is_due(rows: Rows, request: DraftRequest, step: int) -> bool:
+    """Whether a further step is free, is owed to a sequence, or pays."""
+    budget, frontiers = request.budget, request.frontiers
+    if not budget.step_price or any(step < frontiers[name].least_steps for name in rows):
+        return True
+    gains = (gain(own, frontiers[name].calibration.acceptance, budget.floor) for name, own in rows.items())
+    return sum(gains) > budget.step_price

@@ -1,89 +1,19 @@
-"""The words of the algorithm, and the calls that carry them to the draft and the target.
-
-Each sequence has a tree of tokens that may follow it. A *node* is named by its *path*, the tokens from the root to
-it, and its *score* is the chance that the text passes through it. A node is *expanded* once the draft has run on it.
-It counts as that too where a grammar has *forced* its one child, whose chance is then 1.
-A *round* verifies a *proposal*, which is the best nodes, and ends in an *outcome*.
+"""The calls to the draft and the target, and their replies.
 
 One call carries all sequences, and only token ids and short top-N lists are in it, never a row of logits.
 """
 
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
-from typing import NamedTuple, Self
+from typing import Self
 
-from triton_ssd.sampling.acceptance import Candidates, Draws, Expansion
+from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-
-MAX_LOOKAHEAD = 32
-MAX_DEPTH = 2 * (MAX_LOOKAHEAD + 1)  # of a tree: this round's tokens, and the next's
-MAX_BRANCHES = 256
+from triton_ssd.speculation.lookup import Lookup
+from triton_ssd.speculation.paths import MAX_BRANCHES, Bounds, Expansions, Node, Proposal, Tokens
+from triton_ssd.speculation.sources import Calibration
 
 SequenceId = str
-Tokens = tuple[int, ...]
-Expansions = dict[Tokens, Expansion]  # by path
-Proposal = tuple[Tokens, ...]  # the path to each leaf, in order. A chain has one.
-
-
-class Node(NamedTuple):
-    score: float
-    path: Tokens
-
-
-def shared_length(first: Tokens, second: Tokens) -> int:
-    return sum(takewhile(bool, map(operator.eq, first, second)))
-
-
-def leaves(paths: Iterable[Tokens]) -> Proposal:
-    """In sorted order, a path comes right before those that go on from it."""
-    return tuple(path for path, after in pairwise([*sorted(paths), ()]) if after[: len(path)] != path)
-
-
-def count_nodes(proposal: Proposal) -> int:
-    return len({path[: depth + 1] for path in proposal for depth in range(len(path))})
-
-
-def chain(proposal: Proposal) -> Tokens:
-    """What a target verifies that cannot verify trees."""
-    return proposal[0] if proposal else ()
-
-
-def forced_path(start: Tokens, tokens: Tokens) -> Expansions:
-    """The expansions by which the tokens must follow the node at `start`."""
-    return {start + tokens[:depth]: Expansion({token: 1.0}, forced=True) for depth, token in enumerate(tokens)}
-
-
-class Scoring(NamedTuple):
-    """The chance of a child is linear in the draft's probability for it, by its rank among its siblings."""
-
-    offsets: tuple[float, ...]
-    slopes: tuple[float, ...]
-
-    def chances(self, candidates: Candidates) -> dict[int, float]:
-        ranked = zip(candidates.items(), self.offsets, self.slopes, strict=False)
-        return {token: offset + slope * probability for (token, probability), offset, slope in ranked}
-
-
-class Bounds(NamedTuple):
-    """Which nodes count."""
-
-    depth: int
-    least_score: float = 0.0
-    end_tokens: frozenset[int] = frozenset()  # The target picks one as its bonus token, and nothing follows it.
-    chain: bool = False  # only the likeliest child of each
-
-    def children(self, score: float, path: Tokens, chances: dict[int, float]) -> list[tuple[float, Tokens]]:
-        """Of the node with this score and path. Their scores are negated, for a heap."""
-        depth, least_score, end_tokens, chain = self
-        if len(path) >= depth or not chances:
-            return []
-        return [
-            (-own, (*path, token))
-            for token in ([max(chances, key=chances.__getitem__)] if chain else chances)
-            if (own := score * chances[token]) > least_score and token not in end_tokens
-        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,37 +154,36 @@ class VerifyReply:
 class Frontier:
     """Where the draft may grow one tree. With no nodes, it only goes on with its prefill."""
 
-    nodes: tuple[Node, ...]  # not yet expanded, the best first
-    scoring: Scoring
+    nodes: tuple[Node, ...]  # They are not yet expanded, and the best comes first. The draft finds those below them.
     bounds: Bounds
-    width: int = MAX_BRANCHES  # the most of its nodes in one step
-    rank: int = 0  # Frontiers of a higher rank give way.
-    fast_forward: bool = True  # whether the draft skips forced tokens
+    calibration: Calibration = field(default_factory=Calibration)  # This and the next three are as in the `Tree`.
+    by_rank: tuple[float, ...] = ()
+    lookup: Lookup | None = None
+    guesses: bool = False  # The draft keeps a table of its own.
+    width: int = MAX_BRANCHES  # A step takes at most so many of its nodes.
+    least_steps: int = 0  # In so many steps, its best node gets a row at any price.
+    age: int = 0  # An older frontier gets only the rows that the younger ones leave.
+    fast_forward: bool = True  # The draft skips forced tokens.
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """For one call to the draft, which all sequences share."""
+    """The limits and the prices of one call to the draft, which all sequences share. `selection.py` derives them."""
 
     steps: int = 0
-    width: int = MAX_BRANCHES  # the most nodes in one step
-    floor: float = 0.0  # A node is worth what its score has above this,
-    step_price: float = 0.0  # and a step after the first is taken only if its nodes are worth more than this.
-
-    def worth(self, scores: Iterable[float]) -> float:
-        return sum(score - self.floor for score in scores if score > self.floor)
+    width: int = MAX_BRANCHES  # A step takes at most so many nodes.
+    floor: float = 0.0  # A node gets a row only if its score is above this.
+    step_price: float = 0.0  # A step after the first is taken only if its `gain` is above this.
 
 
 @dataclass(frozen=True, slots=True)
-class Growth:
-    """What the draft is asked to do."""
-
+class DraftRequest:
     frontiers: dict[SequenceId, Frontier] = field(default_factory=dict)
     budget: Budget = Budget()
 
 
 @dataclass(frozen=True, slots=True)
-class Grown:
+class DraftResult:
     expansions: dict[SequenceId, Expansions] = field(default_factory=dict)
     steps: int = 0
 
@@ -264,13 +193,13 @@ class DraftCall:
     number: int  # names this call in the stop flag
     live: tuple[SequenceId, ...]  # the draft closes every other sequence
     updates: tuple[Update, ...] = ()
-    growth: Growth = field(default_factory=Growth)
+    request: DraftRequest = field(default_factory=DraftRequest)
     target_idle: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class DraftReply:
-    grown: Grown = field(default_factory=Grown)
+    result: DraftResult = field(default_factory=DraftResult)
     lost: tuple[SequenceId, ...] = ()  # sequences that need a recompute
     kv: KvUsage = KvUsage()
     pass_seconds: float = field(default=0.0, compare=False)  # of this call, spent in the model itself

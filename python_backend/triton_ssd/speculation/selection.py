@@ -1,138 +1,161 @@
-"""The one rule: a further row, or a further draft step for which the target waits, is taken if the tokens that it is
-expected to add are more than the price of its time. All sequences compete for the same rows and steps.
+"""What a round spends time on. All sequences compete for the same rows and the same draft steps.
+
+Time has a price in tokens: the `throughput` says how many the batch would get in that time. Two inequalities compare
+what the time would bring with that price. Both sides of each are in tokens.
+
+    A row in the verification pays if     score  >  throughput * row_seconds
+    A wait for a draft step pays if       gain   >  throughput * (step_seconds + call_seconds / _STEPS_PER_WAIT)
+
+    score         The probability that the text passes through the node, and so the tokens that its row adds.
+    gain          The tokens that the step should add to the proposals. The function `gain` derives it.
+    throughput    The tokens a second that the batch has lately got.
+    row_seconds   What one more row adds to a verification.
+    step_seconds  What a draft step takes. The call that carries it takes `call_seconds` more.
+
+`Prices` has the measured quantities. The user's controls come in only through each sequence's `Limits`. So a round
+waits for the draft in just two cases: the limits of some sequence demand it, or they allow it and the wait pays.
 """
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, repeat
+from math import ceil
+from statistics import fmean
 from typing import NamedTuple, Self
 
-from triton_ssd.speculation.config import Eviction, Mode, SpeculationConfig
-from triton_ssd.speculation.growth import expected_gains
-from triton_ssd.speculation.messages import (
-    MAX_BRANCHES,
-    MAX_LOOKAHEAD,
-    Bounds,
-    Budget,
-    Frontier,
-    Grown,
-    Growth,
-    Node,
-    Proposal,
-    SequenceId,
-    leaves,
-)
-from triton_ssd.speculation.policy import Plan
-from triton_ssd.speculation.scoring import SPREADS
-from triton_ssd.speculation.tree import Tree
+from triton_ssd.speculation.limits import Limits
+from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, SequenceId
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD, Bounds, Node, Proposal, Tokens, leaves
+from triton_ssd.speculation.prices import Prices
+from triton_ssd.speculation.tree import ROOT, Tree
 
-MAX_NODES = 256  # in the proposals of one round
-LEAST_PROPOSED = 0.01  # A node with a lower score does not pay even for the host's work on it.
-_LEAST_EXPANDED = 0.001
-_ROW_MARGIN = 1.15  # A row that barely pays only lets an easy request run ahead, and leaves the batch smaller later.
-_FRONTIER_STEPS = 3  # The draft is sent the nodes for so many steps, and finds the others as it goes.
-_AHEAD_SHARE = 0.92  # of a verification. Times vary, and a late draft costs more than its last step gains.
-_AHEAD_DISCOUNT = 0.8  # In `ssd`, what a wait drafts would soon be drafted for nothing.
+MAX_NODES = 256  # The proposals of one round have at most so many.
+_STEPS_PER_WAIT = 3  # A wait usually has about so many steps, which share the cost of the call.
+_ROW_MARGIN = 1.0
+_GAIN = 1.0
+_AHEAD_DISCOUNT = 1.0
+_FRONTIER_STEPS = 1
 
 
 class RoundState(NamedTuple):
     """One sequence in one round."""
 
     tree: Tree
-    config: SpeculationConfig
-    mode: Mode  # never `auto`
-    bounds: Bounds  # of its proposal. In its prefill, there is none.
-    decoding: bool
-    expansion_depth: int  # the greatest depth at which a node is worth expanding
+    limits: Limits
+    decoding: bool  # Otherwise it is in its prefill, and has no proposal.
 
-    def frontier(self, nodes: list[Node], bounds: Bounds, rank: int = 0) -> Frontier:
-        scoring = SPREADS[self.tree.spread](self.tree.calibration)
-        width = self.config.branches or MAX_BRANCHES
-        return Frontier(tuple(nodes), scoring, bounds, width, rank, self.config.fast_forwards)
-
-    def add(self, grown: Grown, sequence: SequenceId) -> Self:
-        return self._replace(tree=self.tree.add(grown.expansions.get(sequence, {})))
+    def add(self, result: DraftResult, sequence: SequenceId) -> Self:
+        return self._replace(tree=self.tree.add(result.expansions.get(sequence, {})))
 
 
 RoundStates = dict[SequenceId, RoundState]
 
 
 class Selection(NamedTuple):
-    nodes: dict[SequenceId, list[Node]]  # without the roots
-    cutoff: float  # the best score that was left out
+    nodes: dict[SequenceId, list[Node]]  # These are the proposals, without their roots.
+    cutoff: float  # This is the best score that was left out.
 
     @property
     def rows(self) -> int:
         return sum(len(nodes) + 1 for nodes in self.nodes.values())
 
+    @property
+    def depth(self) -> float:
+        """The mean of the proposals' depths."""
+        return fmean(max((len(node.path) for node in nodes), default=0) for nodes in self.nodes.values())
+
     def proposal(self, sequence: SequenceId) -> Proposal:
         return leaves(node.path for node in self.nodes[sequence])
 
 
-def select(states: RoundStates, plan: Plan, most: int) -> Selection:
-    """The best nodes of all trees, as many as pay for their rows, and no more than `most`.
-
-    A forced node always pays, since its token needs a row in this round or a later one.
-    """
-    rankings = {name: islice(each.tree.best_first(each.bounds), 1, None) for name, each in states.items()}
-    nodes = {name: list(rankings[name]) if each.config.classical else [] for name, each in states.items()}
-    most, price = min(most, MAX_NODES), _ROW_MARGIN * plan.speed
-    for taken, (sequence, node) in enumerate(_merged(rankings), start=sum(map(len, nodes.values()))):
-        row_price = price * plan.verification.slope(len(states) + taken)
-        if taken >= most or node.score < min(row_price, 1.0):
+def select(states: RoundStates, prices: Prices, most: int) -> Selection:
+    """The first inequality: the best nodes of all trees, as many as pay for their rows, and no more than `most`."""
+    rankings = {name: islice(each.tree.best_first(each.limits.proposal), 1, None) for name, each in states.items()}
+    nodes = {name: list(rankings[name]) if each.limits.free_rows else [] for name, each in states.items()}
+    taken = sum(map(len, nodes.values()))
+    for sequence, node in _merged(rankings):
+        row_seconds = prices.verification.slope(len(states) + taken)
+        # A forced node has the score 1. It always pays, since its token needs a row in this round or a later one.
+        pays = node.score >= min(_ROW_MARGIN * prices.throughput * row_seconds, 1.0)
+        if not pays or taken >= min(most, MAX_NODES):
             return Selection(nodes, node.score)
         nodes[sequence].append(node)
+        taken += 1
     return Selection(nodes, 0.0)
 
 
-def growth_while_waiting(states: RoundStates, selection: Selection, plan: Plan, capacity: int) -> Growth | None:
-    """A call that deepens this round's proposals, if one pays or the user has asked for one."""
-    frontiers, fixed_steps = {}, 0
-    for sequence, state in states.items():
-        fixed = state.config.fixed_wait(state.mode, missed=not state.tree.hit)
-        if fixed != 0 and (nodes := _open_nodes(state, selection.nodes[sequence])):
-            forced = len(state.tree.forced)
-            steps = min(fixed or MAX_LOOKAHEAD, state.bounds.depth - forced)
-            frontiers[sequence] = state.frontier(nodes, state.bounds._replace(depth=forced + steps - 1))
-            fixed_steps = max(fixed_steps, steps if fixed else 0)
-    if not frontiers:
+def draft_while_waiting(states: RoundStates, selection: Selection, prices: Prices) -> DraftRequest | None:
+    """The second inequality: the call that the target waits for, or None if it does not wait.
+
+    This judges the first step. The draft judges each further one in the same way, by the prices in its `Budget`.
+    """
+    unexpanded = {name: nodes for name, state in states.items() if (nodes := _unexpanded(state, selection.nodes[name]))}
+    if not unexpanded:
         return None
-    waiting = [states[sequence] for sequence in frontiers]
-    acceptance = max(LEAST_PROPOSED, *(each.tree.calibration.acceptance for each in waiting))
-    # An expanded node adds a child, which gains what its score has above that of the node that it displaces.
-    price = plan.speed / acceptance / (_AHEAD_DISCOUNT if plan.mode == Mode.SSD else 1)
-    floor = max(plan.cutoff, LEAST_PROPOSED) / acceptance + price * plan.step.slope(len(waiting))
-    width = min(capacity, max(plan.estimate.width, len(waiting)))
-    if fixed_steps:
-        return Growth(frontiers, Budget(fixed_steps, width, 0 if all(each.bounds.chain for each in waiting) else floor))
-    budget = Budget(max(each.bounds.depth for each in waiting), width, floor, price * plan.step(1))
-    gains = expected_gains([node.score for each in frontiers.values() for node in each.nodes], budget, acceptance)
-    takes_turns = any(each.config.mode == Mode.SD and not each.tree.hit for each in waiting)
-    return Growth(frontiers, budget) if takes_turns or sum(gains) > price * plan.call_seconds else None
+    acceptances = {name: states[name].tree.calibration.acceptance for name in unexpanded}
+
+    # A new child displaces the worst proposed node, and its parent takes a row in the step. So the child must score
+    # more than both cost together. The floor is the score that its parent needs for that.
+    child_price = prices.cutoff + prices.throughput * prices.step.slope(len(unexpanded))
+    floor = child_price / max(*acceptances.values(), child_price, 1e-9)
+
+    step_gain = sum(gain(nodes, acceptances[name], floor) for name, nodes in unexpanded.items())
+    step_price = prices.throughput * (prices.step(0) + prices.call_seconds / _STEPS_PER_WAIT)
+    if any(each.limits.drafts_ahead for each in states.values()):
+        step_price /= _AHEAD_DISCOUNT
+    demanded = any(states[name].limits.least_wait for name in unexpanded)
+    if step_gain <= step_price and not demanded:
+        return None
+
+    frontiers = {}
+    for name, nodes in unexpanded.items():
+        tree, limits, _ = states[name]
+        tops = [node for node in nodes if not node.path or node.path[:-1] in tree.expansions]
+        frontiers[name] = _frontier(states[name], tops, limits.wait, limits.least_wait)
+    steps = max(states[name].limits.most_wait for name in unexpanded)
+    return DraftRequest(frontiers, Budget(steps, prices.step_width, floor, step_price))
 
 
-def growth_ahead(states: RoundStates, rows: int, plan: Plan, eviction: Eviction) -> Growth:
-    """A call that lasts as long as a verification of so many rows. In a prefill, the draft reads along."""
-    width, frontiers = plan.estimate.width, {}
-    for sequence, state in states.items():
-        tree, ahead = state.tree, state.mode == Mode.SSD and (state.decoding or not state.tree.hit)
-        if state.expansion_depth >= 0 and (ahead or (state.mode != Mode.AR and not state.decoding)):
-            bounds = Bounds(state.expansion_depth, _LEAST_EXPANDED, state.bounds.end_tokens)
-            most = ahead * _FRONTIER_STEPS * min(state.config.branches or width, -(-width // len(states)))
-            rank = tree.misses if eviction == Eviction.LRU else 0
-            frontiers[sequence] = state.frontier(list(islice(tree.frontier(bounds), most)), bounds, rank)
-    steps = round((_AHEAD_SHARE * plan.verification(rows) - plan.call_seconds) / plan.step_ahead(width))
-    return Growth(frontiers, Budget(min(max(steps, 2), MAX_LOOKAHEAD), width))
+def gain(nodes: Iterable[Node], acceptance: float, floor: float) -> float:
+    """The tokens that a draft step should add to a proposal by expanding these of its nodes.
+
+    The draft's first candidate at a node should score `acceptance` times as much as the node. That is a gain only
+    beyond the `floor`, and beyond what the proposal already gets from children that guesses or lookup suggested.
+    """
+    gains: dict[Tokens, float] = {}
+    for score, path in nodes:  # A parent comes before its children.
+        gains[path] = _GAIN * acceptance * (score - floor)
+        if path and path[:-1] in gains:
+            gains[path[:-1]] -= score - acceptance * floor
+    return sum(each for each in gains.values() if each > 0)
 
 
-def _open_nodes(state: RoundState, proposed: list[Node]) -> list[Node]:
-    """The proposal's unexpanded nodes, each with the part of its score that prompt lookup does not cover."""
-    expansions, depth = state.tree.expansions, state.bounds.depth
-    scores = {path: score for score, path in [Node(1.0, ()), *proposed] if path not in expansions and len(path) < depth}
-    for score, path in proposed:
-        if path[:-1] in scores:
-            scores[path[:-1]] -= score
-    return sorted((Node(score, path) for path, score in scores.items() if score > 0), reverse=True)
+def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
+    """The call that runs during a verification of so many rows. Its time is free, so it only has to fit."""
+    steps, width = prices.steps_within(prices.verification(rows), len(states))
+    frontiers = {}
+    for name, state in states.items():
+        limits = state.limits
+        if limits.drafts_ahead:
+            most = ceil(_FRONTIER_STEPS * min(limits.width, width / len(states) * 2, width))
+            frontiers[name] = _frontier(state, islice(state.tree.frontier(limits.ahead), most), limits.ahead)
+        elif limits.draft_prefills:
+            frontiers[name] = _frontier(state, (), limits.ahead)
+    return DraftRequest(frontiers, Budget(min(steps, MAX_LOOKAHEAD), width))
+
+
+def _unexpanded(state: RoundState, proposed: list[Node]) -> list[Node]:
+    """The nodes of a proposal that a wait may expand, the best first. After a miss, the root is one of them."""
+    if not state.limits.most_wait:
+        return []
+    expansions, depth = state.tree.expansions, state.limits.wait.depth
+    return [node for node in (ROOT, *proposed) if node.path not in expansions and len(node.path) <= depth]
+
+
+def _frontier(state: RoundState, nodes: Iterable[Node], bounds: Bounds, least_steps: int = 0) -> Frontier:
+    tree, limits, _ = state
+    sources = tree.calibration, tree.by_rank, tree.lookup, tree.guesses is not None
+    return Frontier(tuple(nodes), bounds, *sources, limits.width, least_steps, limits.age, limits.fast_forward)
 
 
 def _merged(rankings: Mapping[SequenceId, Iterator[Node]]) -> Iterator[tuple[SequenceId, Node]]:

@@ -4,24 +4,33 @@ The best nodes are the proposal. Those just outside it are the predicted outcome
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple, Self
 
 from triton_ssd.sampling.acceptance import Draws
-from triton_ssd.speculation.lookup import Match
-from triton_ssd.speculation.messages import Bounds, Expansions, Node, Tokens, forced_path
-from triton_ssd.speculation.scoring import SPREADS, Calibration, MatchRates, Spread
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.lookup import Lookup
+from triton_ssd.speculation.paths import Bounds, Expansions, Node, Tokens, forced_path
+from triton_ssd.speculation.sources import Calibration, Drafted, Source, Suggestion
+
+ROOT = Node(1.0, ())
 
 
 class Tree(NamedTuple):
-    """A value. It holds what the draft said at the expanded nodes, and the other nodes follow from that."""
+    """It holds what the draft said at the expanded nodes. All nodes follow from that, and from the other sources."""
 
     expansions: Expansions
     calibration: Calibration = Calibration()
-    spread: Spread = Spread.BEST_FIRST
-    match: Match = Match()  # from the root
-    match_rates: MatchRates = MatchRates()
-    misses: int = 0  # in a row
+    by_rank: tuple[float, ...] = ()  # See `Drafted`.
+    guesses: Guesses | None = None
+    lookup: Lookup | None = None
+
+    @property
+    def sources(self) -> list[Source]:
+        """In the order in which they are asked."""
+        sources = Drafted(self.expansions, self.by_rank), self.guesses, self.lookup
+        return [source for source in sources if source is not None]
 
     @property
     def forced(self) -> Tokens:
@@ -36,13 +45,17 @@ class Tree(NamedTuple):
         """Whether the draft has run on the root, or on the last of the forced tokens after it."""
         return self.forced in self.expansions
 
-    def force(self, tokens: Tokens) -> Self:
-        """They must follow the root, whatever the draft has said or drawn there."""
-        return self._replace(expansions=self.expansions | forced_path((), tokens)) if tokens else self
+    def force(self, tokens: Tokens, start: Tokens = ()) -> Self:
+        """The tokens must follow the node at `start`, whatever the draft has said or drawn there."""
+        return self._replace(expansions=self.expansions | forced_path(start, tokens)) if tokens else self
 
     def add(self, expansions: Expansions) -> Self:
         """A node keeps its first expansion: under the rejection rule, nothing may replace a draw."""
-        return self._replace(expansions=expansions | self.expansions) if expansions else self
+        if not expansions:
+            return self
+        if self.guesses:
+            self.guesses.remember(expansions)
+        return self._replace(expansions=expansions | self.expansions)
 
     def advance(self, tokens: Tokens) -> Self:
         """The outcome's node becomes the root. Its subtree stays, and the rest is dropped."""
@@ -52,50 +65,50 @@ class Tree(NamedTuple):
             for path, expansion in self.expansions.items()
             if len(path) >= depth and path[depth - 1] == last and path[:depth] == tokens  # The quick tests go first.
         }
-        calibration, misses = self.calibrate(self.calibration, tokens), 0 if () in kept else self.misses + 1
-        return self._replace(expansions=kept, calibration=calibration, match=Match(), misses=misses)
+        return self._replace(expansions=kept, guesses=self.guesses and self.guesses.after(tokens), lookup=None)
 
-    def best_first(self, bounds: Bounds) -> Iterator[Node]:
-        """The root, and then the other nodes. Scores fall along a path, so the first n are always a tree."""
-        expansions, scoring, suggested = self.expansions, SPREADS[self.spread](self.calibration), self.match.tokens
-        heap: list[tuple[float, Tokens]] = [(-1.0, ())]
+    def best_first(
+        self, bounds: Bounds, starts: Iterable[Node] = (ROOT,), *, past_unexpanded: bool = True
+    ) -> Iterator[Node]:
+        """The starts and all nodes below them. Scores fall along a path, so the first n nodes always form trees."""
+        sources, merge, expansions = self.sources, self.calibration.merge, self.expansions
+        depth, least_score, end_tokens, chain = bounds
+        heap = [(-score, path) for score, path in starts]
+        heapq.heapify(heap)
         while heap:
             negated, path = heapq.heappop(heap)
             yield Node(-negated, path)
-            expansion, depth = expansions.get(path), len(path)
-            chances = scoring.chances(expansion.candidates) if expansion else {}
-            if expansion and expansion.forced:
-                chances = {next(iter(expansion.candidates)): 1.0}
-            elif depth < len(suggested) and path == suggested[:depth]:
-                chances = self.match_rates.mix(chances, suggested[depth], self.match.length_at(depth))
-            if bounds.chain and expansion and expansion.draw:  # How far the chain goes must not depend on the token.
-                chances = {expansion.draw.token: scoring.chances(expansion.candidates)[expansion.draw.token]}
-            for child in bounds.children(-negated, path, chances):
-                heapq.heappush(heap, child)
+            if len(path) < depth and (past_unexpanded or path in expansions):
+                children = merge(_suggestions(sources, path)).items()
+                for token, probability in islice(children, 1) if chain else children:
+                    if -negated * probability > least_score and token not in end_tokens:
+                        heapq.heappush(heap, (negated * probability, (*path, token)))
 
-    def frontier(self, bounds: Bounds) -> Iterator[Node]:
-        return (node for node in self.best_first(bounds) if node.path not in self.expansions)
+    def frontier(self, bounds: Bounds, starts: Iterable[Node] = (ROOT,)) -> Iterator[Node]:
+        """The first unexpanded node on each path from the starts, the best first."""
+        nodes = self.best_first(bounds, starts, past_unexpanded=False)
+        return (node for node in nodes if node.path not in self.expansions)
 
     def draws(self, path: Tokens) -> Draws:
-        """Of the root and of each node of the path. Every draw that the text reaches must decide its position."""
+        """The draws at the root and at each node of the path. Each one that the text reaches decides its position."""
         expansions = (self.expansions.get(path[:depth]) for depth in range(len(path) + 1))
         return tuple(expansion.draw if expansion else None for expansion in expansions)
 
-    def calibrate(self, calibration: Calibration, tokens: Tokens) -> Calibration:
-        """What an outcome's tokens teach about the draft. A forced one teaches nothing."""
+    def teach(self, calibration: Calibration, tokens: Tokens) -> Calibration:
+        """The target has picked these tokens from the root on. They judge every source, proposed or not."""
+        sources = self.sources
         for depth, token in enumerate(tokens):
+            calibration = calibration.learn(_suggestions(sources, tokens[:depth]), token)
             if (expansion := self.expansions.get(tokens[:depth])) and not expansion.forced:
-                calibration = calibration.learn(expansion.candidates, token)
+                calibration = calibration.learn_acceptance(token == next(iter(expansion.candidates)))
         return calibration
 
-    def rate_match(self, rates: MatchRates, tokens: Tokens) -> MatchRates:
-        """What they teach about prompt lookup."""
-        scoring = SPREADS[self.spread](self.calibration)
-        for depth, (suggested, token) in enumerate(zip(self.match.tokens, tokens, strict=False)):
-            expansion = self.expansions.get(tokens[:depth])
-            if not (expansion and expansion.forced):
-                chances = scoring.chances(expansion.candidates) if expansion else {}
-                rates = rates.learn(chances, suggested, self.match.length_at(depth), token)
-            if token != suggested:
+
+def _suggestions(sources: list[Source], path: Tokens) -> list[Suggestion]:
+    suggestions, earlier = [], None
+    for source in sources:
+        if suggestion := source.suggest(path, earlier):
+            suggestions.append(earlier := suggestion)
+            if suggestion.final:
                 break
-        return rates
+    return suggestions

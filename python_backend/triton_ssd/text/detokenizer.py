@@ -6,7 +6,7 @@ decoded at once, whereas here the characters that were already complete stand.
 
 from collections.abc import Callable
 
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 Decode = Callable[..., str]  # of tokens, and perhaps `with_special`
 

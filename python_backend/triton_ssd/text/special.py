@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.chat import map_strings
 
 _BRACKETS = (("<", ">"), ("[", "]"))

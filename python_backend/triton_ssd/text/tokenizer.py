@@ -8,7 +8,7 @@ from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.added_tokens import AddedTokens
 from triton_ssd.text.chat import Chat, Json
 from triton_ssd.text.formats.catalog import AUTO, PROMPTED

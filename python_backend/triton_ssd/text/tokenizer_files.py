@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from triton_ssd.checkpoints.folder import TOKENIZER_EXTRAS, TOKENIZER_MODELS, Checkpoint
 from triton_ssd.checkpoints.overlay import write_whole
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 CLIENTS, LOOKAHEADS, BRANCH_COUNTS = (1, 2, 4, 8), (3, 5, 7), (4, 16)
 

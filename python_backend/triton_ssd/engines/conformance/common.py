@@ -11,7 +11,7 @@ from triton_ssd.engines.conformance.trial import (
     require,
 )
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 FLOAT_ERROR = 1e-3
 

@@ -17,10 +17,11 @@ from triton_ssd.engines.conformance.trial import (
     picks,
     require,
 )
-from triton_ssd.sampling.acceptance import CHILDREN, Candidates
+from triton_ssd.sampling.acceptance import Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Bounds, Budget, Frontier, Growth, Node, Scoring
+from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
+from triton_ssd.speculation.paths import Bounds, Node
 
 
 def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
@@ -39,12 +40,11 @@ def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
 
 
 def grows_a_tree_within_its_budget_and_bounds(trial: DraftTrial) -> None:
-    scoring = Scoring((0.5, 0.3, *[0.0] * (CHILDREN - 2)), (0.0,) * CHILDREN)
-    frontier = Frontier((Node(1.0, ()),), scoring, Bounds(depth=2))
+    frontier = Frontier((Node(1.0, ()),), Bounds(depth=2), by_rank=(0.5, 0.3))
     trial.open("a", trial.prompt)
-    grown = trial.grown(Growth({"a": frontier}, Budget(steps=4, width=2)))
+    result = trial.grown(DraftRequest({"a": frontier}, Budget(steps=4, width=2)))
     trial.close("a")
-    nodes = grown.expansions["a"]
+    nodes = result.expansions["a"]
     require(3 <= len(nodes) <= 7 and max(map(len, nodes)) == 2, f"it expanded {list(nodes)} in 4 steps of 2 nodes")
     for path, expansion in nodes.items():
         require(not path or path[-1] in nodes[path[:-1]].candidates, f"it expanded {path}, which is no candidate")
@@ -106,11 +106,11 @@ def catches_up_with_a_long_sequence(trial: DraftTrial) -> int:
 
 
 def ends_a_proposal_at_its_context(trial: DraftTrial) -> None:
-    context, growth = trial.terms.capacity.context, chains({"a": [()]}, trial.terms.lookahead)
+    context, request = trial.terms.capacity.context, chains({"a": [()]}, trial.terms.lookahead)
     trial.engine.open("a", trial.tokens(3) * (context - 1), GREEDY, 2 * context)  # The target's may be longer.
-    near = picks(trial.grow(growth), "a")
+    near = picks(trial.grow(request), "a")
     trial.engine.extend("a", (*trial.tokens(3, 3), trial.terms.vocab_size))
-    past = picks(trial.grow(growth), "a")
+    past = picks(trial.grow(request), "a")
     trial.engine.close("a")
     require(len(near) <= 2 and not past, f"it drafted {near} near the end of its context, and {past} past it")
 

@@ -12,7 +12,8 @@ import numpy as np
 from triton_ssd.engines.conformance.common import FLOAT_ERROR, spoiled
 from triton_ssd.engines.conformance.trial import TargetTrial, require
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Outcome, Tokens
+from triton_ssd.speculation.messages import Outcome
+from triton_ssd.speculation.paths import Tokens
 
 _NOISE = Sampling(1e5, seed=3, logprobs=3)
 _COMPARED = 3  # tokens after a prompt. A state may show a fault only in the pass after the one that wrote it.

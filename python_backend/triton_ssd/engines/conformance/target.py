@@ -28,7 +28,8 @@ from triton_ssd.engines.interface import Prefilling
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, ProcessorSettings, Sampling
-from triton_ssd.speculation.messages import Logprobs, Outcome, Tokens
+from triton_ssd.speculation.messages import Logprobs, Outcome
+from triton_ssd.speculation.paths import Tokens
 
 
 def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> None:

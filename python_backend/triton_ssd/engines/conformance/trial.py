@@ -12,22 +12,8 @@ from typing import Generic, TypeVar
 from triton_ssd.engines.capacity import Capacity
 from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import (
-    MAX_DEPTH,
-    Bounds,
-    Budget,
-    Frontier,
-    Grown,
-    Growth,
-    Node,
-    Outcome,
-    Proposal,
-    Scoring,
-    SequenceId,
-    Tokens,
-    leaves,
-    shared_length,
-)
+from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, Outcome, SequenceId
+from triton_ssd.speculation.paths import MAX_DEPTH, Bounds, Node, Proposal, Tokens, leaves, shared_length
 
 GREEDY = Sampling()
 _ROOM = 64  # No check adds more tokens than this to a sequence, with its proposals or branches.
@@ -182,43 +168,45 @@ class TargetTrial(Trial[TargetEngine]):
         return tuple(outcome.bonus for outcome in self.outcomes(prompt, count, sampling))
 
 
-def chains(paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> Growth:
+def chains(paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> DraftRequest:
     """Asks the draft to go on from each path by its own picks."""
-    scoring, bounds = Scoring((0.9,), (0.0,)), Bounds(MAX_DEPTH - 1, chain=True)
+    bounds = Bounds(MAX_DEPTH - 1, chain=True)
     nodes = {sequence: tuple(Node(1.0, path) for path in own) for sequence, own in paths.items()}
-    return Growth({sequence: Frontier(own, scoring, bounds) for sequence, own in nodes.items()}, Budget(steps))
+    return DraftRequest(
+        {sequence: Frontier(own, bounds, by_rank=(0.9,)) for sequence, own in nodes.items()}, Budget(steps)
+    )
 
 
-def picks(grown: Grown, sequence: SequenceId, path: Tokens = ()) -> Tokens:
-    expansion = grown.expansions.get(sequence, {}).get(path)
-    return (token := next(iter(expansion.candidates)), *picks(grown, sequence, (*path, token))) if expansion else ()
+def picks(result: DraftResult, sequence: SequenceId, path: Tokens = ()) -> Tokens:
+    expansion = result.expansions.get(sequence, {}).get(path)
+    return (token := next(iter(expansion.candidates)), *picks(result, sequence, (*path, token))) if expansion else ()
 
 
 class DraftTrial(Trial[DraftEngine]):
     judge: TargetTrial | None = None  # The same model as a target is a stricter reference than the draft itself.
 
-    def grow(self, growth: Growth, stopped: Callable[[], bool] = lambda: False) -> Grown:
+    def grow(self, request: DraftRequest, stopped: Callable[[], bool] = lambda: False) -> DraftResult:
         self._on_call()
-        grown = self.engine.grow(growth, stopped)
-        strangers = grown.expansions.keys() - growth.frontiers.keys()
+        result = self.engine.grow(request, stopped)
+        strangers = result.expansions.keys() - request.frontiers.keys()
         require(not strangers, f"it grew the trees of {sorted(strangers)}, which it was not asked for")
-        for path, expansion in (entry for own in grown.expansions.values() for entry in own.items()):
+        for path, expansion in (entry for own in result.expansions.values() for entry in own.items()):
             require(expansion.plausible, f"its candidates after {path} are {expansion.candidates}")
-        return grown
+        return result
 
-    def grown(self, growth: Growth, stopped: Callable[[], bool] = lambda: False) -> Grown:
+    def grown(self, request: DraftRequest, stopped: Callable[[], bool] = lambda: False) -> DraftResult:
         """Once the sequences have been read."""
         for _ in self.patience:
-            grown = self.grow(growth, stopped)
-            if all(map(grown.expansions.get, growth.frontiers)):
-                return grown
+            result = self.grow(request, stopped)
+            if all(map(result.expansions.get, request.frontiers)):
+                return result
             require(self.may_be_reading, "it expanded no node, with nothing left to read")
         raise NonconformanceError("it never finished reading a prompt")
 
     def propose(self, paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> list[Tokens]:
         """The draft's picks after each of the paths."""
-        grown = self.grown(chains(paths, steps))
-        said = [picks(grown, sequence, path)[:steps] for sequence, own in paths.items() for path in own]
+        result = self.grown(chains(paths, steps))
+        said = [picks(result, sequence, path)[:steps] for sequence, own in paths.items() for path in own]
         require({*map(len, said)} == {steps}, f"it drafted {said} in {steps} steps")
         return said
 

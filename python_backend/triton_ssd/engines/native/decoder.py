@@ -7,7 +7,8 @@ from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.resuming import ResumingContext
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.snapshots import SnapshotPool
-from triton_ssd.speculation.messages import KvUsage, Tokens
+from triton_ssd.speculation.messages import KvUsage
+from triton_ssd.speculation.paths import Tokens
 
 
 def new_pool(footprint: Footprint, sizes: StoreSizes) -> SlotPool:

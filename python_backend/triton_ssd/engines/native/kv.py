@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, SlotPool, Slots
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 
 class Fold(NamedTuple):

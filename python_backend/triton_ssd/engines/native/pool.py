@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.errors import GenerationError
-from triton_ssd.speculation.messages import KvUsage, Tokens
+from triton_ssd.speculation.messages import KvUsage
+from triton_ssd.speculation.paths import Tokens
 
 PAGE_TOKENS = 16
 

@@ -15,7 +15,7 @@ import numpy as np
 from triton_ssd.engines.native.kv import Fold, PagedContext
 from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, Slots
 from triton_ssd.engines.native.snapshots import NO_PLACE, Snapshot, SnapshotPool, Standing
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 # A next turn may differ from this prompt in the few tokens that open the answer, and another user's in the whole
 # question. So snapshots lie this far before a prompt's end, and then ever further, each this many times as far.

@@ -22,7 +22,8 @@ from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.replay.recording import Recording
 from triton_ssd.sampling.acceptance import Candidates, Expansion
 from triton_ssd.speculation.growth import expand_once
-from triton_ssd.speculation.messages import SequenceId, Tokens
+from triton_ssd.speculation.messages import SequenceId
+from triton_ssd.speculation.paths import Tokens
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,9 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws, Expansion, accept
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.growth import grow
-from triton_ssd.speculation.messages import Grown, Growth, KvUsage, Outcome, Proposal, SequenceId, Tokens, count_nodes
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.messages import DraftRequest, DraftResult, KvUsage, Outcome, SequenceId
+from triton_ssd.speculation.paths import Proposal, Tokens, count_nodes
 
 
 @dataclass
@@ -83,31 +85,35 @@ class ReplayDraft(_ReplayEngine):
     def __init__(self, simulation: Simulation, kv_tokens: int, clock: PausingClock, answers: DraftAnswers) -> None:
         super().__init__(simulation, kv_tokens, clock)
         self._answers = answers
+        self._guesses: dict[SequenceId, Guesses] = {}
 
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
         super().open(sequence, tokens, sampling, max_length)
         if held := self._open.get(sequence):
             self._answers.open(sequence, held.recording, tokens, max_length)
+            self._guesses[sequence] = Guesses(sampling).after(tokens)
 
     def extend(self, sequence: SequenceId, tokens: Tokens) -> None:
         if held := self._open.get(sequence):
             held.length += len(tokens)
             self._answers.extend(sequence, tokens)
+            self._guesses[sequence] = self._guesses[sequence].after(tokens)
 
     def close(self, sequence: SequenceId) -> None:
         if self._open.pop(sequence, None):
             self._answers.close(sequence)
+            del self._guesses[sequence]
 
     def shutdown(self) -> None:
         super().shutdown()
         self._answers.shutdown()
 
-    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
+    def grow(self, request: DraftRequest, stopped: Callable[[], bool]) -> DraftResult:
         """Each step is due at a time counted from the call's start.
 
         So oversleeping does not add up, and choosing the next rows takes no time of its own, as on a GPU.
         """
-        frontiers = {sequence: each for sequence, each in growth.frontiers.items() if sequence in self._open}
+        frontiers = {sequence: each for sequence, each in request.frontiers.items() if sequence in self._open}
         start = self._clock.now()
         step_ends: list[float] = []
 
@@ -118,11 +124,11 @@ class ReplayDraft(_ReplayEngine):
             self._clock.wait_until(step_ends[-1])
             return expansions
 
-        grown = grow(replace(growth, frontiers=frontiers), step, stopped)
+        result = grow(replace(request, frontiers=frontiers), step, stopped, self._guesses)
         if prefilled := self._prefill(frontiers):
             self._clock.wait_until(start + self._costs.drafting(prefilled))
         self.pass_seconds += self._clock.now() - start
-        return grown
+        return result
 
     def _expansions(self, rows: Sequence[Row], pause_from: float) -> list[Expansion | None]:
         """Whatever other processes do during a pause costs them no time, so it comes when they most likely sleep.

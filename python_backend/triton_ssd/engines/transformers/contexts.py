@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from triton_ssd.engines.transformers.snapshots import Kv, Snapshot
-from triton_ssd.speculation.messages import Tokens, shared_length
+from triton_ssd.speculation.paths import Tokens, shared_length
 
 # A chat template may write the start of an answer in one way to ask for it, and in another once it is history. So a
 # snapshot is saved this many tokens before a prompt's end.

@@ -16,7 +16,8 @@ from triton_ssd.engines.transformers.model import cannot_roll_back, check_model,
 from triton_ssd.engines.transformers.probing import probe
 from triton_ssd.engines.transformers.snapshots import take_apart
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import KvUsage, Tokens, shared_length
+from triton_ssd.speculation.messages import KvUsage
+from triton_ssd.speculation.paths import Tokens, shared_length
 
 # A cache that cannot undo rows goes back to before a rejected proposal, so its next pass repeats the accepted tokens.
 # Once they are more than this many, they get a pass of their own, which leaves a later snapshot.

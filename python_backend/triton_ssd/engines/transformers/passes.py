@@ -10,7 +10,7 @@ import torch
 from transformers import DynamicCache
 
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 # Rows that are not recorded go through a scan, which pads them to a chunk of up to 256. So a few are better recorded.
 _FEW_ROWS = 2

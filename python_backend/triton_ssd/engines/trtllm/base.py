@@ -13,7 +13,8 @@ from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import KvUsage, Outcome, Proposal, SequenceId, Tokens, chain
+from triton_ssd.speculation.messages import KvUsage, Outcome, SequenceId
+from triton_ssd.speculation.paths import Proposal, Tokens, chain
 
 
 @dataclass

@@ -12,7 +12,8 @@ from triton_ssd.engines.trtllm.session import Answer, Job
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.growth import first_step, likely_steps
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD, Expansions, Grown, Growth, SequenceId, Tokens
+from triton_ssd.speculation.messages import DraftRequest, DraftResult, SequenceId
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD, Expansions, Tokens
 
 
 class RequestDraft(SessionEngine[Prefix]):
@@ -25,28 +26,29 @@ class RequestDraft(SessionEngine[Prefix]):
             held.read += len(tokens)
         held.tokens += tokens
 
-    def grow(self, growth: Growth, stopped: Callable[[], bool]) -> Grown:
+    def grow(self, request: DraftRequest, stopped: Callable[[], bool]) -> DraftResult:
         """A request runs to its end, so the steps are fixed beforehand."""
-        named = {sequence: self._open[sequence] for sequence in growth.frontiers}
+        named = {sequence: self._open[sequence] for sequence in request.frontiers}
         fitting = {sequence: held for sequence, held in named.items() if len(held.tokens) < self._max_context}
         chunks = [job for held in fitting.values() if (job := held.next_chunk(self._capacity.prefill_chunk))]
         read = {sequence: held for sequence, held in fitting.items() if held.read == len(held.tokens)}
-        jobs = dict(self._jobs(growth, read))
-        grown: dict[SequenceId, Expansions] = {sequence: {} for sequence in read}
+        jobs = dict(self._jobs(request, read))
+        expansions: dict[SequenceId, Expansions] = {sequence: {} for sequence in read}
         for (sequence, path), answer in zip(jobs, self._session.run([*jobs.values(), *chunks]), strict=False):
-            grown[sequence] |= _expansions(path, answer)
-        return Grown(grown, max((job.steps for job in jobs.values()), default=0))
+            expansions[sequence] |= _expansions(path, answer)
+        return DraftResult(expansions, max((job.steps for job in jobs.values()), default=0))
 
     def _jobs(
-        self, growth: Growth, read: Mapping[SequenceId, Prefix]
+        self, request: DraftRequest, read: Mapping[SequenceId, Prefix]
     ) -> Iterator[tuple[tuple[SequenceId, Tokens], Job]]:
         """The likeliest come first, and get the last free KV: TensorRT-LLM would make the call wait for it."""
         frontiers = {
-            name: reachable(growth.frontiers[name], self._max_context - len(held.tokens) - 1, self._session.vocab_size)
+            name: reachable(request.frontiers[name], self._max_context - len(held.tokens) - 1, self._session.vocab_size)
             for name, held in read.items()
         }
-        nodes = first_step(replace(growth, frontiers=frontiers))
-        most = likely_steps([node.score for _, node in nodes], growth.budget)
+        rows = first_step(replace(request, frontiers=frontiers))
+        most = likely_steps(rows, request)
+        nodes = sorted(((name, node) for name, own in rows.items() for node in own), key=lambda each: -each[1].score)
         room = self._capacity.kv_tokens - sum(len(held.tokens) for held in read.values())
         for sequence, (_, path) in nodes:
             if 0 < (steps := min(most, frontiers[sequence].bounds.depth + 1 - len(path))) <= room - len(path):

@@ -8,7 +8,8 @@ from triton_ssd.engines.trtllm.base import Prefix, SessionTarget, outcome_of
 from triton_ssd.engines.trtllm.session import Answer, Job
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Proposal, SequenceId, Tokens
+from triton_ssd.speculation.messages import SequenceId
+from triton_ssd.speculation.paths import Proposal, Tokens
 
 
 class FanTarget(SessionTarget[Prefix]):

@@ -12,7 +12,8 @@ from multiprocessing.connection import Client, Connection, wait
 from typing import NamedTuple
 
 from triton_ssd.sampling.acceptance import Candidates
-from triton_ssd.speculation.messages import Logprobs, Tokens
+from triton_ssd.speculation.messages import Logprobs
+from triton_ssd.speculation.paths import Tokens
 
 _SILENCE_SECONDS = 600
 

@@ -13,7 +13,8 @@ from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read
 from triton_ssd.engines.trtllm.link import Pick
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Logprobs, Tokens
+from triton_ssd.speculation.messages import Logprobs
+from triton_ssd.speculation.paths import Tokens
 
 
 class Row(NamedTuple):

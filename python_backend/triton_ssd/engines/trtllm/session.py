@@ -12,7 +12,7 @@ from triton_ssd.engines.trtllm.llm import endless, start_llm
 from triton_ssd.engines.trtllm.worker import Setup, Ticket
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 _MAX_ERROR_CHARS = 1000
 

@@ -14,7 +14,8 @@ from triton_ssd.engines.trtllm.session import Job
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Proposal, SequenceId, Tokens
+from triton_ssd.speculation.messages import SequenceId
+from triton_ssd.speculation.paths import Proposal, Tokens
 
 
 @dataclass(kw_only=True)

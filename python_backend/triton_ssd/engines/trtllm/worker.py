@@ -20,7 +20,7 @@ from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 Value = TypeVar("Value")
 

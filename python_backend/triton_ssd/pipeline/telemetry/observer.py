@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from triton_ssd.pipeline.request import Stats
+from triton_ssd.speculation.auto import Forecast
 from triton_ssd.speculation.config import Fallback, Mode
 from triton_ssd.speculation.messages import KvUsage
-from triton_ssd.speculation.policy import Estimate
 
 
 class Ending(StrEnum):
@@ -44,7 +44,7 @@ class Status:
     target_kv: KvUsage  # as of the latest reply
     draft_kv: KvUsage
     expanded: int  # nodes, in all trees
-    estimate: Estimate | None = None  # the latest in `auto` mode
+    forecast: Forecast | None = None  # the latest in `auto` mode
 
 
 class Observer:

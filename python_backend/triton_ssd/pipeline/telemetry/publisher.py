@@ -40,11 +40,11 @@ def gauges(status: Status) -> dict[Series, float]:
         recent = {"in_use": kv.recent_in_use, "free": max(0, kv.recent_total - kv.recent_in_use)}
         values |= {catalog.KV_RECENT(model, state): tokens for state, tokens in recent.items()}
         values[catalog.KV_SEQUENCES(model)] = kv.sequences
-    if estimate := status.estimate:
-        branches = estimate.width * (estimate.mode == Mode.SSD)
-        controls = {"lookahead": estimate.lookahead, "branches": branches, "batch": estimate.batch}
+    if forecast := status.forecast:
+        branches = forecast.width * (forecast.mode == Mode.SSD)
+        controls = {"lookahead": forecast.lookahead, "branches": branches, "batch": forecast.batch}
         values |= {catalog.CHOSEN(control): value for control, value in controls.items()}
-        values |= {catalog.FORECAST(mode): speed * estimate.measured for mode, speed in estimate.speeds.items()}
+        values |= {catalog.FORECAST(mode): speed * forecast.measured for mode, speed in forecast.speeds.items()}
     return values
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from triton_ssd.pipeline.request import Request, Stats
 from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Summary
 from triton_ssd.pipeline.telemetry.timeline import Timeline, now
+from triton_ssd.speculation.auto import Forecast
 from triton_ssd.speculation.config import Fallback, Mode
-from triton_ssd.speculation.messages import Node, Outcome, Tokens
-from triton_ssd.speculation.policy import Estimate
+from triton_ssd.speculation.messages import Outcome
+from triton_ssd.speculation.paths import Node, Tokens
 from triton_ssd.speculation.selection import RoundState
 from triton_ssd.speculation.tree import Tree
 
@@ -20,21 +21,22 @@ class Times(NamedTuple):
     verifier_bubble: float  # with no call to the target in flight
     speculator_bubble: float  # with none to the draft
     overhead: float  # outside the models' passes
+    waited: float  # with a round waiting for the draft
 
     def since(self, earlier: "Times") -> "Times":
         return Times(*(max(0.0, now - then) for now, then in zip(self, earlier, strict=True)))
 
 
 class Record:
-    def __init__(self, request: Request, mode: Mode, observer: Observer) -> None:
-        self._request, self._mode, self._observer = request, mode, observer
+    def __init__(self, request: Request, mode: Mode, fallback: Fallback | None, observer: Observer) -> None:
+        self._request, self._mode, self._fallback, self._observer = request, mode, fallback, observer
         self._stats = Stats()
         self._output_tokens = 0
         self._arrived = now()
         self.timeline = Timeline(self._arrived) if request.timeline else None
         self._admitted: float | None = None
         self._first_token: Times | None = None
-        self._estimate: Estimate | None = None
+        self._forecast: Forecast | None = None
         self._drafted = 0  # the depth of the latest proposal
 
     def admitted(self) -> None:
@@ -45,18 +47,18 @@ class Record:
         self._stats.preemptions += 1
         self._observer.preempted()
 
-    def proposed(self, before: RoundState, after: RoundState, nodes: list[Node], estimate: Estimate) -> None:
+    def proposed(self, before: RoundState, after: RoundState, nodes: list[Node], forecast: Forecast) -> None:
         """A round's proposal has been sent. The two states differ if the target has waited for the draft."""
         self._drafted = max((len(node.path) for node in nodes), default=0)
         if self.timeline:
             self.timeline.proposed(self._drafted, len(nodes))
         if not before.decoding:
             return
-        self._estimate, suggested = estimate, before.tree.match.tokens[: len(before.tree.forced) + 1]
-        self._observer.proposed(before.mode, len(nodes), matched=any(node.path == suggested for node in nodes))
-        wants_draft = before.mode != Mode.AR or self._mode in (Mode.SD, Mode.SSD)  # also while the draft is down
-        if wants_draft and before.bounds.depth and not before.tree.hit:
-            short = before.mode == Mode.SSD and before.config.fallback == Fallback.SHORT
+        self._forecast, mode = forecast, before.limits.mode
+        self._observer.proposed(mode, len(nodes), matched=_has_lookup(before.tree, nodes))
+        wants_draft = mode != Mode.AR or self._mode in (Mode.SD, Mode.SSD)  # also while the draft is down
+        if wants_draft and before.limits.proposal.depth and not before.tree.hit:
+            short = mode == Mode.SSD and self._fallback == Fallback.SHORT
             waited = Fallback.SHORT if short else Fallback.REDRAFT
             self._observer.fell_back(waited if after.tree.hit else Fallback.NGRAM if nodes else Fallback.AR)
 
@@ -65,7 +67,7 @@ class Record:
         expansions = state.tree.expansions
         used = sum(tokens[:depth] in expansions for depth in range(len(tokens)))
         self._observer.evicted(len(expansions) - used - (len(kept.expansions) if kept else 0))
-        if kept and state.decoding and state.mode == Mode.SSD:
+        if kept and state.decoding and state.limits.mode == Mode.SSD:
             self._stats.cache_hits += kept.hit
             self._stats.cache_misses += not kept.hit
             self._observer.looked_up(kept.hit)
@@ -96,9 +98,17 @@ class Record:
 
     def ended(self, ending: Ending, error: str) -> Stats:
         ended, request = now(), self._request
-        choice = str(self._estimate) if self._estimate and self._mode == Mode.AUTO else ""
+        choice = str(self._forecast) if self._forecast and self._mode == Mode.AUTO else ""
         stats = replace(self._stats, queue_seconds=(self._admitted or ended) - self._arrived, choice=choice)
         if not request.runs_no_model:  # To tokenize a prompt is no generation.
             counts, seconds = (len(request.prompt), self._output_tokens), ended - self._arrived
             self._observer.ended(Summary(request.label, self._mode, ending, *counts, seconds, stats, error))
         return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats
+
+
+def _has_lookup(tree: Tree, nodes: list[Node]) -> bool:
+    """Whether the proposal has a token that lookup suggests as the next one that is not forced."""
+    forced = tree.forced
+    suggestion = tree.lookup and tree.lookup.suggest(forced, None)
+    paths = {(*forced, token) for token in suggestion.candidates} if suggestion else set()
+    return any(node.path in paths for node in nodes)

@@ -11,7 +11,7 @@ from triton_ssd.pipeline.telemetry import catalog
 from triton_ssd.pipeline.telemetry.catalog import METRICS, Kind, Metric, Series
 from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Summary
 from triton_ssd.speculation.config import WAITS, Fallback, Mode
-from triton_ssd.speculation.messages import MAX_LOOKAHEAD
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 MAX_SAMPLES = 1024  # of one histogram, between two readings. Older ones give way.
 MAX_SUMMARIES = 2**14

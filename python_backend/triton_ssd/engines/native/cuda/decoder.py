@@ -28,7 +28,8 @@ from triton_ssd.engines.native.tensors import ModelTensors
 from triton_ssd.engines.sampler import SampleQuery
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import Logits
-from triton_ssd.speculation.messages import Grown, Growth, Logprobs, SequenceId
+from triton_ssd.speculation.guesses import Guesses
+from triton_ssd.speculation.messages import DraftRequest, DraftResult, Logprobs, SequenceId
 
 
 class _Picks(NamedTuple):
@@ -93,26 +94,32 @@ class GraphDecoder(PagedDecoder):
             batches = zip(self._batches(layout, wanted), given, strict=True)
             return self._queue.download(torch.cat([pack_logprobs(self._head(states), own) for states, own in batches]))
 
-    def grow(self, roots: Mapping[SequenceId, SampleQuery], growth: Growth, stopped: Callable[[], bool]) -> Grown:
+    def grow(
+        self,
+        roots: Mapping[SequenceId, SampleQuery],
+        request: DraftRequest,
+        stopped: Callable[[], bool],
+        guesses: Mapping[SequenceId, Guesses],
+    ) -> DraftResult:
         """The host lays out the first step, whose nodes may lack KV on their paths. The device chooses the others."""
-        firsts = share_rows(growth, self._model.max_rows)
+        firsts = share_rows(request, self._model.max_rows)
         rows = [roots[sequence].at(node.path) for sequence, nodes in firsts.items() for node in nodes]
         layout, wanted = self._lay_out([row.query for row in rows])
-        slots = self.pool.take((growth.budget.steps - 1) * len(rows))
+        slots = self.pool.take((request.budget.steps - 1) * len(rows))
         try:
             with self._running():
                 self._sample(self._batches(layout, wanted)[0], rows, ranks=True, reports=False)
                 contexts = {sequence: roots[sequence].query.context for sequence in firsts}
-                frontier = DeviceFrontier(self._queue, growth, contexts, firsts, slots)
+                frontier = DeviceFrontier(self._queue, request, contexts, firsts, slots)
                 frontier.add(self._sampler.results[: len(rows)])
-                self._step_on(frontier, rows, growth, stopped)
+                self._step_on(frontier, rows, request, stopped)
                 results = self._queue.download(frontier.results())
         except BaseException:
             self.pool.give_back(slots)
             raise
-        grown, unused = frontier.harvest(results)
+        result, unused = frontier.harvest(results)
         self.pool.give_back(unused)
-        return grown
+        return result
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -149,13 +156,13 @@ class GraphDecoder(PagedDecoder):
         return results.clone() if raw is None else torch.cat([results[:, :1], pack_logprobs(raw, results[:, 0])], dim=1)
 
     def _step_on(
-        self, frontier: DeviceFrontier, rows: Sequence[SampleQuery], growth: Growth, stopped: Callable[[], bool]
+        self, frontier: DeviceFrontier, rows: Sequence[SampleQuery], request: DraftRequest, stopped: Callable[[], bool]
     ) -> None:
         """The host stays one step ahead. So it learns of a step that does not pay only once that is queued."""
         model, count = self._model, len(rows)
         model.plan(Layout.idle(self.pool, self._reach, frontier.contexts, count // len(frontier.contexts)))
         choose = self._choose[any(row.sampling.cuts for row in rows), True]
-        for _ in range(growth.budget.steps - 1):
+        for _ in range(request.budget.steps - 1):
             if stopped():
                 return
             step = frontier.take()
@@ -166,7 +173,7 @@ class GraphDecoder(PagedDecoder):
             model.head(count)
             choose(count)
             frontier.add(self._sampler.results[:count])
-            if worth() <= growth.budget.step_price:
+            if worth() <= request.budget.step_price:
                 return
 
 

@@ -17,15 +17,17 @@ from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, read_candidates
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.sampling.acceptance import CHILDREN, Expansion
 from triton_ssd.speculation.growth import first_step
-from triton_ssd.speculation.messages import MAX_DEPTH, Expansions, Frontier, Grown, Growth, Node, SequenceId, Tokens
+from triton_ssd.speculation.messages import DraftRequest, DraftResult, Frontier, SequenceId
+from triton_ssd.speculation.paths import MAX_DEPTH, Expansions, Node, Tokens
+from triton_ssd.speculation.sources import DRAFT, DRAFT_PRIOR
 
 _IDLE = -1  # in place of the entry that a row took
 
 
-def share_rows(growth: Growth, max_rows: int) -> dict[SequenceId, list[Node]]:
+def share_rows(request: DraftRequest, max_rows: int) -> dict[SequenceId, list[Node]]:
     """Each sequence's nodes for the first step. Copies without a score fill the rows that it has no nodes for."""
-    width = min(growth.budget.width, max_rows)
-    frontiers = {sequence: growth.frontiers[sequence] for sequence, _ in first_step(growth)[:width]}
+    width = min(request.budget.width, max_rows)
+    frontiers = {sequence: request.frontiers[sequence] for sequence in list(first_step(request))[:width]}
     rows = min(width // len(frontiers), max(_most_rows(frontier) for frontier in frontiers.values()))
     best = {sequence: frontier.nodes[: min(rows, frontier.width)] for sequence, frontier in frontiers.items()}
     return {sequence: [*nodes, *[Node(0.0, nodes[0].path)] * (rows - len(nodes))] for sequence, nodes in best.items()}
@@ -64,23 +66,23 @@ class DeviceFrontier:
     def __init__(
         self,
         queue: Queue,
-        growth: Growth,
+        request: DraftRequest,
         contexts: Mapping[SequenceId, PagedContext],
         firsts: Mapping[SequenceId, list[Node]],
         slots: list[int],
     ) -> None:
         self.contexts = list(contexts.values())
         self._pool = self.contexts[0].pool
-        self._queue, self._firsts, self._floor = queue, firsts, growth.budget.floor
+        self._queue, self._firsts, self._floor = queue, firsts, request.budget.floor
         self._rows = len(next(iter(firsts.values())))
         self._slots = np.array(slots, np.int32).reshape(-1, len(firsts), self._rows)  # [further step, sequence, row]
-        frontiers = [growth.frontiers[sequence] for sequence in firsts]
+        frontiers = [request.frontiers[sequence] for sequence in firsts]
         self._given = [
             [node for node in frontier.nodes[min(self._rows, frontier.width) :] if _has_parent(contexts[name], node)]
             for name, frontier in zip(firsts, frontiers, strict=True)
         ]
         self._first_child = max(map(len, self._given))
-        self._entries = self._upload(self._given, self._first_child + growth.budget.steps * self._rows * CHILDREN, 1)
+        self._entries = self._upload(self._given, self._first_child + request.budget.steps * self._rows * CHILDREN, 1)
         self._taken = self._upload(list(firsts.values()), self._rows, 0)
         self._chosen = torch.zeros_like(self._taken.depths).where(self._taken.scores > 0, _IDLE)
         self._results: list[torch.Tensor] = []
@@ -121,11 +123,11 @@ class DeviceFrontier:
         """[step, sequence, row]: the entry that it took, and then the sampler's results."""
         return torch.stack(self._results)
 
-    def harvest(self, results: NDArray[Any]) -> tuple[Grown, list[int]]:
+    def harvest(self, results: NDArray[Any]) -> tuple[DraftResult, list[int]]:
         """Now that the paths are known, their KV can join the contexts. Also returns the slots that were not used."""
-        grown: dict[SequenceId, Expansions] = {sequence: {} for sequence in self._firsts}
+        expansions: dict[SequenceId, Expansions] = {sequence: {} for sequence in self._firsts}
         unused = set(self._slots.ravel().tolist())
-        for index, (sequence, context) in enumerate(zip(grown, self.contexts, strict=True)):
+        for index, (sequence, context) in enumerate(zip(expansions, self.contexts, strict=True)):
             paths: dict[tuple[int, int], Tokens] = {}  # by step and row
             for step, row in np.argwhere(results[:, index, :, 0] != _IDLE).tolist():
                 entry, picked = int(results[step, index, row, 0]), results[step, index, row, 1:]
@@ -142,8 +144,8 @@ class DeviceFrontier:
                     context.graft(path, slot := int(self._slots[step - 1, index, row]))
                     unused.remove(slot)
                 if picked[0] != NO_TOKEN:
-                    grown[sequence][path] = Expansion(read_candidates(picked))
-        return Grown(grown, len(results)), list(unused)
+                    expansions[sequence][path] = Expansion(read_candidates(picked))
+        return DraftResult(expansions, len(results)), list(unused)
 
     def _upload(self, nodes: list[list[Node]], size: int, unplaced: int) -> _Entries:
         """The last `unplaced` tokens of each path have no slot yet."""
@@ -176,8 +178,14 @@ def _terms(frontiers: list[Frontier]) -> list[NDArray[Any]]:
     scorings = np.zeros((2, len(frontiers), 1, CHILDREN), np.float32)
     ends = np.full((len(frontiers), 1, 1, 1 + max(len(each.bounds.end_tokens) for each in frontiers)), NO_TOKEN)
     for index, frontier in enumerate(frontiers):
-        children = 1 if frontier.bounds.chain else len(frontier.scoring.offsets)
-        scorings[:, index, 0, :children] = np.array(frontier.scoring)[:, :children]
+        certain, uncertain, others = frontier.calibration.weights.get(DRAFT, DRAFT_PRIOR)
+        if frontier.by_rank:
+            scorings[0, index, 0, : len(frontier.by_rank)] = frontier.by_rank
+        else:
+            scorings[0, index, 0, 0] = uncertain
+            scorings[1, index, 0] = certain - uncertain, *[others] * (CHILDREN - 1)
+        if frontier.bounds.chain:
+            scorings[:, index, 0, 1:] = 0
         ends[index, 0, 0, : len(frontier.bounds.end_tokens)] = list(frontier.bounds.end_tokens)
     bounds = np.array([[[[each.bounds.least_score]], [[each.bounds.depth]]] for each in frontiers], np.float32)
     return [*scorings, bounds[:, 0].copy(), bounds[:, 1].copy(), ends]

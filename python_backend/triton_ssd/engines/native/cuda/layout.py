@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from triton_ssd.engines.native.kv import Fold, PagedContext
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.rows import RowPlan
-from triton_ssd.speculation.messages import MAX_DEPTH
+from triton_ssd.speculation.paths import MAX_DEPTH
 
 Ints = NDArray[np.int32]
 

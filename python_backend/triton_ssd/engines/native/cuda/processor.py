@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.sampling.processor import UNSEEN, LogitsProcessor
-from triton_ssd.speculation.messages import Tokens
+from triton_ssd.speculation.paths import Tokens
 
 
 class DeviceProcessor:

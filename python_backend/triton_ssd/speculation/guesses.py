@@ -1,0 +1,73 @@
+"""Guesses: at a node that it has not run on, the draft will likely say what it said after the same last tokens.
+
+A guessed child can take a row in the same draft step as its parent. Where the guess was right, that step has deepened
+the tree by two levels or more. This is token recycling (Luo et al., arXiv 2408.08696), applied to the draft.
+"""
+
+import math
+from itertools import islice
+from operator import itemgetter
+
+from triton_ssd.sampling.acceptance import Candidates
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.sampling.token_noise import token_noise
+from triton_ssd.speculation.paths import Expansions, Tokens
+from triton_ssd.speculation.sources import Suggestion, Weights
+
+# By the number of last tokens that are the same, the longest first.
+PRIORS = {3: Weights(0.85, 0.05, 0.7), 2: Weights(0.7, 0.03, 0.6), 1: Weights(0.5, 0.02, 0.4)}
+KINDS = {length: f"guess after {length}" for length in PRIORS}
+_LONGEST_KEY = max(PRIORS)
+_MOST_KEYS = 8192
+
+Table = dict[Tokens, tuple[Candidates, int]]  # It has what the draft said after those tokens, and at which position.
+
+
+class Guesses:
+    """A source for one sequence's tree. Its table holds nothing from any other sequence."""
+
+    def __init__(self, sampling: Sampling, tail: Tokens = (), length: int = 0, table: Table | None = None) -> None:
+        """The text has `length` tokens, and ends in the `tail`."""
+        self._sampling, self._tail, self._length = sampling, tail, length
+        self._table: Table = {} if table is None else table
+
+    def after(self, tokens: Tokens) -> "Guesses":
+        """The source for the text with these further tokens. Both share the table."""
+        tail = (self._tail + tokens[-_LONGEST_KEY:])[-_LONGEST_KEY:]
+        return Guesses(self._sampling, tail, self._length + len(tokens), self._table)
+
+    def remember(self, expansions: Expansions) -> None:
+        """The draft has said this. Where two nodes end in the same tokens, the later one wins."""
+        table = self._table
+        for path, expansion in expansions.items():
+            if not expansion.forced:
+                last, said = self._tail + path, (expansion.candidates, self._length + len(path))
+                for length in PRIORS:
+                    table[last[-length:]] = said
+        if len(table) > _MOST_KEYS:
+            for key in list(islice(table, len(table) // 2)):
+                del table[key]
+
+    def suggest(self, path: Tokens, earlier: Suggestion | None) -> Suggestion | None:
+        if earlier:  # The draft has run on the node.
+            return None
+        last = self._tail + path
+        for length, prior in PRIORS.items():
+            if said := self._table.get(last[-length:]):
+                return Suggestion(KINDS[length], self._moved(*said, self._length + len(path)), prior)
+        return None
+
+    def _moved(self, candidates: Candidates, old: int, new: int) -> Candidates:
+        """The draft adds each position's noise to its logits. So take off the old position's, and add the new one's."""
+        temperature, seed = self._sampling.temperature, self._sampling.seed
+        if not temperature or old == new:
+            return candidates
+        logits = [
+            (token, math.log(own) + temperature * (token_noise(seed, new, token) - token_noise(seed, old, token)))
+            for token, own in candidates.items()
+            if own > 0
+        ]
+        logits.sort(key=itemgetter(1), reverse=True)
+        weights = {token: math.exp(logit - logits[0][1]) for token, logit in logits}
+        scale = sum(candidates.values()) / sum(weights.values())
+        return {token: scale * weight for token, weight in weights.items()}

@@ -1,0 +1,122 @@
+"""The controls as bounds. This is the one place where what a user has set decides what a round may do."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from triton_ssd.speculation.config import (
+    BY_RANK,
+    WAITS,
+    Eviction,
+    Fallback,
+    Mode,
+    ProposalShape,
+    SpeculationConfig,
+)
+from triton_ssd.speculation.lookup import SHORTEST_MATCH
+from triton_ssd.speculation.paths import MAX_BRANCHES, Bounds
+from triton_ssd.speculation.tree import Tree
+
+# Nodes with lower scores do not pay even for the host's work on them.
+_LEAST_PROPOSED = 0.01
+_LEAST_EXPANDED = 0.001
+_WAIT_ON_HIT = False
+
+_REDRAFT_STEPS = 5  # A fallback waits as if this were the lookahead, if none is set.
+
+
+class Limits(NamedTuple):
+    """For one sequence in one round."""
+
+    mode: Mode  # It is never `auto`.
+    proposal: Bounds
+    free_rows: bool  # Every node within those bounds gets a row, whether it pays or not.
+
+    least_wait: int  # The target waits for at least so many draft steps, whether they pay or not,
+    most_wait: int  # and for at most so many.
+    wait: Bounds  # These are the nodes that it may wait for.
+
+    drafts_ahead: bool  # During the verification, the draft grows the tree,
+    draft_prefills: bool  # or at least prefills the prompt.
+    ahead: Bounds
+
+    width: int  # This and the next two go into the `Frontier`.
+    age: int
+    fast_forward: bool
+    shortest_match: int  # Lookup uses no shorter match. With 0 it uses none.
+
+
+@dataclass
+class Controls:
+    """A request's settings, with what its server and its sampling allow."""
+
+    config: SpeculationConfig
+    lookahead: int
+    max_depth: int  # Forced tokens do not count against the lookahead, up to this depth.
+    eviction: Eviction
+    end_tokens: frozenset[int]
+    rejects: bool  # It samples under the rejection rule.
+
+    @property
+    def guesses(self) -> bool:
+        """Where the controls ask for an algorithm from the literature, it runs without guesses."""
+        config = self.config
+        published = config.classical or config.spread in BY_RANK or self.rejects or config.fallback == Fallback.AR
+        return config.guesses is not False and not published
+
+    def limits(self, mode: Mode, tree: Tree, misses: int, room: int, decoding: bool, verifies_trees: bool) -> Limits:
+        """The sequence has had so many `misses` in a row, and has `room` for so many drafted tokens.
+
+        There is no proposal in a prefill, so a first token waits for no draft.
+        """
+        config, forced, missed = self.config, len(tree.forced), not tree.hit
+        lookahead = self.lookahead
+        if not config.classical:  # A classical chain keeps its length.
+            lookahead = max(lookahead, min(lookahead + forced, self.max_depth))
+        depth = min(lookahead, room) if decoding else 0
+        least_score = max(config.confidence or 0, 0 if config.classical else _LEAST_PROPOSED)
+        chain = config.proposal == ProposalShape.CHAIN or self.rejects or not verifies_trees
+        proposal = Bounds(depth, least_score, self.end_tokens, chain)
+
+        least_wait, most_wait = self._waits(mode, missed, levels=max(0, depth - forced))
+
+        # Ahead, the draft may pass this round's proposal and its bonus token, and then draft the next proposal.
+        ahead = Bounds(min(lookahead + 1 + self.lookahead, room - 1), _LEAST_EXPANDED, self.end_tokens)
+        uses_draft = mode != Mode.AR and ahead.depth >= 0
+        return Limits(
+            mode=mode,
+            proposal=proposal,
+            free_rows=config.classical,
+            least_wait=least_wait,
+            most_wait=most_wait,
+            wait=proposal._replace(depth=forced + most_wait - 1),
+            drafts_ahead=uses_draft and mode == Mode.SSD and (decoding or missed),
+            draft_prefills=uses_draft and not decoding,
+            ahead=ahead,
+            width=config.branches or MAX_BRANCHES,
+            age=misses if self.eviction == Eviction.LRU else 0,
+            fast_forward=config.fast_forwards,
+            shortest_match=self._shortest_match(after_miss=mode == Mode.SSD and missed),
+        )
+
+    def _waits(self, mode: Mode, missed: bool, levels: int) -> tuple[int, int]:
+        """The least and the most steps that the target waits for, if the proposal has room for so many levels."""
+        config = self.config
+        if mode == Mode.AR or (mode == Mode.SSD and not missed and not _WAIT_ON_HIT):
+            return 0, 0
+        if mode == Mode.SSD and config.fallback in WAITS:
+            steps = min(math.ceil(WAITS[config.fallback] * (config.lookahead or _REDRAFT_STEPS)), levels)
+            return steps, steps
+        if config.classical:
+            return levels, levels
+        if config.mode == Mode.SD and missed:  # A user who sets `sd` wants the draft to take its turn.
+            return min(1, levels), levels
+        return 0, levels
+
+    def _shortest_match(self, after_miss: bool) -> int:
+        fallback, long_match = self.config.fallback, self.config.long_match
+        if after_miss and fallback == Fallback.NGRAM:
+            return SHORTEST_MATCH
+        if after_miss and fallback == Fallback.AR:
+            return long_match or 0
+        return SHORTEST_MATCH if long_match is None else long_match
