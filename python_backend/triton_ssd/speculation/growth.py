@@ -39,7 +39,7 @@ def grow(
     budget, steps = request.budget, 0
     while steps < budget.steps and not (steps and stopped()):
         rows = _take(trees, budget, steps)
-        if not rows or (steps and not _is_due(rows, request, steps)):
+        if not rows or (steps and not is_due(rows, request, steps)):
             break
         # Rows that read the same KV run best together.
         nodes = sorted((name, node.path) for name, own in rows.items() for node in own)
@@ -62,7 +62,7 @@ def likely_steps(rows: Rows, request: DraftRequest) -> int:
     steps, acceptance = 1, Calibration().acceptance
     while steps < request.budget.steps:
         rows = {name: [Node(score * acceptance, path) for score, path in own] for name, own in rows.items()}
-        if not _is_due(rows, request, steps):
+        if not is_due(rows, request, steps):
             break
         steps += 1
     return steps
@@ -133,7 +133,7 @@ def _take(trees: Mapping[SequenceId, _Growing], budget: Budget, step: int) -> Ro
     return {name: [Node(score, path) for path, score in own.items()] for name, own in scores.items()}
 
 
-def _is_due(rows: Rows, request: DraftRequest, step: int) -> bool:
+def is_due(rows: Rows, request: DraftRequest, step: int) -> bool:
     """Whether a further step is free, is owed to a sequence, or pays."""
     budget, frontiers = request.budget, request.frontiers
     if not budget.step_price or any(step < frontiers[name].least_steps for name in rows):

@@ -17,7 +17,7 @@ from triton_ssd.speculation.sources import Suggestion, Weights
 # By the number of last tokens that are the same, the longest first.
 PRIORS = {3: Weights(0.85, 0.05, 0.7), 2: Weights(0.7, 0.03, 0.6), 1: Weights(0.5, 0.02, 0.4)}
 KINDS = {length: f"guess after {length}" for length in PRIORS}
-_LONGEST_KEY = max(PRIORS)
+LONGEST_KEY = max(PRIORS)
 _MOST_KEYS = 8192
 
 Table = dict[Tokens, tuple[Candidates, int]]  # It has what the draft said after those tokens, and at which position.
@@ -33,7 +33,7 @@ class Guesses:
 
     def after(self, tokens: Tokens) -> "Guesses":
         """The source for the text with these further tokens. Both share the table."""
-        tail = (self._tail + tokens[-_LONGEST_KEY:])[-_LONGEST_KEY:]
+        tail = (self._tail + tokens[-LONGEST_KEY:])[-LONGEST_KEY:]
         return Guesses(self._sampling, tail, self._length + len(tokens), self._table)
 
     def remember(self, expansions: Expansions) -> None:
