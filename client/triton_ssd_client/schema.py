@@ -64,6 +64,8 @@ INPUTS = {
     "mode": Tensor("BYTES"),
     "num_draft_tokens": Tensor("INT32"),
     "speculation": Tensor("BYTES", json="object"),
+    "prediction": Tensor("BYTES"),
+    "lookup_answers": Tensor("BOOL"),
 }
 OUTPUTS = {
     "text_output": Tensor("BYTES"),
@@ -138,6 +140,8 @@ class Options(TypedDict, total=False):
     mode: str | None
     num_draft_tokens: int | None
     speculation: Mapping[Any, Any] | None
+    prediction: str | None
+    lookup_answers: bool | None
 
 
 @dataclass(frozen=True)

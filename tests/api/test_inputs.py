@@ -54,6 +54,12 @@ def test_idle_values_change_nothing(maker):
     assert request(maker, messages=b"", text_input=b"a") == request(maker)
 
 
+def test_a_prediction_is_tokenized_as_an_answer_is_and_cut_to_the_context(maker):
+    assert maker.tokenizer.decode(request(maker, prediction="é\r\n".encode()).prediction, with_special=True) == "é\r\n"
+    assert len(request(maker, prediction=b"a" * 2 * CONTEXT).prediction) == CONTEXT
+    assert request(maker, prediction=b"") == request(maker)
+
+
 SAMPLED = {"temperature": 0.5, "seed": 1}
 ANY_JSON = {"guided_decoding_guide_type": b"json"}
 

@@ -60,6 +60,11 @@ def test_large_prompts_take_turns_on_one_thread_whatever_they_have_and_hold_up_n
     assert sorted(map(tokenizer.threads.count, set(tokenizer.threads))) == [1, 1, 5]
 
 
+def test_a_long_prediction_counts_as_large(ask, tokenizer):
+    assert len(ask("a", prediction=b"b" * 2**15).result(TIMEOUT).prediction) == 2**15
+    assert tokenizer.threads != [threading.get_ident()]
+
+
 def test_a_chat_of_many_short_messages_counts_as_large(ask, tokenizer):
     assert all(ask("a", turns=turns).result(TIMEOUT).prompt for turns in (3, 401))
     assert [thread == threading.get_ident() for thread in tokenizer.threads] == [True, False]

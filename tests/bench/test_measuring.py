@@ -7,7 +7,8 @@ import pytest
 from rich.console import Console
 
 from triton_ssd.bench.input_files import Question, from_user
-from triton_ssd.bench.measure import Job, Label, Run, ServerContender, Wave, measure
+from triton_ssd.bench.long_prompts import measure_rounds, measure_second_turn
+from triton_ssd.bench.measure import Job, Label, Run, ServerContender, Wave, measure, warm_up
 from triton_ssd.bench.plots import pictures, write_plots
 from triton_ssd.bench.report import Report, as_json
 from triton_ssd.bench.results import Percentiles, Results, decoding, speedup, whole
@@ -144,6 +145,31 @@ def test_a_request_sets_only_what_its_label_names_and_starts_cold():
     assert (first["num_draft_tokens"], first["speculation"]) == (None, None)
     assert (second["num_draft_tokens"], second["speculation"]) == (3, {"branches": 4})
     assert first["cache_salt"] != second["cache_salt"]
+
+
+class Remembering:
+    """A client whose server notes each request that could have looked up an earlier one's answer."""
+
+    def __init__(self):
+        self.salts, self.stored, self.found = [], set(), []
+
+    def stream(self, prompt, cache_salt, lookup_answers, **_):
+        self.salts.append(cache_salt)
+        if lookup_answers is not False:
+            self.found += [prompt] * (cache_salt in self.stored)
+            self.stored.add(cache_salt)
+        yield SimpleNamespace(token_ids=[1], text="a", stats=Stats(rounds=2), prompt_tokens=1)
+
+
+def test_no_contender_can_look_up_an_answer_of_a_rival_a_warm_up_or_a_repeat(tiny):
+    tokenizer, client = Tokenizer(find_model(str(tiny()), None, with_tokenizer=True)), Remembering()
+    contenders, waves = [ServerContender(client, label) for label in (SD, SSD)], [[Job("a", 9)], [Job("b", 9)] * 2]
+    warm_up(contenders, waves, quiet)
+    for reuse_prompts in (False, True):
+        list(measure(contenders, waves, 2, quiet, reuse_prompts))
+    measure_rounds(contenders, tokenizer, [20, 40], 9, 2, quiet)
+    measure_second_turn(contenders[0], tokenizer, 20, quiet)
+    assert len(set(client.salts)) < len(client.salts) and client.stored and not client.found
 
 
 def test_a_workload_fills_its_waves_and_names_a_prompt_that_does_not_fit(tiny):

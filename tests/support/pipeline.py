@@ -79,6 +79,7 @@ class Pipeline:
         weakref.finalize(self, self.loop.close)
         controls = {"mode": Mode.SSD, "lookahead": 4} | {name: config.pop(name) for name in CONTROLS if name in config}
         defaults = {"speculation": SpeculationConfig(**controls), "max_sequences": 8, "end_tokens": frozenset()}
+        defaults["lookup_memory"] = 0  # Tests repeat their prompts, and most are about what the draft gives.
         limits = {"max_context": target_decoder.max_context, "draft_timeout": TIMEOUT, "target_timeout": TIMEOUT}
         self.config = SchedulerConfig(**defaults | limits | config)
         callees = self.callee("target"), draft_decoder and self.callee("draft")

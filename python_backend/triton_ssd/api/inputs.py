@@ -47,7 +47,7 @@ from triton_ssd.sampling.settings import (
     MAX_REPETITION_PENALTY,
 )
 from triton_ssd.speculation.config import Fallback, Mode, ProposalShape, Spread
-from triton_ssd.speculation.lookup import LONGEST_MATCH
+from triton_ssd.speculation.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
 MAX_MESSAGES = 4096
@@ -56,6 +56,7 @@ MAX_WORD_CHARS = 128
 MAX_TOOLS = 512
 MAX_DOCUMENTS = 1024
 MAX_REGEX_CHARS = 2**14
+MAX_PREDICTION_CHARS = 2**19
 
 _BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
 _WORDS = f"strings of up to {MAX_WORD_CHARS} characters"
@@ -156,9 +157,9 @@ class PromptInputs(Declared):
         TEXT,
         "",
         f"up to {MAX_CACHE_SALT_CHARS} characters",
-        "Requests share the KV of a common prefix only if their salts and their "
-        "[API keys](running.md#several-keys) are equal. Give each user of a shared key a salt, so that timing and "
-        "`cached_tokens` tell nothing of another's prompts.",
+        "Requests share the KV of a common prefix, and look up [each other's answers](running.md#earlier-answers), "
+        "only if their salts and their [API keys](running.md#several-keys) are equal. Give each user of a shared key a "
+        "salt, so that timing and `stats` tell nothing of another's prompts and answers.",
         max_length=MAX_CACHE_SALT_CHARS,
         openai=True,
     )
@@ -383,6 +384,19 @@ class SpeculationInputs(Declared):
         f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
         f"long_match (0 to {LONGEST_MATCH}), fast_forward (true, false) and guesses (true, false)",
         "[Controls](tuning.md), in place of the server's.",
+        openai=True,
+    )
+    prediction: str = declare(
+        TEXT,
+        "",
+        f"up to {MAX_PREDICTION_CHARS} characters",
+        "[What much of the answer is expected to be](#predictions), such as the file that it edits. It changes only "
+        "the speed.",
+        max_length=MAX_PREDICTION_CHARS,
+    )
+    lookup_answers: bool = flag(
+        True,
+        "If false, the request looks up no [earlier answer](running.md#earlier-answers), and its own is not kept.",
         openai=True,
     )
 

@@ -63,8 +63,8 @@ class Intake:
 
     def _make(self, values: Values, lane: _Lane | None) -> Request:
         with own_inputs(values) as inputs:
-            tokens = lane.prompts.submit(self._maker.prompter.tokenize, inputs).result() if lane else None
-            return self._maker(inputs, tokens)
+            tokenized = lane.prompts.submit(self._maker.tokenize, inputs).result() if lane else None
+            return self._maker(inputs, tokenized)
 
 
 def _count_messages(values: Values) -> int:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.prompting import Prompt, Prompter
@@ -74,6 +75,11 @@ class Stopping:
         return not self._tokenizer.decode((token, token))  # One lone space may have no text either, but two have.
 
 
+class Tokenized(NamedTuple):
+    prompt: Tokens
+    prediction: Tokens
+
+
 @dataclass(frozen=True)
 class RequestMaker:
     prompter: Prompter
@@ -83,13 +89,17 @@ class RequestMaker:
     def tokenizer(self) -> Tokenizer:
         return self.prompter.tokenizer
 
-    def __call__(self, inputs: Inputs, tokens: Tokens | None = None) -> Request:
-        """`tokens` are the prompt's, if it has been tokenized already."""
+    def tokenize(self, inputs: Inputs) -> Tokenized:
+        """This is the step that takes much memory."""
+        return Tokenized(self.prompter.tokenize(inputs), self._prediction(inputs))
+
+    def __call__(self, inputs: Inputs, tokenized: Tokenized | None = None) -> Request:
+        """`tokenized` is the result of `tokenize`, if that has been called already."""
         self._in_vocabulary("stop_token_ids", inputs.stop_token_ids)
         stopping = Stopping(inputs, self.tokenizer)
         if stopping.at_first_call:
             inputs = inputs.model_copy(update={"parallel_tool_calls": False})
-        prompt = self.prompter(inputs, tokens)
+        prompt = self.prompter(inputs, tokenized.prompt if tokenized else None)
         self._in_vocabulary(inputs.prompt_name, prompt.tokens)
         opening = prompt.opening if inputs.allow_reasoning else ""
         request = Request(
@@ -99,6 +109,8 @@ class RequestMaker:
             mode=inputs.mode,
             lookahead=inputs.num_draft_tokens,
             speculation=SpeculationConfig(**inputs.speculation),
+            prediction=tokenized.prediction if tokenized else self._prediction(inputs),
+            lookup_answers=inputs.lookup_answers,
             ignore_eos=inputs.ignore_eos,
             stream=inputs.stream,
             min_tokens=inputs.min_tokens,
@@ -115,6 +127,12 @@ class RequestMaker:
             priority=inputs.priority,
         )
         return stopping.applied(request)
+
+    def _prediction(self, inputs: Inputs) -> Tokens:
+        """No answer is longer than the context, so neither is the part of a prediction that counts."""
+        if not inputs.prediction:
+            return ()
+        return self.tokenizer.encode(inputs.prediction, add_special_tokens=False)[: self.prompter.max_context]
 
     def _echo(self, inputs: Inputs, prompt: Tokens) -> str:
         """Ids give the text that they are the tokens of, which has all special tokens but those that lead any text."""

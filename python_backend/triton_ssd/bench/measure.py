@@ -114,6 +114,8 @@ class ServerContender:
             "guided_decoding_guide": json.loads(job.schema or "null"),
             "tools": json.loads(job.tools or "null"),
             "cache_salt": job.salt or new_salt(),
+            # Under a salt of its own a job has no earlier answers. Under a shared one it would find its rivals'.
+            "lookup_answers": False if job.salt else None,
             "mode": self.label.mode,
             "num_draft_tokens": self.label.lookahead,
             "speculation": dict(self.label.overrides) or None,

@@ -52,7 +52,13 @@ def request_options(
     top_logprobs: Annotated[
         int | None, _ranged(0, MAX_LOGPROBS, "List each token's log-probability, and this many rivals.", "--logprobs")
     ] = None,
-    cache_salt: Annotated[str | None, typer.Option(help="Share KV only with requests that have the same.")] = None,
+    cache_salt: Annotated[
+        str | None, typer.Option(help="Share KV and earlier answers only with requests that have the same.")
+    ] = None,
+    prediction: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="What much of the answer is expected to be. It comes sooner then."),
+    ] = None,
 ) -> "Options":
     return {
         "max_tokens": max_tokens,
@@ -75,6 +81,7 @@ def request_options(
         "return_log_probs": None if top_logprobs is None else True,
         "top_logprobs": top_logprobs,
         "cache_salt": cache_salt,
+        "prediction": prediction,
     }
 
 

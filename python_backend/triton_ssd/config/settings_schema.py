@@ -17,9 +17,11 @@ from triton_ssd.config.value_types import (
     Port,
     Seconds,
     Size,
+    SizeOrZero,
 )
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
+from triton_ssd.speculation.answers import DEFAULT_MEMORY
 from triton_ssd.speculation.config import (
     DEFAULT_CAPACITY,
     DEFAULT_LOOKAHEAD,
@@ -29,7 +31,8 @@ from triton_ssd.speculation.config import (
     ProposalShape,
     Spread,
 )
-from triton_ssd.speculation.lookup import LONGEST_MATCH, SHORTEST_MATCH
+from triton_ssd.speculation.lookup import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
+from triton_ssd.speculation.ngrams import LONGEST_MATCH, TOKEN_BYTES
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 from triton_ssd.text.formats.catalog import AUTO
 
@@ -198,6 +201,13 @@ class Operation(Section):
     heading = "Load, faults and stopping"
 
     max_queue: Number = setting(ORCHESTRATOR, 1024, "The most requests that wait. Others are refused.", ge=1, le=65536)
+    lookup_memory: SizeOrZero = setting(
+        ORCHESTRATOR,
+        f"{DEFAULT_MEMORY // 2**20}MiB",
+        "For [earlier answers](running.md#earlier-answers), in which later requests look up. "
+        f"A token takes {TOKEN_BYTES} bytes. With 0, none are kept.",
+        validate_default=True,
+    )
     request_timeout: Seconds = setting(
         ORCHESTRATOR, 3600, "Seconds after which a request ends with an error, its time in the queue included."
     )
@@ -280,7 +290,7 @@ class Research(Section):
         ORCHESTRATOR,
         None,
         "When this many of the last tokens came before, what followed them joins the tree. "
-        f"0 is never. Left out: {SHORTEST_MATCH}.",
+        f"0 is never. Left out: {SHORTEST_BESIDE_DRAFT}, and {SHORTEST_MATCH} while no draft runs.",
         ge=0,
         le=LONGEST_MATCH,
     )

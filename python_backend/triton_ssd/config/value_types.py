@@ -70,6 +70,7 @@ Origins = Annotated[Name, BeforeValidator(_as_origins)]
 DeviceName = Annotated[str, AnyCase, AfterValidator(_check_device)]
 FormatName = Annotated[str, OneOf((AUTO, *FORMATS)), AnyCase]
 Size = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(gt=0, lt=2**50)]
+SizeOrZero = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(ge=0, lt=2**50)]
 Options = Annotated[str, BeforeValidator(_as_json_object)]
 _Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it
 Keys = Annotated[tuple[_Key, ...], BeforeValidator(_as_several), Field(min_length=1)]

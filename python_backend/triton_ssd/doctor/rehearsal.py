@@ -129,7 +129,7 @@ def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
 
     def ask(prompt: str, protocol: str = "grpc", **options: Any) -> Completion:
         with Client(local_url(settings, protocol), timeout=_SECONDS) as client:
-            return client.generate(prompt, max_tokens=_TOKENS, ignore_eos=True, **options)
+            return client.generate(prompt, max_tokens=_TOKENS, ignore_eos=True, lookup_answers=False, **options)
 
     def judged(subject: str, answer: Completion, index: int = 0, must_draft: bool = False) -> Finding:
         finding = compare(Mode.AUTO, answer, plain[index], tolerance, must_draft)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 from triton_ssd.sampling.settings import Acceptance
+from triton_ssd.speculation.answers import DEFAULT_MEMORY
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, SpeculationConfig
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
@@ -19,6 +20,7 @@ class SchedulerConfig:
     scores_prompts: bool = True  # whether the target can give their logprobs
     cache_capacity: int = DEFAULT_CAPACITY  # the most nodes in a draft step, of all sequences together
     cache_eviction: Eviction = Eviction.PROBABILITY
+    lookup_memory: int = DEFAULT_MEMORY  # bytes for earlier answers
     max_queue: int = 1024  # requests beyond `max_sequences`
     request_timeout: float = 3600.0  # seconds from a request's arrival to its end
     draft_timeout: float = 30.0  # seconds for one call

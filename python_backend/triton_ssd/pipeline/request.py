@@ -40,6 +40,8 @@ class Request:
     mode: Mode | None = None  # None: the server's
     lookahead: int | None = None
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)  # the controls other than these two
+    prediction: Tokens = ()  # what much of the answer is expected to be
+    lookup_answers: bool = True  # whether it looks up earlier answers, and later requests look up its own
     ignore_eos: bool = False
     stream: bool = False
     stop_words: tuple[str, ...] = ()
@@ -86,7 +88,9 @@ class Request:
         _check("the tokens in each of bad_words", map(len, processors.bad_words), 1, MAX_BAD_WORD_TOKENS)
         _check("the number of tokens in logit_bias", [len(biased)], 0, MAX_BIASED_TOKENS)
         _check("the number of allowed tokens", [len(processors.allowed_tokens)], 0, MAX_ALLOWED_TOKENS)
-        for tokens in (self.prompt, self.stop_tokens, biased, processors.allowed_tokens, *processors.bad_words):
+        _check("the length of prediction", [len(self.prediction)], 0, MAX_PROMPT_TOKENS)
+        named = self.stop_tokens, biased, processors.allowed_tokens, *processors.bad_words
+        for tokens in (self.prompt, self.prediction, *named):
             _check("a token id", [min(tokens, default=0), max(tokens, default=0)], 0, MAX_INT)
         _check("the length of echo", [len(self.echo)], 0, MAX_ECHO_CHARS)
         _check("the length of label", [len(self.label)], 0, MAX_LABEL_CHARS)

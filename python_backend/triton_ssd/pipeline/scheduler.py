@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from triton_ssd.pipeline.batch import Batch
 from triton_ssd.pipeline.config import SchedulerConfig
+from triton_ssd.pipeline.lookup import Indexer
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request
 from triton_ssd.pipeline.rpc import Callee, Caller
 from triton_ssd.pipeline.sequence import Sequence
@@ -50,6 +51,7 @@ class Scheduler:
         )
         self._forecast: Forecast | None = None  # the latest in `auto` mode
         self._batch = Batch(config.max_sequences)
+        self._indexer = Indexer(config.lookup_memory)
         self._tickets: dict[str, Sequence] = {}
         self._admitting = True
         self._loop: asyncio.Task[None] | None = None
@@ -62,7 +64,7 @@ class Scheduler:
         `ticket` is a unique name for `cancel`. After `keep_alive` seconds without a chunk, there is an empty one.
         Raises RequestError, UnavailableError or GenerationError.
         """
-        sequence = Sequence(request, self._config, self._decode, self._observer)
+        sequence = Sequence(request, self._config, self._decode, self._observer, self._indexer)
         if request.runs_no_model:
             sequence.finish(FinishReason.LENGTH)
         elif refusal := self._refusal(request) or self._make_room(request):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from triton_ssd.errors import GenerationError, RequestError, UnavailableError
 from triton_ssd.pipeline.config import SchedulerConfig
+from triton_ssd.pipeline.lookup import Indexer, RequestLookup
 from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, FinishReason, Request, Stats
 from triton_ssd.pipeline.telemetry.observer import Ending, Observer
@@ -19,7 +20,6 @@ from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig, Spread
 from triton_ssd.speculation.guesses import Guesses
 from triton_ssd.speculation.limits import Controls
-from triton_ssd.speculation.lookup import PromptLookup
 from triton_ssd.speculation.messages import Outcome, Update, sequence_places
 from triton_ssd.speculation.paths import Tokens
 from triton_ssd.speculation.policy import RoundPlan
@@ -54,7 +54,9 @@ class TargetState(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, request: Request, config: SchedulerConfig, decode: Decode, observer: Observer) -> None:
+    def __init__(
+        self, request: Request, config: SchedulerConfig, decode: Decode, observer: Observer, indexer: Indexer
+    ) -> None:
         self.id = secrets.token_hex(16)
         self.request = request
         self.speculation = SpeculationConfig.merged(config.speculation, request.speculation, request)
@@ -71,7 +73,7 @@ class Sequence:
         self.on_end = ExitStack()
         self._lookahead = self.speculation.depth(config.lookahead_ceiling)
         self._forced: Tokens = ()  # what the latest outcome said must come next
-        self._lookup = PromptLookup()
+        self._lookup = RequestLookup(indexer, request, self.tokens, self.max_length, self.on_end)
         self._pages: tuple[int, ...] | None = None
         self._end_tokens = frozenset(request.stop_tokens).union(() if request.ignore_eos else config.end_tokens)
         self._sampling = self._sampling_under(config)
@@ -128,7 +130,7 @@ class Sequence:
         mode = plan.modes[self.mode]
         limits = self._controls.limits(mode, tree, self._misses, self.tokens_left, self.decoding, verifies_trees)
         depth = max(limits.proposal.depth, limits.ahead.depth if limits.drafts_ahead else 0)
-        lookup = self._lookup.match(self.tokens, depth, limits.shortest_match, tree.forced)
+        lookup = self._lookup.find(depth, limits.shortest_match, tree.forced) if self._lookahead else None
         by_rank = (self.speculation.spread or Spread.BEST_FIRST).by_rank(calibration.acceptance)
         return RoundState(tree._replace(calibration=calibration, by_rank=by_rank, lookup=lookup), limits, self.decoding)
 

@@ -13,7 +13,7 @@ from triton_ssd.speculation.config import (
     ProposalShape,
     SpeculationConfig,
 )
-from triton_ssd.speculation.lookup import SHORTEST_MATCH
+from triton_ssd.speculation.lookup import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, Bounds
 from triton_ssd.speculation.tree import Tree
 
@@ -96,7 +96,7 @@ class Controls:
             width=config.branches or MAX_BRANCHES,
             age=misses if self.eviction == Eviction.LRU else 0,
             fast_forward=config.fast_forwards,
-            shortest_match=self._shortest_match(after_miss=mode == Mode.SSD and missed),
+            shortest_match=self._shortest_match(mode, after_miss=mode == Mode.SSD and missed),
         )
 
     def _waits(self, mode: Mode, missed: bool, levels: int) -> tuple[int, int]:
@@ -113,10 +113,12 @@ class Controls:
             return min(1, levels), levels
         return 0, levels
 
-    def _shortest_match(self, after_miss: bool) -> int:
+    def _shortest_match(self, mode: Mode, after_miss: bool) -> int:
         fallback, long_match = self.config.fallback, self.config.long_match
         if after_miss and fallback == Fallback.NGRAM:
             return SHORTEST_MATCH
         if after_miss and fallback == Fallback.AR:
             return long_match or 0
-        return SHORTEST_MATCH if long_match is None else long_match
+        if long_match is None:
+            return SHORTEST_MATCH if mode == Mode.AR else SHORTEST_BESIDE_DRAFT
+        return long_match

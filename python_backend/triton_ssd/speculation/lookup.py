@@ -1,66 +1,71 @@
-"""Prompt lookup: text tends to repeat what followed the same tokens before."""
+"""Lookup as a source: text tends to go on as it did where the same tokens stood before.
 
-import sys
-from collections.abc import Sequence
-from itertools import cycle, islice
+`search.py` finds a few such matches in each round. At a node, those that still agree with its path vote on its child.
+"""
+
+from operator import itemgetter
 from typing import NamedTuple
 
+from triton_ssd.speculation.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import Tokens
 from triton_ssd.speculation.sources import DRAFT, Suggestion, Weights
 
-SHORTEST_MATCH, LONGEST_MATCH = 2, 16
+# Without a draft, matches of one token add 17% to the tokens of a round. Against a draft's pick they hold once in 70.
+SHORTEST_MATCH, SHORTEST_BESIDE_DRAFT = 1, 2
+
+# These three are the most likely values for the recorded dialogues of `tests/benchmarks/dialogues.py`, in trial 1.
+_VOTES = tuple(length**1.5 for length in range(LONGEST_MATCH + 1))  # by the length of a match
+_OTHER_VOTES, _OTHER_SHARE = 4.3, 0.025  # These go to the tokens that no match has.
+
+_LONG = 4  # Matches from this length on learn apart from the shorter ones.
+# Rounded from least squares: `alone` on those dialogues, and the others on 15 greedy answers of the default pair.
+# They count only for a server's first few hundred tokens.
+_PRIORS = {
+    "alone": Weights(0.99, 0.0, 0.8),
+    "with the draft": Weights(0.6, 0.0, 0.05),
+    "against the draft": Weights(0.1, 0.0, 0.02),
+    "with a guess": Weights(0.5, 0.0, 0.1),
+    "against a guess": Weights(0.6, 0.0, 0.1),
+}
+
+
+class Match(NamedTuple):
+    """The text's last `length` tokens stood elsewhere too, and `tokens` followed them there."""
+
+    length: int
+    tokens: Tokens
+    weight: float = 1.0  # a factor on its votes
+    predicted: bool = False  # whether that was in the request's prediction
 
 
 class Lookup(NamedTuple):
-    """A source. The last `length` tokens came before, and were followed by `tokens`.
+    """It is small enough to travel to the draft."""
 
-    If it was found after forced tokens, `tokens` starts with those, and `length` is less by their number.
-    """
-
-    length: int = 0
-    tokens: Tokens = ()
-
-    def length_at(self, depth: int) -> int:
-        """Once so many of its tokens have held."""
-        return min(self.length + depth, LONGEST_MATCH)
+    matches: tuple[Match, ...]
+    forced: int = 0  # The matches start after so many forced tokens, through which every path leads.
 
     def suggest(self, path: Tokens, earlier: Suggestion | None) -> Suggestion | None:
-        depth = len(path)
-        if depth >= len(self.tokens) or path != self.tokens[:depth]:
+        if len(path) < self.forced:
             return None
-        length, beside_draft = self.length_at(depth), earlier is not None and earlier.kind == DRAFT
-        kind = f"lookup of {length} {'beside the draft' if beside_draft else 'beside a guess' if earlier else 'alone'}"
-        share = length / (length + (24 if beside_draft else 4))
-        return Suggestion(kind, {self.tokens[depth]: 1.0}, Weights(share, 0.0, 0.0))
+        path = path[self.forced :]
+        depth, votes, longest, any_predicted = len(path), dict[int, float](), 0, False
+        for length, tokens, weight, predicted in self.matches:
+            if tokens[:depth] == path and len(tokens) > depth:
+                length = min(length + depth, LONGEST_MATCH)
+                votes[tokens[depth]] = votes.get(tokens[depth], 0.0) + weight * _VOTES[length]
+                longest, any_predicted = max(longest, length), any_predicted or predicted
+        if not votes:
+            return None
+        total = (1 + _OTHER_SHARE) * sum(votes.values()) + _OTHER_VOTES
+        candidates = {token: own / total for token, own in sorted(votes.items(), key=itemgetter(1), reverse=True)}
+        company = _company(next(iter(candidates)), earlier)
+        kind = f"{'long' if longest >= _LONG else 'short'} {'prediction' if any_predicted else 'lookup'} {company}"
+        # A user who sends a prediction is believed over the draft, until the target has shown otherwise.
+        return Suggestion(kind, candidates, _PRIORS["alone" if any_predicted else company])
 
 
-class PromptLookup:
-    """Looks up the end of one growing token list in the rest of it."""
-
-    def __init__(self) -> None:
-        self._text = ""  # A character for each token, so that the search runs in C and needs no index.
-
-    def match(self, tokens: Sequence[int], count: int, shortest: int = SHORTEST_MATCH, forced: Tokens = ()) -> Lookup:
-        """The longest match, and of those the latest, with `count` tokens. A `shortest` of 0 finds none.
-
-        It goes by the text as it will be after the `forced` tokens.
-        """
-        if count <= len(forced) or not shortest:
-            return Lookup()
-        self._text += _as_text(tokens[len(self._text) :])
-        text = self._text + _as_text(forced)
-        matched, end = 0, len(text) - 1
-        for length in range(max(shortest, SHORTEST_MATCH), LONGEST_MATCH + 1):
-            # A longer match cannot end later than a shorter one, so all searches together read the text once.
-            if (start := text.rfind(text[-length:], 0, end)) < 0:
-                break
-            matched, end = length, start + length
-        if not matched:
-            return Lookup()
-        following = (*tokens[end : end + count], *forced[max(0, end - len(tokens)) :])
-        looped = cycle(following)  # A match close to the end means a loop: go round it.
-        return Lookup(matched - len(forced), (*forced, *islice(looped, count - len(forced))))
-
-
-def _as_text(tokens: Sequence[int]) -> str:
-    return "".join(chr(token % sys.maxunicode) for token in tokens)
+def _company(token: int, earlier: Suggestion | None) -> str:
+    if earlier is None:
+        return "alone"
+    side = "with" if token == next(iter(earlier.candidates)) else "against"
+    return f"{side} {'the draft' if earlier.kind == DRAFT else 'a guess'}"

@@ -58,10 +58,11 @@ def test_both_models_get_the_same_requests(write, tiny, tmp_path):
     folder = write(f"--prompts={tmp_path / 'p.json'}", *flags)
     public, inner = requests(folder / "load"), requests(folder / "sweep")
     assert [json.loads(each.pop("messages")[0]) for each in public] == chats
-    assert public[1] == {"max_tokens": [9], "ignore_eos": [True], "temperature": [0.5], "seed": [1], "stream": [True]}
+    fixed = {"ignore_eos": [True], "lookup_answers": [False], "stream": [True]}
+    assert public[1] == {"max_tokens": [9], "temperature": [0.5], "seed": [1], **fixed}
     tokens = Tokenizer(Checkpoint("tiny", tiny())).encode_chat
     assert [msgspec.json.decode(*each.popitem()[1], type=Request) for each in inner] == [
-        Request(tokens(chat), 9, Sampling(0.5, seed=seed), ignore_eos=True, stream=True)
+        Request(tokens(chat), 9, Sampling(0.5, seed=seed), lookup_answers=False, ignore_eos=True, stream=True)
         for seed, chat in enumerate(chats[:2])
     ]
     counts = [config(folder / name)["perf_analyzer_flags"]["measurement-request-count"] for name in ("load", "sweep")]

@@ -328,6 +328,8 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"t
         ({"stop": ["x" * 2000]}, "stop", None),
         ({"logit_bias": {"99999": 1}}, "logit_bias", None),
         ({"stop": ["a"] * 20000}, "stop", None),
+        ({"prediction": {"type": "file", "content": "a"}}, "prediction.type", None),
+        ({"prediction": {"type": "content", "content": "x" * (2**19 + 1)}}, "prediction", None),
         ({"top_logprobs": 2}, "top_logprobs", None),
         ({"messages": []}, "messages", None),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages.0.role", None),

@@ -5,6 +5,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from uuid import uuid4
 
 import grpc
 import openai
@@ -308,17 +309,52 @@ def test_a_client_that_leaves_is_cancelled_where_the_user_has_restricted_grpc(st
     started.close()
 
 
-def test_llamas_calls_come_through_a_server_without_a_grpc_port(start, tmp_path):
-    started = start("--", "--allow-grpc=false", target=write_tool_user(tmp_path, LLAMA_TEMPLATE))
-    with started.openai() as api:
+@pytest.fixture(scope="module")
+def undrafted(start, tmp_path_factory):
+    """It has two keys, no draft model and no gRPC port."""
+    target = write_tool_user(tmp_path_factory.mktemp("llama"), LLAMA_TEMPLATE)
+    return start(f"--api-key={SECOND_KEY}", "--", "--allow-grpc=false", target=target, draft="ngram", api_key=KEY)
+
+
+def letters(server, key, seed, **fields):
+    """A text of 40 random letters, and its rounds. Without lookup's help there is one for each letter."""
+    chain = {"proposal": "chain", "confidence": 0, "long_match": 6}
+    asked = {"allowed_token_ids": list(range(64, 90)), "speculation": chain, "request_id": (label := uuid4().hex)}
+    with server.openai(key) as api:
+        text = chat(api, max_tokens=40, temperature=2, seed=seed, extra_body=asked | fields).choices[0].message.content
+    wait_until(lambda: server.endings(label))
+    return text, int(server.endings(label)[0]["rounds"])
+
+
+def test_each_key_and_salt_has_its_own_earlier_answers(undrafted):
+    def rounds(key, **fields):
+        return letters(undrafted, key, seed=1, **fields)[1]
+
+    assert rounds(KEY, lookup_answers=False) == 40
+    for key, fields in ((KEY, {}), (SECOND_KEY, {}), (KEY, {"cache_salt": "a"}), (SECOND_KEY, {"cache_salt": "a"})):
+        assert rounds(key, **fields) == 40
+        assert rounds(key, **fields) < 10
+    assert rounds(KEY, lookup_answers=False) == 40
+
+
+def test_a_prediction_saves_rounds_and_leaves_the_text(undrafted):
+    text, rounds = letters(undrafted, KEY, seed=2, lookup_answers=False)
+    assert rounds == 40
+    for content in (text, [{"type": "text", "text": part} for part in (text[:3], text[3:20], "!?", text[22:])]):
+        prediction = {"type": "content", "content": content}
+        same, rounds = letters(undrafted, KEY, seed=2, lookup_answers=False, prediction=prediction)
+        assert same == text and rounds < 20
+
+
+def test_llamas_calls_come_through_a_server_without_a_grpc_port(undrafted):
+    with undrafted.openai(KEY) as api:
         answer = chat(api, tools=[WEATHER], max_tokens=200, logit_bias=biased(**{"<|python_tag|>": 60})).choices[0]
     (call,) = answer.message.tool_calls
     assert (answer.finish_reason, answer.message.content, call.function.name) == ("tool_calls", None, "get_weather")
     assert_valid(call.function.arguments, WEATHER["function"]["parameters"])
-    assert started.ports["grpc"] not in {
-        each.laddr.port for each in psutil.Process(started.process.pid).net_connections()
+    assert undrafted.ports["grpc"] not in {
+        each.laddr.port for each in psutil.Process(undrafted.process.pid).net_connections()
     }
-    started.close()
 
 
 def test_a_full_queue_a_restart_a_failure_and_a_drain(start, tiny, sibling):

@@ -129,7 +129,10 @@ def share_out(tokens: int, weights: Sequence[int], times: Sequence[float]) -> li
 
 
 def _extensions() -> dict[str, Any]:
-    """Beyond the core of the API: a count of tokens, a cold start, and no cut of the distribution."""
+    """Beyond the core of the API: a count of tokens, a cold start, and no cut of the distribution.
+
+    The new salt also keeps a server of ours from looking up its earlier answers.
+    """
     cold = {"cache_prompt": False, "cache_salt": new_salt()}  # for llama.cpp; for vLLM, SGLang and TensorRT-LLM
     return {"stream_options": {"include_usage": True}, **cold, "top_k": 0, "min_p": 0}
 

@@ -1,4 +1,7 @@
-"""The requests that perf_analyzer sends. Each gets the same number of tokens, so that all variants do the same work."""
+"""The requests that perf_analyzer sends. Each gets the same number of tokens, so that all variants do the same work.
+
+It sends each of them many times, so none may look up an earlier answer.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -45,6 +48,7 @@ class Inputs:
         return {
             "max_tokens": job.max_tokens,
             "ignore_eos": True,
+            "lookup_answers": False,
             "stream": True,
             "sampling": sampling,
             "prompt": self.tokenizer.encode_prompt(job.prompt),
@@ -52,7 +56,13 @@ class Inputs:
 
 
 def _options(job: Job) -> Options:
-    return {"max_tokens": job.max_tokens, "ignore_eos": True, "temperature": job.temperature, "seed": job.seed}
+    return {
+        "max_tokens": job.max_tokens,
+        "ignore_eos": True,
+        "lookup_answers": False,
+        "temperature": job.temperature,
+        "seed": job.seed,
+    }
 
 
 def _input_file(requests: Iterable[Tensors]) -> str:

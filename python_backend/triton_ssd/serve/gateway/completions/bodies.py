@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 from pydantic_core import from_json
 
-from triton_ssd.api.messages import ChatMessage, Closed, Document, Tool
+from triton_ssd.api.messages import ChatMessage, Closed, Document, Text, Tool
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
@@ -18,7 +18,7 @@ from triton_ssd_client import Options, Prompt
 MAX_CHOICES, MAX_PROMPTS = 128, 2048  # for one prompt; and of all prompts together, with their choices
 # They cannot change the answer, or only ask for it sooner, or only a model of OpenAI's knows them.
 IGNORED = (
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),
 )
 # vLLM's. They concern beams, media, slow tokenizers, routing, or how it batches chunks and which library it masks with.
@@ -96,6 +96,24 @@ def _tool_choice(value: object) -> object:
 ToolChoice = Annotated[str | _NamedChoice, BeforeValidator(_tool_choice)]
 
 
+class _PredictedPart(Closed):
+    type: Literal["text"]
+    text: Text
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Prediction(Closed):
+    type: Literal["content"] = "content"
+    content: Annotated[BoundedList[_PredictedPart], BeforeValidator(_as_parts)] = Field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
+
+
 class _StreamOptions(Lenient):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -157,6 +175,7 @@ class Body(GeneratingBody):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: _StructuredOutputs | None = None
     guided_json: _Schema | None = None
+    prediction: _Prediction = _Prediction()
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -196,7 +215,11 @@ class Body(GeneratingBody):
         return names
 
     def _options(self) -> Options:
-        own = {"stop_words": self.stop, "return_prompt_ids": self.return_token_ids or None}
+        own = {
+            "stop_words": self.stop,
+            "prediction": self.prediction.text or None,
+            "return_prompt_ids": self.return_token_ids or None,
+        }
         return cast(Options, self.shared() | self._form() | own)
 
     def _form(self) -> Json:

@@ -49,7 +49,7 @@ _Input = Annotated[
 
 class ResponsesBody(TranslatedBody):
     ignored = (
-        *(*IGNORED, "stream_options", "client_metadata", "access_programs", "storage_routing"),
+        *(*IGNORED, "prediction", "stream_options", "client_metadata", "access_programs", "storage_routing"),
         "max_tool_calls",  # It counts only calls to hosted tools.
         *("truncation", "context_management"),  # They only allow a server to leave old turns out.
     )

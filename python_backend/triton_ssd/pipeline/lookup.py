@@ -1,0 +1,75 @@
+"""What lookup does beside the rounds: it indexes prompts and predictions, and keeps the answers that have ended."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+
+from triton_ssd.pipeline.request import Request
+from triton_ssd.speculation.answers import AnswerStore
+from triton_ssd.speculation.lookup import Lookup
+from triton_ssd.speculation.ngrams import SLICE
+from triton_ssd.speculation.paths import Tokens
+from triton_ssd.speculation.search import Search
+
+# Between two slices. Without a pause, the threads that call the models would have to wait for the interpreter's lock.
+_PAUSE_SECONDS = 0.001
+
+
+class Indexer:
+    """Runs jobs on the event loop, one after another and a slice at a time. A job yields each step's work in tokens."""
+
+    def __init__(self, memory: int) -> None:
+        self.answers = AnswerStore(memory)
+        self._jobs = deque[Iterator[int]]()
+
+    def add(self, job: Iterator[int]) -> None:
+        if not self._jobs:
+            self._go_on_later()
+        self._jobs.append(job)
+
+    def _go_on_later(self) -> None:
+        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._work)
+
+    def _work(self) -> None:
+        done = 0
+        try:
+            while self._jobs and done < SLICE:
+                if (work := next(self._jobs[0], None)) is None:
+                    self._jobs.popleft()
+                else:
+                    done += work
+        finally:  # A job that has raised counts as finished in the next slice, and the others go on.
+            if self._jobs:
+                self._go_on_later()
+
+
+class RequestLookup:
+    """One request's part in that. It takes no memory until its first round, and none once `on_end` has closed."""
+
+    def __init__(
+        self, indexer: Indexer, request: Request, tokens: Sequence[int], max_length: int, on_end: ExitStack
+    ) -> None:
+        """`tokens` is the request's own list, which grows by its answer."""
+        self._indexer, self._request, self._tokens, self._max_length = indexer, request, tokens, max_length
+        self._owner = request.tenant, request.sampling.cache_salt
+        self._search: Search | None = None
+        self._on_end = on_end
+        on_end.callback(self._end)
+
+    def find(self, count: int, shortest: int, forced: Tokens) -> Lookup | None:
+        """As `Search.lookup`. A call in the prefill finds nothing, but starts the indexing."""
+        if not shortest:
+            return None
+        request, indexer = self._request, self._indexer
+        if self._search is None:
+            self._search = Search(self._tokens, len(request.prompt), self._max_length, request.prediction)
+            indexer.add(self._on_end.enter_context(closing(self._search.indexing())))
+        answers = indexer.answers.segments(*self._owner) if request.lookup_answers else ()
+        return self._search.lookup(count, shortest, forced, answers)
+
+    def _end(self) -> None:
+        self._search = None
+        answer = self._tokens[len(self._request.prompt) :]
+        if self._request.lookup_answers and len(answer) > 1:  # A first token comes from the prefill, with no lookup.
+            self._indexer.add(self._indexer.answers.add(*self._owner, answer))
