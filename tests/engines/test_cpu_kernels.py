@@ -15,7 +15,7 @@ from tests.support.models import oracle_logits, relative_error
 from tests.support.pipeline import plan
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.native.cpu.formats import FLOATS, GROUP, Format, count_words
+from triton_ssd.engines.native.cpu.formats import COUPLE, FLOATS, GROUP, Format, count_words
 from triton_ssd.engines.native.cpu.jit import entry_point
 from triton_ssd.engines.native.cpu.matrix import multiply, new_matrix, pack, set_row, units, unpack
 from triton_ssd.engines.native.cpu.quantize import Activations, quantize_weights
@@ -29,18 +29,30 @@ def callable_from_python(kernel):
     return entry_point(kernel.py_func)
 
 
+def couple_order(instructions):
+    """Which input each of a couple's 32 bytes holds."""
+    by_group = np.arange(COUPLE).reshape(2, -1, 2)
+    return (by_group.transpose(1, 0, 2) if instructions.groups_together == 2 else by_group).ravel()
+
+
 def quantized(instructions, format, weights):
     """The matrix, and the [output, input] integers that its words stand for."""
     matrix = new_matrix(instructions, format, 1, *weights.shape)
     words = np.zeros((len(weights), count_words(format, weights.shape[1])), np.int32)
-    quantize_weights(instructions, format.value, weights.astype(np.float32), words, matrix.scales[0], matrix.offsets[0])
+    for outputs in (slice(0, 3), slice(3, len(weights))):  # A projection may start at any output of a matrix.
+        results = words[outputs], matrix.scales[0, outputs], matrix.offsets[0, outputs]
+        quantize_weights(instructions, format.value, weights[outputs].astype(np.float32), outputs.start, *results)
     pack(words, matrix.weights[0], 0)
     if format == Format.INT8:
         return matrix, words.view(np.int8).astype(np.int64)
     steps = words.view(np.int8).astype(np.int64).reshape(len(words), -1, 36)
     pairs = steps[..., :32].reshape(len(words), -1, 2, 1, 16)
-    integers = (np.concatenate([pairs & 15, pairs >> 4 & 15], axis=3) - 8).reshape(len(words), -1, 4, 16)
-    return matrix, (integers * steps[..., 32:, None]).reshape(len(words), -1)
+    as_met = (np.concatenate([pairs & 15, pairs >> 4 & 15], axis=3) - 8).reshape(len(words), -1, COUPLE)
+    integers = np.empty_like(as_met)
+    for output, own in enumerate(as_met):
+        integers[output][:, np.roll(couple_order(instructions), -instructions.turn * output)] = own
+    scales = steps[..., 32:].reshape(len(words), -1, 2, 2).swapaxes(2, 3).reshape(len(words), -1)
+    return matrix, integers.reshape(len(words), -1) * scales.repeat(GROUP, axis=1)
 
 
 def product(instructions, matrix, data, rows):
@@ -50,11 +62,24 @@ def product(instructions, matrix, data, rows):
     return sums[:-1]
 
 
-def integer_product(instructions, matrix, activations):
+def as_tiles(instructions, activations):
     rows, inputs = activations.shape
     padded = np.pad(activations + instructions.zero, ((0, -rows % TILE_ROWS), (0, 3 * inputs)))
     tiles = padded.astype(np.uint8).reshape(-1, TILE_ROWS, 4 * inputs // GROUP, GROUP).transpose(0, 2, 1, 3)
-    return product(instructions, matrix, tiles.reshape(len(padded), -1).view(np.float32), rows).view(np.int32)
+    return tiles.reshape(len(padded), -1)
+
+
+def as_couples(instructions, activations):
+    rows = len(activations)
+    starts = (-8 * activations.reshape(rows, -1, 2, GROUP).sum(axis=3)).astype(np.int16).view(np.int8)
+    order = np.resize(couple_order(instructions), COUPLE + instructions.turn * (instructions.lanes - 1))
+    inputs = activations.reshape(rows, -1, COUPLE)[..., order].astype(np.int8)
+    return np.concatenate([starts, inputs], axis=2).reshape(rows, -1)
+
+
+def integer_product(instructions, matrix, activations):
+    data = (as_tiles if matrix.format == Format.INT8 else as_couples)(instructions, activations)
+    return product(instructions, matrix, np.ascontiguousarray(data).view(np.float32), len(activations)).view(np.int32)
 
 
 ROWS = [*range(1, TILE_ROWS + 2), 13, 23, 64]

@@ -8,7 +8,7 @@ from triton_ssd.engines.native.cpu.instructions import Avx512Vnni
 
 
 class SpeltOutVnni(NamedTuple):
-    """VNNI's layout and limits, with `vpdpbusd` spelt out in portable IR."""
+    """VNNI's layout and limits, with `vpdpbusd` and `vpdpwssd` spelt out in portable IR."""
 
     lanes: int = Avx512Vnni().lanes
     block: int = Avx512Vnni().block
@@ -16,26 +16,32 @@ class SpeltOutVnni(NamedTuple):
     zero: int = Avx512Vnni().zero
     run_limit: int = Avx512Vnni().run_limit
     prefetch_step: int = Avx512Vnni().prefetch_step
+    turn: int = Avx512Vnni().turn
+    groups_together: int = Avx512Vnni().groups_together
+    rows_together: int = Avx512Vnni().rows_together
 
-    emit_scaled_dot, emit_barrier = Avx512Vnni.emit_scaled_dot, Avx512Vnni.emit_barrier
+    emit_products, emit_barrier = Avx512Vnni.emit_products, Avx512Vnni.emit_barrier
 
-    def emit_dot(self, builder, activations, sums, weights):
-        for activation, weight in zip(activations, weights, strict=True):
-            sums = builder.call(_vpdpbusd(builder.module, sums.type), [sums, activation, weight])
+    def emit_dot(self, builder, unsigned, sums, signed):
+        for operands in zip(unsigned, signed, strict=True):
+            sums = builder.call(_dot(builder.module, sums.type, "vpdpbusd", 8, "lshr"), [sums, *operands])
         return sums
 
+    def emit_scaled(self, builder, sums, groups, scales):
+        return builder.call(_dot(builder.module, sums.type, "vpdpwssd", 16, "ashr"), [sums, groups, scales])
 
-def _vpdpbusd(module, register):
+
+def _dot(module, register, name, bits, widen_left):
     """A function of its own, since hundreds of copies would take a minute to compile."""
-    if "vpdpbusd" not in module.globals:
-        function = ir.Function(module, ir.FunctionType(register, [register] * 3), "vpdpbusd")
+    if name not in module.globals:
+        function = ir.Function(module, ir.FunctionType(register, [register] * 3), name)
         function.linkage = "internal"
         function.attributes.add("noinline")
-        builder, (sums, activation, weight) = ir.IRBuilder(function.append_basic_block()), function.args
-        bits = [register([count] * 16) for count in (0, 8, 16, 24)]
-        for shift in bits:
-            unsigned = builder.lshr(builder.shl(activation, shift), bits[-1])
-            signed = builder.ashr(builder.shl(weight, shift), bits[-1])
-            sums = builder.add(sums, builder.mul(unsigned, signed))
+        builder, (sums, left, right) = ir.IRBuilder(function.append_basic_block()), function.args
+        shifts = [register([count] * 16) for count in range(0, 32, bits)]
+        for shift in shifts:
+            of_left = getattr(builder, widen_left)(builder.shl(left, shift), shifts[-1])
+            of_right = builder.ashr(builder.shl(right, shift), shifts[-1])
+            sums = builder.add(sums, builder.mul(of_left, of_right))
         builder.ret(sums)
-    return module.globals["vpdpbusd"]
+    return module.globals[name]

@@ -1,8 +1,10 @@
 """The formats of a matrix's weights. In each, an output's weights are a row of 32-bit words, read a *step* at a time.
 
 int8     four inputs in a word
-int4     A step is four GROUPs of inputs. Four words hold two of them, one in the low nibbles and one in the high.
-         A last word has a signed byte for each group, by which its weights are scaled. That is 4.5 bits a weight.
+int4     A step is two *couples*, each of two GROUPs of inputs. Four words hold a couple, in the order in which the
+         output's lane meets its activations (see `couples`): the first 16 in the low nibbles, the rest in the high.
+         A last word has a signed byte for each group, by which its weights are scaled: those of both couples' first
+         groups, and then those of their second. That is 4.5 bits a weight.
 floats   as a checkpoint stores them
 """
 
@@ -16,6 +18,7 @@ from triton_ssd.engines.native.cpu.memory import round_up
 
 INPUT_MULTIPLE = 64  # Inputs are padded with zeros to this, the narrowest rotation.
 GROUP = 16  # quantized inputs that are multiplied at a time
+COUPLE = 2 * GROUP
 NIBBLE_ZERO = 8  # the nibble that stands for a weight of 0
 
 
@@ -33,7 +36,7 @@ class Step(NamedTuple):
 
 
 FLOAT_STEP = 4  # inputs
-INT4_STEP = Step(4 * GROUP, 9)
+INT4_STEP = Step(2 * COUPLE, 9)
 STEPS = {
     Format.INT8: Step(GROUP, 4),
     Format.INT4: INT4_STEP,

@@ -94,7 +94,7 @@ class Loader:
             else:
                 words = np.empty((len(chunk), matrix.weights.shape[2]), np.int32)
                 scales, offsets = matrix.scales[outputs], matrix.offsets[outputs]
-                quantize_weights(self._instructions, matrix.format, values.numpy(), words, scales, offsets)
+                quantize_weights(self._instructions, matrix.format, values.numpy(), first, words, scales, offsets)
             pack(words.view(packed.dtype), packed, first)
             first += len(chunk)
 

@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
     format: int
     inputs: int  # padded
     weights: Ints  # [expert, output / block, word, block]
-    offsets: Ints  # [expert, output]: takes the quantized activations' zero out of the sums
+    offsets: Ints  # [expert, output]: takes the activations' zero out of int8's sums
     scales: Floats  # [expert, output]
     biases: Floats  # [expert, output]
     spans: Ints  # those that a product computes
@@ -88,7 +88,7 @@ def unpack(matrix: Matrix, outputs: Ints) -> Floats:
 def set_row(instructions: InstructionSet, matrix: Matrix, values: Floats, out: Activations, row: int) -> None:
     """Make `values` a row of the activations for this matrix. It may overwrite them."""
     if is_quantized(matrix.format):
-        quantize_activations(instructions, values, out, row)
+        quantize_activations(instructions, matrix.format, values, out, row)
         return
     out.scales[row] = 1
     for index in range(0, len(values), WIDTH):
@@ -137,8 +137,9 @@ def multiply(
     """The unscaled product, for outputs `first` to `last`. For quantized weights it is exact, as the bits of int32."""
     _, _, words, block = matrix.weights.shape
     block_bytes, tile_rows = matrix.weights.strides[1], TILE_ROWS
-    if not is_quantized(matrix.format):  # Even tiles, since a small one would wait for its own sums.
-        tile_rows = -(-rows // -(-rows // instructions.float_rows))
+    if matrix.format != Format.INT8.value:  # Even tiles, since a small one would wait for its own sums.
+        most = TILE_ROWS if is_quantized(matrix.format) else instructions.float_rows
+        tile_rows = -(-rows // -(-rows // most))
     # Memory must stay busy while later tiles reuse a block, so each tile prefetches its share of the next.
     ahead = _NEAR if rows <= FEW_ROWS else _FAR if rows <= tile_rows else block_bytes + _FAR
     for output in range(first, last, block):

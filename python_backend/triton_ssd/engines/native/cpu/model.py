@@ -138,7 +138,7 @@ class CpuModel:
         instructions, ints, floats = self._instructions, np.empty(0, np.int32), np.empty((0, 0), np.float32)
         name, words, (worker,) = type(instructions).__name__, ints.reshape(0, 0), new_workers(1, 0)
         with cached_kernels(f"{name}-packing", [quantize_weights, pack]):
-            quantize_weights(instructions, Format.INT8.value, floats, words, floats.ravel(), ints)
+            quantize_weights(instructions, Format.INT8.value, floats, 0, words, floats.ravel(), ints)
             for unit in (np.int16, np.int32):
                 pack(np.empty((0, 0), unit), np.empty((0, 0, 0), unit), 0)
         # One compiled pass serves any model, with weights of any format.

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_ssd.engines.native.cpu.formats import GROUP, INT4_STEP, NIBBLE_ZERO, Format
+from triton_ssd.engines.native.cpu.couples import FIRST_INPUT, store_couple
+from triton_ssd.engines.native.cpu.formats import COUPLE, GROUP, INT4_STEP, NIBBLE_ZERO, Format
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, inlined, kernel
 from triton_ssd.engines.native.cpu.tile import TILE_ROWS
@@ -37,7 +38,7 @@ _TINY = 1e-30  # keeps a row of zeros from dividing by zero
 
 
 class Activations(NamedTuple):
-    data: Floats  # [row, input]. Quantized, the bytes of a tile start at its first row.
+    data: Floats  # [row, input]. For int8, the bytes of a tile start at its first row.
     scales: Floats  # [row]
 
 
@@ -71,14 +72,22 @@ def _peak(values: Floats) -> float:
 
 
 @kernel
-def quantize_activations(instructions: InstructionSet, values: Floats, out: Activations, row: int) -> None:
+def quantize_activations(instructions: InstructionSet, format: int, values: Floats, out: Activations, row: int) -> None:
     """Overwrites `values`."""
     rotate(values)
     scale = _peak(values) / (instructions.zero - 1)
     out.scales[row] = scale
-    tile, inverse, zero = out.data[row - row % TILE_ROWS].view(np.uint8), splat(1 / scale), splat(instructions.zero)
-    for index in range(0, len(values), GROUP):
-        store(tile, index * TILE_ROWS + row % TILE_ROWS * GROUP, fma(load(values, index), inverse, zero))
+    inverse, zero = splat(1 / scale), splat(instructions.zero)
+    if format == Format.INT4.value:
+        couples = out.data[row].view(np.int8)
+        for index in range(0, len(values), COUPLE):
+            first = rounded(fma(load(values, index), inverse, zero)) - zero
+            second = rounded(fma(load(values, index + GROUP), inverse, zero)) - zero
+            store_couple(instructions, couples, index // COUPLE, first, second)
+    else:
+        tile = out.data[row - row % TILE_ROWS].view(np.uint8)
+        for index in range(0, len(values), GROUP):
+            store(tile, index * TILE_ROWS + row % TILE_ROWS * GROUP, fma(load(values, index), inverse, zero))
 
 
 @kernel
@@ -94,14 +103,18 @@ def _largest_run(values: Floats) -> float:
 
 @entry_point
 def quantize_weights(
-    instructions: InstructionSet, format: int, weights: Floats, words: Ints, scales: Floats, offsets: Ints
+    instructions: InstructionSet, format: int, weights: Floats, first: int, words: Ints, scales: Floats, offsets: Ints
 ) -> None:
-    """[output, input] floats to [output, word]. Overwrites `weights`."""
+    """[output, input] floats to [output, word], for a matrix's outputs from `first` on. Overwrites `weights`."""
     for output in range(len(weights)):
         values, out = weights[output], words[output].view(np.int8)
         block = rotate(values)
-        scale, row_sum = _to_int4(values, out) if format == Format.INT4.value else _to_int8(instructions, values, out)
-        scales[output], offsets[output] = scale / block, -instructions.zero * row_sum
+        if format == Format.INT4.value:
+            scale = _to_int4(instructions, values, (first + output) % instructions.lanes, out)
+        else:
+            scale, row_sum = _to_int8(instructions, values, out)
+            offsets[output] = -instructions.zero * row_sum
+        scales[output] = scale / block
 
 
 @kernel
@@ -120,22 +133,23 @@ def _to_int8(instructions: InstructionSet, values: Floats, out: NDArray[np.int8]
 
 
 @kernel
-def _to_int4(values: Floats, out: NDArray[np.int8]) -> tuple[float, int]:
+def _to_int4(instructions: InstructionSet, values: Floats, lane: int, out: NDArray[np.int8]) -> float:
     """An integer is now a nibble times its group's scale. Those are bounded so that no product can overflow."""
     most = min(_WEIGHT_PEAK, 2**31 // (NIBBLE_ZERO * 128 * len(values)))
-    scale, row_sum = _peak(values) / (_PEAK_LEVELS[0] * most), 0
-    for start in range(0, len(values), 2 * GROUP):
-        step, group = divmod(start // GROUP, 4)
-        step_bytes, nibbles = out[4 * INT4_STEP.words * step :], splat(0.0)
-        for half in range(2):
-            weights = load(values, start + half * GROUP) * splat(1 / scale)
-            own = _group_scale(weights)
-            levels = _levels(weights, own)
-            nibbles = fma(levels + splat(NIBBLE_ZERO), splat(16**half), nibbles)
-            step_bytes[2 * GROUP + group + half] = int(own)
-            row_sum += int(own * total(levels))
-        store(step_bytes, group // 2 * GROUP, nibbles)
-    return scale, row_sum
+    scale = _peak(values) / (_PEAK_LEVELS[0] * most)
+    inverse, zero = splat(1 / scale), splat(NIBBLE_ZERO)
+    # The weights take the order of the activations in the room of the first ones, which have been read by then.
+    ordered, met_first = values.view(np.int8), FIRST_INPUT + lane * instructions.turn
+    for start in range(0, len(values), COUPLE):
+        step, couple = divmod(start // COUPLE, 2)
+        step_bytes = out[4 * INT4_STEP.words * step :]
+        first, second = load(values, start) * inverse, load(values, start + GROUP) * inverse
+        first_scale, second_scale = _group_scale(first), _group_scale(second)
+        store_couple(instructions, ordered, 0, _levels(first, first_scale), _levels(second, second_scale))
+        low, high = load(ordered, met_first) + zero, load(ordered, met_first + GROUP) + zero
+        store(step_bytes, couple * GROUP, fma(high, splat(16), low))
+        step_bytes[2 * GROUP + couple], step_bytes[2 * GROUP + 2 + couple] = int(first_scale), int(second_scale)
+    return scale
 
 
 @inlined

@@ -2,20 +2,22 @@
 
 A lane of a register is one output, and adds up its inputs in their order. So no sum depends on the other rows.
 
-weights                [word][output], so that they stream from memory in order; float16 is [input][output]
-quantized activations  [input / GROUP][TILE_ROWS][GROUP inputs], so that every row is at a fixed offset
-float activations      [row][input]
+weights                  [word][output], so that they stream from memory in order; float16 is [input][output]
+activations for int8     [input / GROUP][TILE_ROWS][GROUP inputs], so that every row is at a fixed offset
+activations for int4     [row][couple]
+activations for floats   [row][input]
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from triton_ssd.engines.native.cpu.formats import FLOAT_STEP, FLOATS, GROUP, NIBBLE_ZERO, STEPS, Format
+from triton_ssd.engines.native.cpu.couples import FIRST_INPUT, couple_bytes
+from triton_ssd.engines.native.cpu.formats import FLOAT_STEP, FLOATS, GROUP, STEPS, Format
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import intrinsic
 from triton_ssd.engines.native.cpu.memory import CACHE_LINE
@@ -24,7 +26,7 @@ from triton_ssd.engines.native.cpu.vectors import call_llvm, emit_prefetch, emit
 TILE_ROWS = 8
 FEW_ROWS = 4  # Up to here the CPU's own prefetcher needs less help.
 
-_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 class _Operands(NamedTuple):
@@ -81,9 +83,9 @@ class _Tile:
         self.builder, self.instructions, self.rows = builder, instructions, range(rows)
         self._format, self._operands, self._step = format, operands, STEPS[format]
         self._word_bytes = 4 * block_size(instructions, format)  # of a word of every output
-        self._columns = range(0, self._word_bytes, 4 * instructions.lanes)
+        self.columns = range(0, self._word_bytes, 4 * instructions.lanes)
         self._sum = ir.VectorType(_F32 if format in FLOATS else _I32, instructions.lanes)
-        starts = [self._load(operands.offsets, _I64(0), column, self._sum) for column in self._columns]
+        starts = [self._load(operands.offsets, _I64(0), column, self._sum) for column in self.columns]
         self._sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in self.rows]
 
     def emit(self) -> None:
@@ -94,32 +96,39 @@ class _Tile:
             _STEP_EMITTERS[self._format](self)
         for row, cells in enumerate(self._sums):
             start = builder.mul(_I64(row), operands.sums_stride)
-            for cell, column in zip(cells, self._columns, strict=True):
+            for cell, column in zip(cells, self.columns, strict=True):
                 builder.store(builder.load(cell), self._address(operands.sums, start, column, self._sum), align=1)
 
     def words(self, word: int) -> list[Any]:
         """That word of this step, for each column."""
         start, register = self._times(self._step.words * self._word_bytes), ir.VectorType(_I32, self._sum.count)
-        offsets = (word * self._word_bytes + column for column in self._columns)
+        offsets = (word * self._word_bytes + column for column in self.columns)
         return [self._load(self._operands.weights, start, offset, register) for offset in offsets]
 
     def halves(self, input: int) -> list[Any]:
         """That input of this step, for each column, where the weights are packed in units of 16 bits."""
         start = self._times(self._step.words * self._word_bytes)
         register = ir.VectorType(ir.HalfType(), self._sum.count)
-        offsets = ((input * self._word_bytes + column) // 2 for column in self._columns)
+        offsets = ((input * self._word_bytes + column) // 2 for column in self.columns)
         return [self._load(self._operands.weights, start, offset, register) for offset in offsets]
 
-    def quads(self, row: int, group: int) -> list[Any]:
-        """A group of this step's quantized inputs: four in each register, repeated for every lane."""
-        start = self._times(self._step.inputs * TILE_ROWS)
-        offsets = ((group * TILE_ROWS + row) * GROUP + first for first in range(0, GROUP, 4))
+    def quads(self, row: int) -> list[Any]:
+        """This step's inputs for int8: four in each register, repeated for every lane."""
+        start, offsets = self._times(GROUP * TILE_ROWS), range(row * GROUP, (row + 1) * GROUP, 4)
         return [self._splat(self._load(self._operands.activations, start, offset, _I32)) for offset in offsets]
 
+    def start(self, row: int, couple: int, group: int) -> Any:
+        """In every lane, what the sum of this group starts from, and in its upper half what follows that."""
+        return self._splat(self._of_couple(row, couple, 2 * group, _I32))
+
+    def quad(self, row: int, couple: int, quad: int) -> Any:
+        """For each lane, the four inputs of a couple that it meets after so many others."""
+        if self.instructions.turn:
+            return self._of_couple(row, couple, FIRST_INPUT + 4 * quad, self._sum)
+        return self._splat(self._of_couple(row, couple, FIRST_INPUT + 4 * quad, _I32))
+
     def float(self, row: int, input: int) -> Any:
-        builder, operands = self.builder, self._operands
-        start = builder.add(self._times(4 * self._step.inputs), builder.mul(_I64(row), operands.activations_stride))
-        return self._splat(self._load(operands.activations, start, 4 * input, _F32))
+        return self._splat(self._of_row(row, 4 * self._step.inputs, 4 * input, _F32))
 
     def accumulate(self, row: int, add: Callable[..., Any], *by_column: Any) -> None:
         for cell, *own in zip(self._sums[row], *by_column, strict=True):
@@ -132,6 +141,15 @@ class _Tile:
         for line in range(0, lines, self.instructions.prefetch_step if len(self.rows) <= FEW_ROWS else 1):
             ahead = builder.add(start, builder.mul(stride, _I64(line)))
             emit_prefetch(builder, self._address(self._operands.prefetch, ahead, 0, _I8))
+
+    def _of_couple(self, row: int, couple: int, offset: int, pointee: Any) -> Any:
+        size = couple_bytes(self.instructions)
+        return self._of_row(row, 2 * size, couple * size + offset, pointee)
+
+    def _of_row(self, row: int, step_bytes: int, offset: int, pointee: Any) -> Any:
+        builder, operands = self.builder, self._operands
+        start = builder.add(self._times(step_bytes), builder.mul(_I64(row), operands.activations_stride))
+        return self._load(operands.activations, start, offset, pointee)
 
     def _times(self, size: int) -> Any:
         return self.builder.mul(self._index, _I64(size))
@@ -151,19 +169,31 @@ class _Tile:
 def _int8_step(tile: _Tile) -> None:
     weights = list(zip(*map(tile.words, range(4)), strict=True))
     for row in tile.rows:
-        tile.accumulate(row, partial(tile.instructions.emit_dot, tile.builder, tile.quads(row, 0)), weights)
+        tile.accumulate(row, partial(tile.instructions.emit_dot, tile.builder, tile.quads(row)), weights)
 
 
 def _int4_step(tile: _Tile) -> None:
-    builder = tile.builder
-    for group in range(4):
-        packed = zip(*(tile.words(group // 2 * 4 + word) for word in range(4)), strict=True)
-        weights = [[_nibbles(builder, word, shift=group % 2 * 4) for word in column] for column in packed]
-        tops = (builder.shl(word, _every(word, 24 - 8 * group)) for word in tile.words(8))
-        scales = [builder.ashr(top, _every(top, 24)) for top in tops]
-        for row in tile.rows:
-            add = partial(tile.instructions.emit_scaled_dot, builder, tile.quads(row, group))
-            tile.accumulate(row, add, weights, scales)
+    for couple in range(2):
+        for group in range(0, 2, tile.instructions.groups_together):
+            _int4_groups(tile, couple, group)
+
+
+def _int4_groups(tile: _Tile, couple: int, group: int) -> None:
+    """This group, and any that is summed together with it."""
+    builder, instructions = tile.builder, tile.instructions
+    nibbles = [(word, high) for word in range(4) for high in range(group, group + instructions.groups_together)]
+    weights = cache(lambda word, high: [_nibbles(builder, each, high) for each in tile.words(4 * couple + word)])
+    scales = cache(lambda: [_scales(tile, each, couple, group) for each in tile.words(8)])
+    for first in tile.rows[:: instructions.rows_together]:
+        rows = tile.rows[first : first + instructions.rows_together]
+        groups = {row: [tile.start(row, couple, group)] * len(tile.columns) for row in rows}
+        for word, high in nibbles:
+            columns = weights(word, high)
+            for row in rows:
+                add = partial(instructions.emit_products, builder, tile.quad(row, couple, 4 * high + word))
+                groups[row] = list(map(add, groups[row], columns))
+        for row in rows:
+            tile.accumulate(row, partial(instructions.emit_scaled, builder), groups[row], scales())
 
 
 def _float_step(widen: Callable[[_Tile, int], list[Any]], tile: _Tile) -> None:
@@ -178,11 +208,20 @@ def _float_step(widen: Callable[[_Tile, int], list[Any]], tile: _Tile) -> None:
             tile.accumulate(row, partial(multiply_add, tile.float(row, input)), weights)
 
 
-def _nibbles(builder: Any, word: Any, shift: int) -> Any:
-    """As signed bytes."""
-    masked = builder.and_(builder.lshr(word, _every(word, shift)), _every(word, 0x0F0F0F0F))
-    unsigned = builder.bitcast(masked, ir.VectorType(_I8, 4 * word.type.count))
-    return builder.bitcast(builder.sub(unsigned, _every(unsigned, NIBBLE_ZERO)), word.type)
+def _nibbles(builder: Any, word: Any, high: int) -> Any:
+    """As unsigned bytes."""
+    return builder.and_(builder.lshr(word, _every(word, 4 * high)), _every(word, 0x0F0F0F0F))
+
+
+def _scales(tile: _Tile, word: Any, couple: int, group: int) -> Any:
+    """As int16, in the halves of a lane that hold their groups' sums."""
+    builder = tile.builder
+    halves = builder.bitcast(word, ir.VectorType(_I16, 2 * word.type.count))
+    tops = builder.shl(halves, _every(halves, 8 - 8 * couple))
+    both = builder.bitcast(builder.ashr(tops, _every(tops, 8)), word.type)
+    if tile.instructions.groups_together == 2:
+        return both
+    return builder.and_(builder.lshr(both, _every(both, 16 * group)), _every(both, 0xFFFF))
 
 
 def _from_bfloat16(tile: _Tile, input: int) -> list[Any]:

@@ -76,12 +76,12 @@ def _emit_address(context: Any, builder: Any, signature: Any, arguments: Any, po
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """Flat elements index to index + 15 of a contiguous array of float32, int32 or float16 bits."""
+    """Flat elements index to index + 15 of a contiguous array of float32, int32, int8 or float16 bits."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored = {types.float32: _FLOATS, types.int32: _INTS, types.uint16: _HALVES}[array.dtype]
+        stored = {types.float32: _FLOATS, types.int32: _INTS, types.int8: _BYTES, types.uint16: _HALVES}[array.dtype]
         value = builder.load(_emit_address(context, builder, signature, arguments, stored), align=1)
-        if stored is _INTS:
+        if stored in (_INTS, _BYTES):
             return builder.sitofp(value, _FLOATS)
         return builder.fpext(value, _FLOATS) if stored is _HALVES else value
 
