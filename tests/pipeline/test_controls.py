@@ -113,7 +113,7 @@ def test_lru_leaves_the_sequence_that_has_not_hit_only_what_the_other_cannot_use
     ],
 )
 def test_each_fallback_waits_and_proposes_in_its_own_way(fallback, first, steps):
-    simulation = Simulation(counting(), never_close(), fallback=fallback, long_match=0)
+    simulation = Simulation(counting(), never_close(), fallback=fallback, long_match=0, guesses=False)
     assert simulation.generate(SEEN_BEFORE, 20).tokens == count(3, 20)
     assert simulation.proposals[0] == first
     assert {each.budget.steps for each in simulation.draft_requests(target_idle=True)[:1]} == steps
@@ -124,7 +124,7 @@ def test_each_fallback_waits_and_proposes_in_its_own_way(fallback, first, steps)
 def test_the_round_after_an_instant_fallback_hits(fallback):
     draft = counting()
     draft.table[2] = never_close().table[2]
-    simulation = Simulation(counting(), draft, fallback=fallback)
+    simulation = Simulation(counting(), draft, fallback=fallback, long_match=0)
     stats = simulation.generate(SEEN_BEFORE, 30).stats
     assert (simulation.draft_requests(True), stats.cache_misses, len(simulation.observer.events["fell_back"])) == (
         [],
@@ -166,3 +166,44 @@ def test_no_mix_of_controls_changes_the_text(sampling):
     assert {answer.tokens for answer in others} == {plain.tokens}
     assert not simulation.overlaps
     assert simulation.scheduler.status().draft_kv.in_use == 0
+
+
+@pytest.mark.parametrize(
+    ("controls", "guesses"),
+    [
+        ({}, True),
+        ({"fallback": Fallback.REDRAFT}, True),
+        ({"guesses": False}, False),
+        ({"fallback": Fallback.NGRAM}, False),
+        ({"spread": Spread.GEOMETRIC}, False),
+        (CLASSICAL, False),
+    ],
+)
+def test_a_step_adds_several_levels_unless_the_controls_rule_guesses_out(controls, guesses):
+    """The text goes round five tokens, so the draft has soon said all that it will say."""
+    draft, depths_in_a_step = counting(5), []
+    logits = draft.logits
+    draft.logits = lambda queries: depths_in_a_step.append(longest_line(queries)) or logits(queries)
+    simulation = Simulation(counting(5), draft, **{"long_match": 0, "lookahead": 8} | controls)
+    assert simulation.generate((0,), 60).tokens == (1, 2, 3, 4, 0) * 12
+    assert (max(depths_in_a_step) > 2) == guesses
+
+
+def longest_line(queries):
+    """Of rows that are each the parent of the next."""
+    paths = {query.suffix for query in queries}
+    return max(sum(path[:depth] in paths for depth in range(len(path) + 1)) for path in paths)
+
+
+def test_lookup_may_suggest_a_token_that_the_draft_lacks():
+    simulation = Simulation(counting(), counting(50), lookahead=8)
+    assert simulation.generate((*count(40, 30), 40, 41), 25).tokens == count(42, 25)
+    assert not simulation.scheduler.status().draft_down
+
+
+@pytest.mark.parametrize("kv_tokens", [44, 48, 56, 70])
+def test_suggested_rows_fit_in_a_tight_store(kv_tokens):
+    draft = checksum_decoder(kv_tokens, wrong_every=5)
+    simulation = Simulation(checksum_decoder(), draft, lookahead=16)
+    simulation.generate((1, 2, 3) * 6, 24)
+    assert not draft.pool.overflows

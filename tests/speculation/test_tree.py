@@ -147,11 +147,11 @@ def test_the_proposals_are_the_best_nodes_of_all_trees_that_pay_for_their_rows(s
     ("mode", "candidates", "costs", "waits"),
     [
         (Mode.SSD, {}, {}, True),
-        (Mode.SSD, {}, {"step_seconds": 0.8}, False),
-        (Mode.SSD, {}, {"call_seconds": 3}, False),
+        (Mode.SSD, {}, {"step_seconds": 1.4}, False),
+        (Mode.SSD, {}, {"call_seconds": 4}, False),
         (Mode.SSD, {(): {1: 0.9}}, {}, False),
         (Mode.SD, {(): {1: 0.9}}, {}, True),
-        (Mode.SD, {(): {1: 0.1}}, {}, False),
+        (Mode.SD, {(): {1: 0.07}}, {}, False),
         (Mode.AR, {}, {}, False),
     ],
 )
@@ -217,7 +217,7 @@ def test_each_step_expands_the_best_known_nodes_within_both_widths(first, second
 
 @pytest.mark.parametrize(
     ("budget", "stopped", "steps"),
-    [(Budget(5), False, 5), (Budget(5), True, 1), (Budget(5, floor=0.2), False, 3), (Budget(5, 9, 0.1, 0.2), False, 2)],
+    [(Budget(5), False, 5), (Budget(5), True, 1), (Budget(5, floor=0.2), False, 3), (Budget(5, 9, 0.1, 0.3), False, 2)],
 )
 def test_a_call_ends_at_its_budget_at_the_flag_or_where_a_step_does_not_pay(budget, stopped, steps):
     halving = tree_of({(0,) * depth: {0: 0.5} for depth in range(9)})
@@ -246,10 +246,10 @@ def test_the_draft_reaches_every_node_and_runs_on_none_twice_or_within_forced_te
     assert width > 1 or not set(rows) & (fixed - {depth})
 
 
-def test_a_wait_gains_only_what_the_suggested_children_leave():
-    alone = gain([Node(1.0, ())], acceptance=0.8, floor=0.0)
-    quoted = gain([Node(1.0, ()), Node(0.9, (1,)), Node(0.5, (1, 2))], acceptance=0.8, floor=0.0)
-    assert (alone, quoted) == pytest.approx((0.8, 0 + (0.72 - 0.5) + 0.4))
+@pytest.mark.parametrize(("depth", "share"), [(2, 1.0), (1, 0.5), (0, 0.1)])
+def test_a_wait_gains_only_where_the_round_would_end_at_a_node_that_the_draft_may_expand(depth, share):
+    frontier, quoted = Frontier((), Bounds(depth)), [Node(1.0, ()), Node(0.9, (1,)), Node(0.5, (1, 2))]
+    assert gain(quoted, frontier, floor=0.0) == pytest.approx(share * gain(quoted[:1], frontier, floor=0.0))
 
 
 def cycling(node):

@@ -28,26 +28,30 @@ def reachable(frontier: Frontier, depth: int, vocab_size: int) -> Frontier:
     """For the draft, which has context for that depth, and no rows for unknown tokens."""
     bounds = frontier.bounds._replace(depth=min(depth, frontier.bounds.depth))
     nodes = (node for node in frontier.nodes if len(node.path) <= depth and max(node.path, default=0) < vocab_size)
-    return replace(frontier, nodes=tuple(nodes), bounds=bounds)
+    lookup = frontier.lookup and frontier.lookup.below(vocab_size)
+    return replace(frontier, nodes=tuple(nodes), bounds=bounds, lookup=lookup)
 
 
 def affordable(request: DraftRequest, room: int) -> DraftRequest:
-    """For the draft, with that many tokens of KV to spare. At worst, a given node has no KV on its whole path."""
+    """For the draft, with that many tokens of KV to spare. At worst, a given node has no KV on its whole path.
+
+    Every other row, in the first step too, is the child of a node that has KV by then, and so takes one token.
+    """
     frontiers, left = {}, room
     for sequence, frontier in request.frontiers.items():
         costs = accumulate(len(node.path) for node in frontier.nodes)
         fitting = [cost for cost in costs if 2 * cost * len(request.frontiers) <= room]
         frontiers[sequence], left = replace(frontier, nodes=frontier.nodes[: len(fitting)]), left - max([0, *fitting])
-    width = max(1, min(request.budget.width, left // max(1, request.budget.steps - 1)))
-    return DraftRequest(
-        frontiers, replace(request.budget, steps=min(request.budget.steps, 1 + left // width), width=width)
-    )
+    rows = left + 1  # The very first row is a given node.
+    width = max(1, min(request.budget.width, rows // max(1, request.budget.steps)))
+    steps = min(request.budget.steps, max(1, rows // width))
+    return DraftRequest(frontiers, replace(request.budget, steps=steps, width=width))
 
 
 def spare_room(request: DraftRequest, room: int) -> int:
     """What is left of that room after the worst case of an `affordable` request."""
     given = sum(len(node.path) for frontier in request.frontiers.values() for node in frontier.nodes)
-    return room - given - (request.budget.steps - 1) * request.budget.width
+    return room - given - (request.budget.steps * request.budget.width - 1)
 
 
 def readable(tokens: Tokens, vocab_size: int) -> Tokens:

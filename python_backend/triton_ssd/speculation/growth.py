@@ -138,5 +138,5 @@ def is_due(rows: Rows, request: DraftRequest, step: int) -> bool:
     budget, frontiers = request.budget, request.frontiers
     if not budget.step_price or any(step < frontiers[name].least_steps for name in rows):
         return True
-    gains = (gain(own, frontiers[name].calibration.acceptance, budget.floor) for name, own in rows.items())
+    gains = (gain(own, frontiers[name], budget.floor) for name, own in rows.items())
     return sum(gains) > budget.step_price

@@ -14,8 +14,9 @@ from triton_ssd.sampling.token_noise import token_noise
 from triton_ssd.speculation.paths import Expansions, Tokens
 from triton_ssd.speculation.sources import Suggestion, Weights
 
-# By the number of last tokens that are the same, the longest first.
-PRIORS = {3: Weights(0.85, 0.05, 0.7), 2: Weights(0.7, 0.03, 0.6), 1: Weights(0.5, 0.02, 0.4)}
+# By the number of last tokens that are the same, the longest first. They are fitted to 15 greedy answers of the
+# default pair. A fourth token, an average of all that the draft said, or entries from the text each gain about 1%.
+PRIORS = {3: Weights(0.88, 0.0, 0.99), 2: Weights(0.73, 0.04, 0.99), 1: Weights(0.47, 0.0, 0.99)}
 KINDS = {length: f"guess after {length}" for length in PRIORS}
 LONGEST_KEY = max(PRIORS)
 _MOST_KEYS = 8192

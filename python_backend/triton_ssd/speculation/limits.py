@@ -17,12 +17,13 @@ from triton_ssd.speculation.lookup import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, Bounds
 from triton_ssd.speculation.tree import Tree
 
-# Nodes with lower scores do not pay even for the host's work on them.
+# Nodes with lower scores do not pay for the host's work on them. On a modelled clock, which does not charge that work,
+# a third of the first gains 1% and three times as much loses 3%. Four times the second changes nothing.
 _LEAST_PROPOSED = 0.01
 _LEAST_EXPANDED = 0.001
-_WAIT_ON_HIT = False
 
 _REDRAFT_STEPS = 5  # A fallback waits as if this were the lookahead, if none is set.
+_LOOKUP_ONLY = Fallback.NGRAM, Fallback.AR  # After a miss, these propose nothing of the draft's.
 
 
 class Limits(NamedTuple):
@@ -61,7 +62,7 @@ class Controls:
     def guesses(self) -> bool:
         """Where the controls ask for an algorithm from the literature, it runs without guesses."""
         config = self.config
-        published = config.classical or config.spread in BY_RANK or self.rejects or config.fallback == Fallback.AR
+        published = config.classical or config.spread in BY_RANK or self.rejects or config.fallback in _LOOKUP_ONLY
         return config.guesses is not False and not published
 
     def limits(self, mode: Mode, tree: Tree, misses: int, room: int, decoding: bool, verifies_trees: bool) -> Limits:
@@ -96,13 +97,13 @@ class Controls:
             width=config.branches or MAX_BRANCHES,
             age=misses if self.eviction == Eviction.LRU else 0,
             fast_forward=config.fast_forwards,
-            shortest_match=self._shortest_match(mode, after_miss=mode == Mode.SSD and missed),
+            shortest_match=self._shortest_match(mode, after_miss=mode == Mode.SSD and decoding and missed),
         )
 
     def _waits(self, mode: Mode, missed: bool, levels: int) -> tuple[int, int]:
         """The least and the most steps that the target waits for, if the proposal has room for so many levels."""
         config = self.config
-        if mode == Mode.AR or (mode == Mode.SSD and not missed and not _WAIT_ON_HIT):
+        if mode == Mode.AR or (mode == Mode.SSD and not missed):
             return 0, 0
         if mode == Mode.SSD and config.fallback in WAITS:
             steps = min(math.ceil(WAITS[config.fallback] * (config.lookahead or _REDRAFT_STEPS)), levels)

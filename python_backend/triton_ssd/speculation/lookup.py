@@ -3,6 +3,7 @@
 `search.py` finds a few such matches in each round. At a node, those that still agree with its path vote on its child.
 """
 
+from itertools import takewhile
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -62,6 +63,13 @@ class Lookup(NamedTuple):
         kind = f"{'long' if longest >= _LONG else 'short'} {'prediction' if any_predicted else 'lookup'} {company}"
         # A user who sends a prediction is believed over the draft, until the target has shown otherwise.
         return Suggestion(kind, candidates, _PRIORS["alone" if any_predicted else company])
+
+    def below(self, vocab_size: int) -> "Lookup":
+        """Each match ends before its first token that a model with so many ids lacks."""
+        if all(max(match.tokens, default=0) < vocab_size for match in self.matches):
+            return self
+        cut = (each._replace(tokens=tuple(takewhile(vocab_size.__gt__, each.tokens))) for each in self.matches)
+        return self._replace(matches=tuple(cut))
 
 
 def _company(token: int, earlier: Suggestion | None) -> str:

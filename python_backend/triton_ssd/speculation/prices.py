@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from triton_ssd.speculation.costs import Curve
-from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
-_AHEAD_SHARE = 1.0
-_HALF_WIDTH = 6
-_USEFUL_STEPS = 16
+# A step of so many rows for each sequence brings about half of what the widest would. It comes from
+# `tests/benchmarks/sweep.py`, where 2 and 6 are as fast for trees, and 4% slower for chains.
+_HALF_WIDTH = 16
+_MOST_STEPS = 16  # With a step for each level of a default proposal, further time is better spent on width.
+_AHEAD_SHARE = 0.92
 
 
 class Prices(NamedTuple):
@@ -20,17 +21,16 @@ class Prices(NamedTuple):
     step_width: int  # A draft step has at most so many rows.
 
     def steps_within(self, seconds: float, batch: int) -> tuple[int, int]:
-        """How many draft steps to take in that time, and how many rows each may have.
+        """How many draft steps a call of that length takes, and how many rows each may have.
 
-        Fewer steps can be wider. A step of w rows for each sequence brings about w / (w + _HALF_WIDTH) of what the
-        widest would. There are at least two, so that a slow draft gets beyond the outcome.
+        Fewer steps can be wider. There are at least two, so that even a slow draft gets beyond the outcome.
         """
-        seconds = _AHEAD_SHARE * seconds - self.call_seconds
-        options = []
-        for steps in range(2, min(_USEFUL_STEPS, MAX_LOOKAHEAD) + 1):
-            width = min(self.step_ahead.rows_within(seconds / steps), self.step_width)
-            if width < 1:
+        for_steps = _AHEAD_SHARE * seconds - self.call_seconds
+        best, best_value = (2, min(batch, self.step_width)), 0.0
+        for steps in range(2, _MOST_STEPS + 1):
+            width = min(self.step_ahead.rows_within(for_steps / steps), self.step_width)
+            if not width:
                 break
-            options.append((steps * width / (width + _HALF_WIDTH * batch), steps, width))
-        _, steps, width = max(options, default=(0, 2, min(batch, self.step_width)))
-        return steps, width
+            if (value := steps * width / (width + _HALF_WIDTH * batch)) > best_value:
+                best, best_value = (steps, width), value
+        return best

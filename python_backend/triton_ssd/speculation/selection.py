@@ -17,7 +17,7 @@ waits for the draft in just two cases: the limits of some sequence demand it, or
 """
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice, repeat
 from math import ceil
 from statistics import fmean
@@ -25,16 +25,18 @@ from typing import NamedTuple, Self
 
 from triton_ssd.speculation.limits import Limits
 from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, SequenceId
-from triton_ssd.speculation.paths import MAX_LOOKAHEAD, Bounds, Node, Proposal, Tokens, leaves
+from triton_ssd.speculation.paths import Bounds, Node, Proposal, Tokens, leaves
 from triton_ssd.speculation.prices import Prices
 from triton_ssd.speculation.tree import ROOT, Tree
 
 MAX_NODES = 256  # The proposals of one round have at most so many.
-_STEPS_PER_WAIT = 3  # A wait usually has about so many steps, which share the cost of the call.
-_ROW_MARGIN = 1.0
-_GAIN = 1.0
-_AHEAD_DISCOUNT = 1.0
-_FRONTIER_STEPS = 1
+
+# Both come from `tests/benchmarks/sweep.py`. A wait usually has about so many steps, which share the cost of its call.
+# From 1 to 100, no speed but that of `sd` on a GPU moves by more than 2%.
+_STEPS_PER_WAIT = 3
+# With the draft's other candidates, and the guesses below them, a step adds about so many times what its first
+# candidates alone would. From 1.2 to 2, `sd` on a GPU gains 9%, and no other speed moves by more than 3%.
+_TREE_FACTOR = 1.8
 
 
 class RoundState(NamedTuple):
@@ -76,7 +78,7 @@ def select(states: RoundStates, prices: Prices, most: int) -> Selection:
     for sequence, node in _merged(rankings):
         row_seconds = prices.verification.slope(len(states) + taken)
         # A forced node has the score 1. It always pays, since its token needs a row in this round or a later one.
-        pays = node.score >= min(_ROW_MARGIN * prices.throughput * row_seconds, 1.0)
+        pays = node.score >= min(prices.throughput * row_seconds, 1.0)
         if not pays or taken >= min(most, MAX_NODES):
             return Selection(nodes, node.score)
         nodes[sequence].append(node)
@@ -89,67 +91,78 @@ def draft_while_waiting(states: RoundStates, selection: Selection, prices: Price
 
     This judges the first step. The draft judges each further one in the same way, by the prices in its `Budget`.
     """
-    unexpanded = {name: nodes for name, state in states.items() if (nodes := _unexpanded(state, selection.nodes[name]))}
-    if not unexpanded:
+    allowed = {name: state for name, state in states.items() if state.limits.most_wait}
+    unexpanded = {name: _unexpanded(state.tree, selection.nodes[name]) for name, state in allowed.items()}
+    frontiers = {name: _wait_frontier(allowed[name], nodes) for name, nodes in unexpanded.items()}
+    frontiers = {name: frontier for name, frontier in frontiers.items() if frontier.nodes}
+    if not frontiers:
         return None
-    acceptances = {name: states[name].tree.calibration.acceptance for name in unexpanded}
 
-    # A new child displaces the worst proposed node, and its parent takes a row in the step. So the child must score
-    # more than both cost together. The floor is the score that its parent needs for that.
-    child_price = prices.cutoff + prices.throughput * prices.step.slope(len(unexpanded))
-    floor = child_price / max(*acceptances.values(), child_price, 1e-9)
-
-    step_gain = sum(gain(nodes, acceptances[name], floor) for name, nodes in unexpanded.items())
+    floor = _floor(frontiers.values(), prices)
+    step_gain = sum(gain(unexpanded[name], frontier, floor) for name, frontier in frontiers.items())
     step_price = prices.throughput * (prices.step(0) + prices.call_seconds / _STEPS_PER_WAIT)
-    if any(each.limits.drafts_ahead for each in states.values()):
-        step_price /= _AHEAD_DISCOUNT
-    demanded = any(states[name].limits.least_wait for name in unexpanded)
+    demanded = any(frontier.least_steps for frontier in frontiers.values())
     if step_gain <= step_price and not demanded:
         return None
-
-    frontiers = {}
-    for name, nodes in unexpanded.items():
-        tree, limits, _ = states[name]
-        tops = [node for node in nodes if not node.path or node.path[:-1] in tree.expansions]
-        frontiers[name] = _frontier(states[name], tops, limits.wait, limits.least_wait)
-    steps = max(states[name].limits.most_wait for name in unexpanded)
+    steps = max(allowed[name].limits.most_wait for name in frontiers)
     return DraftRequest(frontiers, Budget(steps, prices.step_width, floor, step_price))
 
 
-def gain(nodes: Iterable[Node], acceptance: float, floor: float) -> float:
+def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
     """The tokens that a draft step should add to a proposal by expanding these of its nodes.
 
-    The draft's first candidate at a node should score `acceptance` times as much as the node. That is a gain only
-    beyond the `floor`, and beyond what the proposal already gets from children that guesses or lookup suggested.
+    A round ends at a node if the text reaches it and none of its proposed children. That has the probability of the
+    node's score less theirs. The step carries such a round further if the draft is right, as it is at the rate of its
+    `acceptance`. The `floor` is what each node costs, so `step_seconds` above is only that of a step without rows.
     """
-    gains: dict[Tokens, float] = {}
+    ends: dict[Tokens, float] = {}
     for score, path in nodes:  # A parent comes before its children.
-        gains[path] = _GAIN * acceptance * (score - floor)
-        if path and path[:-1] in gains:
-            gains[path[:-1]] -= score - acceptance * floor
-    return sum(each for each in gains.values() if each > 0)
+        if len(path) <= frontier.bounds.depth:
+            ends[path] = score
+        if path and path[:-1] in ends:
+            ends[path[:-1]] -= score
+    worth_expanding = sum(probability - floor for probability in ends.values() if probability > floor)
+    return _TREE_FACTOR * frontier.calibration.acceptance * worth_expanding
 
 
 def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
     """The call that runs during a verification of so many rows. Its time is free, so it only has to fit."""
-    steps, width = prices.steps_within(prices.verification(rows), len(states))
+    steps, width = prices.steps_within(prices.verification(rows), batch=len(states))
     frontiers = {}
     for name, state in states.items():
         limits = state.limits
         if limits.drafts_ahead:
-            most = ceil(_FRONTIER_STEPS * min(limits.width, width / len(states) * 2, width))
+            # The first step takes these nodes, and the later ones mostly their children. So a sequence sends only as
+            # many as that step could take if it got twice its share.
+            most = min(limits.width, width, ceil(2 * width / len(states)))
             frontiers[name] = _frontier(state, islice(state.tree.frontier(limits.ahead), most), limits.ahead)
         elif limits.draft_prefills:
             frontiers[name] = _frontier(state, (), limits.ahead)
-    return DraftRequest(frontiers, Budget(min(steps, MAX_LOOKAHEAD), width))
+    return DraftRequest(frontiers, Budget(steps, width))
 
 
-def _unexpanded(state: RoundState, proposed: list[Node]) -> list[Node]:
-    """The nodes of a proposal that a wait may expand, the best first. After a miss, the root is one of them."""
-    if not state.limits.most_wait:
-        return []
-    expansions, depth = state.tree.expansions, state.limits.wait.depth
-    return [node for node in (ROOT, *proposed) if node.path not in expansions and len(node.path) <= depth]
+def _floor(frontiers: Collection[Frontier], prices: Prices) -> float:
+    """The score at which expanding a node just pays.
+
+    The node takes a row in the step, and its new child displaces the worst proposed node. That child's score, which is
+    the node's times the acceptance rate, must make up for both.
+    """
+    child_price = prices.throughput * prices.step.slope(len(frontiers)) + prices.cutoff
+    acceptance = max(frontier.calibration.acceptance for frontier in frontiers)
+    return child_price / acceptance if child_price < acceptance else 1.0
+
+
+def _unexpanded(tree: Tree, proposed: list[Node]) -> list[Node]:
+    """The best comes first. After a miss that is the root."""
+    return [node for node in (ROOT, *proposed) if node.path not in tree.expansions]
+
+
+def _wait_frontier(state: RoundState, unexpanded: list[Node]) -> Frontier:
+    """It has the first unexpanded node on each of the proposal's paths. The draft finds those below them itself."""
+    tree, limits, _ = state
+    firsts = [node for node in unexpanded if not node.path or node.path[:-1] in tree.expansions]
+    allowed = [node for node in firsts if len(node.path) <= limits.wait.depth]
+    return _frontier(state, allowed, limits.wait, limits.least_wait)
 
 
 def _frontier(state: RoundState, nodes: Iterable[Node], bounds: Bounds, least_steps: int = 0) -> Frontier:
