@@ -118,13 +118,13 @@ def test_sequences_that_share_a_prefix_may_be_longer_together_than_the_kv_store(
 @pytest.mark.parametrize(
     ("family", "options", "arguments", "count"),
     [
-        ("gemma3", {"head_dim": 256}, (), 8),
-        ("qwen3", {"head_dim": 128}, (), 8),
-        ("qwen3.5", QWEN_27B, (), 12),
-        pytest.param("qwen3.5", QWEN_27B, ("float32", "86"), 12, marks=pytest.mark.exhaustive),
-        pytest.param("qwen3.5", QWEN_27B, ("float16", "80"), 12, marks=pytest.mark.exhaustive),
-        pytest.param("smollm3", {"hidden_size": 512}, (), 8, marks=pytest.mark.exhaustive),
-        pytest.param("ministral3", {"head_dim": 128}, (), 8, marks=pytest.mark.exhaustive),
+        ("gemma3", {"head_dim": 256}, (), 9),
+        ("qwen3", {"head_dim": 128}, (), 9),
+        ("qwen3.5", QWEN_27B, (), 13),
+        pytest.param("qwen3.5", QWEN_27B, ("float32", "86"), 13, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3.5", QWEN_27B, ("float16", "80"), 13, marks=pytest.mark.exhaustive),
+        pytest.param("smollm3", {"hidden_size": 512}, (), 9, marks=pytest.mark.exhaustive),
+        pytest.param("ministral3", {"head_dim": 128}, (), 9, marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_kernels_compile_within_the_shared_memory_of_a_consumer_card(tiny, family, options, arguments, count):
@@ -222,7 +222,8 @@ def frontier(*nodes, depth=9, ends=(), width=2):
 
 
 def test_the_device_grows_the_trees_that_the_host_would_and_a_subtree_keeps_its_kv(tiny):
-    first = DraftRequest({"a": frontier((1.0, ())), "b": frontier((1.0, ()), depth=1)}, Budget(3, width=4))
+    untied = replace(frontier((1.0, ())), by_rank=(0.6, 0.3, 0.25))  # Of two equal scores, either may get the last row.
+    first = DraftRequest({"a": untied, "b": frontier((1.0, ()), depth=1)}, Budget(3, width=4))
     given = DraftRequest({"a": frontier((0.9, (7, 8)), (0.8, ()), (0.7, (9,)), (0.65, (7, 1)))}, Budget(3, width=2))
     nodes = grown_on_both(tiny(**SMALL), first, lambda nodes: max(nodes, key=len)[:1], given)["a"]
     assert len(nodes) == 6 and {(9,), (7, 1)} < set(nodes)
@@ -233,6 +234,12 @@ def test_the_device_keeps_to_the_floor_and_expands_no_end_token(tiny):
     (end,) = oracle_greedy(folder, (5,), 1)
     nodes = grown_on_both(folder, DraftRequest({"b": frontier((1.0, ()), ends=[end])}, Budget(9, 2, floor=0.1)))["b"]
     assert sorted(map(len, nodes)) == [0, 1, 2] and (end,) not in nodes
+
+
+def test_the_device_guesses_from_what_the_model_said_in_an_earlier_call(tiny):
+    chain = Frontier((Node(1.0, ()),), Bounds(9, chain=True), guesses=True)
+    calls = DraftRequest({"a": chain}, Budget(3, width=1)), DraftRequest({"a": chain}, Budget(2, width=2))
+    assert sorted(map(len, grown_on_both(tiny(**SMALL), *calls)["a"])) == [0, 1, 2, 3]
 
 
 def test_the_device_stops_for_the_flag_and_leaks_no_slot(tiny):
@@ -370,6 +377,7 @@ def test_a_call_lets_the_device_run_dry_only_at_its_end(tiny, family):
     sampling = Sampling(1.0, top_p=0.9, processors=PROCESSORS, logprobs=2)
     target, draft = LocalTarget(cuda(tiny(family))), LocalDraft(cuda(tiny(family), role="draft"))
     growth = chains({"a": [(token,) for token in range(24)]}, 6)
+    growth = replace(growth, frontiers={"a": replace(growth.frontiers["a"], guesses=True)})
     for engine, own, call in (
         (target, sampling, lambda: target.verify({"a": ((1, 2, 3), (1, 4))})),
         (draft, Sampling(1.0, top_p=0.9), lambda: draft.grow(growth, lambda: False)),

@@ -33,6 +33,7 @@ from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, Spread
+from triton_ssd.speculation.lookup import Lookup, Match
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
 from triton_ssd.speculation.paths import Bounds, Node
 
@@ -160,6 +161,19 @@ def test_the_device_grows_from_the_state_and_the_places_of_nodes_that_the_host_h
     draft.shutdown()
     pool.give_back(apart)
     assert draft.usage().in_use == draft.usage().recent_in_use == 0
+
+
+def test_the_device_runs_a_row_in_the_same_step_as_its_parent(forgetful):
+    draft, text = LocalDraft(with_buckets(forgetful, (2,), places=24)), TOKENS[:3]
+    draft.decoder.pool.let_go(np.array(draft.decoder.pool.take(3)))  # So the slots differ from the places.
+    for _ in range(3):
+        text += (int(oracle_logits(forgetful, text)[-1].argmax()),)
+    draft.open("a", text[:3], Sampling(), CONTEXT)
+    frontier = Frontier((Node(1.0, ()),), Bounds(9, chain=True), lookup=Lookup((Match(16, text[3:]),)))
+    grown = draft.grow(DraftRequest({"a": frontier}, Budget(2, width=2)), lambda: False).expansions["a"]
+    logits = oracle_logits(forgetful, text)[-1]
+    expected = rank_tokens(logits, Sampling(), len(text), int(logits.argmax()))
+    assert grown[text[3:]].candidates == pytest.approx(expected, abs=1e-4)
 
 
 @(gpu if HAS_GPU else pytest.mark.exhaustive)

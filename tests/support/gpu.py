@@ -33,8 +33,8 @@ class InterpretedQueue(queue.Queue):
     def staged(self, values):
         return torch.from_numpy(values)
 
-    def peek(self, value):
-        return value.item
+    def peek(self, values):
+        return self.download(values).copy
 
     def download(self, results):
         return results.numpy().copy()

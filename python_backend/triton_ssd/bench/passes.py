@@ -25,6 +25,7 @@ from triton_ssd.engines.native.reader import arrange_tensors
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Spread
+from triton_ssd.speculation.lookup import Lookup, Match
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
 from triton_ssd.speculation.paths import MAX_DEPTH, Bounds, Node, Tokens, leaves
 
@@ -131,6 +132,19 @@ def _drafting(model: _Model, context: int, sampling: Sampling, branches: int) ->
 
 
 @contextmanager
+def _guessing(model: _Model, context: int, sampling: Sampling) -> Iterator[Work]:
+    """Each call starts at the same nodes, so that the guesses have an entry for every row that the device chooses."""
+    draft = LocalDraft(model.decoder)
+    draft.open("", _tokens(context), sampling, model.decoder.max_context)
+    found = _tokens(2 * _LOOKAHEAD)
+    nodes = tuple(Node(1.0, (token,)) for token in (found[0], *_tokens(_BRANCHES - 1)))
+    lookup, by_rank = Lookup((Match(16, found),)), Spread.GEOMETRIC.by_rank(0.75)
+    frontier = Frontier(nodes, Bounds(MAX_DEPTH - 1), by_rank=by_rank, lookup=lookup, guesses=True)
+    yield lambda: draft.grow(DraftRequest({"": frontier}, Budget(_LOOKAHEAD + 1, _BRANCHES)), stopped=lambda: False)
+    draft.shutdown()
+
+
+@contextmanager
 def _verifying(model: _Model, context: int, sampling: Sampling, *lengths: int) -> Iterator[Work]:
     """A proposal has a path of each length."""
     target = LocalTarget(model.decoder)
@@ -165,6 +179,9 @@ def _draft_lines(model: _Model) -> Iterator[str]:
         for name, sampling in _SAMPLINGS.items():
             step = _time(_drafting(model, context, sampling, _BRANCHES)) / (_LOOKAHEAD + 1)
             yield f"1B step, {_BRANCHES} branches, {context} tokens, {name}: {step:.2f} ms, {reference / step:.1f}x"
+    for name, sampling in _SAMPLINGS.items():
+        step = _time(_guessing(model, _CONTEXTS[0], sampling)) / (_LOOKAHEAD + 1)
+        yield f"1B step, {_BRANCHES} rows with guesses and lookup, {_CONTEXTS[0]} tokens, {name}: {step:.2f} ms"
     for branches in (1, 64):
         step = _time(_drafting(model, _CONTEXTS[0], Sampling(), branches)) / (_LOOKAHEAD + 1)
         yield f"1B step, {branches} branches, {_CONTEXTS[0]} tokens, greedy: {step:.2f} ms"

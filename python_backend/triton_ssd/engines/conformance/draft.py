@@ -20,6 +20,7 @@ from triton_ssd.engines.conformance.trial import (
 from triton_ssd.sampling.acceptance import Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.lookup import Lookup, Match
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
 from triton_ssd.speculation.paths import Bounds, Node
 
@@ -49,6 +50,18 @@ def grows_a_tree_within_its_budget_and_bounds(trial: DraftTrial) -> None:
     for path, expansion in nodes.items():
         require(not path or path[-1] in nodes[path[:-1]].candidates, f"it expanded {path}, which is no candidate")
         trial.expect(trial.prompt + path, (next(iter(expansion.candidates)),))
+
+
+def runs_the_nodes_of_lookup_in_one_step(trial: DraftTrial) -> None:
+    """The orchestrator gives only the first of them, and counts on that step to add several levels."""
+    found = trial.tokens(1, 2, 3)
+    frontier = Frontier((Node(1.0, ()),), Bounds(depth=3), lookup=Lookup((Match(16, found),)))
+    trial.open("a", trial.prompt)
+    result = trial.grown(DraftRequest({"a": frontier}, Budget(steps=1, width=4)))
+    trial.close("a")
+    paths = sorted(result.expansions["a"])
+    require(paths == [found[:depth] for depth in range(4)], f"it expanded {paths} where lookup found {found}")
+    trial.expect(trial.prompt + found, picks(result, "a", found))
 
 
 def follows_whichever_tokens_are_committed(trial: DraftTrial) -> None:
@@ -118,6 +131,7 @@ def ends_a_proposal_at_its_context(trial: DraftTrial) -> None:
 DRAFT_CHECKS = (
     Check(drafts_each_branch_as_the_model_would_go_on),
     Check(grows_a_tree_within_its_budget_and_bounds),
+    Check(runs_the_nodes_of_lookup_in_one_step),
     Check(follows_whichever_tokens_are_committed),
     Check(samples_by_the_shared_noise),
     Check(ranks_candidates_at_every_step),

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, product
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,12 +16,13 @@ from numpy.typing import NDArray
 from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
 from triton_ssd.engines.native.architecture import Architecture
-from triton_ssd.engines.native.cuda.frontier import DeviceFrontier, share_rows
+from triton_ssd.engines.native.cuda.frontier import DeviceFrontier, Root, rows_for_each
 from triton_ssd.engines.native.cuda.layout import Layout
 from triton_ssd.engines.native.cuda.model import BUCKETS, GraphModel, Stage
 from triton_ssd.engines.native.cuda.processor import DeviceProcessor
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
+from triton_ssd.engines.native.cuda.sources import new_table
 from triton_ssd.engines.native.decoder import PagedDecoder
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
@@ -28,8 +31,11 @@ from triton_ssd.engines.native.tensors import ModelTensors
 from triton_ssd.engines.sampler import SampleQuery
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import Logits
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.growth import first_step
 from triton_ssd.speculation.guesses import Guesses
-from triton_ssd.speculation.messages import DraftRequest, DraftResult, Logprobs, SequenceId
+from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, Logprobs, SequenceId
+from triton_ssd.speculation.paths import Bounds
 
 
 class _Picks(NamedTuple):
@@ -59,6 +65,7 @@ class GraphDecoder(PagedDecoder):
     ) -> None:
         super().__init__(shape, pool)
         self._queue, self._reach = queue, shape.footprint.reach
+        self._tables: WeakKeyDictionary[PagedContext, torch.Tensor] = WeakKeyDictionary()  # of guesses
         with queue.active():
             self._model = GraphModel(shape, tensors, pool, sequences, dtype, queue, buckets)
             self._sampler = DeviceSampler(queue, self._model.max_rows)
@@ -66,6 +73,7 @@ class GraphDecoder(PagedDecoder):
                 kind: Stage(queue, buckets, partial(_choose, self._model, self._sampler, *kind))
                 for kind in product((False, True), repeat=2)
             }
+            self._compile_choice()
 
     def logits(self, queries: Sequence[Query[PagedContext]]) -> list[Logits]:
         """For checks and for the rejection rule. Nothing else brings a row of logits to the host."""
@@ -102,24 +110,20 @@ class GraphDecoder(PagedDecoder):
         guesses: Mapping[SequenceId, Guesses],
     ) -> DraftResult:
         """The host lays out the first step, whose nodes may lack KV on their paths. The device chooses the others."""
-        firsts = share_rows(request, self._model.max_rows)
-        rows = [roots[sequence].at(node.path) for sequence, nodes in firsts.items() for node in nodes]
+        request = replace(
+            request, budget=replace(request.budget, width=min(request.budget.width, self._model.max_rows))
+        )
+        if not (firsts := first_step(request, guesses)):
+            return DraftResult()
+        rows = [roots[name].at(node.path) for name, nodes in firsts.items() for node in nodes]
         layout, wanted = self._lay_out([row.query for row in rows])
-        slots = self.pool.take((request.budget.steps - 1) * len(rows))
-        try:
-            with self._running():
-                self._sample(self._batches(layout, wanted)[0], rows, ranks=True, reports=False)
-                contexts = {sequence: roots[sequence].query.context for sequence in firsts}
-                frontier = DeviceFrontier(self._queue, request, contexts, firsts, slots)
-                frontier.add(self._sampler.results[: len(rows)])
-                self._step_on(frontier, rows, request, stopped)
-                results = self._queue.download(frontier.results())
-        except BaseException:
-            self.pool.give_back(slots)
-            raise
-        result, unused = frontier.harvest(results)
-        self.pool.give_back(unused)
-        return result
+        with self._running():
+            self._sample(self._batches(layout, wanted)[0], rows, ranks=True, reports=False)
+            step = self._further_step([roots[name] for name in firsts], rows_for_each(request, firsts))
+            guesses = {name: own for name, own in guesses.items() if request.frontiers[name].guesses}
+            held = {name: self._root(roots[name], guesses.get(name)) for name in firsts}
+            frontier = DeviceFrontier(self._queue, self._model.plan, self._sampler, request, held)
+            return frontier.grow(firsts, step, stopped)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -155,26 +159,33 @@ class GraphDecoder(PagedDecoder):
         results = self._sampler.results[: len(rows)]
         return results.clone() if raw is None else torch.cat([results[:, :1], pack_logprobs(raw, results[:, 0])], dim=1)
 
-    def _step_on(
-        self, frontier: DeviceFrontier, rows: Sequence[SampleQuery], request: DraftRequest, stopped: Callable[[], bool]
-    ) -> None:
-        """The host stays one step ahead. So it learns of a step that does not pay only once that is queued."""
-        model, count = self._model, len(rows)
-        model.plan(Layout.idle(self.pool, self._reach, frontier.contexts, count // len(frontier.contexts)))
-        choose = self._choose[any(row.sampling.cuts for row in rows), True]
-        for _ in range(request.budget.steps - 1):
-            if stopped():
-                return
-            step = frontier.take()
-            worth = self._queue.peek(step.worth)
-            model.move(step.tokens, step.positions, step.live, step.suffixes)
-            self._sampler.positions[:count] = step.positions + 1
+    def _root(self, query: SampleQuery, guesses: Guesses | None) -> Root:
+        context = query.query.context
+        if guesses and context not in self._tables:
+            self._tables[context] = new_table(self._queue.device)
+        return Root(context, query.sampling, guesses, self._tables[context] if guesses else None)
+
+    def _further_step(self, roots: Sequence[SampleQuery], width: int) -> Callable[[], None]:
+        """Lays out so many rows for each sequence, which the device fills in. Returns what queues their pass."""
+        model, count = self._model, len(roots) * width
+        choose = self._choose[any(root.sampling.cuts for root in roots), True]
+        if width:
+            model.load(Layout.idle(self.pool, self._reach, [root.query.context for root in roots], width))
+            self._sampler.prepare([root.sampling for root in roots for _ in range(width)], [0] * count)
+
+        def step() -> None:
             model.body(count)
             model.head(count)
             choose(count)
-            frontier.add(self._sampler.results[:count])
-            if worth() <= request.budget.step_price:
-                return
+
+        return step
+
+    def _compile_choice(self) -> None:
+        """A call without any row compiles the kernel that chooses rows, so that no request waits for that."""
+        request = DraftRequest({"": Frontier((), Bounds(0))}, Budget(steps=1))
+        roots = {"": Root(PagedContext(self.pool, (), 0), Sampling())}
+        frontier = DeviceFrontier(self._queue, self._model.plan, self._sampler, request, roots)
+        frontier.grow({"": []}, step=lambda: None, stopped=lambda: True)
 
 
 def _choose(model: GraphModel, sampler: DeviceSampler, cuts: bool, ranks: bool, rows: int) -> None:

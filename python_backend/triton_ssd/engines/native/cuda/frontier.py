@@ -1,191 +1,242 @@
-"""`speculation/growth.py` on the device: the nodes that could be expanded next, as tensors of fixed shapes.
+"""`speculation/growth.py` with the rows chosen on the device. This is the host's side, and `choice.py` has the kernel.
 
-Each sequence has the same number of rows in every step, so its tiles and its sampling settings stay where they are.
-A sequence's *entries* are the nodes that the host gave, and then CHILDREN for each row of each step.
+The host chooses the first step. In the others, each sequence has the same number of rows, so that its tiles and its
+sampling settings stay where they are. The host follows one step behind, and gives the nodes their paths.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from triton_ssd.engines.native.cuda.layout import addresses, count_stores
+from triton_ssd.engines.native.cuda.choice import Nodes, Sequences, choose_rows
+from triton_ssd.engines.native.cuda.layout import Plan, addresses, count_stores
+from triton_ssd.engines.native.cuda.listing import Links, list_sources
 from triton_ssd.engines.native.cuda.queue import Queue
-from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, read_candidates
+from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
+from triton_ssd.engines.native.cuda.sources import LANES, NO_LINK, Sources, key_of
 from triton_ssd.engines.native.kv import PagedContext
-from triton_ssd.sampling.acceptance import CHILDREN, Expansion
-from triton_ssd.speculation.growth import first_step
+from triton_ssd.sampling.acceptance import Expansion
+from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.growth import Rows, is_due
+from triton_ssd.speculation.guesses import LONGEST_KEY, Guesses
 from triton_ssd.speculation.messages import DraftRequest, DraftResult, Frontier, SequenceId
 from triton_ssd.speculation.paths import MAX_DEPTH, Expansions, Node, Tokens
-from triton_ssd.speculation.sources import DRAFT, DRAFT_PRIOR
-
-_IDLE = -1  # in place of the entry that a row took
 
 
-def share_rows(request: DraftRequest, max_rows: int) -> dict[SequenceId, list[Node]]:
-    """Each sequence's nodes for the first step. Copies without a score fill the rows that it has no nodes for."""
-    width = min(request.budget.width, max_rows)
-    frontiers = {sequence: request.frontiers[sequence] for sequence in list(first_step(request))[:width]}
-    rows = min(width // len(frontiers), max(_most_rows(frontier) for frontier in frontiers.values()))
-    best = {sequence: frontier.nodes[: min(rows, frontier.width)] for sequence, frontier in frontiers.items()}
-    return {sequence: [*nodes, *[Node(0.0, nodes[0].path)] * (rows - len(nodes))] for sequence, nodes in best.items()}
+class Root(NamedTuple):
+    """What the draft holds of one sequence. Without guesses, it has neither of the last two."""
+
+    context: PagedContext
+    sampling: Sampling
+    guesses: Guesses | None = None
+    table: torch.Tensor | None = None  # the same guesses on the device
+
+
+def rows_for_each(request: DraftRequest, firsts: Rows) -> int:
+    """How many rows a sequence has in each step after the first."""
+    most = max(_most_rows(request.frontiers[name]) for name in firsts)
+    return min(request.budget.width // len(firsts), most) if request.budget.steps > 1 else 0
 
 
 def _most_rows(frontier: Frontier) -> int:
-    return min(frontier.width, len(frontier.nodes)) if frontier.bounds.chain else frontier.width
+    if not frontier.bounds.chain:
+        return frontier.width
+    levels = frontier.bounds.depth + 1 if frontier.guesses or frontier.lookup else 1
+    return min(frontier.width, levels * len(frontier.nodes))
 
 
-def _has_parent(context: PagedContext, node: Node) -> bool:
-    return bool(node.path) and context.has(node.path[:-1])
+@dataclass
+class _Tree:
+    """One sequence during a call. Its nodes have the same numbers as on the device."""
 
+    root: Root
+    paths: list[Tokens] = field(default_factory=list)
+    slots: dict[int, int] = field(default_factory=dict)  # by node, until the context takes them over
+    expansions: Expansions = field(default_factory=dict)
+    done: int = 0  # The results of so many nodes are in, or will never come.
+    first_row: int = 0  # of the next results
 
-class Step(NamedTuple):
-    """[row], but for `suffixes`, which is a flat [row, store, depth], and `worth`, which is one number."""
+    def name_rows(self, choices: NDArray[Any]) -> list[Node]:
+        nodes = []
+        for parent, token, score in choices[choices[:, 2] > 0].tolist():
+            self.paths.append(path := (*self.paths[int(parent)], int(token)))
+            nodes.append(Node(score, path))
+        return nodes
 
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    live: torch.Tensor
-    suffixes: torch.Tensor
-    worth: torch.Tensor
-
-
-class _Entries(NamedTuple):
-    """[sequence, entry]. One without a score is not there."""
-
-    scores: torch.Tensor
-    tokens: torch.Tensor
-    depths: torch.Tensor
-    suffixes: torch.Tensor  # [sequence, entry, store, depth]: where its path is, without its own until it is taken
+    def add(self, results: NDArray[Any], count: int) -> None:
+        """The next so many nodes have run, so their KV can join the context."""
+        said: Expansions = {}
+        for node, row in enumerate(results[self.first_row : self.first_row + count], self.done):
+            if node in self.slots:
+                self.root.context.graft(self.paths[node], self.slots.pop(node))
+            if row[0] != NO_TOKEN:
+                said[self.paths[node]] = Expansion(read_candidates(row))
+        self.done += count
+        self.expansions |= said
+        if self.root.guesses:
+            self.root.guesses.remember(dict(reversed(said.items())))
 
 
 class DeviceFrontier:
-    """Made once the first step has been placed. Then `add` its results, and `take` and `add` for each further step."""
+    """It serves for one call, whose first step has been queued with the `firsts` as its rows."""
 
     def __init__(
-        self,
-        queue: Queue,
-        request: DraftRequest,
-        contexts: Mapping[SequenceId, PagedContext],
-        firsts: Mapping[SequenceId, list[Node]],
-        slots: list[int],
+        self, queue: Queue, plan: Plan, sampler: DeviceSampler, request: DraftRequest, roots: Mapping[SequenceId, Root]
     ) -> None:
-        self.contexts = list(contexts.values())
-        self._pool = self.contexts[0].pool
-        self._queue, self._firsts, self._floor = queue, firsts, request.budget.floor
-        self._rows = len(next(iter(firsts.values())))
-        self._slots = np.array(slots, np.int32).reshape(-1, len(firsts), self._rows)  # [further step, sequence, row]
-        frontiers = [request.frontiers[sequence] for sequence in firsts]
-        self._given = [
-            [node for node in frontier.nodes[min(self._rows, frontier.width) :] if _has_parent(contexts[name], node)]
-            for name, frontier in zip(firsts, frontiers, strict=True)
-        ]
-        self._first_child = max(map(len, self._given))
-        self._entries = self._upload(self._given, self._first_child + request.budget.steps * self._rows * CHILDREN, 1)
-        self._taken = self._upload(list(firsts.values()), self._rows, 0)
-        self._chosen = torch.zeros_like(self._taken.depths).where(self._taken.scores > 0, _IDLE)
-        self._results: list[torch.Tensor] = []
-        self._own_slots = queue.upload(np.moveaxis(addresses(self._pool, self._slots), 0, -1).copy())
-        self._committed = queue.upload(np.array([[context.stored] for context in self.contexts]))
-        self._usable = queue.upload(np.array([np.arange(self._rows) < frontier.width for frontier in frontiers]))
-        self._terms = _Terms(*(queue.upload(terms) for terms in _terms(frontiers)))
+        self._queue, self._plan, self._sampler, self._request = queue, plan, sampler, request
+        self._trees = {name: _Tree(root) for name, root in roots.items()}
+        self._pool = next(iter(roots.values())).context.pool
 
-    def take(self) -> Step:
-        """The best entries of each sequence, which get their slots."""
-        entries, slots = self._entries, self._own_slots[len(self._results) - 1]
-        scores, chosen = entries.scores.topk(self._rows)
-        live = (scores > self._floor) & self._usable
-        entries.scores.scatter_(1, chosen, scores.where(~live, 0))
-        depths = entries.depths.gather(1, chosen).where(live, 0)
-        suffixes = entries.suffixes.gather(1, chosen[..., None, None].expand(-1, -1, *entries.suffixes.shape[2:]))
-        suffixes.scatter_(3, (depths - 1).clamp(min=0)[..., None].expand_as(slots)[..., None], slots[..., None])
-        self._taken = _Entries(scores.where(live, 0), entries.tokens.gather(1, chosen).where(live, 0), depths, suffixes)
-        self._chosen = chosen.where(live, _IDLE)
-        worth = (self._taken.scores - self._floor).clamp(min=0).sum()
-        positions = self._committed + depths - 1
-        return Step(self._taken.tokens.flatten(), positions.flatten(), live.flatten(), suffixes.flatten(), worth)
+    def grow(self, firsts: Rows, step: Callable[[], None], stopped: Callable[[], bool]) -> DraftResult:
+        """`step` queues a pass over an idle layout with `rows_for_each` sequence, which fills the sampler's results."""
+        try:
+            steps = self._take_steps(firsts, step, stopped)
+        finally:
+            self._pool.give_back([slot for tree in self._trees.values() for slot in tree.slots.values()])
+        return DraftResult({name: tree.expansions for name, tree in self._trees.items()}, steps)
 
-    def add(self, results: torch.Tensor) -> None:
-        """The sampler's results for the latest step. Their candidates become entries."""
-        results, taken, terms = results.view(len(self.contexts), self._rows, -1), self._taken, self._terms
-        tokens, beliefs = results[..., 1 : 1 + CHILDREN].long(), results[..., 1 + CHILDREN :]
-        scores, depths = taken.scores[..., None] * (terms.offsets + terms.slopes * beliefs), taken.depths[..., None] + 1
-        counts = (results[..., :1] != NO_TOKEN) & (beliefs > 0) & (scores > terms.least) & (depths <= terms.depth)
-        counts &= (tokens[..., None] != terms.ends).all(-1)
-        start = self._first_child + len(self._results) * self._rows * CHILDREN
-        children = scores.where(counts, 0), tokens, depths, taken.suffixes[:, :, None]
-        for entries, new in zip(self._entries, children, strict=True):
-            entries[:, start : start + self._rows * CHILDREN].unflatten(1, (self._rows, CHILDREN)).copy_(new)
-        self._results.append(torch.cat([self._chosen[..., None], results], -1))
+    def _take_steps(self, rows: Rows, step: Callable[[], None], stopped: Callable[[], bool]) -> int:
+        """A step that is sure to be due is queued before its rows are known, so the device never waits for the host.
 
-    def results(self) -> torch.Tensor:
-        """[step, sequence, row]: the entry that it took, and then the sampler's results."""
-        return torch.stack(self._results)
+        For any other it does wait. That takes far less time than to run a step that does not pay.
+        """
+        request, results, width = self._request, self._sampler.results, rows_for_each(self._request, rows)
+        choose, steps = self._prepare(rows, width), 1
+        results = results[: request.budget.width]
+        choices = choose(steps)
+        while rows and steps < request.budget.steps and not stopped():
+            said, chosen = self._queue.peek(results), self._queue.peek(choices)
+            if is_due({name: [] for name in self._trees}, request, steps):  # It is due even if it gains nothing.
+                step()
+                following = self._name_rows(chosen())
+            elif is_due(following := self._name_rows(chosen()), request, steps):
+                step()
+            else:
+                break
+            steps += 1
+            choices = choose(steps)
+            self._add(rows, said(), width)
+            rows = following
+        self._add(rows, self._queue.download(results), width)
+        return steps
 
-    def harvest(self, results: NDArray[Any]) -> tuple[DraftResult, list[int]]:
-        """Now that the paths are known, their KV can join the contexts. Also returns the slots that were not used."""
-        expansions: dict[SequenceId, Expansions] = {sequence: {} for sequence in self._firsts}
-        unused = set(self._slots.ravel().tolist())
-        for index, (sequence, context) in enumerate(zip(expansions, self.contexts, strict=True)):
-            paths: dict[tuple[int, int], Tokens] = {}  # by step and row
-            for step, row in np.argwhere(results[:, index, :, 0] != _IDLE).tolist():
-                entry, picked = int(results[step, index, row, 0]), results[step, index, row, 1:]
-                if not step:
-                    path = self._firsts[sequence][row].path
-                elif entry < self._first_child:
-                    path = self._given[index][entry].path
-                else:
-                    parent, child = divmod(entry - self._first_child, CHILDREN)
-                    before, beside = divmod(parent, self._rows)
-                    path = (*paths[before, beside], int(results[before, index, beside, 2 + child]))
-                paths[step, row] = path
-                if step:
-                    context.graft(path, slot := int(self._slots[step - 1, index, row]))
-                    unused.remove(slot)
-                if picked[0] != NO_TOKEN:
-                    expansions[sequence][path] = Expansion(read_candidates(picked))
-        return DraftResult(expansions, len(results)), list(unused)
+    def _name_rows(self, choices: NDArray[Any]) -> Rows:
+        trees = zip(self._trees.items(), choices, strict=True)
+        return {name: nodes for (name, tree), own in trees if (nodes := tree.name_rows(own))}
 
-    def _upload(self, nodes: list[list[Node]], size: int, unplaced: int) -> _Entries:
-        """The last `unplaced` tokens of each path have no slot yet."""
-        most, stores = max(map(len, nodes)), count_stores(self._pool)
-        scores = np.zeros((len(nodes), most), np.float32)
-        numbers = np.zeros((len(nodes), most, 2 + stores * MAX_DEPTH), np.int32)
-        for index, (context, own) in enumerate(zip(self.contexts, nodes, strict=True)):
-            for entry, (score, path) in enumerate(own):
-                suffix, _ = context.place(path[: len(path) - unplaced])
-                scores[index, entry] = score
-                numbers[index, entry, :2] = path[-1] if path else 0, len(path)
-                numbers[index, entry, 2:].reshape(stores, -1)[:, : len(suffix)] = addresses(self._pool, suffix)
-        padded = torch.nn.functional.pad(self._queue.upload(numbers), (0, 0, 0, size - most))
-        padded_scores = torch.nn.functional.pad(self._queue.upload(scores), (0, size - most))
-        suffixes = padded[..., 2:].unflatten(-1, (stores, MAX_DEPTH))
-        return _Entries(padded_scores, padded[..., 0].long(), padded[..., 1].long(), suffixes)
+    def _add(self, rows: Rows, results: NDArray[Any], width: int) -> None:
+        for index, (name, tree) in enumerate(self._trees.items()):
+            tree.add(results, len(rows.get(name, ())))
+            tree.first_row = index * width
+
+    def _prepare(self, firsts: Rows, width: int) -> Callable[[int], torch.Tensor]:
+        """Returns what queues the kernel after so many steps, and gives its choices."""
+        budget, trees = self._request.budget, list(self._trees.values())
+        frontiers, roots = [self._request.frontiers[name] for name in self._trees], [tree.root for tree in trees]
+        sources, links = list_sources(frontiers, [root.sampling for root in roots], [root.table for root in roots])
+        rows = [firsts[name] for name in self._trees]
+        waiting = [_waiting(*each) for each in zip(frontiers, rows, roots, strict=True)]
+        later = (budget.steps - 1) * width
+        size = max(len(own) + len(others) for own, others in zip(rows, waiting, strict=True)) + later
+        nodes = _no_nodes(len(trees), size, count_stores(self._pool))
+        for index, (tree, first_row) in enumerate(zip(trees, accumulate(map(len, rows), initial=0), strict=False)):
+            own = Nodes(*(array[index] for array in nodes))
+            tree.paths = [*(node.path[:-1] for node in waiting[index]), *(node.path for node in rows[index])]
+            tree.done, tree.first_row = len(waiting[index]), first_row
+            tree.slots = dict(enumerate(self._pool.take(later), len(tree.paths)))
+            _set_places(own, tree)
+            _set_waiting(own, waiting[index], links[index])
+            _set_firsts(own, tree.done, rows[index], frontiers[index], links[index])
+        sequences = _list_sequences(trees, frontiers)
+        uploaded = iter(self._queue.upload_all([*nodes, *sequences, *sources]))
+        state = [kind(*islice(uploaded, len(kind._fields))) for kind in (Nodes, Sequences, Sources)]
+        choices = self._sampler.results.new_empty(len(trees), max(1, width), 3)
+        buffers = self._sampler.results, self._plan, self._sampler.positions, choices
+
+        def choose(steps: int) -> torch.Tensor:
+            rows = width if steps < budget.steps else 0  # After the last step, it only remembers the results.
+            sizes = steps, rows, size, sequences.end_tokens.shape[1], count_stores(self._pool)
+            choose_rows[(len(trees),)](*state, *buffers, float(budget.floor), *sizes)
+            return choices
+
+        return choose
 
 
-class _Terms(NamedTuple):
-    """Each sequence's scoring and bounds, shaped to broadcast over [sequence, row, child]."""
-
-    offsets: torch.Tensor
-    slopes: torch.Tensor
-    least: torch.Tensor
-    depth: torch.Tensor
-    ends: torch.Tensor  # with a further dimension, of end tokens
+def _waiting(frontier: Frontier, firsts: list[Node], root: Root) -> list[Node]:
+    """The given nodes without a row in the first step. The device can place one only below a parent that has KV."""
+    taken = {node.path for node in firsts}
+    return [
+        node for node in frontier.nodes if node.path and node.path not in taken and root.context.has(node.path[:-1])
+    ]
 
 
-def _terms(frontiers: list[Frontier]) -> list[NDArray[Any]]:
-    scorings = np.zeros((2, len(frontiers), 1, CHILDREN), np.float32)
-    ends = np.full((len(frontiers), 1, 1, 1 + max(len(each.bounds.end_tokens) for each in frontiers)), NO_TOKEN)
-    for index, frontier in enumerate(frontiers):
-        certain, uncertain, others = frontier.calibration.weights.get(DRAFT, DRAFT_PRIOR)
-        if frontier.by_rank:
-            scorings[0, index, 0, : len(frontier.by_rank)] = frontier.by_rank
-        else:
-            scorings[0, index, 0, 0] = uncertain
-            scorings[1, index, 0] = certain - uncertain, *[others] * (CHILDREN - 1)
-        if frontier.bounds.chain:
-            scorings[:, index, 0, 1:] = 0
-        ends[index, 0, 0, : len(frontier.bounds.end_tokens)] = list(frontier.bounds.end_tokens)
-    bounds = np.array([[[[each.bounds.least_score]], [[each.bounds.depth]]] for each in frontiers], np.float32)
-    return [*scorings, bounds[:, 0].copy(), bounds[:, 1].copy(), ends]
+def _no_nodes(sequences: int, size: int, stores: int) -> Nodes:
+    def zeros(dtype: type, *shape: int) -> NDArray[Any]:
+        return np.zeros((sequences, size, *shape), dtype)
+
+    return Nodes(
+        parents=zeros(np.int32) - 1,
+        tokens=zeros(np.int32),
+        depths=zeros(np.int32),
+        keys=zeros(np.int64),
+        links=zeros(np.int32),
+        scores=zeros(np.float32),
+        best=zeros(np.float32),
+        child_scores=zeros(np.float32, LANES.value),
+        child_tokens=zeros(np.int32, LANES.value),
+        child_links=zeros(np.int32, LANES.value),
+        slots=zeros(np.int32, stores),
+        suffixes=zeros(np.int32, stores, MAX_DEPTH),
+    )
+
+
+def _set_places(nodes: Nodes, tree: _Tree) -> None:
+    """Where the host's nodes are, in the text and in the stores, and where the device's will be."""
+    context, count = tree.root.context, len(tree.paths)
+    tail, suffixes = tuple(context.tokens[-LONGEST_KEY:]), np.zeros((count, MAX_DEPTH), np.int32)
+    for node, path in enumerate(tree.paths):
+        suffixes[node, : len(path)], _ = context.place(path)
+    nodes.depths[:count] = [len(path) for path in tree.paths]
+    nodes.keys[:count] = [key_of(tail + path) for path in tree.paths]
+    nodes.suffixes[:count] = addresses(context.pool, suffixes).swapaxes(0, 1)
+    nodes.slots[count : count + len(tree.slots)] = addresses(context.pool, list(tree.slots.values())).T
+
+
+def _set_waiting(nodes: Nodes, waiting: list[Node], links: Links) -> None:
+    """The first nodes stand for the parents of these, and each has only that one child."""
+    count = len(waiting)
+    nodes.best[:count] = nodes.child_scores[:count, 0] = [node.score for node in waiting]
+    nodes.child_tokens[:count, 0] = [node.path[-1] for node in waiting]
+    nodes.child_links[:count, 0] = [links.get(node.path, NO_LINK) for node in waiting]
+
+
+def _set_firsts(nodes: Nodes, start: int, firsts: list[Node], frontier: Frontier, links: Links) -> None:
+    given, numbers = {path: score for score, path in frontier.nodes}, {}
+    for node, (_, path) in enumerate(firsts, start):
+        if path:
+            nodes.parents[node], nodes.tokens[node] = numbers.get(path[:-1], -1), path[-1]
+        nodes.scores[node], nodes.links[node] = given.get(path, 0.0), links.get(path, NO_LINK)
+        numbers[path] = node
+
+
+def _list_sequences(trees: Sequence[_Tree], frontiers: Sequence[Frontier]) -> Sequences:
+    bounds = [frontier.bounds for frontier in frontiers]
+    end_tokens = np.full((len(trees), max(1, *(len(each.end_tokens) for each in bounds))), NO_TOKEN, np.int32)
+    for index, each in enumerate(bounds):
+        end_tokens[index, : len(each.end_tokens)] = list(each.end_tokens)
+    return Sequences(
+        starts=np.array([tree.done for tree in trees], np.int32),
+        ends=np.array([len(tree.paths) for tree in trees], np.int32),
+        first_rows=np.array([tree.first_row for tree in trees], np.int32),
+        lengths=np.array([tree.root.context.stored for tree in trees], np.int32),
+        widths=np.array([frontier.width for frontier in frontiers], np.int32),
+        least_steps=np.array([frontier.least_steps for frontier in frontiers], np.int32),
+        depths=np.array([min(each.depth, MAX_DEPTH) for each in bounds], np.int32),
+        least_scores=np.array([each.least_score for each in bounds], np.float32),
+        end_tokens=end_tokens,
+    )

@@ -73,7 +73,7 @@ class GraphModel:
         ]
         self._embeddings, self._final_norm = loader.matrix(tensors.embeddings), loader.floats(tensors.final_norm)
         self._head_weight = self._embeddings if tensors.head is tensors.embeddings else loader.matrix(tensors.head)
-        self._packed, self._plan = Plan.allocate(pool, sequences, shape.max_context, self.max_rows, queue.device)
+        self._packed, self.plan = Plan.allocate(pool, sequences, shape.max_context, self.max_rows, queue.device)
         self.states = self._embeddings.new_zeros(self.max_rows, shape.hidden_size)
         # Logits are float32, since 16 bits make many ties.
         self.logits = torch.zeros(self.max_rows, shape.vocab_size, device=queue.device)
@@ -87,24 +87,18 @@ class GraphModel:
         """Run any number of rows, and return the states of the wanted ones."""
         parts = [self.states[:0]]
         for start in range(0, len(layout.rows), self.max_rows):
-            rows = self.plan(layout, start)
+            rows = self.load(layout, start)
             self.body(rows)
             parts.append(self.states[:rows].clone())
         return torch.cat(parts).index_select(0, self._queue.upload(np.array(wanted, np.int64)))
 
-    def plan(self, layout: Layout, start: int = 0) -> int:
+    def load(self, layout: Layout, start: int = 0) -> int:
         """Make as many of these rows as fit the next that `body` runs, and say how many."""
         self._queue.write(self._grid.pack(layout, start), self._packed)
         return min(self.max_rows, len(layout.rows) - start)
 
-    def move(self, tokens: torch.Tensor, positions: torch.Tensor, live: torch.Tensor, suffixes: torch.Tensor) -> None:
-        """Fill in the rows of an idle layout, without the host knowing with what."""
-        plan, rows = self._plan, len(tokens)
-        plan.tokens[:rows], plan.positions[:rows], plan.lasts[:rows] = tokens, positions, positions.where(live, -1)
-        plan.table[: len(suffixes)] = suffixes
-
     def _body(self, rows: int) -> None:
-        shape, plan, states = self._shape, self._plan, self.states[:rows]
+        shape, plan, states = self._shape, self.plan, self.states[:rows]
         embedded = self._embeddings.index_select(0, plan.tokens[:rows])
         hidden = embedded.float() * shape.embedding_scale  # The sum over layers can overflow float16.
         update = Update(torch.zeros_like(embedded))

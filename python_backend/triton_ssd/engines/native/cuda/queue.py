@@ -1,13 +1,17 @@
 """One engine's line of work on its GPU. The host only adds to it, until `download` waits for the results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 Work = Callable[[], None]
+
+_ALIGNMENT = 16  # bytes
 
 
 class Queue:
@@ -42,17 +46,26 @@ class Queue:
     def upload(self, values: NDArray[Any]) -> torch.Tensor:
         return self.staged(values).to(self.device, non_blocking=True)
 
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[torch.Tensor]:
+        """In one copy, and flattened. Each is aligned, as a kernel is compiled anew for an address that is not."""
+        sizes = [array.nbytes + -array.nbytes % _ALIGNMENT or _ALIGNMENT for array in arrays]
+        packed = np.empty(sum(sizes), np.uint8)
+        for array, start in zip(arrays, accumulate(sizes, initial=0), strict=False):
+            packed[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        parts = zip(self.upload(packed).split(sizes), arrays, strict=True)
+        return [part.view(getattr(torch, array.dtype.name)) for part, array in parts]
+
     def write(self, values: NDArray[Any], buffer: torch.Tensor) -> None:
         """To the start of `buffer`."""
         buffer[: len(values)].copy_(self.staged(values), non_blocking=True)
 
-    def peek(self, value: torch.Tensor) -> Callable[[], float]:
-        """A way to wait for this one value, which leaves the device busy with all that is queued after it."""
-        copy, copied = value.to("cpu", non_blocking=True), self._stream.record_event()
+    def peek(self, values: torch.Tensor) -> Callable[[], NDArray[Any]]:
+        """A way to wait for these values, which leaves the device busy with all that is queued after it."""
+        copy, copied = values.to("cpu", non_blocking=True), self._stream.record_event()
 
-        def read() -> float:
+        def read() -> NDArray[Any]:
             copied.synchronize()
-            return float(copy)
+            return copy.numpy()
 
         return read
 

@@ -55,6 +55,10 @@ def read_candidates(results: NDArray[Any]) -> Candidates:
     return {int(token): belief for token, belief in zip(tokens, beliefs, strict=True) if belief > 0}
 
 
+def device_temperature(sampling: Sampling) -> float:
+    return _floats(sampling)[0]
+
+
 def _floats(sampling: Sampling) -> tuple[float, float, float, float]:
     """Temperature, top-k, top-p and min-p's margin, as `find_floors` takes them."""
     if sampling.greedy:

@@ -44,9 +44,7 @@ def _score(
     plain = tl.load(logits + row * SIZE + token, token < SIZE, -float("inf"))
     scores, temperature = plain, tl.load(temperatures + row)
     if temperature > 0:
-        request_key = _hash(tl.load(seeds + row).to(tl.uint64), tl.zeros([1, 1], tl.uint64))
-        position_key = _hash(request_key, tl.load(positions + row).to(tl.uint64))
-        scores += temperature * _gumbel(_hash(position_key, token.to(tl.uint64)))
+        scores += temperature * noise(tl.load(seeds + row), tl.load(positions + row), token)
 
     allowed = scores
     if floors is not None:
@@ -61,6 +59,13 @@ def _score(
     tl.store(out.sums + cell, tl.sum(tl.exp(scores - peak[:, None]), 1))
     tl.store(out.best + cell, best)
     tl.store(out.tokens + cell, strip * STRIP + place)
+
+
+@triton.jit
+def noise(seed, position, tokens):
+    request_key = _hash(seed.to(tl.uint64), tl.zeros([1], tl.uint64))
+    position_key = _hash(request_key, position.to(tl.uint64))
+    return _gumbel(_hash(position_key, tokens.to(tl.uint64)))
 
 
 @triton.jit
