@@ -5,9 +5,12 @@ import hashlib
 import json
 import secrets
 import threading
+import time
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
+
+import uvloop
 
 from triton_ssd.api.outputs import spelled
 from triton_ssd.api.tensors import REQUEST_ID, TICKET
@@ -31,6 +34,12 @@ from triton_ssd.speculation.messages import DraftReply, VerifyReply
 _KEEP_ALIVE_SECONDS = 0.2
 
 
+class _PreciseLoop(uvloop.Loop):
+    """A reply takes several turns of the loop to reach its round, and uvloop's are the quickest."""
+
+    time = staticmethod(time.monotonic)  # uvloop's own counts whole milliseconds, which cannot price a row or a step.
+
+
 class OrchestratorModel(TritonModel):
     holds_state = True
 
@@ -52,7 +61,7 @@ class OrchestratorModel(TritonModel):
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
         """Its clock is the pipeline's."""
-        return asyncio.new_event_loop()
+        return _PreciseLoop()
 
     def execute(self, requests: list[Any]) -> None:
         with self.heartbeat.working():
