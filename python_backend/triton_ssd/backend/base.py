@@ -20,6 +20,8 @@ from triton_ssd.serve.triton.logs import MarkingFormatter
 from triton_ssd.serve.triton.shared_status import SharedStatus
 
 _BEAT_SECONDS = 0.2
+# The collector runs once so many objects have piled up. A round frees its own, but makes more than Python's 700.
+_YOUNG_OBJECTS = 20_000
 logger = logging.getLogger(__name__)
 
 
@@ -94,6 +96,7 @@ class TritonModel:
             raise
         gc.collect()
         gc.freeze()  # Or each full collection would walk all that the libraries hold, for as long as many rounds take.
+        gc.set_threshold(_YOUNG_OBJECTS)
         self.heartbeat = Heartbeat(self.shared_status, name, self.before_beat)
 
     def finalize(self) -> None:
