@@ -120,6 +120,20 @@ def test_an_early_outcome_stops_the_draft_after_one_step():
     assert (max(steps), simulation.overlaps) == (1, 0)
 
 
+def test_tokens_are_streamed_after_the_next_call_but_the_first_and_the_last_wait_for_no_draft():
+    simulation = Simulation(counting(), counting())
+    simulation.seconds = lambda role, call: {"target": 1.0, "draft": 1.5}[role]
+
+    async def arrivals():
+        chunks = simulation.scheduler.generate(Request((0,), 12, stream=True))
+        return [(simulation.now, len(simulation.rounds)) async for _ in chunks]
+
+    (((first, _), *between, (last, rounds)),) = simulation.run(arrivals())
+    assert first == 2  # The target's first call only finds out its size.
+    assert [sent for _, sent in between] == list(range(3, rounds + 1)) != []
+    assert last == between[-1][0] + 1
+
+
 def test_an_end_token_is_neither_proposed_nor_expanded():
     draft, expanded = counting(step=2), set()
     logits = draft.logits

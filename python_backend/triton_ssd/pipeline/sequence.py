@@ -90,6 +90,7 @@ class Sequence:
         self.tree = Tree({}, guesses=guesses)
         self._calibration: Calibration | None = None  # It starts as the server's, in the first round.
         self._misses = 0  # These are the latest outcomes in a row that the draft had not expanded.
+        self._to_emit: tuple[Outcome, Times] | None = None  # from `commit` until `end_round`
         self.output = Output(request, self._end_tokens, decode)
         self.record = Record(request, self.mode, self.speculation.fallback, observer)
 
@@ -139,6 +140,9 @@ class Sequence:
         self.tree = tree.advance(outcome.tokens) if outcome else tree
         if outcome:
             self._misses = 0 if self.tree.hit else self._misses + 1
+        if self._to_emit:
+            asyncio.get_running_loop().call_soon(self._emit, *self._to_emit)
+            self._to_emit = None
 
     def learn_picks(self, tree: Tree, tokens: Tokens) -> None:
         """The target has picked these tokens from that tree's root on."""
@@ -152,14 +156,19 @@ class Sequence:
         return Update(self.id, self.round, len(self.tokens), tuple(self.tokens[seen:]), sampling, self.max_length)
 
     def commit(self, outcome: Outcome, times: Times) -> None:
-        """Take a round's tokens. Unless they could be the last, the output gets them once the next round is sent."""
+        """Take a round's tokens. The first, and those that could be the last, wait for no draft.
+
+        The output gets all others once the next round is sent, so that the draft's reply need not queue behind them.
+        """
         self.tokens += outcome.tokens
         self._forced = outcome.forced if self.speculation.fast_forwards else ()
         self.round += 1
         if self.tokens_left < 0 or self.output.may_stop_within(outcome.tokens):
             self._emit(outcome, times)
-        else:
+        elif self.round == 1:
             asyncio.get_running_loop().call_soon(self._emit, outcome, times)
+        else:
+            self._to_emit = outcome, times
 
     def finish(self, reason: FinishReason) -> None:
         """End without an error."""
