@@ -1,8 +1,6 @@
 """Messages in and out of Triton's tensors, and the responses that carry them."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,6 +8,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.errors import RequestError, TooLongError, UnavailableError
+from triton_ssd.pipeline.rpc import CallThread
 from triton_ssd_client.errors import INVALID_TAG, TOO_LONG_TAG, UNAVAILABLE_TAG
 
 Message = TypeVar("Message")
@@ -20,7 +19,6 @@ _CODES_AND_TAGS = {
     UnavailableError: ("UNAVAILABLE", UNAVAILABLE_TAG),
     Exception: ("INTERNAL", ""),
 }
-Result = TypeVar("Result")
 
 
 def text_tensor(name: str, data: bytes) -> Any:
@@ -36,7 +34,13 @@ def packed_tensor(name: str, message: object, prefix: bytes = b"") -> Any:
 
 
 def unpack(data: bytes, kind: type[Message]) -> Message:
-    return msgspec.msgpack.decode(data, type=kind)
+    message: Message = _decoder(kind).decode(data)
+    return message
+
+
+@cache
+def _decoder(kind: type) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)
 
 
 def error_response(error: Exception) -> Any:
@@ -54,23 +58,20 @@ class Responder:
     """Triton keeps what a client has yet to read, so no call here waits for a client."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "responder")
+        self._thread = CallThread("responder")
 
     async def send(self, sender: Any, tensor: Any, last: bool) -> None:
-        await self._on_thread(lambda: send(sender, pb_utils.InferenceResponse([tensor]), last))
+        await self._thread.run(lambda: send(sender, pb_utils.InferenceResponse([tensor]), last))
 
     async def fail(self, sender: Any, error: Exception) -> None:
-        await self._on_thread(lambda: send(sender, error_response(error), last=True))
+        await self._thread.run(lambda: send(sender, error_response(error), last=True))
 
     async def is_cancelled(self, sender: Any) -> bool:
         """Only before the last response, with which Triton frees what this reads."""
-        return bool(await self._on_thread(sender.is_cancelled))
+        return bool(await self._thread.run(sender.is_cancelled))
 
     async def flush(self) -> None:
-        await self._on_thread(lambda: None)
+        await self._thread.run(lambda: None)
 
     def close(self) -> None:
-        self._thread.shutdown()
-
-    def _on_thread(self, function: Callable[[], Result]) -> asyncio.Future[Result]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, function)
+        self._thread.close()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from triton_ssd.pipeline.telemetry.timeline import Span, now
 from triton_ssd.sampling.settings import Sampling
@@ -34,24 +34,20 @@ class Callee(Protocol[Call, Answer]):
         """Send the call at once, not when the event loop next gets a turn."""
 
 
-class ThreadCallee(Generic[Call, Answer]):
-    """Gives a blocking function a thread of its own, so that draft and target never wait for each other.
+class CallThread:
+    """Runs blocking functions for an event loop, in order.
 
-    It is no ThreadPoolExecutor, because Python joins those threads at exit, and a call may hang for ever.
+    It is no ThreadPoolExecutor, whose futures cost several times as much. Python also joins those threads at exit, and
+    a call may hang for ever.
     """
 
-    def __init__(self, name: str, function: Callable[[Call], Answer]) -> None:
-        self._function = function
-        self._calls: SimpleQueue[tuple[Call, asyncio.Future[Answer], Lock] | None] = SimpleQueue()
+    def __init__(self, name: str) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
         Thread(target=self._serve, name=name, daemon=True).start()
 
-    def __call__(self, call: Call, /) -> asyncio.Future[Answer]:
+    def run(self, function: Callable[[], Answer]) -> asyncio.Future[Answer]:
         reply: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        taken = Lock()
-        taken.acquire()
-        self._calls.put((call, reply, taken))
-        # The thread needs the GIL to send. Unless we wait here, it gets that only after the rest of the round's work.
-        taken.acquire(timeout=_HAND_OVER_SECONDS)
+        self._calls.put((function, reply))
         return reply
 
     def close(self) -> None:
@@ -59,14 +55,35 @@ class ThreadCallee(Generic[Call, Answer]):
         self._calls.put(None)
 
     def _serve(self) -> None:
-        for call, reply, taken in iter(self._calls.get, None):
-            taken.release()
+        for function, reply in iter(self._calls.get, None):
             try:
-                deliver = partial(reply.set_result, self._function(call))
+                deliver = partial(reply.set_result, function())
             except Exception as error:
                 deliver = partial(reply.set_exception, error)
             with suppress(RuntimeError):  # The loop has closed.
                 reply.get_loop().call_soon_threadsafe(_unless_cancelled, reply, deliver)
+            del function, reply, deliver  # An idle thread must not keep a request's objects.
+
+
+class ThreadCallee(CallThread, Generic[Call, Answer]):
+    """Gives a blocking function a thread of its own, so that draft and target never wait for each other."""
+
+    def __init__(self, name: str, function: Callable[[Call], Answer]) -> None:
+        super().__init__(name)
+        self._function = function
+
+    def __call__(self, call: Call, /) -> asyncio.Future[Answer]:
+        taken = Lock()
+        taken.acquire()
+
+        def send() -> Answer:
+            taken.release()
+            return self._function(call)
+
+        reply = self.run(send)
+        # The thread needs the GIL to send. Unless we wait here, it gets that only after the rest of the round's work.
+        taken.acquire(timeout=_HAND_OVER_SECONDS)
+        return reply
 
 
 def _unless_cancelled(reply: asyncio.Future[Answer], deliver: Callable[[], None]) -> None:
