@@ -7,7 +7,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.noise import gumbel_noise
-from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
+from triton_ssd.sampling.sampler import allowed_tokens, pick_and_rank, pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling
 
 GREEDY = Sampling()
@@ -119,3 +119,16 @@ def test_a_nan_row_counts_only_when_the_text_reaches_it(picks, bad_row, outcome)
     logits = rows_picking(*picks)
     logits[bad_row] = np.nan
     assert accept([(1, 2)], lambda path: pick_token(logits[len(path)], GREEDY, len(path))) == outcome
+
+
+@pytest.mark.parametrize("cuts", [{}, {"top_k": 3}, {"top_p": 0.3}, {"top_p": 1e-9}, {"min_p": 0.5}])
+@pytest.mark.parametrize("temperature", [1e-30, 0.7, 1e20])
+def test_the_pick_is_the_noisiest_allowed_token_also_among_ties_and_unlisted_tokens(temperature, cuts):
+    rng = np.random.default_rng(0)
+    for seed in range(40):
+        sampling, logits = Sampling(temperature, seed=seed, **cuts), rng.integers(-3, 4, 8).astype(np.float32)
+        logits[rng.integers(8)] = -1e4
+        allowed, scores = allowed_tokens(logits, sampling), logits + temperature * gumbel_noise(seed, 5, 8)
+        expected = allowed[scores[allowed].argmax()]
+        assert pick_token(logits, sampling, 5) == expected
+        assert pick_and_rank(logits, sampling, 5) == rank_tokens(logits, sampling, 5, expected)

@@ -19,8 +19,11 @@ def gumbel_noise(seed: int, position: int, vocab_size: int) -> NDArray[np.float6
     request_key = _hash(np.array([seed], np.uint64), np.zeros(1, np.uint64))
     position_key = _hash(request_key, np.array([position], np.uint64))
     bits = _hash(position_key, np.arange(vocab_size, dtype=np.uint64))
-    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # strictly between 0 and 1
-    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    bits >>= np.uint64(12)
+    noise = bits.view(np.int64) + 0.5  # Signed integers convert several times as fast.
+    noise *= 2.0**-52  # uniform, and strictly between 0 and 1
+    for _ in range(2):  # This is -log(-log(uniform)), in place.
+        np.negative(np.log(noise, out=noise), out=noise)
     noise.flags.writeable = False
     return noise
 
@@ -28,7 +31,9 @@ def gumbel_noise(seed: int, position: int, vocab_size: int) -> NDArray[np.float6
 def _hash(key: NDArray[np.uint64], counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Output number `counter` of a SplitMix64 generator seeded with `key`."""
     bits = key + (counter + np.uint64(1)) * _GOLDEN_RATIO
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: NDArray[np.uint64] = bits ^ (bits >> np.uint64(31))
-    return mixed
+    bits ^= bits >> np.uint64(30)
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> np.uint64(31)
+    return bits

@@ -7,7 +7,7 @@ import numpy as np
 
 from triton_ssd.sampling import rejection
 from triton_ssd.sampling.acceptance import Draw, Expansion
-from triton_ssd.sampling.sampler import Logits, pick_token, rank_tokens
+from triton_ssd.sampling.sampler import Logits, pick_and_rank, pick_token
 from triton_ssd.sampling.settings import Sampling
 
 
@@ -29,9 +29,8 @@ class _SharedNoise(NamedTuple):
     sampling: Sampling
 
     def draft(self, logits: Logits, position: int, recent: Sequence[int]) -> Expansion | None:
-        if (token := pick_token(logits, self.sampling, position)) is None:
-            return None
-        return Expansion(rank_tokens(logits, self.sampling, position, token))
+        candidates = pick_and_rank(logits, self.sampling, position)
+        return Expansion(candidates) if candidates else None
 
     def verify(self, logits: Logits, position: int, draw: Draw | None) -> int | None:
         return pick_token(logits, self.sampling, position)

@@ -14,20 +14,28 @@ Logits = NDArray[np.floating[Any]]
 
 # A token this far below the best is under one in a million as likely, and not worth ranking.
 _RANKING_RANGE = 14.0
+_CLEAR_LEAD = 1e-6  # in the logarithm of a probability. No rounding makes a tie of so much.
+_UNDERFLOW = -750.0  # Below this, as for the tokens off a shortlist, exp gives 0 and takes long over it.
 
 
 def pick_token(logits: Logits, sampling: Sampling, position: int) -> int | None:
     """The token at absolute `position`, or None if the row has a NaN or allows no token."""
-    best = int(logits.argmax())  # argmax finds a NaN first
-    if not np.isfinite(logits[best]):
-        return None
-    if sampling.greedy:
-        return best
+    return _pick(logits, _noisy(logits, sampling, position), sampling)
+
+
+def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int) -> Candidates:
+    """The draft's belief that the target will pick `picked`, and each of the next best.
+
+    A token that outscores the pick has been cut. For the others it ignores the cuts, as the target's fall elsewhere.
+    """
+    return _rank(_noisy(logits, sampling, position), picked)
+
+
+def pick_and_rank(logits: Logits, sampling: Sampling, position: int) -> Candidates | None:
+    """Both of the above, for which the noise is added only once."""
     scores = _noisy(logits, sampling, position)
-    if not sampling.cuts:
-        return int(scores.argmax())
-    allowed = allowed_tokens(logits, sampling)
-    return int(allowed[scores[allowed].argmax()])
+    picked = _pick(logits, scores, sampling)
+    return None if picked is None else _rank(scores, picked)
 
 
 def allowed_tokens(logits: Logits, sampling: Sampling) -> NDArray[np.intp]:
@@ -43,27 +51,47 @@ def allowed_tokens(logits: Logits, sampling: Sampling) -> NDArray[np.intp]:
 def tempered(logits: Logits, sampling: Sampling) -> Logits:
     """The probabilities at the request's temperature, in float64."""
     with np.errstate(over="ignore"):  # to minus infinity, at a tiny temperature
-        return _softmax((logits.astype(np.float64) - logits.max()) / sampling.temperature)
+        scores = (logits.astype(np.float64) - logits.max()) / sampling.temperature
+    weights: Logits = np.exp(scores, out=np.zeros_like(scores), where=scores > _UNDERFLOW)
+    weights /= weights.sum()
+    return weights
 
 
-def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int) -> Candidates:
-    """The draft's belief that the target will pick `picked`, and each of the next best.
+def _noisy(logits: Logits, sampling: Sampling, position: int) -> Logits:
+    if sampling.greedy:
+        return logits
+    # T * (logits / T + G): the same order, and no overflow at a tiny temperature.
+    scores = sampling.temperature * gumbel_noise(sampling.seed, position, len(logits))
+    scores += logits
+    return scores
 
-    A token that outscores the pick has been cut. For the others it ignores the cuts, as the target's fall elsewhere.
-    """
-    scores = logits if sampling.greedy else _noisy(logits, sampling, position)
+
+def _pick(logits: Logits, scores: Logits, sampling: Sampling) -> int | None:
+    best = int(scores.argmax())  # argmax finds a NaN first
+    if not np.isfinite(scores[best]):
+        return None
+    if sampling.greedy or not sampling.cuts or _survives_cuts(logits, sampling, best):
+        return best
+    allowed = allowed_tokens(logits, sampling)
+    return int(allowed[scores[allowed].argmax()])
+
+
+def _survives_cuts(logits: Logits, sampling: Sampling, token: int) -> bool:
+    """A quick test, which most picks pass. No cut drops a token that is clearly likelier than all others."""
+    return np.count_nonzero(logits >= float(logits[token]) - _CLEAR_LEAD * sampling.temperature) == 1
+
+
+def _rank(scores: Logits, picked: int) -> Candidates:
     tokens = np.flatnonzero(scores >= scores[picked] - _RANKING_RANGE)
-    tokens = tokens[scores[tokens] <= scores[picked]]
-    beliefs = _softmax(scores[tokens] - scores[picked])
+    gaps = scores.take(tokens) - scores[picked]
+    if gaps.max() > 0:
+        tokens, gaps = tokens[gaps <= 0], gaps[gaps <= 0]
+    beliefs = np.exp(gaps)
+    beliefs /= beliefs.sum()
     best = np.flatnonzero(beliefs >= LEAST_RIVAL)
     best = best[np.argsort(-beliefs[best], kind="stable")][:CHILDREN]
     ranked = {picked: float(beliefs.max())} | dict(zip(tokens[best].tolist(), beliefs[best].tolist(), strict=True))
     return dict(islice(ranked.items(), CHILDREN))
-
-
-def _noisy(logits: Logits, sampling: Sampling, position: int) -> Logits:
-    # T * (logits / T + G): the same order, and no overflow at a tiny temperature.
-    return logits + sampling.temperature * gumbel_noise(sampling.seed, position, len(logits))
 
 
 def _nucleus(probabilities: Logits, top_p: float) -> NDArray[np.intp]:
@@ -71,10 +99,3 @@ def _nucleus(probabilities: Logits, top_p: float) -> NDArray[np.intp]:
     likely = np.flatnonzero(probabilities >= 0.5 * (1 - top_p) / len(probabilities))
     order = likely[np.argsort(-probabilities[likely], kind="stable")]
     return order[: np.searchsorted(np.cumsum(probabilities[order]), top_p) + 1]
-
-
-def _softmax(scores: Logits) -> Logits:
-    """Of scores whose maximum is 0."""
-    weights: Logits = np.exp(scores)
-    weights /= weights.sum()
-    return weights
