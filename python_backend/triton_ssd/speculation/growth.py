@@ -4,7 +4,7 @@ Those include the children that guesses and lookup suggest for nodes of the same
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from types import MappingProxyType
 
@@ -82,10 +82,14 @@ class _Growing:
         self.tree = Tree({}, frontier.calibration, frontier.by_rank, guesses, frontier.lookup)
         self._name, self._frontier, self._forced = name, frontier, forced
         self._open = list(frontier.nodes)
+        self._ran: Collection[Tokens] = ()  # These nodes had rows in the latest step.
 
     def ranking(self, floor: float, step: int) -> Iterator[tuple[int, float, Tokens, SequenceId]]:
         """The nodes that it wants rows for. In the order of these tuples, the better node comes first."""
         frontier = self._frontier
+        if self._ran:  # This waits until now, since after the last step it would only hold up the reply.
+            self._reopen()
+            self._open = sorted((node for node in self._open if node.path not in self._ran), reverse=True)
         # A grammar tells of forced tokens with a node's mask, which is otherwise computed during the pass. So only
         # the best node is asked about before its step.
         if self._open and self._skip_forced(self._open[0].path):
@@ -105,8 +109,7 @@ class _Growing:
             if path not in self.tree.expansions:
                 self._skip_forced(path)
         self.tree = self.tree.add(dict(reversed(usable.items())))  # Guesses remember the likeliest node's last.
-        self._reopen()
-        self._open = sorted((node for node in self._open if node.path not in said), reverse=True)
+        self._ran = said.keys()
 
     def _reopen(self) -> None:
         """Replace each open node that is now expanded by the frontier below it."""
