@@ -32,6 +32,11 @@ class _Simulated:
 
 
 class ReplayOrchestratorModel(_Simulated, OrchestratorModel):
+    def load(self, settings: Settings) -> None:
+        """Timers run on during a pause, and the real draft may take minutes to read a wave of long prompts."""
+        timeouts = dict.fromkeys(("draft_timeout", "target_timeout"), settings.request_timeout)
+        super().load(settings.model_copy(update=timeouts))
+
     def new_loop(self) -> asyncio.AbstractEventLoop:
         loop = super().new_loop()
         loop.time = self.clock().now  # type: ignore[method-assign]
