@@ -20,7 +20,7 @@ from triton_ssd.sampling.sampler import pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.growth import first_step, grow
 from triton_ssd.speculation.guesses import Guesses
-from triton_ssd.speculation.lookup import Lookup, Match
+from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
 from triton_ssd.speculation.paths import MAX_DEPTH, Bounds
 from triton_ssd.speculation.sources import Calibration, Weights

@@ -33,7 +33,7 @@ from triton_ssd.errors import StartupError
 from triton_ssd.sampling.sampler import pick_token, rank_tokens
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, Spread
-from triton_ssd.speculation.lookup import Lookup, Match
+from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
 from triton_ssd.speculation.paths import Bounds, Node
 

@@ -8,8 +8,8 @@ from tests.support.markov import count, counting
 from tests.support.simulation import Simulation
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.answers import DEFAULT_MEMORY
-from triton_ssd.speculation.ngrams import SLICE, NgramIndex
+from triton_ssd.speculation.lookup.answers import DEFAULT_MEMORY
+from triton_ssd.speculation.lookup.ngrams import SLICE, NgramIndex
 
 LENGTH = 40  # `counting` repeats nothing, so without help an answer takes as many rounds.
 ASKED = Request((0,), LENGTH, Sampling(cache_salt="salt"), tenant="one")

@@ -19,9 +19,10 @@ def test_every_mode_gives_the_same_tokens_in_int8():
     settings = on_private_ports(Settings(dtype="int8", target_device="cpu"))
     with running_server(settings) as server, Client(server.url()) as grpc, Client(server.url("http")) as http:
         for prompt in load_prompts([], 3):
+            chat = [{"role": "user", "content": prompt}]
             for sampling in SAMPLINGS:
                 plain, *speculated = (
-                    client.generate([{"role": "user", "content": prompt}], max_tokens=48, mode=mode, **sampling)
+                    client.generate(chat, max_tokens=48, mode=mode, lookup_answers=False, **sampling)
                     for client, mode in ((grpc, "ar"), (grpc, "sd"), (http, "ssd"))
                 )
                 assert all(answer.token_ids == plain.token_ids for answer in speculated)

@@ -32,7 +32,7 @@ FORESEEN = CLASSICAL | {"spread": "geometric"}
 def answers(urls, **options):
     for url in urls:
         with Client(url, timeout=60) as client:
-            yield client.generate(PROMPT, max_tokens=30, ignore_eos=True, **options)
+            yield client.generate(PROMPT, max_tokens=30, ignore_eos=True, lookup_answers=False, **options)
 
 
 def assert_sigterm_drains(started, tokens):

@@ -74,7 +74,8 @@ def test_its_exported_repository_serves(release, tiny):
         assert {each["name"] for each in served["inputs"]} == {each.name for each in ensemble.input}
         for protocol, speculation in (("grpc", None), ("http", {"proposal": "chain"})):
             with Client(server.url(protocol), timeout=60) as client:
-                answer = client.generate(PROMPT, max_tokens=len(expected), ignore_eos=True, speculation=speculation)
+                options = {"speculation": speculation, "cache_salt": protocol}  # Neither finds the other's answer.
+                answer = client.generate(PROMPT, max_tokens=len(expected), ignore_eos=True, **options)
                 chat = client.generate([{"role": "user", "content": "Hi"}], max_tokens=4)
             assert answer.token_ids == expected
             assert answer.stats.accepted > 0

@@ -25,7 +25,7 @@ def test_both_models_serve_from_their_own_gpus(tiny, sibling, tmp_path, monkeypa
         workers = [each for each in server.descendants() if "mpi4py.futures.server" in each.info["cmdline"]]
         seen = sorted((each.info["environ"]["CUDA_VISIBLE_DEVICES"], each.cpu_affinity()) for each in workers)
         assert seen == [(gpus, psutil.Process().cpu_affinity()) for gpus in ("0", "1,2", "1,2") if HAS_MPI]
-        options = {"max_tokens": 12, "ignore_eos": True}
+        options = {"max_tokens": 12, "ignore_eos": True, "lookup_answers": False}
         answers = [server.start_request(mode=mode, **options) for mode in ("ar", "sd", "ssd", "auto")]
         assert [each.result().token_ids for each in answers] == [greedy(tiny(), 12)] * 4
         assert answers[2].result().stats.accepted > 0

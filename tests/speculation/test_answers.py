@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from triton_ssd.speculation.answers import AnswerStore
-from triton_ssd.speculation.ngrams import SLICE
-from triton_ssd.speculation.search import Search
+from triton_ssd.speculation.lookup.answers import AnswerStore
+from triton_ssd.speculation.lookup.ngrams import SLICE
+from triton_ssd.speculation.lookup.search import Search
 
 MEMORY = 2**18
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from triton_ssd.speculation.lookup import Lookup, Match
-from triton_ssd.speculation.ngrams import BOUNDARY, LONGEST_MATCH, MOST_SLOTS, ORDERS, SLICE, Context, NgramIndex
+from triton_ssd.speculation.lookup.ngrams import BOUNDARY, LONGEST_MATCH, MOST_SLOTS, ORDERS, SLICE, Context, NgramIndex
+from triton_ssd.speculation.lookup.search import Search
+from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.paths import shared_length
-from triton_ssd.speculation.search import Search
 from triton_ssd.speculation.sources import DRAFT, DRAFT_PRIOR, Suggestion
 
 texts = st.lists(st.integers(0, 2), min_size=1, max_size=40)

@@ -52,8 +52,9 @@ class Endpoints:
         return openai.OpenAI(base_url=f"{self.url('openai')}/v1", api_key=key, http_client=http, **options)
 
     def generate(self, protocol="grpc", prompt=PROMPT, **options):
+        """It looks up no earlier answer, so that a repeat still shows what the draft gives."""
         with self.client(protocol) as client:
-            return client.generate(prompt, **{"max_tokens": 30, "ignore_eos": True} | options)
+            return client.generate(prompt, **{"max_tokens": 30, "ignore_eos": True, "lookup_answers": False} | options)
 
     def start_request(self, protocol="grpc", stream=True, prompt=PROMPT, **options):
         """A future of the whole answer."""

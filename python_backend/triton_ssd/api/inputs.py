@@ -47,7 +47,7 @@ from triton_ssd.sampling.settings import (
     MAX_REPETITION_PENALTY,
 )
 from triton_ssd.speculation.config import Fallback, Mode, ProposalShape, Spread
-from triton_ssd.speculation.ngrams import LONGEST_MATCH
+from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
 MAX_MESSAGES = 4096

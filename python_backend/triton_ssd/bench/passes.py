@@ -25,7 +25,7 @@ from triton_ssd.engines.native.reader import arrange_tensors
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Spread
-from triton_ssd.speculation.lookup import Lookup, Match
+from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
 from triton_ssd.speculation.paths import MAX_DEPTH, Bounds, Node, Tokens, leaves
 

@@ -21,7 +21,6 @@ from triton_ssd.config.value_types import (
 )
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
-from triton_ssd.speculation.answers import DEFAULT_MEMORY
 from triton_ssd.speculation.config import (
     DEFAULT_CAPACITY,
     DEFAULT_LOOKAHEAD,
@@ -31,8 +30,9 @@ from triton_ssd.speculation.config import (
     ProposalShape,
     Spread,
 )
-from triton_ssd.speculation.lookup import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
-from triton_ssd.speculation.ngrams import LONGEST_MATCH, TOKEN_BYTES
+from triton_ssd.speculation.lookup.answers import DEFAULT_MEMORY
+from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH, TOKEN_BYTES
+from triton_ssd.speculation.lookup.source import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 from triton_ssd.text.formats.catalog import AUTO
 

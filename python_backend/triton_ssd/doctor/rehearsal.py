@@ -147,7 +147,7 @@ def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
         for index, answer in enumerate(pool.map(lambda prompt: ask(prompt, mode=Mode.SSD), _PROMPTS)):
             yield judged(f"client {index + 1} of {len(_PROMPTS)}", answer, index)
     with Client(local_url(settings, "grpc"), timeout=_SECONDS) as client:
-        pieces = client.stream(_PROMPTS[0], mode=Mode.SSD, max_tokens=_TOKENS, ignore_eos=True)
+        pieces = client.stream(_PROMPTS[0], mode=Mode.SSD, max_tokens=_TOKENS, ignore_eos=True, lookup_answers=False)
         first = list(islice(pieces, 3))
         next(each for each in server.children(recursive=True) if "/draft/1/model.py" in " ".join(each.cmdline())).kill()
         yield judged("a draft that is killed meanwhile", Completion.join([*first, *pieces]))

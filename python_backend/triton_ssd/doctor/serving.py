@@ -61,5 +61,7 @@ def _modes(client: Client, rounding: float, has_draft: bool) -> Iterator[Finding
     )
     yield Finding(Status.OK, "answers in ar", f"{_PROMPT!r} goes on {plain.text!r}")
     for mode, speculation in ((Mode.SD, _FIXED_CHAIN), (Mode.SSD, None)):
-        answer = client.generate(_PROMPT, mode=mode, speculation=speculation, max_tokens=_TOKENS, ignore_eos=True)
+        answer = client.generate(
+            _PROMPT, mode=mode, speculation=speculation, max_tokens=_TOKENS, ignore_eos=True, lookup_answers=False
+        )
         yield compare(mode, answer, plain, rounding, must_draft=has_draft and speculation is not None)

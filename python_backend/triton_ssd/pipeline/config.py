@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 from triton_ssd.sampling.settings import Acceptance
-from triton_ssd.speculation.answers import DEFAULT_MEMORY
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, SpeculationConfig
+from triton_ssd.speculation.lookup.answers import DEFAULT_MEMORY
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 

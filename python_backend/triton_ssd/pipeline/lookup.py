@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 
-from triton_ssd.pipeline.request import Request
-from triton_ssd.speculation.answers import AnswerStore
-from triton_ssd.speculation.lookup import Lookup
-from triton_ssd.speculation.ngrams import SLICE
+from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
+from triton_ssd.speculation.lookup.answers import AnswerStore
+from triton_ssd.speculation.lookup.ngrams import SLICE
+from triton_ssd.speculation.lookup.search import Search
+from triton_ssd.speculation.lookup.source import Lookup
 from triton_ssd.speculation.paths import Tokens
-from triton_ssd.speculation.search import Search
 
 # Between two slices. Without a pause, the threads that call the models would have to wait for the interpreter's lock.
 _PAUSE_SECONDS = 0.001
@@ -52,7 +52,8 @@ class RequestLookup:
     ) -> None:
         """`tokens` is the request's own list, which grows by its answer."""
         self._indexer, self._request, self._tokens, self._max_length = indexer, request, tokens, max_length
-        self._owner = request.tenant, request.sampling.cache_salt
+        # Without the front door, a tenant's name may have any length. The salt has a hash of all of it.
+        self._owner = request.tenant[:MAX_LABEL_CHARS], request.sampling.cache_salt
         self._search: Search | None = None
         self._on_end = on_end
         on_end.callback(self._end)

@@ -3,7 +3,6 @@
 paths         the words
 tree          a sequence's speculation cache, which is kept from round to round
 sources       where its nodes come from, and their probabilities: the draft, `guesses` and `lookup`
-search        finds what `lookup` suggests, with the index of `ngrams`, also in the store of earlier `answers`
 selection     two inequalities: which nodes are verified, and whether the target waits for the draft
 limits        the bounds on those, from the controls that a user sets in `config`
 growth        how the draft spends a call, which the `stop_flag` can end

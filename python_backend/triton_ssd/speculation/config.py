@@ -6,7 +6,7 @@ from typing import Self
 
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.acceptance import CHILDREN
-from triton_ssd.speculation.ngrams import LONGEST_MATCH
+from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
 DEFAULT_LOOKAHEAD = 16

@@ -13,7 +13,7 @@ from triton_ssd.speculation.config import (
     ProposalShape,
     SpeculationConfig,
 )
-from triton_ssd.speculation.lookup import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
+from triton_ssd.speculation.lookup.source import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, Bounds
 from triton_ssd.speculation.tree import Tree
 

@@ -9,7 +9,7 @@ from typing import Self
 
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.lookup import Lookup
+from triton_ssd.speculation.lookup.source import Lookup
 from triton_ssd.speculation.paths import MAX_BRANCHES, Bounds, Expansions, Node, Proposal, Tokens
 from triton_ssd.speculation.sources import Calibration
 

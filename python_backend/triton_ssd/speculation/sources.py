@@ -1,7 +1,7 @@
 """Nodes come from sources. Each suggests children for a node, and `Calibration` turns all that they suggest into the
 probabilities that the target picks those children. It learns them from what the target really picks.
 
-The sources are the draft, in this file, and then `guesses.py` and `lookup.py`.
+The sources are the draft, in this file, and then `guesses.py` and `lookup/`.
 """
 
 from collections.abc import Iterable

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.speculation.guesses import Guesses
-from triton_ssd.speculation.lookup import Lookup
+from triton_ssd.speculation.lookup.source import Lookup
 from triton_ssd.speculation.paths import Bounds, Expansions, Node, Tokens, forced_path
 from triton_ssd.speculation.sources import Calibration, Drafted, Source, Suggestion
 

@@ -319,11 +319,12 @@ def undrafted(start, tmp_path_factory):
 def letters(server, key, seed, **fields):
     """A text of 40 random letters, and its rounds. Without lookup's help there is one for each letter."""
     chain = {"proposal": "chain", "confidence": 0, "long_match": 6}
-    asked = {"allowed_token_ids": list(range(64, 90)), "speculation": chain, "request_id": (label := uuid4().hex)}
+    asked = {"allowed_token_ids": list(range(64, 90)), "speculation": chain} | fields
+    named = {"x-request-id": (label := uuid4().hex)}
     with server.openai(key) as api:
-        text = chat(api, max_tokens=40, temperature=2, seed=seed, extra_body=asked | fields).choices[0].message.content
+        answer = chat(api, max_tokens=40, temperature=2, seed=seed, extra_body=asked, extra_headers=named)
     wait_until(lambda: server.endings(label))
-    return text, int(server.endings(label)[0]["rounds"])
+    return answer.choices[0].message.content, int(server.endings(label)[0]["rounds"])
 
 
 def test_each_key_and_salt_has_its_own_earlier_answers(undrafted):

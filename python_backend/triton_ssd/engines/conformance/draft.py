@@ -20,7 +20,7 @@ from triton_ssd.engines.conformance.trial import (
 from triton_ssd.sampling.acceptance import Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.lookup import Lookup, Match
+from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier
 from triton_ssd.speculation.paths import Bounds, Node
 

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from triton_ssd.speculation.ngrams import BOUNDARY, MOST_SLOTS, SLICE, TOKEN_BYTES, NgramIndex
+from triton_ssd.speculation.lookup.ngrams import BOUNDARY, MOST_SLOTS, SLICE, TOKEN_BYTES, NgramIndex
 
 DEFAULT_MEMORY = 2**25  # bytes, for 800,000 tokens
 

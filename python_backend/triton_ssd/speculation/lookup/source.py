@@ -1,13 +1,13 @@
-"""Lookup as a source: text tends to go on as it did where the same tokens stood before.
+"""Lookup as a source of nodes.
 
-`search.py` finds a few such matches in each round. At a node, those that still agree with its path vote on its child.
+`search.py` finds a few matches in each round. At a node, those that still agree with its path vote on its child.
 """
 
 from itertools import takewhile
 from operator import itemgetter
 from typing import NamedTuple
 
-from triton_ssd.speculation.ngrams import LONGEST_MATCH
+from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import Tokens
 from triton_ssd.speculation.sources import DRAFT, Suggestion, Weights
 

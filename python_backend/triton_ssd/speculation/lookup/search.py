@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterable, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from triton_ssd.speculation.lookup import Lookup, Match
-from triton_ssd.speculation.ngrams import BOUNDARY, LONGEST_MATCH, MOST_SLOTS, ORDERS, SLICE, Context, NgramIndex
+from triton_ssd.speculation.lookup.ngrams import BOUNDARY, LONGEST_MATCH, MOST_SLOTS, ORDERS, SLICE, Context, NgramIndex
+from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.paths import Tokens
 
 # From the recorded dialogues of `tests/benchmarks/dialogues.py`, in trial 1.
