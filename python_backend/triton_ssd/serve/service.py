@@ -33,8 +33,9 @@ class Service:
     @contextmanager
     def running(self, report: Report, amend: Amend | None = None) -> Iterator[Server]:
         self.health = partial(Health, State.LOADING)
+        flags = [*self._flags.defaults, *self._flags.for_triton]
         try:
-            with running_triton(self._settings, report, self.door.log, self._flags.for_triton, amend) as server:
+            with running_triton(self._settings, report, self.door.log, flags, amend) as server:
                 link = self.door.connect(server.sockets)
                 self.upstream = Upstream.of(server.settings, server.plans[0].checkpoint, link)
                 self.health = partial(Health, State.READY)

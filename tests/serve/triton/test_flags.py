@@ -34,6 +34,11 @@ def test_the_door_takes_its_flags_and_triton_gets_the_rest_in_order():
     }
 
 
+def test_a_users_own_models_keep_all_of_tritons_threads():
+    assert TritonFlags.parse([]).defaults == ["--backend-config=python,thread-pool-size=4"]
+    assert TritonFlags.parse(["--model-repository=more"]).defaults == []
+
+
 def test_triton_gets_only_the_headers_that_its_flags_name_and_those_for_tracing():
     flags = [
         "--http-header-forward-pattern=TENANT|content|ssd",

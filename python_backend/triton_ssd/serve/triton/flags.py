@@ -19,6 +19,9 @@ _REFUSED = {
 }
 _BOOLEANS = dict.fromkeys(("true", "on", "1"), True) | dict.fromkeys(("false", "off", "0"), False)
 _LEVELS = ("none", "low", "medium", "high")
+# Triton hands a model's calls and responses to 32 threads in turn, so each finds its caches cold. None of ours has
+# more than four under way: the orchestrator's are two calls, a chunk and the answer to a cancel.
+_FEW_THREADS = "--backend-config=python,thread-pool-size=4"
 _TRACING_HEADERS = ("traceparent", "tracestate")
 # Whatever a pattern says. They are about the client's own connection, or Triton 2.51 crashes on some of their values.
 # A header would also become a parameter, and only the door may write the ticket, which names the tenant.
@@ -112,6 +115,11 @@ class TritonFlags:
     tls: Tls | None = None
     grpc_options: dict[str, int] = field(default_factory=dict)
     metrics_place: dict[str, object] = field(default_factory=dict)  # in place of these settings
+
+    @property
+    def defaults(self) -> list[str]:
+        """These go before `for_triton`, which may override them. A user's own models may need more threads."""
+        return [] if self.grpc.other_models else [_FEW_THREADS]
 
     @classmethod
     def parse(cls, flags: Sequence[str]) -> Self:
