@@ -8,6 +8,7 @@ The target's texts and the draft's answers are cached as for `bench --simulate`,
 """
 
 import argparse
+import random
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,23 @@ class Case(NamedTuple):
     controls: dict
     temperature: float = 0.0
     clients: int = 1
+    crowding: float = 1.0
+
+
+class Noisy:
+    """Times that scatter by 10%, of which one in a hundred is a stall. They are what can mislead `auto`."""
+
+    def __init__(self, costs):
+        self._costs, self._random = costs, random.Random(0)
+
+    def verifying(self, rows):
+        return self._costs.verifying(rows) * self._noise()
+
+    def drafting(self, rows):
+        return self._costs.drafting(rows) * self._noise()
+
+    def _noise(self):
+        return self._random.lognormvariate(0, 0.1) * (3 if self._random.random() < 0.01 else 1)
 
 
 H100 = Costs(0.00683, 0.00179)
@@ -62,13 +80,18 @@ CASES = {
     "sd": Case(H100, {"mode": Mode.SD}),
     "zen3": Case(ZEN_3, {"mode": Mode.SD}),
     "zen5": Case(ZEN_5, {"mode": Mode.SD}),
+    "auto": Case(H100, {"mode": Mode.AUTO}),
+    "auto-zen3": Case(ZEN_3, {"mode": Mode.AUTO}, crowding=1.8),
+    "auto-4": Case(ZEN_3, {"mode": Mode.AUTO}, clients=4, crowding=1.8),
+    "auto-16": Case(ZEN_3, {"mode": Mode.AUTO}, clients=16, crowding=1.8),
 }
 
 
 def measure(case, recordings, answers):
     recordings = [each for each in recordings if each.sampling.temperature == case.temperature]
     engines = replayed(Simulation(tuple(recordings), case.costs), answers)
-    clocked = Clocked(*engines, case.costs, call_seconds=CALL_SECONDS, **case.controls)
+    costs = Noisy(case.costs) if case.controls["mode"] == Mode.AUTO else case.costs
+    clocked = Clocked(*engines, costs, case.crowding, call_seconds=CALL_SECONDS, **case.controls)
     clocked.play(recordings[-max(2, case.clients) :], case.clients)  # The server learns its costs.
     stats = clocked.play(recordings, case.clients)
     tokens = sum(len(each.text) - 1 for each in recordings)

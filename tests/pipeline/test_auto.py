@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from triton_ssd.engines.local import LocalDraft, LocalTarget
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.telemetry import catalog
 from triton_ssd.pipeline.telemetry.publisher import gauges
+from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Fallback, Mode
 
 VOCAB = 1000
@@ -64,8 +66,14 @@ def quoting(start):
 
 class Bench(Clocked):
     def __init__(self, machine, draft_decoder, **controls):
+        """On a Markov chain a guess is always what the draft says, so with guesses any draft would be a fast one."""
         engines = LocalTarget(target()), draft_decoder and LocalDraft(draft_decoder)
-        super().__init__(*engines, machine, machine.crowding, max_context=256, **controls)
+        super().__init__(*engines, machine, machine.crowding, max_context=256, guesses=False, **controls)
+        self._salts = map(str, count())
+
+    def request(self, prompt, length, **options):
+        """All texts run along one cycle, so lookup would be always right if it saw the earlier answers."""
+        return Request(prompt, length, Sampling(cache_salt=next(self._salts)), **options)
 
     def move_to(self, machine):
         self.costs, self.crowding = machine, machine.crowding
@@ -73,7 +81,7 @@ class Bench(Clocked):
     def speed(self, clients=1, each=3, prompt=lambda start: (start,)):
         async def client(number):
             for turn in range(each):
-                await self.answer(Request(prompt((37 * number + 211 * turn) % 700), 120))
+                await self.answer(self.request(prompt((37 * number + 211 * turn) % 700), 120))
 
         start = self.now
         assert not any(self.run(*map(client, range(clients))))
@@ -81,6 +89,35 @@ class Bench(Clocked):
 
     def mostly(self, rounds=30):
         return Counter(mode for mode, *_ in self.observer.events["proposed"][-rounds:]).most_common(1)[0][0]
+
+
+class Noisy(Bench):
+    """Its verifications scatter by 5% and drift, and one in 50 stalls. The draft's prefills take their time."""
+
+    def __init__(self, machine, seed):
+        super().__init__(machine, draft(0.8))
+        self._random, self._drift = np.random.default_rng(seed), 0.0
+
+    def _seconds(self, role, call):
+        seconds = super()._seconds(role, call)
+        if role == "target":
+            self._drift = 0.95 * self._drift + self._random.normal(0, 0.01)
+            return seconds * (1 + self._drift + self._random.normal(0, 0.05)) * (1 + (self._random.random() < 0.02))
+        prompts = sum(len(update.tail) for update in call.updates if update.opens)
+        prefill = prompts and self.costs.drafting(prompts)
+        self._reply = replace(self._reply, pass_seconds=self._reply.pass_seconds + prefill)
+        return seconds + prefill
+
+    def wave(self, lengths, mode, first=0):
+        """The seconds of a wave, in which each client wants so many tokens. No prompt holds any of its answer."""
+        starts = [(first + 53 * client) % 800 for client in range(len(lengths))]
+        prompts = [(*range(999, 900, -1), start) for start in starts]
+        start = self.now
+        answers = self.run(
+            *(self.answer(self.request(*each, mode=mode)) for each in zip(prompts, lengths, strict=True))
+        )
+        assert [len(answer.tokens) for answer in answers] == lengths
+        return self.now - start
 
 
 @pytest.mark.parametrize(
@@ -144,7 +181,7 @@ def test_auto_keeps_to_what_the_user_set():
 
 @pytest.mark.parametrize(("clients", "waits"), [(1, True), (12, False)])
 def test_the_auto_fallback_stops_waiting_for_the_draft_in_a_large_batch(clients, waits):
-    machine = Machine((0.015, 128), (0.0007, 128))
+    machine = Machine((0.015, 128), (0.003, 128))  # Waiting after every miss pays at 1 client, and not at 12.
     bench = Bench(machine, draft(0.8), mode=Mode.SSD, lookahead=5, fallback=Fallback.AUTO)
     bench.speed(clients, each=2)
     ((kind,), _), *_ = Counter(bench.observer.events["fell_back"]).most_common()
@@ -192,3 +229,35 @@ def test_trying_another_mode_takes_ever_fewer_rounds():
     modes = [mode for mode, *_ in auto.observer.events["proposed"]]
     assert len(modes) > 250
     assert 0 < modes[100:].count(Mode.SD) <= 3
+
+
+@pytest.mark.parametrize(
+    ("machine", "clients", "waves"),
+    [(ONE_CPU, 1, 8), (ONE_CPU, 4, 4), (ONE_CPU, 16, 2), (Machine((0.007, 32), (0.0018, 16)), 4, 4)],
+    ids=["one client", "four clients", "heavy load", "two devices"],
+)
+def test_auto_keeps_up_in_short_waves_between_those_of_other_modes(machine, clients, waves):
+    bench, seconds, modes = Noisy(machine, seed=clients), Counter(), list(Mode)
+    for mode in modes:
+        bench.wave([12], mode)
+    for wave in range(waves):
+        for mode in modes[wave % 4 :] + modes[: wave % 4]:
+            seconds[mode] += bench.wave([64 - 2 * client for client in range(clients)], mode, first=211 * wave)
+    assert 0.97 * seconds.pop(Mode.AUTO) < min(seconds.values())
+
+
+@pytest.mark.parametrize(("more_tokens", "drafts"), [(2, False), (100, True)])
+def test_the_draft_catches_up_at_the_end_of_a_wave_only_if_enough_tokens_are_left(more_tokens, drafts):
+    bench = Noisy(ONE_CPU, seed=0)
+    bench.wave([60], Mode.AUTO)
+    bench.calls["draft"].clear()
+    bench.wave([10] * 14 + [10 + more_tokens] * 2, Mode.AUTO)
+    assert sum(update.opens for call in bench.calls["draft"] for update in call.updates) == 2 * drafts
+
+
+def test_auto_drafts_ahead_while_another_request_slows_the_target_anyway():
+    bench = Bench(ONE_CPU, draft(0.8))
+    bench.speed(clients=2, each=1)
+    assert bench.mostly() == Mode.SD
+    bench.run(bench.answer(bench.request((0,), 60)), bench.answer(bench.request((300,), 60, mode=Mode.SSD)))
+    assert Counter(mode for mode, *_ in bench.observer.events["proposed"][-30:-10]) == {Mode.SSD: 20}

@@ -17,7 +17,7 @@ from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Status
 from triton_ssd.pipeline.telemetry.record import Times
 from triton_ssd.pipeline.telemetry.timeline import now
 from triton_ssd.pipeline.verifier import TargetDownError, Verifier
-from triton_ssd.speculation.auto import Forecast, Round
+from triton_ssd.speculation.auto import Forecast, Round, Workload
 from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.messages import DraftCall, DraftReply, DraftRequest, Outcome, VerifyCall, VerifyReply
 from triton_ssd.speculation.policy import Policy, RoundPlan
@@ -47,7 +47,7 @@ class Scheduler:
         self._policy = Policy(config.cache_capacity)
         self._verifier = Verifier(Caller("target", target, config.target_timeout))
         self._speculator = Speculator(
-            Caller("draft", draft or _no_draft, config.draft_timeout), stop_flag, self._policy
+            Caller("draft", draft or _no_draft, config.draft_timeout), stop_flag, self._policy.costs
         )
         self._forecast: Forecast | None = None  # the latest in `auto` mode
         self._batch = Batch(config.max_sequences)
@@ -104,8 +104,7 @@ class Scheduler:
     async def _round(self, sequences: list[Sequence]) -> None:
         speculator, verifier, started = self._speculator, self._verifier, self._times()
         later = asyncio.get_running_loop().call_soon  # It runs a step once the next calls are on their way.
-        drafts, room = self._has_draft and not speculator.draft.down, self._batch.room_for_nodes()
-        plan = self._policy.plan(len(sequences), {sequence.mode for sequence in sequences}, drafts)
+        plan, room = self._policy.plan(self._workload(sequences)), self._batch.room_for_nodes()
 
         # The proposal is the best nodes of the kept trees. If they are too few, it may pay to wait for more.
         states = before = {sequence.id: sequence.begin_round(plan, verifier.verifies_trees) for sequence in sequences}
@@ -116,8 +115,8 @@ class Scheduler:
             selection = select(states, plan.prices, room)
 
         # The draft grows the trees while the target verifies. Its prefills are too short to be given cores.
-        prefills = not all(state.decoding for state in states.values())
-        verification = verifier.verify(sequences, states, selection, draft_idle=prefills or plan.mode != Mode.SSD)
+        draft_idle = plan.work.prefills or plan.mode != Mode.SSD
+        verification = verifier.verify(sequences, states, selection, draft_idle)
         request = draft_ahead(states, selection.rows, plan.prices)
         growing = speculator.grow(sequences, states, request, target_idle=False)
         later(self._report_start, sequences, before, states, selection, request, plan)
@@ -136,6 +135,17 @@ class Scheduler:
         later(self._learn, states, outcomes, selection, plan, spent, verifier.target.latest_seconds)
         later(self._report_end, states, outcomes, spent)
 
+    def _workload(self, sequences: list[Sequence]) -> Workload:
+        in_auto = [sequence for sequence in sequences if sequence.mode == Mode.AUTO]
+        return Workload(
+            batch=len(sequences),
+            modes={sequence.mode for sequence in sequences},
+            has_draft=self._has_draft and not self._speculator.draft.down,
+            prefills=not all(sequence.decoding for sequence in sequences),
+            backlog=self._speculator.backlog(in_auto),
+            tokens_left=sum(sequence.tokens_left for sequence in in_auto),
+        )
+
     def _learn(
         self,
         states: RoundStates,
@@ -148,10 +158,10 @@ class Scheduler:
         for sequence, outcome in outcomes.items():
             sequence.learn_picks(states[sequence.id].tree, outcome.tokens)
             self._policy.learn_picks(states[sequence.id].tree, outcome.tokens)
-        if outcomes and all(state.decoding for state in states.values()):  # A prefill says nothing of the prices.
+        if outcomes and not plan.work.prefills:  # A prefill says nothing of the prices.
             tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
             sizes = len(states), tokens, selection.rows, selection.depth, selection.cutoff
-            self._policy.learn_round(plan, Round(plan.mode, *sizes, spent.elapsed, verification_seconds, spent.waited))
+            self._policy.learn_round(plan, Round(plan.mode, *sizes, spent.elapsed, verification_seconds))
 
     async def _run(self) -> None:
         """Rounds for as long as there are requests. Then both models are told to free everything."""

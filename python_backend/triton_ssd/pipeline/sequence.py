@@ -68,6 +68,7 @@ class Sequence:
         )
         self.max_length = min(len(request.prompt) + max_tokens, config.max_context)
         self.round = 0
+        self.cached_tokens = 0  # The target found the KV of so many of the prompt's tokens in its cache.
         self.target_state = TargetState()  # Only the verifier sets it.
         self.ended = False
         self.on_end = ExitStack()
@@ -162,6 +163,7 @@ class Sequence:
         """
         self.tokens += outcome.tokens
         self._forced = outcome.forced if self.speculation.fast_forwards else ()
+        self.cached_tokens = self.cached_tokens if self.round else outcome.cached
         self.round += 1
         if self.tokens_left < 0 or self.output.may_stop_within(outcome.tokens):
             self._emit(outcome, times)

@@ -7,19 +7,19 @@ from collections.abc import Awaitable, Iterable
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.rpc import PROBE, Caller, Stopwatch
 from triton_ssd.pipeline.sequence import Sequence
+from triton_ssd.speculation.costs import Costs
 from triton_ssd.speculation.growth import expand_once
 from triton_ssd.speculation.messages import DraftCall, DraftReply, DraftRequest, DraftResult, SequenceId, Update
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
-from triton_ssd.speculation.policy import Policy
 from triton_ssd.speculation.selection import RoundStates
 from triton_ssd.speculation.stop_flag import StopFlag
 
 
 class Speculator:
-    def __init__(self, caller: Caller[DraftCall, DraftReply], stop_flag: StopFlag, policy: Policy) -> None:
+    def __init__(self, caller: Caller[DraftCall, DraftReply], stop_flag: StopFlag, costs: Costs) -> None:
         self.draft = caller.state
         self.waited = Stopwatch()  # while a round waits for the draft
-        self._caller, self._stop_flag, self._policy = caller, stop_flag, policy
+        self._caller, self._stop_flag, self._costs = caller, stop_flag, costs
         self._number = secrets.randbits(62)  # unlike any that an earlier orchestrator left in the stop flag
         self._seen: dict[SequenceId, int] = {}  # how many tokens of each sequence the draft holds
         self._latest: asyncio.Future[RoundStates] | None = None
@@ -48,6 +48,16 @@ class Speculator:
         )
         self._latest = asyncio.create_task(self._added(states, call, self._caller.send(call, spans), typical))
         return self._latest
+
+    def backlog(self, sequences: list[Sequence]) -> int:
+        """How many of their tokens the draft would have to prefill before its next step."""
+        tokens = 0
+        for sequence in sequences:
+            if sequence.id not in self._seen:  # What the target had cached, the draft is likely to have cached too.
+                tokens += len(sequence.tokens) - sequence.cached_tokens
+            elif (unseen := len(sequence.tokens) - self._seen[sequence.id]) > MAX_LOOKAHEAD + 1:
+                tokens += unseen
+        return tokens
 
     async def finish(self, growing: asyncio.Future[RoundStates]) -> RoundStates:
         """The outcomes are in, so the draft stops after the step that it is in."""
@@ -84,7 +94,7 @@ class Speculator:
             self._seen.pop(sequence, None)
         if typical and result.steps > 0 and (rows := sum(map(len, result.expansions.values()))):
             seconds = reply.pass_seconds, self.draft.latest_seconds
-            self._policy.learn_step(rows, result.steps, *seconds, overlapped=not call.target_idle)
+            self._costs.learn_steps(rows, result.steps, *seconds, overlapped=not call.target_idle)
         return {sequence: state.add(result, sequence) for sequence, state in states.items()}
 
     async def _probe(self) -> None:

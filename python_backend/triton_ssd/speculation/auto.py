@@ -1,25 +1,54 @@
 """`auto` picks the mode that should be fastest for a batch of the current size.
 
-    speed = tokens / (verification_seconds * slowdown * (1 + bubble))
+    speed = tokens / (verification_seconds * slowdown * stretch)
 
-The tokens and the verification are those of the latest real trees, so all modes are judged on the same text. The modes
-differ in the other two terms. In `ssd` the draft may slow the target down, as it does on a shared device. The bubble
-is the time for which the target waits for the draft, over that of its verification, and `ssd` shortens it.
+    tokens, verification_seconds  What the latest real trees gave and took. `sd` and `ssd` share them, so that both are
+                                  judged on the same text. `ar` gets one token for each row.
+    slowdown                      How many times longer a verification takes while the draft works. It is 1 in `sd`.
+    stretch                       How many times longer a round is than its verification, mostly by waits for the draft.
+
+Only a change of mode shows the slowdown. So now and then there is a trial: one round of `sd` amid `ssd`, or the other
+way round. `auto` then also forgets the stretch of the mode that it is not running. What is not known counts as small,
+so a mode runs just if it could win, and only until it has been measured.
 """
 
-from collections import defaultdict, deque
-from dataclasses import dataclass, field
-from statistics import median
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from statistics import median_low
+from typing import NamedTuple, Self
 
 from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.costs import MEMORY, Cost
+from triton_ssd.speculation.costs import MEMORY, Average, Costs
 
-_MARGIN = 1.02  # A mode must be so many times as fast as a simpler one.
-_FIRST_ROUNDS = 5  # The models take turns at first, so that each is measured alone.
-_AVERAGE_ROUNDS = 24
-_CLEAR_LEAD = 1.2  # After such a lead of `sd` over `ssd` or the other way round, the other is tried less often.
-_TRIAL_ROUNDS = {Mode.SSD: 1, Mode.SD: 2}  # One round shows the slowdown, and only a second the bubble.
+# The draft runs only if it should gain this factor. In modelled waves on two cores, 1.02 and 1.1 are within 2%.
+_MARGIN = 1.05
+# Below this slowdown `ssd` is taken over `sd`, whatever their speeds seem to be, since the draft's free steps also make
+# the trees better. In `tests/benchmarks/sweep.py` that gains 10% at GPU times, and 1.4 gives the same.
+_SMALL_SLOWDOWN = 1.2
+
+# These were chosen by hand. In the sweep, about half or twice any of them moves no case by more than 7%.
+_FIRST_TRIAL = 48  # A load has a trial after so many rounds,
+_TRIAL_GROWTH = 3  # and the next when it has had so many times as many.
+_COMPARED_ROUNDS = 3  # A verification is compared with those of so many rounds before it.
+_SLOWDOWNS = 5  # The slowdown is the median of so many comparisons. One trial gives up to four.
+
+
+class Workload(NamedTuple):
+    """What a round has to do."""
+
+    batch: int
+    modes: Collection[Mode]  # These are the modes that its requests have set.
+    has_draft: bool
+    prefills: bool  # The target is still reading a prompt.
+    backlog: int  # The draft must prefill so many tokens before it can work for the requests in `auto`,
+    tokens_left: int  # and those may generate so many more.
+
+    def continues(self, earlier: Self) -> bool:
+        """Whether a plan for the earlier round suits this one too."""
+        same_batch = self.batch == earlier.batch and self.modes == earlier.modes
+        same_draft = self.has_draft == earlier.has_draft and bool(self.backlog) == bool(earlier.backlog)
+        return same_batch and same_draft and not (self.prefills or earlier.prefills)
 
 
 class Round(NamedTuple):
@@ -33,20 +62,28 @@ class Round(NamedTuple):
     cutoff: float
     seconds: float
     verification_seconds: float
-    waited_seconds: float
+
+    @property
+    def overlapped(self) -> bool:
+        return self.mode == Mode.SSD
+
+    def shows_slowdown_with(self, other: Self) -> bool:
+        """The draft worked beside just one of the two verifications, and their sizes are close enough to compare."""
+        return self.overlapped != other.overlapped and 1 / 2 <= self.rows / other.rows <= 2
 
 
 class Forecast(NamedTuple):
+    mode: Mode
+    speeds: dict[Mode, float]  # They are in tokens a second.
+    measured: bool  # Otherwise the speeds rest on no pass yet.
     batch: int
     acceptance: float
-    speeds: dict[Mode, float]  # They are in tokens a second, with the simplest mode first.
     lookahead: int  # This is the usual depth of a proposal,
     width: int  # and this the most rows in a draft step.
-    measured: bool
 
-    @property
-    def mode(self) -> Mode:
-        return max((speed / _MARGIN**rank, mode) for rank, (mode, speed) in enumerate(self.speeds.items()))[1]
+    def throughput(self, mode: Mode) -> float:
+        """The tokens a second to expect of a round in this mode. No mode drafts where that gives fewer than `ar`."""
+        return max(self.speeds[mode], self.speeds[Mode.AR])
 
     def __str__(self) -> str:
         choice = str(self.mode)
@@ -59,103 +96,165 @@ class Forecast(NamedTuple):
         return f"{choice} (batch {self.batch}, acceptance {self.acceptance:.2f}; expected tokens/s: {expected})"
 
 
-@dataclass
-class Average:
-    """A moving average. After a pause it starts afresh, so that a short trial counts."""
+class _Trees(NamedTuple):
+    """What the latest proposals in `sd` and `ssd` gave and took, for each sequence."""
 
-    value: float = 0.0
-    count: int = 0
-    latest: int = 0  # This is the round of the latest sample.
+    tokens: Average = Average(1.0)
+    rows: Average = Average(1.0)
+    depth: Average = Average(1.0)
 
-    def add(self, sample: float, now: int) -> None:
-        self.count = 1 if now - self.latest > _AVERAGE_ROUNDS else min(self.count + 1, _AVERAGE_ROUNDS)
-        self.value += (sample - self.value) / self.count
-        self.latest = now
+    def add(self, latest: Round) -> Self:
+        tokens, rows = latest.tokens / latest.batch, latest.rows / latest.batch
+        return type(self)(self.tokens.add(tokens), self.rows.add(rows), self.depth.add(latest.depth))
+
+
+_UNKNOWN = Average(1.0)
 
 
 @dataclass
 class _Load:
-    """What is known of batches within a factor of two. The first three are for each sequence, in `sd` and `ssd`."""
+    """What is known of batches whose sizes lie within a factor of two."""
 
-    tokens: Average = field(default_factory=Average)
-    rows: Average = field(default_factory=Average)
-    depth: Average = field(default_factory=Average)
-    bubbles: dict[Mode, Average] = field(default_factory=lambda: {Mode.SD: Average(), Mode.SSD: Average()})
-    slowdowns: deque[float] = field(default_factory=lambda: deque(maxlen=5))
-    overlapped: bool = False  # The latest rounds were in `ssd`, so that curve is the fresher one.
+    trees: _Trees = field(default_factory=_Trees)
+    stretches: dict[Mode, Average] = field(default_factory=lambda: dict.fromkeys((Mode.SD, Mode.SSD), _UNKNOWN))
+    slowdowns: tuple[float, ...] = ()  # These are the latest samples,
+    slowdown: float = 1.0  # and this is their median.
+    overlap: Average = field(default_factory=Average)  # This is the share of the latest rounds that were in `ssd`.
+    rounds: int = 0  # `auto` has chosen the mode of so many rounds,
+    last_trial: int = 0  # and of so many when it began the latest trial.
+
+    @property
+    def overlapped(self) -> bool:
+        """Whether the fresher curve of the verification is the one that was measured beside the draft."""
+        return self.overlap.value > 1 / 2
+
+    def neighbour(self) -> Self:
+        """A load that is new starts from the times of this one. Its trees may be quite different."""
+        return replace(self, trees=_Trees(), stretches=dict(self.stretches), rounds=0, last_trial=0)
+
+    def add_slowdown(self, sample: float) -> None:
+        self.slowdowns = (*self.slowdowns, sample)[-_SLOWDOWNS:]
+        self.slowdown = max(1.0, median_low(self.slowdowns))
+
+    def add(self, latest: Round, previous_mode: Mode | None) -> None:
+        """`auto` has chosen this round's mode."""
+        self.rounds += 1
+        self.overlap = self.overlap.add(latest.overlapped)
+        if latest.mode == Mode.AR:
+            return
+        self.trees = self.trees.add(latest)
+        if latest.mode == previous_mode:  # The first round of a mode starts from the trees that another has left.
+            stretch = latest.seconds / latest.verification_seconds
+            self.stretches[latest.mode] = self.stretches[latest.mode].add_time(stretch)
+
+    def trial_is_due(self, running: Mode) -> bool:
+        """Trials grow rarer as the load gets known. But `ssd` does not run for long with an unknown slowdown."""
+        if running == Mode.SSD and len(self.slowdowns) < _SLOWDOWNS:
+            return self.rounds >= self.last_trial + _COMPARED_ROUNDS
+        return self.rounds >= max(_FIRST_TRIAL, min(_TRIAL_GROWTH * self.last_trial, self.last_trial + MEMORY))
+
+    def start_trial(self, running: Mode) -> None:
+        """Forget what speaks against the other modes."""
+        self.last_trial = self.rounds
+        self.stretches[Mode.SD if running == Mode.SSD else Mode.SSD] = _UNKNOWN
+        if running == Mode.AR:
+            self.trees = _Trees()
 
 
 class Auto:
-    def __init__(self, verification: Cost, step: Cost) -> None:
-        self._verification, self._step = verification, step
-        self._loads = defaultdict[int, _Load](_Load)
-        self._previous: Round | None = None
-        self._rounds = 0  # These are the rounds whose mode it chose.
-        self._trial, self._trial_end, self._next_trial = Mode.SD, _FIRST_ROUNDS, 2 * _FIRST_ROUNDS
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+        self._loads: dict[int, _Load] = {}  # The key is the batch size's number of bits.
+        self._recent = deque[Round](maxlen=_COMPARED_ROUNDS)  # These are the latest rounds, all at one load.
 
-    def forecast(self, batch: int, acceptance: float, width: int, has_draft: bool) -> Forecast:
-        load, slowdown = self._loads[batch.bit_length()], self._slowdown(batch)
-        curve = self._verification.curve(load.overlapped)
+    def forecast(self, work: Workload, acceptance: float, width: int) -> Forecast:
+        load = self._load(work.batch)
+        speeds = {Mode.AR: work.batch / self._verification_seconds(load, work.batch)}
+        if work.has_draft:
+            sd, ssd = self._sd_and_ssd_speeds(load, work.batch, acceptance)
+            catch_up = self._catch_up_seconds(load, work)
+            speeds |= {Mode.SD: 1 / (1 / sd + catch_up), Mode.SSD: 1 / (1 / ssd + catch_up)}
+        if work.has_draft and Mode.SSD in work.modes:
+            # Another request has the draft work beside the target, which is slowed whatever `auto` does.
+            speeds = {Mode.AR: speeds[Mode.AR] / load.slowdown, Mode.SSD: speeds[Mode.SSD]}
+        mode = _fastest(speeds, load.slowdown)
+        lookahead = max(1, round(load.trees.depth.value))
+        return Forecast(mode, speeds, self._costs.verification.is_measured, work.batch, acceptance, lookahead, width)
 
-        def alone(rows: float) -> float:
-            return curve(rows) / (slowdown if load.overlapped else 1)
-
-        speeds = {Mode.AR: batch / alone(batch)}
-        if has_draft:
-            # The least that trees could give is one drafted token for each sequence, from one step.
-            tokens, seconds = batch * (1 + acceptance), alone(2 * batch)
-            speeds[Mode.SD] = tokens / (seconds + self._step.curve(overlapped=False)(batch))
-            speeds[Mode.SSD] = tokens / (seconds * slowdown)
-        if has_draft and load.tokens.count and self._rounds - load.tokens.latest < MEMORY:
-            tokens, seconds = batch * load.tokens.value, alone(batch * load.rows.value)
-            for mode, factor in ((Mode.SD, 1), (Mode.SSD, slowdown)):
-                speeds[mode] = max(speeds[mode], tokens / (seconds * factor * (1 + load.bubbles[mode].value)))
-        lookahead = max(1, round(load.depth.value))
-        return Forecast(batch, acceptance, speeds, lookahead, width, self._verification.is_measured)
-
-    def choose(self, forecast: Forecast) -> Mode:
-        """Only a change of mode shows how the models slow each other, so there are trials, which grow ever rarer."""
-        mode, speeds = forecast.mode, forecast.speeds
-        if Mode.SSD not in speeds:
-            return mode
-        unknown = mode == Mode.SSD and not self._loads[forecast.batch.bit_length()].slowdowns
-        if self._rounds >= self._trial_end and (self._rounds >= self._next_trial or (unknown and self._overlapped)):
-            slower, faster = sorted((speeds[Mode.SD], speeds[Mode.SSD]))
-            pause = 2 * self._rounds if faster > _CLEAR_LEAD * slower else self._rounds // 2
-            self._next_trial = self._rounds + min(MEMORY, 2 + pause)
-            self._trial = Mode.SD if mode == Mode.SSD else Mode.SSD
-            could_win = speeds[Mode.SSD] * self._slowdown(forecast.batch) > _MARGIN**2 * speeds[Mode.AR]
-            self._trial_end = self._rounds + (_TRIAL_ROUNDS[self._trial] if could_win else 0)
-        return self._trial if self._rounds < self._trial_end else mode
+    def start_trial(self, work: Workload, forecast: Forecast) -> Mode | None:
+        """The mode to try in this round, if a trial is due."""
+        load, running, speeds = self._load(work.batch), forecast.mode, forecast.speeds
+        if not load.trial_is_due(running) or work.prefills or not work.has_draft or Mode.AUTO not in work.modes:
+            return None
+        ssd_at_best = speeds[Mode.SSD] * load.slowdown * load.stretches[Mode.SSD].value
+        load.start_trial(running)
+        if Mode.SSD in work.modes or ssd_at_best <= _MARGIN * speeds[Mode.AR]:
+            return None
+        return Mode.SD if running == Mode.SSD else Mode.SSD
 
     def learn(self, latest: Round, chosen: bool) -> None:
-        """Any round can show a slowdown. Trees count only if it has `chosen` the mode: others may be set up to lose."""
-        previous, self._previous = self._previous, latest
-        load, overlapped = self._loads[latest.batch.bit_length()], latest.mode == Mode.SSD
-        if previous and previous.batch.bit_length() == latest.batch.bit_length():
-            if (previous.mode == Mode.SSD) != overlapped and self._verification.is_measured:
-                # Two passes in a row are compared, so a machine whose speed drifts does not mislead.
-                curve = self._verification.curve(load.overlapped)
-                before, after = (each.verification_seconds / curve(each.rows) for each in (previous, latest))
-                load.slowdowns.append(after / before if overlapped else before / after)
-            elif previous.mode == latest.mode and not (chosen and self._rounds < self._trial_end):
-                load.overlapped = overlapped
-            if chosen and previous.mode == latest.mode != Mode.AR:
-                load.bubbles[latest.mode].add(latest.waited_seconds / latest.verification_seconds, self._rounds)
-        if chosen and latest.mode != Mode.AR:
-            load.tokens.add(latest.tokens / latest.batch, self._rounds)
-            load.rows.add(latest.rows / latest.batch, self._rounds)
-            load.depth.add(latest.depth, self._rounds)
-        self._rounds += chosen
+        """Any round can show a slowdown. The rest counts only if `auto` has `chosen` the round's mode."""
+        load = self._load(latest.batch)
+        if self._recent and self._load(self._recent[-1].batch) is not load:
+            self._recent.clear()
+        self._learn_slowdown(load, latest)
+        if chosen:
+            load.add(latest, self._recent[-1].mode if self._recent else None)
+        self._recent.append(latest)
 
-    @property
-    def _overlapped(self) -> bool:
-        return self._previous is not None and self._previous.mode == Mode.SSD
+    def _sd_and_ssd_speeds(self, load: _Load, batch: int, acceptance: float) -> tuple[float, float]:
+        """The smallest tree has the draft's first candidate alone. It stands in until there are real trees.
 
-    def _slowdown(self, batch: int) -> float:
-        """It is measured for this load, or else for the nearest."""
-        known = [size for size, load in self._loads.items() if load.slowdowns]
-        if not known:
-            return 1.0
-        nearest = min(known, key=lambda size: abs(size - batch.bit_length()))
-        return max(1.0, median(self._loads[nearest].slowdowns))
+        It also stays the least to expect of `sd`, which loses little by running, since it waits only where that pays.
+        """
+        one_step = self._costs.step.curve(overlapped=False)(batch) + self._costs.call_seconds
+        tokens, seconds = batch * (1 + acceptance), self._verification_seconds(load, 2 * batch)
+        least = tokens / (seconds + one_step)
+        if load.trees.tokens.samples:
+            tokens = batch * load.trees.tokens.value
+            seconds = self._verification_seconds(load, batch * load.trees.rows.value)
+
+        sd_stretch, ssd_stretch = load.stretches[Mode.SD], load.stretches[Mode.SSD]
+        # Until `sd` is measured, it counts as waiting for one step more than `ssd`.
+        sd_seconds = seconds * sd_stretch.value if sd_stretch.samples else seconds * ssd_stretch.value + one_step
+        sd = max(least, tokens / sd_seconds)
+        ssd = tokens / (seconds * load.slowdown * ssd_stretch.value)
+        return sd, max(ssd, sd / load.slowdown)  # `ssd` can always wait as `sd` does.
+
+    def _catch_up_seconds(self, load: _Load, work: Workload) -> float:
+        """What the draft's backlog costs for each token that is still to be generated."""
+        if load.slowdown < _SMALL_SLOWDOWN:  # The draft has compute of its own, and prefills beside the target.
+            return 0.0
+        return work.backlog * self._costs.prefill_seconds / max(1, work.tokens_left)
+
+    def _verification_seconds(self, load: _Load, rows: float) -> float:
+        """While the draft is idle. All modes go by one curve, so that a machine whose speed drifts favours none."""
+        if load.overlapped:
+            return self._costs.verification.curve(overlapped=True)(rows) / load.slowdown
+        return self._costs.verification.curve(overlapped=False)(rows)
+
+    def _learn_slowdown(self, load: _Load, latest: Round) -> None:
+        """Compare a verification with those just before it, if the draft has since started or stopped overlapping."""
+        others = [each for each in self._recent if each.shows_slowdown_with(latest)]
+        if not others or not self._costs.verification.is_measured:
+            return
+        curve = self._costs.verification.curve(load.overlapped)
+        before = median_low(each.verification_seconds / curve(each.rows) for each in others)
+        after = latest.verification_seconds / curve(latest.rows)
+        load.add_slowdown(after / before if latest.overlapped else before / after)
+
+    def _load(self, batch: int) -> _Load:
+        size = batch.bit_length()
+        if size not in self._loads:
+            known = (each for each, load in self._loads.items() if load.slowdowns)
+            nearest = min(known, key=lambda each: abs(each - size), default=None)
+            self._loads[size] = _Load() if nearest is None else self._loads[nearest].neighbour()
+        return self._loads[size]
+
+
+def _fastest(speeds: dict[Mode, float], slowdown: float) -> Mode:
+    """A mode without a speed cannot run."""
+    sd, ssd = speeds.get(Mode.SD, 0.0), speeds.get(Mode.SSD, 0.0)
+    if max(sd, ssd) <= _MARGIN * speeds[Mode.AR]:
+        return Mode.AR
+    return Mode.SSD if ssd > sd or slowdown < _SMALL_SLOWDOWN else Mode.SD

@@ -7,15 +7,34 @@ from itertools import accumulate
 from statistics import median_low
 from typing import NamedTuple, Self
 
+# These were chosen by hand. In `tests/benchmarks/sweep.py`, about half or twice any of them moves no case of `auto` by
+# more than 7%, where the noise of a run alone is about 4%.
 MEMORY = 512  # A time is trusted for so many rounds,
 _FIRST_MEMORY = 24  # but one of the very first only for so many, since a server that has just started is often slow.
 _SAMPLES = 7  # The median of so many of the latest times stands for a size.
 _EXACT_ROWS = 8  # Up to here, each count of rows is a size of its own. On a CPU, the curve bends below it.
 _FIRST_ROWS = 6  # Until something is measured, so many rows count as taking no longer than one.
-_FIT_ROUNDS = 16  # A curve is fitted again after so many rounds,
-_FAR_OFF = 1.3  # or at once after a time that is off by this factor.
+_FIT_ROUNDS = 16  # To spare the host, a curve is fitted again only after so many rounds, or for a new size.
+_AVERAGE_ROUNDS = 24  # A moving average goes over about so many rounds.
+
+_STALL = 4  # Rounds of one kind differ by less than this factor, so a longer one means that the machine stalled.
 
 Point = tuple[float, float]  # rows and seconds
+
+
+class Average(NamedTuple):
+    """A moving average. The first sample replaces a value that has no samples yet."""
+
+    value: float = 0.0
+    samples: int = 0
+
+    def add(self, sample: float) -> Self:
+        samples = min(self.samples + 1, _AVERAGE_ROUNDS)
+        return type(self)(self.value + (sample - self.value) / samples, samples)
+
+    def add_time(self, sample: float) -> Self:
+        """A stall of the machine would otherwise outweigh all other samples."""
+        return self.add(min(sample, _STALL * self.value))
 
 
 class Curve(NamedTuple):
@@ -86,25 +105,28 @@ class _Measurements:
     def __init__(self) -> None:
         self.curve: Curve | None = None
         self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))  # by size class
+        self._fitted: set[int] = set()  # These are the size classes that gave the curve a point.
         self._next_fit = 0
 
     def add(self, rows: float, seconds: float, now: int) -> None:
         lifetime = min(MEMORY, _FIRST_MEMORY + 2 * now)
-        self._samples[size_class(rows)].append(_Sample(rows, max(seconds, 1e-6), now + lifetime))
-        if not self.curve or not 1 / _FAR_OFF < seconds / self.curve(rows) < _FAR_OFF:
+        size = size_class(rows)
+        self._samples[size].append(_Sample(rows, max(seconds, 1e-6), now + lifetime))
+        if size not in self._fitted:
             self._next_fit = now
 
     def refresh(self, now: int) -> None:
         """The curve gets a point for each size with two fresh samples or more, since one could be a hiccup."""
         if now < self._next_fit:
             return
-        points = []
-        for _, samples in sorted(self._samples.items()):
+        points = {}
+        for size, samples in sorted(self._samples.items()):
             fresh = [(each.seconds, each.rows) for each in samples if now < each.expiry]
             if len(fresh) > 1:
                 seconds, rows = median_low(fresh)
-                points.append((rows, seconds))
-        self.curve = Curve.through(points) if points else None
+                points[size] = rows, seconds
+        self.curve = Curve.through(list(points.values())) if points else None
+        self._fitted = set(points)
         self._next_fit = now + _FIT_ROUNDS
 
 
@@ -122,6 +144,11 @@ class Cost:
     def is_measured(self) -> bool:
         return any(each.curve for each in self._measurements.values())
 
+    @property
+    def most_rows(self) -> int:
+        """Up to here, one of the curves rests on measurements."""
+        return int(max(self.curve(overlapped=False).most_rows, self.curve(overlapped=True).most_rows))
+
     def curve(self, overlapped: bool) -> Curve:
         """Until such passes are measured, the other kind stands in for them."""
         return self._measurements[overlapped].curve or self._measurements[not overlapped].curve or self._prior
@@ -132,3 +159,32 @@ class Cost:
     def refresh(self, now: int) -> None:
         for each in self._measurements.values():
             each.refresh(now)
+
+
+class Costs:
+    """All times that the policy measures. The draft's count as small until they are known, so that it gets tried."""
+
+    def __init__(self) -> None:
+        self.verification = Cost(prior_seconds=1e-2)
+        self.step = Cost(prior_seconds=1e-4)
+        self.call_seconds = 0.0  # A call to the draft takes so long beyond its passes.
+        self.prefill_seconds = (
+            0.0  # A token of its prefill takes about so long, which is what a row of a wide step does.
+        )
+        self._call = Cost(prior_seconds=0.0)
+        self._now = 0
+
+    def learn_verification(self, rows: int, seconds: float, overlapped: bool) -> None:
+        """This ends a round."""
+        self.verification.add(rows, seconds, overlapped, self._now)
+        self._now += 1
+        for cost in (self.verification, self.step, self._call):
+            cost.refresh(self._now)
+        self.call_seconds = self._call.curve(overlapped=False)(1)
+        step = self.step.curve(overlapped=False)
+        self.prefill_seconds = step(step.most_rows) / step.most_rows
+
+    def learn_steps(self, rows: int, steps: int, pass_seconds: float, seconds: float, overlapped: bool) -> None:
+        """A call to the draft has expanded so many nodes in so many steps."""
+        self.step.add(rows / steps, pass_seconds / steps, overlapped, self._now)
+        self._call.add(1, seconds - pass_seconds, overlapped, self._now)

@@ -1,25 +1,27 @@
 """The policy learns from every round. From that it gives the next one its mode and its prices."""
 
-from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass
-from statistics import median_low
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
-from triton_ssd.speculation.auto import Auto, Forecast, Round
+from triton_ssd.speculation.auto import Auto, Forecast, Round, Workload
 from triton_ssd.speculation.config import Mode
-from triton_ssd.speculation.costs import Cost, size_class
+from triton_ssd.speculation.costs import Average, Costs, size_class
 from triton_ssd.speculation.paths import Tokens
 from triton_ssd.speculation.prices import Prices
 from triton_ssd.speculation.sources import Calibration
 from triton_ssd.speculation.tree import Tree
 
-_AVERAGE_ROUNDS = 24  # The throughput is a moving average over about so many rounds.
-_STALL = 8  # A round that takes more times the usual counts as only so many.
-_FORGIVING_ROUNDS = 4096  # After so many, a draft that has been left idle is trusted almost as at the start.
+# After so many rounds, a draft that was given up is trusted almost as at the start. It was chosen by hand: with it, a
+# useless draft runs in about 1 round of 50.
+_FORGIVING_ROUNDS = 4096
+# Under a load that leaves the draft idle, time is priced so many times higher, and only lookup's surest nodes get rows.
+# The others barely pay, and they delay all requests for the sake of one. In modelled waves of 8 clients on two cores,
+# they cost 5% without this, and 2 to 3% at any value from 1.2 to 1.5.
+_HEAVY_LOAD_MARKUP = 1.3
 
 
 class RoundPlan(NamedTuple):
+    work: Workload
     mode: Mode  # This is the busiest of the sequences' modes,
     modes: dict[Mode, Mode]  # and these are what each mode that a request has set comes to.
     prices: Prices
@@ -27,65 +29,84 @@ class RoundPlan(NamedTuple):
     calibration: Calibration  # A new request starts from this.
 
 
-@dataclass
-class _Throughput:
-    """Moving averages over the rounds of one mode and batch size. The tokens are for each sequence."""
+class _Usual(NamedTuple):
+    """The latest rounds of one mode and batch size. The tokens are for each sequence."""
 
-    tokens: float
-    seconds: float
-    cutoff: float = 0.0
-    count: int = 1
+    tokens: Average
+    seconds: Average
+    cutoff: Average = Average()
 
-    def add(self, latest: Round) -> None:
-        self.count = min(self.count + 1, _AVERAGE_ROUNDS)
-        self.tokens += (latest.tokens / latest.batch - self.tokens) / self.count
-        self.seconds += (min(latest.seconds, _STALL * self.seconds) - self.seconds) / self.count
-        self.cutoff += (latest.cutoff - self.cutoff) / self.count
+    def add(self, latest: Round) -> Self:
+        tokens = self.tokens.add(latest.tokens / latest.batch)
+        return type(self)(tokens, self.seconds.add_time(latest.seconds), self.cutoff.add(latest.cutoff))
 
 
 class Policy:
+    """`plan` runs between two passes, while the models are idle. So it mostly returns what `learn_round` prepared."""
+
     def __init__(self, capacity: int) -> None:
         """A draft step may have `capacity` rows."""
+        self.costs = Costs()
         self._calibration = Calibration()
         self._capacity = capacity
-        self._verification, self._step = Cost(prior_seconds=1e-2), Cost(prior_seconds=1e-4)
-        self._calls = deque([0.0], maxlen=7)  # These are the seconds of the latest calls beyond their steps.
-        self._auto = Auto(self._verification, self._step)
-        self._throughputs: dict[tuple[int, Mode], _Throughput] = {}
-        self._rounds = 0
+        self._auto = Auto(self.costs)
+        self._usual: dict[tuple[int, Mode], _Usual] = {}  # The keys are the batch's size class and the mode.
+        self._work: Workload | None = None  # This is the latest round's.
+        self._prepared: RoundPlan | None = None
 
-    def plan(self, batch: int, wanted: Collection[Mode], has_draft: bool) -> RoundPlan:
-        step, step_ahead = self._step.curve(overlapped=False), self._step.curve(overlapped=True)
-        width = min(self._capacity, max(batch, int(step.most_rows), int(step_ahead.most_rows)))
-        forecast = self._auto.forecast(batch, self._calibration.acceptance, width, has_draft)
-        modes = {mode: mode if has_draft else Mode.AR for mode in wanted}
-        if Mode.AUTO in modes:
-            modes[Mode.AUTO] = self._auto.choose(forecast)
-        mode = max(modes.values(), key=list(Mode).index)
-        throughput, cutoff = forecast.speeds[mode], 0.0
-        if usual := self._throughputs.get((size_class(batch), mode)):
-            throughput, cutoff = batch * usual.tokens / usual.seconds, usual.cutoff
-        verification = self._verification.curve(overlapped=mode == Mode.SSD)
-        prices = Prices(throughput, cutoff, verification, step, step_ahead, median_low(self._calls), width)
-        return RoundPlan(mode, modes, prices, forecast, self._calibration)
-
-    def learn_step(self, rows: int, steps: int, pass_seconds: float, seconds: float, overlapped: bool) -> None:
-        """A call to the draft has expanded so many nodes in so many steps."""
-        self._step.add(rows / steps, pass_seconds / steps, overlapped, self._rounds)
-        self._calls.append(max(0.0, seconds - pass_seconds))
+    def plan(self, work: Workload) -> RoundPlan:
+        plan, self._prepared, self._work = self._prepared, None, work
+        if plan is None or not work.continues(plan.work):
+            plan = self._new_plan(work)
+        if trial := self._auto.start_trial(work, plan.forecast):
+            # A trial keeps the prices, so that its verification is about as large as those that it is compared with.
+            modes = plan.modes | {Mode.AUTO: trial}
+            return plan._replace(mode=_busiest(modes.values()), modes=modes)
+        return plan
 
     def learn_picks(self, tree: Tree, tokens: Tokens) -> None:
         """The target has picked these tokens from the tree's root on."""
         self._calibration = tree.teach(self._calibration, tokens)
 
     def learn_round(self, plan: RoundPlan, latest: Round) -> None:
-        self._verification.add(latest.rows, latest.verification_seconds, latest.mode == Mode.SSD, self._rounds)
-        if plan.forecast.measured:
-            seconds = plan.prices.verification(latest.batch)
-            prior = _Throughput(plan.prices.throughput * seconds / latest.batch, seconds)
-            self._throughputs.setdefault((size_class(latest.batch), latest.mode), prior).add(latest)
+        self.costs.learn_verification(latest.rows, latest.verification_seconds, latest.overlapped)
         self._auto.learn(latest, chosen=plan.modes.get(Mode.AUTO) == latest.mode)
-        self._rounds += 1
-        self._verification.refresh(self._rounds)
-        self._step.refresh(self._rounds)
+        if plan.forecast.measured:
+            self._learn_throughput(plan.forecast, latest)
         self._calibration = self._calibration.forget(1 / _FORGIVING_ROUNDS)
+        self._prepared = self._work and self._new_plan(self._work)
+
+    def _learn_throughput(self, forecast: Forecast, latest: Round) -> None:
+        """The forecast counts as a first round, since the tokens of a single real one are mostly luck."""
+        key = size_class(latest.batch), latest.mode
+        if key not in self._usual:
+            seconds = self.costs.verification.curve(latest.overlapped)(latest.rows)
+            tokens = forecast.throughput(latest.mode) * seconds / latest.batch
+            self._usual[key] = _Usual(Average(tokens, samples=1), Average(seconds, samples=1))
+        self._usual[key] = self._usual[key].add(latest)
+
+    def _new_plan(self, work: Workload) -> RoundPlan:
+        width = min(self._capacity, max(work.batch, self.costs.step.most_rows))
+        forecast = self._auto.forecast(work, self._calibration.acceptance, width)
+        modes = {mode: mode if work.has_draft else Mode.AR for mode in work.modes}
+        if Mode.AUTO in modes:
+            modes[Mode.AUTO] = forecast.mode
+        mode = _busiest(modes.values())
+        return RoundPlan(work, mode, modes, self._prices(work, mode, forecast), forecast, self._calibration)
+
+    def _prices(self, work: Workload, mode: Mode, forecast: Forecast) -> Prices:
+        throughput, cutoff = forecast.throughput(mode), 0.0
+        if usual := self._usual.get((size_class(work.batch), mode)):
+            throughput, cutoff = work.batch * usual.tokens.value / usual.seconds.value, usual.cutoff.value
+        if mode == Mode.AR and work.has_draft:
+            throughput *= _HEAVY_LOAD_MARKUP
+
+        verification = self.costs.verification.curve(overlapped=mode == Mode.SSD)
+        # Empty trees leave no node out, but a new node must still pay for its row.
+        cutoff = max(cutoff, throughput * verification.slope(work.batch))
+        step, step_ahead = self.costs.step.curve(overlapped=False), self.costs.step.curve(overlapped=True)
+        return Prices(throughput, cutoff, verification, step, step_ahead, self.costs.call_seconds, forecast.width)
+
+
+def _busiest(modes: Iterable[Mode]) -> Mode:
+    return max(modes, key=(Mode.AR, Mode.SD, Mode.SSD).index)
