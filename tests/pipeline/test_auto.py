@@ -250,6 +250,7 @@ def test_auto_keeps_up_in_short_waves_between_those_of_other_modes(machine, clie
 def test_the_draft_catches_up_at_the_end_of_a_wave_only_if_enough_tokens_are_left(more_tokens, drafts):
     bench = Noisy(ONE_CPU, seed=0)
     bench.wave([60], Mode.AUTO)
+    bench.wave([12] * 8, Mode.SD)  # It shows what a row of the draft costs.
     bench.calls["draft"].clear()
     bench.wave([10] * 14 + [10 + more_tokens] * 2, Mode.AUTO)
     assert sum(update.opens for call in bench.calls["draft"] for update in call.updates) == 2 * drafts

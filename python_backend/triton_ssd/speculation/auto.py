@@ -14,7 +14,7 @@ so a mode runs just if it could win, and only until it has been measured.
 
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median_low
 from typing import NamedTuple, Self
 
@@ -129,8 +129,8 @@ class _Load:
         return self.overlap.value > 1 / 2
 
     def neighbour(self) -> Self:
-        """A load that is new starts from the times of this one. Its trees may be quite different."""
-        return replace(self, trees=_Trees(), stretches=dict(self.stretches), rounds=0, last_trial=0)
+        """A load that is new starts from the slowdown of this one. Its trees and waits may be quite different."""
+        return type(self)(slowdowns=self.slowdowns, slowdown=self.slowdown, overlap=self.overlap)
 
     def add_slowdown(self, sample: float) -> None:
         self.slowdowns = (*self.slowdowns, sample)[-_SLOWDOWNS:]
@@ -207,7 +207,8 @@ class Auto:
 
         It also stays the least to expect of `sd`, which loses little by running, since it waits only where that pays.
         """
-        one_step = self._costs.step.curve(overlapped=False)(batch) + self._costs.call_seconds
+        step = self._costs.step.curve(overlapped=False)
+        one_step = step(min(batch, step.most_rows)) + self._costs.call_seconds  # Only drafting can measure wider ones.
         tokens, seconds = batch * (1 + acceptance), self._verification_seconds(load, 2 * batch)
         least = tokens / (seconds + one_step)
         if load.trees.tokens.samples:
