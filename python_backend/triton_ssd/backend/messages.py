@@ -1,6 +1,5 @@
 """Messages in and out of Triton's tensors, and the responses that carry them."""
 
-from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -34,13 +33,7 @@ def packed_tensor(name: str, message: object, prefix: bytes = b"") -> Any:
 
 
 def unpack(data: bytes, kind: type[Message]) -> Message:
-    message: Message = _decoder(kind).decode(data)
-    return message
-
-
-@cache
-def _decoder(kind: type) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(kind)
+    return msgspec.msgpack.decode(data, type=kind)
 
 
 def error_response(error: Exception) -> Any:
