@@ -121,7 +121,7 @@ def test_an_early_outcome_stops_the_draft_after_one_step():
 
 
 def test_tokens_are_streamed_after_the_next_call_but_the_first_and_the_last_wait_for_no_draft():
-    simulation = Simulation(counting(), counting())
+    simulation = Simulation(counting(), counting(), fallback=Fallback.NGRAM)  # So the next call is the target's.
     simulation.seconds = lambda role, call: {"target": 1.0, "draft": 1.5}[role]
 
     async def arrivals():

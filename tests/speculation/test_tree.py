@@ -63,7 +63,7 @@ def entrant(tree, mode=Mode.SSD):
 def plan(row_seconds=0.0, step_seconds=0.1, call_seconds=0.0):
     """At one token a second, so seconds are prices."""
     rows, step = Curve((0, 1000), (1, 1 + 1000 * row_seconds)), Curve((0, 1000), (step_seconds,) * 2)
-    return Prices(1, 0, rows, step, step, call_seconds, step_width=64)
+    return Prices(1, 0, rows, step, step, call_seconds, call_seconds, step_width=64)
 
 
 @given(trees)
@@ -287,3 +287,11 @@ def test_the_stop_flag_speaks_only_of_the_call_that_it_names():
     writer, reader = StopFlag(memoryview(memory)), StopFlag(memoryview(memory))
     writer.set(7)
     assert (reader.is_set(7), reader.is_set(8)) == (True, False)
+
+
+@given(st.floats(0, 3), st.floats(0, 0.5), st.integers(1, 16))
+def test_the_steps_ahead_fit_in_the_verification_if_two_can(seconds, call_seconds, batch):
+    step = Curve((0, 100), (0.1, 0.3))
+    steps, width = plan(call_seconds=call_seconds)._replace(step_ahead=step).steps_within(seconds, batch)
+    assert steps >= 2 and 1 <= width <= 64
+    assert call_seconds + steps * step(width) <= seconds + 1e-9 or call_seconds + 2 * step(1) > seconds - 1e-9

@@ -111,14 +111,14 @@ class Scheduler:
         selection = select(states, plan.prices, room)
         if request := draft_while_waiting(states, selection, plan.prices):
             with speculator.waited:
-                states = await speculator.grow(sequences, states, request, target_idle=True)
+                states = await speculator.grow(sequences, states, request, target_idle=True, since=now())
             selection = select(states, plan.prices, room)
 
         # The draft grows the trees while the target verifies. Its prefills are too short to be given cores.
         draft_idle = plan.work.prefills or plan.mode != Mode.SSD
-        verification = verifier.verify(sequences, states, selection, draft_idle)
+        sent, verification = now(), verifier.verify(sequences, states, selection, draft_idle)
         request = draft_ahead(states, selection.rows, plan.prices)
-        growing = speculator.grow(sequences, states, request, target_idle=False)
+        growing = speculator.grow(sequences, states, request, target_idle=False, since=sent)
         later(self._report_start, sequences, before, states, selection, request, plan)
         outcomes = await verification
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Iterable
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.rpc import PROBE, Caller, Stopwatch
 from triton_ssd.pipeline.sequence import Sequence
+from triton_ssd.pipeline.telemetry.timeline import now
 from triton_ssd.speculation.costs import Costs
 from triton_ssd.speculation.growth import expand_once
 from triton_ssd.speculation.messages import DraftCall, DraftReply, DraftRequest, DraftResult, SequenceId, Update
@@ -25,9 +26,12 @@ class Speculator:
         self._latest: asyncio.Future[RoundStates] | None = None
 
     def grow(
-        self, running: list[Sequence], states: RoundStates, request: DraftRequest, target_idle: bool
+        self, running: list[Sequence], states: RoundStates, request: DraftRequest, target_idle: bool, since: float
     ) -> asyncio.Future[RoundStates]:
-        """Send the call now, with the tokens that the draft lacks. It closes sequences that are not running."""
+        """Send the call now, with the tokens that the draft lacks. It closes sequences that are not running.
+
+        All the time from the moment `since` until the trees have grown counts as the call's.
+        """
         seen = {sequence.id: self._seen[sequence.id] for sequence in running if sequence.id in self._seen}
         needed, self._seen = request.frontiers or len(seen) < len(self._seen), seen
         if self.draft.down or not needed:
@@ -43,10 +47,9 @@ class Speculator:
             if (timeline := each.record.timeline)
         ]
         call = self._call(seen, updates, request, target_idle)
-        typical = all(each.decoding for each in running) and all(
-            len(each.tail) <= MAX_LOOKAHEAD + 1 for each in updates
-        )
-        self._latest = asyncio.create_task(self._added(states, call, self._caller.send(call, spans), typical))
+        catches_up = any(len(each.tail) > MAX_LOOKAHEAD + 1 for each in updates)
+        timed_since = since if all(each.decoding for each in running) and not catches_up else None
+        self._latest = asyncio.create_task(self._added(states, call, self._caller.send(call, spans), timed_since))
         return self._latest
 
     def backlog(self, sequences: list[Sequence]) -> int:
@@ -69,7 +72,7 @@ class Speculator:
         """No sequence is left: free everything."""
         if self._latest:
             await self.finish(self._latest)
-        await self.grow([], {}, DraftRequest(), target_idle=True)
+        await self.grow([], {}, DraftRequest(), target_idle=True, since=now())
 
     def _call(
         self, live: Iterable[SequenceId], updates: Iterable[Update], request: DraftRequest, target_idle: bool = False
@@ -78,9 +81,9 @@ class Speculator:
         return DraftCall(self._number, tuple(live), tuple(updates), request, target_idle)
 
     async def _added(
-        self, states: RoundStates, call: DraftCall, pending: Awaitable[DraftReply], typical: bool
+        self, states: RoundStates, call: DraftCall, pending: Awaitable[DraftReply], since: float | None
     ) -> RoundStates:
-        """A prefill's time is not `typical` of a step."""
+        """A call without `since` is not timed, because a prefill takes longer than a step."""
         try:
             reply = await pending
             result = _checked(reply.result)
@@ -92,10 +95,11 @@ class Speculator:
             return states
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
-        if typical and result.steps > 0 and (rows := sum(map(len, result.expansions.values()))):
-            seconds = reply.pass_seconds, self.draft.latest_seconds
+        states = {sequence: state.add(result, sequence) for sequence, state in states.items()}
+        if since is not None and result.steps > 0 and (rows := sum(map(len, result.expansions.values()))):
+            seconds = reply.pass_seconds, now() - since
             self._costs.learn_steps(rows, result.steps, *seconds, overlapped=not call.target_idle)
-        return {sequence: state.add(result, sequence) for sequence, state in states.items()}
+        return states
 
     async def _probe(self) -> None:
         if not self._seen:

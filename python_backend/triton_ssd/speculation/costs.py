@@ -167,10 +167,9 @@ class Costs:
     def __init__(self) -> None:
         self.verification = Cost(prior_seconds=1e-2)
         self.step = Cost(prior_seconds=1e-4)
-        self.call_seconds = 0.0  # A call to the draft takes so long beyond its passes.
-        self.prefill_seconds = (
-            0.0  # A token of its prefill takes about so long, which is what a row adds to its widest steps.
-        )
+        self.call_seconds = 0.0  # A call to the draft takes so long beyond its passes,
+        self.call_ahead_seconds = 0.0  # and so long beside a verification.
+        self.prefill_seconds = 0.0  # A token of its prefill takes about what a row adds to its widest steps.
         self._call = Cost(prior_seconds=0.0)
         self._now = 0
 
@@ -181,6 +180,7 @@ class Costs:
         for cost in (self.verification, self.step, self._call):
             cost.refresh(self._now)
         self.call_seconds = self._call.curve(overlapped=False)(1)
+        self.call_ahead_seconds = self._call.curve(overlapped=True)(1)
         step = self.step.curve(overlapped=False)
         self.prefill_seconds = step.slope(step.most_rows - 1)
 

@@ -105,7 +105,8 @@ class Policy:
         # Empty trees leave no node out, but a new node must still pay for its row.
         cutoff = max(cutoff, throughput * verification.slope(work.batch))
         step, step_ahead = self.costs.step.curve(overlapped=False), self.costs.step.curve(overlapped=True)
-        return Prices(throughput, cutoff, verification, step, step_ahead, self.costs.call_seconds, forecast.width)
+        calls = self.costs.call_seconds, self.costs.call_ahead_seconds
+        return Prices(throughput, cutoff, verification, step, step_ahead, *calls, forecast.width)
 
 
 def _busiest(modes: Iterable[Mode]) -> Mode:

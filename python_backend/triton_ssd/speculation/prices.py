@@ -8,7 +8,6 @@ from triton_ssd.speculation.costs import Curve
 # `tests/benchmarks/sweep.py`, where 2 and 6 are as fast for trees, and 4% slower for chains.
 _HALF_WIDTH = 16
 _MOST_STEPS = 16  # With a step for each level of a default proposal, further time is better spent on width.
-_AHEAD_SHARE = 0.92
 
 
 class Prices(NamedTuple):
@@ -17,7 +16,8 @@ class Prices(NamedTuple):
     verification: Curve  # Each curve gives the seconds of a pass by its rows.
     step: Curve  # This is a draft step while the target waits,
     step_ahead: Curve  # and this one while it verifies.
-    call_seconds: float  # A call to the draft takes so long beyond its steps.
+    call_seconds: float  # A call to the draft takes so long beyond its steps,
+    call_ahead_seconds: float  # and so long if it starts with a verification, whose call goes first.
     step_width: int  # A draft step has at most so many rows.
 
     def steps_within(self, seconds: float, batch: int) -> tuple[int, int]:
@@ -25,7 +25,7 @@ class Prices(NamedTuple):
 
         Fewer steps can be wider. There are at least two, so that even a slow draft gets beyond the outcome.
         """
-        for_steps = _AHEAD_SHARE * seconds - self.call_seconds
+        for_steps = seconds - self.call_ahead_seconds
         best, best_value = (2, min(batch, self.step_width)), 0.0
         for steps in range(2, _MOST_STEPS + 1):
             width = min(self.step_ahead.rows_within(for_steps / steps), self.step_width)
