@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 LONGEST_MATCH = 16
 # The lengths of the indexed n-grams. On the dialogues of `tests/benchmarks`, (4, 1) gives 2% fewer tokens a round.
 ORDERS = (8, 4, 2, 1)
-SLICE = 512  # the most tokens that are indexed at a time, which takes about a third of a millisecond
-MOST_SLOTS = 2**16  # A larger index would take over half a millisecond to allocate.
+SLICE = 512  # the most tokens that are indexed at a time, which takes 0.6 ms on a Zen 3
+MOST_SLOTS = 2**16  # A larger index would take over a millisecond to allocate.
 TOKEN_BYTES = 40  # of an index with a slot for each token: nine numbers, and the room that a growing array keeps
 BOUNDARY = -1  # It stands before each text, so a text's start matches another's.
 
