@@ -107,6 +107,7 @@ requests = st.builds(
         long_match=rarely(st.sampled_from([0, 4])),
         proposal=rarely(st.just(ProposalShape.CHAIN)),
     ),
+    prediction=rarely(st.lists(tokens, max_size=30).map(tuple), ()),
     ignore_eos=rarely(st.just(False), True),
     stream=st.booleans(),
     stop_words=rarely(
@@ -135,6 +136,7 @@ configs = st.fixed_dictionaries(
         "cache_capacity": st.sampled_from([64, 6]),
         "cache_eviction": st.sampled_from(Eviction),
         "prefill_chunk": st.sampled_from([16, 5, None]),
+        "lookup_memory": st.sampled_from([2**25, 2**16, 0]),
         "request_timeout": rarely(st.just(40), 1e5),
     }
 )
