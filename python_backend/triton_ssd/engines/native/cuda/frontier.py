@@ -93,7 +93,7 @@ class DeviceFrontier:
         self._pool = next(iter(roots.values())).context.pool
 
     def grow(self, firsts: Rows, step: Callable[[], None], stopped: Callable[[], bool]) -> DraftResult:
-        """`step` queues a pass over an idle layout with `rows_for_each` sequence, which fills the sampler's results."""
+        """`step` queues a pass over the plan, which fills the sampler's results. `rows_for_each` gives its size."""
         try:
             steps = self._take_steps(firsts, step, stopped)
         finally:
@@ -105,9 +105,9 @@ class DeviceFrontier:
 
         For any other it does wait. That takes far less time than to run a step that does not pay.
         """
-        request, results, width = self._request, self._sampler.results, rows_for_each(self._request, rows)
+        request, width = self._request, rows_for_each(self._request, rows)
+        results = self._sampler.results[: request.budget.width]
         choose, steps = self._prepare(rows, width), 1
-        results = results[: request.budget.width]
         choices = choose(steps)
         while rows and steps < request.budget.steps and not stopped():
             said, chosen = self._queue.peek(results), self._queue.peek(choices)
@@ -216,7 +216,9 @@ def _set_waiting(nodes: Nodes, waiting: list[Node], links: Links) -> None:
 
 
 def _set_firsts(nodes: Nodes, start: int, firsts: list[Node], frontier: Frontier, links: Links) -> None:
-    given, numbers = {path: score for score, path in frontier.nodes}, {}
+    """The rows of the first step. One that was not given is suggested, and so depends on its parent's results."""
+    given = {path: score for score, path in frontier.nodes}
+    numbers: dict[Tokens, int] = {}
     for node, (_, path) in enumerate(firsts, start):
         if path:
             nodes.parents[node], nodes.tokens[node] = numbers.get(path[:-1], -1), path[-1]
