@@ -233,7 +233,7 @@ def test_trying_another_mode_takes_ever_fewer_rounds():
 
 @pytest.mark.parametrize(
     ("machine", "clients", "waves"),
-    [(ONE_CPU, 1, 8), (ONE_CPU, 4, 4), (ONE_CPU, 16, 2), (Machine((0.007, 32), (0.0018, 16)), 4, 4)],
+    [(ONE_CPU, 1, 8), (ONE_CPU, 4, 4), (ONE_CPU, 16, 2), (Machine((0.007, 32), (0.0018, 16)), 4, 8)],
     ids=["one client", "four clients", "heavy load", "two devices"],
 )
 def test_auto_keeps_up_in_short_waves_between_those_of_other_modes(machine, clients, waves):
@@ -250,7 +250,6 @@ def test_auto_keeps_up_in_short_waves_between_those_of_other_modes(machine, clie
 def test_the_draft_catches_up_at_the_end_of_a_wave_only_if_enough_tokens_are_left(more_tokens, drafts):
     bench = Noisy(ONE_CPU, seed=0)
     bench.wave([60], Mode.AUTO)
-    bench.wave([12] * 8, Mode.SD)  # It shows what a row of the draft costs.
     bench.calls["draft"].clear()
     bench.wave([10] * 14 + [10 + more_tokens] * 2, Mode.AUTO)
     assert sum(update.opens for call in bench.calls["draft"] for update in call.updates) == 2 * drafts

@@ -21,8 +21,8 @@ from typing import NamedTuple, Self
 from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.costs import MEMORY, Average, Costs
 
-# The draft runs only if it should gain this factor. In modelled waves on two cores, 1.02 and 1.1 are within 2%.
-_MARGIN = 1.05
+# The draft runs only if it should gain this factor. In modelled waves on two cores, 1.1 gives the same within 2%.
+_MARGIN = 1.02
 # Below this slowdown `ssd` is taken over `sd`, whatever their speeds seem to be, since the draft's free steps also make
 # the trees better. In `tests/benchmarks/sweep.py` that gains 10% at GPU times, and 1.4 gives the same.
 _SMALL_SLOWDOWN = 1.2
@@ -223,10 +223,16 @@ class Auto:
         return sd, max(ssd, sd / load.slowdown)  # `ssd` can always wait as `sd` does.
 
     def _catch_up_seconds(self, load: _Load, work: Workload) -> float:
-        """What the draft's backlog costs for each token that is still to be generated."""
+        """What the draft's backlog costs for each token that is still to be generated.
+
+        A token of it costs what a row adds to the widest steps, which is too little if those were narrow. That errs
+        towards drafting for new requests. For those under way, a token costs its whole share of such a step.
+        """
         if load.slowdown < _SMALL_SLOWDOWN:  # The draft has compute of its own, and prefills beside the target.
             return 0.0
-        return work.backlog * self._costs.prefill_seconds / max(1, work.tokens_left)
+        step = self._costs.step.curve(overlapped=False)
+        token_seconds = step.slope(step.most_rows - 1) if work.prefills else step(step.most_rows) / step.most_rows
+        return work.backlog * token_seconds / max(1, work.tokens_left)
 
     def _verification_seconds(self, load: _Load, rows: float) -> float:
         """While the draft is idle. All modes go by one curve, so that a machine whose speed drifts favours none."""

@@ -169,7 +169,6 @@ class Costs:
         self.step = Cost(prior_seconds=1e-4)
         self.call_seconds = 0.0  # A call to the draft takes so long beyond its passes,
         self.call_ahead_seconds = 0.0  # and so long beside a verification.
-        self.prefill_seconds = 0.0  # A token of its prefill takes about what a row adds to its widest steps.
         self._call = Cost(prior_seconds=0.0)
         self._now = 0
 
@@ -181,8 +180,6 @@ class Costs:
             cost.refresh(self._now)
         self.call_seconds = self._call.curve(overlapped=False)(1)
         self.call_ahead_seconds = self._call.curve(overlapped=True)(1)
-        step = self.step.curve(overlapped=False)
-        self.prefill_seconds = step.slope(step.most_rows - 1)
 
     def learn_steps(self, rows: int, steps: int, pass_seconds: float, seconds: float, overlapped: bool) -> None:
         """A call to the draft has expanded so many nodes in so many steps."""

@@ -12,7 +12,7 @@ from triton_ssd.speculation.sources import Calibration
 from triton_ssd.speculation.tree import Tree
 
 # After so many rounds, a draft that was given up is trusted almost as at the start. It was chosen by hand: with it, a
-# useless draft runs in about 1 round of 50.
+# useless draft costs about 1% on a modelled CPU.
 _FORGIVING_ROUNDS = 4096
 # Under a load that leaves the draft idle, time is priced so many times higher, and only lookup's surest nodes get rows.
 # The others barely pay, and they delay all requests for the sake of one. In modelled waves of 8 clients on two cores,
