@@ -233,7 +233,7 @@ def test_trying_another_mode_takes_ever_fewer_rounds():
 
 @pytest.mark.parametrize(
     ("machine", "clients", "waves"),
-    [(ONE_CPU, 1, 8), (ONE_CPU, 4, 4), (ONE_CPU, 16, 2), (Machine((0.007, 32), (0.0018, 16)), 4, 8)],
+    [(ONE_CPU, 1, 8), (ONE_CPU, 4, 4), (ONE_CPU, 16, 2), (Machine((0.007, 32), (0.0018, 16)), 4, 16)],
     ids=["one client", "four clients", "heavy load", "two devices"],
 )
 def test_auto_keeps_up_in_short_waves_between_those_of_other_modes(machine, clients, waves):
