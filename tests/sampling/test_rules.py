@@ -19,7 +19,7 @@ def test_q_is_the_top_n_with_its_likeliest_tokens_scaled_by_c():
     weights = softmax(LOGITS[best] / 0.7)
     scaled = weights * np.where(np.arange(TOP_N) < SAGUARO_TOKENS, 0.25, 1)
     drafted = rejecting(0.7, saguaro_c=0.25).draft(LOGITS, 5, ())
-    assert drafted.draw.chances == pytest.approx(dict(zip(best, scaled / scaled.sum(), strict=True)), rel=1e-5)
+    assert drafted.draw.probs == pytest.approx(dict(zip(best, scaled / scaled.sum(), strict=True)), rel=1e-5)
     assert drafted.plausible and set(drafted.candidates) <= set(best)
 
 

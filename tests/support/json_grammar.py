@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLTokenizer
 
 from triton_ssd.sampling.grammar import matcher_for
-from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.schemas import Strictness
 from triton_ssd.text.schema_trial import Job, write
 
 BYTES = LLTokenizer("byte")
@@ -18,8 +18,8 @@ _WEIGHTS[list(b'"]},')], _WEIGHTS[list(b"\\.e-0ab")] = (25, 8, 8, 6), 4
 
 
 class Grammar:
-    def __init__(self, schema, rigour=Rigour.STRICT, ordered=False):
-        (name,), rules, self.left_out, _ = write("schema", [Job("schema", json.dumps(schema), rigour, ordered)])
+    def __init__(self, schema, strictness=Strictness.STRICT, ordered=False):
+        (name,), rules, self.left_out, _ = write("schema", [Job("schema", json.dumps(schema), strictness, ordered)])
         self._matcher = matcher_for(BYTES, f"start: {name}\n{rules}")
 
     def allows(self, text):

@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field
 from tests.support.json_grammar import Grammar, oracle
 from tests.support.schemas import record
 from triton_ssd.errors import RequestError
-from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.schemas import Strictness
 
 ID = "123e4567-e89b-42d3-a456-426614174000"
 
@@ -117,8 +117,8 @@ ZOD = [  # The shapes are zod's, and the patterns are like its own.
 ]
 
 
-def assert_served(schema, value, rigour=Rigour.STRICT):
-    grammar = Grammar(schema, rigour, ordered=True)
+def assert_served(schema, value, strictness=Strictness.STRICT):
+    grammar = Grammar(schema, strictness, ordered=True)
     texts = [json.dumps({"v": value}, ensure_ascii=False), json.dumps({"v": value}, indent=2)]
     assert grammar.allowed(*texts, "{}") == texts
     rng = random.Random(0)
@@ -140,22 +140,22 @@ def test_zod(schema, value):
 
 def test_a_time_without_a_zone_is_served_as_zod_means_it_unless_strict():
     schema = record(v=_STRING | {"format": "time", "pattern": r"^[0-2]\d:[0-5]\d(:[0-5]\d)?$"})
-    assert_served(schema, "10:15", Rigour.LENIENT)
+    assert_served(schema, "10:15", Strictness.LENIENT)
     with pytest.raises(RequestError, match="no JSON value satisfies it"):
         Grammar(schema)
 
 
 def test_a_set_is_served_unless_strict():
     schema = pydantic.create_model("Answer", v=(set[Colour], ...)).model_json_schema()
-    assert_served(schema, ["red", "grün"], Rigour.LENIENT)
+    assert_served(schema, ["red", "grün"], Strictness.LENIENT)
     with pytest.raises(RequestError, match="uniqueItems at #/properties/v"):
         Grammar(schema)
 
 
 def test_an_intersection_of_closed_objects_is_served_as_zod_means_it_unless_strict():
     schema = record(v={"allOf": [record(a=_INTEGER), record(b=_STRING)]})
-    for rigour in (Rigour.LENIENT, Rigour.FORGIVING):
+    for strictness in (Strictness.LENIENT, Strictness.FORGIVING):
         texts = ['{"v": {"a": 1, "b": ""}}', '{"v": {"a": 1, "b": 2}}', '{"v": {"a": 1}}']
-        assert Grammar(schema, rigour).allowed(*texts) == texts[:1]
+        assert Grammar(schema, strictness).allowed(*texts) == texts[:1]
     with pytest.raises(RequestError, match="no JSON value satisfies it"):
         Grammar(schema)

@@ -22,7 +22,7 @@ from tests.support.json_grammar import (
 from tests.support.schemas import DIGIT, FLAG, record
 from triton_ssd.errors import RequestError
 from triton_ssd.text.json_grammar import members
-from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.schemas import Strictness
 from triton_ssd.text.json_grammar.validation import broken_constraint
 
 STRING = {"type": "string"}
@@ -35,9 +35,9 @@ def check(schema, allowed, refused, **options):
 
 def grammar_for(schema):
     """With whether it enforces all. None if no value is valid."""
-    for rigour in (Rigour.STRICT, Rigour.LENIENT):
+    for strictness in (Strictness.STRICT, Strictness.LENIENT):
         try:
-            return Grammar(schema, rigour), rigour is Rigour.STRICT
+            return Grammar(schema, strictness), strictness is Strictness.STRICT
         except RequestError as error:
             assert re.search("no JSON value satisfies|as strict demands", str(error)), schema
     return None, True
@@ -234,7 +234,7 @@ AB, AC = {"a": 1, "b": 2}, {"a": 1, "c": 3}
     ],
 )
 def test_an_object_takes_only_the_keys_that_its_schemas_name(schema, allowed, refused):
-    check(schema, allowed, refused, rigour=Rigour.LENIENT, ordered=True)
+    check(schema, allowed, refused, strictness=Strictness.LENIENT, ordered=True)
 
 
 @pytest.mark.parametrize("keywords", [*permutations(["$ref", "allOf", "properties"])])
@@ -288,21 +288,21 @@ def test_a_constraint_that_cannot_be_enforced_is_left_out_alone_or_refused_by_na
         return f'{{"x": {value if isinstance(value, str) else json.dumps(value)}, "urgency": "{urgency}"}}'
 
     whole = record(x=schema, urgency={"enum": ["p1", "p2"]})
-    check(whole, [call(allowed)], [call(refused), call(allowed, "p3"), {}], rigour=Rigour.LENIENT)
+    check(whole, [call(allowed)], [call(refused), call(allowed, "p3"), {}], strictness=Strictness.LENIENT)
     with pytest.raises(RequestError, match=f"^schema: {keyword} at #/properties/x cannot be enforced"):
         Grammar(whole)
-    assert Grammar(whole, Rigour.CHECKED).left_out and not Grammar(record(x=DIGIT), Rigour.CHECKED).left_out
+    assert Grammar(whole, Strictness.CHECKED).left_out and not Grammar(record(x=DIGIT), Strictness.CHECKED).left_out
 
 
-@pytest.mark.parametrize("rigour", [Rigour.STRICT, Rigour.CHECKED])
+@pytest.mark.parametrize("strictness", [Strictness.STRICT, Strictness.CHECKED])
 @pytest.mark.parametrize(
     "other", [{"pattern": "^x$"}, {"maxLength": 5}, {"enum": ["x"]}, {"allOf": [{"format": "ipv4"}]}]
 )
-def test_a_format_never_gives_way_where_a_valid_answer_is_promised(rigour, other):
+def test_a_format_never_gives_way_where_a_valid_answer_is_promised(strictness, other):
     date = STRING | {"format": "date"} | other
-    check({"anyOf": [date, DIGIT]}, [1], ['"x"', '"2024-01-01"'], rigour=rigour)
+    check({"anyOf": [date, DIGIT]}, [1], ['"x"', '"2024-01-01"'], strictness=strictness)
     with pytest.raises(RequestError, match="no JSON value satisfies it"):
-        Grammar(date, rigour)
+        Grammar(date, strictness)
 
 
 @pytest.mark.parametrize(
@@ -383,14 +383,14 @@ def test_the_check_agrees_with_the_oracle_on_random_schemas():
 )
 def test_only_a_tool_that_is_not_strict_is_forgiven_a_broken_property(broken):
     schema = record(a=broken, b=DIGIT)
-    check(schema, [AB], [{"a": 1, "b": 10}, {"b": 2}], rigour=Rigour.FORGIVING)
+    check(schema, [AB], [{"a": 1, "b": 10}, {"b": 2}], strictness=Strictness.FORGIVING)
     with pytest.raises(RequestError, match=r"#/properties/a|no JSON value"):
-        Grammar(schema, Rigour.LENIENT)
+        Grammar(schema, Strictness.LENIENT)
 
 
 def test_a_tool_is_forgiven_nothing_while_some_value_is_valid():
     schema = {"properties": {"a": {"const": 1}}, "anyOf": [record(a={"const": 2}), NEEDS_B]}
-    check(schema, [AB], [{"a": 2}, {"a": 1}], rigour=Rigour.FORGIVING)
+    check(schema, [AB], [{"a": 2}, {"a": 1}], strictness=Strictness.FORGIVING)
 
 
 def test_a_spoiled_schema_is_served_or_refused_but_never_crashes():
@@ -407,13 +407,13 @@ def test_a_spoiled_schema_is_served_or_refused_but_never_crashes():
         return list(map(spoiled, value)) if isinstance(value, list) else value
 
     outcomes = Counter()
-    for rigour in [*Rigour] * 100:
+    for strictness in [*Strictness] * 100:
         try:
-            Grammar({"allOf": [spoiled(random_schema(rng))]}, rigour).sample(rng, 40)
-            outcomes[rigour] += 1
+            Grammar({"allOf": [spoiled(random_schema(rng))]}, strictness).sample(rng, 40)
+            outcomes[strictness] += 1
         except RequestError as error:
             assert "too complex" not in str(error)
-    assert 10 < outcomes[Rigour.STRICT] <= 99 and outcomes[Rigour.FORGIVING] == 100
+    assert 10 < outcomes[Strictness.STRICT] <= 99 and outcomes[Strictness.FORGIVING] == 100
 
 
 @pytest.mark.parametrize("ordered", [True, False])

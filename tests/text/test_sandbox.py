@@ -9,7 +9,7 @@ import pytest
 
 from triton_ssd.errors import RequestError
 from triton_ssd.text import sandbox
-from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.schemas import Strictness
 from triton_ssd.text.schema_trial import Job, written
 
 
@@ -20,9 +20,9 @@ def call(function, *arguments):
 def test_new_schemas_and_refusals_cost_no_new_process():
     process = call(os.getpid)
     for number in range(3):
-        assert written("schema", (Job("schema", json.dumps({"const": number}), Rigour.STRICT),)).names
+        assert written("schema", (Job("schema", json.dumps({"const": number}), Strictness.STRICT),)).names
     with pytest.raises(RequestError, match="no JSON value satisfies it"):
-        written("schema", (Job("schema", '{"enum": []}', Rigour.STRICT),))
+        written("schema", (Job("schema", '{"enum": []}', Strictness.STRICT),))
     assert call(os.getpid) == process != os.getpid()
 
 

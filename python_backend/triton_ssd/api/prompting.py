@@ -17,14 +17,18 @@ from triton_ssd.text.chat import map_arguments
 from triton_ssd.text.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
 from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.spellings import trigger
-from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.schemas import Strictness
 from triton_ssd.text.prefix import Prefix
 from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
 from triton_ssd.text.tool_prompt import with_schema
 
 _ENDING_TOKENS = 48  # enough to hold a marker that is spelt out
 _NO_GRAMMARS = "this needs a tokenizer.json that llguidance reads; the target has none"
-_RIGOURS = {True: Rigour.STRICT, None: Rigour.CHECKED, False: Rigour.LENIENT}  # by guided_decoding_strict
+_STRICTNESS = {
+    True: Strictness.STRICT,
+    None: Strictness.CHECKED,
+    False: Strictness.LENIENT,
+}  # by guided_decoding_strict
 
 
 class Prompt(NamedTuple):
@@ -170,7 +174,7 @@ def _form(inputs: Inputs, layout: Layout) -> Form:
         must_call=inputs.must_call,
         several_calls=inputs.parallel_tool_calls and not inputs.forced_tool,
         layout=layout,
-        rigour=_RIGOURS[inputs.guided_decoding_strict],
+        strictness=_STRICTNESS[inputs.guided_decoding_strict],
     )
 
 

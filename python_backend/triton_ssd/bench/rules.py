@@ -21,7 +21,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.decoder import Decoder, Query
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.sampling.acceptance import Draw, Expansion, accept
-from triton_ssd.sampling.rejection import after_draw, draft_chances, keep_or_replace, target_chances
+from triton_ssd.sampling.rejection import after_draw, draft_probs, keep_or_replace, target_probs
 from triton_ssd.sampling.rules import rule_for
 from triton_ssd.sampling.sampler import Logits, pick_token
 from triton_ssd.sampling.settings import Acceptance, Sampling
@@ -63,9 +63,9 @@ def write_texts(
 
 
 def _sample(logits: Logits, sampling: Sampling, position: int) -> Draw:
-    token, chances = pick_token(logits, sampling, position), target_chances(logits, sampling)
+    token, probs = pick_token(logits, sampling, position), target_probs(logits, sampling)
     assert token is not None
-    return Draw(token, {each: chances[each] for each in [*np.flatnonzero(chances > _NEGLIGIBLE).tolist(), token]})
+    return Draw(token, {each: probs[each] for each in [*np.flatnonzero(probs > _NEGLIGIBLE).tolist(), token]})
 
 
 @dataclass
@@ -84,10 +84,10 @@ class _Replay:
         assert expansion
         if expansion.draw and self.drafted == tuple(each.token for each in self.rest[:depth]):
             # The rule is symmetric: with p and q swapped, it gives the draft's token from the target's.
-            chances = np.zeros(len(logits))
-            chances[list(expansion.draw.chances)] = list(expansion.draw.chances.values())
-            token = keep_or_replace(chances, self.rest[depth], (self.sampling.seed, start + depth))
-            expansion = Expansion(after_draw(draft_chances(logits, self.sampling)[1], token))
+            probs = np.zeros(len(logits))
+            probs[list(expansion.draw.probs)] = list(expansion.draw.probs.values())
+            token = keep_or_replace(probs, self.rest[depth], (self.sampling.seed, start + depth))
+            expansion = Expansion(after_draw(draft_probs(logits, self.sampling)[1], token))
         self.tree = self.tree.add({self.drafted: expansion})
         self.drafted += (next(iter(expansion.candidates)),)
 

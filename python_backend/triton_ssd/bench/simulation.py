@@ -33,7 +33,7 @@ from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.engines.replay.recording import Costs, Recording, Simulation
 from triton_ssd.errors import GenerationError, StartupError
-from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL
+from triton_ssd.sampling.acceptance import CHILDREN, LEAST_CANDIDATE
 from triton_ssd.sampling.settings import Acceptance, Sampling
 from triton_ssd.speculation.messages import Outcome
 from triton_ssd.speculation.paths import Tokens
@@ -195,7 +195,7 @@ def record(settings: Settings, jobs: Sequence[Job], max_tokens: int, progress: P
 
 def _with_answers(recording: Recording, draft: EnginePlan) -> Recording:
     """The server's draft fills the file, since only a run shows which nodes it needs."""
-    file = _file(draft, recording, ".sqlite", CHILDREN, LEAST_RIVAL)
+    file = _file(draft, recording, ".sqlite", CHILDREN, LEAST_CANDIDATE)
     return replace(recording, answers_file=os.fsencode(file))
 
 

@@ -17,7 +17,7 @@ from triton_ssd.errors import StartupError
 if TYPE_CHECKING:
     from triton_ssd.bench.profiling.inputs import Inputs
     from triton_ssd.bench.profiling.measure import Profile
-    from triton_ssd.bench.profiling.plan import Plan
+    from triton_ssd.bench.profiling.plan import ProfilePlan
 
 _Text = str | None
 
@@ -46,7 +46,7 @@ def profile(
     The mode is fixed: `auto` stands for `ssd`, or for `sd` without a draft model.
     """
     from triton_ssd.bench.profiling.inputs import Inputs
-    from triton_ssd.bench.profiling.plan import Plan
+    from triton_ssd.bench.profiling.plan import ProfilePlan
     from triton_ssd.bench.profiling.studies import write_studies
     from triton_ssd.bench.workload import Workload
     from triton_ssd.config.drafts import with_draft_elsewhere
@@ -55,7 +55,7 @@ def profile(
     numbers = [whole_numbers(flag, text) for flag, text in lists.items()]
     _check_outputs(output, force)
     settings = with_draft_elsewhere(settings) if files_only else with_draft_found(settings)
-    plan = Plan.of(settings, *numbers)
+    plan = ProfilePlan.of(settings, *numbers)
     questions = measuring.enough_questions(prompts, num_prompts, max(plan.clients))
     temperatures = [measuring.one_temperature(temperature)]
     inputs = Inputs.of(settings, Workload(questions, num_prompts, max_tokens, temperatures, plan.clients))
@@ -66,7 +66,7 @@ def profile(
         _show(_measure(settings, plan, inputs, output, verbose), plan, max_tokens, output)
 
 
-def _measure(settings: Settings, plan: "Plan", inputs: "Inputs", output: Path, verbose: bool) -> "Profile":
+def _measure(settings: Settings, plan: "ProfilePlan", inputs: "Inputs", output: Path, verbose: bool) -> "Profile":
     from triton_ssd.bench.profiling.measure import TRITON_FLAGS, measure, server_settings, set_variant
     from triton_ssd.bench.profiling.tools import find_tools
     from triton_ssd.serve.triton.runtime import find_runtime
@@ -79,7 +79,7 @@ def _measure(settings: Settings, plan: "Plan", inputs: "Inputs", output: Path, v
         return measure(server, tools, plan, inputs, output, progress.show)
 
 
-def _show(profile: "Profile", plan: "Plan", max_tokens: int, output: Path) -> None:
+def _show(profile: "Profile", plan: "ProfilePlan", max_tokens: int, output: Path) -> None:
     from triton_ssd.bench.profiling.analyzer import reports
     from triton_ssd.bench.profiling.studies import LOAD, SWEEP
     from triton_ssd.bench.profiling.tables import load_table, sweep_table

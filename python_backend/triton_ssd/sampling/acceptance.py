@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 CHILDREN = 8
-LEAST_RIVAL = 0.001  # A candidate with less chance than this hardly ever wins.
-Candidates = dict[int, float]  # the draft's pick and then its likeliest rivals, each with the chance that it gives it
+LEAST_CANDIDATE = 0.001  # A candidate with a lower probability is hardly ever picked.
+Candidates = dict[int, float]  # It has the draft's pick and then the next likeliest, each with its probability.
 
 
 class Draw(NamedTuple):
@@ -17,13 +17,13 @@ class Draw(NamedTuple):
     """
 
     token: int
-    chances: dict[int, float]
+    probs: dict[int, float]
 
     @property
     def plausible(self) -> bool:
-        """Nobody can check that the token really came from these chances."""
-        values = self.chances.values()
-        return self.token in self.chances and min(values) > 0 and math.isclose(sum(values), 1)
+        """Nobody can check that the token really came from this distribution."""
+        values = self.probs.values()
+        return self.token in self.probs and min(values) > 0 and math.isclose(sum(values), 1)
 
 
 Draws = tuple[Draw | None, ...]  # along a chain, from its root

@@ -20,45 +20,45 @@ TOP_N = 32  # The draft draws from this many tokens, so q travels whole.
 SAGUARO_TOKENS = 3  # at each position: the one that is drawn, and the few that are expanded
 
 
-def target_chances(logits: Logits, sampling: Sampling) -> Logits:
+def target_probs(logits: Logits, sampling: Sampling) -> Logits:
     """p, for every token id."""
-    chances, allowed = np.zeros(len(logits)), allowed_tokens(logits, sampling) if sampling.cuts else slice(None)
-    chances[allowed] = tempered(logits[allowed], sampling)
-    return chances
+    probs, allowed = np.zeros(len(logits)), allowed_tokens(logits, sampling) if sampling.cuts else slice(None)
+    probs[allowed] = tempered(logits[allowed], sampling)
+    return probs
 
 
-def draft_chances(logits: Logits, sampling: Sampling) -> tuple[dict[int, float], dict[int, float]]:
-    """q, and the draft's belief about the target's token, which knows neither the cuts nor Saguaro.
+def draft_probs(logits: Logits, sampling: Sampling) -> tuple[dict[int, float], dict[int, float]]:
+    """q, and the draft's distribution without the cuts and Saguaro, which predicts the target's token.
 
     Saguaro scales q down on the likeliest tokens. That moves the residual onto them, which are the predicted outcomes.
     """
     tokens = np.argpartition(logits, -min(TOP_N, len(logits)))[-TOP_N:]
     tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
-    chances = target_chances(logits[tokens], sampling)
-    chances[:SAGUARO_TOKENS] *= sampling.saguaro_c
-    return _by_token(tokens, chances / chances.sum()), _by_token(tokens, tempered(logits[tokens], sampling))
+    probs = target_probs(logits[tokens], sampling)
+    probs[:SAGUARO_TOKENS] *= sampling.saguaro_c
+    return _by_token(tokens, probs / probs.sum()), _by_token(tokens, tempered(logits[tokens], sampling))
 
 
-def draw_from(chances: dict[int, float], key: Key) -> Draw:
-    return Draw(list(chances)[choose(np.array(list(chances.values())), key)], chances)
+def draw_from(probs: dict[int, float], key: Key) -> Draw:
+    return Draw(list(probs)[choose(np.array(list(probs.values())), key)], probs)
 
 
-def after_draw(beliefs: dict[int, float], drawn: int) -> Candidates:
-    """The drawn token gets the chance of the likeliest, whichever it is. Its rivals share the rest."""
-    best, rivals = max(beliefs.values()), {token: belief for token, belief in beliefs.items() if token != drawn}
-    share = (1 - best) / (sum(rivals.values()) or 1)
-    return {drawn: best} | {token: share * belief for token, belief in islice(rivals.items(), CHILDREN - 1)}
+def after_draw(uncut: dict[int, float], drawn: int) -> Candidates:
+    """The drawn token gets the probability of the likeliest, whichever it is. The others share the rest."""
+    best, others = max(uncut.values()), {token: prob for token, prob in uncut.items() if token != drawn}
+    share = (1 - best) / (sum(others.values()) or 1)
+    return {drawn: best} | {token: share * prob for token, prob in islice(others.items(), CHILDREN - 1)}
 
 
-def keep_or_replace(chances: Logits, draw: Draw, key: Key) -> int:
+def keep_or_replace(probs: Logits, draw: Draw, key: Key) -> int:
     """A sample from p that is the drawn token as often as any can be. q may have ids that p lacks."""
-    known = {token: q for token, q in draw.chances.items() if 0 <= token < len(chances)}
-    kept = min(1.0, chances[draw.token] / known[draw.token]) if draw.token in known else 0.0
+    known = {token: q for token, q in draw.probs.items() if 0 <= token < len(probs)}
+    kept = min(1.0, probs[draw.token] / known[draw.token]) if draw.token in known else 0.0
     if choose(np.array([kept, 1 - kept]), (*key, "keep")) == 0:
         return draw.token
-    residual = chances.copy()
+    residual = probs.copy()
     residual[list(known)] = np.maximum(residual[list(known)] - list(known.values()), 0)
-    return choose(residual if residual.any() else chances, key)  # Rounding can reject where p equals q.
+    return choose(residual if residual.any() else probs, key)  # Rounding can reject where p equals q.
 
 
 def choose(weights: Logits, key: Key) -> int:
@@ -67,5 +67,5 @@ def choose(weights: Logits, key: Key) -> int:
     return int(sums.searchsorted(random.Random(repr(key)).random() * sums[-1], side="right"))
 
 
-def _by_token(tokens: NDArray[np.intp], chances: Logits) -> dict[int, float]:
-    return {token: chance for token, chance in zip(tokens.tolist(), chances.tolist(), strict=True) if chance}
+def _by_token(tokens: NDArray[np.intp], probs: Logits) -> dict[int, float]:
+    return {token: prob for token, prob in zip(tokens.tolist(), probs.tolist(), strict=True) if prob}

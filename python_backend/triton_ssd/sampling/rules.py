@@ -42,14 +42,14 @@ class _Rejection(NamedTuple):
     def draft(self, logits: Logits, position: int, recent: Sequence[int]) -> Expansion | None:
         if not np.isfinite(logits.max()):
             return None
-        chances, beliefs = rejection.draft_chances(logits, self.sampling)
+        probs, uncut = rejection.draft_probs(logits, self.sampling)
         # Each node has random numbers of its own: those of another one may have decided that it is expanded.
-        draw = rejection.draw_from(chances, ("draft", self.sampling.seed, position, *recent))
-        return Expansion(rejection.after_draw(beliefs, draw.token), draw)
+        draw = rejection.draw_from(probs, ("draft", self.sampling.seed, position, *recent))
+        return Expansion(rejection.after_draw(uncut, draw.token), draw)
 
     def verify(self, logits: Logits, position: int, draw: Draw | None) -> int | None:
         if not np.isfinite(logits.max()):
             return None
-        chances, key = rejection.target_chances(logits, self.sampling), ("target", self.sampling.seed, position)
+        probs, key = rejection.target_probs(logits, self.sampling), ("target", self.sampling.seed, position)
         # For a token without a draw, such as an n-gram's, q is one-hot. The rule then comes to a plain sample.
-        return rejection.keep_or_replace(chances, draw, key) if draw else rejection.choose(chances, key)
+        return rejection.keep_or_replace(probs, draw, key) if draw else rejection.choose(probs, key)

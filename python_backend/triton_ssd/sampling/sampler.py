@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL, Candidates
+from triton_ssd.sampling.acceptance import CHILDREN, LEAST_CANDIDATE, Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling
 
@@ -24,7 +24,7 @@ def pick_token(logits: Logits, sampling: Sampling, position: int) -> int | None:
 
 
 def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int) -> Candidates:
-    """The draft's belief that the target will pick `picked`, and each of the next best.
+    """The draft's probability that the target will pick `picked`, and each of the next best.
 
     A token that outscores the pick has been cut. For the others it ignores the cuts, as the target's fall elsewhere.
     """
@@ -86,11 +86,11 @@ def _rank(scores: Logits, picked: int) -> Candidates:
     gaps = scores.take(tokens) - scores[picked]
     if gaps.max() > 0:
         tokens, gaps = tokens[gaps <= 0], gaps[gaps <= 0]
-    beliefs = np.exp(gaps)
-    beliefs /= beliefs.sum()
-    best = np.flatnonzero(beliefs >= LEAST_RIVAL)
-    best = best[np.argsort(-beliefs[best], kind="stable")][:CHILDREN]
-    ranked = {picked: float(beliefs.max())} | dict(zip(tokens[best].tolist(), beliefs[best].tolist(), strict=True))
+    probs = np.exp(gaps)
+    probs /= probs.sum()
+    best = np.flatnonzero(probs >= LEAST_CANDIDATE)
+    best = best[np.argsort(-probs[best], kind="stable")][:CHILDREN]
+    ranked = {picked: float(probs.max())} | dict(zip(tokens[best].tolist(), probs[best].tolist(), strict=True))
     return dict(islice(ranked.items(), CHILDREN))
 
 

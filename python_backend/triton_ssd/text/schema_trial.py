@@ -12,7 +12,7 @@ from triton_ssd.text import sandbox
 from triton_ssd.text.formats.declaration import Calls
 from triton_ssd.text.formats.layout import ArgumentTypes
 from triton_ssd.text.formats.markers import Markers
-from triton_ssd.text.json_grammar.schemas import Rigour, SchemaError
+from triton_ssd.text.json_grammar.schemas import SchemaError, Strictness
 
 _TOKEN = re.compile(r"<\[\d+\]>")
 _VERBOSE = re.compile(r"\(\?[a-zA-Z]*x")
@@ -21,7 +21,7 @@ _VERBOSE = re.compile(r"\(\?[a-zA-Z]*x")
 class Job(NamedTuple):
     field: str  # of the request
     schema: str  # as JSON, or a regular expression
-    rigour: Rigour | None  # None for a regular expression, which is a trial's only job
+    strictness: Strictness | None  # None for a regular expression, which is a trial's only job
     ordered: bool = False  # whether keys keep the schema's order
     syntax: tuple[Calls, Markers] | None = None  # of arguments that are not JSON
 
@@ -37,7 +37,7 @@ def written(field: str, jobs: tuple[Job, ...]) -> Written:
     """The rules' names start with the field's. Raises RequestError. The same jobs share a trial, which is kept."""
     error = (trial := _started(field, jobs)).exception()
     if isinstance(error, sandbox.OverLimitError):
-        what = "the pattern" if jobs[0].rigour is None else "a schema"
+        what = "the pattern" if jobs[0].strictness is None else "a schema"
         raise RequestError(f"{field}: {what} is too complex: it does not compile within {sandbox.LIMITS}")
     if isinstance(error, RequestError):
         raise RequestError(str(error))  # The kept one would collect the frames of every request that raised it.
@@ -57,13 +57,15 @@ def write(field: str, jobs: Sequence[Job]) -> Written:
     from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, fault_of
     from triton_ssd.text.json_grammar.writer import SchemaWriter
 
-    if jobs[0].rigour is None:
+    if jobs[0].strictness is None:
         return _write_regex(field, jobs[0].schema)
     rules, names, writers = Rules(field[0]), [], []
     for job in jobs:
         kind = SchemaWriter if not job.syntax else TaggedWriter if job.syntax[0].tags else QuotedWriter
         try:
-            writer = kind(rules, json.loads(job.schema), job.rigour or Rigour.STRICT, job.ordered, *job.syntax or ())
+            writer = kind(
+                rules, json.loads(job.schema), job.strictness or Strictness.STRICT, job.ordered, *job.syntax or ()
+            )
             names.append(writer.write())
         except (SchemaError, UnenforceableError) as error:
             raise RequestError(f"{job.field}: {error}") from error

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from tests.support.commands import as_flags
 from triton_ssd.bench.profiling.measure import read_variant, server_settings, set_variant
-from triton_ssd.bench.profiling.plan import Plan, Variant
+from triton_ssd.bench.profiling.plan import ProfilePlan, Variant
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.cli.main import app
 from triton_ssd.config.repository import write_repository
@@ -108,7 +108,7 @@ def test_what_would_not_be_measured_is_refused(write, tmp_path, flags, message):
 
 
 def test_the_defaults_keep_within_the_settings():
-    plan = Plan.of(Settings(max_sequences=3, cache_capacity=6), [], [2], [])
+    plan = ProfilePlan.of(Settings(max_sequences=3, cache_capacity=6), [], [2], [])
     assert (plan.clients, plan.swept) == ([1, 2, 3], [Variant("ssd", 2, 4), Variant("ssd", 2, 6)])
 
 
@@ -122,7 +122,7 @@ def test_the_defaults_keep_within_the_settings():
     ],
 )
 def test_the_orchestrator_starts_as_served_and_the_engines_have_room_for_the_sweep(tmp_path, given, served):
-    plan = Plan.of(settings := Settings.parse(given), [], [20], [])
+    plan = ProfilePlan.of(settings := Settings.parse(given), [], [20], [])
     write_repository(server_settings(settings, plan), tmp_path)
     set_variant(plan.served, tmp_path)
     assert read_variant(tmp_path / "orchestrator/config.pbtxt") == served

@@ -20,7 +20,7 @@ from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.markers import Markers
 from triton_ssd.text.formats.spellings import SLOT, joined, trigger
 from triton_ssd.text.formats.writer import Call, write_calls
-from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.schemas import Strictness
 from triton_ssd.text.schema_trial import Job, write
 
 TOKENS = ["special", "tags", "spelt"]  # how a tokenizer has the markers
@@ -243,5 +243,5 @@ def test_the_most_tools_fit_in_a_grammar(name):
     calls = FORMATS[name].calls
     schemas = [{"type": "object", "properties": {f"{at}_{key}": STRING for key in "abcdefghij"}} for at in range(512)]
     syntax = (calls, Markers()) if calls.tags else None
-    jobs = [Job("tools", json.dumps(schema), Rigour.FORGIVING, syntax=syntax) for schema in schemas]
+    jobs = [Job("tools", json.dumps(schema), Strictness.FORGIVING, syntax=syntax) for schema in schemas]
     assert len(write("tools", jobs).names) == 512

@@ -10,7 +10,7 @@ from tritonclient.grpc import model_config_pb2
 
 from triton_ssd.bench.profiling.analyzer import Analyzer, Measurement, config_file
 from triton_ssd.bench.profiling.inputs import Inputs
-from triton_ssd.bench.profiling.plan import Plan, Variant
+from triton_ssd.bench.profiling.plan import ProfilePlan, Variant
 from triton_ssd.bench.profiling.studies import LOAD, SWEEP, write_studies
 from triton_ssd.bench.profiling.tools import Tools
 from triton_ssd.config.settings import Settings
@@ -24,7 +24,7 @@ TRITON_FLAGS = ("--model-control-mode=explicit", "--load-model=*")
 _WARM_UP_TOKENS = 8  # enough for the draft to read the prompt too
 
 
-def server_settings(settings: Settings, plan: Plan) -> Settings:
+def server_settings(settings: Settings, plan: ProfilePlan) -> Settings:
     """Draft and target size their memory by the lookahead, so they get the longest."""
     return on_private_ports(settings).model_copy(update={"lookahead": plan.longest_lookahead})
 
@@ -59,7 +59,7 @@ class Profile:
 
 
 def measure(
-    server: Server, tools: Tools, plan: Plan, inputs: Inputs, folder: Path, show: Callable[[str], None]
+    server: Server, tools: Tools, plan: ProfilePlan, inputs: Inputs, folder: Path, show: Callable[[str], None]
 ) -> Profile:
     write_studies(folder, plan, inputs, server.settings.grpc_port)
     show("Reading the prompts")

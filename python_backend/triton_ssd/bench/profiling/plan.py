@@ -29,7 +29,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProfilePlan:
     served: Variant  # what the settings give. The loads meet this one, and the sweep starts with it.
     swept: Sequence[Variant]
     clients: Sequence[int]  # rising. The sweep has the first.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triton_ssd.bench.profiling.inputs import Inputs
-from triton_ssd.bench.profiling.plan import Plan, Variant
+from triton_ssd.bench.profiling.plan import ProfilePlan, Variant
 from triton_ssd.errors import StartupError
 
 LOAD, SWEEP = "load", "sweep"
@@ -74,7 +74,7 @@ objectives: [perf_latency_avg]
 """
 
 
-def write_studies(folder: Path, plan: Plan, inputs: Inputs, grpc_port: int) -> None:
+def write_studies(folder: Path, plan: ProfilePlan, inputs: Inputs, grpc_port: int) -> None:
     """Earlier ones go, or Model Analyzer would take the figures from their checkpoints."""
     try:
         for study in earlier_studies(folder):
@@ -91,7 +91,7 @@ def earlier_studies(folder: Path) -> list[Path]:
     return [folder / name for name in (LOAD, SWEEP) if os.path.lexists(folder / name)]
 
 
-def _files(plan: Plan, inputs: Inputs, port: int) -> dict[str, str]:
+def _files(plan: ProfilePlan, inputs: Inputs, port: int) -> dict[str, str]:
     load = _LOAD.format(clients=list(plan.clients))
     sweep = _SWEEP.format(clients=list(plan.clients[:1]), parameters=_parameters(plan.swept))
     return {

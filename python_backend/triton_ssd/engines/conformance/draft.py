@@ -92,8 +92,8 @@ def ranks_candidates_at_every_step(trial: DraftTrial) -> list[Candidates]:
     trial.open("a", trial.prompt)
     ranked = [expansion.candidates for expansion in trial.grown(chains({"a": [()]}, k)).expansions["a"].values()]
     require(len(ranked) == k, f"it ranked candidates for {len(ranked)} of {k} steps")
-    for beliefs in (list(candidates.values()) for candidates in ranked):
-        require(beliefs == sorted(beliefs, reverse=True), f"its candidates are out of order: {beliefs}")
+    for probs in (list(candidates.values()) for candidates in ranked):
+        require(probs == sorted(probs, reverse=True), f"its candidates are out of order: {probs}")
     return ranked
 
 

@@ -14,7 +14,7 @@ from tensorrt_llm._torch.pyexecutor.model_engine import PyTorchModelEngine
 from tensorrt_llm._torch.speculative.drafter import Drafter
 from tensorrt_llm.llmapi import UserProvidedDecodingConfig
 
-from triton_ssd.engines.trtllm.worker import Setup, Ticket, Turn, propose, settle
+from triton_ssd.engines.trtllm.worker import Setup, Tag, Turn, propose, settle
 
 _NO_TOKEN = -1
 
@@ -48,11 +48,11 @@ class _SocketDrafter(Drafter):  # type: ignore[misc]
         take_over()
         if not (setup := _setup(scheduled_requests)):
             return
-        decodes = {_ticket(request): request for request in scheduled_requests.generation_requests}
-        proposals = propose(setup, {ticket.number: request.get_num_tokens(0) for ticket, request in decodes.items()})
-        for ticket, request in decodes.items():
-            ticket.proposal = proposals[ticket.number]
-            request.py_draft_tokens = list(ticket.proposal)  # which it then pads with token 0
+        decodes = {_tag(request): request for request in scheduled_requests.generation_requests}
+        proposals = propose(setup, {tag.number: request.get_num_tokens(0) for tag, request in decodes.items()})
+        for tag, request in decodes.items():
+            tag.proposal = proposals[tag.number]
+            request.py_draft_tokens = list(tag.proposal)  # which it then pads with token 0
 
 
 def _process_logits(engine: Any, scheduled_requests: Any, outputs: dict[str, Any]) -> None:
@@ -74,24 +74,24 @@ def _process_logits(engine: Any, scheduled_requests: Any, outputs: dict[str, Any
 
 def _prefill(request: Any, row: int) -> Turn:
     turn, start = _turn(request, row), request.context_current_position
-    if turn.ticket.cached is None:
-        turn.ticket.cached = start
+    if turn.tag.cached is None:
+        turn.tag.cached = start
     return turn._replace(reading=start + request.context_chunk_size < turn.length)
 
 
 def _turn(request: Any, row: int) -> Turn:
-    return Turn(_ticket(request), row, request.get_num_tokens(0), partial(request.get_tokens, 0))
+    return Turn(_tag(request), row, request.get_num_tokens(0), partial(request.get_tokens, 0))
 
 
-def _ticket(request: Any) -> Ticket:
-    ticket: Ticket = request.py_logits_post_processors[0]
-    return ticket
+def _tag(request: Any) -> Tag:
+    tag: Tag = request.py_logits_post_processors[0]
+    return tag
 
 
 def _is_ours(request: Any) -> bool:
-    return any(isinstance(each, Ticket) for each in getattr(request, "py_logits_post_processors", None) or ())
+    return any(isinstance(each, Tag) for each in getattr(request, "py_logits_post_processors", None) or ())
 
 
 def _setup(scheduled_requests: Any) -> Setup | None:
     """None for the batches of dummies that it runs as it starts."""
-    return next((_ticket(each).setup for each in scheduled_requests.all_requests() if _is_ours(each)), None)
+    return next((_tag(each).setup for each in scheduled_requests.all_requests() if _is_ours(each)), None)

@@ -26,15 +26,15 @@ class Order(NamedTuple):
 class Orders(NamedTuple):
     """To the drafter. Each replaces the last, so one that comes late or twice does no harm."""
 
-    issued: float  # A ticket up to this number is closed, unless it is listed.
+    issued: float  # A tag up to this number is closed, unless it is listed.
     open: Mapping[int, Order | None]
 
-    def closes(self, ticket: int) -> bool:
-        return ticket <= self.issued and ticket not in self.open
+    def closes(self, tag: int) -> bool:
+        return tag <= self.issued and tag not in self.open
 
-    def proposal(self, ticket: int, length: int) -> Tokens | None:
+    def proposal(self, tag: int, length: int) -> Tokens | None:
         """None if it is yet to come."""
-        order = self.open.get(ticket)
+        order = self.open.get(tag)
         return order.proposal if order and order.length == length else None
 
 
@@ -53,11 +53,11 @@ class Progress(NamedTuple):
     cached: int = 0
 
 
-Report = dict[int, Progress]  # by ticket
+Report = dict[int, Progress]  # by tag
 
 
 class Ended(NamedTuple):
-    ticket: int
+    tag: int
     error: str
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from triton_ssd.engines.plan import EnginePlan
 from triton_ssd.engines.trtllm.link import Ended, Link, Pick, Progress, Report
 from triton_ssd.engines.trtllm.llm import endless, start_llm
-from triton_ssd.engines.trtllm.worker import Setup, Ticket
+from triton_ssd.engines.trtllm.worker import Setup, Tag
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.paths import Tokens
@@ -53,21 +53,21 @@ class Session:
         )
         self._running: dict[int, Any] = {}
         self.vocab_size = vocab_size
-        self.issued = 0  # the latest ticket
+        self.issued = 0  # the latest tag
         self.waited_seconds = 0.0
 
     def submit(self, job: Job) -> int:
-        """Returns its ticket."""
+        """Returns its tag."""
         self.issued = number = self.issued + 1
-        parameters = endless(job.steps, logits_processor=Ticket(self._setup, number, job.sampling, job.ranks))
+        parameters = endless(job.steps, logits_processor=Tag(self._setup, number, job.sampling, job.ranks))
         result = self._llm.generate_async(list(job.tokens), parameters, cache_salt=job.sampling.cache_salt or None)
         self._running[number] = result
         threading.Thread(target=self._watch, args=(number, result), daemon=True).start()
         return number
 
-    def abort(self, ticket: int) -> None:
+    def abort(self, tag: int) -> None:
         """It stays in the batch for a step or two."""
-        if result := self._running.pop(ticket, None):
+        if result := self._running.pop(tag, None):
             result.abort()
 
     def receive(self) -> Report | Ended:
@@ -75,7 +75,7 @@ class Session:
         event = self.link.receive()
         self.waited_seconds += time.perf_counter() - start
         if isinstance(event, Ended):
-            self._running.pop(event.ticket, None)
+            self._running.pop(event.tag, None)
         return event
 
     def run(self, jobs: Sequence[Job]) -> list[Answer]:
@@ -84,29 +84,29 @@ class Session:
         running, error = set(steps), ""
         while running:
             if not isinstance(event := self.receive(), Ended):
-                for ticket in event.keys() & running:
-                    steps[ticket][event[ticket].length] = event[ticket]
-            elif event.ticket in running:
-                running.remove(event.ticket)
+                for tag in event.keys() & running:
+                    steps[tag][event[tag].length] = event[tag]
+            elif event.tag in running:
+                running.remove(event.tag)
                 error = error or event.error
         if error:
             raise RuntimeError(error)
         return [_answer(list(own.values())) for own in steps.values()]
 
     def shutdown(self) -> None:
-        for ticket in list(self._running):
-            self.abort(ticket)
+        for tag in list(self._running):
+            self.abort(tag)
         self.link.close()  # which frees a drafter that waits
         self._llm.shutdown()
 
-    def _watch(self, ticket: int, result: Any) -> None:
+    def _watch(self, tag: int, result: Any) -> None:
         """A result can only be waited for on its own, and some versions ignore its timeout."""
         error = ""
         try:
             result.result()
         except Exception as failure:
             error = f"TensorRT-LLM failed: {failure}"[:_MAX_ERROR_CHARS]
-        self.link.announce(Ended(ticket, error))
+        self.link.announce(Ended(tag, error))
 
 
 def _answer(steps: Sequence[Progress]) -> Answer:

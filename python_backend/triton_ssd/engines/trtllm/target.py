@@ -23,7 +23,7 @@ class _Request(Held):
     """Its tokens are the worker's, which can be ahead of the outcomes: a prefill picks one whatever was proposed."""
 
     max_length: int
-    ticket: int = 0
+    tag: int = 0
     decoding: bool = False
     cached: int | None = None  # None until TensorRT-LLM has told
     ahead: tuple[Pick, ...] = ()  # the last of its tokens, which no outcome has had yet
@@ -55,7 +55,7 @@ class DrafterTarget(SessionTarget[_Request]):
     def close(self, sequence: SequenceId) -> None:
         request = self._open.pop(sequence)
         if len(request.tokens) < request.max_length:  # or else it has ended by itself
-            self._session.abort(request.ticket)
+            self._session.abort(request.tag)
         self._send({})
 
     def verify(
@@ -73,11 +73,11 @@ class DrafterTarget(SessionTarget[_Request]):
 
     def _submit(self, request: _Request) -> None:
         steps = max(1, request.max_length - len(request.tokens))
-        request.ticket, request.decoding = self._session.submit(Job(request.tokens, request.sampling, steps)), False
+        request.tag, request.decoding = self._session.submit(Job(request.tokens, request.sampling, steps)), False
 
     def _send(self, proposals: Mapping[SequenceId, Tokens]) -> None:
         orders = {
-            request.ticket: request.order(proposals[sequence]) if request.decoding and sequence in proposals else None
+            request.tag: request.order(proposals[sequence]) if request.decoding and sequence in proposals else None
             for sequence, request in self._open.items()
             if not request.ended
         }
@@ -85,12 +85,12 @@ class DrafterTarget(SessionTarget[_Request]):
 
     def _take(self, event: Report | Ended) -> bool:
         """Whether it was a step of open sequences."""
-        requests = {request.ticket: request for request in self._open.values() if not request.ended}
+        requests = {request.tag: request for request in self._open.values() if not request.ended}
         if not isinstance(event, Ended):
-            for ticket in event.keys() & requests:
-                self._advance(requests[ticket], event[ticket])
+            for tag in event.keys() & requests:
+                self._advance(requests[tag], event[tag])
             return bool(event.keys() & requests)
-        if request := requests.get(event.ticket):
+        if request := requests.get(event.tag):
             if event.error:  # It fails the whole batch, so the orchestrator must find the sequence to blame.
                 raise RuntimeError(event.error)
             request.ended = GenerationError(
@@ -105,7 +105,7 @@ class DrafterTarget(SessionTarget[_Request]):
             request.tokens += tuple(pick.token for pick in progress.picks)
             request.ahead, request.decoding = request.ahead + progress.picks, True
         elif progress.picks is not None:
-            self._session.abort(request.ticket)
+            self._session.abort(request.tag)
             if request.decoding:  # A masked weight of 0 times a NaN is a NaN, so a drafted token may be to blame.
                 self._submit(request)
             else:

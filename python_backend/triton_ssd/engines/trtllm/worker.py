@@ -39,7 +39,7 @@ class Setup(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ticket(sampling_params.LogitsProcessor):  # type: ignore[misc]
+class Tag(sampling_params.LogitsProcessor):  # type: ignore[misc]
     """Rides on a request as its logits processor, which is the one object that reaches every rank."""
 
     setup: Setup
@@ -78,7 +78,7 @@ class Ticket(sampling_params.LogitsProcessor):  # type: ignore[misc]
 class Turn(NamedTuple):
     """One request in one step."""
 
-    ticket: Ticket
+    tag: Tag
     row: int  # its first in the logits
     length: int
     tokens: Callable[[], list[int]]
@@ -87,21 +87,21 @@ class Turn(NamedTuple):
     def rows(self) -> list[Row]:
         if self.reading:
             return []
-        ticket, processor = self.ticket, self.ticket.processor(self.tokens)
+        tag, processor = self.tag, self.tag.processor(self.tokens)
         return [
-            Row(self.row + at, self.length + at, ticket.sampling, processor, ticket.proposal[:at], ticket.ranks)
-            for at in range(len(ticket.proposal) + 1)
+            Row(self.row + at, self.length + at, tag.sampling, processor, tag.proposal[:at], tag.ranks)
+            for at in range(len(tag.proposal) + 1)
         ]
 
 
 def propose(setup: Setup, lengths: Mapping[int, int]) -> dict[int, Tokens]:
-    """Wait for the proposals of the requests that decode. Both are by ticket."""
+    """Wait for the proposals of the requests that decode. Both are by tag."""
     return _agreed(setup, lambda leader: leader.propose(lengths))
 
 
 def settle(turns: Sequence[Turn], logits: torch.Tensor) -> list[Tokens]:
     """The tokens that each turn adds. A turn that adds none is given token 0, since TensorRT-LLM must have one."""
-    added = _agreed(turns[0].ticket.setup, lambda leader: leader.settle(turns, logits))
+    added = _agreed(turns[0].tag.setup, lambda leader: leader.settle(turns, logits))
     winners = [0] * len(logits)
     for turn, tokens in zip(turns, added, strict=True):
         winners[turn.row : turn.row + len(tokens)] = tokens
@@ -121,22 +121,22 @@ class _Leader:
         """When the wait runs out the step goes on without them, and the engine finds itself a token behind."""
         while self._receive(WAIT_SECONDS if self._awaits(lengths) else 0):
             pass
-        return {ticket: self._orders.proposal(ticket, length) or () for ticket, length in lengths.items()}
+        return {tag: self._orders.proposal(tag, length) or () for tag, length in lengths.items()}
 
     def settle(self, turns: Sequence[Turn], logits: torch.Tensor) -> list[Tokens]:
         self._sampler = self._sampler or RowSampler(logits.device, self._setup.vocab_size, self._setup.max_rows)
-        rows = {turn.ticket: turn.rows() for turn in turns if not self._orders.closes(turn.ticket.number)}
+        rows = {turn.tag: turn.rows() for turn in turns if not self._orders.closes(turn.tag.number)}
         picks = iter(self._sampler.pick(logits, [row for own in rows.values() for row in own]))
-        kept = {ticket: _kept(ticket, [next(picks) for _ in own]) for ticket, own in rows.items() if own}
+        kept = {tag: _kept(tag, [next(picks) for _ in own]) for tag, own in rows.items() if own}
         report: Report = {
-            turn.ticket.number: Progress(turn.length, kept.get(turn.ticket), turn.ticket.cached or 0)
+            turn.tag.number: Progress(turn.length, kept.get(turn.tag), turn.tag.cached or 0)
             for turn in turns
-            if turn.ticket in rows
+            if turn.tag in rows
         }
         if report:
             with suppress(OSError):  # The engine is shutting down.
                 self._engine.send(report)
-        return [tuple(pick.token for pick in kept.get(turn.ticket, ())) for turn in turns]
+        return [tuple(pick.token for pick in kept.get(turn.tag, ())) for turn in turns]
 
     def _awaits(self, lengths: Mapping[int, int]) -> bool:
         orders = self._orders
@@ -154,12 +154,12 @@ class _Leader:
 _leader = cache(_Leader)
 
 
-def _kept(ticket: Ticket, picks: Sequence[Pick | None]) -> tuple[Pick, ...]:
-    tokens = accept([ticket.proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)
+def _kept(tag: Tag, picks: Sequence[Pick | None]) -> tuple[Pick, ...]:
+    tokens = accept([tag.proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)
     kept = tuple(filter(None, picks[: len(tokens)]))
     if not kept:
         return ()
-    return (*kept[:-1], kept[-1]._replace(forced=ticket.forced(tokens)))
+    return (*kept[:-1], kept[-1]._replace(forced=tag.forced(tokens)))
 
 
 def _agreed(setup: Setup, decide: Callable[[_Leader], Value]) -> Value:

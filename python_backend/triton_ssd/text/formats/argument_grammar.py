@@ -13,7 +13,7 @@ from triton_ssd.text.formats.spellings import KEY, TYPE, head, joined
 from triton_ssd.text.json_grammar.members import Member
 from triton_ssd.text.json_grammar.objects import Object
 from triton_ssd.text.json_grammar.rules import ANY_BYTES, Rules
-from triton_ssd.text.json_grammar.schemas import Node, Rigour
+from triton_ssd.text.json_grammar.schemas import Node, Strictness
 from triton_ssd.text.json_grammar.shapes import Array, Scalar, Shape, Shapes
 from triton_ssd.text.json_grammar.texts import Text
 from triton_ssd.text.json_grammar.writer import SchemaWriter
@@ -23,9 +23,15 @@ _FURTHER_TAG = r'/[^<>"\n]*/'  # for a key that the schema does not name
 
 class _ArgumentWriter(SchemaWriter):
     def __init__(
-        self, rules: Rules, schema: Mapping[str, Any], rigour: Rigour, ordered: bool, calls: Calls, markers: Markers
+        self,
+        rules: Rules,
+        schema: Mapping[str, Any],
+        strictness: Strictness,
+        ordered: bool,
+        calls: Calls,
+        markers: Markers,
     ) -> None:
-        super().__init__(rules, schema, rigour, ordered)
+        super().__init__(rules, schema, strictness, ordered)
         self._calls, self._markers = calls, markers
 
     def _bare(self, scalar: Scalar) -> str:
@@ -101,7 +107,7 @@ class TaggedWriter(_ArgumentWriter):
 
     def _types_of(self, shapes: list[Shape]) -> list[str]:
         """A free string may look like any other type, unless the schema is strict and its value must be valid."""
-        is_any_string = any(map(_is_free, shapes)) and not self._reader.rigour.promises_validity
+        is_any_string = any(map(_is_free, shapes)) and not self._reader.strictness.promises_validity
         return [*map(_type_of, shapes), *([ANY_STRING] if is_any_string else [])]
 
     def _arguments(self, shape: Object) -> str:

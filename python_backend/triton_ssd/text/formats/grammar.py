@@ -11,7 +11,7 @@ from triton_ssd.text.formats.declaration import Calls, Frame, Span
 from triton_ssd.text.formats.layout import Layout, Start
 from triton_ssd.text.formats.markers import Markers, literal, words
 from triton_ssd.text.formats.spellings import NAME, Spellings, trigger
-from triton_ssd.text.json_grammar.schemas import Rigour
+from triton_ssd.text.json_grammar.schemas import Strictness
 from triton_ssd.text.schema_trial import Job, written
 
 Schema = Mapping[str, Any]
@@ -39,7 +39,7 @@ class Form:
     must_call: bool = False
     several_calls: bool = True
     layout: Layout = field(default_factory=Layout)
-    rigour: Rigour = Rigour.LENIENT  # for `schema`
+    strictness: Strictness = Strictness.LENIENT  # for `schema`
 
     @property
     def is_free(self) -> bool:
@@ -80,7 +80,7 @@ def _forcing_may_err(form: Form, tokens: Collection[str], markers: Markers) -> b
 
 def schema_to_check(form: Form) -> str:
     """As JSON, if the answer is promised to be valid and its grammar alone does not ensure that."""
-    if form.schema is None or form.rigour is not Rigour.CHECKED:
+    if form.schema is None or form.strictness is not Strictness.CHECKED:
         return ""
     job = _schema_job(form)
     return job.schema if written(job.field, (job,)).left_out else ""
@@ -233,7 +233,7 @@ class _Writer:
 
 
 def _schema_job(form: Form) -> Job:
-    return Job("guided_decoding_guide", json.dumps(form.schema), form.rigour, ordered=True)
+    return Job("guided_decoding_guide", json.dumps(form.schema), form.strictness, ordered=True)
 
 
 def _arguments_job(index: int, function: Function, calls: Calls, markers: Markers) -> Job:
@@ -241,6 +241,6 @@ def _arguments_job(index: int, function: Function, calls: Calls, markers: Marker
     schema = {**(function.parameters or {"properties": {}}), **ANY_OBJECT}
     if schema.get("properties") == {} and not any(map(schema.get, _GIVING_KEYS)):
         schema.setdefault("additionalProperties", False)
-    rigour = Rigour.STRICT if function.strict else Rigour.FORGIVING
+    strictness = Strictness.STRICT if function.strict else Strictness.FORGIVING
     ordered, syntax = function.strict and not calls.sorts_keys, (calls, markers) if calls.tags or calls.quote else None
-    return Job(f"tools.{index}.function.parameters", json.dumps(schema), rigour, ordered, syntax)
+    return Job(f"tools.{index}.function.parameters", json.dumps(schema), strictness, ordered, syntax)

@@ -12,7 +12,7 @@ TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _UNREACHED = 2**24  # No answer is so long.
 
 
-class Rigour(StrEnum):
+class Strictness(StrEnum):
     STRICT = "strict"  # A constraint that cannot be enforced is refused.
     CHECKED = "checked"  # It is left out, and the finished answer is checked against it.
     LENIENT = "lenient"  # It is left out, and so is one that contradicts the others in a way that zod's do.
@@ -20,7 +20,7 @@ class Rigour(StrEnum):
 
     @property
     def promises_validity(self) -> bool:
-        return self in (Rigour.STRICT, Rigour.CHECKED)
+        return self in (Strictness.STRICT, Strictness.CHECKED)
 
 
 class SchemaError(ValueError):
@@ -102,15 +102,15 @@ _UNENFORCED: dict[str, Any] = {  # each with the value that asks for nothing
 
 
 class Reader:
-    def __init__(self, schema: Mapping[str, Any], rigour: Rigour) -> None:
-        self.rigour = rigour
+    def __init__(self, schema: Mapping[str, Any], strictness: Strictness) -> None:
+        self.strictness = strictness
         self.left_out = False  # whether it has left out a constraint that cannot be enforced
         self.root = Part("#", schema, _base_of(schema, ""))
         self._addressed = cache(lambda: {self.root.base: self.root} | dict(_addresses(self.root)))
         self._checked = cache(self._check)
 
     def leave_out(self, keyword: str, part: Part, reason: object = "") -> None:
-        if self.rigour is Rigour.STRICT:
+        if self.strictness is Strictness.STRICT:
             because = f": {reason}" if reason else ""
             raise SchemaError(f"{keyword} at {part.path:.200} cannot be enforced, as strict demands{because}")
         self.left_out = True
@@ -188,7 +188,7 @@ class Reader:
         return (target,)
 
     def _malformed(self, message: str) -> None:
-        if self.rigour is not Rigour.FORGIVING:
+        if self.strictness is not Strictness.FORGIVING:
             raise SchemaError(message)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from triton_ssd.text.json_grammar import numbers
 from triton_ssd.text.json_grammar.objects import Object, Objects
 from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError
-from triton_ssd.text.json_grammar.schemas import TYPES, Node, Reader, Rigour, counts, given, is_number
+from triton_ssd.text.json_grammar.schemas import TYPES, Node, Reader, Strictness, counts, given, is_number
 from triton_ssd.text.json_grammar.texts import Text, Texts
 
 
@@ -38,7 +38,7 @@ class Shapes:
         self._reader, self._rules, self._relaxed = reader, rules, relaxed
         self.texts = Texts(reader, rules, escapes)
         self._objects = Objects(reader, rules, self.texts, merging=relaxed)
-        self._forgiving = relaxed and reader.rigour is Rigour.FORGIVING
+        self._forgiving = relaxed and reader.strictness is Strictness.FORGIVING
         self._of_alternative = cache(lambda parts: list(self._shapes(parts)))
         self._alternatives = cache(reader.alternatives)
         self._possible: set[Node] = set()
@@ -85,7 +85,8 @@ class Shapes:
         for part in parts:
             if not (branches := part.each("oneOf")):
                 continue
-            if self._reader.rigour is not Rigour.STRICT:  # The proof can take long, and only a refusal needs it.
+            # The proof can take long, and only a refusal needs it.
+            if self._reader.strictness is not Strictness.STRICT:
                 self._reader.leave_out("oneOf", part)
                 return
             narrowed = parts

@@ -65,6 +65,6 @@ class Texts:
             if inside and part.body.get("format") in FORMATS:
                 narrower = self.narrowed(inside, FORMATS[part.body["format"]], part, "format")
                 # At best effort, a format gives way to a pattern that leaves it no value: zod's for a time has no zone.
-                gives_way = narrower is None or not (narrower or self._reader.rigour.promises_validity)
+                gives_way = narrower is None or not (narrower or self._reader.strictness.promises_validity)
                 inside = inside if gives_way else narrower or ""
         return inside

@@ -7,7 +7,7 @@ from typing import Any
 from triton_ssd.text.json_grammar.members import Member, Members, one_of
 from triton_ssd.text.json_grammar.objects import Object
 from triton_ssd.text.json_grammar.rules import Rules, UnenforceableError, listed
-from triton_ssd.text.json_grammar.schemas import Node, Reader, Rigour, SchemaError
+from triton_ssd.text.json_grammar.schemas import Node, Reader, SchemaError, Strictness
 from triton_ssd.text.json_grammar.shapes import Array, Scalar, Shape, Shapes
 from triton_ssd.text.json_grammar.texts import Text
 
@@ -26,8 +26,8 @@ class SchemaWriter:
     space = r"/[ \t]{0,2}((\r?\n){1,2}[ \t]{0,64})?/"
     further_key = ""  # what a key must match that the schema does not name, if not every text can be one
 
-    def __init__(self, rules: Rules, schema: Mapping[str, Any], rigour: Rigour, ordered: bool) -> None:
-        self._rules, self._ordered, self._reader = rules, ordered, Reader(schema, rigour)
+    def __init__(self, rules: Rules, schema: Mapping[str, Any], strictness: Strictness, ordered: bool) -> None:
+        self._rules, self._ordered, self._reader = rules, ordered, Reader(schema, strictness)
         self._shapes = Shapes(self._reader, rules, self.escapes)
         self._names: dict[Node, str] = {}
         self._unwritten: list[Node] = []
@@ -43,10 +43,10 @@ class SchemaWriter:
     def write(self) -> str:
         """The name of the whole schema's rule. Raises SchemaError."""
         root = (self._reader.root,)
-        if not self._shapes.is_possible(root) and not self._reader.rigour.promises_validity:
+        if not self._shapes.is_possible(root) and not self._reader.strictness.promises_validity:
             self._shapes = Shapes(self._reader, self._rules, self.escapes, relaxed=True)
         if not self._shapes.is_possible(root):
-            if self._reader.rigour is not Rigour.FORGIVING:
+            if self._reader.strictness is not Strictness.FORGIVING:
                 raise SchemaError("no JSON value satisfies it")
             root = (self._reader.root.made("any", {"type": "object"}),)
         name = self._root(root)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from triton_ssd.engines.native.cuda.cut import find_floors
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.scores import STRIP, Scores, score
-from triton_ssd.sampling.acceptance import CHILDREN, LEAST_RIVAL, Candidates
+from triton_ssd.sampling.acceptance import CHILDREN, LEAST_CANDIDATE, Candidates
 from triton_ssd.sampling.settings import Sampling
 
 NO_TOKEN = -1
@@ -79,4 +79,4 @@ def _rank(scores: Scores, picked: torch.Tensor, best: torch.Tensor) -> torch.Ten
     rivals, places = weights.where((top <= best) & (tokens != picked), 0).topk(CHILDREN - 1)
     belief = 1 / (1 + rivals.sum(1, keepdim=True) + rest)
     rivals *= belief
-    return torch.cat([picked, tokens.gather(1, places), belief, rivals.where(rivals >= LEAST_RIVAL, 0)], 1)
+    return torch.cat([picked, tokens.gather(1, places), belief, rivals.where(rivals >= LEAST_CANDIDATE, 0)], 1)
