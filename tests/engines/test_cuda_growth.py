@@ -10,7 +10,7 @@ import torch
 from tests.support.gpu import HAS_GPU, new_queue
 from triton_ssd.engines.native.cuda import listing
 from triton_ssd.engines.native.cuda.frontier import DeviceFrontier, Root, rows_for_each
-from triton_ssd.engines.native.cuda.layout import Plan
+from triton_ssd.engines.native.cuda.layout import DeviceLayout
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler
 from triton_ssd.engines.native.cuda.sources import new_table
 from triton_ssd.engines.native.kv import PagedContext
@@ -70,7 +70,7 @@ class DeviceDraft(HostDraft):
         self.contexts = {name: PagedContext(self.pool, text, CONTEXT) for name, text in texts.items()}
         with self.queue.active():
             self.tables = {name: new_table(self.queue.device) for name in texts}
-            _, self.plan = Plan.allocate(self.pool, len(texts), CONTEXT, ROWS, self.queue.device)
+            _, self.plan = DeviceLayout.allocate(self.pool, len(texts), CONTEXT, ROWS, self.queue.device)
             self.sampler = DeviceSampler(self.queue, ROWS)
 
     def extend(self, name, tokens):
@@ -93,7 +93,7 @@ class DeviceDraft(HostDraft):
             return frontier.grow(firsts, lambda: self.step(names), lambda: False)
 
     def step(self, names):
-        plan, suffixes = Plan(*(part.tolist() for part in self.plan)), {}
+        plan, suffixes = DeviceLayout(*(part.tolist() for part in self.plan)), {}
         for row, name in enumerate(names):
             if plan.positions[row] <= plan.lasts[row]:
                 depth = plan.positions[row] + 1 - len(self.texts[name])
@@ -107,12 +107,12 @@ class DeviceDraft(HostDraft):
         for row, said in zip(rows, self.run(list(rows.values())), strict=True):
             results[row, 0] = NO_TOKEN
             if said:
-                tokens, beliefs = zip(*said.candidates.items(), strict=True)
+                tokens, probs = zip(*said.candidates.items(), strict=True)
                 results[row] = (
                     tokens[0],
                     *(tokens + tokens * CHILDREN)[:CHILDREN],
-                    *beliefs,
-                    *[0] * (CHILDREN - len(beliefs)),
+                    *probs,
+                    *[0] * (CHILDREN - len(probs)),
                 )
         self.sampler.results.copy_(torch.from_numpy(results))
 

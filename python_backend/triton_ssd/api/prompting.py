@@ -24,11 +24,8 @@ from triton_ssd.text.tool_prompt import with_schema
 
 _ENDING_TOKENS = 48  # enough to hold a marker that is spelt out
 _NO_GRAMMARS = "this needs a tokenizer.json that llguidance reads; the target has none"
-_STRICTNESS = {
-    True: Strictness.STRICT,
-    None: Strictness.CHECKED,
-    False: Strictness.LENIENT,
-}  # by guided_decoding_strict
+# The key is the input guided_decoding_strict.
+_STRICTNESS = {True: Strictness.STRICT, None: Strictness.CHECKED, False: Strictness.LENIENT}
 
 
 class Prompt(NamedTuple):

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
-from triton_ssd.engines.native.cuda.layout import Grid, Plan
+from triton_ssd.engines.native.cuda.layout import DeviceLayout, Grid
 from triton_ssd.engines.native.cuda.mixer import Resources, load_path, load_slot
 from triton_ssd.engines.native.cuda.weights import check_implemented, unimplemented
 from triton_ssd.engines.native.layers import Attention, Layer
@@ -82,7 +82,7 @@ class AttentionMixer:
             resources.workspace("mixes", *partials, sizes.head_size),
         )
 
-    def __call__(self, plan: Plan, normed: torch.Tensor) -> torch.Tensor:
+    def __call__(self, plan: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
         plan = plan.by_place() if self._sizes.window else plan
         qkv = functional.linear(normed, *self._into)  # The gates follow, if there are any.
         self._turn_and_store(plan, qkv)
@@ -91,7 +91,7 @@ class AttentionMixer:
     def copy_state(self, source: int, target: int) -> None:
         """Attention has none."""
 
-    def _turn_and_store(self, plan: Plan, qkv: torch.Tensor) -> None:
+    def _turn_and_store(self, plan: DeviceLayout, qkv: torch.Tensor) -> None:
         """Norm and rotate queries and keys. The queries stay in `qkv`, and keys and values go to their slots."""
         sizes, half = self._sizes, self._sizes.head_size // 2
         pairs = 0 if self._angles is None else self._angles.shape[-1]
@@ -100,7 +100,7 @@ class AttentionMixer:
         grid = len(qkv), triton.cdiv(sizes.heads + 2 * sizes.kv_heads, _HEADS_AT_ONCE)
         _turn_and_store[grid](plan, *tensors, self._epsilon, *constants)
 
-    def _attend(self, plan: Plan, qkv: torch.Tensor) -> torch.Tensor:
+    def _attend(self, plan: DeviceLayout, qkv: torch.Tensor) -> torch.Tensor:
         sizes, workers = self._sizes, self._workers
         out = qkv.new_empty(len(qkv), sizes.heads * sizes.head_size)
         common = plan, qkv, self._kv, *self._partials, sizes.window or _NO_WINDOW, math.log2(math.e) * sizes.scale

@@ -130,15 +130,15 @@ def _add_results(nodes, sequences, sources, results, base, length, bounds):
     address, latest = reserve_records(sources, sequence, end - start)
     for row in range(end - start):
         node = base + start + row
-        tokens, beliefs, usable = load_results(results + row * _RESULT)
+        tokens, probs, usable = load_results(results + row * _RESULT)
         parent, depth, score = tl.load(nodes.parents + node), tl.load(nodes.depths + node), tl.load(nodes.scores + node)
         if parent >= start:
             score = tl.maximum(score, _take_child(nodes, base + parent, tl.load(nodes.tokens + node)))
-        children = drafted_children(sources, sequence, tokens, beliefs, tl.load(nodes.links + node))
+        children = drafted_children(sources, sequence, tokens, probs, tl.load(nodes.links + node))
         _set_children(nodes, node, tl.where(usable, score, 0.0), depth, children, bounds)
         if address != 0:  # The likeliest row counts as the latest.
             key = tl.load(nodes.keys + node)
-            remember(sources, sequence, address, latest - row, key, length + depth, tokens, beliefs)
+            remember(sources, sequence, address, latest - row, key, length + depth, tokens, probs)
         tl.debug_barrier()
     tl.debug_barrier()
     return end

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
-from triton_ssd.engines.native.cuda.layout import Plan, Walk
+from triton_ssd.engines.native.cuda.layout import DeviceLayout, Walk
 from triton_ssd.engines.native.cuda.mixer import Resources, load_path, load_slot
 from triton_ssd.engines.native.cuda.weights import check_implemented
 from triton_ssd.engines.native.layers import GatedDelta
@@ -45,7 +45,7 @@ class DeltaMixer:
         self._states = resources.store(resources.sizes.states, *state, dtype=torch.float32)
         self._mixed = resources.workspace("mixed", resources.grid.max_rows, sizes.value_heads, sizes.value_size)
 
-    def __call__(self, plan: Plan, normed: torch.Tensor) -> torch.Tensor:
+    def __call__(self, plan: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
         plan, projected = plan.by_place(), functional.linear(normed, *self._into)
         self._prepare(plan, projected)
         self._walk(plan, len(normed))
@@ -58,7 +58,7 @@ class DeltaMixer:
     def _heads(self) -> tuple[int, int, int, int]:
         return self._sizes.key_heads, self._sizes.value_heads, self._sizes.key_size, self._sizes.value_size
 
-    def _prepare(self, plan: Plan, projected: torch.Tensor) -> None:
+    def _prepare(self, plan: DeviceLayout, projected: torch.Tensor) -> None:
         sizes, (rows, stride), inputs = self._sizes, projected.shape, self._inputs.shape[1]
         grid = rows, triton.cdiv(inputs, _STORED_BLOCK)
         _store_inputs[grid](plan, projected, self._inputs, stride, inputs, _STORED_BLOCK)
@@ -67,7 +67,7 @@ class DeltaMixer:
         grid = rows, 2 * sizes.key_heads + sizes.value_heads
         _prepare[grid](plan, *tensors, *self._heads, sizes.conv_size, *blocks, num_warps=1)
 
-    def _walk(self, plan: Plan, rows: int) -> None:
+    def _walk(self, plan: DeviceLayout, rows: int) -> None:
         sizes, tensors = self._sizes, (self._prepared, self._states, self._mixed)
         blocks = triton.cdiv(sizes.value_size, _WALK_COLUMNS)
         at_once = triton.cdiv(self._processors * _WALK_WARPS, blocks * sizes.value_heads)
@@ -76,7 +76,7 @@ class DeltaMixer:
         _walk[grid](plan, *tensors, *constants, FOLDS=True, num_warps=1)
         _walk[grid](plan, *tensors, *constants, FOLDS=False, num_warps=1)
 
-    def _norm_and_gate(self, plan: Plan, projected: torch.Tensor) -> torch.Tensor:
+    def _norm_and_gate(self, plan: DeviceLayout, projected: torch.Tensor) -> torch.Tensor:
         (rows, stride), heads, size = projected.shape, self._sizes.value_heads, self._sizes.value_size
         out = projected.new_empty(rows, heads * size)
         constants = stride, heads, size, _NORMED_HEADS, triton.next_power_of_2(size)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from triton_ssd.engines.native.cuda.choice import Nodes, Sequences, choose_rows
-from triton_ssd.engines.native.cuda.layout import Plan, addresses, count_stores
+from triton_ssd.engines.native.cuda.layout import DeviceLayout, addresses, count_stores
 from triton_ssd.engines.native.cuda.listing import Links, list_sources
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
@@ -86,7 +86,12 @@ class DeviceFrontier:
     """It serves for one call, whose first step has been queued with the `firsts` as its rows."""
 
     def __init__(
-        self, queue: Queue, plan: Plan, sampler: DeviceSampler, request: DraftRequest, roots: Mapping[SequenceId, Root]
+        self,
+        queue: Queue,
+        plan: DeviceLayout,
+        sampler: DeviceSampler,
+        request: DraftRequest,
+        roots: Mapping[SequenceId, Root],
     ) -> None:
         self._queue, self._plan, self._sampler, self._request = queue, plan, sampler, request
         self._trees = {name: _Tree(root) for name, root in roots.items()}

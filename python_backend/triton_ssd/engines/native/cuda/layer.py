@@ -9,7 +9,7 @@ from torch.nn import functional
 from triton_ssd.engines.native import layers
 from triton_ssd.engines.native.cuda.attention import AttentionMixer
 from triton_ssd.engines.native.cuda.delta import DeltaMixer
-from triton_ssd.engines.native.cuda.layout import Plan
+from triton_ssd.engines.native.cuda.layout import DeviceLayout
 from triton_ssd.engines.native.cuda.mixer import Mixer, Resources
 from triton_ssd.engines.native.cuda.rowwise import Update, add_and_norm, gate
 from triton_ssd.engines.native.cuda.weights import check_implemented, unimplemented
@@ -41,7 +41,7 @@ class Layer:
         self._gate_up, self._down = loader.linear(mlp.gate, mlp.up), loader.linear(mlp.down)
         self._activation, self._epsilon = activation, resources.epsilon
 
-    def __call__(self, plan: Plan, hidden: torch.Tensor, update: Update, normed: torch.Tensor) -> Update:
+    def __call__(self, plan: DeviceLayout, hidden: torch.Tensor, update: Update, normed: torch.Tensor) -> Update:
         """A norm adds the update before it to `hidden`. So this takes the previous layer's last, and leaves its own."""
         add_and_norm(hidden, update, self._mixer_norm, self._epsilon, normed)
         update = Update(self.mixer(plan, normed), self._mixer_update_norm)

@@ -130,7 +130,7 @@ class Grid(NamedTuple):
     workers: int  # for each KV head. Few tiles are split along their prefixes, to keep them all busy.
 
     def pack(self, layout: Layout, start: int) -> Ints:
-        """As many rows from `start` on as fit, in the order of `Plan`."""
+        """As many rows from `start` on as fit, in the order of `DeviceLayout`."""
         rows = layout.rows[start : start + self.max_rows]
         fields = np.zeros((len(Row._fields), self.max_rows), np.int32)
         fields[Row._fields.index("last")] = -1
@@ -154,7 +154,7 @@ class Grid(NamedTuple):
 
 
 def _pack_walks(folds: Sequence[Fold], rows: Sequence[Row], replays: Ints, at: int) -> tuple[list[int], list[int]]:
-    """Returns `Plan.walks` and the entries of the table from `at` on, and lowers the `replays` that the walks need."""
+    """Returns the `walks` and the entries of the table from `at` on, and lowers the `replays` that the walks need."""
     stops: list[int] = []
     folding: list[int] = []
     branching: list[int] = []
@@ -174,7 +174,7 @@ def _pack_walks(folds: Sequence[Fold], rows: Sequence[Row], replays: Ints, at: i
     return [at, at + len(folding), at + len(folding) + len(branching)], [*stops, *folding, *branching]
 
 
-class Plan(NamedTuple):
+class DeviceLayout(NamedTuple):
     """A packed layout on the device. One copy fills all of it."""
 
     tokens: torch.Tensor

@@ -8,14 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ssd.engines.native.cuda.layout import Grid, Plan
+from triton_ssd.engines.native.cuda.layout import DeviceLayout, Grid
 from triton_ssd.engines.native.cuda.weights import Loader
 from triton_ssd.engines.native.rope import RotationTable
 from triton_ssd.engines.native.sizes import StoreSizes
 
 
 class Mixer(Protocol):
-    def __call__(self, plan: Plan, normed: torch.Tensor) -> torch.Tensor:
+    def __call__(self, plan: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
         """What the rows add to the residual stream. An idle row stores nothing."""
 
     def copy_state(self, source: int, target: int) -> None: ...

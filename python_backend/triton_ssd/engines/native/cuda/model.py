@@ -11,7 +11,7 @@ import torch
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.attention import choose_grid
 from triton_ssd.engines.native.cuda.layer import Layer
-from triton_ssd.engines.native.cuda.layout import Layout, Plan
+from triton_ssd.engines.native.cuda.layout import DeviceLayout, Layout
 from triton_ssd.engines.native.cuda.mixer import Resources
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.rowwise import Update, add_and_norm
@@ -73,7 +73,7 @@ class GraphModel:
         ]
         self._embeddings, self._final_norm = loader.matrix(tensors.embeddings), loader.floats(tensors.final_norm)
         self._head_weight = self._embeddings if tensors.head is tensors.embeddings else loader.matrix(tensors.head)
-        self._packed, self.plan = Plan.allocate(pool, sequences, shape.max_context, self.max_rows, queue.device)
+        self._packed, self.plan = DeviceLayout.allocate(pool, sequences, shape.max_context, self.max_rows, queue.device)
         self.states = self._embeddings.new_zeros(self.max_rows, shape.hidden_size)
         # Logits are float32, since 16 bits make many ties.
         self.logits = torch.zeros(self.max_rows, shape.vocab_size, device=queue.device)

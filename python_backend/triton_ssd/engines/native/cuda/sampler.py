@@ -51,8 +51,8 @@ class DeviceSampler:
 
 def read_candidates(results: NDArray[Any]) -> Candidates:
     """Of one row of `results`."""
-    tokens, beliefs = results[1:].reshape(2, -1).tolist()
-    return {int(token): belief for token, belief in zip(tokens, beliefs, strict=True) if belief > 0}
+    tokens, probs = results[1:].reshape(2, -1).tolist()
+    return {int(token): belief for token, belief in zip(tokens, probs, strict=True) if belief > 0}
 
 
 def device_temperature(sampling: Sampling) -> float:

@@ -73,9 +73,9 @@ def load_results(results):
 
 
 @triton.jit
-def drafted_children(sources, sequence, tokens, beliefs, link):
+def drafted_children(sources, sequence, tokens, probs, link):
     by_rank = tl.load(sources.by_rank + sequence * LANES + tl.arange(0, LANES))
-    return _merge(sources, sequence, 0, tokens, tl.where((by_rank < 0) | (beliefs == 0), beliefs, by_rank), 0, link)
+    return _merge(sources, sequence, 0, tokens, tl.where((by_rank < 0) | (probs == 0), probs, by_rank), 0, link)
 
 
 @triton.jit
@@ -90,15 +90,15 @@ def guessed_children(sources, sequence, table, key, position, link):
     length, record = best // _RECORDS, _record(address, best + count)
 
     lane = tl.arange(0, LANES)
-    tokens, beliefs, first = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.float32), 0
+    tokens, probs, first = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.float32), 0
     if length > 0:
         tokens = tl.load(record + 1 + lane, lane < _HALF, 0).to(tl.int32)
         logits = tl.load(record + 1 + _HALF + lane, lane < _HALF, -float("inf"))
         logits += _noise(sources, sequence, position, tokens)
         peak, first = tl.max(logits, 0, return_indices=True)
-        beliefs = tl.exp(logits - peak)
-        beliefs *= tl.load(record) / tl.sum(beliefs)
-    return _merge(sources, sequence, length, tokens, beliefs, first, link)
+        probs = tl.exp(logits - peak)
+        probs *= tl.load(record) / tl.sum(probs)
+    return _merge(sources, sequence, length, tokens, probs, first, link)
 
 
 @triton.jit
@@ -122,13 +122,13 @@ def reserve_records(sources, sequence, rows):
 
 
 @triton.jit
-def remember(sources, sequence, address, number, key, position, tokens, beliefs):
+def remember(sources, sequence, address, number, key, position, tokens, probs):
     """The draft has said this of the token at this position. Its noise is taken off, so that another's can be added."""
-    lane, record, total = tl.arange(0, LANES), _record(address, number), tl.sum(beliefs)
+    lane, record, total = tl.arange(0, LANES), _record(address, number), tl.sum(probs)
     tl.store(address.to(tl.pointer_type(tl.int64)) + (number & (_RECORDS - 1)), tl.where(total > 0, key, 0))
     tl.store(record, total)
     tl.store(record + 1 + lane, tokens, lane < _HALF)
-    tl.store(record + 1 + _HALF + lane, tl.log(beliefs) - _noise(sources, sequence, position, tokens), lane < _HALF)
+    tl.store(record + 1 + _HALF + lane, tl.log(probs) - _noise(sources, sequence, position, tokens), lane < _HALF)
 
 
 @triton.jit
@@ -145,18 +145,18 @@ def _noise(sources, sequence, position, tokens):
 
 
 @triton.jit
-def _merge(sources, sequence, kind, tokens, beliefs, first, link):
+def _merge(sources, sequence, kind, tokens, probs, first, link):
     """`Calibration.merge`, of candidates of this kind with lookup's. The best of those is in the lane `first`.
 
     Returns the children's tokens, probabilities and links. A token that both have counts in lookup's lane.
     """
     lane = tl.arange(0, LANES)
     shares = tl.load(sources.lookup_shares + link * LANES + lane)
-    earlier = _weigh(sources.weights + (sequence * (1 + _LONGEST_KEY) + kind) * _WEIGHTS, beliefs, first)
+    earlier = _weigh(sources.weights + (sequence * (1 + _LONGEST_KEY) + kind) * _WEIGHTS, probs, first)
     merged, is_first = earlier, lane == first
     if link != 0:
-        looked_up, alone = tl.load(sources.lookup_tokens + link * LANES + lane), tl.max(beliefs) == 0
-        same = (tokens[:, None] == looked_up[None, :]) & (beliefs > 0)[:, None] & (shares > 0)[None, :]
+        looked_up, alone = tl.load(sources.lookup_tokens + link * LANES + lane), tl.max(probs) == 0
+        same = (tokens[:, None] == looked_up[None, :]) & (probs > 0)[:, None] & (shares > 0)[None, :]
         leads = tl.sum(tl.where(is_first, tokens, 0) - tl.where(lane == _HALF, looked_up, 0))
         company = tl.where(alone, 0, tl.where(kind == 0, 1, 3) + (leads != 0).to(tl.int32))
         own = _weigh(sources.lookup_weights + (link * COMPANIES + company) * _WEIGHTS, shares, _HALF)
