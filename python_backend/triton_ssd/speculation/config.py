@@ -9,7 +9,7 @@ from triton_ssd.sampling.acceptance import CHILDREN
 from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
-DEFAULT_LOOKAHEAD = 16
+DEFAULT_LOOKAHEAD = 16  # Where none is set, KV is kept for a proposal of this depth. A deeper one takes what is free.
 DEFAULT_CAPACITY = 64
 
 

@@ -167,21 +167,24 @@ class Costs:
     def __init__(self) -> None:
         self.verification = Cost(prior_seconds=1e-2)
         self.step = Cost(prior_seconds=1e-4)
-        self.call_seconds = 0.0  # A call to the draft takes so long beyond its passes,
-        self.call_ahead_seconds = 0.0  # and so long beside a verification.
-        self._call = Cost(prior_seconds=0.0)
+        self.call_seconds = 0.0  # For each of its steps, a wait for the draft takes so long beyond the passes.
+        self.call_ahead_seconds = 0.0  # A whole call beside a verification takes so long beyond them.
+        self._call, self._call_ahead = Cost(prior_seconds=0.0), Cost(prior_seconds=0.0)
         self._now = 0
 
     def learn_verification(self, rows: int, seconds: float, overlapped: bool) -> None:
         """This ends a round."""
         self.verification.add(rows, seconds, overlapped, self._now)
         self._now += 1
-        for cost in (self.verification, self.step, self._call):
+        for cost in (self.verification, self.step, self._call, self._call_ahead):
             cost.refresh(self._now)
         self.call_seconds = self._call.curve(overlapped=False)(1)
-        self.call_ahead_seconds = self._call.curve(overlapped=True)(1)
+        self.call_ahead_seconds = self._call_ahead.curve(overlapped=True)(1)
 
     def learn_steps(self, rows: int, steps: int, pass_seconds: float, seconds: float, overlapped: bool) -> None:
         """A call to the draft has expanded so many nodes in so many steps."""
         self.step.add(rows / steps, pass_seconds / steps, overlapped, self._now)
-        self._call.add(1, seconds - pass_seconds, overlapped, self._now)
+        if overlapped:
+            self._call_ahead.add(1, seconds - pass_seconds, overlapped, self._now)
+        else:
+            self._call.add(1, (seconds - pass_seconds) / steps, overlapped, self._now)

@@ -98,7 +98,8 @@ class _Growing:
         nodes = self.tree.best_first(frontier.bounds, self._open[: frontier.width])
         unexpanded = (node for node in nodes if node.path not in self.tree.expansions)
         for count, (score, path) in enumerate(islice(unexpanded, frontier.width)):
-            if score <= floor and (count or step >= frontier.least_steps):
+            owed = count == 0 and step < frontier.least_steps
+            if score <= floor and not owed:
                 return
             yield frontier.age, -score, path, self._name
 

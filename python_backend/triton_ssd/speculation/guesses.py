@@ -19,7 +19,7 @@ from triton_ssd.speculation.sources import Suggestion, Weights
 PRIORS = {3: Weights(0.88, 0.0, 0.99), 2: Weights(0.73, 0.04, 0.99), 1: Weights(0.47, 0.0, 0.99)}
 KINDS = {length: f"guess after {length}" for length in PRIORS}
 LONGEST_KEY = max(PRIORS)
-_MOST_KEYS = 8192
+_MOST_KEYS = 8192  # They take up to about 4 MB, and last for some 40 rounds at a GPU's times.
 
 Table = dict[Tokens, tuple[Candidates, int]]  # It has what the draft said after those tokens, and at which position.
 

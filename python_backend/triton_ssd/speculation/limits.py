@@ -53,7 +53,7 @@ class Controls:
 
     config: SpeculationConfig
     lookahead: int
-    max_depth: int  # Forced tokens do not count against the lookahead, up to this depth.
+    max_depth: int  # The target can verify no deeper node.
     eviction: Eviction
     end_tokens: frozenset[int]
     rejects: bool  # It samples under the rejection rule.
@@ -71,15 +71,14 @@ class Controls:
         There is no proposal in a prefill, so a first token waits for no draft.
         """
         config, forced, missed = self.config, len(tree.forced), not tree.hit
-        lookahead = self.lookahead
-        if not config.classical:  # A classical chain keeps its length.
-            lookahead = max(lookahead, min(lookahead + forced, self.max_depth))
+        lookahead = self._deepest(forced)
         depth = min(lookahead, room) if decoding else 0
         least_score = max(config.confidence or 0, 0 if config.classical else _LEAST_PROPOSED)
         chain = config.proposal == ProposalShape.CHAIN or self.rejects or not verifies_trees
         proposal = Bounds(depth, least_score, self.end_tokens, chain)
 
         least_wait, most_wait = self._waits(mode, missed, levels=max(0, depth - forced))
+        deepest_expanded = forced + most_wait - 1  # Its children are the deepest nodes that the wait can add.
 
         # Ahead, the draft may pass this round's proposal and its bonus token, and then draft the next proposal.
         ahead = Bounds(min(lookahead + 1 + self.lookahead, room - 1), _LEAST_EXPANDED, self.end_tokens)
@@ -90,7 +89,7 @@ class Controls:
             free_rows=config.classical,
             least_wait=least_wait,
             most_wait=most_wait,
-            wait=proposal._replace(depth=forced + most_wait - 1),
+            wait=proposal._replace(depth=deepest_expanded),
             drafts_ahead=uses_draft and mode == Mode.SSD and (decoding or missed),
             draft_prefills=uses_draft and not decoding,
             ahead=ahead,
@@ -99,6 +98,14 @@ class Controls:
             fast_forward=config.fast_forwards,
             shortest_match=self._shortest_match(mode, after_miss=mode == Mode.SSD and decoding and missed),
         )
+
+    def _deepest(self, forced: int) -> int:
+        """The greatest depth of a proposed node. KV is kept only for the lookahead, so deeper ones take what is free."""
+        if self.config.classical or not self.lookahead:
+            return self.lookahead
+        if self.config.lookahead is None:
+            return max(self.lookahead, self.max_depth)
+        return max(self.lookahead, min(self.lookahead + forced, self.max_depth))  # Each forced token adds a level.
 
     def _waits(self, mode: Mode, missed: bool, levels: int) -> tuple[int, int]:
         """The least and the most steps that the target waits for, if the proposal has room for so many levels."""

@@ -16,8 +16,8 @@ class Prices(NamedTuple):
     verification: Curve  # Each curve gives the seconds of a pass by its rows.
     step: Curve  # This is a draft step while the target waits,
     step_ahead: Curve  # and this one while it verifies.
-    call_seconds: float  # A call to the draft takes so long beyond its steps,
-    call_ahead_seconds: float  # and so long if it starts with a verification, whose call goes first.
+    call_seconds: float  # For each of its steps, a wait takes so long beyond the passes.
+    call_ahead_seconds: float  # A whole call beside a verification, whose own call goes first, takes so long.
     step_width: int  # A draft step has at most so many rows.
 
     def steps_within(self, seconds: float, batch: int) -> tuple[int, int]:

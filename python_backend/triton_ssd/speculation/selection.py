@@ -4,13 +4,16 @@ Time has a price in tokens: the `throughput` says how many the batch would get i
 what the time would bring with that price. Both sides of each are in tokens.
 
     A row in the verification pays if     score  >  throughput * row_seconds
-    A wait for a draft step pays if       gain   >  throughput * (step_seconds + call_seconds / _STEPS_PER_WAIT)
+    A wait for a draft step pays if       gain   >  throughput * (step_seconds + call_seconds)
 
     score         The probability that the text passes through the node, and so the tokens that its row adds.
     gain          The tokens that the step should add to the proposals. The function `gain` derives it.
     throughput    The tokens a second that the batch has lately got.
     row_seconds   What one more row adds to a verification.
-    step_seconds  What a draft step takes. The call that carries it takes `call_seconds` more.
+    step_seconds  What a draft step takes without its rows. The gain is net of those.
+    call_seconds  What a wait usually takes beyond its steps, for each of them.
+
+Even a tree that the draft has not run on has nodes, which guesses and lookup suggest. Its root has the score 1.
 
 `Prices` has the measured quantities. The user's controls come in only through each sequence's `Limits`. So a round
 waits for the draft in just two cases: the limits of some sequence demand it, or they allow it and the wait pays.
@@ -29,13 +32,11 @@ from triton_ssd.speculation.paths import Bounds, Node, Proposal, Tokens, leaves
 from triton_ssd.speculation.prices import Prices
 from triton_ssd.speculation.tree import ROOT, Tree
 
-MAX_NODES = 256  # The proposals of one round have at most so many.
+MAX_NODES = 256  # The proposals of one round have at most so many, which bounds the target's buffers.
 
-# Both come from `tests/benchmarks/sweep.py`. A wait usually has about so many steps, which share the cost of its call.
-# From 1 to 100, no speed but that of `sd` on a GPU moves by more than 2%.
-_STEPS_PER_WAIT = 3
 # With the draft's other candidates, and the guesses below them, a step adds about so many times what its first
-# candidates alone would. From 1.2 to 2, `sd` on a GPU gains 9%, and no other speed moves by more than 3%.
+# candidates alone would. In `tests/benchmarks/sweep.py`, `sd` on a GPU gains 9% between 1.2 and 2, and no other speed
+# moves by more than 3%.
 _TREE_FACTOR = 1.8
 
 
@@ -55,7 +56,7 @@ RoundStates = dict[SequenceId, RoundState]
 
 class Selection(NamedTuple):
     nodes: dict[SequenceId, list[Node]]  # These are the proposals, without their roots.
-    cutoff: float  # This is the best score that was left out.
+    cutoff: float  # This is the best score that was left out. Its moving average is `Prices.cutoff`.
 
     @property
     def rows(self) -> int:
@@ -73,6 +74,7 @@ class Selection(NamedTuple):
 def select(states: RoundStates, prices: Prices, most: int) -> Selection:
     """The first inequality: the best nodes of all trees, as many as pay for their rows, and no more than `most`."""
     rankings = {name: islice(each.tree.best_first(each.limits.proposal), 1, None) for name, each in states.items()}
+    # A sequence whose rows are free uses up its ranking here, so the loop is only for the others.
     nodes = {name: list(rankings[name]) if each.limits.free_rows else [] for name, each in states.items()}
     taken = sum(map(len, nodes.values()))
     for sequence, node in _merged(rankings):
@@ -89,7 +91,8 @@ def select(states: RoundStates, prices: Prices, most: int) -> Selection:
 def draft_while_waiting(states: RoundStates, selection: Selection, prices: Prices) -> DraftRequest | None:
     """The second inequality: the call that the target waits for, or None if it does not wait.
 
-    This judges the first step. The draft judges each further one in the same way, by the prices in its `Budget`.
+    This judges the first step. The draft judges each further one in the same way, by the prices in its `Budget`. The
+    call is paid for by then.
     """
     allowed = {name: state for name, state in states.items() if state.limits.most_wait}
     unexpanded = {name: _unexpanded(state.tree, selection.nodes[name]) for name, state in allowed.items()}
@@ -100,9 +103,10 @@ def draft_while_waiting(states: RoundStates, selection: Selection, prices: Price
 
     floor = _floor(frontiers.values(), prices)
     step_gain = sum(gain(unexpanded[name], frontier, floor) for name, frontier in frontiers.items())
-    step_price = prices.throughput * (prices.step(0) + prices.call_seconds / _STEPS_PER_WAIT)
+    step_price = prices.throughput * prices.step(rows=0)
+    call_price = prices.throughput * prices.call_seconds
     demanded = any(frontier.least_steps for frontier in frontiers.values())
-    if step_gain <= step_price and not demanded:
+    if step_gain <= step_price + call_price and not demanded:
         return None
     steps = max(allowed[name].limits.most_wait for name in frontiers)
     return DraftRequest(frontiers, Budget(steps, prices.step_width, floor, step_price))
@@ -113,7 +117,7 @@ def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
 
     A round ends at a node if the text reaches it and none of its proposed children. That has the probability of the
     node's score less theirs. The step carries such a round further if the draft is right, as it is at the rate of its
-    `acceptance`. The `floor` is what each node costs, so `step_seconds` above is only that of a step without rows.
+    `acceptance`. Of each such probability, the `floor` goes to pay for rows.
     """
     ends: dict[Tokens, float] = {}
     for score, path in nodes:  # A parent comes before its children.
@@ -144,8 +148,8 @@ def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
 def _floor(frontiers: Collection[Frontier], prices: Prices) -> float:
     """The score at which expanding a node just pays.
 
-    The node takes a row in the step, and its new child displaces the worst proposed node. That child's score, which is
-    the node's times the acceptance rate, must make up for both.
+    The node takes a row in the step, and its new child displaces the worst proposed node, whose score is usually
+    `prices.cutoff`. That child's score, which is the node's times the acceptance rate, must make up for both.
     """
     child_price = prices.throughput * prices.step.slope(len(frontiers)) + prices.cutoff
     acceptance = max(frontier.calibration.acceptance for frontier in frontiers)
