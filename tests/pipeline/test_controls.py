@@ -207,3 +207,10 @@ def test_suggested_rows_fit_in_a_tight_store(kv_tokens):
     simulation = Simulation(checksum_decoder(), draft, lookahead=16)
     simulation.generate((1, 2, 3) * 6, 24)
     assert not draft.pool.overflows
+
+
+def test_without_a_lookahead_a_proposal_goes_as_deep_as_the_target_can_verify():
+    deep, fixed = (Simulation(counting(), counting(), lookahead=None, **own) for own in ({}, {"max_lookahead": 16}))
+    for simulation in (deep, fixed):
+        simulation.generate((*count(0, 100), 0), 150)
+    assert (max(depths(deep)), max(depths(fixed))) == (32, 16)

@@ -37,9 +37,10 @@ def hang_between(simulation, hung_role, start, end):
     simulation.seconds = seconds
 
 
-def every_node(candidates):
+def every_node(candidates, forced=False):
     def spoil(reply):
-        expansions = {name: dict.fromkeys(own, Expansion(candidates)) for name, own in reply.result.expansions.items()}
+        said = Expansion(candidates, forced=forced)
+        expansions = {name: dict.fromkeys(own, said) for name, own in reply.result.expansions.items()}
         return replace(reply, result=replace(reply.result, expansions=expansions))
 
     return spoil
@@ -59,8 +60,9 @@ def log(caplog):
         every_node({1: 0.9, 2: -0.1}),
         every_node({}),
         every_node({1: float("nan")}),
+        every_node({2**31: 1.0}, forced=True),
     ],
-    ids=["error", "no reply", "more than certain", "negative", "no candidate", "NaN"],
+    ids=["error", "no reply", "more than certain", "negative", "no candidate", "NaN", "no token id"],
 )
 def test_a_broken_draft_is_left_out_probed_with_backoff_and_taken_back(caplog, spoil, mode):
     simulation = Simulation(counting(), counting(), mode=mode)

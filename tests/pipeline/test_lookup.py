@@ -1,11 +1,14 @@
 """Lookup in earlier answers and in a prediction, through the whole pipeline. No draft model helps."""
 
+import asyncio
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 
 from tests.support.markov import count, counting
 from tests.support.simulation import Simulation
+from triton_ssd.pipeline.lookup import Indexer
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.lookup.answers import DEFAULT_MEMORY
@@ -65,6 +68,38 @@ def test_one_tenants_answers_change_nothing_in_anothers_rounds():
     first, *later = own = proposals(start_of_other=0)
     assert own == proposals(start_of_other=49)
     assert not any(first) and all(map(any, later))  # Its own answers have outlasted the flood.
+
+
+def test_how_often_one_tenants_predictions_hold_changes_nothing_in_anothers_rounds():
+    """The other tenant's answers take as many rounds either way, since no prediction of its own is ever right."""
+
+    def proposals(wrong_prediction):
+        simulation = server(lookup_memory=0)
+        for _ in range(5):
+            rounds(simulation, replace(ASKED, tenant="two", prediction=wrong_prediction))
+        simulation.calls["target"].clear()
+        rounds(simulation, replace(ASKED, prediction=count(1, LENGTH)))
+        return simulation.scheduler._policy.calibration("one"), simulation.proposals
+
+    assert proposals(count(1, LENGTH)[::-1]) == proposals(())
+
+
+def test_an_ended_answer_does_not_wait_for_the_indexing_of_long_prompts():
+    indexer, found = Indexer(DEFAULT_MEMORY), []
+
+    def endless():
+        while not indexer.answers.segments("one", ""):
+            found.append(False)
+            yield SLICE
+
+    async def main():
+        indexer.add(islice(endless(), 1000))
+        indexer.keep("one", "", count(1, 9))
+        indexer.keep("two", "", count(1, 9))
+        await asyncio.sleep(5)
+
+    server().run(main())
+    assert len(found) == 1 and indexer.answers.segments("two", "")
 
 
 def test_a_prediction_saves_rounds_across_edits_and_a_wrong_one_costs_none():

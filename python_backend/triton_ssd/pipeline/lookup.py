@@ -17,16 +17,33 @@ _PAUSE_SECONDS = 0.001
 
 
 class Indexer:
-    """Runs jobs on the event loop, one after another and a slice at a time. A job yields each step's work in tokens."""
+    """Runs jobs on the event loop, a slice at a time. A job yields each step's work in tokens.
+
+    The jobs take turns, so a long prompt holds up nobody else's. All ended answers together are one job.
+    """
 
     def __init__(self, memory: int) -> None:
         self.answers = AnswerStore(memory)
         self._jobs = deque[Iterator[int]]()
+        self._ended = deque[Iterator[int]]()  # The store takes one answer at a time.
 
     def add(self, job: Iterator[int]) -> None:
         if not self._jobs:
             self._go_on_later()
         self._jobs.append(job)
+
+    def keep(self, tenant: str, salt: str, answer: Sequence[int]) -> None:
+        if not self._ended:
+            self.add(self._keeping())
+        self._ended.append(self.answers.add(tenant, salt, answer))
+
+    def _keeping(self) -> Iterator[int]:
+        try:
+            while self._ended:
+                yield from self._ended[0]
+                self._ended.popleft()
+        finally:
+            self._ended.clear()  # After a failure, the next answer starts this job again.
 
     def _go_on_later(self) -> None:
         asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._work)
@@ -39,6 +56,7 @@ class Indexer:
                     self._jobs.popleft()
                 else:
                     done += work
+                    self._jobs.rotate(-1)
         finally:  # A job that has raised counts as finished in the next slice, and the others go on.
             if self._jobs:
                 self._go_on_later()
@@ -73,4 +91,4 @@ class RequestLookup:
         self._search = None
         answer = self._tokens[len(self._request.prompt) :]
         if self._request.lookup_answers and len(answer) > 1:  # A first token comes from the prefill, with no lookup.
-            self._indexer.add(self._indexer.answers.add(*self._owner, answer))
+            self._indexer.keep(*self._owner, answer)

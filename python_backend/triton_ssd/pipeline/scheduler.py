@@ -64,7 +64,8 @@ class Scheduler:
         `ticket` is a unique name for `cancel`. After `keep_alive` seconds without a chunk, there is an empty one.
         Raises RequestError, UnavailableError or GenerationError.
         """
-        sequence = Sequence(request, self._config, self._decode, self._observer, self._indexer)
+        calibration = self._policy.calibration(request.tenant)
+        sequence = Sequence(request, self._config, self._decode, self._observer, self._indexer, calibration)
         if request.runs_no_model:
             sequence.finish(FinishReason.LENGTH)
         elif refusal := self._refusal(request) or self._make_room(request):
@@ -157,7 +158,7 @@ class Scheduler:
     ) -> None:
         for sequence, outcome in outcomes.items():
             sequence.learn_picks(states[sequence.id].tree, outcome.tokens)
-            self._policy.learn_picks(states[sequence.id].tree, outcome.tokens)
+            self._policy.learn_picks(sequence.request.tenant, states[sequence.id].tree, outcome.tokens)
         if outcomes and not plan.work.prefills:  # A prefill says nothing of the prices.
             tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
             sizes = len(states), tokens, selection.rows, selection.depth, selection.cutoff

@@ -55,7 +55,13 @@ class TargetState(NamedTuple):
 
 class Sequence:
     def __init__(
-        self, request: Request, config: SchedulerConfig, decode: Decode, observer: Observer, indexer: Indexer
+        self,
+        request: Request,
+        config: SchedulerConfig,
+        decode: Decode,
+        observer: Observer,
+        indexer: Indexer,
+        calibration: Calibration,
     ) -> None:
         self.id = secrets.token_hex(16)
         self.request = request
@@ -89,7 +95,7 @@ class Sequence:
         )
         guesses = Guesses(self._sampling).after(request.prompt) if self._controls.guesses else None
         self.tree = Tree({}, guesses=guesses)
-        self._calibration: Calibration | None = None  # It starts as the server's, in the first round.
+        self._calibration = calibration
         self._misses = 0  # These are the latest outcomes in a row that the draft had not expanded.
         self._to_emit: tuple[Outcome, Times] | None = None  # from `commit` until `end_round`
         self.output = Output(request, self._end_tokens, decode)
@@ -127,13 +133,13 @@ class Sequence:
         return self._pages
 
     def begin_round(self, plan: RoundPlan, verifies_trees: bool) -> RoundState:
-        self._calibration = calibration = self._calibration or plan.calibration
+        calibration = self._calibration
         tree = self.tree.force(self._forced)
         mode = plan.modes[self.mode]
         limits = self._controls.limits(mode, tree, self._misses, self.tokens_left, self.decoding, verifies_trees)
         depth = max(limits.proposal.depth, limits.ahead.depth if limits.drafts_ahead else 0)
         lookup = self._lookup.find(depth, limits.shortest_match, tree.forced) if self._lookahead else None
-        by_rank = (self.speculation.spread or Spread.BEST_FIRST).by_rank(calibration.acceptance)
+        by_rank = (self.speculation.spread or Spread.BEST_FIRST).by_rank(calibration.acceptance.rate)
         return RoundState(tree._replace(calibration=calibration, by_rank=by_rank, lookup=lookup), limits, self.decoding)
 
     def end_round(self, tree: Tree, outcome: Outcome | None) -> None:
@@ -147,7 +153,7 @@ class Sequence:
 
     def learn_picks(self, tree: Tree, tokens: Tokens) -> None:
         """The target has picked these tokens from that tree's root on."""
-        self._calibration = tree.teach(self._calibration or tree.calibration, tokens)
+        self._calibration = tree.teach(self._calibration, tokens)
 
     def update(self, seen: int) -> Update:
         """For a callee that has `seen` this many of the tokens."""

@@ -33,8 +33,8 @@ class Speculator:
         All the time from the moment `since` until the trees have grown counts as the call's.
         """
         seen = {sequence.id: self._seen[sequence.id] for sequence in running if sequence.id in self._seen}
-        needed, self._seen = request.frontiers or len(seen) < len(self._seen), seen
-        if self.draft.down or not needed:
+        some_ended, self._seen = len(seen) < len(self._seen), seen
+        if self.draft.down or not (request.frontiers or some_ended):
             self._latest = asyncio.get_running_loop().create_future()
             self._latest.set_result(states)
             return self._latest

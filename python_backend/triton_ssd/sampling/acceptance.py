@@ -38,9 +38,11 @@ class Expansion(NamedTuple):
 
     @property
     def plausible(self) -> bool:
-        """Any tokens will do, as the target checks them. Scores rely on the rest."""
+        """Any candidates will do, as the target checks them. Scores rely on the rest, and lookup on a forced id."""
         candidates, draw = self.candidates, self.draw
         sound = 0 < sum(candidates.values()) < 1.01 and min(candidates.values()) >= 0
+        if self.forced and not all(0 <= token < 2**31 for token in candidates):
+            return False
         return sound and (not draw or (draw.plausible and draw.token == next(iter(candidates))))
 
 

@@ -151,7 +151,8 @@ class _Load:
         """Trials grow rarer as the load gets known. But `ssd` does not run for long with an unknown slowdown."""
         if running == Mode.SSD and len(self.slowdowns) < _SLOWDOWNS:
             return self.rounds >= self.last_trial + _COMPARED_ROUNDS
-        return self.rounds >= max(_FIRST_TRIAL, min(_TRIAL_GROWTH * self.last_trial, self.last_trial + MEMORY))
+        next_trial = min(_TRIAL_GROWTH * self.last_trial, self.last_trial + MEMORY)
+        return self.rounds >= max(next_trial, _FIRST_TRIAL)
 
     def start_trial(self, running: Mode) -> None:
         """Forget what speaks against the other modes."""

@@ -59,7 +59,7 @@ def first_step(request: DraftRequest, guesses: Mapping[SequenceId, Guesses] = _N
 
 def likely_steps(rows: Rows, request: DraftRequest) -> int:
     """How many steps `grow` would take from these rows, for a draft that cannot stop between its steps."""
-    steps, acceptance = 1, Calibration().acceptance
+    steps, acceptance = 1, Calibration().acceptance.rate
     while steps < request.budget.steps:
         rows = {name: [Node(score * acceptance, path) for score, path in own] for name, own in rows.items()}
         if not is_due(rows, request, steps):

@@ -22,7 +22,7 @@ from triton_ssd.speculation.tree import Tree
 _LEAST_PROPOSED = 0.01
 _LEAST_EXPANDED = 0.001
 
-_REDRAFT_STEPS = 5  # A fallback waits as if this were the lookahead, if none is set.
+_REDRAFT_STEPS = 5  # A fallback waits as if this were the lookahead, if none is set. It is the textbook's.
 _LOOKUP_ONLY = Fallback.NGRAM, Fallback.AR  # After a miss, these propose nothing of the draft's.
 
 
@@ -100,7 +100,7 @@ class Controls:
         )
 
     def _deepest(self, forced: int) -> int:
-        """The greatest depth of a proposed node. KV is kept only for the lookahead, so deeper ones take what is free."""
+        """The greatest depth of a proposed node. KV is kept only for the lookahead, and the rest take what is free."""
         if self.config.classical or not self.lookahead:
             return self.lookahead
         if self.config.lookahead is None:

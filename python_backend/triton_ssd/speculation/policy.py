@@ -8,7 +8,7 @@ from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.costs import Average, Costs, size_class
 from triton_ssd.speculation.paths import Tokens
 from triton_ssd.speculation.prices import Prices
-from triton_ssd.speculation.sources import Calibration
+from triton_ssd.speculation.sources import AcceptanceRate, Calibration, Weights
 from triton_ssd.speculation.tree import Tree
 
 # After so many rounds, a draft that was given up is trusted almost as at the start. It was chosen by hand: with it, a
@@ -18,6 +18,7 @@ _FORGIVING_ROUNDS = 4096
 # The others barely pay, and they delay all requests for the sake of one. In modelled waves of 8 clients on two cores,
 # they cost 5% without this, and 2 to 3% at any value from 1.2 to 1.5.
 _HEAVY_LOAD_MARKUP = 1.3
+_MOST_TENANTS = 4096  # This only bounds the memory. One that is forgotten starts from the priors again.
 
 
 class RoundPlan(NamedTuple):
@@ -26,7 +27,6 @@ class RoundPlan(NamedTuple):
     modes: dict[Mode, Mode]  # and these are what each mode that a request has set comes to.
     prices: Prices
     forecast: Forecast
-    calibration: Calibration  # A new request starts from this.
 
 
 class _Usual(NamedTuple):
@@ -47,7 +47,9 @@ class Policy:
     def __init__(self, capacity: int) -> None:
         """A draft step may have `capacity` rows."""
         self.costs = Costs()
-        self._calibration = Calibration()
+        # How often a source holds depends on a tenant's texts, so each has its own. The latest to learn comes last.
+        self._weights: dict[str, dict[str, Weights]] = {}
+        self._acceptance = AcceptanceRate()  # It is of all tenants, since it decides the mode of the batch.
         self._capacity = capacity
         self._auto = Auto(self.costs)
         self._usual: dict[tuple[int, Mode], _Usual] = {}  # The keys are the batch's size class and the mode.
@@ -64,16 +66,24 @@ class Policy:
             return plan._replace(mode=_busiest(modes.values()), modes=modes)
         return plan
 
-    def learn_picks(self, tree: Tree, tokens: Tokens) -> None:
+    def calibration(self, tenant: str) -> Calibration:
+        """What a new request of this tenant starts from."""
+        return Calibration(self._weights.get(tenant, {}), self._acceptance)
+
+    def learn_picks(self, tenant: str, tree: Tree, tokens: Tokens) -> None:
         """The target has picked these tokens from the tree's root on."""
-        self._calibration = tree.teach(self._calibration, tokens)
+        weights, self._acceptance = tree.teach(self.calibration(tenant), tokens)
+        self._weights.pop(tenant, None)
+        self._weights[tenant] = weights
+        if len(self._weights) > _MOST_TENANTS:
+            del self._weights[next(iter(self._weights))]
 
     def learn_round(self, plan: RoundPlan, latest: Round) -> None:
         self.costs.learn_verification(latest.rows, latest.verification_seconds, latest.overlapped)
         self._auto.learn(latest, chosen=plan.modes.get(Mode.AUTO) == latest.mode)
         if plan.forecast.measured:
             self._learn_throughput(plan.forecast, latest)
-        self._calibration = self._calibration.forget(1 / _FORGIVING_ROUNDS)
+        self._acceptance = self._acceptance.forget(1 / _FORGIVING_ROUNDS)
         self._prepared = self._work and self._new_plan(self._work)
 
     def _learn_throughput(self, forecast: Forecast, latest: Round) -> None:
@@ -87,12 +97,12 @@ class Policy:
 
     def _new_plan(self, work: Workload) -> RoundPlan:
         width = min(self._capacity, max(work.batch, self.costs.step.most_rows))
-        forecast = self._auto.forecast(work, self._calibration.acceptance, width)
+        forecast = self._auto.forecast(work, self._acceptance.rate, width)
         modes = {mode: mode if work.has_draft else Mode.AR for mode in work.modes}
         if Mode.AUTO in modes:
             modes[Mode.AUTO] = forecast.mode
         mode = _busiest(modes.values())
-        return RoundPlan(work, mode, modes, self._prices(work, mode, forecast), forecast, self._calibration)
+        return RoundPlan(work, mode, modes, self._prices(work, mode, forecast), forecast)
 
     def _prices(self, work: Workload, mode: Mode, forecast: Forecast) -> Prices:
         throughput, cutoff = forecast.throughput(mode), 0.0

@@ -126,7 +126,7 @@ def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
         if path and path[:-1] in ends:
             ends[path[:-1]] -= score
     worth_expanding = sum(probability - floor for probability in ends.values() if probability > floor)
-    return _TREE_FACTOR * frontier.calibration.acceptance * worth_expanding
+    return _TREE_FACTOR * frontier.calibration.acceptance.rate * worth_expanding
 
 
 def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
@@ -152,7 +152,7 @@ def _floor(frontiers: Collection[Frontier], prices: Prices) -> float:
     `prices.cutoff`. That child's score, which is the node's times the acceptance rate, must make up for both.
     """
     child_price = prices.throughput * prices.step.slope(len(frontiers)) + prices.cutoff
-    acceptance = max(frontier.calibration.acceptance for frontier in frontiers)
+    acceptance = max(frontier.calibration.acceptance.rate for frontier in frontiers)
     return child_price / acceptance if child_price < acceptance else 1.0
 
 

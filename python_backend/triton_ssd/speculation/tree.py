@@ -100,7 +100,8 @@ class Tree(NamedTuple):
         for depth, token in enumerate(tokens):
             calibration = calibration.learn(_suggestions(sources, tokens[:depth]), token)
             if (expansion := self.expansions.get(tokens[:depth])) and not expansion.forced:
-                calibration = calibration.learn_acceptance(token == next(iter(expansion.candidates)))
+                accepted = token == next(iter(expansion.candidates))
+                calibration = calibration._replace(acceptance=calibration.acceptance.add(accepted))
         return calibration
 
 

@@ -389,6 +389,7 @@ def test_a_bad_field_is_refused_by_name(api, fields, param, code, stream):
         ({"prompt": ""}, "prompt"),
         ({"prompt": ["a"] * 65, "n": 32}, "n"),
         ({"prompt": ["a"] * 2049}, "prompt"),
+        ({"prompt": ["a"] * 3, "prediction": {"content": "x" * 2**18}}, "prediction"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
     ],
 )

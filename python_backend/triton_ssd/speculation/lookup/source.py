@@ -18,7 +18,7 @@ SHORTEST_MATCH, SHORTEST_BESIDE_DRAFT = 1, 2
 _VOTES = tuple(length**1.5 for length in range(LONGEST_MATCH + 1))  # by the length of a match
 _OTHER_VOTES, _OTHER_SHARE = 4.3, 0.025  # These go to the tokens that no match has.
 
-_LONG = 4  # Matches from this length on learn apart from the shorter ones.
+_LONG = 4  # Matches from this length on learn apart from the shorter ones. It was chosen by hand.
 # Rounded from least squares: `alone` on those dialogues, and the others on 15 greedy answers of the default pair.
 # They count only for a server's first few hundred tokens.
 _PRIORS = {

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 from pydantic_core import from_json
 
+from triton_ssd.api.inputs import MAX_PREDICTION_CHARS
 from triton_ssd.api.messages import ChatMessage, Closed, Document, Text, Tool
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.settings import MAX_LOGPROBS
@@ -196,6 +197,9 @@ class Body(GeneratingBody):
             raise refusal(
                 field, f"{count} prompts with {self.n} choices each are over the limit of {MAX_PROMPTS} in all"
             )
+        if count > 1 and count * len(self.prediction.text) > MAX_PREDICTION_CHARS:  # Each prompt gets it tokenized.
+            cause = f"it counts once for each of the {count} prompts, which is over {MAX_PREDICTION_CHARS} characters"
+            raise refusal("prediction", cause)
 
     def requests(self) -> list[tuple[Prompt, Options]]:
         """One for each choice of each prompt."""
