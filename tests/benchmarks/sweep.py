@@ -1,6 +1,6 @@
 """How much a tuned constant of `speculation/` matters: the real scheduler and draft, on a modelled clock.
 
-    python -m tests.benchmarks.sweep gsm8k.jsonl humaneval.jsonl mtbench.jsonl --set selection._TREE_FACTOR=1.2,2
+    python -m tests.benchmarks.sweep gsm8k.jsonl humaneval.jsonl mtbench.jsonl --set selection._FURTHER_NODES=0.2,1.0
 
 Each cell has the decode tokens a second of one request, and the tokens of a round. Every run gives the same figures,
 but any change moves them by a percent or two. The clock charges the passes and the calls, and no work on the host.

@@ -34,10 +34,9 @@ from triton_ssd.speculation.tree import ROOT, Tree
 
 MAX_NODES = 256  # The proposals of one round have at most so many, which bounds the target's buffers.
 
-# With the draft's other candidates, and the guesses below them, a step adds about so many times what its first
-# candidates alone would. In `tests/benchmarks/sweep.py`, `sd` on a GPU gains 9% between 1.2 and 2, and no other speed
-# moves by more than 3%.
-_TREE_FACTOR = 1.8
+# Where rows are free, a node's other candidates and the guesses below them add this share to what its first candidate
+# does. In `tests/benchmarks/sweep.py`, `sd` on a GPU gains 9% between 0.2 and 1, and no other speed moves by over 3%.
+_FURTHER_NODES = 0.8
 
 
 class RoundState(NamedTuple):
@@ -125,8 +124,9 @@ def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
             ends[path] = score
         if path and path[:-1] in ends:
             ends[path[:-1]] -= score
-    worth_expanding = sum(probability - floor for probability in ends.values() if probability > floor)
-    return _TREE_FACTOR * frontier.calibration.acceptance.rate * worth_expanding
+    first = sum(max(0.0, probability - floor) for probability in ends.values())
+    further = sum(max(0.0, probability - 2 * floor) for probability in ends.values())  # They score about half as much.
+    return frontier.calibration.acceptance.rate * (first + _FURTHER_NODES * further)
 
 
 def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
