@@ -259,5 +259,6 @@ def test_auto_drafts_ahead_while_another_request_slows_the_target_anyway():
     bench = Bench(ONE_CPU, draft(0.8))
     bench.speed(clients=2, each=1)
     assert bench.mostly() == Mode.SD
-    bench.run(bench.answer(bench.request((0,), 60)), bench.answer(bench.request((300,), 60, mode=Mode.SSD)))
-    assert Counter(mode for mode, *_ in bench.observer.events["proposed"][-30:-10]) == {Mode.SSD: 20}
+    bench.observer.events["proposed"].clear()
+    bench.run(bench.answer(bench.request((0,), 60)), bench.answer(bench.request((300,), 160, mode=Mode.SSD)))
+    assert {mode for mode, *_ in bench.observer.events["proposed"]} == {Mode.SSD}

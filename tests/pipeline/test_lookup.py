@@ -11,6 +11,7 @@ from tests.support.simulation import Simulation
 from triton_ssd.pipeline.lookup import Indexer
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd.speculation.lookup.answers import DEFAULT_MEMORY
 from triton_ssd.speculation.lookup.ngrams import SLICE, NgramIndex
 
@@ -70,18 +71,16 @@ def test_one_tenants_answers_change_nothing_in_anothers_rounds():
     assert not any(first) and all(map(any, later))  # Its own answers have outlasted the flood.
 
 
-def test_how_often_one_tenants_predictions_hold_changes_nothing_in_anothers_rounds():
-    """The other tenant's answers take as many rounds either way, since no prediction of its own is ever right."""
-
-    def proposals(wrong_prediction):
+def test_wrong_predictions_make_the_server_doubt_only_their_own_tenants():
+    def rounds_after_wrong_ones_of(tenant):
         simulation = server(lookup_memory=0)
-        for _ in range(5):
-            rounds(simulation, replace(ASKED, tenant="two", prediction=wrong_prediction))
+        for _ in range(30):  # Each token that it has is followed by a wrong one.
+            rounds(simulation, replace(ASKED, tenant=tenant, prediction=count(1, LENGTH)[::-1]))
         simulation.calls["target"].clear()
-        rounds(simulation, replace(ASKED, prediction=count(1, LENGTH)))
-        return simulation.scheduler._policy.calibration("one"), simulation.proposals
+        rounds(simulation, replace(ASKED, prediction=count(1, LENGTH), speculation=SpeculationConfig(confidence=0.3)))
+        return len(simulation.rounds)
 
-    assert proposals(count(1, LENGTH)[::-1]) == proposals(())
+    assert rounds_after_wrong_ones_of("two") <= 7 < rounds_after_wrong_ones_of("one")
 
 
 def test_an_ended_answer_does_not_wait_for_the_indexing_of_long_prompts():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from triton_ssd.sampling.acceptance import Draw, Expansion
 from triton_ssd.sampling.settings import Sampling
+from triton_ssd.speculation import selection as selection_module
 from triton_ssd.speculation.config import Eviction, Mode, SpeculationConfig, Spread
 from triton_ssd.speculation.costs import Curve
 from triton_ssd.speculation.growth import grow
@@ -246,10 +247,13 @@ def test_the_draft_reaches_every_node_and_runs_on_none_twice_or_within_forced_te
     assert width > 1 or not set(rows) & (fixed - {depth})
 
 
-@pytest.mark.parametrize(("depth", "share"), [(2, 1.0), (1, 0.5), (0, 0.1)])
-def test_a_wait_gains_only_where_the_round_would_end_at_a_node_that_the_draft_may_expand(depth, share):
-    frontier, quoted = Frontier((), Bounds(depth)), [Node(1.0, ()), Node(0.9, (1,)), Node(0.5, (1, 2))]
-    assert gain(quoted, frontier, floor=0.0) == pytest.approx(share * gain(quoted[:1], frontier, floor=0.0))
+@pytest.mark.parametrize(("depth", "first", "further"), [(0, 0, 0.1), (1, 0.175, 0.5), (2, 0.175 + 0.375, 1.0)])
+def test_a_wait_gains_only_what_the_suggested_children_leave_at_nodes_that_it_may_expand(depth, first, further):
+    """At a rate of 0.75, the draft's picks would score 0.75, 0.675 and 0.375 where lookup's have 0.9, 0.5 and 0."""
+    quoted = [Node(1.0, ()), Node(0.9, (1,)), Node(0.5, (1, 2))]
+    expected = first + selection_module._FURTHER_NODES * 0.75 * further
+    assert gain(quoted, Frontier((), Bounds(depth)), floor=0.0) == pytest.approx(expected)
+    assert gain(quoted, Frontier((), Bounds(depth)), floor=1.0) == 0
 
 
 def cycling(node):

@@ -248,7 +248,8 @@ class Research(Section):
         ORCHESTRATOR | ENGINES,
         None,
         "The greatest depth of a proposal. On `trtllm`, no request can raise it. "
-        f"Left out: {MAX_LOOKAHEAD}, but {DEFAULT_LOOKAHEAD} with sliding or recurrent layers, and 7 on `trtllm`.",
+        f"Left out: {MAX_LOOKAHEAD}, but {DEFAULT_LOOKAHEAD} with sliding or recurrent layers or the paper's spreads, "
+        "and 7 on `trtllm`.",
         ge=1,
         le=MAX_LOOKAHEAD,
     )

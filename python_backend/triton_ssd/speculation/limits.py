@@ -103,7 +103,7 @@ class Controls:
         """The greatest depth of a proposed node. KV is kept only for the lookahead, and the rest take what is free."""
         if self.config.classical or not self.lookahead:
             return self.lookahead
-        if self.config.lookahead is None:
+        if self.config.lookahead is None and self.config.spread not in BY_RANK:  # By rank, scores may hardly fall.
             return max(self.lookahead, self.max_depth)
         return max(self.lookahead, min(self.lookahead + forced, self.max_depth))  # Each forced token adds a level.
 

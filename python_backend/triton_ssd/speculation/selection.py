@@ -20,6 +20,7 @@ waits for the draft in just two cases: the limits of some sequence demand it, or
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice, repeat
 from math import ceil
@@ -114,19 +115,24 @@ def draft_while_waiting(states: RoundStates, selection: Selection, prices: Price
 def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
     """The tokens that a draft step should add to a proposal by expanding these of its nodes.
 
-    A round ends at a node if the text reaches it and none of its proposed children. That has the probability of the
-    node's score less theirs. The step carries such a round further if the draft is right, as it is at the rate of its
-    `acceptance`. Of each such probability, the `floor` goes to pay for rows.
+    The draft's first candidate at a node should score the node's score times the acceptance rate. It takes the place of
+    the children that were suggested there, or else it must pay for a row, as it just does at the `floor`.
+    The draft's other candidates add more, wherever the round would otherwise end at the node.
     """
-    ends: dict[Tokens, float] = {}
-    for score, path in nodes:  # A parent comes before its children.
+    scores: dict[Tokens, float] = {}
+    suggested = defaultdict[Tokens, float](float)  # It has the sum of the scores of each node's children.
+    for score, path in nodes:
         if len(path) <= frontier.bounds.depth:
-            ends[path] = score
-        if path and path[:-1] in ends:
-            ends[path[:-1]] -= score
-    first = sum(max(0.0, probability - floor) for probability in ends.values())
-    further = sum(max(0.0, probability - 2 * floor) for probability in ends.values())  # They score about half as much.
-    return frontier.calibration.acceptance.rate * (first + _FURTHER_NODES * further)
+            scores[path] = score
+        if path:
+            suggested[path[:-1]] += score
+
+    acceptance, total = frontier.calibration.acceptance.rate, 0.0
+    for path, score in scores.items():
+        first = acceptance * score - max(suggested[path], acceptance * floor)
+        further = acceptance * (score - suggested[path] - 2 * floor)  # They score about half as much as the first.
+        total += max(0.0, first) + _FURTHER_NODES * max(0.0, further)
+    return total
 
 
 def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
