@@ -294,8 +294,14 @@ def test_the_stop_flag_speaks_only_of_the_call_that_it_names():
 
 
 @given(st.floats(0, 3), st.floats(0, 0.5), st.integers(1, 16))
-def test_the_steps_ahead_fit_in_the_verification_if_two_can(seconds, call_seconds, batch):
+def test_the_steps_ahead_fit_in_the_verification_if_three_can(seconds, call_seconds, batch):
     step = Curve((0, 100), (0.1, 0.3))
     steps, width = plan(call_seconds=call_seconds)._replace(step_ahead=step).steps_within(seconds, batch)
     assert steps >= 2 and 1 <= width <= 64
-    assert call_seconds + steps * step(width) <= seconds + 1e-9 or call_seconds + 2 * step(1) > seconds - 1e-9
+    assert call_seconds + steps * step(width) <= seconds + 1e-9 or call_seconds + 3 * step(1) > seconds - 1e-9
+
+
+@pytest.mark.parametrize(("seconds_of_64_rows", "width"), [(1.1, 64), (64, 1)])
+def test_a_draft_that_is_late_anyway_takes_the_rows_that_cost_it_little(seconds_of_64_rows, width):
+    step = Curve((0, 1, 64), (0.99, 1, seconds_of_64_rows))
+    assert plan()._replace(step_ahead=step).steps_within(1.0, batch=1) == (2, width)

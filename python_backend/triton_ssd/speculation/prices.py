@@ -23,14 +23,20 @@ class Prices(NamedTuple):
     def steps_within(self, seconds: float, batch: int) -> tuple[int, int]:
         """How many draft steps a call of that length takes, and how many rows each may have.
 
-        Fewer steps can be wider. There are at least two, so that even a slow draft gets beyond the outcome.
+        Fewer steps can be wider. There are at least two, so that even a slow draft gets beyond the outcome. If it is
+        late anyway, it takes the width that brings the most for its time.
         """
-        for_steps = seconds - self.call_ahead_seconds
-        best, best_value = (2, min(batch, self.step_width)), 0.0
+
+        def value(steps: int, width: int) -> float:
+            """What the call brings, over the length of the round. A late draft makes that longer."""
+            length = max(seconds, self.call_ahead_seconds + steps * self.step_ahead(width))
+            return steps * width / (width + _HALF_WIDTH * batch) / length
+
+        options = []
         for steps in range(2, _MOST_STEPS + 1):
-            width = min(self.step_ahead.rows_within(for_steps / steps), self.step_width)
-            if not width:
+            if not (width := self.step_ahead.rows_within((seconds - self.call_ahead_seconds) / steps)):
                 break
-            if (value := steps * width / (width + _HALF_WIDTH * batch)) > best_value:
-                best, best_value = (steps, width), value
-        return best
+            options.append((steps, min(width, self.step_width)))
+        if len(options) < 2:  # Not even three steps fit.
+            options += [(2, max(1, self.step_width >> halvings)) for halvings in range(self.step_width.bit_length())]
+        return max(options, key=lambda option: value(*option))
