@@ -38,6 +38,7 @@ MAX_NODES = 256  # The proposals of one round have at most so many, which bounds
 # Where rows are free, a node's other candidates and the guesses below them add this share to what its first candidate
 # does. In `tests/benchmarks/sweep.py`, `sd` on a GPU gains 9% between 0.2 and 1, and no other speed moves by over 3%.
 _FURTHER_NODES = 0.8
+_LEAST_FRONTIER = 24  # Narrow steps need nodes for more than the first. This is the paper's count of outcomes.
 
 
 class RoundState(NamedTuple):
@@ -138,13 +139,14 @@ def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
 def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
     """The call that runs during a verification of so many rows. Its time is free, so it only has to fit."""
     steps, width = prices.steps_within(prices.verification(rows), batch=len(states))
+    # A wide first step takes the nodes that are sent, and the later ones mostly their children. A sequence sends as
+    # many as that step could take if it got twice its share.
+    in_all = max(width, _LEAST_FRONTIER)
+    most = min(in_all, ceil(2 * in_all / len(states)))
     frontiers = {}
     for name, state in states.items():
         limits = state.limits
         if limits.drafts_ahead:
-            # The first step takes these nodes, and the later ones mostly their children. So a sequence sends only as
-            # many as that step could take if it got twice its share.
-            most = min(limits.width, width, ceil(2 * width / len(states)))
             frontiers[name] = _frontier(state, islice(state.tree.frontier(limits.ahead), most), limits.ahead)
         elif limits.draft_prefills:
             frontiers[name] = _frontier(state, (), limits.ahead)
