@@ -229,7 +229,8 @@ def test_a_key_is_served_at_once_beside_the_urgent_flood_of_another(server, port
     server.wait_until_idle()
     earlier = len(server.log.read_text())
     with ThreadPoolExecutor(1) as pool, server.paused("target"):
-        flood = [server.start_request(max_tokens=100, ignore_eos=True, priority=-1) for _ in range(9)]
+        # Lookup would find these answers, which then take fewer rounds than the short one.
+        flood = [server.start_request(max_tokens=100, ignore_eos=True, priority=-1, mode="ar") for _ in range(9)]
         server.wait_for_requests(len(flood))
         pool.submit(cached_tokens, server, port, SECOND_KEY, "a", max_tokens=7, ignore_eos=True)
         server.wait_for_requests(len(flood) + 1)
