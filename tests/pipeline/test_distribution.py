@@ -98,7 +98,13 @@ def test_the_real_sampler_passes_with_trees(settings, survey):
     assert result.p_value > SIGNIFICANCE
 
 
-@pytest.mark.parametrize("config", [CLASSICAL, {"draft": None}], ids=["classical", "ngram"])
+def test_the_real_sampler_passes_with_the_trees_of_lookup_alone():
+    result = examine({"temperature": 1.0}, draft=None)
+    assert result.forked > 0.5
+    assert result.p_value > SIGNIFICANCE
+
+
+@pytest.mark.parametrize("config", [CLASSICAL, {"draft": None, "proposal": "chain"}], ids=["classical", "ngram"])
 def test_the_real_sampler_passes_with_chains(config):
     result = examine({"temperature": 1.0}, **config)
     assert result.forked == 0

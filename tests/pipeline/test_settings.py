@@ -43,7 +43,8 @@ def answers(request, tiny, tokenizer):
     def run(requests):
         ways = zip(requests, cycle(WAITS), cycle((False, True, True)), strict=False)
         varied = [
-            replace(each, speculation=SpeculationConfig(fallback=fallback, long_match=0), stream=on) for each, fallback, on in ways
+            replace(each, speculation=SpeculationConfig(fallback=fallback, long_match=0), stream=on)
+            for each, fallback, on in ways
         ]
         results = pipeline.run(*map(pipeline.answer, varied))
         redrafted = [each.stats for each in results[:: len(WAITS)]]
