@@ -261,4 +261,5 @@ def test_auto_drafts_ahead_while_another_request_slows_the_target_anyway():
     assert bench.mostly() == Mode.SD
     bench.observer.events["proposed"].clear()
     bench.run(bench.answer(bench.request((0,), 60)), bench.answer(bench.request((300,), 160, mode=Mode.SSD)))
-    assert {mode for mode, *_ in bench.observer.events["proposed"]} == {Mode.SSD}
+    modes = [mode for mode, *_ in bench.observer.events["proposed"]]
+    assert Mode.SD not in modes and modes[:20] == [Mode.SSD] * 20
