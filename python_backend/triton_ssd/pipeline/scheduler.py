@@ -216,7 +216,7 @@ class Scheduler:
         target, draft, waited, time = self._verifier.target, self._speculator.draft, self._speculator.waited, now()
         # What a call to the draft costs beyond its passes is overhead, even where the target hides it.
         overhead = time - target.pass_seconds - waited.seconds + draft.overhead_seconds
-        return Times(time, time - target.busy.seconds, time - draft.busy.seconds, overhead, waited.seconds)
+        return Times(time, time - target.busy.seconds, time - draft.busy.seconds, overhead)
 
     def _stretched(self, keep_alive: float, sequence: Sequence) -> float:
         """Keep-alives are rarer in a long queue."""

@@ -21,7 +21,6 @@ class Times(NamedTuple):
     verifier_bubble: float  # with no call to the target in flight
     speculator_bubble: float  # with none to the draft
     overhead: float  # outside the models' passes
-    waited: float  # with a round waiting for the draft
 
     def since(self, earlier: "Times") -> "Times":
         return Times(*(max(0.0, now - then) for now, then in zip(self, earlier, strict=True)))
