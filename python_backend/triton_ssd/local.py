@@ -7,9 +7,9 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from triton_ssd.config.settings import load_settings
+from triton_ssd.processes.log_lines import LogLine
 from triton_ssd.serve.ports import on_private_ports
 from triton_ssd.serve.service import running_server
-from triton_ssd.serve.triton.logs import LogLine
 from triton_ssd_client import Client
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.output import Output
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.speculation.messages import Outcome
-from triton_ssd.text.formats.layout import Start
-from triton_ssd.text.formats.spellings import markers_in
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.formats.layout import Start
+from triton_ssd.text.chat.formats.spellings import markers_in
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 ONE_OF_EACH = {family.format: name for name, family in reversed(FAMILIES.items())}
 TOOLS = json.dumps([tool(NAME, record(**{"in": {"type": "string"}}))])

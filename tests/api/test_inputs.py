@@ -17,7 +17,7 @@ from triton_ssd.api.stock import own_inputs
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import InvalidRequestError
 
 USER = {"role": "user", "content": "a"}

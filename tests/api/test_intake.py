@@ -16,7 +16,7 @@ from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.requests import RequestMaker
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.grammar import grammars_for
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 TOOLS = {"tools": json.dumps([CLOCK]).encode()}
 

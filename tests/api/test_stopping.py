@@ -19,11 +19,11 @@ from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import FinishReason, Stats
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.speculation.messages import Outcome
-from triton_ssd.text.formats.catalog import HERMES, LLAMA3
-from triton_ssd.text.formats.layout import Layout
-from triton_ssd.text.formats.parser import AnswerParser, Kind
-from triton_ssd.text.stop_strings import AnswerStops
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.formats.catalog import HERMES, LLAMA3
+from triton_ssd.text.chat.formats.layout import Layout
+from triton_ssd.text.chat.formats.parser import AnswerParser, Kind
+from triton_ssd.text.chat.stop_strings import AnswerStops
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 CALL = '<tool_call>\n{"name": "get_time", "arguments": {"in": "Question: 1"}}\n</tool_call>'
 LLAMA_CALL = '{"name": "get_time", "parameters": {"in": "Question: 1"}}'

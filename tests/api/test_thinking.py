@@ -16,7 +16,7 @@ from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.settings import Place
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 ASK = {"messages": [{"role": "user", "content": "Hello"}]}
 OFF, ON = ({"chat_template_kwargs": {"enable_thinking": value}} for value in (False, True))

@@ -12,7 +12,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.cli.bench_flags import benchmark_flags, check_combination, lineup_flags
 from triton_ssd.cli.main import app
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 SERVED = ["ar", "sd K=2", "ssd K=2 branches=1", "ssd K=2 branches=3"]
 

@@ -17,7 +17,7 @@ from triton_ssd.bench.tables import as_tables, legend
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Stats
 
 AR, SD, SSD = (Label(mode, dtype="int8", is_exact=True) for mode in ("ar", "sd", "ssd"))

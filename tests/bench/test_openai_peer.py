@@ -8,7 +8,7 @@ from triton_ssd.bench.measure import Job
 from triton_ssd.bench.peers.openai import Endpoint, OpenAiContender, share_out
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import ClientError
 
 CHAT = Job(from_user("Hi"), 8, temperature=0.5, seed=3)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from benchmarks.rules import LOOKAHEAD, replay, write_texts
 from tests.support.markov import MarkovDecoder
 from tests.support.pipeline import CLASSICAL
 from tests.support.simulation import Simulation
-from triton_ssd.bench.rules import LOOKAHEAD, replay, write_texts
 from triton_ssd.sampling.settings import Acceptance, Sampling
 
 _random = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from tests.support.pipeline import plan
 from tests.support.reciter import write_sentencepiece
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "Hi"}]
 

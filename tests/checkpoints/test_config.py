@@ -14,7 +14,7 @@ from tests.support.pipeline import plan
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 SPARSE_GEMMA = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text", "num_hidden_layers": 34}}
 

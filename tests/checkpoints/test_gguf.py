@@ -32,7 +32,7 @@ from triton_ssd.checkpoints.gguf.tokenizer import StoredTokenizer
 from triton_ssd.checkpoints.hub import download, find_model
 from triton_ssd.checkpoints.tensors import deferred
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 pytestmark = needs_transformers_5
 

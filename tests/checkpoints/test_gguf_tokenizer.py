@@ -12,7 +12,7 @@ from tests.support.gguf_sources import GEMMA_4_SPECIAL, with_gemma_4_tokenizer
 from tests.support.models import CHAT_TEMPLATE, needs_transformers_5
 from triton_ssd.checkpoints.gguf.pretokenizers import PRETOKENIZERS
 from triton_ssd.checkpoints.gguf.tokenizer import StoredTokenizer
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 pytestmark = needs_transformers_5
 

@@ -24,7 +24,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.service import running_server
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 def refusal(hub, settings):

@@ -12,8 +12,8 @@ from tests.support.gpu import on_gpu
 from tests.support.models import amend, oracle_logits, relative_error
 from tests.support.pipeline import plan
 from triton_ssd.checkpoints.hub import find_model
-from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.errors import StartupError
 
 ATTENTION = ["q_proj", "v_proj"]

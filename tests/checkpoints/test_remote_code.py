@@ -13,7 +13,7 @@ from triton_ssd.config.plans import find_target, plan_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 REFUSAL = "needs Python code of its own.*\n.*--trust-remote-code"
 

@@ -13,7 +13,7 @@ from triton_ssd.config.context import choose_context
 from triton_ssd.config.memory import check_memory, memory_needed
 from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines import devices
+from triton_ssd.engines.planning import devices
 from triton_ssd.errors import StartupError
 from triton_ssd.speculation.messages import sequence_places
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD

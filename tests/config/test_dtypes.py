@@ -13,7 +13,7 @@ from triton_ssd.config.drafts import with_draft
 from triton_ssd.config.plans import plan_models
 from triton_ssd.config.repository import parameters
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 GB = 10**9

@@ -12,12 +12,12 @@ from triton_ssd.backend.private_folder import PrivateFolder
 from triton_ssd.config.memory import free_gpu_memory
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines import devices
-from triton_ssd.engines.capacity import StoreCosts
-from triton_ssd.engines.devices import Machine
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.native.loading import load_native
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning import devices
+from triton_ssd.engines.planning.capacity import StoreCosts
+from triton_ssd.engines.planning.devices import Machine
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 

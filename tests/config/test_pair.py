@@ -11,7 +11,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config.drafts import check_pair, check_tokenizers
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
-from triton_ssd.text.vocabulary import Vocabulary
+from triton_ssd.text.tokens.vocabulary import Vocabulary
 
 
 def add_special_tokens(backend):

@@ -19,7 +19,7 @@ from triton_ssd.checkpoints.drafts import default_draft
 from triton_ssd.config.repository import MODEL_NAMES, write_repository
 from triton_ssd.config.settings import Settings, load_settings
 from triton_ssd.engines.choices import CAPABILITIES
-from triton_ssd.engines.devices import Device, Machine
+from triton_ssd.engines.planning.devices import Device, Machine
 from triton_ssd.engines.trtllm.support import IMAGE
 from triton_ssd.serve.ports import PORTS
 

@@ -15,7 +15,7 @@ from tests.support.cluster import PROGRAMS, running_cluster
 from tests.support.commands import wait_until
 from tests.support.docker import DOCKER, STOP_SECONDS, instruction, needs, served_settings
 from tests.support.door import lone_door
-from triton_ssd.engines.devices import Device, Machine
+from triton_ssd.engines.planning.devices import Device, Machine
 from triton_ssd.pipeline.telemetry import catalog
 from triton_ssd.serve.health import Health, State
 from triton_ssd.serve.ports import PORTS

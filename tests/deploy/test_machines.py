@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines import cgroups
 from triton_ssd.errors import StartupError
+from triton_ssd.processes import cgroups
 from triton_ssd.serve.service import running_server
 from triton_ssd.serve.triton.runtime import find_runtime
 

@@ -16,8 +16,8 @@ from triton_ssd.config.context import choose_context
 from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import load_settings
 from triton_ssd.doctor import vllm_image
-from triton_ssd.engines import devices
 from triton_ssd.engines.native.architecture import count_weights
+from triton_ssd.engines.planning import devices
 from triton_ssd.engines.vllm import rehearsal
 from triton_ssd.engines.vllm.installation import PYTHON_VARIABLE, VERSION
 from triton_ssd.errors import StartupError

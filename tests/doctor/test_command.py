@@ -21,7 +21,7 @@ from triton_ssd.doctor.findings import Finding, Status
 from triton_ssd.doctor.report import Report
 from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
 from triton_ssd.engines.conformance.target import TARGET_CHECKS
-from triton_ssd.engines.devices import Machine
+from triton_ssd.engines.planning.devices import Machine
 from triton_ssd.errors import StartupError
 
 

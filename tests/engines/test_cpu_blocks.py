@@ -9,8 +9,8 @@ import torch
 from tests.support.models import NATIVE_FAMILIES, TOKENS, VOCAB_SIZE, all_logits, edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
 from triton_ssd.checkpoints.tensors import deferred, reading
-from triton_ssd.engines.decoder import SPAN, UNLISTED, Query
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local.decoder import SPAN, UNLISTED, Query
 from triton_ssd.engines.native.cpu import bundles, model, tasks
 from triton_ssd.engines.native.cpu.jit import entry_point
 from triton_ssd.engines.native.cpu.nonlinear import tanh

@@ -13,8 +13,8 @@ from scipy.linalg import hadamard
 
 from tests.support.models import oracle_logits, relative_error
 from tests.support.pipeline import plan
-from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.native.cpu.formats import COUPLE, FLOATS, GROUP, Format, count_words
 from triton_ssd.engines.native.cpu.jit import entry_point
 from triton_ssd.engines.native.cpu.matrix import multiply, new_matrix, pack, set_row, units, unpack

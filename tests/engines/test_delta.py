@@ -12,12 +12,11 @@ import pytest
 import torch
 from scipy.special import expit
 
+from benchmarks.hybrid import measure
 from tests.support.models import RECURRENT
 from tests.support.pipeline import decoder, plan
-from triton_ssd.bench.hybrid import measure
-from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.devices import Cores, Machine
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.native.cpu.delta import mix_delta
 from triton_ssd.engines.native.cpu.delta_stores import copy_states, new_delta, new_delta_buffers
 from triton_ssd.engines.native.cpu.delta_walk import NONE, POSITION, ROW, SOURCE, TARGET, ZEROS, count_spares, plan_walk
@@ -30,6 +29,7 @@ from triton_ssd.engines.native.layers import GatedDelta
 from triton_ssd.engines.native.rows import plan_rows
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.tensors import DeltaTensors
+from triton_ssd.engines.planning.devices import Cores, Machine
 
 VOCABULARY, CONTEXT, EPSILON = 12, 256, 1e-3
 POISON, SILENCE = VOCABULARY, VOCABULARY + 1  # tokens whose inputs are all NaN, and all zero

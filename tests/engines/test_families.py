@@ -36,15 +36,15 @@ from tests.support.wrappers import WRAPPED, write_wrapped
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
-from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.native.architecture import Architecture, count_weights
 from triton_ssd.engines.native.cpu.matrix import EXPERT, ROWS
 from triton_ssd.engines.native.families import FAMILIES, WRAPPERS
 from triton_ssd.engines.native.layers import Footprint
 from triton_ssd.engines.native.rope import rotation_tables
 from triton_ssd.engines.native.support import INERT_KEYS, SHARED_SWITCHES, missing_feature
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 SET_BY_TRANSFORMERS = {"auto_map", "position_embedding_type"}
 UNCOUNTED = re.compile(r"\.(gate|router|shared_expert_gate|conv1d)\.|_bias$")

@@ -6,14 +6,14 @@ from itertools import cycle, islice
 import numpy as np
 import pytest
 
+from benchmarks.quality import measure_short_prompts
 from tests.support.models import edited, oracle_logits, relative_error
 from tests.support.pipeline import decoder, plan
-from triton_ssd.bench.quality import measure_short_prompts
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.devices import Cores, Machine, Placement
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.native.cpu import outliers
+from triton_ssd.engines.planning.devices import Cores, Machine, Placement
 
 TOKENS = tuple(np.random.default_rng(0).integers(0, 256, 100).tolist())
 

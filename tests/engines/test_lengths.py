@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.models import CONTEXT, SWITCH, oracle_logits, relative_error, write_model
 from tests.support.pipeline import Pipeline, decoder
-from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.transformers.passes import Passes
 from triton_ssd.speculation.config import Mode
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.quality import Q4_0, measure_quality
 from tests.support.models import (
     MIXTURES,
     NATIVE_FAMILIES,
@@ -22,12 +23,11 @@ from tests.support.models import (
 )
 from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
-from triton_ssd.bench.quality import Q4_0, measure_quality
-from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.devices import Cores, Machine, Placement
 from triton_ssd.engines.loading import load_decoder
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.native.cpu.formats import FLOATS, Format
 from triton_ssd.engines.native.cpu.model import CpuModel
+from triton_ssd.engines.planning.devices import Cores, Machine, Placement
 from triton_ssd.errors import StartupError
 
 # In Transformers, noise of 1% on the weights moves these tiny models' logits at least 1.8 times as far as Llama's.

@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support.models import SWITCH, TOKENS, all_logits, needs_transformers_5, oracle_logits, relative_error
 from tests.support.pipeline import CAPACITY, plan
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.engines import plan as plan_module
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.devices import Cores, Device, Machine, Placement
 from triton_ssd.engines.loading import DECODERS, LOADERS, load_decoder
 from triton_ssd.engines.native.cpu import features
+from triton_ssd.engines.planning import plan as plan_module
+from triton_ssd.engines.planning.devices import Cores, Device, Machine, Placement
 from triton_ssd.errors import StartupError
 
 

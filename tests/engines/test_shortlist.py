@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.pipeline import decoder, plan
-from triton_ssd.engines import shortlist
 from triton_ssd.engines.conformance.trial import chains, picks
-from triton_ssd.engines.decoder import SPAN, UNLISTED, Query
 from triton_ssd.engines.loading import load_draft
-from triton_ssd.engines.shortlist import Shortlist
+from triton_ssd.engines.local import shortlist
+from triton_ssd.engines.local.decoder import SPAN, UNLISTED, Query
+from triton_ssd.engines.local.shortlist import Shortlist
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 
 VOCAB = 150_000

@@ -11,8 +11,8 @@ from triton_ssd.engines.conformance import stale
 from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
 from triton_ssd.engines.conformance.target import TARGET_CHECKS
 from triton_ssd.engines.conformance.trial import DraftTrial, NonconformanceError, TargetTrial, Terms
-from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_draft, load_target
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.native.cpu.rows import Rows
 from triton_ssd.engines.native.resuming import ResumingContext
 

@@ -22,9 +22,9 @@ from tests.support.models import (
 from tests.support.pipeline import CAPACITY, CLASSICAL, Pipeline, decoder, plan
 from tests.support.quantized import write_mxfp4
 from tests.support.wrappers import write_wrapped
-from triton_ssd.engines.decoder import Query
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.local import LocalTarget
+from triton_ssd.engines.local.decoder import Query
+from triton_ssd.engines.local.engines import LocalTarget
 from triton_ssd.engines.transformers import probing
 from triton_ssd.engines.transformers.decoder import TransformersDecoder
 from triton_ssd.engines.transformers.passes import METHODS, Passes

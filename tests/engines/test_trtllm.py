@@ -23,7 +23,6 @@ from triton_ssd.bench.peers import Wanted, loaded_peers
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines import devices
 from triton_ssd.engines.conformance import target as target_checks
 from triton_ssd.engines.conformance.common import spoiled
 from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, TargetTrial, Terms
@@ -32,6 +31,7 @@ from triton_ssd.engines.external.link import Link, Progress, connect
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.native.cuda.sampler import DeviceSampler
+from triton_ssd.engines.planning import devices
 from triton_ssd.engines.trtllm import environment
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.errors import GenerationError, StartupError

@@ -14,10 +14,10 @@ from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.config import Mode
-from triton_ssd.text.formats.declaration import THINK
-from triton_ssd.text.formats.grammar import Form, write_grammar
-from triton_ssd.text.formats.layout import Layout, Start
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.formats.declaration import THINK
+from triton_ssd.text.chat.formats.grammar import Form, write_grammar
+from triton_ssd.text.chat.formats.layout import Layout, Start
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 LAYOUT = Layout(THINK, start=Start.IN_THOUGHT)
 DIGITS = write_grammar(Form(regex="[0-9]{12}", layout=LAYOUT), {"<|end|>": END_TOKEN}).text

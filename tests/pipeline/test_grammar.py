@@ -17,8 +17,8 @@ from triton_ssd.sampling.grammar import Grammars, grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
 from triton_ssd.sampling.settings import Acceptance, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import Fallback, Mode, SpeculationConfig
-from triton_ssd.text.formats.grammar import Form, write_grammar
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.formats.grammar import Form, write_grammar
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 PROMPT = tuple(range(40, 50))
 WAYS = [
@@ -48,7 +48,7 @@ def make_pipeline(tiny, sibling, grammars):
 @pytest.fixture
 def gated(tiny, monkeypatch):
     """Grammars of their own, for whose masks no pass waits long, and a gate that holds a grammar's thread up."""
-    monkeypatch.setattr("triton_ssd.engines.local.LEAST_PATIENCE_SECONDS", 0.002)
+    monkeypatch.setattr("triton_ssd.engines.local.engines.LEAST_PATIENCE_SECONDS", 0.002)
     grammars, gate = Grammars(tiny() / "tokenizer.json"), threading.Event()
     yield grammars, gate
     gate.set()

@@ -8,7 +8,7 @@ from tests.support.simulation import forking
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 PROMPT = tuple(range(40, 63))
 LENGTH = 40

@@ -17,10 +17,10 @@ from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import FinishReason, Request, Stats
 from triton_ssd.speculation.messages import Outcome
-from triton_ssd.text.formats.catalog import FORMATS, HERMES
-from triton_ssd.text.formats.declaration import Span
-from triton_ssd.text.formats.layout import Layout, Start
-from triton_ssd.text.formats.parser import AnswerParser
+from triton_ssd.text.chat.formats.catalog import FORMATS, HERMES
+from triton_ssd.text.chat.formats.declaration import Span
+from triton_ssd.text.chat.formats.layout import Layout, Start
+from triton_ssd.text.chat.formats.parser import AnswerParser
 from triton_ssd_client import Call, Completion, Text
 from triton_ssd_client.conversion import from_outputs
 

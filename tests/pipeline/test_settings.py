@@ -14,7 +14,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.config import WAITS, Mode, SpeculationConfig
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 PROMPT = (70, 78, 220) * 5  # "go go go go go "
 LENGTH, K = 24, 4

@@ -17,11 +17,11 @@ from triton_ssd.errors import RequestError
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Place, ProcessorSettings, ThoughtBudget
-from triton_ssd.text.formats.catalog import FORMATS
-from triton_ssd.text.formats.declaration import THINK
-from triton_ssd.text.formats.grammar import Form, Function, write_grammar
-from triton_ssd.text.formats.layout import Layout, Start
-from triton_ssd.text.formats.parser import AnswerParser
+from triton_ssd.text.chat.formats.catalog import FORMATS
+from triton_ssd.text.chat.formats.declaration import THINK
+from triton_ssd.text.chat.formats.grammar import Form, Function, write_grammar
+from triton_ssd.text.chat.formats.layout import Layout, Start
+from triton_ssd.text.chat.formats.parser import AnswerParser
 
 VOCABULARIES = {
     "hermes": real_templates.QWEN3,

@@ -2,8 +2,8 @@
 
 import pytest
 
+from benchmarks.quality import measure_quality
 from triton_ssd.bench.prompts import load_prompts
-from triton_ssd.bench.quality import measure_quality
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.serve.ports import on_private_ports

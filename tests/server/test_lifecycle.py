@@ -24,7 +24,7 @@ from triton_ssd.config.repository import write_repository
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.ports import PORTS
 from triton_ssd.serve.triton.runtime import find_runtime
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Client, UnavailableError
 
 # The bonus token of a whole proposal is then the best outcome, on any machine. Random weights are too unsure for that.

@@ -2,7 +2,7 @@ from tests.support.pipeline import CLASSICAL, Pipeline, decoder
 from tests.support.serving import PROMPT, greedy
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.settings import Acceptance, Sampling
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 def test_the_server_samples_by_the_rule_and_the_c_that_it_was_given(serve, tiny, sibling):

@@ -18,7 +18,7 @@ from tests.support.docker import DOCKER, needs
 from tests.support.serving import ENDLESS, LONG_CONTEXT, PROMPT, ROOM, Endpoints, greedy
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config.settings import Settings
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import ClientError
 
 pytestmark = [

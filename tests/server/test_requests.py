@@ -23,7 +23,7 @@ from tests.support.models import CONTEXT, END_TOKEN, VOCAB_SIZE, oracle_generate
 from tests.support.pipeline import Pipeline, decoder
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import AsyncClient, Completion, InvalidRequestError, TooLongError
 
 PROMPT = "Once upon a time 🦜"

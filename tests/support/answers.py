@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from triton_ssd.text.formats.parser import AnswerParser, Kind
+from triton_ssd.text.chat.formats.parser import AnswerParser, Kind
 
 NAME = "look"
 

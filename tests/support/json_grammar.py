@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLTokenizer
 
 from triton_ssd.sampling.grammar import matcher_for
-from triton_ssd.text.json_grammar.schemas import Strictness
-from triton_ssd.text.schema_trial import Job, write
+from triton_ssd.text.chat.formats.schema_trial import Job, write
+from triton_ssd.text.grammars.schemas import Strictness
 
 BYTES = LLTokenizer("byte")
 _WEIGHTS = np.array([1.0 if 32 < byte < 127 else 0.05 for byte in range(256)])

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.local.decoder import Query
 
 SPECIAL_TOKENS = ["<|end|>", "<|start|>"]
 END_TOKEN = 256

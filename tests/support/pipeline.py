@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.engines.capacity import Capacity
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.devices import Machine
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.local import LocalDraft, LocalTarget
-from triton_ssd.engines.plan import plan_engine
+from triton_ssd.engines.local.engines import LocalDraft, LocalTarget
+from triton_ssd.engines.planning.capacity import Capacity
+from triton_ssd.engines.planning.devices import Machine
+from triton_ssd.engines.planning.plan import plan_engine
 from triton_ssd.engines.workers import DraftWorker, TargetWorker
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import Request

@@ -12,8 +12,8 @@ from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
-from triton_ssd.text.detokenizer import IncrementalDetokenizer
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
+from triton_ssd.text.tokens.detokenizer import IncrementalDetokenizer
 
 # Gemma's quote and DeepSeek's tags count as special, however a tokenizer has them.
 NEVER_TEXT = re.compile(r'<\|"\|>|<｜.*｜>')

@@ -14,7 +14,7 @@ from tests.support.commands import TIMEOUT, Command, as_flags, free_ports, wait_
 from tests.support.models import oracle_greedy
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.serve.ports import Sockets
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Client, Completion
 from triton_ssd_client.keys import key_headers
 

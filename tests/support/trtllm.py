@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.plan import plan_engine
+from triton_ssd.engines.planning.plan import plan_engine
 from triton_ssd.engines.trtllm import environment
 
 STAND_IN = Path(__file__).parent / "stand_in"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.benchmarks import stamps, vllm_round
+from benchmarks.rounds import stamps, vllm_round
 from tests.support.pipeline import plan
 from tests.support.vllm.engine import on_vllm
 from triton_ssd.engines.loading import load_target

@@ -22,7 +22,7 @@ from tests.support.serving import PROMPT, greedy
 from tests.support.vllm.serving import serve_on_vllm
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Client, ClientError
 
 pytestmark = pytest.mark.vllm

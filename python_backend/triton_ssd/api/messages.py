@@ -24,7 +24,7 @@ from pydantic import (
     model_validator,
 )
 
-from triton_ssd.text.chat import MAX_CALLS
+from triton_ssd.text.chat.conversation import MAX_CALLS
 from triton_ssd_client import Message
 
 MAX_NAME_CHARS = 128  # of a tool

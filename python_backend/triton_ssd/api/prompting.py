@@ -13,14 +13,14 @@ from triton_ssd.pipeline.request import MAX_PROMPT_TOKENS
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.settings import ThoughtBudget
 from triton_ssd.speculation.paths import Tokens
-from triton_ssd.text.chat import map_arguments
-from triton_ssd.text.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
-from triton_ssd.text.formats.layout import Layout, Start
-from triton_ssd.text.formats.spellings import trigger
-from triton_ssd.text.json_grammar.schemas import Strictness
-from triton_ssd.text.prefix import Prefix
-from triton_ssd.text.tokenizer import PromptTooLongError, Tokenizer
-from triton_ssd.text.tool_prompt import with_schema
+from triton_ssd.text.chat.conversation import map_arguments
+from triton_ssd.text.chat.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
+from triton_ssd.text.chat.formats.layout import Layout, Start
+from triton_ssd.text.chat.formats.spellings import trigger
+from triton_ssd.text.chat.prefix import Prefix
+from triton_ssd.text.chat.templates.tool_prompt import with_schema
+from triton_ssd.text.chat.tokenizer import PromptTooLongError, Tokenizer
+from triton_ssd.text.grammars.schemas import Strictness
 
 _ENDING_TOKENS = 48  # enough to hold a marker that is spelt out
 _NO_GRAMMARS = "this needs a tokenizer.json that llguidance reads; the target has none"

@@ -12,9 +12,9 @@ from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, 
 from triton_ssd.sampling.settings import MAX_BIAS, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd.speculation.paths import Tokens
-from triton_ssd.text.formats.layout import Layout, Start
-from triton_ssd.text.formats.spellings import markers_in
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.formats.layout import Layout, Start
+from triton_ssd.text.chat.formats.spellings import markers_in
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 class Stopping:

@@ -8,9 +8,9 @@ from typing import Any
 from triton_ssd.api.inputs import EFFORTS, Inputs, JsonObject
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.settings import Place, ThoughtBudget
-from triton_ssd.text.formats.layout import Layout, Start
-from triton_ssd.text.formats.spellings import joined, trigger
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.formats.layout import Layout, Start
+from triton_ssd.text.chat.formats.spellings import joined, trigger
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 _SWITCHES = ("enable_thinking", "thinking")  # Templates know theirs by either name.
 _NO_EFFORT = "31415"  # a word that no template knows

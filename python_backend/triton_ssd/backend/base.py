@@ -16,8 +16,8 @@ from triton_ssd.config.memory import less_memory
 from triton_ssd.config.settings import Settings, models_of
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.errors import StartupError
-from triton_ssd.serve.triton.logs import MarkingFormatter
-from triton_ssd.serve.triton.shared_status import SharedStatus
+from triton_ssd.processes.log_lines import MarkingFormatter
+from triton_ssd.processes.shared_status import SharedStatus
 
 _BEAT_SECONDS = 0.2
 # The collector runs once so many objects have piled up. A round frees its own, but makes more than Python's 700.

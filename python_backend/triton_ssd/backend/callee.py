@@ -14,9 +14,9 @@ from triton_ssd.backend.files import fetch
 from triton_ssd.backend.messages import error_response, packed_tensor, unpack
 from triton_ssd.backend.private_folder import SECRET_BYTES
 from triton_ssd.config.memory import free_gpu_memory
-from triton_ssd.engines.devices import confine_process
 from triton_ssd.engines.interface import Engine
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.devices import confine_process
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import GenerationError, RequestError, StartupError
 from triton_ssd.pipeline.rpc import ThreadCallee
 

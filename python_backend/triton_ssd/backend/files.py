@@ -13,8 +13,8 @@ from pathlib import Path
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.settings import Settings
-from triton_ssd.text.template_files import read_template
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.templates.files import read_template
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 def as_file_name(text: str) -> str:

@@ -21,10 +21,10 @@ from triton_ssd.config.plans import find_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import Request
+from triton_ssd.processes.log_lines import NOTICE
 from triton_ssd.sampling.grammar import grammars_for
-from triton_ssd.serve.triton.logs import NOTICE
-from triton_ssd.text.format_summary import format_summary, format_warnings
-from triton_ssd.text.tokenizer_files import file_for_grammars
+from triton_ssd.text.chat.format_summary import format_summary, format_warnings
+from triton_ssd.text.tokens.files import file_for_grammars
 
 logger = logging.getLogger(__name__)
 

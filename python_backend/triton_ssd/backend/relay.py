@@ -19,7 +19,7 @@ from triton_ssd.api.tensors import CHUNK, INNER_MODEL, REQUEST
 from triton_ssd.backend.messages import read_text, text_tensor
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import Chunk, Request
-from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.chat.formats.layout import Layout
 
 MAX_REQUEST_BYTES = 2**25  # above anything that preprocessing writes
 _SEAL_CHARS = 32

@@ -7,6 +7,4 @@ results     the arithmetic, which a `report` holds and `tables`, `conclusions`, 
 tuning      the search of `tune`
 simulation  GPU times without a GPU
 profiling   Model Analyzer and perf_analyzer
-
-`floor`, `passes`, `quality` and `rules` are programs of their own, for the figures in the manual.
 """

@@ -7,7 +7,7 @@ from triton_ssd.bench.input_files import from_user
 from triton_ssd.bench.measure import Contender, Job, Label, Progress, Run, measure, new_salt, read_beforehand
 from triton_ssd.bench.prompts import as_prompt, long_text
 from triton_ssd.bench.results import ratio, total
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Message
 
 TURN_ROOM = 160  # tokens for the template, both answers and the follow-up

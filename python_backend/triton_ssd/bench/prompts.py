@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from triton_ssd.bench.input_files import Question, from_user, read_questions
 
 if TYPE_CHECKING:
-    from triton_ssd.text.tokenizer import Tokenizer
+    from triton_ssd.text.chat.tokenizer import Tokenizer
     from triton_ssd_client import Message, Prompt
 
 _BUILT_IN = (

@@ -12,8 +12,8 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.serve.triton.server import ANSWER_SECONDS, Server
 from triton_ssd.speculation.config import Mode
-from triton_ssd.text.template_files import read_template
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.templates.files import read_template
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Client
 
 

@@ -29,7 +29,7 @@ from triton_ssd.config.preparation import fetch_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.interface import TargetEngine
 from triton_ssd.engines.native.cpu.features import instruction_sets
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.engines.replay.recording import Costs, Recording, Simulation
 from triton_ssd.errors import GenerationError, StartupError
@@ -37,7 +37,7 @@ from triton_ssd.sampling.acceptance import CHILDREN, LEAST_CANDIDATE
 from triton_ssd.sampling.settings import Acceptance, Sampling
 from triton_ssd.speculation.messages import Outcome
 from triton_ssd.speculation.paths import Tokens
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from triton_ssd.bench.input_files import Question
 from triton_ssd.bench.measure import Job
 from triton_ssd.bench.prompts import as_prompt
 from triton_ssd.errors import RequestError, StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rich.status import Status
 from rich.text import Text
 
 from triton_ssd.config.settings import Settings
-from triton_ssd.serve.triton.logs import DOOR, NOTICE, LogLine
+from triton_ssd.processes.log_lines import DOOR, NOTICE, LogLine
 
 if TYPE_CHECKING:
     from triton_ssd.serve.service import Service

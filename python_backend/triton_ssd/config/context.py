@@ -19,7 +19,7 @@ from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.native.support import longest_context
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.speculation.messages import sequence_places
 
 _MOST = 2**21  # that `max_context` may be

@@ -1,4 +1,4 @@
-"""Divides the KV memory between the two models, and between each model's stores. `engines/capacity.py` sizes those.
+"""Divides the KV memory between the two models, and between each model's stores, which `capacity.py` sizes.
 
 Two numbers decide a division. One is the tokens that both models hold. The other matters only to sliding and recurrent
 layers, whose memory goes by the sequence: it is the tokens that short sequences can have together.
@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.capacity import Capacity
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.capacity import Capacity
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 FEW_KV_TOKENS = 2048  # Nobody is told to make do with fewer.

@@ -16,9 +16,9 @@ from triton_ssd.config.memory import check_memory
 from triton_ssd.config.plans import find_draft, find_target, plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.native.architecture import count_weights
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
-from triton_ssd.text.vocabulary import Vocabulary
+from triton_ssd.text.tokens.vocabulary import Vocabulary
 
 Report = Callable[[str, int], None]  # a line for the user, and its level as in `logging`
 

@@ -8,7 +8,7 @@ from triton_ssd.config import memory
 from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 
 LEAST_CONTEXT = 2048  # A machine without room for this many tokens is too small for the model.
 _SETTINGS = ("dtype", "draft_dtype")  # in the order of the plans

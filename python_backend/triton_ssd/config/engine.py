@@ -11,7 +11,7 @@ from triton_ssd.config.drafts import Report
 from triton_ssd.config.plans import find_target, placements
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import EngineName
-from triton_ssd.engines.devices import Device
+from triton_ssd.engines.planning.devices import Device
 from triton_ssd.engines.vllm.installation import check_installation, find_python, named_python
 from triton_ssd.engines.vllm.preference import why_unfit, why_unknown, why_wanted
 from triton_ssd.errors import StartupError

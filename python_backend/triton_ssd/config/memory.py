@@ -10,10 +10,10 @@ import psutil
 
 from triton_ssd.config.division import FEW_KV_TOKENS, largest
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.cgroups import memory_limit
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.cgroups import memory_limit
 
 _SERVER_BYTES = 1_500_000_000  # Triton and its Python processes with no weights in them, as measured
 _GPU_SHARE = 0.9  # of a GPU's free memory, for everything that the models hold

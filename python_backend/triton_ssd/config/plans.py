@@ -8,10 +8,10 @@ from triton_ssd.checkpoints.hub import find_model
 from triton_ssd.config.division import resized
 from triton_ssd.config.memory import FreeMemory, fill_gpus
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.capacity import Capacity
 from triton_ssd.engines.choices import CAPABILITIES, Dtype
-from triton_ssd.engines.devices import Device, Machine, Placement
-from triton_ssd.engines.plan import EnginePlan, plan_engine
+from triton_ssd.engines.planning.capacity import Capacity
+from triton_ssd.engines.planning.devices import Device, Machine, Placement
+from triton_ssd.engines.planning.plan import EnginePlan, plan_engine
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance
 

@@ -10,10 +10,10 @@ from triton_ssd.config.engine import with_engine
 from triton_ssd.config.memory import check_memory
 from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.engines.preflight import check_loadable
+from triton_ssd.engines.planning.plan import EnginePlan
+from triton_ssd.engines.planning.preflight import check_loadable
 from triton_ssd.errors import StartupError
-from triton_ssd.text.template_files import read_template
+from triton_ssd.text.chat.templates.files import read_template
 
 _LEAST_TEMPORARY_BYTES = 2**24  # for the model repository, Triton's stub, and the kernels that each model unpacks
 

@@ -35,7 +35,7 @@ from triton_ssd.speculation.lookup.answers import DEFAULT_MEMORY
 from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH, TOKEN_BYTES
 from triton_ssd.speculation.lookup.source import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
-from triton_ssd.text.formats.catalog import AUTO
+from triton_ssd.text.chat.formats.catalog import AUTO
 
 KEY_VARIABLE = "TRITON_SSD_API_KEY"
 

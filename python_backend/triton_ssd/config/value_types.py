@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 from pydantic_core import CoreSchema, core_schema
 
 from triton_ssd.api.values import AnyCase, Number, refuse_booleans, without_repeats
-from triton_ssd.engines.devices import Device
-from triton_ssd.text.formats.catalog import AUTO, FORMATS
+from triton_ssd.engines.planning.devices import Device
+from triton_ssd.text.chat.formats.catalog import AUTO, FORMATS
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
 _USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")

@@ -19,8 +19,8 @@ from triton_ssd.engines.conformance.trial import (
     Trial,
 )
 from triton_ssd.engines.interface import Engine
-from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.engines.planning.plan import EnginePlan
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 # How far apart two logits may be and still change places in a pass of another shape. Logits reach about 32, where
 # a bfloat16 has steps of 0.25, and each of the two may be a step off.

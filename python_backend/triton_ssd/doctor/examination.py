@@ -21,10 +21,10 @@ from triton_ssd.doctor.isolation import examine_engine, rehearse_engine
 from triton_ssd.doctor.report import Report
 from triton_ssd.doctor.serving import examine_server
 from triton_ssd.engines.loading import drawbacks, load_draft, load_target
-from triton_ssd.engines.preflight import check_loadable
-from triton_ssd.text.format_summary import format_summary, format_warnings
-from triton_ssd.text.template_files import read_template
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.engines.planning.preflight import check_loadable
+from triton_ssd.text.chat.format_summary import format_summary, format_warnings
+from triton_ssd.text.chat.templates.files import read_template
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 def examine(settings: Settings, report: Report, quick: bool, thorough: bool) -> None:

@@ -18,10 +18,10 @@ from packaging.requirements import Requirement
 from triton_ssd.config.preparation import check_temporary_folder
 from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.doctor.findings import Finding, Status, guarded
-from triton_ssd.engines.cgroups import memory_limit
-from triton_ssd.engines.devices import Device, Machine
 from triton_ssd.engines.native.cpu.features import instruction_sets
+from triton_ssd.engines.planning.devices import Device, Machine
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.cgroups import memory_limit
 from triton_ssd.serve.ports import PORTS, listen
 from triton_ssd.serve.triton.runtime import find_runtime
 from triton_ssd.serve.triton.stubs import SHARED_MEMORY

@@ -21,8 +21,8 @@ from typing import IO, NamedTuple
 from triton_ssd.config.memory import less_memory
 from triton_ssd.doctor.conformity import ModelUnderTest, run_checks
 from triton_ssd.doctor.findings import Finding, Status, failure
-from triton_ssd.engines.devices import confine_process
-from triton_ssd.engines.preflight import REHEARSALS
+from triton_ssd.engines.planning.devices import confine_process
+from triton_ssd.engines.planning.preflight import REHEARSALS
 from triton_ssd.serve.triton.process import ending_with_us
 
 _POLL_SECONDS = 0.2

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from triton_ssd.config.settings import Settings
 from triton_ssd.doctor.conformity import rounding
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status
+from triton_ssd.processes.log_lines import LogLine
 from triton_ssd.sampling.settings import MAX_LOGPROBS
 from triton_ssd.serve.ports import on_private_ports
 from triton_ssd.serve.service import running_server
-from triton_ssd.serve.triton.logs import LogLine
 from triton_ssd.speculation.config import Mode
 from triton_ssd_client import Client, ClientError, Completion
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from triton_ssd.engines.devices import other_model
 from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
+from triton_ssd.engines.planning.devices import other_model
 from triton_ssd.errors import DeadEndError, GenerationError
 from triton_ssd.speculation.messages import (
     DraftCall,

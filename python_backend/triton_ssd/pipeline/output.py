@@ -9,11 +9,11 @@ from triton_ssd.pipeline.parts import PartCollector
 from triton_ssd.pipeline.request import Chunk, FinishReason, Request, Stats
 from triton_ssd.speculation.messages import Logprobs, Outcome, PromptLogprobs
 from triton_ssd.speculation.paths import Tokens
-from triton_ssd.text.answer_check import check_answer
-from triton_ssd.text.detokenizer import Decode, IncrementalDetokenizer
-from triton_ssd.text.formats.parser import Kind, Part
-from triton_ssd.text.stop_strings import AnswerStops
-from triton_ssd.text.token_places import TokenPlaces
+from triton_ssd.text.chat.formats.parser import Kind, Part
+from triton_ssd.text.chat.stop_strings import AnswerStops
+from triton_ssd.text.grammars.answer_check import check_answer
+from triton_ssd.text.tokens.detokenizer import Decode, IncrementalDetokenizer
+from triton_ssd.text.tokens.places import TokenPlaces
 
 
 class Output:

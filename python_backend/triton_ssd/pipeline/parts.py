@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from triton_ssd.text.formats.parser import Kind, Part
+from triton_ssd.text.chat.formats.parser import Kind, Part
 
 PublicPart = dict[str, str | int | bool]  # as its JSON has it
 

@@ -12,7 +12,7 @@ from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig
 from triton_ssd.speculation.messages import Logprobs, PromptLogprobs
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD, Tokens
-from triton_ssd.text.formats.layout import Layout
+from triton_ssd.text.chat.formats.layout import Layout
 
 DEFAULT_MAX_TOKENS = 512
 MAX_STOP_WORDS = 64

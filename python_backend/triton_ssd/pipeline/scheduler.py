@@ -23,7 +23,7 @@ from triton_ssd.speculation.messages import DraftCall, DraftReply, DraftRequest,
 from triton_ssd.speculation.policy import Policy, RoundPlan
 from triton_ssd.speculation.selection import RoundStates, Selection, draft_ahead, draft_while_waiting, select
 from triton_ssd.speculation.stop_flag import StopFlag
-from triton_ssd.text.detokenizer import Decode
+from triton_ssd.text.tokens.detokenizer import Decode
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from triton_ssd.speculation.policy import RoundPlan
 from triton_ssd.speculation.selection import RoundState
 from triton_ssd.speculation.sources import Calibration
 from triton_ssd.speculation.tree import Tree
-from triton_ssd.text.detokenizer import Decode
+from triton_ssd.text.tokens.detokenizer import Decode
 
 logger = logging.getLogger(__name__)
 

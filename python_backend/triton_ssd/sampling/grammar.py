@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance. `text/formats/grammar.py` writes them, and `masks.py` follows them."""
+"""Compiles grammars with llguidance. `text/chat/formats/grammar.py` writes them, and `masks.py` follows them."""
 
 import json
 import logging

@@ -24,7 +24,7 @@ from triton_ssd.speculation.costs import MEMORY, Average, Costs
 # The draft runs only if it should gain this factor. In modelled waves on two cores, 1.1 gives the same within 2%.
 _MARGIN = 1.02
 # Below this slowdown `ssd` is taken over `sd`, whatever their speeds seem to be, since the draft's free steps also make
-# the trees better. In `tests/benchmarks/sweep.py` that gains 10% at GPU times, and 1.4 gives the same.
+# the trees better. In `benchmarks/rounds/sweep.py` that gains 10% at GPU times, and 1.4 gives the same.
 _SMALL_SLOWDOWN = 1.2
 
 # These were chosen by hand. In the sweep, about half or twice any of them moves no case by more than 7%.

@@ -7,7 +7,7 @@ from itertools import accumulate
 from statistics import median_low
 from typing import NamedTuple, Self
 
-# These were chosen by hand. In `tests/benchmarks/sweep.py`, about half or twice any of them moves no case of `auto` by
+# These were chosen by hand. In `benchmarks/rounds/sweep.py`, about half or twice any of them moves no case of `auto` by
 # more than 7%, where the noise of a run alone is about 4%.
 MEMORY = 512  # A time is trusted for so many rounds,
 _FIRST_MEMORY = 24  # but one of the very first only for so many, since a server that has just started is often slow.

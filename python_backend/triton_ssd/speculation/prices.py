@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton_ssd.speculation.costs import Curve
 
 # A step of so many rows for each sequence brings about half of what the widest would. It comes from
-# `tests/benchmarks/sweep.py`, where 2 and 6 are as fast for trees, and 4% slower for chains.
+# `benchmarks/rounds/sweep.py`, where 2 and 6 are as fast for trees, and 4% slower for chains.
 _HALF_WIDTH = 16
 _MOST_STEPS = 16  # With a step for each level of a default proposal, further time is better spent on width.
 

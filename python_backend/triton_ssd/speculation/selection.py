@@ -36,7 +36,7 @@ from triton_ssd.speculation.tree import ROOT, Tree
 MAX_NODES = 256  # The proposals of one round have at most so many, which bounds the target's buffers.
 
 # Where rows are free, a node's other candidates and the guesses below them add this share to what its first candidate
-# does. In `tests/benchmarks/sweep.py`, `sd` on a GPU gains 9% between 0.2 and 1, and no other speed moves by over 3%.
+# does. In `benchmarks/rounds/sweep.py`, `sd` on a GPU gains 9% between 0.2 and 1, and no other speed moves by over 3%.
 _FURTHER_NODES = 0.8
 _LEAST_FRONTIER = 24  # Narrow steps need nodes for more than the first. This is the paper's count of outcomes.
 

@@ -13,7 +13,7 @@ from triton_ssd.speculation.paths import Expansions, Tokens
 
 Probabilities = dict[int, float]  # by token, with the likeliest first
 
-# In `tests/benchmarks/sweep.py`, a third of it is as fast, and none up to 2% slower, as the priors fit that pair.
+# In `benchmarks/rounds/sweep.py`, a third of it is as fast, and none up to 2% slower, as the priors fit that pair.
 _LEARNING_RATE = 0.03
 _ACCEPTANCE_TOKENS = 100  # An average over about so many tokens has a standard error of 0.03.
 _MOST = 0.999  # Only a forced token is certain, and so gets a row at any price.

@@ -18,7 +18,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # has the default target's tokenizer and template
 

@@ -20,7 +20,7 @@ from tests.support.real_answers import Turn, fitted, habits_of, rendered, writte
 from tests.support.real_targets import Target
 from tests.support.real_templates import FAMILIES, Family, Vocabulary
 from tests.support.serving import Serve
-from triton_ssd.text.formats.layout import Start
+from triton_ssd.text.chat.formats.layout import Start
 
 pytestmark = pytest.mark.real_models
 

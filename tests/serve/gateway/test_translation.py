@@ -36,7 +36,7 @@ from triton_ssd.serve.gateway.responses.memory import ItemMemory
 from triton_ssd.serve.gateway.translation import Translation
 from triton_ssd.serve.gateway.upstream import Upstream
 from triton_ssd.serve.health import Health, State
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Call, Completion, Logprob, Text
 
 ASK = {"role": "user", "content": "Qask"}

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.commands import wait_until
-from triton_ssd.engines import exits
+from triton_ssd.processes import exits
 from triton_ssd.serve.triton import stubs
 
 

@@ -3,8 +3,9 @@ from contextlib import closing
 
 import pytest
 
+from triton_ssd.processes.log_lines import LogLine
 from triton_ssd.serve.triton import logs
-from triton_ssd.serve.triton.logs import LogLine, ServerLog
+from triton_ssd.serve.triton.logs import ServerLog
 
 
 def test_a_request_id_in_one_of_tritons_lines_cannot_pass_for_a_models_mark():

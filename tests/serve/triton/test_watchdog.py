@@ -8,8 +8,8 @@ import pytest
 from tests.support.commands import wait_until
 from triton_ssd.backend.base import Heartbeat
 from triton_ssd.config.settings import Settings
+from triton_ssd.processes.shared_status import VARIABLE, SharedStatus
 from triton_ssd.serve.health import Health, State
-from triton_ssd.serve.triton.shared_status import VARIABLE, SharedStatus
 from triton_ssd.serve.triton.watchdog import Watchdog
 
 ESSENTIAL = ("target", "orchestrator", "preprocessing", "postprocessing")

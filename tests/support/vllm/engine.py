@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.plan import plan_engine
+from triton_ssd.engines.planning.plan import plan_engine
 
 PYTHON = Path(__file__).with_name("python")
 VLLM_PYTHON = Path(__file__).parents[3] / ".venv-vllm/bin/python"  # the real one, which that runs

@@ -9,7 +9,7 @@ from vllm import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 
-from tests.benchmarks import stamps
+from benchmarks.rounds import stamps
 from tests.support.vllm import delta, interpreter, kernels, switches
 
 MOST_KV_BYTES = 64 << 20

@@ -15,7 +15,7 @@ from triton_ssd.bench.measure import Job, Label, Run, new_salt
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.triton.server import ANSWER_SECONDS
 from triton_ssd.speculation.config import Mode
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import ClientError, InvalidRequestError, ServerError
 
 Timed = tuple[float, bytes]  # when it came, and what

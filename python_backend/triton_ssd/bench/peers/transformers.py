@@ -14,9 +14,9 @@ from triton_ssd.bench.peers import Wanted
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.memory import available_memory, memory_needed, too_large
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.devices import confine_process
-from triton_ssd.engines.plan import EnginePlan
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.engines.planning.devices import confine_process
+from triton_ssd.engines.planning.plan import EnginePlan
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 _ASSISTED = "transformers-assisted"
 _LOOKUP_TOKENS = 10  # what Transformers' documentation suggests

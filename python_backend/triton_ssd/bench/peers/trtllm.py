@@ -10,11 +10,11 @@ from triton_ssd.bench.peers import Wanted
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.config import memory
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.plan import plan_engine
+from triton_ssd.engines.planning.plan import plan_engine
 from triton_ssd.engines.trtllm.environment import import_trtllm
 from triton_ssd.engines.trtllm.support import DTYPES
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import ServerError
 
 

@@ -21,14 +21,14 @@ from triton_ssd.bench.peers.openai import Endpoint
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.plan import EnginePlan, plan_engine
+from triton_ssd.engines.planning.plan import EnginePlan, plan_engine
 from triton_ssd.engines.vllm.arguments import shared_arguments
 from triton_ssd.engines.vllm.process import ProcessGroup
 from triton_ssd.engines.vllm.staging import staged
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.ports import private_sockets
 from triton_ssd.serve.triton.server import ANSWER_SECONDS
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import ServerError
 
 _MODEL = "target"

@@ -15,7 +15,7 @@ from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.plans import find_target
 from triton_ssd.config.settings import Settings
-from triton_ssd.text.tokenizer import Tokenizer
+from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Options
 from triton_ssd_client.conversion import Tensors, to_inputs
 

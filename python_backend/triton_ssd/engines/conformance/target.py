@@ -23,8 +23,8 @@ from triton_ssd.engines.conformance.trial import (
     TooSmallError,
     require,
 )
-from triton_ssd.engines.devices import other_model
 from triton_ssd.engines.interface import Prefilling
+from triton_ssd.engines.planning.devices import other_model
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, ProcessorSettings, Sampling

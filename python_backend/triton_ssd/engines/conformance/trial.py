@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from triton_ssd.engines.capacity import Capacity
 from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
+from triton_ssd.engines.planning.capacity import Capacity
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, Outcome, SequenceId
 from triton_ssd.speculation.paths import MAX_DEPTH, Bounds, Node, Proposal, Tokens, leaves, shared_length

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from triton_ssd.engines.interface import Engine, Prefilling, TargetEngine
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.messages import Outcome

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from triton_ssd.engines.external.link import Ended, Job, Orders, Report
 from triton_ssd.engines.limits import check_sequence, unusable, verifiable
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import DeadEndError, GenerationError
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import KvUsage, SequenceId

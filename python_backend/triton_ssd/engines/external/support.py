@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.devices import Placement
+from triton_ssd.engines.planning.devices import Placement
 from triton_ssd.errors import StartupError
 
 

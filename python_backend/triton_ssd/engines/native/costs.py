@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from triton_ssd.engines.capacity import StoreCosts
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE
 from triton_ssd.engines.native.layers import Attention, GatedDelta, Mixer
+from triton_ssd.engines.planning.capacity import StoreCosts
 
 _FLOAT32 = 4
 _STATE_MULTIPLE = 32  # The CPU's kernels pad the values of a state's head to this.

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from triton_ssd.engines.decoder import Decoder
-from triton_ssd.engines.longrope import LongRopeDecoder
+from triton_ssd.engines.local.decoder import Decoder
+from triton_ssd.engines.local.longrope import LongRopeDecoder
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.features import instruction_sets
 from triton_ssd.engines.native.decoder import new_pool
 from triton_ssd.engines.native.reader import read_tensors
 from triton_ssd.engines.native.rope import rotation_tables
 from triton_ssd.engines.native.tensors import ModelTensors
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 
 
 def load_native(plan: EnginePlan) -> Decoder[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.native.kv import Fold, PagedContext
 
 

@@ -15,10 +15,10 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from triton_ssd.engines.devices import other_model
 from triton_ssd.engines.interface import DraftEngine
 from triton_ssd.engines.loading import load_draft
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.devices import other_model
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.replay.recording import Recording
 from triton_ssd.sampling.acceptance import Candidates, Expansion
 from triton_ssd.speculation.growth import expand_once

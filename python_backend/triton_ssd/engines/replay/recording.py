@@ -7,7 +7,7 @@ import numpy as np
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.paths import Tokens
 
-# Rows and milliseconds on an H100, for the shapes of Llama-3.1-8B and Llama-3.2-1B, by `bench/passes.py`.
+# Rows and milliseconds on an H100, for the shapes of Llama-3.1-8B and Llama-3.2-1B, by `benchmarks/passes.py`.
 _VERIFICATION = (1, 8, 32, 512, 2**21), (6.56, 6.83, 7.15, 27.01, 27.01 * 2**12)
 _STEP = (1, 64, 2**21), (1.48, 2.21, 0.0116 * 2**21)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from triton_ssd.checkpoints.config import WINDOW
-from triton_ssd.engines.capacity import StoreCosts
+from triton_ssd.engines.planning.capacity import StoreCosts
 
 _FULL = "full_attention"
 # Kinds of layers, as a cache names them. Any other counts as full attention.

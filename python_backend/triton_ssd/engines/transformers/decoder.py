@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from triton_ssd.engines.decoder import Query
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.local.decoder import Query
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.transformers.contexts import CachedContext, Key, Store
 from triton_ssd.engines.transformers.costs import has_only_full_attention
 from triton_ssd.engines.transformers.model import cannot_roll_back, check_model, load_model

@@ -25,7 +25,7 @@ from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint, unaccounte
 from triton_ssd.checkpoints.quantization import misread_by
 from triton_ssd.checkpoints.tensors.lora import merge_adapter
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.llmapi import ContextChunkingPolicy, KvCacheConfig, SchedulerConfig
 
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.trtllm.environment import try_workers
 from triton_ssd.engines.trtllm.staging import staged
 from triton_ssd.engines.trtllm.support import PUBLIC_API_ONLY, VERSION, check_dtype

@@ -7,7 +7,7 @@ from types import ModuleType
 from triton_ssd.engines.external.proof import WARM_UPS, trying, warm_up_and_prove
 from triton_ssd.engines.external.target import SteppedTarget
 from triton_ssd.engines.interface import DraftEngine, TargetEngine
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.trtllm.draft import RequestDraft
 from triton_ssd.engines.trtllm.fan import FanTarget
 from triton_ssd.engines.trtllm.session import TrtllmSession

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from triton_ssd.engines.external.link import Ended, Job, Link, Orders, Progress, Report
 from triton_ssd.engines.external.session import Held, Session
 from triton_ssd.engines.external.worker import Setup
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.trtllm.llm import endless, start_llm
 from triton_ssd.engines.trtllm.worker import ProcessorTag
 from triton_ssd.errors import StartupError

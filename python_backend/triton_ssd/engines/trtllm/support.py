@@ -7,8 +7,8 @@ from typing import Any
 from triton_ssd.checkpoints.config import has_recurrent_layers
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.devices import Placement
 from triton_ssd.engines.external.support import Prepared, check_gpus, check_reserved, own_float
+from triton_ssd.engines.planning.devices import Placement
 from triton_ssd.errors import StartupError
 
 VERSION = "1.2.1"

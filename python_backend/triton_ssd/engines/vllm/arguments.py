@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.vllm.staging import staged
 
 _HOOKS = "triton_ssd.engines.vllm.hooks"

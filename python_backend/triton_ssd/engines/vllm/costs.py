@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from triton_ssd.engines.capacity import StoreCosts
+from triton_ssd.engines.planning.capacity import StoreCosts
 from triton_ssd.engines.transformers.costs import cache_costs
 
 _UNQUANTIZED = ("auto", "bfloat16", "float16")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from triton_ssd.engines.external.support import visible_devices
-from triton_ssd.engines.variables import users_variables
+from triton_ssd.processes.variables import users_variables
 
 _FIXED = {
     # No reports, and no downloads. All of a model's files are on disk by now.

@@ -8,8 +8,8 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from triton_ssd.engines.variables import users_variables
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.variables import users_variables
 
 VERSION = "0.36.0"
 PYTHON_VARIABLE = "TRITON_SSD_VLLM_PYTHON"

@@ -3,7 +3,7 @@
 from triton_ssd.engines.external.proof import warm_up_and_prove
 from triton_ssd.engines.external.target import SteppedTarget
 from triton_ssd.engines.interface import TargetEngine
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.vllm.session import VllmSession
 
 

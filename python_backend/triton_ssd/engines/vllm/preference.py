@@ -5,8 +5,8 @@ from pathlib import Path
 from triton_ssd.checkpoints.config import switch_length
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.devices import Placement
 from triton_ssd.engines.native.support import missing_feature
+from triton_ssd.engines.planning.devices import Placement
 from triton_ssd.engines.vllm.catalog import architectures, quantization_methods
 from triton_ssd.engines.vllm.support import lacks_float16
 

@@ -11,14 +11,14 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO, Any
 
-from triton_ssd.engines.exits import Exits
 from triton_ssd.engines.external.link import send_plain
-from triton_ssd.engines.guard import Guard
 from triton_ssd.engines.vllm.environment import environment
 from triton_ssd.engines.vllm.failures import Failure, read_failure
 from triton_ssd.engines.vllm.installation import INSTALL
 from triton_ssd.engines.vllm.remedies import FOR_ANY_LOAD, known_remedy
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.exits import Exits
+from triton_ssd.processes.guard import Guard
 
 _LAUNCHER = Path(__file__).resolve().with_name("launcher.py")
 _EXIT_SECONDS = 3  # for the child to find out what has failed, and to exit

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.vllm.arguments import engine_arguments
 from triton_ssd.engines.vllm.installation import check_installation, find_python
 from triton_ssd.engines.vllm.messages import Configure, Installed, Look

@@ -4,7 +4,7 @@ import logging
 
 from triton_ssd.engines.external.link import Job, Link, Orders, Report
 from triton_ssd.engines.external.session import Session
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.vllm.arguments import engine_arguments
 from triton_ssd.engines.vllm.messages import Loaded, Start, Step, Stepped
 from triton_ssd.engines.vllm.process import Child

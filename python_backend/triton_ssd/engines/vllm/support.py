@@ -6,8 +6,8 @@ from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.devices import Placement
 from triton_ssd.engines.external.support import Prepared, check_gpus, own_float
+from triton_ssd.engines.planning.devices import Placement
 from triton_ssd.engines.vllm.catalog import types_without_float16
 from triton_ssd.engines.vllm.installation import check_installation, find_python
 from triton_ssd.engines.vllm.options import checked_options

@@ -1,6 +1,5 @@
-"""The log file. The models and the door mark their own lines in it, so that `serve` can find progress and errors."""
+"""The log file that Triton, the models and the front door all write to."""
 
-import logging
 import os
 import re
 import shutil
@@ -10,44 +9,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 from platformdirs import user_log_path
 
-from triton_ssd.engines.devices import has_gpu_driver
+from triton_ssd.engines.planning.devices import has_gpu_driver
+from triton_ssd.processes.log_lines import DOOR, LogLine, marked, parse_line
 
-DOOR = "door"  # in the place of a model's name, in the mark of a line
-NOTICE = logging.INFO + 5  # for a line that stays on the terminal, where one at INFO only shows progress
 _KEPT_LOGS = 20
 MAX_LOG_BYTES = 2**26
-# Another process may have begun the line. But Triton's own lines quote request ids, which a client chooses.
-_MARKED = re.compile(r"(?![IWE]\d{4} ).*?\[triton-ssd (?P<level>[A-Z]+) (?P<model>\S+)\] (?P<text>.*)")
 _SIGNS_OF_ERROR = "error while loading|not found|unrecognized option|Fatal Python error|LLVM ERROR|terminate called"
 _TRITON_ERROR = re.compile(rf"^(?:E\d{{4}} [^\]]*\] |[Ee]rror: |(?![IW]\d{{4}} )(?=.*(?:{_SIGNS_OF_ERROR})))(.*)")
 _ABOUT_GPUS = re.compile(r"CUDA|NVML|DCGM|GPU|pinned", re.IGNORECASE)
 _KEPT_ERRORS = 3
-
-logging.addLevelName(NOTICE, "NOTICE")
-
-
-class MarkingFormatter(logging.Formatter):
-    def __init__(self, model: str) -> None:
-        super().__init__()
-        self._model = model
-
-    def format(self, record: logging.LogRecord) -> str:
-        return _marked(record.levelno, self._model, super().format(record))
-
-
-def _marked(level: int, model: str, text: str) -> str:
-    return "\n".join(f"[triton-ssd {logging.getLevelName(level)} {model}] {line}" for line in text.splitlines())
-
-
-class LogLine(NamedTuple):
-    text: str
-    level: int = logging.NOTSET  # for lines that are not marked
-    model: str = ""
-
 
 Report = Callable[[LogLine], None]
 
@@ -63,7 +37,7 @@ class ServerLog:
 
     def new_lines(self) -> list[LogLine]:
         *whole, self._rest = (self._rest + self._read()).split(b"\n")
-        lines = [_parse(line.decode(errors="replace")) for line in whole]
+        lines = [parse_line(line.decode(errors="replace")) for line in whole]
         errors = [match[1][:300] for line in lines if not line.model and (match := _TRITON_ERROR.match(line.text))]
         self._keep([*self.triton_errors, *errors])
         return lines
@@ -71,7 +45,7 @@ class ServerLog:
     def write(self, level: int, text: str) -> None:
         """A line of the front door's. A full disk must not fail the request that it tells of."""
         with suppress(OSError):
-            self._appended.write(f"{_marked(level, DOOR, text)}\n".encode(errors="backslashreplace"))
+            self._appended.write(f"{marked(level, DOOR, text)}\n".encode(errors="backslashreplace"))
 
     def close(self) -> None:
         """An empty log is removed, so that starts which fail early do not push out the logs that tell something."""
@@ -100,12 +74,6 @@ class ServerLog:
             self._file.truncate(0)
             self._file.seek(0)
         return data
-
-
-def _parse(line: str) -> LogLine:
-    if match := _MARKED.match(line):
-        return LogLine(match["text"], logging.getLevelNamesMapping().get(match["level"], logging.INFO), match["model"])
-    return LogLine(line)
 
 
 def _new_log_file() -> IO[bytes]:

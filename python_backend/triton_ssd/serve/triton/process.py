@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from triton_ssd.engines.exits import zombie_exit_code
+from triton_ssd.processes.exits import zombie_exit_code
 from triton_ssd.serve.triton.stubs import SHARED_MEMORY, Stub, find_stubs, is_alive
 
 _PR_SET_PDEATHSIG = 1

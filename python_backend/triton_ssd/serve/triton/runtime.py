@@ -10,8 +10,8 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_ssd.engines.variables import USERS_PREFIX
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.variables import USERS_PREFIX
 
 _PYTHONS = ("3.11", "3.12")  # The bundled server pins numpy < 2, which later Pythons lack.
 _GLIBC = (2, 35)

@@ -15,15 +15,16 @@ from triton_ssd.config.preparation import prepare_models
 from triton_ssd.config.repository import MODEL_NAMES, write_repository
 from triton_ssd.config.settings import Settings
 from triton_ssd.config.settings_schema import KEY_VARIABLE
-from triton_ssd.engines.exits import Exits
-from triton_ssd.engines.guard import Guard
-from triton_ssd.engines.plan import EnginePlan
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.exits import Exits
+from triton_ssd.processes.guard import Guard
+from triton_ssd.processes.log_lines import LogLine
+from triton_ssd.processes.shared_status import VARIABLE, SharedStatus
 from triton_ssd.serve.ports import Sockets, local_url, private_sockets
-from triton_ssd.serve.triton.logs import LogLine, Report, ServerLog
+from triton_ssd.serve.triton.logs import Report, ServerLog
 from triton_ssd.serve.triton.process import TritonProcess
 from triton_ssd.serve.triton.runtime import find_runtime
-from triton_ssd.serve.triton.shared_status import VARIABLE, SharedStatus
 from triton_ssd.serve.triton.stubs import SHARED_MEMORY
 
 Amend = Callable[[Path], None]  # changes a model repository before it is loaded

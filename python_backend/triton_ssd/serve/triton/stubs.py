@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from triton_ssd.engines.exits import zombie_exit_code
+from triton_ssd.processes.exits import zombie_exit_code
 
 SHARED_MEMORY = Path("/dev/shm")
 _ALLOCATION_HEADER_BYTES = 16

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from triton_ssd.config.settings_schema import OnDraftFailure
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.log_lines import LogLine
+from triton_ssd.processes.shared_status import ESSENTIAL
 from triton_ssd.serve.health import Health, State
-from triton_ssd.serve.triton.logs import LogLine
 from triton_ssd.serve.triton.server import EXIT_SECONDS, Server
-from triton_ssd.serve.triton.shared_status import ESSENTIAL
 from triton_ssd.serve.triton.watchdog import Pinger, Watchdog
 
 _POLL_SECONDS = 0.1

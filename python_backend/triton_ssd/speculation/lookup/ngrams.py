@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
 LONGEST_MATCH = 16
-# The lengths of the indexed n-grams. On the dialogues of `tests/benchmarks`, (4, 1) gives 2% fewer tokens a round.
+# The lengths of the indexed n-grams. On the dialogues of `benchmarks/rounds`, (4, 1) gives 2% fewer tokens a round.
 ORDERS = (8, 4, 2, 1)
 SLICE = 512  # the most tokens that are indexed at a time, which takes 0.6 ms on a Zen 3
 MOST_SLOTS = 2**16  # A larger index would take over a millisecond to allocate.

@@ -11,7 +11,7 @@ from triton_ssd.speculation.lookup.ngrams import BOUNDARY, LONGEST_MATCH, MOST_S
 from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.paths import Tokens
 
-# From the recorded dialogues of `tests/benchmarks/dialogues.py`, in trial 1.
+# From the recorded dialogues of `benchmarks/rounds/dialogues.py`, in trial 1.
 _MATCHES = 8  # from each kind of text. With 4 a round has 3% fewer tokens, and with 16 it has 1% more.
 _RANK_DECAY = 0.84  # Each match of a text weighs so much of the one before it. This is the most likely value.
 

@@ -14,7 +14,7 @@ from triton_ssd.speculation.sources import DRAFT, Suggestion, Weights
 # Without a draft, matches of one token add 17% to the tokens of a round. Against a draft's pick they hold once in 70.
 SHORTEST_MATCH, SHORTEST_BESIDE_DRAFT = 1, 2
 
-# These three are the most likely values for the recorded dialogues of `tests/benchmarks/dialogues.py`, in trial 1.
+# These three are the most likely values for the recorded dialogues of `benchmarks/rounds/dialogues.py`, in trial 1.
 _VOTES = tuple(length**1.5 for length in range(LONGEST_MATCH + 1))  # by the length of a match
 _OTHER_VOTES, _OTHER_SHARE = 4.3, 0.025  # These go to the tokens that no match has.
 

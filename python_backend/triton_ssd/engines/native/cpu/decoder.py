@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from triton_ssd.engines.decoder import SPAN, UNLISTED, Query
+from triton_ssd.engines.local.decoder import SPAN, UNLISTED, Query
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.jit import Ints
 from triton_ssd.engines.native.cpu.model import CpuModel

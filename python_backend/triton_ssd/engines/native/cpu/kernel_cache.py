@@ -20,7 +20,7 @@ import numba
 from llvmlite import binding
 from platformdirs import user_cache_path
 
-from triton_ssd.engines.decoder import SPAN
+from triton_ssd.engines.local.decoder import SPAN
 
 logger = logging.getLogger(__name__)
 

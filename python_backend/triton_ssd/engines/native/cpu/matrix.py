@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from triton_ssd.engines.decoder import SPAN
+from triton_ssd.engines.local.decoder import SPAN
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format, count_words, is_quantized
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, kernel, spliced

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.devices import Cores, pinned
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.blocks.branch import BranchBlock
 from triton_ssd.engines.native.cpu.blocks.head import HeadBlock, load_head
@@ -31,6 +30,7 @@ from triton_ssd.engines.native.cpu.tasks import new_workers
 from triton_ssd.engines.native.rope import RotationTable, rotation_tables
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.tensors import Linear, ModelTensors
+from triton_ssd.engines.planning.devices import Cores, pinned
 
 _SAMPLE_SINKS = 32
 

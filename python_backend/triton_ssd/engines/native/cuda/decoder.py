@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from triton_ssd.engines.decoder import Query
+from triton_ssd.engines.local.decoder import Query
+from triton_ssd.engines.local.sampler import SampleQuery
 from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.frontier import DeviceFrontier, Root, rows_for_each
@@ -28,7 +29,6 @@ from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.rows import plan_rows
 from triton_ssd.engines.native.tensors import ModelTensors
-from triton_ssd.engines.sampler import SampleQuery
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.sampling.settings import Sampling

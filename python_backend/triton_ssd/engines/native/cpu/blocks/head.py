@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from triton_ssd.engines.decoder import SPAN
+from triton_ssd.engines.local.decoder import SPAN
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader

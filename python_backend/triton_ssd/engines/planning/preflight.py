@@ -1,0 +1,42 @@
+"""Finds what would stop an engine from loading a checkpoint, without reading any weights. It imports torch."""
+
+from collections.abc import Callable, Iterator
+
+from triton_ssd.engines.choices import EngineName
+from triton_ssd.engines.planning.plan import EnginePlan
+from triton_ssd.engines.trtllm import rehearsal as trtllm
+from triton_ssd.engines.vllm import rehearsal as vllm
+
+# Its steps in their order: what the model then does, in a few words, and a function that tries it and may tell more.
+Rehearsal = Callable[[EnginePlan], Iterator[tuple[str, Callable[[], object]]]]
+
+
+def check_loadable(plan: EnginePlan) -> None:
+    """Of weights that are still to be downloaded, only the config is known."""
+    if check := _CHECKS.get(plan.engine):
+        check(plan)
+
+
+def _native(plan: EnginePlan) -> None:
+    from triton_ssd.engines.native.architecture import Architecture
+    from triton_ssd.engines.native.reader import read_tensors
+    from triton_ssd.engines.native.rope import rotation_tables
+
+    shape = Architecture.read(plan.checkpoint, plan.max_context)
+    rotation_tables(shape)
+    if all(file.is_file() for file in plan.checkpoint.weight_files):
+        read_tensors(plan.checkpoint, shape)
+
+
+def _transformers(plan: EnginePlan) -> None:
+    from triton_ssd.engines.transformers.model import check_model
+
+    check_model(plan)
+
+
+_CHECKS: dict[EngineName, Callable[[EnginePlan], None]] = {
+    EngineName.NATIVE: _native,
+    EngineName.TRANSFORMERS: _transformers,
+}
+# All that a load does before it reads weights. These start CUDA or processes, so `doctor` runs them apart.
+REHEARSALS: dict[EngineName, Rehearsal] = {EngineName.TRTLLM: trtllm.rehearse, EngineName.VLLM: vllm.rehearse}

@@ -1,0 +1,87 @@
+"""The part that each of a tokenizer's added tokens has in a chat."""
+
+import re
+from collections.abc import Iterable
+from os.path import commonprefix
+from typing import Any
+
+from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.text.chat.formats.catalog import FORMATS, PROMPTED
+from triton_ssd.text.chat.formats.declaration import Format
+from triton_ssd.text.chat.formats.samples import Samples
+from triton_ssd.text.chat.formats.spellings import markers_in
+from triton_ssd.text.chat.templates.turns import Turns
+from triton_ssd.text.tokens.files import TAG
+
+_END_NAMES = ("eos_token", "eot_token", "eom_token")
+# A model may write these though its template shows none of them. Those of a framed thought also stand between turns.
+_THOUGHTS = [each.thought for each in FORMATS.values() if each.thought and not each.frame]
+_USUAL_MARKERS = PROMPTED.markers.union(*(markers_in(*each.opening, *each.closing) for each in _THOUGHTS))
+
+
+class AddedTokens:
+    """`tokenizer` is Transformers'."""
+
+    ends: frozenset[int]  # those that the model's files name, and the template's end of turn
+    end_strings: tuple[str, ...]  # the ends of an answer in a chat that are no token of their own
+    unknown: tuple[str, ...]  # The template writes these within an answer, and they are no part of the format.
+    shown: frozenset[int]  # the special tokens that an answer's text keeps
+    guarded: frozenset[int]  # Only the template may write these.
+
+    def __init__(self, tokenizer: Any, checkpoint: Checkpoint, own: Format, samples: Samples, turns: Turns) -> None:
+        added = tokenizer.added_tokens_decoder
+        self.spellings: dict[int, str] = {index: token.content for index, token in added.items()}
+        self.special = frozenset(index for index, token in added.items() if token.special)
+        self._tags = {
+            spelling: token
+            for token, spelling in self.spellings.items()
+            if (token in self.special or TAG.fullmatch(spelling)) and spelling.strip()
+        }
+        markers = {tag for tag in self._tags if tag in _USUAL_MARKERS or own.has_marker(tag)}
+        others = [tag for tag in self._tags if tag not in markers]
+
+        ends = self._chat_ends(checkpoint, turns, others)
+        self.end_strings = tuple(end for end in ends if end not in self.spellings.values())
+        named = self._ids([*ends, *own.ends, *map(tokenizer.special_tokens_map.get, _END_NAMES)])
+        named |= checkpoint.end_tokens | ({tokenizer.eos_token_id} - {None})
+        # Whatever a file says, an answer goes on after the marker that closes its thought or its frame.
+        self.ends = named - self._ids(_within_answers(own))
+
+        last = [*self.end_strings, *(self.spellings[token] for token in self.ends & self.spellings.keys())]
+        written = _written_in_answers(samples, self._tags, last)
+        self.unknown = tuple(tag for tag in written if not own.has_marker(tag) and tag != own.calls.cue)
+        self.shown = self._ids([*markers, *self.unknown]) & self.special
+
+        # DeepSeek's files, for one, do not mark the tokens between turns as special.
+        between = [*(tag for tag in others if tag in turns.before), *own.ends]
+        between += [tag for tag in self._tags if tag in turns.after and tag not in _USUAL_MARKERS]
+        self.guarded = self.special | self._ids(between)
+
+    def _chat_ends(self, checkpoint: Checkpoint, turns: Turns, tags: list[str]) -> list[str]:
+        special = [tag for tag in tags if self._tags[tag] in self.special]
+        named = checkpoint.read_json("generation_config.json").get("stop_strings") or []
+        ends = [*sorted(turns.ends(special, tags)), *([named] if isinstance(named, str) else named)]
+        return list(filter(None, ends))
+
+    def _ids(self, spellings: Iterable[str | None]) -> frozenset[int]:
+        wanted = set(spellings)
+        return frozenset(token for token, spelling in self.spellings.items() if spelling in wanted)
+
+
+def _within_answers(own: Format) -> list[str]:
+    return markers_in(*(closing for span in (own.thought, own.frame) if span for closing in span.closing))
+
+
+def _written_in_answers(samples: Samples, tags: Iterable[str], ends: list[str]) -> list[str]:
+    """The tags that a model writes itself: from where every answer is still like the prompt, up to the first end."""
+    answers = [each for each in (samples.answer, samples.call) if each]
+    start = len(commonprefix([samples.opening, *answers]))  # noqa: RUF071
+    present = {tag for tag in (*tags, *ends) if any(tag in answer for answer in answers)}
+    pattern = re.compile("|".join(map(re.escape, sorted(present, key=len, reverse=True))) or "(?!)")
+    written = []
+    for answer in answers:
+        for tag in (found[0] for found in pattern.finditer(answer) if found.end() > start):
+            if tag in ends:
+                break
+            written.append(tag)
+    return list(dict.fromkeys(written))

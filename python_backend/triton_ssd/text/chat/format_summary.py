@@ -1,0 +1,26 @@
+"""What the start and `doctor` say of the target's format."""
+
+from collections.abc import Iterator
+
+from triton_ssd.text.chat.formats.detection import writes_calls_as
+from triton_ssd.text.chat.formats.samples import THOUGHT
+from triton_ssd.text.chat.tokenizer import Tokenizer
+
+
+def format_summary(tokenizer: Tokenizer) -> str:
+    own = tokenizer.format
+    if not tokenizer.has_chat_template:
+        return "none, since the target has no chat template."
+    tools = " The server describes the tools itself." if own.prompted else ""
+    return f"{own.name}, {'with' if own.thought else 'without'} thoughts.{tools}"
+
+
+def format_warnings(tokenizer: Tokenizer) -> Iterator[str]:
+    """Of what the template writes and the format does not read."""
+    own, samples = tokenizer.format, tokenizer.samples
+    if samples.tool_prompt and samples.call and not writes_calls_as(own.calls, samples):
+        yield f"The chat template writes calls in another format than {own.name}, so the target may call tools badly."
+    if THOUGHT in samples.answer and not own.thought:
+        yield "The chat template marks thoughts in an unknown way, so they stay in an answer's text."
+    if unknown := ", ".join(f"{marker!r:.60}" for marker in tokenizer.added.unknown):
+        yield f"The chat template has markers that the format does not know. They stay in an answer's text: {unknown}."

@@ -1,0 +1,109 @@
+"""What a format declares."""
+
+from dataclasses import dataclass
+
+from triton_ssd.text.chat.formats.spellings import Spellings, head, joined, markers_in
+
+JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
+
+
+@dataclass(frozen=True)
+class Span:
+    """What stands before and after something."""
+
+    opening: Spellings = ("",)
+    closing: Spellings = ("",)
+
+
+@dataclass(frozen=True)
+class Frame(Span):
+    """What stands around an answer's text. The answer may end without the closing."""
+
+    optional: bool = False  # A model writes it only after a thought, and not always.
+    preamble: str = ""  # which opening a text has that calls follow, if not the first
+
+
+@dataclass(frozen=True)
+class Tags(Span):
+    """What stands around each argument. A string is written as it is, and any other value as JSON.
+
+    Unless the opening has a TYPE, only the schema tells a string from a number.
+    """
+
+    types: tuple[str, ...] = ()  # the word for each of JSON_TYPES
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The arguments are a JSON object, unless there are `tags` or a `quote`."""
+
+    each: Span  # around a call's arguments. Its opening has the NAME.
+    section: Span = Span()  # around all calls
+    separator: Spellings = ()  # Without one, an answer has only one call.
+    tags: Tags | None = None
+    quote: str = ""  # JSON with bare keys, whose strings stand unescaped between two of these
+    sorts_keys: bool = False  # The template does, so the model never sees a schema's order of keys.
+    in_text: bool = True  # A call may break into a text. If not, it comes first, or after a frame has closed.
+    in_thought: bool = False  # A model may begin its calls without closing its thought.
+    cue: str = ""  # a special token that may come before the calls, and that adds no text
+    earlier: str = ""  # the section's opening where the server writes an earlier answer, if not the first
+    id: str = ""  # of a call in an earlier answer, if the model was trained on such ids. It ends in the ID.
+
+    @property
+    def first(self) -> Spellings:
+        """All that stands before the first call's arguments."""
+        return joined(self.section.opening, self.each.opening)
+
+    @property
+    def further(self) -> Spellings:
+        return joined(self.separator, self.each.opening)
+
+    @property
+    def tag_followers(self) -> tuple[str, str]:
+        """How the next argument starts, and how the call's closing does. Only before these does a tag close."""
+        assert self.tags
+        return head(self.tags.opening), head(self.each.closing)
+
+
+THINK = Span(("<think>",), ("</think>",))
+
+
+@dataclass(frozen=True)
+class Format:
+    """An answer is a thought, then a text, and then calls. Each of them may be missing."""
+
+    name: str
+    calls: Calls
+    thought: Span | None = THINK
+    frame: Frame | None = None
+    ends: tuple[str, ...] = ()  # the tokens with which a model waits for the results of its calls
+    prompted: bool = False  # The template knows no tools, so the server describes them.
+    # A budget writes this before a thought's closing. Without it, SmolLM3 starts over with a second thought.
+    thought_end: str = "\n"
+
+    @property
+    def required_frame(self) -> Frame | None:
+        return required(self.frame)
+
+    @property
+    def spellings(self) -> Spellings:
+        return spellings_of(self.thought, self.frame, self.calls)
+
+    @property
+    def markers(self) -> frozenset[str]:
+        return frozenset(markers_in(*self.spellings))
+
+    def has_marker(self, token: str) -> bool:
+        return any(token in spelling for spelling in self.spellings)
+
+
+def required(frame: Frame | None) -> Frame | None:
+    """The frame, if every text has it."""
+    return frame if frame and not frame.optional else None
+
+
+def spellings_of(thought: Span | None, frame: Frame | None, calls: Calls | None) -> Spellings:
+    """All the fixed text that the parser reads."""
+    spans = [thought, frame, *((calls.section, calls.each, calls.tags) if calls else ())]
+    around = [spelling for span in spans if span for spelling in span.opening + span.closing]
+    return tuple(filter(None, [*around, calls.quote if calls else ""]))

@@ -1,0 +1,61 @@
+"""Writes a format's fixed text in llguidance's Lark, with a token for each marker that has one."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from triton_ssd.text.chat.formats.spellings import ID, ID_PATTERN, Spellings
+
+Piece = str | int  # text, or a token
+
+
+@dataclass(frozen=True)
+class Markers:
+    tokens: tuple[tuple[str, int], ...] = ()  # by spelling, the longest first
+    tags: frozenset[str] = frozenset()  # Those that are not special. Any text in a grammar may have these too.
+
+    @classmethod
+    def within(cls, spellings: Spellings, tokens: Mapping[str, int], tags: Collection[str]) -> Self:
+        text = "\0".join(spellings)
+        found = sorted((each for each in tokens if each in text), key=len, reverse=True)
+        return cls(tuple((each, tokens[each]) for each in found), frozenset(tags).intersection(found))
+
+    def split(self, text: str, tags_as_text: bool = False) -> list[Piece]:
+        """Text and tokens take turns, and the first is text, if only an empty one."""
+        tokens = {spelling: token for spelling, token in self.tokens if not (tags_as_text and spelling in self.tags)}
+        pieces = re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
+        return [tokens[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
+
+    def spelling(self, token: Piece) -> str:
+        return next(spelling for spelling, each in self.tokens if each == token)
+
+    def fixed(self, text: str) -> str:
+        return " ".join(filter(None, map(_written, self.split(text))))
+
+    def either(self, spellings: Spellings) -> str:
+        if len(spellings) == 1:
+            return self.fixed(spellings[0])
+        ways = " | ".join(self.fixed(each) for each in spellings if each)
+        return f"({ways}){'?' if '' in spellings else ''}" if ways else ""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def words(name: str) -> str:
+    """A lexeme for each word of a name, which no format follows with a letter or a digit."""
+    return " ".join(map(literal, re.findall(r"\w+|.", name)))
+
+
+def _letters(text: str) -> str:
+    """A lexeme for each. The lexer is greedy and never goes back, so it could not tell longer ones that start alike."""
+    return " ".join(map(literal, text))
+
+
+def _written(piece: Piece) -> str:
+    if isinstance(piece, int):
+        return f"<[{piece}]>"
+    return f" /{ID_PATTERN}/ ".join(map(_letters, piece.split(ID)))

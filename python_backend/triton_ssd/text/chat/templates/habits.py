@@ -1,0 +1,140 @@
+"""Finds a template's habits by giving it a few made-up chats, so that no request has to search for them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from triton_ssd.errors import RequestError
+from triton_ssd.text.chat.conversation import Chat, Json
+from triton_ssd.text.chat.formats.declaration import THINK, Format
+from triton_ssd.text.chat.prefix import Spacing
+from triton_ssd.text.chat.templates.call_rewrites import (
+    arguments_as_strings,
+    missing_ids,
+    one_call_a_turn,
+    own_ids,
+    short_ids,
+    text_before_calls,
+)
+from triton_ssd.text.chat.templates.preambles import texts_as_preambles
+from triton_ssd.text.chat.templates.rewrites import Habits, Rewrite, Step, content_as_parts, thoughts_as_parts
+from triton_ssd.text.chat.templates.template import Render, Template
+from triton_ssd.text.chat.templates.tool_prompt import (
+    calls_in_content,
+    results_in_tags,
+    thoughts_in_content,
+    tools_as_text,
+)
+
+_THOUGHT, _TEXT, _NAME = "92653", "58979", "find"
+_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "What to find."}}}
+_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Finds it.", "parameters": _PARAMETERS}}]
+_ASK: Json = {"role": "user", "content": "Hello"}
+
+Steps = tuple[Step, ...]
+
+# The first of each that works is taken.
+_FOR_TOOLS: Sequence[Steps] = ((), (tools_as_text,))
+_OWN_IDS: Sequence[Steps] = ((own_ids,), (partial(own_ids, by_turn=True),))
+_OTHER_IDS: Sequence[Steps] = ((missing_ids,), (short_ids,))
+_SHAPES: Sequence[Steps] = ((), (arguments_as_strings,))
+
+
+def find_habits(render: Render, chat_format: Format) -> Habits:
+    if chat_format.prompted:
+        return Habits()
+    probe = _Probe(render, chat_format)
+    tools = next((steps for steps in _FOR_TOOLS if probe.write([_ASK], steps)), ())
+    calls, shapes = _for_calls(probe, tools)
+    shapes += _for_thoughts(probe, calls + tools + shapes)
+    if calls_in_content in calls:
+        calls = _beside_written_calls(probe, calls + tools + shapes) + calls
+    return Habits(_for_preambles(probe, calls + tools + shapes), calls + tools, shapes)
+
+
+def find_spacing(template: Template, chat_format: Format) -> Spacing:
+    """Templates keep a thought most often within a loop of calls. Without one to go by, `<think>` has its usual."""
+    template = replace(template, rewrites=[each for each in template.rewrites if each.apply is not thoughts_in_content])
+    thought = chat_format.thought or THINK
+    around = rf"{re.escape(thought.opening[0])}(\s*){_THOUGHT}(\s*){re.escape(thought.closing[0])}(\s*)"
+    try:
+        found = re.search(around, template.write(_chat(_loop(_TEXT, reasoning_content=_THOUGHT), chat_format)))
+    except RequestError:
+        found = None
+    if found:
+        return Spacing(*found.groups())
+    return Spacing("\n", "\n", "\n\n") if thought == THINK else Spacing()
+
+
+def _for_calls(probe: "_Probe", tools: Steps) -> tuple[Steps, Steps]:
+    """The ids and the shape with which the template writes calls. If there are none, we write them into the content."""
+    syntax = probe.format.calls
+    all_ids = _OWN_IDS if syntax.id else _OTHER_IDS
+    in_content = (calls_in_content,) if syntax.separator else (one_call_a_turn, calls_in_content)
+    ways = [(ids, shape) for shape in _SHAPES for ids in all_ids] + [(ids + in_content, ()) for ids in all_ids]
+    for calls, shape in ways:
+        if (text := probe.write(_loop(), calls + tools + shape)) and _ids_agree(text):
+            return calls, shape
+    return (), ()
+
+
+def _ids_agree(text: str) -> bool:
+    """Some templates number the calls of each turn anew, and show the id of a result as it was sent."""
+    ids = re.findall(f"{_NAME}:[0-9]", text)
+    return all(ids.count(each) > 1 for each in ids)
+
+
+def _for_thoughts(probe: "_Probe", habits: Steps) -> Steps:
+    """Only if it then writes the marker, since any template can print a list of parts."""
+    thought, loop = probe.format.thought, _loop(reasoning_content=_THOUGHT)
+    if not thought or _THOUGHT in probe.write(loop, habits):
+        return ()
+    takes_parts = thought.opening[0] + _THOUGHT in probe.write(loop, (*habits, thoughts_as_parts))
+    return (thoughts_as_parts,) if takes_parts else ()
+
+
+def _beside_written_calls(probe: "_Probe", habits: Steps) -> Steps:
+    """A template that has no place for calls may have none for the rest of their loop."""
+    loop = _loop(reasoning_content=_THOUGHT)
+    written = probe.write(loop, habits)
+    without_results = [{**each, "role": "user"} if each["role"] == "tool" else each for each in loop]
+    steps: Steps = (results_in_tags,) if written == probe.write(without_results, habits) else ()
+    return (*steps, thoughts_in_content) if probe.format.thought and _THOUGHT not in written else steps
+
+
+def _for_preambles(probe: "_Probe", habits: Steps) -> Steps:
+    calls, frame = probe.format.calls, probe.format.frame
+    if calls_in_content in habits:
+        return ()
+    if (calls.in_text or frame) and probe.write(_loop(_TEXT), (texts_as_preambles, *habits)):
+        return partial(texts_as_preambles, only_last=True), texts_as_preambles
+    return (text_before_calls,)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    render: Render
+    format: Format
+
+    def write(self, messages: Sequence[Json], steps: Steps) -> str:
+        """Nothing, unless all of the chat comes through."""
+        rewrites = [*(Rewrite(step, always=True) for step in steps), Rewrite(content_as_parts)]
+        try:
+            return Template(self.render, rewrites).write(_chat(messages, self.format))
+        except RequestError:
+            return ""
+
+
+def _chat(messages: Sequence[Json], chat_format: Format) -> Chat:
+    return Chat(messages, _TOOLS, format=chat_format)
+
+
+def _loop(text: str = "", **thought: str) -> list[Json]:
+    """Two rounds of one call each."""
+    messages = [_ASK]
+    for key in ("call_1", "call_2"):
+        call = {"id": key, "type": "function", "function": {"name": _NAME, "arguments": {"word": "this"}}}
+        messages.append({"role": "assistant", "content": text, "tool_calls": [call], **thought})
+        messages.append({"role": "tool", "tool_call_id": key, "content": "Found."})
+    return messages

@@ -1,0 +1,115 @@
+"""What a template has no place for becomes ordinary text: tools, their calls and results, and an answer's schema."""
+
+from collections.abc import Sequence
+
+from triton_ssd.text.chat.conversation import Chat, Json, without
+from triton_ssd.text.chat.formats.declaration import Format
+from triton_ssd.text.chat.formats.writer import Call, dumps, write_calls, write_preamble
+from triton_ssd.text.chat.templates.call_rewrites import as_object
+from triton_ssd.text.chat.templates.preambles import PREAMBLE
+from triton_ssd.text.chat.templates.tool_results import calls_of_results
+
+# The tags around a result go unnamed: SmolLM2 would take them for those of a call.
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+
+When a function helps with the user's request, reply with nothing but the call:
+{example}
+Its result then comes in the next message. Use that result to answer the user in plain words."""
+
+_SCHEMA_INSTRUCTIONS = "Answer with JSON that follows this schema:\n{schema}"
+
+
+def with_schema(messages: Sequence[Json], schema: Json) -> Sequence[Json]:
+    """A grammar holds all of a schema but its descriptions. So one that has any is shown."""
+    if not _has_description(schema):
+        return messages
+    turns = [at for at, message in enumerate(messages) if message["role"] in ("system", "user")]
+    text = _SCHEMA_INSTRUCTIONS.format(schema=dumps(schema))
+    if not turns:
+        return [{"role": "system", "content": text}, *messages]
+    at = turns[0] if messages[turns[0]]["role"] == "system" else turns[-1]
+    return [*messages[:at], {**messages[at], "content": f"{messages[at]['content']}\n\n{text}"}, *messages[at + 1 :]]
+
+
+def _has_description(schema: object) -> bool:
+    if not isinstance(schema, dict):
+        return isinstance(schema, list) and any(map(_has_description, schema))
+    own = schema.get("description")  # A property of that name has a schema here.
+    return bool(isinstance(own, str) and own) or any(map(_has_description, schema.values()))
+
+
+def tools_as_text(chat: Chat) -> Chat:
+    if not chat.tools:
+        return chat
+    described = "\n".join(dumps(tool["function"]) for tool in chat.tools)
+    example = write_calls(chat.format.calls, [Call("function_name", {"argument_name": "value"})])
+    instructions = _INSTRUCTIONS.format(tools=described, example=example)
+    if chat.messages and (first := chat.messages[0])["role"] == "system":
+        messages = [{**first, "content": f"{first['content']}\n\n{instructions}"}, *chat.messages[1:]]
+    else:
+        messages = [{"role": "system", "content": instructions}, *chat.messages]
+    return chat._replace(messages=messages, tools=())
+
+
+def calls_in_content(chat: Chat) -> Chat:
+    """Results keep their role. Each gets its function's name, which the template can no longer look up."""
+    messages: list[Json] = []
+    calls: Sequence[Json] = ()
+    for message, place in zip(chat.messages, calls_of_results(chat.messages), strict=True):
+        calls = message.get("tool_calls", calls)
+        named = {} if place is None else {"name": calls[place]["function"]["name"]}
+        messages.append({**named, **_with_calls_written(message, chat.format)})
+    return chat.having(messages)
+
+
+def thoughts_in_content(chat: Chat) -> Chat:
+    """Those that lead to calls, for a template that keeps none."""
+
+    def written(message: Json) -> Json:
+        if not ("tool_calls" in message and "reasoning_content" in message):
+            return message
+        thought = chat.thought.opening[0] + message["reasoning_content"] + chat.thought.closing[0]
+        return without(message, "reasoning_content") | {"content": f"{thought}\n{message['content']}".rstrip("\n")}
+
+    return chat.with_each(written)
+
+
+def results_in_tags(chat: Chat) -> Chat:
+    """For a template that writes them as the user's words. A thinking SmolLM3 then calls again, and never answers."""
+    places = calls_of_results(chat.messages)
+    return chat.having(
+        [
+            message if place is None else {**message, "content": _result_as_text(message)["content"]}
+            for message, place in zip(chat.messages, places, strict=True)
+        ]
+    )
+
+
+def calls_as_text(chat: Chat) -> Chat:
+    """Results make one turn of the user's, together with what the user says next."""
+    plain: list[Json] = []
+    for before, message in zip([None, *chat.messages], chat.messages, strict=False):
+        text = _result_as_text(message) if message["role"] == "tool" else _with_calls_written(message, chat.format)
+        if before and before["role"] == "tool" and text["role"] == "user":
+            text = {**text, "content": f"{plain.pop()['content']}\n{text['content']}"}
+        plain.append(text)
+    return chat.having(plain)
+
+
+def _result_as_text(result: Json) -> Json:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def _with_calls_written(message: Json, chat_format: Format) -> Json:
+    if "tool_calls" not in message:
+        return message
+    calls = [_call(call, at) for at, call in enumerate(message["tool_calls"])]
+    preamble = write_preamble(chat_format, message.get(PREAMBLE) or message["content"])
+    return without(message, "tool_calls", PREAMBLE) | {"content": preamble + write_calls(chat_format.calls, calls)}
+
+
+def _call(call: Json, place: int) -> Call:
+    return Call(call["function"]["name"], as_object(call["function"]["arguments"]), place)
