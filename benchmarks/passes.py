@@ -16,7 +16,8 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.local.engines import LocalDraft, LocalTarget
+from triton_ssd.engines.local.draft import LocalDraft
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.decoder import GraphDecoder
 from triton_ssd.engines.native.cuda.queue import Queue

@@ -86,7 +86,7 @@ def tiny(tmp_path_factory):
 def waiting_for_masks():
     """Engines in this process wait for every mask of a grammar, so that no round depends on the machine's load."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("triton_ssd.engines.local.engines.LEAST_PATIENCE_SECONDS", 600)
+        patch.setattr("triton_ssd.engines.local.engine.LEAST_PATIENCE_SECONDS", 600)
         yield
 
 

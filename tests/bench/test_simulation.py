@@ -22,7 +22,8 @@ from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.loading import load_draft, load_target
-from triton_ssd.engines.local.engines import LocalDraft, LocalTarget
+from triton_ssd.engines.local.draft import LocalDraft
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.replay.answers import DraftAnswers, load_answers
 from triton_ssd.engines.replay.recording import Costs, Simulation
 from triton_ssd.errors import GenerationError, StartupError

@@ -13,7 +13,7 @@ from triton_ssd.doctor.isolation import examine_engine
 from triton_ssd.doctor.serving import compare
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.loading import load_decoder, load_draft
-from triton_ssd.engines.local.engines import LocalTarget
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.speculation.config import Mode
 from triton_ssd_client import Completion, Logprob, Stats
 

@@ -30,7 +30,8 @@ from tests.support.simulation import forking
 from triton_ssd.engines.conformance.trial import chains, picks
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.local.engines import LocalDraft, LocalTarget
+from triton_ssd.engines.local.draft import LocalDraft
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.native.cuda.cut import find_floors
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
 from triton_ssd.engines.native.cuda.scores import score

@@ -25,7 +25,7 @@ from tests.support.models import (
 from tests.support.pipeline import plan
 from tests.support.simulation import forking
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.local.engines import LocalDraft
+from triton_ssd.engines.local.draft import LocalDraft
 from triton_ssd.engines.native.cuda.mixer import Resources
 from triton_ssd.engines.native.layers import SILU
 from triton_ssd.engines.native.support import missing_feature

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.simulation import VOCAB, checksum_decoder, plain_logits
 from triton_ssd.engines.conformance.trial import chains, picks
-from triton_ssd.engines.local.engines import LocalDraft
+from triton_ssd.engines.local.draft import LocalDraft
 from triton_ssd.engines.replay.answers import DraftAnswers
 from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.engines.replay.engines import ReplayDraft, ReplayTarget

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.forgetting import ForgettingDecoder
 from tests.support.simulation import VOCAB, plain_logits
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.local.engines import LocalTarget
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.native.pool import PAGE_TOKENS
 from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.errors import GenerationError

@@ -24,7 +24,7 @@ from tests.support.quantized import write_mxfp4
 from tests.support.wrappers import write_wrapped
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.local.engines import LocalTarget
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.transformers import probing
 from triton_ssd.engines.transformers.decoder import TransformersDecoder
 from triton_ssd.engines.transformers.passes import METHODS, Passes

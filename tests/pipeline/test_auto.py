@@ -10,7 +10,8 @@ import pytest
 from tests.support.clocked import Clocked
 from tests.support.markov import MarkovDecoder
 from tests.support.pipeline import CLASSICAL
-from triton_ssd.engines.local.engines import LocalDraft, LocalTarget
+from triton_ssd.engines.local.draft import LocalDraft
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.telemetry import catalog
 from triton_ssd.pipeline.telemetry.publisher import gauges

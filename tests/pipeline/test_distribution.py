@@ -16,7 +16,7 @@ from tests.support.exact import step_probabilities
 from tests.support.markov import MarkovDecoder
 from tests.support.pipeline import CLASSICAL
 from tests.support.simulation import Simulation
-from triton_ssd.engines.local import engines as local
+from triton_ssd.engines.local import target as local
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling import acceptance, sampler
 from triton_ssd.sampling.settings import Acceptance, Sampling

@@ -48,7 +48,7 @@ def make_pipeline(tiny, sibling, grammars):
 @pytest.fixture
 def gated(tiny, monkeypatch):
     """Grammars of their own, for whose masks no pass waits long, and a gate that holds a grammar's thread up."""
-    monkeypatch.setattr("triton_ssd.engines.local.engines.LEAST_PATIENCE_SECONDS", 0.002)
+    monkeypatch.setattr("triton_ssd.engines.local.engine.LEAST_PATIENCE_SECONDS", 0.002)
     grammars, gate = Grammars(tiny() / "tokenizer.json"), threading.Event()
     yield grammars, gate
     gate.set()

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from triton_ssd.engines.local.engines import LocalTarget
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.speculation.messages import Outcome
 from triton_ssd.speculation.paths import chain
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.local.engines import LocalDraft, LocalTarget
+from triton_ssd.engines.local.draft import LocalDraft
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.planning.capacity import Capacity
 from triton_ssd.engines.planning.devices import Machine
 from triton_ssd.engines.planning.plan import plan_engine

@@ -9,8 +9,9 @@ from typing import Any, cast
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.interface import DraftEngine, TargetEngine
 from triton_ssd.engines.local.decoder import Decoder, Query
-from triton_ssd.engines.local.engines import LocalDraft, LocalTarget
+from triton_ssd.engines.local.draft import LocalDraft
 from triton_ssd.engines.local.longrope import LongRopeDecoder
+from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.trtllm.environment import import_trtllm
 from triton_ssd.sampling.grammar import grammars_for
