@@ -172,7 +172,7 @@ def test_a_slow_hub_is_waited_for_where_a_cached_copy_may_lack_a_file(local_hub,
         hf_hub_download("open/target", file.name)
     local_hub.listing_seconds = 3.2
     checkpoint = find_model("open/target", None, with_tokenizer=True)
-    assert ([file for file, _ in checkpoint.pending], checkpoint.doubts) == (["chat_template.jinja"], [])
+    assert ([file for file, _ in checkpoint.pending], checkpoint.cache_warnings) == (["chat_template.jinja"], [])
 
 
 def test_a_copy_that_another_program_cached_needs_no_hub_and_names_what_is_unchecked(local_hub, tiny, caplog):

@@ -11,7 +11,7 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config.drafts import check_pair, check_tokenizers
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokens.vocabulary import Vocabulary
+from triton_ssd.text.tokens.vocabulary import StoredVocabulary
 
 
 def add_special_tokens(backend):
@@ -73,7 +73,7 @@ def test_other_tokens_are_refused_with_the_reason_and_a_remedy(tiny, tmp_path, e
 
 
 def test_a_draft_needs_no_tokenizer_files(tiny, sibling):
-    assert Vocabulary.read(Checkpoint("draft", sibling(tiny()))) is None
+    assert StoredVocabulary.read(Checkpoint("draft", sibling(tiny()))) is None
     check(tiny(), sibling(tiny()))
 
 

@@ -17,7 +17,7 @@ from triton_ssd.text.chat.conversation import map_arguments
 from triton_ssd.text.chat.formats.grammar import ANY_OBJECT, Form, Function, Grammar, schema_to_check, write_grammar
 from triton_ssd.text.chat.formats.layout import Layout, Start
 from triton_ssd.text.chat.formats.spellings import trigger
-from triton_ssd.text.chat.prefix import Prefix
+from triton_ssd.text.chat.templates.prefix import Prefix
 from triton_ssd.text.chat.templates.tool_prompt import with_schema
 from triton_ssd.text.chat.tokenizer import PromptTooLongError, Tokenizer
 from triton_ssd.text.grammars.schemas import Strictness

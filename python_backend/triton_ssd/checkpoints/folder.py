@@ -161,7 +161,7 @@ class Checkpoint:
         return [f"{name.partition('.')[0]}.py" for name in names if "--" not in name]
 
     @property
-    def doubts(self) -> list[str]:
+    def cache_warnings(self) -> list[str]:
         """A warning for each cached copy that may lack files of the model."""
         return [
             f"the hub is out of reach, so {each.name} runs as it is cached, without {', '.join(each.unchecked)}. "

@@ -18,7 +18,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.native.architecture import count_weights
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
-from triton_ssd.text.tokens.vocabulary import Vocabulary
+from triton_ssd.text.tokens.vocabulary import StoredVocabulary
 
 Report = Callable[[str, int], None]  # a line for the user, and its level as in `logging`
 
@@ -34,7 +34,7 @@ def check_pair(settings: Settings) -> None:
 
 def check_tokenizers(target: Checkpoint, draft: Checkpoint) -> None:
     """A draft without tokenizer files is taken on trust: a wrong one costs speed, and never changes the output."""
-    if not (drafts := Vocabulary.read(draft)) or not (targets := Vocabulary.read(target)):
+    if not (drafts := StoredVocabulary.read(draft)) or not (targets := StoredVocabulary.read(target)):
         return
     if conflicts := targets.conflicts(drafts):
         token = conflicts[0]

@@ -79,7 +79,7 @@ def _description(model: ModelUnderTest) -> Iterator[Finding]:
         f"KV for {'at least ' if plan.placement.gpus else ''}{plan.capacity.kv_tokens} tokens",
     ]
     yield Finding(Status.OK, model.role, ", ".join(parts + [f"{pending / 1e9:.2f} GB to download"] * bool(pending)))
-    yield from (Finding(Status.WARNING, model.role, doubt) for doubt in checkpoint.doubts)
+    yield from (Finding(Status.WARNING, model.role, doubt) for doubt in checkpoint.cache_warnings)
     if plan.obstacle:
         yield Finding(
             Status.WARNING, model.role, f"it runs on a slower engine, because {plan.obstacle}. {drawbacks(plan)}"

@@ -94,7 +94,7 @@ def _loader(plan: EnginePlan) -> ModuleType:
 
 
 def _announce(plan: EnginePlan) -> None:
-    for doubt in plan.checkpoint.doubts:
+    for doubt in plan.checkpoint.cache_warnings:
         logger.warning("%s", doubt)
     if plan.engine == EngineName.TRANSFORMERS:
         cause = plan.obstacle or "the settings name it"

@@ -13,7 +13,7 @@ from triton_ssd.text.chat.formats.parser import Kind, Part
 from triton_ssd.text.chat.stop_strings import AnswerStops
 from triton_ssd.text.grammars.answer_check import check_answer
 from triton_ssd.text.tokens.detokenizer import Decode, IncrementalDetokenizer
-from triton_ssd.text.tokens.places import TokenPlaces
+from triton_ssd.text.tokens.offsets import TokenOffsets
 
 
 class Output:
@@ -28,7 +28,7 @@ class Output:
         self._decode = partial(decode, with_special=True) if shown else decode
         hidden = () if shown else request.special_in_stop_words
         self._stops = AnswerStops(request.stop_words, request.layout, hidden, request.keeps_stop)
-        self._places = TokenPlaces() if request.layout.thought else None
+        self._places = TokenOffsets() if request.layout.thought else None
         self._is_bare = request.layout.is_bare
         self._end_token: int | None = None
         self._prompt = request.prompt if request.return_prompt or request.scores_prompt else ()

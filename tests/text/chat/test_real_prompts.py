@@ -387,7 +387,7 @@ def test_markers_that_are_no_special_tokens_stay_where_transformers_has_them(tar
 
 
 def test_the_markers_of_earlier_answers_are_read_only_for_so_long(target, monkeypatch):
-    monkeypatch.setattr("triton_ssd.text.chat.raw_answers.MAX_SECONDS", 1e-3)
+    monkeypatch.setattr("triton_ssd.text.chat.templates.raw_answers.MAX_SECONDS", 1e-3)
     with pytest.raises(RequestError, match=r"^messages: the markers in earlier answers take over"):
         target("gemma-4").tokens([ASK, assistant("<|tool_call>call:f{a:[" + "1," * 10**5), MORE])
 

@@ -110,7 +110,7 @@ def running_triton(
         shared_status = SharedStatus.create(shared_status_file := folder / "shared_status")
         environment = runtime.environment(folder) | {VARIABLE: str(shared_status_file)}
         environment.pop(KEY_VARIABLE, None)
-        if any(plan.checkpoint.doubts for plan in plans):
+        if any(plan.checkpoint.cache_warnings for plan in plans):
             # Each model would wait for the hub again, and one that reached it could find other files than the rest.
             environment["HF_HUB_OFFLINE"] = "1"
         log.triton_errors.clear()  # They were an earlier Triton's.

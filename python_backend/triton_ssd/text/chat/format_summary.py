@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from triton_ssd.text.chat.formats.detection import writes_calls_as
-from triton_ssd.text.chat.formats.samples import THOUGHT
+from triton_ssd.text.chat.detection.matching import writes_calls_as
+from triton_ssd.text.chat.detection.samples import THOUGHT
 from triton_ssd.text.chat.tokenizer import Tokenizer
 
 

@@ -9,19 +9,19 @@ from typing import Any
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.speculation.paths import Tokens
-from triton_ssd.text.chat.added_tokens import AddedTokens
 from triton_ssd.text.chat.conversation import Chat, Json
+from triton_ssd.text.chat.detection.added_tokens import AddedTokens
+from triton_ssd.text.chat.detection.matching import detect_format
+from triton_ssd.text.chat.detection.quirks import find_quirks, find_spacing
+from triton_ssd.text.chat.detection.samples import Samples
+from triton_ssd.text.chat.detection.turns import Turns
 from triton_ssd.text.chat.formats.catalog import AUTO, PROMPTED
-from triton_ssd.text.chat.formats.detection import detect_format
-from triton_ssd.text.chat.formats.samples import Samples
-from triton_ssd.text.chat.prefix import Prefix, Spacing
-from triton_ssd.text.chat.raw_answers import RawAnswers
-from triton_ssd.text.chat.special import SpecialTokens
+from triton_ssd.text.chat.templates.escaping import SpecialTokens
 from triton_ssd.text.chat.templates.files import processor_template
-from triton_ssd.text.chat.templates.habits import find_habits, find_spacing
+from triton_ssd.text.chat.templates.prefix import Prefix, Spacing
+from triton_ssd.text.chat.templates.raw_answers import RawAnswers
 from triton_ssd.text.chat.templates.rewrites import Rewrite, rewrites_for
 from triton_ssd.text.chat.templates.template import Template
-from triton_ssd.text.chat.templates.turns import Turns
 from triton_ssd.text.tokens.files import leading_tokens, read_tokenizer
 
 Message = Json  # a role and a content
@@ -179,7 +179,7 @@ class Tokenizer:
 
     @cached_property
     def _rewrites(self) -> list[Rewrite]:
-        return rewrites_for(self.format, find_habits(partial(self._render, self.variables), self.format))
+        return rewrites_for(self.format, find_quirks(partial(self._render, self.variables), self.format))
 
     @cached_property
     def _spacing(self) -> Spacing:

@@ -9,7 +9,7 @@ _MOST_UNSHARED = 0.01  # the share of the ids that only one of two vocabularies 
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class StoredVocabulary:
     pieces: dict[int, str]
     added: frozenset[int]  # special tokens and the like, which fine-tuning often adds or renames
 

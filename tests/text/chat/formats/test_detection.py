@@ -26,11 +26,11 @@ from tests.support.real_templates import (
 )
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
+from triton_ssd.text.chat.detection.matching import detect_format
+from triton_ssd.text.chat.detection.samples import Samples
 from triton_ssd.text.chat.format_summary import format_summary, format_warnings
 from triton_ssd.text.chat.formats.catalog import FORMATS, GRANITE, HARMONY, HERMES
 from triton_ssd.text.chat.formats.declaration import THINK
-from triton_ssd.text.chat.formats.detection import detect_format
-from triton_ssd.text.chat.formats.samples import Samples
 from triton_ssd.text.chat.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.real_models

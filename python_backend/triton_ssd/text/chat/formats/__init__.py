@@ -2,8 +2,6 @@
 
 declaration, spellings      what a declaration consists of
 catalog                     the declarations
-samples, detection          find a template's among them
-declared                    makes one of what a tokenizer declares
 layout                      the parts of one that apply to a request
 grammar, argument_grammar   hold an answer to its layout
 markers                     writes fixed text for those two

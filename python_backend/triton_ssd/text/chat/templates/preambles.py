@@ -9,7 +9,7 @@ from collections.abc import Callable
 from triton_ssd.text.chat.conversation import Chat, Json, split_thought, without
 from triton_ssd.text.chat.formats.spellings import NAME
 from triton_ssd.text.chat.formats.writer import write_preamble
-from triton_ssd.text.chat.special import secret_number
+from triton_ssd.text.chat.templates.escaping import secret_number
 
 PREAMBLE = "preamble"  # a message's key for it
 

@@ -26,7 +26,7 @@ class Rewrite(NamedTuple):
     last_resort: bool = False  # The prompt is no longer in the model's own form.
 
 
-class Habits(NamedTuple):
+class Quirks(NamedTuple):
     """What one template needs, whatever the chat."""
 
     preambles: tuple[Step, ...] = ()  # the ways out if it has no place for a text beside calls
@@ -34,10 +34,10 @@ class Habits(NamedTuple):
     shapes: tuple[Step, ...] = ()  # to read a message. They change the types of its values, so they come last.
 
 
-def rewrites_for(chat_format: Format, habits: Habits | None = None) -> list[Rewrite]:
+def rewrites_for(chat_format: Format, quirks: Quirks | None = None) -> list[Rewrite]:
     """In the order in which they apply. A later one is a greater change."""
-    habits, prompted = habits or Habits(), chat_format.prompted
-    for_calls = (tools_in_full, arguments_as_objects, text_joins_calls, *habits.preambles, one_call_a_turn)
+    quirks, prompted = quirks or Quirks(), chat_format.prompted
+    for_calls = (tools_in_full, arguments_as_objects, text_joins_calls, *quirks.preambles, one_call_a_turn)
     for_results = (stray_results_as_user, answer_before_user)
     return [
         Rewrite(names_as_text),
@@ -45,10 +45,10 @@ def rewrites_for(chat_format: Format, habits: Habits | None = None) -> list[Rewr
         Rewrite(one_system_message),
         Rewrite(later_system_as_user),
         *map(Rewrite, () if prompted else for_results),
-        *(Rewrite(step, always=True) for step in habits.calls),
+        *(Rewrite(step, always=True) for step in quirks.calls),
         *(Rewrite(step, always=prompted, last_resort=not prompted) for step in (calls_as_text, tools_as_text)),
         *map(Rewrite, (user_first, system_as_user, alternating, user_last)),
-        *(Rewrite(step, always=True) for step in habits.shapes),
+        *(Rewrite(step, always=True) for step in quirks.shapes),
         Rewrite(content_as_parts),
     ]
 

@@ -14,7 +14,7 @@ from typing import Any
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat.conversation import Chat, Json, map_strings, opens_thought, split_thought, without
 from triton_ssd.text.chat.formats.declaration import Span
-from triton_ssd.text.chat.special import secret_number
+from triton_ssd.text.chat.templates.escaping import secret_number
 from triton_ssd.text.chat.templates.preambles import render_with_preambles
 from triton_ssd.text.chat.templates.rewrites import (
     Rewrite,

@@ -6,11 +6,11 @@ from os.path import commonprefix
 from typing import Any
 
 from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.text.chat.detection.samples import Samples
+from triton_ssd.text.chat.detection.turns import Turns
 from triton_ssd.text.chat.formats.catalog import FORMATS, PROMPTED
 from triton_ssd.text.chat.formats.declaration import Format
-from triton_ssd.text.chat.formats.samples import Samples
 from triton_ssd.text.chat.formats.spellings import markers_in
-from triton_ssd.text.chat.templates.turns import Turns
 from triton_ssd.text.tokens.files import TAG
 
 _END_NAMES = ("eos_token", "eot_token", "eom_token")

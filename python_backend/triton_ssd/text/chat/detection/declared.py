@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import regex
 
 from triton_ssd.text.chat.conversation import THOUGHT_KEYS, Json
+from triton_ssd.text.chat.detection.samples import ARGUMENTS, CALL_ID, FUNCTION, PARAMETERS, TEXT, THOUGHT, Samples
 from triton_ssd.text.chat.formats.catalog import PROMPTED
 from triton_ssd.text.chat.formats.declaration import Calls, Format, Span, Tags
 from triton_ssd.text.chat.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.chat.formats.layout import Layout
-from triton_ssd.text.chat.formats.samples import ARGUMENTS, CALL_ID, FUNCTION, PARAMETERS, TEXT, THOUGHT, Samples
 from triton_ssd.text.chat.formats.spellings import ID, KEY, MARKER, NAME, markers_in, trigger
 from triton_ssd.text.grammars import sandbox
 

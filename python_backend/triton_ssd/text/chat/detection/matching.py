@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from triton_ssd.text.chat.detection.declared import declared_format
+from triton_ssd.text.chat.detection.samples import TEXT, THOUGHT, Samples
 from triton_ssd.text.chat.formats.catalog import AUTO, FORMATS, PROMPTED
 from triton_ssd.text.chat.formats.declaration import Calls, Format, Frame, Span
-from triton_ssd.text.chat.formats.declared import declared_format
-from triton_ssd.text.chat.formats.samples import TEXT, THOUGHT, Samples
 from triton_ssd.text.chat.formats.spellings import Spellings, markers_in, trigger
 
 _OWN_FORMATS = [each for each in FORMATS.values() if not each.prompted]

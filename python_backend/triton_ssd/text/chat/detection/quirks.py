@@ -1,4 +1,4 @@
-"""Finds a template's habits by giving it a few made-up chats, so that no request has to search for them."""
+"""Finds a template's quirks by giving it a few made-up chats, so that no request has to search for them."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from functools import partial
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat.conversation import Chat, Json
 from triton_ssd.text.chat.formats.declaration import THINK, Format
-from triton_ssd.text.chat.prefix import Spacing
 from triton_ssd.text.chat.templates.call_rewrites import (
     arguments_as_strings,
     missing_ids,
@@ -18,7 +17,8 @@ from triton_ssd.text.chat.templates.call_rewrites import (
     text_before_calls,
 )
 from triton_ssd.text.chat.templates.preambles import texts_as_preambles
-from triton_ssd.text.chat.templates.rewrites import Habits, Rewrite, Step, content_as_parts, thoughts_as_parts
+from triton_ssd.text.chat.templates.prefix import Spacing
+from triton_ssd.text.chat.templates.rewrites import Quirks, Rewrite, Step, content_as_parts, thoughts_as_parts
 from triton_ssd.text.chat.templates.template import Render, Template
 from triton_ssd.text.chat.templates.tool_prompt import (
     calls_in_content,
@@ -41,16 +41,16 @@ _OTHER_IDS: Sequence[Steps] = ((missing_ids,), (short_ids,))
 _SHAPES: Sequence[Steps] = ((), (arguments_as_strings,))
 
 
-def find_habits(render: Render, chat_format: Format) -> Habits:
+def find_quirks(render: Render, chat_format: Format) -> Quirks:
     if chat_format.prompted:
-        return Habits()
+        return Quirks()
     probe = _Probe(render, chat_format)
     tools = next((steps for steps in _FOR_TOOLS if probe.write([_ASK], steps)), ())
     calls, shapes = _for_calls(probe, tools)
     shapes += _for_thoughts(probe, calls + tools + shapes)
     if calls_in_content in calls:
         calls = _beside_written_calls(probe, calls + tools + shapes) + calls
-    return Habits(_for_preambles(probe, calls + tools + shapes), calls + tools, shapes)
+    return Quirks(_for_preambles(probe, calls + tools + shapes), calls + tools, shapes)
 
 
 def find_spacing(template: Template, chat_format: Format) -> Spacing:
@@ -85,29 +85,29 @@ def _ids_agree(text: str) -> bool:
     return all(ids.count(each) > 1 for each in ids)
 
 
-def _for_thoughts(probe: "_Probe", habits: Steps) -> Steps:
+def _for_thoughts(probe: "_Probe", quirks: Steps) -> Steps:
     """Only if it then writes the marker, since any template can print a list of parts."""
     thought, loop = probe.format.thought, _loop(reasoning_content=_THOUGHT)
-    if not thought or _THOUGHT in probe.write(loop, habits):
+    if not thought or _THOUGHT in probe.write(loop, quirks):
         return ()
-    takes_parts = thought.opening[0] + _THOUGHT in probe.write(loop, (*habits, thoughts_as_parts))
+    takes_parts = thought.opening[0] + _THOUGHT in probe.write(loop, (*quirks, thoughts_as_parts))
     return (thoughts_as_parts,) if takes_parts else ()
 
 
-def _beside_written_calls(probe: "_Probe", habits: Steps) -> Steps:
+def _beside_written_calls(probe: "_Probe", quirks: Steps) -> Steps:
     """A template that has no place for calls may have none for the rest of their loop."""
     loop = _loop(reasoning_content=_THOUGHT)
-    written = probe.write(loop, habits)
+    written = probe.write(loop, quirks)
     without_results = [{**each, "role": "user"} if each["role"] == "tool" else each for each in loop]
-    steps: Steps = (results_in_tags,) if written == probe.write(without_results, habits) else ()
+    steps: Steps = (results_in_tags,) if written == probe.write(without_results, quirks) else ()
     return (*steps, thoughts_in_content) if probe.format.thought and _THOUGHT not in written else steps
 
 
-def _for_preambles(probe: "_Probe", habits: Steps) -> Steps:
+def _for_preambles(probe: "_Probe", quirks: Steps) -> Steps:
     calls, frame = probe.format.calls, probe.format.frame
-    if calls_in_content in habits:
+    if calls_in_content in quirks:
         return ()
-    if (calls.in_text or frame) and probe.write(_loop(_TEXT), (texts_as_preambles, *habits)):
+    if (calls.in_text or frame) and probe.write(_loop(_TEXT), (texts_as_preambles, *quirks)):
         return partial(texts_as_preambles, only_last=True), texts_as_preambles
     return (text_before_calls,)
 

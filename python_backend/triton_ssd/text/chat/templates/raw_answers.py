@@ -16,7 +16,7 @@ from triton_ssd.text.chat.formats.declaration import Calls, Format
 from triton_ssd.text.chat.formats.layout import Layout, Start
 from triton_ssd.text.chat.formats.parser import AnswerParser, Kind, Part
 from triton_ssd.text.chat.formats.spellings import ID, ID_PATTERN, joined, trigger
-from triton_ssd.text.chat.prefix import unframed
+from triton_ssd.text.chat.templates.prefix import unframed
 from triton_ssd.text.chat.templates.template import MAX_SECONDS
 
 _PIECE = 2048  # characters. The parser copies all that it has not yet read whenever it reads a part.
