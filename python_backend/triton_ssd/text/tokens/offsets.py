@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 
 
-class TokenPlaces:
+class TokenOffsets:
     """A token has a range of characters. The ranges of tokens that share a character overlap."""
 
     def __init__(self) -> None:
