@@ -1,4 +1,4 @@
-# kubectl apply --kustomize docker. ../docs/kubernetes.md says what to change.
+# kubectl apply --kustomize docker. ../docs/deployment.md has the steps.
 # It is not in kubernetes/, because kustomize reads no file above its own folder, and it needs settings/.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

@@ -1,4 +1,11 @@
 # From the repository's root: docker build --file docker/vllm.Dockerfile --tag triton-ssd:vllm .
+#
+# The base is vLLM's own image, since NVIDIA's Triton images have other releases of vLLM. What this file assumes of it was
+# read in `vllm-0.36.0.tar.gz` on PyPI (docker/Dockerfile and .buildkite/), and not in the image:
+# - It is Ubuntu 24.04 with CUDA 13.2.1, and has vLLM in /usr/bin/python3.14.
+# - It has curl, gcc, nvcc, ninja, Python's headers and FlashInfer's kernels, which the engine may not download.
+# - It runs `vllm serve` as root, names no cache folder, and leaves usage reports on.
+# - Its LD_LIBRARY_PATH has CUDA 13.2, but the draft's torch finds its own libraries first, by its RPATH.
 FROM vllm/vllm-openai:v0.36.0
 
 # The base runs vLLM on Python 3.14, which the bundled Triton server cannot embed. We take Ubuntu's own 3.12, with its
@@ -20,7 +27,7 @@ ENV PATH=/opt/venv/bin:$PATH TRITON_SSD_VLLM_PYTHON=/usr/bin/python3.14
 ENV VLLM_NO_USAGE_STATS=1
 WORKDIR /cache
 
-# The draft gets the torch of the cuda image. The base's uv would apply vLLM's overrides to it.
+# The draft gets the torch of the cuda image. The base's uv would apply vLLM's UV_OVERRIDE of NCCL and cuBLAS to it.
 RUN python3.12 -m venv /opt/venv && pip install --no-cache-dir torch==2.13.0
 COPY --chown=1000:1000 . /opt/triton-ssd
 # The last two commands fail if the base is not what this file assumes. Our own package has no version to pin.

@@ -41,7 +41,7 @@ def python_with(folder, package):
 
 def test_the_base_has_the_release_that_the_engine_takes():
     assert instruction("vllm", "FROM") == f"vllm/vllm-openai:v{VERSION}"
-    assert f"`vllm-{VERSION}.tar.gz`" in (ROOT / "docs" / "deployment.md").read_text()
+    assert f"`vllm-{VERSION}.tar.gz`" in (DOCKER / "vllm.Dockerfile").read_text()
 
 
 def test_the_build_names_vllms_interpreter_and_ends_with_the_checks():

@@ -1,5 +1,6 @@
 """The tables of the public model's inputs and outputs."""
 
+import re
 from dataclasses import fields
 from functools import partial
 
@@ -9,7 +10,7 @@ from triton_ssd.api.declaration import traits_of
 from triton_ssd.api.outputs import OUTPUTS
 from triton_ssd.api.stock import StockInputs
 from triton_ssd.api.tensors import ALL_INPUTS
-from triton_ssd.pipeline.request import Stats
+from triton_ssd.pipeline.request import MAX_INT, Stats
 
 _GROUPS = {
     "prompt": inputs.PromptInputs,
@@ -24,11 +25,16 @@ assert [name for name in ALL_INPUTS if not any(name in group.model_fields for gr
 
 
 def _inputs(group):
-    rows = [
-        [code(name), _type(ALL_INPUTS[name]), field.title, _default(field.default), field.description]
-        for name, field in group.model_fields.items()
-    ]
-    return table(["Name", "Type", "Values", "Default", "Meaning"], rows)
+    rows = [[code(name), _values(name, field), field.description] for name, field in group.model_fields.items()]
+    return table(["Name", "Values (default)", "Meaning"], rows)
+
+
+def _values(name, field):
+    """The type, the values that it does not imply, and the default."""
+    allowed = re.sub(f"^(true or false|text)$|^an? (integer|number) | to {MAX_INT}$", "", field.title)
+    values = ", ".join(filter(None, [_type(ALL_INPUTS[name]), allowed]))
+    default = _default(field.default)
+    return f"{values} ({default})" if default else values
 
 
 def _outputs():

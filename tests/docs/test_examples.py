@@ -20,12 +20,13 @@ SHELL = shell_examples()
 OURS = [example for example in SHELL if example.program == "triton-ssd"]
 # Flags for GPUs, more cores, an open network or another server. Such a command is only parsed.
 NEEDS_MORE = re.compile(r"cuda:|cpu:0-5|--host |--openai ")
+ECOSYSTEM = re.compile(r"litellm|llama_index|langchain")  # Those programs run in tests/ecosystem.
 TALKING = ("generate", "chat")
 SMALL = ["--num-prompts=3", "--max-tokens=8"]
 SMALLER = {"bench": SMALL, "tune": [*SMALL, "--force"], "profile": [*SMALL, "--clients=1", "--lookaheads=2"]}
 FILES = {
     **dict.fromkeys(["mine.jsonl", "gsm8k.jsonl", "humaneval.jsonl", "mtbench.jsonl"], '"Count."\n"Sing."\n' * 8),
-    **dict.fromkeys(["settings.toml", "sd.toml", "triton-ssd.toml"], 'mode = "sd"'),
+    **dict.fromkeys(["settings.toml", "triton-ssd.toml"], 'mode = "sd"'),
     "schema.json": '{"type": "object"}',
     "tools.json": '[{"type": "function", "function": {"name": "get_time"}}]',
     "calls.txt": "What time is it?\nIs it late?\nIs it noon?\n",
@@ -33,8 +34,7 @@ FILES = {
 
 
 def blocks(language):
-    pages = [page for page in PAGES if page.name != "clients.md"]  # Its programs run in tests/ecosystem.
-    found = [(block, page.name) for page in pages for block in examples(page, language)]
+    found = [(block, page.name) for page in PAGES for block in examples(page, language) if not ECOSYSTEM.search(block)]
     # One starts a server of its own, on a real model.
     return [
         pytest.param(block, id=name, marks=pytest.mark.real_models if "local_server" in block else ())

@@ -1,4 +1,9 @@
-"""Other projects' clients, each in an environment of its own. Run them with `scripts/test -m ecosystem`."""
+"""Other projects' clients, each in an environment of its own. Run them with `scripts/test -m ecosystem`.
+
+The coding agents need `npm`, `ip` and the right to `unshare` a network namespace. NVIDIA's scripts are in no package,
+so those tests are skipped unless a variable names a clone of their repository in triton-inference-server:
+TENSORRTLLM_BACKEND_CLONE, and TRITON_SERVER_CLONE, which also needs Python 3.12 and the libstdc++ of GCC 13.2.
+"""
 
 import os
 import subprocess

@@ -1,6 +1,11 @@
 """What users stored with a release still opens. `tests/released/` holds files as each release took or wrote them.
 
 `settings.toml` is what a user would type. `export` wrote `repository/` from it, and `tune` wrote `tuned.toml`.
+These files are never edited. For a new release, write a `settings.toml` with `example/target` and `example/draft` as
+its models, and let that commit write the rest:
+
+    triton-ssd export repository --config settings.toml
+    triton-ssd tune --target HuggingFaceTB/SmolLM2-135M-Instruct --output tuned.toml
 """
 
 import json

@@ -106,7 +106,7 @@ class PromptInputs(Declared):
         None,
         f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
         "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls, tool_call_id or prefix",
-        "Instead of `text_input`: a [chat](chat.md) in OpenAI's format. Here, in `tools`, `documents` and "
+        "Instead of `text_input`: a chat in OpenAI's format. Here, in `tools`, `documents` and "
         "`chat_template_kwargs`, the spelling of any token that the tokenizer marks as special stays text.",
         min_length=1,
         max_length=MAX_MESSAGES,
@@ -117,7 +117,7 @@ class PromptInputs(Declared):
         MAX_DOCUMENTS,
         JSON_LIST,
         "objects whose values are strings or integers, such as a title and a text",
-        "With `messages`: a JSON list of [documents](chat.md#documents) for the template.",
+        "With `messages`: a JSON list of documents for the template.",
         is_prompt=True,
     )
     chat_template_kwargs: JsonObject = declare(
@@ -132,17 +132,17 @@ class PromptInputs(Declared):
         None, "If false, the template does not open the assistant's turn after `messages`.", openai=True
     )
     continue_final_message: bool = flag(
-        False, "The answer [continues](chat.md) the last of `messages`, which must be the assistant's.", openai=True
+        False, "The answer continues the last of `messages`, which must be the assistant's.", openai=True
     )
     reasoning_effort: Effort | None = declare(
         TEXT,
         None,
         "'none', 'minimal', 'low', 'medium', 'high', 'xhigh' or 'max'",
-        "[How hard the model thinks](thinking.md#on-off-and-effort). `none` turns thinking off.",
+        "[How hard the model thinks](openai.md#thinking). `none` turns thinking off.",
         openai=True,
     )
     thinking_token_budget: Number | None = integer(
-        None, -1, "A thought is [closed](thinking.md#a-budget) after so many tokens. -1 means no limit.", openai=True
+        None, -1, "A thought is [closed](openai.md#thinking) after so many tokens. -1 means no limit.", openai=True
     )
     truncate_prompt_tokens: Number | None = integer(
         None,
@@ -158,7 +158,7 @@ class PromptInputs(Declared):
         "",
         f"up to {MAX_CACHE_SALT_CHARS} characters",
         "Requests share the KV of a common prefix, and look up [each other's answers](running.md#earlier-answers), "
-        "only if their salts and their [API keys](running.md#several-keys) are equal. Give each user of a shared key a "
+        "only if their salts and their API keys are equal. Give each user of a shared key a "
         "salt, so that timing and `stats` tell nothing of another's prompts and answers.",
         max_length=MAX_CACHE_SALT_CHARS,
         openai=True,
@@ -178,7 +178,7 @@ class StructureInputs(Declared):
     )
     guided_decoding_strict: bool | None = flag(
         None,
-        "For a constraint that [cannot be enforced](structured.md#json). If true, the schema is refused. If false, "
+        "For a constraint that cannot be enforced. If true, the schema is refused. If false, "
         "the constraint is left out. Without it, an answer that breaks the constraint ends in an error.",
     )
     guided_regex: str | None = declare(
@@ -214,9 +214,7 @@ class StructureInputs(Declared):
         TEXT, None, "the name of one of the tools", "The one function that must be called."
     )
     parallel_tool_calls: bool = flag(True, "Whether an answer may have several calls.")
-    allow_reasoning: bool = flag(
-        False, "The answer may start with a [thought](thinking.md#on-tritons-ports), also before JSON or calls."
-    )
+    allow_reasoning: bool = flag(False, "The answer may start with a [thought](#parts), also before JSON or calls.")
 
 
 class StoppingInputs(Declared):
@@ -224,7 +222,7 @@ class StoppingInputs(Declared):
         None,
         0,
         f"Without it {DEFAULT_MAX_TOKENS}, or `min_tokens` if that is more. An answer that "
-        "[may think](thinking.md#on-tritons-ports) has no such default. Any answer ends at the context. "
+        "[may think](#parts) has no such default. Any answer ends at the context. "
         f"{MAX_INT} means as many as the KV memory holds. With 0, the prompt is only scored or tokenized.",
     )
     min_tokens: Number = integer(
@@ -236,7 +234,7 @@ class StoppingInputs(Declared):
     )
     ignore_eos: bool = flag(
         False,
-        "Go on past the target's [own ends](chat.md#where-an-answer-ends).",
+        "Go on past the target's [own ends](#where-an-answer-ends).",
         openai=True,
     )
     stop_token_ids: list[int] = up_to(
@@ -325,7 +323,7 @@ class SamplingInputs(Declared):
         None,
         0,
         "Random without it. A seed gives the same text in every mode and with every draft, under the default "
-        "[acceptance rule](tuning.md#acceptance-rules).",
+        "[acceptance rule](performance.md#controls).",
         high=2**64 - 1,
     )
 
@@ -383,7 +381,7 @@ class SpeculationInputs(Declared):
         f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence (0 to 1), "
         f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
         f"long_match (0 to {LONGEST_MATCH}), fast_forward (true, false) and guesses (true, false)",
-        "[Controls](tuning.md), in place of the server's.",
+        "[Controls](performance.md#controls), in place of the server's.",
         openai=True,
     )
     prediction: str = declare(

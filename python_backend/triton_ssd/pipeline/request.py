@@ -137,12 +137,10 @@ class Stats:
     cached_tokens: int = _stat(0, "The prompt's tokens whose KV an earlier request had left.")
     preemptions: int = _stat(0, "How often the request gave up its place to another, and went on later.")
     overhead_seconds: float = _stat(0.0, "The part of `decode_seconds` outside the models' passes.")
-    choice: str = _stat("", "What [`auto`](tuning.md#auto) chose for the last round, and why. It is not for parsing.")
+    choice: str = _stat("", "What `auto` chose for the last round, and why. It is not for parsing.")
     stop_word: str = _stat("", "The one of `stop_words` that ended the answer, if one did.")
     reasoning_tokens: int = _stat(0, "The tokens between the markers of the thought, if the request allows one.")
-    timeline: tuple[Event, ...] = _stat(
-        (), "The request's [calls to both models](benchmarking.md#timelines), if it asks."
-    )
+    timeline: tuple[Event, ...] = _stat((), "The request's calls to both models, if it asks.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from triton_ssd.pipeline.telemetry.catalog import METRICS
 from triton_ssd.pipeline.telemetry.observer import Ending
 from triton_ssd.speculation.config import WAITS
 
-MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
+MANUAL = (ROOT / "docs" / "running.md").read_text()
 
 
 def test_the_manual_explains_every_value_of_a_label():

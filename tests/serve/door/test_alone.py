@@ -139,7 +139,7 @@ def test_a_cause_and_a_field_are_our_own_words_whatever_the_message(status, text
 
 
 def test_the_manual_explains_every_cause():
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "running.md").read_text()
     assert [cause for causes in CAUSES.values() for cause in causes if f"`{cause}`" not in manual] == []
 
 

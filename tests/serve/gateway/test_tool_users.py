@@ -86,6 +86,6 @@ def test_the_first_commands_print_an_answer(server):
 
 @pytest.mark.parametrize("place", [0, 1], ids=["openai", "anthropic"])
 def test_the_first_programs_print_an_answer(server, place):
-    (page,) = [each for each in PAGES if each.name == "openai.md"]
+    (page,) = [each for each in PAGES if each.name == "clients.md"]
     said = printed(sys.executable, "-c", on(server, examples(page, "python")[place]))
     assert said.strip() and not said.startswith("None")
