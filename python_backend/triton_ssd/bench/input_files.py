@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _MAX_CHARACTERS = 2**28
 # HumanEval, GSM8K, MT-Bench, OpenAI's chats, ShareGPT, Alpaca, and others. The first that a record has counts.
-_FIELDS = ("prompt", "question", "turns", "messages", "conversations", "instruction", "problem", "text", "input")
+PROMPT_FIELDS = ("prompt", "question", "turns", "messages", "conversations", "instruction", "problem", "text", "input")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".yaml", ".yml"}
@@ -81,7 +81,7 @@ def _json_records(text: str, file: Path) -> Iterator[tuple[Any, str]]:
 
 def _items(value: Any) -> list[Any] | None:
     """Of a list, or of the only list in an object such as {"prompts": [...]}. None for a record, as a chat is."""
-    if isinstance(value, dict) and not any(name.lower() in _FIELDS for name in value):
+    if isinstance(value, dict) and not any(name.lower() in PROMPT_FIELDS for name in value):
         lists = [each for each in value.values() if isinstance(each, list)]
         named = {name.lower() for name in value} & {"prompts", "questions", "data", "items", "records", "rows"}
         return lists[0] if named and len(lists) == 1 else None
@@ -90,7 +90,7 @@ def _items(value: Any) -> list[Any] | None:
 
 def _question(record: Any, place: str) -> Question:
     fields = {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {"prompt": record}
-    name = next((name for name in _FIELDS if fields.get(name)), "")
+    name = next((name for name in PROMPT_FIELDS if fields.get(name)), "")
     value = fields.get(name)
     if name == "instruction" and isinstance(value, str) and (more := fields.get("input") or fields.get("context")):
         value = f"{value}\n\n{more}"
@@ -98,7 +98,8 @@ def _question(record: Any, place: str) -> Question:
         value = value[0]  # A later turn needs the answer to this one.
     chat: Any = _chat(value) if _is_chat(value) else [{"role": "user", "content": value}]
     if not chat or not all(isinstance(each["content"], str) for each in chat) or not chat[-1]["content"].strip():
-        raise StartupError(f"{place} has no prompt.", f"It must be text or a chat, under one of: {', '.join(_FIELDS)}.")
+        remedy = f"It must be text or a chat, under one of: {', '.join(PROMPT_FIELDS)}."
+        raise StartupError(f"{place} has no prompt.", remedy)
     if any(_NOT_TEXT.search(message["content"]) for message in chat):
         raise StartupError(f"{place} has a NUL or half a character, as UTF-16 would.", _FORMAT)
     return Question(chat, str(fields.get("category") or fields.get("task") or "other"), place)

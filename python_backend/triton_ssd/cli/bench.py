@@ -31,11 +31,33 @@ def bench(
     lineup: "Lineup",
     benchmark: "Benchmark",
     json_file: JsonFile = None,
-    plots: Annotated[Path | None, typer.Option(file_okay=False, help="Also draw the results into this folder.")] = None,
+    plots: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", file_okay=False, help="Also draw PNGs, which needs matplotlib.")
+    ] = None,
     timeline: Timeline = None,
     verbose: Verbose = False,
 ) -> None:
-    """Modes, their settings and other servers take turns on the same prompts. Their answers are compared too."""
+    """It starts a private server with the settings of `serve`, and needs an otherwise idle machine.
+
+    The contenders take turns on the same prompts, with nothing cached. The ± of a ratio is its standard error over
+    the prompts, so more prompts help more than repeats do. A legend explains each table, and a last sentence says what
+    won. After Ctrl-C, it reports the prompts that all had finished. --modes also takes these peers:
+
+    \b
+      gateway                this server's OpenAI port, in the mode of --config
+      transformers           that library's `generate`, with one client only
+      transformers-assisted  the same, assisted by the draft or by lookup
+      vllm                   `vllm serve` from --vllm-python, with its defaults
+      vllm-draft             the same with 5 tokens from the draft, or from the
+                             target's MTP layers, or under `ngram` from lookup
+      trtllm                 TensorRT-LLM without speculation
+
+    The last three load one by one after the server has stopped, and have the target's GPUs to themselves. They take
+    no turns, so run again before you trust a narrow lead. On their own engine, where ar pays for the whole lookahead,
+    they join ar unless you name one. vLLM takes no temperature above 2, and no draft with another vocab_size.
+
+    The exit status is 1 if a peer in --modes fails, or if the modes' texts differ on `native` on a CPU.
+    """
     from triton_ssd.bench.conclusions import conclusion, gpu_conclusions
     from triton_ssd.bench.peers.openai import open_endpoints
     from triton_ssd.bench.timeline import write_timelines

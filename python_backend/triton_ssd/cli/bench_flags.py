@@ -27,23 +27,43 @@ def lineup_flags(
     modes: Annotated[
         str,
         typer.Option(
-            help="What to compare: modes, such as `ssd` or `ssd:lookahead=4:branches=8`, "
-            f"and peers: {', '.join(PEERS)}."
+            metavar="LIST",
+            help="The contenders: ar, sd, ssd, auto and the peers above. Speedups are over the first. A mode may have "
+            "its own settings, as in ssd:lookahead=4:fallback=ngram, and is then left out of sweeps.",
         ),
     ] = "ar,sd,ssd,auto",
-    lookaheads: Annotated[_Text, typer.Option(help="Time `sd` and `ssd` at each, such as 3,5,default.")] = None,
+    lookaheads: Annotated[
+        _Text, typer.Option(metavar="LIST", help="Time sd, ssd and vllm-draft at each, such as 3,5,default.")
+    ] = None,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="SETTING=A,B", help="The same for a setting, such as branches=4,8. May be repeated."),
+        typer.Option(
+            metavar="SETTING=A,B",
+            help="Time sd and ssd at each value of proposal, confidence, long-match, fast-forward or guesses, or ssd "
+            "at each of branches, spread or fallback. Repeat it for every combination. Any other setting needs a run "
+            "for each value, which you compare by their speedups over ar.",
+        ),
     ] = None,
     peer_dtypes: Annotated[
-        _Text, typer.Option(help="Of Transformers, such as bfloat16,float32. Left out: the server's, or bfloat16.")
+        _Text,
+        typer.Option(
+            metavar="LIST",
+            help="Time Transformers in each, such as bfloat16,float32. Left out: the server's dtype, or bfloat16 in "
+            "place of int8 and int4.",
+        ),
     ] = None,
     openai: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=URL", help="Also time this running OpenAI-compatible server. May be repeated."),
+        typer.Option(
+            metavar="NAME=URL",
+            help="Also time this running OpenAI-compatible server, such as llama=http://127.0.0.1:8080/v1. Add #MODEL "
+            "if it has several. Requests ask it to use no cached prefix and no cut of the distribution. May be "
+            "repeated.",
+        ),
     ] = None,
-    openai_key: Annotated[_Text, typer.Option(envvar="TRITON_SSD_OPENAI_KEY", help="Sent to those servers.")] = None,
+    openai_key: Annotated[
+        _Text, typer.Option(metavar="KEY", envvar="TRITON_SSD_OPENAI_KEY", help="It is sent to all of those servers.")
+    ] = None,
 ) -> "Lineup":
     from triton_ssd.bench.lineup import Lineup, parse_lineup
 
@@ -62,29 +82,53 @@ def benchmark_flags(
     num_prompts: NumPrompts = 6,
     max_tokens: MaxTokens = 64,
     repeats: Repeats = 2,
-    temperatures: Annotated[str, typer.Option(help="Measure at each, such as 0,1. 0 is greedy.")] = "0",
-    clients: Annotated[_Text, typer.Option(help="Also measure with this many clients at once, such as 4,16.")] = None,
+    temperatures: Annotated[str, typer.Option(metavar="LIST", help="Measure at each, such as 0,1. 0 is greedy.")] = "0",
+    clients: Annotated[
+        _Text,
+        typer.Option(
+            metavar="LIST",
+            help="Also measure with this many clients, such as 4,16. They start together, each with its own prompt, "
+            "and their speed includes the prefills.",
+        ),
+    ] = None,
     reuse_prompts: Annotated[
         bool,
-        typer.Option("--reuse-prompts", help="Prefill each prompt once for all modes: quicker, but no first token."),
+        typer.Option(
+            "--reuse-prompts",
+            help="Prefill each prompt once for all modes. A sweep ends sooner, but times no first token and no peer.",
+        ),
     ] = False,
     contexts: Annotated[
-        _Text, typer.Option(help="Also time a round after prompts of this many tokens, such as 400,4000.")
+        _Text, typer.Option(metavar="LIST", help="Also time a round after prompts of so many tokens, such as 400,4000.")
     ] = None,
     second_turn: Annotated[
-        int | None, typer.Option(min=1, help="Also time a chat's second turn, cached and cold, after this many tokens.")
+        int | None,
+        typer.Option(metavar="TOKENS", min=1, help="Also time a chat's turn after so long a first, cached and cold."),
     ] = None,
     json_schema: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Hold every answer to the JSON schema in this file.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Hold every answer to this JSON schema, given without OpenAI's wrapper. The only peers that can be "
+            "held to it are gateway and --openai servers.",
+        ),
     ] = None,
     tools: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Offer every prompt the tools in this JSON file.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Offer every prompt these tools: a JSON list in OpenAI's format, or a request with one. It allows "
+            "no peer.",
+        ),
     ] = None,
     simulate: Annotated[
         _Text,
         typer.Option(
             metavar="MS,MS",
-            help="Replay the pair as if a verification and a draft step took so long, such as 6.83,1.79.",
+            help="Run the real server as if the target verified 8 rows, and the draft took a step of 24, in these "
+            "milliseconds, each on a GPU of its own. 6.83,1.79 is an 8B target and a 1B draft on an H100. Context "
+            "length and prefill cost nothing more, and there are no peers. The models' answers are kept in "
+            "~/.cache/triton-ssd/recordings, up to 512 MiB, which you may delete.",
         ),
     ] = None,
 ) -> "Benchmark":

@@ -17,6 +17,10 @@ def export(
     folder: Annotated[Path, typer.Argument(help="Where to write it.")],
     force: Annotated[bool, typer.Option("--force", help="Replace models of the same names in the folder.")] = False,
 ) -> None:
+    """The settings become parameters in each model's config.pbtxt. The models need triton-ssd in Triton's Python.
+
+    Such a server lacks what `serve` puts in front of Triton: the chat APIs, the keys and the checks of a request.
+    """
     from triton_ssd.config.drafts import with_draft_elsewhere
     from triton_ssd.config.repository import MODEL_NAMES, write_repository
 

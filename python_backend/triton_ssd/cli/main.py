@@ -16,7 +16,7 @@ from triton_ssd.errors import StartupError
 
 # Each command's module, and the first line of its help. Its function's docstring follows that.
 COMMANDS = {
-    "serve": ("serve", "Serve OpenAI's API and Triton's, until interrupted."),
+    "serve": ("serve", "Serve OpenAI's, Anthropic's and Triton's APIs."),
     "generate": ("talk", "Stream one answer."),
     "chat": ("talk", "Hold a conversation."),
     "doctor": ("doctor", "Is this installation right?"),

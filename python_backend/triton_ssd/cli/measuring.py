@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from triton_ssd.bench.input_files import Question
+from triton_ssd.bench.input_files import PROMPT_FIELDS, Question
 from triton_ssd.bench.prompts import load_questions
 from triton_ssd.cli.console import console
 from triton_ssd.config.settings import SERVE_ONLY
@@ -34,12 +34,28 @@ _ALONE = (
 
 PromptFiles = Annotated[
     list[Path] | None,
-    typer.Option("--prompts", metavar="FILE", help="Text, JSON lines or JSON. May be repeated, to mix files."),
+    typer.Option(
+        "--prompts",
+        metavar="FILE",
+        help="Prompts in place of the 16 built-in ones, in UTF-8 and perhaps gzipped: text with one on each line, JSON "
+        "lines, or a JSON list, also under a key such as `prompts` or `data`. A record is a string, a list of chat "
+        f"messages, or an object with the first of these fields: {', '.join(PROMPT_FIELDS)}. So HumanEval, GSM8K, "
+        "MT-Bench, ShareGPT and Alpaca work as they are. A chat is sent up to the user's last message. May be "
+        "repeated. Prompts are taken in turn from each file, and within a file from each `category`.",
+    ),
 ]
-NumPrompts = Annotated[int, typer.Option(min=1, help="The most prompts to use.")]
-MaxTokens = Annotated[int, typer.Option(min=2, max=2**31 - 1, help="The most tokens in an answer.")]
-Repeats = Annotated[int, typer.Option(min=1, max=1000, help="How often to go through the prompts.")]
-JsonFile = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the results here.")]
+NumPrompts = Annotated[int, typer.Option(metavar="N", min=1, help="How many prompts to use, or one for each client.")]
+MaxTokens = Annotated[int, typer.Option(metavar="N", min=2, max=2**31 - 1, help="The most tokens in an answer.")]
+Repeats = Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="How often to go through the prompts.")]
+JsonFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--json",
+        metavar="FILE",
+        dir_okay=False,
+        help="Also write the setup, all figures and each request's times. triton_ssd/bench/report.py lists the keys.",
+    ),
+]
 
 # Wider than any table, since rich would cut figures short to fit a terminal.
 output = Console(width=1000, markup=False, emoji=False, highlight=False)

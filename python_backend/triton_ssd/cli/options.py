@@ -15,7 +15,12 @@ Command = Callable[..., None]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Triton's own log, which otherwise goes to a file.")]
 Timeline = Annotated[
     Path | None,
-    typer.Option(dir_okay=False, help="Write what draft and target did when: a .json for Perfetto, an .svg or a .png."),
+    typer.Option(
+        metavar="FILE",
+        dir_okay=False,
+        help="Write when the draft and the target worked on a request: a .json trace for ui.perfetto.dev, or an .svg "
+        "or .png of the first 16 rounds, which needs matplotlib.",
+    ),
 ]
 
 _REPEATABLE = ("api_key", "allowed_origins")
@@ -44,7 +49,9 @@ def with_settings(*left_out: str) -> Callable[[Command], Command]:
     def build(config: Path | None, **flags: object) -> Settings:
         return load_settings(config, flags)
 
-    config = typer.Option(metavar="FILE.toml", help="Settings by their flags' names. A flag wins over the file.")
+    config = typer.Option(
+        metavar="FILE.toml", help='The settings below by their names, such as mode = "ssd". A flag wins over the file.'
+    )
     flags = [_flag(name, each.heading) for each in SECTIONS for name in each.model_fields if name not in left_out]
     _set_parameters(build, [_parameter("config", Annotated[Path | None, config]), *flags])
     return with_flags("settings", build)

@@ -22,28 +22,40 @@ if TYPE_CHECKING:
 _Text = str | None
 
 
+def _numbers(text: str) -> object:
+    return typer.Option(metavar="LIST", help=text)
+
+
 @with_settings(*SERVE_ONLY)
 def profile(
     settings: Settings,
     clients: Annotated[
-        _Text, typer.Option(help="The loads on the ensemble. The sweep has the lowest. [default: 1,2,4,8]")
+        _Text, _numbers("The loads to measure, up to --max-sequences. The sweep has the lowest. [default: 1,2,4,8]")
     ] = None,
-    lookaheads: Annotated[_Text, typer.Option(help="Sweep these. [default: 3,5,7]")] = None,
-    branch_counts: Annotated[_Text, typer.Option(help="In `ssd`, each with these branches. [default: 4,16]")] = None,
+    lookaheads: Annotated[_Text, _numbers("The lookaheads to sweep. [default: 3,5,7]")] = None,
+    branch_counts: Annotated[
+        _Text, _numbers("In ssd, the branches to try with each, up to --cache-capacity. [default: 4,16]")
+    ] = None,
     prompts: PromptFiles = None,
     num_prompts: NumPrompts = 4,
-    max_tokens: Annotated[int, typer.Option(min=2, max=2**31 - 1, help="The tokens in every answer.")] = 64,
-    temperature: Annotated[str, typer.Option(metavar="NUMBER", help="Of the requests. 0 is greedy.")] = "0",
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=2, max=2**31 - 1, help="Every answer's length.")] = 64,
+    temperature: Annotated[str, typer.Option(metavar="NUMBER", help="That of the requests. 0 is greedy.")] = "0",
     output: Annotated[Path, typer.Option(file_okay=False, help="The folder for files and reports.")] = Path("profile"),
     force: Annotated[bool, typer.Option("--force", help="Replace `load` and `sweep` in that folder.")] = False,
     files_only: Annotated[
-        bool, typer.Option("--files-only", help="Only write the tools' configurations and input files.")
+        bool, typer.Option("--files-only", help="Only write the tools' files. Each config.yaml says how to run it.")
     ] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Triton's Model Analyzer measures that, and then sweeps the lookahead and the branches.
+    """Triton's Model Analyzer measures that on a private server, and then sweeps the lookahead and the branches.
 
-    The mode is fixed: `auto` stands for `ssd`, or for `sd` without a draft model.
+    The mode is ssd, or sd with `--mode sd` or `--draft ngram`. Prompts are cached, and a latency runs to the last
+    token. Each row is measured once, over at least three passes through the prompts, so a default run sends 180
+    requests or more. `tune` gives standard errors. On `vllm` and `trtllm`, each row pays for the longest lookahead.
+
+    It takes model-analyzer and perf_analyzer from the PATH, or else installs them once from PyPI into
+    ~/.cache/triton-ssd/profiling (490 MB). Their reports are HTML, or PDF if wkhtmltopdf is installed. To serve the
+    winner, use the printed flags and not Model Analyzer's configurations.
     """
     from triton_ssd.bench.profiling.inputs import Inputs
     from triton_ssd.bench.profiling.plan import ProfilePlan

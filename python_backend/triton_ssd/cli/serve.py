@@ -21,10 +21,15 @@ _SIGNALS = (KeyboardInterrupt, SystemExit)  # as they are raised
 @with_settings()
 def serve(
     settings: Settings,
-    triton_flags: Annotated[list[str] | None, typer.Argument(metavar="[-- TRITONSERVER FLAGS]")] = None,
+    triton_flags: Annotated[
+        list[str] | None, typer.Argument(metavar="-- FLAGS", help="What follows -- is passed to tritonserver.")
+    ] = None,
     verbose: Verbose = False,
 ) -> None:
-    """On Triton's gRPC and HTTP ports, the model to call is `ensemble`."""
+    """It prints `Ready` once it takes requests. On Triton's gRPC and HTTP ports, the model to call is `ensemble`.
+
+    Ctrl-C or SIGTERM lets the running requests finish, and a second one stops the server at once.
+    """
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job starts by ignoring it.
     # A signal is the normal way to stop, at whatever point it comes.
     with suppress(*_SIGNALS), open_service(settings, triton_flags or ()) as service:

@@ -18,8 +18,16 @@ from triton_ssd.config.settings import Settings
 if TYPE_CHECKING:
     from triton_ssd_client import Client, Completion, Logprob, Message, Options, Prompt
 
-Url = Annotated[str | None, typer.Option(help="A server's Triton port: grpc://HOST:8001 or http://HOST:8000.")]
-System = Annotated[str | None, typer.Option(help="A system message.")]
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        help="A server's Triton port: grpc://HOST:8001 or http://HOST:8000. Left out: the server on this machine's "
+        "ports if it has the settings that you give, or else a temporary one.",
+    ),
+]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 
 _NOT_FOR_ONE_USER = ("drain_delay", "drain_timeout", "on_draft_failure", "metrics_port", "openai_port")
 
@@ -37,7 +45,7 @@ def generate(
     url: Url = None,
     verbose: Verbose = False,
 ) -> None:
-    """It comes from a running server, or from one started for the occasion."""
+    """The answer goes to standard output. A thought, the logprobs and the figures go to standard error."""
     from triton_ssd.bench.timeline import write_timelines
     from triton_ssd.cli.connect import connected
     from triton_ssd_client import InvalidRequestError
@@ -70,7 +78,7 @@ def chat(
     url: Url = None,
     verbose: Verbose = False,
 ) -> None:
-    """It uses a running server, or one started for the occasion."""
+    """Each line that you type or pipe in is a turn. /clear starts over, and /exit or Ctrl-D leaves."""
     from triton_ssd.cli.connect import connected
     from triton_ssd_client import InvalidRequestError
 
@@ -174,8 +182,8 @@ class _Printer:
 
 
 def _logprob_line(entry: "Logprob") -> str:
-    rivals = ", ".join(f"{each.token!r} {each.logprob:.3f}" for each in entry.top_logprobs)
-    return f"{entry.id:>7} {entry.token!r:<20} {entry.logprob:8.3f}  {rivals}".rstrip()
+    alternatives = ", ".join(f"{each.token!r} {each.logprob:.3f}" for each in entry.top_logprobs)
+    return f"{entry.id:>7} {entry.token!r:<20} {entry.logprob:8.3f}  {alternatives}".rstrip()
 
 
 def _figures(answer: "Completion") -> str:

@@ -37,14 +37,21 @@ def tune(
     num_prompts: NumPrompts = 9,
     max_tokens: MaxTokens = 64,
     repeats: Repeats = 1,
-    temperature: Annotated[str, typer.Option(metavar="NUMBER", help="Of your requests. 0 is greedy.")] = "0",
-    clients: Annotated[int, typer.Option(min=1, help="How many requests you expect at once.")] = 1,
+    temperature: Annotated[str, typer.Option(metavar="NUMBER", help="That of your requests. 0 is greedy.")] = "0",
+    clients: Annotated[int, typer.Option(metavar="N", min=1, help="How many requests you expect at once.")] = 1,
     output: Annotated[Path, typer.Option(dir_okay=False, help="The settings file to write.")] = Path("triton-ssd.toml"),
     force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
     json_file: JsonFile = None,
     verbose: Verbose = False,
 ) -> None:
-    """It searches the settings of `sd` and `ssd`, and writes the fastest to a file for `serve --config`."""
+    """Give it the prompts, the load and the settings that you will serve with, on an otherwise idle machine.
+
+    On a third of the prompts, it varies the proposal, the lookahead or confidence, the branches, the fallback and the
+    lookup of `sd` and `ssd`, but for those that you set. On the rest, it times ar, the best of each, and auto. SSD pays
+    if it beats ar and sd by twice the standard error. If that is too close to call, raise --num-prompts.
+
+    It writes your settings to a file for `serve --config`, with the fastest mode if that clearly beats auto.
+    """
     from triton_ssd.bench.server import connected_to
     from triton_ssd.bench.tables import describe
     from triton_ssd.bench.tuning import judge, settings_file
