@@ -37,6 +37,7 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, data):
         (b"max_model_len = 9", r"Did you mean max-context\?"),
         (b"lookahead = 0", r"lookahead in .* cannot be 0.\nUse 1..32"),
         (b"lookahead = true", "cannot be True"),
+        (b'lookup-memory = "lots"', "could not parse value and unit"),
         (b'dtype = "int3"', r"Use auto\|int4\|int8"),
         (b'target-device = "gpu"', "such as cpu"),
         *((b'%s = "~no-slash"' % name, "start with ~/") for name in (b"target", b"draft", b"chat-template")),

@@ -112,9 +112,8 @@ def allowed_values(setting: str) -> str:
         return "true|false"
     if choices := [choice for each in (field.annotation, *field.metadata) for choice in _choices(each)]:
         return "|".join(choices)
-    return "..".join(
-        str(getattr(limit, end)) for end in ("ge", "le") for limit in field.metadata if hasattr(limit, end)
-    )
+    bounds = {end: getattr(limit, end) for limit in field.metadata for end in ("ge", "le") if hasattr(limit, end)}
+    return f"{bounds['ge']}..{bounds['le']}" if len(bounds) == 2 else ""
 
 
 def _choices(annotation: Any) -> list[str]:

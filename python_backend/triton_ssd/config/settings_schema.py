@@ -1,4 +1,4 @@
-"""Every setting, declared once with the models that need it, in the sections that `--help` and the manual show."""
+"""Every setting, declared once with the models that need it, in the sections of `--help`, their reference."""
 
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar
@@ -70,116 +70,145 @@ class Everyday(Section):
     target: Location = setting(
         ALL_MODELS,
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-        "The model whose output you get: a hub name, a folder, a GGUF file, or REPOSITORY:Q4_K_M.",
+        "The model to serve: a name on the Hugging Face Hub, a folder, a GGUF file, or REPOSITORY:Q4_K_M for a GGUF "
+        "file on the Hub.",
     )
     draft: Location | None = setting(
         ORCHESTRATOR | ENGINES,
         None,
-        "A small model with the target's tokenizer, or `ngram` for lookup in prompt and output. "
-        "Left out: the smallest of a known family if it can be had, and otherwise `ngram`.",
+        "The small model that proposes tokens, named like the target and with the same tokenizer. `ngram` needs no "
+        "model, and proposes only by lookup in the prompt, the output and earlier answers. By default, a target of a "
+        "known family gets that family's smallest model, and any other gets `ngram`.",
     )
     dtype: Annotated[Dtype, AnyCase] = setting(
         ENGINES,
         Dtype.AUTO,
-        "Of the target. On a GPU `auto` is bfloat16, but `trtllm` and `vllm` keep a checkpoint's float16. "
-        "On a CPU it is int8 where that can run, else float32 if it fits, else the checkpoint's own 16 bits.",
+        "The number format of the target's weights. On a GPU, `auto` is bfloat16, but `vllm` and `trtllm` keep a "
+        "checkpoint's float16. On a CPU, it is int8 on the `native` engine, and on `transformers` float32 if that "
+        "fits, or else the checkpoint's own 16 bits. int8 and int4 need `native` on a CPU.",
     )
     target_device: DeviceName | None = setting(
         ENGINES,
         None,
-        "Such as `cpu:0-3`, `cuda:0`, or on `vllm` and `trtllm` `cuda:0-3`. Left out: chosen from the machine.",
+        "The cores or GPUs of the target, such as `cpu:0-3` or `cuda:0`. Several GPUs, such as `cuda:0-3`, need "
+        "`vllm` or `trtllm`. By default it gets the first free GPU, or three quarters of the cores.",
     )
     draft_device: DeviceName | None = setting(
-        ENGINES, None, "Such as `cpu:4` or `cuda:1`. Left out: chosen from what the target leaves."
+        ENGINES,
+        None,
+        "The cores or GPUs of the draft, such as `cpu:4` or `cuda:1`. By default it gets a GPU or the cores that the "
+        "target leaves, and shares the target's if there are none.",
     )
     mode: Annotated[Mode, AnyCase] = setting(
         ORCHESTRATOR,
         Mode.AUTO,
-        "`ar`: the target alone. `sd`: draft and target take turns. `ssd`: both work at once. "
-        "`auto`: whichever it measures to be fastest.",
+        "`ar` runs the target alone. In `sd`, the draft and the target take turns. In `ssd`, the draft also works "
+        "while the target verifies. `auto` measures them while it serves, and runs the fastest.",
     )
     max_sequences: Number = setting(
-        ORCHESTRATOR | ENGINES, 8, "The most requests that run at once. Others wait.", ge=1, le=256
+        ORCHESTRATOR | ENGINES, 8, "The most requests that run at once. Others wait in the queue.", ge=1, le=256
     )
     max_context: Number | None = setting(
         ALL_MODELS,
         None,
-        "The most tokens in a request, prompt included. The target's limit holds too. "
-        "Left out: the target's own context, as far as the memory allows.",
+        "The most tokens in a request, prompt included. It cannot raise the target's own limit. By default it is the "
+        "target's own context, as far as the free memory allows.",
         ge=2,
         le=2**21,
     )
     kv_memory: Size | None = setting(
         ENGINES,
         None,
-        "For the KV and the recurrent states of both models, such as `4GB` or `512MiB`. Running requests share it, and "
-        "what they leave keeps prefixes for later ones. Left out: on a GPU most of the free memory, and on a CPU "
-        "`max-context` tokens, or without that up to two of the model's contexts.",
+        "The memory for the KV cache and recurrent states of both models, such as `4GB` or `512MiB`. Running "
+        "requests share it, and the rest caches prefixes. By default it is most of a GPU's free memory. On a CPU it "
+        "holds --max-context tokens, or without that flag up to twice the model's context.",
     )
-    host: Name = setting(NO_MODEL, "127.0.0.1", "The address to listen on. Beyond loopback, set `api-key`.")
-    openai_port: Port = setting(NO_MODEL, 9000, "The port of the OpenAI endpoint, and of `/health` for probes.")
-    http_port: Port = setting(NO_MODEL, 8000, "Triton's HTTP port.")
-    grpc_port: Port = setting(NO_MODEL, 8001, "Triton's gRPC port.")
-    metrics_port: Port = setting(NO_MODEL, 8002, "Triton's Prometheus port.")
+    host: Name = setting(
+        NO_MODEL, "127.0.0.1", "The address to listen on. If other hosts can reach it, also set --api-key."
+    )
+    openai_port: Port = setting(NO_MODEL, 9000, "The port of the OpenAI and Anthropic APIs, and of `/health`.")
+    http_port: Port = setting(NO_MODEL, 8000, "The port of Triton's HTTP protocol.")
+    grpc_port: Port = setting(NO_MODEL, 8001, "The port of Triton's gRPC protocol.")
+    metrics_port: Port = setting(NO_MODEL, 8002, "The port of the Prometheus metrics.")
     api_key: Keys | None = setting(
         NO_MODEL,
         None,
-        f"What clients must show on every port but the metrics'. Also `{KEY_VARIABLE}`. For several, each with its "
-        "own cached prefixes and share of the batch, repeat the flag or write a TOML list.",
+        f"The key that clients must send on every port but the metrics port. The variable {KEY_VARIABLE} also sets "
+        "it. For several keys, repeat the flag or write a TOML list. Each key has its own cached prefixes and an "
+        "equal share of the batch.",
         repr=False,
     )
     api_key_file: Location | None = setting(
-        NO_MODEL, None, "A file of further keys, one on a line. The running server follows its changes."
+        NO_MODEL, None, "A file of further API keys, one on each line. The running server follows changes to it."
     )
 
 
 class Models(Section):
     heading = "Models and engines"
 
-    target_revision: Name | None = setting(ALL_MODELS, None, "The target's branch, tag or commit on the hub.")
-    draft_revision: Name | None = setting(ENGINES, None, "The draft's branch, tag or commit on the hub.")
+    target_revision: Name | None = setting(
+        ALL_MODELS, None, "The target's branch, tag or commit on the Hub. A cached model never updates by itself."
+    )
+    draft_revision: Name | None = setting(ENGINES, None, "The draft's branch, tag or commit on the Hub.")
     trust_remote_code: bool = setting(
-        ALL_MODELS, False, "Run the Python code that comes with a model or its tokenizer, with your rights."
+        ALL_MODELS,
+        False,
+        "Download and run the Python code that comes with a model or its tokenizer. It runs with your rights.",
     )
     target_engine: Annotated[EngineName, AnyCase] = setting(
         ORCHESTRATOR | ENGINES,
         EngineName.AUTO,
-        "What runs the target. `auto` is `native` for every model that it supports, "
-        "but [on a GPU it may be `vllm`](vllm.md#when-auto-takes-it).",
+        "The engine that runs the target. `auto` is `native` for the models that it supports, and `transformers` for "
+        "others. On a GPU, `auto` takes `vllm`, if that is installed, for a target that has several GPUs, is "
+        "quantized, or cannot run on `native`.",
     )
     draft_engine: Annotated[EngineName, AnyCase] = setting(
-        ENGINES, EngineName.AUTO, "What runs the draft: any but `vllm`."
+        ENGINES,
+        EngineName.AUTO,
+        "The engine that runs the draft, which cannot be `vllm`. `auto` is `native` for the models that it supports, "
+        "and `transformers` for others.",
     )
     draft_dtype: Annotated[Dtype, AnyCase] = setting(
-        ENGINES, Dtype.AUTO, "The draft cannot change the text, so `auto` is the fastest, whatever `dtype` is."
+        ENGINES,
+        Dtype.AUTO,
+        "The number format of the draft's weights, which cannot change the text. `auto` is chosen as for --dtype, "
+        "whatever that flag says, except that on a GPU it follows --dtype float16.",
     )
     target_tensor_parallel: Number | None = setting(
         ENGINES,
         None,
-        "How many GPUs the target runs on. If `target-device` names GPUs, it must name that many.",
+        "The number of GPUs that the target runs on. It takes the first ones that --draft-device leaves. If "
+        "--target-device names GPUs, it must name this many.",
         ge=1,
         le=64,
     )
     draft_tensor_parallel: Number | None = setting(
-        ENGINES, None, "For `trtllm`: how many GPUs `draft-device` must name.", ge=1, le=64
+        ENGINES,
+        None,
+        "The number of GPUs that a draft on `trtllm` runs on. --draft-device must name this many.",
+        ge=1,
+        le=64,
     )
     target_engine_options: Options | None = setting(
         ENGINES,
         None,
-        "Further arguments of `trtllm`'s `LLM` or `vllm`'s `EngineArgs`, as a JSON object or a TOML table.",
+        "Further arguments for the target's engine, as a JSON object or a TOML table: those of `EngineArgs` for "
+        "`vllm`, or of `LLM` for `trtllm`.",
     )
-    draft_engine_options: Options | None = setting(ENGINES, None, "The same for the draft.")
+    draft_engine_options: Options | None = setting(
+        ENGINES, None, "Further arguments of `LLM` for a draft on `trtllm`, as a JSON object or a TOML table."
+    )
     vllm_python: Location | None = setting(
         ENGINES,
         None,
-        "The interpreter that has vLLM, or the folder of its environment. "
-        f"Left out: `{PYTHON_VARIABLE}`, or else the one that `scripts/setup vllm` makes.",
+        "The interpreter that has vLLM: its path, a name on the PATH, or the folder of its environment. By default "
+        f"it is {PYTHON_VARIABLE}, or else the one that `scripts/setup vllm` makes.",
     )
     prefill_chunk: Number | None = setting(
         ENGINES,
         None,
-        "The most prompt tokens that the target prefills in one round, while running streams wait. "
-        "Left out: 64 on a CPU and 512 on a GPU.",
+        "The most prompt tokens that the target prefills in one round. A smaller chunk holds up running streams "
+        "less. By default it is 64 on a CPU and 512 on a GPU.",
         ge=1,
         le=2**21,
     )
@@ -189,69 +218,78 @@ class Chat(Section):
     heading = "Chat and the OpenAI endpoint"
 
     served_model_name: Name | None = setting(
-        NO_MODEL, None, "The only `model` that the OpenAI endpoint answers to. Left out: it answers to any."
+        NO_MODEL, None, "The only `model` name that the OpenAI and Anthropic APIs accept. By default they accept any."
     )
     allowed_origins: Origins | None = setting(
         NO_MODEL,
         None,
-        "The web pages that may call the server from a browser, such as `https://chat.example.com`, "
-        "with commas between them. `*` is any. Left out: none.",
+        "The origins of the web pages that may call the server from a browser, such as `https://chat.example.com`. "
+        "Separate them with commas or repeat the flag. `*` allows any. By default none may.",
     )
-    chat_template: Location | None = setting(
-        TOKENIZING, None, "A file of Jinja, in place of the target's chat template."
-    )
+    chat_template: Location | None = setting(TOKENIZING, None, "A Jinja file that replaces the target's chat template.")
     chat_template_kwargs: Options | None = setting(
-        TOKENIZING, None, "Variables for the chat template, as a JSON object or a TOML table. A request's own win."
+        TOKENIZING,
+        None,
+        "Variables for the chat template, as a JSON object or a TOML table. A request's own values win.",
     )
     tool_format: FormatName = setting(
         TOKENIZING,
         AUTO,
-        "How the target calls tools. `auto` goes by the chat template, and is `prompted` if that has "
-        "none of the others: the server then describes the tools itself.",
+        "The format in which the target writes tool calls. `auto` detects it from the chat template. If it finds "
+        "none, it takes `prompted`, for which the server describes the tools in the prompt itself.",
     )
     separate_reasoning: bool = setting(
-        NO_MODEL, True, "A chat completion gives a thought as `reasoning_content`, and not in `content`."
+        NO_MODEL, True, "A chat completion returns the model's reasoning in `reasoning_content`, apart from `content`."
     )
     generation_config: bool = setting(
-        NO_MODEL, False, "The OpenAI endpoint takes its sampling defaults from the target's generation_config.json."
+        NO_MODEL,
+        False,
+        "The OpenAI and Anthropic APIs take their sampling defaults from the target's generation_config.json.",
     )
 
 
 class Operation(Section):
     heading = "Load, faults and stopping"
 
-    max_queue: Number = setting(ORCHESTRATOR, 1024, "The most requests that wait. Others are refused.", ge=1, le=65536)
+    max_queue: Number = setting(
+        ORCHESTRATOR, 1024, "The most requests that may wait. Further ones are refused.", ge=1, le=65536
+    )
     lookup_memory: SizeOrZero = setting(
         ORCHESTRATOR,
         f"{DEFAULT_MEMORY // 2**20}MiB",
-        "For [earlier answers](running.md#earlier-answers), in which later requests look up. "
-        f"A token takes {TOKEN_BYTES} bytes. With 0, none are kept.",
+        f"The memory that keeps earlier answers, at {TOKEN_BYTES} bytes a token, so that later requests with the same "
+        "API key and `cache_salt` can get proposals from them. With 0, none are kept.",
         validate_default=True,
     )
     request_timeout: Seconds = setting(
-        ORCHESTRATOR, 3600, "Seconds after which a request ends with an error, its time in the queue included."
+        ORCHESTRATOR, 3600, "The seconds after which a request ends with an error, its time in the queue included."
     )
     draft_timeout: Seconds = setting(
-        ORCHESTRATOR, 30, "Seconds that one call to the draft may take, before requests go on without it."
+        ORCHESTRATOR,
+        30,
+        "The seconds that one call to the draft may take. After that, requests go on without the draft.",
     )
     target_timeout: Seconds = setting(
-        ORCHESTRATOR, 120, "Seconds after which a silent target, or any other model but the draft, counts as hung."
+        ORCHESTRATOR,
+        120,
+        "The seconds after which a silent target, or any other Triton model but the draft, counts as hung.",
     )
     on_draft_failure: Annotated[OnDraftFailure, AnyCase] = setting(
         NO_MODEL,
         OnDraftFailure.CONTINUE,
-        "When the draft dies or hangs: `continue` without it, or drain and `restart` the server.",
+        "What happens when the draft dies or hangs. `continue` serves without it, and `restart` drains and restarts "
+        "the server.",
     )
     drain_delay: Number = setting(
         NO_MODEL,
         0,
-        "Behind a load balancer: seconds for which a server that stops or restarts still takes requests, "
-        "while `/health` turns the balancer away.",
+        "The seconds for which a server that stops or restarts still takes requests while `/health` fails, so that a "
+        "load balancer has time to notice.",
         ge=0,
         le=3600,
     )
     drain_timeout: Number = setting(
-        NO_MODEL, 25, "Seconds that requests get to finish when the server stops or restarts.", ge=0, le=86400
+        NO_MODEL, 25, "The seconds that requests get to finish when the server stops or restarts.", ge=0, le=86400
     )
 
 
@@ -261,77 +299,96 @@ class Research(Section):
     proposal: Annotated[ProposalShape, AnyCase] = setting(
         ORCHESTRATOR,
         ProposalShape.TREE,
-        "`tree`: the target verifies the likeliest nodes on any path, where its engine can. "
-        "`chain`: only the likeliest path, as in the paper.",
+        "With `tree`, the target verifies the likeliest nodes of the draft's token tree, on any path. With `chain`, "
+        "it verifies only the likeliest path, as in the SSD paper. Only `native` verifies trees.",
     )
     lookahead: Number | None = setting(
         ORCHESTRATOR | ENGINES,
         None,
-        "The greatest depth of a proposal. On `trtllm` and `vllm`, no request can raise it. "
-        f"Left out: {MAX_LOOKAHEAD}, but {DEFAULT_LOOKAHEAD} with sliding or recurrent layers or the paper's spreads, "
-        "and 7 on those two engines.",
+        f"The greatest depth of a proposal, in tokens. By default it is {MAX_LOOKAHEAD}, or {DEFAULT_LOOKAHEAD} with "
+        "sliding or recurrent layers or another --spread. On `vllm` and `trtllm` the default is 7, every round pays "
+        "for all of it, and no request can raise it.",
         ge=1,
         le=MAX_LOOKAHEAD,
     )
     confidence: Real | None = setting(
         ORCHESTRATOR,
         None,
-        "The least score of a proposed node: the probability that it is accepted. Left out: whatever pays. "
-        "With `--proposal chain` it alone decides, so 0 gives a fixed lookahead.",
+        "The lowest probability of acceptance that a proposed node may have. By default a cost model decides. With "
+        "--proposal chain it replaces the cost model, so 0 gives classical speculative decoding with a fixed "
+        "--lookahead. Under --acceptance rejection it applies to the draft's likeliest token, not the sampled one.",
         ge=0,
         le=1,
     )
     branches: Number | None = setting(
         ORCHESTRATOR,
         None,
-        "The most nodes of one request that a draft step expands. Left out: whatever pays.",
+        "The most nodes of one request that a draft step expands, so that it cannot crowd out other requests. By "
+        "default a cost model decides.",
         ge=1,
         le=MAX_BRANCHES,
     )
     spread: Annotated[Spread, AnyCase] = setting(
-        ORCHESTRATOR, Spread.BEST_FIRST, "What scores a node: the draft's probabilities, or one of the paper's rules."
+        ORCHESTRATOR,
+        Spread.BEST_FIRST,
+        "How a node is scored. `best-first` uses the draft's probabilities. The SSD paper's rules use only its depth "
+        "and its rank among its siblings: `geometric` follows Theorem 12, and `uniform` gives every position equally "
+        "many alternatives, which makes the target wait long after a miss.",
     )
     cache_capacity: Number = setting(
         ORCHESTRATOR | ENGINES,
         DEFAULT_CAPACITY,
-        "The most nodes in a draft step, of all requests together.",
+        "The most nodes that a draft step expands, of all requests together. Raise it if the hit rate is low and "
+        "`ssd_cache_crowded_out_total` grows.",
         ge=1,
         le=MAX_BRANCHES,
     )
     cache_eviction: Annotated[Eviction, AnyCase] = setting(
         ORCHESTRATOR,
         Eviction.PROBABILITY,
-        "What gives way beyond that: the least likely nodes, or those of the request that has gone "
-        "longest without a hit.",
+        "Which nodes give way beyond --cache-capacity: the least likely ones (`probability`), or those of the "
+        "request that has gone longest without a hit (`lru`).",
     )
     fallback: Annotated[Fallback, AnyCase] | None = setting(
-        ORCHESTRATOR, None, "In `ssd`, how long the target waits for the draft after a miss. Left out: `auto`."
+        ORCHESTRATOR,
+        None,
+        "How long the target waits for the draft after a miss in `ssd`. `redraft` waits for --lookahead draft steps, "
+        "or 5 without that flag, and `short` for half as many. `ngram` uses lookup and does not wait, and `ar` does "
+        "neither. The default, `auto`, leaves it to a cost model.",
     )
     long_match: Number | None = setting(
         ORCHESTRATOR,
         None,
-        "When this many of the last tokens came before, what followed them joins the tree. "
-        f"0 is never. Left out: {SHORTEST_BESIDE_DRAFT}, and {SHORTEST_MATCH} while no draft runs.",
+        "The shortest n-gram match from which lookup proposes what followed it before. 0 turns lookup off. By "
+        f"default it is {SHORTEST_BESIDE_DRAFT}, or {SHORTEST_MATCH} while no draft runs.",
         ge=0,
         le=LONGEST_MATCH,
     )
     fast_forward: bool = setting(
-        ORCHESTRATOR, True, "Tokens that a schema or a format leaves no choice about are proposed as certain."
+        ORCHESTRATOR,
+        True,
+        "Tokens that a grammar forces, such as a schema's keys, are proposed as certain and need no draft.",
     )
     guesses: bool = setting(
-        ORCHESTRATOR, True, "A draft step also runs on the children that its own rows will probably have."
+        ORCHESTRATOR,
+        True,
+        "A draft step also runs on the likely children of its nodes, so that it can add several levels to the tree. "
+        "This is always off with a classical chain, another --spread, the fallbacks `ngram` and `ar`, and "
+        "--acceptance rejection.",
     )
     acceptance: Annotated[Acceptance, AnyCase] = setting(
         ORCHESTRATOR | ENGINES,
         Acceptance.SHARED_NOISE,
-        "For requests that sample. `shared-noise`: a seed gives one text, whatever is drafted. "
-        "`rejection`: the classical rule, which promises only the target's distribution.",
+        "How the target accepts drafted tokens when a request samples. Both rules keep its distribution. With "
+        "`shared-noise`, a seed gives one text, whatever is drafted. `rejection` is classical rejection sampling. It "
+        "accepts a few more tokens but lowers the hit rate of `ssd`, a seed repeats its text only in `sd` with a "
+        "classical chain, and `vllm` and `trtllm` lack it.",
     )
     saguaro_c: Real = setting(
         ORCHESTRATOR | ENGINES,
         1.0,
-        "With `rejection`: the factor on the draft's likeliest tokens. Below 1, it trades accepted tokens "
-        "for cache hits.",
+        "For --acceptance rejection in `ssd`: the factor on the probabilities of the draft's 3 likeliest tokens. "
+        "Below 1, it trades accepted tokens for cache hits.",
         ge=MIN_SAGUARO_C,
         le=1,
     )
