@@ -17,6 +17,7 @@ from triton_ssd.api.stock import own_inputs
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
+from triton_ssd.ranges import Range
 from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import InvalidRequestError
 
@@ -39,7 +40,7 @@ def as_json(value):
 
 def test_one_declaration_gives_a_field_its_tensor_its_checks_and_its_refusal():
     class Extended(Inputs):
-        top_a: float = real(0.0, 0, 1, "An example.", openai=True)
+        top_a: float = real(0.0, Range(0, 1), "An example.", openai=True)
 
     assert tensors_of(Extended) == tensors_of(Inputs) | {"top_a": REAL}
     assert Extended.parse({"text_input": b"a", "top_a": 0.5}).top_a == 0.5

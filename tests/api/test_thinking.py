@@ -13,7 +13,7 @@ from triton_ssd.api.requests import RequestMaker
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError
-from triton_ssd.pipeline.request import MAX_INT
+from triton_ssd.ranges import MAX_INT
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.settings import Place
 from triton_ssd.text.chat.tokenizer import Tokenizer

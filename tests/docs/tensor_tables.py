@@ -10,7 +10,8 @@ from triton_ssd.api.declaration import traits_of
 from triton_ssd.api.outputs import OUTPUTS
 from triton_ssd.api.stock import StockInputs
 from triton_ssd.api.tensors import ALL_INPUTS
-from triton_ssd.pipeline.request import MAX_INT, Stats
+from triton_ssd.pipeline.request import Stats
+from triton_ssd.ranges import MAX_INT
 
 _GROUPS = {
     "prompt": inputs.PromptInputs,

@@ -11,6 +11,7 @@ from tests.support.simulation import Simulation, checksum_decoder
 from triton_ssd.errors import RequestError, UnavailableError
 from triton_ssd.pipeline import request as limits
 from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, Request
+from triton_ssd.ranges import MAX_INT
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.paths import count_nodes
@@ -207,13 +208,13 @@ def shaped(**fields):
 @pytest.mark.parametrize(
     ("fields", "most"),
     [
-        (lambda n: {"max_tokens": n}, limits.MAX_INT),
-        (lambda n: {"min_tokens": n}, limits.MAX_INT),
+        (lambda n: {"max_tokens": n}, MAX_INT),
+        (lambda n: {"min_tokens": n}, MAX_INT),
         (lambda n: {"lookahead": n}, 32),
-        (lambda n: {"prompt": (1, n)}, limits.MAX_INT),  # A larger id could not be packed, and would fail the round.
-        (lambda n: {"stop_tokens": (n,)}, limits.MAX_INT),
-        (lambda n: shaped(logit_bias=((n, 1.0),)), limits.MAX_INT),
-        (lambda n: shaped(bad_words=((1, n),)), limits.MAX_INT),
+        (lambda n: {"prompt": (1, n)}, MAX_INT),  # A larger id could not be packed, and would fail the round.
+        (lambda n: {"stop_tokens": (n,)}, MAX_INT),
+        (lambda n: shaped(logit_bias=((n, 1.0),)), MAX_INT),
+        (lambda n: shaped(bad_words=((1, n),)), MAX_INT),
         (lambda n: {"stop_tokens": (1,) * n}, limits.MAX_STOP_TOKENS),
         (lambda n: {"stop_words": ("a",) * n}, 2 * limits.MAX_STOP_WORDS),
         (lambda n: {"stop_words": ("a" * n,)}, limits.MAX_STOP_WORD_CHARS),

@@ -5,8 +5,9 @@ Each refusal starts with the input's name, and says what is allowed.
 
 import json
 from collections.abc import Mapping
+from enum import EnumType
 from functools import cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -14,7 +15,7 @@ from pydantic_core import from_json
 
 from triton_ssd.api.values import no_such_input, without_repeats
 from triton_ssd.errors import RequestError, TooLongError
-from triton_ssd.pipeline.request import MAX_INT
+from triton_ssd.ranges import MAX_INT, Range
 from triton_ssd_client.tensors import Tensor
 
 MAX_INPUT_BYTES = 2**21  # in any one string: about half a million tokens
@@ -51,13 +52,24 @@ def declare(tensor: Tensor, default: object, allowed: str, meaning: str, **optio
     return field
 
 
-def integer(default: int | None, low: int, meaning: str, high: int = MAX_INT, **traits: bool) -> Any:
-    tensor = INTEGER if high <= MAX_INT else Tensor("UINT64")
-    return declare(tensor, default, f"an integer from {low} to {high}", meaning, ge=low, le=high, **traits)
+def integer(default: int | None, limits: Range, meaning: str, **traits: bool) -> Any:
+    tensor = INTEGER if limits.high <= MAX_INT else Tensor("UINT64")
+    return declare(tensor, default, f"an integer {limits}", meaning, **limits.bounds, **traits)
 
 
-def real(default: float, low: float, high: float, meaning: str, **traits: bool) -> Any:
-    return declare(REAL, default, f"a number from {low:g} to {high:g}", meaning, ge=low, le=high, **traits)
+def real(default: float | None, limits: Range, meaning: str, allowed: str = "", **traits: bool) -> Any:
+    return declare(REAL, default, allowed or f"a number {limits}", meaning, **limits.bounds, **traits)
+
+
+def text(most: int, meaning: str, **traits: bool) -> Any:
+    return declare(TEXT, "", f"up to {most} characters", meaning, max_length=most, **traits)
+
+
+def one_of(kind: Any, default: str | None, meaning: str, **traits: bool) -> Any:
+    """`kind` is an enum or a Literal. An empty string among its values means "left out", and is not listed."""
+    values: list[Any] = list(kind) if isinstance(kind, EnumType) else list(get_args(kind))
+    *others, last = (f"'{value}'" for value in values if value)
+    return declare(TEXT, default, f"{', '.join(others)} or {last}", meaning, **traits)
 
 
 def flag(default: bool | None, meaning: str, **traits: bool) -> Any:

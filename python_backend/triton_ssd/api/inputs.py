@@ -16,13 +16,15 @@ from triton_ssd.api.declaration import (
     declare,
     flag,
     integer,
+    one_of,
     parse,
     real,
     some,
+    text,
     traits_of,
     up_to,
 )
-from triton_ssd.api.messages import Document, PlainMessage, PlainTool, ToolName
+from triton_ssd.api.messages import MAX_NAME_CHARS, Document, PlainMessage, PlainTool, ToolName
 from triton_ssd.api.values import AnyCase, NullsLeftOut, Number, Real
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.request import (
@@ -31,7 +33,6 @@ from triton_ssd.pipeline.request import (
     MAX_BAD_WORD_TOKENS,
     MAX_BAD_WORDS,
     MAX_BIASED_TOKENS,
-    MAX_INT,
     MAX_PROMPT_TOKENS,
     MAX_SCORES,
     MAX_STOP_TOKENS,
@@ -39,16 +40,25 @@ from triton_ssd.pipeline.request import (
     MAX_STOP_WORDS,
     MAX_UNSPLIT_SCORES,
 )
+from triton_ssd.ranges import MAX_INT, NATURAL, NATURAL_OR_OFF, UNIT, Range
 from triton_ssd.sampling.settings import (
-    MAX_BIAS,
+    BIAS_RANGE,
+    LOGPROBS_RANGE,
     MAX_CACHE_SALT_CHARS,
-    MAX_LOGPROBS,
-    MAX_PENALTY,
-    MAX_REPETITION_PENALTY,
+    PENALTY_RANGE,
+    REPETITION_PENALTY_RANGE,
+    SEED_RANGE,
+    TEMPERATURE_RANGE,
 )
-from triton_ssd.speculation.config import Fallback, Mode, ProposalShape, Spread
-from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH
-from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
+from triton_ssd.speculation.config import (
+    BRANCHES_RANGE,
+    LONG_MATCH_RANGE,
+    LOOKAHEAD_RANGE,
+    Fallback,
+    Mode,
+    ProposalShape,
+    Spread,
+)
 
 MAX_MESSAGES = 4096
 MAX_WORDS = MAX_BAD_WORDS // 2  # to ban, each in two forms, or to bias
@@ -58,17 +68,17 @@ MAX_DOCUMENTS = 1024
 MAX_REGEX_CHARS = 2**14
 MAX_PREDICTION_CHARS = 2**19
 
-_BIAS_RANGE = f"from {-MAX_BIAS:g} to {MAX_BIAS:g}"
+_CHOICES = f"strings of 1 to {MAX_STOP_WORD_CHARS} characters"
 _WORDS = f"strings of up to {MAX_WORD_CHARS} characters"
 
 
 class _Speculation(TypedDict, total=False):
     proposal: Annotated[ProposalShape, AnyCase]
-    confidence: Annotated[Real, Field(ge=0, le=1)]
-    branches: Annotated[Number, Field(ge=1, le=MAX_BRANCHES)]
+    confidence: Annotated[Real, Field(**UNIT.bounds)]
+    branches: Annotated[Number, Field(**BRANCHES_RANGE.bounds)]
     spread: Annotated[Spread, AnyCase]
     fallback: Annotated[Fallback, AnyCase]
-    long_match: Annotated[Number, Field(ge=0, le=LONGEST_MATCH)]
+    long_match: Annotated[Number, Field(**LONG_MATCH_RANGE.bounds)]
     fast_forward: StrictBool
     guesses: StrictBool
 
@@ -77,37 +87,31 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
 
 JsonObject = dict[str, JsonValue]
+_Side = Literal["left", "right"]
+_GuideType = Literal["", "json", "json_schema"]
+_ToolChoice = Literal["auto", "none", "required"]
 _StopWord = Annotated[str, Field(max_length=MAX_STOP_WORD_CHARS)]
 _Word = Annotated[str, Field(max_length=MAX_WORD_CHARS)]
 _Choice = Annotated[str, Field(min_length=1, max_length=MAX_STOP_WORD_CHARS)]
-_Bias = Annotated[StrictFloat, Field(ge=-MAX_BIAS, le=MAX_BIAS)]
+_Bias = Annotated[StrictFloat, Field(**BIAS_RANGE.bounds)]
 _TokenName = Annotated[str, Field(pattern="^(0|-?[1-9][0-9]{0,9})$")]  # One id has one spelling.
 
 
 class PromptInputs(Declared):
     text_input: str | None = declare(
-        TEXT,
-        None,
-        "text",
-        "The prompt, tokenized as it is, with no chat template. It must leave room for one token in the context.",
-        is_prompt=True,
+        TEXT, None, "text", "The prompt, with no chat template. It must be shorter than the context.", is_prompt=True
     )
-    input_ids: list[int] = up_to(
-        MAX_PROMPT_TOKENS, INTEGER, "token ids", "Instead of `text_input`: the prompt's tokens, with nothing added."
-    )
+    input_ids: list[int] = up_to(MAX_PROMPT_TOKENS, INTEGER, "token ids", "The prompt as tokens. Nothing is added.")
     add_special_tokens: bool | None = flag(
-        None,
-        "Whether the prompt starts with the tokens that the tokenizer puts before a text, such as BOS. "
-        "Without it, `text_input` does, and `messages` start as their template has them.",
-        openai=True,
+        None, "Adds BOS and the like. By default `text_input` gets them, and a chat follows its template.", openai=True
     )
     messages: list[PlainMessage] | None = declare(
         JSON_LIST,
         None,
         f"a JSON list of 1 to {MAX_MESSAGES} objects, each with a role (system, user, assistant or tool), "
         "a content of valid Unicode, and perhaps name, reasoning_content, tool_calls, tool_call_id or prefix",
-        "Instead of `text_input`: a chat in OpenAI's format. Here, in `tools`, `documents` and "
-        "`chat_template_kwargs`, the spelling of any token that the tokenizer marks as special stays text.",
+        "The prompt as a chat in OpenAI's format. Special tokens that are spelt here, or in `tools`, `documents` or "
+        "`chat_template_kwargs`, stay text.",
         min_length=1,
         max_length=MAX_MESSAGES,
         fail_fast=True,
@@ -117,285 +121,182 @@ class PromptInputs(Declared):
         MAX_DOCUMENTS,
         JSON_LIST,
         "objects whose values are strings or integers, such as a title and a text",
-        "With `messages`: a JSON list of documents for the template.",
+        "A JSON list of documents for the chat template.",
         is_prompt=True,
     )
     chat_template_kwargs: JsonObject = declare(
         JSON_OBJECT,
         {},
         "a JSON object",
-        "Variables for the template, on top of the server's. Transformers' own arguments and the special tokens' "
-        "names are refused.",
+        "Template variables, on top of the server's. Names of Transformers' arguments and special tokens are refused.",
         holds_any_json=True,
     )
-    add_generation_prompt: bool | None = flag(
-        None, "If false, the template does not open the assistant's turn after `messages`.", openai=True
-    )
-    continue_final_message: bool = flag(
-        False, "The answer continues the last of `messages`, which must be the assistant's.", openai=True
-    )
-    reasoning_effort: Effort | None = declare(
-        TEXT,
-        None,
-        "'none', 'minimal', 'low', 'medium', 'high', 'xhigh' or 'max'",
-        "[How hard the model thinks](openai.md#thinking). `none` turns thinking off.",
-        openai=True,
-    )
+    add_generation_prompt: bool | None = flag(None, "If false, no assistant's turn is opened.", openai=True)
+    continue_final_message: bool = flag(False, "Continues the last message, which is the assistant's.", openai=True)
+    reasoning_effort: Effort | None = one_of(Effort, None, "How hard the model thinks. `none` is off.", openai=True)
     thinking_token_budget: Number | None = integer(
-        None, -1, "A thought is [closed](openai.md#thinking) after so many tokens. -1 means no limit.", openai=True
+        None, NATURAL_OR_OFF, "Closes a thought after so many tokens. -1 is off.", openai=True
     )
     truncate_prompt_tokens: Number | None = integer(
-        None,
-        -1,
-        "Cuts a longer prompt to so many tokens. -1 means as many as leave room for `max_tokens`. It cannot be 0.",
-        openai=True,
+        None, NATURAL_OR_OFF, "Cuts the prompt to so many tokens, not 0. -1 leaves room for `max_tokens`.", openai=True
     )
-    truncation_side: Literal["left", "right"] = declare(
-        TEXT, "left", "'left' or 'right'", "The side on which `truncate_prompt_tokens` drops tokens.", openai=True
-    )
-    cache_salt: str = declare(
-        TEXT,
-        "",
-        f"up to {MAX_CACHE_SALT_CHARS} characters",
-        "Requests share the KV of a common prefix, and look up [each other's answers](running.md#earlier-answers), "
-        "only if their salts and their API keys are equal. Give each user of a shared key a "
-        "salt, so that timing and `stats` tell nothing of another's prompts and answers.",
-        max_length=MAX_CACHE_SALT_CHARS,
+    truncation_side: _Side = one_of(_Side, "left", "The side that is cut.", openai=True)
+    cache_salt: str = text(
+        MAX_CACHE_SALT_CHARS,
+        "Only requests with the same salt and API key share cached prefixes and earlier answers. Give each user of a "
+        "shared key a salt, so that timing and `stats` reveal nothing of the others.",
         openai=True,
     )
 
 
 class StructureInputs(Declared):
     guided_decoding_guide: JsonObject | None = declare(
-        JSON_OBJECT, None, "a JSON schema that is an object", "For the answer.", holds_any_json=True, guides=True
+        JSON_OBJECT, None, "a JSON schema that is an object", "The answer fits it.", holds_any_json=True, guides=True
     )
-    guided_decoding_guide_type: Literal["", "json", "json_schema"] = declare(
-        TEXT,
-        "",
-        "'json' or 'json_schema'",
-        "`json` is for any object. `json_schema` may come with a schema.",
-        guides=True,
+    guided_decoding_guide_type: _GuideType = one_of(
+        _GuideType, "", "`json` is any object. `json_schema` needs a schema.", guides=True
     )
     guided_decoding_strict: bool | None = flag(
         None,
-        "For a constraint that cannot be enforced. If true, the schema is refused. If false, "
-        "the constraint is left out. Without it, an answer that breaks the constraint ends in an error.",
+        "A constraint that cannot be enforced is refused if true, and dropped if false. "
+        "By default, an answer that breaks it ends in an error.",
     )
     guided_regex: str | None = declare(
         TEXT,
         None,
         f"a regular expression of 1 to {MAX_REGEX_CHARS} characters",
-        "The whole answer matches it. It has the syntax of Rust's `regex`, with no lookaround and no backreferences.",
+        "The whole answer matches it. The syntax is Rust's, with no lookaround or backreferences.",
         min_length=1,
         max_length=MAX_REGEX_CHARS,
         openai=True,
         guides=True,
     )
     guided_choice: list[_Choice] | None = some(
-        MAX_WORDS,
-        TEXT,
-        f"strings of 1 to {MAX_STOP_WORD_CHARS} characters",
-        "The answer is one of them.",
-        openai=True,
-        guides=True,
+        MAX_WORDS, TEXT, _CHOICES, "The answer is one of them.", openai=True, guides=True
     )
     tools: list[PlainTool] = up_to(
         MAX_TOOLS,
         JSON_LIST,
-        "functions in OpenAI's format, each named with up to 128 of a-zA-Z0-9_.:-",
-        "With `messages`: a JSON list of what the model may call.",
+        f"functions in OpenAI's format, each named with up to {MAX_NAME_CHARS} of a-zA-Z0-9_.:-",
+        "A JSON list of what the model may call in a chat.",
         holds_any_json=True,
         guides=True,
     )
-    tool_choice: Literal["auto", "none", "required"] = declare(
-        TEXT, "auto", "'auto', 'none' or 'required'", "Whether the model may, must not or must call a function."
-    )
-    forced_tool: ToolName | None = declare(
-        TEXT, None, "the name of one of the tools", "The one function that must be called."
-    )
-    parallel_tool_calls: bool = flag(True, "Whether an answer may have several calls.")
-    allow_reasoning: bool = flag(False, "The answer may start with a [thought](#parts), also before JSON or calls.")
+    tool_choice: _ToolChoice = one_of(_ToolChoice, "auto", "The model may, must not or must call one.")
+    forced_tool: ToolName | None = declare(TEXT, None, "the name of one of the tools", "The model must call this one.")
+    parallel_tool_calls: bool = flag(True, "Allows several calls in an answer.")
+    allow_reasoning: bool = flag(False, "The answer may start with a thought, also before JSON or calls.")
 
 
 class StoppingInputs(Declared):
     max_tokens: Number | None = integer(
         None,
-        0,
-        f"Without it {DEFAULT_MAX_TOKENS}, or `min_tokens` if that is more. An answer that "
-        "[may think](#parts) has no such default. Any answer ends at the context. "
-        f"{MAX_INT} means as many as the KV memory holds. With 0, the prompt is only scored or tokenized.",
+        NATURAL,
+        f"By default {DEFAULT_MAX_TOKENS} or `min_tokens`, whichever is more, and unlimited if the answer may think. "
+        f"{MAX_INT} is all that the context and the KV memory hold. 0 only scores or tokenizes the prompt.",
     )
     min_tokens: Number = integer(
-        0,
-        0,
-        "Until the answer is this long, end and stop tokens are banned and stop strings do not count. "
-        "At most `max_tokens`.",
-        openai=True,
+        0, NATURAL, "No end token or stop ends the answer sooner. At most `max_tokens`.", openai=True
     )
-    ignore_eos: bool = flag(
-        False,
-        "Go on past the target's [own ends](#where-an-answer-ends).",
-        openai=True,
-    )
+    ignore_eos: bool = flag(False, "Goes on past the model's own end tokens.", openai=True)
     stop_token_ids: list[int] = up_to(
-        MAX_STOP_TOKENS,
-        INTEGER,
-        "token ids",
-        "Further tokens that end the answer. They hold under `ignore_eos` too.",
-        openai=True,
+        MAX_STOP_TOKENS, INTEGER, "token ids", "Further end tokens, also under `ignore_eos`.", openai=True
     )
     stop_words: list[_StopWord] = up_to(
         MAX_STOP_WORDS,
         TEXT,
         f"strings of up to {MAX_STOP_WORD_CHARS} characters",
-        "The text ends just before the first match, and the ids with the token that completes it.",
+        "The text ends before the first match. The ids end with the token that completes it.",
     )
-    include_stop_str_in_output: bool = flag(
-        False, "If true, the text keeps the stop string or the stop token that ends it.", openai=True
-    )
+    include_stop_str_in_output: bool = flag(False, "Keeps the stop string or stop token in the text.", openai=True)
 
 
 class SamplingInputs(Declared):
-    """In the order in which they apply."""
+    """These apply in the order in which they stand here."""
 
     logit_bias: dict[_TokenName, _Bias] = declare(
         JSON_OBJECT,
         {},
-        f"a JSON object of up to {MAX_BIASED_TOKENS} token ids, with biases {_BIAS_RANGE}",
+        f"a JSON object of up to {MAX_BIASED_TOKENS} token ids, with biases {BIAS_RANGE}",
         'Added to the logits, as in `{"42": -5}`.',
         max_length=MAX_BIASED_TOKENS,
         openai=True,
     )
-    embedding_bias_words: list[_Word] = up_to(
-        MAX_WORDS, TEXT, _WORDS, "The same by word: each token of a word gets the word's weight."
-    )
+    embedding_bias_words: list[_Word] = up_to(MAX_WORDS, TEXT, _WORDS, "Each token of a word gets its weight as bias.")
     embedding_bias_weights: list[_Bias] = up_to(
-        MAX_WORDS,
-        REAL,
-        f"numbers {_BIAS_RANGE}",
-        f"One for each of those words. A token's biases add up, to at most {MAX_BIAS:g} either way.",
+        MAX_WORDS, REAL, f"numbers {BIAS_RANGE}", "One for each word. A token's biases add up, within this range."
     )
     bad_words: list[_Word] = up_to(
         MAX_WORDS,
         TEXT,
         _WORDS,
-        f"A word may have {MAX_BAD_WORD_TOKENS} tokens. Its last is banned right after the others, with and without "
-        "a leading space. The model can still spell the word with other tokens.",
+        f"Bans each word's tokens (up to {MAX_BAD_WORD_TOKENS}) in a row, with and without a leading space. "
+        "Other tokens can still spell it.",
         openai=True,
     )
     allowed_token_ids: list[int] | None = some(
         MAX_ALLOWED_TOKENS,
         INTEGER,
         "token ids",
-        "All other tokens are banned, also those that end an answer. Not with a schema, a pattern or tools.",
+        "Bans all others, end tokens too. Not with a schema, a pattern or tools.",
         openai=True,
     )
-    repetition_penalty: float = declare(
-        REAL,
-        1.0,
-        f"a number above 0 and up to {MAX_REPETITION_PENALTY:g}",
-        "For the tokens of prompt and answer.",
-        gt=0,
-        le=MAX_REPETITION_PENALTY,
-        openai=True,
-    )
-    presence_penalty: float = real(
-        0.0, -MAX_PENALTY, MAX_PENALTY, "Taken off the logit of each token of the answer, once.", openai=True
-    )
-    frequency_penalty: float = real(0.0, -MAX_PENALTY, MAX_PENALTY, "The same, for each use.", openai=True)
-    temperature: float | None = declare(
-        REAL,
+    repetition_penalty: float = real(1.0, REPETITION_PENALTY_RANGE, "For tokens of prompt and answer.", openai=True)
+    presence_penalty: float = real(0.0, PENALTY_RANGE, "Subtracted once for a token of the answer.", openai=True)
+    frequency_penalty: float = real(0.0, PENALTY_RANGE, "Subtracted for each use in the answer.", openai=True)
+    temperature: float | None = real(
         None,
-        "a finite number of at least 0",
-        "0 is greedy. Without it, decoding is greedy if the next three are off, and otherwise it is 1.",
-        ge=0,
-        lt=1e39,
+        TEMPERATURE_RANGE,
+        "0 is greedy. By default 0, or 1 if one of the next three is on.",
+        allowed="a finite number of at least 0",
         openai=True,
     )
-    top_k: Number = integer(
-        0, -1, "Keeps this many of the likeliest tokens. 0 and -1 are off, and 1 is greedy.", openai=True
-    )
-    top_p: float = real(
-        1.0, 0, 1, "Keeps the likeliest tokens up to this mass. 1 is off, and 0 is greedy.", openai=True
-    )
-    min_p: float = real(0.0, 0, 1, "Drops tokens below this share of the top probability. 0 is off.", openai=True)
+    top_k: Number = integer(0, NATURAL_OR_OFF, "Keeps the likeliest k. 0 and -1 are off, and 1 is greedy.", openai=True)
+    top_p: float = real(1.0, UNIT, "Keeps the likeliest up to this mass. 1 is off, and 0 is greedy.", openai=True)
+    min_p: float = real(0.0, UNIT, "Drops tokens below this share of the top probability. 0 is off.", openai=True)
     seed: Number | None = integer(
-        None,
-        0,
-        "Random without it. A seed gives the same text in every mode and with every draft, under the default "
-        "[acceptance rule](performance.md#controls).",
-        high=2**64 - 1,
+        None, SEED_RANGE, "Random by default. With the default `--acceptance`, no mode or draft changes its text."
     )
 
 
 class ResponseInputs(Declared):
-    stream: bool = flag(False, "Send a response after each round. Joined, they equal the unstreamed one.")
-    return_log_probs: bool | None = flag(None, "If true, fill `output_log_probs`, `cum_log_probs` and `logprobs`.")
-    top_logprobs: Number = integer(
-        0,
-        0,
-        "How many of the likeliest tokens `logprobs` lists at each position. Implies `return_log_probs`.",
-        high=MAX_LOGPROBS,
-    )
-    return_prompt_log_probs: bool = flag(
-        False, "Fill `prompt_logprobs`. The target then computes the whole prompt, also where its KV is cached."
-    )
+    stream: bool = flag(False, "Responds after each round. Joined, the responses equal the unstreamed one.")
+    return_log_probs: bool | None = flag(None, "Fills `output_log_probs`, `cum_log_probs` and `logprobs`.")
+    top_logprobs: Number = integer(0, LOGPROBS_RANGE, "Lists so many likeliest tokens. Implies `return_log_probs`.")
+    return_prompt_log_probs: bool = flag(False, "Fills `prompt_logprobs`. No cached prefix is used.")
     split_prompt_log_probs: bool = flag(
         False,
-        "With `stream`: long `prompt_logprobs` come in parts, ahead of the first token. A prompt may then have "
-        f"{MAX_SCORES} logprobs, with those of the likeliest tokens, and otherwise {MAX_UNSPLIT_SCORES}.",
+        "Streams `prompt_logprobs` in parts, before the first token. That raises their limit, with the likeliest "
+        f"tokens, from {MAX_UNSPLIT_SCORES} to {MAX_SCORES}.",
     )
-    return_parts: bool = flag(
-        False, "Fill [`parts`](#parts). A thought is a part of its own only with `allow_reasoning`."
-    )
-    return_prompt_ids: bool = flag(False, "Fill `prompt_ids`.")
-    return_admission: bool = flag(
-        False, "With `stream`: send a response with no tokens as soon as the request is valid and in the queue."
-    )
-    skip_special_tokens: bool = flag(
-        True, "If false, the text has the special tokens too, but for the one that ends it.", openai=True
-    )
-    return_timeline: bool = flag(False, "Fill `timeline` in `stats`.")
-    exclude_input_in_output: bool = flag(
-        True, "If false, the first `text_output` starts with the prompt. Ids and counts never include it."
-    )
+    return_parts: bool = flag(False, "Fills `parts`. A thought is its own part only with `allow_reasoning`.")
+    return_prompt_ids: bool = flag(False, "Fills `prompt_ids`.")
+    return_admission: bool = flag(False, "Streams an empty response once the request is valid and queued.")
+    skip_special_tokens: bool = flag(True, "If false, the text keeps all but the one that ends it.", openai=True)
+    return_timeline: bool = flag(False, "Fills `timeline` in `stats`.")
+    exclude_input_in_output: bool = flag(True, "If false, the text starts with the prompt. Ids and counts never do.")
 
 
 class SpeculationInputs(Declared):
     priority: Number = integer(
-        0,
-        -MAX_INT,
-        "Among the requests of one API key, one with a lower priority runs first, and takes the place of one with a "
-        "higher.",
-        openai=True,
+        0, Range(-MAX_INT, MAX_INT), "Within an API key, a lower one runs first and preempts a higher.", openai=True
     )
-    mode: Annotated[Mode, AnyCase] | None = declare(
-        TEXT, None, "'auto', 'ar', 'sd' or 'ssd'", "In place of the server's.", openai=True
-    )
-    num_draft_tokens: Number | None = integer(
-        None, 1, "The lookahead, in place of the server's.", high=MAX_LOOKAHEAD, openai=True
-    )
+    mode: Annotated[Mode, AnyCase] | None = one_of(Mode, None, "Overrides `--mode`.", openai=True)
+    num_draft_tokens: Number | None = integer(None, LOOKAHEAD_RANGE, "Overrides `--lookahead`.", openai=True)
     speculation: Annotated[_Speculation, NullsLeftOut] = declare(
         JSON_OBJECT,
         _Speculation(),
-        f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence (0 to 1), "
-        f"branches (1 to {MAX_BRANCHES}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
-        f"long_match (0 to {LONGEST_MATCH}), fast_forward (true, false) and guesses (true, false)",
-        "[Controls](performance.md#controls), in place of the server's.",
+        f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence ({UNIT}), "
+        f"branches ({BRANCHES_RANGE}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
+        f"long_match ({LONG_MATCH_RANGE}), fast_forward (true, false) and guesses (true, false)",
+        "Overrides the settings of those names.",
         openai=True,
     )
-    prediction: str = declare(
-        TEXT,
-        "",
-        f"up to {MAX_PREDICTION_CHARS} characters",
-        "[What much of the answer is expected to be](#predictions), such as the file that it edits. It changes only "
-        "the speed.",
-        max_length=MAX_PREDICTION_CHARS,
+    prediction: str = text(
+        MAX_PREDICTION_CHARS, "Text that the answer is likely to repeat, such as a file to edit. It only adds speed."
     )
     lookup_answers: bool = flag(
-        True,
-        "If false, the request looks up no [earlier answer](running.md#earlier-answers), and its own is not kept.",
-        openai=True,
+        True, "If false, no earlier answer is looked up, and this one is not kept.", openai=True
     )
 
 
@@ -412,12 +313,16 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
 
     @property
     def prompt_name(self) -> str:
-        return "messages" if self.messages else "input_ids" if self.input_ids else "text_input"
+        if self.messages:
+            return "messages"
+        return "input_ids" if self.input_ids else "text_input"
 
     @property
     def chat(self) -> list[PlainMessage]:
-        *earlier, last = self.messages or [{}]
-        return [*earlier, last | {"prefix": True}] if self.continue_final_message else self.messages or []
+        if not (self.messages and self.continue_final_message):
+            return self.messages or []
+        *earlier, last = self.messages
+        return [*earlier, last | {"prefix": True}]
 
     @property
     def runs_no_model(self) -> bool:
@@ -448,7 +353,9 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
     @property
     def guided_by(self) -> str:
         """The input that gives the answer a grammar, if one does."""
-        return next(iter(self.constraints), "tools" if self.offered_tools else "")
+        if constraints := self.constraints:
+            return constraints[0]
+        return "tools" if self.offered_tools else ""
 
     def _check_tools(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -466,8 +373,10 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
 
     def _check_guide(self) -> None:
         kind, schema = self.guided_decoding_guide_type, self.guided_decoding_guide
-        if kind and (kind == "json_schema") != (schema is not None):
-            raise RequestError(f"guided_decoding_guide: expected {'none' if schema is not None else 'one'} for {kind}")
+        if kind == "json" and schema is not None:
+            raise RequestError("guided_decoding_guide: expected none for json")
+        if kind == "json_schema" and schema is None:
+            raise RequestError("guided_decoding_guide: expected one for json_schema")
         if len(self.constraints) > 1:
             raise RequestError(f"{self.constraints[1]}: not with a schema or another pattern")
         if self.guided_by and self.allowed_token_ids:
@@ -482,7 +391,7 @@ class Inputs(SpeculationInputs, ResponseInputs, SamplingInputs, StoppingInputs, 
         for name in ("return_admission", "split_prompt_log_probs"):
             if getattr(self, name) and not self.stream:
                 raise RequestError(f"{name}: allowed only when stream is true")
-        if (self.text_input is not None) + (self.messages is not None) + bool(self.input_ids) != 1:
+        if [self.text_input is not None, self.messages is not None, bool(self.input_ids)].count(True) != 1:
             raise RequestError("text_input: give exactly one of text_input, messages and input_ids")
         if self.continue_final_message and (self.messages or [{}])[-1].get("role") != "assistant":
             raise RequestError("continue_final_message: expected messages whose last is the assistant's")

@@ -18,42 +18,30 @@ from triton_ssd.speculation.paths import Tokens
 from triton_ssd_client.tensors import Tensor
 
 OUTPUTS = {
-    "text_output": Tensor(
-        "BYTES",
-        meaning="Part of a character, and what may be the start of a stop string, is held back until it is complete.",
-    ),
-    "output_ids": Tensor("INT32", length=-1, meaning="An end token is in these, and not in the text."),
+    "text_output": Tensor("BYTES", meaning="An unfinished character or a possible stop string is held back."),
+    "output_ids": Tensor("INT32", length=-1, meaning="These include an end token, which the text does not."),
     "num_output_tokens": Tensor("INT32", meaning="The count of `output_ids`."),
     "num_input_tokens": Tensor("INT32", meaning="The prompt's length."),
-    "finish_reason": Tensor("BYTES", meaning="Empty until the last response, then `stop`, `length` or `cancelled`."),
-    "stats": Tensor("BYTES", meaning="Empty until the last response, then a JSON object."),
+    "finish_reason": Tensor("BYTES", meaning="In the last response: `stop`, `length` or `cancelled`."),
+    "stats": Tensor("BYTES", meaning="In the last response: a JSON object."),
     "output_log_probs": Tensor(
         "FP32",
         length=-1,
         beam_axis=True,
-        meaning="The target's log-probability for each token, before any bias, penalty or temperature. "
-        "Empty unless asked for.",
+        meaning="If asked for: each token's, before any bias, penalty or temperature.",
     ),
-    "cum_log_probs": Tensor("FP32", meaning="Their sum over the whole answer so far. 0 unless asked for."),
+    "cum_log_probs": Tensor("FP32", meaning="Their sum over the answer so far, or 0."),
     "logprobs": Tensor(
         "BYTES",
-        meaning="A JSON list with `id`, `token`, `bytes`, `logprob` and `top_logprobs` for each token, as in OpenAI's "
-        "chat format. Empty unless asked for.",
+        meaning="If asked for: a JSON list of each token's `id`, `token`, `bytes`, `logprob` and `top_logprobs`.",
     ),
-    "batch_index": Tensor("INT32", meaning="Always 0. Some of the stock ensemble's scripts read it."),
-    "prompt_ids": Tensor(
-        "INT32", length=-1, meaning="The prompt's tokens, in the first response. Empty unless asked for."
-    ),
+    "batch_index": Tensor("INT32", meaning="Always 0, for the stock ensemble's scripts."),
+    "prompt_ids": Tensor("INT32", length=-1, meaning="If asked for: the prompt's tokens, in the first response."),
     "prompt_logprobs": Tensor(
         "BYTES",
-        meaning="In the first response, a list like `logprobs` for the prompt's tokens. "
-        "The first has a `logprob` of null. Empty unless asked for. With `split_prompt_log_probs`, it may go on in the "
-        "next responses.",
+        meaning="If asked for: `logprobs` of the prompt, from the first response on. The first token's is null.",
     ),
-    "parts": Tensor(
-        "BYTES",
-        meaning="A JSON list with the thought, the content and the calls in `text_output`. Empty unless asked for.",
-    ),
+    "parts": Tensor("BYTES", meaning="If asked for: a JSON list of the thought, content and calls in `text_output`."),
 }
 _DTYPES = {name: triton_to_np_dtype(tensor.datatype) for name, tensor in OUTPUTS.items()}
 _large_lane = ThreadPoolExecutor(1, "spellings")
@@ -123,8 +111,8 @@ def _entries(chunk: Chunk, tokens: Tokens, entries: Iterable[Logprobs | None]) -
         return {"id": token, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
 
     def encode(token: int, entry: Logprobs | None) -> bytes:
-        rivals = [describe(*rival) for rival in entry.top] if entry else []
-        return msgspec.json.encode(describe(token, entry.picked if entry else None) | {"top_logprobs": rivals})
+        top = [describe(*each) for each in entry.top] if entry else []
+        return msgspec.json.encode(describe(token, entry.picked if entry else None) | {"top_logprobs": top})
 
     return (encode(token, entry) for token, entry in zip(tokens, entries, strict=True))
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.prompting import Prompt, Prompter
 from triton_ssd.errors import RequestError
-from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, MAX_INT, Request
+from triton_ssd.pipeline.request import MAX_BAD_WORD_TOKENS, MAX_BIASED_TOKENS, Request
+from triton_ssd.ranges import MAX_INT
 from triton_ssd.sampling.settings import MAX_BIAS, ProcessorSettings, Sampling
 from triton_ssd.speculation.config import SpeculationConfig
 from triton_ssd.speculation.paths import Tokens

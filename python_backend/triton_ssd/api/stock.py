@@ -11,6 +11,8 @@ from triton_ssd.api.declaration import FLAG, INTEGER, JSON_OBJECT, REAL, Declare
 from triton_ssd.api.inputs import GRAMMAR_INPUTS, Inputs
 from triton_ssd.api.values import NullsLeftOut, Number
 from triton_ssd.errors import RequestError
+from triton_ssd.ranges import NATURAL, NATURAL_OR_OFF, POSITIVE
+from triton_ssd.sampling.settings import SEED_RANGE
 
 _NO_END = -1
 _SamplingParameter = Literal[
@@ -29,33 +31,29 @@ _SamplingParameter = Literal[
 
 
 class StockInputs(Declared):
-    random_seed: Number | None = integer(None, 0, "The old name of `seed`.", high=2**64 - 1)
-    min_length: Number | None = integer(None, 0, "The old name of `min_tokens`.")
+    random_seed: Number | None = integer(None, SEED_RANGE, "The old name of `seed`.")
+    min_length: Number | None = integer(None, NATURAL, "The old name of `min_tokens`.")
     end_id: Number | None = integer(
-        None,
-        _NO_END,
-        "The one end token, in place of the target's, or -1 for none. With a schema, the target's count as well.",
+        None, NATURAL_OR_OFF, "Replaces the model's end tokens, or with a schema joins them. -1 is none."
     )
     max_completion_tokens: Number | None = integer(
-        None, 1, "Replaces `max_tokens`, of which LiteLLM sends its own default beside it."
+        None, POSITIVE, "Overrides `max_tokens`, which LiteLLM always sends."
     )
     sampling_parameters: Annotated[dict[_SamplingParameter, bool | int | float | str], NullsLeftOut] = declare(
         JSON_OBJECT,
         {},
         f"a JSON object with any of {', '.join(get_args(_SamplingParameter))}",
-        "Those inputs, as Triton's vLLM backend takes them. A number may be written as a string.",
+        "As in Triton's vLLM backend. A number may be a string.",
     )
     beam_width: Literal[1] = declare(INTEGER, 1, "1", "There is no beam search.")
     num_return_sequences: Literal[1] = declare(INTEGER, 1, "1", "Send a request for each sequence.")
     length_penalty: Literal[0, 1] = declare(REAL, 1, "0 or 1", "No effect: it ranks beams.")
-    pad_id: Number | None = integer(None, -1, "No effect: nothing is padded.")
+    pad_id: Number | None = integer(None, NATURAL_OR_OFF, "No effect: nothing is padded.")
     return_num_input_tokens: bool = flag(True, "No effect: every response has `num_input_tokens`.")
     return_num_output_tokens: bool = flag(True, "No effect: every response has `num_output_tokens`.")
     return_context_logits: Literal[False] = declare(FLAG, False, "false", "Logits never leave the target.")
-    return_generation_logits: Literal[False] = declare(FLAG, False, "false", "The same. See `top_logprobs`.")
-    return_perf_metrics: Literal[False] = declare(
-        FLAG, False, "false", "The times and the draft's counts are in `stats`."
-    )
+    return_generation_logits: Literal[False] = declare(FLAG, False, "false", "See `top_logprobs`.")
+    return_perf_metrics: Literal[False] = declare(FLAG, False, "false", "See `stats`.")
 
     def translations(self, guided: bool) -> Iterator[tuple[str, str, object]]:
         """The name that was sent, our name for it, and the value."""

@@ -5,15 +5,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, MAX_INT
-from triton_ssd.sampling.settings import MAX_BIAS, MAX_LOGPROBS, MAX_PENALTY, MAX_REPETITION_PENALTY
+from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS
+from triton_ssd.ranges import NATURAL, NATURAL_OR_OFF, POSITIVE, UNIT, Range
+from triton_ssd.sampling.settings import (
+    BIAS_RANGE,
+    LOGPROBS_RANGE,
+    PENALTY_RANGE,
+    REPETITION_PENALTY_RANGE,
+    SEED_RANGE,
+    TEMPERATURE_RANGE,
+)
 
 if TYPE_CHECKING:
     from triton_ssd_client import Options
 
 
-def _ranged(low: float, high: float | None, text: str, *names: str) -> Any:
-    return typer.Option(*names, min=low, max=high, help=text)
+def _ranged(limits: Range, text: str, *names: str) -> Any:
+    return typer.Option(*names, min=limits.low, max=limits.high, help=text)
 
 
 def _repeated(name: str, metavar: str, text: str) -> Any:
@@ -23,34 +31,38 @@ def _repeated(name: str, metavar: str, text: str) -> Any:
 def request_options(
     max_tokens: Annotated[
         int | None,
-        _ranged(1, MAX_INT, f"The most tokens in an answer. [default: {DEFAULT_MAX_TOKENS}, unless the model thinks]"),
+        _ranged(POSITIVE, f"The most tokens in an answer. [default: {DEFAULT_MAX_TOKENS}, unless the model thinks]"),
     ] = None,
-    min_tokens: Annotated[int | None, _ranged(0, MAX_INT, "Let nothing end an answer before this many tokens.")] = None,
+    min_tokens: Annotated[int | None, _ranged(NATURAL, "Let nothing end an answer before this many tokens.")] = None,
     reasoning_effort: Annotated[
         str | None, typer.Option(metavar="LEVEL", help="How hard the model thinks, such as low or high. none is off.")
     ] = None,
-    thinking_token_budget: Annotated[int | None, _ranged(-1, MAX_INT, "Close a thought after so many tokens.")] = None,
+    thinking_token_budget: Annotated[
+        int | None, _ranged(NATURAL_OR_OFF, "Close a thought after so many tokens.")
+    ] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past an end token.")] = False,
     stop_words: Annotated[list[str] | None, _repeated("--stop", "TEXT", "End an answer before this text.")] = None,
     stop_token_ids: Annotated[list[int] | None, _repeated("--stop-token", "ID", "End an answer at this token.")] = None,
-    temperature: Annotated[float | None, _ranged(0, None, "Greedy without this, --top-k, --top-p and --min-p.")] = None,
-    top_k: Annotated[int | None, _ranged(-1, MAX_INT, "Sample from this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float | None, _ranged(0, 1, "Sample from the likeliest tokens up to this mass.")] = None,
-    min_p: Annotated[float | None, _ranged(0, 1, "Drop tokens below this share of the top probability.")] = None,
-    seed: Annotated[int | None, _ranged(0, 2**64 - 1, "The same seed gives the same text in every mode.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=TEMPERATURE_RANGE.low, help="Greedy without this, --top-k, --top-p and --min-p.")
+    ] = None,
+    top_k: Annotated[int | None, _ranged(NATURAL_OR_OFF, "Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _ranged(UNIT, "Sample from the likeliest tokens up to this mass.")] = None,
+    min_p: Annotated[float | None, _ranged(UNIT, "Drop tokens below this share of the top probability.")] = None,
+    seed: Annotated[int | None, _ranged(SEED_RANGE, "The same seed gives the same text in every mode.")] = None,
     repetition_penalty: Annotated[
-        float | None, _ranged(0, MAX_REPETITION_PENALTY, "Above 1, tokens of prompt and answer get less likely.")
+        float | None, _ranged(REPETITION_PENALTY_RANGE, "Above 1, tokens of prompt and answer get less likely.")
     ] = None,
     presence_penalty: Annotated[
-        float | None, _ranged(-MAX_PENALTY, MAX_PENALTY, "Taken off the logit of each token in the answer, once.")
+        float | None, _ranged(PENALTY_RANGE, "Taken off the logit of each token in the answer, once.")
     ] = None,
     frequency_penalty: Annotated[
-        float | None, _ranged(-MAX_PENALTY, MAX_PENALTY, "Taken off a token's logit for each use in the answer.")
+        float | None, _ranged(PENALTY_RANGE, "Taken off a token's logit for each use in the answer.")
     ] = None,
     bad_words: Annotated[list[str] | None, _repeated("--bad-word", "TEXT", "Ban this word's tokens.")] = None,
     logit_bias: Annotated[list[str] | None, _repeated("--logit-bias", "ID=BIAS", "Add to a token's logit.")] = None,
     top_logprobs: Annotated[
-        int | None, _ranged(0, MAX_LOGPROBS, "List each token's log-probability, and this many rivals.", "--logprobs")
+        int | None, _ranged(LOGPROBS_RANGE, "List each token's log-probability, and this many rivals.", "--logprobs")
     ] = None,
     cache_salt: Annotated[
         str | None, typer.Option(help="Share KV and earlier answers only with requests that have the same.")
@@ -97,9 +109,9 @@ def _biases(flags: list[str]) -> dict[int, float]:
 def _bias(flag: str) -> tuple[int, float]:
     token, _, bias = flag.partition("=")
     with suppress(ValueError):
-        if abs(float(bias)) <= MAX_BIAS:
+        if BIAS_RANGE.low <= float(bias) <= BIAS_RANGE.high:
             return int(token), float(bias)
     raise typer.BadParameter(
-        f"expected a token id and a bias from {-MAX_BIAS:g} to {MAX_BIAS:g}, such as 42=-5, not {flag!r}",
+        f"expected a token id and a bias {BIAS_RANGE}, such as 42=-5, not {flag!r}",
         param_hint="--logit-bias",
     )

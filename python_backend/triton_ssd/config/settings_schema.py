@@ -21,10 +21,14 @@ from triton_ssd.config.value_types import (
 )
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.vllm.installation import PYTHON_VARIABLE
-from triton_ssd.sampling.settings import MIN_SAGUARO_C, Acceptance
+from triton_ssd.ranges import UNIT
+from triton_ssd.sampling.settings import SAGUARO_C_RANGE, Acceptance
 from triton_ssd.speculation.config import (
+    BRANCHES_RANGE,
     DEFAULT_CAPACITY,
     DEFAULT_LOOKAHEAD,
+    LONG_MATCH_RANGE,
+    LOOKAHEAD_RANGE,
     Eviction,
     Fallback,
     Mode,
@@ -32,9 +36,9 @@ from triton_ssd.speculation.config import (
     Spread,
 )
 from triton_ssd.speculation.lookup.answers import DEFAULT_MEMORY
-from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH, TOKEN_BYTES
+from triton_ssd.speculation.lookup.ngrams import TOKEN_BYTES
 from triton_ssd.speculation.lookup.source import SHORTEST_BESIDE_DRAFT, SHORTEST_MATCH
-from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 from triton_ssd.text.chat.formats.catalog import AUTO
 
 KEY_VARIABLE = "TRITON_SSD_API_KEY"
@@ -308,8 +312,7 @@ class Research(Section):
         f"The greatest depth of a proposal, in tokens. By default it is {MAX_LOOKAHEAD}, or {DEFAULT_LOOKAHEAD} with "
         "sliding or recurrent layers or another --spread. On `vllm` and `trtllm` the default is 7, every round pays "
         "for all of it, and no request can raise it.",
-        ge=1,
-        le=MAX_LOOKAHEAD,
+        **LOOKAHEAD_RANGE.bounds,
     )
     confidence: Real | None = setting(
         ORCHESTRATOR,
@@ -317,16 +320,14 @@ class Research(Section):
         "The lowest probability of acceptance that a proposed node may have. By default a cost model decides. With "
         "--proposal chain it replaces the cost model, so 0 gives classical speculative decoding with a fixed "
         "--lookahead. Under --acceptance rejection it applies to the draft's likeliest token, not the sampled one.",
-        ge=0,
-        le=1,
+        **UNIT.bounds,
     )
     branches: Number | None = setting(
         ORCHESTRATOR,
         None,
         "The most nodes of one request that a draft step expands, so that it cannot crowd out other requests. By "
         "default a cost model decides.",
-        ge=1,
-        le=MAX_BRANCHES,
+        **BRANCHES_RANGE.bounds,
     )
     spread: Annotated[Spread, AnyCase] = setting(
         ORCHESTRATOR,
@@ -340,8 +341,7 @@ class Research(Section):
         DEFAULT_CAPACITY,
         "The most nodes that a draft step expands, of all requests together. Raise it if the hit rate is low and "
         "`ssd_cache_crowded_out_total` grows.",
-        ge=1,
-        le=MAX_BRANCHES,
+        **BRANCHES_RANGE.bounds,
     )
     cache_eviction: Annotated[Eviction, AnyCase] = setting(
         ORCHESTRATOR,
@@ -361,8 +361,7 @@ class Research(Section):
         None,
         "The shortest n-gram match from which lookup proposes what followed it before. 0 turns lookup off. By "
         f"default it is {SHORTEST_BESIDE_DRAFT}, or {SHORTEST_MATCH} while no draft runs.",
-        ge=0,
-        le=LONGEST_MATCH,
+        **LONG_MATCH_RANGE.bounds,
     )
     fast_forward: bool = setting(
         ORCHESTRATOR,
@@ -389,8 +388,7 @@ class Research(Section):
         1.0,
         "For --acceptance rejection in `ssd`: the factor on the probabilities of the draft's 3 likeliest tokens. "
         "Below 1, it trades accepted tokens for cache hits.",
-        ge=MIN_SAGUARO_C,
-        le=1,
+        **SAGUARO_C_RANGE.bounds,
     )
 
 

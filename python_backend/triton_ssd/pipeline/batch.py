@@ -8,9 +8,9 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from triton_ssd.errors import TooLongError
-from triton_ssd.pipeline.request import MAX_INT
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.telemetry.observer import Ending
+from triton_ssd.ranges import MAX_INT
 from triton_ssd.speculation.messages import KvUsage
 
 # A sequence joins only if all could then grow by this many tokens. Or it would be preempted right after its prefill.

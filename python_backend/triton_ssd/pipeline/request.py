@@ -1,6 +1,5 @@
 """What goes into the pipeline, and what comes out."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.parts import PublicPart
 from triton_ssd.pipeline.telemetry.timeline import Event
+from triton_ssd.ranges import NATURAL, POSITIVE, Range
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.config import Mode, SpeculationConfig
+from triton_ssd.speculation.config import LOOKAHEAD_RANGE, Mode, SpeculationConfig
 from triton_ssd.speculation.messages import Logprobs, PromptLogprobs
-from triton_ssd.speculation.paths import MAX_LOOKAHEAD, Tokens
+from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.chat.formats.layout import Layout
 
 DEFAULT_MAX_TOKENS = 512
@@ -27,7 +27,6 @@ MAX_UNSPLIT_SCORES = 2**18  # in one response. Each takes about 90 bytes there.
 MAX_ECHO_CHARS = 2**22
 MAX_LABEL_CHARS = 256
 MAX_PROMPT_TOKENS = 2**21  # the longest context that a server may have
-MAX_INT = 2**31 - 1  # for token ids and counts of tokens
 
 _SMALL_SCORES, _IDS_PER_SCORE = 1024, 32  # A token's id costs much less to convert than a logprob with its spelling.
 
@@ -73,29 +72,33 @@ class Request:
         return self.max_tokens == 0 and not self.scores_prompt
 
     def __post_init__(self) -> None:
-        # Preprocessing checks these too, but any client can call the orchestrator without it.
+        """Any client can call the orchestrator without preprocessing, so a request checks its own limits."""
+        NATURAL.check("max_tokens", self.max_tokens)
+        NATURAL.check("min_tokens", self.min_tokens)
+        LOOKAHEAD_RANGE.check("lookahead", self.lookahead)
+        self._check_sizes()
         processors = self.sampling.processors
         biased = [token for token, _ in processors.logit_bias]
-        _check("max_tokens", [self.max_tokens], 0, MAX_INT)
-        _check("min_tokens", [self.min_tokens], 0, MAX_INT)
-        _check("lookahead", [self.lookahead], 1, MAX_LOOKAHEAD)
-        _check("the number of stop_words", [len(self.stop_words)], 0, 2 * MAX_STOP_WORDS)  # with the target's own
-        _check("the length of each of stop_words", map(len, self.stop_words), 1, MAX_STOP_WORD_CHARS)
-        stop_tokens = self.stop_tokens, self.content_stop_tokens, self.special_in_stop_words
-        _check("the number of stop tokens", map(len, stop_tokens), 0, MAX_STOP_TOKENS)
-        _check("the length of a special token", (len(each) for _, each in self.special_in_stop_words), 1, MAX_INT)
-        _check("the number of bad_words", [len(processors.bad_words)], 0, MAX_BAD_WORDS)
-        _check("the tokens in each of bad_words", map(len, processors.bad_words), 1, MAX_BAD_WORD_TOKENS)
-        _check("the number of tokens in logit_bias", [len(biased)], 0, MAX_BIASED_TOKENS)
-        _check("the number of allowed tokens", [len(processors.allowed_tokens)], 0, MAX_ALLOWED_TOKENS)
-        _check("the length of prediction", [len(self.prediction)], 0, MAX_PROMPT_TOKENS)
         named = self.stop_tokens, biased, processors.allowed_tokens, *processors.bad_words
         for tokens in (self.prompt, self.prediction, *named):
-            _check("a token id", [min(tokens, default=0), max(tokens, default=0)], 0, MAX_INT)
-        _check("the length of echo", [len(self.echo)], 0, MAX_ECHO_CHARS)
-        _check("the length of label", [len(self.label)], 0, MAX_LABEL_CHARS)
+            NATURAL.check("a token id", min(tokens, default=0), max(tokens, default=0))
         if self.scores_prompt:
             self._check_scores()
+
+    def _check_sizes(self) -> None:
+        processors = self.sampling.processors
+        stop_tokens = self.stop_tokens, self.content_stop_tokens, self.special_in_stop_words
+        Range(0, 2 * MAX_STOP_WORDS).check("the number of stop_words", len(self.stop_words))  # with the target's own
+        Range(1, MAX_STOP_WORD_CHARS).check("the length of each of stop_words", *map(len, self.stop_words))
+        Range(0, MAX_STOP_TOKENS).check("the number of stop tokens", *map(len, stop_tokens))
+        POSITIVE.check("the length of a special token", *(len(text) for _, text in self.special_in_stop_words))
+        Range(0, MAX_BAD_WORDS).check("the number of bad_words", len(processors.bad_words))
+        Range(1, MAX_BAD_WORD_TOKENS).check("the tokens in each of bad_words", *map(len, processors.bad_words))
+        Range(0, MAX_BIASED_TOKENS).check("the number of tokens in logit_bias", len(processors.logit_bias))
+        Range(0, MAX_ALLOWED_TOKENS).check("the number of allowed tokens", len(processors.allowed_tokens))
+        Range(0, MAX_PROMPT_TOKENS).check("the length of prediction", len(self.prediction))
+        Range(0, MAX_ECHO_CHARS).check("the length of echo", len(self.echo))
+        Range(0, MAX_LABEL_CHARS).check("the length of label", len(self.label))
 
     def _check_scores(self) -> None:
         scores = len(self.prompt) * (1 + (self.sampling.prompt_logprobs or 0))
@@ -104,11 +107,6 @@ class Request:
             raise RequestError(f"{found}; allowed are {MAX_SCORES}")
         if scores > MAX_UNSPLIT_SCORES and not self.splits_scores:
             raise RequestError(f"{found}; allowed are {MAX_UNSPLIT_SCORES} without split_prompt_log_probs")
-
-
-def _check(name: str, values: Iterable[int | None], least: int, most: int) -> None:
-    if not all(value is None or least <= value <= most for value in values):
-        raise RequestError(f"{name} must be from {least} to {most}")
 
 
 class FinishReason(StrEnum):

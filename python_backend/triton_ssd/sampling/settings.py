@@ -7,13 +7,18 @@ from enum import StrEnum
 from typing import Self
 
 from triton_ssd.errors import RequestError
+from triton_ssd.ranges import NATURAL, UNIT, Range
 
 MAX_LOGPROBS = 20
 MAX_CACHE_SALT_CHARS = 256
 MAX_BIAS = 100.0
-MAX_PENALTY = 2.0
-MAX_REPETITION_PENALTY = 100.0
-MIN_SAGUARO_C = 0.01
+BIAS_RANGE = Range(-MAX_BIAS, MAX_BIAS)
+PENALTY_RANGE = Range(-2, 2)
+REPETITION_PENALTY_RANGE = Range(0, 100, excludes_low=True)
+TEMPERATURE_RANGE = Range(0, 1e39)  # It covers every finite float32.
+SEED_RANGE = Range(0, 2**64 - 1)
+LOGPROBS_RANGE = Range(0, MAX_LOGPROBS)
+SAGUARO_C_RANGE = Range(0.01, 1)
 _MAX_MARKERS, _MAX_MARKER_CHARS = 64, 256
 
 
@@ -78,14 +83,11 @@ class ProcessorSettings:
     thought: ThoughtBudget | None = None  # Its closing wins over `bad_words` and `allowed_tokens`.
 
     def __post_init__(self) -> None:
-        in_range = (
-            0 < self.repetition_penalty <= MAX_REPETITION_PENALTY
-            and all(abs(penalty) <= MAX_PENALTY for penalty in (self.presence_penalty, self.frequency_penalty))
-            and all(abs(bias) <= MAX_BIAS for _, bias in self.logit_bias)
-            and all(self.bad_words)
-        )
-        if not in_range:
-            raise RequestError("a penalty or a bias is out of range, or a bad word is empty")
+        REPETITION_PENALTY_RANGE.check("repetition_penalty", self.repetition_penalty)
+        PENALTY_RANGE.check("a penalty", self.presence_penalty, self.frequency_penalty)
+        BIAS_RANGE.check("a bias", *(bias for _, bias in self.logit_bias))
+        if not all(self.bad_words):
+            raise RequestError("a bad word is empty")
 
     @property
     def penalises(self) -> bool:
@@ -109,19 +111,14 @@ class Sampling:
     saguaro_c: float = 1.0
 
     def __post_init__(self) -> None:
-        in_range = (
-            0 <= self.temperature < 1e39
-            and 0 <= self.top_k < 2**31
-            and 0 < self.top_p <= 1
-            and 0 <= self.seed < 2**64
-            and 0 <= self.min_p <= 1
-            and 0 <= (self.logprobs or 0) <= MAX_LOGPROBS
-            and 0 <= (self.prompt_logprobs or 0) <= MAX_LOGPROBS
-            and len(self.cache_salt) <= MAX_CACHE_SALT_CHARS
-            and MIN_SAGUARO_C <= self.saguaro_c <= 1
-        )
-        if not in_range:
-            raise RequestError("a sampling setting is out of range")
+        TEMPERATURE_RANGE.check("temperature", self.temperature)
+        NATURAL.check("top_k", self.top_k)
+        UNIT._replace(excludes_low=True).check("top_p", self.top_p)  # `from_request` makes a top_p of 0 greedy.
+        UNIT.check("min_p", self.min_p)
+        SEED_RANGE.check("seed", self.seed)
+        LOGPROBS_RANGE.check("logprobs", self.logprobs, self.prompt_logprobs)
+        SAGUARO_C_RANGE.check("saguaro_c", self.saguaro_c)
+        Range(0, MAX_CACHE_SALT_CHARS).check("the length of cache_salt", len(self.cache_salt))
 
     @property
     def greedy(self) -> bool:

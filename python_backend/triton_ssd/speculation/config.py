@@ -4,13 +4,17 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Self
 
-from triton_ssd.errors import RequestError
+from triton_ssd.ranges import UNIT, Range
 from triton_ssd.sampling.acceptance import CHILDREN
 from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
 DEFAULT_LOOKAHEAD = 16  # Where none is set, KV is kept for a proposal of this depth. A deeper one takes what is free.
 DEFAULT_CAPACITY = 64
+
+LOOKAHEAD_RANGE = Range(1, MAX_LOOKAHEAD)
+BRANCHES_RANGE = Range(1, MAX_BRANCHES)
+LONG_MATCH_RANGE = Range(0, LONGEST_MATCH)
 
 
 class Mode(StrEnum):
@@ -91,15 +95,10 @@ class SpeculationConfig:
     guesses: bool | None = None  # whether nodes are guessed from what the draft said before
 
     def __post_init__(self) -> None:
-        limits = {
-            "lookahead": (1, MAX_LOOKAHEAD),
-            "confidence": (0, 1),
-            "branches": (1, MAX_BRANCHES),
-            "long_match": (0, LONGEST_MATCH),
-        }
-        for name, (least, most) in limits.items():
-            if (value := getattr(self, name)) is not None and not least <= value <= most:
-                raise RequestError(f"{name} must be from {least} to {most}")
+        LOOKAHEAD_RANGE.check("lookahead", self.lookahead)
+        UNIT.check("confidence", self.confidence)
+        BRANCHES_RANGE.check("branches", self.branches)
+        LONG_MATCH_RANGE.check("long_match", self.long_match)
 
     @classmethod
     def merged(cls, *sources: object) -> Self:

@@ -9,8 +9,8 @@ from pydantic_core import from_json
 
 from triton_ssd.api.inputs import MAX_PREDICTION_CHARS
 from triton_ssd.api.messages import ChatMessage, Closed, Document, Text, Tool
-from triton_ssd.pipeline.request import MAX_INT
-from triton_ssd.sampling.settings import MAX_LOGPROBS
+from triton_ssd.ranges import MAX_INT, NATURAL, POSITIVE
+from triton_ssd.sampling.settings import LOGPROBS_RANGE
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
 from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.shapes import BoundedList, GeneratingBody, Json, Lenient
@@ -52,9 +52,9 @@ _REASONS = {
 }
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
-TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0, le=MAX_INT)]], Field(fail_fast=True)]
+TokenIds = Annotated[list[Annotated[int, Field(strict=True, **NATURAL.bounds)]], Field(fail_fast=True)]
 _Strings = Annotated[BoundedList[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-_MaxTokens = Annotated[int, Field(ge=1, le=MAX_INT)]
+_MaxTokens = Annotated[int, Field(**POSITIVE.bounds)]
 _Schema = Annotated[
     Json, BeforeValidator(lambda sent: from_json(sent, allow_inf_nan=False) if isinstance(sent, str) else sent)
 ]
@@ -177,7 +177,7 @@ class Body(GeneratingBody):
     structured_outputs: _StructuredOutputs | None = None
     guided_json: _Schema | None = None
     prediction: _Prediction = _Prediction()
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, **LOGPROBS_RANGE.bounds)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     include_stop_str_in_output: bool | None = None
@@ -261,8 +261,8 @@ class Body(GeneratingBody):
 
 class CompletionBody(Body):
     prompt: Annotated[list[Any], BeforeValidator(_prompts)] = Field(min_length=1)
-    max_tokens: int = Field(16, ge=0, le=MAX_INT)
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    max_tokens: int = Field(16, **NATURAL.bounds)
+    logprobs: int | None = Field(None, **LOGPROBS_RANGE.bounds)
     echo: bool = False
 
     @property
@@ -279,7 +279,7 @@ class ChatBody(Body):
     max_tokens: _MaxTokens = MAX_INT
     max_completion_tokens: _MaxTokens | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, **LOGPROBS_RANGE.bounds)
     tools: BoundedList[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from triton_ssd.api.messages import Closed, TextParts
-from triton_ssd.pipeline.request import MAX_INT
+from triton_ssd.ranges import NATURAL
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
 from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.messages.conversation import Message, add_messages
@@ -30,7 +30,7 @@ class _ToolChoice(Closed):
 
 class _ThinkingOptions(Lenient):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0, le=MAX_INT)
+    budget_tokens: int | None = Field(None, **NATURAL.bounds)
 
 
 class _Format(ResponseFormat):
