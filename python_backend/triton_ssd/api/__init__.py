@@ -8,4 +8,6 @@ declaration  how an input is declared and checked
 tensors      the tables of tensors that follow from those declarations
 requests     from checked inputs to the pipeline's request, with `prompting` for its tokens and its grammar
 intake       the threads on which requests are made, with `choices` for those of one answer
+envelopes    what the models of the ensemble send each other
+cancellation a request's ticket, and how it is cancelled by that
 """

@@ -10,7 +10,7 @@ CALL, REPLY = "call", "reply"  # MessagePack, to and from the draft and the targ
 
 # A request's parameters that are no inputs:
 REQUEST_ID = "id"  # Over HTTP, Triton 2.51 passes it on as one.
-TICKET = "ssd_ticket"  # from the front door, as TENANT/CALLER/NAME: whose turns it takes, and its name for a cancel
+TICKET = "ssd_ticket"  # from the front door, as cancellation.py describes
 CHOICES = "ssd_choices"  # from the gateway: a random name that the choices of one answer share
 TRITONS_OWN = ("triton_", "binary_data_")  # Their names start so.
 

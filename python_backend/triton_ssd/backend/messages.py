@@ -1,4 +1,4 @@
-"""Messages in and out of Triton's tensors, and the responses that carry them."""
+"""Bytes in and out of Triton's tensors, and errors as its responses."""
 
 from typing import Any, TypeVar
 
@@ -7,7 +7,6 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.errors import RequestError, TooLongError, UnavailableError
-from triton_ssd.pipeline.rpc import CallThread
 from triton_ssd_client.errors import INVALID_TAG, TOO_LONG_TAG, UNAVAILABLE_TAG
 
 Message = TypeVar("Message")
@@ -40,31 +39,3 @@ def error_response(error: Exception) -> Any:
     code, tag = next(found for kind, found in _CODES_AND_TAGS.items() if isinstance(error, kind))
     message = str(error).encode(errors="replace").decode()  # TritonError raises on a lone surrogate.
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message + tag, getattr(pb_utils.TritonError, code)))
-
-
-def send(sender: Any, response: Any, last: bool) -> None:
-    """The final flag rides on the last data: sent alone, it can arrive as an extra, empty message."""
-    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0)
-
-
-class Responder:
-    """Triton keeps what a client has yet to read, so no call here waits for a client."""
-
-    def __init__(self) -> None:
-        self._thread = CallThread("responder")
-
-    async def send(self, sender: Any, tensor: Any, last: bool) -> None:
-        await self._thread.run(lambda: send(sender, pb_utils.InferenceResponse([tensor]), last))
-
-    async def fail(self, sender: Any, error: Exception) -> None:
-        await self._thread.run(lambda: send(sender, error_response(error), last=True))
-
-    async def is_cancelled(self, sender: Any) -> bool:
-        """Only before the last response, with which Triton frees what this reads."""
-        return bool(await self._thread.run(sender.is_cancelled))
-
-    async def flush(self) -> None:
-        await self._thread.run(lambda: None)
-
-    def close(self) -> None:
-        self._thread.close()

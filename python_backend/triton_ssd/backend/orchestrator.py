@@ -1,37 +1,38 @@
 """The `orchestrator` model: runs the pipeline on an event loop of its own, with BLS calls to draft and target."""
 
 import asyncio
-import hashlib
 import json
-import secrets
 import threading
 import time
 from contextlib import aclosing
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+import msgspec
+import triton_python_backend_utils as pb_utils
 import uvloop
 
+from triton_ssd.api.cancellation import KEEP_ALIVE_SECONDS, new_ticket, with_owner
+from triton_ssd.api.envelopes import ChunkEnvelope, RequestEnvelope, decode_request, encode_chunk
 from triton_ssd.api.outputs import spelled
-from triton_ssd.api.tensors import REQUEST_ID, TICKET
-from triton_ssd.backend.base import TritonModel
+from triton_ssd.api.tensors import CHUNK, REQUEST, REQUEST_ID, TICKET
 from triton_ssd.backend.callee import bls_callee
+from triton_ssd.backend.decoupled import DecoupledModel, send
 from triton_ssd.backend.files import fetch, load_tokenizer
-from triton_ssd.backend.messages import Responder, error_response, send
-from triton_ssd.backend.metrics import triton_instrument
-from triton_ssd.backend.relay import ChunkMessage, RequestMessage, chunk_tensor, read_request, sealed_tensor
+from triton_ssd.backend.messages import error_response, read_text, text_tensor
 from triton_ssd.config.plans import find_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import UnavailableError
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
+from triton_ssd.pipeline.rpc import CallThread
 from triton_ssd.pipeline.scheduler import Scheduler
+from triton_ssd.pipeline.telemetry.catalog import Metric, Series
 from triton_ssd.pipeline.telemetry.observer import Status
 from triton_ssd.pipeline.telemetry.publisher import Publisher
 from triton_ssd.pipeline.telemetry.recorder import Recorder
 from triton_ssd.speculation.messages import DraftReply, VerifyReply
-
-_KEEP_ALIVE_SECONDS = 0.2
 
 
 class _PreciseLoop(uvloop.Loop):
@@ -40,7 +41,7 @@ class _PreciseLoop(uvloop.Loop):
     time = staticmethod(time.monotonic)  # uvloop's own counts whole milliseconds, which cannot price a row or a step.
 
 
-class OrchestratorModel(TritonModel):
+class OrchestratorModel(DecoupledModel):
     holds_state = True
 
     def load(self, settings: Settings) -> None:
@@ -52,27 +53,30 @@ class OrchestratorModel(TritonModel):
         draft = bls_callee("draft", DraftReply, folder.secret) if settings.draft_model else None
         recorder = Recorder()
         self._scheduler = Scheduler(config, tokenizer.decode, verify, draft, folder.stop_flag, recorder)
-        self._publisher = Publisher(recorder, self._status, triton_instrument)
+        self._publisher = Publisher(recorder, self._status, _triton_metric)
         self._publisher.start()
-        self._own_requests = 0  # During a reload, the shared_status also count those of the other orchestrator.
-        self._responder, self._loop = Responder(), self.new_loop()
+        self._own_requests = 0  # During a reload, the shared count includes those of the other orchestrator.
+        self._responder = CallThread("responder")  # Triton keeps unread responses, so this never waits for a client.
+        self._loop = self.new_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="pipeline", daemon=True)
         self._thread.start()
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
-        """Its clock is the pipeline's."""
+        """The pipeline takes all its times from this loop's clock."""
         return _PreciseLoop()
 
-    def execute(self, requests: list[Any]) -> None:
-        with self.heartbeat.working():
-            for request in requests:
-                try:
-                    self._take(request)
-                except Exception as error:
-                    send(request.get_response_sender(), error_response(error), last=True)
+    def start(self, request: Any, sender: Any) -> None:
+        envelope = decode_request(read_text(request, REQUEST), self.folder.secret)
+        if envelope.request:
+            label, ticket = _label_and_ticket(request)
+            serving = self._serve(replace(envelope.request, label=label), ticket, envelope, sender)
+            asyncio.run_coroutine_threadsafe(serving, self._loop)
+        else:  # A cancel gets in also when the queue is full or the server drains.
+            self._loop.call_soon_threadsafe(self._scheduler.cancel, envelope.cancel)
+            send(sender, None, last=True)
 
     def before_beat(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._tend(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._sync_status(), self._loop).result()
 
     def unload(self) -> None:
         asyncio.run_coroutine_threadsafe(self._end_requests(), self._loop).result()
@@ -81,67 +85,63 @@ class OrchestratorModel(TritonModel):
         self._responder.close()
         self._publisher.stop()
 
-    def _take(self, triton_request: Any) -> None:
-        received, sender = read_request(triton_request, self.folder.secret), triton_request.get_response_sender()
-        if received.request:
-            label, ticket = _names(triton_request)
-            request = _of_ticket(replace(received.request, label=label), ticket)
-            asyncio.run_coroutine_threadsafe(self._serve(request, ticket, received, sender), self._loop)
-        else:  # Nothing queues a cancel, and nothing refuses one.
-            self._loop.call_soon_threadsafe(self._scheduler.cancel, received.cancel)
-            send(sender, None, last=True)
-
-    async def _serve(self, request: Request, ticket: str, received: RequestMessage, sender: Any) -> None:
-        self.shared_status.requests += 1  # before the next line, or `serve` could find none while this one is admitted
+    async def _serve(self, request: Request, ticket: str, envelope: RequestEnvelope, sender: Any) -> None:
+        # It counts before it is admitted, or a drain could find no request and stop the server under it.
+        self.shared_status.requests += 1
         self._own_requests += 1
-        self._obey()
+        self._apply_stop_orders()
         try:
-            await self._send_chunks(request, ticket, received, sender)
-        except Exception as error:  # Whatever it is, the client must hear of it.
+            await self._send_chunks(request, ticket, envelope, sender)
+        except Exception as error:
             aborted = self.shared_status.abort.get()
-            await self._responder.fail(sender, UnavailableError(aborted) if aborted else error)
+            failure = UnavailableError(aborted) if aborted else error
+            await self._responder.run(lambda: send(sender, error_response(failure), last=True))
         finally:
             self.shared_status.requests -= 1
             self._own_requests -= 1
 
-    async def _send_chunks(self, request: Request, ticket: str, received: RequestMessage, sender: Any) -> None:
-        """The front door cancels by the `ticket` that it gave. For any other request, Triton must be asked."""
-        watched, logprob = "" if ticket else secrets.token_hex(16), 0.0
-        keep_alive = _KEEP_ALIVE_SECONDS if watched else None
-        async with aclosing(self._scheduler.generate(request, ticket or watched, keep_alive)) as chunks:
+    async def _send_chunks(self, request: Request, ticket: str, envelope: RequestEnvelope, sender: Any) -> None:
+        polls_cancel = not ticket  # There is no front door to send the cancel.
+        ticket = ticket or new_ticket()
+        keep_alive = KEEP_ALIVE_SECONDS if polls_cancel else None
+        logprob = 0.0
+        async with aclosing(self._scheduler.generate(with_owner(request, ticket), ticket, keep_alive)) as chunks:
             async for chunk in chunks:
-                chunk, last = await spelled(chunk, self._tokenizer.spell), chunk.finish_reason is not None
-                if received.relayed:
+                chunk = await spelled(chunk, self._tokenizer.spell)
+                last = chunk.finish_reason is not None
+                if envelope.bare:
+                    # No postprocessing follows, but outside an ensemble Triton flags the running request itself.
+                    if polls_cancel and await self._responder.run(sender.is_cancelled):
+                        self._scheduler.cancel(ticket)
+                    if not chunk.empty:
+                        await self._send(sender, msgspec.json.encode(chunk), last)
+                else:
                     logprob += sum(entry.picked for entry in chunk.logprobs)
-                    message = ChunkMessage(
-                        ticket or watched,
-                        chunk,
-                        logprob,
-                        received.stock,
-                        relays=bool(watched),
-                        splits_scores=request.splits_scores,
-                    )
-                    await self._responder.send(sender, sealed_tensor(message, self.folder.secret), last)
-                    continue
-                if watched and await self._responder.is_cancelled(sender):  # It tells a model that is called directly.
-                    self._scheduler.cancel(watched)
-                if not chunk.empty:
-                    await self._responder.send(sender, chunk_tensor(chunk), last)
+                    wrapped = ChunkEnvelope(ticket, chunk, logprob, envelope.stock, polls_cancel, request.splits_scores)
+                    await self._send(sender, encode_chunk(wrapped, self.folder.secret), last)
 
-    async def _tend(self) -> None:
-        """Trade news with `serve`. That this returns shows that neither the loop nor the responder is stuck."""
-        self._obey()
+    async def _send(self, sender: Any, chunk: bytes, last: bool) -> None:
+        """With the last response, Triton frees what `sender.is_cancelled` reads."""
+        tensor = text_tensor(CHUNK, chunk)
+        await self._responder.run(lambda: send(sender, pb_utils.InferenceResponse([tensor]), last))
+
+    async def _flush_responses(self) -> None:
+        await self._responder.run(lambda: None)
+
+    async def _sync_status(self) -> None:
+        """That this returns shows that neither the loop nor the responder is stuck."""
+        self._apply_stop_orders()
         status = self._scheduler.status()
         self.shared_status.draft_down.set(status.draft_down)
         self.shared_status.target_down.set(status.target_down)
-        await self._responder.flush()
+        await self._flush_responses()
 
     def _status(self) -> Status:
         """The scheduler learns that the draft has gone only by calling it, which an idle server does not do."""
         status = self._scheduler.status()
         return replace(status, draft_down=status.draft_down or self.shared_status.draft_gone.get())
 
-    def _obey(self) -> None:
+    def _apply_stop_orders(self) -> None:
         if self.shared_status.draining or self.shared_status.abort.get():
             self._scheduler.stop_admission()
         if reason := self.shared_status.abort.get():
@@ -150,24 +150,26 @@ class OrchestratorModel(TritonModel):
     async def _end_requests(self) -> None:
         self._scheduler.abort("the orchestrator is being unloaded")
         while self._own_requests:
-            await self._responder.flush()
+            await self._flush_responses()
 
 
-def _of_ticket(request: Request, ticket: str) -> Request:
-    """The request with the tenant and the caller that the ticket names, whatever it said of them itself."""
-    tenant, _, caller = ticket.rpartition("/")[0].rpartition("/")
-    sampling = request.sampling
-    if tenant:  # No salt that another tenant chooses can give the same hash.
-        salted = f"{tenant}/{sampling.cache_salt}".encode()
-        sampling = replace(sampling, cache_salt=hashlib.sha256(salted).hexdigest())
-    return replace(request, sampling=sampling, tenant=tenant, fairness_key=caller)
-
-
-def _names(request: Any) -> tuple[str, str]:
+def _label_and_ticket(request: Any) -> tuple[str, str]:
     """The client's id for the request, and the front door's ticket. Either may be empty."""
     try:
         parameters = json.loads(request.parameters())
-        label, ticket = request.request_id() or parameters.get(REQUEST_ID, ""), parameters.get(TICKET, "")
-    except ValueError:  # not UTF-8
-        label, ticket = "", ""
-    return str(label)[:MAX_LABEL_CHARS], str(ticket)
+        label = request.request_id() or parameters.get(REQUEST_ID, "")
+    except ValueError:  # They are not UTF-8.
+        return "", ""
+    return str(label)[:MAX_LABEL_CHARS], str(parameters.get(TICKET, ""))
+
+
+@cache  # Triton takes a series off its metrics port when it, or its family, is collected.
+def _triton_metric(series: Series) -> Any:
+    buckets = {"buckets": list(series.metric.buckets)} if series.metric.buckets else {}
+    return _triton_family(series.metric).Metric(labels=series.labels, **buckets)
+
+
+@cache
+def _triton_family(metric: Metric) -> Any:
+    kind = getattr(pb_utils.MetricFamily, metric.kind.name)
+    return pb_utils.MetricFamily(name=metric.name, description=metric.help, kind=kind)

@@ -1,4 +1,4 @@
-"""The `postprocessing` model: makes public outputs of chunks, swallows keep-alives, and relays cancels."""
+"""The `postprocessing` model: makes public outputs of chunks, drops keep-alives, and passes on Triton's cancels."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,17 +7,19 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
+from triton_ssd.api.cancellation import cancel_message
+from triton_ssd.api.envelopes import ChunkEnvelope, decode_chunk
 from triton_ssd.api.outputs import public_outputs
 from triton_ssd.api.stock import in_stock_shapes
-from triton_ssd.backend.base import TritonModel
-from triton_ssd.backend.messages import error_response, send
-from triton_ssd.backend.relay import ChunkMessage, read_sealed, relay_cancel
+from triton_ssd.api.tensors import CHUNK, REQUEST
+from triton_ssd.backend.decoupled import DecoupledModel, send
+from triton_ssd.backend.messages import error_response, read_text, text_tensor
 from triton_ssd.config.settings import Settings
 
 MakeTensor = Callable[[str, NDArray[Any]], Any]
 
 
-class _LatestTensors:
+class _TensorCache:
     """Most outputs are the same as in the response before, and a tensor takes far longer to make than to send again.
 
     It is for one thread, since a tensor's first sending writes it to shared memory without a lock.
@@ -33,43 +35,34 @@ class _LatestTensors:
         return self._latest[name][1]
 
 
-class PostprocessingModel(TritonModel):
+class PostprocessingModel(DecoupledModel):
     """Large chunks are converted on another thread, so that they hold up only each other and their own requests."""
 
     def load(self, settings: Settings) -> None:
-        self._large_lane = ThreadPoolExecutor(1, "large chunks")
-        self._in_lane: dict[str, Future[None]] = {}  # by ticket: the latest chunk, which the next must not overtake
-        self._latest_tensors = _LatestTensors()
-
-    def execute(self, requests: list[Any]) -> None:
-        with self.heartbeat.working():
-            for request in requests:
-                try:
-                    self._take(request)
-                except Exception as error:
-                    send(request.get_response_sender(), error_response(error), last=True)
+        self._worker = ThreadPoolExecutor(1, "large chunks")
+        self._on_worker: dict[str, Future[None]] = {}  # by ticket: the latest chunk, which no later one may overtake
+        self._tensor_cache = _TensorCache()
 
     def unload(self) -> None:
-        self._large_lane.shutdown()
-        del self._latest_tensors  # They must go before the stub's shared memory does.
+        self._worker.shutdown()
+        del self._tensor_cache  # Its tensors must go before the stub's shared memory does.
 
-    def _take(self, request: Any) -> None:
-        message = read_sealed(request, self.folder.secret)
-        if message.relays and not message.chunk.finish_reason and request.is_cancelled():
-            relay_cancel(message.ticket)
-        sender = request.get_response_sender()
-        self._in_lane = {ticket: work for ticket, work in self._in_lane.items() if not work.done()}
-        if message.chunk.is_large or message.ticket in self._in_lane:
-            self._in_lane[message.ticket] = self._large_lane.submit(self._answer, sender, message, pb_utils.Tensor)
+    def start(self, request: Any, sender: Any) -> None:
+        envelope = decode_chunk(read_text(request, CHUNK), self.folder.secret)
+        if envelope.polls_cancel and not envelope.chunk.finish_reason and request.is_cancelled():
+            _cancel(envelope.ticket)
+        self._on_worker = {ticket: work for ticket, work in self._on_worker.items() if not work.done()}
+        if envelope.chunk.is_large or envelope.ticket in self._on_worker:
+            self._on_worker[envelope.ticket] = self._worker.submit(self._answer, sender, envelope, pb_utils.Tensor)
         else:
-            self._answer(sender, message, self._latest_tensors)
+            self._answer(sender, envelope, self._tensor_cache)
 
-    def _answer(self, sender: Any, message: ChunkMessage, make_tensor: MakeTensor) -> None:
+    def _answer(self, sender: Any, envelope: ChunkEnvelope, make_tensor: MakeTensor) -> None:
         """Each chunk is a request of its own, whose last response has the final flag."""
         latest = None
         try:
             with self.heartbeat.working():  # on either thread
-                for response in _responses(message, make_tensor):
+                for response in _responses(envelope, make_tensor):
                     if latest is not None:
                         send(sender, latest, last=False)
                     latest = response
@@ -78,13 +71,19 @@ class PostprocessingModel(TritonModel):
         send(sender, latest, last=True)
 
 
-def _responses(message: ChunkMessage, make_tensor: MakeTensor) -> Iterator[Any]:
-    if message.chunk.empty:
+def _responses(envelope: ChunkEnvelope, make_tensor: MakeTensor) -> Iterator[Any]:
+    if envelope.chunk.empty:
         return
     try:
-        for outputs in public_outputs(message.chunk, message.logprob, message.splits_scores):
-            shaped = in_stock_shapes(outputs) if message.stock else outputs
+        for outputs in public_outputs(envelope.chunk, envelope.logprob, envelope.splits_scores):
+            shaped = in_stock_shapes(outputs) if envelope.stock else outputs
             yield pb_utils.InferenceResponse([make_tensor(*each) for each in shaped.items()])
     except Exception:
-        relay_cancel(message.ticket)  # The ensemble holds an error back until the orchestrator has ended.
+        _cancel(envelope.ticket)  # The ensemble holds an error back until the orchestrator has ended.
         raise
+
+
+def _cancel(ticket: str) -> None:
+    inputs = [text_tensor(REQUEST, cancel_message(ticket))]
+    call = pb_utils.InferenceRequest(model_name="orchestrator", inputs=inputs, requested_output_names=[CHUNK])
+    list(call.exec(decoupled=True))

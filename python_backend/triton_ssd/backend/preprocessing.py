@@ -8,15 +8,15 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from triton_ssd.api.envelopes import encode_request
 from triton_ssd.api.intake import Intake
 from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.requests import RequestMaker
 from triton_ssd.api.stock import is_stock
-from triton_ssd.api.tensors import ALL_INPUTS, CHOICES, REQUEST_ID, TICKET, TRITONS_OWN
-from triton_ssd.backend.base import TritonModel
+from triton_ssd.api.tensors import ALL_INPUTS, CHOICES, REQUEST, REQUEST_ID, TICKET, TRITONS_OWN
+from triton_ssd.backend.decoupled import DecoupledModel, send
 from triton_ssd.backend.files import fetch, given_template, load_tokenizer
-from triton_ssd.backend.messages import error_response, send
-from triton_ssd.backend.relay import request_tensor
+from triton_ssd.backend.messages import error_response, text_tensor
 from triton_ssd.config.plans import find_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import RequestError, StartupError
@@ -29,7 +29,7 @@ from triton_ssd.text.tokens.files import file_for_grammars
 logger = logging.getLogger(__name__)
 
 
-class PreprocessingModel(TritonModel):
+class PreprocessingModel(DecoupledModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
         template, tokenizer = given_template(settings), load_tokenizer(target, settings)
@@ -46,28 +46,19 @@ class PreprocessingModel(TritonModel):
         prompter = Prompter(tokenizer, context, grammars_for(file_for_grammars(target)))
         self._intake = Intake(RequestMaker(prompter, target.vocab_size or tokenizer.size))
 
-    def execute(self, requests: list[Any]) -> None:
-        with self.heartbeat.working():
-            for request in requests:
-                self._take(request)
-
     def unload(self) -> None:
         self._intake.close()
 
-    def _take(self, request: Any) -> None:
-        sender = request.get_response_sender()
-        try:
-            values = _values(request)
-        except Exception as error:
-            send(sender, error_response(error), last=True)
-            return
+    def start(self, request: Any, sender: Any) -> None:
+        values = _values(request)
         answer = str(values.pop(CHOICES, ""))
         self._intake.take(values, answer, partial(self._answer, sender, is_stock(values)))
 
     def _answer(self, sender: Any, stock: bool, make: Callable[[], Request]) -> None:
         try:
             with self.heartbeat.working():  # on any thread
-                response = pb_utils.InferenceResponse([request_tensor(make(), stock, self.folder.secret)])
+                envelope = encode_request(make(), stock, self.folder.secret)
+                response = pb_utils.InferenceResponse([text_tensor(REQUEST, envelope)])
         except Exception as error:
             response = error_response(error)
         send(sender, response, last=True)

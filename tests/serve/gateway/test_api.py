@@ -451,7 +451,7 @@ def test_an_enormous_schema_holds_up_no_other_request(api):
 )
 def test_the_orchestrator_takes_no_grammar_and_no_layout_from_a_client(server, own):
     request = {"prompt": [1], **own}
-    for order in (request, {"request": request, "seal": "0" * 32}):
+    for order in (request, {"request": request, "signature": "0" * 32}):
         reply = server.post("orchestrator", {"request": json.dumps(order)}, "generate_stream")
         assert "only preprocessing may write one" in reply.text
 

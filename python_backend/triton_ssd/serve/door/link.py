@@ -1,13 +1,10 @@
 """The calls to Triton, over its Unix sockets.
 
-Triton never sees a client leave. On HTTP it would not notice before its first response, and on gRPC it would keep
-the responses that were on their way. So every call is read to its end. When a client leaves, the orchestrator is told
-to end the request by its ticket, which makes that end come at once.
+Triton never sees a client leave: every call is read to its end. When a client leaves, its request is cancelled as
+api/cancellation.py describes, which makes that end come at once.
 """
 
 import asyncio
-import json
-import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -16,6 +13,7 @@ import aiohttp
 import grpc
 from tritonclient.grpc import service_pb2
 
+from triton_ssd.api.cancellation import cancel_message, new_ticket
 from triton_ssd.api.tensors import GENERATING, REQUEST, TICKET
 from triton_ssd.serve.door.limits import Budget, Claim, Limits, unavailable
 from triton_ssd.serve.door.offload import convert
@@ -28,19 +26,15 @@ SERVICE = "/inference.GRPCInferenceService"
 STREAM_INFER = f"{SERVICE}/ModelStreamInfer"
 
 _CANCEL_SECONDS = 0.1
+_MAX_CANCEL_RATE = 320  # repeats a second, of all cancels together
 _CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1))
 
 
-def new_ticket(model: str, tenant: str, caller: str = "") -> str:
-    """Empty for a model whose calls are short. It replaces any ticket that the client has sent."""
-    return f"{tenant}/{caller}/{secrets.token_hex(16)}" if model in GENERATING else ""
-
-
 class Link:
-    """To one run of Triton. It belongs to the door's event loop. Each call raises Refusal if it cannot be made."""
+    """The connections to one run of Triton, on the door's event loop. A call that cannot be made raises Refusal."""
 
     def __init__(self, sockets: Sockets, limits: Limits, budget: Budget, keys: Metadata = ()) -> None:
-        """`keys` open what the user has restricted in Triton. Only a cancel gets them."""
+        """`keys` are the headers for the APIs that the user has restricted in Triton. Only a cancel sends them."""
         self._limits, self._budget, self._keys = limits, budget, keys
         self._channel = grpc.aio.insecure_channel(f"unix:{sockets.grpc}", _CHANNEL_OPTIONS)
         self._stream_infer = self._channel.unary_stream(STREAM_INFER)  # Each request has a stream of its own.
@@ -61,8 +55,10 @@ class Link:
 
         `size` is roughly the request's bytes, where the caller knows them.
         """
-        if ticket := new_ticket(request.model_name, tenant, caller):
-            request.parameters[TICKET].string_param = ticket
+        ticket = ""
+        if request.model_name in GENERATING:  # Other calls are too short to cancel.
+            ticket = new_ticket(tenant, caller)
+            request.parameters[TICKET].string_param = ticket  # in place of any that the client has sent
         data = await convert(size, request.SerializeToString)
         await self._call(lambda: self._infer(data, take, metadata), len(data), ticket)
 
@@ -97,7 +93,7 @@ class Link:
         await self._call(call, len(body), ticket)
 
     async def close(self) -> None:
-        """Once Triton has gone, and so has ended every call. What it wrote before is still to be read."""
+        """Call this once Triton has gone, which ends every call. Each still reads what Triton wrote before."""
         await asyncio.gather(*self._calls, *self._cancels, return_exceptions=True)
         await self._channel.close()
         for session in self._sessions.values():
@@ -126,14 +122,14 @@ class Link:
             raise unavailable(f"Triton broke off the request: {error.details()}") from error
 
     async def _cancel(self, task: asyncio.Task[Any], ticket: str) -> None:
-        """Again and again, because a request that is still in preprocessing is unknown to the orchestrator."""
-        order = service_pb2.ModelInferRequest(model_name="orchestrator")
-        tensor = order.inputs.add(name=REQUEST, datatype="BYTES", shape=[1, 1])
-        tensor.contents.bytes_contents.append(json.dumps({"cancel": ticket}).encode())
+        """It is repeated until the call ends, because the orchestrator does not know a request in preprocessing."""
+        message = service_pb2.ModelInferRequest(model_name="orchestrator")
+        tensor = message.inputs.add(name=REQUEST, datatype="BYTES", shape=[1, 1])
+        tensor.contents.bytes_contents.append(cancel_message(ticket))
         while ticket and not task.done():
             with suppress(Exception):
-                await self._infer(order.SerializeToString(), lambda _: None, self._keys)
-            await asyncio.wait([task], timeout=_CANCEL_SECONDS * (1 + len(self._cancels) / 32))
+                await self._infer(message.SerializeToString(), lambda _: None, self._keys)
+            await asyncio.wait([task], timeout=_CANCEL_SECONDS + len(self._cancels) / _MAX_CANCEL_RATE)
         await asyncio.gather(task, return_exceptions=True)
 
 

@@ -11,12 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from triton_ssd.api.cancellation import new_ticket
 from triton_ssd.api.tensors import GENERATING, REQUEST_ID, TICKET
 from triton_ssd.serve.door.access import Access
 from triton_ssd.serve.door.bodies import control_fields, generate_fields, infer_header
 from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal, invalid, status_of, unavailable
-from triton_ssd.serve.door.link import FindLink, new_ticket
+from triton_ssd.serve.door.link import FindLink
 from triton_ssd.serve.door.offload import LARGE_BYTES, convert
 from triton_ssd.serve.door.structure import parsed_size, read_object, write_json
 from triton_ssd.serve.door.tensors import declared_inputs
@@ -125,8 +126,10 @@ class _Proxy:
             header = infer_header(fields, binary, inputs) if inputs else _as_json(fields)
             return _Call(header + binary, {_JSON_LENGTH: str(len(header))})
         fields = generate_fields(fields, inputs) if inputs else fields
-        ticket = new_ticket(model, request.state.tenant)
-        return _Call(_as_json(fields | {TICKET: ticket} if ticket else fields), model=model, ticket=ticket)
+        if model not in GENERATING:
+            return _Call(_as_json(fields), model=model)
+        ticket = new_ticket(request.state.tenant)
+        return _Call(_as_json(fields | {TICKET: ticket}), model=model, ticket=ticket)
 
 
 def _check_route(method: str, path: str) -> None:
