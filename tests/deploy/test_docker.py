@@ -96,7 +96,8 @@ def test_installing_beside_trtllm_holds_what_is_there_and_brings_no_torch_or_ser
     assert not names & {"grpcio", "llguidance", "openai", "protobuf"}
     (openai,) = (Requirement(line).specifier for line in needed if line.startswith("openai"))
     assert ("1.107.3" in openai, "2.54.0" in openai) == (False, True)
-    assert "llguidance>=1" in needed
+    (llguidance,) = (Requirement(line).specifier for line in needed if line.startswith("llguidance"))
+    assert "0.7.29" not in llguidance
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {re.match(r"[\w-]+", line)[0] for line in set(declared) - set(needed)} == {
         "nvidia-pytriton",

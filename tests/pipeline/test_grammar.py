@@ -11,7 +11,7 @@ from tests.support.pipeline import CLASSICAL, decoder
 from tests.support.schemas import BRIEF, HERMES_TEMPLATE, MARKER_TOKENS, SCHEMAS, assert_valid, write_tool_user
 from tests.support.simulation import forking
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.errors import RequestError
+from triton_ssd.errors import RequestError, StartupError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import Grammars, grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher
@@ -230,6 +230,12 @@ def test_end_tokens_are_allowed_just_where_the_text_is_complete(grammars):
     guide = GrammarMatcher(grammars, "start: /12?/", (END_TOKEN, 70, 9999), VOCAB_SIZE + 6)
     allowed = [set(np.flatnonzero(guide.allowed(suffix))) for suffix in ((one, two), (), (one,), (two,), (one, 70))]
     assert allowed == [{END_TOKEN, 70}, {one}, {two, END_TOKEN, 70}, set(), set()]
+
+
+def test_the_llguidance_that_tensorrt_llm_pins_stops_the_start_and_names_the_cure(tmp_path, monkeypatch):
+    monkeypatch.setattr("triton_ssd.sampling.grammar.version", lambda package: "0.7.29")
+    with pytest.raises(StartupError, match=r"0\.7\.29 is too old.*\n.*pip install --upgrade llguidance"):
+        grammars_for(tmp_path / "tokenizer.json")
 
 
 def test_a_tokenizer_that_llguidance_cannot_read_gives_no_grammars(tmp_path):

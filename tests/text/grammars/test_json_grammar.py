@@ -21,7 +21,6 @@ from tests.support.json_grammar import (
 )
 from tests.support.schemas import DIGIT, FLAG, record
 from triton_ssd.errors import RequestError
-from triton_ssd.text.grammars import members
 from triton_ssd.text.grammars.schemas import Strictness
 from triton_ssd.text.grammars.validation import broken_constraint
 
@@ -185,21 +184,18 @@ def test_formats(name, allowed, refused):
     check(STRING | {"format": name}, [spelt(rng, each) for each in allowed], [*map(json.dumps, refused)])
 
 
-@pytest.mark.parametrize("way", ["ordered", "parametric", "spelt out"])
+@pytest.mark.parametrize("ordered", [True, False])
 @pytest.mark.parametrize("counts", [{}, {"minProperties": 3}, {"maxProperties": 2}])
-def test_each_key_comes_once_and_in_order_only_if_asked(way, counts, monkeypatch):
-    if way == "spelt out":
-        monkeypatch.setattr(members, "HAS_PARAMETERS", False)
+def test_each_key_comes_once_and_in_order_only_if_asked(ordered, counts):
     schema = {"type": "array", "items": record("b", a=DIGIT, b=DIGIT, c=DIGIT, ab=DIGIT) | counts}
-    grammar, is_valid, order = Grammar(schema, ordered=way == "ordered"), oracle(schema), ["a", "b", "c", "ab"]
+    grammar, is_valid, order = Grammar(schema, ordered=ordered), oracle(schema), ["a", "b", "c", "ab"]
     for keys in (keys for length in range(5) for keys in product(order, repeat=length)):
         text = "[{" + ", ".join(f'"{key}": 1' for key in keys) + "}]"
-        arranged = way != "ordered" or list(keys) == sorted(keys, key=order.index)
+        arranged = not ordered or list(keys) == sorted(keys, key=order.index)
         assert grammar.allows(text) == (is_valid(text) and len(set(keys)) == len(keys) and arranged), text
 
 
-def test_an_llguidance_without_parameters_serves_an_object_with_many_keys(monkeypatch):
-    monkeypatch.setattr(members, "HAS_PARAMETERS", False)
+def test_each_of_many_keys_comes_once():
     keys = "abcdefghijklmnop"
     schema = record("p", **dict.fromkeys(keys, DIGIT))
     check(schema, [dict.fromkeys(keys[::-1], 1), {"p": 1}], [{"a": 1}, '{"p": 1, "p": 1}', '{"p": 1, "a": 1, "a": 1}'])

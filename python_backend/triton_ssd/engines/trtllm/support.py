@@ -45,7 +45,8 @@ def prepare(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, 
     if find_spec("tensorrt_llm") is None:
         raise StartupError(
             f"The trtllm engine needs the package tensorrt_llm {VERSION}, which is not installed.",
-            f"Use the GPU image, which is built on {IMAGE}, or another engine.",
+            f"Use the GPU image, which is built on {IMAGE}, or another engine. "
+            f"Or run `pip install tensorrt-llm=={VERSION}`, and after it `pip install '.[trtllm]'`.",
         )
     check_gpus(EngineName.TRTLLM, checkpoint, placement)
     _check_options(options)

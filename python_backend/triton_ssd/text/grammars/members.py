@@ -1,17 +1,12 @@
 """Rules for what an object holds after its opening brace: one member or more, and the closing brace."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from importlib.metadata import version
+from dataclasses import dataclass
 from typing import NamedTuple
-
-from packaging.version import Version
 
 from triton_ssd.text.grammars.rules import Rules, UnenforceableError, repeated
 
-HAS_PARAMETERS = Version(version("llguidance")) >= Version("0.7.30")  # TensorRT-LLM 1.2.1 pins the release before.
 _BITS = 64  # of a rule's parameter
-_SPELT_OUT_BITS = 8  # Without parameters, each set of keys takes a rule.
 _MOST_MOVES = 10 * 2**9  # enough to count ten keys in any order
 _MOST_COUNTED = 100
 
@@ -39,12 +34,9 @@ class Members:
     def in_any_order(self) -> str:
         """A bit of the parameter says that a key has come. Required keys get theirs first."""
         named = sorted(self.named, key=lambda member: not member.required)
-        bits = _BITS if HAS_PARAMETERS else _SPELT_OUT_BITS
-        if (required := sum(member.required for member in named)) > bits:
+        if (required := sum(member.required for member in named)) > _BITS:
             return self.in_order()
-        tracked, rest = named[:bits], one_of(self.rules, [*named[bits:], *filter(None, [self.other])])
-        if not HAS_PARAMETERS:
-            return replace(self, named=tracked, other=rest).counted(0, None, ordered=False)
+        tracked, rest = named[:_BITS], one_of(self.rules, [*named[_BITS:], *filter(None, [self.other])])
         member = self.rules.reserve()
         # As rules, they are shared. Each mention of a terminal takes one of the 65,000 symbols that llguidance has.
         comma, closing = (mark and self.rules.rule(f"({mark})") for mark in (self.comma, self.closing))
