@@ -3,7 +3,6 @@
 Each refusal starts with the input's name, and says what is allowed.
 """
 
-import json
 from collections.abc import Mapping
 from enum import EnumType
 from functools import cache
@@ -11,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_core import from_json
 
-from triton_ssd.api.values import no_such_input, without_repeats
+from triton_ssd.api.json_reader import read_json
+from triton_ssd.api.values import no_such_input
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.ranges import MAX_INT, Range
 from triton_ssd_client.tensors import Tensor
@@ -40,7 +39,7 @@ class Traits(NamedTuple):
     tensor: Tensor
     openai: bool = False  # The bodies of OpenAI's completions take it too, under the same name.
     is_prompt: bool = False  # Too much of it is a prompt that is too long.
-    holds_any_json: bool = False  # somewhere within it
+    holds_any_json: bool = False  # Some part of it may be any JSON, which no field checks.
     guides: bool = False  # It gives the answer a grammar.
 
 
@@ -107,7 +106,7 @@ def parse(kind: type[Parsed], values: Mapping[str, object]) -> Parsed:
 
 
 def _decoded(name: str, value: object, traits: Traits) -> object:
-    """Text for bytes, and what it holds for JSON. None for JSON that is left blank."""
+    """Bytes become text, and JSON becomes its value. JSON that is left blank becomes None."""
     if isinstance(value, list):
         return [_decoded(name, element, traits) for element in value]
     if isinstance(value, str):  # a request parameter
@@ -121,17 +120,12 @@ def _decoded(name: str, value: object, traits: Traits) -> object:
         text = value.decode()
     except UnicodeDecodeError as error:
         raise RequestError(f"{name}: not valid UTF-8 at byte {error.start}") from error
-    return _from_json(name, text, traits) if traits.tensor.json else text
-
-
-def _from_json(name: str, text: str, traits: Traits) -> object:
+    if not traits.tensor.json:
+        return text
+    if text in ("", "\N{BYTE ORDER MARK}"):
+        return None
     try:
-        text = text.removeprefix("\N{BYTE ORDER MARK}") or "null"
-        if traits.holds_any_json:
-            from_json(text, allow_inf_nan=False)  # which refuses what no field would: NaN, lone surrogates, great depth
-        return json.loads(text, object_pairs_hook=without_repeats)
-    except RecursionError as error:
-        raise RequestError(f"{name}: invalid JSON: it is nested too deeply") from error
+        return read_json(text, checked_later=not traits.holds_any_json)
     except ValueError as error:
         raise RequestError(f"{name}: invalid JSON: {error}") from error
 
@@ -144,11 +138,12 @@ def _explain(problem: Mapping[str, Any], fields: Mapping[str, FieldInfo]) -> str
     expected = f"expected {fields[name].title}"
     if within and problem["type"] in ("missing", "extra_forbidden"):
         return f"{place}: {'missing' if problem['type'] == 'missing' else 'unknown'}; {expected}"
-    found = problem["input"]
-    return f"{place}: {expected}, not {f'{len(found)} items' if isinstance(found, list | dict) else _short(found)}"
+    return f"{place}: {expected}, not {_short(problem['input'])}"
 
 
 def _short(value: object) -> str:
+    if isinstance(value, list | dict):
+        return f"{len(value)} items"
     if isinstance(value, str) and len(value) > 40:
         return f"{value[:40]!r}... ({len(value)} characters)"
     return f"{value:.7g}" if isinstance(value, float) else f"{value!r:.60}"

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from pydantic_core import from_json
-
 from triton_ssd.api.inputs import Inputs
+from triton_ssd.api.json_reader import read_json
 from triton_ssd.api.thinking import Thinking, thought_budget
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.pipeline.request import MAX_PROMPT_TOKENS
@@ -178,7 +177,9 @@ def _form(inputs: Inputs, layout: Layout) -> Form:
 def _parsed(arguments: str) -> object:
     """Templates want an object. Arguments that were cut short, or are no object, stay as they are."""
     try:
-        parsed = from_json(arguments.strip() or "null", allow_inf_nan=False)
+        parsed = read_json(arguments.strip() or "null", last_key_wins=True)
     except ValueError:
         return arguments
-    return arguments if not isinstance(parsed, dict | None) else parsed or {}
+    if parsed is None:
+        return {}
+    return parsed if isinstance(parsed, dict) else arguments

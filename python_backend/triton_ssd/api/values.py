@@ -14,16 +14,6 @@ def no_such_input(name: str, known: Collection[str]) -> str:
     return f"{name}: no such input; did you mean {close[0]}?" if close else f"{name}: no such input"
 
 
-def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """JSON parsers disagree on which of two values counts, so a filter in front of us may have seen the other."""
-    found: dict[str, object] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r:.60} occurs twice")
-        found[key] = value
-    return found
-
-
 def without_nulls(fields: Any) -> Any:
     """A null counts as left out. What is no JSON object stays as it is, for its own check to refuse."""
     return {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields

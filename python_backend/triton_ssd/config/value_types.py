@@ -9,7 +9,8 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 from pydantic_core import CoreSchema, core_schema
 
-from triton_ssd.api.values import AnyCase, Number, refuse_booleans, without_repeats
+from triton_ssd.api.json_reader import read_json
+from triton_ssd.api.values import AnyCase, Number, refuse_booleans
 from triton_ssd.engines.planning.devices import Device
 from triton_ssd.text.chat.formats.catalog import AUTO, FORMATS
 
@@ -56,7 +57,7 @@ def _as_several(value: object) -> object:
 def _as_json_object(value: object) -> str:
     """A flag and config.pbtxt give JSON, and a settings file may give a table."""
     try:
-        options = json.loads(value, object_pairs_hook=without_repeats) if isinstance(value, str) else value
+        options = read_json(value, checked_later=True) if isinstance(value, str) else value
         if isinstance(options, dict):
             return json.dumps(options)
     except (TypeError, ValueError, RecursionError):

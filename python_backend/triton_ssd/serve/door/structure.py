@@ -11,7 +11,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from triton_ssd.api.values import without_repeats
+from triton_ssd.api.json_reader import read_json
 from triton_ssd.serve.door.limits import MAX_DEPTH, MAX_VALUES, Refusal, invalid
 
 Json = dict[str, Any]
@@ -41,25 +41,16 @@ def check_structure(body: bytes) -> None:
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over the limit of {MAX_VALUES} JSON values")
 
 
-def read_object(body: bytes) -> Json:
+def read_object(body: bytes, *, last_key_wins: bool = False, checked_later: bool = True) -> Json:
+    """The keywords are those of `read_json`. By default they suit Triton's routes, which check each field."""
     check_structure(body)
     try:
-        text = body.decode("utf-8-sig")
-        fields = json.loads(text, object_pairs_hook=without_repeats, parse_int=_integer, parse_float=_real)
+        fields = read_json(body, last_key_wins=last_key_wins, checked_later=checked_later)
     except ValueError as error:
         raise invalid(f"the body is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
         raise invalid("the body must be a JSON object")
     return fields
-
-
-def _integer(text: str) -> int:
-    """With `int` or `float` itself, the parser would stay in C for a whole list of numbers."""
-    return int(text)
-
-
-def _real(text: str) -> float:
-    return float(text)
 
 
 def write_json(value: object, allow_nan: bool = True) -> str:

@@ -2,17 +2,15 @@
 
 import difflib
 from collections.abc import Collection, Mapping
-from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
-from pydantic_core import from_json
 
 from triton_ssd.api.declaration import traits_of
 from triton_ssd.api.inputs import Inputs
 from triton_ssd.api.values import without_nulls
-from triton_ssd.serve.door.structure import check_structure
-from triton_ssd.serve.gateway.errors import ApiError, refusal, unsupported
+from triton_ssd.serve.door.structure import read_object
+from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd_client.tensors import Tensor
 
 Json = dict[str, Any]
@@ -48,14 +46,7 @@ class JsonBody(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        check_structure(data)
-        try:
-            fields = from_json(data.removeprefix("\N{BYTE ORDER MARK}".encode()), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(HTTPStatus.BAD_REQUEST, f"the body is not valid JSON: {error}") from error
-        if not isinstance(fields, dict):
-            raise ApiError(HTTPStatus.BAD_REQUEST, "the body must be a JSON object")
-        return cls.of(fields)
+        return cls.of(read_object(data, last_key_wins=True, checked_later=False))
 
     @classmethod
     def of(cls, fields: Json) -> Self:

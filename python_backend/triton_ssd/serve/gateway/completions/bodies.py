@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
-from pydantic_core import from_json
 
 from triton_ssd.api.inputs import MAX_PREDICTION_CHARS
+from triton_ssd.api.json_reader import read_json
 from triton_ssd.api.messages import ChatMessage, Closed, Document, Text, Tool
 from triton_ssd.ranges import MAX_INT, NATURAL, POSITIVE
 from triton_ssd.sampling.settings import LOGPROBS_RANGE
@@ -56,7 +56,7 @@ TokenIds = Annotated[list[Annotated[int, Field(strict=True, **NATURAL.bounds)]],
 _Strings = Annotated[BoundedList[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _MaxTokens = Annotated[int, Field(**POSITIVE.bounds)]
 _Schema = Annotated[
-    Json, BeforeValidator(lambda sent: from_json(sent, allow_inf_nan=False) if isinstance(sent, str) else sent)
+    Json, BeforeValidator(lambda sent: read_json(sent, last_key_wins=True) if isinstance(sent, str) else sent)
 ]
 _TEXTS: TypeAdapter[list[str]] = TypeAdapter(BoundedList[Annotated[str, Field(strict=True)]])
 _TOKENS: TypeAdapter[list[int]] = TypeAdapter(TokenIds)
