@@ -100,9 +100,9 @@ class Command:
 
 def _orphaned_shared_memory():
     """Leaves out that of servers which are running, whoever started them."""
+    regions = list(Path("/dev/shm").glob("triton_ssd_*"))  # Another test's server may start or end during the scan.
     running = " ".join(" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
-    regions = Path("/dev/shm").glob("triton_ssd_*")
-    return {region for region in regions if "_".join(region.name.split("_")[:3]) not in running}
+    return {region for region in regions if "_".join(region.name.split("_")[:3]) not in running and region.exists()}
 
 
 def wait_until(condition, timeout=TIMEOUT):

@@ -3,9 +3,11 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.commands import wait_until
 from triton_ssd.processes.log_lines import LogLine
 from triton_ssd.serve.triton import logs
 from triton_ssd.serve.triton.logs import ServerLog
+from triton_ssd.serve.triton.process import TritonProcess
 
 
 def test_a_request_id_in_one_of_tritons_lines_cannot_pass_for_a_models_mark():
@@ -24,6 +26,31 @@ def test_errors_about_a_gpu_count_only_on_a_host_with_one_and_crowd_out_no_other
             print(f"E1225 17:54:35.1 7 server.cc:1] {error}", file=triton, flush=True)
             log.new_lines()
     assert log.triton_errors == ["failed to load 'target'", *(about_gpus[:3] if has_gpu else [])]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "/envs/cuda12/bin/tritonserver: unrecognized option '--no-such-flag=0'",
+        "tritonserver: unrecognized option '--pinned-memory=0'",
+        "/home/gpu/stub: error while loading shared libraries: libpython3.11.so.1.0",
+    ],
+)
+def test_a_path_or_a_flag_does_not_make_an_error_one_about_a_gpu(monkeypatch, error):
+    monkeypatch.setattr(logs, "has_gpu_driver", lambda: False)
+    with closing(ServerLog()) as log:
+        log.path.write_text(f"Error: Failed to initialize NVML\n{error}\n")
+        log.new_lines()
+    assert log.triton_errors == [error]
+
+
+def test_triton_is_heard_after_another_server_has_removed_the_log():
+    with closing(ServerLog()) as log:
+        log.path.unlink()
+        process = TritonProcess(["/bin/sh", "-c", "echo error: no such flag"], {}, log.writer)
+        wait_until(lambda: process.exit_code is not None)
+        log.new_lines()
+    assert log.triton_errors == ["no such flag"]
 
 
 def test_an_empty_log_is_not_kept():

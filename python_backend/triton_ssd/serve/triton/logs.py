@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import filterfalse
 from pathlib import Path
 from typing import IO
 
@@ -28,9 +27,10 @@ Report = Callable[[LogLine], None]
 
 class ServerLog:
     def __init__(self) -> None:
-        self._file = _new_log_file()  # held open, since its name may be cleaned away under a running server
+        self._file = _new_log_file()
         self.path = Path(self._file.name)
-        self._appended = self.path.open("ab", buffering=0)
+        # Everyone writes through this, since another server may remove the file's name while this one runs.
+        self.writer = self.path.open("ab", buffering=0)
         self._rest = b""
         self._has_gpu = has_gpu_driver()
         self.triton_errors: list[str] = []  # the first few that have been read
@@ -43,21 +43,21 @@ class ServerLog:
         return lines
 
     def write(self, level: int, text: str) -> None:
-        """A line of the front door's. A full disk must not fail the request that it tells of."""
+        """Adds a line of the front door's. A full disk must not fail the request that it tells of."""
         with suppress(OSError):
-            self._appended.write(f"{marked(level, DOOR, text)}\n".encode(errors="backslashreplace"))
+            self.writer.write(f"{marked(level, DOOR, text)}\n".encode(errors="backslashreplace"))
 
     def close(self) -> None:
         """An empty log is removed, so that starts which fail early do not push out the logs that tell something."""
         if not os.fstat(self._file.fileno()).st_size:
             self.path.unlink(missing_ok=True)
-        self._appended.close()
+        self.writer.close()
         self._file.close()
 
     def _keep(self, errors: list[str]) -> None:
         """Without a GPU, Triton always complains of CUDA. With one, such errors count, but crowd out no others."""
-        about_gpus = list(filter(_ABOUT_GPUS.search, errors)) if self._has_gpu else []
-        others = list(filterfalse(_ABOUT_GPUS.search, errors))
+        about_gpus = [error for error in errors if self._has_gpu and _is_about_gpus(error)]
+        others = [error for error in errors if not _is_about_gpus(error)]
         self.triton_errors = others[:_KEPT_ERRORS] + about_gpus[:_KEPT_ERRORS]
 
     def _read(self) -> bytes:
@@ -74,6 +74,11 @@ class ServerLog:
             self._file.truncate(0)
             self._file.seek(0)
         return data
+
+
+def _is_about_gpus(error: str) -> bool:
+    """A path or a flag that the error quotes may have any name, such as /envs/cuda12."""
+    return any(_ABOUT_GPUS.search(word) for word in error.split() if "/" not in word and "--" not in word)
 
 
 def _new_log_file() -> IO[bytes]:

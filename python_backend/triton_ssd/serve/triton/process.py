@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -27,21 +27,20 @@ def ending_with_us(by: signal.Signals = signal.SIGTERM) -> Callable[[], object]:
 
 
 class TritonProcess:
-    def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str], log: IO[bytes]) -> None:
         """The thread that calls this must outlive the server: Linux signals it when that thread ends."""
         self.name = f"triton_ssd_{secrets.token_hex(8)}"  # of the server, and the start of its shared memory's names
         self.stub_exit_code: int | None = None  # of the latest that `has_dead_stub` saw to have failed
         self._dead_since: dict[int, float] = {}
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [*command, f"--id={self.name}", f"--backend-config=python,shm-region-prefix-name={self.name}_"],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C is for us, and the group can be killed as one.
-                preexec_fn=ending_with_us(),
-            )
+        self._process = subprocess.Popen(
+            [*command, f"--id={self.name}", f"--backend-config=python,shm-region-prefix-name={self.name}_"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C is for us, and the group can be killed as one.
+            preexec_fn=ending_with_us(),
+        )
 
     @property
     def pid(self) -> int:
@@ -67,7 +66,7 @@ class TritonProcess:
 
     def stop(self, grace_seconds: float) -> None:
         """It also waits for the guard of an engine's own processes, which ends only when those have freed the GPUs."""
-        descendants = self._children(recursive=True)  # MPI's leave the session.
+        descendants = self._children(recursive=True)  # These include MPI's processes, which leave the session.
         try:
             if grace_seconds:
                 self._process.terminate()
@@ -84,7 +83,7 @@ class TritonProcess:
                 time.sleep(0.02)
 
     def _session(self) -> list[psutil.Process]:
-        """All that it has started, also those whose parent has died."""
+        """The processes that Triton has started, also those whose parent has died."""
         members = []
         for pid in psutil.pids():
             with suppress(OSError, psutil.NoSuchProcess):

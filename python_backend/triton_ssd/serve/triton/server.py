@@ -114,7 +114,7 @@ def running_triton(
             # Each model would wait for the hub again, and one that reached it could find other files than the rest.
             environment["HF_HUB_OFFLINE"] = "1"
         log.triton_errors.clear()  # They were an earlier Triton's.
-        process = TritonProcess([*runtime.command(folder), *flags], environment, log.path)
+        process = TritonProcess([*runtime.command(folder), *flags], environment, log.writer)
         try:
             guard.watch(process.pid, f"{SHARED_MEMORY}/{process.name}_*")
             server = Server(settings, plans, process, sockets, shared_status, log, report)
