@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 from triton_ssd.backend.files import as_file_name
 from triton_ssd.backend.private_folder import PrivateFolder
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Heartbeat:
-    """Beats unless some call has lasted since the previous beat. So a long queue is no hang, but a long call is."""
+    """Beats unless one call has lasted since the previous beat. So a long call is a hang, and a long queue is not."""
 
     def __init__(self, shared_status: SharedStatus, model: str, before_beat: Callable[[], None]) -> None:
         self._shared_status, self._model, self._before_beat = shared_status, model, before_beat
@@ -37,7 +37,8 @@ class Heartbeat:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._calls.add(call := object())
+        call = object()
+        self._calls.add(call)
         try:
             yield
         finally:
@@ -78,13 +79,7 @@ class TritonModel:
                 raise StartupError(
                     f"{name} holds the state of sequences, so it cannot have several instances.", "Set count: 1."
                 )
-            values = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
-            # Parameters in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
-            ours = {key: value for key, value in values.items() if not key.isupper()}
-            settings = Settings.parse(ours, f"{name}/config.pbtxt")
-            names = {"target": as_file_name(settings.target), "draft": settings.draft and as_file_name(settings.draft)}
-            names["vllm_python"] = settings.vllm_python and as_file_name(settings.vllm_python)
-            settings = settings.model_copy(update=names)
+            settings = _read_settings(name, config)
             if name in models_of("dtype"):
                 settings = self._with_dtypes(settings)
             if name in models_of("max_context"):
@@ -96,7 +91,7 @@ class TritonModel:
                 self.folder.leave()
             raise
         gc.collect()
-        gc.freeze()  # Or each full collection would walk all that the libraries hold, for as long as many rounds take.
+        gc.freeze()  # A full collection would otherwise walk all that the libraries hold, and stall many rounds.
         gc.set_threshold(_YOUNG_OBJECTS)
         self.heartbeat = Heartbeat(self.shared_status, name, self.before_beat)
 
@@ -107,6 +102,8 @@ class TritonModel:
 
     def _with_dtypes(self, settings: Settings) -> Settings:
         """`serve` names those that depend on the free memory. In an exported repository, the first model chooses."""
+        if not (names := list(open_dtypes(settings))):
+            return settings
 
         def choose() -> list[str]:
             chosen, sentences = choose_dtypes(settings)
@@ -114,23 +111,29 @@ class TritonModel:
                 logger.info("%s", sentence)
             return [getattr(chosen, name) for name in names]
 
-        if not (names := list(open_dtypes(settings))):
-            return settings
         dtypes = self.folder.agree("-and-".join(names), choose)
         return settings.model_copy(update=dict(zip(names, map(Dtype, dtypes), strict=True)))
 
     def _with_context(self, settings: Settings) -> Settings:
         """`serve` names the context. In an exported repository, the first model to load may have to choose it."""
+        if settings.max_context:
+            return settings
 
         def choose() -> list[int]:
             chosen, line = choose_context(self._with_dtypes(settings))
             logger.info("%s", line)
             return [cast(int, chosen.max_context), chosen.kv_memory or 0]
 
-        if settings.max_context:
-            return settings
         tokens, kv_memory = self.folder.agree("context", choose)
         return settings.model_copy(update={"max_context": tokens, "kv_memory": kv_memory or None})
+
+
+def _read_settings(model: str, config: dict[str, Any]) -> Settings:
+    # Parameters in capitals, such as EXECUTION_ENV_PATH, are the Python backend's own.
+    values = {key: value["string_value"] for key, value in config.get("parameters", {}).items() if not key.isupper()}
+    settings = Settings.parse(values, f"{model}/config.pbtxt")
+    paths = {name: getattr(settings, name) for name in ("target", "draft", "vllm_python")}
+    return settings.model_copy(update={name: path and as_file_name(path) for name, path in paths.items()})
 
 
 def _log_to_triton(model: str) -> None:

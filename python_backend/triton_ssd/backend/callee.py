@@ -47,14 +47,14 @@ class CalleeModel(TritonModel):
     worker: Callable[[Any], object]
 
     @staticmethod
-    def take_up(plan: EnginePlan) -> EnginePlan:
+    def prepare(plan: EnginePlan) -> EnginePlan:
         """Move this process to the plan's cores, and fetch its files."""
         cores = plan.placement.cores
         confine_process(cores.affinity(*cores.all))
         return replace(plan, checkpoint=fetch(plan.checkpoint))
 
     def free_memory(self, gpus: Sequence[int]) -> list[int]:
-        """As it was before either model loaded, which they do at the same time."""
+        """The memory that was free before either model loaded, since the two load at the same time."""
         return self.folder.agree(f"free-on-{'-'.join(map(str, gpus))}", lambda: free_gpu_memory(gpus))
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -71,7 +71,7 @@ class CalleeModel(TritonModel):
         try:
             reply = self.worker(unpack(data[SECRET_BYTES:].tobytes(), self.call_type))
         except StartupError as error:  # A process of the engine has failed.
-            self.before_beat()  # so that `serve` learns the cause from here, before the orchestrator tells it less
+            self.before_beat()  # `serve` must learn the cause from here first, since the orchestrator knows less.
             return error_response(GenerationError(" ".join(error.cause.splitlines())))
         except Exception as error:
             logger.exception("a call failed")

@@ -34,8 +34,8 @@ def given_template(settings: Settings) -> str | None:
 
 
 def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
-    """For a stub that runs no model. Transformers would import torch, which costs it 2 seconds and 230 MB."""
-    if not checkpoint.remote_code:  # which may well import it
+    """For a stub that runs no model. It keeps Transformers from importing torch, which costs 2 seconds and 230 MB."""
+    if not checkpoint.remote_code:  # A model's own code may need torch.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # about torch being missing
     variables = json.loads(settings.chat_template_kwargs or "{}")

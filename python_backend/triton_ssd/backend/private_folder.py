@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.guard import stat_fields
 from triton_ssd.speculation.stop_flag import STOP_FLAG_BYTES, StopFlag
 
 SECRET_BYTES = 32
@@ -60,6 +61,5 @@ class PrivateFolder:
 
 
 def _start_ticks(pid: int) -> int:
-    """Since the boot. psutil gives this by the wall clock, which may be set between the loads of two models."""
-    fields_after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    return int(fields_after_name[19])
+    """They count from the boot. psutil goes by the wall clock, which may be set between the loads of two models."""
+    return int(stat_fields(pid)[19])

@@ -17,8 +17,8 @@ class TargetModel(CalleeModel):
 
     def load(self, settings: Settings) -> None:
         check_pair(settings)
-        self.engine = engine = load_target(self.take_up(plan_target(settings, self.free_memory)))
-        self.worker = TargetWorker(engine)
+        self.engine = load_target(self.prepare(plan_target(settings, self.free_memory)))
+        self.worker = TargetWorker(self.engine)
 
     def before_beat(self) -> None:
         try:

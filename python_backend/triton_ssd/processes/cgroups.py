@@ -23,7 +23,8 @@ def _read(version_2_file: str, *version_1_files: str) -> Iterator[list[int]]:
     """The numbers in these files, for our group and for each above it that sets them."""
     for line in _OWN.read_text().splitlines() if _OWN.exists() else ():
         _, controllers, path = line.split(":", 2)
-        group, files = Path(path.lstrip("/")), version_1_files if controllers else (version_2_file,)
+        group = Path(path.lstrip("/"))
+        files = version_1_files if controllers else (version_2_file,)
         for folder in (_ROOT / controllers / each for each in (group, *group.parents)):
             with suppress(OSError, ValueError):  # another controller, or "max"
                 yield [int(number) for file in files for number in (folder / file).read_text().split()]

@@ -1,10 +1,13 @@
 """How a process ended, in words."""
 
+import os
 import re
 import signal
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from triton_ssd.processes.guard import stat_fields
 
 _VMSTAT = Path("/proc/vmstat")
 _RECENT_SECONDS = 10
@@ -12,12 +15,11 @@ _EXIT_CODE_FIELD = 49  # in /proc/PID/stat, after the process's name
 
 
 def zombie_exit_code(pid: int) -> int | None:
-    """Of a process that its parent has not waited for. As in `subprocess`, a signal is negative."""
-    with suppress(OSError, IndexError):
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    """The code of a process that its parent has not waited for. As in `subprocess`, a signal is negative."""
+    with suppress(OSError, IndexError, ValueError):
+        fields = stat_fields(pid)
         if fields[0] == b"Z":
-            status = int(fields[_EXIT_CODE_FIELD])
-            return -(status & 0x7F) or status >> 8
+            return os.waitstatus_to_exitcode(int(fields[_EXIT_CODE_FIELD]))
     return None
 
 

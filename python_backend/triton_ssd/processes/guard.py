@@ -21,7 +21,7 @@ _TRACKER = b"multiprocessing.resource_tracker"
 
 
 class Guard:
-    """It acts once it is released, or its owner dies. The group then has so many seconds to end by itself."""
+    """It acts once it is released, or its owner dies. The group then has `grace_seconds` to end by itself."""
 
     def __init__(self, folder: str, grace_seconds: float = 0) -> None:
         """The folder is removed after the group."""
@@ -38,41 +38,47 @@ class Guard:
 
     def watch(self, group: int, *patterns: str) -> None:
         """Files that match the patterns are removed too."""
-        self._say(json.dumps([group, patterns]))
+        self._send(json.dumps([group, patterns]))
 
     def release(self) -> None:
-        self._say("")
+        self._send("")
 
     def close(self) -> None:
         """Returns when all is gone."""
         self.release()
         self._process.communicate()
 
-    def _say(self, line: str) -> None:
+    def _send(self, line: str) -> None:
         assert self._process.stdin
-        with suppress(BrokenPipeError, ValueError):  # It has done its work.
+        with suppress(BrokenPipeError, ValueError):  # The guard has done its work and ended.
             self._process.stdin.write(f"{line}\n".encode())
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat after the process's name, which may hold any character. The first is its state."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _members(group: int) -> list[int]:
     members = []
-    for folder in Path("/proc").glob("[0-9]*"):
+    for pid in (int(folder.name) for folder in Path("/proc").glob("[0-9]*")):
         with suppress(OSError):
             # A process that is ending shows as a zombie while its other threads still hold its memory.
-            fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            fields = stat_fields(pid)
             state, its_group, threads = fields[0], int(fields[2]), int(fields[17])
             if its_group == group and (state != b"Z" or threads > 1):
-                members.append(int(folder.name))
+                members.append(pid)
     return members
 
 
 def _end(group: int, grace_seconds: float) -> None:
     kill_at = time.monotonic() + grace_seconds
     while (members := _members(group)) and time.monotonic() < kill_at + _KILL_SECONDS:
-        for pid in members if time.monotonic() >= kill_at else ():
-            with suppress(OSError):
-                is_tracker = _TRACKER in Path(f"/proc/{pid}/cmdline").read_bytes()
-                os.kill(pid, signal.SIGCONT if is_tracker else signal.SIGKILL)
+        if time.monotonic() >= kill_at:
+            for pid in members:
+                with suppress(OSError):
+                    is_tracker = _TRACKER in Path(f"/proc/{pid}/cmdline").read_bytes()
+                    os.kill(pid, signal.SIGCONT if is_tracker else signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
 
 
@@ -83,8 +89,9 @@ def main(folder: str, grace_seconds: float) -> None:
         group, patterns = json.loads(order)
         sys.stdin.readline()
         _end(group, grace_seconds)
-        for file in [file for pattern in patterns for file in glob(pattern)]:  # noqa: PTH207
-            Path(file).unlink(missing_ok=True)
+        for pattern in patterns:
+            for file in glob(pattern):  # noqa: PTH207
+                Path(file).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 

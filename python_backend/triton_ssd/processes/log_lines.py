@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 DOOR = "door"  # in the place of a model's name, in the mark of a line
 NOTICE = logging.INFO + 5  # for a line that stays on the terminal, where one at INFO only shows progress
-# Another process may have begun the line. But Triton's own lines quote request ids, which a client chooses.
+# A mark may follow what another process has printed. It never counts in Triton's own lines, which quote clients' ids.
 _MARKED = re.compile(r"(?![IWE]\d{4} ).*?\[triton-ssd (?P<level>[A-Z]+) (?P<model>\S+)\] (?P<text>.*)")
 
 logging.addLevelName(NOTICE, "NOTICE")

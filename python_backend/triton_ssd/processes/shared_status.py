@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 from typing import Self
 
-VARIABLE = "TRITON_SSD_VITALS"  # names the file to the models
+STATUS_VARIABLE = "TRITON_SSD_SHARED_STATUS"  # names the file to the models
 # Without any of these, no request can be served. When several fall silent, the watchdog blames the first.
 ESSENTIAL = ("target", "orchestrator", "preprocessing", "postprocessing")
 MODELS = (*ESSENTIAL, "draft")
@@ -29,7 +29,7 @@ class _Text(ctypes.Structure):
 
 class SharedStatus(ctypes.Structure):
     _fields_ = (
-        # Each model counts its own up for as long as it is not stuck.
+        # The heartbeats. Each model counts its own up for as long as it is not stuck.
         *((model, ctypes.c_uint64) for model in MODELS),
         # From the target: why a process of its engine has failed, in the lines of an error's message, or empty.
         ("target_failure", _Text),
@@ -50,8 +50,8 @@ class SharedStatus(ctypes.Structure):
 
     @classmethod
     def inherit(cls) -> Self:
-        """In a model. Under a stock tritonserver nobody else reads or writes them."""
-        return cls._map(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else cls()
+        """A model's view of the status. Under a stock tritonserver, it shares this with nobody."""
+        return cls._map(Path(os.environ[STATUS_VARIABLE])) if STATUS_VARIABLE in os.environ else cls()
 
     def beats(self, model: str) -> int:
         return int(getattr(self, model, 0))  # Under a stock tritonserver, a model may have any name.

@@ -29,7 +29,7 @@ class Health:
         return self.wants_requests or self.state == State.LEAVING
 
     def is_ready(self, model: str) -> bool | None:
-        """For Triton's own probes, of a model or with "" of the server. None leaves the answer to Triton.
+        """The answer to Triton's probe of a model, or of the server if `model` is empty. None leaves it to Triton.
 
         Triton knows nothing of a drain. Version 2.51 misses a dead model, and later ones give up over a dead draft.
         """

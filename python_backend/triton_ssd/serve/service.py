@@ -1,4 +1,4 @@
-"""A whole server: the front door and the OpenAI endpoint, and behind them one Triton after another."""
+"""A whole server: the front door and the gateway, and behind them a Triton that can be restarted."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ class Service:
     """The ports are open for as long as `door` is entered."""
 
     def __init__(self, settings: Settings, triton_flags: Sequence[str] = (), limits: Limits | None = None) -> None:
-        find_runtime()  # An unsuitable system is the first thing to tell.
+        find_runtime()  # If this system cannot run Triton, that error comes before any other.
         self._settings, self._flags = settings, TritonFlags.parse(triton_flags)
         self.limits = limits or Limits.of(settings)
         self.health: Callable[[], Health] = partial(Health, State.LOADING)  # A supervisor may take this over.
@@ -48,7 +48,7 @@ class Service:
 def running_server(
     settings: Settings, report: Report = lambda line: None, triton_flags: Sequence[str] = (), amend: Amend | None = None
 ) -> Iterator[Server]:
-    """A ready, warm server that nobody watches."""
+    """A server that is ready and warm. No supervisor watches it for faults."""
     service = Service(settings, triton_flags)
     with service.door, service.running(report, amend) as server:
         yield server

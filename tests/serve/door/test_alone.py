@@ -19,7 +19,7 @@ from tests.support.wire import GENERATE, ROUTES
 from triton_ssd.api.tensors import ALL_INPUTS
 from triton_ssd.serve.door import triton_grpc as grpc_port
 from triton_ssd.serve.door import triton_http
-from triton_ssd.serve.door.causes import CAUSES, cause_of, field_of
+from triton_ssd.serve.door.access import CAUSES, cause_of, field_of
 from triton_ssd.serve.door.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_VALUES
 from triton_ssd.serve.door.link import SERVICE
 from triton_ssd.serve.door.offload import LARGE_BYTES

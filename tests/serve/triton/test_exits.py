@@ -45,5 +45,5 @@ def test_only_a_tested_tritons_private_memory_is_written_to(tmp_path, monkeypatc
     (tmp_path / "region").write_bytes(bytes(32))
     arguments = ["stub", "target/1/model.py", "region", "", "", "", "", "0"]
     stub = stubs.Stub(SimpleNamespace(cmdline=lambda: arguments, status=lambda: psutil.STATUS_STOPPED))
-    stub.vouch_if_paused(version)
+    stub.mark_healthy_if_paused(version)
     assert sum((tmp_path / "region").read_bytes()) == flag

@@ -47,8 +47,8 @@ def test_triton_gets_only_the_headers_that_its_flags_name_and_those_for_tracing(
     parsed = TritonFlags.parse(flags)
     names = ["traceparent", "x-tenant", "content-type", "ssd_ticket", "authorization", "triton-grpc-protocol-admin"]
     headers = [*((name, "a") for name in names), ("tracestate", "é")]
-    assert [name for name, _ in parsed.http.of(headers)] == ["traceparent", "x-tenant"]
-    assert [name for name, _ in parsed.grpc.of(headers)] == ["traceparent", "triton-grpc-protocol-admin"]
+    assert [name for name, _ in parsed.http.select(headers)] == ["traceparent", "x-tenant"]
+    assert [name for name, _ in parsed.grpc.select(headers)] == ["traceparent", "triton-grpc-protocol-admin"]
     assert (parsed.http.shared_memory, parsed.grpc.shared_memory) == (False, True)
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.commands import wait_until
 from triton_ssd.backend.base import Heartbeat
 from triton_ssd.config.settings import Settings
-from triton_ssd.processes.shared_status import VARIABLE, SharedStatus
+from triton_ssd.processes.shared_status import STATUS_VARIABLE, SharedStatus
 from triton_ssd.serve.health import Health, State
 from triton_ssd.serve.triton.watchdog import Watchdog
 
@@ -103,9 +103,9 @@ def test_the_ngram_draft_has_no_process_to_miss():
     assert World(draft="ngram").after(100) == READY
 
 
-def test_shared_status_are_shared_and_hold_any_text(tmp_path, monkeypatch):
+def test_the_status_is_shared_and_holds_any_text(tmp_path, monkeypatch):
     ours = SharedStatus.create(tmp_path / "shared_status")
-    monkeypatch.setenv(VARIABLE, str(tmp_path / "shared_status"))
+    monkeypatch.setenv(STATUS_VARIABLE, str(tmp_path / "shared_status"))
     SharedStatus.inherit().draft_down.set("\ud800\0" + "é" * 1000)
     assert ours.draft_down.get() == "?"
     SharedStatus.inherit().draft_down.set("a" + "é" * 1000)

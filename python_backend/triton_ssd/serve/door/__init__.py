@@ -1,9 +1,14 @@
 """The front door. It owns the public ports, and checks the key, the limits and the types before Triton gets a byte.
 
-`door` opens the ports. An HTTP request passes `connections` and `guard`, and then goes to the OpenAI endpoint or to
-`triton_http`. A gRPC call goes to `triton_grpc`, which reads its `messages`. What a request may hold is in `structure`,
-`bodies` and `tensors`. `link` makes the calls to Triton, and the responses wait for their clients in an `outbox`.
+Triton parses a body before any model sees it, and ordinary mistakes crash it there. Start with `door.py`.
 
-On every port, `keys` names the tenant, `offload` keeps large conversions off the loop, and `access` logs and counts
-each request with a word from `causes`. `origins` keeps web pages out of the HTTP ports.
+connections  accepts HTTP connections, and `middleware` admits their requests and reads their bodies
+triton_http  Triton's HTTP and metrics ports. The gateway is the third HTTP port.
+triton_grpc  Triton's gRPC port, whose messages come from `grpc_reader`
+limits       what clients may ask, and the refusal when they ask more
+structure    parses JSON and protobuf within those limits, and `bodies` and `tensors` check what they hold
+link         makes the calls to Triton, whose responses wait for their clients in an `outbox`
+keys         the API keys, and the tenant of each
+access       the log line and the count of each request
+offload      keeps large conversions off the event loop
 """

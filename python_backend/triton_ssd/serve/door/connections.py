@@ -29,17 +29,17 @@ _SENT_WHOLE = (h11.DONE, h11.MUST_CLOSE, h11.MIGHT_SWITCH_PROTOCOL)  # type: ign
 
 
 class Connections:
-    """Those of all HTTP ports. At the limit, the one that has kept the server waiting longest makes room."""
+    """The connections of all HTTP ports. At the limit, the one that has kept the server waiting longest makes room."""
 
     def __init__(self, limits: Limits, log: AccessLog, keep_alive: bool) -> None:
         self.limits, self.log, self.state = limits, log, ServerState()
         self.state.default_headers = [] if keep_alive else [(b"connection", b"close")]
         self.open: set[Connection] = set()
-        self.waiting: dict[Connection, None] = {}  # for the client to send or to read
+        self.waiting: dict[Connection, None] = {}  # for the client to send or to read, the longest first
         self.refused: dict[Connection, None] = {}
 
     async def accept(self, listener: socket.socket, app: ASGIApp, render: Render) -> None:
-        """One at a time. asyncio's own server takes a burst whole before any is counted, and runs out of files."""
+        """Accepts one at a time. asyncio's own server would take a whole burst uncounted, and run out of files."""
         config = Config(
             app,
             ws="none",
@@ -70,7 +70,7 @@ class Connections:
         self.refused.pop(connection, None)
 
     async def close(self, seconds: float) -> None:
-        """Responses get that long to arrive."""
+        """Responses that are under way get so many seconds to finish."""
         if self.state.tasks:
             await asyncio.wait(self.state.tasks, timeout=seconds)
         for connection in (*self.open, *self.refused):
@@ -88,7 +88,8 @@ class _WritingOnly(FlowControl):
 
 
 class Connection(H11Protocol):
-    """uvicorn's waits for a request for ever, parses any amount at once, and loses a client that sends ahead."""
+    """uvicorn's own class waits for a request for ever, parses any amount at once, and does not notice that a client
+    has left once it has sent ahead."""
 
     def __init__(self, connections: Connections, config: Config, render: Render) -> None:
         super().__init__(config, connections.state, {"refuse": self.refuse})
@@ -160,7 +161,7 @@ class Connection(H11Protocol):
         self.transport.abort()
 
     def _record(self, refusal: Refusal) -> None:
-        """The guard logs a request once its headers have come. Until then, only the connection knows of it."""
+        """The middleware logs a request once its headers have come. Until then, only the connection knows of it."""
         if self.cycle and not self.cycle.response_complete:
             self.scope["state"]["refusal"] = refusal
             return
@@ -169,7 +170,7 @@ class Connection(H11Protocol):
         self._all.log.add(access)
 
     def _detach(self) -> None:
-        """To the request that is under way, its client has left."""
+        """The request that is under way sees its client leave."""
         self._all.forget(self)
         self._unparsed.clear()
         if self.cycle:
@@ -181,7 +182,7 @@ class Connection(H11Protocol):
         return self.conn.their_state in _SENT_WHOLE and not self.cycle.response_complete
 
     def _parse(self) -> None:
-        """A slice in each turn of the loop, since a body of one-byte chunks takes seconds for a megabyte."""
+        """Parses one slice in each turn of the loop, since a body of one-byte chunks takes seconds for a megabyte."""
         if self._unparsed and not (self._answering or self.transport.is_closing()):
             data = bytes(self._unparsed[:_SLICE_BYTES])
             del self._unparsed[:_SLICE_BYTES]
@@ -194,11 +195,12 @@ class Connection(H11Protocol):
             self.loop.call_soon(self._parse)
             return
         self.transport.resume_reading()  # also while it is answered: only a read shows that the client has left
-        if len(self._unparsed) > MAX_HEADER_BYTES:  # It is far ahead, and must send that again on another connection.
+        if len(self._unparsed) > MAX_HEADER_BYTES:  # The client is far ahead, and must repeat that on a new connection.
             self._unparsed.clear()
             self.cycle.keep_alive = False
 
     def _track(self) -> None:
+        """Notes whether the server waits for the client, and times the arrival of a request."""
         if self not in self._all.open:
             return
         if self._answering and not self.flow.write_paused:

@@ -15,10 +15,11 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.door.access import AccessLog
 from triton_ssd.serve.door.connections import Connections
-from triton_ssd.serve.door.guard import Guard, HttpPort
+from triton_ssd.serve.door.grpc_reader import MessageReader
 from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import Budget, Limits, unavailable
 from triton_ssd.serve.door.link import Link
+from triton_ssd.serve.door.middleware import HttpPort, Middleware
 from triton_ssd.serve.door.outbox import Backlog
 from triton_ssd.serve.door.triton_grpc import GrpcPort, server_options
 from triton_ssd.serve.door.triton_http import http_port, metrics_port
@@ -33,7 +34,7 @@ _EXIT_SECONDS = 2  # for clients to read their last responses
 
 
 class Door:
-    log: ServerLog  # while it is open. One Triton after another writes to it too.
+    log: ServerLog  # It exists while the door is open, and each run of Triton writes to it too.
 
     def __init__(
         self, settings: Settings, flags: TritonFlags, limits: Limits, openai: HttpPort, health: Callable[[], Health]
@@ -44,7 +45,7 @@ class Door:
         self._settings, self._flags, self._limits, self._openai = settings, flags, limits, openai
         self._keys, self._budget, self._backlog = Keys(settings), Budget(limits.request_bytes), Backlog(limits)
         self._link: Link | None = None
-        self._grpc: GrpcPort | None = None
+        self._reader = MessageReader(limits)
         self._ports = AsyncExitStack()
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="door", daemon=True)
@@ -67,24 +68,23 @@ class Door:
             self._loop.close()
 
     def connect(self, sockets: Sockets) -> Link:
-        """To a Triton that is ready."""
+        """Start to pass requests on to a Triton that is ready."""
 
         async def connect() -> Link:
             self._link = Link(sockets, self._limits, self._budget, self._flags.grpc.keys)
-            if self._grpc:
-                self._grpc.messages.measure_anew()
+            self._reader.reset_baseline()
             return self._link
 
         return self._run(connect())
 
     def disconnect(self) -> None:
-        """From a Triton that has gone."""
+        """Call this once that Triton has gone."""
         link, self._link = self._link, None
         if link:
             self._run(link.close())
 
-    def _linked(self, model: str) -> Link:
-        """For a call to that model, if it is an inference. A server that drains still answers the others."""
+    def _find_link(self, model: str) -> Link:
+        """A server that drains refuses only calls to the models that generate."""
         link, health = self._link, self._health()
         if not link or (model in GENERATING and not health.takes_requests):
             raise unavailable(f"the server is {health.reason if health.state == State.DRAINING else 'not ready'}")
@@ -93,37 +93,39 @@ class Door:
     def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
+    def _run_while_open(self, work: Coroutine[Any, Any, None]) -> None:
+        self._ports.push_async_callback(_stop, asyncio.create_task(work))
+
     async def _open(self) -> None:
         settings, flags = self._settings, self._flags
         self.log = self._ports.enter_context(closing(ServerLog()))
         self._ports.push_async_callback(_stop_other_tasks)  # before the log closes, since each request has a line
         accesses = AccessLog(self.log.write)
-        follow_keys = self._keys.follow_file(partial(self.log.write, logging.WARNING))
-        self._ports.push_async_callback(_stop, asyncio.create_task(follow_keys))
+        self._run_while_open(self._keys.follow_file(partial(self.log.write, logging.WARNING)))
         # A balancer of connections, such as a Kubernetes Service, can only move a client that connects again.
         connections = Connections(self._limits, accesses, keep_alive=not settings.drain_delay)
         self._ports.push_async_callback(connections.close, _EXIT_SECONDS)
-        triton = http_port(self._linked, self._health, flags.http)
+        triton = http_port(self._find_link, self._health, flags.http)
         ports = [(settings, "openai_port", self._openai), (settings, "http_port", triton)]
         if flags.allow_metrics:
-            metrics = metrics_port(self._linked, accesses.metrics)
+            metrics = metrics_port(self._find_link, accesses.metrics)
             ports.append((settings.model_copy(update=flags.metrics_place), "metrics_port", metrics))
         for place, name, port in ports:
             listener = self._ports.enter_context(listen(place, name))
-            guard = Guard(port, self._keys, settings.origins, self._budget, self._backlog, accesses)
-            self._ports.push_async_callback(
-                _stop, asyncio.create_task(connections.accept(listener, guard, port.response))
-            )
+            app = Middleware(port, self._keys, settings.origins, self._budget, self._backlog, accesses)
+            self._run_while_open(connections.accept(listener, app, port.response))
         if flags.allow_grpc:
             await self._open_grpc(accesses)
 
     async def _open_grpc(self, accesses: AccessLog) -> None:
         settings, flags = self._settings, self._flags
-        # gRPC's clients then connect again in time, through the balancer. Their calls go on.
+        # With short-lived connections, clients come back through the balancer within the delay. Their calls go on.
         ageing = {"grpc.max_connection_age_ms": settings.drain_delay * 1000 // 3} if settings.drain_delay else {}
         options = server_options(self._limits) | ageing | flags.grpc_options
-        self._grpc = GrpcPort(self._linked, self._health, flags.grpc, self._keys, self._backlog, accesses)
-        server = grpc.aio.server(handlers=[self._grpc], options=list(options.items()))
+        port = GrpcPort(
+            self._find_link, self._health, flags.grpc, self._keys, self._limits, self._reader, self._backlog, accesses
+        )
+        server = grpc.aio.server(handlers=[port], options=list(options.items()))
         listen(settings, "grpc_port").close()  # gRPC's own error would not say what is wrong.
         address = f"{bracketed(settings.host)}:{settings.grpc_port}"
         if flags.tls:
@@ -145,7 +147,8 @@ async def _stop_other_tasks() -> None:
 
 def _add_secure_port(server: Any, address: str, tls: Tls) -> None:
     try:
-        pair, root = (tls.key.read_bytes(), tls.certificate.read_bytes()), tls.root and tls.root.read_bytes()
+        pair = tls.key.read_bytes(), tls.certificate.read_bytes()
+        root = tls.root.read_bytes() if tls.root else None
         server.add_secure_port(address, grpc.ssl_server_credentials([pair], root, tls.mutual))
     except (OSError, ValueError, RuntimeError) as error:
         remedy = "Give PEM files in --grpc-server-key and --grpc-server-cert, and for mutual TLS in --grpc-root-cert."

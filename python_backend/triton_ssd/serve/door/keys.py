@@ -14,7 +14,7 @@ _READ_SECONDS = 0.5
 
 
 class Keys:
-    """A tenant is a keyed hash of its key. Nobody can guess another's, and the time of a look-up tells nothing."""
+    """A tenant is a keyed hash of its key. Nobody can guess another's, and the time of a look-up warns nothing."""
 
     def __init__(self, settings: Settings) -> None:
         self._given, self._file = settings.api_key or (), settings.api_key_file
@@ -23,7 +23,7 @@ class Keys:
         self._tenants = self._tenants_with(self._from_file)
 
     def tenant(self, headers: Mapping[str, str]) -> str | None:
-        """None if the headers show no valid key. It is empty on a server that can have only one tenant."""
+        """None if the headers show no valid key. The tenant is empty on a server that can have only one tenant."""
         if not (self._given or self._file):
             return ""
         for tenant in map(self._tenant_of, _shown_digests(headers)):
@@ -31,20 +31,20 @@ class Keys:
                 return tenant if self._file or len(self._tenants) > 1 else ""
         return None
 
-    async def follow_file(self, tell: Callable[[str], None]) -> None:
+    async def follow_file(self, warn: Callable[[str], None]) -> None:
         """Take up each change once two readings agree on it, since an editor may empty a file before it writes it."""
         settled: list[str] | str = self._from_file
         previous = settled
         while self._file:
             await asyncio.sleep(_READ_SECONDS)
-            reading = await asyncio.to_thread(_keys_or_fault, self._file)
+            reading = await asyncio.to_thread(_keys_or_error, self._file)
             if reading == previous and reading != settled:
                 settled = reading
                 if isinstance(reading, str):
-                    tell(f"The API keys stay as they were. {reading}")
+                    warn(f"The API keys stay as they were. {reading}")
                 else:
                     self._tenants = await asyncio.to_thread(self._tenants_with, reading)
-                    tell(f"{self._file} has changed. The number of API keys is now {len(self._tenants)}.")
+                    warn(f"{self._file} has changed. The number of API keys is now {len(self._tenants)}.")
             previous = reading
 
     def _tenants_with(self, from_file: Sequence[str]) -> set[str]:
@@ -62,7 +62,7 @@ def _shown_digests(headers: Mapping[str, str]) -> list[str]:
     return [*map(key_digest, keys), *(headers[name] for name in (KEY_HEADER, GRPC_KEY_HEADER) if name in headers)]
 
 
-def _keys_or_fault(file: str) -> list[str] | str:
+def _keys_or_error(file: str) -> list[str] | str:
     try:
         return read_key_file(file)
     except StartupError as error:

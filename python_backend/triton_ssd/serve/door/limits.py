@@ -34,7 +34,7 @@ _TAGS = {
 
 
 def most_elements(name: str) -> int:
-    """In the tensor of that input."""
+    """The limit for the tensor of that input."""
     return MAX_VALUES if name == "input_ids" else MAX_ELEMENTS
 
 
@@ -45,13 +45,13 @@ class Refusal(Exception):
         self.path, self.headers = "", dict[str, str]()
 
     def of(self, path: str, headers: dict[str, str]) -> Self:
-        """As the answer to an HTTP request for that path, with those headers."""
+        """Makes this the answer to an HTTP request. The path selects the error's format, and the headers go with it."""
         self.path, self.headers = path, headers
         return self
 
     @property
     def tagged(self) -> str:
-        """On Triton's ports, where an error within a stream has no status."""
+        """The message for Triton's ports. An error within a stream has no status there, so a tag names its kind."""
         return f"{self}{_TAGS.get(self.status, '')}"
 
 
@@ -64,7 +64,7 @@ def unavailable(cause: str) -> Refusal:
 
 
 def status_of(message: str) -> HTTPStatus:
-    """For an error of an inference. Triton 2.51 makes each a 400 on HTTP, and gives it no code within a stream."""
+    """The status for an inference's error. Triton 2.51 makes each a 400 on HTTP, and gives none within a stream."""
     error = from_message(message, InvalidRequestError)
     if isinstance(error, UnavailableError):
         return HTTPStatus.SERVICE_UNAVAILABLE
@@ -81,7 +81,7 @@ class Limits:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        """Raises the limit on open files, which Triton inherits. A full queue is to be met before the connections."""
+        """Also raises the limit on open files, which Triton inherits. The queue must fill before the connections."""
         import resource  # Windows has none, and is told before this that it cannot serve.
 
         wanted = max(_LEAST_CONNECTIONS, 2 * (settings.max_queue + settings.max_sequences))
@@ -96,26 +96,30 @@ class Limits:
         return Refusal(HTTPStatus.REQUEST_TIMEOUT, message)
 
 
+@dataclass
 class Budget:
     """The bytes of all requests that are arriving or running."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit, self.used = limit, 0
+    limit: int
+    used: int = 0
 
 
 class Claim:
     """One request's part of the budget."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._size = budget, -_FREE_BYTES
+        self._budget = budget
+        self._size = self._charged = 0
 
     def grow(self, size: int) -> None:
-        more, budget = max(0, self._size + size) - max(0, self._size), self._budget
+        budget = self._budget
+        more = max(0, self._size + size - _FREE_BYTES) - self._charged
         if budget.used + more > budget.limit:
             raise unavailable(f"large requests have reached their limit of {budget.limit} bytes together")
         self._size += size
+        self._charged += more
         budget.used += more
 
     def close(self) -> None:
-        self._budget.used -= max(0, self._size)
-        self._size = 0
+        self._budget.used -= self._charged
+        self._size = self._charged = 0

@@ -8,11 +8,11 @@ from triton_ssd.serve.door.limits import Limits, Refusal, unavailable
 
 Item = TypeVar("Item")
 
-_ITEM_BYTES = 256  # beside its own
+_ITEM_BYTES = 256  # what an item costs beside its data
 
 
 class Backlog:
-    """All outboxes. When they hold too much together, the fullest is given up, which is no prompt reader's."""
+    """All outboxes. When they hold too much together, the fullest is given up, so a client that keeps up is safe."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -72,9 +72,10 @@ class Outbox(Generic[Item]):
 
     async def _write(self, write: Callable[[Item], Awaitable[None]]) -> None:
         while entry := await self._items.get():
-            await write(entry[0])
+            item, size = entry
+            await write(item)
             if self in self._backlog.outboxes:
-                self._count(-entry[1])
+                self._count(-size)
 
     def _count(self, size: int) -> None:
         self.size += size

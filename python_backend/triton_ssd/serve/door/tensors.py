@@ -21,7 +21,7 @@ _TENSOR_PARAMETERS = (
 
 
 def declared_inputs(model: str, other_models: bool) -> Mapping[str, Tensor] | None:
-    """None for one of the user's `other_models`. Triton ends any name at a NUL, so a name must have none."""
+    """Returns None for one of the user's `other_models`. A name must have no NUL, at which Triton would cut it."""
     if model in INNER:
         raise invalid(INNER_MODEL)
     if model not in CALLABLE and (not other_models or "\0" in model):
@@ -30,13 +30,12 @@ def declared_inputs(model: str, other_models: bool) -> Mapping[str, Tensor] | No
 
 
 def check_message(request: Any, inputs: Mapping[str, Tensor]) -> None:
-    """For a ModelInferRequest. It loses the fields that this release does not know, which Triton would keep."""
+    """Checks a ModelInferRequest, and drops the fields that it does not know, which Triton would keep."""
     check_lists(request, inputs)
     request.DiscardUnknownFields()
     parameters, raw = request.parameters, request.raw_input_contents
-    size = (
-        len(request.id) + len(request.model_version) + sum(len(key) + parameters[key].ByteSize() for key in parameters)
-    )
+    size = len(request.id) + len(request.model_version)
+    size += sum(len(name) + parameters[name].ByteSize() for name in parameters)
     check_parameters(size, {name: _parameter(parameters[name]) for name in parameters})
     # Triton knows no region of shared memory, unless the user has opened that API.
     sent = [each for each in request.inputs if "shared_memory_region" not in each.parameters]
@@ -46,12 +45,14 @@ def check_message(request: Any, inputs: Mapping[str, Tensor]) -> None:
         tensor = declared(each.name, inputs)
         check_tensor(each, tensor, raw[index] if raw else getattr(each.contents, CONTENTS[tensor.datatype]))
     for each in request.inputs:
-        if len(each.contents.ListFields()) > (not raw and "shared_memory_region" not in each.parameters):
+        is_elsewhere = raw or "shared_memory_region" in each.parameters
+        if len(each.contents.ListFields()) > (0 if is_elsewhere else 1):
             raise invalid(f"{each.name:.60}: its data is given in more than one way")
 
 
 def _parameter(parameter: Any) -> object:
-    return (kind := parameter.WhichOneof("parameter_choice")) and getattr(parameter, kind)
+    kind = parameter.WhichOneof("parameter_choice")
+    return getattr(parameter, kind) if kind else None
 
 
 def check_parameters(size: int, parameters: Mapping[str, object]) -> None:
@@ -65,7 +66,7 @@ def check_parameters(size: int, parameters: Mapping[str, object]) -> None:
 
 
 def check_lists(request: Any, known: Sized) -> None:
-    """Before anything goes through them one by one."""
+    """Bounds the request's lists, before any other check goes through their items."""
     lists = {"inputs": request.inputs, "outputs": request.outputs or (), "parameters": request.parameters or ()}
     for name, items in lists.items():
         least, most = (1, len(known)) if name == "inputs" else (0, _MAX_ITEMS)
@@ -82,24 +83,25 @@ def check_tensor(given: Any, tensor: Tensor, data: bytes | Sized) -> None:
     name, shape = given.name, given.shape
     if given.datatype != tensor.datatype:
         raise invalid(f"{name}: expected the datatype {tensor.datatype}, not {given.datatype!r:.60}")
-    if (
-        len(shape) != 2
-        or shape[0] != 1
-        or not (0 <= shape[1] <= most_elements(name) if tensor.is_list else shape[1] == 1)
-    ):
+    lengths = range(most_elements(name) + 1) if tensor.is_list else (1,)
+    if len(shape) != 2 or shape[0] != 1 or shape[1] not in lengths:
         expected = f"[1, n], with n up to {most_elements(name)}" if tensor.is_list else "[1, 1]"
         raise invalid(f"{name}: expected the shape {expected}, not {list(shape[:4])}")
-    if not (_holds(data, tensor.datatype, shape[1]) if isinstance(data, bytes) else len(data) == shape[1]):
+    if not _holds(data, tensor.datatype, shape[1]):
         raise invalid(f"{name}: the data does not fit the shape {list(shape)}")
 
 
-def _holds(raw: bytes, datatype: str, count: int) -> bool:
+def _holds(data: bytes | Sized, datatype: str, count: int) -> bool:
+    """Whether the data, as raw bytes or as a list, has exactly so many elements."""
+    if not isinstance(data, bytes):
+        return len(data) == count
     if datatype != "BYTES":
-        return len(raw) == count * _ELEMENT_BYTES[datatype]
+        return len(data) == count * _ELEMENT_BYTES[datatype]
     end = 0
-    while count and end + 4 <= len(raw):  # Each string follows its length.
-        end, count = end + 4 + struct.unpack_from("<I", raw, end)[0], count - 1
-    return (count, end) == (0, len(raw))
+    while count and end + 4 <= len(data):  # Each string follows its length.
+        end += 4 + struct.unpack_from("<I", data, end)[0]
+        count -= 1
+    return count == 0 and end == len(data)
 
 
 def declared(name: str, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -12,6 +13,7 @@ from tritonclient.grpc import service_pb2
 
 from triton_ssd.api.tensors import GENERATING
 from triton_ssd.serve.door.access import OTHER_ROUTE, Access, AccessLog
+from triton_ssd.serve.door.grpc_reader import MessageReader, Read
 from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import (
     MAX_BODY_BYTES,
@@ -24,7 +26,6 @@ from triton_ssd.serve.door.limits import (
     unavailable,
 )
 from triton_ssd.serve.door.link import SERVICE, STREAM_INFER, FindLink, Metadata
-from triton_ssd.serve.door.messages import Messages, Read
 from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.door.outbox import Backlog, Outbox
 from triton_ssd.serve.door.structure import read_message
@@ -34,11 +35,11 @@ from triton_ssd.serve.health import Health
 from triton_ssd.serve.triton.flags import Forwarding
 from triton_ssd_client.keys import GRPC_KEY_HEADER
 
-# By method: its response for not ready, and for ready.
-_READINESS = {
-    "/grpc.health.v1.Health/Check": (b"\x08\x02", b"\x08\x01"),  # The field `status` is NOT_SERVING or SERVING.
-    f"{SERVICE}/ServerReady": (b"", service_pb2.ServerReadyResponse(ready=True).SerializeToString()),
-    f"{SERVICE}/ModelReady": (b"", service_pb2.ModelReadyResponse(ready=True).SerializeToString()),
+# By method, and by whether the server is ready: the response.
+_READINESS: Mapping[str, Mapping[bool, bytes]] = {
+    "/grpc.health.v1.Health/Check": {True: b"\x08\x01", False: b"\x08\x02"},  # `status` is SERVING or NOT_SERVING.
+    f"{SERVICE}/ServerReady": {True: service_pb2.ServerReadyResponse(ready=True).SerializeToString(), False: b""},
+    f"{SERVICE}/ModelReady": {True: service_pb2.ModelReadyResponse(ready=True).SerializeToString(), False: b""},
 }
 _HEALTH = {f"{SERVICE}/ServerLive", *_READINESS}
 _METHODS = _HEALTH | {
@@ -78,19 +79,17 @@ def server_options(limits: Limits) -> dict[str, int]:
     }
 
 
+@dataclass(eq=False)
 class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(
-        self,
-        link: FindLink,
-        health: Callable[[], Health],
-        forwarding: Forwarding,
-        keys: Keys,
-        backlog: Backlog,
-        log: AccessLog,
-    ) -> None:
-        self._link, self._health, self._forwarding, self._keys = link, health, forwarding, keys
-        self._backlog, self._limits, self._log = backlog, backlog.limits, log
-        self.messages, self._calls = Messages(self._limits), 0
+    link: FindLink
+    health: Callable[[], Health]
+    forwarding: Forwarding
+    keys: Keys
+    limits: Limits
+    reader: MessageReader
+    backlog: Backlog
+    log: AccessLog
+    keyed_calls: int = 0  # Calls without the key have a small limit of their own, so they keep nobody out.
 
     def service(self, details: Any) -> Any:
         return grpc.stream_stream_rpc_method_handler(partial(self._handle, details.method))
@@ -99,18 +98,21 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
         headers = {name: value for name, value in context.invocation_metadata() if isinstance(value, str)}
         route = method if method in _METHODS else OTHER_ROUTE
         access = Access(route, _host(context.peer()), headers.get("x-request-id", ""), is_probe=method in _HEALTH)
-        keyed, stream = self._keys.tenant(headers) is not None, None
-        self._calls += keyed  # Those without the key have a small limit of their own, so they keep nobody out.
+        keyed = self.keys.tenant(headers) is not None
+        stream = None
+        if keyed:
+            self.keyed_calls += 1
         try:
             self._admit(method, keyed)
-            read, metadata = self.messages.reader(context, keyed), self._forwarding.of(headers.items())
+            read = self.reader.for_call(context, keyed)
+            metadata = self.forwarding.select(headers.items())
             if method == STREAM_INFER:
-                outbox: Outbox[bytes | None] = Outbox(self._backlog)
-                infer, with_codes = partial(self._infer, headers, metadata), headers.get("triton_grpc_error") == "true"
-                stream = _Stream(infer, outbox, with_codes, access, self._log)
-                await outbox.relay(stream.serve(read), partial(_write, context))
+                infer = partial(self._checked_infer, headers, metadata)
+                with_codes = headers.get("triton_grpc_error") == "true"
+                stream = _Stream(infer, Outbox(self.backlog), with_codes, access, self.log)
+                await stream.outbox.relay(stream.serve(read), partial(_write, context))
             else:
-                await context.write(await self._unary(method, await read(self._limits.send_seconds), metadata, access))
+                await context.write(await self._unary(method, await read(self.limits.send_seconds), metadata, access))
                 access.answered(HTTPStatus.OK)
         except Refusal as refusal:
             _end(context, access, _CODES[refusal.status], str(refusal))
@@ -122,19 +124,20 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             access.failed(HTTPStatus.INTERNAL_SERVER_ERROR, "")
             raise
         finally:
-            self._calls -= keyed
+            if keyed:
+                self.keyed_calls -= 1
             if not (stream and stream.is_logged):
-                self._log.add(access)
+                self.log.add(access)
 
     def _admit(self, method: str, keyed: bool) -> None:
         if method not in _METHODS:
             raise Refusal(HTTPStatus.NOT_IMPLEMENTED, "Method not found!")
         if not (keyed or method in _HEALTH):
             raise Refusal(*_LOCKED)
-        if "SharedMemory" in method and not self._forwarding.shared_memory:
+        if "SharedMemory" in method and not self.forwarding.shared_memory:
             raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
-        if self._calls > self._limits.connections:
-            raise unavailable(f"the server has reached its limit of {self._limits.connections} calls at once")
+        if self.keyed_calls > self.limits.connections:
+            raise unavailable(f"the server has reached its limit of {self.limits.connections} calls at once")
 
     async def _unary(self, method: str, data: bytes | None, metadata: Metadata, access: Access) -> bytes:
         if data is None:
@@ -149,76 +152,73 @@ class GrpcPort(grpc.GenericRpcHandler):  # type: ignore[misc]
             raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
         elif method in _READINESS and (ready := self._is_ready(method, data, access)) is not None:
             return _READINESS[method][ready]
-        return await self._link("").unary(method, data, metadata)
+        return await self.link("").unary(method, data, metadata)
 
     def _is_ready(self, method: str, data: bytes, access: Access) -> bool | None:
         model = read_message(data, service_pb2.ModelReadyRequest).name if method == f"{SERVICE}/ModelReady" else ""
-        health = self._health()
+        health = self.health()
         if (ready := health.is_ready(model)) is False:
             access.failed(HTTPStatus.SERVICE_UNAVAILABLE, f"the server's status is {health.state}")
         return ready
 
-    async def _infer(
+    async def _checked_infer(
         self, headers: Mapping[str, str], metadata: Metadata, request: Any, size: int, take: Callable[[bytes], None]
     ) -> None:
-        if (tenant := self._keys.tenant(headers)) is None:  # A stream may outlast its key.
+        if (tenant := self.keys.tenant(headers)) is None:  # A stream may outlast its key.
             raise Refusal(*_LOCKED)
         await convert(size, self._check, request)
-        await self._link(request.model_name).infer(request, take, metadata, tenant=tenant, size=size)
+        await self.link(request.model_name).infer(request, take, metadata, tenant=tenant, size=size)
 
     def _check(self, request: Any) -> None:
-        if inputs := declared_inputs(request.model_name, self._forwarding.other_models):
+        if inputs := declared_inputs(request.model_name, self.forwarding.other_models):
             check_message(request, inputs)
 
 
+@dataclass
 class _Stream:
     """One ModelStreamInfer. An error is a response, unless the client has asked for codes: then it ends the stream."""
 
-    def __init__(
-        self,
-        infer: Callable[..., Awaitable[None]],
-        outbox: Outbox[bytes | None],
-        with_codes: bool,
-        call: Access,
-        log: AccessLog,
-    ) -> None:
-        self._infer, self._outbox, self._with_codes, self._call, self._log = infer, outbox, with_codes, call, log
-        self._has_requests = False
-        self._ending: Refusal | None = None  # the error of a request that ends the whole stream
+    infer: Callable[..., Awaitable[None]]
+    outbox: Outbox[bytes | None]
+    with_codes: bool
+    call: Access
+    log: AccessLog
+    has_requests: bool = False
+    ending: Refusal | None = None  # the error of a request that ends the whole stream
 
     @property
     def is_logged(self) -> bool:
         """Whether the lines of its requests say all. A stream that has none, or fails by itself, needs its own."""
-        return self._has_requests and (self._call.error is None or self._ending is not None)
+        return self.has_requests and (self.call.error is None or self.ending is not None)
 
     async def serve(self, read: Read) -> None:
-        self._outbox.put(None, 0)
+        self.outbox.put(None, 0)
         try:
             async with asyncio.TaskGroup() as requests:
                 while (data := await read(None)) is not None:
                     request = await convert(len(data), read_message, data, service_pb2.ModelInferRequest)
                     task = self._start(requests, request, len(data))
                     in_order = request.model_name not in GENERATING  # as Triton answers a model that does not stream
-                    del data, request  # which a stream that rests would keep
+                    del data, request  # An idle stream would otherwise keep both.
                     if in_order:
                         await task
         except* Refusal as refusals:
             raise refusals.exceptions[0] from None
 
     def _start(self, requests: asyncio.TaskGroup, request: Any, size: int) -> asyncio.Task[None]:
-        self._has_requests = True
-        access = Access(self._call.route, self._call.client, request.id[:_MAX_DETAILS] or self._call.request_id)
+        self.has_requests = True
+        access = Access(self.call.route, self.call.client, request.id[:_MAX_DETAILS] or self.call.request_id)
         task = requests.create_task(self._answer(request, size, access))
-        task.add_done_callback(lambda _: self._log.add(access))
+        task.add_done_callback(lambda _: self.log.add(access))
         return task
 
     async def _answer(self, request: Any, size: int, access: Access) -> None:
         try:
-            await self._infer(request, size, partial(self._take, access))
+            await self.infer(request, size, partial(self._take, access))
             access.answered(HTTPStatus.OK)
         except Refusal as refusal:
             if refusal.status == HTTPStatus.UNAUTHORIZED:
-                self._ending = self._ending or refusal
+                self.ending = self.ending or refusal
             response = service_pb2.ModelStreamInferResponse(error_message=refusal.tagged)
             response.infer_response.id = request.id[:_MAX_DETAILS]
             response.infer_response.parameters["triton_final_response"].bool_param = True
@@ -227,26 +227,27 @@ class _Stream:
         except Exception:
             access.failed(HTTPStatus.INTERNAL_SERVER_ERROR, "")
             raise
-        if self._ending:
-            raise self._ending
+        if self.ending:
+            raise self.ending
 
     def _take(self, access: Access, response: bytes) -> None:
         if response.startswith(_ERROR_FIELD):
             error = service_pb2.ModelStreamInferResponse.FromString(response).error_message
-            access.failed(status := status_of(error), error)
-            if self._with_codes and not self._ending:
-                self._ending = Refusal(status, error)
-        if not self._ending:
-            self._outbox.put(response, len(response))
+            status = status_of(error)
+            access.failed(status, error)
+            if self.with_codes and not self.ending:
+                self.ending = Refusal(status, error)
+        if not self.ending:
+            self.outbox.put(response, len(response))
 
 
 async def _write(context: Any, response: bytes | None) -> None:
-    """None for the headers. If they went with a first response that is never read, no status could follow."""
+    """None stands for the headers. If they went with a first response that is never read, no status could follow."""
     await (context.send_initial_metadata(()) if response is None else context.write(response))
 
 
 def _host(peer: str) -> str:
-    """Of a peer such as ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
+    """The address in a peer such as ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
     return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 

@@ -15,9 +15,9 @@ from triton_ssd.api.cancellation import new_ticket
 from triton_ssd.api.tensors import GENERATING, REQUEST_ID, TICKET
 from triton_ssd.serve.door.access import Access
 from triton_ssd.serve.door.bodies import control_fields, generate_fields, infer_header
-from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal, invalid, status_of, unavailable
 from triton_ssd.serve.door.link import FindLink
+from triton_ssd.serve.door.middleware import HttpPort
 from triton_ssd.serve.door.offload import LARGE_BYTES, convert
 from triton_ssd.serve.door.structure import parsed_size, read_object, write_json
 from triton_ssd.serve.door.tensors import declared_inputs
@@ -81,43 +81,47 @@ def _error(refusal: Refusal) -> object:
     return {"error": refusal.tagged}
 
 
+@dataclass(frozen=True)
 class _Proxy:
-    def __init__(self, link: FindLink, health: Callable[[], Health], forwarding: Forwarding) -> None:
-        self._link, self._health, self._forwarding = link, health, forwarding
+    link: FindLink
+    health: Callable[[], Health]
+    forwarding: Forwarding
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, method, path = Request(scope, receive), scope["method"], scope["path"]
-        _check_route(method, path)
-        if _SHARED_MEMORY.fullmatch(path) and not self._forwarding.shared_memory:
+        path = scope["path"]
+        _check_route(scope["method"], path)
+        if _SHARED_MEMORY.fullmatch(path) and not self.forwarding.shared_memory:
             raise Refusal(HTTPStatus.FORBIDDEN, CLOSED_API)
         if probe := _READINESS.fullmatch(path):
-            health = self._health()
+            health = self.health()
             if (ready := health.is_ready(probe["model"] or "")) is False:
                 raise unavailable(f"the server's status is {health.state}")
             if ready:
                 await Response()(scope, receive, send)
                 return
-        await self._forward(request, send)
+        await self._forward(Request(scope, receive), send)
 
     async def _forward(self, request: Request, send: Send) -> None:
-        method, path, call = request.method, request.scope["path"], _Call()
-        if method == "POST":
+        call = _Call()
+        if request.method == "POST":
             body = await request.body()
             size = len(body) if len(body) > LARGE_BYTES else parsed_size(body)
             call = await convert(size, self._checked, request, body)
-        headers = dict(self._forwarding.of(request.headers.items())) | call.headers
+        headers = dict(self.forwarding.select(request.headers.items())) | call.headers
         headers["content-type"] = "application/json"  # Typed as a form, a large body overflows Triton's stack.
 
         async def take(response: aiohttp.ClientResponse) -> None:
             await _relay(response, send, request.state.access, generates=call.model in GENERATING)
 
-        await self._link(call.model).http("http", method, path, headers, call.body, take, call.ticket)
+        await self.link(call.model).http(
+            "http", request.method, request.scope["path"], headers, call.body, take, call.ticket
+        )
 
     def _checked(self, request: Request, body: bytes) -> _Call:
         if not (inference := _INFERENCE.fullmatch(request.scope["path"])):
             return _Call(_as_json(control_fields(read_object(body or b"{}"))))
         model, takes_tensors = inference["model"], inference["route"] == "infer"
-        inputs = declared_inputs(model, self._forwarding.other_models)
+        inputs = declared_inputs(model, self.forwarding.other_models)
         length = _length_within(body, request.headers.get(_JSON_LENGTH) if takes_tensors else None)
         fields, binary = read_object(body[:length]), body[length:]
         if isinstance(label := fields.get(REQUEST_ID), str):
@@ -155,7 +159,7 @@ def _as_json(fields: object) -> bytes:
 
 
 async def _whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """A long one arrives in pieces, which the outbox would count as a client that falls behind."""
+    """A long event arrives in pieces, which the outbox would count as a client that falls behind."""
     held = bytearray()
     async for data in response.content.iter_any():
         held += data
@@ -168,10 +172,12 @@ async def _whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes
 
 async def _relay(response: aiohttp.ClientResponse, send: Send, access: Access, generates: bool) -> None:
     """Only events go on as they come. A whole answer is one item of the outbox, however long it is."""
-    status, events = response.status, response.ok and response.content_type == "text/event-stream"
+    status = response.status
+    events = response.ok and response.content_type == "text/event-stream"
     rest = b"" if events else await response.read()
     if not response.ok and (error := _error_in(rest)):
-        status = status_of(error) if generates and status == HTTPStatus.BAD_REQUEST else status
+        if generates and status == HTTPStatus.BAD_REQUEST:
+            status = status_of(error)
         access.failed(status, error)
     headers = [(name.lower(), value) for name, value in response.raw_headers if name.lower() in _RESPONSE_HEADERS]
     await send({"type": "http.response.start", "status": status, "headers": headers})

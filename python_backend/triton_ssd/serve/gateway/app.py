@@ -15,8 +15,8 @@ from starlette.exceptions import HTTPException
 
 from triton_ssd.api.declaration import MAX_INPUT_BYTES
 from triton_ssd.config.settings import Settings
-from triton_ssd.serve.door.guard import HttpPort
 from triton_ssd.serve.door.limits import Refusal
+from triton_ssd.serve.door.middleware import HttpPort
 from triton_ssd.serve.door.offload import LARGE_BYTES, convert
 from triton_ssd.serve.gateway.completions.answers import CompletionsAnswer
 from triton_ssd.serve.gateway.completions.bodies import ChatBody, CompletionBody

@@ -23,9 +23,9 @@ _LEVELS = ("none", "low", "medium", "high")
 # more than four under way: the orchestrator's are two calls, a chunk and the answer to a cancel.
 _FEW_THREADS = "--backend-config=python,thread-pool-size=4"
 _TRACING_HEADERS = ("traceparent", "tracestate")
-# Whatever a pattern says. They are about the client's own connection, or Triton 2.51 crashes on some of their values.
+# These headers are about the client's own connection, or Triton 2.51 crashes on some of their values.
 # A header would also become a parameter, and only the door may write the ticket, which names the tenant.
-_NEVER = re.compile(
+_NEVER_FORWARDED = re.compile(
     rf"content-|transfer-|accept-|inference-|grpc-|(connection|expect|upgrade|te|triton_grpc_error|{TICKET})$"
 )
 _PLAIN_VALUE = re.compile(r"[ -~]{0,4096}")
@@ -41,7 +41,11 @@ def _level(text: str) -> int:
     return _LEVELS.index(text.lower())
 
 
-# What Triton makes of each for its own gRPC server.
+def _age(text: str) -> int:
+    return int(text) or 2**31 - 1  # To Triton, 0 means no limit.
+
+
+# By flag: the option that Triton would set on its own gRPC server, and the parser of its value.
 _CHANNEL_OPTIONS: Mapping[str, tuple[str, Any]] = {
     "--grpc-keepalive-time": ("grpc.keepalive_time_ms", int),
     "--grpc-keepalive-timeout": ("grpc.keepalive_timeout_ms", int),
@@ -49,11 +53,11 @@ _CHANNEL_OPTIONS: Mapping[str, tuple[str, Any]] = {
     "--grpc-http2-max-pings-without-data": ("grpc.http2.max_pings_without_data", int),
     "--grpc-http2-min-recv-ping-interval-without-data": ("grpc.http2.min_ping_interval_without_data_ms", int),
     "--grpc-http2-max-ping-strikes": ("grpc.http2.max_ping_strikes", int),
-    "--grpc-max-connection-age": ("grpc.max_connection_age_ms", lambda text: int(text) or 2**31 - 1),
-    "--grpc-max-connection-age-grace": ("grpc.max_connection_age_grace_ms", lambda text: int(text) or 2**31 - 1),
+    "--grpc-max-connection-age": ("grpc.max_connection_age_ms", _age),
+    "--grpc-max-connection-age-grace": ("grpc.max_connection_age_grace_ms", _age),
     "--grpc-infer-response-compression-level": ("grpc.default_compression_level", _level),
 }
-_DOORS: Mapping[str, Any] = {
+_FOR_DOOR: Mapping[str, Any] = {
     **dict.fromkeys(("--allow-grpc", "--grpc-use-ssl", "--grpc-use-ssl-mutual"), _boolean),
     **dict.fromkeys(("--grpc-server-cert", "--grpc-server-key", "--grpc-root-cert"), Path),
     "--metrics-address": str,
@@ -61,7 +65,7 @@ _DOORS: Mapping[str, Any] = {
     **{flag: kind for flag, (_, kind) in _CHANNEL_OPTIONS.items()},
 }
 _REPEATABLE = ("--model-repository", "--model-store", "--http-restricted-api", "--grpc-restricted-protocol")
-_SHARED: Mapping[str, Any] = {
+_FOR_BOTH: Mapping[str, Any] = {
     "--allow-metrics": _boolean,
     **dict.fromkeys(("--http-header-forward-pattern", "--grpc-header-forward-pattern"), str),
     **dict.fromkeys(_REPEATABLE, str),
@@ -96,13 +100,15 @@ class Forwarding:
             raise StartupError(f"{wanted!r:.80} is no pattern for headers: {error}.") from error
         return cls(keys, pattern, "shared-memory" in apis, other_models)
 
-    def of(self, headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+    def select(self, headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
         return tuple((name, value) for name, value in headers if self._passes(name, value))
 
     def _passes(self, name: str, value: str) -> bool:
-        named = name in _TRACING_HEADERS or any(name == key for key, _ in self.keys)
-        wanted = named or (self.pattern and self.pattern.search(name) and not _NEVER.match(name))
-        return bool(wanted and _PLAIN_VALUE.fullmatch(value))
+        if not _PLAIN_VALUE.fullmatch(value):
+            return False
+        if name in _TRACING_HEADERS or name in dict(self.keys):
+            return True
+        return bool(self.pattern and self.pattern.search(name) and not _NEVER_FORWARDED.match(name))
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,9 @@ class TritonFlags:
     allow_metrics: bool = True
     tls: Tls | None = None
     grpc_options: dict[str, int] = field(default_factory=dict)
-    metrics_place: dict[str, object] = field(default_factory=dict)  # in place of these settings
+    metrics_place: dict[str, object] = field(
+        default_factory=dict
+    )  # the host and the port of the metrics, if the flags name them
 
     @property
     def defaults(self) -> list[str]:
@@ -124,8 +132,8 @@ class TritonFlags:
     @classmethod
     def parse(cls, flags: Sequence[str]) -> Self:
         _check(flags)
-        given, rest = _take(flags, _DOORS)
-        shared, _ = _take(rest, _SHARED)
+        given, rest = _take(flags, _FOR_DOOR)
+        shared, _ = _take(rest, _FOR_BOTH)
         values = _single_values(given | shared)
         http = values.get("--http-header-forward-pattern", ""), shared["--http-restricted-api"]
         grpc = values.get("--grpc-header-forward-pattern", ""), shared["--grpc-restricted-protocol"]

@@ -40,9 +40,10 @@ class Runtime:
         return [str(self.program), f"--backend-directory={backend.parent}"]
 
     def environment(self, scratch: Path) -> dict[str, str]:
-        """Ours, so that HF_TOKEN, HF_HOME and the like reach every model. Their temporary files go in `scratch`."""
+        """The models inherit our variables, such as HF_TOKEN and HF_HOME. Their temporary files go in `scratch`."""
         environment = os.environ | {"TMPDIR": str(scratch)}
-        for name, folders in (("PATH", [_mirror_python(scratch / "python")]), ("LD_LIBRARY_PATH", self.libraries)):
+        search_first = {"PATH": (_mirror_python(scratch / "python"),), "LD_LIBRARY_PATH": self.libraries}
+        for name, folders in search_first.items():
             environment[USERS_PREFIX + name] = environment.get(name, "")
             environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
         return environment
@@ -83,12 +84,10 @@ def find_runtime() -> Runtime:
 def _check_system() -> None:
     system, machine = platform.system(), platform.machine()
     if (system, machine) != ("Linux", "x86_64"):
-        remedy = (
-            "Install it inside WSL2, with Ubuntu 22.04 or later"
-            if system == "Windows"
-            else f"On an x86-64 machine, {_DOCKER}"
-        )
-        raise StartupError(f"The Triton server needs Linux on x86-64, and this is {system} on {machine}.", f"{remedy}.")
+        remedy = f"On an x86-64 machine, {_DOCKER}."
+        if system == "Windows":
+            remedy = "Install it inside WSL2, with Ubuntu 22.04 or later."
+        raise StartupError(f"The Triton server needs Linux on x86-64, and this is {system} on {machine}.", remedy)
     library, version = platform.libc_ver()
     if library != "glibc" or tuple(map(int, version.split(".")[:2])) < _GLIBC:
         found = f"glibc {version}" if library == "glibc" else "another C library"

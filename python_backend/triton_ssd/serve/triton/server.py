@@ -20,7 +20,7 @@ from triton_ssd.errors import StartupError
 from triton_ssd.processes.exits import Exits
 from triton_ssd.processes.guard import Guard
 from triton_ssd.processes.log_lines import LogLine
-from triton_ssd.processes.shared_status import VARIABLE, SharedStatus
+from triton_ssd.processes.shared_status import STATUS_VARIABLE, SharedStatus
 from triton_ssd.serve.ports import Sockets, local_url, private_sockets
 from triton_ssd.serve.triton.logs import Report, ServerLog
 from triton_ssd.serve.triton.process import TritonProcess
@@ -31,7 +31,7 @@ Amend = Callable[[Path], None]  # changes a model repository before it is loaded
 
 _POLL_SECONDS = 0.1
 EXIT_SECONDS = 5
-ANSWER_SECONDS = 3600  # that our own commands wait for one answer
+ANSWER_SECONDS = 3600  # how long our own commands wait for one answer
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Server:
     version: str = ""  # Triton's, once it is ready
 
     def url(self, protocol: str = "grpc") -> str:
-        """At the front door."""
+        """The public address, which is the front door's."""
         return local_url(self.settings, protocol)
 
     def wait_until_ready(self) -> None:
@@ -55,7 +55,7 @@ class Server:
             while not _is_ready(http):
                 time.sleep(_POLL_SECONDS)
                 self.exits.watch()
-                # In this order: whatever a model logged before it died explains more than its death.
+                # The log is read after this, since what a model logged before it died explains more than its death.
                 exited, dead_stub = self.process.exit_code is not None, self.process.has_dead_stub()
                 if errors := self.pass_on_log(below=logging.CRITICAL):
                     own = [line.text for line in errors if line.model == errors[0].model]
@@ -79,7 +79,7 @@ class Server:
 
     def death(self, when: str) -> StartupError:
         errors, code = self.log.triton_errors, self.process.exit_code
-        stub_vanished = bool(errors) and "is not healthy" in errors[0]  # All that Triton knows of a killed stub.
+        stub_vanished = bool(errors) and "is not healthy" in errors[0]  # Triton knows no more of a killed stub.
         if code is not None and code < 0:
             lines = [f"Triton died {when}.", *self.exits.explain(code), *errors]
         elif (errors or code is not None) and not stub_vanished:
@@ -93,7 +93,7 @@ class Server:
 def running_triton(
     settings: Settings, report: Report, log: ServerLog, triton_flags: Sequence[str] = (), amend: Amend | None = None
 ) -> Iterator[Server]:
-    """Ready and warm. Everything that can be checked is checked before any weights are downloaded."""
+    """Yields once it is ready and warm. Everything that can be checked is checked before any weights are downloaded."""
     runtime = find_runtime()
     settings, plans = prepare_models(settings, lambda text, level: report(LogLine(text, level)))
     with (
@@ -102,18 +102,19 @@ def running_triton(
         # If we are killed, Triton is told to stop. It does not while a model loads or hangs.
         closing(Guard(scratch, grace_seconds=2 * EXIT_SECONDS)) as guard,
     ):
-        folder = Path(scratch if scratch.isascii() else guard.short_folder)  # A stub can import from no other.
+        folder = Path(scratch if scratch.isascii() else guard.short_folder)  # A stub imports only from ASCII paths.
         write_repository(_pinned(settings, plans), folder / "models")
         if amend:
             amend(folder / "models")
         flags = [*_flags(folder / "models"), *triton_flags, *sockets.flags()]  # The last one wins.
-        shared_status = SharedStatus.create(shared_status_file := folder / "shared_status")
-        environment = runtime.environment(folder) | {VARIABLE: str(shared_status_file)}
+        status_file = folder / "shared_status"
+        shared_status = SharedStatus.create(status_file)
+        environment = runtime.environment(folder) | {STATUS_VARIABLE: str(status_file)}
         environment.pop(KEY_VARIABLE, None)
         if any(plan.checkpoint.cache_warnings for plan in plans):
             # Each model would wait for the hub again, and one that reached it could find other files than the rest.
             environment["HF_HUB_OFFLINE"] = "1"
-        log.triton_errors.clear()  # They were an earlier Triton's.
+        log.triton_errors.clear()  # Any that are there are from before a restart.
         process = TritonProcess([*runtime.command(folder), *flags], environment, log.writer)
         try:
             guard.watch(process.pid, f"{SHARED_MEMORY}/{process.name}_*")

@@ -11,7 +11,7 @@ from triton_ssd.processes.exits import zombie_exit_code
 
 SHARED_MEMORY = Path("/dev/shm")
 _ALLOCATION_HEADER_BYTES = 16
-_TESTED_VERSIONS = ("2.51.0",)  # of Triton. In any other, that byte of its private memory may be something else.
+_TESTED_VERSIONS = ("2.51.0",)  # In another Triton, the health flag may lie elsewhere in its private memory.
 _PAUSED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
@@ -36,17 +36,17 @@ class Stub:
 
     @property
     def has_paused_worker(self) -> bool:
-        """An idle stub would not notice."""
+        """An idle stub goes on beating, although a process of its engine is stopped."""
         return any(_status(worker) in _PAUSED for worker in self._workers)
 
     @cached_property
     def _workers(self) -> list[psutil.Process]:
-        """Those that its engine started as it loaded."""
+        """The processes that its engine started as it loaded."""
         with suppress(psutil.NoSuchProcess):
             return self._process.children(recursive=True)
         return []
 
-    def vouch_if_paused(self, triton_version: str) -> None:
+    def mark_healthy_if_paused(self, triton_version: str) -> None:
         """Keep Triton waiting for a stub that SIGSTOP or a debugger holds. Call this several times a second.
 
         During a call, Triton clears a flag in the stub's shared memory every second, and a thread of the stub sets

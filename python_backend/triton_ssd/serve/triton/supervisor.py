@@ -35,7 +35,7 @@ class Supervisor:
         while True:
             health = self.check()
             if health.state != self.health.state:
-                self._say(f"Going on without the draft: {health.reason}." if health.reason else "The draft is back.")
+                self._warn(f"Going on without the draft: {health.reason}." if health.reason else "The draft is back.")
             self.health = health
             if restarts and self._watchdog.draft_lost:
                 return
@@ -57,19 +57,19 @@ class Supervisor:
     def _leave(self, reason: str, until: float) -> None:
         if (seconds := until - time.monotonic()) > 0:
             self.health = Health(State.LEAVING, reason)
-            self._say(f"Taking requests for {seconds:.0f} s more (--drain-delay). A second signal stops at once.")
+            self._warn(f"Taking requests for {seconds:.0f} s more (--drain-delay). A second signal stops at once.")
             self._wait(lambda: True, until)
 
     def _finish_requests(self, reason: str, since: float) -> None:
         seconds = self._server.settings.drain_timeout
         self.health = Health(State.DRAINING, reason)
         if left := self._shared_status.requests:
-            self._say(f"Waiting up to {seconds} s for requests: {left} left. A second signal stops at once.")
+            self._warn(f"Waiting up to {seconds} s for requests: {left} left. A second signal stops at once.")
         self._wait(self._held_back, since + seconds)
         self._shared_status.draining = True
         self._wait(lambda: self._shared_status.requests, since + seconds)
         if left := self._shared_status.requests:
-            self._say(f"Ending the requests that did not finish within --drain-timeout: {left}.")
+            self._warn(f"Ending the requests that did not finish within --drain-timeout: {left}.")
             self._abort(f"the server is {reason}, and the request did not finish in {seconds} s")
 
     def _wait(self, is_busy: Callable[[], int], until: float) -> None:
@@ -82,7 +82,7 @@ class Supervisor:
         server = self._server
         server.exits.watch()
         for stub in self._stubs.values():
-            stub.vouch_if_paused(server.version)
+            stub.mark_healthy_if_paused(server.version)
         health, exited = self._examine(), server.process.exit_code is not None
         server.pass_on_log()
         if exited:
@@ -105,17 +105,17 @@ class Supervisor:
         if (health := self._watchdog.check()).state == State.READY:
             return health
         known = {stub.pid for stub in self._stubs.values()}
-        self._stubs.update(
-            {model: stub for model, stub in self._server.process.stubs().items() if stub.pid not in known}
-        )
+        for model, stub in self._server.process.stubs().items():
+            if stub.pid not in known:
+                self._stubs[model] = stub
         return self._watchdog.check()
 
     def _abort(self, error: str) -> None:
-        """If the orchestrator is past sending it, the requests end when their connections close."""
+        """Has the orchestrator fail every request. If it cannot, they end when their connections close."""
         self._shared_status.abort.set(error)
         until = time.monotonic() + _ABORT_SECONDS
         while self._shared_status.requests and time.monotonic() < until:
             time.sleep(_POLL_SECONDS)
 
-    def _say(self, text: str) -> None:
+    def _warn(self, text: str) -> None:
         self._server.report(LogLine(text, logging.WARNING))

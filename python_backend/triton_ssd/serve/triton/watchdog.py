@@ -56,8 +56,9 @@ class Watchdog:
 
     def check(self) -> Health:
         """Ready, degraded or failed. Call this several times a second."""
-        self._listen()
-        self._shared_status.draft_gone.set(gone := self._draft_gone())
+        self._time_silences()
+        gone = self._draft_gone()
+        self._shared_status.draft_gone.set(gone)
         if failure := self._failure():
             return Health(State.FAILED, failure)
         if trouble := gone or self._shared_status.draft_down.get():
@@ -69,10 +70,11 @@ class Watchdog:
         """Whether the draft is dead or hung, or has kept failing. One failed call is not enough."""
         return bool(self._draft_gone()) or self._draft_down_seconds > self._settings.draft_timeout
 
-    def _listen(self) -> None:
+    def _time_silences(self) -> None:
         # A long step means that we were paused, perhaps along with the models: that time is nobody's silence.
         now = self._clock()
-        step, self._checked = min(now - self._checked, _LONGEST_STEP_SECONDS), now
+        step = min(now - self._checked, _LONGEST_STEP_SECONDS)
+        self._checked = now
         beats = {model: self._shared_status.beats(model) for model in MODELS}
         beats[_TRITON] = self._triton_answers()
         silent = {name for name in beats if beats[name] == self._beats.get(name)}
@@ -92,7 +94,8 @@ class Watchdog:
         # One that hangs silences those that wait for it, at about the same time. The cause is the first in this order.
         for name in (_TRITON, *ESSENTIAL):
             if self._silence[name] > limit / 2:
-                return f"{name if name == _TRITON else f'the {name} model'} hung for {limit} s (--target-timeout)"
+                culprit = name if name == _TRITON else f"the {name} model"
+                return f"{culprit} hung for {limit} s (--target-timeout)"
         return f"the target model is down: {down}"
 
     def _draft_gone(self) -> str:

@@ -18,27 +18,27 @@ from triton_ssd.serve.door.limits import MAX_BODY_BYTES, Limits, unavailable
 
 Read = Callable[[float | None], Awaitable[bytes | None]]  # the next message within so many seconds, or None at the end
 
-_MAX_UNKEYED = 16  # A health check sends its few bytes at once, so the oldest of more than these is none.
+_MAX_UNKEYED = 16  # A health check sends its few bytes at once, so if more than these wait, the oldest is dropped.
 _WATCH_SECONDS = 0.05
 
 
-class Messages:
+class MessageReader:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._process = limits, psutil.Process()
         self._always_allowed = limits.request_bytes // MAX_BODY_BYTES
-        self._most_growth = 2 * limits.request_bytes + limits.all_unread_bytes
-        self.measure_anew()
+        self._max_growth = 2 * limits.request_bytes + limits.all_unread_bytes
+        self.reset_baseline()
         self._numbers = count()
         # The reads that wait, by their calls' numbers.
         self._keyed: dict[int, asyncio.Timeout] = {}
         self._unkeyed: dict[int, asyncio.Timeout] = {}
         self._watch: asyncio.Task[None] | None = None
 
-    def measure_anew(self) -> None:
-        """Growth counts from the least memory since this call. What loading has taken until now is no message's."""
-        self._least_memory = self._process.memory_info().rss
+    def reset_baseline(self) -> None:
+        """Growth counts from the least memory since this call, so that what loading took is not blamed on messages."""
+        self._baseline = self._process.memory_info().rss
 
-    def reader(self, context: Any, keyed: bool) -> Read:
+    def for_call(self, context: Any, keyed: bool) -> Read:
         return partial(self._read, context, next(self._numbers), self._keyed if keyed else self._unkeyed)
 
     async def _read(
@@ -57,26 +57,27 @@ class Messages:
 
     def _keep_within_bounds(self) -> None:
         if len(self._unkeyed) > _MAX_UNKEYED:
-            _break_off(self._unkeyed.pop(min(self._unkeyed)))
+            _expire(self._unkeyed.pop(min(self._unkeyed)))
         if len(self._keyed) > self._always_allowed and (not self._watch or self._watch.done()):
             self._watch = asyncio.create_task(self._watch_memory())
 
     async def _watch_memory(self) -> None:
         while (beyond := len(self._keyed) - self._always_allowed) > 0:
             if self._is_full():
-                ctypes.CDLL(None).malloc_trim(0)  # What was freed is no reason.
+                ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but not yet returned must not count.
             if self._is_full():
-                for number in sorted(self._keyed)[-1 - beyond // 4 :]:
-                    _break_off(self._keyed.pop(number))
+                newest_first = sorted(self._keyed, reverse=True)
+                for number in newest_first[: 1 + beyond // 4]:
+                    _expire(self._keyed.pop(number))
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _is_full(self) -> bool:
         """Memory that the process has given back for other reasons is not room for more messages."""
         memory = self._process.memory_info().rss
-        self._least_memory = min(self._least_memory, memory)
-        return memory > self._least_memory + self._most_growth
+        self._baseline = min(self._baseline, memory)
+        return memory > self._baseline + self._max_growth
 
 
-def _break_off(read: asyncio.Timeout) -> None:
+def _expire(read: asyncio.Timeout) -> None:
     if not read.expired():
         read.reschedule(0)

@@ -19,24 +19,25 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from triton_ssd.serve.door.access import OTHER_ROUTE, Access, AccessLog
 from triton_ssd.serve.door.keys import Keys
 from triton_ssd.serve.door.limits import MAX_BODY_BYTES, Budget, Claim, Refusal, invalid
-from triton_ssd.serve.door.origins import check_origin
 from triton_ssd.serve.door.outbox import Backlog, Outbox
 from triton_ssd.serve.door.structure import parsed_size
 
 _ID_HEADER = "x-request-id"
 _PIECE_BYTES = 2**16
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_WEB_SCHEMES = ("http", "https", "ipfs", "ipns")
+_TAURI_ON_WINDOWS = ("http://tauri.localhost", "https://tauri.localhost")
 
 
 @dataclass(frozen=True)
 class HttpPort:
     app: ASGIApp  # It gets the whole body in one message, and is cancelled when its client leaves.
-    is_open: Callable[[Request], bool]  # whether it needs no key. Then it comes without its body.
-    locked: tuple[HTTPStatus, str]  # the refusal without the key
+    is_open: Callable[[Request], bool]  # whether a request needs no key. The app gets such a one without its body.
+    locked: tuple[HTTPStatus, str]  # the refusal of a request that lacks the key
     error_body: Callable[[Refusal], object]
     headers: Callable[[Request], dict[str, str]] = lambda _: {}  # for any response. The app finds them in its `state`.
     routes: Sequence[str] = ()  # as Starlette writes them, such as /v1/models/{name:path}
-    fields: Container[str] = ()  # of its bodies. The log may name these.
+    fields: Container[str] = ()  # the names in its bodies that the log may quote
 
     def route(self, path: str) -> str:
         return next((route for route, pattern in self._patterns.items() if pattern.match(path)), OTHER_ROUTE)
@@ -46,15 +47,15 @@ class HttpPort:
         return {route: compile_path(route)[0] for route in self.routes}
 
     def response(self, refusal: Refusal) -> Response:
-        headers = refusal.headers | (
-            {"www-authenticate": "Bearer"} if refusal.status == HTTPStatus.UNAUTHORIZED else {}
-        )
+        headers = dict(refusal.headers)
+        if refusal.status == HTTPStatus.UNAUTHORIZED:
+            headers["www-authenticate"] = "Bearer"
         return Response(json.dumps(self.error_body(refusal)), refusal.status, headers, "application/json")
 
 
 @dataclass(frozen=True)
-class Guard:
-    """The app finds `tenant`, `response_headers` and `access` in the scope's `state`."""
+class Middleware:
+    """It wraps a port's app, which finds `tenant`, `response_headers` and `access` in the scope's `state`."""
 
     port: HttpPort
     keys: Keys
@@ -73,7 +74,7 @@ class Guard:
         try:
             state["tenant"] = self._admit(request.headers, is_open)
             with closing(Claim(self.budget)) as claim:
-                await self._answer(scope, await _read(request, None if is_open else claim), receive, send)
+                await self._answer(scope, await _read_body(request, None if is_open else claim), receive, send)
         except Refusal as refusal:
             state["refuse"](refusal.of(scope["path"], headers))
         except ClientDisconnect:
@@ -88,7 +89,7 @@ class Guard:
 
     def _admit(self, headers: Headers, is_open: bool) -> str:
         """Returns the tenant."""
-        check_origin(headers, self.origins)
+        _check_origin(headers, self.origins)
         tenant = self.keys.tenant(headers)
         if tenant is None and not is_open:
             raise Refusal(*self.port.locked)
@@ -105,7 +106,8 @@ class Guard:
             nonlocal status
             if message["type"] == "http.response.start":
                 own = ((name.encode(), value.encode()) for name, value in state["response_headers"].items())
-                message, status = {**message, "headers": [*message.get("headers", ()), *own]}, message["status"]
+                message = {**message, "headers": [*message.get("headers", ()), *own]}
+                status = message["status"]
             elif not message.get("more_body"):
                 state["access"].answered(status)
             outbox.put(message, len(message.get("body", b"")))
@@ -113,17 +115,37 @@ class Guard:
         async def work() -> None:
             await self.port.app(scope, whole_body, put)
 
-        await outbox.relay(work(), partial(_send_in_pieces, send), _left(receive))
+        await outbox.relay(work(), partial(_send_in_pieces, send), _disconnected(receive))
 
 
-async def _read(request: Request, claim: Claim | None) -> bytes:
+def _check_origin(headers: Headers, allowed: Container[str]) -> None:
+    """Keeps web pages out. A browser lets any page send a POST to any address, loopback included, but names its origin.
+
+    `Host` has no say: a page can point its own name at this machine, and a proxy may send any name.
+    """
+    for origin in headers.getlist("origin"):
+        if not ("*" in allowed or origin in allowed or _is_installed_program(origin)):
+            message = f"origin: {origin!r:.100} is not among the server's --allowed-origins"
+            raise Refusal(HTTPStatus.FORBIDDEN, message)
+
+
+def _is_installed_program(origin: str) -> bool:
+    """Desktop programs have schemes of their own, such as app://. Any page can have the origin `null`."""
+    scheme, separator, _ = origin.lower().partition("://")
+    return origin in _TAURI_ON_WINDOWS or (bool(separator) and scheme not in _WEB_SCHEMES)
+
+
+async def _read_body(request: Request, claim: Claim | None) -> bytes:
     """Without a claim, the body is only measured."""
     _check_size(int(request.headers.get("content-length", 0)))
-    body, sent, size, inflater = bytearray(), 0, 0, _inflater(request.headers)
+    body, inflater = bytearray(), _inflater(request.headers)
+    sent = size = 0  # before and after decompression
     async for data in request.stream():
-        _check_size(sent := sent + len(data))
+        sent += len(data)
+        _check_size(sent)
         for plain in _inflated(inflater, data) if inflater else [data]:
-            _check_size(size := size + len(plain))
+            size += len(plain)
+            _check_size(size)
             if claim:
                 claim.grow(parsed_size(plain))
                 body += plain
@@ -157,7 +179,7 @@ def _inflated(inflater: "zlib._Decompress", data: bytes) -> Iterator[bytes]:
 
 
 async def _send_in_pieces(send: Send, message: Message) -> None:
-    """Or a large body would move whole from the outbox, where it is counted, to the connection's buffer."""
+    """Sent whole, a large body would move from the outbox, where it is counted, to the connection's buffer."""
     body = message.get("body", b"")
     last = max(0, len(body) - 1) // _PIECE_BYTES * _PIECE_BYTES
     for start in range(0, last, _PIECE_BYTES):
@@ -165,6 +187,6 @@ async def _send_in_pieces(send: Send, message: Message) -> None:
     await send({**message, "body": body[last:]} if last else message)
 
 
-async def _left(receive: Receive) -> None:
+async def _disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
