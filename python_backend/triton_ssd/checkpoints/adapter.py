@@ -20,10 +20,10 @@ from triton_ssd.errors import StartupError
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
-MERGE_IT_YOURSELF = "Merge it with PEFT's merge_and_unload, and name the saved model."
 
-# The other initialisations change the base by chance, or by data that the adapter does not hold.
+# The others (pissa_niter_N, loftq, corda, astra, lora_ga) change the base at random, or by data that the adapter lacks.
 _INITIALISATIONS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora"}
+# These options do not affect the logits.
 _INERT = {
     *("bias", "fan_in_fan_out"),  # The tensors and the base show these.
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "megatron_core", "qalora_group_size"),
@@ -47,7 +47,7 @@ _ROLES = {role.value: role for role in (Role.A, Role.B, Role.MAGNITUDE, Role.TOK
 _ROLES |= {"lora_embedding_A": Role.A, "lora_embedding_B": Role.B}
 
 
-class Part(NamedTuple):
+class TensorKey(NamedTuple):
     """What one of the adapter's tensors does to which of the base's."""
 
     module: str
@@ -67,33 +67,35 @@ class Adapter:
                 raise self.refusal(f"{option} = {value!r:.60} is not supported")
 
     def refusal(self, reason: str) -> StartupError:
-        return StartupError(f"Cannot merge the adapter of {self.name}: {reason}.", MERGE_IT_YOURSELF)
+        remedy = "Merge it with PEFT's merge_and_unload, and name the saved model."
+        return StartupError(f"Cannot merge the adapter of {self.name}: {reason}.", remedy)
 
-    def part(self, key: str) -> Part:
+    def parse_key(self, key: str) -> TensorKey:
         words = key.removeprefix("base_model.model.").split(".")
         path = [word for word in words if word not in _WRAPPERS]
         for index, word in enumerate(path):
             if word in _ROLES:
-                return Part(".".join(path[:index]), ".".join(path[index + 1 :]) or "weight", _ROLES[word])
+                return TensorKey(".".join(path[:index]), ".".join(path[index + 1 :]) or "weight", _ROLES[word])
         module, _, parameter = ".".join(path).rpartition(".")
         copied = self.saves(module) and "original_module" not in words
-        return Part(module, parameter, Role.COPY if copied else Role.ORIGINAL)
+        return TensorKey(module, parameter, Role.COPY if copied else Role.ORIGINAL)
 
     def saves(self, module: str) -> bool:
         """Whether the adapter has a copy of this module, or of one around it."""
         return any(f".{name}." in f".{module}." for name in self.options.get("modules_to_save") or ())
 
     def targets(self, module: str) -> bool:
+        """Whether PEFT would adapt this module under these options."""
         targets, layers = self.options.get("target_modules"), self.options.get("layers_to_transform")
-        if _names(self.options.get("exclude_modules") or [], module):
+        if _selects(self.options.get("exclude_modules") or [], module):
             return False
         if targets in (None, "all-linear"):  # PEFT would choose by the model, as it did for these tensors.
             return True
         if layers in (None, []) or module in _as_list(targets):
-            return _names(targets, module)
+            return _selects(targets, module)
         stack = "|".join(_as_list(self.options.get("layers_pattern") or "[^.]*"))
         layer = re.search(rf"(?:^|\.)(?:{stack})\.(\d+)\.", module)
-        return _names(targets, module) and layer is not None and int(layer[1]) in _as_list(layers)
+        return _selects(targets, module) and layer is not None and int(layer[1]) in _as_list(layers)
 
     def rank(self, module: str) -> int:
         return int(self._by_pattern("rank_pattern", module, self.options.get("r", 8)))
@@ -108,11 +110,11 @@ class Adapter:
             return next((tokens for name, tokens in indices.items() if module.endswith(name)), [])
         return indices
 
-    def vocab_size(self, of_base: int) -> int:
+    def vocab_size(self, base_size: int) -> int:
         """Fine-tuning often resizes the vocabulary, which only the shapes of the tensors show."""
-        sizes = [of_base]
+        sizes = [base_size]
         for key, shape in self.shapes.items():
-            module, _, role = self.part(key)
+            module, _, role = self.parse_key(key)
             if not shape or module.rpartition(".")[2] not in _VOCABULARY_MODULES:
                 continue
             if role in (Role.ORIGINAL, Role.COPY):
@@ -124,7 +126,7 @@ class Adapter:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Read without torch."""
+        """The shape of each stored tensor. Plans need these, and import no torch."""
         try:
             if self.file.suffix == ".safetensors":
                 with safe_open(self.file, "numpy") as stored:
@@ -189,8 +191,8 @@ def _is_regex(value: Any) -> bool:
         return False
 
 
-def _names(selection: str | list[str], module: str) -> bool:
-    """A string is a regular expression, and a list has the ends of names."""
+def _selects(selection: str | list[str], module: str) -> bool:
+    """As in PEFT, a string is a regular expression, and a list holds the endings of names."""
     if isinstance(selection, str):
         return bool(re.fullmatch(selection, module))
     return any(f".{module}".endswith(f".{name}") for name in selection)

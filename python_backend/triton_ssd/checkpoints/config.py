@@ -4,7 +4,6 @@ Importing Transformers takes seconds and brings torch along. So a process that h
 answer is kept on disk for the server's other processes and for its next start.
 """
 
-import hashlib
 import inspect
 import json
 import subprocess
@@ -15,13 +14,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
+from triton_ssd.checkpoints.cache import cache_path, write_atomically
 from triton_ssd.errors import StartupError
 
-CHANGED_KEYS = "changed keys"  # in a text config: the settings that its class declares, where they are not the default
-# In a text config: the window beyond which a cache may drop KV, if the class declares one. A stray key moves no mask.
-# The classes of Transformers 4 declare none in this way, and its caches could not go back after dropping any.
+# We add these two keys to a text config. The first lists the settings of its class that differ from their defaults.
+CHANGED_KEYS = "changed keys"
+# The second is the window beyond which a cache may drop KV. It counts only if the class declares it, since the model
+# ignores any other key. The classes of Transformers 4 declare none, and its caches cannot roll back after dropping KV.
 WINDOW = "declared window"
 
 _CHILD_SECONDS = 300
@@ -32,8 +31,8 @@ _RECURRENT_KEYS = "linear_num_key_heads", "mamba_d_state", "ssm_state_size", "st
 def read_text_config(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     """The config of the part that writes text. None if Transformers lacks the architecture, and may not import it."""
     sources = [Path(__file__), folder / "config.json", *(sorted(folder.glob("*.py")) if remote_code else ())]
-    inputs = [version("transformers"), remote_code, *(file.read_bytes() for file in sources)]
-    answer = _answer(hashlib.sha256(repr(inputs).encode()).hexdigest(), folder, remote_code)
+    entry = cache_path("configs", version("transformers"), remote_code, files=sources)
+    answer = _answer(entry.with_suffix(".json"), folder, remote_code)
     if "error" in answer:
         cause = f"Transformers cannot read {folder / 'config.json'}: {answer['error']}"
         raise StartupError(cause, "Mend the file or, if the model is newer than Transformers, upgrade that.")
@@ -41,13 +40,13 @@ def read_text_config(folder: Path, remote_code: bool) -> dict[str, Any] | None:
 
 
 def rotations(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """The parameters of its rotary embedding. Each kind of layer may have its own."""
+    """The parameters of the rotary embedding. Each kind of layer may have its own."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return [each for each in rope.values() if isinstance(each, dict)] or [rope]
 
 
 def switch_length(config: dict[str, Any], context: int) -> int | None:
-    """The longest text that `longrope` turns the short way, if a text within the context can be longer."""
+    """The length beyond which `longrope` switches to its long factors, if that lies within the context."""
     key = "original_max_position_embeddings"
     lengths = (config.get(key) or rope.get(key) for rope in rotations(config) if "long_factor" in rope)
     return next((length for length in lengths if length and length < context), None)
@@ -61,27 +60,27 @@ def has_recurrent_layers(config: dict[str, Any]) -> bool:
 
 
 @cache
-def _answer(digest: str, folder: Path, remote_code: bool) -> dict[str, Any]:
-    file = user_cache_path("triton-ssd") / "configs" / f"{digest}.json"
+def _answer(file: Path, folder: Path, remote_code: bool) -> dict[str, Any]:
     with suppress(OSError, ValueError):
         return dict(json.loads(file.read_bytes()))
-    text = (_ask if "transformers.configuration_utils" in sys.modules else _ask_child)(folder, remote_code)
-    if "error" not in (answer := dict(json.loads(text))):
-        with suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text)
+    is_imported = "transformers.configuration_utils" in sys.modules
+    text = _ask(folder, remote_code) if is_imported else _ask_child(folder, remote_code)
+    answer = dict(json.loads(text))
+    if "error" not in answer:
+        with suppress(OSError):  # The cache may be read-only.
+            write_atomically(file, text)
     return answer
 
 
 def _ask_child(folder: Path, remote_code: bool) -> str:
-    command = [sys.executable, "-P", "-m", __name__, str(folder), *["trusted"] * remote_code]
+    command = [sys.executable, "-P", "-m", __name__, str(folder), "trusted" if remote_code else "untrusted"]
     asked = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_CHILD_SECONDS)
     last_line = (asked.stderr if asked.returncode else asked.stdout).strip().rpartition("\n")[2]
     return json.dumps({"error": last_line}) if asked.returncode else last_line
 
 
 def _ask(folder: Path, remote_code: bool) -> str:
-    """One line of JSON."""
+    """One line of JSON, with the config or an error."""
     try:
         return json.dumps({"config": _resolve(folder, remote_code)}, default=str)
     except KeyError as error:  # as for the `model_type` within a wrapper
@@ -94,12 +93,12 @@ def _resolve(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     import transformers
 
     stored = json.loads((folder / "config.json").read_bytes())
-    code = stored.get("auto_map") or ()
     if not remote_code:
         # Many models still name code for an architecture that Transformers has since gained.
-        named = {name.lower() for name in stored.get("architectures") or () if "AutoModelForCausalLM" in code}
-        novel = named and named.isdisjoint(map(str.lower, dir(transformers)))
-        if novel or stored["model_type"] not in transformers.CONFIG_MAPPING:
+        has_code = "AutoModelForCausalLM" in (stored.get("auto_map") or ())
+        named = {name.lower() for name in stored.get("architectures") or ()} if has_code else set()
+        is_unknown = named and named.isdisjoint(map(str.lower, dir(transformers)))
+        if is_unknown or stored["model_type"] not in transformers.CONFIG_MAPPING:
             return None
     text = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code).get_text_config(decoder=True)
     values: dict[str, Any] = text.to_dict()
@@ -107,8 +106,9 @@ def _resolve(folder: Path, remote_code: bool) -> dict[str, Any] | None:
     if stored.get("tie_word_embeddings"):  # A wrapper has the head, so it may be the one to say so.
         values["tie_word_embeddings"] = True
     values |= _cache_settings(text, values)
-    declared, of_all = (inspect.signature(each).parameters for each in (type(text), transformers.PretrainedConfig))
-    own = (key for key in declared if key in values and key not in of_all)
+    declared = inspect.signature(type(text)).parameters
+    inherited = inspect.signature(transformers.PretrainedConfig).parameters
+    own = (key for key in declared if key in values and key not in inherited)
     return values | {CHANGED_KEYS: [key for key in own if (values[key] or None) != (declared[key].default or None)]}
 
 
@@ -121,6 +121,7 @@ def _cache_settings(text: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    if not (trusted := len(sys.argv) > 2):  # A model's own code may well import torch.
+    trusted = sys.argv[2] == "trusted"
+    if not trusted:  # Transformers starts faster without torch, but a model's own code may import it.
         sys.modules["torch"] = None  # type: ignore[assignment]
     print(f"\n{_ask(Path(sys.argv[1]), trusted)}")

@@ -37,7 +37,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """As the file has it."""
+        """config.json as it is stored, without the family's defaults."""
         if not (self.folder / "config.json").is_file():
             raise StartupError(f"{self.name} has no config.json.", NAME_A_MODEL)
         if not isinstance((config := self.read_json("config.json")).get("model_type"), str):
@@ -46,7 +46,7 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        """As `AutoConfig` reads it. TensorRT-LLM has architectures of its own, for which there is only the file."""
+        """The text part's config as `AutoConfig` reads it, or as stored if only TensorRT-LLM knows the architecture."""
         return self._auto_config or self._stored_text_config
 
     @property
@@ -66,8 +66,9 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        """With the adapter's last."""
-        return [self.folder / name for name in (*self._base_weights, *[*filter(self.has, ADAPTER_WEIGHTS)][:1])]
+        """The base's files, and then the adapter's if there is one."""
+        adapters = [self.folder / name for name in ADAPTER_WEIGHTS if self.has(name)]
+        return self.base_weight_files + adapters[:1]
 
     @property
     def base_weight_files(self) -> list[Path]:
@@ -83,7 +84,7 @@ class Checkpoint:
 
     @property
     def quantization(self) -> dict[str, Any]:
-        """Empty if it has none, and for GGUF, where each tensor has its own."""
+        """The `quantization_config`. It is empty for GGUF, where each tensor has its own type."""
         return self.config.get("quantization_config") or self._stored_text_config.get("quantization_config") or {}
 
     @property
@@ -93,7 +94,7 @@ class Checkpoint:
 
     @property
     def weight_bytes(self) -> int:
-        """An adapter adds none, once it is merged."""
+        """The size of the base's files, downloaded or not. A merged adapter adds nothing."""
         sizes = dict(self.pending)
         return sum(sizes[name] if name in sizes else (self.folder / name).stat().st_size for name in self._base_weights)
 
@@ -104,17 +105,17 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int | None:
-        """With an adapter, it needs the adapter's weights."""
+        """An adapter may have resized the vocabulary, so its weights must be on disk."""
         size: int | None = self.text_config.get("vocab_size")
         return self.adapter.vocab_size(size) if size and self.adapter else size
 
     @property
     def own_context(self) -> int | None:
-        """None if its config names no limit."""
+        """The longest context that the config allows, or None if it names no limit."""
         config = self.text_config
         trained: int | None = next(filter(None, map(config.get, _CONTEXT_KEYS)), None)
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if trained and rope.get("rope_type", rope.get("type")) == "yarn":  # often added without raising that figure
+        if trained and rope.get("rope_type", rope.get("type")) == "yarn":  # Users add it, and leave `trained` as it is.
             original = rope.get("original_max_position_embeddings") or trained
             return max(trained, int(original * (rope.get("factor") or 1)))
         return trained
@@ -125,7 +126,7 @@ class Checkpoint:
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        """Only those that a file names. A family's default is an id of its first model's tokenizer."""
+        """The end tokens that the files name. A family's default would be an id of another model's tokenizer."""
         tokens: set[int] = set()
         for config in (self.read_json("config.json"), self.read_json("generation_config.json")):
             for part in (config, config.get("text_config") or {}):
@@ -156,8 +157,8 @@ class Checkpoint:
 
     @property
     def code_files(self) -> list[str]:
-        """Transformers itself fetches those of another repository. A lone adapter runs the model code of its base."""
-        names = self.tokenizer_code + ([] if self.is_lone_adapter else self.model_code)
+        """The modules that must lie in this folder. Those of another repository, or an adapter's base, need not."""
+        names = self.tokenizer_code if self.is_lone_adapter else self.tokenizer_code + self.model_code
         return [f"{name.partition('.')[0]}.py" for name in names if "--" not in name]
 
     @property
@@ -207,7 +208,9 @@ class Checkpoint:
 
     @cached_property
     def _base_weights(self) -> list[str]:
-        for name in () if self.base_elsewhere else (*WEIGHT_FORMATS, GGUF_INDEX.removesuffix(".index.json")):
+        if self.base_elsewhere:
+            return []
+        for name in (*WEIGHT_FORMATS, GGUF_INDEX.removesuffix(".index.json")):
             if self.has(name):
                 return [name]
             if shards := self.read_json(f"{name}.index.json").get("weight_map"):
@@ -223,9 +226,10 @@ def unaccounted(model: str, tensor: str) -> StartupError:
 
 
 def _classes(config: dict[str, Any]) -> list[str]:
-    """A tokenizer's entry is a pair of a slow class and a fast one. In old files that pair is the whole map.
+    """The classes in `auto_map`.
 
-    Some entries name no class, but the model on the hub that the tokenizer came from.
+    A tokenizer's entry is a pair of a slow class and a fast one, and in old files that pair is the whole map. Some
+    entries name no class, but the model on the hub that the tokenizer came from.
     """
     mapped = config.get("auto_map") or {}
     entries = mapped.values() if isinstance(mapped, dict) else [mapped]

@@ -27,24 +27,27 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_
     Without `with_tokenizer` a model may lack one. If it has one, that is downloaded too, to compare.
     """
     checkpoint = _locate(name, revision, with_tokenizer, remote_code)
-    if (adapter := checkpoint.adapter) and checkpoint.is_lone_adapter:  # which refuses an option before anything else
+    adapter = checkpoint.adapter  # This refuses an unsupported option, before the base is looked for.
+    if adapter and checkpoint.is_lone_adapter:
         base = _find_base(adapter, with_tokenizer and not checkpoint.has_tokenizer, remote_code)
         checkpoint = overlay(checkpoint, base)
     checkpoint = with_rope_as_meant(checkpoint)
     if not remote_code and _needs_code(checkpoint, with_tokenizer):
         raise checkpoint.code_refused()
-    check_weight_files(_complete(checkpoint, with_tokenizer))
+    _check_complete(checkpoint, with_tokenizer)
+    check_weight_files(checkpoint)
     return checkpoint
 
 
 def download(checkpoint: Checkpoint, *, weights: bool = True) -> Checkpoint:
-    left = [] if weights else [file.name for file in checkpoint.weight_files]
+    skipped = [] if weights else [file.name for file in checkpoint.weight_files]
     for source in checkpoint.sources or [checkpoint]:
-        with _explained(source.name, commit := source.folder.name):
+        commit = source.folder.name
+        with _explained(source.name, commit):
             for file, _ in source.pending:
-                if Path(file).name not in left:
+                if Path(file).name not in skipped:
                     hf_hub_download(source.name, file, revision=commit)
-    return replace(checkpoint, pending=tuple((file, size) for file, size in checkpoint.pending if file in left))
+    return replace(checkpoint, pending=tuple((file, size) for file, size in checkpoint.pending if file in skipped))
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
@@ -63,11 +66,10 @@ def _needs_code(checkpoint: Checkpoint, with_tokenizer: bool) -> bool:
     return bool(checkpoint.model_code) and not checkpoint.is_known_to_transformers
 
 
-def _complete(checkpoint: Checkpoint, with_tokenizer: bool) -> Checkpoint:
+def _check_complete(checkpoint: Checkpoint, with_tokenizer: bool) -> None:
     if missing := checkpoint.missing(with_tokenizer):
         remedy = "Name a complete model in the format of Transformers."
         raise StartupError(f"{checkpoint.name} lacks {missing}.", remedy)
-    return checkpoint
 
 
 def _locate(name: str, revision: str | None, with_tokenizer: bool, remote_code: bool) -> Checkpoint:
@@ -85,10 +87,11 @@ def _find_base(adapter: Adapter, with_tokenizer: bool, remote_code: bool) -> Che
     remedy = f"Name its base as base_model_name_or_path in {ADAPTER_CONFIG}, or copy it into its base's folder."
     if not (named := adapter.options.get("base_model_name_or_path")):
         raise StartupError(f"{adapter.name} is an adapter that names no base.", remedy)
-    name = os.fsdecode(named.encode())
+    name = os.fsdecode(named.encode())  # The file is in UTF-8, whatever the locale.
     revision = None if is_folder_name(name) else adapter.options.get("revision")
     try:
-        base = _complete(_locate(name, revision, with_tokenizer, remote_code), with_tokenizer)
+        base = _locate(name, revision, with_tokenizer, remote_code)
+        _check_complete(base, with_tokenizer)
     except StartupError as error:
         cause = f"{adapter.name} is an adapter, whose base is out of reach: {error.cause}"
         raise StartupError(cause, remedy if is_folder_name(name) else error.remedy) from error

@@ -1,44 +1,31 @@
 """Folders of links in the cache, in which a model's files lie as Transformers and the engines need them."""
 
-import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
+from triton_ssd.checkpoints.cache import cache_path, fill_folder
 from triton_ssd.checkpoints.folder import TEMPLATE_FILES, TOKENIZER_EXTRAS, TOKENIZER_MODELS, Checkpoint
-from triton_ssd.errors import StartupError
 
-# Otherwise the adapter's files win. Its config.json often describes the base as quantized for training.
-_OF_THE_BASE = ("config.json", "model*.safetensors*", "pytorch_model*")
+# Of any other file, the adapter's copy wins. Its config.json often describes the base as quantized for training.
+_FROM_THE_BASE = ("config.json", "model*.safetensors*", "pytorch_model*")
 
 
 def overlay(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
-    """An adapter that comes alone then lies beside its base like any other."""
-    links = _files(base, without=_replaced(adapter)) | _files(adapter, without=_OF_THE_BASE)
-    try:
-        folder = _linked("adapters", _last_name(adapter), links)
-    except OSError as error:
-        remedy = "Set XDG_CACHE_HOME to a folder that can be written, or copy the adapter into its base's folder."
-        raise StartupError(f"Cannot link {adapter.name} to its base: {error}", remedy) from error
+    """One folder with the files of both, as if the adapter had been saved beside its base."""
+    links = _files(base, without=_superseded_by(adapter)) | _files(adapter, without=_FROM_THE_BASE)
+    folder = _linked("adapters", adapter, links, {})
     return Checkpoint(adapter.name, folder, base.pending + adapter.pending, adapter.remote_code, (base, adapter))
 
 
 def with_config(checkpoint: Checkpoint, config: dict[str, Any]) -> Checkpoint:
     """The same model with another config.json, for every library that reads the folder itself."""
-    try:
-        links = _files(checkpoint, without=("config.json",))
-        folder = _linked_with_config("mended", _last_name(checkpoint), links, config)
-    except OSError as error:
-        remedy = "Set XDG_CACHE_HOME to a folder that can be written."
-        raise StartupError(f"Cannot keep a mended config.json for {checkpoint.name}: {error}", remedy) from error
+    links = _files(checkpoint, without=("config.json",))
+    folder = _linked("mended", checkpoint, links, {"config.json": json.dumps(config)})
     return replace(checkpoint, folder=folder, sources=checkpoint.sources or (checkpoint,))
 
 
@@ -46,47 +33,20 @@ def linked_view(kind: str, checkpoint: Checkpoint, files: Iterable[str], config:
     """A folder with only these files of the model, and with that config.json. The same input gives the same path."""
     source = checkpoint.folder.resolve()
     links = {name: source / name for name in files if name != "config.json"}
-    try:
-        folder = _linked_with_config(kind, "model", links, config)
-    except OSError as error:
-        remedy = "Set XDG_CACHE_HOME to a folder that can be written."
-        raise StartupError(f"Cannot link the files of {checkpoint.name}: {error}", remedy) from error
+    return _linked(kind, checkpoint, links, {"config.json": json.dumps(config)}, folder_name="model")
+
+
+def _linked(
+    kind: str, model: Checkpoint, links: dict[str, Path], texts: dict[str, str], folder_name: str | None = None
+) -> Path:
+    """By default the folder has the name of the model's own, which for a model from the hub is the commit."""
+    entry = cache_path(kind, sorted(map(os.fsencode, links.values())), texts)
+    folder = entry / (folder_name or model.folder.resolve().name)
+    fill_folder(model.name, folder, links, texts)
     return folder
 
 
-def write_whole(file: Path, text: str) -> None:
-    """No process sees a part of it, also when several write it at once."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        (staged := Path(scratch, file.name)).write_bytes(text.encode())
-        staged.replace(file)
-
-
-def _last_name(model: Checkpoint) -> str:
-    """A folder that takes the place of the model's keeps this, which for a model from the hub is the commit."""
-    return model.folder.resolve().name
-
-
-def _linked_with_config(kind: str, last_name: str, links: dict[str, Path], config: dict[str, Any]) -> Path:
-    folder = _linked(kind, last_name, links, text := json.dumps(config))
-    if not (file := folder / "config.json").is_file():
-        write_whole(file, text)
-    return folder
-
-
-def _linked(kind: str, last_name: str, links: dict[str, Path], *more: str) -> Path:
-    """`more` is whatever else tells this folder from others."""
-    parts = [*map(os.fsencode, links.values()), *map(str.encode, more)]
-    digest = hashlib.sha256(b"\0".join(sorted(parts))).hexdigest()
-    folder = user_cache_path("triton-ssd") / kind / digest[:32] / last_name
-    for name, file in links.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            (folder / name).symlink_to(file)
-    return folder
-
-
-def _replaced(adapter: Checkpoint) -> tuple[str, ...]:
+def _superseded_by(adapter: Checkpoint) -> tuple[str, ...]:
     """The base's files that would win over what the adapter keeps under another name."""
     if adapter.has_tokenizer:
         return (*TOKENIZER_MODELS, *TOKENIZER_EXTRAS, *TEMPLATE_FILES)

@@ -27,7 +27,7 @@ _LAYOUTS: dict[str, dict[str, tuple[Any, ...]]] = {
 
 
 def unreadable_scheme(quantization: dict[str, Any]) -> str | None:
-    """What we do not know of it, if anything."""
+    """The method or the option that we cannot unpack, if there is one."""
     if not quantization:
         return None
     if (method := quantization.get("quant_method")) not in tuple(_LAYOUTS):
@@ -39,13 +39,18 @@ def unreadable_scheme(quantization: dict[str, Any]) -> str | None:
 
 
 def gptqmodel_release(quantization: dict[str, Any]) -> tuple[int, ...] | None:
-    """That of the GPTQModel which wrote the file, if one did."""
+    """The release of GPTQModel that wrote the checkpoint, if one did."""
     return _release_in(str((quantization.get("meta") or {}).get("quantizer")))
 
 
 def _release_in(text: str) -> tuple[int, ...] | None:
     found = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", text, re.IGNORECASE)
     return tuple(map(int, found.groups())) if found else None
+
+
+def is_gptq_v2(quantization: dict[str, Any]) -> bool:
+    """Whether the zeros are stored as they are. The first format stores them lowered."""
+    return "gptq_v2" in (quantization.get("checkpoint_format"), quantization.get("format"))
 
 
 def lowers_by_word(release: tuple[int, ...] | None) -> bool:
@@ -57,9 +62,9 @@ def misread_by(quantization: dict[str, Any], installed: str) -> str | None:
     """What Transformers would load with that version of GPTQModel, and get wrong."""
     if quantization.get("rotation"):
         return "its rotation"
-    has_old_format = "gptq_v2" not in (quantization.get("checkpoint_format"), quantization.get("format"))
     reader, writer = _release_in(f"gptqmodel:{installed}"), gptqmodel_release(quantization)
-    if quantization.get("bits") == 3 and has_old_format and lowers_by_word(reader) != lowers_by_word(writer):
+    has_lowered_3_bits = quantization.get("bits") == 3 and not is_gptq_v2(quantization)
+    if has_lowered_3_bits and lowers_by_word(reader) != lowers_by_word(writer):
         return "its 3-bit zeros"
     return None
 

@@ -28,7 +28,7 @@ def with_rope_as_meant(checkpoint: Checkpoint) -> Checkpoint:
         scaling = _over_saved_type(added)
     else:
         _check_theta(checkpoint.name, config, saved, added)
-        scaling = added and _lost(config, saved) | added
+        scaling = _lost(config, saved) | added if added else {}
     if scaling == added:
         return checkpoint
     mended = config | {"rope_scaling": scaling}
@@ -61,7 +61,7 @@ def _check_readable(model: str, config: dict[str, Any]) -> None:
 
 
 def _check_theta(model: str, config: dict[str, Any], saved: dict[str, Any], added: dict[str, Any]) -> None:
-    """Each version of Transformers would take another of two thetas, and a default in the place of a deleted one."""
+    """Of two thetas, each version of Transformers would take another. Without any, it would take a default."""
     outer, inner = config.get("rope_theta"), saved.get("rope_theta")
     if outer and inner and outer != inner:
         raise StartupError(

@@ -26,38 +26,48 @@ _OPTIONAL_FILES = (*CONFIGS, "generation_config.json", "tokenizer_config.json", 
 def find_snapshot(
     name: str, revision: str | None, cached: Path | None, with_tokenizer: bool, remote_code: bool
 ) -> Checkpoint:
+    """A complete copy in the cache needs no hub.
+
+    But another program may have cached only the files that it knows, without an adapter or a chat template. The hub
+    is then asked once for that commit's files. If it is out of reach, the copy runs as it is, with a warning.
+    """
     if cached is None or (copy := _snapshot(name, cached, (), remote_code)).missing(with_tokenizer):
         return _find_on_hub(name, revision, remote_code)
-    if not (unsure := _unsure(copy)):  # Another program may have cached only the files that it knows.
+    if not (unchecked := _unchecked_files(copy)):
         return copy
     if (listed := try_to_list(name, cached)) is None:
-        return replace(copy, unchecked=unsure)
-    _note_absences(cached, sizes := _own_files(listed))
-    return _find_on_hub(name, cached.name, remote_code) if sizes.keys() & unsure else copy
+        return replace(copy, unchecked=unchecked)
+    sizes = _own_files(listed)
+    _note_absences(cached, sizes)
+    return _find_on_hub(name, cached.name, remote_code) if sizes.keys() & unchecked else copy
 
 
 def _snapshot(name: str, folder: Path, pending: tuple[tuple[str, int], ...], remote_code: bool) -> Checkpoint:
-    """Weights beside an adapter for another model of the hub mostly have it merged. Transformers passes over them."""
+    """If an adapter names another base on the hub, any weights beside it are ignored, as in Transformers.
+
+    Such weights mostly have the adapter merged already.
+    """
     base = str(Checkpoint(name, folder).read_json(ADAPTER_CONFIG).get("base_model_name_or_path") or name)
     elsewhere = base.lower() != name.lower() and not base.startswith(("/", ".", "~"))
     return Checkpoint(name, folder, pending, remote_code, base_elsewhere=elsewhere)
 
 
-def _unsure(cached: Checkpoint) -> tuple[str, ...]:
+def _unchecked_files(cached: Checkpoint) -> tuple[str, ...]:
     """Files that would make it another model, and of which the cache does not know whether they exist."""
     files: tuple[str, ...] = _OPTIONAL_FILES
-    if cached.is_lone_adapter:
-        files += () if cached.base_elsewhere else _BASE_WEIGHTS
-        files += () if cached.has_tokenizer else TOKENIZER_MODELS
+    if cached.is_lone_adapter and not cached.base_elsewhere:
+        files += _BASE_WEIGHTS
+    if cached.is_lone_adapter and not cached.has_tokenizer:
+        files += TOKENIZER_MODELS
     return tuple(file for file in files if not (cached.has(file) or _absence(cached.folder, file).exists()))
 
 
 @cache
 def try_to_list(name: str, snapshot: Path) -> dict[str, int] | None:
-    """For a model in the cache, so a hub that is out of reach stops no start. A slow one is waited for."""
+    """The files of a cached commit, or None if the hub is out of reach, which must not stop a start."""
     if not constants.HF_HUB_OFFLINE:
         with suppress(Exception):  # The hub's client passes on the errors of whichever HTTP library it uses.
-            return list_files(name, snapshot.name, TIMEOUT_SECONDS)[1]
+            return list_files(name, snapshot.name)[1]
     return None
 
 
@@ -71,7 +81,7 @@ def check_online(name: str) -> None:
 
 def _find_on_hub(name: str, revision: str | None, remote_code: bool) -> Checkpoint:
     check_online(name)
-    _, listed = list_files(name, revision, TIMEOUT_SECONDS)
+    _, listed = list_files(name, revision)
     sizes = _own_files(listed)
     if (ggufs := _matching(listed, ("*.gguf",))) and not _matching(sizes, (ADAPTER_CONFIG, *_BASE_WEIGHTS)):
         names = ", ".join(Path(file).stem for file in ggufs)
@@ -89,14 +99,14 @@ def _find_on_hub(name: str, revision: str | None, remote_code: bool) -> Checkpoi
     return _snapshot(name, folder, pending, remote_code)
 
 
-def list_files(name: str, revision: str | None, timeout: float) -> tuple[str, dict[str, int]]:
+def list_files(name: str, revision: str | None) -> tuple[str, dict[str, int]]:
     """The commit, and the sizes of its files."""
-    listing = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=timeout)
+    listing = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
     return str(listing.sha), {file.rfilename: file.size or 0 for file in listing.siblings or ()}
 
 
 def _own_files(sizes: dict[str, int]) -> dict[str, int]:
-    """Other folders hold other copies of the model."""
+    """Leaves out the subfolders, which hold other copies of the model."""
     templates = _matching(sizes, TEMPLATE_FILES)
     return {file: size for file, size in sizes.items() if "/" not in file or file in templates}
 

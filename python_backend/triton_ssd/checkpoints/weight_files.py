@@ -13,13 +13,14 @@ _PICKLE = b"\x80"  # Before it wrote archives, torch wrote bare pickles.
 
 
 def check_weight_files(checkpoint: Checkpoint) -> None:
-    """Those that are on disk. A GGUF file was checked as its header was read."""
+    """Check the files that are on disk. A GGUF file was checked as its header was read."""
     for file in checkpoint.weight_files:
         if file.is_file() and not (checkpoint.is_gguf and file in checkpoint.base_weight_files):
-            _check(file, first_bytes(file))
+            _check(file)
 
 
 def first_bytes(file: Path) -> bytes:
+    """Refuses a file that cannot be read, or that is only a pointer of Git LFS."""
     try:
         with file.open("rb") as stream:
             start = stream.read(len(_LFS_POINTER))
@@ -36,12 +37,13 @@ def cut_short(file: Path | str, size: int) -> StartupError:
     )
 
 
-def _check(file: Path, start: bytes) -> None:
+def _check(file: Path) -> None:
+    start = first_bytes(file)
     if file.suffix != ".safetensors":
         if not (start.startswith(_PICKLE) or zipfile.is_zipfile(file)):
             raise StartupError(f"{file} is cut short, or is no file of PyTorch.", DOWNLOAD_AGAIN)
         return
-    if start[8:9] not in (b"{", b""):
+    if start[8:9] not in (b"{", b""):  # A header of JSON follows its length.
         raise StartupError(f"{file} is not in the safetensors format. It starts with {start!r}.", DOWNLOAD_AGAIN)
     try:
         with safe_open(file, "numpy"):

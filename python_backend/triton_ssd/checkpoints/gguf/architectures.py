@@ -1,152 +1,165 @@
-"""The architectures of llama.cpp that can be read, each as what sets it apart from `llama`."""
+"""The architectures of llama.cpp that can be read, each as what sets it apart from `llama`.
+
+As in llama.cpp, the model is what the file says. The converter writes no key for Mistral's sliding window, for YaRN's
+`mscale` outside `mistral3`, for gpt-oss's `swiglu_limit` or for Qwen's `norm_topk_prob`. So a model that changes one of
+those must be served from its original.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from triton_ssd.checkpoints.gguf.header import Entry
-from triton_ssd.checkpoints.gguf.rope import Settings, UnsupportedError, rope_scaling, turning_pairs
+from triton_ssd.checkpoints.gguf.header import TensorInfo
+from triton_ssd.checkpoints.gguf.rope import Settings, UnsupportedError, rope_scaling, rotated_pairs
 
 
-class Contents(NamedTuple):
-    """Of a file, without the layers that predict further tokens."""
+class GgufModel(NamedTuple):
+    """What a file's header says, without the layers that predict further tokens (MTP)."""
 
-    own: Settings
-    entries: Mapping[str, Entry]
+    metadata: Settings  # without the architecture's name in front of the keys
+    entries: Mapping[str, TensorInfo]
     factors: Mapping[str, list[float]]  # those of `ROPE_TENSORS` that it has
 
     @property
     def head_size(self) -> int:
-        own = self.own
-        return int(own.get("attention.key_length") or own["embedding_length"] // own["attention.head_count"])
+        metadata = self.metadata
+        return int(
+            metadata.get("attention.key_length") or metadata["embedding_length"] // metadata["attention.head_count"]
+        )
 
     def by_layer(self, key: str) -> list[int]:
-        value = self.own[key]
-        return value if isinstance(value, list) else [value] * self.own["block_count"]
+        value = self.metadata[key]
+        return value if isinstance(value, list) else [value] * self.metadata["block_count"]
 
     def pattern(self, key: str, period: int) -> list[bool]:
-        """The key has a flag for each layer, or a period whose last layer lacks the flag."""
-        pattern = self.own.get(key, period)
+        """A flag for each layer. The key lists them, or gives a period whose last layer lacks the flag."""
+        pattern = self.metadata.get(key, period)
         if isinstance(pattern, list):
             return pattern
-        return [not pattern or (layer + 1) % pattern != 0 for layer in range(self.own["block_count"])]
+        return [not pattern or (layer + 1) % pattern != 0 for layer in range(self.metadata["block_count"])]
 
 
-def _rotation(file: Contents) -> Settings:
-    return {"rope_theta": file.own.get("rope.freq_base", 10000.0), "rope_scaling": rope_scaling(file.own, file.factors)}
+def _rotation(file: GgufModel) -> Settings:
+    return {
+        "rope_theta": file.metadata.get("rope.freq_base", 10000.0),
+        "rope_scaling": rope_scaling(file.metadata, file.factors),
+    }
 
 
-def _share(part: int, whole: int) -> float:
-    """Transformers multiplies it by the whole and rounds down, which must give the part again."""
+def _fraction(part: int, whole: int) -> float:
+    """Transformers multiplies this by the whole and rounds down, which must give the part again."""
     share = part / whole
     return share if share * whole >= part else math.nextafter(share, 1)
 
 
-def _windows(file: Contents, period: int) -> list[str]:
-    slides = [False] * file.own["block_count"]
-    if file.own.get("attention.sliding_window"):
+def _windows(file: GgufModel, period: int) -> list[str]:
+    slides = [False] * file.metadata["block_count"]
+    if file.metadata.get("attention.sliding_window"):
         slides = file.pattern("attention.sliding_window_pattern", period)
     return ["sliding_attention" if each else "full_attention" for each in slides]
 
 
-def _llama(file: Contents) -> Settings:
-    return {"model_type": "mixtral"} if file.own.get("expert_count") else {}
+def _llama(file: GgufModel) -> Settings:
+    return {"model_type": "mixtral"} if file.metadata.get("expert_count") else {}
 
 
-def _mistral3(file: Contents) -> Settings:
-    own = file.own
-    if not (growth := own.get("attention.temperature_scale")):
+def _mistral3(file: GgufModel) -> Settings:
+    metadata = file.metadata
+    if not (beta := metadata.get("attention.temperature_scale")):
         return _llama(file)
-    if own.get("expert_count"):
+    if metadata.get("expert_count"):
         raise UnsupportedError("attention.temperature_scale")
-    rope = rope_scaling(own, file.factors) or {"rope_type": "default"}
-    step = own.get("rope.scaling.original_context_length") or own["context_length"]
-    queries = {"llama_4_scaling_beta": growth, "original_max_position_embeddings": step}
+    rope = rope_scaling(metadata, file.factors) or {"rope_type": "default"}
+    step = metadata.get("rope.scaling.original_context_length") or metadata["context_length"]
+    queries = {"llama_4_scaling_beta": beta, "original_max_position_embeddings": step}
     return {"model_type": "ministral3", "head_dim": file.head_size, "rope_scaling": rope | queries}
 
 
-def _smollm3(file: Contents) -> Settings:
-    return {"no_rope_layers": [int(turns) for turns in file.pattern("attention.rope_pattern", 4)]}
+def _smollm3(file: GgufModel) -> Settings:
+    return {"no_rope_layers": [int(has_rope) for has_rope in file.pattern("attention.rope_pattern", 4)]}
 
 
-def _qwen3_moe(file: Contents) -> Settings:
-    return {"num_experts": file.own["expert_count"], "num_local_experts": None, "norm_topk_prob": True}
+def _qwen3_moe(file: GgufModel) -> Settings:
+    return {"num_experts": file.metadata["expert_count"], "num_local_experts": None, "norm_topk_prob": True}
 
 
-def _qwen35(file: Contents) -> Settings:
+def _qwen35(file: GgufModel) -> Settings:
     """Its gated delta layers borrow the keys of Mamba."""
-    own = file.own
-    if own["ssm.time_step_rank"] % own["ssm.group_count"]:
+    metadata = file.metadata
+    if metadata["ssm.time_step_rank"] % metadata["ssm.group_count"]:
         raise UnsupportedError("ssm.time_step_rank")
-    recurrent = file.pattern("attention.recurrent_layers", own.get("full_attention_interval", 4))
+    recurrent = file.pattern("attention.recurrent_layers", metadata.get("full_attention_interval", 4))
     return {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "head_dim": file.head_size,
-        "partial_rotary_factor": _share(own["rope.dimension_count"], file.head_size),
-        "linear_conv_kernel_dim": own["ssm.conv_kernel"],
-        "linear_num_key_heads": own["ssm.group_count"],
-        "linear_key_head_dim": own["ssm.state_size"],
-        "linear_num_value_heads": own["ssm.time_step_rank"],
-        "linear_value_head_dim": own["ssm.inner_size"] // own["ssm.time_step_rank"],
+        "partial_rotary_factor": _fraction(metadata["rope.dimension_count"], file.head_size),
+        "linear_conv_kernel_dim": metadata["ssm.conv_kernel"],
+        "linear_num_key_heads": metadata["ssm.group_count"],
+        "linear_key_head_dim": metadata["ssm.state_size"],
+        "linear_num_value_heads": metadata["ssm.time_step_rank"],
+        "linear_value_head_dim": metadata["ssm.inner_size"] // metadata["ssm.time_step_rank"],
     }
 
 
-def _qwen35_moe(file: Contents) -> Settings:
-    shared = {"shared_expert_intermediate_size": file.own["expert_shared_feed_forward_length"]}
+def _qwen35_moe(file: GgufModel) -> Settings:
+    shared = {"shared_expert_intermediate_size": file.metadata["expert_shared_feed_forward_length"]}
     return _qwen35(file) | _qwen3_moe(file) | shared
 
 
-def _granite(file: Contents) -> Settings:
+def _granite(file: GgufModel) -> Settings:
     """Granite 4 has a shared MLP, which is the only one if it has no experts."""
-    own, shared = file.own, file.own.get("expert_shared_feed_forward_length")
-    if own.get("rope.scaling.finetuned") is False:  # In this architecture, that turns the rotary positions off.
+    metadata, shared = file.metadata, file.metadata.get("expert_shared_feed_forward_length")
+    if metadata.get("rope.scaling.finetuned") is False:  # In this architecture, that turns the rotary positions off.
         raise UnsupportedError("rope.scaling.finetuned")
-    scale = {"attention_multiplier": own.get("attention.scale") or file.head_size**-0.5}
-    if not own.get("expert_count"):
-        return scale | {"model_type": "granite", "intermediate_size": shared or own["feed_forward_length"]}
+    scale = {"attention_multiplier": metadata.get("attention.scale") or file.head_size**-0.5}
+    if not metadata.get("expert_count"):
+        return scale | {"model_type": "granite", "intermediate_size": shared or metadata["feed_forward_length"]}
     if not shared:
         return scale | {"model_type": "granitemoe"}
-    layers = {"layer_types": ["attention"] * own["block_count"], "position_embedding_type": "rope"}
+    layers = {"layer_types": ["attention"] * metadata["block_count"], "position_embedding_type": "rope"}
     mamba = {"mamba_n_heads": 1}  # Transformers checks that it divides the width, though no layer reads it.
     return scale | layers | mamba | {"model_type": "granitemoehybrid", "shared_intermediate_size": shared}
 
 
-def _phi3(file: Contents) -> Settings:
-    own = file.own
+def _phi3(file: GgufModel) -> Settings:
+    metadata = file.metadata
     return {
-        "partial_rotary_factor": _share(own.get("rope.dimension_count", file.head_size), file.head_size),
-        "original_max_position_embeddings": own.get("rope.scaling.original_context_length", own["context_length"]),
+        "partial_rotary_factor": _fraction(metadata.get("rope.dimension_count", file.head_size), file.head_size),
+        "original_max_position_embeddings": metadata.get(
+            "rope.scaling.original_context_length", metadata["context_length"]
+        ),
     }
 
 
-def _gemma3(file: Contents) -> Settings:
+def _gemma3(file: GgufModel) -> Settings:
     """No key holds the scale of attention. It differs in the model of 62 layers, which is how llama.cpp tells."""
-    own = file.own
-    head = own["embedding_length"] // own["attention.head_count"]
+    metadata = file.metadata
+    head = metadata["embedding_length"] // metadata["attention.head_count"]
     return {
-        "query_pre_attn_scalar": head if own["block_count"] == 62 else own["attention.key_length"],
+        "query_pre_attn_scalar": head if metadata["block_count"] == 62 else metadata["attention.key_length"],
         "layer_types": _windows(file, 6),
-        "rope_theta": own["rope.freq_base"],
-        "rope_local_base_freq": own.get("rope.freq_base_swa", 10000.0),
-        "final_logit_softcapping": own.get("final_logit_softcapping") or None,
+        "rope_theta": metadata["rope.freq_base"],
+        "rope_local_base_freq": metadata.get("rope.freq_base_swa", 10000.0),
+        "final_logit_softcapping": metadata.get("final_logit_softcapping") or None,
     }
 
 
-def _gemma4(file: Contents) -> Settings:
-    own = file.own
-    input_size = own.get("embedding_length_per_layer_input", 0)
+def _gemma4(file: GgufModel) -> Settings:
+    metadata = file.metadata
+    input_size = metadata.get("embedding_length_per_layer_input", 0)
+    embeddings = "per_layer_token_embd.weight" if input_size else "token_embd.weight"
     return {
         **_gemma4_attention(file),
         **_gemma4_mlp(file),
         "hidden_size_per_layer_input": input_size,
-        "vocab_size_per_layer_input": file.entries[f"{'per_layer_' if input_size else ''}token_embd.weight"].shape[0],
-        "final_logit_softcapping": own.get("final_logit_softcapping") or None,
+        "vocab_size_per_layer_input": file.entries[embeddings].shape[0],
+        "final_logit_softcapping": metadata.get("final_logit_softcapping") or None,
     }
 
 
-def _gemma4_attention(file: Contents) -> Settings:
-    """A plain key is about the layers that see the whole text. They have no values of their own if K = V."""
-    own, kinds = file.own, _windows(file, 6)
+def _gemma4_attention(file: GgufModel) -> Settings:
+    """A key without `_swa` describes the layers of full attention. If K = V, those store no values."""
+    metadata, kinds = file.metadata, _windows(file, 6)
     if kinds[-1] != "full_attention":  # Transformers would make it so.
         raise UnsupportedError("attention.sliding_window_pattern")
     first_full = kinds.index("full_attention")
@@ -158,66 +171,66 @@ def _gemma4_attention(file: Contents) -> Settings:
         raise UnsupportedError("attention.head_count_kv")
     return {
         "layer_types": kinds,
-        "head_dim": own["attention.key_length_swa"],
+        "head_dim": metadata["attention.key_length_swa"],
         "global_head_dim": file.head_size,
         "num_key_value_heads": usual,
         "num_global_key_value_heads": full,
         "attention_k_eq_v": keys_are_values,
-        "num_kv_shared_layers": own.get("attention.shared_kv_layers", 0),
+        "num_kv_shared_layers": metadata.get("attention.shared_kv_layers", 0),
     }
 
 
-def _gemma4_mlp(file: Contents) -> Settings:
+def _gemma4_mlp(file: GgufModel) -> Settings:
     """The layers that read another's KV may have an MLP of twice the size."""
-    own, sizes = file.own, file.by_layer("feed_forward_length")
-    sharing = own.get("attention.shared_kv_layers", 0)
+    metadata, sizes = file.metadata, file.by_layer("feed_forward_length")
+    sharing = metadata.get("attention.shared_kv_layers", 0)
     is_wide = sizes[-1] == 2 * sizes[0]
     if sizes != [sizes[0]] * (len(sizes) - sharing) + [sizes[-1] if is_wide else sizes[0]] * sharing:
         raise UnsupportedError("feed_forward_length")
     return {
         "intermediate_size": sizes[0],
         "use_double_wide_mlp": is_wide,
-        "enable_moe_block": bool(own.get("expert_count")),
-        "num_experts": own.get("expert_count") or None,
-        "top_k_experts": own.get("expert_used_count") or None,
+        "enable_moe_block": bool(metadata.get("expert_count")),
+        "num_experts": metadata.get("expert_count") or None,
+        "top_k_experts": metadata.get("expert_used_count") or None,
         "num_local_experts": None,
         "num_experts_per_tok": None,
     }
 
 
-def _gemma4_rotation(file: Contents) -> Settings:
-    own = file.own
-    if rope_scaling(own, {}):
+def _gemma4_rotation(file: GgufModel) -> Settings:
+    metadata = file.metadata
+    if rope_scaling(metadata, {}):
         raise UnsupportedError("rope.scaling.factor")
-    if own.get("rope.dimension_count_swa") not in (None, own["attention.key_length_swa"]):
+    if metadata.get("rope.dimension_count_swa") not in (None, metadata["attention.key_length_swa"]):
         raise UnsupportedError("rope.dimension_count_swa")
-    share = _share(2 * turning_pairs(file.factors["rope_freqs.weight"]), file.head_size)
-    full = {"rope_type": "proportional", "rope_theta": own["rope.freq_base"], "partial_rotary_factor": share}
-    sliding = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 10000.0)}
+    share = _fraction(2 * rotated_pairs(file.factors["rope_freqs.weight"]), file.head_size)
+    full = {"rope_type": "proportional", "rope_theta": metadata["rope.freq_base"], "partial_rotary_factor": share}
+    sliding = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base_swa", 10000.0)}
     return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
 
 
-def _gpt_oss(file: Contents) -> Settings:
-    own = file.own
-    if own.get("rope.freq_base_swa") not in (None, own["rope.freq_base"]):
+def _gpt_oss(file: GgufModel) -> Settings:
+    metadata = file.metadata
+    if metadata.get("rope.freq_base_swa") not in (None, metadata["rope.freq_base"]):
         raise UnsupportedError("rope.freq_base_swa")
     # The released models do not round the ends of YaRN's ramp, and their first files have no key to say so.
-    rope = rope_scaling({"rope.scaling.yarn_truncate": False} | own, file.factors)
+    rope = rope_scaling({"rope.scaling.yarn_truncate": False} | metadata, file.factors)
     return {
         "layer_types": _windows(file, 2),
         "head_dim": file.head_size,
-        "intermediate_size": own["expert_feed_forward_length"],
+        "intermediate_size": metadata["expert_feed_forward_length"],
         "moe_intermediate_size": None,
         "rope_scaling": rope or {"rope_type": "default"},
     }
 
 
-class Kind(NamedTuple):
+class Architecture(NamedTuple):
     model_type: str
-    amend: Callable[[Contents], Settings] = lambda _: {}  # None takes a key out of the config.
-    rotation: Callable[[Contents], Settings] = _rotation
+    amend: Callable[[GgufModel], Settings] = lambda _: {}  # None takes a key out of the config.
+    rotation: Callable[[GgufModel], Settings] = _rotation
     reads: tuple[str, ...] = ()  # keys that `amend` honours, also where they differ between layers
-    interleaved: bool = False  # The two elements of a head that turn together are neighbours in q_proj and k_proj.
+    interleaved: bool = False  # The two elements of each rotary pair are neighbours in q_proj and k_proj.
     tiled: bool = False  # Value heads are ordered as the first of each key head, then the second of each, and so on.
     gated: bool = False  # Each head of q_proj has a gate after it.
     gain_offset: float = 0.0  # what the converter added to the gains of norms
@@ -259,24 +272,24 @@ _QWEN35_NAMES = {
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
 }
 _GRANITE_NAMES = {f"ffn_{part}_shexp": f"shared_mlp.{part}_proj" for part in ("gate", "up", "down")}
-_QWEN35 = Kind("qwen3_5_text", _qwen35, tiled=True, gated=True, gain_offset=1.0, names=_QWEN35_NAMES)
-_GRANITE = Kind("granite", _granite, interleaved=True, names=_GRANITE_NAMES)
+_QWEN35 = Architecture("qwen3_5_text", _qwen35, tiled=True, gated=True, gain_offset=1.0, names=_QWEN35_NAMES)
+_GRANITE = Architecture("granite", _granite, interleaved=True, names=_GRANITE_NAMES)
 
-KINDS = {
-    "llama": Kind("llama", _llama, interleaved=True),
-    "mistral3": Kind("llama", _mistral3, reads=("attention.temperature_scale",), interleaved=True),
-    "smollm3": Kind("smollm3", _smollm3, reads=("attention.rope_pattern",), interleaved=True),
-    "qwen2": Kind("qwen2"),
-    "qwen3": Kind("qwen3"),
-    "qwen3moe": Kind("qwen3_moe", _qwen3_moe),
+ARCHITECTURES = {
+    "llama": Architecture("llama", _llama, interleaved=True),
+    "mistral3": Architecture("llama", _mistral3, reads=("attention.temperature_scale",), interleaved=True),
+    "smollm3": Architecture("smollm3", _smollm3, reads=("attention.rope_pattern",), interleaved=True),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3"),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
     "qwen3next": _QWEN35._replace(model_type="qwen3_next", amend=_qwen35_moe, tiled=False),
     "qwen35": _QWEN35,
     "qwen35moe": _QWEN35._replace(model_type="qwen3_5_moe_text", amend=_qwen35_moe),
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
-    "phi3": Kind("phi3", _phi3, fused=True, names={"ffn_up": "mlp.gate_up_proj"}),
-    "gemma3": Kind("gemma3_text", _gemma3, gain_offset=1.0, names=_GEMMA3_NAMES),
-    "gemma4": Kind(
+    "phi3": Architecture("phi3", _phi3, fused=True, names={"ffn_up": "mlp.gate_up_proj"}),
+    "gemma3": Architecture("gemma3_text", _gemma3, gain_offset=1.0, names=_GEMMA3_NAMES),
+    "gemma4": Architecture(
         "gemma4_text",
         _gemma4,
         _gemma4_rotation,
@@ -284,5 +297,7 @@ KINDS = {
         experts="experts",
         names=_GEMMA4_NAMES,
     ),
-    "gpt-oss": Kind("gpt_oss", _gpt_oss, names={"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"}),
+    "gpt-oss": Architecture(
+        "gpt_oss", _gpt_oss, names={"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"}
+    ),
 }

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from triton_ssd.errors import StartupError
 
 _SHARD = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=(\.gguf)?$)")
-# They go with a model, and are none: a tower for images, a head that drafts for it, or one half of it, cut at its
-# embeddings for each layer.
+# These files come with a model and are not one: a vision tower, a draft head, or the model's per-layer embeddings
+# and the model without them.
 _COMPANION = re.compile(r"mmproj|(^|/)(mtp|dflash|dspark|eagle3|ple|no-ple)[-_/]", re.IGNORECASE)
 
 
@@ -38,7 +38,8 @@ def shards(name: str) -> list[str]:
 def choose(model: str, files: Iterable[str], tag: str) -> Choice:
     """The one model among these files that fits the tag best. Every model fits an empty tag."""
     models = {shards(file)[0] for file in files if file.endswith(".gguf")}
-    models -= {file for file in models if _SHARD.search(file) and _SHARD.sub("", file) in models}  # also there whole
+    # A model may be there both in shards and whole.
+    models -= {file for file in models if _SHARD.search(file) and _SHARD.sub("", file) in models}
     names = {file: _name(file) for file in sorted(models)}
     fits = {file: fit for file, name in names.items() if (fit := _fit(name, _name(tag))) is not None}
     best = [file for file, fit in fits.items() if fit == min(fits.values())]
@@ -49,7 +50,8 @@ def choose(model: str, files: Iterable[str], tag: str) -> Choice:
     offered = [names[file] for file in best or filterfalse(_COMPANION.search, names)]
     if not offered:
         raise StartupError(f"{model} has no GGUF file.", "Leave out the colon and what follows it.")
-    cause = f"{model} has {'several GGUF models' if best else 'no GGUF model'}{f' for {tag}' if tag else ''}."
+    found = "several GGUF models" if best else "no GGUF model"
+    cause = f"{model} has {found} for {tag}." if tag else f"{model} has {found}."
     remedy = "After the colon, give the end of one of these names" if tag else "Name the file of one"
     raise StartupError(cause, f"{remedy}: {', '.join(offered):.600}.")
 

@@ -20,12 +20,13 @@ from triton_ssd.errors import StartupError
 MAGIC = b"GGUF"
 
 _VERSIONS = (2, 3)
-_MOST_BYTES = 2**27  # The largest vocabularies take a tenth of this.
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # by their type
+_MAX_HEADER_BYTES = 2**27  # The largest vocabularies take a tenth of this.
+# The code of `struct` for each type of number.
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 
-class Entry(NamedTuple):
-    """Of a tensor."""
+class TensorInfo(NamedTuple):
+    """Where a tensor lies, and how it is stored."""
 
     file: str
     offset: int
@@ -37,7 +38,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorInfo]
 
 
 def read_header(stream: IO[bytes], file: str, size: int) -> Header:
@@ -56,12 +57,11 @@ def read_header(stream: IO[bytes], file: str, size: int) -> Header:
 
 
 @cache
-def _can_unpack(kind: int) -> bool:
+def _can_unpack(kind: GGMLQuantizationType) -> bool:
     """The library names more types than it reads."""
+    _, block_bytes = GGML_QUANT_SIZES[kind]
     with suppress(NotImplementedError):
-        quants.dequantize(
-            np.zeros(GGML_QUANT_SIZES[GGMLQuantizationType(kind)][1], np.uint8), GGMLQuantizationType(kind)
-        )
+        quants.dequantize(np.zeros(block_bytes, np.uint8), kind)
         return True
     return False
 
@@ -76,18 +76,20 @@ class _Parser:
             raise StartupError(f"{self._file} has the unknown GGUF version {version}.", DOWNLOAD_AGAIN)
         metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(keys)}
         entries = dict(self._entry() for _ in range(tensors))
-        start = self._position + -self._position % metadata.get("general.alignment", 32)
+        padding = -self._position % metadata.get("general.alignment", 32)
+        start = self._position + padding
         return Header(metadata, {name: each._replace(offset=start + each.offset) for name, each in entries.items()})
 
-    def _entry(self) -> tuple[str, Entry]:
-        name, (rank,) = self._string(), self._unpack("I")
-        shape, (kind, offset) = self._numbers("Q", rank), self._unpack("IQ")
-        if kind not in GGML_QUANT_SIZES or not _can_unpack(kind):
+    def _entry(self) -> tuple[str, TensorInfo]:
+        name = self._string()
+        shape = self._numbers("Q", *self._unpack("I"))
+        kind, offset = self._unpack("IQ")
+        if kind not in GGML_QUANT_SIZES or not _can_unpack(GGMLQuantizationType(kind)):
             remedy = "Choose a usual quantization, such as Q4_K_M or Q8_0, or upgrade the gguf package."
             named = GGMLQuantizationType(kind).name if kind in GGML_QUANT_SIZES else kind
             raise StartupError(f"{self._file} stores {name:.80} in the unknown type {named}.", remedy)
-        values, size = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]  # of a block
-        return name, Entry(self._file, offset, math.prod(shape) // values * size, kind, shape[::-1])
+        block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
+        return name, TensorInfo(self._file, offset, math.prod(shape) // block_values * block_bytes, kind, shape[::-1])
 
     def _value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
@@ -109,6 +111,6 @@ class _Parser:
 
     def _read(self, size: int) -> bytes:
         self._position += size
-        if self._position > _MOST_BYTES or len(data := self._stream.read(size)) < size:
+        if self._position > _MAX_HEADER_BYTES or len(data := self._stream.read(size)) < size:
             raise EOFError
         return data

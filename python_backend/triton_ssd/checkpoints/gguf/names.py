@@ -7,8 +7,8 @@ several, and none are joined: each expert has its own matrices in every family, 
 import re
 from typing import NamedTuple
 
-from triton_ssd.checkpoints.gguf.architectures import Contents, Kind
-from triton_ssd.checkpoints.gguf.header import Entry
+from triton_ssd.checkpoints.gguf.architectures import Architecture, GgufModel
+from triton_ssd.checkpoints.gguf.header import TensorInfo
 from triton_ssd.checkpoints.gguf.rope import ROPE_TENSORS
 
 _MODULES = {
@@ -26,7 +26,7 @@ _MODULES = {
 }
 _HALVES = {"ffn_gate_up": ("ffn_gate", "ffn_up"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 _NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<own>(?P<module>\w+?)(?P<stack>_exps)?(\.(?P<expert>\d+))?(\.\w+)?)")
-# A tower for images, and scales for activations or a KV store of 8 bits.
+# We use neither a vision tower nor the scales for 8-bit activations or KV.
 _UNUSED = re.compile(r"^(v|mm)\.|\.(input|[kv])_scale$")
 
 
@@ -43,92 +43,96 @@ class Swap(NamedTuple):
     run: int
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor, and what the converter did to it."""
 
-    entry: Entry
+    entry: TensorInfo
     rows: Swap | None = None
     columns: Swap | None = None
-    offset: float = 0.0  # was added
+    offset: float = 0.0  # The converter added this.
     exponentiated: bool = False  # The file has -exp(x) for x.
 
 
-def usual_tensors(file: Contents, kind: Kind) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def renamed_tensors(file: GgufModel, architecture: Architecture) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for name, entry in file.entries.items():
         if name not in ROPE_TENSORS and not _UNUSED.search(name):
-            tensors |= _Tensor(file, kind, name, entry).renamed()
+            tensors |= _Tensor(file, architecture, name, entry).renamed()
     return tensors
 
 
 class _Tensor:
-    def __init__(self, file: Contents, kind: Kind, name: str, entry: Entry) -> None:
+    def __init__(self, file: GgufModel, architecture: Architecture, name: str, entry: TensorInfo) -> None:
         if not (match := _NAME.fullmatch(name)):
             raise UnknownTensorError(name)
-        self._file, self._kind, self._match, self._entry = file, kind, match, entry
-        self._names = {**_MODULES, **kind.names}
+        self._file, self._architecture = file, architecture
+        self._match, self._entry = match, entry
+        self._names = {**_MODULES, **architecture.names}
 
-    def renamed(self) -> dict[str, Stored]:
+    def renamed(self) -> dict[str, StoredTensor]:
         match = self._match
         layer = f"layers.{match['layer']}." if match["layer"] else ""
         if match["own"] in self._names:  # a parameter of a module that is no plain projection or norm
             return {f"model.{layer}{self._names[match['own']]}": self._stored(match["module"], self._entry)}
-        part, tensors = match["own"].rpartition(".")[2], {}
+        part = match["own"].rpartition(".")[2]
         if part not in ("weight", "bias"):
             raise UnknownTensorError(match[0])
+        tensors = {}
         for expert, whole in self._experts().items():
             for module, rows in self._unfused(whole).items():
                 if module not in self._names:
                     raise UnknownTensorError(match[0])
                 usual = self._names[module]
                 if expert is not None:
-                    usual = f"{self._kind.experts}.{expert}.{usual.removeprefix('mlp.')}"
-                tensors[f"{'' if usual == 'lm_head' else 'model.'}{layer}{usual}.{part}"] = self._stored(module, rows)
+                    usual = f"{self._architecture.experts}.{expert}.{usual.removeprefix('mlp.')}"
+                root = "" if usual == "lm_head" else "model."
+                tensors[f"{root}{layer}{usual}.{part}"] = self._stored(module, rows)
         return tensors
 
-    def _experts(self) -> dict[int | None, Entry]:
-        """By their numbers. A tensor of no expert has none."""
+    def _experts(self) -> dict[int | None, TensorInfo]:
+        """Each expert's part by its number. A tensor that belongs to no expert has the number None."""
         match, entry = self._match, self._entry
         if not match["stack"]:
             return {int(match["expert"]) if match["expert"] else None: entry}
         count, *shape = entry.shape
         return {index: _rows(entry, index, index + 1)._replace(shape=shape) for index in range(count)}
 
-    def _unfused(self, entry: Entry) -> dict[str, Entry]:
+    def _unfused(self, entry: TensorInfo) -> dict[str, TensorInfo]:
         """A delta layer's `attn_qkv` is called `ssm_qkv` here, to tell it from that of attention."""
         module, layer, rows = self._match["module"], f"blk.{self._match['layer']}", entry.shape[0]
         if module in _HALVES:
             return _split(entry, dict.fromkeys(_HALVES[module], rows // 2))
         if module == "attn_qkv_gate":
-            gates = self._file.own["ssm.inner_size"]
+            gates = self._file.metadata["ssm.inner_size"]
             return _split(entry, {"ssm_qkv": rows - gates, "attn_gate": gates})
-        if module != "attn_qkv" or self._kind.fused:
+        if module != "attn_qkv" or self._architecture.fused:
             return {module: entry}
         if f"{layer}.ssm_a" in self._file.entries:
             return {"ssm_qkv": entry}
-        queries = self._file.entries[f"{layer}.attn_output.weight"].shape[1] * (2 if self._kind.gated else 1)
+        queries = self._file.entries[f"{layer}.attn_output.weight"].shape[1] * (2 if self._architecture.gated else 1)
         keys = (rows - queries) // 2
         return _split(entry, {"attn_q": queries, "attn_k": keys, "attn_v": rows - queries - keys})
 
-    def _stored(self, module: str, entry: Entry) -> Stored:
+    def _stored(self, module: str, entry: TensorInfo) -> StoredTensor:
         if module == "ssm_conv1d":
             entry = entry._replace(shape=[entry.shape[0], 1, *entry.shape[1:]])
         if module == "ffn_gate_inp_shexp":
             entry = entry._replace(shape=[1, entry.shape[-1]])
-        if self._kind.interleaved and module in ("attn_q", "attn_k"):
-            return Stored(entry, rows=Swap(0, self._file.head_size // 2, 2, 1))
+        if self._architecture.interleaved and module in ("attn_q", "attn_k"):
+            return StoredTensor(entry, rows=Swap(0, self._file.head_size // 2, 2, 1))
         if module.endswith("_norm") and module != "ssm_norm":
-            return Stored(entry, offset=self._kind.gain_offset)
-        tiles = self._tiles(module) if self._kind.tiled else None
+            return StoredTensor(entry, offset=self._architecture.gain_offset)
+        tiles = self._tiles(module) if self._architecture.tiled else None
         if module == "ssm_out":
-            return Stored(entry, columns=tiles)
-        return Stored(entry, rows=tiles, exponentiated=module == "ssm_a")
+            return StoredTensor(entry, columns=tiles)
+        return StoredTensor(entry, rows=tiles, exponentiated=module == "ssm_a")
 
     def _tiles(self, module: str) -> Swap | None:
         """Where a tensor has its value heads."""
-        own = self._file.own
-        key_heads, value_heads = own["ssm.group_count"], own["ssm.time_step_rank"]
-        queries_and_keys, head = 2 * key_heads * own["ssm.state_size"], own["ssm.inner_size"] // value_heads
+        metadata = self._file.metadata
+        key_heads, value_heads = metadata["ssm.group_count"], metadata["ssm.time_step_rank"]
+        queries_and_keys = 2 * key_heads * metadata["ssm.state_size"]
+        head = metadata["ssm.inner_size"] // value_heads
         layouts = {
             **dict.fromkeys(("ssm_qkv", "ssm_conv1d"), (queries_and_keys, head)),
             **dict.fromkeys(("attn_gate", "ssm_out"), (0, head)),
@@ -140,7 +144,7 @@ class _Tensor:
         return Swap(start, value_heads // key_heads, key_heads, run)
 
 
-def _split(entry: Entry, counts: dict[str, int]) -> dict[str, Entry]:
+def _split(entry: TensorInfo, counts: dict[str, int]) -> dict[str, TensorInfo]:
     parts, start = {}, 0
     for module, count in counts.items():
         parts[module] = _rows(entry, start, start + count)
@@ -148,7 +152,7 @@ def _split(entry: Entry, counts: dict[str, int]) -> dict[str, Entry]:
     return parts
 
 
-def _rows(entry: Entry, start: int, stop: int) -> Entry:
+def _rows(entry: TensorInfo, start: int, stop: int) -> TensorInfo:
     row_bytes, count = entry.size // entry.shape[0], stop - start
     offset = entry.offset + start * row_bytes
     return entry._replace(offset=offset, size=count * row_bytes, shape=[count, *entry.shape[1:]])

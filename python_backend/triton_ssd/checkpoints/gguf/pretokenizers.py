@@ -1,4 +1,4 @@
-"""How text is split into words before the merges. A GGUF file only names the way, in `tokenizer.ggml.pre`."""
+"""How text is split into words before the merges. A GGUF file only names its pre-tokenizer, in `tokenizer.ggml.pre`."""
 
 from typing import NamedTuple
 
@@ -52,8 +52,8 @@ def _cased_words(digits: str, ending: str = "") -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
 
 
-# Several names share a way. Those that only encoders, or models of other architectures, have are left out.
-_WAYS = {
+# Several names share a pre-tokenizer. Those of encoders and of other architectures are left out.
+_BY_NAMES = {
     "gpt-2 phi-2 gigachat a.x-4.0 mellum trillion granite-docling jais exaone4": Pretokenizer((_GPT2,)),
     "mpt olmo": Pretokenizer((_GPT2,), composed=True),
     "smollm refact starcoder codeshell command-r exaone minerva-7b mellum2": Pretokenizer((_DIGIT, _GPT2)),
@@ -80,4 +80,4 @@ _WAYS = {
     "deepseek-v3 hunyuan-dense joyai-llm": Pretokenizer(_DEEPSEEK_V3),
     "gemma4 granite-embed-multi-311m sarvam-moe domyn-small": Pretokenizer((), byte_level=False),
 }
-PRETOKENIZERS = {name: way for names, way in _WAYS.items() for name in names.split()}
+PRETOKENIZERS = {name: pretokenizer for names, pretokenizer in _BY_NAMES.items() for name in names.split()}

@@ -2,7 +2,6 @@
 
 import io
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +12,7 @@ from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ig
 
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint
 from triton_ssd.checkpoints.gguf.choice import Fit, choose, shards
-from triton_ssd.checkpoints.gguf.folder import described
+from triton_ssd.checkpoints.gguf.folder import model_folder
 from triton_ssd.checkpoints.snapshots import TIMEOUT_SECONDS, check_online, list_files, try_to_list
 from triton_ssd.checkpoints.weight_files import first_bytes
 from triton_ssd.errors import StartupError
@@ -32,7 +31,7 @@ def on_disk(name: str, path: Path) -> Checkpoint:
     stats = {each: each.stat() for each in files}
     version = [(stat.st_size, stat.st_mtime_ns) for stat in stats.values()]
     sizes = {each: stat.st_size for each, stat in stats.items()}
-    return Checkpoint(name, described(name, sizes, "model", version, lambda each: each.open("rb")))
+    return Checkpoint(name, model_folder(name, sizes, "model", version, lambda each: each.open("rb")))
 
 
 def on_hub(name: str, revision: str | None) -> Checkpoint:
@@ -44,26 +43,27 @@ def on_hub(name: str, revision: str | None) -> Checkpoint:
     snapshot = home / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
     if not (sizes := _cached(repository, snapshot, tag)):
         check_online(name)
-        commit, listed = list_files(repository, revision, TIMEOUT_SECONDS)
+        commit, listed = list_files(repository, revision)
         snapshot = home / "snapshots" / commit
-        urls = _urls(repository, commit, choose(repository, listed, tag).files)
-        sizes = {snapshot / file: get_hf_file_metadata(url).size or 0 for file, url in urls.items()}  # tests access
+        for file in choose(repository, listed, tag).files:
+            # A gated model lists its files to anyone, so this request is the test of access.
+            sizes[snapshot / file] = get_hf_file_metadata(hf_hub_url(repository, file, revision=commit)).size or 0
         with suppress(OSError):  # The cache may be read-only.
             if revision != commit:
                 reference.parent.mkdir(parents=True, exist_ok=True)
                 reference.write_text(commit)
 
-    def opened(file: Path) -> IO[bytes]:
-        (url,) = _urls(repository, snapshot.name, [str(file.relative_to(snapshot))]).values()
-        return file.open("rb") if file.is_file() else io.BufferedReader(_Remote(url, sizes[file]), _REQUEST_BYTES)
+    def open_file(file: Path) -> IO[bytes]:
+        if file.is_file():
+            return file.open("rb")
+        url = hf_hub_url(repository, str(file.relative_to(snapshot)), revision=snapshot.name)
+        return io.BufferedReader(_Remote(url, sizes[file]), _REQUEST_BYTES)
 
     pending = {file: size for file, size in sizes.items() if not file.is_file()}
-    source = Checkpoint(
-        repository, snapshot, tuple((str(file.relative_to(snapshot)), pending[file]) for file in pending)
-    )
-    folder = described(name, sizes, snapshot.name, list(sizes.values()), opened)
+    downloads = tuple((str(file.relative_to(snapshot)), size) for file, size in pending.items())
+    folder = model_folder(name, sizes, snapshot.name, list(sizes.values()), open_file)
     links = tuple((file.name, size) for file, size in pending.items())
-    return replace(source, name=name, folder=folder, pending=links, sources=(source,))
+    return Checkpoint(name, folder, links, sources=(Checkpoint(repository, snapshot, downloads),))
 
 
 def _cached(repository: str, snapshot: Path, tag: str) -> dict[Path, int]:
@@ -74,10 +74,6 @@ def _cached(repository: str, snapshot: Path, tag: str) -> dict[Path, int]:
             names = choose(repository, listed, tag).files
         return {snapshot / name: (snapshot / name).stat().st_size for name in names}
     return {}
-
-
-def _urls(repository: str, commit: str, files: list[str]) -> dict[str, str]:
-    return {file: hf_hub_url(repository, file, revision=commit) for file in files}
 
 
 class _Remote(io.RawIOBase):
@@ -103,12 +99,14 @@ class _Remote(io.RawIOBase):
         with httpx.stream("GET", self._url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as reply:
             reply.raise_for_status()
             # A mirror may ignore the range, and send the file from its start.
-            skip, data = 0 if reply.status_code == httpx.codes.PARTIAL_CONTENT else self._position, bytearray()
+            skip = 0 if reply.status_code == httpx.codes.PARTIAL_CONTENT else self._position
+            data = bytearray()
             for chunk in reply.iter_bytes():
                 data += chunk[skip:]
                 skip = max(0, skip - len(chunk))
                 if len(data) >= count:
                     break
         count = min(count, len(data))
-        buffer[:count], self._position = data[:count], self._position + count
+        buffer[:count] = data[:count]
+        self._position += count
         return count

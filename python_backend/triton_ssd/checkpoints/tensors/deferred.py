@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 
 _BLOCK_VALUES = 2**20  # Each thread of a loader holds a few times this many floats.
-_BLOCK_MULTIPLE = 128  # rows. No usual format packs or scales more of them together.
+_BLOCK_MULTIPLE = 128  # No usual format packs or scales more rows together.
 
-Read = Callable[[slice], torch.Tensor]  # these rows. The slice has a start and a stop, both within the tensor.
+Read = Callable[[slice], torch.Tensor]  # Reads these rows. The slice's start and stop lie within the tensor.
 
 
 class Deferred(torch.Tensor):
-    """Its shape and dtype are known, and a range of its rows is deferred too. Any other use reads it."""
+    """A tensor of known shape and dtype. A range of its rows is deferred too, and any other use reads it."""
 
     _read: Read
     _block_rows: int
@@ -23,7 +23,7 @@ class Deferred(torch.Tensor):
     def of(cls, shape: Sequence[int], dtype: torch.dtype, read: Read, block_rows: int = 0) -> Self:
         """`block_rows` is how many are best read at a time."""
         tensor = torch.empty(tuple(shape), dtype=dtype, device="meta").as_subclass(cls)
-        tensor._read, tensor._block_rows = read, block_rows or _usual_rows(shape)
+        tensor._read, tensor._block_rows = read, block_rows or _default_block_rows(shape)
         return tensor
 
     def __getitem__(self, index: Any) -> torch.Tensor:
@@ -50,7 +50,7 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """All rows in their order, some at a time."""
+    """Reads all rows in their order, a block at a time."""
     return (in_memory(tensor[rows]) for rows in block_slices(tensor))
 
 
@@ -78,7 +78,7 @@ def split_rows(tensor: torch.Tensor, sizes: Sequence[int], groups: int = 1) -> l
 
 
 def concatenated(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The rows of one after those of another."""
+    """Like `torch.cat`, but deferred if the first part is."""
     starts = [0, *accumulate(map(len, parts))]
 
     def read(rows: slice) -> torch.Tensor:
@@ -97,7 +97,7 @@ def _of_each_group(tensor: torch.Tensor, period: int, within: slice) -> torch.Te
     share = within.stop - within.start
 
     def read(rows: slice) -> torch.Tensor:
-        first, last = rows.start // share, -(-rows.stop // share)
+        first, last = rows.start // share, math.ceil(rows.stop / share)
         groups = tensor[first * period : last * period].reshape(last - first, period, *tensor.shape[1:])
         return groups[:, within].flatten(0, 1)[rows.start - first * share : rows.stop - first * share]
 
@@ -105,14 +105,15 @@ def _of_each_group(tensor: torch.Tensor, period: int, within: slice) -> torch.Te
 
 
 def _derived(source: torch.Tensor, shape: Sequence[int], read: Read) -> torch.Tensor:
-    """It is deferred if its source is."""
+    """A deferred tensor if the source is one, and otherwise one that is read now."""
     if isinstance(source, Deferred):
         return Deferred.of(shape, source.dtype, read, source._block_rows)
     return read(slice(0, shape[0])).contiguous()
 
 
-def _usual_rows(shape: Sequence[int]) -> int:
-    return _BLOCK_MULTIPLE * max(1, _BLOCK_VALUES // (_BLOCK_MULTIPLE * max(1, math.prod(shape[1:]))))
+def _default_block_rows(shape: Sequence[int]) -> int:
+    row_values = max(1, math.prod(shape[1:]))
+    return _BLOCK_MULTIPLE * max(1, _BLOCK_VALUES // (_BLOCK_MULTIPLE * row_values))
 
 
 def _read_all(value: Any) -> Any:

@@ -9,31 +9,31 @@ from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
 from triton_ssd.checkpoints.folder import GGUF_INDEX, Checkpoint
-from triton_ssd.checkpoints.gguf.header import Entry
-from triton_ssd.checkpoints.gguf.names import Stored, Swap
+from triton_ssd.checkpoints.gguf.header import TensorInfo
+from triton_ssd.checkpoints.gguf.names import StoredTensor, Swap
 from triton_ssd.checkpoints.tensors.deferred import Deferred
 
-_HALVES = {GGMLQuantizationType.F16: torch.float16, GGMLQuantizationType.BF16: torch.bfloat16}
+_16_BIT_TYPES = {GGMLQuantizationType.F16: torch.float16, GGMLQuantizationType.BF16: torch.bfloat16}
 
 
 def gguf_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for name, (entry, rows, columns, *changes) in checkpoint.read_json(GGUF_INDEX)["tensors"].items():
-        stored = Stored(Entry(*entry), rows and Swap(*rows), columns and Swap(*columns), *changes)
-        dtype = _HALVES.get(GGMLQuantizationType(stored.entry.type), torch.float32)
+        swaps = Swap(*rows) if rows else None, Swap(*columns) if columns else None
+        stored = StoredTensor(TensorInfo(*entry), *swaps, *changes)
+        dtype = _16_BIT_TYPES.get(GGMLQuantizationType(stored.entry.type), torch.float32)
         tensors[name] = Deferred.of(stored.entry.shape, dtype, partial(_rows, checkpoint.folder, stored))
     return tensors
 
 
-def _rows(folder: Path, stored: Stored, rows: slice) -> torch.Tensor:
+def _rows(folder: Path, stored: StoredTensor, rows: slice) -> torch.Tensor:
     entry, kind = stored.entry, GGMLQuantizationType(stored.entry.type)
     data = np.memmap(folder / entry.file, np.uint8, "c", entry.offset, entry.size).reshape(entry.shape[0], -1)
     chosen = np.asarray(data[_sources(stored.rows, np.arange(rows.start, rows.stop))])
-    values = (
-        torch.from_numpy(chosen).view(_HALVES[kind])
-        if kind in _HALVES
-        else torch.from_numpy(quants.dequantize(chosen, kind))
-    )
+    if kind in _16_BIT_TYPES:
+        values = torch.from_numpy(chosen).view(_16_BIT_TYPES[kind])
+    else:
+        values = torch.from_numpy(quants.dequantize(chosen, kind))
     values = values.view(-1, *entry.shape[1:])
     if stored.columns:
         values = values[:, torch.from_numpy(_sources(stored.columns, np.arange(entry.shape[1])))]

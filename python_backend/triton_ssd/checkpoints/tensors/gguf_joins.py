@@ -21,7 +21,7 @@ def as_transformers_stores(config: Config, tensors: Tensors) -> Tensors:
 
 
 def _stacks(layer: Tensors, experts: str, count: int, part: str = "weight") -> list[torch.Tensor]:
-    """Of the gate, up and down projections, each as [expert, output, input]."""
+    """Takes the experts' gate, up and down projections out of the layer, each as [expert, output, input]."""
     return [
         torch.stack([layer.pop(f"{experts}.{index}.{name}_proj.{part}") for index in range(count)])
         for name in ("gate", "up", "down")

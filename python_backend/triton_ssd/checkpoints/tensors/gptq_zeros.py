@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ssd.checkpoints.quantization import gptqmodel_release, lowers_by_word
-from triton_ssd.checkpoints.tensors.fields import fields
+from triton_ssd.checkpoints.quantization import gptqmodel_release, is_gptq_v2, lowers_by_word
+from triton_ssd.checkpoints.tensors.bits import unpack_bits
 from triton_ssd.errors import StartupError
 
-# By the bits of a field: what was taken from the packed words, in turn. Each has a 1 in every field, except those for
-# 3 bits, which only GPTQModel has used, and which have 4, 0, 1, 3 or 2.
+# What the writer subtracted from the packed words, in turn, by the bits of a field. That is 1 from every field, except
+# with 3 bits. Only GPTQModel has used those amounts, and they take 0 to 4 from a field.
 _LOWERED_BY = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
 _OWN_BITS_SINCE = (7, 3, 2)  # Before this release, GPTQModel lowered a module of other bits as it did the rest.
 
@@ -42,8 +42,8 @@ def _is_symmetric(config: dict[str, Any], module: str) -> bool:
 
 
 def _as_declared(config: dict[str, Any], module: str, words: Tensor, bits: int, first_word: int) -> Tensor:
-    if "gptq_v2" in (config.get("checkpoint_format"), config.get("format")):
-        return fields(words, bits)
+    if is_gptq_v2(config):
+        return unpack_bits(words, bits)
     release = gptqmodel_release(config)
     assumed = config.get("bits", bits) if release and release < _OWN_BITS_SINCE else bits
     if assumed != 3 or lowers_by_word(release):
@@ -56,17 +56,17 @@ def _as_declared(config: dict[str, Any], module: str, words: Tensor, bits: int, 
 
 def _spellings(words: Tensor, bits: int, first_word: int) -> Iterator[Tensor]:
     yield _raised_by_field(words, bits)
-    yield fields(words, bits)
+    yield unpack_bits(words, bits)
     for assumed in _LOWERED_BY:
         yield _raised_by_word(words, bits, assumed, first_word)
 
 
 def _raised_by_field(words: Tensor, bits: int) -> Tensor:
-    return torch.remainder(fields(words, bits).int() + 1, 2**bits)
+    return torch.remainder(unpack_bits(words, bits).int() + 1, 2**bits)
 
 
 def _raised_by_word(words: Tensor, bits: int, assumed: int, first_word: int) -> Tensor:
     """A field that was too small to be lowered has borrowed from its neighbour, and the carry gives that back."""
     amounts = torch.tensor(_LOWERED_BY[assumed])
     turns = torch.arange(first_word, first_word + words.shape[1]) % len(amounts)
-    return fields((words + amounts[turns]).to(torch.int32), bits)
+    return unpack_bits((words + amounts[turns]).to(torch.int32), bits)

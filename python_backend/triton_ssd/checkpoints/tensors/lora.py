@@ -43,23 +43,25 @@ class _Merger:
         self, adapter: Adapter, base: Mapping[str, torch.Tensor], embeddings: str, head: str, transposed: Container[str]
     ) -> None:
         self._adapter, self._base, self._transposed = adapter, base, transposed
-        self._embeddings, self._head, self._tied = embeddings, head, base[embeddings] is base[head]
+        self._embeddings, self._head = embeddings, head
+        self._tied = base[embeddings] is base[head]
         self._vocab_size = adapter.vocab_size(len(base[embeddings]))
-        self._by_token = {embeddings, head, _bias_of(head)} & base.keys()
+        self._vocab_tensors = {embeddings, head, _bias_of(head)} & base.keys()
         self._updates = _read_updates(adapter, base)
         if self._tied:
-            self._share()
+            self._share_tied()
 
     def changes(self) -> dict[str, torch.Tensor]:
         for name in self._base:
             if self._adapter.saves(name.rpartition(".")[0]) and Role.COPY not in self._updates[name].tensors:
                 raise self._adapter.refusal(f"modules_to_save covers {name}, which it lacks")
         names = {name for name, update in self._updates.items() if update.tensors}
-        names |= self._by_token if self._vocab_size != len(self._base[self._embeddings]) else set()
+        if self._vocab_size != len(self._base[self._embeddings]):
+            names |= self._vocab_tensors
         return {name: self._merged(name, self._updates[name]) for name in sorted(names)}
 
-    def _share(self) -> None:
-        """What a tied pair has in common, though the adapter stores it once."""
+    def _share_tied(self) -> None:
+        """Give the embeddings and the head what the adapter stores once for both."""
         embeddings, head = self._updates[self._embeddings], self._updates[self._head]
         for source, other in ((embeddings, head), (head, embeddings)):
             if Role.ORIGINAL in source.tensors:
@@ -70,7 +72,7 @@ class _Merger:
             head.module, head.tensors[Role.TOKENS] = embeddings.module, embeddings.tensors[Role.TOKENS]
 
     def _merged(self, name: str, update: _Update) -> torch.Tensor:
-        tensors, tensor = update.tensors, self._whole(name, update)
+        tensors, tensor = update.tensors, self._base_tensor(name, update)
         if Role.TOKENS in tensors:
             tokens = torch.tensor(self._adapter.trained_tokens(update.module), dtype=torch.long)
             self._check("trainable_token_indices", update, Role.TOKENS, len(tokens), *tensor.shape[1:])
@@ -82,17 +84,18 @@ class _Merger:
             return tensor.float() + self._adapter.scale(update.module) * tensors[Role.B].float()
         transposed = name == self._embeddings or name in self._transposed
         self._check_factors(name, update, tensor.shape[::-1] if transposed else tensor.shape)
-        scale, initialise = self._adapter.scale(update.module), _INITIAL_FACTORS.get(self._initialisation(update))
-        initial = initialise and initialise(tensor.float(), len(tensors[Role.A]), scale)
+        scale = self._adapter.scale(update.module)
+        initialise = _INITIAL_FACTORS.get(self._initialisation(update))
+        initial = initialise(tensor.float(), len(tensors[Role.A]), scale) if initialise else None
         merged = partial(_add_factors, tensor, transposed, tensors, scale, initial)
         return Deferred.of(tensor.shape, torch.float32, lambda rows: merged()[rows], block_rows=len(tensor))
 
-    def _whole(self, name: str, update: _Update) -> torch.Tensor:
+    def _base_tensor(self, name: str, update: _Update) -> torch.Tensor:
         """The tensor that the factors are added to."""
         if name not in self._base:
             return torch.zeros(len(self._base[name.removesuffix("bias") + "weight"]))
         tensor = self._base[name]
-        rows = (self._vocab_size,) if name in self._by_token else tensor.shape[:1]
+        rows = (self._vocab_size,) if name in self._vocab_tensors else tensor.shape[:1]
         for role in (Role.COPY, Role.ORIGINAL):
             if role in update.tensors:
                 self._check("the base", update, role, *rows, *tensor.shape[1:])
@@ -105,7 +108,7 @@ class _Merger:
 
     def _check_factors(self, name: str, update: _Update, shape: tuple[int, ...]) -> None:
         adapter, module, rank = self._adapter, update.module, self._adapter.rank(update.module)
-        by_tying = name in self._by_token and adapter.options.get("ensure_weight_tying")
+        by_tying = name in self._vocab_tensors and adapter.options.get("ensure_weight_tying")
         if len(shape) != 2:
             raise adapter.refusal(f"target_modules covers {module}, which is no matrix")
         if not (adapter.targets(module) or by_tying):
@@ -126,14 +129,14 @@ class _Merger:
             raise self._adapter.refusal(reason)
 
     def _initialisation(self, update: _Update) -> str:
-        """A weight that the adapter stores has been through it already."""
+        """The initialisation to repeat on the base's weight. A weight that the adapter stores has had it already."""
         return "" if Role.ORIGINAL in update.tensors else str(self._adapter.options.get("init_lora_weights")).lower()
 
 
 def _add_factors(
     stored: torch.Tensor, transposed: bool, tensors: dict[Role, torch.Tensor], scale: float, initial: _Factors | None
 ) -> torch.Tensor:
-    """In float32, since much of an update is below the last bit of a 16-bit weight."""
+    """Adds B @ A in float32, since much of an update is below the last bit of a 16-bit weight."""
     weight = stored.to(torch.float32, copy=True)
     if initial:
         weight.addmm_(*initial, alpha=-1)
@@ -145,7 +148,7 @@ def _add_factors(
 
 
 def _read_updates(adapter: Adapter, base: Mapping[str, torch.Tensor]) -> defaultdict[str, _Update]:
-    """By the base's names."""
+    """The adapter's tensors, by the name of the base's tensor that they change."""
     if not adapter.shapes:
         raise adapter.refusal(f"{adapter.file.name} is empty")
     safe = adapter.file.suffix == ".safetensors"
@@ -153,7 +156,7 @@ def _read_updates(adapter: Adapter, base: Mapping[str, torch.Tensor]) -> default
     names = {_NESTING.sub("", name): name for name in base}
     updates: defaultdict[str, _Update] = defaultdict(_Update)
     for key, tensor in stored.items():
-        module, parameter, role = adapter.part(key)
+        module, parameter, role = adapter.parse_key(key)
         name = names.get(_NESTING.sub("", f"{module}.{parameter}"))
         if (role, parameter) == (Role.B, "bias") and (weight := names.get(_NESTING.sub("", f"{module}.weight"))):
             name = _bias_of(weight)
@@ -179,4 +182,5 @@ def _olora(weight: torch.Tensor, rank: int, scale: float) -> _Factors:
 
 
 # These initialisations moved the product of two factors from the base's weight into the adapter, before the training.
+# Finding them again decomposes each adapted weight, which takes minutes on a large model.
 _INITIAL_FACTORS = {"pissa": _pissa, "olora": _olora}

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint
+from triton_ssd.checkpoints.tensors.bits import unpack_bits
 from triton_ssd.checkpoints.tensors.deferred import Deferred, Read, in_memory
-from triton_ssd.checkpoints.tensors.fields import fields
 from triton_ssd.checkpoints.tensors.gptq_zeros import gptq_zeros
 from triton_ssd.errors import StartupError
 
@@ -26,10 +26,11 @@ _PART = re.compile(
 _STACK = re.compile(r"(?P<experts>.+\.experts)\.(?P<projection>gate_up_proj|down_proj)(?P<part>(_[a-z]+)*)")
 _STACKED_PARTS = {"": "weight", "_scale_inv": "weight_scale_inv", "_blocks": "weight_packed", "_scales": "weight_scale"}
 _FP4_LEVELS = torch.tensor([sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
-# A byte's two floats, that of its low half first. As one word, they are looked up five times as fast as a row is.
+# The two floats of each byte, that of its low half first. Looking them up as one int64 is five times as fast.
 _FP4_PAIRS = torch.cartesian_prod(_FP4_LEVELS, _FP4_LEVELS).flip(1).view(torch.int64).flatten()
 _MX_BLOCK = 32  # inputs that share a scale
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies among a word's nibbles
+_BY_GROUP = ("weight_scale", "weight_zero_point")  # the parts with a column for each group of inputs
 
 Parts = dict[str, Tensor]  # of one module, by the last part of their names
 
@@ -42,10 +43,11 @@ class _Matrix(NamedTuple):
 
 
 def unpacked(checkpoint: Checkpoint, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With one `weight` in the place of each quantized module's parts."""
+    """The same tensors, with one `weight` in the place of each quantized module's parts."""
     if not (config := checkpoint.quantization):
         return stored
-    tensors, modules = {}, dict[str, Parts]()
+    tensors = {}
+    modules: dict[str, Parts] = {}
     for name, tensor in _unstacked(stored):
         if match := _PART.fullmatch(name):
             modules.setdefault(match["module"], {})[match["part"]] = tensor
@@ -84,28 +86,27 @@ def _is_plain(parts: Parts) -> bool:
 
 
 def _read_aligned(matrix: _Matrix, rows: slice) -> Tensor:
-    first, last = (
-        rows.start - rows.start % matrix.multiple,
-        min(matrix.outputs, rows.stop + -rows.stop % matrix.multiple),
-    )
+    first = rows.start // matrix.multiple * matrix.multiple
+    last = min(matrix.outputs, math.ceil(rows.stop / matrix.multiple) * matrix.multiple)
     return matrix.read(slice(first, last))[rows.start - first : rows.stop - first]
 
 
-def _share(rows: slice, numerator: int, denominator: int) -> slice:
-    """Of a tensor that has so many entries for so many rows of the matrix."""
-    return slice(rows.start * numerator // denominator, -(-rows.stop * numerator // denominator))
+def _scaled(rows: slice, numerator: int, denominator: int) -> slice:
+    """The entries for these rows, in a tensor that has `numerator` entries for every `denominator` rows."""
+    return slice(rows.start * numerator // denominator, math.ceil(rows.stop * numerator / denominator))
 
 
 def _fp8(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
-    """One scale for the matrix, for each output, or for each block. Both of its names mean a factor."""
+    """There is one scale for the matrix, for each output, or for each block. `weight_scale_inv` too is a factor."""
     weight, scale = parts["weight"], parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
     outputs, inputs = weight.shape
     height, width = config.get("weight_block_size") or (1 if len(scale) == outputs else outputs, inputs)
-    if math.prod(scale.shape) != -(-outputs // height) * -(-inputs // width):
+    grid = math.ceil(outputs / height), math.ceil(inputs / width)
+    if math.prod(scale.shape) != math.prod(grid):
         raise ValueError("the scales do not fit")
 
     def read(rows: slice) -> Tensor:
-        scales = scale.float().view(-(-outputs // height), -1)[torch.arange(rows.start, rows.stop) // height]
+        scales = scale.float().view(grid)[torch.arange(rows.start, rows.stop) // height]
         return weight[rows].float() * scales.repeat_interleave(width, dim=1)[:, :inputs]
 
     return _Matrix(outputs, inputs, read, multiple=1)
@@ -129,12 +130,13 @@ def _mxfp4(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
 def _awq(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
     """`qweight` is [input, output / 8], `qzeros` [group, output / 8] and `scales` [group, output]."""
     words, zero_words, scales = parts["qweight"], parts["qzeros"], parts["scales"]
-    (groups, outputs), inputs = scales.shape, len(words)
+    groups, outputs = scales.shape
+    inputs = len(words)
     if words.shape[1] * 8 != outputs or inputs % groups:
         raise ValueError("the parts do not fit")
 
     def levels(packed: Tensor, rows: slice) -> Tensor:
-        nibbles: Tensor = fields(packed[:, _share(rows, 1, 8)], 4).unflatten(1, (-1, 8))
+        nibbles: Tensor = unpack_bits(packed[:, _scaled(rows, 1, 8)], 4).unflatten(1, (-1, 8))
         return nibbles[..., _AWQ_ORDER].view(groups, -1, rows.stop - rows.start).float()
 
     def read(rows: slice) -> Tensor:
@@ -155,9 +157,9 @@ def _gptq(config: dict[str, Any], module: str, parts: Parts) -> _Matrix:
 
     def read(rows: slice) -> Tensor:
         groups = parts["g_idx"].long() if "g_idx" in parts else torch.arange(inputs) * len(scales) // inputs
-        columns = _share(rows, bits, 32)
+        columns = _scaled(rows, bits, 32)
         zeros = gptq_zeros(config, module, zero_words[:, columns], bits, columns.start)
-        return fields(words[:, rows].T, bits).float().sub_(zeros.T[:, groups]).mul_(scales[:, rows].T[:, groups])
+        return unpack_bits(words[:, rows].T, bits).float().sub_(zeros.T[:, groups]).mul_(scales[:, rows].T[:, groups])
 
     return _Matrix(outputs, inputs, read)
 
@@ -170,17 +172,22 @@ def _compressed_tensors(config: dict[str, Any], module: str, parts: Parts) -> _M
     scheme = QuantizationScheme(targets=[module], weights=_without_order(group["weights"], "weight_g_idx" in parts))
     compressor = BaseCompressor.get_value_from_registry(group.get("format") or config["format"])
     outputs, inputs = _compressed_shape(parts)
-    height, bits = (group["weights"].get("block_structure") or [1])[0], group["weights"]["num_bits"]
+    height = (group["weights"].get("block_structure") or [1])[0]
+    bits = group["weights"]["num_bits"]
     if "weight_scale" not in parts:
         raise ValueError("it has no scale")
 
     def rows_of(part: str, rows: slice) -> Tensor:
+        """That part as it would be if the matrix had only these rows."""
         if part == "weight_shape":
             return torch.tensor([rows.stop - rows.start, inputs])
-        tensor, is_packed = parts[part], part == "weight_zero_point" and "weight_packed" in parts
-        share = _share(rows, bits, 32) if is_packed else _share(rows, 1, 1 if part == "weight" else height)
-        tensor = in_memory(tensor if len(tensor) == 1 or part == "weight_g_idx" else tensor[share])
-        tensor = tensor.float() if part.endswith("scale") else tensor
+        if part == "weight_zero_point" and "weight_packed" in parts:
+            rows = _scaled(rows, bits, 32)
+        elif part != "weight":
+            rows = _scaled(rows, 1, height)
+        tensor = in_memory(parts[part] if len(parts[part]) == 1 else parts[part][rows])
+        if part.endswith("scale"):
+            tensor = tensor.float()
         return tensor[:, parts["weight_g_idx"].long()] if "weight_g_idx" in parts and part in _BY_GROUP else tensor
 
     def read(rows: slice) -> Tensor:
@@ -189,9 +196,6 @@ def _compressed_tensors(config: dict[str, Any], module: str, parts: Parts) -> _M
         return weight.float()
 
     return _Matrix(outputs, inputs, read, multiple=math.lcm(32, height))
-
-
-_BY_GROUP = ("weight_scale", "weight_zero_point")
 
 
 def _without_order(weights: dict[str, Any], reordered: bool) -> dict[str, Any]:
@@ -208,17 +212,18 @@ def _compressed_shape(parts: Parts) -> list[int]:
 
 
 def _group_of(module: str, groups: Any) -> dict[str, Any]:
-    """A module's name or a pattern for it wins over its class."""
-    kind, targets = "Embedding" if "embed_tokens" in module else "Linear", list[tuple[str, Any]]()
-    targets += [(target, group) for group in groups if group.get("weights") for target in group["targets"]]
-    named = (group for target, group in targets if target == module or _matches(target, module))
-    if not (found := next(named, None) or next((group for target, group in targets if target == kind), None)):
+    """The config group for a module. Its name, or a pattern for it, wins over its class."""
+    kind = "Embedding" if "embed_tokens" in module else "Linear"
+    quantized = [group for group in groups if group.get("weights")]
+    by_name = [group for group in quantized if any(_matches(target, module) for target in group["targets"])]
+    by_class = [group for group in quantized if kind in group["targets"]]
+    if not (found := by_name or by_class):
         raise KeyError(module)
-    return dict(found)
+    return dict(found[0])
 
 
 def _matches(target: str, module: str) -> bool:
-    return target.startswith("re:") and re.match(target.removeprefix("re:"), module) is not None
+    return bool(re.match(target.removeprefix("re:"), module)) if target.startswith("re:") else target == module
 
 
 _METHODS: dict[str, Callable[[dict[str, Any], str, Parts], _Matrix]] = {

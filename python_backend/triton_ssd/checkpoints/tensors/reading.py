@@ -34,7 +34,7 @@ _DTYPES = {
 
 
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """Of the base, without its adapter."""
+    """The base's tensors. An adapter is not merged yet."""
     check_weight_files(checkpoint)
     if checkpoint.is_gguf:
         from triton_ssd.checkpoints.tensors.gguf import gguf_tensors  # Each format's library is imported late.
@@ -44,7 +44,7 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 
 
 def _safetensors(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its library has checked the header, but does not tell where a tensor lies."""
+    """The library has checked the header, but does not tell where a tensor lies, so it is read here."""
     with file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         start = stream.tell()
@@ -52,7 +52,8 @@ def _safetensors(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise StartupError(f"{file} has {name} in {entry['dtype']}, which is unknown.", "Choose another copy.")
-        (first, last), dtype, shape = entry["data_offsets"], _DTYPES[entry["dtype"]], entry["shape"] or [1]
+        first, last = entry["data_offsets"]
+        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"] or [1]
         yield name, Deferred.of(shape, dtype, partial(_rows, file, start + first, last - first, dtype, shape))
 
 

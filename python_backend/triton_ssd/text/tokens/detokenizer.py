@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from triton_ssd.speculation.paths import Tokens
 
-Decode = Callable[..., str]  # of tokens, and perhaps `with_special`
+Decode = Callable[..., str]  # It takes tokens, and perhaps `with_special`.
 
-_PROMPT_CONTEXT = 8
-_MAX_UNSETTLED = 32
+_PROMPT_CONTEXT = 8  # tokens
+_MAX_PENDING = 32  # tokens in a row that end within a character
 _CHARACTER_BYTES = 4
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 class IncrementalDetokenizer:
@@ -23,32 +23,34 @@ class IncrementalDetokenizer:
     token costs the same however long the text is.
     """
 
-    _new: Tokens
+    _new: Tokens  # the tokens since the last whole character
     _new_text: str
-    _sent: int  # how many of its characters
+    _sent: int  # how many characters of `_new_text` have been returned
 
     def __init__(self, decode: Decode, prompt: Tokens) -> None:
         self._decode = decode
         old = prompt[-_PROMPT_CONTEXT:]
         # A decoder that falls back to bytes spoils a whole run of them if it starts within a character.
-        while old and decode(old).startswith(_BROKEN):
+        while old and decode(old).startswith(_REPLACEMENT):
             old = old[1:]
         self._restart(old)
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
         text = self._text_of((*self._new, token))
-        # Where each loose byte shows as a mark, shorter text means that they made a character, if only a real mark.
-        if (text and not text.endswith(_BROKEN)) or len(text) < len(self._new_text):
+        # Some decoders give a U+FFFD for each loose byte. Shorter text then means a whole character, perhaps U+FFFD.
+        if (text and not text.endswith(_REPLACEMENT)) or len(text) < len(self._new_text):
             piece = text[self._sent :]
             self._restart((*self._new, token))
             return piece
-        if not self._decode((token, token)):  # A special token. A lone space has no text either, but two have.
+        if not self._decode(
+            (token, token)
+        ):  # It is a special token. One space would have no text either, but two have.
             return ""
         self._new, self._new_text = (*self._new, token), text
-        if len(self._new) > _MAX_UNSETTLED:
-            return self._let_go()
-        piece = text.rstrip(_BROKEN)[self._sent :]  # The rest of the last character may still come.
+        if len(self._new) > _MAX_PENDING:
+            return self._drop_pending()
+        piece = text.rstrip(_REPLACEMENT)[self._sent :]  # The rest of the last character may still come.
         self._sent += len(piece)
         return piece
 
@@ -65,8 +67,8 @@ class IncrementalDetokenizer:
         text = self._decode(self._old + new)
         return text[len(self._old_text) :] if text.startswith(self._old_text) else self._decode(new)
 
-    def _let_go(self) -> str:
-        """No token has ended on a character for long. Only the last character can still change: keep just its bytes."""
+    def _drop_pending(self) -> str:
+        """Bound the pending tokens. Only the last character can still change, so only its bytes are kept."""
         piece, last = self._new_text[self._sent : -1], self._new[-_CHARACTER_BYTES:]
         self._restart(())
         self._new, self._new_text = last, self._decode(last)

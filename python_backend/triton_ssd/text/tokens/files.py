@@ -1,6 +1,9 @@
-"""Loads a tokenizer without what a training run may have left in its files."""
+"""Loads a tokenizer without what a training run may have left in its files.
 
-import hashlib
+That is truncation, padding, dropout, sampling, `split_special_tokens`, an appended EOS, and a padding token that is an
+ordinary word.
+"""
+
 import json
 import logging
 import re
@@ -8,18 +11,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
 from tokenizers import AddedToken, Tokenizer
 
+from triton_ssd.checkpoints.cache import cache_path, write_atomically
 from triton_ssd.checkpoints.folder import TOKENIZER_EXTRAS, TOKENIZER_MODELS, Checkpoint
-from triton_ssd.checkpoints.overlay import write_whole
 from triton_ssd.speculation.paths import Tokens
 
 logger = logging.getLogger(__name__)
 
 TAG = re.compile(r"<.+>|\[.+\]")  # how a token that is no word is spelt
 
-_FOR_SERVING: dict[str, object] = {"split_special_tokens": False, "sp_model_kwargs": {}}  # The second can sample.
+_FOR_SERVING: dict[str, object] = {"split_special_tokens": False, "sp_model_kwargs": {}}
+_THIS_FILE = Path(__file__)
 _SOURCES = (*TOKENIZER_MODELS, *TOKENIZER_EXTRAS, "merges.txt", "config.json", "*.model", "*.tiktoken", "*.py")
 
 
@@ -44,7 +47,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
-        _free_padding_word(tokenizer)
+        _unset_padding_word(tokenizer)
     return tokenizer
 
 
@@ -55,9 +58,11 @@ def file_for_grammars(checkpoint: Checkpoint) -> Path | None:
     if not checkpoint.has_tokenizer:
         return None
     try:
-        file = user_cache_path("triton-ssd") / "tokenizers" / f"{_fingerprint(checkpoint)}.json"
+        sources = sorted({file for pattern in _SOURCES for file in checkpoint.folder.glob(pattern)})
+        entry = cache_path("tokenizers", version("transformers"), checkpoint.remote_code, files=[_THIS_FILE, *sources])
+        file = entry.with_suffix(".json")
         if not file.is_file():
-            write_whole(file, _as_json(checkpoint))
+            write_atomically(file, _as_json(checkpoint))
     except Exception as error:  # A tokenizer may be a model's own code. Such a model serves all other requests.
         logger.warning("cannot make a tokenizer.json for %s, as schemas and tools need: %.200r", checkpoint.name, error)
         return None
@@ -65,17 +70,10 @@ def file_for_grammars(checkpoint: Checkpoint) -> Path | None:
 
 
 def leading_tokens(tokenizer: Any) -> Tokens:
-    """Those that it puts before a text, each once. One after it would tell the model that the text is over."""
+    """The tokens that it puts before a text, each once. One after the text would tell the model that it is over."""
     first = tokenizer.encode("a", add_special_tokens=False)[:1]
     framed = tokenizer.encode("a", add_special_tokens=True)
     return tuple(dict.fromkeys(framed[: framed.index(*first)] if first else ()))
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    digest = hashlib.sha256(f"{version('transformers')} {checkpoint.remote_code}".encode())
-    for file in (Path(__file__), *sorted({file for pattern in _SOURCES for file in checkpoint.folder.glob(pattern)})):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:32]
 
 
 def _as_json(checkpoint: Checkpoint) -> str:
@@ -99,7 +97,7 @@ def _from_tiktoken(tokenizer: Any, encoding: Any) -> Any:
     """For a class that wraps an `Encoding`, as Kimi's does. Only that knows the pattern and the special tokens."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    # Transformers 4 needs that list, and would make all in it special. Kimi's markers of calls are not.
+    # Transformers 4 requires the list. It stays empty, since it makes tokens special, and Kimi's call markers are not.
     converter = TikTokenConverter(tokenizer.vocab_file, encoding._pat_str, additional_special_tokens=[])
     converted = converter.converted()
     plain = {token.content for token in tokenizer.added_tokens_decoder.values() if not token.special}
@@ -111,13 +109,13 @@ def _from_tiktoken(tokenizer: Any, encoding: Any) -> Any:
 
 
 def _follow_file(backend: Any, file: Path) -> None:
-    """Transformers 5 keeps only the file's vocabulary, and splits text as the first model of the named class did."""
+    """Split text as tokenizer.json says. Transformers 5 takes only its vocabulary, and the rest from a class."""
     stored = Tokenizer.from_file(str(file))
     for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
         setattr(backend, step, getattr(stored, step))
 
 
-def _free_padding_word(tokenizer: Any) -> None:
+def _unset_padding_word(tokenizer: Any) -> None:
     """`pad_token_id = 0` makes a special token of "!". It would then split words, and be left out of answers."""
     backend, word = tokenizer.backend_tokenizer, tokenizer.pad_token
     if not word or TAG.fullmatch(word) or word in (tokenizer.bos_token, tokenizer.eos_token, tokenizer.unk_token):

@@ -9,15 +9,15 @@ class TokenOffsets:
 
     def __init__(self) -> None:
         self._starts, self._stops = array("q"), array("q")
-        self._silent = array("q")  # the places of the tokens that add no text
+        self._silent = array("q")  # the offsets of the tokens that add no text
         self._length = 0  # of the pieces so far
         self._held = ""
 
     def add(self, piece: str, held: str) -> None:
-        """`piece` is the text that a token completes, and `held` has the marks for the loose bytes after that."""
-        # Marks that come out in front of other text were loose for good, and belong to earlier tokens alone.
-        is_past_marks = len(piece) > len(self._held) and piece.startswith(self._held)
-        start = self._length + (len(self._held) if is_past_marks else 0)
+        """`piece` is the text that a token completes. `held` has a U+FFFD for the incomplete bytes after that."""
+        # If the held bytes come out unchanged before other text, they were invalid, and belong to earlier tokens alone.
+        follows_invalid = len(piece) > len(self._held) and piece.startswith(self._held)
+        start = self._length + (len(self._held) if follows_invalid else 0)
         self._length, self._held = self._length + len(piece), held
         if piece or held:
             self._starts.append(start)
@@ -26,7 +26,7 @@ class TokenOffsets:
             self._silent.append(start)
 
     def count(self, characters: range) -> int:
-        """The tokens that have a byte in these, and those without text that stand among them or at either end."""
+        """The tokens that have a byte in these characters, and those without text among them or at either end."""
         start, stop = characters.start, characters.stop
         written = bisect_left(self._starts, stop) - bisect_right(self._stops, start) if characters else 0
         return written + bisect_right(self._silent, stop) - bisect_left(self._silent, start)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from triton_ssd.checkpoints.folder import Checkpoint
 
-_MOST_UNSHARED = 0.01  # the share of the ids that only one of two vocabularies may have
+_MAX_UNSHARED = 0.01  # the share of the ids that only one of two vocabularies may have
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,13 @@ class StoredVocabulary:
         return cls(pieces, frozenset(added)) if pieces else None
 
     def conflicts(self, other: Self) -> list[int]:
-        """The ids that keep the two from being one. Only ids pass between the models, so merges may differ."""
+        """The ids that mean different things in the two. Only ids pass between the models, so merges may differ."""
         ids = (self.pieces.keys() | other.pieces.keys()) - self.added - other.added
         differing = sorted(token for token in ids if self.pieces.get(token) != other.pieces.get(token))
         clashing = [token for token in differing if token in self.pieces and token in other.pieces]
-        return clashing or (differing if len(differing) > _MOST_UNSHARED * len(ids) else [])
+        if clashing:
+            return clashing
+        return differing if len(differing) > _MAX_UNSHARED * len(ids) else []
 
 
 def _by_id(vocabulary: Any) -> dict[int, str]:

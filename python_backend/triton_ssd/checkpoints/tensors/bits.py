@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def fields(words: Tensor, bits: int) -> Tensor:
+def unpack_bits(words: Tensor, bits: int) -> Tensor:
     """[row, word] to [row, field]. A row is one string of bits, from the lowest of its first word."""
     size = bits // math.gcd(bits, 8)  # the bytes of a run of whole fields
     data = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(len(words), -1, size)
