@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLTokenizer
 
 from triton_ssd.sampling.grammar import matcher_for
-from triton_ssd.text.chat.formats.schema_trial import Job, write
+from triton_ssd.text.chat.formats.schema_trial import Job, write_schemas
 from triton_ssd.text.grammars.schemas import Strictness
 
 BYTES = LLTokenizer("byte")
@@ -19,7 +19,8 @@ _WEIGHTS[list(b'"]},')], _WEIGHTS[list(b"\\.e-0ab")] = (25, 8, 8, 6), 4
 
 class Grammar:
     def __init__(self, schema, strictness=Strictness.STRICT, ordered=False):
-        (name,), rules, self.left_out, _ = write("schema", [Job("schema", json.dumps(schema), strictness, ordered)])
+        job = Job("schema", json.dumps(schema), strictness, ordered)
+        (name,), rules, self.left_out, _ = write_schemas("schema", [job])
         self._matcher = matcher_for(BYTES, f"start: {name}\n{rules}")
 
     def allows(self, text):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from triton_ssd.errors import RequestError
-from triton_ssd.text.chat.formats.schema_trial import Job, written
+from triton_ssd.text.chat.formats.schema_trial import Job, regex_rules, schema_rules
 from triton_ssd.text.grammars import sandbox
 from triton_ssd.text.grammars.schemas import Strictness
 
@@ -20,9 +20,9 @@ def call(function, *arguments):
 def test_new_schemas_and_refusals_cost_no_new_process():
     process = call(os.getpid)
     for number in range(3):
-        assert written("schema", (Job("schema", json.dumps({"const": number}), Strictness.STRICT),)).names
+        assert schema_rules("schema", Job("schema", json.dumps({"const": number}), Strictness.STRICT)).names
     with pytest.raises(RequestError, match="no JSON value satisfies it"):
-        written("schema", (Job("schema", '{"enum": []}', Strictness.STRICT),))
+        schema_rules("schema", Job("schema", '{"enum": []}', Strictness.STRICT))
     assert call(os.getpid) == process != os.getpid()
 
 
@@ -57,6 +57,7 @@ def test_a_signal_from_outside_is_no_verdict(number):
     ("regex", "reason"),
     [
         ("(", "unclosed group"),
+        ("a" + "\\" * 3, "a lone backslash"),
         ("a{5,2}", "the start must be <= the end"),
         ("a(?=b)", "look-around"),
         (r"(a)\1", "backreferences"),
@@ -67,4 +68,4 @@ def test_a_signal_from_outside_is_no_verdict(number):
 )
 def test_a_pattern_is_refused_with_the_reason(regex, reason):
     with pytest.raises(RequestError, match=f"^guided_regex: .*{reason}"):
-        written("guided_regex", (Job("guided_regex", regex, None),))
+        regex_rules("guided_regex", regex)

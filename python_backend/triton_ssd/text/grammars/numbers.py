@@ -15,11 +15,11 @@ from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
-from triton_ssd.text.grammars.digits import numerals
+from triton_ssd.text.grammars.characters import numerals
 from triton_ssd.text.grammars.rules import Rules, UnenforceableError
 
 _ANY = r"/(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
-_OTHER_MANTISSAS = (0, 2, 3)  # their orders
+_OTHER_MANTISSA_ORDERS = (0, 2, 3)
 _ZEROS = "0{1,16}"  # where no other digit may follow. They change no value, and a model could go on for ever.
 _ZERO = rf"/-?0(\.{_ZEROS})?([eE][+-]?[0-9]{{1,3}})?/"
 _PLACES = 19  # after the point of a mantissa, and in a long division: all that 64 bits have
@@ -31,7 +31,7 @@ _UP, _DOWN = Context(40, ROUND_CEILING), Context(40, ROUND_FLOOR)  # for a bound
 
 
 class Interval(NamedTuple):
-    """The multiples of `step` from `low` to `high`, with both."""
+    """The multiples of `step` from `low` to `high`, both included."""
 
     low: Decimal | None
     high: Decimal | None
@@ -43,7 +43,7 @@ class Interval(NamedTuple):
 
 
 def exact(number: float) -> Decimal:
-    """As the schema spelt it."""
+    """The decimal that the schema spelt, and not the nearest double."""
     return Decimal(repr(number))
 
 
@@ -59,33 +59,38 @@ def equal_to(value: Decimal) -> str:
         return _ZERO
     digits, power = _digits(value), value.adjusted()
     whole, _, fraction = f"{value.copy_abs():f}".partition(".")
-    exponent = rf"\+?0{{0,2}}{power}" if power > 0 else f"-0{{0,2}}{-power}" if power else "[+-]?0{1,3}"
-    spellings = f"{whole}{_decimals(fraction.rstrip('0'))}|{digits[0]}{_decimals(digits[1:])}[eE]{exponent}"
-    return f"/{'-' * (value < 0)}({spellings})/"
+    if power > 0:
+        exponent = rf"\+?0{{0,2}}{power}"
+    elif power < 0:
+        exponent = f"-0{{0,2}}{-power}"
+    else:
+        exponent = "[+-]?0{1,3}"
+    sign = "-" if value < 0 else ""
+    return f"/{sign}({whole}{_decimals(fraction.rstrip('0'))}|{digits[0]}{_decimals(digits[1:])}[eE]{exponent})/"
 
 
 def within(rules: Rules, interval: Interval) -> str:
-    """Empty if there is no such number. Raises UnenforceableError for the step."""
+    """The terminal, or "" if there is no such number. Raises UnenforceableError for the step."""
     low, high, step = interval
     magnitudes = _Magnitudes(rules, Context(1000).divide(step.numerator, step.denominator) if step else None)
     ways = [_ZERO] if interval.holds(Decimal(0)) else []
-    mirrored = (None if bound is None else bound.copy_negate() for bound in (high, low))
-    for sign, (least, most) in (("", (low, high)), ('"-" ', mirrored)):
-        least = max(least or Decimal(0), Decimal(0))
-        found = list(magnitudes.between(least, most)) if least or most is not None or step else [_ANY]
-        ways += [sign + rules.any_of(found)] if found else []
-    return rules.any_of(ways) if ways else ""
+    for sign, least, most in (("", low, high), ('"-" ', _negated(high), _negated(low))):
+        least = least if least and least > 0 else Decimal(0)
+        is_unconstrained = not least and most is None and not step
+        if terminal := rules.any_of([_ANY] if is_unconstrained else magnitudes.between(least, most)):
+            ways.append(sign + terminal)
+    return rules.any_of(ways)
 
 
 class _State(NamedTuple):
     """Where a number stands after some of its digits."""
 
-    before: int  # the digits that are left before the point; past it, minus those after it
-    low: str  # what the remaining digits must reach
-    high: str | None  # and may not pass
-    remainder: int
-    places: int  # that it may have after the point
-    exponents: tuple[int, int] | None  # the least and the most, unless it is written out
+    before: int  # how many digits are left before the point; past it, minus the number of those after it
+    low: str  # the digits that the remaining ones must reach
+    high: str | None  # the digits that they may not pass
+    remainder: int  # of the digits so far, divided by those of the step
+    places: int  # how many digits it may have after the point
+    exponents: tuple[int, int] | None  # the least and the most, or None for a number without an exponent
 
     def after(self, digit: int, divisor: int) -> "_State":
         low = self.low[1:] if self.low.startswith(str(digit)) else ""
@@ -99,7 +104,7 @@ class _Magnitudes:
 
     def __init__(self, rules: Rules, step: Decimal | None) -> None:
         self._rules, self._step = rules, step
-        self._divisor = int(_digits(step)) if step else 1  # The step is this, times ten to the power.
+        self._divisor = int(_digits(step)) if step else 1  # The step is divisor * 10 ** power.
         self._power = step.adjusted() + 1 - len(str(self._divisor)) if step else -sys.maxsize
         if self._divisor > _LARGEST_DIVISOR:
             raise UnenforceableError(f"its digits make a number over {_LARGEST_DIVISOR}")
@@ -112,23 +117,28 @@ class _Magnitudes:
         if least > most:
             return
         first, last = least.adjusted() + 1, most.adjusted() + 1
-        mantissas = {1: _PLACES if self._divisor == 1 else _DIVIDED_PLACES}  # by their order, with their places
-        for own in _OTHER_MANTISSAS:
-            if self._divisor == 1 and self._power <= 0 and least <= Decimal(10) ** (own - 1) and 10**own <= most:
-                mantissas[own] = min(_PLACES, -self._power)
+        # Only the lowest and the highest order have digits to compare with a bound.
         spans = [(first, first, _digits(least), _digits(most) if first == last else None)]
-        spans += [(first + 1, last - 1, "", None)] * (first + 1 < last) + [(last, last, "", _digits(most))] * (
-            first < last
-        )
+        if first + 1 < last:
+            spans.append((first + 1, last - 1, "", None))
+        if first < last:
+            spans.append((last, last, "", _digits(most)))
         for start, end, low, high in spans:
-            for own, places in mantissas.items():
+            for own, places in self._mantissas(least, most).items():
                 yield from self._starting(_State(own, low, high, 0, places, (start - own, end - own)))
             yield from self._written_out(start, end, low, high)
+
+    def _mantissas(self, least: Decimal, most: Decimal) -> dict[int, int]:
+        """The orders that a mantissa may have, each with its most places after the point."""
+        if self._divisor > 1:
+            return {1: _DIVIDED_PLACES}
+        valid = [own for own in _OTHER_MANTISSA_ORDERS if least <= Decimal(10) ** (own - 1) and 10**own <= most]
+        return {1: _PLACES} | {own: min(_PLACES, -self._power) for own in valid if self._power <= 0}
 
     def _written_out(self, first: int, last: int, low: str, high: str | None) -> Iterator[str]:
         if self._divisor > 1:
             last = min(last, self._power + _PLACES + 1)
-        elif first < last:  # Many orders at once.
+        elif first < last:  # With no digits to compare or divide, one expression covers many orders.
             if last > 0:
                 yield f"/[1-9]{self._any_digits(max(first, 1) - 1, last - 1)}/"
                 last = 0
@@ -140,11 +150,13 @@ class _Magnitudes:
 
     def _starting(self, state: _State) -> Iterator[str]:
         if digits := self._next_digit(state, smallest=1):
-            leading = "0." + "0" * -state.before if state.before < 0 else "0" * (not state.before)
+            leading = "0" if state.before <= 0 else ""
+            if state.before < 0:
+                leading += "." + "0" * -state.before
             yield f'"{leading}" {digits}'
 
     def _unfinished(self, state: _State) -> str:
-        """Digits of which one is no zero."""
+        """The rest of a number that still has a digit other than zero."""
         if state.low or state.high is not None or self._divisor > 1 or (state.exponents and self._step):
             return self._next_digit(state, smallest=0)
         if state.exponents:
@@ -158,25 +170,27 @@ class _Magnitudes:
         return rf"[0-9]{{{least - self._power},{most - self._power}}}0{{{self._power}}}(\.{_ZEROS})?"
 
     def _next_digit(self, state: _State, smallest: int) -> str:
-        if state.before <= max(-state.places, self._power - (state.exponents or (0, 0))[1]):
+        _, largest_exponent = state.exponents or (0, 0)
+        if state.before <= max(-state.places, self._power - largest_exponent):
             return ""
         branches: defaultdict[str, str] = defaultdict(str)
         largest = 9 if state.high is None else int(state.high[:1] or 0)
         for digit in range(max(smallest, int(state.low[:1] or 0)), largest + 1):
             later = state.after(digit, self._divisor)
-            for way in (later.high != "" and self._rest(later), digit and not later.low and self._finished(later)):
-                if way:
-                    branches[way] += str(digit)
-        point = r"\." * (not state.before)
-        ways = [f"/{point}[{digits}]/ {way}" for way, digits in branches.items()]
-        return self._rules.any_of(ways) if ways else ""
+            if later.high != "" and (rest := self._rest(later)):
+                branches[rest] += str(digit)
+            if digit and not later.low and (zeros := self._finished(later)):
+                branches[zeros] += str(digit)
+        point = r"\." if state.before == 0 else ""
+        return self._rules.any_of(f"/{point}[{digits}]/ {way}" for way, digits in branches.items())
 
     def _finished(self, state: _State) -> str:
-        """Zeros alone."""
+        """The rest of a number that has only zeros left."""
         if (spare := _spare_tens(state.remainder, self._divisor)) is None:
             return ""
         least, most = state.exponents or (0, 0)
-        if (least := max(least, self._power + spare - state.before)) > most:
+        least = max(least, self._power + spare - state.before)
+        if least > most:
             return ""
         zeros = f"({_ZEROS})?" if state.before < 0 else rf"0{{{state.before}}}(\.{_ZEROS})?"
         return self._rules.terminal(f"/{zeros}{_exponent(least, most) if state.exponents else ''}/")
@@ -184,15 +198,15 @@ class _Magnitudes:
 
 @cache
 def _spare_tens(remainder: int, divisor: int) -> int | None:
-    """How many zeros more than the step has would leave no remainder, if any number would."""
+    """How many further zeros would leave no remainder, or None if no number of them would."""
     return next((tens for tens in range(divisor.bit_length()) if not remainder * 10**tens % divisor), None)
 
 
 def _any_digits(least: int, most: int, places: int | None, zeros: str) -> str:
-    """With so many before the point, as `_State.before` counts them, and after so many places only zeros."""
+    """From least to most digits before the point, as `_State.before` counts them. Only zeros follow the places."""
     if least < 0:
         return ("[0-9]*" if places is None else f"[0-9]{{0,{places + least}}}") + zeros
-    fraction = "[0-9]+" if places is None else f"[0-9]{{1,{places}}}" if places else "0"
+    fraction = {None: "[0-9]+", 0: "0"}.get(places, f"[0-9]{{1,{places}}}")
     return rf"[0-9]{{{least},{most}}}(\.{fraction}{zeros})?"
 
 
@@ -203,6 +217,10 @@ def _exponent(least: int, most: int) -> str:
         widths = (numerals(ranges, (("", "0123456789"),) * width) for width in (1, 2, 3))
         ways += [sign + each for each in widths if each]
     return f"[eE]({'|'.join(ways)})"
+
+
+def _negated(bound: Decimal | None) -> Decimal | None:
+    return None if bound is None else bound.copy_negate()
 
 
 def _digits(value: Decimal) -> str:

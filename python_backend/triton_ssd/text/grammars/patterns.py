@@ -7,12 +7,12 @@ import re
 from array import array
 from collections.abc import Callable
 from functools import cache
+from typing import TypeGuard
 
 import regex
 
-from triton_ssd.text.grammars.digits import Ranges, clipped
+from triton_ssd.text.grammars.characters import EVERYTHING, Ranges, clipped
 from triton_ssd.text.grammars.rules import ANY_BYTES, Rules, UnenforceableError, repeated
-from triton_ssd.text.grammars.strings import EVERYTHING
 
 # Where a piece stands: True at the start of the string, False after it, and None if that depends on the string.
 _AtStart = bool | None
@@ -43,19 +43,20 @@ _EMPTY, _NOTHING = '""', '("a" & "b")'
 
 
 def searching(rules: Rules, pattern: str, character: Callable[[Ranges], str]) -> str:
-    """Raises UnenforceableError."""
-    anything = rules.terminal(f"{rules.terminal(character(EVERYTHING))}*")
+    """The terminal for the pattern. `character` spells one character. Raises UnenforceableError."""
+    any_character = rules.terminal(character(EVERYTHING))
+    anything = rules.terminal(f"{any_character}*")
     piece = _Parser(rules, pattern, anything, character).parse()
     if isinstance(piece, str):
         return rules.terminal(f"{anything} {piece} {anything}")
     first, later = piece(anything, True), piece(anything, False)
     if later == _NOTHING:
         return rules.terminal(first)
-    return rules.terminal(f"{first} | {rules.terminal(character(EVERYTHING))}+ {later}")
+    return rules.terminal(f"{first} | {any_character}+ {later}")
 
 
 def finds(pattern: str, text: str) -> bool:
-    """With the meaning that `searching` gives a pattern, and with what that cannot enforce. Raises `regex.error`."""
+    """Reads the pattern as `searching` does, and also the parts that it cannot enforce. Raises `regex.error`."""
 
     def translated(token: re.Match[str]) -> str:
         if token.lastgroup == "end":
@@ -70,14 +71,12 @@ def finds(pattern: str, text: str) -> bool:
 class _Parser:
     def __init__(self, rules: Rules, pattern: str, anything: str, character: Callable[[Ranges], str]) -> None:
         self._rules, self._anything, self._character = rules, anything, character
-        self._left = [("finish", ""), *reversed([(each.lastgroup, each[0]) for each in _TOKEN.finditer(pattern)])]
+        self._tokens = ((each.lastgroup, each[0]) for each in _TOKEN.finditer(pattern))
 
-    def parse(self) -> _Piece:
-        return self._group("", "finish")
-
-    def _group(self, flags: str, closing: str) -> _Piece:
+    def parse(self, flags: str = "", closing: str = "finish") -> _Piece:
+        """The alternatives up to a token of the closing kind."""
         rows: list[list[_Piece]] = [[]]
-        while (token := self._left.pop())[0] != closing:
+        while (token := next(self._tokens, ("finish", "")))[0] != closing:
             match token:
                 case "bar", _:
                     rows.append([])
@@ -97,13 +96,13 @@ class _Parser:
                     raise UnenforceableError("it has a lookbehind, a word boundary, a backreference or a flag")
                 case _:
                     raise UnenforceableError("it is no regular expression")
-        return self._either(list(map(self._row, rows)))
+        return self._either([self._row(each) for each in rows])
 
     def _opened(self, opening: str, flags: str) -> _Piece:
-        inner = self._group(flags + (opening[2:-1] if opening.endswith(":") else ""), "close")
+        inner = self.parse(flags + (opening[2:-1] if opening.endswith(":") else ""), "close")
         if opening not in ("(?=", "(?!"):
             return inner
-        sign = "~" * (opening == "(?!")
+        sign = "~" if opening == "(?!" else ""
         return lambda rest, at_start: self._both(rest, sign + self._then(inner, ANY_BYTES, at_start))
 
     def _repeat(self, piece: _Piece, text: str) -> _Piece:
@@ -121,24 +120,24 @@ class _Parser:
         return self._either([piece, _EMPTY])
 
     def _row(self, pieces: list[_Piece]) -> _Piece:
-        if len(plain := [each for each in pieces if isinstance(each, str)]) == len(pieces):
-            return self._rules.terminal(" ".join(plain) or _EMPTY)
+        if _are_terminals(pieces):
+            return self._rules.terminal(" ".join(pieces) or _EMPTY)
 
         def row(rest: str, at_start: _AtStart) -> str:
             for index, piece in reversed(list(enumerate(pieces))):
-                unmoved = at_start is False or all(each is _start for each in pieces[:index])
-                rest = self._then(piece, rest, at_start if unmoved else None)
+                is_known = at_start is False or all(each is _start for each in pieces[:index])
+                rest = self._then(piece, rest, at_start if is_known else None)
             return rest
 
         return row
 
     def _either(self, pieces: list[_Piece]) -> _Piece:
-        if len(plain := [each for each in pieces if isinstance(each, str)]) == len(pieces):
-            return self._rules.any_of(plain)
+        if _are_terminals(pieces):
+            return self._rules.any_of(pieces)
 
         def either(rest: str, at_start: _AtStart) -> str:
-            ways = [way for each in pieces if (way := self._then(each, rest, at_start)) != _NOTHING]
-            return self._rules.any_of(ways) if ways else _NOTHING
+            ways = [self._then(each, rest, at_start) for each in pieces]
+            return self._rules.any_of(way for way in ways if way != _NOTHING) or _NOTHING
 
         return either
 
@@ -152,6 +151,10 @@ class _Parser:
 
     def _end(self, rest: str, at_start: _AtStart) -> str:
         return _EMPTY if rest in (self._anything, ANY_BYTES) else self._both(rest, _EMPTY)
+
+
+def _are_terminals(pieces: list[_Piece]) -> TypeGuard[list[str]]:
+    return all(isinstance(each, str) for each in pieces)
 
 
 def _start(rest: str, at_start: _AtStart) -> str:
@@ -173,7 +176,8 @@ def _ranges(text: str, flags: str) -> Ranges:
     except regex.error as error:
         raise UnenforceableError("it is no regular expression") from error
     spans = tuple((run.start(), run.end() - 1) for run in runs)
-    if not (found := tuple(each for part in EVERYTHING for each in clipped(spans, *part))):
+    found = tuple(each for part in EVERYTHING for each in clipped(spans, *part))
+    if not found:
         raise UnenforceableError("it has a class with no whole character")
     return found
 

@@ -1,13 +1,14 @@
 """Collects Lark definitions. A terminal is a regular expression, in which `&` is "and" and `~` is "not"."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
+from functools import cache
 
 from llguidance import LLMatcher, LLTokenizer
 
 from triton_ssd.sampling.grammar import error_of, matcher_for
 
-_BYTES = LLTokenizer("byte")  # The target's would take longer to load than most schemas to compile.
+_BYTES = LLTokenizer("byte")  # The target's tokenizer would take longer to load than most schemas to compile.
 _WORD = re.compile(r"\w+")
 
 # Any bytes at all, as "not nothing". llguidance sees at once that its complement is empty. With `.*` in its place, it
@@ -27,14 +28,9 @@ class Rules:
         self._bodies: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._attributes: dict[str, str] = {}  # They follow a rule's name where it is defined.
-        self._matches: dict[str, bool] = {}
-        self._made: dict[tuple[Hashable, ...], str] = {}
-
-    def once(self, make: Callable[..., str], *arguments: Hashable) -> str:
-        """What `make` gives for these rules. A request's tools have many of their constraints in common."""
-        if (key := (make, *arguments)) not in self._made:
-            self._made[key] = make(self, *arguments)
-        return self._made[key]
+        self.matches_any = cache(self._matches_any)
+        # `once(make, *arguments)` keeps `make(rules, *arguments)`, since a request's tools share many constraints.
+        self.once = cache(lambda make, *arguments: make(self, *arguments))
 
     def terminal(self, body: str) -> str:
         return self._named(self._prefix.upper(), body)
@@ -52,11 +48,14 @@ class Rules:
         return self.terminal(" & ".join(terminals))
 
     def any_of(self, terminals: Iterable[str]) -> str:
-        return self.terminal(" | ".join(terminals))
+        """Without terminals it is "", which callers take to mean that no text is allowed."""
+        body = " | ".join(terminals)
+        return self.terminal(body) if body else ""
 
     def reserve(self) -> str:
         """The name of a rule that is needed before its body is known."""
-        self._bodies[name := f"{self._prefix}{len(self._bodies)}"] = ""
+        name = f"{self._prefix}{len(self._bodies)}"
+        self._bodies[name] = ""
         return name
 
     def define(self, name: str, body: str, parametric: bool = False) -> None:
@@ -74,18 +73,16 @@ class Rules:
                     found.append(word)
         return "\n".join(f"{name}{self._attributes.get(name, '')}: {self._bodies[name]}" for name in found)
 
-    def matches_any(self, terminal: str) -> bool:
-        """One that matches nothing would lead an answer into a dead end.
+    def _matches_any(self, terminal: str) -> bool:
+        """A terminal that matches nothing would lead an answer into a dead end.
 
-        It gets llguidance's own limits, which are far below those that an answer has.
+        This check runs under llguidance's default limits, which are far below those that an answer has.
         """
-        if terminal not in self._matches:
-            grammar = f'start: WHOLE\nWHOLE: {terminal} "\\n"\n{self.text(terminal)}'
-            fault = _first_fault(LLMatcher(_BYTES, grammar, log_level=0))
-            if fault and not fault.startswith("NoExtension"):
-                raise UnenforceableError("it is too complex")
-            self._matches[terminal] = not fault
-        return self._matches[terminal]
+        grammar = f'start: WHOLE\nWHOLE: {terminal} "\\n"\n{self.text(terminal)}'
+        fault = _first_fault(LLMatcher(_BYTES, grammar, log_level=0))
+        if fault and not fault.startswith("NoExtension"):
+            raise UnenforceableError("it is too complex")
+        return not fault
 
     def _named(self, prefix: str, body: str) -> str:
         if body in self._bodies:
@@ -109,8 +106,8 @@ def repeated(symbol: str, least: int, most: int | None) -> str:
     return '""' if most == 0 else f"{symbol}{{{least},{'' if most is None else most}}}"
 
 
-def listed(item: str, separator: str, least: int, most: int | None) -> str:
-    """At least one item."""
+def repeated_after_one(symbol: str, least: int, most: int | None) -> str:
+    """The rest of a list of that length, one of whose items is written separately."""
     if most == 1:
-        return item
-    return f"{item} {repeated(f'({separator} {item})', max(least - 1, 0), most and most - 1)}"
+        return ""
+    return repeated(symbol, max(least - 1, 0), None if most is None else most - 1)

@@ -79,7 +79,7 @@ def _end(process: subprocess.Popen[bytes]) -> int:
 
 
 def _serve() -> None:
-    """Until its input is closed, which also happens when the server dies."""
+    """Runs calls until its input is closed, which also happens when the server dies."""
     import psutil
 
     limits = {resource.RLIMIT_DATA: _MEMORY_BYTES, resource.RLIMIT_STACK: _STACK_BYTES, resource.RLIMIT_CORE: 0}
@@ -93,7 +93,7 @@ def _serve() -> None:
         # This timer kills the process. It counts only the process's own use of a core, so load refuses no schema.
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
         result, error = _attempt(function, arguments)
-        signal.setitimer(signal.ITIMER_PROF, 0)  # Or its rest could run out while the next call is read.
+        signal.setitimer(signal.ITIMER_PROF, 0)  # Otherwise it could fire while the next call is read.
         keep = psutil.Process().memory_info().rss <= _KEPT_BYTES
         pickle.dump((result, error, keep), sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -9,14 +9,14 @@ from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_UNREACHED = 2**24  # No answer is so long.
+_UNREACHED = 2**24  # No answer has so many characters, items or keys.
 
 
 class Strictness(StrEnum):
     STRICT = "strict"  # A constraint that cannot be enforced is refused.
     CHECKED = "checked"  # It is left out, and the finished answer is checked against it.
-    LENIENT = "lenient"  # It is left out, and so is one that contradicts the others in a way that zod's do.
-    FORGIVING = "forgiving"  # So is any that is malformed, or that nothing satisfies.
+    LENIENT = "lenient"  # It is left out. So is one that contradicts the others, where zod writes such schemas.
+    FORGIVING = "forgiving"  # A constraint that is malformed, or that nothing satisfies, is left out too.
 
     @property
     def promises_validity(self) -> bool:
@@ -39,29 +39,37 @@ class Part:
     def at(self, *keys: str | int) -> "Part":
         body, base, path = self.body, self.base, self.path
         for key in keys:
-            body, path = body[key], f"{path}/{str(key).replace('~', '~0').replace('/', '~1')}"
+            body = body[key]
+            path += "/" + str(key).replace("~", "~0").replace("/", "~1")
             base = _base_of(body, base)
         return Part(path, body, base)
 
     def each(self, keyword: str) -> list["Part"]:
         return [self.at(keyword, index) for index in range(len(self.body.get(keyword, ())))]
 
-    def made(self, purpose: str, body: Any) -> "Part":
-        """A schema of our own. No key is spelt with a bare ~."""
+    def synthetic(self, purpose: str, body: Any) -> "Part":
+        """A schema of our own. Its path is no client's, since a JSON pointer has no bare ~."""
         return Part(f"{self.path}/~{purpose}", body, self.base)
 
 
 Node = tuple[Part, ...]  # A value must satisfy all of these.
 
 
-def given(parts: Node, keyword: str) -> list[Any]:
+def values_of(parts: Node, keyword: str) -> list[Any]:
     return [part.body[keyword] for part in parts if keyword in part.body]
 
 
-def counts(parts: Node, counted: str) -> tuple[int, int | None]:
+def count_range(parts: Node, counted: str) -> tuple[int, int | None]:
     """The least and the most. A maximum that cannot be reached is none, and such a minimum leaves no room."""
-    least, most = max(given(parts, f"min{counted}"), default=0), min(given(parts, f"max{counted}"), default=_UNREACHED)
-    return (1, 0) if least > _UNREACHED else (int(least), int(most) if most < _UNREACHED else None)
+    least = max(values_of(parts, f"min{counted}"), default=0)
+    most = min(values_of(parts, f"max{counted}"), default=_UNREACHED)
+    if least > _UNREACHED:
+        return 1, 0
+    return int(least), int(most) if most < _UNREACHED else None
+
+
+def first_with(parts: Node, keyword: str) -> Part:
+    return next(part for part in parts if keyword in part.body)
 
 
 def _is_schema(value: Any) -> bool:
@@ -158,10 +166,10 @@ class Reader:
     def _check(self, part: Part) -> Part:
         if not _is_schema(part.body):
             self._malformed(f"{part.path:.200} is no schema")
-        if not isinstance(part.body, dict):
-            return replace(part, body=part.body is not False and {})
-        if part.body.get("not") in ({}, True):
+        if part.body is False or (isinstance(part.body, dict) and part.body.get("not") in ({}, True)):
             return replace(part, body=False)
+        if not isinstance(part.body, dict):
+            return replace(part, body={})
         body = in_latest_draft(part.body)
         for keyword, value in list(body.items()):
             if keyword in _WELL_FORMED and not _WELL_FORMED[keyword](value):
@@ -197,10 +205,10 @@ def _combined(factors: list[list[Node]]) -> list[Node]:
 
 
 def in_latest_draft(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Also from OpenAPI's dialect, where a `discriminator` names a key that must be there."""
+    """Translates older drafts, and OpenAPI's dialect, in which a `discriminator` names a key that must be there."""
     body = {keyword: value for keyword, value in schema.items() if keyword != "~allOf"}
     if isinstance(body.get("type"), str):
-        body["type"] = [body["type"], *["null"] * (body.get("nullable") is True)]
+        body["type"] = [body["type"], "null"] if body.get("nullable") is True else [body["type"]]
     if isinstance(body.get("items"), list):
         body["prefixItems"], body["items"] = body["items"], body.get("additionalItems", True)
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
@@ -231,7 +239,7 @@ def _only(value: Any) -> Mapping[str, Any]:
 def _base_of(body: Any, base: str) -> str:
     own = body.get("$id") if isinstance(body, dict) else None
     try:
-        return urldefrag(urljoin(base, own)).url or base if isinstance(own, str) else base
+        return (urldefrag(urljoin(base, own)).url or base) if isinstance(own, str) else base
     except ValueError:
         return base
 
@@ -240,7 +248,7 @@ def _addresses(part: Part) -> Iterator[tuple[str, Part]]:
     """The schemas that have an `$id` or an `$anchor`."""
     if isinstance(part.body, dict):
         if isinstance(own := part.body.get("$id"), str):
-            yield part.base + own * own.startswith("#"), part
+            yield (part.base + own if own.startswith("#") else part.base), part
         if isinstance(anchor := part.body.get("$anchor"), str):
             yield f"{part.base}#{anchor}", part
     if isinstance(part.body, dict | list):

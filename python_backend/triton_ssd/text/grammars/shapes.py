@@ -11,8 +11,17 @@ from typing import Any
 from triton_ssd.text.grammars import numbers
 from triton_ssd.text.grammars.objects import Object, Objects
 from triton_ssd.text.grammars.rules import Rules, UnenforceableError
-from triton_ssd.text.grammars.schemas import TYPES, Node, Reader, Strictness, counts, given, is_number
-from triton_ssd.text.grammars.texts import Text, Texts
+from triton_ssd.text.grammars.schemas import (
+    TYPES,
+    Node,
+    Reader,
+    Strictness,
+    count_range,
+    first_with,
+    is_number,
+    values_of,
+)
+from triton_ssd.text.grammars.strings import String, Strings
 
 
 @dataclass(frozen=True)
@@ -27,17 +36,18 @@ class Array:
     rest: Node
     least: int
     most: int | None
+    type = "array"
 
 
-Shape = Scalar | Text | Array | Object
+Shape = Scalar | String | Array | Object
 
 
 class Shapes:
     def __init__(self, reader: Reader, rules: Rules, escapes: bool, relaxed: bool = False) -> None:
         """With `escapes`, strings are spelt as in JSON. `relaxed` is for a schema that nothing satisfies as it is."""
         self._reader, self._rules, self._relaxed = reader, rules, relaxed
-        self.texts = Texts(reader, rules, escapes)
-        self._objects = Objects(reader, rules, self.texts, merging=relaxed)
+        self.strings = Strings(reader, rules, escapes)
+        self._objects = Objects(reader, rules, self.strings, merging=relaxed)
         self._forgiving = relaxed and reader.strictness is Strictness.FORGIVING
         self._of_alternative = cache(lambda parts: list(self._shapes(parts)))
         self._alternatives = cache(reader.alternatives)
@@ -47,7 +57,7 @@ class Shapes:
         return Shapes(self._reader, self._rules, escapes=False, relaxed=self._relaxed)
 
     def of(self, node: Node) -> list[Shape]:
-        """Those that some value has."""
+        """The shapes that some value has."""
         found = []
         for parts in self._alternatives(node):
             for shape in filter(self._has_value, self._of_alternative(parts)):
@@ -76,12 +86,12 @@ class Shapes:
             return False
         return (
             shape.least <= len(needed)
-            or any(self.is_possible(node, trail) for _, node in shape.others)
+            or any(self.is_possible(node, trail) for _, node in shape.additional)
             or shape.least <= sum(self.is_possible(node, trail) for node in shape.named.values())
         )
 
     def _check_one_of(self, parts: Node, shape: Shape) -> None:
-        """It is read as `anyOf`, which is right if nothing that this shape allows satisfies another branch."""
+        """`oneOf` is read as `anyOf`, which is right if nothing that this shape allows satisfies another branch."""
         for part in parts:
             if not (branches := part.each("oneOf")):
                 continue
@@ -90,23 +100,23 @@ class Shapes:
                 self._reader.leave_out("oneOf", part)
                 return
             narrowed = parts
-            if isinstance(shape, Object) and not shape.others:
+            if isinstance(shape, Object) and not shape.additional:
                 keys = {"properties": dict.fromkeys(shape.named, True), "additionalProperties": False}
-                narrowed += (part.made(json.dumps(list(shape.named)), {"type": "object", **keys}),)
+                narrowed += (part.synthetic(json.dumps(list(shape.named)), {"type": "object", **keys}),)
             if sum(self.is_possible((*narrowed, branch)) for branch in branches) > 1:
                 self._reader.leave_out("oneOf", part, "a value may satisfy two of its branches")
 
     def _shapes(self, parts: Node) -> Iterator[Shape]:
         types = set(TYPES)
-        for allowed in given(parts, "type"):
-            types &= {*allowed, *["integer"] * ("number" in allowed)}
-        values = _listed(parts)
+        for allowed in values_of(parts, "type"):
+            types &= {*allowed, "integer"} if "number" in allowed else set(allowed)
+        values = _enum_values(parts)
         for value, kind in ((None, "null"), (True, "boolean"), (False, "boolean")):
             if kind in types and (values is None or any(each is value for each in values)):
                 yield Scalar(json.dumps(json.dumps(value)), kind)
         if "integer" in types and (terminal := self._numbers(parts, values, whole="number" not in types)):
             yield Scalar(terminal, "number" if "number" in types else "integer")
-        if "string" in types and (text := self.texts.of(parts, values)):
+        if "string" in types and (text := self.strings.of(parts, values)):
             yield text
         if "array" in types and values is None:
             yield _array(parts)
@@ -114,26 +124,28 @@ class Shapes:
             yield self._objects.of(parts, self._keys(parts))
 
     def _numbers(self, parts: Node, values: list[Any] | None, whole: bool) -> str:
-        lows = [*map(numbers.exact, given(parts, "minimum"))]
-        lows += [numbers.beyond(bound, 1) for bound in given(parts, "exclusiveMinimum")]
-        highs = [*map(numbers.exact, given(parts, "maximum"))]
-        highs += [numbers.beyond(bound, -1) for bound in given(parts, "exclusiveMaximum")]
-        steps = [Fraction(numbers.exact(step)) for step in given(parts, "multipleOf") + [1] * whole]
+        lows = [*map(numbers.exact, values_of(parts, "minimum"))]
+        lows += [numbers.beyond(bound, 1) for bound in values_of(parts, "exclusiveMinimum")]
+        highs = [*map(numbers.exact, values_of(parts, "maximum"))]
+        highs += [numbers.beyond(bound, -1) for bound in values_of(parts, "exclusiveMaximum")]
+        steps = [Fraction(numbers.exact(step)) for step in values_of(parts, "multipleOf")]
+        if whole:
+            steps.append(Fraction(1))
         step = reduce(_common_multiple, steps) if steps else None
         interval = numbers.Interval(max(lows, default=None), min(highs, default=None), step)
         if values is not None:
-            kept = list(filter(interval.holds, map(numbers.exact, filter(is_number, values))))
-            return self._rules.any_of(map(numbers.equal_to, kept)) if kept else ""
+            listed = [numbers.exact(value) for value in values if is_number(value)]
+            return self._rules.any_of(numbers.equal_to(value) for value in listed if interval.holds(value))
         try:
             return self._rules.once(numbers.within, interval)
         except UnenforceableError as error:
-            self._reader.leave_out("multipleOf", next(each for each in parts if "multipleOf" in each.body), error)
+            self._reader.leave_out("multipleOf", first_with(parts, "multipleOf"), error)
             return self._rules.once(numbers.within, interval._replace(step=Fraction(1) if whole else None))
 
-    def _keys(self, parts: Node) -> list[Text]:
+    def _keys(self, parts: Node) -> list[String]:
         node = tuple(part.at("propertyNames") for part in parts if "propertyNames" in part.body)
-        shapes = self.of((*node, self._reader.root.made("key", {"type": "string"})))
-        return [shape for shape in shapes if isinstance(shape, Text)]
+        shapes = self.of((*node, self._reader.root.synthetic("key", {"type": "string"})))
+        return [shape for shape in shapes if isinstance(shape, String)]
 
 
 def _array(parts: Node) -> Array:
@@ -144,13 +156,13 @@ def _array(parts: Node) -> Array:
             if index < len(part.body.get("prefixItems", ())) or "items" in part.body
         )
 
-    length = max(map(len, given(parts, "prefixItems")), default=0)
-    return Array(tuple(map(items, range(length))), items(length), *counts(parts, "Items"))
+    length = max(map(len, values_of(parts, "prefixItems")), default=0)
+    return Array(tuple(map(items, range(length))), items(length), *count_range(parts, "Items"))
 
 
-def _listed(parts: Node) -> list[Any] | None:
-    """The values that every `enum` has. In Python true equals 1."""
-    if not (enums := given(parts, "enum")):
+def _enum_values(parts: Node) -> list[Any] | None:
+    """The values that every `enum` has. Each is paired with whether it is a bool, because in Python True == 1."""
+    if not (enums := values_of(parts, "enum")):
         return None
     common = set.intersection(*({(isinstance(value, bool), value) for value in each} for each in enums))
     return [value for value in enums[0] if (isinstance(value, bool), value) in common]

@@ -1,51 +1,72 @@
-"""Regular expressions for the ways in which JSON spells characters between its quotes."""
+"""The strings that a schema allows, as terminals for what stands between their quotes."""
 
 import json
-import re
-from functools import cache
+from dataclasses import dataclass
+from typing import Any
 
-from triton_ssd.text.grammars.digits import Places, Ranges, clipped, numerals
-
-_HEX = "0123456789abcdef"
-_PLANE = 0x10000
-_UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
-_SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-# A surrogate pair counts from the second plane.
-_SINGLE: Places = ((r"\\u", _HEX), ("", _HEX), ("", _HEX), ("", _HEX))
-_PAIR: Places = ((r"\\u[dD]", "89ab"), ("", _HEX), ("", _HEX), (r"\\u[dD]", "cdef"), ("", _HEX), ("", _HEX))
-_NEVER_ESCAPED = re.compile("([a-zA-Z0-9_. -]+)|(.)", re.DOTALL)
-
-EVERYTHING: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+from triton_ssd.text.grammars.characters import EVERYTHING, json_character, json_pieces, raw_character
+from triton_ssd.text.grammars.formats import FORMATS
+from triton_ssd.text.grammars.patterns import searching
+from triton_ssd.text.grammars.rules import Rules, UnenforceableError, repeated
+from triton_ssd.text.grammars.schemas import Node, Part, Reader, count_range
 
 
-@cache
-def character(ranges: Ranges) -> str:
-    """One of these characters, as itself or as any of its escapes."""
-    plain = "".join(_range(*each) for part in _UNESCAPED for each in clipped(ranges, *part))
-    short = "".join(letter for each, letter in _SHORT_ESCAPES.items() if clipped(ranges, ord(each), ord(each)))
-    spellings = [
-        plain and f"[{plain}]",
-        short and rf"\\[{short}]",
-        numerals(clipped(ranges, 0, _PLANE - 1), _SINGLE),
-        numerals(clipped(ranges, _PLANE, 0x10FFFF, origin=_PLANE), _PAIR),
-    ]
-    return f"/{'|'.join(filter(None, spellings))}/"
+@dataclass(frozen=True)
+class String:
+    content: str  # the terminal
+    values: tuple[str, ...] = ()  # all that it can be, if the schema lists them
+    is_free: bool = False  # whether the schema prescribes nothing but perhaps its length
+    type = "string"
 
 
-def unescaped_character(ranges: Ranges) -> str:
-    """One of these characters, for a format that writes its strings as they are."""
-    return f"/[{''.join(_range(*each) for part in EVERYTHING for each in clipped(ranges, *part))}]/"
+class Strings:
+    def __init__(self, reader: Reader, rules: Rules, escapes: bool) -> None:
+        self._reader, self._rules, self._escapes = reader, rules, escapes
+        self._spelling = json_character if escapes else raw_character
+        self._character = rules.terminal(self._spelling(EVERYTHING))
+        self.anything = rules.terminal(f"{self._character}*")
 
+    def of(self, parts: Node, values: list[Any] | None) -> String | None:
+        if not (content := self._content(parts)):
+            return None
+        if values is None:
+            is_free = not any("pattern" in part.body or part.body.get("format") in FORMATS for part in parts)
+            return String(content, is_free=is_free)
+        kept = tuple(each for each in values if isinstance(each, str) and self.holds(content, each))
+        return String(self._rules.any_of(map(self.literal, kept)), kept) if kept else None
 
-def _range(low: int, high: int) -> str:
-    return rf"\x{{{low:x}}}-\x{{{high:x}}}"
+    def literal(self, text: str, escape_all: bool = False) -> str:
+        pieces = json_pieces(text, escape_all) if self._escapes else [json.dumps(text, ensure_ascii=False)]
+        return self._rules.terminal(" ".join(each if each[0] == '"' else self._rules.terminal(each) for each in pieces))
 
+    def holds(self, content: str, text: str) -> bool:
+        return content == self.anything or self._rules.matches_any(self._rules.all_of([self.literal(text), content]))
 
-def pieces(text: str, fully: bool = False) -> list[str]:
-    """A text that the schema itself gives, as a row of terminals.
+    def narrowed(self, content: str, pattern: str, part: Part, keyword: str) -> str | None:
+        """The texts that also match the pattern. It is "" if there are none, and None if the pattern is left out."""
+        try:
+            matching = self._rules.once(searching, pattern, self._spelling)
+            narrower = matching if content == self.anything else self._rules.all_of([content, matching])
+            return narrower if self._rules.matches_any(narrower) else ""
+        except UnenforceableError as error:
+            self._reader.leave_out(keyword, part, error)
+            return None
 
-    No encoder escapes an ASCII letter or digit. Unless `fully`, they stand as they are, which leaves a model that has
-    not seen the schema no choice within a name, and makes a long enum cheap.
-    """
-    found = [("", each) for each in text] if fully else _NEVER_ESCAPED.findall(text)
-    return [json.dumps(run) if run else character(((ord(other), ord(other)),)) for run, other in found] or ['""']
+    def _content(self, parts: Node) -> str:
+        least, most = count_range(parts, "Length")
+        if most is not None and least > most:
+            return ""
+        content = self.anything
+        if least or most is not None:
+            content = self._rules.terminal(repeated(self._character, least, most))
+        for part in parts:
+            if content and "pattern" in part.body:
+                narrower = self.narrowed(content, part.body["pattern"], part, "pattern")
+                content = content if narrower is None else narrower
+        for part in parts:
+            if content and part.body.get("format") in FORMATS:
+                narrower = self.narrowed(content, FORMATS[part.body["format"]], part, "format")
+                # At best effort, a format gives way to a pattern that leaves it no value: zod's for a time has no zone.
+                if narrower is not None and (narrower or self._reader.strictness.promises_validity):
+                    content = narrower
+        return content

@@ -18,7 +18,7 @@ _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies
 
 
 def broken_constraint(schema: str, text: str) -> str:
-    """Its keyword and its place, or nothing. It quotes none of the value, because the log gets it too."""
+    """The keyword and its place, or "". It quotes none of the value, because the log gets it too."""
     body = _in_one_draft(json.loads(schema))
     validator = _Validator(body, registry=Registry())  # With a registry of its own, it fetches no address.
     if not (error := next(validator.iter_errors(json.loads(text)), None)):
@@ -28,7 +28,7 @@ def broken_constraint(schema: str, text: str) -> str:
 
 
 def _in_one_draft(schema: Any) -> Any:
-    """Any `$schema` would switch to that draft's own validator, and older drafts write an anchor as an `$id`."""
+    """Drops `$schema`, which would switch to that draft's validator, and rewrites the anchors of older drafts."""
     if isinstance(schema, list):
         return [*map(_in_one_draft, schema)]
     if not isinstance(schema, dict):
@@ -78,7 +78,7 @@ def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Errors:
-    """In decimal, so that 0.3 is a multiple of 0.1."""
+    """It divides in decimal, so that 0.3 is a multiple of 0.1."""
     if is_number(value) and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError("no multiple")
 

@@ -18,7 +18,7 @@ from triton_ssd.text.chat.formats.catalog import FORMATS
 from triton_ssd.text.chat.formats.grammar import Form, Function, write_grammar
 from triton_ssd.text.chat.formats.layout import Layout, Start
 from triton_ssd.text.chat.formats.markers import Markers
-from triton_ssd.text.chat.formats.schema_trial import Job, write
+from triton_ssd.text.chat.formats.schema_trial import Job, write_schemas
 from triton_ssd.text.chat.formats.spellings import SLOT, joined, trigger
 from triton_ssd.text.chat.formats.writer import Call, write_calls
 from triton_ssd.text.grammars.schemas import Strictness
@@ -244,4 +244,4 @@ def test_the_most_tools_fit_in_a_grammar(name):
     schemas = [{"type": "object", "properties": {f"{at}_{key}": STRING for key in "abcdefghij"}} for at in range(512)]
     syntax = (calls, Markers()) if calls.tags else None
     jobs = [Job("tools", json.dumps(schema), Strictness.FORGIVING, syntax=syntax) for schema in schemas]
-    assert len(write("tools", jobs).names) == 512
+    assert len(write_schemas("tools", jobs).names) == 512

@@ -1,9 +1,8 @@
 """Holds arguments that are not JSON to their schema. A value may hold no text that `arguments.py` takes for its end."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
-from typing import Any
 
 from triton_ssd.text.chat.formats.arguments import BARE_VALUES, CONTAINERS, PYTHON_WORDS, string_endings
 from triton_ssd.text.chat.formats.declaration import JSON_TYPES, Calls
@@ -13,25 +12,17 @@ from triton_ssd.text.chat.formats.spellings import KEY, TYPE, head, joined
 from triton_ssd.text.grammars.members import Member
 from triton_ssd.text.grammars.objects import Object
 from triton_ssd.text.grammars.rules import ANY_BYTES, Rules
-from triton_ssd.text.grammars.schemas import Node, Strictness
+from triton_ssd.text.grammars.schemas import Node, Reader
 from triton_ssd.text.grammars.shapes import Array, Scalar, Shape, Shapes
-from triton_ssd.text.grammars.texts import Text
+from triton_ssd.text.grammars.strings import String
 from triton_ssd.text.grammars.writer import SchemaWriter
 
-_FURTHER_TAG = r'/[^<>"\n]*/'  # for a key that the schema does not name
+_ADDITIONAL_KEY = r'/[^<>"\n]*/'  # for a key that the schema does not name
 
 
 class _ArgumentWriter(SchemaWriter):
-    def __init__(
-        self,
-        rules: Rules,
-        schema: Mapping[str, Any],
-        strictness: Strictness,
-        ordered: bool,
-        calls: Calls,
-        markers: Markers,
-    ) -> None:
-        super().__init__(rules, schema, strictness, ordered)
+    def __init__(self, rules: Rules, reader: Reader, ordered: bool, calls: Calls, markers: Markers) -> None:
+        super().__init__(rules, reader, ordered)
         self._calls, self._markers = calls, markers
 
     def _bare(self, scalar: Scalar) -> str:
@@ -48,25 +39,26 @@ class _ArgumentWriter(SchemaWriter):
 class QuotedWriter(_ArgumentWriter):
     """For a format with a `quote`."""
 
-    escapes, space = False, '""'
+    escapes = False
+    space = '""'
     # A model that slips into JSON writes a space or a quotation mark before a key, which would become a part of it.
-    further_key = r'/([^:}"\s][^:]*)?/'
+    additional_key = r'/([^:}"\s][^:]*)?/'
 
     def _shape(self, shape: Shape) -> str:
-        if isinstance(shape, Text):
+        if isinstance(shape, String):
             return self._string(shape)
         return self._bare(shape) if isinstance(shape, Scalar) else super()._shape(shape)
 
     def _key(self, inside: str) -> str:
         return self._rules.terminal(f'{inside} ":"')
 
-    def _string(self, text: Text) -> str:
+    def _string(self, text: String) -> str:
         """A quote that is no token always ends a string, since the lexer cannot look ahead."""
         quote = self._calls.quote
-        written, spelt = self._markers.fixed(quote), f"{self._without(text.inside, [quote])} {literal(quote)}"
+        written, spelt = self._markers.fixed(quote), f"{self._without(text.content, [quote])} {literal(quote)}"
         if self._markers.split(quote) == [quote]:
             return f"{written} {self._rules.lazy(spelt)}"
-        ways = [f"{self._without(text.inside, string_endings(quote))} {written}"]
+        ways = [f"{self._without(text.content, string_endings(quote))} {written}"]
         if not _ends_plainly(text):
             ways.append(self._rules.lazy(spelt))
         return f"{written} ({' | '.join(ways)})"
@@ -75,18 +67,18 @@ class QuotedWriter(_ArgumentWriter):
 class TaggedWriter(_ArgumentWriter):
     """For a format with `tags`. Its rule ends within the call's closing, with the second of the `tag_followers`."""
 
-    _raw: Shapes  # Their strings are not escaped. Those within an array or an object are JSON's.
+    _raw: Shapes  # for values whose strings are not escaped. Strings within an array or an object are JSON's.
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, rules: Rules, reader: Reader, ordered: bool, calls: Calls, markers: Markers) -> None:
+        super().__init__(rules, reader, ordered, calls, markers)
         assert self._calls.tags
         self._tags = self._calls.tags
         self._next, self._end = self._calls.tag_followers
-        self._types: defaultdict[str | None, set[str]] = defaultdict(set)  # None stands for all further keys.
+        self._types: defaultdict[str | None, set[str]] = defaultdict(set)  # None stands for all additional keys.
 
     @property
     def types(self) -> ArgumentTypes:
-        """Once it has written."""
+        """The types that each key's value may have. They are known after `write`."""
         found = {key: tuple(sorted(types)) for key, types in self._types.items()}
         return ArgumentTypes({key: types for key, types in found.items() if key is not None}, found.get(None, ()))
 
@@ -100,7 +92,7 @@ class TaggedWriter(_ArgumentWriter):
         """The parser knows only a value's key, and not which of the objects it belongs to."""
         names = dict.fromkeys(name for shape in objects for name in shape.named)
         for shape, name in product(objects, [*names, None]):
-            nodes = [shape.named[name]] if name in shape.named else [node for _, node in shape.others]
+            nodes = [shape.named[name]] if name in shape.named else [node for _, node in shape.additional]
             for node in nodes:
                 if name in shape.required or self._raw.is_possible(node):
                     self._types[name].update(self._types_of(self._values(node)))
@@ -108,83 +100,85 @@ class TaggedWriter(_ArgumentWriter):
     def _types_of(self, shapes: list[Shape]) -> list[str]:
         """A free string may look like any other type, unless the schema is strict and its value must be valid."""
         is_any_string = any(map(_is_free, shapes)) and not self._reader.strictness.promises_validity
-        return [*map(_type_of, shapes), *([ANY_STRING] if is_any_string else [])]
+        return [*(shape.type for shape in shapes), *([ANY_STRING] if is_any_string else [])]
 
     def _arguments(self, shape: Object) -> str:
         def member(name: str | None, key: str, value: Node) -> Member:
             return self._argument(shape, name, key, value)
 
-        inside = self._inside(shape, self._raw, member, _FURTHER_TAG, comma="", closing="")
+        inside = self._inside(shape, self._raw, member, _ADDITIONAL_KEY, comma="", closing="")
         first, end = (self._rules.rule(self._markers.fixed(each)) for each in self._calls.tag_followers)
-        ways = [f"{first} {inside}"] if inside else []
-        return " | ".join(ways if ways and (shape.required or shape.least) else [*ways, end])
+        if not inside:
+            return end
+        return f"{first} {inside}" if shape.required or shape.least else f"{first} {inside} | {end}"
 
     def _argument(self, of: Object, name: str | None, key: str, value: Node) -> Member:
         """A model that leaves out a required key, or adds one, must be turned away while its value is still intact."""
         shapes = self._values(value)
-        too_early = self._telling(self._end, self._next) if of.required - {name} or of.least > 1 else ""
+        too_early = self._distinct_start(self._end, self._next) if of.required - {name} or of.least > 1 else ""
         going_on = self._tagged(name, shapes, self._next, too_early)
-        last = self._tagged(name, shapes, self._end, self._telling(self._next, self._end))
+        last = self._tagged(name, shapes, self._end, self._distinct_start(self._next, self._end))
         return Member(self._rules.rule(f"{key} {going_on}"), self._rules.rule(f"{key} {last}"), name in of.required)
 
     def _values(self, node: Node) -> list[Shape]:
-        node = node if self._shapes.is_possible(node) else ()  # Only a forgiven node is not.
+        node = node if self._shapes.is_possible(node) else ()  # An impossible one was forgiven, and allows anything.
         containers = [shape for shape in self._shapes.of(node) if isinstance(shape, Array | Object)]
-        return [*(shape for shape in self._raw.of(node) if isinstance(shape, Scalar | Text)), *containers]
+        return [*(shape for shape in self._raw.of(node) if isinstance(shape, Scalar | String)), *containers]
 
-    def _telling(self, follower: str, other: str) -> str:
-        """Enough of its start to tell it from the other. A token is masked whole."""
+    def _distinct_start(self, follower: str, other: str) -> str:
+        """Enough of a follower's start to tell it from the other. A token is masked whole."""
         starts_with_token = not self._markers.split(follower)[0]
         return follower if starts_with_token else follower[: len(head((follower, other))) + 1]
 
     def _tagged(self, name: str | None, shapes: list[Shape], follower: str, unwanted: str) -> str:
-        """All from the key's end to that of the follower. No closing in it may stand before what is `unwanted`."""
+        """The rule from the key's end to the follower's end. No closing in it may stand before `unwanted`."""
         words = dict(zip(JSON_TYPES, self._tags.types, strict=False))
         by_word = defaultdict(list)
         for shape in shapes:
-            by_word[words.get(_type_of(shape).replace("integer", "number"), "")].append(shape)
+            by_word[words.get(shape.type.replace("integer", "number"), "")].append(shape)
         ways = []
         for word, same in by_word.items():
             opening = tuple(each.partition(KEY)[2].replace(TYPE, word) for each in self._tags.opening)
-            value = self._value(same, self._rivals(name, same), follower, unwanted)
+            value = self._value(same, self._lookalikes(name, same), follower, unwanted)
             ways.append(f"{self._rules.rule(self._markers.either(opening))} {value}")
         return self._rules.rule(" | ".join(ways))
 
-    def _rivals(self, name: str | None, shapes: list[Shape]) -> list[str]:
+    def _lookalikes(self, name: str | None, shapes: list[Shape]) -> list[str]:
         """The other types that a string must not spell, since it would be read as a value of those that is not valid.
 
         Another object's types count only for a free string, which they cannot leave without any text.
         """
-        types = set(map(_type_of, shapes))
+        types = {shape.type for shape in shapes}
         if any(map(_is_free, shapes)) and not self._tags.types:
             types = set() if ANY_STRING in self._types[name] else self._types[name]
         return sorted(types - {"string"})
 
-    def _value(self, shapes: list[Shape], rivals: list[str], follower: str, unwanted: str) -> str:
+    def _value(self, shapes: list[Shape], lookalikes: list[str], follower: str, unwanted: str) -> str:
         closings = self._tags.closing
         ending = self._rules.rule(self._markers.either(joined(closings, follower)))
         ways = [f"({self._shape(shape)}) {ending}" for shape in shapes if isinstance(shape, Array | Object)]
-        if bare := [shape for shape in shapes if isinstance(shape, Scalar | Text)]:
-            value = self._bare_value(bare, rivals)
+        if bare := [shape for shape in shapes if isinstance(shape, Scalar | String)]:
+            value = self._bare_value(bare, lookalikes)
             for (rest, is_lazy), each in self._lexemes(value, bare, follower, unwanted).items():
                 lexeme = self._rules.any_of(each)
                 after = self._rules.rule(self._markers.fixed(rest)) if rest else ""
                 ways.append(f"{self._rules.lazy(lexeme) if is_lazy else lexeme} {after}")
         return self._rules.rule(" | ".join(ways))
 
-    def _bare_value(self, shapes: Sequence[Shape], rivals: list[str]) -> str:
+    def _bare_value(self, shapes: Sequence[Shape], lookalikes: list[str]) -> str:
         """Strings and scalars share one terminal, since a string's lexeme would swallow a scalar's."""
         scalars = [self._bare(shape) for shape in shapes if isinstance(shape, Scalar)]
-        if not (texts := [shape.inside for shape in shapes if isinstance(shape, Text)]):
+        if not (texts := [shape.content for shape in shapes if isinstance(shape, String)]):
             return self._rules.any_of(scalars)
-        strings = self._rules.all_of([self._rules.any_of(texts), *(f"~{_read_as(name)}" for name in rivals)])
+        strings = self._rules.all_of([self._rules.any_of(texts), *(f"~{_read_as(name)}" for name in lookalikes)])
         return self._rules.any_of([strings, *scalars])
 
     def _lexemes(
         self, value: str, shapes: Sequence[Shape], follower: str, unwanted: str
     ) -> dict[tuple[str, bool], list[str]]:
-        """Each takes in a part of the value's ending. Its key has the rest of that, and whether it is lazy."""
-        lexemes, has_text = defaultdict(list), any(isinstance(shape, Text) for shape in shapes)
+        """Each lexeme takes in a start of the ending. They are grouped by its rest, and by whether they are lazy."""
+        lexemes = defaultdict(list)
+        has_text = any(isinstance(shape, String) for shape in shapes)
         for closing in self._tags.closing:
             ending = closing + follower
             for text, is_lazy in self._taken_in(ending, shapes):
@@ -205,7 +199,7 @@ class TaggedWriter(_ArgumentWriter):
         return self._without(value, joined(closings, self._calls.tag_followers) + early, last)
 
     def _taken_in(self, ending: str, shapes: Sequence[Shape]) -> list[tuple[str, bool]]:
-        """The text up to the first token, or all of the ending if it has none.
+        """What a lexeme takes in, and whether it is lazy: the ending up to its first token, or all if it has none.
 
         A free string may hold a tag's token, which then closes it only before a follower. After any other value the
         tag can be the only way on, and llguidance would spell it out.
@@ -230,7 +224,7 @@ def _read_as(kind: str) -> str:
 
 
 def _is_free(shape: Shape) -> bool:
-    return isinstance(shape, Text) and shape.is_free
+    return isinstance(shape, String) and shape.is_free
 
 
 def _ends_plainly(shape: Shape) -> bool:
@@ -239,8 +233,4 @@ def _ends_plainly(shape: Shape) -> bool:
     If it cannot, a token must not be the only way on from there, or llguidance fails an assertion of its own. So after
     any other value, that token may also be spelt out.
     """
-    return bool(shape.is_free or shape.values) if isinstance(shape, Text) else _type_of(shape) in ("null", "boolean")
-
-
-def _type_of(shape: Shape) -> str:
-    return shape.type if isinstance(shape, Scalar) else {Text: "string", Array: "array", Object: "object"}[type(shape)]
+    return bool(shape.is_free or shape.values) if isinstance(shape, String) else shape.type in ("null", "boolean")

@@ -10,7 +10,7 @@ from triton_ssd.errors import RequestError
 from triton_ssd.text.chat.formats.declaration import Calls, Frame, Span
 from triton_ssd.text.chat.formats.layout import Layout, Start
 from triton_ssd.text.chat.formats.markers import Markers, literal, words
-from triton_ssd.text.chat.formats.schema_trial import Job, written
+from triton_ssd.text.chat.formats.schema_trial import Job, Written, regex_rules, schema_rules
 from triton_ssd.text.chat.formats.spellings import NAME, Spellings, trigger
 from triton_ssd.text.grammars.schemas import Strictness
 
@@ -33,8 +33,8 @@ class Form:
     """What an answer may be."""
 
     schema: Schema | None = None  # of an answer that is no call; None for any text
-    regex: str | None = None  # in the place of a schema,
-    choices: Sequence[str] = ()  # or of that
+    regex: str | None = None  # in the place of a schema
+    choices: Sequence[str] = ()  # in the place of a schema
     functions: Sequence[Function] = ()  # They need a layout with calls.
     must_call: bool = False
     several_calls: bool = True
@@ -79,11 +79,10 @@ def _forcing_may_err(form: Form, tokens: Collection[str], markers: Markers) -> b
 
 
 def schema_to_check(form: Form) -> str:
-    """As JSON, if the answer is promised to be valid and its grammar alone does not ensure that."""
+    """The schema as JSON, if the answer is promised to be valid and its grammar alone does not ensure that."""
     if form.schema is None or form.strictness is not Strictness.CHECKED:
         return ""
-    job = _schema_job(form)
-    return job.schema if written(job.field, (job,)).left_out else ""
+    return json.dumps(form.schema) if _schema_rules(form).left_out else ""
 
 
 class _Writer:
@@ -99,7 +98,7 @@ class _Writer:
 
     def answer(self) -> str:
         layout = self.layout
-        after_thought = self._framed(frame) if (frame := layout.required_frame) else self._unframed()
+        after_thought = self._framed(layout.required_frame) if layout.required_frame else self._unframed()
         rest = self._define("answer", " | ".join(after_thought))
         if not layout.thought:
             return rest
@@ -118,7 +117,7 @@ class _Writer:
         return f"({' | '.join(ways)})"
 
     def _text_up_to(self, start: str) -> str:
-        """Only the whole of it ends the text, unless it starts with a special token, which no text has."""
+        """Text and then `start`, which ends the text only once it is whole, or at a leading special token."""
         spelt = self._define("spelt", f"{_TEXT} {literal(start)}", "[lazy]")
         is_special = not self._markers.split(start, tags_as_text=True)[0]
         return f"({spelt} | {_TEXT} {self._markers.fixed(start)})" if is_special else spelt
@@ -156,8 +155,7 @@ class _Writer:
             return self._define("CHOICE", " | ".join(map(literal, form.choices)))
         if form.schema is None and not form.regex:
             return _TEXT
-        job = Job("guided_regex", form.regex, None) if form.regex else _schema_job(form)
-        result = written(job.field, (job,))
+        result = regex_rules("guided_regex", form.regex) if form.regex else _schema_rules(form)
         self.definitions.append(result.rules)
         return result.names[0]
 
@@ -182,14 +180,15 @@ class _Writer:
         return [(start, f"{self._named(tuple(each))} {closing}") for start, each in tails.items()]
 
     def _named(self, tails: Spellings) -> str:
-        tail = self._define("tail", either) if (either := self._markers.either(tails)) else ""
+        either = self._markers.either(tails)
+        tail = self._define("tail", either) if either else ""
         functions = zip(self._form.functions, self._arguments, strict=True)
         return self._define("named", " | ".join(f"{words(each.name)} {tail} {rule}" for each, rule in functions))
 
     def _argument_rules(self, calls: Calls) -> list[str]:
         functions = self._form.functions
         jobs = (_arguments_job(index, function, calls, self._markers) for index, function in enumerate(functions))
-        result = written("tools", tuple(jobs))
+        result = schema_rules("tools", *jobs)
         self.definitions.append(result.rules)
         if calls.tags and not calls.tags.types:
             types = {function.name: each for function, each in zip(functions, result.types, strict=True)}
@@ -197,7 +196,7 @@ class _Writer:
         return result.names
 
     def _after(self, before: str, spellings: Spellings) -> str:
-        """One of them, after some text or none."""
+        """One of the spellings, after the text `before`, if any."""
         rests = defaultdict(list)
         for spelling in spellings:
             rests[trigger(spelling)].append(spelling.removeprefix(trigger(spelling)))
@@ -232,8 +231,9 @@ class _Writer:
         return self._names[kind, body]
 
 
-def _schema_job(form: Form) -> Job:
-    return Job("guided_decoding_guide", json.dumps(form.schema), form.strictness, ordered=True)
+def _schema_rules(form: Form) -> Written:
+    job = Job("guided_decoding_guide", json.dumps(form.schema), form.strictness, ordered=True)
+    return schema_rules(job.field, job)
 
 
 def _arguments_job(index: int, function: Function, calls: Calls, markers: Markers) -> Job:
@@ -242,5 +242,6 @@ def _arguments_job(index: int, function: Function, calls: Calls, markers: Marker
     if schema.get("properties") == {} and not any(map(schema.get, _GIVING_KEYS)):
         schema.setdefault("additionalProperties", False)
     strictness = Strictness.STRICT if function.strict else Strictness.FORGIVING
-    ordered, syntax = function.strict and not calls.sorts_keys, (calls, markers) if calls.tags or calls.quote else None
+    ordered = function.strict and not calls.sorts_keys
+    syntax = (calls, markers) if calls.tags or calls.quote else None
     return Job(f"tools.{index}.function.parameters", json.dumps(schema), strictness, ordered, syntax)

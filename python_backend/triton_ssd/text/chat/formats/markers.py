@@ -14,7 +14,7 @@ Piece = str | int  # text, or a token
 @dataclass(frozen=True)
 class Markers:
     tokens: tuple[tuple[str, int], ...] = ()  # by spelling, the longest first
-    tags: frozenset[str] = frozenset()  # Those that are not special. Any text in a grammar may have these too.
+    tags: frozenset[str] = frozenset()  # the markers that are no special tokens, and so may also stand in any text
 
     @classmethod
     def within(cls, spellings: Spellings, tokens: Mapping[str, int], tags: Collection[str]) -> Self:
@@ -23,7 +23,7 @@ class Markers:
         return cls(tuple((each, tokens[each]) for each in found), frozenset(tags).intersection(found))
 
     def split(self, text: str, tags_as_text: bool = False) -> list[Piece]:
-        """Text and tokens take turns, and the first is text, if only an empty one."""
+        """Texts and tokens alternate. The first piece is always a text, which may be empty."""
         tokens = {spelling: token for spelling, token in self.tokens if not (tags_as_text and spelling in self.tags)}
         pieces = re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
         return [tokens[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
@@ -51,7 +51,7 @@ def words(name: str) -> str:
 
 
 def _letters(text: str) -> str:
-    """A lexeme for each. The lexer is greedy and never goes back, so it could not tell longer ones that start alike."""
+    """A lexeme for each letter. The lexer is greedy and never goes back, so it would confuse longer ones."""
     return " ".join(map(literal, text))
 
 

@@ -2,17 +2,22 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache
 from typing import NamedTuple
 
+from llguidance import regex_to_lark
+
 from triton_ssd.errors import RequestError
+from triton_ssd.text.chat.formats.argument_grammar import QuotedWriter, TaggedWriter
 from triton_ssd.text.chat.formats.declaration import Calls
 from triton_ssd.text.chat.formats.layout import ArgumentTypes
 from triton_ssd.text.chat.formats.markers import Markers
 from triton_ssd.text.grammars import sandbox
-from triton_ssd.text.grammars.schemas import SchemaError, Strictness
+from triton_ssd.text.grammars.rules import Rules, UnenforceableError, fault_of
+from triton_ssd.text.grammars.schemas import Reader, SchemaError, Strictness
+from triton_ssd.text.grammars.writer import SchemaWriter
 
 _TOKEN = re.compile(r"<\[\d+\]>")
 _VERBOSE = re.compile(r"\(\?[a-zA-Z]*x")
@@ -20,8 +25,8 @@ _VERBOSE = re.compile(r"\(\?[a-zA-Z]*x")
 
 class Job(NamedTuple):
     field: str  # of the request
-    schema: str  # as JSON, or a regular expression
-    strictness: Strictness | None  # None for a regular expression, which is a trial's only job
+    schema: str  # as JSON
+    strictness: Strictness
     ordered: bool = False  # whether keys keep the schema's order
     syntax: tuple[Calls, Markers] | None = None  # of arguments that are not JSON
 
@@ -33,57 +38,67 @@ class Written(NamedTuple):
     types: tuple[ArgumentTypes, ...] = ()  # of each job's arguments, if they stand in tags
 
 
-def written(field: str, jobs: tuple[Job, ...]) -> Written:
-    """The rules' names start with the field's. Raises RequestError. The same jobs share a trial, which is kept."""
-    error = (trial := _started(field, jobs)).exception()
-    if isinstance(error, sandbox.OverLimitError):
-        what = "the pattern" if jobs[0].strictness is None else "a schema"
-        raise RequestError(f"{field}: {what} is too complex: it does not compile within {sandbox.LIMITS}")
-    if isinstance(error, RequestError):
-        raise RequestError(str(error))  # The kept one would collect the frames of every request that raised it.
-    if error:  # The trial itself failed, which is no verdict.
-        _started.cache_clear()
-    return trial.result()
+def schema_rules(field: str, *jobs: Job) -> Written:
+    """The rules' names start with the field's first letter. Raises RequestError."""
+    return _result(_trial(write_schemas, field, jobs), f"{field}: a schema")
+
+
+def regex_rules(field: str, regex: str) -> Written:
+    """Raises RequestError."""
+    return _result(_trial(_write_regex, field, regex), f"{field}: the pattern")
 
 
 @lru_cache(64)
-def _started(field: str, jobs: tuple[Job, ...]) -> Future[Written]:
-    return sandbox.submit(write, field, jobs)
+def _trial(write: Callable[..., Written], *arguments: Hashable) -> Future[Written]:
+    return sandbox.submit(write, *arguments)
 
 
-def write(field: str, jobs: Sequence[Job]) -> Written:
-    """In this process, with no limits."""
-    from triton_ssd.text.chat.formats.argument_grammar import QuotedWriter, TaggedWriter
-    from triton_ssd.text.grammars.rules import Rules, UnenforceableError, fault_of
-    from triton_ssd.text.grammars.writer import SchemaWriter
+def _result(trial: Future[Written], subject: str) -> Written:
+    error = trial.exception()
+    if isinstance(error, sandbox.OverLimitError):
+        raise RequestError(f"{subject} is too complex: it does not compile within {sandbox.LIMITS}")
+    if isinstance(error, RequestError):
+        raise RequestError(str(error))  # The cached error would collect the frames of every request that raised it.
+    if error:  # The trial itself failed, which is no verdict.
+        _trial.cache_clear()
+    return trial.result()
 
-    if jobs[0].strictness is None:
-        return _write_regex(field, jobs[0].schema)
-    rules, names, writers = Rules(field[0]), [], []
+
+def write_schemas(field: str, jobs: Sequence[Job]) -> Written:
+    """Runs in the caller's process, with no limits."""
+    rules = Rules(field[0])
+    names, types, left_out = [], [], False
     for job in jobs:
-        kind = SchemaWriter if not job.syntax else TaggedWriter if job.syntax[0].tags else QuotedWriter
+        reader = Reader(json.loads(job.schema), job.strictness)
+        writer = _writer(rules, reader, job)
         try:
-            writer = kind(
-                rules, json.loads(job.schema), job.strictness or Strictness.STRICT, job.ordered, *job.syntax or ()
-            )
             names.append(writer.write())
         except (SchemaError, UnenforceableError) as error:
             raise RequestError(f"{job.field}: {error}") from error
-        writers.append(writer)
+        left_out |= reader.left_out
+        if isinstance(writer, TaggedWriter):
+            types.append(writer.types)
     text = rules.text(*names)
-    # The trial has only bytes for tokens.
+    # The trial's tokenizer has only bytes, so the token 0 stands in for each marker.
     if fault := fault_of(f"start: {' | '.join(names)}\n{_TOKEN.sub('<[0]>', text)}"):
         raise RequestError(f"{field}: a schema is too complex: {fault:.200}")
-    types = tuple(writer.types for writer in writers if isinstance(writer, TaggedWriter))
-    return Written(names, text, any(writer.left_out for writer in writers), types)
+    return Written(names, text, left_out, tuple(types))
+
+
+def _writer(rules: Rules, reader: Reader, job: Job) -> SchemaWriter:
+    if not job.syntax:
+        return SchemaWriter(rules, reader, job.ordered)
+    calls, markers = job.syntax
+    kind = TaggedWriter if calls.tags else QuotedWriter
+    return kind(rules, reader, job.ordered, calls, markers)
 
 
 def _write_regex(field: str, regex: str) -> Written:
-    from triton_ssd.text.grammars.rules import fault_of
-
     if "\n" in regex and _VERBOSE.search(regex):  # Lark has no room for a real line break.
         raise RequestError(f"{field}: with the flag x, it must stand on one line")
-    text = f"matched: /{_for_lark(regex)}/"
+    if regex.replace("\\\\", "").endswith("\\"):  # llguidance would drop it.
+        raise RequestError(f"{field}: not a regular expression: it ends in a lone backslash")
+    text = f"matched: /{regex_to_lark(regex, use_ascii='')}/"
     if (fault := fault_of(f"start: matched\n{text}")).startswith("NoExtension"):
         raise RequestError(f"{field}: no text matches it")
     if "lookarounds not supported" in fault:  # llguidance's word for any assertion
@@ -91,9 +106,3 @@ def _write_regex(field: str, regex: str) -> Written:
     if fault:
         raise RequestError(f"{field}: not a regular expression that can be enforced: {fault:.200}")
     return Written(["matched"], text)
-
-
-def _for_lark(regex: str) -> str:
-    """With nothing that would end it. A last, lone backslash becomes an escape that no regular expression has."""
-    hidden = {"/": r"\x2f", "\n": r"\n", "\r": r"\r", "": r"\y"}
-    return re.sub(r"\\(.?)|([/\n\r])", lambda found: hidden.get(found[2] or found[1], found[0]), regex, flags=re.DOTALL)
