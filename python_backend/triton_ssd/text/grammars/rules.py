@@ -1,7 +1,7 @@
 """Collects Lark definitions. A terminal is a regular expression, in which `&` is "and" and `~` is "not"."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 from llguidance import LLMatcher, LLTokenizer
@@ -30,7 +30,7 @@ class Rules:
         self._attributes: dict[str, str] = {}  # They follow a rule's name where it is defined.
         self.matches_any = cache(self._matches_any)
         # `once(make, *arguments)` keeps `make(rules, *arguments)`, since a request's tools share many constraints.
-        self.once = cache(lambda make, *arguments: make(self, *arguments))
+        self.once: Callable[..., str] = cache(lambda make, *arguments: make(self, *arguments))
 
     def terminal(self, body: str) -> str:
         return self._named(self._prefix.upper(), body)
