@@ -14,7 +14,6 @@ from triton_ssd.doctor.serving import compare
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.loading import load_decoder, load_draft
 from triton_ssd.engines.local.target import LocalTarget
-from triton_ssd.speculation.config import Mode
 from triton_ssd_client import Completion, Logprob, Stats
 
 
@@ -113,4 +112,4 @@ def test_a_mode_must_give_the_text_of_ar_with_the_drafts_help(second, rounding, 
     top = tuple(Logprob(token, "", b"", value) for token, value in {1: -1.0, 2: -1.1, 3: -3.0}.items())
     plain = Completion("a", (1, 1), 1, "length", None, logprobs=(replace(top[0], top_logprobs=top),) * 2)
     answer = Completion("b", (1, second), 1, "length", Stats(1, drafted, accepted, 0, 0, 0.0, 0.0, 0.0))
-    assert compare(Mode.SD, answer, plain, rounding, must_draft=True).status == status
+    assert compare("sd", answer, plain, rounding, must_draft=True).status == status

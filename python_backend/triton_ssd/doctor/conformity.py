@@ -58,7 +58,9 @@ class ModelUnderTest:
 
     def remedy(self, check: Check | None = None) -> str:
         other = self.plan.capabilities.alternative
-        workaround = "serve with --draft ngram" if self.role == "draft" else _WORKAROUNDS.get(check and check.function)
+        workaround = _WORKAROUNDS.get(check.function) if check else None
+        if self.role == "draft":
+            workaround = "serve with --draft ngram"
         ways = filter(None, (workaround, f"try --{self.role}-engine {other} or another --dtype"))
         return f"{REPORT_IT} Meanwhile, {', or '.join(ways)}."
 
@@ -108,7 +110,7 @@ def _run(check: Check, model: ModelUnderTest, trial: Trial[Any]) -> Finding:
 
 
 def _near_ties(model: ModelUnderTest, trial: Trial[Any]) -> Finding:
-    """Each one alone may be rounding. Many are a fault that is too small to be seen in any one."""
+    """A single near-tie may be rounding. Many of them show a fault that is too small to see in any one."""
     detail = (
         f"{trial.near_ties} of {trial.compared} tokens differed from plain decoding, "
         f"by logits within {trial.terms.rounding:g}"
@@ -120,8 +122,8 @@ def _near_ties(model: ModelUnderTest, trial: Trial[Any]) -> Finding:
 
 def copies_a_repeated_pattern(trial: Trial[Any]) -> None:
     """Any trained model does. The other checks compare an engine with itself, and so cannot see damaged weights."""
-    said = trial.plain(trial.prompt * 3, _COPIED_TOKENS)
-    copied = sum(token == expected for token, expected in zip(said, trial.prompt, strict=False))
+    answer = trial.plain(trial.prompt * 3, _COPIED_TOKENS)
+    copied = sum(token == expected for token, expected in zip(answer, trial.prompt, strict=False))
     if copied < _COPIED_TOKENS / 2:
         raise NonconformanceError(f"it got {copied} of {_COPIED_TOKENS} tokens right")
 

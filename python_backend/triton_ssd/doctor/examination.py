@@ -78,12 +78,13 @@ def _description(model: ModelUnderTest) -> Iterator[Finding]:
         f"a context of {plan.max_context}",
         f"KV for {'at least ' if plan.placement.gpus else ''}{plan.capacity.kv_tokens} tokens",
     ]
-    yield Finding(Status.OK, model.role, ", ".join(parts + [f"{pending / 1e9:.2f} GB to download"] * bool(pending)))
-    yield from (Finding(Status.WARNING, model.role, doubt) for doubt in checkpoint.cache_warnings)
+    if pending:
+        parts.append(f"{pending / 1e9:.2f} GB to download")
+    yield Finding(Status.OK, model.role, ", ".join(parts))
+    yield from (Finding(Status.WARNING, model.role, warning) for warning in checkpoint.cache_warnings)
     if plan.obstacle:
-        yield Finding(
-            Status.WARNING, model.role, f"it runs on a slower engine, because {plan.obstacle}. {drawbacks(plan)}"
-        )
+        detail = f"it runs on a slower engine, because {plan.obstacle}. {drawbacks(plan)}"
+        yield Finding(Status.WARNING, model.role, detail)
 
 
 def _pair(settings: Settings) -> Iterator[Finding]:

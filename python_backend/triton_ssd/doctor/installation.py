@@ -63,11 +63,8 @@ def machine(settings: Settings) -> Iterator[Finding]:
 
 def _packages() -> Iterator[Finding]:
     listed = map(Requirement, metadata.requires("triton-ssd") or ()) if _version("triton-ssd") else ()
-    needed = [
-        each
-        for each in listed
-        if each.name != _BUNDLED_SERVER and (not each.marker or each.marker.evaluate({"extra": ""}))
-    ]
+    applying = (each for each in listed if not each.marker or each.marker.evaluate({"extra": ""}))
+    needed = [each for each in applying if each.name != _BUNDLED_SERVER]
     versions = {name: _version(name) for name in ("triton-ssd", *(each.name for each in needed), *_OPTIONAL_PACKAGES)}
     yield Finding(Status.OK, "packages", ", ".join(f"{name} {found}" for name, found in versions.items() if found))
     if not needed:
@@ -101,7 +98,8 @@ def _processor() -> Iterator[Finding]:
 
 def _gpus() -> Iterator[Finding]:
     """The driver's view is taken from nvidia-smi, so that this process holds no memory on any GPU."""
-    seen, listed = Machine.detect().gpus, []
+    seen = Machine.detect().gpus
+    listed = []
     if program := shutil.which("nvidia-smi"):
         query = [program, f"--query-gpu={_GPU_FIELDS}", "--format=csv,noheader"]
         answer = subprocess.run(query, capture_output=True, text=True, timeout=_DRIVER_SECONDS, check=False)
@@ -154,7 +152,8 @@ def _temporary_folder() -> Iterator[Finding]:
 
 
 def _ports(settings: Settings) -> Iterator[Finding]:
-    numbers, free = [getattr(settings, name) for name in PORTS], []
+    numbers = [getattr(settings, name) for name in PORTS]
+    free = []
     if len(set(numbers)) < len(numbers):
         raise StartupError(f"Two of the ports {numbers} are the same.", "Give each a number of its own.")
     for name, number in zip(PORTS, numbers, strict=True):

@@ -30,23 +30,23 @@ _LAST_LINES, _LAST_BYTES = 12, 2**16
 
 
 class Step(NamedTuple):
-    """What the engine's process is at, until it names another step. Without a name, it is done."""
+    """What the engine's process is doing, until it sends another step. A step without a name says that it is done."""
 
     name: str = ""
-    seconds: int | None = None  # that it may then stay silent
+    seconds: int | None = None  # how long it may then stay silent
 
 
 def examine_engine(model: ModelUnderTest) -> Iterator[Finding]:
-    return _apart(_examine, model)
+    return _in_own_process(_examine, model)
 
 
 def rehearse_engine(model: ModelUnderTest) -> Iterator[Finding]:
-    """All that a load does before it reads weights, if the engine has a way to try that."""
+    """Tries all that a load does before it reads weights, if the engine has a way to."""
     if model.plan.engine in REHEARSALS:
-        yield from _apart(_rehearse, model)
+        yield from _in_own_process(_rehearse, model)
 
 
-def _apart(work: Callable[[ModelUnderTest, Connection], None], model: ModelUnderTest) -> Iterator[Finding]:
+def _in_own_process(work: Callable[[ModelUnderTest, Connection], None], model: ModelUnderTest) -> Iterator[Finding]:
     with tempfile.TemporaryFile() as output, _started(output) as (process, connection):
         connection.send((work, model))
         step = Step("starts")
@@ -59,14 +59,14 @@ def _apart(work: Callable[[ModelUnderTest, Connection], None], model: ModelUnder
         except TimeoutError:
             process.send_signal(signal.SIGUSR1)  # for its stack
             time.sleep(_POLL_SECONDS)
-            detail = f"a call took over {step.seconds} s{_last_words(output)}"
+            detail = f"a call took over {step.seconds} s{_output_tail(output)}"
             remedy = f"On a slow or busy machine, raise --{model.role}-timeout. Otherwise: {model.remedy()}"
             yield Finding(Status.FAILED, step.name, detail, remedy)
         except (EOFError, ConnectionError):
             code = process.wait()
             how = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
             remedy = less_memory(model.plan.dtype) if code == -signal.SIGKILL else model.remedy()
-            yield Finding(Status.FAILED, step.name, f"the engine's process {how}{_last_words(output)}", remedy)
+            yield Finding(Status.FAILED, step.name, f"the engine's process {how}{_output_tail(output)}", remedy)
 
 
 @contextmanager
@@ -103,7 +103,7 @@ def _receive(connection: Connection, process: "subprocess.Popen[bytes]", seconds
     return message
 
 
-def _last_words(output: IO[bytes]) -> str:
+def _output_tail(output: IO[bytes]) -> str:
     """Python's dump of a stack starts with the innermost call, and any other output ends with what matters."""
     size = os.fstat(output.fileno()).st_size
     text = os.pread(output.fileno(), _LAST_BYTES, max(0, size - _LAST_BYTES)).decode(errors="replace")
@@ -119,7 +119,7 @@ def main(descriptor: int) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
-    # The second gets what an engine's own processes print, which a failure then quotes.
+    # The stream handler gets what an engine's workers print, which a failure then quotes.
     logging.getLogger("triton_ssd").handlers = [_Warnings(connection), logging.StreamHandler()]
     work, model = connection.recv()
     work(model, connection)
@@ -128,7 +128,8 @@ def main(descriptor: int) -> None:
 
 def _rehearse(model: ModelUnderTest, connection: Connection) -> None:
     for name, step in REHEARSALS[model.plan.engine](model.plan):
-        connection.send(Step(subject := f"the {model.role} {name}"))
+        subject = f"the {model.role} {name}"
+        connection.send(Step(subject))
         try:
             detail = step()
         except Exception as error:
@@ -138,25 +139,26 @@ def _rehearse(model: ModelUnderTest, connection: Connection) -> None:
 
 
 def _examine(model: ModelUnderTest, connection: Connection) -> None:
-    cores, started = model.plan.placement.cores, time.monotonic()
+    started = time.monotonic()
+    cores = model.plan.placement.cores
     confine_process(cores.affinity(*cores.all))
-    connection.send(step := Step("loads"))
+    step = Step("loads")
+    connection.send(step)
     try:
         engine = model.load(model.plan)
     except Exception as error:
-        short = isinstance(error, MemoryError) or "memory" in str(error).lower()
-        remedy = (
-            less_memory(model.plan.dtype)
-            if short
-            else f"Check that the model's files are whole. If so: {model.remedy()}"
-        )
+        if isinstance(error, MemoryError) or "memory" in str(error).lower():
+            remedy = less_memory(model.plan.dtype)
+        else:
+            remedy = f"Check that the model's files are whole. If so: {model.remedy()}"
         connection.send(failure(step.name, error, remedy))
         return
     connection.send(Finding(Status.OK, step.name, f"in {time.monotonic() - started:.0f} s"))
 
     def begin(name: str) -> None:
         nonlocal step
-        connection.send(step := Step(name, model.timeout))
+        step = Step(name, model.timeout)
+        connection.send(step)
 
     for finding in run_checks(model, model.trial(engine, on_call=lambda: connection.send(step)), begin):
         connection.send(finding)

@@ -19,7 +19,7 @@ class Report:
     def __init__(self, settings: Settings, console: Console) -> None:
         self._console = console
         self._counts: Counter[Status] = Counter()
-        self._public = Redactor(settings)
+        self._redact = Redactor(settings)
 
     @property
     def failed(self) -> bool:
@@ -27,7 +27,7 @@ class Report:
 
     def section(self, title: str, findings: Iterable[Finding]) -> bool:
         """Says whether nothing in it failed."""
-        self._console.print(Text(self._public(title), "bold"))
+        self._console.print(Text(self._redact(title), "bold"))
         before = self._counts[Status.FAILED]
         for finding in findings:
             self._add(finding)
@@ -42,8 +42,8 @@ class Report:
 
     def _add(self, finding: Finding) -> None:
         self._counts[finding.status] += 1
-        detail = self._public(finding.detail)[:_MOST_CHARACTERS]  # in this order: half a secret would not be found
+        detail = self._redact(finding.detail)[:_MOST_CHARACTERS]  # Cut first, a secret might not be found.
         text = ": ".join(filter(None, (finding.subject, detail)))
         text += f"\nRemedy: {finding.remedy}" if finding.remedy else ""
         status = (f"  {finding.status:<6}", _STYLES[finding.status])
-        self._console.print(Text.assemble(status, self._public(text).replace("\n", _INDENT)))
+        self._console.print(Text.assemble(status, self._redact(text).replace("\n", _INDENT)))

@@ -32,16 +32,16 @@ def examine_server(settings: Settings) -> Iterator[Finding]:
         yield Finding(Status.WARNING, f"{line.model} says", line.text)
 
 
-def compare(mode: Mode, answer: Completion, plain: Completion, rounding: float, must_draft: bool) -> Finding:
+def compare(subject: str, answer: Completion, plain: Completion, rounding: float, must_draft: bool) -> Finding:
     """`plain` is the answer in `ar`, with its logprobs."""
-    subject, stats = f"answers in {mode}", answer.stats
+    stats = answer.stats
     assert stats is not None
     verdict = "the same text"
     for index, (token, own) in enumerate(zip(answer.token_ids, plain.logprobs, strict=True)):
         if token != own.id:
-            if not rounding or all(
-                each.id != token or (own.logprob or 0) - (each.logprob or 0) > rounding for each in own.top_logprobs
-            ):
+            gaps = [(own.logprob or 0) - (each.logprob or 0) for each in own.top_logprobs if each.id == token]
+            is_near_tie = rounding > 0 and any(gap <= rounding for gap in gaps)
+            if not is_near_tie:
                 remedy = f"{REPORT_IT} Meanwhile, serve with --mode ar."
                 return Finding(Status.FAILED, subject, f"{answer.text!r}, which is not the text of ar", remedy)
             verdict = f"the same text up to a near-tie at token {index}"
@@ -64,4 +64,4 @@ def _modes(client: Client, rounding: float, has_draft: bool) -> Iterator[Finding
         answer = client.generate(
             _PROMPT, mode=mode, speculation=speculation, max_tokens=_TOKENS, ignore_eos=True, lookup_answers=False
         )
-        yield compare(mode, answer, plain, rounding, must_draft=has_draft and speculation is not None)
+        yield compare(f"answers in {mode}", answer, plain, rounding, must_draft=has_draft and mode == Mode.SD)

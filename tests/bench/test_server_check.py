@@ -17,5 +17,15 @@ def test_the_whole_server_passes_on_random_weights(layers):
         command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True, timeout=280
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "ok   a draft that is killed meanwhile: the same text" in done.stdout
-    assert sum(line.startswith("ok ") for line in done.stdout.splitlines()) == 21
+    assert {line.split()[0] for line in done.stdout.splitlines()} == {"ok"}
+    for subject in (
+        "ssd over grpc",
+        "auto over http",
+        "a long prompt",
+        "a grammar",
+        "a cancel",
+        "client 8",
+        "the next",
+    ):
+        assert subject in done.stdout
+    assert "a draft that is killed meanwhile: the same text" in done.stdout

@@ -1,7 +1,10 @@
-"""`serve` on random weights, for a host without a network: `python -m triton_ssd.doctor.rehearsal [TARGET [DRAFT]]`.
+"""`serve` on random weights, for a host without a network: `python -m benchmarks.server_check [TARGET [DRAFT]]`.
 
 The arguments are the two devices. Without them, each model gets a GPU, or they share the only one.
 `--layers` chooses the kinds of layers that both models have.
+
+It tries every mode over gRPC and HTTP, a long prompt that resumes from the cache, a grammar over the OpenAI port, a
+cancel, 8 clients and a killed draft. Each answer is compared with that of `ar`.
 """
 
 import json
@@ -13,6 +16,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from enum import StrEnum
 from itertools import islice, product
 from pathlib import Path
@@ -124,7 +128,7 @@ def serving(settings: Settings) -> Iterator[psutil.Process]:
             process.terminate()
 
 
-def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
+def check_server(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
     tolerance = rounding(plan_target(settings))
 
     def ask(prompt: str, protocol: str = "grpc", **options: Any) -> Completion:
@@ -132,8 +136,8 @@ def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
             return client.generate(prompt, max_tokens=_TOKENS, ignore_eos=True, lookup_answers=False, **options)
 
     def judged(subject: str, answer: Completion, index: int = 0, must_draft: bool = False) -> Finding:
-        finding = compare(Mode.AUTO, answer, plain[index], tolerance, must_draft)
-        return Finding(finding.status, subject, f"{finding.detail}; {_round_times(answer)}")
+        finding = compare(subject, answer, plain[index], tolerance, must_draft)
+        return replace(finding, detail=f"{finding.detail}; {_round_times(answer)}")
 
     plain = [ask(prompt, mode=Mode.AR, return_log_probs=True, top_logprobs=MAX_LOGPROBS) for prompt in _PROMPTS]
     for mode, protocol in product(Mode, ("grpc", "http")):
@@ -157,9 +161,10 @@ def rehearse(settings: Settings, server: psutil.Process) -> Iterator[Finding]:
 def _resumed(answer: Completion, first_time: Completion, tolerance: float) -> Finding:
     """The second time, a prompt goes on from cached KV, and from any saved window or state."""
     assert answer.stats is not None
-    finding, cached = compare(Mode.AUTO, answer, first_time, tolerance, must_draft=False), answer.stats.cached_tokens
+    cached = answer.stats.cached_tokens
+    finding = compare("a long prompt again", answer, first_time, tolerance, must_draft=False)
     status = finding.status if cached else Status.FAILED
-    return Finding(status, "a long prompt again", f"{finding.detail}; {cached} of its tokens were cached")
+    return Finding(status, finding.subject, f"{finding.detail}; {cached} of its tokens were cached")
 
 
 def _json_answer(settings: Settings) -> Finding:
@@ -208,16 +213,17 @@ def main(
 ) -> None:
     if (model_type := _MODELS[layers][0]) not in CONFIG_MAPPING:
         sys.exit(f"error: {layers} layers need a later Transformers, which knows {model_type}.")
-    failures = 0
+    statuses = []
     with tempfile.TemporaryDirectory() as folder:
         write_pair(Path(folder), model_sizes(layers, on_gpu=not target.startswith("cpu")), layers)
         pair = {"target": f"{folder}/target", "draft": f"{folder}/draft"}
         settings = on_private_ports(Settings.parse(pair | {"target_device": target, "draft_device": draft or target}))
         with serving(settings) as server:
-            for finding in rehearse(settings, server):
+            for finding in check_server(settings, server):
                 print(f"{finding.status:4} {finding.subject}: {finding.detail}", flush=True)
-                failures += finding.status == Status.FAILED
-    sys.exit(f"error: {failures} checks failed." if failures else None)
+                statuses.append(finding.status)
+    if failures := statuses.count(Status.FAILED):
+        sys.exit(f"error: {failures} checks failed.")
 
 
 if __name__ == "__main__":
