@@ -1,6 +1,9 @@
 """How close `ar` on a CPU comes to the time of reading its weights, and what memory the server takes.
 
 python -m benchmarks.floor ibm-granite/granite-3.1-1b-a400m-instruct
+
+A real server answers each prompt, and then the same cores read as many bytes as a token's active weights have. The
+ratio is the median of those pairs. The memory at rest is the proportional set size of all the server's processes.
 """
 
 import re
@@ -29,12 +32,15 @@ class Memory:
     """As many bytes as the model has, so that a cache holds no more of them than of its weights."""
 
     def __init__(self, total: int, active: int, threads: int) -> None:
-        self._words, self._active, self._threads = zeros((total // 8,), np.uint64), active // 8, threads
+        self._words = zeros((total // 8,), np.uint64)
         self._words[:] = 1
+        self._active = active // 8
+        self._threads = threads
 
     def read_seconds(self) -> float:
-        """For the active ones, on all the threads."""
-        times, parts = [], len(self._words) // self._active
+        """The time that all threads take to read the active bytes, from another part at each turn."""
+        parts = len(self._words) // self._active
+        times = []
         with ThreadPoolExecutor(self._threads) as pool:
             for turn in range(_READS):
                 shares = np.array_split(self._words[turn % parts * self._active :][: self._active], self._threads)
@@ -61,7 +67,8 @@ def _peak_and_rest(process: psutil.Process) -> tuple[int, int]:
 def main(target: str, dtype: str = "int8", prompts: int = 6) -> None:
     settings = on_private_ports(Settings.parse({"target": target, "draft": "ngram", "dtype": dtype}))
     with running_server(settings) as server, Client(server.url(), timeout=ANSWER_SECONDS) as client:
-        plan, processes = server.plans[0], psutil.Process().children(recursive=True)
+        plan = server.plans[0]
+        processes = psutil.Process().children(recursive=True)
         peak, rest = max(map(_peak_and_rest, processes))
         whole = sum(each.memory_full_info().pss for each in (psutil.Process(), *processes))
         print(f"{plan}\nThe server takes {whole / 1e9:.2f} GB at rest.")

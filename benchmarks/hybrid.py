@@ -1,7 +1,8 @@
 """What Gated DeltaNet costs on a CPU: `python -m benchmarks.hybrid`.
 
-The weights are random and have the shapes of real models, so it needs no network. Every time is the wall clock's
-around a call of the decoder and the commit after it. What is compared takes turns, as a machine's speed drifts.
+The weights are random, in int8, and have the shapes of Qwen3.5-2B and 0.8B. It needs no network, and about 7 GB.
+Each time covers a call of the decoder and the commit after it, with no sampling, after a prompt of 256 tokens.
+The two sides of a line take turns, since a machine's speed drifts, and the ratio is the median of those pairs.
 """
 
 import statistics
@@ -97,7 +98,7 @@ def _tokens(count: int) -> Tokens:
 
 
 class _Model:
-    """In int8, with one sequence that has read a prompt."""
+    """In int8, with one sequence that has prefilled a prompt."""
 
     def __init__(self, config: Any, cores: Cores) -> None:
         with torch.device("meta"):
@@ -111,7 +112,7 @@ class _Model:
         self.prefill()
 
     def prefill(self) -> float:
-        """Of a new prompt, with the states that it saves on the way."""
+        """Times a new prompt, with the states that it saves on the way."""
         self._context.close()
         self._context, prompt = self._decoder.open(()), _tokens(_PROMPT)
         self._context.commit(prompt[self._context.reuse(prompt[:-1]) :])
@@ -127,7 +128,7 @@ class _Model:
         return self._seconds(queries, _ACCEPTED + _tokens(1))
 
     def draft_step(self, branches: int, depth: int) -> float:
-        """With a draft's shortlist. The pass replays the nodes above the new ones."""
+        """The step has a draft's shortlist. Its pass replays the nodes above the new ones."""
         spans, paths = Shortlist.of(self._decoder.vocab_size).spans, [(branch,) * depth for branch in range(branches)]
         self._context.prune()
         self._decoder.logits([Query(self._context, path[:-1], 0) for path in paths] + [Query(self._context, ())])

@@ -1,7 +1,8 @@
 """What a pass of the native engine costs on a GPU: `python -m benchmarks.passes`.
 
-The weights are random and have the shapes of real models, so it needs no network. Every time is the wall clock's
-around a whole call of the engine, with the host's work and the sampling in it.
+The weights are random and have the shapes of real models, so it needs no network. Each figure is the median of 20
+calls of the engine in bfloat16, by the wall clock, with the host's work and the sampling in it. The 8B's pass of 8 rows
+and the 1B's step of 24 branches are the two times that `bench --simulate` takes.
 """
 
 import statistics
@@ -80,7 +81,7 @@ class _Model:
         self.decoder = GraphDecoder(shape, tensors, new_pool(footprint, stores), 2, torch.bfloat16, Queue(device))
 
     def distances(self) -> tuple[float, float]:
-        """Of the engine's logits, and of Transformers' own in bfloat16, from those in float32. Ends the reference."""
+        """How far our logits, and those of Transformers in bfloat16, are from float32. It deletes the reference."""
         tokens = _tokens(600)
         context = self.decoder.open(tokens[:-8])
         (ours,) = self.decoder.logits([Query(context, tokens[-8:], 64)])
@@ -107,7 +108,7 @@ def _milliseconds(work: Work) -> float:
 
 
 def _read_milliseconds(size: int, device: torch.device) -> float:
-    """By the faster of a sum and a copy, which moves each byte twice."""
+    """The time to read so many bytes, by the faster of a sum and a copy, which moves each byte twice."""
     halves = torch.rand(2, size // 8, device=device)
     ways: list[Work] = [lambda: halves.sum().item(), lambda: halves[0].copy_(halves[1])[0].item()]
     return min(map(_milliseconds, ways))

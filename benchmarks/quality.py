@@ -1,4 +1,8 @@
-"""How far each dtype moves a model from float32: `python -m benchmarks.quality MODEL [PROMPTS.jsonl ...]`."""
+"""How far each dtype moves a model from float32: `python -m benchmarks.quality MODEL [PROMPTS.jsonl ...]`.
+
+int8 answers the prompts greedily. Every dtype then runs over that same text, and its logits are compared with those of
+Transformers in float32. Rounding shows most after the shortest prompts, so prompts of three random tokens follow.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -59,10 +63,10 @@ def measure_quality(
     asked = [tokenizer.encode_chat(from_user(prompt)) for prompt in prompts]
     texts = [_answer(decoder, tokens, max_tokens, tokenizer.end_tokens) for tokens in asked]
     del decoder  # One model at a time is in memory.
-    exact = list(map(_transformers_reader(_load_transformers(checkpoint, "float32")), texts))
+    exact = list(map(_transformers_forward(_load_transformers(checkpoint, "float32")), texts))
     qualities = {}
     for dtype in dtypes:
-        scores = list(map(_compare, map(_reader(model, checkpoint, dtype), texts), exact))
+        scores = list(map(_compare, map(_forward(model, checkpoint, dtype), texts), exact))
         pairs = list(zip(asked, scores, strict=True))
         answers = torch.cat([own[len(tokens) - 1 :] for tokens, own in pairs])
         prefixes = {tokens[: at + 1]: own[at] for tokens, own in pairs for at in range(len(tokens) - 1)}
@@ -74,7 +78,7 @@ def measure_short_prompts(model: str, count: int, peers: Sequence[str] = ()) -> 
     """After prompts of one token, of two and of three: for int8, and for Transformers in each dtype of `peers`."""
     decoder, checkpoint = _load_native(model, "int8")
     prompts = _short_prompts(decoder.vocab_size, count)
-    logits = {"int8": torch.stack([_read(decoder, tuple(row)) for row in prompts.tolist()])}
+    logits = {"int8": torch.stack([_logits(decoder, tuple(row)) for row in prompts.tolist()])}
     del decoder  # One model at a time is in memory.
     logits |= {dtype: _load_transformers(checkpoint, dtype)(prompts).logits for dtype in (*peers, "float32")}
     exact = logits.pop("float32")
@@ -104,23 +108,23 @@ def _load_transformers(checkpoint: Checkpoint, dtype: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=getattr(torch, dtype)).requires_grad_(False)
 
 
-def _reader(model: str, checkpoint: Checkpoint, dtype: str) -> Callable[[Tokens], torch.Tensor]:
+def _forward(model: str, checkpoint: Checkpoint, dtype: str) -> Callable[[Tokens], torch.Tensor]:
     if dtype != Q4_0:
-        return partial(_read, _load_native(model, dtype)[0])
+        return partial(_logits, _load_native(model, dtype)[0])
     # llama.cpp's rounding of the layers. It rounds the head and the activations too, so this flatters it.
     rounded, kind = _load_transformers(checkpoint, "float32"), GGMLQuantizationType.Q4_0
     for weight in rounded.model.layers.parameters():
         if weight.dim() == 2:
             weight.copy_(torch.from_numpy(dequantize(quantize(weight.numpy(), kind), kind)))
-    return _transformers_reader(rounded)
+    return _transformers_forward(rounded)
 
 
-def _transformers_reader(model: Any) -> Callable[[Tokens], torch.Tensor]:
+def _transformers_forward(model: Any) -> Callable[[Tokens], torch.Tensor]:
     return lambda tokens: model(torch.tensor([tokens])).logits[0]
 
 
-def _read(decoder: Decoder[Any], tokens: Tokens) -> torch.Tensor:
-    """The logits after each."""
+def _logits(decoder: Decoder[Any], tokens: Tokens) -> torch.Tensor:
+    """The logits after each token."""
     context = decoder.open(tokens)
     (logits,) = decoder.logits([Query(context, (), len(tokens))])
     context.close()
@@ -162,7 +166,8 @@ def main(
         return
     for dtype, qualities in measure_short_prompts(model, num_short_prompts, ["bfloat16"]).items():
         for length, quality in enumerate(qualities, start=1):
-            print(f"{dtype}{' in Transformers' * (dtype != 'int8')}, prompts of length {length}: {quality}")
+            name = dtype if dtype == "int8" else f"{dtype} in Transformers"
+            print(f"{name}, prompts of length {length}: {quality}")
 
 
 if __name__ == "__main__":

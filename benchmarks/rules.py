@@ -2,6 +2,7 @@
 
 Texts differ far more than rules do, so all rules are scored on the same ones. That is exact, since every rule gives
 the target's distribution: the target writes a text first, and the draft's draws are then conditioned on it.
+The default pair drafts chains of 5, and the 8 likeliest outcomes count as hits. ± is a standard error over the rounds.
 """
 
 from collections.abc import Sequence
@@ -95,11 +96,9 @@ class _Replay:
         tokens = accept([self.drafted[:LOOKAHEAD]], lambda path: self.rest[len(path)].token)
         predicted = [node.path for node in islice(self.tree.frontier(Bounds(LOOKAHEAD + 1)), OUTCOMES)]
         self.context.commit(tokens)
-        self.rest, self.drafted, self.tree = (
-            self.rest[len(tokens) :],
-            (),
-            Tree({}, self.tree.teach(self.tree.calibration, tokens)),
-        )
+        self.rest = self.rest[len(tokens) :]
+        self.drafted = ()
+        self.tree = Tree({}, self.tree.teach(self.tree.calibration, tokens))
         return Round(len(tokens), tokens in predicted)
 
 

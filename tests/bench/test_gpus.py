@@ -46,8 +46,8 @@ def printed(report):
 )
 def test_a_mode_counts_the_gpus_of_the_models_that_it_runs(devices, simulated, gpus):
     plans = [SimpleNamespace(dtype="", is_exact=False, placement=SimpleNamespace(gpus=own)) for own in devices]
-    stage = BenchServer(SimpleNamespace(plans=plans), None, simulated)
-    assert [each.label.gpus for each in stage.contenders([AR, SD, SSD, AUTO])] == gpus
+    server = BenchServer(SimpleNamespace(plans=plans), None, simulated)
+    assert [each.label.gpus for each in server.contenders([AR, SD, SSD, AUTO])] == gpus
 
 
 def test_tables_and_json_divide_the_speed_by_the_gpus():

@@ -71,19 +71,19 @@ def contender(label, answers=100):
 @pytest.mark.parametrize(("answers", "cause"), [(0, "It is refused. Its log: here"), (3, "It died.")])
 def test_a_peer_that_fails_says_why_and_loses_no_other_result(tiny, monkeypatch, answers, cause):
     @contextmanager
-    def loaded_peers(stage, wanted):
-        assert wanted.clients == 2
-        if wanted.names == ["vllm"] and not answers:
+    def loaded_peers(server, config):
+        assert config.clients == 2
+        if config.names == ["vllm"] and not answers:
             raise StartupError("It is refused.", "Its log: here")
-        yield [contender(Label(*wanted.names), answers if wanted.names == ["vllm"] else 100)]
+        yield [contender(Label(*config.names), answers if config.names == ["vllm"] else 100)]
 
     monkeypatch.setattr(benchmark, "loaded_peers", loaded_peers)
-    stage = BenchServer(SimpleNamespace(plans=[plan(tiny())], settings=Settings()), client=None)
+    server = BenchServer(SimpleNamespace(plans=[plan(tiny())], settings=Settings()), client=None)
     timing = benchmark_flags(num_prompts=2, clients="2")
-    waves = list(measure([contender(AR)], list(timing.workload.waves(stage.tokenizer)), 2, quiet))
+    waves = list(measure([contender(AR)], timing.workload.waves(server.tokenizer), 2, quiet))
     report = Report({"models": []}, [AR], complete=True, waves=waves)
-    for wanted in lineup_flags("vllm,vllm-draft").alone():
-        timing.run_alone(report, stage, wanted, quiet)
+    worked = [timing.run_alone(report, server, config, quiet) for config in lineup_flags("vllm,vllm-draft").alone()]
+    assert worked == [False, True]
     found = json.loads(json.dumps(as_json(report)))
     assert [(row["name"], row["equal_outputs"]) for row in found["concurrency"]] == [("ar", 4), ("vllm-draft", 4)] * 2
     assert (found["failed_peers"], found["ran_alone"]) == ({"vllm": cause}, ["vllm-draft"])

@@ -19,7 +19,7 @@ from tests.support.models import CONTEXT, VOCAB_SIZE, oracle_greedy
 from tests.support.pipeline import CAPACITY, Pipeline, decoder, plan
 from tests.support.trtllm import STAND_IN, on_stand_in
 from triton_ssd.bench.measure import Job
-from triton_ssd.bench.peers import Wanted, loaded_peers
+from triton_ssd.bench.peers import PeerConfig, loaded_peers
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
@@ -233,10 +233,10 @@ def test_the_pipeline_gives_the_native_engines_text(start, tiny, sibling):
 
 def test_the_plain_llm_of_bench_has_no_speculation_and_stops_at_an_end_token(tiny, monkeypatch):
     engine_plan = on_stand_in(monkeypatch, plan(tiny()))
-    stage = BenchServer(SimpleNamespace(plans=[engine_plan], settings=Settings()), client=None)
-    text = oracle_greedy(tiny(), stage.tokenizer.encode("Once"), 8)
+    server = BenchServer(SimpleNamespace(plans=[engine_plan], settings=Settings()), client=None)
+    text = oracle_greedy(tiny(), server.tokenizer.encode("Once"), 8)
     monkeypatch.setattr("triton_ssd.config.memory.free_gpu_memory", lambda gpus: [2_500_000_000])
-    with loaded_peers(stage, Wanted(["trtllm"])) as (peer,):
+    with loaded_peers(server, PeerConfig(["trtllm"])) as (peer,):
         assert peer.llm.args.kv_cache_config.max_tokens > 10 * engine_plan.capacity.kv_tokens  # the whole GPU
         assert (peer.llm.args.speculative_config, peer.llm.args.disable_overlap_scheduler) == (None, False)
         assert peer.run(Job("Once", 8, ignore_eos=True)).tokens == list(text)

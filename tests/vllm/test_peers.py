@@ -17,7 +17,7 @@ from tests.support.pipeline import plan
 from tests.support.trtllm import FOR_COMMANDS
 from tests.support.vllm.engine import PYTHON
 from triton_ssd.bench.measure import Job
-from triton_ssd.bench.peers import Wanted, loaded_peers
+from triton_ssd.bench.peers import PeerConfig, loaded_peers
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
@@ -100,10 +100,10 @@ def on_another_engine(tmp_path, target, *drafts, gpus=(0,)):
 @pytest.mark.parametrize("with_draft", [False, True], ids=["ngram", "draft"])
 def test_it_speculates_on_two_gpus_with_its_own_defaults_and_our_end_tokens(tiny, tmp_path, with_draft):
     target = tiny(head_dim=32)
-    stage = on_another_engine(tmp_path, target, *[target] * with_draft, gpus=(0, 1))
+    server = on_another_engine(tmp_path, target, *[target] * with_draft, gpus=(0, 1))
     prompt = "Once upon a time, " * 3
-    text = oracle_greedy(target, stage.tokenizer.encode(prompt), 12)
-    with loaded_peers(stage, Wanted(["vllm-draft"], lookahead=3)) as (peer,):
+    text = oracle_greedy(target, server.tokenizer.encode(prompt), 12)
+    with loaded_peers(server, PeerConfig(["vllm-draft"], lookahead=3)) as (peer,):
         first, second = (peer.run(Job(prompt, 12, ignore_eos=True)) for _ in range(2))
         assert (first.tokens, second.tokens, second.cached_tokens) == (list(text), list(text), 0)
         assert peer.run(Job(prompt, 12, temperature=2.0, ignore_eos=True)).tokens != list(text)
@@ -117,22 +117,25 @@ def test_it_speculates_on_two_gpus_with_its_own_defaults_and_our_end_tokens(tiny
 
 @pytest.mark.exhaustive
 def test_a_draft_that_vllm_refuses_fails_with_its_reason(tiny, tmp_path):
-    stage = on_another_engine(tmp_path, tiny(head_dim=32), tiny(head_dim=32, vocab_size=320))
-    with pytest.raises(StartupError, match="Draft model vocab_size=320"), loaded_peers(stage, Wanted(["vllm-draft"])):
+    server = on_another_engine(tmp_path, tiny(head_dim=32), tiny(head_dim=32, vocab_size=320))
+    with (
+        pytest.raises(StartupError, match="Draft model vocab_size=320"),
+        loaded_peers(server, PeerConfig(["vllm-draft"])),
+    ):
         pass
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("trusted", [False, True])
 def test_the_code_of_a_checkpoint_runs_only_if_it_is_trusted(tiny, tmp_path, monkeypatch, trusted):
-    stage = on_another_engine(tmp_path, folder := shutil.copytree(tiny(head_dim=32), tmp_path / "model"))
-    assert stage.tokenizer  # It is read before the config changes.
-    served = stage.server.plans[0]
-    stage.server.plans[0] = replace(served, checkpoint=replace(served.checkpoint, remote_code=trusted))
+    server = on_another_engine(tmp_path, folder := shutil.copytree(tiny(head_dim=32), tmp_path / "model"))
+    assert server.tokenizer  # It is read before the config changes.
+    served = server.plans[0]
+    server.plans[0] = replace(served, checkpoint=replace(served.checkpoint, remote_code=trusted))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}))
     (folder / "own.py").write_text(OWN_CODE)
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     cause = "vLLM did not start: .*" + ("ran in vLLM" if trusted else "contains custom code")
-    with pytest.raises(StartupError, match=cause), loaded_peers(stage, Wanted(["vllm"])):
+    with pytest.raises(StartupError, match=cause), loaded_peers(server, PeerConfig(["vllm"])):
         pass

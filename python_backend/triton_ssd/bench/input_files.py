@@ -66,11 +66,13 @@ def _lines(text: str, file: Path) -> Iterator[tuple[Any, str]]:
 
 def _json_records(text: str, file: Path) -> Iterator[tuple[Any, str]]:
     """The file is a row of JSON values, however they are laid out. Each is a record or a list of them."""
-    decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
+    decoder = json.JSONDecoder()
+    start, end, line = 0, 0, 1  # of the last value
     while visible := _VISIBLE.search(text, end):
-        line, counted = line + text.count("\n", counted, visible.start()), visible.start()
+        line += text.count("\n", start, visible.start())
+        start = visible.start()
         try:
-            value, end = decoder.raw_decode(text, visible.start())
+            value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise StartupError(f"{file}, line {line} is not JSON: {error}.", _FORMAT) from error
         if (items := _items(value)) is None:
@@ -80,7 +82,7 @@ def _json_records(text: str, file: Path) -> Iterator[tuple[Any, str]]:
 
 
 def _items(value: Any) -> list[Any] | None:
-    """Of a list, or of the only list in an object such as {"prompts": [...]}. None for a record, as a chat is."""
+    """The items of a list, or of the only list in an object such as {"prompts": [...]}. A record or chat has None."""
     if isinstance(value, dict) and not any(name.lower() in PROMPT_FIELDS for name in value):
         lists = [each for each in value.values() if isinstance(each, list)]
         named = {name.lower() for name in value} & {"prompts", "questions", "data", "items", "records", "rows"}
@@ -116,7 +118,7 @@ def _role(message: Any) -> str:
 
 
 def _chat(messages: Any) -> list[dict[str, Any]]:
-    """Up to what the user said last."""
+    """The chat up to the user's last message."""
     chat = [{"role": _role(each), "content": each.get("content", each.get("value"))} for each in messages]
     while chat and chat[-1]["role"] != "user":
         chat.pop()
@@ -124,7 +126,7 @@ def _chat(messages: Any) -> list[dict[str, Any]]:
 
 
 def read_schema(file: Path) -> str:
-    """As JSON."""
+    """The schema as JSON text."""
     schema = _read_json(file, "Give --json-schema a file with one JSON object.")
     if not isinstance(schema, dict):
         raise StartupError(f"{file} holds no JSON object.", "Give --json-schema a file with one.")
@@ -135,7 +137,7 @@ def read_schema(file: Path) -> str:
 
 
 def read_tools(file: Path) -> str:
-    """As JSON. The file may also be a whole request. The server checks each tool."""
+    """The tools as JSON text. The file may also be a whole request. The server checks each tool."""
     remedy = "Give --tools a file with a JSON list of tools in OpenAI's format."
     value = _read_json(file, remedy)
     tools = value.get("tools") if isinstance(value, dict) else value

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Self
 
 from triton_ssd.bench.measure import Label, Value
-from triton_ssd.bench.peers import PEERS, Wanted
+from triton_ssd.bench.peers import PEERS, PeerConfig
 from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.errors import StartupError
@@ -34,7 +34,7 @@ Choices = Mapping[str, Value | None]  # by control; None leaves one to the serve
 @dataclass(frozen=True)
 class Lineup:
     served: Sequence[Label]
-    peers: Wanted
+    peers: PeerConfig
     openai: Sequence[str]  # each as NAME=URL
     openai_key: str | None
 
@@ -43,13 +43,13 @@ class Lineup:
         return bool(self.peers.names or self.openai)
 
     def with_baselines(self, engine: EngineName) -> Self:
-        """Where `ar` pays for a fixed lookahead, the engine's own peers join it, unless the user has chosen of them."""
+        """Where `ar` pays for a fixed lookahead, the engine's own peers join it, unless the user has named one."""
         baselines = [name for name, peer in PEERS.items() if peer.baseline_of == engine]
         if set(baselines) & set(self.peers.names) or all(label.mode != Mode.AR for label in self.served):
             return self
         return replace(self, peers=replace(self.peers, names=[*self.peers.names, *baselines]))
 
-    def alone(self) -> Iterator[Wanted]:
+    def alone(self) -> Iterator[PeerConfig]:
         """The peers that need the GPUs to themselves. One that speculates gets each lookahead of `sd` and `ssd`."""
         lookaheads = dict.fromkeys(label.lookahead for label in self.served if label.mode in CONTROLS["lookahead"])
         return self.peers.alone(list(lookaheads) or [None])
@@ -68,9 +68,9 @@ def parse_lineup(modes: str, sweeps: Sequence[str], peers: Sequence[str]) -> tup
 
 
 def label_of(mode: str, choices: Choices) -> Label:
-    overrides = [(name, value) for name in CONTROLS if name != "lookahead" and (value := choices.get(name)) is not None]
-    lookahead = choices.get("lookahead")
-    return Label(str(mode), None if lookahead is None else int(lookahead), tuple(overrides))
+    given = {name: value for name in CONTROLS if (value := choices.get(name)) is not None}
+    lookahead = given.pop("lookahead", None)
+    return Label(str(mode), None if lookahead is None else int(lookahead), tuple(given.items()))
 
 
 def choices_of(label: Label) -> dict[str, Value]:
@@ -105,5 +105,5 @@ def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[Value | None]]:
 
 
 def _value(control: str, text: str) -> Value | None:
-    """Checked as the server's setting of that name is."""
+    """The value is checked like the server's setting of that name."""
     return None if text == _UNSET else Settings.parse({control: text}).model_dump(mode="json")[control]

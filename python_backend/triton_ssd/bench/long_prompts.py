@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from triton_ssd.bench.input_files import from_user
-from triton_ssd.bench.measure import Contender, Job, Label, Progress, Run, measure, new_salt, read_beforehand
+from triton_ssd.bench.measure import Contender, Job, Label, Progress, Run, measure, new_salt, prefill_beforehand
 from triton_ssd.bench.prompts import as_prompt, long_text
-from triton_ssd.bench.results import ratio, total
+from triton_ssd.bench.results import ratio
 from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Message
 
@@ -44,28 +44,28 @@ def measure_rounds(
     repeats: int,
     progress: Progress,
 ) -> list[RoundTime]:
-    """No prefill is timed, so both models read each prompt once, beforehand, for all contenders."""
+    """No prefill is timed, so both models prefill each prompt once, beforehand, for all contenders."""
     progress("reading the long prompts")
-    jobs = read_beforehand(
-        contenders, [Job(long_text(each, tokenizer), max_tokens, ignore_eos=True) for each in lengths]
-    )
+    jobs = [Job(long_text(length, tokenizer), max_tokens, ignore_eos=True) for length in lengths]
+    jobs = prefill_beforehand(contenders, jobs)
     waves = list(measure(contenders, [[job] for job in jobs], repeats, lambda text: progress(f"long prompts, {text}")))
     return [
-        round_time(each.label, [wave.runs[each.label][0] for wave in waves[number :: len(jobs)]])
+        _round_time(each.label, [wave.runs[each.label][0] for wave in waves[number :: len(jobs)]])
         for each in contenders
         for number in range(len(jobs))
     ]
 
 
-def round_time(label: Label, runs: Sequence[Run]) -> RoundTime:
+def _round_time(label: Label, runs: Sequence[Run]) -> RoundTime:
     stats = [run.stats for run in runs if run.stats]
     rounds = sum(each.rounds - 1 for each in stats)  # The first is the prefill.
-    whole, overhead = (ratio(total(stats, name), rounds) for name in ("decode_seconds", "overhead_seconds"))
+    whole = ratio(sum(each.decode_seconds for each in stats), rounds)
+    overhead = ratio(sum(each.overhead_seconds for each in stats), rounds)
     return RoundTime(label, runs[0].prompt_tokens, rounds, sum(each.drafted for each in stats), whole, overhead)
 
 
 def measure_second_turn(contender: Contender, tokenizer: Tokenizer, length: int, progress: Progress) -> SecondTurn:
-    """The same second turn twice: with the salt of the first turn, and with another."""
+    """Asks the same second turn twice: with the salt of the first turn, and with another."""
     progress(f"a second turn: {contender.label.name}")
     question = from_user(long_text(length, tokenizer))
     first = Job(as_prompt(question, tokenizer), _ANSWER_TOKENS, salt=new_salt())

@@ -1,7 +1,13 @@
 """The measuring loop, and what it times: one of the server's modes, or a peer.
 
-All are timed alike, by when their tokens arrive. They take turns on every wave of jobs, so a machine that slows down
-slows them all.
+- Every contender is warmed up, and then timed at the client, by when its tokens arrive. An end token counts.
+- Contenders take turns on every wave of jobs, in rotating order, so a machine that slows down slows them all.
+- A wave has one job for each client. They start together, each with a prompt of its own.
+- Every request has a new cache salt, so its first token is cold and it can look up no earlier answer. Requests that
+  share a salt, in order to reuse a prompt's KV, turn that lookup off.
+- A job samples from the whole vocabulary, with its prompt's number as the seed.
+
+`results.py` turns the arrival times into figures.
 """
 
 import json
@@ -30,7 +36,7 @@ class Job:
     temperature: float = 0.0  # 0 is greedy; any other samples from the whole vocabulary
     seed: int = 0  # the prompt's number
     task: str = ""
-    salt: str = ""  # Only jobs with the same one share KV. Without one, the whole prompt is read afresh.
+    salt: str = ""  # Only jobs with the same one share KV. Without one, the whole prompt is prefilled.
     ignore_eos: bool = False
     schema: str = ""  # that the answer must follow, as JSON
     tools: str = ""  # that it may call, as JSON
@@ -65,12 +71,14 @@ class Run:
 
 @dataclass(frozen=True)
 class Label:
+    """Names a contender."""
+
     mode: str  # or a peer's name
     lookahead: int | None = None
     overrides: tuple[tuple[str, Value], ...] = ()
     dtype: str = ""  # the target's, and after a + the draft's if it differs
-    is_exact: bool = False  # Every mode promises the same text, with no exception for near-ties.
-    gpus: int | None = None  # that it computes on. None if it has none, or if that is not known.
+    is_exact: bool = False  # whether the engine promises the same text in every mode, even at near-ties
+    gpus: int | None = None  # how many it computes on, or None if it has none or that is unknown
 
     @property
     def name(self) -> str:
@@ -87,7 +95,7 @@ class Contender(Protocol):
         """Whether several threads may call `run` at once."""
 
     def run(self, job: Job) -> Run:
-        """At least one token, or else a ClientError."""
+        """Gives at least one token, or raises a ClientError."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,8 @@ class ServerContender:
     clock: Callable[[], float] = time.perf_counter  # A simulated server has its own.
 
     def run(self, job: Job) -> Run:
-        options, run = self.options(job), Run(self.clock(), clock=self.clock)
+        options = self.options(job)
+        run = Run(self.clock(), clock=self.clock)
         for piece in self.client.stream(job.prompt, **options):
             run.add(piece.token_ids)
             run.text += piece.text
@@ -115,7 +124,6 @@ class ServerContender:
             "guided_decoding_guide": json.loads(job.schema or "null"),
             "tools": json.loads(job.tools or "null"),
             "cache_salt": job.salt or new_salt(),
-            # Under a salt of its own a job has no earlier answers. Under a shared one it would find its rivals'.
             "lookup_answers": False if job.salt else None,
             "mode": self.label.mode,
             "num_draft_tokens": self.label.lookahead,
@@ -129,7 +137,7 @@ def new_salt() -> str:
 
 @dataclass(frozen=True)
 class Wave:
-    """Jobs that start together, and what each contender made of them."""
+    """Jobs that start together, and each contender's answers to them."""
 
     repeat: int
     jobs: Sequence[Job]
@@ -137,8 +145,9 @@ class Wave:
 
 
 def warm_up(contenders: Sequence[Contender], waves: Sequence[Sequence[Job]], progress: Progress) -> None:
-    """Also shows at once if a contender refuses its settings."""
-    salt, firsts = new_salt(), {jobs[0].temperature: jobs[0] for jobs in reversed(waves)}
+    """Runs the first job of each temperature. A contender that refuses its settings then fails at once."""
+    salt = new_salt()
+    firsts = {jobs[0].temperature: jobs[0] for jobs in reversed(waves)}
     for contender in contenders:
         progress(f"warming up {contender.label.name}")
         for job in firsts.values():
@@ -152,24 +161,25 @@ def measure(
     progress: Progress,
     reuse_prompts: bool = False,
 ) -> Iterator[Wave]:
-    """With `reuse_prompts`, a wave's prompts are read once, off the clock, for contenders that share one server."""
+    """With `reuse_prompts`, a wave's prompts are prefilled once, untimed, for contenders that share one server."""
     for turn, (repeat, jobs) in enumerate(product(range(repeats), waves)):
         present = [each for each in contenders if each.concurrent or len(jobs) == 1]
-        asked = read_beforehand(present, jobs) if reuse_prompts else jobs
+        asked = prefill_beforehand(present, jobs) if reuse_prompts else jobs
         runs = {}
-        # Each repeat of a wave has another one go first.
-        for contender in _rotated(present, turn % len(waves) + repeat):
+        first = (turn % len(waves) + repeat) % len(present)  # It changes with the wave, and with the repeat.
+        for contender in present[first:] + present[:first]:
             progress(f"{turn + 1} of {repeats * len(waves)}: {contender.label.name}")
             runs[contender.label] = _together(contender, asked)
         yield Wave(repeat, jobs, {each.label: runs[each.label] for each in present})
 
 
-def read_beforehand(contenders: Sequence[Contender], jobs: Sequence[Job]) -> list[Job]:
+def prefill_beforehand(contenders: Sequence[Contender], jobs: Sequence[Job]) -> list[Job]:
     """The same jobs, with a salt under which the server has their prompts: in the draft too, if anyone uses it."""
     drafting = (each for each in contenders if each.label.mode in (Mode.SD, Mode.SSD))
-    reader, salt = next(drafting, contenders[-1]), new_salt()
+    contender = next(drafting, contenders[-1])
+    salt = new_salt()
     for job in jobs:
-        reader.run(replace(job, max_tokens=min(job.max_tokens, _WARM_UP_TOKENS), salt=salt))
+        contender.run(replace(job, max_tokens=min(job.max_tokens, _WARM_UP_TOKENS), salt=salt))
     return [replace(job, salt=salt) for job in jobs]
 
 
@@ -181,8 +191,3 @@ def _together(contender: Contender, jobs: Sequence[Job]) -> list[Run]:
         return list(threads.map(contender.run, jobs))
     finally:
         threads.shutdown(wait=False)  # Ctrl-C waits for no answer.
-
-
-def _rotated(contenders: list[Contender], steps: int) -> list[Contender]:
-    first = steps % len(contenders)
-    return contenders[first:] + contenders[:first]

@@ -1,5 +1,29 @@
-"""All that a benchmark found, and its form as JSON."""
+"""All that a benchmark found, and its form as JSON.
 
+The JSON is one object, in which a figure without data is null. Within a `format_version`, keys are only ever added.
+For `tune`, it describes the final run.
+
+format_version      1
+models, settings, prompts, max_tokens, repeats, json_schema, tools, openai, reused_prompts, machine, versions
+                    the setup
+simulated           null, or the simulated times in words. Every row has this key too, as true or false.
+paused_share        null, or the share of the real time for which a simulation's clock stood still
+complete, warnings  whether the run finished, and its warnings
+ran_alone           the names of the peers that took no turns with the others
+failed_peers        why each of those failed, if it did
+results             a `Result` for each contender and temperature, with one client
+tasks, concurrency  the same for each task, and for each number of clients
+comparisons         a `Comparison` of the fastest `ssd`, and of `auto`, with the fastest of each other mode and peer
+contexts            a `RoundTime` for each contender and length of --contexts
+second_turn         a `SecondTurn` for each contender
+runs                each request's times, and its `stats` from the server
+verdict             only from `tune`: `ssd_pays` (null if too close to call), `chosen`, its `gpus`, and `summary`
+
+A row has the fields of its class. In place of its `label` stand `name`, `mode` (a peer's name), `lookahead`,
+`overrides`, `dtype` and `gpus`, and in place of its `condition` stand `temperature`, `clients` and `task`.
+"""
+
+import json
 import os
 import platform
 from collections.abc import Iterator, Sequence
@@ -7,12 +31,16 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from triton_ssd.bench.long_prompts import RoundTime, SecondTurn
 from triton_ssd.bench.measure import Label, Wave
-from triton_ssd.bench.results import Condition, Result, Results, decoding, grouped
+from triton_ssd.bench.results import Result, Results, decoding, grouped
+from triton_ssd.bench.server import BenchServer
+from triton_ssd.bench.workload import Workload
+from triton_ssd.config.settings import SERVE_ONLY
 from triton_ssd.engines.native.cpu.features import instruction_sets
+from triton_ssd.sampling.settings import Acceptance
 
 FORMAT_VERSION = 1
 
@@ -34,8 +62,23 @@ class Report:
     ran_alone: list[Label] = field(default_factory=list)  # the peers that took no turns with the others
     failed_peers: dict[str, str] = field(default_factory=dict)  # why, by name
 
+    @classmethod
+    def empty(cls, server: BenchServer, workload: Workload, labels: Sequence[Label]) -> Self:
+        setup = {
+            "models": list(map(str, server.plans)),
+            "settings": server.settings.model_dump(mode="json", exclude_unset=True, exclude=set(SERVE_ONLY)),
+            "prompts": min(workload.num_prompts, len(workload.questions)),
+            "max_tokens": workload.max_tokens,
+            "repeats": workload.repeats,
+            "json_schema": json.loads(workload.schema or "null"),
+            "tools": json.loads(workload.tools or "null"),
+        }
+        served = [contender.label for contender in server.contenders(labels)]
+        seed_fixes_text = server.settings.acceptance == Acceptance.SHARED_NOISE
+        return cls(setup, served, server.simulated, seed_fixes_text=seed_fixes_text)
+
     def add_alone(self, waves: Sequence[Wave]) -> None:
-        """They are the same waves as the others had, in the same order."""
+        """Adds a lone peer's runs. It has had the same waves as the others, in the same order."""
         pairs = zip(self.waves or waves, waves, strict=True)
         self.waves = [replace(wave, runs=wave.runs | own.runs) for wave, own in pairs]
         self.ran_alone += waves[0].runs
@@ -46,9 +89,6 @@ class Report:
 
     def results(self) -> Results:
         return Results(self.waves, self.served if self.seed_fixes_text else ())
-
-    def waves_under(self, condition: Condition) -> list[Wave]:
-        return [wave for wave in self.waves if Condition(wave.jobs[0].temperature, len(wave.jobs)) == condition]
 
     def unequal(self) -> list[Result]:
         """The server's rows with an answer that is not the reference's."""
@@ -129,5 +169,5 @@ def _runs(waves: Sequence[Wave]) -> Iterator[dict[str, Any]]:
                     "first_token_seconds": run.first_token_seconds,
                     "decode_tokens": tokens,
                     "decode_seconds": seconds,
-                    "stats": run.stats and asdict(run.stats),
+                    "stats": asdict(run.stats) if run.stats else None,
                 }

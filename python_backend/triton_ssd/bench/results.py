@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Work = tuple[int, float]  # tokens, and the seconds that they took
 
-_UNKNOWN_DOUBT = 0.1  # for a ratio that has no error
+_MARGIN_WITHOUT_ERROR = 0.1  # A ratio from a single wave counts as a gain or a loss only beyond this.
 _CHALLENGERS = ("ssd", "auto")
 
 
@@ -37,34 +37,34 @@ class Speedup:
 
     @property
     def is_gain(self) -> bool:
-        return self.ratio - self._doubt > 1
+        return self.ratio - self._margin > 1
 
     @property
     def is_loss(self) -> bool:
-        return self.ratio + self._doubt < 1
+        return self.ratio + self._margin < 1
 
     @property
-    def _doubt(self) -> float:
-        return _UNKNOWN_DOUBT if self.error is None else 2 * self.error
+    def _margin(self) -> float:
+        return _MARGIN_WITHOUT_ERROR if self.error is None else 2 * self.error
 
     def per_gpu(self, label: Label, baseline: Label) -> "Speedup | None":
         if not (label.gpus and baseline.gpus):
             return None
         scale = baseline.gpus / label.gpus
-        return Speedup(self.ratio * scale, self.error and self.error * scale)
+        return Speedup(self.ratio * scale, None if self.error is None else self.error * scale)
 
     def __str__(self) -> str:
         return f"{self.ratio:.2f}" + ("" if self.error is None else f" ±{self.error:.2f}")
 
 
 def decoding(runs: Sequence[Run]) -> Work:
-    """While every run has its first tokens and none its last, which leaves prefill out."""
+    """Counts only while every run has its first tokens and none its last, which leaves prefill out."""
     start, end = max(run.arrivals[0] for run in runs), min(run.arrivals[-1] for run in runs)
     return sum(start < time <= end for run in runs for time in run.arrivals), max(0, end - start)
 
 
 def whole(runs: Sequence[Run]) -> Work:
-    """From the first request to the last token."""
+    """Counts from the first request to the last token."""
     seconds = max(run.arrivals[-1] for run in runs) - min(run.started for run in runs)
     return sum(len(run.arrivals) for run in runs), seconds
 
@@ -83,25 +83,24 @@ def speedup(waves: Sequence[Wave], label: Label, baseline: Label) -> Speedup | N
     """The error is the jackknife's: it comes from leaving out each wave of prompts in turn, with all its repeats."""
 
     def over(some: Sequence[Wave]) -> float | None:
-        return ratio(speed(some, label) or 0, speed(some, baseline) or 0)
+        return ratio(speed(some, label), speed(some, baseline))
 
     if not (pooled := over(waves)):
         return None
-    firsts = {wave.jobs[0].seed for wave in waves}
-    parts = [part for first in firsts if (part := over([wave for wave in waves if wave.jobs[0].seed != first]))]
-    return Speedup(pooled, statistics.pstdev(parts) * math.sqrt(len(parts) - 1) if len(parts) > 1 else None)
+    ratios = []
+    for left_out in {wave.jobs[0].seed for wave in waves}:
+        if without := over([wave for wave in waves if wave.jobs[0].seed != left_out]):
+            ratios.append(without)
+    error = statistics.pstdev(ratios) * math.sqrt(len(ratios) - 1) if len(ratios) > 1 else None
+    return Speedup(pooled, error)
 
 
 def percentiles(values: Sequence[float]) -> Percentiles | None:
     return Percentiles(*np.percentile(values, (50, 90, 99)).tolist()) if values else None
 
 
-def total(records: Iterable[object], name: str) -> float:
-    return float(sum(getattr(record, name) for record in records))
-
-
-def ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+def ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -115,30 +114,36 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 class Condition:
     temperature: float
     clients: int
-    task: str | None = None  # None: all of them
+    task: str | None = None  # None stands for all of them.
+
+    @classmethod
+    def of(cls, wave: Wave) -> Self:
+        return cls(wave.jobs[0].temperature, len(wave.jobs))
 
 
 @dataclass(frozen=True)
 class Result:
+    """One row. Its fields are also the keys of a row in the JSON."""
+
     label: Label
     condition: Condition
     requests: int
     output_tokens: int
     prompt_tokens: int
     cached_tokens: int  # of the prompts. Anything but 0 flatters the time to the first token.
-    decode_tokens_per_second: float | None
-    total_tokens_per_second: float | None
-    tokens_per_second_per_gpu: float | None  # of its speed
+    decode_tokens_per_second: float | None  # without prefill. Clients that never all decode at once have none.
+    total_tokens_per_second: float | None  # with prefill
+    tokens_per_second_per_gpu: float | None  # its `speed`, divided by its GPUs
     repeats: list[float]  # the speed in each
     speedup: Speedup | None  # over the first contender
-    first_token_seconds: float
+    first_token_seconds: float  # the mean
     first_token_percentiles: Percentiles | None
     inter_token_percentiles: Percentiles | None  # Tokens that come together are 0 seconds apart.
-    tokens_per_round: float | None
+    tokens_per_round: float | None  # Only the server's own modes have this and the next three.
     acceptance_rate: float | None
     hit_rate: float | None
     bubble_ratio: float | None
-    equal_outputs: int | None  # None: its answers need not equal the reference's
+    equal_outputs: int | None  # answers that equal the first contender's first, or None if they need not
 
     @property
     def speed(self) -> float | None:
@@ -162,11 +167,14 @@ class Results:
 
     def __init__(self, waves: Sequence[Wave], seeded: Collection[Label]) -> None:
         self._seeded = seeded
-        self._waves = grouped(waves, lambda wave: Condition(wave.jobs[0].temperature, len(wave.jobs)))
+        self._waves = grouped(waves, Condition.of)
         self._references: dict[tuple[int, float], Run] = {}  # the first contender's first answer to each job
         for wave in waves:
             for job, run in zip(wave.jobs, next(iter(wave.runs.values())), strict=True):
                 self._references.setdefault((job.seed, job.temperature), run)
+
+    def speedup(self, condition: Condition, label: Label, baseline: Label) -> Speedup | None:
+        return speedup(self._waves[condition], label, baseline)
 
     def overall(self) -> list[Result]:
         return [row for condition, waves in self._waves.items() for row in self._rows(condition, waves)]
@@ -199,7 +207,11 @@ class Results:
         stats = [run.stats for run in runs if run.stats]
         repeats = [speed(own, label) for own in grouped(waves, lambda wave: wave.repeat).values()]
         bubble_seconds = sum(each.bubble_ratio * each.decode_seconds for each in stats)
-        first_tokens, baseline = [run.first_token_seconds for run in runs], next(iter(waves[0].runs))
+        first_tokens = [run.first_token_seconds for run in runs]
+        gaps = [later - earlier for run in runs for earlier, later in pairwise(run.arrivals)]
+        decode_rounds = sum(each.rounds - 1 for each in stats)  # A request's first round is its prefill.
+        hits = sum(each.cache_hits for each in stats)
+        baseline = next(iter(waves[0].runs))
         comparable = label in self._seeded or not condition.temperature
         return Result(
             label=label,
@@ -210,17 +222,16 @@ class Results:
             cached_tokens=sum(run.cached_tokens for run in runs),
             decode_tokens_per_second=rate(decoding(wave.runs[label]) for wave in waves),
             total_tokens_per_second=rate(whole(wave.runs[label]) for wave in waves),
-            tokens_per_second_per_gpu=(own_speed := speed(waves, label)) and ratio(own_speed, label.gpus or 0),
+            tokens_per_second_per_gpu=ratio(speed(waves, label), label.gpus),
             repeats=[each for each in repeats if each],
             speedup=None if label == baseline else speedup(waves, label, baseline),
             first_token_seconds=statistics.mean(first_tokens),
             first_token_percentiles=percentiles(first_tokens),
-            inter_token_percentiles=percentiles([b - a for run in runs for a, b in pairwise(run.arrivals)]),
-            # A request's first round is its prefill, and gives its first token.
-            tokens_per_round=ratio(sum(len(run.arrivals) - 1 for run in runs), total(stats, "rounds") - len(stats)),
-            acceptance_rate=ratio(total(stats, "accepted"), total(stats, "drafted")),
-            hit_rate=ratio(total(stats, "cache_hits"), total(stats, "cache_hits") + total(stats, "cache_misses")),
-            bubble_ratio=ratio(bubble_seconds, total(stats, "decode_seconds")),
+            inter_token_percentiles=percentiles(gaps),
+            tokens_per_round=ratio(len(gaps), decode_rounds),
+            acceptance_rate=ratio(sum(each.accepted for each in stats), sum(each.drafted for each in stats)),
+            hit_rate=ratio(hits, hits + sum(each.cache_misses for each in stats)),
+            bubble_ratio=ratio(bubble_seconds, sum(each.decode_seconds for each in stats)),
             equal_outputs=self._equal([job for wave in waves for job in wave.jobs], runs) if comparable else None,
         )
 

@@ -1,5 +1,15 @@
 """The real server at another machine's speed. This records the target's texts, and `engines/replay/` plays them.
 
+Both engines are replaced by ones that sleep for as long as a pass would take. All else takes its real time.
+
+- The target answers each prompt once, before the server starts. Its text depends on no mode or control.
+- The real draft runs inside the server, for each node that no earlier run has had. Meanwhile the clock of the models,
+  the orchestrator and the client stands still. Such a pause leaves the CPU's caches cold, so `sd` and `ssd` look a
+  little slower than they are beside `ar`.
+- The time of a pass depends only on its rows, by an H100's curve that is scaled to the two given times. The context
+  adds nothing, a prompt takes one pass, and each model has a GPU of its own.
+- Requests share a draft step by their scores, as on a CPU, whereas the CUDA draft gives each as many rows.
+
 The texts and the draft's answers are kept on disk, as a cache.
 """
 
@@ -24,6 +34,7 @@ from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import with_draft
+from triton_ssd.config.engine import with_engine
 from triton_ssd.config.plans import plan_target
 from triton_ssd.config.preparation import fetch_models
 from triton_ssd.config.settings import Settings
@@ -60,7 +71,7 @@ class TritonPythonModel({base}):
 def record_texts(
     plan: EnginePlan, blanks: Sequence[Recording], max_tokens: int, end_tokens: frozenset[int], progress: Progress
 ) -> list[Recording]:
-    """Give each the target's text, up to and with an end token. The target is loaded only if a text is not on disk."""
+    """Gives each the target's text, up to and with an end token. The target is loaded only if a text is not on disk."""
     files = {_file(plan, blank, ".msgpack", max_tokens, sorted(end_tokens)): blank for blank in blanks}
     texts = {file: text for file in files if (text := _read(file))}
     if missing := [file for file in files if file not in texts]:
@@ -69,10 +80,9 @@ def record_texts(
         with _running(plan.with_capacity(sequences=size, branches=size, lookahead=1, prefill_chunk=None)) as engine:
             for start in range(0, len(missing), size):
                 batch = missing[start : start + size]
-                progress(
-                    f"recording the target's text for prompts {start + 1} to {start + len(batch)} of {len(missing)}"
-                )
-                written = _write(engine, [files[file] for file in batch], max_tokens, plan.max_context, end_tokens)
+                which = f"{start + 1} to {start + len(batch)} of {len(missing)}"
+                progress(f"recording the target's text for prompts {which}")
+                written = _generate(engine, [files[file] for file in batch], max_tokens, plan.max_context, end_tokens)
                 for file, text in zip(batch, written, strict=True):
                     texts[file] = text
                     _save(file, text)
@@ -92,7 +102,7 @@ def _running(plan: EnginePlan) -> Iterator[TargetEngine]:
         engine.shutdown()
 
 
-def _write(
+def _generate(
     engine: TargetEngine, blanks: list[Recording], max_tokens: int, context: int, ends: frozenset[int]
 ) -> list[Tokens]:
     limits = {str(index): min(max_tokens, context - len(blank.prompt)) for index, blank in enumerate(blanks)}
@@ -128,7 +138,7 @@ def _folder() -> Path:
 
 
 def _tidy_folder() -> None:
-    """Make it, and delete the files that were used longest ago until the rest are within the bound."""
+    """Makes the folder, and deletes the files that were used longest ago until the rest are within the bound."""
     with suppress(OSError):  # Saving warns if the folder cannot be written.
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the answers to the user's prompts.
         files = {file: file.stat() for file in _folder().iterdir() if file.is_file()}
@@ -151,19 +161,18 @@ def _read(file: Path) -> Tokens:
 def _save(file: Path, text: Tokens) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=file.parent) as staging:
-            (staged := Path(staging, file.name)).write_bytes(msgspec.msgpack.encode(text))
+            staged = Path(staging, file.name)
+            staged.write_bytes(msgspec.msgpack.encode(text))
             staged.replace(file)
     except OSError as error:
         logger.warning("cannot keep a recording, so the next run makes it again: %s", error)
 
 
 def parse_costs(text: str) -> Costs:
-    try:
+    with suppress(ValueError):
         verification, draft_step = map(float, text.split(","))
         if all(0 < each <= _MAX_MILLISECONDS for each in (verification, draft_step)):
             return Costs(verification / 1000, draft_step / 1000)
-    except ValueError:
-        pass
     raise StartupError(
         f"--simulate cannot be {text!r:.80}.",
         f"Give the milliseconds of a verification and a draft step, above 0 and up to {_MAX_MILLISECONDS}: 6.83,1.79",
@@ -174,6 +183,7 @@ def simulate(settings: Settings, workload: Workload, costs: Costs, progress: Pro
     if settings.acceptance != Acceptance.SHARED_NOISE:
         cause = f"Under --acceptance {settings.acceptance} the text depends on the proposals, so it cannot be replayed."
         raise StartupError(cause, "Leave out --acceptance or --simulate.")
+    settings = with_engine(settings, lambda text, _: progress(text))
     settings, _ = choose_context(with_draft(settings, lambda text, _: progress(text)))
     target = plan_target(settings)
     tokenizer = served_tokenizer(download(target.checkpoint, weights=False), settings)
@@ -203,7 +213,8 @@ class Installer:
     """Puts a simulation into a model repository. The clock is the server's from then on."""
 
     def __init__(self, simulation: Simulation) -> None:
-        self.simulation, self.clock = simulation, PausingClock()
+        self.simulation = simulation
+        self.clock = PausingClock()
 
     def __call__(self, repository: Path) -> None:
         """The orchestrator changes only its clock, and the models before and after it stay as `serve` runs them."""
@@ -216,6 +227,6 @@ class Installer:
 
 
 def _blank(job: Job, tokenizer: Tokenizer) -> Recording:
-    """With the prompt and the sampling that the server will make of this job."""
+    """A recording without its text: the prompt and the sampling that the server will make of this job."""
     temperature = float(np.float32(job.temperature))  # as its tensor holds it
     return Recording(tokenizer.encode_prompt(job.prompt), Sampling.from_request(temperature, seed=job.seed), ())

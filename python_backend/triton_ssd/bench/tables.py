@@ -1,6 +1,6 @@
 """A report in words: tables, each under a line that says what was timed, and their legends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 
 from rich.table import Column, Table
@@ -10,7 +10,7 @@ from triton_ssd.bench.report import Report
 from triton_ssd.bench.results import Comparison, Condition, Percentiles, Result, grouped, ratio
 
 Captioned = tuple[str, Table]
-
+Cells = Iterator[tuple[str, str]]  # of one row: each column's heading, and the row's text in it
 
 _COLUMNS = {
     "tokens/s": "new tokens a second, after the first",
@@ -32,12 +32,15 @@ _COLUMNS = {
 
 
 def legend(table: Table, explained: set[str]) -> list[str]:
-    """A line for each of its columns that needs one, and that is not yet among those `explained`. They join them."""
-    headings = [" ".join(str(column.header).split()) for column in table.columns]
-    found = (max((name for name in _COLUMNS if name in heading), key=len, default="") for heading in headings)
-    new = [name for name in dict.fromkeys(found) if name and name not in explained]
-    explained.update(new)
-    return [f"  {name}: {_COLUMNS[name]}" for name in new]
+    """Explains the columns that are not yet in `explained`, and adds them to it."""
+    lines = []
+    for column in table.columns:
+        heading = " ".join(str(column.header).split())
+        name = max((name for name in _COLUMNS if name in heading), key=len, default=None)
+        if name and name not in explained:
+            explained.add(name)
+            lines.append(f"  {name}: {_COLUMNS[name]}")
+    return lines
 
 
 def as_tables(report: Report) -> Iterator[Captioned]:
@@ -60,126 +63,122 @@ def printable(text: str) -> str:
 
 
 def _tables(report: Report) -> Iterator[Captioned]:
-    results, cold = report.results(), report.times_prefill
+    results = report.results()
     overall, tasks, comparisons = results.overall(), results.by_task(), list(results.comparisons())
+    cold = report.times_prefill
     cache = "with nothing cached" if cold else "with each prompt's prefill done beforehand"
     singles = {(row.label, row.condition.temperature): row for row in overall if row.condition.clients == 1}
     for condition, rows in grouped(overall, lambda row: row.condition).items():
         if condition.clients == 1:
-            yield f"{describe(condition)}, {cache}. Speeds leave prefill out.", _speeds(rows)
-            if own := [row for row in tasks if row.condition.temperature == condition.temperature]:
-                yield "Tokens/s by task.", _tasks(own)
+            caption = f"{describe(condition)}, {cache}. Speeds leave prefill out."
+            yield caption, _table(_one_client(row, rows) for row in rows)
+            if own_tasks := [row for row in tasks if row.condition.temperature == condition.temperature]:
+                yield "Tokens/s by task.", _table(map(_tasks, grouped(own_tasks, lambda row: row.label).values()))
         else:
-            alone = [singles.get((row.label, condition.temperature)) for row in rows]
-            yield (
-                f"{describe(condition)} that start together, {cache}. The total counts from the start.",
-                _load(rows, alone),
-            )
-        yield "Milliseconds of waiting. Tokens that come together are 0 apart.", _waits(rows, cold)
-        if own_comparisons := [each for each in comparisons if each.condition == condition]:
-            yield "The fastest of each mode, ± the standard error over prompts.", _best(own_comparisons, cold)
+            caption = f"{describe(condition)} that start together, {cache}. The total counts from the start."
+            yield caption, _table(_load(row, rows, singles.get((row.label, condition.temperature))) for row in rows)
+        caption = "Milliseconds of waiting. Tokens that come together are 0 apart."
+        yield caption, _table(_waits(row, cold) for row in rows)
+        if own := [each for each in comparisons if each.condition == condition]:
+            caption = "The fastest of each mode, ± the standard error over prompts."
+            yield caption, _table(_comparison(each, own, cold) for each in own)
     if report.contexts:
-        yield "A round after a long prompt, whose prefill was done beforehand.", _round_times(report.contexts)
+        yield "A round after a long prompt, whose prefill was done beforehand.", _table(map(_round, report.contexts))
     if report.second_turn:
-        yield "A second chat turn's first token, with the first turn cached and not.", _turns(report.second_turn)
+        caption = "A second chat turn's first token, with the first turn cached and not."
+        yield caption, _table(map(_second_turn, report.second_turn))
 
 
-def _speeds(rows: Sequence[Result]) -> Table:
-    over = f"over\n{rows[0].label.name}"
-    gpus, speculation = _gpu_headings(rows), ("tokens\na round", "accept", "hits", "bubble")
-    table = _table("dtype", "tokens/s", *gpus, "repeats", over, *speculation, "same\ntext")
-    for row in rows:
-        rates = map(figure, (row.tokens_per_round, row.acceptance_rate, row.hit_rate, row.bubble_ratio))
-        table.add_row(row.label.name, row.label.dtype or "-", *_speed(row, bool(gpus)), *rates, _same(row))
+def _table(rows: Iterable[Cells]) -> Table:
+    cells = [list(row) for row in rows]
+    columns = (Column(heading, justify="right" if heading else "left") for heading, _ in cells[0])
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in cells:
+        table.add_row(*(text for _, text in row))
     return table
 
 
-def _load(rows: Sequence[Result], alone: Sequence[Result | None]) -> Table:
-    over, one, gpus = f"over\n{rows[0].label.name}", "over\n1 client", _gpu_headings(rows)
-    table = _table("total\ntokens/s", *gpus, "repeats", over, one, "decode\ntokens/s", one, "hits", "same\ntext")
-    for row, single in zip(rows, alone, strict=True):
-        table.add_row(
-            row.label.name,
-            *_speed(row, bool(gpus)),
-            _over(row.total_tokens_per_second, single.total_tokens_per_second if single else None),
-            figure(row.decode_tokens_per_second, ".1f"),
-            _over(row.decode_tokens_per_second, single.decode_tokens_per_second if single else None),
-            figure(row.hit_rate),
-            _same(row),
-        )
-    return table
+def _one_client(row: Result, rows: Sequence[Result]) -> Cells:
+    yield "", row.label.name
+    yield "dtype", row.label.dtype or "-"
+    yield from _speed("tokens/s", row, rows)
+    yield "tokens\na round", figure(row.tokens_per_round)
+    yield "accept", figure(row.acceptance_rate)
+    yield "hits", figure(row.hit_rate)
+    yield "bubble", figure(row.bubble_ratio)
+    yield "same\ntext", _same(row)
 
 
-def _tasks(rows: Sequence[Result]) -> Table:
-    table = _table(*map(printable, grouped(rows, lambda row: row.condition.task or "")))
-    for label, own in grouped(rows, lambda row: row.label).items():
-        table.add_row(label.name, *(figure(row.speed, ".1f") for row in own))
-    return table
+def _load(row: Result, rows: Sequence[Result], single: Result | None) -> Cells:
+    """`single` is the same contender with one client, which `tune` does not measure."""
+    total = ratio(row.total_tokens_per_second, single.total_tokens_per_second) if single else None
+    decode = ratio(row.decode_tokens_per_second, single.decode_tokens_per_second) if single else None
+    yield "", row.label.name
+    yield from _speed("total\ntokens/s", row, rows)
+    yield "over\n1 client", figure(total)
+    yield "decode\ntokens/s", figure(row.decode_tokens_per_second, ".1f")
+    yield "over\n1 client", figure(decode)
+    yield "hits", figure(row.hit_rate)
+    yield "same\ntext", _same(row)
 
 
-def _waits(rows: Sequence[Result], cold: bool) -> Table:
-    first = ("first token\nmean", "\np50", "\np90", "\np99") if cold else ()
-    table = _table(*first, "between tokens\np50", "\np90", "\np99")
-    for row in rows:
-        firsts = [figure(row.first_token_seconds * 1000, ".0f"), *_milliseconds(row.first_token_percentiles, ".0f")]
-        table.add_row(row.label.name, *(firsts if cold else ()), *_milliseconds(row.inter_token_percentiles, ".1f"))
-    return table
-
-
-def _best(comparisons: Sequence[Comparison], cold: bool) -> Table:
-    with_gpus = any(each.speedup_per_gpu for each in comparisons)
-    table = _table("over", "speed", *(["per GPU"] if with_gpus else []), *(["first token\nsooner"] if cold else []))
-    for each in comparisons:
-        per_gpu = [str(each.speedup_per_gpu or "-")] if with_gpus else []
-        sooner = [figure(each.first_token_speedup)] if cold else []
-        table.add_row(each.label.name, each.over, str(each.speedup or "-"), *per_gpu, *sooner)
-    return table
-
-
-def _round_times(rows: Sequence[RoundTime]) -> Table:
-    table = _table("prompt\ntokens", "rounds", "drafted", "whole\nround", "outside the\npasses")
-    for row in rows:
-        times = (f"{figure(seconds and seconds * 1000)} ms" for seconds in (row.round_seconds, row.overhead_seconds))
-        table.add_row(row.label.name, str(row.prompt_tokens), str(row.rounds), str(row.drafted_tokens), *times)
-    return table
-
-
-def _turns(rows: Sequence[SecondTurn]) -> Table:
-    table = _table("prompt\ntokens", "cached\ntokens", "cached", "cold", "sooner", "same\ntext")
-    for row in rows:
-        table.add_row(
-            row.label.name,
-            str(row.prompt_tokens),
-            str(row.cached_tokens),
-            f"{row.first_token_seconds:.2f} s",
-            f"{row.cold_first_token_seconds:.2f} s",
-            _over(row.cold_first_token_seconds, row.first_token_seconds),
-            "yes" if row.equal_output else "no",
-        )
-    return table
-
-
-def _table(*headings: str) -> Table:
-    return Table("", *(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
-
-
-def _gpu_headings(rows: Sequence[Result]) -> list[str]:
-    return ["GPUs", "per GPU"] if any(row.label.gpus for row in rows) else []
-
-
-def _speed(row: Result, with_gpus: bool) -> list[str]:
-    gpus = [figure(row.label.gpus, "d"), figure(row.tokens_per_second_per_gpu, ".1f")] if with_gpus else []
-    spread = f"{min(row.repeats):.1f}-{max(row.repeats):.1f}" if len(row.repeats) > 1 else "-"
-    return [figure(row.speed, ".1f"), *gpus, spread, str(row.speedup or "-")]
+def _speed(heading: str, row: Result, rows: Sequence[Result]) -> Cells:
+    yield heading, figure(row.speed, ".1f")
+    if any(each.label.gpus for each in rows):
+        yield "GPUs", figure(row.label.gpus, "d")
+        yield "per GPU", figure(row.tokens_per_second_per_gpu, ".1f")
+    yield "repeats", f"{min(row.repeats):.1f}-{max(row.repeats):.1f}" if len(row.repeats) > 1 else "-"
+    yield f"over\n{rows[0].label.name}", str(row.speedup or "-")
 
 
 def _same(row: Result) -> str:
     return "-" if row.equal_outputs is None else f"{row.equal_outputs}/{row.requests}"
 
 
-def _milliseconds(seconds: Percentiles | None, spec: str) -> list[str]:
-    return [figure(each * 1000, spec) for each in astuple(seconds)] if seconds else ["-"] * 3
+def _tasks(rows: Sequence[Result]) -> Cells:
+    """The rows are one contender's."""
+    yield "", rows[0].label.name
+    for row in rows:
+        yield printable(row.condition.task or ""), figure(row.speed, ".1f")
 
 
-def _over(value: float | None, baseline: float | None) -> str:
-    return figure(value and ratio(value, baseline or 0))
+def _waits(row: Result, cold: bool) -> Cells:
+    yield "", row.label.name
+    if cold:
+        yield "first token\nmean", figure(row.first_token_seconds * 1000, ".0f")
+        yield from _percentiles("", row.first_token_percentiles, ".0f")
+    yield from _percentiles("between tokens", row.inter_token_percentiles, ".1f")
+
+
+def _percentiles(title: str, seconds: Percentiles | None, spec: str) -> Cells:
+    texts = [figure(each * 1000, spec) for each in astuple(seconds)] if seconds else ["-"] * 3
+    return zip((f"{title}\np50", "\np90", "\np99"), texts, strict=True)
+
+
+def _comparison(row: Comparison, rows: Sequence[Comparison], cold: bool) -> Cells:
+    yield "", row.label.name
+    yield "over", row.over
+    yield "speed", str(row.speedup or "-")
+    if any(each.speedup_per_gpu for each in rows):
+        yield "per GPU", str(row.speedup_per_gpu or "-")
+    if cold:
+        yield "first token\nsooner", figure(row.first_token_speedup)
+
+
+def _round(row: RoundTime) -> Cells:
+    yield "", row.label.name
+    yield "prompt\ntokens", str(row.prompt_tokens)
+    yield "rounds", str(row.rounds)
+    yield "drafted", str(row.drafted_tokens)
+    for heading, seconds in (("whole\nround", row.round_seconds), ("outside the\npasses", row.overhead_seconds)):
+        yield heading, "- ms" if seconds is None else f"{seconds * 1000:.2f} ms"
+
+
+def _second_turn(row: SecondTurn) -> Cells:
+    yield "", row.label.name
+    yield "prompt\ntokens", str(row.prompt_tokens)
+    yield "cached\ntokens", str(row.cached_tokens)
+    yield "cached", f"{row.first_token_seconds:.2f} s"
+    yield "cold", f"{row.cold_first_token_seconds:.2f} s"
+    yield "sooner", figure(ratio(row.cold_first_token_seconds, row.first_token_seconds))
+    yield "same\ntext", "yes" if row.equal_output else "no"

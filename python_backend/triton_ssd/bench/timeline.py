@@ -1,4 +1,13 @@
-"""Writes requests' timelines as a trace for Perfetto, or as a picture."""
+"""Writes requests' timelines as a trace for Perfetto, or as a picture.
+
+Each bar is the time of a call as the orchestrator sees it, with the overhead of calling the model.
+
+draft    `draft` while the target waits, `branches` while it verifies: the first `nodes`, and the limit of `steps`
+cache    `hit` or `miss`: in `ssd`, whether the draft had predicted the outcome
+target   `verify`, with the proposed `nodes`, their depth as `drafted`, and the new `tokens`; `bubble` between two
+
+Either model's calls during the request's prefill are called `prefill`.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,7 +55,7 @@ def write_timelines(file: Path, timelines: Timelines) -> None:
 
 
 def _completed(events: Sequence[Event]) -> list[Event]:
-    """With an end for every event, and a bubble for each gap between two calls to the target."""
+    """Gives every event an end, and adds a bubble for each gap between two calls to the target."""
     last = max((event.end or event.start for event in events), default=0.0)
     ended = [replace(event, end=event.end or (event.start if event.lane == "cache" else last)) for event in events]
     calls = pairwise(event for event in ended if event.lane == "target")
@@ -92,7 +101,7 @@ def _draw(file: Path, timelines: Mapping[str, list[Event]]) -> None:
 
 
 def _after_first_token(events: list[Event]) -> list[Event]:
-    """In milliseconds."""
+    """The later events, in milliseconds from that token."""
     zero = next((_end(event) for event in events if "tokens" in event.details), 0.0)
     later = (event for event in events if event.start >= zero)
     return [replace(event, start=(event.start - zero) * 1000, end=(_end(event) - zero) * 1000) for event in later]

@@ -1,6 +1,6 @@
 """What every contender is asked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
@@ -24,36 +24,33 @@ class Workload:
     tools: str = ""
 
     def jobs(self, tokenizer: Tokenizer, temperature: float) -> list[Job]:
-        """One for each question."""
+        common = Job("", self.max_tokens, temperature, schema=self.schema, tools=self.tools)
         return [
-            Job(
-                as_prompt(question.chat, tokenizer),
-                self.max_tokens,
-                temperature,
-                number,
-                question.task,
-                schema=self.schema,
-                tools=self.tools,
-            )
+            replace(common, prompt=as_prompt(question.chat, tokenizer), seed=number, task=question.task)
             for number, question in enumerate(self.questions)
         ]
 
-    def waves(self, tokenizer: Tokenizer) -> Iterator[list[Job]]:
-        """Of one repeat. The jobs of a wave start together, and the last wave is as full as the others."""
+    def waves(self, tokenizer: Tokenizer) -> list[list[Job]]:
+        """The waves of one repeat. The last is as full as the others, even if it takes the first prompts again."""
+        waves = []
         for clients, temperature in product(self.clients, self.temperatures):
             jobs = self.jobs(tokenizer, temperature)
             for first in range(0, min(self.num_prompts, len(jobs)), clients):
-                yield [jobs[number % len(jobs)] for number in range(first, first + clients)]
+                waves.append([jobs[number % len(jobs)] for number in range(first, first + clients)])
+        return waves
 
     def split(self) -> tuple[Self, Self]:
         """A third of the questions and the rest. They overlap only where a wave of clients needs that."""
-        third, least = len(self.questions) // 3, max(self.clients)
-        parts = self.questions[: max(least, third)], self.questions[-max(least, len(self.questions) - third) :]
-        first, second = (replace(self, questions=part, num_prompts=len(part)) for part in parts)
-        return first, second
+        count, least = len(self.questions), max(self.clients)
+        first = self.questions[: max(least, count // 3)]
+        rest = self.questions[-max(least, count - count // 3) :]
+        return (
+            replace(self, questions=first, num_prompts=len(first)),
+            replace(self, questions=rest, num_prompts=len(rest)),
+        )
 
     def check(self, tokenizer: Tokenizer, context: int) -> None:
-        """Now, not after minutes of measuring."""
+        """Refuses a prompt that does not fit now, and not after minutes of measuring."""
         remedy = "Leave that prompt out, lower --max-tokens, or raise --max-context if the target allows it."
         for question in self.questions:
             try:

@@ -1,7 +1,6 @@
 """`triton-ssd bench`."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +9,7 @@ from pydantic import ByteSize
 
 from triton_ssd.cli import measuring
 from triton_ssd.cli.bench_flags import benchmark_flags, check_combination, check_installed, check_outputs, lineup_flags
-from triton_ssd.cli.console import Progress, client_errors, started_server, with_draft_found, with_engine_found
+from triton_ssd.cli.console import Progress, client_errors, resolved
 from triton_ssd.cli.measuring import JsonFile
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
 from triton_ssd.config.settings import SERVE_ONLY, Settings
@@ -60,75 +59,68 @@ def bench(
     """
     from triton_ssd.bench.conclusions import conclusion, gpu_conclusions
     from triton_ssd.bench.peers.openai import open_endpoints
+    from triton_ssd.bench.report import Report
     from triton_ssd.bench.timeline import write_timelines
 
     check_combination(lineup, benchmark)
     check_outputs(lineup, json_file, plots, timeline)
-    settings = with_engine_found(settings)
     check_installed(lineup, settings)
     with client_errors(), ExitStack() as showing:
         with (
             open_endpoints(lineup.openai, lineup.openai_key, lineup.peers.names) as endpoints,
-            _stage(_for_lineup(settings, lineup), benchmark, verbose) as stage,
+            _start_server(settings, lineup, benchmark, verbose) as server,
         ):
-            benchmark.check(stage)
-            report = measuring.new_report(stage, benchmark.workload, stage.contenders(lineup.served))
+            benchmark.check(server)
+            report = Report.empty(server, benchmark.workload, lineup.served)
             report.reused_prompts = benchmark.reuse_prompts
             report.setup["openai"] = {each.name: each.model for each in endpoints}
             showing.callback(_show, report, json_file, plots)  # also after Ctrl-C or a peer's failure
-            with closing(Progress()) as progress:
-                benchmark.run(report, stage, lineup.peers, endpoints, progress.show)
+            with Progress() as progress:
+                benchmark.run(report, server, lineup.peers, endpoints, progress.show)
             if timeline:
-                write_timelines(timeline, benchmark.timelines(stage, lineup.served))
-        _run_alone(report, stage, lineup, benchmark)
+                write_timelines(timeline, benchmark.timelines(server, lineup.served))
+        failed = _run_alone(report, server, lineup, benchmark)
         report.complete = True
     measuring.output.print("", *gpu_conclusions(report), conclusion(report), sep="\n")
-    lacks_a_named_peer = any(name.split()[0] in lineup.peers.names for name in report.failed_peers)
-    if lacks_a_named_peer or any(row.label.is_exact for row in report.unequal()):
+    if failed.intersection(lineup.peers.names) or any(row.label.is_exact for row in report.unequal()):
         raise SystemExit(1)
 
 
-def _run_alone(report: "Report", stage: "BenchServer", lineup: "Lineup", benchmark: "Benchmark") -> None:
-    """The server has stopped, since a large target does not fit its GPUs twice."""
-    if benchmark.allows_any_peer:
-        lineup = lineup.with_baselines(stage.server.plans[0].engine)
-    with closing(Progress()) as progress:
-        for wanted in lineup.alone():
-            if wanted.names[0] not in report.setup["openai"]:  # The user's own server of that name takes its place.
-                benchmark.run_alone(report, stage, wanted, progress.show)
-    if not report.waves:
-        raise StartupError("\n".join(f"{name}: {cause}" for name, cause in report.failed_peers.items()))
-
-
-def _for_lineup(settings: Settings, lineup: "Lineup") -> Settings:
-    """Only the OpenAI endpoint would have these defaults. A peer that loads the target beside ours needs room."""
-    from triton_ssd.config.plans import plan_draft, plan_target
-
-    changes: dict[str, object] = {"generation_config": False, "separate_reasoning": False}
-    shares = bool(set(lineup.peers.beside_server().names) - {"gateway"})
-    if shares and not settings.kv_memory and (plan := plan_target(settings)).placement.gpus:
-        changes["kv_memory"] = ByteSize(
-            sum(each.kv_bytes for each in (plan, plan_draft(with_draft_found(settings))) if each)
-        )
-    return settings.model_copy(update=changes)
-
-
-@contextmanager
-def _stage(settings: Settings, benchmark: "Benchmark", verbose: bool) -> Iterator["BenchServer"]:
-    """The server to measure."""
-    from triton_ssd.bench.server import connected_to
+def _start_server(
+    settings: Settings, lineup: "Lineup", benchmark: "Benchmark", verbose: bool
+) -> AbstractContextManager["BenchServer"]:
     from triton_ssd.bench.simulation import Installer, simulate
-    from triton_ssd.serve.ports import on_private_ports
+    from triton_ssd.config.plans import placements, plan_models
 
+    # The gateway must answer as the modes do.
+    settings = settings.model_copy(update={"generation_config": False, "separate_reasoning": False})
+    loads_beside = any(name != "gateway" for name in lineup.peers.beside_server().names)
+    if loads_beside and not settings.kv_memory and placements(settings)[0].gpus:  # The KV would fill the GPUs.
+        settings = resolved(settings)
+        kv_bytes = sum(plan.kv_bytes for plan in plan_models(settings))
+        settings = settings.model_copy(update={"kv_memory": ByteSize(kv_bytes)})
     installer = None
     if benchmark.simulated:
-        with closing(Progress()) as progress:
+        with Progress() as progress:
             installer = Installer(simulate(settings, benchmark.workload, benchmark.simulated, progress.show))
-    with (
-        started_server(on_private_ports(settings), verbose, amend=installer) as server,
-        connected_to(server, str(benchmark.simulated or ""), installer.clock if installer else None) as stage,
-    ):
-        yield stage
+    return measuring.private_server(settings, verbose, installer)
+
+
+def _run_alone(report: "Report", server: "BenchServer", lineup: "Lineup", benchmark: "Benchmark") -> set[str]:
+    """Gives the names of the peers that failed. The server has stopped, since a large target does not fit twice."""
+    if benchmark.allows_any_peer:
+        lineup = lineup.with_baselines(server.plans[0].engine)
+    failed = set()
+    with Progress() as progress:
+        for config in lineup.alone():
+            (name,) = config.names
+            if name in report.setup["openai"]:  # The user's own server of that name takes its place.
+                continue
+            if not benchmark.run_alone(report, server, config, progress.show):
+                failed.add(name)
+    if not report.waves:
+        raise StartupError("\n".join(f"{name}: {cause}" for name, cause in report.failed_peers.items()))
+    return failed
 
 
 def _show(report: "Report", json_file: Path | None, plots: Path | None) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from triton_ssd.bench.peers import PEERS, Wanted
+from triton_ssd.bench.peers import FLOAT_DTYPES, PEERS, PeerConfig
 from triton_ssd.cli import measuring
 from triton_ssd.cli.measuring import MaxTokens, NumPrompts, PromptFiles, Repeats, whole_numbers
 from triton_ssd.config.settings import Settings
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from triton_ssd.bench.benchmark import Benchmark
     from triton_ssd.bench.lineup import Lineup
 
-_FLOATS = (Dtype.BFLOAT16, Dtype.FLOAT16, Dtype.FLOAT32)
 _ADD_A_MODE = "Add ar, sd or ssd to --modes."
 _Text = str | None
 
@@ -67,14 +66,17 @@ def lineup_flags(
 ) -> "Lineup":
     from triton_ssd.bench.lineup import Lineup, parse_lineup
 
-    sweeps = [*([] if lookaheads is None else [f"lookahead={lookaheads}"]), *(vary or ())]
+    sweeps = list(vary or ())
+    if lookaheads is not None:
+        sweeps.insert(0, f"lookahead={lookaheads}")
     served, peers = parse_lineup(modes, sweeps, list(PEERS))
     dtypes = list(dict.fromkeys(part.strip() for part in peer_dtypes.lower().split(","))) if peer_dtypes else []
-    if not set(dtypes) <= set(_FLOATS):
-        raise StartupError(f"--peer-dtypes cannot be {peer_dtypes!r:.80}.", f"Use some of {','.join(_FLOATS)}.")
+    if not set(dtypes) <= set(FLOAT_DTYPES):
+        remedy = f"Use some of {','.join(FLOAT_DTYPES)}."
+        raise StartupError(f"--peer-dtypes cannot be {peer_dtypes!r:.80}.", remedy)
     if dtypes and not peers:
         raise StartupError("--peer-dtypes has no peer to apply to.", "Add transformers to --modes.")
-    return Lineup(served, Wanted(peers, list(map(Dtype, dtypes))), openai or (), openai_key)
+    return Lineup(served, PeerConfig(peers, list(map(Dtype, dtypes))), openai or (), openai_key)
 
 
 def benchmark_flags(
@@ -164,13 +166,12 @@ def check_combination(lineup: "Lineup", benchmark: "Benchmark") -> None:
         cause = "--json-schema holds only the server's modes, its gateway and --openai servers to a schema."
         raise StartupError(cause, "Leave out --simulate and the other peers.")
     if benchmark.workload.tools and (benchmark.simulated or lineup.has_peers):
-        raise StartupError(
-            "--tools offers tools only to the server's own modes.", "Leave out --simulate and the peers."
-        )
+        cause = "--tools offers tools only to the server's own modes."
+        raise StartupError(cause, "Leave out --simulate and the peers.")
 
 
 def check_installed(lineup: "Lineup", settings: Settings) -> None:
-    """Now, since these peers load last."""
+    """Refuses a missing vLLM now, since its peers load last."""
     if any(PEERS[name].baseline_of == EngineName.VLLM for name in lineup.peers.names):
         check_installation(find_python(settings.vllm_python))
 

@@ -1,4 +1,4 @@
-"""Gets `generate` and `chat` a server: the one that is running, or one for the occasion."""
+"""Gets `generate` and `chat` a server: the one that is running, or a temporary one."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

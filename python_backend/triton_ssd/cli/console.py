@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.status import Status
@@ -36,24 +36,22 @@ class Progress:
         self._status.update(Text("\n".join(self._parts.values())))
         self._status.start()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self._status:
             self._status.stop()
-        self._parts, self._status = {}, None
 
 
-def with_engine_found(settings: Settings, *, elsewhere: bool = False) -> Settings:
-    """For a command that needs to know the target's engine before its server starts, here or `elsewhere`."""
+def resolved(settings: Settings, *, elsewhere: bool = False) -> Settings:
+    """Chooses the engine and the draft, for a command that needs them before a server starts, here or `elsewhere`."""
+    from triton_ssd.config.drafts import with_draft, with_draft_elsewhere
     from triton_ssd.config.engine import with_engine, with_engine_elsewhere
 
-    return (with_engine_elsewhere if elsewhere else with_engine)(settings, _report)
-
-
-def with_draft_found(settings: Settings) -> Settings:
-    """For a command that needs to know the draft, and the engine, before its server starts."""
-    from triton_ssd.config.drafts import with_draft
-
-    return with_draft(with_engine_found(settings), _report)
+    if elsewhere:
+        return with_draft_elsewhere(with_engine_elsewhere(settings, _report))
+    return with_draft(with_engine(settings, _report), _report)
 
 
 def _report(text: str, level: int) -> None:
@@ -85,7 +83,8 @@ def started_server(
 
 @contextmanager
 def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = None) -> Iterator["Server"]:
-    progress, loading = Progress(), True
+    progress = Progress()
+    loading = True
 
     def report(line: LogLine) -> None:
         text = f"{line.model}: {line.text}" if line.model and line.level != NOTICE else line.text
@@ -96,11 +95,9 @@ def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = No
             console.print(text, style=_style(line.level))
 
     with ExitStack() as stack:
-        try:
+        with progress:
             server = stack.enter_context(service.running(report, amend))
-        finally:
-            progress.close()
-            loading = False
+        loading = False
         target, *draft = server.plans
         console.print(f"Target: {target}\nDraft:  {draft[0] if draft else 'ngram'}", style="dim")
         yield server

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from triton_ssd.cli.console import console, with_engine_found
+from triton_ssd.cli.console import console, resolved
 from triton_ssd.cli.options import with_settings
 from triton_ssd.config.settings import SERVE_ONLY, Settings
 from triton_ssd.errors import StartupError
@@ -21,13 +21,12 @@ def export(
 
     Such a server lacks what `serve` puts in front of Triton: the chat APIs, the keys and the checks of a request.
     """
-    from triton_ssd.config.drafts import with_draft_elsewhere
     from triton_ssd.config.repository import MODEL_NAMES, write_repository
 
     try:
         if not force and (taken := [name for name in MODEL_NAMES if (folder / name).exists()]):
             raise StartupError(f"{folder} already has a model named {taken[0]}.", "Add --force to replace it.")
-        write_repository(with_draft_elsewhere(with_engine_found(settings, elsewhere=True)), folder)
+        write_repository(resolved(settings, elsewhere=True), folder)
     except OSError as error:
         raise StartupError(
             f"Cannot write to {folder}: {error.strerror}.", "Name a folder that you can write to."

@@ -1,4 +1,4 @@
-"""How a command helps its user: with its flags in sections, the one that was meant, and one that is given twice."""
+"""A command that lists its flags in sections, suggests our name for another server's flag, and refuses repeats."""
 
 from collections import Counter, defaultdict
 from typing import Any

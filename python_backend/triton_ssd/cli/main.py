@@ -33,9 +33,9 @@ def load_command(name: str) -> Any:
 
     module, summary = COMMANDS[name]
     function = getattr(import_module(f"triton_ssd.cli.{module}"), name)
-    alone = typer.Typer(**_PLAIN)
-    alone.command(name, cls=HelpfulCommand, help=f"{summary}\n\n{inspect.getdoc(function) or ''}")(function)
-    return get_command(alone)
+    single = typer.Typer(**_PLAIN)
+    single.command(name, cls=HelpfulCommand, help=f"{summary}\n\n{inspect.getdoc(function)}")(function)
+    return get_command(single)
 
 
 class _LazyGroup(TyperGroup):
@@ -43,7 +43,7 @@ class _LazyGroup(TyperGroup):
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)
-        return name, name and load_command(name), rest
+        return name, load_command(name) if name else None, rest
 
 
 def _show_version(asked: bool) -> None:

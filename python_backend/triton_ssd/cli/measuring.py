@@ -1,11 +1,10 @@
-"""What `bench` and `tune` have in common: flags, their checks, and how a report is shown."""
+"""What `bench` and `tune` have in common: flags, their checks, the server, and how a report is shown."""
 
 import json
-import math
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,16 +13,14 @@ from rich.console import Console
 
 from triton_ssd.bench.input_files import PROMPT_FIELDS, Question
 from triton_ssd.bench.prompts import load_questions
-from triton_ssd.cli.console import console
-from triton_ssd.config.settings import SERVE_ONLY
+from triton_ssd.cli.console import console, started_server
+from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
-from triton_ssd.sampling.settings import Acceptance
 
 if TYPE_CHECKING:
-    from triton_ssd.bench.measure import Contender
     from triton_ssd.bench.report import Report
     from triton_ssd.bench.server import BenchServer
-    from triton_ssd.bench.workload import Workload
+    from triton_ssd.bench.simulation import Installer
 
 _MAX_CLIENTS = 1024  # Each is a thread.
 _MAX_TEMPERATURE = 100
@@ -69,12 +66,11 @@ def whole_numbers(flag: str, text: str | None) -> list[int]:
 
 
 def parse_temperatures(flag: str, text: str) -> list[float]:
-    values = [math.nan]
     with suppress(ValueError):
-        values = [float(part) for part in text.split(",")]
-    if not all(0 <= value <= _MAX_TEMPERATURE for value in values):
-        raise StartupError(f"{flag} cannot be {text!r:.80}.", f"Use 0..{_MAX_TEMPERATURE}, written as 0.7 is.")
-    return sorted(set(values))
+        values = {float(part) for part in text.split(",")}
+        if all(0 <= value <= _MAX_TEMPERATURE for value in values):
+            return sorted(values)
+    raise StartupError(f"{flag} cannot be {text!r:.80}.", f"Use 0..{_MAX_TEMPERATURE}, written as 0.7 is.")
 
 
 def one_temperature(text: str) -> float:
@@ -94,7 +90,7 @@ def enough_questions(files: list[Path] | None, count: int, clients: int) -> list
 
 
 def check_writable(flag: str, file: Path | None) -> None:
-    """Now, not after minutes of measuring."""
+    """Refuses the file now, and not after minutes of measuring."""
     if file and not (file.parent.is_dir() and os.access(file if file.exists() else file.parent, os.W_OK)):
         raise StartupError(f"Cannot write {file}.", f"Give {flag} a place in a folder that you can write to.")
 
@@ -107,21 +103,22 @@ def check_timeline(file: Path | None) -> None:
         check_writable("--timeline", file)
 
 
-def new_report(stage: "BenchServer", workload: "Workload", served: Sequence["Contender"]) -> "Report":
-    from triton_ssd.bench.report import Report
+@contextmanager
+def private_server(settings: Settings, verbose: bool, installer: "Installer | None" = None) -> Iterator["BenchServer"]:
+    """Starts the server to measure. With an installer, its engines are simulated."""
+    from triton_ssd.bench.server import BenchServer
+    from triton_ssd.serve.ports import on_private_ports
+    from triton_ssd.serve.triton.server import ANSWER_SECONDS
+    from triton_ssd_client import Client
 
-    settings = stage.server.settings
-    setup = {
-        "models": list(map(str, stage.server.plans)),
-        "settings": settings.model_dump(mode="json", exclude_unset=True, exclude=set(SERVE_ONLY)),
-        "prompts": min(workload.num_prompts, len(workload.questions)),
-        "max_tokens": workload.max_tokens,
-        "repeats": workload.repeats,
-        "json_schema": json.loads(workload.schema or "null"),
-        "tools": json.loads(workload.tools or "null"),
-    }
-    seed_fixes_text = settings.acceptance == Acceptance.SHARED_NOISE
-    return Report(setup, [each.label for each in served], stage.simulated, seed_fixes_text=seed_fixes_text)
+    with (
+        started_server(on_private_ports(settings), verbose, amend=installer) as triton,
+        Client(triton.url(), timeout=ANSWER_SECONDS) as client,
+    ):
+        if installer:
+            yield BenchServer(triton, client, str(installer.simulation.costs), installer.clock)
+        else:
+            yield BenchServer(triton, client)
 
 
 def show(report: "Report", json_file: Path | None) -> None:
@@ -131,9 +128,8 @@ def show(report: "Report", json_file: Path | None) -> None:
     size = "Prompts: {prompts}. New tokens: up to {max_tokens}. Repeats: {repeats}."
     output.print(size.format(**report.setup), style="dim")
     if report.simulated:
-        output.print(
-            f"The clock stood still for {report.paused_share:.0%} of the run, for the real draft.", style="dim"
-        )
+        paused = f"The clock stood still for {report.paused_share:.0%} of the run, for the real draft."
+        output.print(paused, style="dim")
     if report.ran_alone:
         output.print(_ALONE.format(", ".join(label.name for label in report.ran_alone)), style="dim")
     explained: set[str] = set()

@@ -1,6 +1,5 @@
 """`triton-ssd profile`."""
 
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from triton_ssd.cli import measuring
-from triton_ssd.cli.console import Progress, client_errors, console, started_server, with_draft_found, with_engine_found
+from triton_ssd.cli.console import Progress, client_errors, console, resolved, started_server
 from triton_ssd.cli.measuring import NumPrompts, PromptFiles, whole_numbers
 from triton_ssd.cli.options import Verbose, with_settings
 from triton_ssd.config.settings import SERVE_ONLY, Settings
@@ -61,15 +60,11 @@ def profile(
     from triton_ssd.bench.profiling.plan import ProfilePlan
     from triton_ssd.bench.profiling.studies import write_studies
     from triton_ssd.bench.workload import Workload
-    from triton_ssd.config.drafts import with_draft_elsewhere
 
     lists = {"--clients": clients, "--lookaheads": lookaheads, "--branch-counts": branch_counts}
     numbers = [whole_numbers(flag, text) for flag, text in lists.items()]
     _check_outputs(output, force)
-    if files_only:
-        settings = with_draft_elsewhere(with_engine_found(settings, elsewhere=True))
-    else:
-        settings = with_draft_found(settings)
+    settings = resolved(settings, elsewhere=files_only)
     plan = ProfilePlan.of(settings, *numbers)
     questions = measuring.enough_questions(prompts, num_prompts, max(plan.clients))
     temperatures = [measuring.one_temperature(temperature)]
@@ -90,7 +85,7 @@ def _measure(settings: Settings, plan: "ProfilePlan", inputs: "Inputs", output: 
     tools = find_tools(console.print)
     console.print(f"Tools:  {tools.model_analyzer}, {tools.perf_analyzer}", style="dim")
     starting = started_server(server_settings(settings, plan), verbose, TRITON_FLAGS, partial(set_variant, plan.served))
-    with client_errors(), starting as server, closing(Progress()) as progress:
+    with client_errors(), starting as server, Progress() as progress:
         return measure(server, tools, plan, inputs, output, progress.show)
 
 
@@ -100,10 +95,8 @@ def _show(profile: "Profile", plan: "ProfilePlan", max_tokens: int, output: Path
     from triton_ssd.bench.profiling.tables import load_table, sweep_table
 
     say = measuring.output.print
-    say(
-        f"Every answer has {max_tokens} tokens, and times run to the last. Prompts repeat, so none is cold.",
-        style="dim",
-    )
+    method = f"Every answer has {max_tokens} tokens, and times run to the last. Prompts repeat, so none is cold."
+    say(method, style="dim")
     say(f"\nThe ensemble, with {plan.served.flags}.", style="dim")
     say(load_table(profile, max_tokens))
     say(f"\nThe orchestrator, in {plan.served.mode} mode. Clients: {plan.clients[0]}.", style="dim")

@@ -62,7 +62,7 @@ def request_options(
     bad_words: Annotated[list[str] | None, _repeated("--bad-word", "TEXT", "Ban this word's tokens.")] = None,
     logit_bias: Annotated[list[str] | None, _repeated("--logit-bias", "ID=BIAS", "Add to a token's logit.")] = None,
     top_logprobs: Annotated[
-        int | None, _ranged(LOGPROBS_RANGE, "List each token's log-probability, and this many rivals.", "--logprobs")
+        int | None, _ranged(LOGPROBS_RANGE, "List each token's logprob, and this many alternatives.", "--logprobs")
     ] = None,
     cache_salt: Annotated[
         str | None, typer.Option(help="Share KV and earlier answers only with requests that have the same.")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from triton_ssd.serve.service import Service
     from triton_ssd.serve.triton.server import Server
 
-_SIGNALS = (KeyboardInterrupt, SystemExit)  # as they are raised
+_SIGNALS = (KeyboardInterrupt, SystemExit)  # SIGINT and SIGTERM arrive as these.
 
 
 @with_settings()
@@ -40,7 +40,7 @@ def serve(
 
 
 def _run_one_triton(service: "Service", verbose: bool) -> None:
-    """Returns if another should take its place. The first signal drains it, and the second breaks that off."""
+    """Returns when Triton should be restarted. A first signal drains it, and a second one ends the draining."""
     from triton_ssd.serve.triton.supervisor import Supervisor
 
     with started_triton(service, verbose) as server, closing(Supervisor(server, service.held_back)) as supervisor:

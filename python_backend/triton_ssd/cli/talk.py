@@ -51,8 +51,10 @@ def generate(
     from triton_ssd_client import InvalidRequestError
 
     text = "".join(_piped_lines()) if prompt == "-" else prompt
-    if not text or (raw and system):
-        raise typer.BadParameter("--raw text has no system message" if text else "the prompt is empty")
+    if not text:
+        raise typer.BadParameter("the prompt is empty")
+    if raw and system:
+        raise typer.BadParameter("--raw text has no system message")
     options = {**_with_speculation(options, settings), "exclude_input_in_output": False if echo else None}
     check_timeline(timeline)
     if timeline:
@@ -102,7 +104,7 @@ def chat(
 
 
 def _with_speculation(options: "Options", settings: Settings) -> "Options":
-    """These two settings hold for a running server too."""
+    """The mode and the lookahead go into the request, so that they hold on a running server too."""
     given = settings.given()
     return {**options, "mode": given.get("mode"), "num_draft_tokens": given.get("lookahead")}
 
@@ -149,7 +151,8 @@ def _as_message(answer: "Completion") -> "Message":
 def _answer(client: "Client", prompt: "Prompt", options: "Options") -> "Completion":
     from triton_ssd_client import Completion
 
-    pieces, printer = [], _Printer()
+    pieces = []
+    printer = _Printer()
     with closing(client.stream(prompt, **options)) as stream:  # so that Ctrl-C or a closed pipe cancels the request
         for piece in stream:
             printer.thought(piece.thought)
@@ -196,8 +199,9 @@ def _figures(answer: "Completion") -> str:
     cut = " (cut at the token limit)" if answer.finish_reason == "length" else ""
     thought = f", {stats.reasoning_tokens} of them thought" if stats.reasoning_tokens else ""
     lookups = f" ({stats.cache_hits} of {stats.cache_hits + stats.cache_misses})" if stats.hit_rate is not None else ""
+    choice = f"\nauto chose {stats.choice}" if stats.choice else ""
     return (
         f"{count} tokens{cut}{thought}, {figure(speed, '.1f')} tokens/s, "
         f"acceptance rate {figure(stats.acceptance_rate)}, "
-        f"cache hit rate {figure(stats.hit_rate)}{lookups}, bubble ratio {figure(stats.bubble_ratio)}"
-    ) + (stats.choice and f"\nauto chose {stats.choice}")
+        f"cache hit rate {figure(stats.hit_rate)}{lookups}, bubble ratio {figure(stats.bubble_ratio)}{choice}"
+    )

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from triton_ssd.bench.measure import Contender
-from triton_ssd.bench.peers import Wanted
+from triton_ssd.bench.peers import PeerConfig
 from triton_ssd.bench.peers.openai import Endpoint, OpenAiContender
 from triton_ssd.bench.server import BenchServer
 
 
 @contextmanager
-def contenders(stage: BenchServer, wanted: Wanted) -> Iterator[Sequence[Contender]]:
-    with Endpoint.open(f"gateway={stage.server.url('openai')}/v1", key=None) as endpoint:
-        yield [OpenAiContender(endpoint, stage.tokenizer)]
+def contenders(server: BenchServer, config: PeerConfig) -> Iterator[Sequence[Contender]]:
+    with Endpoint.open(f"gateway={server.triton.url('openai')}/v1", key=None) as endpoint:
+        yield [OpenAiContender(endpoint, server.tokenizer)]

@@ -56,7 +56,7 @@ class Endpoint:
 
 @contextmanager
 def open_endpoints(specs: Sequence[str], key: str | None, peers: Sequence[str]) -> Iterator[list[Endpoint]]:
-    """None may have the name of a mode, or of one of these peers."""
+    """No endpoint may have the name of a mode, or of one of these peers."""
     with ExitStack() as stack:
         endpoints = [stack.enter_context(Endpoint.open(spec, key)) for spec in specs]
         names = [*Mode, *peers, *(each.name for each in endpoints)]
@@ -69,7 +69,7 @@ def open_endpoints(specs: Sequence[str], key: str | None, peers: Sequence[str]) 
 class OpenAiContender:
     endpoint: Endpoint
     tokenizer: Tokenizer
-    refused: set[str] = field(default_factory=set)  # extensions
+    refused: set[str] = field(default_factory=set)  # the extensions that the server does not take
     concurrent: bool = True
 
     @property
@@ -105,25 +105,32 @@ class OpenAiContender:
             return self._read(run, events)
 
     def _read(self, run: Run, events: Iterator[tuple[float, Any]]) -> Run:
-        """Off the clock. A piece of text may hold several tokens, so the tokenizer shares out the server's count."""
+        """A piece of text may hold several tokens, so the tokenizer divides the server's count among the pieces."""
         usage: dict[str, Any] = {}
-        times, texts, ending = [], [], None
+        times, texts = [], []
+        finish_reason, finished = None, 0.0
         for arrival, event in events:
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
                 if text := _text(choice):
                     times.append(arrival)
                     texts.append(text)
-                ending = (arrival, choice["finish_reason"]) if choice.get("finish_reason") else ending
-        if not ending:
+                if choice.get("finish_reason"):
+                    finish_reason, finished = choice["finish_reason"], arrival
+        if not finish_reason:
             raise ServerError("the answer ended without a finish reason")
         counts = [len(tokens) for tokens in self.tokenizer.encode_words(texts)]
-        if ending[1] == "stop" or not texts:  # The end token counts, as it does for every contender.
-            times, counts = [*times, ending[0]], [*counts, 1]
+        if finish_reason == "stop" or not texts:  # The end token counts, as it does for every contender.
+            times.append(finished)
+            counts.append(1)
         run.arrivals = share_out(usage.get("completion_tokens") or sum(counts), counts, times)
         run.text, run.prompt_tokens = "".join(texts), usage.get("prompt_tokens") or 0
-        run.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        run.cached_tokens = cached_tokens(usage)
         return run
+
+
+def cached_tokens(usage: dict[str, Any]) -> int:
+    return (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
 
 def share_out(tokens: int, weights: Sequence[int], times: Sequence[float]) -> list[float]:
@@ -177,7 +184,7 @@ def _check(response: httpx.Response) -> None:
 
 
 def _lines(chunks: Sequence[Timed]) -> Iterator[Timed]:
-    """httpx's own would also split at a U+2028 in the text."""
+    """httpx's `iter_lines` would also split at a U+2028 in the text."""
     rest = b""
     for arrival, data in chunks:
         *lines, rest = (rest + data).split(b"\n")

@@ -1,7 +1,4 @@
-"""vLLM's own server with its own defaults: plain, and with its own speculation on our draft.
-
-It gets and gives token ids. So it has the very prompts and end tokens of our server, whatever its own chat template.
-"""
+"""vLLM's own server with its own defaults: plain, and with its own speculation on our draft."""
 
 import json
 import re
@@ -16,19 +13,19 @@ from typing import Any
 import httpx
 
 from triton_ssd.bench.measure import Job, Label, Run, new_salt
-from triton_ssd.bench.peers import PEERS, Wanted
-from triton_ssd.bench.peers.openai import Endpoint
+from triton_ssd.bench.peers import FLOAT_DTYPES, PEERS, PeerConfig
+from triton_ssd.bench.peers.common import TokenPeer, plan_on
+from triton_ssd.bench.peers.openai import Endpoint, cached_tokens
 from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.settings import Settings
-from triton_ssd.engines.choices import Dtype, EngineName
-from triton_ssd.engines.planning.plan import EnginePlan, plan_engine
+from triton_ssd.engines.choices import EngineName
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.vllm.arguments import shared_arguments
 from triton_ssd.engines.vllm.process import ProcessGroup
 from triton_ssd.engines.vllm.staging import staged
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.ports import private_sockets
 from triton_ssd.serve.triton.server import ANSWER_SECONDS
-from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import ServerError
 
 _MODEL = "target"
@@ -47,18 +44,23 @@ _LOG_PREFIX = re.compile(r"^(\(\S+ pid=\d+\) )?(ERROR [\d :-]+\[\S+\] )?", re.MU
 _EXCEPTION = re.compile(r"^(?:[\w.]*(?:Error|Exception)|\S+: error): .*(?:\n +\w.*)?", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class VllmContender:
-    label: Label
-    tokenizer: Tokenizer
-    end_tokens: frozenset[int]
+@dataclass
+class VllmPeer(TokenPeer):
     endpoint: Endpoint
-    concurrent: bool = True
 
-    def run(self, job: Job) -> Run:
-        run = Run()
-        tokens = self.tokenizer.encode_prompt(job.prompt)
-        with self.endpoint.events("completions", self._request(job, tokens)) as events:
+    def generate(self, job: Job, prompt: list[int], end_tokens: frozenset[int], run: Run) -> None:
+        request = {
+            "prompt": prompt,
+            "max_tokens": job.max_tokens,
+            "temperature": job.temperature,
+            "seed": job.seed if job.temperature else None,
+            "ignore_eos": True,  # That drops only its own end tokens.
+            "stop_token_ids": sorted(end_tokens),
+            "cache_salt": new_salt(),
+            "return_token_ids": True,
+            "stream_options": {"include_usage": True},
+        }
+        with self.endpoint.events("completions", request) as events:
             finished = False
             for arrival, event in events:
                 for choice in event["choices"]:
@@ -66,41 +68,27 @@ class VllmContender:
                     run.arrivals += [arrival] * len(choice["token_ids"])
                     finished = bool(choice.get("finish_reason"))
                 if usage := event.get("usage"):
-                    run.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+                    run.cached_tokens = cached_tokens(usage)
             if not (finished and run.tokens):
                 raise ServerError("the answer broke off")
-        run.text, run.prompt_tokens = self.tokenizer.decode(run.tokens), len(tokens)
-        return run
-
-    def _request(self, job: Job, tokens: Sequence[int]) -> dict[str, Any]:
-        return {
-            "prompt": tokens,
-            "max_tokens": job.max_tokens,
-            "temperature": job.temperature,
-            "seed": job.seed if job.temperature else None,
-            "ignore_eos": True,  # That drops only its own end tokens.
-            "stop_token_ids": [] if job.ignore_eos else sorted(self.end_tokens),
-            "cache_salt": new_salt(),
-            "return_token_ids": True,
-            "stream_options": {"include_usage": True},
-        }
 
 
 @contextmanager
-def contenders(stage: BenchServer, wanted: Wanted) -> Iterator[Sequence[VllmContender]]:
-    (name,), settings, (target, *drafts) = wanted.names, stage.server.settings, stage.server.plans
-    plan = _on_vllm(target, settings)
-    arguments = plain_arguments(plan, settings, wanted.clients)
-    lookahead = (wanted.lookahead or _LOOKAHEAD) if PEERS[name].takes_lookahead else None
+def contenders(server: BenchServer, config: PeerConfig) -> Iterator[Sequence[VllmPeer]]:
+    (name,) = config.names
+    target, *drafts = server.plans
+    plan = plan_on(EngineName.VLLM, server, FLOAT_DTYPES)
+    arguments = plain_arguments(plan, server.settings, config.clients)
+    lookahead = (config.lookahead or _LOOKAHEAD) if PEERS[name].takes_lookahead else None
     if lookahead:
         arguments["speculative_config"] = speculation(target, drafts, lookahead)
     label = Label(name, lookahead, dtype=str(plan.dtype), gpus=len(plan.placement.gpus))
-    with _serving(plan, arguments, stage.server.log.path) as http:
-        yield [VllmContender(label, stage.tokenizer, stage.tokenizer.end_tokens, Endpoint(label.name, http, _MODEL))]
+    with _serving(plan, arguments, server.triton.log.path) as http:
+        yield [VllmPeer(label, server.tokenizer, server.tokenizer.end_tokens, Endpoint(label.name, http, _MODEL))]
 
 
 def plain_arguments(plan: EnginePlan, settings: Settings, clients: int) -> dict[str, Any]:
-    """It takes every client at once. It also sizes its own KV, unless the user has set a size for our server's."""
+    """vLLM takes every client at once. It also sizes its own KV, unless the user has set a size for our server's."""
     sequences = max(plan.capacity.sequences, clients)
     arguments = shared_arguments(plan.with_capacity(sequences=sequences, takes_the_rest=not settings.kv_memory))
     if settings.kv_memory:  # The plan has only the target's part of that.
@@ -114,22 +102,12 @@ def speculation(target: EnginePlan, drafts: Sequence[EnginePlan], lookahead: int
     """vLLM runs a draft on the target's GPUs, and in its dtype."""
     if not drafts:
         return {"method": "ngram", "num_speculative_tokens": lookahead, **_NGRAMS}
-    # It would read a draft of such a family as those layers, and fail. Its users take the target's own.
+    # vLLM would load a draft of such a family as MTP layers, and fail. So it gets the target's own MTP layers.
     if any(map(target.checkpoint.text_config.get, _MTP_KEYS)):
         return {"method": "mtp", "num_speculative_tokens": lookahead}
     if (draft := drafts[0].checkpoint).adapter or draft.is_gguf:
         raise StartupError(f"vLLM takes no adapter or GGUF file as a draft, and {draft.name} is one.")
     return {"method": "draft_model", "num_speculative_tokens": lookahead, "model": str(staged(draft))}
-
-
-def _on_vllm(served: EnginePlan, settings: Settings) -> EnginePlan:
-    """Another engine's options would mean nothing to vLLM."""
-    if served.engine == EngineName.VLLM:
-        return served
-    dtype = Dtype.AUTO if served.dtype in (Dtype.INT4, Dtype.INT8) else served.dtype
-    return plan_engine(
-        served.checkpoint, EngineName.VLLM, dtype, served.placement, served.capacity, vllm_python=settings.vllm_python
-    )
 
 
 @contextmanager
@@ -139,9 +117,11 @@ def _serving(plan: EnginePlan, arguments: dict[str, Any], log: Path) -> Iterator
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="triton-ssd-")))
         socket = stack.enter_context(private_sockets(folder)).http
-        _write_config(config := folder / "config.yaml", arguments | {"uds": socket})
+        file = folder / "config.yaml"
+        _write_config(file, arguments | {"uds": socket})
         output = stack.enter_context(log.open("ab"))
-        start, command = output.tell(), ["-m", "vllm.entrypoints.cli.main", "serve", "--config", str(config)]
+        start = output.tell()
+        command = ["-m", "vllm.entrypoints.cli.main", "serve", "--config", str(file)]
         group = ProcessGroup(plan.interpreter, command, plan.placement.gpus, stdout=output, stderr=output)
         stack.callback(group.stop)
         transport = httpx.HTTPTransport(uds=socket, limits=httpx.Limits(max_connections=None), verify=False)

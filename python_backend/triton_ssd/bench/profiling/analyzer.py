@@ -18,7 +18,7 @@ LOG = "model-analyzer.log"
 _PERF_ANALYZER_LOG = "perf_analyzer_error.log"
 _STEP = re.compile(rb"Profiling \S+_config_\S+: ")
 _VARIABLES = {
-    "CUDA_VISIBLE_DEVICES": "",  # Their memory is the server's.
+    "CUDA_VISIBLE_DEVICES": "",  # The GPUs' memory is the server's.
     **dict.fromkeys(("no_proxy", "no_grpc_proxy"), "127.0.0.1"),
     "PYTHONUNBUFFERED": "1",
 }
@@ -39,7 +39,7 @@ class Analyzer:
     _shown: str = ""
 
     def run(self, study: Path, steps: int) -> list[Measurement]:
-        """It must make that many measurements."""
+        """Fails unless Model Analyzer makes `steps` measurements."""
         program, perf_analyzer = self.tools
         command: list[str | Path] = [program, "profile", "-f", CONFIG, "--perf-analyzer-path", perf_analyzer]
         try:

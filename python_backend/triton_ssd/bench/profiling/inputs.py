@@ -44,13 +44,12 @@ class Inputs:
         return _input_file({REQUEST: [json.dumps(self._request(job))]} for job in self.sweep_jobs)
 
     def _request(self, job: Job) -> dict[str, Any]:
-        sampling = {"temperature": job.temperature, "seed": job.seed}
         return {
             "max_tokens": job.max_tokens,
             "ignore_eos": True,
             "lookup_answers": False,
             "stream": True,
-            "sampling": sampling,
+            "sampling": {"temperature": job.temperature, "seed": job.seed},
             "prompt": self.tokenizer.encode_prompt(job.prompt),
         }
 

@@ -21,7 +21,7 @@ from triton_ssd.speculation.config import Mode
 from triton_ssd_client import Client
 
 TRITON_FLAGS = ("--model-control-mode=explicit", "--load-model=*")
-_WARM_UP_TOKENS = 8  # enough for the draft to read the prompt too
+_WARM_UP_TOKENS = 8  # enough for the draft to prefill the prompt too
 
 
 def server_settings(settings: Settings, plan: ProfilePlan) -> Settings:
@@ -38,7 +38,7 @@ def set_variant(variant: Variant, repository: Path) -> None:
 
 
 def read_variant(file: Path) -> Variant:
-    """Of a config.pbtxt that came from `set_variant`."""
+    """The file is a config.pbtxt that came from `set_variant`."""
     mode, lookahead, branches = (_read(file).parameters[name].string_value for name in Variant._fields)
     return Variant(Mode(mode), int(lookahead), int(branches) if mode == Mode.SSD else None)
 
@@ -74,7 +74,7 @@ def measure(
 
 
 def _warm_up(server: Server, inputs: Inputs) -> None:
-    """perf_analyzer repeats its prompts, so their KV is reused. Else the first measurement would read them."""
+    """perf_analyzer repeats its prompts, so their KV is reused. Without this, only the first row would prefill."""
     with Client(server.url(), timeout=server.settings.request_timeout) as client:
         for job in inputs.jobs:
             client.generate(job.prompt, max_tokens=min(job.max_tokens, _WARM_UP_TOKENS), ignore_eos=True)

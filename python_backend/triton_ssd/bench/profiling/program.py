@@ -16,7 +16,7 @@ from triton_ssd.serve.triton.process import ending_with_us
 from triton_ssd.serve.triton.stubs import is_alive
 
 _POLL_SECONDS = 0.1
-_CENSUS_SECONDS = 0.5  # Listing processes takes time from what is measured.
+_LISTING_SECONDS = 0.5  # Listing processes takes time from what is measured.
 _KILL_SECONDS = 10
 _OUR_PYTHON = ("PYTHONPATH", "PYTHONHOME")  # would mix our packages with its own
 _SIGN_OF_ERROR = re.compile(r"error|exception|failed", re.IGNORECASE)
@@ -37,15 +37,16 @@ class Program:
         """`wait` is called again and again until the program ends. It may raise, to end it early."""
         with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch:
             process = self._start(scratch)
-            family: set[psutil.Process] = {process}  # noted as it grows, since an orphan cannot be traced
+            processes: set[psutil.Process] = {process}  # An orphan cannot be traced, so we keep track of them.
             try:
                 due = 0.0
                 while process.poll() is None:
                     if time.monotonic() > due:
-                        family, due = _with_descendants(family), time.monotonic() + _CENSUS_SECONDS
+                        processes = _with_descendants(processes)
+                        due = time.monotonic() + _LISTING_SECONDS
                     wait()
             finally:
-                _kill(family)
+                _kill(processes)
                 process.wait()
         if process.returncode < 0:
             raise ProgramError(f"it was ended by signal {-process.returncode}.")
@@ -72,23 +73,23 @@ def last_complaint(log: Path) -> str:
     return next(filter(_SIGN_OF_ERROR.search, reversed(lines)), lines[-1]).strip()[:300]
 
 
-def _with_descendants(family: set[psutil.Process]) -> set[psutil.Process]:
+def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
     living = set()
-    for process in family:
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             living |= {process, *process.children(recursive=True)}
     return living
 
 
-def _kill(family: set[psutil.Process]) -> None:
-    """One by one, because Model Analyzer gives perf_analyzer a session of its own."""
-    for process in family:
+def _kill(processes: set[psutil.Process]) -> None:
+    """Kills them one by one, because Model Analyzer gives perf_analyzer a session of its own."""
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.suspend()  # so that it starts no other
-    family = _with_descendants(family)
-    for process in family:
+    processes = _with_descendants(processes)
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     deadline = time.monotonic() + _KILL_SECONDS
-    while any(map(is_alive, family)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)

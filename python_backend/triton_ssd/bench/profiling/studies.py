@@ -75,7 +75,7 @@ objectives: [perf_latency_avg]
 
 
 def write_studies(folder: Path, plan: ProfilePlan, inputs: Inputs, grpc_port: int) -> None:
-    """Earlier ones go, or Model Analyzer would take the figures from their checkpoints."""
+    """Deletes earlier ones, or Model Analyzer would take the figures from their checkpoints."""
     try:
         for study in earlier_studies(folder):
             shutil.rmtree(study)

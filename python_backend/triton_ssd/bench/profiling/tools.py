@@ -50,7 +50,7 @@ def _on_path(name: str) -> Path | None:
 
 
 def _environment(announce: Callable[[str], None]) -> Path:
-    """Named after all that goes into it. It counts only with the mark that is written last."""
+    """The folder is named after all that goes into it. It counts only with the file `complete`, written last."""
     recipe = repr((_REQUIREMENTS.read_text(), _WHEELS, _LAUNCHER, sys.base_prefix, sys.version))
     folder = user_cache_path("triton-ssd") / "profiling" / hashlib.sha256(recipe.encode()).hexdigest()[:12]
     try:
