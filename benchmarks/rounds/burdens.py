@@ -3,8 +3,14 @@
     python -m benchmarks.rounds.burdens            # heavy requests, on SmolLM2-135M-Instruct
     python -m benchmarks.rounds.burdens --limits   # requests at the limits, on a one-layer random model
 
-For each row: /health's worst latency, the longest pause of another stream, the longest pause of that stream beside
-a plain prefill of as many tokens, a small /tokenize's worst latency, and the peak growth of resident memory.
+While each row's requests run, another stream decodes and two routes are polled. The times are the worst of one run:
+
+    health     the latency of /health
+    pause      the longest pause of the other stream
+    chunk      its longest pause beside a plain prompt of a like length, which is one prefill chunk and the yardstick
+    tokenize   the latency of a small /tokenize
+
+With `--limits` the model costs almost nothing, so only the server's own work shows, as it would on a GPU.
 """
 
 import argparse
@@ -25,27 +31,9 @@ from contextlib import closing, contextmanager, suppress
 import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORDS = [
-    "the",
-    "quick",
-    "brown",
-    "fox",
-    "jumps",
-    "over",
-    "a",
-    "lazy",
-    "dog",
-    "while",
-    "seven",
-    "wizards",
-    "brew",
-    "strange",
-    "potions",
-    "near",
-    "old",
-    "stone",
-    "bridges",
-]
+SENTENCE = "the quick brown fox jumps over a lazy dog while seven wizards brew strange potions near old stone bridges"
+WORDS = SENTENCE.split()
+MODELS = "preprocessing", "postprocessing", "orchestrator", "target"
 rng = random.Random(0)
 now = time.perf_counter
 
@@ -97,35 +85,20 @@ class Server:
         for each in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
                 line = " ".join(each.cmdline())
-                names = [
-                    name
-                    for name in ("preprocessing", "postprocessing", "orchestrator", "target")
-                    if f"/{name}/" in line
-                ]
-                found[each] = "serve" if each == root else "sandbox" if "sandbox" in line else (names or ["triton"])[0]
+                model = next((name for name in MODELS if f"/{name}/" in line), "triton")
+                found[each] = "sandbox" if "sandbox" in line else model
+        found[root] = "serve"
         return found
 
 
 @contextmanager
-def serving(model, context):
+def serving(model, *flags):
     holders = {name: socket.create_server(("127.0.0.1", 0)) for name in ("openai", "http", "grpc", "metrics")}
     ports = {name: each.getsockname()[1] for name, each in holders.items()}
     for each in holders.values():
         each.close()
-    command = [
-        sys.executable,
-        "-m",
-        "triton_ssd",
-        "serve",
-        "--target",
-        model,
-        "--draft",
-        "ngram",
-    ]
-    command += [
-        *(["--max-context", str(context), "--kv-memory", "1GiB"] if context != 8192 else []),
-        *(f"--{name}-port={port}" for name, port in ports.items()),
-    ]
+    command = [sys.executable, "-m", "triton_ssd", "serve", "--target", model, "--draft", "ngram", *flags]
+    command += [f"--{name}-port={port}" for name, port in ports.items()]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log)
         server, deadline = Server(process, ports), now() + 400
@@ -150,7 +123,8 @@ def serving(model, context):
 def watch(server, requests, at_once):
     """Sends the requests beside a stream, /health and /tokenize."""
     bodies = [(path, json.dumps(body, separators=(",", ":")).encode()) for path, body in requests]
-    done, running, arrivals, worst, peak = threading.Event(), threading.Event(), [], {}, {}
+    done, running = threading.Event(), threading.Event()
+    arrivals, worst, peak = [], {}, {}
 
     def stream():
         body = {"prompt": "Once upon", "max_tokens": 4000, "ignore_eos": True, "stream": True, "return_token_ids": True}
@@ -160,7 +134,8 @@ def watch(server, requests, at_once):
                 previous = None
                 for line in connection.getresponse():
                     if b'"token_ids"' in line:
-                        arrivals.append((at := now(), at - (previous or at)))
+                        at = now()
+                        arrivals.append((at, at - (previous or at)))
                         previous = at
                         running.set()
                         if done.is_set():
@@ -198,9 +173,9 @@ def watch(server, requests, at_once):
             work.append(watchers.submit(poll, "small", lambda: server.post("/tokenize", b'{"prompt": "a"}'), 0.2))
             work.append(watchers.submit(poll, "memory", memory, 0.03))
             started, used = now(), cpu()
-            replies = (
-                list(senders.map(lambda each: server.post(*each), bodies)) if bodies else [time.sleep(2) or (200, b"")]
-            )
+            replies = list(senders.map(lambda each: server.post(*each), bodies))
+            if not bodies:
+                time.sleep(2)
             seconds, used = now() - started, cpu() - used
             time.sleep(0.3)
         finally:
@@ -219,12 +194,8 @@ def heavy_requests(length):
     yield "nothing", [], 1, None
     yield "short prefill", [("/v1/completions", {"prompt": ids(512), "max_tokens": 1})], 1, None
     yield "long prefill", [("/v1/completions", {"prompt": ids(length), "max_tokens": 1})], 1, None
-    yield (
-        "4 count_tokens, 0.95 MB, a tool",
-        [("/v1/messages/count_tokens", each | {"tools": [tool]}) for each in count],
-        4,
-        "short",
-    )
+    with_tool = [("/v1/messages/count_tokens", each | {"tools": [tool]}) for each in count]
+    yield "4 count_tokens, 0.95 MB, a tool", with_tool, 4, "short"
     yield "4 count_tokens, 0.95 MB, no tool", [("/v1/messages/count_tokens", each) for each in count], 4, "short"
     scored = {"prompt": ids(length), "max_tokens": 0, "echo": True, "logprobs": 20}
     yield f"{length} ids, echo, logprobs 20", [("/v1/completions", scored)], 1, "long"
@@ -243,20 +214,12 @@ def at_limits():
     yield "nothing", [], 1, None
     yield "short prefill", [(text, {"prompt": ids(512), "max_tokens": 1})], 1, None
     yield "long prefill", [(text, {"prompt": ids(24900), "max_tokens": 1})], 1, None
-    yield (
-        "24,900 ids scored, top 20",
-        [(text, {"prompt": ids(24900), "max_tokens": 0, "echo": True, "logprobs": 20})],
-        1,
-        "long",
-    )
+    echoed = {"prompt": ids(24900), "max_tokens": 0, "echo": True, "logprobs": 20}
+    yield "24,900 ids scored, top 20", [(text, echoed)], 1, "long"
     scored = {"input_ids": ids(24900), "max_tokens": 0, "return_prompt_log_probs": True, "top_logprobs": 20}
     yield "the same on Triton's port", [(generate, scored)], 1, "long"
-    yield (
-        "/tokenize, 2 MB of digits",
-        [("/tokenize", {"prompt": "".join(rng.choices("0123456789", k=2_000_000))})],
-        1,
-        "short",
-    )
+    digits = "".join(rng.choices("0123456789", k=2_000_000))
+    yield "/tokenize, 2 MB of digits", [("/tokenize", {"prompt": digits})], 1, "short"
     yield "/detokenize, 260,000 ids", [("/detokenize", {"tokens": ids(260_000)})], 1, "short"
     yield "/tokenize, 4,095 messages", [("/tokenize", {"messages": turns(4095, 400)})], 1, "short"
     yield "2,048 prompts", [(text, {"prompt": [ids(4) for _ in range(2048)], "max_tokens": 1})], 1, "short"
@@ -269,20 +232,10 @@ def at_limits():
     tools = [
         {"type": "function", "function": {"name": f"f{at}", "parameters": strings(f"p{at}_", 8)}} for at in range(200)
     ]
-    yield (
-        "200 tools",
-        [(chat, {"messages": user("a"), "tools": tools, "tool_choice": "required", "max_tokens": 20})],
-        1,
-        "long",
-    )
-    listing = {
-        "messages": user("a"),
-        "max_tokens": 2000,
-        "ignore_eos": True,
-        "logprobs": True,
-        "top_logprobs": 20,
-        "n": 4,
-    }
+    calling = {"messages": user("a"), "tools": tools, "tool_choice": "required", "max_tokens": 20}
+    yield "200 tools", [(chat, calling)], 1, "long"
+    listing = {"messages": user("a"), "max_tokens": 2000, "ignore_eos": True, "n": 4}
+    listing |= {"logprobs": True, "top_logprobs": 20}
     yield "8,000 new tokens, top 20", [(chat, listing)], 1, "short"
 
 
@@ -299,29 +252,29 @@ t.AutoTokenizer.from_pretrained({MODEL!r}).save_pretrained({folder!r})
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--limits", action="store_true")
     parser.add_argument("--ids", type=int, default=8000, help="the length of the long prompts, without --limits")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the names of rows")
-    options, began, pauses = parser.parse_args(), now(), {}
+    options = parser.parse_args()
+    began, pauses = now(), {}
     with tempfile.TemporaryDirectory() as folder:
-        model, context = (write_tiny(folder), 32768) if options.limits else (MODEL, 8192)
-        with serving(model, context) as server:
+        arguments = (write_tiny(folder), "--max-context=32768", "--kv-memory=1GiB") if options.limits else (MODEL,)
+        with serving(*arguments) as server:
             print(f"Started in {now() - began:.0f} s. Load average {os.getloadavg()[0]:.1f}. Latencies are in ms.")
             print(f"{'':34}status took_s health pause chunk tokenize other_tok/s prep_cpu_s  growth in MB")
             for name, requests, at_once, plain in at_limits() if options.limits else heavy_requests(options.ids):
                 if not any(part in name for part in options.only):
                     continue
                 worst, pause, rate, peak, seconds, cpu, replies = watch(server, requests, at_once)
-                pauses[name], chunk = pause, pauses.get(f"{plain} prefill")
-                grown = (
-                    ", ".join(f"{each} {size / 1e6:.0f}" for each, size in peak.items() if size > 10e6) or "under 10"
-                )
-                status, start = max(replies)
+                pauses[name] = pause
+                chunk = pauses.get(f"{plain} prefill")
+                grown = ", ".join(f"{each} {size / 1e6:.0f}" for each, size in peak.items() if size > 10e6)
+                status, start = max(replies, default=(200, b""))
                 print(
                     f"{name:34}{status:6} {seconds:6.1f} {worst['health'] * 1e3:6.0f} {pause * 1e3:5.0f} "
                     f"{f'{chunk * 1e3:.0f}' if chunk else '':>5} {worst['small'] * 1e3:8.0f} "
-                    f"{rate:11.1f} {cpu:10.2f}  {grown}",
+                    f"{rate:11.1f} {cpu:10.2f}  {grown or 'under 10'}",
                     flush=True,
                 )
                 if status != 200:

@@ -4,7 +4,7 @@
 
 The file is one of `historical_trajectories/` in github.com/sierra-research/tau-bench. Each turn of the assistant is a
 request, which the scheduler sees once, and the recorded answer is the target's picks. The clock is modelled, so every
-run gives the same figures. To measure another commit, run this file with that commit's folder as the PYTHONPATH.
+run gives the same figures. Lookup's constants are fitted to trial 1, so measure on trial 0, which has the same tasks.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.telemetry.observer import Observer
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.speculation.messages import KvUsage, Outcome
+from triton_ssd.speculation.paths import count_nodes
 
 # Rows, and the milliseconds of a pass: Llama-3.1-8B on an H100, and SmolLM2-1.7B in int8 on two cores.
 PASSES = {
@@ -82,20 +83,15 @@ class Reciter:
         return Outcome(tokens)
 
 
-def count_rows(proposal):
-    return 1 + len({path[: depth + 1] for path in proposal for depth in range(len(path))})
-
-
 def measure(recorded, passes, verifies_trees):
     """Tokens a round, rows a round, and tokens a second. A prefill and its token do not count."""
     ends = frozenset(answer[-1] for _, answer in recorded)
     options = {"mode": "auto", "lookahead": None, "max_context": 2**16, "end_tokens": ends, "observer": Observer()}
-    if hasattr(SchedulerConfig, "lookup_memory"):  # This is the server's default, which the tests' pipeline lacks.
-        options["lookup_memory"] = SchedulerConfig.lookup_memory
+    options["lookup_memory"] = SchedulerConfig.lookup_memory  # The tests' pipeline keeps no answers by default.
     simulation, target, rows = Simulation(counting(), None, **options), Reciter(verifies_trees), []
 
     def seconds(role, call):
-        rows.extend(map(count_rows, call.proposals))
+        rows.extend(1 + count_nodes(proposal) for proposal in call.proposals)
         return (CALL_MILLISECONDS + float(np.interp(rows[-1] if call.proposals else 0, *passes))) / 1000
 
     simulation.target, simulation.seconds, stats = TargetWorker(target), seconds, []

@@ -4,6 +4,9 @@
     python -m benchmarks.rounds.gap --beside OTHER/.venv/bin/python  # and another, such as a release, in turns
 
 The target only sleeps, and every request is streamed in `ar`. As in `bench`, clients and front door share a process.
+Both models note when a round passes certain points, by one clock. A stage's figure is its median over all gaps.
+The stages in the target and in Triton are the price of a BLS call, whatever the orchestrator does. Two passes are about
+ten thread wake-ups apart, so measure on an idle host. In `ssd`, searching and selecting come on top.
 """
 
 import argparse
@@ -88,7 +91,7 @@ class Side:
         self._turns[clients].append(json.loads(self._process.stdout.readline()))
 
     def figures(self, clients, options):
-        """In milliseconds."""
+        """Each stage's median and the totals, in milliseconds."""
         lines = (line.split(",") for line in Path(self._scratch, "stamps").read_text().splitlines())
         stamps, turns = sorted((float(moment), name) for moment, name in lines), self._turns[clients]
         gaps = [gap for start, end, _ in turns for gap in gaps_of(each for each in stamps if start < each[0] < end)]

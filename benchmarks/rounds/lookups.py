@@ -1,8 +1,12 @@
 """What lookup costs a round as the context and the store grow, and how long a step of its indexing holds the loop.
 
-python -m benchmarks.rounds.lookups
+    python -m benchmarks.rounds.lookups
+
+Each case fills the store and indexes a prompt, and then searches once in each of 300 rounds. The texts are random, or
+as repetitive as can be, which gives the longest hash chains. All times are the thread's own CPU time.
 """
 
+import argparse
 import random
 import time
 from itertools import accumulate, cycle, islice
@@ -32,7 +36,7 @@ CASES = {
 
 
 def microseconds(steps):
-    """Of the thread's own time, for each step."""
+    """The CPU time of each step of a generator."""
     moments = [time.thread_time(), *(time.thread_time() for _ in steps)]
     return list(np.diff(moments) * 1e6)
 
@@ -55,6 +59,7 @@ def measure(write, context, salts, answers, length):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     print("Microseconds: a round's search (median, 99th percentile), and a step of indexing (median, longest)")
     for name, write in TEXTS.items():
         for case, sizes in CASES.items():

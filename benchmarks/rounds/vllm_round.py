@@ -2,8 +2,15 @@
 
     python -m benchmarks.rounds.vllm_round
 
-Rounds of two kinds take turns. One starts after vLLM's step has ended, so nothing overlaps, and our stages can be
-added up. The other starts as soon as the last one's tokens have come, and shows the least gap between two steps.
+It needs `scripts/setup vllm`. The model is tiny, and in every round 3 of each sequence's 7 proposed tokens are
+accepted. Our functions are stamped in every process, by one clock.
+
+The report leaves from inside vLLM's step, so our work can overlap the step's end. Rounds of two kinds therefore take
+turns. One starts after the step has ended, so that our stages can be added up. The other starts as soon as the last
+one's tokens have come, and shows the gap between two steps. That is a lower bound, since the end of a step is slow in
+Triton's interpreter and hides most of our part. A server also spends the time that `gap.py` measures.
+
+The hooks' times are the host's: the sampler's kernels are left out, and other tensors are small and on the CPU.
 """
 
 import argparse
@@ -66,12 +73,12 @@ def proposal(text, length):
 
 
 def first_after(spans, moment):
-    """By name."""
+    """The first span of each name that starts after the moment."""
     return {span.name: span for span in reversed(spans) if span.start > moment}
 
 
 def stages(verify, spans):
-    """Of a round that has waited, and the gap between its step and the next."""
+    """The seconds of each stage of a round that has waited, and the gap between its step and the next."""
     own = first_after(spans, verify.start)
     ours, step, report = own["our step"], own["vLLM's step"], own["report"]
     outside = {
@@ -94,7 +101,7 @@ def stages(verify, spans):
 
 
 def first_ranks_spans(folder):
-    """Also the child's. Of the workers, only the first sends reports."""
+    """The spans of the child and of the first worker, which alone sends reports."""
     wanted = (spans for spans in stamps.saved(folder) if {"our step", "report"} & {span.name for span in spans})
     return sorted((span for own in wanted for span in own), key=lambda span: span.start)
 
