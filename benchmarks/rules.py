@@ -22,8 +22,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import Decoder, Query
 from triton_ssd.sampling.acceptance import Draw, Expansion, accept
-from triton_ssd.sampling.rejection import after_draw, draft_probs, keep_or_replace, target_probs
-from triton_ssd.sampling.rules import rule_for
+from triton_ssd.sampling.rules import Rule, after_draw, draft_probs, keep_or_replace, target_probs
 from triton_ssd.sampling.sampler import Logits, pick_token
 from triton_ssd.sampling.settings import Acceptance, Sampling
 from triton_ssd.speculation.paths import Bounds, Tokens
@@ -81,7 +80,7 @@ class _Replay:
 
     def step(self, logits: Logits) -> None:
         start, depth = len(self.context.tokens), len(self.drafted)
-        expansion = rule_for(self.sampling).draft(logits, start + depth, (start,))
+        expansion = Rule(self.sampling).draft(logits, start + depth, (start,))
         assert expansion
         if expansion.draw and self.drafted == tuple(each.token for each in self.rest[:depth]):
             # The rule is symmetric: with p and q swapped, it gives the draft's token from the target's.
@@ -98,7 +97,7 @@ class _Replay:
         self.context.commit(tokens)
         self.rest = self.rest[len(tokens) :]
         self.drafted = ()
-        self.tree = Tree({}, self.tree.teach(self.tree.calibration, tokens))
+        self.tree = Tree({}, self.tree.calibration.learn(self.tree.picks(tokens)))
         return Round(len(tokens), tokens in predicted)
 
 

@@ -14,7 +14,7 @@ from triton_ssd.engines.replay.answers import DraftAnswers
 from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.engines.replay.engines import ReplayDraft, ReplayTarget
 from triton_ssd.engines.replay.recording import Costs, Recording, Simulation
-from triton_ssd.sampling.rules import rule_for
+from triton_ssd.sampling.rules import Rule
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling
 from triton_ssd.speculation.growth import expand_once
 from triton_ssd.speculation.messages import Outcome
@@ -25,7 +25,7 @@ REAL_PASS_SECONDS = 1000
 
 
 def real_expansion(tokens):
-    return rule_for(SAMPLING).draft(plain_logits(tokens), len(tokens), ())
+    return Rule(SAMPLING).draft(plain_logits(tokens), len(tokens), ())
 
 
 def real_picks(tokens, count):

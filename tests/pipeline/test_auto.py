@@ -211,7 +211,7 @@ def test_a_request_says_what_was_chosen_and_why():
     assert auto.generate((0,), 50, mode=Mode.SD).stats.choice == ""
 
 
-def test_a_speed_that_is_only_a_hope_is_not_shown():
+def test_a_speed_that_is_only_a_prior_is_not_shown():
     auto = Bench(TWO_GPUS, draft(0.8))
 
     def shown():

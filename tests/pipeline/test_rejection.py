@@ -11,7 +11,7 @@ from tests.support.markov import MarkovDecoder, count, counting
 from tests.support.pipeline import CLASSICAL
 from tests.support.simulation import Simulation
 from triton_ssd.pipeline.request import Request
-from triton_ssd.sampling import rejection
+from triton_ssd.sampling import rules
 from triton_ssd.sampling.acceptance import Draw, Expansion
 from triton_ssd.sampling.settings import Acceptance, Sampling
 from triton_ssd.speculation.config import Fallback, Mode
@@ -48,8 +48,8 @@ class Poisoned(MarkovDecoder):
 @pytest.fixture
 def small(monkeypatch):
     """So that the draft's top-N leaves a token out, and Saguaro favours only a part of it."""
-    monkeypatch.setattr(rejection, "TOP_N", 2)
-    monkeypatch.setattr(rejection, "SAGUARO_TOKENS", 1)
+    monkeypatch.setattr(rules, "TOP_N", 2)
+    monkeypatch.setattr(rules, "SAGUARO_TOKENS", 1)
 
 
 def _idle(call):
@@ -88,8 +88,8 @@ def exact_texts(step, length, end):
     texts = {(0,): 1.0}
     for _ in range(length - 1):
         for text in [text for text in texts if text[-1] != end]:
-            chance = texts.pop(text)
-            texts |= {(*text, token): chance * p for token, p in enumerate(step[text[-1]]) if p}
+            probability = texts.pop(text)
+            texts |= {(*text, token): probability * p for token, p in enumerate(step[text[-1]]) if p}
     return texts
 
 
@@ -153,15 +153,15 @@ def test_forgetting_the_draws_after_a_nan_is_biased(small, monkeypatch):
 
 
 def test_random_numbers_that_draft_and_target_share_are_biased(small, monkeypatch):
-    draw_from = rejection.draw_from
-    monkeypatch.setattr(rejection, "draw_from", lambda chances, key: draw_from(chances, ("target", *key[1:3], "keep")))
+    draw_from = rules.draw_from
+    monkeypatch.setattr(rules, "draw_from", lambda probs, key: draw_from(probs, ("target", *key[1:3], "keep")))
     assert error(**SD) > 0.01
 
 
 def test_no_random_number_is_used_twice(monkeypatch):
     """Not after a rejection either, nor by a node off the text."""
-    choose, keys = rejection.choose, []
-    monkeypatch.setattr(rejection, "choose", lambda weights, key: keys.append(key) or choose(weights, key))
+    choose, keys = rules.choose, []
+    monkeypatch.setattr(rules, "choose", lambda weights, key: keys.append(key) or choose(weights, key))
     simulation = Simulation(MarkovDecoder(TARGET), MarkovDecoder(DRAFT), **REJECTION)
     simulation.generate(PROMPT, 60, sampling=Sampling(1.0))
     assert len(set(keys)) == len(keys) > 300
@@ -206,10 +206,10 @@ def test_saguaro_trades_accepted_tokens_for_hits_and_spares_sd():
     assert figures(0.2, Mode.SD) == figures(1.0, Mode.SD)
 
 
-@pytest.mark.parametrize("chances", [{}, {2: 1.0}, {1: 0.0, 2: 1.0}, {1: 0.5}, {1: float("nan")}])
-def test_a_draft_whose_q_cannot_be_true_is_left_out(chances):
+@pytest.mark.parametrize("probs", [{}, {2: 1.0}, {1: 0.0, 2: 1.0}, {1: 0.5}, {1: float("nan")}])
+def test_a_draft_whose_q_cannot_be_true_is_left_out(probs):
     simulation = Simulation(counting(), counting(), **REJECTION, **SD)
-    draft, lie = simulation.draft, {(): Expansion({1: 1.0}, Draw(1, chances))}
+    draft, lie = simulation.draft, {(): Expansion({1: 1.0}, Draw(1, probs))}
     simulation.draft = lambda call: replace(draft(call), result=DraftResult(dict.fromkeys(call.request.frontiers, lie)))
     assert simulation.generate((0,), 5, sampling=Sampling(0.01)).tokens == count(1, 5)
     assert not any(draw for call in simulation.rounds for draws in call.draws.values() for draw in draws)

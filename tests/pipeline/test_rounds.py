@@ -178,7 +178,7 @@ def test_the_observer_hears_of_every_round():
     events = simulation.observer.events
     assert events["verified"] == [(2, 0), (2, 0), (2, 0), (1, 0)]
     assert events["proposed"] == [(Mode.SSD, nodes, False) for nodes in (2, 2, 2, 1, 0)]
-    assert (events["fell_back"], events["looked_up"], stats.cache_hits) == ([], [(True,)] * 3, 3)
+    assert (events["fell_back"], events["cache_queried"], stats.cache_hits) == ([], [(True,)] * 3, 3)
     assert sum(nodes for (nodes,) in events["evicted"]) == sum(map(len, grown)) - 5 > 0  # Five were on the text.
     assert events["first_token"] == [(pytest.approx(stats.queue_seconds + stats.prefill_seconds),)]
     assert [tokens for tokens, _ in events["next_tokens"]] == [1] * 5

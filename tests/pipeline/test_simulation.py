@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from tests.support.forgetting import ForgettingDecoder
-from tests.support.pipeline import joined, spell
+from tests.support.pipeline import CLASSICAL, joined, spell
 from tests.support.simulation import CALL_SECONDS, VOCAB, Simulation, checksum_decoder, plain_logits
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
@@ -358,7 +358,7 @@ def happenings(simulation, struck, target_faults):
             *(str(summary.ending) for summary in summaries),
             *("reused a prefix" for summary in summaries if summary.stats.cached_tokens),
             *("preempted" for summary in summaries if summary.stats.preemptions and not target_faults),
-            *("hit" if hit else "miss" for (hit,) in events["looked_up"]),
+            *("hit" if hit else "miss" for (hit,) in events["cache_queried"]),
             *(kind for (kind,) in events["fell_back"]),
         ]
     )
@@ -409,8 +409,19 @@ def _ignores_the_page_before(pool, before, tokens):
 
 
 def _ends_again(sequence, ending, error):
-    sequence.record.ended(ending, error)
+    sequence.tracker.ended(ending, error)
     _fail(sequence, ending, error)
+
+
+def _stops_after_the_round(output, outcome):
+    stopped = False
+    for token in outcome.tokens:
+        output._add(token)
+        stopped |= output.stopped
+    output.stopped = stopped
+    output._tokens += outcome.tokens
+    output._logprobs += outcome.logprobs
+    return len(outcome.tokens)
 
 
 def _confuses_siblings(context, suffix):
@@ -418,20 +429,14 @@ def _confuses_siblings(context, suffix):
 
 
 _place = PagedContext.place
-_acquire, _fail, _add = SlotPool.acquire, Sequence.fail, Output._add
+_acquire, _fail = SlotPool.acquire, Sequence.fail
 PLANTED = {
     "a page is mistaken for a similar one": (SlotPool, "acquire", _ignores_the_page_before, "law 1"),
     "the youngest is never preempted": (
         Batch,
         "_fitting",
-        lambda batch, line: line[: batch._max_sequences],
+        lambda batch, queue: queue[: batch._max_sequences],
         "law 1|calls",
-    ),
-    "a stop is noticed too late": (
-        Output,
-        "add",
-        lambda self, tokens, _: len([_add(self, t) for t in tokens]),
-        "law 1",
     ),
     "a failure is reported twice": (Sequence, "fail", _ends_again, "law 2"),
     "branches' KV is never freed": (PagedContext, "prune", lambda context: context._tree.clear(), "law 3"),
@@ -447,3 +452,17 @@ def test_a_planted_fault_breaks_a_law(monkeypatch, fault):
     monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match=law):
         explore(EXAMPLES, [Phase.generate])
+
+
+def test_a_stop_that_is_noticed_only_after_its_round_breaks_the_first_law(monkeypatch):
+    """Random worlds seldom have a stop string in the middle of a round, so this one has a stop at each position."""
+    plain = Request(PREFIX[:5], 12, mode=Mode.SD, lookahead=LOOKAHEAD, ignore_eos=True)
+    text, *_ = plain_decoding(plain, CONTEXT)
+    requests = [replace(plain, stop_words=(spell(text[start : start + 2])[:-2],)) for start in range(10)]
+    config = {"max_sequences": 1, "max_queue": 100, "request_timeout": 1e5, **CLASSICAL}
+    clients = [Client(0, request, leaves=None, politely=True, pause=0) for request in requests]
+    world = World(clients, {"target": {}, "draft": {}}, 200, {"kv_tokens": 400}, config, scrambled=False)
+    assert simulate(world)["stop"] == len(requests)
+    monkeypatch.setattr(Output, "add", _stops_after_the_round)
+    with pytest.raises(AssertionError, match="law 1: another output"):
+        simulate(world)

@@ -3,15 +3,14 @@ import pytest
 from scipy.special import softmax
 
 from triton_ssd.sampling.acceptance import Draw
-from triton_ssd.sampling.rejection import SAGUARO_TOKENS, TOP_N, keep_or_replace
-from triton_ssd.sampling.rules import rule_for
+from triton_ssd.sampling.rules import SAGUARO_TOKENS, TOP_N, Rule, keep_or_replace
 from triton_ssd.sampling.settings import Acceptance, Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1, 500).astype(np.float32)
 
 
 def rejecting(temperature=1.0, **settings):
-    return rule_for(Sampling(temperature, acceptance=Acceptance.REJECTION, **settings))
+    return Rule(Sampling(temperature, acceptance=Acceptance.REJECTION, **settings))
 
 
 def test_q_is_the_top_n_with_its_likeliest_tokens_scaled_by_c():
@@ -23,7 +22,7 @@ def test_q_is_the_top_n_with_its_likeliest_tokens_scaled_by_c():
     assert drafted.plausible and set(drafted.candidates) <= set(best)
 
 
-def test_the_candidates_start_with_the_drawn_token_whose_chance_does_not_depend_on_it():
+def test_the_candidates_start_with_the_drawn_token_whose_probability_does_not_depend_on_it():
     drafts = [rejecting(seed=seed).draft(LOGITS, 5, ()) for seed in range(20)]
     assert len({drafted.draw.token for drafted in drafts}) > 5
     assert all(drafted.draw.token == next(iter(drafted.candidates)) for drafted in drafts)

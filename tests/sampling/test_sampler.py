@@ -88,7 +88,7 @@ def test_a_tiny_temperature_is_as_good_as_greedy(temperature):
     assert pick_token(np.array([1, 30, 2], np.float32), Sampling(temperature, top_p=0.9), 0) == 1
 
 
-def test_ranking_starts_with_the_pick_and_leaves_out_what_was_cut_or_is_hopeless():
+def test_ranking_starts_with_the_pick_and_leaves_out_what_was_cut_or_is_too_unlikely():
     logits = np.log(np.array([0.1, 0.6, 1e-5, 0.3], np.float32))
     assert list(rank_tokens(logits, GREEDY, 0, picked=1)) == [1, 3, 0]
     assert rank_tokens(logits, GREEDY, 0, picked=3) == pytest.approx({3: 0.75, 0: 0.25}, rel=1e-4)

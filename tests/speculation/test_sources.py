@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.noise import gumbel_noise
-from triton_ssd.sampling.rules import rule_for
+from triton_ssd.sampling.rules import Rule
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.sampling.token_noise import token_noise
 from triton_ssd.speculation import guesses as guesses_module
 from triton_ssd.speculation.guesses import Guesses
 from triton_ssd.speculation.paths import Bounds
-from triton_ssd.speculation.sources import DRAFT, DRAFT_PRIOR, EXACT, Calibration, Suggestion, Weights
+from triton_ssd.speculation.sources import DRAFT, DRAFT_PRIOR, EXACT, Calibration, Pick, Suggestion, Weights
 from triton_ssd.speculation.tree import Tree
 
 shares = st.floats(0, 1)
@@ -33,7 +33,7 @@ def test_a_later_suggestion_takes_its_share_and_the_earlier_ones_divide_the_rest
 def test_whatever_was_learnt_every_suggested_token_gets_a_probability(picks):
     calibration = Calibration()
     for suggested, picked in picks:
-        calibration = calibration.learn(suggested, picked)
+        calibration = calibration.learn([Pick(picked, suggested)])
         merged = calibration.merge(suggested)
         assert merged.keys() == {token for each in suggested for token in each.candidates}
         assert all(0 <= probability <= 1 + 1e-9 for probability in merged.values())
@@ -44,7 +44,7 @@ def test_whatever_was_learnt_every_suggested_token_gets_a_probability(picks):
 def test_an_unsure_draft_is_trusted_as_far_as_it_has_been_right(picked, expected):
     calibration, suggested = Calibration(), [Suggestion(DRAFT, {1: 0.2, 2: 0.19}, DRAFT_PRIOR)]
     for _ in range(1000):
-        calibration = calibration.learn(suggested, picked)
+        calibration = calibration.learn([Pick(picked, suggested)])
     assert tuple(calibration.merge(suggested).values()) == pytest.approx(expected, abs=0.06)
 
 
@@ -53,8 +53,8 @@ def test_each_kind_learns_how_often_it_holds_and_an_exact_one_nothing():
     rates = {"often": 0.9, "rarely": 0.2}
     for kind in [*rates] * 500:
         picked = 1 if random.random() < rates[kind] else 2
-        calibration = calibration.learn([Suggestion(kind, {1: 1.0}, Weights(0.5, 0, 0))], picked)
-        calibration = calibration.learn([Suggestion("exact", {1: 1.0}, EXACT)], picked)
+        calibration = calibration.learn([Pick(picked, [Suggestion(kind, {1: 1.0}, Weights(0.5, 0, 0))])])
+        calibration = calibration.learn([Pick(picked, [Suggestion("exact", {1: 1.0}, EXACT)])])
     assert {kind: weights.certain for kind, weights in calibration.weights.items()} == pytest.approx(rates, abs=0.1)
 
 
@@ -96,7 +96,7 @@ def test_one_tokens_noise_is_that_of_the_whole_vocabulary(seed, position, token)
 def test_a_guess_takes_the_noise_of_its_new_position(seed, later, temperature):
     """So where the draft's logits are the same again, the guess is what the draft will say."""
     sampling, logits = Sampling(temperature, seed=seed), np.array([0.0, 0.5, 0.2])
-    before, after = (rule_for(sampling).draft(logits, position, ()).candidates for position in (1, 1 + later))
+    before, after = (Rule(sampling).draft(logits, position, ()).candidates for position in (1, 1 + later))
     guesses = Guesses(sampling).after((5,))
     guesses.remember({(): Expansion(before)})
     guess = guessed(guesses, (5,) * later)

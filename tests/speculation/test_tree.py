@@ -37,7 +37,7 @@ def tree_of(candidates):
 
 def scores(tree, path=(), score=1.0):
     children = tree.expansions[path].candidates.items() if path in tree.expansions else ()
-    below = (scores(tree, (*path, token), score * chance).items() for token, chance in children)
+    below = (scores(tree, (*path, token), score * probability).items() for token, probability in children)
     return {path: score} | {path: score for each in below for path, score in each}
 
 
@@ -55,13 +55,13 @@ class Quoting(NamedTuple):
         return None
 
 
-def entrant(tree, mode=Mode.SSD):
+def state_of(tree, mode=Mode.SSD):
     controls = Controls(SpeculationConfig(), 9, 9, Eviction.PROBABILITY, frozenset(), rejects=False)
     limits = controls.limits(mode, tree, misses=0, room=99, decoding=True, verifies_trees=True)
     return RoundState(tree, limits._replace(proposal=ALL), decoding=True)
 
 
-def plan(row_seconds=0.0, step_seconds=0.1, call_seconds=0.0):
+def prices_of(row_seconds=0.0, step_seconds=0.1, call_seconds=0.0):
     """At one token a second, so seconds are prices."""
     rows, step = Curve((0, 1000), (1, 1 + 1000 * row_seconds)), Curve((0, 1000), (step_seconds,) * 2)
     return Prices(1, 0, rows, step, step, call_seconds, call_seconds, step_width=64)
@@ -116,7 +116,7 @@ def test_a_later_source_takes_its_share_and_goes_on_below_the_drafts_nodes():
 def test_a_source_is_judged_by_the_text_up_to_where_it_fails(holds):
     tree, calibration = Tree({}, lookup=Quoting((1, 2, 3))), Calibration()
     for _ in range(100):
-        calibration = tree.teach(calibration, (1, 2 if holds else 9, 3))
+        calibration = calibration.learn(tree.picks((1, 2 if holds else 9, 3)))
     rates = {kind: round(weights.certain) for kind, weights in calibration.weights.items()}
     assert rates == ({"quote 3": 1, "quote 2": 1, "quote 1": 1} if holds else {"quote 3": 1, "quote 2": 0})
 
@@ -135,7 +135,7 @@ def test_the_papers_spreads_fan_out_as_its_formulas_do(spread, expected):
 
 @given(st.lists(trees, min_size=1, max_size=3), st.floats(0, 0.3), st.integers(0, 20))
 def test_the_proposals_are_the_best_nodes_of_all_trees_that_pay_for_their_rows(some, price, most):
-    selection = select({str(index): entrant(tree) for index, tree in enumerate(some)}, plan(price), most)
+    selection = select({str(index): state_of(tree) for index, tree in enumerate(some)}, prices_of(price), most)
     ranked = sorted((score for tree in some for path, score in scores(tree).items() if path), reverse=True)
     taken = sorted((node.score for nodes in selection.nodes.values() for node in nodes), reverse=True)
     assert taken == pytest.approx(ranked[: len(taken)])
@@ -157,8 +157,8 @@ def test_the_proposals_are_the_best_nodes_of_all_trees_that_pay_for_their_rows(s
     ],
 )
 def test_the_target_waits_where_the_tokens_are_worth_the_time(mode, candidates, costs, waits):
-    entrants, prices = {"a": entrant(tree_of(candidates), mode)}, plan(**costs)
-    assert bool(draft_while_waiting(entrants, select(entrants, prices, 99), prices)) == waits
+    states, prices = {"a": state_of(tree_of(candidates), mode)}, prices_of(**costs)
+    assert bool(draft_while_waiting(states, select(states, prices, 99), prices)) == waits
 
 
 @given(trees, paths, paths)
@@ -178,14 +178,14 @@ def test_forced_tokens_are_a_certain_path_below_which_the_tree_goes_on(tree, for
 def test_forced_tokens_teach_nothing_and_those_after_them_as_much_as_ever(tree, forced, suggested, picked):
     below = tree.advance(forced)._replace(lookup=Quoting(suggested))
     tree = tree.force(forced)._replace(lookup=Quoting(forced + suggested))
-    assert tree.teach(Calibration(), forced + picked) == below.teach(Calibration(), picked)
+    assert Calibration().learn(tree.picks(forced + picked)) == Calibration().learn(below.picks(picked))
 
 
 def test_forced_tokens_get_rows_at_any_price_and_the_draft_starts_after_them():
-    entrants = {"a": entrant(Tree({}).force((4, 5, 6)))}
-    assert select(entrants, plan(row_seconds=50), 99).proposal("a") == ((4, 5, 6),)
-    assert select(entrants, plan(), 2).proposal("a") == ((4, 5),)
-    request = draft_while_waiting(entrants, select(entrants, plan(), 99), plan())
+    states = {"a": state_of(Tree({}).force((4, 5, 6)))}
+    assert select(states, prices_of(row_seconds=50), 99).proposal("a") == ((4, 5, 6),)
+    assert select(states, prices_of(), 2).proposal("a") == ((4, 5),)
+    request = draft_while_waiting(states, select(states, prices_of(), 99), prices_of())
     assert request.frontiers["a"].nodes == (Node(1.0, (4, 5, 6)),)
 
 
@@ -296,7 +296,7 @@ def test_the_stop_flag_speaks_only_of_the_call_that_it_names():
 @given(st.floats(0, 3), st.floats(0, 0.5), st.integers(1, 16))
 def test_the_steps_ahead_fit_in_the_verification_if_three_can(seconds, call_seconds, batch):
     step = Curve((0, 100), (0.1, 0.3))
-    steps, width = plan(call_seconds=call_seconds)._replace(step_ahead=step).steps_within(seconds, batch)
+    steps, width = prices_of(call_seconds=call_seconds)._replace(step_ahead=step).steps_within(seconds, batch)
     assert steps >= 2 and 1 <= width <= 64
     assert call_seconds + steps * step(width) <= seconds + 1e-9 or call_seconds + 3 * step(1) > seconds - 1e-9
 
@@ -304,4 +304,4 @@ def test_the_steps_ahead_fit_in_the_verification_if_three_can(seconds, call_seco
 @pytest.mark.parametrize(("seconds_of_64_rows", "width"), [(1.1, 64), (64, 1)])
 def test_a_draft_that_is_late_anyway_takes_the_rows_that_cost_it_little(seconds_of_64_rows, width):
     step = Curve((0, 1, 64), (0.99, 1, seconds_of_64_rows))
-    assert plan()._replace(step_ahead=step).steps_within(1.0, batch=1) == (2, width)
+    assert prices_of()._replace(step_ahead=step).steps_within(1.0, batch=1) == (2, width)

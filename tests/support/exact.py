@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from triton_ssd.sampling import rejection
+from triton_ssd.sampling import rules
 
 
 def step_probabilities(table, sampling):
@@ -43,11 +43,11 @@ class _Path:
 
 
 def distribution(run):
-    """Of what `run` returns, if its only randomness is `rejection.choose`."""
-    chances, path = defaultdict(float), _Path([])
-    with patch.object(rejection, "choose", lambda weights, key: path.choose(weights, key)):
+    """Of what `run` returns, if its only randomness is `rules.choose`."""
+    probs, path = defaultdict(float), _Path([])
+    with patch.object(rules, "choose", lambda weights, key: path.choose(weights, key)):
         while path:
             result = run()
-            chances[result] += math.prod(high - low for low, high in path.intervals.values())
+            probs[result] += math.prod(high - low for low, high in path.intervals.values())
             path = path.next()
-    return dict(chances)
+    return dict(probs)

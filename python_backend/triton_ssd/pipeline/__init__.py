@@ -1,10 +1,13 @@
 """The orchestrator. Start with `Scheduler._round`.
 
-scheduler    runs the rounds of a `batch`, in which each `request` is a `sequence` with its `output`
+scheduler    runs the rounds, by its `config`
+batch        which sequences are in a round: the queue, admission and preemption
 speculator   has the draft grow the trees
 verifier     has the target verify the proposals
-lookup       indexes their texts between the rounds, and keeps their answers
-rpc          times the calls to either, and finds out whether it is down
-
-`telemetry` only measures.
+rpc          sends and times the calls of those two, and finds out whether a model is down
+request      what goes in, and the chunks that come out
+sequence     one request's tokens and tree
+output       its text, its stops and its `parts`
+lookup       indexes prompts and answers between the rounds
+telemetry/   stats, metrics and logs, which change no round
 """

@@ -1,7 +1,7 @@
 """The pipeline's settings."""
 
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 from triton_ssd.sampling.settings import Acceptance
 from triton_ssd.speculation.config import DEFAULT_CAPACITY, DEFAULT_LOOKAHEAD, Eviction, SpeculationConfig
@@ -15,9 +15,9 @@ class SchedulerConfig:
     max_sequences: int
     max_context: int  # for one sequence
     end_tokens: frozenset[int]
-    lookahead_ceiling: int = DEFAULT_LOOKAHEAD  # where no lookahead is set
-    max_lookahead: int = MAX_LOOKAHEAD  # that the target can verify
-    scores_prompts: bool = True  # whether the target can give their logprobs
+    lookahead_ceiling: int = DEFAULT_LOOKAHEAD  # the depth that KV is reserved for, where no lookahead is set
+    max_lookahead: int = MAX_LOOKAHEAD  # the greatest depth that the target can verify
+    scores_prompts: bool = True  # whether the target can give a prompt's logprobs
     cache_capacity: int = DEFAULT_CAPACITY  # the most nodes in a draft step, of all sequences together
     cache_eviction: Eviction = Eviction.PROBABILITY
     lookup_memory: int = DEFAULT_MEMORY  # bytes for earlier answers
@@ -31,5 +31,6 @@ class SchedulerConfig:
     @classmethod
     def of(cls, settings: object, max_context: int, end_tokens: frozenset[int]) -> Self:
         """Each further field is the setting of the same name."""
-        own = {"speculation": SpeculationConfig.merged(settings), "max_context": max_context, "end_tokens": end_tokens}
-        return cls(**{each.name: own.get(each.name, getattr(settings, each.name, None)) for each in fields(cls)})  # type: ignore[arg-type]
+        values: dict[str, Any] = {each.name: getattr(settings, each.name, None) for each in fields(cls)}
+        values.update(speculation=SpeculationConfig.merged(settings), max_context=max_context, end_tokens=end_tokens)
+        return cls(**values)

@@ -12,7 +12,7 @@ from triton_ssd.speculation.lookup.search import Search
 from triton_ssd.speculation.lookup.source import Lookup
 from triton_ssd.speculation.paths import Tokens
 
-# Between two slices. Without a pause, the threads that call the models would have to wait for the interpreter's lock.
+# Without this pause between two slices, the threads that call the models would have to wait for the GIL.
 _PAUSE_SECONDS = 0.001
 
 
@@ -63,7 +63,7 @@ class Indexer:
 
 
 class RequestLookup:
-    """One request's part in that. It takes no memory until its first round, and none once `on_end` has closed."""
+    """One request's lookup. It takes no memory until its first round, and none once `on_end` has closed."""
 
     def __init__(
         self, indexer: Indexer, request: Request, tokens: Sequence[int], max_length: int, on_end: ExitStack
@@ -77,7 +77,7 @@ class RequestLookup:
         on_end.callback(self._end)
 
     def find(self, count: int, shortest: int, forced: Tokens) -> Lookup | None:
-        """As `Search.lookup`. A call in the prefill finds nothing, but starts the indexing."""
+        """See `Search.lookup`. A call during the prefill finds nothing, but starts the indexing."""
         if not shortest:
             return None
         request, indexer = self._request, self._indexer

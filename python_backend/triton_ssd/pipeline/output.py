@@ -24,9 +24,9 @@ class Output:
 
     def __init__(self, request: Request, end_tokens: frozenset[int], decode: Decode) -> None:
         self.stopped = False  # by an end token or a stop string
-        self._request, self._end_tokens, shown = request, end_tokens, request.with_special_tokens
-        self._decode = partial(decode, with_special=True) if shown else decode
-        hidden = () if shown else request.special_in_stop_words
+        self._request, self._end_tokens = request, end_tokens
+        self._decode = partial(decode, with_special=True) if request.with_special_tokens else decode
+        hidden = () if request.with_special_tokens else request.special_in_stop_words
         self._stops = AnswerStops(request.stop_words, request.layout, hidden, request.keeps_stop)
         self._places = TokenOffsets() if request.layout.thought else None
         self._is_bare = request.layout.is_bare
@@ -48,27 +48,29 @@ class Output:
 
     @property
     def reasoning_tokens(self) -> int:
-        """A thought that is still open ends where a stop string has cut the text."""
-        places, length = self._places, self._stops.length
-        thoughts = (range(each.start, min(each.stop, length)) for each in self._stops.parser.thoughts)
-        return sum(map(places.count, thoughts)) if places else 0
+        """The tokens within thoughts. One that is still open ends where a stop string has cut the text."""
+        if not self._places:
+            return 0
+        thoughts = (range(each.start, min(each.stop, self._stops.length)) for each in self._stops.parser.thoughts)
+        return sum(map(self._places.count, thoughts))
 
     def add(self, outcome: Outcome) -> int:
         """Take tokens up to the first that stops the answer, and say how many."""
-        tokens, logprobs, kept = outcome.tokens[: self._request.max_tokens], outcome.logprobs, 0
+        tokens = outcome.tokens[: self._request.max_tokens]  # With a `max_tokens` of 0, the prefill's token is dropped.
+        kept = 0
         if outcome.prompt_logprobs is not None:
             self._prompt_logprobs = outcome.prompt_logprobs
         while kept < len(tokens) and not self.stopped:
             self._add(tokens[kept])
             kept += 1
         self._tokens += tokens[:kept]
-        self._logprobs += logprobs[:kept]
+        self._logprobs += outcome.logprobs[:kept]
         if self._request.stream:
             self.wake()
         return kept
 
     def may_stop_within(self, tokens: Tokens) -> bool:
-        """Quick, since it decodes nothing."""
+        """Whether the tokens could end the answer. This is quick, since it decodes nothing."""
         request = self._request
         return bool(request.stop_words or request.content_stop_tokens) or not self._end_tokens.isdisjoint(tokens)
 
@@ -92,7 +94,7 @@ class Output:
         self._news.set()
 
     async def chunks(self, keep_alive: Callable[[], float | None]) -> AsyncIterator[Chunk]:
-        """`keep_alive` gives the seconds after which silence is broken by an empty chunk. `wake` has it asked again."""
+        """After `keep_alive()` seconds of silence, there is an empty chunk. `wake` starts that wait anew."""
         if self._request.return_admission and not self._end:
             yield Chunk("", (), len(self._request.prompt), admission=True)
         while not self._end:
@@ -105,7 +107,7 @@ class Output:
                 self._news.clear()
                 if self._streamable and not self._end:
                     yield self._take()
-        await self._check()
+        await self._check_schema()
         if not isinstance(self._end, Exception):
             yield self._take(*self._end)
             return
@@ -113,7 +115,7 @@ class Output:
             yield self._take()
         raise self._end
 
-    async def _check(self) -> None:
+    async def _check_schema(self) -> None:
         """Only an answer that the model itself has ended is promised to be valid. A call has no content."""
         if self._to_check and self.stopped and not (self.stop_word or isinstance(self._end, Exception)):
             try:
@@ -154,7 +156,7 @@ class Output:
             self._to_check += (part.text for part in parts if part.kind is Kind.CONTENT)
 
     def _text_of_end(self, held: str) -> str:
-        """That of the token which has ended the answer, if it is kept.
+        """The text of the token that ended the answer, if the request keeps it.
 
         The parser does not get it, because it would join a call's arguments, or turn a frame's closing into text.
         """
@@ -167,17 +169,18 @@ class Output:
         return named and self._stops.would_count(self._decode((token,)))
 
     def _take(self, reason: FinishReason | None = None, stats: Stats | None = None) -> Chunk:
-        text, tokens, logprobs = "".join(self._text), tuple(self._tokens), tuple(self._logprobs)
+        """Everything that is new since the last chunk."""
         chunk = Chunk(
-            text,
-            tokens,
+            "".join(self._text),
+            tuple(self._tokens),
             len(self._request.prompt),
             reason,
             stats,
-            logprobs,
+            tuple(self._logprobs),
             self._prompt,
             self._prompt_logprobs,
             parts=self._parts.take(self._stops.parser.complete_calls) if self._parts else None,
         )
-        self._text, self._tokens, self._logprobs, self._prompt, self._prompt_logprobs = [], [], [], (), None
+        self._text, self._tokens, self._logprobs = [], [], []
+        self._prompt, self._prompt_logprobs = (), None  # Only the first chunk has these.
         return chunk

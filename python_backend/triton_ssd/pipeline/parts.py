@@ -16,7 +16,7 @@ class PartCollector:
     def __init__(self) -> None:
         self._new: list[tuple[Kind, int, str]] = []  # each with the index of the latest call
         self._names: list[str] = []  # of all calls so far
-        self._complete = 0  # calls that a response has told to be so
+        self._complete = 0  # the calls that earlier responses have marked as complete
 
     def add(self, parts: Iterable[Part]) -> None:
         for kind, text, _ in parts:
@@ -27,10 +27,11 @@ class PartCollector:
                 self._new.append((kind, len(self._names) - 1, text))
 
     def take(self, complete: int) -> tuple[PublicPart, ...]:
-        """So many calls are `complete`. One whose closing is all that is new gets a piece with no arguments."""
+        """The parts since the last response, with runs of one kind joined. The first `complete` calls are closed."""
         new, self._new = self._new, []
-        latest = new[0][1] if new else len(self._names)
-        closed = [(Kind.ARGUMENTS, index, "") for index in range(self._complete, min(complete, latest))]
+        # A call whose closing is all that is new gets a part with no arguments.
+        first_with_news = new[0][1] if new else len(self._names)
+        closed = [(Kind.ARGUMENTS, index, "") for index in range(self._complete, min(complete, first_with_news))]
         self._complete = complete
         return tuple(
             self._joined(kind, index, "".join(text for *_, text in run))

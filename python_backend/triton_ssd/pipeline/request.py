@@ -22,13 +22,14 @@ MAX_BAD_WORDS = 2048  # as token sequences, of which one word may need several
 MAX_BAD_WORD_TOKENS = 128
 MAX_BIASED_TOKENS = 4096
 MAX_ALLOWED_TOKENS = 8192
-MAX_SCORES = 2**20  # of a prompt, with those of the likeliest tokens
+MAX_SCORES = 2**20  # the logprobs of a prompt, with those of the likeliest tokens
 MAX_UNSPLIT_SCORES = 2**18  # in one response. Each takes about 90 bytes there.
 MAX_ECHO_CHARS = 2**22
 MAX_LABEL_CHARS = 256
 MAX_PROMPT_TOKENS = 2**21  # the longest context that a server may have
 
-_SMALL_SCORES, _IDS_PER_SCORE = 1024, 32  # A token's id costs much less to convert than a logprob with its spelling.
+_SMALL_SCORES = 1024  # A chunk with no more logprobs than this is quick to convert.
+_IDS_PER_SCORE = 32  # A token's id costs much less to convert than a logprob with its spelling.
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,5 +168,5 @@ class Chunk:
 
     @property
     def empty(self) -> bool:
-        """Only a keep-alive is."""
+        """Whether it is only a keep-alive."""
         return not (self.tokens or self.finish_reason or self.admission)

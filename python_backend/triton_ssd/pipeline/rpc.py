@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from triton_ssd.pipeline.telemetry.timeline import Span, now
 from triton_ssd.sampling.settings import Sampling
@@ -17,21 +17,17 @@ from triton_ssd.speculation.messages import DraftReply, KvUsage, Update, VerifyR
 
 logger = logging.getLogger(__name__)
 
-Call = TypeVar("Call", contravariant=True)
+Call = TypeVar("Call")
 Answer = TypeVar("Answer")
 Reply = TypeVar("Reply", VerifyReply, DraftReply)
+Callee = Callable[[Call], asyncio.Future[Answer]]  # It sends the call at once, not on the event loop's next turn.
 
 FIRST_BACKOFF_SECONDS = 0.1
 LAST_BACKOFF_SECONDS = 10.0
-_HAND_OVER_SECONDS = 0.002  # for a thread that is still busy with an earlier call
+_HAND_OVER_SECONDS = 0.002  # the longest wait for a callee's thread, which may still be busy with an earlier call
 
-# A sequence of no client's. A callee that fails on it is broken, and has not merely tripped over one request.
+# A harmless sequence. If a callee fails on it, the callee is broken, and no request is to blame.
 PROBE = Update("probe", round=0, length=1, tail=(0,), sampling=Sampling(), max_length=2)
-
-
-class Callee(Protocol[Call, Answer]):
-    def __call__(self, call: Call, /) -> asyncio.Future[Answer]:
-        """Send the call at once, not when the event loop next gets a turn."""
 
 
 class CallThread:
@@ -119,14 +115,14 @@ class Stopwatch:
 class CalleeState:
     down: str = ""  # why, or empty while it is up
     kv: KvUsage = field(default_factory=KvUsage)
-    busy: Stopwatch = field(default_factory=Stopwatch)  # with a call in flight
-    pass_seconds: float = 0.0  # of the calls that were answered: in the model itself,
-    overhead_seconds: float = 0.0  # and outside it
-    latest_seconds: float = 0.0  # of the latest call that was answered
+    busy: Stopwatch = field(default_factory=Stopwatch)  # It runs while a call is in flight.
+    pass_seconds: float = 0.0  # the time of all answered calls in the model's passes
+    overhead_seconds: float = 0.0  # their time outside those
+    latest_seconds: float = 0.0  # the time of the latest answered call
 
 
 class Caller(Generic[Call, Reply]):
-    """At most one call is unanswered: one that timed out keeps its thread, and the callee is down till it returns."""
+    """Sends a callee one call at a time. One that times out keeps its thread, and the callee down, until it ends."""
 
     def __init__(self, name: str, callee: Callee[Call, Reply], timeout: float) -> None:
         self.state = CalleeState()
@@ -150,7 +146,7 @@ class Caller(Generic[Call, Reply]):
         return self._reply(self._latest, sent=now())
 
     def mark_down(self, error: Exception, consequence: str, probe: Callable[[], Awaitable[None]]) -> None:
-        """From now on only `probe` may send, until it gets through without raising."""
+        """From now on only `probe` may send. It is tried with backoff, until it gets through without raising."""
         self.state.down = describe(error)
         logger.warning("the %s is down, so %s: %s", self._name, consequence, self.state.down)
         self._recovery = asyncio.create_task(self._recover(probe))
@@ -167,11 +163,12 @@ class Caller(Generic[Call, Reply]):
         return reply
 
     async def _recover(self, probe: Callable[[], Awaitable[None]]) -> None:
-        if now() - self._back_since > self._timeout + LAST_BACKOFF_SECONDS:  # or else it never really was back
+        if now() - self._back_since > self._timeout + LAST_BACKOFF_SECONDS:  # A quick relapse keeps its backoff.
             self._backoff = FIRST_BACKOFF_SECONDS
         while self.state.down:
-            with suppress(Exception):
-                await (self._latest or asyncio.sleep(0))
+            if self._latest:
+                with suppress(Exception):
+                    await self._latest
             await asyncio.sleep(self._backoff)
             self._backoff = min(2 * self._backoff, LAST_BACKOFF_SECONDS)
             with suppress(Exception):
@@ -188,5 +185,5 @@ def _close(spans: Sequence[Span], answered: asyncio.Future[Reply]) -> None:
 
 
 def describe(error: Exception) -> str:
-    """Never empty."""
+    """A text for the error that is never empty, since an empty `down` means up."""
     return str(error) or type(error).__name__

@@ -14,8 +14,8 @@ from triton_ssd.pipeline.rpc import Callee, Caller
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.speculator import Speculator
 from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Status
-from triton_ssd.pipeline.telemetry.record import Times
 from triton_ssd.pipeline.telemetry.timeline import now
+from triton_ssd.pipeline.telemetry.tracker import Times
 from triton_ssd.pipeline.verifier import TargetDownError, Verifier
 from triton_ssd.speculation.auto import Forecast, Round, Workload
 from triton_ssd.speculation.config import Mode
@@ -27,7 +27,7 @@ from triton_ssd.text.tokens.detokenizer import Decode
 
 logger = logging.getLogger(__name__)
 
-_QUEUE_KEEP_ALIVES = 32  # A queue of any length sends at most as many as this many running requests.
+_QUEUE_KEEP_ALIVES = 32  # A queue of any length sends no more keep-alives than this many running requests would.
 
 
 class Scheduler:
@@ -42,8 +42,9 @@ class Scheduler:
         stop_flag: StopFlag,
         observer: Observer,
     ) -> None:
-        """Without a draft, all nodes come from prompt lookup."""
-        self._config, self._decode, self._observer, self._has_draft = config, decode, observer, draft is not None
+        """Without a draft, all nodes come from lookup."""
+        self._config, self._decode, self._observer = config, decode, observer
+        self._has_draft = draft is not None
         self._policy = Policy(config.cache_capacity)
         self._verifier = Verifier(Caller("target", target, config.target_timeout))
         self._speculator = Speculator(
@@ -73,7 +74,7 @@ class Scheduler:
         else:
             self._enter(sequence, ticket or sequence.id)
         try:
-            async for chunk in sequence.output.chunks(lambda: keep_alive and self._stretched(keep_alive, sequence)):
+            async for chunk in sequence.output.chunks(lambda: self._keep_alive_seconds(sequence, keep_alive)):
                 yield chunk
         finally:
             sequence.finish(FinishReason.CANCELLED)
@@ -97,33 +98,47 @@ class Scheduler:
             await asyncio.shield(self._loop)
 
     def status(self) -> Status:
-        target, draft, running = self._verifier.target, self._speculator.draft, len(self._batch.running)
-        expanded = sum(len(sequence.tree.expansions) for sequence in self._batch.running)
-        states = draft.down, target.down, target.kv, draft.kv
-        return Status(running, max(0, len(self._batch) - running), *states, expanded, self._forecast)
+        target, draft = self._verifier.target, self._speculator.draft
+        running = self._batch.running
+        return Status(
+            running=len(running),
+            waiting=max(0, len(self._batch) - len(running)),
+            draft_down=draft.down,
+            target_down=target.down,
+            draft_kv=draft.kv,
+            target_kv=target.kv,
+            expanded=sum(len(sequence.tree.expansions) for sequence in running),
+            forecast=self._forecast,
+        )
 
     async def _round(self, sequences: list[Sequence]) -> None:
-        speculator, verifier, started = self._speculator, self._verifier, self._times()
-        later = asyncio.get_running_loop().call_soon  # It runs a step once the next calls are on their way.
-        plan, room = self._policy.plan(self._workload(sequences)), self._batch.room_for_nodes()
+        speculator, verifier = self._speculator, self._verifier
+        later = asyncio.get_running_loop().call_soon  # Such work runs while the models do, and so delays neither.
+        started = self._times()
 
-        # The proposal is the best nodes of the kept trees. If they are too few, it may pay to wait for more.
+        # 1. Plan: the policy gives the mode, and the price of time.
+        plan = self._policy.plan(self._workload(sequences))
         states = before = {sequence.id: sequence.begin_round(plan, verifier.verifies_trees) for sequence in sequences}
+
+        # 2. Select the best nodes of the kept trees as the proposals. If they are too few, it may pay to wait for more.
+        room = self._batch.room_for_nodes()
         selection = select(states, plan.prices, room)
         if request := draft_while_waiting(states, selection, plan.prices):
             with speculator.waited:
                 states = await speculator.grow(sequences, states, request, target_idle=True, since=now())
             selection = select(states, plan.prices, room)
 
-        # The draft grows the trees while the target verifies. Its prefills are too short to be given cores.
+        # 3. The target verifies, and meanwhile the draft grows the trees. An idle draft lends the target its cores. It
+        # also does so during a prefill, since its own is much the shorter.
         draft_idle = plan.work.prefills or plan.mode != Mode.SSD
-        sent, verification = now(), verifier.verify(sequences, states, selection, draft_idle)
+        sent = now()
+        verification = verifier.verify(sequences, states, selection, draft_idle)
         request = draft_ahead(states, selection.rows, plan.prices)
         growing = speculator.grow(sequences, states, request, target_idle=False, since=sent)
         later(self._report_start, sequences, before, states, selection, request, plan)
         outcomes = await verification
 
-        # Each outcome's node becomes the root. On a hit it is expanded already, and the next proposal hangs below it.
+        # 4. Each outcome's node becomes the root. On a hit it is expanded already, with the next proposal below it.
         times = self._times()
         for sequence, outcome in outcomes.items():
             sequence.commit(outcome, times)
@@ -131,7 +146,7 @@ class Scheduler:
         for sequence in sequences:
             sequence.end_round(states[sequence.id].tree, outcomes.get(sequence))
 
-        # The target's picks teach the sources their probabilities, and the round's times teach the policy its prices.
+        # 5. Learn the sources' probabilities from the target's picks, and the prices from the round's times.
         spent = self._times().since(started)
         later(self._learn, states, outcomes, selection, plan, spent, verifier.target.latest_seconds)
         later(self._report_end, states, outcomes, spent)
@@ -144,7 +159,7 @@ class Scheduler:
             has_draft=self._has_draft and not self._speculator.draft.down,
             prefills=not all(sequence.decoding for sequence in sequences),
             backlog=self._speculator.backlog(in_auto),
-            tokens_left=sum(sequence.tokens_left for sequence in in_auto),
+            tokens_left=sum(sequence.room_to_draft for sequence in in_auto),
         )
 
     def _learn(
@@ -157,18 +172,27 @@ class Scheduler:
         verification_seconds: float,
     ) -> None:
         for sequence, outcome in outcomes.items():
-            sequence.learn_picks(states[sequence.id].tree, outcome.tokens)
-            self._policy.learn_picks(sequence.request.tenant, states[sequence.id].tree, outcome.tokens)
+            picks = states[sequence.id].tree.picks(outcome.tokens)
+            sequence.calibration = sequence.calibration.learn(picks)
+            self._policy.learn_picks(sequence.request.tenant, picks)
         if outcomes and not plan.work.prefills:  # A prefill says nothing of the prices.
-            tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
-            sizes = len(states), tokens, selection.rows, selection.depth, selection.cutoff
-            self._policy.learn_round(plan, Round(plan.mode, *sizes, spent.elapsed, verification_seconds))
+            latest = Round(
+                plan.mode,
+                batch=len(states),
+                tokens=sum(len(outcome.tokens) for outcome in outcomes.values()),
+                rows=selection.rows,
+                depth=selection.depth,
+                cutoff=selection.cutoff,
+                seconds=spent.elapsed,
+                verification_seconds=verification_seconds,
+            )
+            self._policy.learn_round(plan, latest)
 
     async def _run(self) -> None:
-        """Rounds for as long as there are requests. Then both models are told to free everything."""
+        """Run rounds for as long as there are requests. Then tell both models to free everything."""
         while self._batch:
             with self._failing_requests():
-                if not self._batch.kv.total:  # An empty call finds it out.
+                if not self._batch.kv.total:  # The reply to an empty call tells the size of the target's store.
                     await self._verifier.release()
                     self._batch.set_kv(self._verifier.target.kv)
                 while sequences := self._batch.choose():
@@ -199,29 +223,33 @@ class Scheduler:
         plan: RoundPlan,
     ) -> None:
         for each in sequences:
-            each.record.proposed(before[each.id], states[each.id], selection.nodes[each.id], plan.forecast)
-        if (capacity := self._config.cache_capacity) == request.budget.width:  # A narrower step is the rule's choice.
+            each.tracker.proposed(before[each.id], states[each.id], selection.nodes[each.id], plan.forecast)
+        capacity = self._config.cache_capacity
+        if request.budget.width == capacity:  # If the step is narrower, time has limited it, and not the capacity.
             wanted = sum(min(len(each.nodes), each.width, capacity) for each in request.frontiers.values())
             self._observer.crowded_out(max(0, wanted - capacity))
-        self._forecast = plan.forecast if Mode.AUTO in plan.modes else self._forecast
+        if Mode.AUTO in plan.modes:
+            self._forecast = plan.forecast
 
     def _report_end(self, states: RoundStates, outcomes: dict[Sequence, Outcome], spent: Times) -> None:
         for sequence, outcome in outcomes.items():
-            kept = sequence.tree if sequence.tokens_left > 0 and not sequence.ended else None
-            sequence.record.rerooted(states[sequence.id], outcome.tokens, kept)
+            kept = sequence.tree if sequence.room_to_draft > 0 and not sequence.ended else None
+            sequence.tracker.rerooted(states[sequence.id], outcome.tokens, kept)
         if any(state.decoding for state in states.values()):
             self._observer.round_ended(spent.elapsed, spent.verifier_bubble, spent.speculator_bubble)
 
     def _times(self) -> Times:
-        target, draft, waited, time = self._verifier.target, self._speculator.draft, self._speculator.waited, now()
-        # What a call to the draft costs beyond its passes is overhead, even where the target hides it.
-        overhead = time - target.pass_seconds - waited.seconds + draft.overhead_seconds
+        target, draft = self._verifier.target, self._speculator.draft
+        time = now()
+        # What a call to the draft costs beyond its passes is overhead, even where the verification hides it.
+        overhead = time - target.pass_seconds - self._speculator.waited.seconds + draft.overhead_seconds
         return Times(time, time - target.busy.seconds, time - draft.busy.seconds, overhead)
 
-    def _stretched(self, keep_alive: float, sequence: Sequence) -> float:
-        """Keep-alives are rarer in a long queue."""
-        waiting = 0 if sequence in self._batch.running else self.status().waiting
-        return keep_alive * (1 + waiting / _QUEUE_KEEP_ALIVES)
+    def _keep_alive_seconds(self, sequence: Sequence, shortest: float | None) -> float | None:
+        """The longer the queue is, the rarer are the keep-alives of the requests in it."""
+        if shortest is None or sequence in self._batch.running:
+            return shortest
+        return shortest * (1 + self.status().waiting / _QUEUE_KEEP_ALIVES)
 
     def _refusal(self, request: Request) -> tuple[Ending, str] | None:
         config, length = self._config, len(request.prompt)
@@ -238,12 +266,12 @@ class Scheduler:
         return None
 
     def _make_room(self, request: Request) -> tuple[Ending, str] | None:
-        """Returns the refusal if the queue stays full. One tenant cannot keep the others out by filling it."""
+        """Return the refusal if the queue stays full. One tenant cannot keep the others out by filling it."""
         config = self._config
         if len(self._batch) < config.max_sequences + config.max_queue:
             return None
         refusal = Ending.UNAVAILABLE, f"the queue is full (--max-queue is {config.max_queue}); try again later"
-        if displaced := self._batch.giving_way_to(request.tenant):
+        if displaced := self._batch.displaced_by(request.tenant):
             displaced.fail(*refusal)
             return None
         return refusal

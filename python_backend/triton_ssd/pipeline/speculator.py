@@ -15,41 +15,46 @@ from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 from triton_ssd.speculation.selection import RoundStates
 from triton_ssd.speculation.stop_flag import StopFlag
 
+_MOST_ROUND_TOKENS = MAX_LOOKAHEAD + 1  # A draft that lacks more of a sequence's tokens than this has to prefill.
+
 
 class Speculator:
     def __init__(self, caller: Caller[DraftCall, DraftReply], stop_flag: StopFlag, costs: Costs) -> None:
         self.draft = caller.state
-        self.waited = Stopwatch()  # while a round waits for the draft
+        self.waited = Stopwatch()  # It runs while a round waits for the draft.
         self._caller, self._stop_flag, self._costs = caller, stop_flag, costs
-        self._number = secrets.randbits(62)  # unlike any that an earlier orchestrator left in the stop flag
+        self._number = secrets.randbits(62)  # of the latest call. An earlier orchestrator's may be in the stop flag.
         self._seen: dict[SequenceId, int] = {}  # how many tokens of each sequence the draft holds
         self._latest: asyncio.Future[RoundStates] | None = None
 
     def grow(
         self, running: list[Sequence], states: RoundStates, request: DraftRequest, target_idle: bool, since: float
     ) -> asyncio.Future[RoundStates]:
-        """Send the call now, with the tokens that the draft lacks. It closes sequences that are not running.
+        """Send the call now, with the tokens that the draft lacks. The result has the grown trees.
 
-        All the time from the moment `since` until the trees have grown counts as the call's.
+        The call also closes sequences that are no longer running. The cost model times it from the moment `since`.
         """
-        seen = {sequence.id: self._seen[sequence.id] for sequence in running if sequence.id in self._seen}
-        some_ended, self._seen = len(seen) < len(self._seen), seen
+        held = len(self._seen)
+        self._seen = {each.id: self._seen[each.id] for each in running if each.id in self._seen}
+        some_ended = len(self._seen) < held
         if self.draft.down or not (request.frontiers or some_ended):
             self._latest = asyncio.get_running_loop().create_future()
             self._latest.set_result(states)
             return self._latest
-        named = [sequence for sequence in running if sequence.id in request.frontiers]
-        updates = [sequence.update(seen.get(sequence.id, 0)) for sequence in named]
-        seen |= {update.sequence: update.length for update in updates}
-        spans = [
-            timeline.drafting(each.decoding, target_idle, len(request.frontiers[each.id].nodes), request.budget.steps)
-            for each in named
-            if (timeline := each.record.timeline)
-        ]
-        call = self._call(seen, updates, request, target_idle)
-        catches_up = any(len(each.tail) > MAX_LOOKAHEAD + 1 for each in updates)
-        timed_since = since if all(each.decoding for each in running) and not catches_up else None
-        self._latest = asyncio.create_task(self._added(states, call, self._caller.send(call, spans), timed_since))
+
+        updates, spans = [], []
+        for sequence in running:
+            if frontier := request.frontiers.get(sequence.id):
+                updates.append(sequence.update(self._seen.get(sequence.id, 0)))
+                self._seen[sequence.id] = len(sequence.tokens)
+                if timeline := sequence.tracker.timeline:
+                    nodes = len(frontier.nodes)
+                    spans.append(timeline.drafting(sequence.decoding, target_idle, nodes, request.budget.steps))
+        call = self._call(self._seen, updates, request, target_idle)
+        pending = self._caller.send(call, spans)
+        # A call with a prefill in it says nothing of what a step costs.
+        timed = all(each.decoding for each in running) and all(len(each.tail) <= _MOST_ROUND_TOKENS for each in updates)
+        self._latest = asyncio.create_task(self._receive(states, call, pending, since if timed else None))
         return self._latest
 
     def backlog(self, sequences: list[Sequence]) -> int:
@@ -58,18 +63,18 @@ class Speculator:
         for sequence in sequences:
             if sequence.id not in self._seen:  # What the target had cached, the draft is likely to have cached too.
                 tokens += len(sequence.tokens) - sequence.cached_tokens
-            elif (unseen := len(sequence.tokens) - self._seen[sequence.id]) > MAX_LOOKAHEAD + 1:
+            elif (unseen := len(sequence.tokens) - self._seen[sequence.id]) > _MOST_ROUND_TOKENS:
                 tokens += unseen
         return tokens
 
     async def finish(self, growing: asyncio.Future[RoundStates]) -> RoundStates:
-        """The outcomes are in, so the draft stops after the step that it is in."""
+        """Tell the draft to stop after the step that it is in, and wait for the trees."""
         self._stop_flag.set(self._number)
         with self.waited:
             return await growing
 
     async def release(self) -> None:
-        """No sequence is left: free everything."""
+        """Close whatever the draft holds."""
         if self._latest:
             await self.finish(self._latest)
         await self.grow([], {}, DraftRequest(), target_idle=True, since=now())
@@ -80,15 +85,15 @@ class Speculator:
         self._number += 1
         return DraftCall(self._number, tuple(live), tuple(updates), request, target_idle)
 
-    async def _added(
+    async def _receive(
         self, states: RoundStates, call: DraftCall, pending: Awaitable[DraftReply], since: float | None
     ) -> RoundStates:
-        """A call without `since` is not timed, because a prefill takes longer than a step."""
+        """Add the reply's nodes to the trees. Without `since`, the call is not timed."""
         try:
             reply = await pending
             result = _checked(reply.result)
         except Exception as error:
-            # A slow draft keeps what it has read, or it might never get through a long prompt.
+            # A draft that is only slow keeps what it has prefilled, or it might never get through a long prompt.
             if not self._caller.unanswered:
                 self._seen = {}
             self._caller.mark_down(error, "requests go on without it", self._probe)
@@ -96,12 +101,14 @@ class Speculator:
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
         states = {sequence: state.add(result, sequence) for sequence, state in states.items()}
-        if since is not None and result.steps > 0 and (rows := sum(map(len, result.expansions.values()))):
-            seconds = reply.pass_seconds, now() - since
-            self._costs.learn_steps(rows, result.steps, *seconds, overlapped=not call.target_idle)
+        rows = sum(map(len, result.expansions.values()))
+        if since is not None and result.steps > 0 and rows:
+            overlapped = not call.target_idle
+            self._costs.learn_steps(rows, result.steps, reply.pass_seconds, now() - since, overlapped)
         return states
 
     async def _probe(self) -> None:
+        """Raise unless the draft works again, and close the sequences that ended while it was down."""
         if not self._seen:
             call = self._call([PROBE.sequence], [PROBE], expand_once({PROBE.sequence: [()]}))
             _checked((await self._caller.send(call)).result)

@@ -21,9 +21,9 @@ class TargetDownError(GenerationError):
 class Verifier:
     def __init__(self, caller: Caller[VerifyCall, VerifyReply]) -> None:
         self.target = caller.state
-        self.verifies_trees = False  # until the target has told
+        self.verifies_trees = False  # Every reply says whether it does.
         self._caller = caller
-        self._held: list[Sequence] = []
+        self._held: list[Sequence] = []  # those of the latest call. The target closes any that the next leaves out.
 
     def verify(
         self, sequences: list[Sequence], states: RoundStates, selection: Selection, draft_idle: bool
@@ -32,36 +32,41 @@ class Verifier:
         for sequence in set(self._held).difference(sequences):
             sequence.target_state = sequence.target_state._replace(phase=Phase.CLOSED, spare_kv=0)
         self._held = sequences
-        updates = tuple(
-            each.update(len(each.tokens) * (each.target_state.phase is not Phase.CLOSED)) for each in sequences
-        )
-        proposals = {each.id: selection.proposal(each.id) for each in sequences}
-        draws = {each.id: states[each.id].tree.draws(chain(proposals[each.id])) for each in sequences if each.rejects}
-        call = VerifyCall(updates, tuple(proposals.values()), draft_idle, draws)
-        spans = [timeline.verifying(each.decoding) for each in sequences if (timeline := each.record.timeline)]
-        return self._outcomes(sequences, call, self._caller.send(call, spans))
+        updates, proposals, draws, spans = [], [], {}, []
+        for sequence in sequences:
+            is_open = sequence.target_state.phase is not Phase.CLOSED
+            updates.append(sequence.update(seen=len(sequence.tokens) if is_open else 0))
+            proposals.append(selection.proposal(sequence.id))
+            if sequence.rejects:
+                draws[sequence.id] = states[sequence.id].tree.draws(chain(proposals[-1]))
+            if timeline := sequence.tracker.timeline:
+                spans.append(timeline.verifying(sequence.decoding))
+        call = VerifyCall(tuple(updates), tuple(proposals), draft_idle, draws)
+        return self._receive(sequences, call, self._caller.send(call, spans))
 
     async def release(self) -> None:
         """Close whatever the target holds. Its reply also tells the size of its KV store, and what it can verify."""
         if not self.target.down:
             await self.verify([], {}, Selection({}, 0.0), draft_idle=True)
 
-    async def _outcomes(
+    async def _receive(
         self, sequences: list[Sequence], call: VerifyCall, pending: Awaitable[VerifyReply]
     ) -> dict[Sequence, Outcome]:
         try:
             reply = await pending
         except Exception as error:
-            await self._survive(error)
+            await self._raise_if_down(error)
             _suspect(sequences, error)
             return {}
         self.verifies_trees = reply.verifies_trees
         verdicts = {(each.sequence, each.round): each for each in reply.verdicts}  # Another round's is stale.
-        judged = zip(sequences, call.proposals, strict=True)
-        outcomes = {each: _judge(each, proposal, verdicts.get((each.id, each.round))) for each, proposal in judged}
-        return {sequence: outcome for sequence, outcome in outcomes.items() if outcome}
+        outcomes = {}
+        for sequence, proposal in zip(sequences, call.proposals, strict=True):
+            if outcome := _apply(verdicts.get((sequence.id, sequence.round)), sequence, proposal):
+                outcomes[sequence] = outcome
+        return outcomes
 
-    async def _survive(self, error: Exception) -> None:
+    async def _raise_if_down(self, error: Exception) -> None:
         """After a failed call, find out whether the target still works."""
         try:
             if self._caller.unanswered:
@@ -85,7 +90,8 @@ def _suspect(sequences: list[Sequence], error: Exception) -> None:
         sequence.target_state = TargetState(suspect=True, lost=sequence.target_state.lost)
 
 
-def _judge(sequence: Sequence, proposal: Proposal, verdict: Verdict | None) -> Outcome | None:
+def _apply(verdict: Verdict | None, sequence: Sequence, proposal: Proposal) -> Outcome | None:
+    """Update the sequence's state in the target. A missing or impossible verdict counts as a lost sequence."""
     if verdict and verdict.outcome and _follows(verdict.outcome, proposal):
         sequence.target_state = TargetState(Phase.DECODE)
         return verdict.outcome
@@ -101,4 +107,6 @@ def _judge(sequence: Sequence, proposal: Proposal, verdict: Verdict | None) -> O
 
 
 def _follows(outcome: Outcome, proposal: Proposal) -> bool:
-    return bool(outcome.tokens) and any(path[: outcome.accepted] == outcome.tokens[:-1] for path in ((), *proposal))
+    """Whether the outcome is a path of the proposal, and then a bonus token."""
+    accepted = outcome.tokens[:-1]
+    return bool(outcome.tokens) and any(path[: len(accepted)] == accepted for path in ((), *proposal))

@@ -1,19 +1,23 @@
-"""Acceptance under either rule: a drafted token stands if the target picks it too. `rules.py` has how they pick."""
+"""What the draft says at a node, and which drafted tokens the target accepts: those that it picks too.
+
+`rules.py` has how the two pick. This file needs no tensor library, so that the orchestrator can import it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-CHILDREN = 8
+CHILDREN = 8  # the most candidates at a node
 LEAST_CANDIDATE = 0.001  # A candidate with a lower probability is hardly ever picked.
-Candidates = dict[int, float]  # It has the draft's pick and then the next likeliest, each with its probability.
+Candidates = dict[int, float]  # the draft's pick and then the next likeliest tokens, with their probabilities
 
 
 class Draw(NamedTuple):
     """A token that the draft drew under the rejection rule, and the whole distribution that it drew from.
 
     The target's pick at that position leans towards the token, and is exact only on average over the draws. So
-    nothing may drop a draw for its token, or for a later one: a proposal comes with the draw at its end too.
+    nothing may drop a draw for its token, or for a later one: a proposal comes with the draw at its end too. That
+    holds where a chain is cut at an end token, an unknown id or a low score, and where a round ends early.
     """
 
     token: int
@@ -21,7 +25,7 @@ class Draw(NamedTuple):
 
     @property
     def plausible(self) -> bool:
-        """Nobody can check that the token really came from this distribution."""
+        """Whether `probs` is a distribution with the token in it. Nobody can check that it was drawn from it."""
         values = self.probs.values()
         return self.token in self.probs and min(values) > 0 and math.isclose(sum(values), 1)
 
@@ -37,13 +41,19 @@ class Expansion(NamedTuple):
     forced: bool = False  # The request allows only the first candidate here, so no model had to run on the node.
 
     @property
+    def token(self) -> int:
+        """The draft's pick."""
+        return next(iter(self.candidates))
+
+    @property
     def plausible(self) -> bool:
-        """Any candidates will do, as the target checks them. Scores rely on the rest, and lookup on a forced id."""
-        candidates, draw = self.candidates, self.draw
-        sound = 0 < sum(candidates.values()) < 1.01 and min(candidates.values()) >= 0
-        if self.forced and not all(0 <= token < 2**31 for token in candidates):
+        """Whether the orchestrator can work with it. The tokens may be wrong, since the target checks them."""
+        probabilities = self.candidates.values()
+        if not (0 < sum(probabilities) < 1.01 and min(probabilities) >= 0):
             return False
-        return sound and (not draw or (draw.plausible and draw.token == next(iter(candidates))))
+        if self.forced and not all(0 <= token < 2**31 for token in self.candidates):  # Lookup indexes them as int32.
+            return False
+        return not self.draw or (self.draw.plausible and self.draw.token == self.token)
 
 
 def accept(paths: Sequence[tuple[int, ...]], pick: Callable[[tuple[int, ...]], int | None]) -> tuple[int, ...]:
@@ -55,6 +65,7 @@ def accept(paths: Sequence[tuple[int, ...]], pick: Callable[[tuple[int, ...]], i
     tokens: tuple[int, ...] = ()
     while (token := pick(tokens)) is not None:
         tokens += (token,)
-        if not (paths := [path for path in paths if path[: len(tokens)] == tokens]):
+        paths = [path for path in paths if path[: len(tokens)] == tokens]
+        if not paths:
             break
     return tokens

@@ -44,7 +44,7 @@ class BudgetKeeper:
         return state.place is Place.TEXT and not (state.due or self._budget.reopenings)
 
     def is_near(self, ahead: int) -> bool:
-        """Whether it is likely to act within so many tokens."""
+        """Whether it is likely to act within `ahead` tokens."""
         state = self._states[()]
         return bool(state.due) or (state.place is not Place.TEXT and self._left(state) <= ahead)
 
@@ -55,6 +55,7 @@ class BudgetKeeper:
         self._states = {(): state}
 
     def acts(self, suffix: Tokens) -> bool:
+        """Whether it narrows the row after this suffix."""
         return self.closes(suffix) or self._at(suffix).place is Place.AFTER_CUT
 
     def closes(self, suffix: Tokens) -> bool:
@@ -63,7 +64,7 @@ class BudgetKeeper:
         return bool(state.due) or (state.place is Place.THOUGHT and self._left(state) <= 0)
 
     def narrowed(self, suffix: Tokens, possible: Mask) -> Mask:
-        """For a row on which it `acts`. If no possible token suits it, it gives way, so it makes no dead end."""
+        """The tokens that it allows in a row on which it `acts`. If none is possible, it allows all that are."""
         state, vocabulary = self._at(suffix), self._vocabulary
         if state.due:
             wanted = _among(vocabulary.starts_of(state.due), possible)[:1]
@@ -80,20 +81,21 @@ class BudgetKeeper:
 
     def forced(self, suffix: Tokens) -> Tokens:
         """What is left of the thought's ending, if that has begun and its usual tokens are possible."""
-        state, tokens = self._at(suffix), []
-        due = state.due
+        due = self._at(suffix).due
+        tokens = []
         while due and (starts := self._vocabulary.starts_of(due)):
             tokens.append(starts[0])
             due = due.removeprefix(self._vocabulary.spell(starts[0]))
         return tuple(tokens)
 
     def _at(self, suffix: Tokens) -> _State:
-        """The rows of a proposal share their paths, so each takes one step."""
+        """The state after a suffix. A proposal's rows share their paths, so each adds one token to a known state."""
         if suffix not in self._states:
             self._states[suffix] = self._after(self._at(suffix[:-1]), suffix[-1])
         return self._states[suffix]
 
     def _left(self, state: _State) -> int:
+        """The tokens that the thought may still have."""
         return self._budget.tokens - state.counted - (len(state.held) if state.place is Place.THOUGHT else 0)
 
     def _after(self, state: _State, token: int) -> _State:
@@ -130,14 +132,16 @@ class BudgetKeeper:
         text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
         if found := _first(text, self._endings):
             counted = state.counted + sum(start < found.start for start in (0, *ends[:-1]))
-            place = Place.BEFORE if budget.reopenings else Place.AFTER_CUT if state.due else Place.TEXT
+            place = Place.AFTER_CUT if state.due else Place.TEXT
+            if budget.reopenings:
+                place = Place.BEFORE
             return self._outside(_State(place, counted), text[found.stop :])
         partial = _partial_start(text, self._endings)
         settled = sum(end <= partial for end in ends)
         return state._replace(counted=state.counted + settled, held=pieces[settled:])
 
     def _with_due(self, state: _State) -> _State:
-        """A character or a closing that the model has begun is finished first."""
+        """Make the closing due once the budget is spent. A character or a closing that is begun is finished first."""
         if state.due or state.place is not Place.THOUGHT or (left := self._left(state)) > 1:
             return state
         if state.unfinished and self._vocabulary.within_character(state.unfinished):
@@ -155,12 +159,12 @@ def _among(tokens: Tokens, possible: Mask) -> list[int]:
 
 
 def _first(text: str, markers: tuple[str, ...]) -> range | None:
-    """The characters of the first of them in the text. Of two that start alike, the longer wins."""
+    """The characters of the first marker in the text. Of two that start alike, the longer wins."""
     found = [range(start, start + len(each)) for each in markers if (start := text.find(each)) >= 0]
     return min(found, key=lambda each: (each.start, -each.stop), default=None)
 
 
 def _partial_start(text: str, markers: tuple[str, ...]) -> int:
-    """From where the rest of the text is the start of one of them."""
+    """The first index from which the rest of the text is the start of a marker, or else the text's length."""
     starts = (at for at in range(len(text)) for each in markers if text[at] == each[0] and each.startswith(text[at:]))
     return next(starts, len(text))

@@ -40,11 +40,11 @@ class LogitsProcessor:
         return self._changes_all or bool(self._budget)
 
     def changes(self, suffix: tuple[int, ...]) -> bool:
-        """Whether this row can."""
+        """Whether the row after this suffix can change."""
         return self._changes_all or bool(self._budget and self._budget.acts(suffix))
 
     def matters_within(self, ahead: int) -> bool:
-        """Whether a row is likely to, within so many tokens. That is enough for a draft to know."""
+        """Whether a row is likely to change within `ahead` tokens. A draft needs no more certainty than that."""
         return self._changes_all or bool(self._budget and self._budget.is_near(ahead))
 
     def dead_end(self) -> str:
@@ -67,7 +67,8 @@ class LogitsProcessor:
             self.matcher.extend(tokens[self._in_prompt :])
         if self._budget:
             self._budget.extend(tokens[self._in_prompt :])
-            self._budget = None if self._budget.is_over else self._budget
+            if self._budget.is_over:
+                self._budget = None
         self._tokens += tokens
 
     def process(self, logits: Logits, suffix: tuple[int, ...]) -> Logits:
@@ -130,7 +131,8 @@ class LogitsProcessor:
         banned: list[int] = []
         for length in self._ban_lengths:
             recent = (*self._tokens[-length:], *suffix)[-length:] if length else ()
-            banned += self._bans.get(recent, ()) if len(recent) == length else ()
+            if len(recent) == length:
+                banned += self._bans.get(recent, ())
         return banned
 
     @property
@@ -139,9 +141,9 @@ class LogitsProcessor:
         return max(0, self.settings.prompt_length - len(self._tokens))
 
     def _is_too_short(self, ahead: int) -> bool:
-        return bool(self.settings.min_tokens) and (
-            len(self._tokens) + ahead - self.settings.prompt_length < self.settings.min_tokens
-        )
+        """Whether the output would still be under `min_tokens` with `ahead` more tokens."""
+        generated = len(self._tokens) + ahead - self.settings.prompt_length
+        return self.settings.min_tokens > 0 and generated < self.settings.min_tokens
 
     def _count(self, uses: NDArray[np.int32], tokens: tuple[int, ...]) -> None:
         new = np.array(tokens, np.intp)

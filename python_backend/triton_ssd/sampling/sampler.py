@@ -14,8 +14,8 @@ Logits = NDArray[np.floating[Any]]
 
 # A token this far below the best is under one in a million as likely, and not worth ranking.
 _RANKING_RANGE = 14.0
-_CLEAR_LEAD = 1e-6  # in the logarithm of a probability. No rounding makes a tie of so much.
-_UNDERFLOW = -750.0  # Below this, as for the tokens off a shortlist, exp gives 0 and takes long over it.
+_CLEAR_LEAD = 1e-6  # A lead of this much in log-probability cannot be rounded to a tie.
+_UNDERFLOW = -750.0  # Below this, exp is slow and gives 0. Tokens outside a draft's shortlist lie there.
 
 
 def pick_token(logits: Logits, sampling: Sampling, position: int) -> int | None:
@@ -32,7 +32,7 @@ def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int) 
 
 
 def pick_and_rank(logits: Logits, sampling: Sampling, position: int) -> Candidates | None:
-    """Both of the above, for which the noise is added only once."""
+    """`pick_token` and then `rank_tokens`, with the noise added only once."""
     scores = _noisy(logits, sampling, position)
     picked = _pick(logits, scores, sampling)
     return None if picked is None else _rank(scores, picked)
@@ -45,7 +45,9 @@ def allowed_tokens(logits: Logits, sampling: Sampling) -> NDArray[np.intp]:
         tokens = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
     if sampling.top_p < 1:
         tokens = tokens[_nucleus(tempered(logits[tokens], sampling), sampling.top_p)]
-    return tokens[logits[tokens] >= float(logits.max()) - sampling.min_p_margin] if sampling.min_p else tokens
+    if sampling.min_p:
+        tokens = tokens[logits[tokens] >= float(logits.max()) - sampling.min_p_margin]
+    return tokens
 
 
 def tempered(logits: Logits, sampling: Sampling) -> Logits:
@@ -70,7 +72,7 @@ def _pick(logits: Logits, scores: Logits, sampling: Sampling) -> int | None:
     best = int(scores.argmax())  # argmax finds a NaN first
     if not np.isfinite(scores[best]):
         return None
-    if sampling.greedy or not sampling.cuts or _survives_cuts(logits, sampling, best):
+    if not sampling.cuts or _survives_cuts(logits, sampling, best):
         return best
     allowed = allowed_tokens(logits, sampling)
     return int(allowed[scores[allowed].argmax()])

@@ -28,7 +28,7 @@ class Acceptance(StrEnum):
 
 
 class Place(StrEnum):
-    """In an answer, as its budget sees it."""
+    """Where an answer stands, as far as the budget of its thought is concerned."""
 
     BEFORE = "before"  # A thought may open.
     THOUGHT = "thought"
@@ -77,7 +77,7 @@ class ProcessorSettings:
     bad_words: tuple[tuple[int, ...], ...] = ()  # A word's last token is banned right after its others.
     min_tokens: int = 0
     end_tokens: tuple[int, ...] = ()  # banned until the output has `min_tokens` tokens
-    prompt_length: int = 0  # An engine cannot tell: a sequence that is recomputed opens with its output too.
+    prompt_length: int = 0  # A sequence that is recomputed opens with its output too, so an engine must be told.
     grammar: str = ""  # for the output. It bans the end tokens until it is complete.
     allowed_tokens: tuple[int, ...] = ()  # In place of a grammar: if there are any, all others are banned.
     thought: ThoughtBudget | None = None  # Its closing wins over `bad_words` and `allowed_tokens`.
@@ -126,7 +126,7 @@ class Sampling:
 
     @property
     def rejects(self) -> bool:
-        """Greedily, the two rules are one."""
+        """Whether the rejection rule applies. For a greedy request, both rules give the same."""
         return self.acceptance == Acceptance.REJECTION and not self.greedy
 
     @property

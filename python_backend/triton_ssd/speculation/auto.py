@@ -7,9 +7,11 @@
     slowdown                      How many times longer a verification takes while the draft works. It is 1 in `sd`.
     stretch                       How many times longer a round is than its verification, mostly by waits for the draft.
 
-Only a change of mode shows the slowdown. So now and then there is a trial: one round of `sd` amid `ssd`, or the other
-way round. `auto` then also forgets the stretch of the mode that it is not running. What is not known counts as small,
-so a mode runs just if it could win, and only until it has been measured.
+Only a change of mode shows the slowdown. So now and then there is a *trial*: one round of `sd` amid `ssd`, or the other
+way round. `auto` then also forgets the stretch of the mode that it is not running. Whatever is unknown is estimated
+optimistically, so a mode is tried if it could win, and dropped as soon as it is measured to lose.
+
+The aim is the throughput of the whole batch, not the latency of its slowest request.
 """
 
 from collections import deque
@@ -28,21 +30,21 @@ _MARGIN = 1.02
 _SMALL_SLOWDOWN = 1.2
 
 # These were chosen by hand. In the sweep, about half or twice any of them moves no case by more than 7%.
-_FIRST_TRIAL = 48  # A load has a trial after so many rounds,
-_TRIAL_GROWTH = 3  # and the next when it has had so many times as many.
-_COMPARED_ROUNDS = 3  # A verification is compared with those of so many rounds before it.
-_SLOWDOWNS = 5  # The slowdown is the median of so many comparisons. One trial gives up to four.
+_FIRST_TRIAL = 48  # the round of a load's first trial
+_TRIAL_GROWTH = 3  # Each further trial comes after this many times as many rounds.
+_COMPARED_ROUNDS = 3  # A verification is compared with this many before it.
+_SLOWDOWNS = 5  # The slowdown is the median of this many comparisons. One trial gives up to four.
 
 
 class Workload(NamedTuple):
     """What a round has to do."""
 
     batch: int
-    modes: Collection[Mode]  # These are the modes that its requests have set.
+    modes: Collection[Mode]  # those that its requests have set
     has_draft: bool
-    prefills: bool  # The target is still reading a prompt.
-    backlog: int  # The draft must prefill so many tokens before it can work for the requests in `auto`,
-    tokens_left: int  # and those may generate so many more.
+    prefills: bool  # whether the target is still prefilling a prompt
+    backlog: int  # the tokens that the draft must prefill before it can work for the requests in `auto`
+    tokens_left: int  # the tokens that those requests may still generate
 
     def continues(self, earlier: Self) -> bool:
         """Whether a plan for the earlier round suits this one too."""
@@ -52,13 +54,13 @@ class Workload(NamedTuple):
 
 
 class Round(NamedTuple):
-    """What a round gave, in which every sequence was decoding."""
+    """The measurements of a round in which every sequence was decoding."""
 
     mode: Mode
     batch: int
     tokens: int
     rows: int
-    depth: float  # This is the mean of the proposals' depths.
+    depth: float  # the mean of the proposals' depths
     cutoff: float
     seconds: float
     verification_seconds: float
@@ -68,18 +70,20 @@ class Round(NamedTuple):
         return self.mode == Mode.SSD
 
     def shows_slowdown_with(self, other: Self) -> bool:
-        """The draft worked beside just one of the two verifications, and their sizes are close enough to compare."""
+        """Whether the draft worked during just one of the two verifications, and they are of a similar size."""
         return self.overlapped != other.overlapped and 1 / 2 <= self.rows / other.rows <= 2
 
 
 class Forecast(NamedTuple):
+    """The choice of `auto`, with its reasons."""
+
     mode: Mode
-    speeds: dict[Mode, float]  # They are in tokens a second.
-    measured: bool  # Otherwise the speeds rest on no pass yet.
+    speeds: dict[Mode, float]  # in tokens a second
+    measured: bool  # Until a pass has been timed, the speeds rest on priors.
     batch: int
     acceptance: float
-    lookahead: int  # This is the usual depth of a proposal,
-    width: int  # and this the most rows in a draft step.
+    lookahead: int  # the usual depth of a proposal
+    width: int  # the most rows in a draft step
 
     def throughput(self, mode: Mode) -> float:
         """The tokens a second to expect of a round in this mode. No mode drafts where that gives fewer than `ar`."""
@@ -96,8 +100,8 @@ class Forecast(NamedTuple):
         return f"{choice} (batch {self.batch}, acceptance {self.acceptance:.2f}; expected tokens/s: {expected})"
 
 
-class _Trees(NamedTuple):
-    """What the latest proposals in `sd` and `ssd` gave and took, for each sequence."""
+class _TreeAverages(NamedTuple):
+    """Moving averages over the proposals in `sd` and `ssd`, per sequence."""
 
     tokens: Average = Average(1.0)
     rows: Average = Average(1.0)
@@ -115,21 +119,21 @@ _UNKNOWN = Average(1.0)
 class _Load:
     """What is known of batches whose sizes lie within a factor of two."""
 
-    trees: _Trees = field(default_factory=_Trees)
+    trees: _TreeAverages = field(default_factory=_TreeAverages)
     stretches: dict[Mode, Average] = field(default_factory=lambda: dict.fromkeys((Mode.SD, Mode.SSD), _UNKNOWN))
-    slowdowns: tuple[float, ...] = ()  # These are the latest samples,
-    slowdown: float = 1.0  # and this is their median.
-    overlap: Average = field(default_factory=Average)  # This is the share of the latest rounds that were in `ssd`.
-    rounds: int = 0  # `auto` has chosen the mode of so many rounds,
-    last_trial: int = 0  # and of so many when it began the latest trial.
+    slowdowns: tuple[float, ...] = ()  # the latest samples
+    slowdown: float = 1.0  # their median
+    overlap: Average = field(default_factory=Average)  # the share of the latest rounds that were in `ssd`
+    rounds: int = 0  # those whose mode `auto` chose
+    last_trial: int = 0  # the count of those when the latest trial began
 
     @property
     def overlapped(self) -> bool:
-        """Whether the fresher curve of the verification is the one that was measured beside the draft."""
+        """Whether most recent verifications ran beside the draft, so that their curve is the fresher one."""
         return self.overlap.value > 1 / 2
 
     def neighbour(self) -> Self:
-        """A load that is new starts from the slowdown of this one. Its trees and waits may be quite different."""
+        """A new load that starts from this one's slowdown. Its trees and waits may be quite different."""
         return type(self)(slowdowns=self.slowdowns, slowdown=self.slowdown, overlap=self.overlap)
 
     def add_slowdown(self, sample: float) -> None:
@@ -137,9 +141,9 @@ class _Load:
         self.slowdown = max(1.0, median_low(self.slowdowns))
 
     def add(self, latest: Round, previous_mode: Mode | None) -> None:
-        """`auto` has chosen this round's mode."""
+        """Count a round whose mode `auto` chose."""
         self.rounds += 1
-        self.overlap = self.overlap.add(latest.overlapped)
+        self.overlap = self.overlap.add(float(latest.overlapped))
         if latest.mode == Mode.AR:
             return
         self.trees = self.trees.add(latest)
@@ -155,18 +159,18 @@ class _Load:
         return self.rounds >= max(next_trial, _FIRST_TRIAL)
 
     def start_trial(self, running: Mode) -> None:
-        """Forget what speaks against the other modes."""
+        """Forget the measurements that count against the modes that are not running."""
         self.last_trial = self.rounds
         self.stretches[Mode.SD if running == Mode.SSD else Mode.SSD] = _UNKNOWN
         if running == Mode.AR:
-            self.trees = _Trees()
+            self.trees = _TreeAverages()
 
 
 class Auto:
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
-        self._loads: dict[int, _Load] = {}  # The key is the batch size's number of bits.
-        self._recent = deque[Round](maxlen=_COMPARED_ROUNDS)  # These are the latest rounds, all at one load.
+        self._loads: dict[int, _Load] = {}  # by the bit length of the batch size
+        self._recent = deque[Round](maxlen=_COMPARED_ROUNDS)  # the latest rounds, all at one load
 
     def forecast(self, work: Workload, acceptance: float, width: int) -> Forecast:
         load = self._load(work.batch)
@@ -184,7 +188,8 @@ class Auto:
 
     def start_trial(self, work: Workload, forecast: Forecast) -> Mode | None:
         """The mode to try in this round, if a trial is due."""
-        load, running, speeds = self._load(work.batch), forecast.mode, forecast.speeds
+        load = self._load(work.batch)
+        running, speeds = forecast.mode, forecast.speeds
         if not load.trial_is_due(running) or work.prefills or not work.has_draft or Mode.AUTO not in work.modes:
             return None
         ssd_at_best = speeds[Mode.SSD] * load.slowdown * load.stretches[Mode.SSD].value
@@ -204,13 +209,13 @@ class Auto:
         self._recent.append(latest)
 
     def _sd_and_ssd_speeds(self, load: _Load, batch: int, acceptance: float) -> tuple[float, float]:
-        """The smallest tree has the draft's first candidate alone. It stands in until there are real trees.
-
-        It also stays the least to expect of `sd`, which loses little by running, since it waits only where that pays.
-        """
+        """The tokens a second of both modes, if the draft had no backlog."""
+        # The smallest tree has only the draft's first candidate. It stands in until there are real trees. It is also
+        # the least to expect of `sd`, which waits only where that pays.
+        tokens = batch * (1 + acceptance)
+        seconds = self._verification_seconds(load, 2 * batch)
         step = self._costs.step.curve(overlapped=False)
         one_step = step(min(batch, step.most_rows)) + self._costs.call_seconds  # Only drafting can measure wider ones.
-        tokens, seconds = batch * (1 + acceptance), self._verification_seconds(load, 2 * batch)
         least = tokens / (seconds + one_step)
         if load.trees.tokens.samples:
             tokens = batch * load.trees.tokens.value
@@ -226,8 +231,8 @@ class Auto:
     def _catch_up_seconds(self, load: _Load, work: Workload) -> float:
         """What the draft's backlog costs for each token that is still to be generated.
 
-        A token of it costs what a row adds to the widest steps, which is too little if those were narrow. That errs
-        towards drafting for new requests. For those under way, a token costs its whole share of such a step.
+        For new requests, a token of the backlog counts as one more row in the widest step so far. That is too little if
+        all steps were narrow, and so errs towards drafting. For running requests, it counts as its share of that step.
         """
         if load.slowdown < _SMALL_SLOWDOWN:  # The draft has compute of its own, and prefills beside the target.
             return 0.0
@@ -236,7 +241,7 @@ class Auto:
         return work.backlog * token_seconds / max(1, work.tokens_left)
 
     def _verification_seconds(self, load: _Load, rows: float) -> float:
-        """While the draft is idle. All modes go by one curve, so that a machine whose speed drifts favours none."""
+        """The time with an idle draft. All modes use the same curve, so a drift in the machine's speed favours none."""
         if load.overlapped:
             return self._costs.verification.curve(overlapped=True)(rows) / load.slowdown
         return self._costs.verification.curve(overlapped=False)(rows)
@@ -261,7 +266,7 @@ class Auto:
 
 
 def _fastest(speeds: dict[Mode, float], slowdown: float) -> Mode:
-    """A mode without a speed cannot run."""
+    """The mode to run, of those that have a speed."""
     sd, ssd = speeds.get(Mode.SD, 0.0), speeds.get(Mode.SSD, 0.0)
     if max(sd, ssd) <= _MARGIN * speeds[Mode.AR]:
         return Mode.AR

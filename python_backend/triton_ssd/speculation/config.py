@@ -9,7 +9,7 @@ from triton_ssd.sampling.acceptance import CHILDREN
 from triton_ssd.speculation.lookup.ngrams import LONGEST_MATCH
 from triton_ssd.speculation.paths import MAX_BRANCHES, MAX_LOOKAHEAD
 
-DEFAULT_LOOKAHEAD = 16  # Where none is set, KV is kept for a proposal of this depth. A deeper one takes what is free.
+DEFAULT_LOOKAHEAD = 16  # Without a lookahead, KV is reserved for this depth. A deeper proposal uses what is free.
 DEFAULT_CAPACITY = 64
 
 LOOKAHEAD_RANGE = Range(1, MAX_LOOKAHEAD)
@@ -20,7 +20,7 @@ LONG_MATCH_RANGE = Range(0, LONGEST_MATCH)
 class Mode(StrEnum):
     """When the draft grows the tree."""
 
-    AUTO = "auto"  # as in whichever of the others the policy expects to be fastest
+    AUTO = "auto"  # whichever of the others is expected to be fastest
     AR = "ar"  # never
     SD = "sd"  # while the target waits
     SSD = "ssd"  # while the target verifies, too
@@ -48,14 +48,14 @@ WAITS = {Fallback.REDRAFT: 1.0, Fallback.SHORT: 0.5, Fallback.NGRAM: 0.0, Fallba
 
 
 class Spread(StrEnum):
-    """The fan-out rule, which scores the draft's candidates. The paper's two go only by a candidate's rank."""
+    """The fan-out rule, which scores the draft's candidates. The paper's two use only a candidate's rank."""
 
     BEST_FIRST = "best-first"
     GEOMETRIC = "geometric"
     UNIFORM = "uniform"
 
     def by_rank(self, acceptance: float) -> tuple[float, ...]:
-        """The probability of each candidate by its rank, or none if the draft's own probabilities count."""
+        """The probability of each candidate by its rank, or nothing if the draft's own probabilities are used."""
         return BY_RANK[self](acceptance) if self in BY_RANK else ()
 
 
@@ -73,23 +73,23 @@ BY_RANK = {Spread.GEOMETRIC: _geometric, Spread.UNIFORM: _uniform}
 
 
 class Eviction(StrEnum):
-    """Who gives way when the sequences have more nodes to expand than a draft step takes."""
+    """Which nodes are left out when the sequences have more to expand than fit in a draft step."""
 
-    PROBABILITY = "probability"  # the least likely nodes, whoever they belong to
-    LRU = "lru"  # the sequence that has gone longest without a hit
+    PROBABILITY = "probability"  # the least likely nodes, of any sequence
+    LRU = "lru"  # those of the sequence that has gone longest without a hit
 
 
 @dataclass(frozen=True, slots=True)
 class SpeculationConfig:
-    """What is left as None bounds nothing."""
+    """The controls. One that is None leaves its decision to the cost model."""
 
     mode: Mode | None = None
     lookahead: int | None = None  # the greatest depth of a proposed node
-    confidence: float | None = None  # and its least score
+    confidence: float | None = None  # the least score of a proposed node
     branches: int | None = None  # the most nodes that one draft step expands
     spread: Spread | None = None
     fallback: Fallback | None = None
-    long_match: int | None = None  # the shortest match that adds nodes. 0: none does.
+    long_match: int | None = None  # the shortest match that lookup uses. 0 turns lookup off.
     proposal: ProposalShape | None = None
     fast_forward: bool | None = None  # whether tokens that a grammar forces are proposed as certain
     guesses: bool | None = None  # whether nodes are guessed from what the draft said before
@@ -102,13 +102,17 @@ class SpeculationConfig:
 
     @classmethod
     def merged(cls, *sources: object) -> Self:
-        """From the attributes of the same names, where a later source wins."""
-        values = ((each.name, getattr(source, each.name, None)) for source in sources for each in fields(cls))
-        return cls(**{name: value for name, value in values if value is not None})
+        """Collect the controls from the attributes of the same names. A later source overrides an earlier one."""
+        values = {}
+        for source in sources:
+            for control in fields(cls):
+                if (value := getattr(source, control.name, None)) is not None:
+                    values[control.name] = value
+        return cls(**values)
 
     @property
     def classical(self) -> bool:
-        """A chain whose end the user has set leaves nothing to decide: its rows and steps count as free."""
+        """Whether this is textbook speculative decoding, whose chain ends where the user says and not where it pays."""
         return self.proposal == ProposalShape.CHAIN and self.confidence is not None
 
     @property
@@ -116,4 +120,5 @@ class SpeculationConfig:
         return self.fast_forward is not False and self.mode != Mode.AR
 
     def depth(self, default: int) -> int:
-        return 0 if self.mode == Mode.AR else self.lookahead or default
+        """The depth of proposal that KV is reserved for."""
+        return 0 if self.mode == Mode.AR else (self.lookahead or default)

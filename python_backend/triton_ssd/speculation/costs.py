@@ -9,13 +9,13 @@ from typing import NamedTuple, Self
 
 # These were chosen by hand. In `benchmarks/rounds/sweep.py`, about half or twice any of them moves no case of `auto` by
 # more than 7%, where the noise of a run alone is about 4%.
-MEMORY = 512  # A time is trusted for so many rounds,
-_FIRST_MEMORY = 24  # but one of the very first only for so many, since a server that has just started is often slow.
-_SAMPLES = 7  # The median of so many of the latest times stands for a size.
+MEMORY = 512  # the rounds after which a measured time expires
+_FIRST_MEMORY = 24  # The very first times expire sooner, since a server that has just started is often slow.
+_SAMPLES = 7  # A size's time is the median of this many of its latest.
 _EXACT_ROWS = 8  # Up to here, each count of rows is a size of its own. On a CPU, the curve bends below it.
-_FIRST_ROWS = 6  # Until something is measured, so many rows count as taking no longer than one.
-_FIT_ROUNDS = 16  # To spare the host, a curve is fitted again only after so many rounds, or for a new size.
-_AVERAGE_ROUNDS = 24  # A moving average goes over about so many rounds.
+_FIRST_ROWS = 6  # Until something is measured, this many rows count as taking no longer than one.
+_FIT_ROUNDS = 16  # To spare the host, a curve is fitted again only after this many rounds, or for a new size.
+_AVERAGE_ROUNDS = 24  # the span of a moving average
 
 _STALL = 4  # Rounds of one kind differ by less than this factor, so a longer one means that the machine stalled.
 
@@ -33,19 +33,19 @@ class Average(NamedTuple):
         return type(self)(self.value + (sample - self.value) / samples, samples)
 
     def add_time(self, sample: float) -> Self:
-        """A stall of the machine would otherwise outweigh all other samples."""
+        """Add a time, but cap it, since one stall of the machine would outweigh all other samples."""
         return self.add(min(sample, _STALL * self.value))
 
 
 class Curve(NamedTuple):
-    """It is convex, and straight between its points. Past the last, the seconds go in proportion to the rows."""
+    """The seconds of a pass by its rows: convex, piecewise linear, and proportional to the rows past its last point."""
 
     rows: tuple[float, ...]  # from 0
     seconds: tuple[float, ...]
 
     @property
     def most_rows(self) -> float:
-        """Up to here it rests on measurements."""
+        """The most rows for which the curve rests on measurements."""
         return self.rows[-1]
 
     def __call__(self, rows: float) -> float:
@@ -64,10 +64,13 @@ class Curve(NamedTuple):
 
     @classmethod
     def through(cls, points: list[Point]) -> Self:
-        """The slopes at the ends are trusted down to no rows and up to twice the most, so new sizes get tried."""
-        rows = [each for each, _ in points]
-        least = list(accumulate((seconds for _, seconds in reversed(points)), min))[::-1]  # Fewer are never slower.
-        hull = _lower_hull(list(zip(rows, least, strict=True)))
+        """Fit a curve to points that are sorted by their rows.
+
+        It keeps its first slope down to no rows, and its last up to twice the most, so that new sizes get tried.
+        """
+        rows, seconds = zip(*points, strict=True)
+        rising = list(accumulate(reversed(seconds), min))[::-1]  # Fewer rows are never slower than more.
+        hull = _lower_hull(list(zip(rows, rising, strict=True)))
         (first, shortest), (last, longest) = hull[0], hull[-1]
         start = 0, max(shortest - _slope(*hull[:2]) * first, shortest / 100)
         end = 2 * last, longest + min(_slope(*hull[-2:]) * last, longest)
@@ -75,7 +78,7 @@ class Curve(NamedTuple):
 
 
 def _lower_hull(points: list[Point]) -> list[Point]:
-    """A size that has had bad luck would otherwise never be tried again."""
+    """The convex hull from below. A size whose times were high by bad luck would otherwise never be tried again."""
     hull: list[Point] = []
     for point in points:
         while len(hull) > 1 and _slope(*hull[-2:]) >= _slope(hull[-1], point):
@@ -96,7 +99,7 @@ def size_class(rows: float) -> int:
 class _Sample(NamedTuple):
     rows: float
     seconds: float
-    expiry: int  # It is stale from this round on.
+    expiry: int  # the round from which it is stale
 
 
 class _Measurements:
@@ -105,7 +108,7 @@ class _Measurements:
     def __init__(self) -> None:
         self.curve: Curve | None = None
         self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))  # by size class
-        self._fitted: set[int] = set()  # These are the size classes that gave the curve a point.
+        self._fitted: set[int] = set()  # the size classes that gave the curve a point
         self._next_fit = 0
 
     def add(self, rows: float, seconds: float, now: int) -> None:
@@ -116,7 +119,7 @@ class _Measurements:
             self._next_fit = now
 
     def refresh(self, now: int) -> None:
-        """The curve gets a point for each size with two fresh samples or more, since one could be a hiccup."""
+        """Fit the curve again, if that is due. A size needs two fresh samples, since one may be an outlier."""
         if now < self._next_fit:
             return
         points = {}
@@ -146,7 +149,7 @@ class Cost:
 
     @property
     def most_rows(self) -> int:
-        """Up to here, one of the curves rests on measurements."""
+        """The most rows for which either curve rests on measurements."""
         return int(max(self.curve(overlapped=False).most_rows, self.curve(overlapped=True).most_rows))
 
     def curve(self, overlapped: bool) -> Curve:
@@ -167,13 +170,13 @@ class Costs:
     def __init__(self) -> None:
         self.verification = Cost(prior_seconds=1e-2)
         self.step = Cost(prior_seconds=1e-4)
-        self.call_seconds = 0.0  # For each of its steps, a wait for the draft takes so long beyond the passes.
-        self.call_ahead_seconds = 0.0  # A whole call beside a verification takes so long beyond them.
+        self.call_seconds = self.call_ahead_seconds = 0.0  # See `Prices`.
+        # A call's overhead has no rows. As a pass of one row, it gets the same medians and expiry.
         self._call, self._call_ahead = Cost(prior_seconds=0.0), Cost(prior_seconds=0.0)
         self._now = 0
 
     def learn_verification(self, rows: int, seconds: float, overlapped: bool) -> None:
-        """This ends a round."""
+        """Add the time of a verification, which also counts a round."""
         self.verification.add(rows, seconds, overlapped, self._now)
         self._now += 1
         for cost in (self.verification, self.step, self._call, self._call_ahead):
@@ -182,7 +185,7 @@ class Costs:
         self.call_ahead_seconds = self._call_ahead.curve(overlapped=True)(1)
 
     def learn_steps(self, rows: int, steps: int, pass_seconds: float, seconds: float, overlapped: bool) -> None:
-        """A call to the draft has expanded so many nodes in so many steps."""
+        """Add the times of a call to the draft. `rows` and both times are totals over its steps."""
         self.step.add(rows / steps, pass_seconds / steps, overlapped, self._now)
         if overlapped:
             self._call_ahead.add(1, seconds - pass_seconds, overlapped, self._now)

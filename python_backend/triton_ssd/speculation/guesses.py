@@ -2,6 +2,9 @@
 
 A guessed child can take a row in the same draft step as its parent. Where the guess was right, that step has deepened
 the tree by two levels or more. This is token recycling (Luo et al., arXiv 2408.08696), applied to the draft.
+
+The draft keeps a table for each sequence, since it chooses its rows between its steps. The orchestrator keeps the same
+table, since a guessed node can enter a proposal too.
 """
 
 import math
@@ -14,14 +17,15 @@ from triton_ssd.sampling.token_noise import token_noise
 from triton_ssd.speculation.paths import Expansions, Tokens
 from triton_ssd.speculation.sources import Suggestion, Weights
 
-# By the number of last tokens that are the same, the longest first. They are fitted to 15 greedy answers of the
-# default pair. A fourth token, an average of all that the draft said, or entries from the text each gain about 1%.
+# The priors by the length of the key, which is a node's last tokens. Longer keys are tried first. The weights are
+# fitted to 15 greedy answers of the default pair. A key of four tokens, averaging all that the draft said after a key,
+# or further entries from the text itself would each gain about 1%.
 PRIORS = {3: Weights(0.88, 0.0, 0.99), 2: Weights(0.73, 0.04, 0.99), 1: Weights(0.47, 0.0, 0.99)}
 KINDS = {length: f"guess after {length}" for length in PRIORS}
 LONGEST_KEY = max(PRIORS)
-_MOST_KEYS = 8192  # They take up to about 4 MB, and last for some 40 rounds at a GPU's times.
+_MOST_KEYS = 8192  # This is up to about 4 MB, and what some 40 rounds add on a GPU.
 
-Table = dict[Tokens, tuple[Candidates, int]]  # It has what the draft said after those tokens, and at which position.
+Table = dict[Tokens, tuple[Candidates, int]]  # by key: the draft's candidates there, and their position
 
 
 class Guesses:
@@ -38,13 +42,14 @@ class Guesses:
         return Guesses(self._sampling, tail, self._length + len(tokens), self._table)
 
     def remember(self, expansions: Expansions) -> None:
-        """The draft has said this. Where two nodes end in the same tokens, the later one wins."""
+        """Store what the draft has said. Where two nodes end in the same tokens, the later one wins."""
         table = self._table
         for path, expansion in expansions.items():
             if not expansion.forced:
-                last, said = self._tail + path, (expansion.candidates, self._length + len(path))
+                last = self._tail + path
+                entry = expansion.candidates, self._length + len(path)
                 for length in PRIORS:
-                    table[last[-length:]] = said
+                    table[last[-length:]] = entry
         if len(table) > _MOST_KEYS:
             for key in list(islice(table, len(table) // 2)):
                 del table[key]
@@ -54,12 +59,13 @@ class Guesses:
             return None
         last = self._tail + path
         for length, prior in PRIORS.items():
-            if said := self._table.get(last[-length:]):
-                return Suggestion(KINDS[length], self._moved(*said, self._length + len(path)), prior)
+            if entry := self._table.get(last[-length:]):
+                candidates, position = entry
+                return Suggestion(KINDS[length], self._renoised(candidates, position, self._length + len(path)), prior)
         return None
 
-    def _moved(self, candidates: Candidates, old: int, new: int) -> Candidates:
-        """The draft adds each position's noise to its logits. So take off the old position's, and add the new one's."""
+    def _renoised(self, candidates: Candidates, old: int, new: int) -> Candidates:
+        """Move candidates to a new position: take the old one's noise off their logits, and add the new one's."""
         temperature, seed = self._sampling.temperature, self._sampling.seed
         if not temperature or old == new:
             return candidates
@@ -69,6 +75,7 @@ class Guesses:
             if own > 0
         ]
         logits.sort(key=itemgetter(1), reverse=True)
-        weights = {token: math.exp(logit - logits[0][1]) for token, logit in logits}
+        _, highest = logits[0]
+        weights = {token: math.exp(logit - highest) for token, logit in logits}
         scale = sum(candidates.values()) / sum(weights.values())
         return {token: scale * weight for token, weight in weights.items()}

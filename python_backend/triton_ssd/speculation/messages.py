@@ -44,7 +44,7 @@ class PromptLogprobs:
         return (Logprobs.of_row(numbers[start : start + width]) for start in range(0, len(numbers), width))
 
     def likeliest_tokens(self) -> set[int]:
-        """Of all positions."""
+        """The tokens that are among the likeliest at any position."""
         return {int(token) for column in range(1, self._width, 2) for token in self._numbers[column :: self._width]}
 
     @property
@@ -58,12 +58,16 @@ class PromptLogprobs:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    tokens: Tokens  # the path that the target accepted, and then the *bonus* token that it picked itself
+    """What a round gives a sequence."""
+
+    tokens: Tokens  # the path that the target accepted, and then its bonus token
     logprobs: tuple[Logprobs, ...] = field(default=(), compare=False)  # for each token, if the request asks
     cached: int = field(default=0, compare=False)  # in the first outcome after an open: tokens whose KV was reused
-    # In that outcome too, if the request asks: for each of the prompt's tokens but the first.
+    # The first outcome also has these, if the request asks: one for each of the prompt's tokens but the first.
     prompt_logprobs: PromptLogprobs | None = field(default=None, compare=False)
-    forced: Tokens = field(default=(), compare=False)  # what must come next, as far as the target knew it in time
+    # The forced tokens after the bonus, if they are known in time. The orchestrator follows no grammar itself, since
+    # that would compile each a third time, and put work of unbounded length into the round.
+    forced: Tokens = field(default=(), compare=False)
 
     @property
     def accepted(self) -> int:
@@ -76,7 +80,7 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """Brings a callee's copy of a sequence up to date. The orchestrator's token list is the only truth."""
+    """Brings a model's copy of a sequence up to date. One that disagrees on the length asks for a recompute."""
 
     sequence: SequenceId
     round: int
@@ -87,6 +91,7 @@ class Update:
 
     @property
     def opens(self) -> bool:
+        """Whether it has all tokens, as for a new sequence or a recompute."""
         return len(self.tail) == self.length
 
 
@@ -102,31 +107,32 @@ class VerifyCall:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """If it says nothing at all, the target has lost the sequence and asks for a recompute."""
+    """The target's reply for one sequence. With no outcome, error or prefill, it has lost it and needs a recompute."""
 
     sequence: SequenceId
     round: int
     outcome: Outcome | None = None
     error: str = ""
     prefilling: bool = False  # The target is still in the sequence's prefill, and ignored the proposal.
-    spare_kv: int = 0  # in a prefill: tokens whose KV the next round will not store yet
+    spare_kv: int = 0  # in a prefill: the tokens that will still have no KV after the next round
     invalid: bool = False  # The error is the request's own fault.
 
 
 def sequence_places(reach: int, lookahead: int) -> int:
-    """The most recent values that a sequence holds: those within reach, the last round's, and a new chain's."""
+    """The most places that a sequence takes in the recent store: for its window, the last round, and a new chain."""
     return reach + 1 + 2 * (lookahead + 1)
 
 
 @dataclass(frozen=True, slots=True)
 class KvUsage:
-    """In tokens. What is neither in use nor reusable is free."""
+    """The state of a model's KV store, in tokens. What is neither in use nor reusable is free."""
 
     total: int = 0  # The open sequences and their proposals must fit in this.
     in_use: int = 0
     reusable: int = 0  # of closed sequences, kept for requests with the same prefix
     page_tokens: int = field(default=0, compare=False)  # Stored prefixes are shared in pages of this size. 0: never.
-    # Sliding and recurrent layers keep values only for a sequence's last tokens and its nodes, in a store of their own.
+    # Sliding and recurrent layers keep values only for a sequence's last tokens and its nodes. Each of those takes a
+    # *place* in a second, *recent* store.
     recent_total: int = 0  # 0 if the model has no such layers
     recent_in_use: int = 0
     reach: int = 0  # how many tokens before its own a row reads there
@@ -154,16 +160,16 @@ class VerifyReply:
 class Frontier:
     """Where the draft may grow one tree. With no nodes, it only goes on with its prefill."""
 
-    nodes: tuple[Node, ...]  # They are not yet expanded, and the best comes first. The draft finds those below them.
+    nodes: tuple[Node, ...]  # unexpanded nodes, the best first. The draft finds those below them by itself.
     bounds: Bounds
-    calibration: Calibration = field(default_factory=Calibration)  # This and the next three are as in the `Tree`.
+    calibration: Calibration = field(default_factory=Calibration)  # This and the next two are as in the `Tree`.
     by_rank: tuple[float, ...] = ()
     lookup: Lookup | None = None
-    guesses: bool = False  # The draft keeps a table of its own.
-    width: int = MAX_BRANCHES  # A step takes at most so many of its nodes.
-    least_steps: int = 0  # In so many steps, its best node gets a row at any price.
+    guesses: bool = False  # whether the draft uses its own table of guesses
+    width: int = MAX_BRANCHES  # the most rows of this tree in a step
+    least_steps: int = 0  # the steps in which its best node gets a row at any price
     age: int = 0  # An older frontier gets only the rows that the younger ones leave.
-    fast_forward: bool = True  # The draft skips forced tokens.
+    fast_forward: bool = True  # whether the draft skips forced tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +177,7 @@ class Budget:
     """The limits and the prices of one call to the draft, which all sequences share. `selection.py` derives them."""
 
     steps: int = 0
-    width: int = MAX_BRANCHES  # A step takes at most so many nodes.
+    width: int = MAX_BRANCHES  # the most rows in a step
     floor: float = 0.0  # A node gets a row only if its score is above this.
     step_price: float = 0.0  # A step after the first is taken only if its `gain` is above this.
 

@@ -1,9 +1,14 @@
-"""The words of the algorithm.
+"""The terms of the algorithm.
 
-Each sequence has a tree of tokens that may follow it, whose *root* is its last token. A *node* is named by its *path*,
-the tokens from the root to it, and its *score* is the probability that the text passes through it. A node is
-*expanded* once the draft has run on it. It counts as that too where a grammar has *forced* its one child.
-A *round* verifies a *proposal*, which is the best nodes, and ends in an *outcome*.
+root        A sequence's last token. Below it is a tree of tokens that may follow.
+node        One such token. It is named by its *path*, the tokens after the root up to and with itself.
+score       The probability that the text passes through a node: the product of the probabilities along its path.
+expanded    The draft has run on the node, so its likeliest children are known.
+forced      The request allows no other token there, as within a grammar's fixed text. Its parent counts as expanded.
+frontier    The first unexpanded node on each path.
+proposal    The best nodes, which the target verifies in one *round*. Each takes a *row* of that pass.
+outcome     The path that the target accepts, and then the *bonus* token that it picks itself.
+hit, miss   Whether the outcome's node is expanded already.
 """
 
 import operator
@@ -19,7 +24,7 @@ MAX_BRANCHES = 256
 
 Tokens = tuple[int, ...]
 Expansions = dict[Tokens, Expansion]  # by path
-Proposal = tuple[Tokens, ...]  # It has the path to each leaf, in order. A chain has one.
+Proposal = tuple[Tokens, ...]  # the path to each leaf, sorted. A chain has one leaf.
 
 
 class Node(NamedTuple):
@@ -28,20 +33,21 @@ class Node(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """Which nodes of a tree count."""
+    """Which nodes a walk of the tree visits."""
 
     depth: int
     least_score: float = 0.0
-    end_tokens: frozenset[int] = frozenset()  # The target picks one as its bonus token, and nothing follows it.
-    chain: bool = False  # Only the likeliest child of each node counts.
+    end_tokens: frozenset[int] = frozenset()  # These need no row, since nothing follows them.
+    chain: bool = False  # whether to visit only the likeliest child of each node
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
+    """The length of their common prefix."""
     return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 def leaves(paths: Iterable[Tokens]) -> Proposal:
-    """In sorted order, a path comes right before those that go on from it."""
+    """The paths that no other extends. In sorted order, a path comes right before its extensions."""
     return tuple(path for path, after in pairwise([*sorted(paths), ()]) if after[: len(path)] != path)
 
 
@@ -50,7 +56,7 @@ def count_nodes(proposal: Proposal) -> int:
 
 
 def chain(proposal: Proposal) -> Tokens:
-    """What a target verifies that cannot verify trees."""
+    """The one path of a proposal that is a chain."""
     return proposal[0] if proposal else ()
 
 

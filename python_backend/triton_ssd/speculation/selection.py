@@ -11,9 +11,7 @@ what the time would bring with that price. Both sides of each are in tokens.
     throughput    The tokens a second that the batch has lately got.
     row_seconds   What one more row adds to a verification.
     step_seconds  What a draft step takes without its rows. The gain is net of those.
-    call_seconds  What a wait usually takes beyond its steps, for each of them.
-
-Even a tree that the draft has not run on has nodes, which guesses and lookup suggest. Its root has the score 1.
+    call_seconds  The overhead of a call to the draft, per step.
 
 `Prices` has the measured quantities. The user's controls come in only through each sequence's `Limits`. So a round
 waits for the draft in just two cases: the limits of some sequence demand it, or they allow it and the wait pays.
@@ -21,7 +19,7 @@ waits for the draft in just two cases: the limits of some sequence demand it, or
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from itertools import islice, repeat
 from math import ceil
 from statistics import fmean
@@ -33,12 +31,13 @@ from triton_ssd.speculation.paths import Bounds, Node, Proposal, Tokens, leaves
 from triton_ssd.speculation.prices import Prices
 from triton_ssd.speculation.tree import ROOT, Tree
 
-MAX_NODES = 256  # The proposals of one round have at most so many, which bounds the target's buffers.
+MAX_NODES = 256  # in all proposals of one round, which bounds the target's buffers
 
-# Where rows are free, a node's other candidates and the guesses below them add this share to what its first candidate
-# does. In `benchmarks/rounds/sweep.py`, `sd` on a GPU gains 9% between 0.2 and 1, and no other speed moves by over 3%.
+# Where rows are free, a node's other candidates and the guesses below them add this share to the gain from its first.
+# In `benchmarks/rounds/sweep.py`, `sd` on a GPU gains 9% between 0.2 and 1, and no other speed moves by over 3%.
 _FURTHER_NODES = 0.8
-_LEAST_FRONTIER = 24  # Narrow steps need nodes for more than the first. This is the paper's count of outcomes.
+# Even a narrow step is sent this many nodes, to leave some for later steps. The paper predicts as many outcomes.
+_LEAST_FRONTIER = 24
 
 
 class RoundState(NamedTuple):
@@ -56,8 +55,8 @@ RoundStates = dict[SequenceId, RoundState]
 
 
 class Selection(NamedTuple):
-    nodes: dict[SequenceId, list[Node]]  # These are the proposals, without their roots.
-    cutoff: float  # This is the best score that was left out. Its moving average is `Prices.cutoff`.
+    nodes: dict[SequenceId, list[Node]]  # each sequence's proposal, without its root
+    cutoff: float  # the best score that was left out. `Prices.cutoff` is its moving average.
 
     @property
     def rows(self) -> int:
@@ -74,11 +73,17 @@ class Selection(NamedTuple):
 
 def select(states: RoundStates, prices: Prices, most: int) -> Selection:
     """The first inequality: the best nodes of all trees, as many as pay for their rows, and no more than `most`."""
-    rankings = {name: islice(each.tree.best_first(each.limits.proposal), 1, None) for name, each in states.items()}
-    # A sequence whose rows are free uses up its ranking here, so the loop is only for the others.
-    nodes = {name: list(rankings[name]) if each.limits.free_rows else [] for name, each in states.items()}
+    nodes: dict[SequenceId, list[Node]] = {sequence: [] for sequence in states}
+    rankings = []
+    for sequence, (tree, limits, _) in states.items():
+        ranking = islice(tree.best_first(limits.proposal), 1, None)  # The root has a row anyway.
+        if limits.free_rows:
+            nodes[sequence] += ranking
+        else:
+            rankings.append(zip(repeat(sequence), ranking))
+
     taken = sum(map(len, nodes.values()))
-    for sequence, node in _merged(rankings):
+    for sequence, node in heapq.merge(*rankings, key=lambda entry: -entry[1].score):
         row_seconds = prices.verification.slope(len(states) + taken)
         # A forced node has the score 1. It always pays, since its token needs a row in this round or a later one.
         pays = node.score >= min(prices.throughput * row_seconds, 1.0)
@@ -92,43 +97,48 @@ def select(states: RoundStates, prices: Prices, most: int) -> Selection:
 def draft_while_waiting(states: RoundStates, selection: Selection, prices: Prices) -> DraftRequest | None:
     """The second inequality: the call that the target waits for, or None if it does not wait.
 
-    This judges the first step. The draft judges each further one in the same way, by the prices in its `Budget`. The
-    call is paid for by then.
+    This judges the first step. The draft judges each further one in the same way, by the prices in its `Budget`, but
+    without the call's overhead, which is spent by then.
     """
-    allowed = {name: state for name, state in states.items() if state.limits.most_wait}
-    unexpanded = {name: _unexpanded(state.tree, selection.nodes[name]) for name, state in allowed.items()}
-    frontiers = {name: _wait_frontier(allowed[name], nodes) for name, nodes in unexpanded.items()}
-    frontiers = {name: frontier for name, frontier in frontiers.items() if frontier.nodes}
+    unexpanded: dict[SequenceId, list[Node]] = {}
+    frontiers: dict[SequenceId, Frontier] = {}
+    for sequence, state in states.items():
+        if state.limits.most_wait:
+            proposed = ROOT, *selection.nodes[sequence]  # After a miss, even the root is unexpanded.
+            unexpanded[sequence] = [node for node in proposed if node.path not in state.tree.expansions]
+            if starts := _starts(state, unexpanded[sequence]):
+                frontiers[sequence] = _frontier(state, starts, state.limits.wait, state.limits.least_wait)
     if not frontiers:
         return None
 
     floor = _floor(frontiers.values(), prices)
-    step_gain = sum(gain(unexpanded[name], frontier, floor) for name, frontier in frontiers.items())
+    step_gain = sum(gain(unexpanded[sequence], frontier, floor) for sequence, frontier in frontiers.items())
     step_price = prices.throughput * prices.step(rows=0)
     call_price = prices.throughput * prices.call_seconds
     demanded = any(frontier.least_steps for frontier in frontiers.values())
     if step_gain <= step_price + call_price and not demanded:
         return None
-    steps = max(allowed[name].limits.most_wait for name in frontiers)
+    steps = max(states[sequence].limits.most_wait for sequence in frontiers)
     return DraftRequest(frontiers, Budget(steps, prices.step_width, floor, step_price))
 
 
 def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
     """The tokens that a draft step should add to a proposal by expanding these of its nodes.
 
-    The draft's first candidate at a node should score the node's score times the acceptance rate. It takes the place of
-    the children that were suggested there, or else it must pay for a row, as it just does at the `floor`.
-    The draft's other candidates add more, wherever the round would otherwise end at the node.
+    The draft's first candidate at a node should score the node's score times the acceptance rate. It replaces the
+    children that other sources suggested there, or else it has to pay for a new row, as it just does at a node whose
+    score is the `floor`. The draft's further candidates catch some of the rounds that would otherwise end at the node.
     """
     scores: dict[Tokens, float] = {}
-    suggested = defaultdict[Tokens, float](float)  # It has the sum of the scores of each node's children.
+    suggested = defaultdict[Tokens, float](float)  # by node: the total score of its children
     for score, path in nodes:
         if len(path) <= frontier.bounds.depth:
             scores[path] = score
         if path:
             suggested[path[:-1]] += score
 
-    acceptance, total = frontier.calibration.acceptance.rate, 0.0
+    acceptance = frontier.calibration.acceptance.rate
+    total = 0.0
     for path, score in scores.items():
         first = acceptance * score - max(suggested[path], acceptance * floor)
         further = acceptance * (score - suggested[path] - 2 * floor)  # They score about half as much as the first.
@@ -137,19 +147,19 @@ def gain(nodes: Iterable[Node], frontier: Frontier, floor: float) -> float:
 
 
 def draft_ahead(states: RoundStates, rows: int, prices: Prices) -> DraftRequest:
-    """The call that runs during a verification of so many rows. Its time is free, so it only has to fit."""
+    """The call that runs while the target verifies `rows` rows. Its time is free, so it only has to fit."""
     steps, width = prices.steps_within(prices.verification(rows), batch=len(states))
-    # A wide first step takes the nodes that are sent, and the later ones mostly their children. A sequence sends as
-    # many as that step could take if it got twice its share.
-    in_all = max(width, _LEAST_FRONTIER)
-    most = min(in_all, ceil(2 * in_all / len(states)))
+    # The first step expands the nodes that are sent, and later steps mostly their children. So each sequence sends
+    # just enough for twice an equal share of that step.
+    total = max(width, _LEAST_FRONTIER)
+    per_sequence = min(total, ceil(2 * total / len(states)))
     frontiers = {}
-    for name, state in states.items():
-        limits = state.limits
+    for sequence, state in states.items():
+        tree, limits, _ = state
         if limits.drafts_ahead:
-            frontiers[name] = _frontier(state, islice(state.tree.frontier(limits.ahead), most), limits.ahead)
+            frontiers[sequence] = _frontier(state, islice(tree.frontier(limits.ahead), per_sequence), limits.ahead)
         elif limits.draft_prefills:
-            frontiers[name] = _frontier(state, (), limits.ahead)
+            frontiers[sequence] = _frontier(state, (), limits.ahead)
     return DraftRequest(frontiers, Budget(steps, width))
 
 
@@ -164,25 +174,24 @@ def _floor(frontiers: Collection[Frontier], prices: Prices) -> float:
     return child_price / acceptance if child_price < acceptance else 1.0
 
 
-def _unexpanded(tree: Tree, proposed: list[Node]) -> list[Node]:
-    """The best comes first. After a miss that is the root."""
-    return [node for node in (ROOT, *proposed) if node.path not in tree.expansions]
-
-
-def _wait_frontier(state: RoundState, unexpanded: list[Node]) -> Frontier:
-    """It has the first unexpanded node on each of the proposal's paths. The draft finds those below them itself."""
+def _starts(state: RoundState, unexpanded: list[Node]) -> list[Node]:
+    """The first unexpanded node on each path, if the target may wait for it. The draft finds those below by itself."""
     tree, limits, _ = state
-    firsts = [node for node in unexpanded if not node.path or node.path[:-1] in tree.expansions]
-    allowed = [node for node in firsts if len(node.path) <= limits.wait.depth]
-    return _frontier(state, allowed, limits.wait, limits.least_wait)
+    firsts = (node for node in unexpanded if not node.path or node.path[:-1] in tree.expansions)
+    return [node for node in firsts if len(node.path) <= limits.wait.depth]
 
 
 def _frontier(state: RoundState, nodes: Iterable[Node], bounds: Bounds, least_steps: int = 0) -> Frontier:
     tree, limits, _ = state
-    sources = tree.calibration, tree.by_rank, tree.lookup, tree.guesses is not None
-    return Frontier(tuple(nodes), bounds, *sources, limits.width, least_steps, limits.age, limits.fast_forward)
-
-
-def _merged(rankings: Mapping[SequenceId, Iterator[Node]]) -> Iterator[tuple[SequenceId, Node]]:
-    named = (zip(repeat(sequence), nodes, strict=False) for sequence, nodes in rankings.items())
-    return heapq.merge(*named, key=lambda entry: -entry[1].score)
+    return Frontier(
+        tuple(nodes),
+        bounds,
+        tree.calibration,
+        tree.by_rank,
+        tree.lookup,
+        guesses=tree.guesses is not None,
+        width=limits.width,
+        least_steps=least_steps,
+        age=limits.age,
+        fast_forward=limits.fast_forward,
+    )

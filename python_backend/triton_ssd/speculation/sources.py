@@ -13,18 +13,19 @@ from triton_ssd.speculation.paths import Expansions, Tokens
 
 Probabilities = dict[int, float]  # by token, with the likeliest first
 
-# In `benchmarks/rounds/sweep.py`, a third of it is as fast, and none up to 2% slower, as the priors fit that pair.
+# In `benchmarks/rounds/sweep.py`, a third of this rate is as fast. A rate of 0 is at most 2% slower, but there the
+# priors fit the models.
 _LEARNING_RATE = 0.03
-_ACCEPTANCE_TOKENS = 100  # An average over about so many tokens has a standard error of 0.03.
-_MOST = 0.999  # Only a forced token is certain, and so gets a row at any price.
+_ACCEPTANCE_TOKENS = 100  # An average over this many tokens has a standard error of about 0.03.
+_ALMOST_CERTAIN = 0.999  # Only a forced token is certain, and so gets a row at any price.
 
 
 class Weights(NamedTuple):
-    """How far a kind of suggestion holds. A source can be unsure and yet right, or sure and wrong."""
+    """Calibration weights, which turn a source's own probabilities into those of the target's pick."""
 
-    certain: float  # This is how often its first candidate is picked if it gives that a probability of 1,
-    uncertain: float  # and this if it gives it 0.
-    others: float  # Each other candidate is picked this many times as often as the source says.
+    certain: float  # how often the first candidate is picked if the source gives it the probability 1
+    uncertain: float  # how often it is picked if the source gives it 0
+    others: float  # the factor on the probability of every other candidate
 
     def apply(self, candidates: Candidates) -> Probabilities:
         certain, uncertain, others = self
@@ -34,10 +35,10 @@ class Weights(NamedTuple):
         return probabilities
 
     def learn(self, candidates: Candidates, merged: Probabilities, picked: int) -> Self:
-        """Take one step down the squared error of the merged probabilities."""
+        """Take one step of gradient descent on the squared error of the merged probabilities."""
         first, *rest = candidates
-        error = (picked == first) - merged[first]
-        error_of_rest = (picked in rest) - sum(merged[token] for token in rest)
+        error = float(picked == first) - merged[first]
+        error_of_rest = float(picked in rest) - sum(merged[token] for token in rest)
         return type(self)(
             _nudged(self.certain, error * candidates[first]),
             _nudged(self.uncertain, error * (1 - candidates[first])),
@@ -45,19 +46,29 @@ class Weights(NamedTuple):
         )
 
 
-EXACT = Weights(certain=1.0, uncertain=0.0, others=1.0)  # A kind with this prior is taken at its word, for good.
+EXACT = Weights(certain=1.0, uncertain=0.0, others=1.0)  # This prior changes no probability, and never learns.
 
 
 class Suggestion(NamedTuple):
-    kind: str  # Suggestions of one kind hold equally often, so they share their weights.
-    candidates: Candidates  # There is at least one, and the best comes first.
-    prior: Weights  # These count until the kind has learnt its own.
-    final: bool = False  # No later source is asked.
+    """The children that one source suggests for one node."""
+
+    kind: str  # Suggestions of one kind are right equally often, so they share their weights.
+    candidates: Candidates  # at least one, the best first
+    prior: Weights  # the weights until the kind has learnt its own
+    final: bool = False  # whether later sources are left out at this node
 
 
 class Source(Protocol):
     def suggest(self, path: Tokens, earlier: Suggestion | None) -> Suggestion | None:
         """The children of the node at this path. `earlier` is the last suggestion that another source made there."""
+
+
+class Pick(NamedTuple):
+    """A token that the target picked at a node, which shows how good the suggestions there were."""
+
+    token: int
+    suggestions: list[Suggestion]
+    drafted: int | None = None  # the draft's first candidate, if it had run on the node
 
 
 DRAFT = "draft"
@@ -83,13 +94,14 @@ class Drafted(NamedTuple):
 
 
 class AcceptanceRate(NamedTuple):
-    """How often the target picks the draft's first candidate, as a moving average over so many tokens."""
+    """How often the target picks the draft's first candidate, as a moving average."""
 
-    rate: float = 0.75  # This prior is about what pairs of one family reach,
-    samples: int = 8  # and it counts for so little that a few rounds outweigh it.
+    rate: float = 0.75  # The prior is typical of two models from one family.
+    samples: int = 8  # It counts as few tokens, so that a few rounds outweigh it.
 
     def add(self, accepted: bool) -> Self:
-        rate = self.rate + (accepted * _MOST - self.rate) / self.samples
+        sample = _ALMOST_CERTAIN if accepted else 0.0
+        rate = self.rate + (sample - self.rate) / self.samples
         return type(self)(rate, min(self.samples + 1, _ACCEPTANCE_TOKENS))
 
     def forget(self, share: float) -> Self:
@@ -111,13 +123,22 @@ class Calibration(NamedTuple):
             merged = _mixed(merged, own) if merged else own
         return merged
 
-    def learn(self, suggestions: list[Suggestion], picked: int) -> Self:
-        """The target has picked a token at a node with these suggestions. Each is judged with those before it."""
+    def learn(self, picks: Iterable[Pick]) -> Self:
+        calibration = self
+        for token, suggestions, drafted in picks:
+            acceptance = calibration.acceptance
+            if drafted is not None:
+                acceptance = acceptance.add(accepted=token == drafted)
+            calibration = type(self)(calibration._weights_after(suggestions, token), acceptance)
+        return calibration
+
+    def _weights_after(self, suggestions: list[Suggestion], picked: int) -> dict[str, Weights]:
+        """Each suggestion is judged by its merge with those before it."""
         weights = dict(self.weights)
         for count, (kind, candidates, prior, _) in enumerate(suggestions, start=1):
             if prior != EXACT:
                 weights[kind] = weights.get(kind, prior).learn(candidates, self.merge(suggestions[:count]), picked)
-        return self._replace(weights=weights)
+        return weights
 
 
 def _mixed(earlier: Probabilities, own: Probabilities) -> Probabilities:
@@ -129,4 +150,4 @@ def _mixed(earlier: Probabilities, own: Probabilities) -> Probabilities:
 
 
 def _nudged(weight: float, error: float) -> float:
-    return min(max(weight + _LEARNING_RATE * error, 0.0), _MOST)
+    return min(max(weight + _LEARNING_RATE * error, 0.0), _ALMOST_CERTAIN)

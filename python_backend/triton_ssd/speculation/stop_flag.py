@@ -1,6 +1,6 @@
-"""A few shared bytes that reach the draft during a call, which Triton cannot cancel.
+"""A flag in shared memory that tells the draft to end its call, since Triton cannot cancel a running one.
 
-It is only advice: a missed or torn write costs time, never correctness.
+It holds the number of the call to end. A missed or torn write costs only time.
 """
 
 STOP_FLAG_BYTES = 8

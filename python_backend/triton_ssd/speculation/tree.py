@@ -12,13 +12,13 @@ from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.speculation.guesses import Guesses
 from triton_ssd.speculation.lookup.source import Lookup
 from triton_ssd.speculation.paths import Bounds, Expansions, Node, Tokens, forced_path
-from triton_ssd.speculation.sources import Calibration, Drafted, Source, Suggestion
+from triton_ssd.speculation.sources import Calibration, Drafted, Pick, Source, Suggestion
 
 ROOT = Node(1.0, ())
 
 
 class Tree(NamedTuple):
-    """It holds what the draft said at the expanded nodes. All nodes follow from that, and from the other sources."""
+    """Only the draft's expansions are stored. A walk of the tree derives all nodes from them and the other sources."""
 
     expansions: Expansions
     calibration: Calibration = Calibration()
@@ -28,16 +28,16 @@ class Tree(NamedTuple):
 
     @property
     def sources(self) -> list[Source]:
-        """In the order in which they are asked."""
+        """The sources of nodes, in the order in which they are asked."""
         sources = Drafted(self.expansions, self.by_rank), self.guesses, self.lookup
         return [source for source in sources if source is not None]
 
     @property
     def forced(self) -> Tokens:
-        """The tokens that must follow the root."""
+        """The tokens that must follow the root. The target verifies them too, so a wrong one would cost only speed."""
         path: Tokens = ()
         while (expansion := self.expansions.get(path)) and expansion.forced:
-            path += (next(iter(expansion.candidates)),)
+            path += (expansion.token,)
         return path
 
     @property
@@ -46,11 +46,11 @@ class Tree(NamedTuple):
         return self.forced in self.expansions
 
     def force(self, tokens: Tokens, start: Tokens = ()) -> Self:
-        """The tokens must follow the node at `start`, whatever the draft has said or drawn there."""
+        """Make the tokens follow the node at `start`, whatever the draft has said or drawn there."""
         return self._replace(expansions=self.expansions | forced_path(start, tokens)) if tokens else self
 
     def add(self, expansions: Expansions) -> Self:
-        """A node keeps its first expansion: under the rejection rule, nothing may replace a draw."""
+        """Add the draft's results. A node keeps its first expansion, since under the rejection rule a draw is final."""
         if not expansions:
             return self
         if self.guesses:
@@ -58,31 +58,33 @@ class Tree(NamedTuple):
         return self._replace(expansions=expansions | self.expansions)
 
     def advance(self, tokens: Tokens) -> Self:
-        """The outcome's node becomes the root. Its subtree stays, and the rest is dropped."""
+        """Make the outcome's node the root. Its subtree stays, and the rest is dropped."""
         depth, last = len(tokens), tokens[-1]
         kept = {
             path[depth:]: expansion
             for path, expansion in self.expansions.items()
             if len(path) >= depth and path[depth - 1] == last and path[:depth] == tokens  # The quick tests go first.
         }
-        return self._replace(expansions=kept, guesses=self.guesses and self.guesses.after(tokens), lookup=None)
+        guesses = self.guesses.after(tokens) if self.guesses else None
+        return self._replace(expansions=kept, guesses=guesses, lookup=None)
 
     def best_first(
         self, bounds: Bounds, starts: Iterable[Node] = (ROOT,), *, past_unexpanded: bool = True
     ) -> Iterator[Node]:
-        """The starts and all nodes below them. Scores fall along a path, so the first n nodes always form trees."""
-        sources, merge, expansions = self.sources, self.calibration.merge, self.expansions
+        """The starts and all nodes below them, by falling score. So every node comes after its parent."""
+        sources, merge, expansions = self.sources, self.calibration.merge, self.expansions  # This loop is hot.
         depth, least_score, end_tokens, chain = bounds
         heap = [(-score, path) for score, path in starts]
         heapq.heapify(heap)
         while heap:
             negated, path = heapq.heappop(heap)
-            yield Node(-negated, path)
+            score = -negated
+            yield Node(score, path)
             if len(path) < depth and (past_unexpanded or path in expansions):
                 children = merge(_suggestions(sources, path)).items()
                 for token, probability in islice(children, 1) if chain else children:
-                    if -negated * probability > least_score and token not in end_tokens:
-                        heapq.heappush(heap, (negated * probability, (*path, token)))
+                    if score * probability > least_score and token not in end_tokens:
+                        heapq.heappush(heap, (-score * probability, (*path, token)))
 
     def frontier(self, bounds: Bounds, starts: Iterable[Node] = (ROOT,)) -> Iterator[Node]:
         """The first unexpanded node on each path from the starts, the best first."""
@@ -90,26 +92,27 @@ class Tree(NamedTuple):
         return (node for node in nodes if node.path not in self.expansions)
 
     def draws(self, path: Tokens) -> Draws:
-        """The draws at the root and at each node of the path. Each one that the text reaches decides its position."""
+        """Under the rejection rule, what the draft drew at the root and at each node of the path."""
         expansions = (self.expansions.get(path[:depth]) for depth in range(len(path) + 1))
         return tuple(expansion.draw if expansion else None for expansion in expansions)
 
-    def teach(self, calibration: Calibration, tokens: Tokens) -> Calibration:
-        """The target has picked these tokens from the root on. They judge every source, proposed or not."""
-        sources = self.sources
+    def picks(self, tokens: Tokens) -> list[Pick]:
+        """Each token of an outcome, with what the sources had suggested in its place, whether proposed or not."""
+        sources, picks = self.sources, []
         for depth, token in enumerate(tokens):
-            calibration = calibration.learn(_suggestions(sources, tokens[:depth]), token)
-            if (expansion := self.expansions.get(tokens[:depth])) and not expansion.forced:
-                accepted = token == next(iter(expansion.candidates))
-                calibration = calibration._replace(acceptance=calibration.acceptance.add(accepted))
-        return calibration
+            path = tokens[:depth]
+            expansion = self.expansions.get(path)
+            drafted = expansion.token if expansion and not expansion.forced else None
+            picks.append(Pick(token, _suggestions(sources, path), drafted))
+        return picks
 
 
 def _suggestions(sources: list[Source], path: Tokens) -> list[Suggestion]:
     suggestions, earlier = [], None
     for source in sources:
         if suggestion := source.suggest(path, earlier):
-            suggestions.append(earlier := suggestion)
+            suggestions.append(suggestion)
+            earlier = suggestion
             if suggestion.final:
                 break
     return suggestions

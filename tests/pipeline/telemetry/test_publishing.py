@@ -50,7 +50,7 @@ def test_many_events_make_one_update_and_none_make_none(recorder, publisher, por
     for _ in range(2):
         port.clear()
         for _ in range(1000):
-            recorder.looked_up(hit=True)
+            recorder.cache_queried(hit=True)
             recorder.fell_back(Fallback.REDRAFT)
             recorder.evicted(7)
             recorder.preempted()
@@ -148,10 +148,10 @@ def test_any_id_stays_one_field_of_one_line(label):
     [([59, 59], 0), ([59] * 3, 1), ([10] * 20, 1), ([60] * 20, 0), ([0, 0, 90] * 9, 0), ([100] * 50 + [50] * 3, 1)],
 )
 def test_only_a_lasting_low_hit_rate_gets_a_warning_and_only_one(caplog, hits_of_100, warnings):
-    watch, hits, lookups = HitRateWatch(), 0, 0
+    watch, hits, outcomes = HitRateWatch(), 0, 0
     for count in hits_of_100:
         for index in range(100):
-            hits, lookups = hits + (index < count), lookups + 1
-            watch.check(hits, lookups)
+            hits, outcomes = hits + (index < count), outcomes + 1
+            watch.check(hits, outcomes)
     assert len(caplog.messages) == warnings
     assert all("--branches" in message and f"was {hits_of_100[-1]}%" in message for message in caplog.messages)

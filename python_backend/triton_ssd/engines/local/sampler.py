@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from triton_ssd.engines.local.decoder import Decoder, Query
 from triton_ssd.sampling.acceptance import Draws, Expansion
 from triton_ssd.sampling.processor import LogitsProcessor
-from triton_ssd.sampling.rules import rule_for
+from triton_ssd.sampling.rules import Rule
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.guesses import Guesses
@@ -85,7 +85,7 @@ class _HostPicks(NamedTuple):
         path, draws = self.of.paths()[row], self.of.draws
         draw = draws[len(path)] if len(path) < len(draws) else None
         position = len(self.of.query.context.tokens) + len(path)
-        return rule_for(self.of.sampling).verify(self.of.processor.process(self.logits[row], path), position, draw)
+        return Rule(self.of.sampling).verify(self.of.processor.process(self.logits[row], path), position, draw)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
         from triton_ssd.engines.logprobs import read_logprobs
@@ -95,7 +95,7 @@ class _HostPicks(NamedTuple):
     def expansion(self, row: int) -> Expansion | None:
         node = Query(self.of.query.context, self.of.paths()[row])
         recent = node.tokens_from(max(0, node.length - MAX_DEPTH))
-        return rule_for(self.of.sampling).draft(
+        return Rule(self.of.sampling).draft(
             self.of.processor.process(self.logits[row], node.suffix), node.length, recent
         )
 

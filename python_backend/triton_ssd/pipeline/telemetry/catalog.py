@@ -86,7 +86,7 @@ EVICTIONS = _counter("cache_evictions", "Expanded nodes that were dropped, becau
 CROWDED_OUT = _counter("cache_crowded_out", "Nodes that a call's first draft step left out for `--cache-capacity`.")
 BRANCHES = _gauge("cache_branches", "Expanded nodes in the trees of the running requests.")
 FALLBACKS = _counter("fallbacks", "Times that a request wanted a proposal and its tree was empty.", "kind")
-MATCHES = _counter("long_matches", "Proposals that held the token which prompt lookup suggested.")
+MATCHES = _counter("long_matches", "Proposals that held the token which lookup suggested.")
 
 MODE_ROUNDS = _counter("request_rounds", "Rounds of single requests, by the mode that they ran in.", "mode")
 CHOSEN = _gauge("auto_choice", "The latest choice of `auto`, and the batch that it was for.", "control")

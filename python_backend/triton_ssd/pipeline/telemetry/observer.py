@@ -25,7 +25,7 @@ class Ending(StrEnum):
 class Summary:
     """A request that has ended. It holds none of its text."""
 
-    label: str  # the client's own words
+    label: str  # the client's name for the request
     mode: Mode
     ending: Ending
     prompt_tokens: int
@@ -50,14 +50,14 @@ class Status:
 class Observer:
     """Does nothing. A subclass is called in the middle of a round, so it must neither block nor raise."""
 
-    def looked_up(self, hit: bool) -> None:
-        """After a round of `ssd`: whether the outcome's node was expanded."""
+    def cache_queried(self, hit: bool) -> None:
+        """A round of `ssd` has ended in a hit or a miss."""
 
     def evicted(self, nodes: int) -> None:
-        """So many expanded nodes were dropped, because the text went another way."""
+        """Expanded nodes were dropped, because the text went another way."""
 
     def crowded_out(self, nodes: int) -> None:
-        """So many were left out of the first step of a call, because the sequences together have too many."""
+        """Nodes were left out of a call's first draft step, because the sequences together exceed its capacity."""
 
     def proposed(self, mode: Mode, nodes: int, matched: bool) -> None:
         """A sequence had a round in this mode, which is never `auto`. Its prefill does not count."""
@@ -66,19 +66,19 @@ class Observer:
         """A sequence wanted a proposal from the draft, and its tree was empty."""
 
     def verified(self, drafted: int, accepted: int) -> None:
-        """The depth of one sequence's proposal, never 0. The positions before `accepted` were accepted."""
+        """The target has accepted `accepted` tokens of a proposal of depth `drafted`, which is never 0."""
 
     def first_token(self, seconds: float) -> None:
-        """Since the request arrived."""
+        """A request got its first token, `seconds` after it arrived."""
 
     def next_tokens(self, count: int, seconds: float) -> None:
         """A later round gave a sequence `count` tokens at once, `seconds` after its previous ones."""
 
     def round_ended(self, seconds: float, verifier_bubble: float, speculator_bubble: float) -> None:
-        """A round in which something was decoding, and its seconds with no call to the target, or to the draft."""
+        """A round with a decoding sequence has ended. A bubble is its time with no call to that model in flight."""
 
     def preempted(self) -> None:
         """A running sequence was set aside, to be recomputed."""
 
     def ended(self, summary: Summary) -> None:
-        """Exactly once for each request that needs a model, refused ones too."""
+        """This comes exactly once for each request that needs a model, refused ones too."""

@@ -17,8 +17,8 @@ from triton_ssd.speculation.messages import KvUsage
 logger = logging.getLogger(__name__)
 
 LOW_HIT_RATE = 0.6
-_WINDOW = 100  # the fewest lookups that make a rate
-_PATIENCE = 300  # lookups in a row, in windows with a low rate
+_WINDOW = 100  # the fewest outcomes over which a hit rate is judged
+_PATIENCE = 300  # The warning comes after this many outcomes in a row of windows with a low rate.
 
 INTERVAL_SECONDS = 0.25
 
@@ -41,10 +41,11 @@ def gauges(status: Status) -> dict[Series, float]:
         values |= {catalog.KV_RECENT(model, state): tokens for state, tokens in recent.items()}
         values[catalog.KV_SEQUENCES(model)] = kv.sequences
     if forecast := status.forecast:
-        branches = forecast.width * (forecast.mode == Mode.SSD)
+        branches = forecast.width if forecast.mode == Mode.SSD else 0
         controls = {"lookahead": forecast.lookahead, "branches": branches, "batch": forecast.batch}
         values |= {catalog.CHOSEN(control): value for control, value in controls.items()}
-        values |= {catalog.FORECAST(mode): speed * forecast.measured for mode, speed in forecast.speeds.items()}
+        for mode, speed in forecast.speeds.items():
+            values[catalog.FORECAST(mode)] = speed if forecast.measured else 0.0
     return values
 
 
@@ -77,35 +78,39 @@ def log_line(kind: str, at: float, fields: Mapping[str, object]) -> str:
 
 
 def log_id(label: str) -> str:
-    """The client chooses it. Without spaces, brackets or line breaks it can pass for no field, mark or error."""
+    """Escape a client's label, so that it cannot pass for another field, another line or an error in the log."""
     return quote(label, safe="/:", errors="replace") or "-"
 
 
 class HitRateWatch:
+    """Warns once if the hit rate stays low."""
+
     def __init__(self) -> None:
-        self._window_start = self._streak_start = (0.0, 0.0)  # hits and lookups until then
+        self._window_start = self._streak_start = (0.0, 0.0)  # the hits and the outcomes until then
         self._warned = False
 
-    def check(self, hits: float, lookups: float) -> None:
+    def check(self, hits: float, outcomes: float) -> None:
         """Both are totals since the start."""
-        if self._warned or lookups - self._window_start[1] < _WINDOW:
+        if self._warned or outcomes - self._window_start[1] < _WINDOW:
             return
-        if _rate(self._window_start, hits, lookups) >= LOW_HIT_RATE:
-            self._streak_start = (hits, lookups)
-        self._window_start = (hits, lookups)
-        if (streak := lookups - self._streak_start[1]) >= _PATIENCE:
+        if _rate(self._window_start, hits, outcomes) >= LOW_HIT_RATE:
+            self._streak_start = (hits, outcomes)
+        self._window_start = (hits, outcomes)
+        if (streak := outcomes - self._streak_start[1]) >= _PATIENCE:
             self._warned = True
             logger.warning(
-                "the hit rate of the speculation cache stays under %.0f%%: it was %.0f%% over the last %d lookups. "
+                "the hit rate of the speculation cache stays under %.0f%%: it was %.0f%% over the last %d outcomes. "
                 "Raise or leave out --branches and --cache-capacity, or choose a closer or faster --draft. "
                 "A lower --lookahead and --proposal chain also hit more often, but give fewer tokens in a round. "
                 "--mode auto leaves ssd wherever another mode is faster.",
-                *(100 * LOW_HIT_RATE, 100 * _rate(self._streak_start, hits, lookups), streak),
+                100 * LOW_HIT_RATE,
+                100 * _rate(self._streak_start, hits, outcomes),
+                streak,
             )
 
 
-def _rate(start: tuple[float, float], hits: float, lookups: float) -> float:
-    return (hits - start[0]) / (lookups - start[1])
+def _rate(start: tuple[float, float], hits: float, outcomes: float) -> float:
+    return (hits - start[0]) / (outcomes - start[1])
 
 
 class Instrument(Protocol):

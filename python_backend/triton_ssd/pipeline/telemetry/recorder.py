@@ -13,7 +13,7 @@ from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Summary
 from triton_ssd.speculation.config import WAITS, Fallback, Mode
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
-MAX_SAMPLES = 1024  # of one histogram, between two readings. Older ones give way.
+MAX_SAMPLES = 1024  # of one histogram, between two readings. Older ones are dropped.
 MAX_SUMMARIES = 2**14
 
 Item = TypeVar("Item")
@@ -31,7 +31,7 @@ class Recorder(Observer):
         self._samples = {metric: deque[float](maxlen=MAX_SAMPLES) for metric in METRICS if metric.buckets}
         self._summaries = deque[tuple[float, Summary]](maxlen=MAX_SUMMARIES)
 
-    def looked_up(self, hit: bool) -> None:
+    def cache_queried(self, hit: bool) -> None:
         self._totals[catalog.HITS if hit else catalog.MISSES] += 1
 
     def evicted(self, nodes: int) -> None:
@@ -43,7 +43,7 @@ class Recorder(Observer):
     def proposed(self, mode: Mode, nodes: int, matched: bool) -> None:
         self._modes[mode] += 1
         self._totals[catalog.NODES] += nodes
-        self._totals[catalog.MATCHES] += matched
+        self._totals[catalog.MATCHES] += int(matched)
 
     def fell_back(self, kind: Fallback) -> None:
         self._fallbacks[kind] += 1
@@ -101,10 +101,10 @@ class Recorder(Observer):
         return {metric: _take(samples) for metric, samples in self._samples.items()}
 
     def take_summaries(self) -> list[tuple[float, Summary]]:
-        """Each with the time of its end."""
+        """The requests that have ended since the last call, each with the time of its end."""
         return _take(self._summaries)
 
 
 def _take(queue: deque[Item]) -> list[Item]:
-    """As many as it holds now, however fast the writer is."""
+    """Take only what the queue holds now, so that a fast writer cannot keep the reader busy."""
     return [queue.popleft() for _ in range(len(queue))]

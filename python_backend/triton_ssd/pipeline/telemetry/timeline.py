@@ -16,10 +16,10 @@ def now() -> float:
 
 @dataclass(slots=True)
 class Event:
-    lane: str  # "target" and "draft" have calls, and "cache" has lookups
+    lane: str  # "target" and "draft" have calls, and "cache" has hits and misses
     name: str
     start: float  # in seconds since the request arrived
-    end: float | None = None  # None for a lookup, and for a call that is unanswered when the request ends
+    end: float | None = None  # None for a hit or a miss, and for a call that is unanswered when the request ends
     details: dict[str, int | float] = field(default_factory=dict)
 
 
@@ -56,10 +56,11 @@ class Timeline:
             self._verification.details |= {"accepted": accepted, "tokens": tokens}
 
     def drafting(self, decoding: bool, target_idle: bool, nodes: int, steps: int) -> Span:
-        name = "draft" if target_idle else "branches" if decoding else "prefill"
+        name_ahead = "branches" if decoding else "prefill"
+        name = "draft" if target_idle else name_ahead
         return Span(self._add("draft", name, nodes=nodes, steps=steps), self._arrived)
 
-    def looked_up(self, hit: bool) -> None:
+    def cache_queried(self, hit: bool) -> None:
         self._add("cache", "hit" if hit else "miss")
 
     def _add(self, lane: str, name: str, **counts: int) -> Event:

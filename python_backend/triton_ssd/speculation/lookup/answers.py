@@ -1,4 +1,4 @@
-"""The store of earlier answers, in which later requests look up.
+"""The store of earlier answers, which lookup searches for later requests.
 
 How many tokens a round gives tells a client what the store holds (arXiv 2411.01076). So each salt of each tenant has
 indexes of its own, and shares not even a hash table with another. Only the memory is shared.
@@ -12,12 +12,12 @@ from triton_ssd.speculation.lookup.ngrams import BOUNDARY, MOST_SLOTS, SLICE, TO
 
 DEFAULT_MEMORY = 2**25  # bytes, for 800,000 tokens
 
-# A salt's answers fill a row of segments, each as large as those before it together. The oldest goes as a whole.
+# A salt's answers fill a list of segments, each as large as all before it together. Eviction drops a whole segment.
 _SMALLEST_SEGMENT = 512  # tokens, so that a salt with one answer takes little memory
 _FEWEST_SEGMENTS = 8  # in the whole memory, so that dropping one leaves most answers
 _MOST_SEGMENTS = 16  # of one salt, since a search visits them all
 _SEGMENT_BYTES = 2**12  # for a segment's objects and its salt
-_EVICTION_WORK = 16  # Dropping a segment counts as much as indexing so many tokens.
+_EVICTION_WORK = 16  # Dropping a segment counts as much as indexing this many tokens.
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Tenant:
 
 
 class AnswerStore:
-    """When it is full, the tenant that holds the most gives way. So one within an equal share never loses anything."""
+    """When it is full, it evicts from the tenant that holds the most. So one within an equal share loses nothing."""
 
     def __init__(self, memory: int) -> None:
         self.size = 0  # in bytes, with the room that its segments have left
@@ -38,15 +38,12 @@ class AnswerStore:
         self._tenants: dict[str, _Tenant] = {}
 
     def segments(self, tenant: str, salt: str) -> Sequence[NgramIndex]:
-        """The newest comes first."""
+        """The indexes of the salt's answers, the newest first."""
         owner = self._tenants.get(tenant)
         return owner.salts.get(salt, ()) if owner else ()
 
     def add(self, tenant: str, salt: str, tokens: Sequence[int]) -> Iterator[int]:
-        """Keep an answer, in short steps. Each yields its work, in tokens.
-
-        The steps of two answers must not take turns.
-        """
+        """Store an answer in short steps, which each yield their work in tokens. Finish one before the next."""
         if self._largest_segment <= 0:
             return
         opening: tuple[int, ...] = (BOUNDARY,)
@@ -60,7 +57,8 @@ class AnswerStore:
             count = min(SLICE, segments[0].slots - len(segments[0]) - len(opening), len(tokens) - start)
             segments[0].extend((*opening, *tokens[start : start + count]))
             self._tenants[tenant].by_age.move_to_end(segments[0])
-            opening, start = (), start + count
+            opening = ()
+            start += count
             yield count
 
     def _add_segment(self, tenant: str, salt: str) -> Iterator[int]:

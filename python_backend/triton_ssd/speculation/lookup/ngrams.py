@@ -15,8 +15,9 @@ MOST_SLOTS = 2**16  # A larger index would take over a millisecond to allocate.
 TOKEN_BYTES = 40  # of an index with a slot for each token: nine numbers, and the room that a growing array keeps
 BOUNDARY = -1  # It stands before each text, so a text's start matches another's.
 
-_NOTHING = -2  # It pads the start of the index, and `_NO_CONTEXT` that of a search. Neither matches anything.
-_NO_CONTEXT = -3
+# Neither padding matches any token, or the other.
+_INDEX_PADDING = -2
+_CONTEXT_PADDING = -3
 _TOKEN_BITS = 8 * array("i").itemsize
 
 
@@ -24,7 +25,7 @@ class Context:
     """The last tokens of a text, ready for searches in several indexes."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        last = (_NO_CONTEXT,) * LONGEST_MATCH + tuple(tokens[-LONGEST_MATCH:])
+        last = (_CONTEXT_PADDING,) * LONGEST_MATCH + tuple(tokens[-LONGEST_MATCH:])
         self.last = last[-1]
         self.hashes = {order: hash(last[-order:]) for order in ORDERS}
         self.packed = _packed(array("i", last[-LONGEST_MATCH:]))
@@ -36,8 +37,9 @@ class NgramIndex:
     def __init__(self, slots: int) -> None:
         """It can hold more tokens than `slots`, but a search then misses more of the older ones."""
         self.slots = slots
-        self._tokens = array("i", [_NOTHING]) * LONGEST_MATCH
-        # For each order: by an n-gram's hash its latest place, and by a place the one before it with that hash, or 0.
+        self._tokens = array("i", [_INDEX_PADDING]) * LONGEST_MATCH
+        # Each order has a chain for each hash. `_latest` has its head, and `_previous` links each place to the next
+        # older one. A chain ends in 0.
         self._latest = {order: array("i", [0]) * slots for order in ORDERS}
         self._previous = {order: array("i", [0]) * LONGEST_MATCH for order in ORDERS}
 
@@ -70,14 +72,14 @@ class NgramIndex:
         del self._tokens[start:]
 
     def places(self, context: Context, order: int, most: int) -> Iterator[int]:
-        """Those that follow the context's last `order` tokens, the latest first, among some that only hash alike."""
+        """The places after the context's last `order` tokens, the latest first. Some may be hash collisions."""
         place, previous = self._latest[order][context.hashes[order] % self.slots], self._previous[order]
         while place and most:
             yield place
             place, most = previous[place], most - 1
 
     def places_within(self, context: Context, start: int, end: int) -> Iterator[int]:
-        """Those from `start` to `end` that follow the context's last token, the earliest first."""
+        """The places from `start` to `end` that follow the context's last token, the earliest first."""
         start, end = max(start, LONGEST_MATCH + 1), min(end, len(self._tokens))
         before = self._tokens[start - 1 : end - 1]
         return (place for place, token in enumerate(before, start) if token == context.last)
@@ -88,12 +90,12 @@ class NgramIndex:
         return (LONGEST_MATCH * _TOKEN_BITS - difference.bit_length()) // _TOKEN_BITS
 
     def following(self, place: int, count: int) -> tuple[int, ...]:
-        """Up to the end of the text that the place is in."""
+        """The `count` tokens after the place, or fewer if its text ends there."""
         tokens = tuple(self._tokens[place : place + count])
         return tokens[: tokens.index(BOUNDARY)] if BOUNDARY in tokens else tokens
 
     def _hashes(self, order: int, start: int) -> Iterator[int]:
-        """Of the n-gram before each place from `start` on."""
+        """The hash of the n-gram before each place from `start` on."""
         tokens = self._tokens[start - order : -1].tolist()
         return map(hash, zip(*(tokens[offset:] for offset in range(order)), strict=False))
 

@@ -11,27 +11,32 @@ from triton_ssd.speculation.lookup.ngrams import BOUNDARY, LONGEST_MATCH, MOST_S
 from triton_ssd.speculation.lookup.source import Lookup, Match
 from triton_ssd.speculation.paths import Tokens
 
-# From the recorded dialogues of `benchmarks/rounds/dialogues.py`, in trial 1.
+# These two are fitted to trial 1 of the dialogues in `benchmarks/rounds/dialogues.py`.
 _MATCHES = 8  # from each kind of text. With 4 a round has 3% fewer tokens, and with 16 it has 1% more.
-_RANK_DECAY = 0.84  # Each match of a text weighs so much of the one before it. This is the most likely value.
+_RANK_DECAY = 0.84  # the weight of each match, relative to the next better one of its text
 
-# From edits to this project's files, and to the JSON of those dialogues. Half or twice any of them changes about 2%.
+# These are fitted to edits of this project's files and of those dialogues' JSON. Half or twice any changes about 2%.
 _PREDICTION_WEIGHT, _PREDICTION_DECAY = 4.0, 0.25
-_FOLLOWED = 8  # The answer counts as following the prediction where a match is this long.
-_RESUME_TOKENS = 64  # It goes on within so many tokens of there. To look at those adds 6% for JSON, and 1% for code.
+_FOLLOWED = 8  # A match of this length moves the cursor: the answer is following the prediction there.
+_RESUME_TOKENS = 64  # After an edit, it likely resumes this close to the cursor. That gains 6% on JSON, 1% on code.
 
-_RECENT_TOKENS = 4096  # of a prompt. They are indexed first, so that the first rounds after a cached prefix have them.
-_RECENT_SLOTS = 2**15  # for those and the answer. A search then reaches about 250,000 tokens back.
+_RECENT_TOKENS = 4096  # The prompt's last tokens are indexed first, in time for the rounds after a cached prefix.
+_RECENT_SLOTS = 2**15  # for those and the answer. A search then finds matches up to about 250,000 tokens back.
 
 
-class _Hit(NamedTuple):
+class _Occurrence(NamedTuple):
+    """A place in an indexed text, before which stand the context's last `length` tokens."""
+
     length: int
     place: int
     text: NgramIndex
 
+    def continuation(self, count: int) -> tuple[int, Tokens]:
+        return self.length, self.text.following(self.place, count)
+
 
 class Search:
-    """For one request. `tokens` is its own list, which holds the prompt and then grows by the answer."""
+    """One request's search. `tokens` is its own list, which holds the prompt and then grows by the answer."""
 
     def __init__(self, tokens: Sequence[int], prompt_length: int, max_length: int, prediction: Tokens = ()) -> None:
         self._tokens, self._prompt_length, self._prediction = tokens, prompt_length, prediction
@@ -59,70 +64,68 @@ class Search:
         if (count := count - len(forced)) <= 0 or not shortest:
             return None
         self._catch_up()
-        tokens, last = self._tokens, max(0, len(self._tokens) - LONGEST_MATCH)
-        matches = self._in_own_text(Context((*tokens[last:], *forced)), count, shortest, forced)
-        if answers or self._prediction:
-            answer = Context((BOUNDARY, *tokens[max(last, self._prompt_length) :], *forced))
-            matches += _ranked((hit.length, _following(hit, count)) for hit in _longest(answers, answer, shortest))
+        start = max(0, len(self._tokens) - LONGEST_MATCH)
+        matches = self._in_own_text(Context((*self._tokens[start:], *forced)), count, shortest, forced)
+        if answers or self._prediction:  # Those texts have no prompt, so only the answer so far can match them.
+            answer = Context((BOUNDARY, *self._tokens[max(start, self._prompt_length) :], *forced))
+            matches += _weighted(each.continuation(count) for each in _longest(answers, answer, shortest))
             matches += self._in_prediction(answer, count, shortest)
         return Lookup(tuple(matches), len(forced)) if matches else None
 
     def _catch_up(self) -> int:
+        """Index the next slice of the request's own tokens, and return its length."""
         start = self._recent_start + len(self._recent)
-        self._recent.extend(new := self._tokens[start : start + SLICE])
-        return len(new)
+        tokens = self._tokens[start : start + SLICE]
+        self._recent.extend(tokens)
+        return len(tokens)
 
     def _in_own_text(self, context: Context, count: int, shortest: int, forced: Tokens) -> list[Match]:
-        recent, length = self._recent, len(self._recent)
-        is_whole = self._recent_start + length == len(self._tokens)
-        if is_whole and forced:
+        recent, indexed = self._recent, len(self._recent)
+        up_to_date = self._recent_start + indexed == len(self._tokens)
+        if up_to_date and forced:
             recent.extend(forced)
         found = []
-        for hit in _longest(self._own, context, shortest):
-            tokens = _following(hit, count)
-            if len(tokens) < count and is_whole and hit.text is recent:
+        for each in _longest(self._own, context, shortest):
+            length, tokens = each.continuation(count)
+            if len(tokens) < count and up_to_date and each.text is recent:
                 tokens = tuple(islice(cycle(tokens), count))  # A match close to the end means a loop: go round it.
-            found.append((hit.length, tokens))
-        if is_whole and forced:
-            recent.truncate(length)
-        return _ranked(found)
+            found.append((length, tokens))
+        if up_to_date and forced:
+            recent.truncate(indexed)
+        return _weighted(found)
 
     def _in_prediction(self, context: Context, count: int, shortest: int) -> list[Match]:
         """Of equally long matches, the next after the cursor is the likeliest."""
         index, cursor = self._predicted, self._cursor
-        places = {hit.place for hit in _longest([index], context, shortest)}
+        places = {each.place for each in _longest([index], context, shortest)}
         places.update(islice(index.places_within(context, cursor, cursor + _RESUME_TOKENS), _MATCHES))
-        hits = [_Hit(index.match_length(context, place), place, index) for place in places]
-        hits = [hit for hit in hits if hit.length >= shortest]
-        hits.sort(key=lambda hit: (-hit.length, hit.place < cursor, abs(hit.place - cursor)))
-        if hits and hits[0].length >= _FOLLOWED:
-            self._cursor = hits[0].place
-        matches = _ranked(((hit.length, _following(hit, count)) for hit in hits[:_MATCHES]), _PREDICTION_DECAY)
+        found = [_Occurrence(index.match_length(context, place), place, index) for place in places]
+        found = [each for each in found if each.length >= shortest]
+        found.sort(key=lambda each: (-each.length, each.place < cursor, abs(each.place - cursor)))
+        if found and found[0].length >= _FOLLOWED:
+            self._cursor = found[0].place
+        matches = _weighted((each.continuation(count) for each in found[:_MATCHES]), _PREDICTION_DECAY)
         return [match._replace(weight=_PREDICTION_WEIGHT * match.weight, predicted=True) for match in matches]
 
 
-def _longest(indexes: Sequence[NgramIndex], context: Context, shortest: int) -> list[_Hit]:
-    """The longest matches come first, and of those the latest. Long n-grams are tried first, until there are enough."""
-    hits: dict[tuple[NgramIndex, int], _Hit] = {}
+def _longest(indexes: Sequence[NgramIndex], context: Context, shortest: int) -> list[_Occurrence]:
+    """The longest matches, and among equals the latest. Long n-grams are tried first, until there are enough."""
+    found: dict[tuple[NgramIndex, int], _Occurrence] = {}
     for order in ORDERS:
-        least = max(order, shortest)  # A place with a shorter match only hashes alike.
+        least = max(order, shortest)  # A match that is shorter than the n-gram is a hash collision.
         for index in indexes:
             for place in index.places(context, order, _MATCHES):
-                if (index, place) not in hits and (length := index.match_length(context, place)) >= least:
-                    hits[index, place] = _Hit(length, place, index)
-            if len(hits) >= _MATCHES:
+                if (index, place) not in found and (length := index.match_length(context, place)) >= least:
+                    found[index, place] = _Occurrence(length, place, index)
+            if len(found) >= _MATCHES:
                 break
-        if len(hits) >= _MATCHES or order <= shortest:
+        if len(found) >= _MATCHES or order <= shortest:
             break
-    return sorted(hits.values(), key=lambda hit: -hit.length)[:_MATCHES]
+    return sorted(found.values(), key=lambda each: -each.length)[:_MATCHES]
 
 
-def _following(hit: _Hit, count: int) -> Tokens:
-    return hit.text.following(hit.place, count)
-
-
-def _ranked(found: Iterable[tuple[int, Tokens]], decay: float = _RANK_DECAY) -> list[Match]:
-    """Equal matches become one."""
+def _weighted(found: Iterable[tuple[int, Tokens]], decay: float = _RANK_DECAY) -> list[Match]:
+    """Weigh the continuations by their rank. Equal ones become one match."""
     weights: dict[tuple[int, Tokens], float] = {}
     for rank, match in enumerate(found):
         weights[match] = weights.get(match, 0.0) + decay**rank

@@ -23,10 +23,10 @@ class Times(NamedTuple):
     overhead: float  # outside the models' passes
 
     def since(self, earlier: "Times") -> "Times":
-        return Times(*(max(0.0, now - then) for now, then in zip(self, earlier, strict=True)))
+        return Times(*(max(0.0, later - then) for later, then in zip(self, earlier, strict=True)))
 
 
-class Record:
+class RequestTracker:
     def __init__(self, request: Request, mode: Mode, fallback: Fallback | None, observer: Observer) -> None:
         self._request, self._mode, self._fallback, self._observer = request, mode, fallback, observer
         self._stats = Stats()
@@ -53,13 +53,20 @@ class Record:
             self.timeline.proposed(self._drafted, len(nodes))
         if not before.decoding:
             return
-        self._forecast, mode = forecast, before.limits.mode
+        self._forecast = forecast
+        mode = before.limits.mode
         self._observer.proposed(mode, len(nodes), matched=_has_lookup(before.tree, nodes))
         wants_draft = mode != Mode.AR or self._mode in (Mode.SD, Mode.SSD)  # also while the draft is down
         if wants_draft and before.limits.proposal.depth and not before.tree.hit:
-            short = mode == Mode.SSD and self._fallback == Fallback.SHORT
-            waited = Fallback.SHORT if short else Fallback.REDRAFT
-            self._observer.fell_back(waited if after.tree.hit else Fallback.NGRAM if nodes else Fallback.AR)
+            self._observer.fell_back(self._fallback_taken(after, nodes))
+
+    def _fallback_taken(self, after: RoundState, nodes: list[Node]) -> Fallback:
+        """What a round has done after a miss, whichever fallback is set."""
+        if not after.tree.hit:
+            return Fallback.NGRAM if nodes else Fallback.AR
+        if after.limits.mode == Mode.SSD and self._fallback == Fallback.SHORT:
+            return Fallback.SHORT
+        return Fallback.REDRAFT
 
     def rerooted(self, state: RoundState, tokens: Tokens, kept: Tree | None) -> None:
         """A round has given these tokens. Nothing is `kept` of a sequence that needs no further proposal."""
@@ -67,15 +74,19 @@ class Record:
         used = sum(tokens[:depth] in expansions for depth in range(len(tokens)))
         self._observer.evicted(len(expansions) - used - (len(kept.expansions) if kept else 0))
         if kept and state.decoding and state.limits.mode == Mode.SSD:
-            self._stats.cache_hits += kept.hit
-            self._stats.cache_misses += not kept.hit
-            self._observer.looked_up(kept.hit)
+            hit = kept.hit
+            if hit:
+                self._stats.cache_hits += 1
+            else:
+                self._stats.cache_misses += 1
+            self._observer.cache_queried(hit)
             if self.timeline:
-                self.timeline.looked_up(kept.hit)
+                self.timeline.cache_queried(hit)
 
     def advanced(self, outcome: Outcome, kept: int, times: Times) -> None:
         """A round has ended, and the answer has `kept` of its tokens: a stop string may leave out the last ones."""
-        stats, drafted, accepted = self._stats, self._drafted, min(outcome.accepted, kept)
+        stats, drafted = self._stats, self._drafted
+        accepted = min(outcome.accepted, kept)
         stats.rounds += 1
         stats.drafted += drafted
         stats.accepted += accepted
@@ -96,18 +107,21 @@ class Record:
             stats.bubble_ratio = min(1.0, decoding.verifier_bubble / decoding.elapsed)
 
     def ended(self, ending: Ending, error: str) -> Stats:
-        ended, request = now(), self._request
+        request, ended = self._request, now()
         choice = str(self._forecast) if self._forecast and self._mode == Mode.AUTO else ""
         stats = replace(self._stats, queue_seconds=(self._admitted or ended) - self._arrived, choice=choice)
         if not request.runs_no_model:  # To tokenize a prompt is no generation.
-            counts, seconds = (len(request.prompt), self._output_tokens), ended - self._arrived
-            self._observer.ended(Summary(request.label, self._mode, ending, *counts, seconds, stats, error))
+            tokens = len(request.prompt), self._output_tokens
+            summary = Summary(request.label, self._mode, ending, *tokens, ended - self._arrived, stats, error)
+            self._observer.ended(summary)
         return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats
 
 
 def _has_lookup(tree: Tree, nodes: list[Node]) -> bool:
     """Whether the proposal has a token that lookup suggests as the next one that is not forced."""
     forced = tree.forced
-    suggestion = tree.lookup and tree.lookup.suggest(forced, None)
-    paths = {(*forced, token) for token in suggestion.candidates} if suggestion else set()
+    suggestion = tree.lookup.suggest(forced, None) if tree.lookup else None
+    if suggestion is None:
+        return False
+    paths = {(*forced, token) for token in suggestion.candidates}
     return any(node.path in paths for node in nodes)
