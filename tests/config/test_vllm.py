@@ -22,9 +22,8 @@ from triton_ssd.config.plans import plan_models, plan_target
 from triton_ssd.config.preparation import prepare_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.planning import devices
-from triton_ssd.engines.vllm.arguments import engine_arguments
+from triton_ssd.engines.vllm.arguments import engine_arguments, staged
 from triton_ssd.engines.vllm.installation import PYTHON_VARIABLE
-from triton_ssd.engines.vllm.staging import staged
 from triton_ssd.errors import StartupError
 
 GB = 10**9

@@ -27,7 +27,7 @@ from tests.support.pipeline import plan
 from tests.support.trtllm import on_stand_in, prefills
 from triton_ssd.engines.conformance import draft as draft_checks
 from triton_ssd.engines.conformance import target as target_checks
-from triton_ssd.engines.conformance.common import all_processors, spoiled
+from triton_ssd.engines.conformance.common import all_processors, with_wrong_token
 from triton_ssd.engines.conformance.trial import DraftTrial, TargetTrial, Terms, chains, picks
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
@@ -77,7 +77,7 @@ def start(engine_plan):
         load, kind = {"target": (load_target, TargetTrial), "draft": (load_draft, DraftTrial)}[role]
         engine = load(replace(engine_plan, checkpoint=checkpoint, capacity=capacity))
         engines.callback(engine.shutdown)
-        return kind(engine, Terms(VOCAB_SIZE, capacity, K, paces_itself=engine_plan.engine == "trtllm"))
+        return kind(engine, Terms(VOCAB_SIZE, capacity, K, own_loop=engine_plan.engine == "trtllm"))
 
     with ExitStack() as engines:
         yield trial
@@ -135,7 +135,7 @@ def test_a_grammar_masks_every_node_that_the_draft_expands(start, engine_plan):
 
     def children(fast_forward):
         frontiers = {"a": replace(growth.frontiers["a"], fast_forward=fast_forward)}
-        nodes = draft.grown(replace(growth, frontiers=frontiers)).expansions["a"]
+        nodes = draft.grow_when_ready(replace(growth, frontiers=frontiers)).expansions["a"]
         return {path: list(each.candidates) for path, each in nodes.items()}
 
     step_by_step = {(16,): [17], (18,): [19], (16, 17): [20], (18, 19): [20]}
@@ -147,7 +147,7 @@ def test_a_grammar_masks_every_node_that_the_draft_expands(start, engine_plan):
 
 @every(
     target_checks.TARGET_CHECKS,
-    target_checks.reads_a_long_prompt_in_chunks_while_the_others_go_on,
+    target_checks.prefills_a_long_prompt_in_chunks_while_the_others_go_on,
     target_checks.reuses_a_first_turn_only_under_the_same_salt,
 )
 def test_the_target(target, check):
@@ -168,9 +168,9 @@ def test_the_draft_ranks_all_its_candidates(start):
     assert all(len(candidates) == CHILDREN and sum(candidates.values()) <= 1 for candidates in ranked)
 
 
-def test_a_long_prompt_is_read_a_chunk_at_a_time(start, engine_plan):
+def test_a_long_prompt_is_prefilled_a_chunk_at_a_time(start, engine_plan):
     target = start("target", prefill_chunk=CHUNK)
-    counts = target_checks.reads_a_long_prompt_in_chunks_while_the_others_go_on(target, length=189)
+    counts = target_checks.prefills_a_long_prompt_in_chunks_while_the_others_go_on(target, length=189)
     if method(engine_plan) == "drafter":
         # Its loop may fetch neither, one or both of the prompts before the next round.
         assert counts in ([6, 3, 4], [5, 3, 3], [5, 3, 4])
@@ -202,7 +202,7 @@ def test_logprobs_equal_those_of_transformers(target, engine_plan):
     sampling = Sampling(0.7, top_k=5, seed=1, processors=all_processors(target, PROMPT), logprobs=3)
     text = target.plain(PROMPT, K, sampling)
     target.open("a", PROMPT, sampling)
-    reported = target.outcome("a", spoiled(target, text, K - 1)).logprobs
+    reported = target.outcome("a", with_wrong_token(target, text, K - 1)).logprobs
     exact = log_softmax(oracle_logits(engine_plan.checkpoint.folder, PROMPT + text)[-K - 1 : -1], axis=1)
     tolerance = 0.3 if engine_plan.dtype == "int8" else 1e-4
     for entry, token, row in zip(reported, text, exact, strict=True):
@@ -249,7 +249,7 @@ def test_a_tree_of_digits_is_masked_along_every_path(start):
 def test_a_short_prompt_does_not_wait_for_the_prefill_of_a_long_one(start, engine_plan):
     target = start("target", prefill_chunk=CHUNK)
     if method(engine_plan) == "drafter":
-        pytest.skip("its loop reads on between rounds; test_trtllm.py checks that it is told to share each chunk")
+        pytest.skip("its loop prefills on between rounds; test_trtllm.py checks that it is told to share each chunk")
     target.open("long", target.long_prompt(190))
     target.open("short", PROMPT)
     rounds = [target.verify({"long": (), "short": ()}) for _ in range(2)]

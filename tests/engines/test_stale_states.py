@@ -42,7 +42,7 @@ def test_target_and_draft_pass_every_check(start, layers):
 
 
 def test_the_check_of_prefixes_does_resume_from_saved_states(start):
-    assert stale.resumes_a_prefix_as_if_it_read_it_afresh(start("recurrent")) == [64, 48, 16, 32]
+    assert stale.resumes_a_prefix_as_if_it_were_not_cached(start("recurrent")) == [64, 48, 16, 32]
 
 
 def rejected_tokens_stay_in_the_state(engine, monkeypatch):
@@ -115,8 +115,8 @@ def a_window_lets_go_of_a_token_early(engine, monkeypatch):
         ("recurrent", rejected_tokens_stay_in_the_state, stale.keeps_no_trace_of_rejected_branches),
         ("recurrent", a_rejected_node_is_kept_for_an_accepted_one, stale.keeps_no_trace_of_rejected_branches),
         ("recurrent", a_state_is_not_reset, stale.starts_clean_in_the_memory_of_a_closed_sequence),
-        ("recurrent", a_state_is_saved_a_token_early, stale.resumes_a_prefix_as_if_it_read_it_afresh),
-        ("recurrent", a_saved_state_is_not_copied, stale.resumes_a_prefix_as_if_it_read_it_afresh),
+        ("recurrent", a_state_is_saved_a_token_early, stale.resumes_a_prefix_as_if_it_were_not_cached),
+        ("recurrent", a_saved_state_is_not_copied, stale.resumes_a_prefix_as_if_it_were_not_cached),
         ("sliding", a_rejected_node_is_kept_for_an_accepted_one, stale.keeps_no_trace_of_rejected_branches),
         ("sliding", a_window_lets_go_of_a_token_early, stale.keeps_nothing_stale_past_its_window),
     ],

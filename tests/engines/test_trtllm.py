@@ -24,10 +24,10 @@ from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.conformance import target as target_checks
-from triton_ssd.engines.conformance.common import spoiled
+from triton_ssd.engines.conformance.common import with_wrong_token
 from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, TargetTrial, Terms
 from triton_ssd.engines.external import sampler
-from triton_ssd.engines.external.link import Link, Progress, connect
+from triton_ssd.engines.external.link import Link, StepOutput, connect
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.engines.native.cuda.sampler import DeviceSampler
@@ -53,7 +53,7 @@ def start(tiny, monkeypatch):
         load, kind = {"target": (load_target, TargetTrial), "draft": (load_draft, DraftTrial)}[role]
         engine = load(engine_plan)
         engines.callback(engine.shutdown)
-        return kind(engine, Terms(VOCAB_SIZE, engine_plan.capacity, paces_itself=True))
+        return kind(engine, Terms(VOCAB_SIZE, engine_plan.capacity, own_loop=True))
 
     with ExitStack() as engines:
         yield trial
@@ -158,7 +158,7 @@ def test_a_drafter_that_tires_of_waiting_changes_no_token(start, text, monkeypat
         said += (target.outcome("a").bonus,)
         wait_until(lambda: len(seen.steps) > 4)
     while len(said) < 26:
-        proposal = spoiled(target, text[len(said) :][:4], len(said) % 5)
+        proposal = with_wrong_token(target, text[len(said) :][:4], len(said) % 5)
         said += target.outcome("a", proposal).tokens
     assert said == text[: len(said)]
 
@@ -356,8 +356,8 @@ def test_the_socket_is_private_under_any_tmpdir_and_a_dead_worker_shows(tmp_path
     link, (other, _open) = Link("TensorRT-LLM"), Pipe()
     assert stat.S_IMODE(Path(link.folder).stat().st_mode) == 0o700
     with connect(link.folder) as worker:
-        worker.send({1: Progress(1, None)})
-        assert (link.receive(other), list(deep.iterdir())) == ({1: Progress(1, None)}, [])
+        worker.send({1: StepOutput(1, None)})
+        assert (link.receive(other), list(deep.iterdir())) == ({1: StepOutput(1, None)}, [])
     with pytest.raises(ConnectionError, match="TensorRT-LLM's worker has died"):
         link.receive(other)
     link.close()

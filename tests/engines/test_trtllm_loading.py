@@ -44,7 +44,7 @@ def run(folder, tiny, monkeypatch):
         model = replace(plan(tiny()), checkpoint=Checkpoint("model", folder, remote_code=remote_code))
         engine = load_target(engine_plan := on_stand_in(monkeypatch, model, dtype=dtype))
         try:
-            trial = TargetTrial(engine, Terms(VOCAB_SIZE, engine_plan.capacity, paces_itself=True))
+            trial = TargetTrial(engine, Terms(VOCAB_SIZE, engine_plan.capacity, own_loop=True))
             assert trial.plain(PROMPT, 3) == oracle_greedy(tiny(), PROMPT, 3)
             assert engine._session._llm.dtype == getattr(torch, engine_plan.dtype)
             return engine_plan.dtype

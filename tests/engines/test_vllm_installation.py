@@ -10,8 +10,13 @@ import pytest
 
 from tests.support.installations import make_environment
 from triton_ssd.engines.vllm import installation
-from triton_ssd.engines.vllm.catalog import architectures
-from triton_ssd.engines.vllm.installation import PYTHON_VARIABLE, VERSION, check_installation, find_python
+from triton_ssd.engines.vllm.installation import (
+    PYTHON_VARIABLE,
+    VERSION,
+    architectures,
+    check_installation,
+    find_python,
+)
 from triton_ssd.errors import StartupError
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -19,8 +19,7 @@ from tests.support.commands import wait_until
 from tests.support.processes import fake_vllm, shared_memory_of, write_interpreter
 from triton_ssd.engines.vllm.environment import environment
 from triton_ssd.engines.vllm.messages import Start
-from triton_ssd.engines.vllm.process import Child
-from triton_ssd.engines.vllm.remedies import known_remedy
+from triton_ssd.engines.vllm.process import Child, known_remedy
 from triton_ssd.errors import StartupError
 from triton_ssd.processes import exits
 from triton_ssd.processes.log_lines import MarkingFormatter

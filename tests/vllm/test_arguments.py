@@ -13,7 +13,7 @@ from tests.support.pipeline import plan
 from tests.support.vllm.engine import PYTHON, on_vllm
 from triton_ssd.engines.conformance.trial import TargetTrial, Terms
 from triton_ssd.engines.loading import load_target
-from triton_ssd.engines.vllm import catalog
+from triton_ssd.engines.vllm import installation
 from triton_ssd.engines.vllm.arguments import engine_arguments
 from triton_ssd.engines.vllm.options import FIXED, SETTINGS, checked_options
 from triton_ssd.engines.vllm.process import ProcessGroup
@@ -62,11 +62,13 @@ def real(ours):
 
 
 def test_the_catalog_reads_what_vllm_has(real):
-    assert catalog.argument_names(PYTHON) == set(real["arguments"])
-    assert catalog.quantization_methods(PYTHON) == set(real["methods"])
-    assert catalog.types_without_float16(PYTHON) == set(real["without float16"])
-    assert {"LlamaForCausalLM", "Qwen3_5ForConditionalGeneration", "GptOssForCausalLM"} <= catalog.architectures(PYTHON)
-    assert catalog.architectures(PYTHON) <= set(real["architectures"])
+    assert installation.argument_names(PYTHON) == set(real["arguments"])
+    assert installation.quantization_methods(PYTHON) == set(real["methods"])
+    assert installation.types_without_float16(PYTHON) == set(real["without float16"])
+    assert {"LlamaForCausalLM", "Qwen3_5ForConditionalGeneration", "GptOssForCausalLM"} <= installation.architectures(
+        PYTHON
+    )
+    assert installation.architectures(PYTHON) <= set(real["architectures"])
 
 
 def test_every_reserved_name_exists_and_of_ours_only_the_memory_can_be_changed(ours, real):

@@ -1,9 +1,7 @@
 """Chooses the context where the user names none: the target's own, as far as the memory allows.
 
-Free memory shrinks as the models load, so the choice is made once, before any of them does. It then stands in the
-settings as `max_context`, and from there on every process plans as if the user had named it. Sliding and
-recurrent layers take memory for each sequence, whatever the context. Where that leaves too little for the context, the
-choice includes a `kv_memory`, which holds fewer sequences.
+Sliding and recurrent layers take memory for each sequence, whatever the context. Where that leaves too little for the
+context, the choice includes a `kv_memory` that holds fewer sequences.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,30 +15,30 @@ from triton_ssd.config.dtypes import LEAST_CONTEXT, choose_dtypes
 from triton_ssd.config.memory import FreeMemory, Room, free_gpu_memory
 from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
+from triton_ssd.config.settings_schema import MAX_CONTEXT
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.native.support import longest_context
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.speculation.messages import sequence_places
 
-_MOST = 2**21  # that `max_context` may be
-_CPU_CONTEXTS = 2  # in a CPU's KV store, so that one request of any length leaves room for another
-_STEP = 1024  # Free memory is never the same twice, and a round number mostly is.
+_CPU_CONTEXTS = 2  # A CPU's KV store holds this many, so that one request of any length leaves room for another.
+_STEP = 1024  # The free memory varies from start to start, and a rounded context mostly does not.
 _MEMORY_STEP = 10**8
 
 
 class Limit(NamedTuple):
     tokens: int
     cause: str  # ends the sentence "The context is limited by"
-    kv_memory: int | None = None  # where the user names none, and the context fits only with it
+    kv_memory: int | None = None  # set if the user names none, and the context fits only with this one
 
 
 def choose_context(settings: Settings, measure: FreeMemory = free_gpu_memory) -> tuple[Settings, str]:
     """The settings with their `max_context` and dtypes, and a line that tells the context and what limits it."""
     settings, about_dtypes = choose_dtypes(settings)
     limit = _find_limit(settings, measure)
-    settings = settings.model_copy(update={"max_context": limit.tokens})
+    settings = settings.replace(max_context=limit.tokens)
     if limit.kv_memory:
-        settings = settings.model_copy(update={"kv_memory": ByteSize(limit.kv_memory)})
+        settings = settings.replace(kv_memory=ByteSize(limit.kv_memory))
     plans = plan_models(settings)
     return settings, " ".join([_describe(plans, limit), *_about_sequences(plans[0], settings), *about_dtypes])
 
@@ -48,9 +46,9 @@ def choose_context(settings: Settings, measure: FreeMemory = free_gpu_memory) ->
 def _find_limit(settings: Settings, measure: FreeMemory) -> Limit:
     if settings.max_context:
         return Limit(settings.max_context, "--max-context", _kv_memory_for(settings.max_context, settings, measure))
-    target = plan_models(settings.model_copy(update={"max_context": 2}))[0]  # Every engine can hold two tokens.
+    target = plan_models(settings.replace(max_context=2))[0]  # Every engine can hold two tokens.
     ceiling = _ceiling(settings, target)
-    plans = plan_models(settings.model_copy(update={"max_context": ceiling.tokens}))
+    plans = plan_models(settings.replace(max_context=ceiling.tokens))
     if settings.kv_memory:
         limit = _within_kv_memory(settings, plans, ceiling.tokens)
     else:
@@ -59,13 +57,13 @@ def _find_limit(settings: Settings, measure: FreeMemory) -> Limit:
 
 
 def _ceiling(settings: Settings, target: EnginePlan) -> Limit:
-    """With memory to spare. It may be above the model's own context, since it also sizes a CPU's KV store."""
+    """The limit if memory is plentiful. It may exceed the model's own context, since it sizes a CPU's KV store."""
     longest = longest_context(target.checkpoint, on_gpu=bool(target.placement.gpus))
     if longest and settings.target_engine == EngineName.NATIVE:
         return Limit(longest, "--target-engine native, which lacks longrope on a GPU")
     if own := target.checkpoint.own_context:
         contexts = 1 if target.placement.gpus else _CPU_CONTEXTS
-        return Limit(min(max(contexts * own, USUAL_CONTEXT), _MOST), "the most that the server takes")
+        return Limit(min(max(contexts * own, USUAL_CONTEXT), MAX_CONTEXT), "the most that the server takes")
     return Limit(USUAL_CONTEXT, "the default for a model whose config names none. --max-context sets another")
 
 
@@ -90,35 +88,36 @@ def _within_free_memory(settings: Settings, plans: Sequence[EnginePlan], ceiling
     if tokens >= plans[0].max_context or _are_by_token(plans):
         return limit
     others = list(_with_fewer_sequences(settings, plans, room, limit.cause))
-    # The first of equal limits wins, and the least context stands even where it does not fit.
+    # `max` takes the first of equal limits. `limit` comes last if it is the least context and still does not fit.
     limits = [*others, limit] if lacking(tokens) else [limit, *others]
     return max(limits, key=lambda each: each.tokens)
 
 
 def _with_fewer_sequences(settings: Settings, plans: Sequence[EnginePlan], room: Room, cause: str) -> Iterator[Limit]:
-    """The longest context in the usual share of the free memory, and then a usual one in a tight fit."""
+    """Yields the longest context within the usual share of the free memory, and then a usual one in a tight fit."""
     own = plans[0].max_context
     for most, tight in ((own, False), (min(own, USUAL_CONTEXT), True)):
         if memory := _most_kv_memory(most, settings, plans, room, tight):
-            bounded = settings.model_copy(update={"kv_memory": memory})
+            bounded = settings.replace(kv_memory=memory)
             tokens = _within_kv_memory(bounded, plans, most).tokens
             yield Limit(tokens if tokens == most else tokens - tokens % _STEP, cause, memory)
 
 
 def _kv_memory_for(context: int, settings: Settings, measure: FreeMemory) -> int | None:
-    """If a named context fits only beside fewer sequences than the settings ask for."""
+    """The `kv_memory` to set if a named context fits only with fewer sequences than the settings ask for."""
     if settings.kv_memory or _are_by_token(plans := plan_models(settings)):
         return None
-    if not (room := Room.now(plans, measure)).lacking(plans, tight=True):
+    room = Room.now(plans, measure)
+    if not room.lacking(plans, tight=True):
         return None
     memory = _most_kv_memory(context, settings, plans, room, tight=True)
-    return memory if memory and _holds(context, settings.model_copy(update={"kv_memory": memory}), plans) else None
+    return memory if memory and _holds(context, settings.replace(kv_memory=memory), plans) else None
 
 
 def _most_kv_memory(context: int, settings: Settings, plans: Sequence[EnginePlan], room: Room, tight: bool) -> int:
     def fits(memory: int) -> bool:
         try:
-            return not room.lacking(resized(settings.model_copy(update={"kv_memory": memory}), plans, context), tight)
+            return not room.lacking(resized(settings.replace(kv_memory=memory), plans, context), tight)
         except TooLittleKvMemoryError:
             return True
 
@@ -142,12 +141,12 @@ def _describe(plans: Sequence[EnginePlan], limit: Limit) -> str:
     if target.capacity.kv_tokens < context:
         line += f" But --kv-memory holds only {target.capacity.kv_tokens:,}."
     if drafts and drafts[0].max_context < context:
-        line += f" The draft's own is {drafts[0].max_context:,}, and beyond that only prompt lookup proposes."
+        line += f" The draft's own is {drafts[0].max_context:,}, and beyond that only lookup proposes."
     return line
 
 
 def _about_sequences(target: EnginePlan, settings: Settings) -> list[str]:
-    """Says how many run at once, if it is not the tokens that keep them below --max-sequences."""
+    """Says how many sequences fit, if recurrent states or sliding windows keep them below --max-sequences."""
     if target.placement.gpus and not settings.kv_memory:  # Its stores have yet to grow into the free memory.
         return []
     sizes, wanted = target.store_sizes, settings.max_sequences

@@ -1,4 +1,4 @@
-"""Divides the KV memory between the two models, and between each model's stores, which `capacity.py` sizes.
+"""Divides the KV memory between the two models, and between each model's stores, which `StoreCosts` sizes.
 
 Two numbers decide a division. One is the tokens that both models hold. The other matters only to sliding and recurrent
 layers, whose memory goes by the sequence: it is the tokens that short sequences can have together.
@@ -13,9 +13,9 @@ from triton_ssd.engines.planning.capacity import Capacity
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
 
-FEW_KV_TOKENS = 2048  # Nobody is told to make do with fewer.
+FEW_KV_TOKENS = 2048  # No remedy suggests a smaller context than this.
 _LEAST_KV_TOKENS = 2
-_BRANCH_SHARE = 0.25  # of the memory: the most for the draft's trees
+_BRANCH_SHARE = 0.25  # The draft's trees get at most this share of the memory.
 # Short sequences get this share of the room that they would have if every layer kept every token. The rest of the
 # memory goes to long ones, for which a token past the window is many times cheaper.
 _SHORT_SHARE = 0.75
@@ -57,13 +57,13 @@ class _Division:
         self._token_bytes = sum(costs.token for costs in self._costs)
 
     def by_context(self) -> list[Capacity]:
-        """One request can fill the context. Where a token costs nothing past the window, all of them can."""
+        """Room for one whole context, or for every sequence's if a token past the window costs nothing."""
         context = self._plans[0].capacity.context
         tokens = context if self._token_bytes else max(context, self._all_contexts)
         return self._capacities(tokens, context, self._branch_tokens, self._settings.max_sequences)
 
     def within(self, memory: int) -> list[Capacity] | None:
-        """None if no sequence fits. A context that the user has named comes before short sequences."""
+        """The division of that memory, or None if no sequence fits. A named context comes before short sequences."""
         node_bytes = sum(costs.token + costs.recent for costs in self._costs[1:])
         branch_tokens = min(self._branch_tokens, int(memory * _BRANCH_SHARE) // max(1, node_bytes))
 
@@ -80,11 +80,12 @@ class _Division:
         most = memory // self._token_bytes if self._token_bytes else self._all_contexts
         short = largest(range(1, most + 1), lambda short: fits(short, short, _SHORT_SHARE) and fits(least, short))
         tokens = largest(range(least, most + 1), lambda tokens: fits(tokens, short))
-        short = largest(range(short, max(short, tokens) + 1), lambda short: fits(tokens, short))  # what is left over
+        # Short sequences also get whatever is left over.
+        short = largest(range(short, max(short, tokens) + 1), lambda short: fits(tokens, short))
         return capacities(tokens, short)
 
     def least_memory(self) -> int:
-        """That holds one whole context."""
+        """The fewest bytes that hold one whole context."""
 
         def is_too_little(memory: int) -> bool:
             capacities = self.within(memory)

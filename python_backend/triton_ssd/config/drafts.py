@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton_ssd.checkpoints.config import has_recurrent_layers
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
@@ -22,12 +22,12 @@ from triton_ssd.text.tokens.vocabulary import StoredVocabulary
 
 Report = Callable[[str, int], None]  # a line for the user, and its level as in `logging`
 
-_LEAST_RATIO = 2.5  # of the weights that a token reads in the target, to the draft's
+_LEAST_RATIO = 2.5  # A token must read this many times more weights in the target than in its default draft.
 _VOCABULARY_SLACK = 512  # Fine-tuning adds tokens, and cuts or adds padding.
 
 
 def check_pair(settings: Settings) -> None:
-    """Needs no weights, and downloads none."""
+    """Checks that the draft suits the target, without downloading any weights."""
     if draft := find_draft(settings):
         check_tokenizers(download(find_target(settings), weights=False), download(draft, weights=False))
 
@@ -57,6 +57,13 @@ class _Lineage(NamedTuple):
     is_recurrent: bool = False  # whether the target has such layers
     untuned: str = ""  # that ending for any other target
 
+    def includes(self, config: dict[str, Any]) -> bool:
+        return (
+            config.get("model_type") in self.model_types
+            and has_recurrent_layers(config) == self.is_recurrent
+            and abs(config["vocab_size"] - self.vocab_size) <= _VOCABULARY_SLACK
+        )
+
 
 _LINEAGES = (
     _Lineage(("llama",), 49152, "HuggingFaceTB/SmolLM2-135M", "-Instruct", 135e6),
@@ -72,39 +79,42 @@ _LINEAGES = (
 
 
 def family_draft(target: Checkpoint) -> str:
-    """By its config. Whether the tokenizers agree is still to be seen."""
+    """The default draft that the target's config suggests. The tokenizers are not compared here."""
     for source in target.sources:  # An adapter's base may be known by its name.
         if (draft := default_draft(source.name)) != NGRAM:
             return draft
     config = target.text_config
-    for each in _LINEAGES:
-        related = config.get("model_type") in each.model_types and target.is_known_to_transformers
-        related = related and has_recurrent_layers(config) == each.is_recurrent
-        if related and abs(config["vocab_size"] - each.vocab_size) <= _VOCABULARY_SLACK:
-            is_larger = count_weights(config).active >= _LEAST_RATIO * each.draft_weights
-            return each.draft + (each.tuned if _chats(target) else each.untuned) if is_larger else NGRAM
-    return NGRAM
+    lineage = next((each for each in _LINEAGES if target.is_known_to_transformers and each.includes(config)), None)
+    if lineage is None or count_weights(config).active < _LEAST_RATIO * lineage.draft_weights:
+        return NGRAM
+    return lineage.draft + (lineage.tuned if _has_chat_template(target) else lineage.untuned)
 
 
 def with_draft(settings: Settings, report: Report, *, weights: bool = True) -> Settings:
     """The settings, with a draft that can start. Without `weights`, the draft's are not downloaded to make sure."""
-    if settings.draft or (name := settings.draft_model or family_draft(find_target(settings))) == NGRAM:
+    if settings.draft:
         return settings
-    paired = settings if settings.draft_model else settings.model_copy(update={"draft": name})
+    name = settings.draft_model or family_draft(find_target(settings))
+    if name == NGRAM:
+        return settings
+    paired = settings if settings.draft_model else settings.replace(draft=name)
     if settings.draft_revision or not (obstacle := _obstacle(paired, report, weights)):
         return paired
-    alone = settings.model_copy(update={"draft": NGRAM})
+    alone = settings.replace(draft=NGRAM)
     chosen, _ = choose_context(alone)
-    check_memory(chosen, plan_models(chosen))  # What is the target's own fault is an error.
+    check_memory(chosen, plan_models(chosen))  # If the target does not fit alone either, that is the error to show.
     report(f"Using ngram in the place of the draft {name}. {obstacle.cause} {obstacle.remedy}", logging.WARNING)
     return alone
 
 
 def with_draft_elsewhere(settings: Settings) -> Settings:
-    """For a server on another machine, where a target that is out of reach here may well be."""
+    """Like `with_draft`, for a server on another machine. That may have a target which is out of reach here."""
+    if settings.draft or settings.draft_model:
+        return settings
     with suppress(StartupError):
-        if not (settings.draft or settings.draft_model) and (name := family_draft(find_target(settings))) != NGRAM:
-            check_pair(paired := settings.model_copy(update={"draft": name}))
+        if (name := family_draft(find_target(settings))) != NGRAM:
+            paired = settings.replace(draft=name)
+            check_pair(paired)
             return paired
     return settings
 
@@ -117,14 +127,14 @@ def fetch(plan: EnginePlan, report: Report) -> None:
 
 
 def _obstacle(paired: Settings, report: Report, weights: bool) -> StartupError | None:
-    """A setting that does not suit the draft is the user's mistake, and no obstacle."""
+    """Why the default draft cannot start, if it cannot. A setting that does not suit it raises instead."""
     try:
-        find_draft(paired)
         check_pair(paired)
     except StartupError as error:
         return error
     try:
-        plans = plan_models(paired := _with_usual_context(paired))
+        paired = _with_usual_context(paired)
+        plans = plan_models(paired)
     except TooLittleKvMemoryError as error:
         return error
     try:
@@ -137,11 +147,11 @@ def _obstacle(paired: Settings, report: Report, weights: bool) -> StartupError |
 
 
 def _with_usual_context(paired: Settings) -> Settings:
-    """With fewer sequences than the settings ask for, if only that makes room for it."""
-    alone, _ = choose_dtypes(paired.model_copy(update={"draft": NGRAM}))  # No default draft costs the target float32.
-    paired, _ = choose_dtypes(paired.model_copy(update={"dtype": alone.dtype}))
-    return choose_context(paired.model_copy(update={"max_context": paired.max_context or USUAL_CONTEXT}))[0]
+    """The settings with the context that a default draft must leave room for, if need be with fewer sequences."""
+    alone, _ = choose_dtypes(paired.replace(draft=NGRAM))  # The target keeps the dtype that it would have alone.
+    paired, _ = choose_dtypes(paired.replace(dtype=alone.dtype))
+    return choose_context(paired.replace(max_context=paired.max_context or USUAL_CONTEXT))[0]
 
 
-def _chats(target: Checkpoint) -> bool:
+def _has_chat_template(target: Checkpoint) -> bool:
     return target.has("chat_template.jinja") or bool(target.read_json("tokenizer_config.json").get("chat_template"))

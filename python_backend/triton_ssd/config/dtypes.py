@@ -1,7 +1,6 @@
 """Chooses the dtype where `auto` depends on the free memory: that of a model which `transformers` runs on a CPU.
 
-Most CPUs emulate 16-bit floats, so float32 is faster wherever it fits. As with the context, the choice is made once,
-before any model loads. It then stands in the settings, and every process plans as if the user had named it.
+Most CPUs emulate 16-bit floats, so float32 is faster wherever it fits.
 """
 
 from triton_ssd.config import memory
@@ -23,12 +22,13 @@ def open_dtypes(settings: Settings) -> dict[str, EnginePlan]:
 def choose_dtypes(settings: Settings) -> tuple[Settings, list[str]]:
     """The settings with those dtypes, and a sentence for each model that does without float32."""
     models = open_dtypes(settings)
-    settings = settings.model_copy(update={name: plan.dtype for name, plan in models.items()})
-    available, sentences = memory.available_memory(), []
-    context = 2 if settings.kv_memory else LEAST_CONTEXT  # It shrinks before a dtype does.
+    settings = settings.replace(**{name: plan.dtype for name, plan in models.items()})
+    available = memory.available_memory()
+    sentences = []
+    context = 2 if settings.kv_memory else LEAST_CONTEXT  # The context shrinks before a dtype does.
     for name, plan in reversed(models.items()):  # The draft gives way first, since it cannot change the text.
         if (needed := memory.memory_needed(_plans(settings, context))) > available:
-            settings = settings.model_copy(update={name: plan.fallback_dtype})
+            settings = settings.replace(**{name: plan.fallback_dtype})
             sentences.append(
                 f"{plan.checkpoint.name} runs in its own {plan.fallback_dtype}: with float32, which most CPUs compute "
                 f"faster, the server would need {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB is available."
@@ -37,5 +37,5 @@ def choose_dtypes(settings: Settings) -> tuple[Settings, list[str]]:
 
 
 def _plans(settings: Settings, context: int) -> list[EnginePlan]:
-    """With that context, unless the user has named one."""
-    return plan_models(settings.model_copy(update={"max_context": settings.max_context or context}))
+    """The plans for that context, unless the user has named another."""
+    return plan_models(settings.replace(max_context=settings.max_context or context))

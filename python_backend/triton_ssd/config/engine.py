@@ -1,7 +1,7 @@
 """Chooses the target's engine where `auto` depends on what is installed.
 
-The orchestrator must know the choice, and has neither the devices nor the model's config. So it is made once, before a
-model repository is written. It then stands in the settings, and every process plans as if the user had named it.
+The orchestrator must know the choice, and has neither the devices nor the model's config. So it is made before a
+model repository is written.
 """
 
 import logging
@@ -13,7 +13,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.planning.devices import Device
 from triton_ssd.engines.vllm.installation import check_installation, find_python, named_python
-from triton_ssd.engines.vllm.preference import why_unfit, why_unknown, why_wanted
+from triton_ssd.engines.vllm.support import why_unfit, why_wanted
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Acceptance
 
@@ -21,20 +21,20 @@ from triton_ssd.sampling.settings import Acceptance
 def with_engine(settings: Settings, report: Report) -> Settings:
     """The settings with vllm as their engine, if `auto` takes it. Otherwise the plan chooses among our own."""
     if settings.target_engine == EngineName.AUTO and _takes_vllm(settings, report):
-        settings = settings.model_copy(update={"target_engine": EngineName.VLLM})
+        settings = settings.replace(target_engine=EngineName.VLLM)
     if settings.target_engine == EngineName.VLLM and (name := named_python(settings.vllm_python)):
         # Triton's models have another PATH and working folder.
-        settings = settings.model_copy(update={"vllm_python": str(find_python(name))})
+        settings = settings.replace(vllm_python=str(find_python(name)))
     return settings
 
 
 def with_engine_elsewhere(settings: Settings, report: Report) -> Settings:
-    """For a server on another machine, which may have the devices and the model that this one lacks."""
+    """Like `with_engine`, for a server on another machine. That may have devices and a model which this one lacks."""
     device = Device.parse(settings.target_device or "cuda")
     gpus = max(len(device.indices), settings.target_tensor_parallel or 1) if device.kind == "cuda" else 0
-    if settings.target_engine == EngineName.AUTO and gpus > 1:  # `auto` has no other engine for that.
+    if settings.target_engine == EngineName.AUTO and gpus > 1:  # `auto` has no other engine for several GPUs.
         report(_taken(settings.target, f"it is given {gpus} GPUs"), logging.INFO)
-        return settings.model_copy(update={"target_engine": EngineName.VLLM})
+        return settings.replace(target_engine=EngineName.VLLM)
     with suppress(StartupError, OSError):
         if find_python(settings.vllm_python).exists():
             return with_engine(settings, report)
@@ -42,21 +42,26 @@ def with_engine_elsewhere(settings: Settings, report: Report) -> Settings:
 
 
 def _takes_vllm(settings: Settings, report: Report) -> bool:
-    if not (placement := placements(settings)[0]).gpus:
+    placement = placements(settings)[0]
+    if not placement.gpus:
         return False
-    if not (reason := why_wanted(target := find_target(settings), placement)):
+    target = find_target(settings)
+    if not (reason := why_wanted(target, placement)):
         return False
-    has_choice, python = not placement.further_gpus, find_python(settings.vllm_python)
-    lacking = has_choice and why_unfit(target, settings.dtype, settings.acceptance == Acceptance.REJECTION)
+    python = find_python(settings.vllm_python)
+    lacking = ""
     try:
-        if not lacking:
+        if placement.further_gpus:  # `auto` has no other engine to fall back on.
             check_installation(python)
-            lacking = has_choice and why_unknown(target, settings.dtype, python)
+        else:
+            lacking = why_unfit(target, settings.dtype, settings.acceptance == Acceptance.REJECTION, python)
     except StartupError as error:
-        if settings.vllm_python or not has_choice:
-            remedy = error.remedy if has_choice else f"{error.remedy} Or name one GPU, or --target-engine trtllm."
-            raise StartupError(f"{target.name} would run on vllm, because {reason}. {error.cause}", remedy) from error
-        report(f"{target.name} would run on vllm, because {reason}. {error.cause} {error.remedy}", logging.WARNING)
+        cause = f"{target.name} would run on vllm, because {reason}. {error.cause}"
+        if placement.further_gpus:
+            raise StartupError(cause, f"{error.remedy} Or name one GPU, or --target-engine trtllm.") from error
+        if settings.vllm_python:
+            raise StartupError(cause, error.remedy) from error
+        report(f"{cause} {error.remedy}", logging.WARNING)
         return False
     if lacking:
         report(f"Not using the vllm engine for {target.name}: it lacks {lacking}.", logging.INFO)

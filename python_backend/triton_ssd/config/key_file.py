@@ -30,7 +30,8 @@ def read_key_file(name: str) -> list[str]:
 
 def keys_at_start(name: str, beside: Sequence[str] | None) -> list[str]:
     """The file's keys. It may have none only if others are given `beside` it, or nobody could use the server."""
-    if not ((keys := read_key_file(name)) or beside):
+    keys = read_key_file(name)
+    if not keys and not beside:
         raise StartupError(f"{name} has no API key.", "Put a key on a line of it.")
     return keys
 

@@ -16,18 +16,18 @@ from triton_ssd.errors import StartupError
 from triton_ssd.processes.cgroups import memory_limit
 
 _SERVER_BYTES = 1_500_000_000  # Triton and its Python processes with no weights in them, as measured
-_GPU_SHARE = 0.9  # of a GPU's free memory, for everything that the models hold
-_PASS_BYTES = 2**31  # on a GPU, for each model's context, graphs, activations and logits
-# That is enough for this many logits in a row. A further one takes 4 bytes in each of 512 rows, with two noisy copies.
-_PASS_VOCABULARY, _LOGIT_BYTES = 160_000, 4 * 512 * 3
-# The share for KV of what the server and the weights leave of the host's memory. The rest is for requests, for the
+_GPU_SHARE = 0.9  # The models may hold this share of a GPU's free memory.
+_PASS_BYTES = 2**31  # Each model on a GPU needs this for its CUDA context, graphs, activations and logits.
+_PASS_VOCABULARY = 160_000  # That covers the logits of a vocabulary of this size.
+_LOGIT_BYTES = 4 * 512 * 3  # Each further token takes 4 bytes in each of 512 rows, and in two noisy copies.
+# KV gets this share of the host memory that the server and the weights leave. The rest is for requests, for the
 # tables that grow with the context, and for the machine's other programs.
 _HOST_SHARE, _TIGHT_HOST_SHARE = 0.5, 0.9
 _MOST_KV_TOKENS = 2**24  # Only a toy model has room for more, and each token also costs the host some bytes.
 _ASK_GPUS = "import sys, torch; print(*(torch.cuda.mem_get_info(int(gpu))[0] for gpu in sys.argv[1:]))"
 _ASK_SECONDS = 300
 
-FreeMemory = Callable[[Sequence[int]], list[int]]  # the bytes for each of these GPUs
+FreeMemory = Callable[[Sequence[int]], list[int]]  # gives the free bytes on each of these GPUs
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Room:
         return cls(available_memory(), dict(zip(gpus, measure(gpus) if gpus else [], strict=True)))
 
     def lacking(self, plans: Sequence[EnginePlan], tight: bool) -> str | None:
-        """The memory that the plans do not fit in, if any. A `tight` fit gives up much of the usual reserve."""
+        """Names the memory that the plans do not fit in, if any. A `tight` fit gives up much of the usual reserve."""
         for gpu, free in self.gpus.items():
             if _spare_on_gpu(plans, gpu, free, tight) < 0:
                 return f"the {free / 1e9:.1f} GB that are free on cuda:{gpu}"
@@ -87,10 +87,14 @@ def less_memory(dtype: Dtype) -> str:
 
 
 def _remedy(settings: Settings, plans: Sequence[EnginePlan], available: int) -> str:
-    """Names only what is enough, so that following it cannot lead back here."""
+    """Suggests only changes that save enough, so that following one cannot lead to the same error."""
     if enough := [way for way, needed in _smaller(settings, plans) if needed <= available]:
         choices = ", or ".join([*enough, "choose a smaller model"])
         return f"{choices[0].upper()}{choices[1:]}."
+    return _combined_remedy(settings, plans, available)
+
+
+def _combined_remedy(settings: Settings, plans: Sequence[EnginePlan], available: int) -> str:
     target = plans[0]
     dtypes = target.smaller_dtypes if target.placement.gpu is None else []
     least = _with_little_kv(replace(target, dtype=dtypes[-1]) if dtypes else target)
@@ -131,7 +135,7 @@ def _with_little_kv(plan: EnginePlan) -> EnginePlan:
 
 
 def free_gpu_memory(gpus: Sequence[int]) -> list[int]:
-    """In bytes. Another process asks, since asking takes memory on each GPU for as long as the asker lives."""
+    """The free bytes of each GPU. A subprocess asks, since a CUDA context takes memory until its process ends."""
     command = [sys.executable, "-P", "-c", _ASK_GPUS, *map(str, gpus)]
     asked = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_ASK_SECONDS, check=False)
     if asked.returncode:
@@ -169,4 +173,6 @@ def _spare_on_gpu(plans: Sequence[EnginePlan], gpu: int, free: int, tight: bool 
     further_logits = sum(max(0, (plan.checkpoint.vocab_size or 0) - _PASS_VOCABULARY) for plan in present)
     held += further_logits * _LOGIT_BYTES + sum(plan.capabilities.gpu_overhead for plan in present)
     for_passes = len(present) * _PASS_BYTES
-    return free - held - for_passes / 2 if tight else _GPU_SHARE * free - held - for_passes
+    if tight:
+        return free - held - for_passes / 2
+    return _GPU_SHARE * free - held - for_passes

@@ -36,31 +36,42 @@ def plan_target(settings: Settings, measure: FreeMemory | None = None) -> Engine
 
 
 def plan_draft(settings: Settings, measure: FreeMemory | None = None) -> EnginePlan | None:
-    return next(iter(plan_models(settings, measure)[1:]), None)
+    plans = plan_models(settings, measure)
+    return plans[1] if len(plans) > 1 else None
 
 
 def plan_models(settings: Settings, measure: FreeMemory | None = None) -> list[EnginePlan]:
     """The target's plan, and the draft's if it is a model.
 
     Only a server's models `measure` their GPUs. Any other plan holds one context, unless `kv_memory` is set.
-    Until `config/context.py` has chosen the context, a plan is for a usual one.
+    Until `choose_context` has set the context, a plan is for `USUAL_CONTEXT`.
     """
     context = settings.max_context or USUAL_CONTEXT
     plans = resized(settings, _plan_engines(settings, context), context)
     if measure and settings.kv_memory is None and plans[0].placement.gpus:
         if not any(_share_a_gpu(plans[0], draft) for draft in plans[1:]):
             return fill_gpus([plans[0].with_capacity(takes_the_rest=True), *plans[1:]], measure)
-        if not plans[0].is_sized_by_options:  # Or the draft would grow into memory that the target is about to take.
+        if not plans[0].is_sized_by_options:  # Otherwise the draft would grow into memory that the target takes.
             return fill_gpus(plans, measure)
-    return [_beside(*plans), _beside(*reversed(plans))] if len(plans) > 1 else plans
+    if len(plans) == 1:
+        return plans
+    target, draft = plans
+    return [_with_memory_share(target, draft), _with_memory_share(draft, target)]
 
 
 def _plan_engines(settings: Settings, context: int) -> list[EnginePlan]:
     _check_draft_engine(settings)
-    _check_rule(settings)
+    _check_acceptance_rule(settings)
     for_target, for_draft = placements(settings)
     chunk = settings.prefill_chunk or (_CPU_CHUNK if for_target.gpu is None else _GPU_CHUNK)
-    capacity = _capacity(settings, context, chunk)
+    capacity = Capacity(
+        context=context,
+        sequences=settings.max_sequences,
+        kv_tokens=context,  # until `resized` has divided the KV memory
+        prefill_chunk=chunk,
+        lookahead=settings.lookahead_ceiling,
+        branches=settings.cache_capacity,
+    )
     options = json.loads(settings.target_engine_options or "{}")
     target = plan_engine(
         find_target(settings),
@@ -89,9 +100,8 @@ def _draft_dtype(settings: Settings, placement: Placement) -> Dtype:
 
 def placements(settings: Settings) -> tuple[Placement, Placement]:
     machine = Machine.detect()
-    for_target, for_draft = (
-        Device.parse(name) if name else None for name in (settings.target_device, settings.draft_device)
-    )
+    for_target = Device.parse(settings.target_device) if settings.target_device else None
+    for_draft = Device.parse(settings.draft_device) if settings.draft_device else None
     size = settings.target_tensor_parallel or 1
     if 1 < size <= machine.gpus and for_target in (None, Device("cuda")):
         taken = for_draft.indices if for_draft and for_draft.kind == "cuda" else ()
@@ -104,18 +114,6 @@ def placements(settings: Settings) -> tuple[Placement, Placement]:
     return target, draft
 
 
-def _capacity(settings: Settings, context: int, prefill_chunk: int) -> Capacity:
-    """Before the KV memory is divided."""
-    return Capacity(
-        context=context,
-        sequences=settings.max_sequences,
-        kv_tokens=context,
-        prefill_chunk=prefill_chunk,
-        lookahead=settings.lookahead_ceiling,
-        branches=settings.cache_capacity,
-    )
-
-
 def _check_draft_engine(settings: Settings) -> None:
     if not CAPABILITIES[settings.draft_engine].drafts:
         raise StartupError(
@@ -124,8 +122,10 @@ def _check_draft_engine(settings: Settings) -> None:
         )
 
 
-def _check_rule(settings: Settings) -> None:
-    engines = [settings.target_engine, *([settings.draft_engine] if settings.draft_model else [])]
+def _check_acceptance_rule(settings: Settings) -> None:
+    engines = [settings.target_engine]
+    if settings.draft_model:
+        engines.append(settings.draft_engine)
     lacking = [engine for engine in engines if not CAPABILITIES[engine].rejection_rule]
     if settings.acceptance == Acceptance.REJECTION and lacking:
         raise StartupError(
@@ -151,7 +151,7 @@ def _share_a_gpu(plan: EnginePlan, other: EnginePlan) -> bool:
     return not set(plan.placement.gpus).isdisjoint(other.placement.gpus)
 
 
-def _beside(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
+def _with_memory_share(plan: EnginePlan, other: EnginePlan) -> EnginePlan:
     """On a GPU that both use, each may take only its KV's share of the free memory, whichever loads first."""
     if not _share_a_gpu(plan, other):
         return plan

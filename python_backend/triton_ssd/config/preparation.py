@@ -29,7 +29,7 @@ def prepare_models(settings: Settings, report: Report) -> tuple[Settings, list[E
 
 
 def check_temporary_folder() -> str:
-    """Says how much of it is free."""
+    """Returns a line that says how much space it has."""
     remedy = "Free some space there, or set TMPDIR to another folder."
     try:
         folder = tempfile.gettempdir()
@@ -42,12 +42,12 @@ def check_temporary_folder() -> str:
 
 
 def fetch_models(settings: Settings, report: Report) -> list[EnginePlan]:
-    """Downloads no weights unless both models can run."""
+    """Plans both models and downloads their weights, but only if both can run."""
     plans = plan_models(settings)
     check_pair(settings)
     check_memory(settings, plans)
     for plan in plans:
-        if plan.obstacle and plan.checkpoint.pending:  # The check imports torch, which only a download is worth.
+        if plan.obstacle and plan.checkpoint.pending:  # The check imports torch, so it pays only before a download.
             check_loadable(plan)
     for plan in plans:
         fetch(plan, report)

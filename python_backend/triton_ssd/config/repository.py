@@ -17,6 +17,7 @@ from triton_ssd.engines.vllm.installation import find_python
 from triton_ssd_client.tensors import MODEL, Tensor
 
 _JSON, _BYTES = Tensor("BYTES"), Tensor("UINT8", length=-1)
+_MODEL_PY = "from triton_ssd.backend.{module} import {adapter}\n\n\nclass TritonPythonModel({adapter}):\n    pass\n"
 
 
 class _Model(NamedTuple):
@@ -62,11 +63,11 @@ def parameters(settings: Settings) -> dict[str, str]:
 def _files(settings: Settings) -> Iterator[tuple[str, str]]:
     yield f"{MODEL}/config.pbtxt", _render(_ensemble_config())
     yield f"{MODEL}/1/.keep", ""  # Triton needs the version folder.
+    values = parameters(settings)
     for name, model in (_STEPS | _CALLEES).items():
         if name != "draft" or settings.draft_model:
-            yield f"{name}/config.pbtxt", _render(_python_config(name, model, parameters(settings)))
-            adapter = f"from triton_ssd.backend.{name} import {name.title()}Model"
-            yield (f"{name}/1/model.py", f"{adapter}\n\n\nclass TritonPythonModel({name.title()}Model):\n    pass\n")
+            yield f"{name}/config.pbtxt", _render(_python_config(name, model, values))
+            yield f"{name}/1/model.py", _MODEL_PY.format(module=name, adapter=f"{name.title()}Model")
 
 
 def _config(name: str, model: _Model) -> model_config_pb2.ModelConfig:
@@ -88,7 +89,8 @@ def _python_config(name: str, model: _Model, values: dict[str, str]) -> model_co
     # If the context is left open, whichever model loads first chooses it, and for that it plans as the target does.
     may_choose = "max-context" not in values and name in models_of("max_context")
     roles = {name, "target"} if may_choose else {name}
-    for key in values.keys() & (flag_name(each) for each in Settings.model_fields if roles & {*models_of(each)}):
+    needed = {flag_name(each) for each in Settings.model_fields if not roles.isdisjoint(models_of(each))}
+    for key in needed & values.keys():
         config.parameters[key].string_value = values[key]
     return config
 

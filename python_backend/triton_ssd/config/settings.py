@@ -19,7 +19,7 @@ from triton_ssd.errors import StartupError
 from triton_ssd.speculation.config import DEFAULT_LOOKAHEAD
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
-# What users of other servers try first. The nearest spelling would mislead them: `mode` for `model`.
+# The names that users of other servers try first. The nearest spelling would mislead them: `mode` for `model`.
 OTHER_NAMES = {
     "model": "target",
     "port": "openai-port",
@@ -34,18 +34,18 @@ OTHER_NAMES = {
 class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in the reverse order of the bases.
     @property
     def draft_model(self) -> str | None:
-        """None when proposals come from n-grams."""
+        """The draft's name, or None if only lookup proposes."""
         draft = self.draft or default_draft(self.target)
         return None if draft.lower() == NGRAM else draft
 
     @property
     def lookahead_ceiling(self) -> int:
-        """Where no request sets another."""
+        """The lookahead for which the engines are sized."""
         return self.lookahead or CAPABILITIES[self.target_engine].fixed_lookahead or DEFAULT_LOOKAHEAD
 
     @property
     def max_lookahead(self) -> int:
-        """That a request may ask for."""
+        """The greatest lookahead that a request may ask for."""
         return self.lookahead_ceiling if CAPABILITIES[self.target_engine].fixed_lookahead else MAX_LOOKAHEAD
 
     @property
@@ -67,12 +67,18 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
         """Keys may have dashes or underscores. `source` names where they are from, unless they are flags."""
         keys: dict[str, str] = {}
         for key in values:
-            if (first := keys.setdefault(key.lower().replace("-", "_"), key)) != key:
-                raise StartupError(f"{first} and {key} in {source} are the same setting.", "Keep one of them.")
+            name = key.lower().replace("-", "_")
+            if name in keys:
+                raise StartupError(f"{keys[name]} and {key} in {source} are the same setting.", "Keep one of them.")
+            keys[name] = key
         try:
             return cls.model_validate({name: values[key] for name, key in keys.items()})
         except ValidationError as error:
             raise _explain(error.errors()[0], source) from error
+
+    def replace(self, **changes: object) -> Self:
+        """A copy with these values, which are not validated."""
+        return self.model_copy(update=changes)
 
     def given(self) -> dict[str, Any]:
         """The settings that were named, not left to their defaults."""
@@ -80,7 +86,7 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
 
 
 def models_of(setting: str) -> list[str]:
-    """The Triton models that need it."""
+    """The Triton models that need this setting."""
     return cast(dict[str, list[str]], Settings.model_fields[setting].json_schema_extra)["models"]
 
 
@@ -106,7 +112,7 @@ def meant_flag(unknown: str) -> str | None:
 
 
 def allowed_values(setting: str) -> str:
-    """Such as "1..32" or "ar|sd|ssd", or nothing for free text."""
+    """Describes the values, as in "1..32" or "ar|sd|ssd". It is empty for free text."""
     field = Settings.model_fields[setting]
     if field.annotation is bool:
         return "true|false"
@@ -140,7 +146,7 @@ def _explain(problem: Mapping[str, Any], source: str) -> StartupError:
         meant = meant_flag(setting)
         remedy = f"Did you mean {meant}?" if meant else "`triton-ssd serve --help` lists the settings."
         return StartupError(f"{name} is not a setting.", remedy)
-    if setting == "api_key":  # which no message may show
+    if setting == "api_key":  # No message may show a key.
         return StartupError(f"{name} cannot be used.", "Use 1 to 1,024 visible ASCII characters.")
     allowed, reason = allowed_values(setting), problem["msg"].removeprefix("Value error, ")
     return StartupError(f"{name} cannot be {problem['input']!r:.80}.", f"Use {allowed}." if allowed else f"{reason}.")

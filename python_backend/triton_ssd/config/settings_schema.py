@@ -42,10 +42,11 @@ from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 from triton_ssd.text.chat.formats.catalog import AUTO
 
 KEY_VARIABLE = "TRITON_SSD_API_KEY"
+MAX_CONTEXT = 2**21
 
 
 # The Triton models whose config.pbtxt has a setting. Draft and target divide the cores and the KV memory between
-# them, so each needs the other's settings too. What no model gets is for `serve` alone.
+# them, so each needs the other's settings too. A setting that no model gets is for `serve` alone.
 ORCHESTRATOR = frozenset({"orchestrator"})
 TOKENIZING = ORCHESTRATOR | {"preprocessing"}  # The template also says which tokens end an answer, or stay in its text.
 ENGINES = frozenset({"target", "draft"})
@@ -62,7 +63,7 @@ class OnDraftFailure(StrEnum):
 
 
 class Section(BaseModel):
-    # Deferred, because only their union validates anything, and `--help` needs not even that.
+    # The validators are built late, since only `Settings` needs one, and `--help` needs none.
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, defer_build=True)
 
     heading: ClassVar[str]
@@ -118,7 +119,7 @@ class Everyday(Section):
         "The most tokens in a request, prompt included. It cannot raise the target's own limit. By default it is the "
         "target's own context, as far as the free memory allows.",
         ge=2,
-        le=2**21,
+        le=MAX_CONTEXT,
     )
     kv_memory: Size | None = setting(
         ENGINES,
@@ -214,7 +215,7 @@ class Models(Section):
         "The most prompt tokens that the target prefills in one round. A smaller chunk holds up running streams "
         "less. By default it is 64 on a CPU and 512 on a GPU.",
         ge=1,
-        le=2**21,
+        le=MAX_CONTEXT,
     )
 
 

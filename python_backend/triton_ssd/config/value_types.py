@@ -20,7 +20,7 @@ _USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 @dataclass(frozen=True)
 class OneOf:
-    """For a string whose choices are data, and so cannot be an enum."""
+    """Restricts a string to choices that are data, and so cannot be an enum."""
 
     choices: tuple[str, ...]
 
@@ -42,7 +42,7 @@ def _check_home(name: str) -> str:
 
 
 def _as_origins(value: object) -> str:
-    """As a browser sends them. A settings file and a repeated flag give a list."""
+    """Spells the origins as a browser sends them. A settings file and a repeated flag give a list."""
     listed = ",".join(map(str, value if isinstance(value, list) else [value])).split(",")
     origins = [_USUAL_PORT.sub(r"\1\2", each.strip().lower().removesuffix("/")) for each in listed]
     if not all(map(_ORIGIN.fullmatch, origins)):
@@ -73,7 +73,7 @@ FormatName = Annotated[str, OneOf((AUTO, *FORMATS)), AnyCase]
 Size = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(gt=0, lt=2**50)]
 SizeOrZero = Annotated[ByteSize, BeforeValidator(refuse_booleans), Field(ge=0, lt=2**50)]
 Options = Annotated[str, BeforeValidator(_as_json_object)]
-_Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # as a header can carry it
+_Key = Annotated[str, Field(pattern="^[!-~]{1,1024}$")]  # the characters that an HTTP header can carry
 Keys = Annotated[tuple[_Key, ...], BeforeValidator(_as_several), Field(min_length=1)]
 Port = Annotated[Number, Field(ge=1, le=65535)]
 Seconds = Annotated[Number, Field(ge=1, le=86400)]

@@ -34,10 +34,10 @@ _WORKAROUNDS: dict[object, str] = {
     target.reports_the_models_own_logprobs_for_every_token: "ask for logprobs only in mode ar",
     target.samples_by_the_shared_noise_within_the_cuts: "send only greedy requests",
     target.bans_a_bad_word_wherever_it_starts: "do not rely on bad_words or logit_bias",
-    target.reads_a_long_prompt_in_chunks_while_the_others_go_on: "raise --prefill-chunk to --max-context",
+    target.prefills_a_long_prompt_in_chunks_while_the_others_go_on: "raise --prefill-chunk to --max-context",
     target.reuses_a_first_turn_only_under_the_same_salt: "do not rely on cache_salt to keep users apart",
     stale.keeps_no_trace_of_rejected_branches: "serve with --mode ar",
-    stale.resumes_a_prefix_as_if_it_read_it_afresh: "give each request a cache_salt of its own",
+    stale.resumes_a_prefix_as_if_it_were_not_cached: "give each request a cache_salt of its own",
     target.fails_only_the_sequence_whose_row_allows_no_token: "serve with --max-sequences 1",
 }
 
@@ -75,7 +75,7 @@ class ModelUnderTest:
             replace(plan.capacity, context=plan.max_context),
             min(Terms.lookahead, plan.capacity.lookahead),
             rounding(plan),
-            paces_itself=plan.capabilities.own_loop,
+            own_loop=plan.capabilities.own_loop,
         )
         return (TargetTrial if self.role == "target" else DraftTrial)(engine, terms, on_call)
 

@@ -26,9 +26,9 @@ class Dtype(StrEnum):
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What is known before it loads. Once it has, a target also tells whether it verifies trees."""
+    """What is known of an engine before it loads. Whether it verifies trees, a target tells once it has loaded."""
 
-    alternative: EngineName  # to try if this one misbehaves
+    alternative: EngineName  # the engine to suggest if this one fails
     drafts: bool = True
     rejection_rule: bool = True
     prompt_logprobs: bool = True
@@ -39,13 +39,14 @@ class Capabilities:
     memory_options: tuple[str, ...] = ()  # those among them that size its KV store
     gpu_overhead: int = 0  # bytes on each of its GPUs beyond what ours take for a pass, such as for workspaces and NCCL
     own_models: bool = False  # It has architectures that our Transformers may not know.
-    # Such an engine pays for its whole lookahead in every round, and no request can raise it. This is the default.
+    # The default lookahead of an engine that fixes it at load, and pays for all of it in every round.
     fixed_lookahead: int | None = None
     own_loop: bool = False  # It schedules its passes itself, in worker processes that it starts.
 
 
 CAPABILITIES = {
-    EngineName.AUTO: Capabilities(EngineName.TRANSFORMERS),  # what both of the next two can do. See `config/engine.py`.
+    # By the time a plan is made, `config/engine.py` has left `auto` only the next two engines to choose from.
+    EngineName.AUTO: Capabilities(EngineName.TRANSFORMERS),
     EngineName.NATIVE: Capabilities(EngineName.TRANSFORMERS),
     EngineName.TRANSFORMERS: Capabilities(EngineName.NATIVE),
     EngineName.TRTLLM: Capabilities(

@@ -47,7 +47,7 @@ class Engine(Protocol):
 class TargetEngine(Engine, Protocol):
     @property
     def verifies_trees(self) -> bool:
-        """If not, every proposal that it gets is a chain."""
+        """If this is false, every proposal that the engine gets is a chain."""
 
     def check(self) -> None:
         """Raise StartupError, with the cause, if a process of its own has failed. Any thread may ask, at any time."""
@@ -71,6 +71,6 @@ class DraftEngine(Engine, Protocol):
         """Expand the best nodes of the frontiers, and then their children, leaving the sequences as they are.
 
         It keeps within the budget, and does less where it lacks context or KV. A tree does not grow during its
-        sequence's prefill, which takes a chunk in each call, or while its next mask is computed. Once `stopped`, the
-        target is waiting.
+        sequence's prefill, which takes a chunk in each call, or while its next mask is computed. Once `stopped` is
+        true, the target is waiting, so it returns after the current step.
         """

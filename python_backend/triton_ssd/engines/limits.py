@@ -12,7 +12,7 @@ from triton_ssd.speculation.paths import Proposal, Tokens, leaves
 
 
 def check_sequence(prompt: Tokens, max_length: int, vocab_size: int, max_context: int) -> None:
-    """For the target, which must refuse what it cannot hold."""
+    """Refuses a sequence that the target cannot hold."""
     if max_length > max_context:
         raise GenerationError(f"{max_length} tokens exceed the target's context of {max_context}")
     if not all(0 <= token < vocab_size for token in prompt):
@@ -20,12 +20,12 @@ def check_sequence(prompt: Tokens, max_length: int, vocab_size: int, max_context
 
 
 def verifiable(proposal: Proposal, vocab_size: int) -> Proposal:
-    """For the target, which could never accept an unknown token."""
+    """Cuts each path before the first token that the target lacks, and so could never accept."""
     return leaves(tuple(takewhile(lambda token: 0 <= token < vocab_size, path)) for path in proposal)
 
 
 def reachable(frontier: Frontier, depth: int, vocab_size: int) -> Frontier:
-    """For the draft, which has context for that depth, and no rows for unknown tokens."""
+    """Drops the nodes that are deeper than the draft has context for, or whose path has a token that it lacks."""
     bounds = frontier.bounds._replace(depth=min(depth, frontier.bounds.depth))
     nodes = (node for node in frontier.nodes if len(node.path) <= depth and max(node.path, default=0) < vocab_size)
     lookup = frontier.lookup and frontier.lookup.below(vocab_size)
@@ -33,16 +33,19 @@ def reachable(frontier: Frontier, depth: int, vocab_size: int) -> Frontier:
 
 
 def affordable(request: DraftRequest, room: int) -> DraftRequest:
-    """For the draft, with that many tokens of KV to spare. At worst, a given node has no KV on its whole path.
+    """Cuts the request down to `room` tokens of KV, of which the frontiers' own nodes get at most half.
 
-    Every other row, in the first step too, is the child of a node that has KV by then, and so takes one token.
+    At worst, a node of a frontier has no KV on its whole path. Every other row, in the first step too, is the child of
+    a node that has KV by then, and so takes one token.
     """
-    frontiers, left = {}, room
+    frontiers = {}
+    left = room
     for sequence, frontier in request.frontiers.items():
         costs = accumulate(len(node.path) for node in frontier.nodes)
         fitting = [cost for cost in costs if 2 * cost * len(request.frontiers) <= room]
-        frontiers[sequence], left = replace(frontier, nodes=frontier.nodes[: len(fitting)]), left - max([0, *fitting])
-    rows = left + 1  # The very first row is a given node.
+        frontiers[sequence] = replace(frontier, nodes=frontier.nodes[: len(fitting)])
+        left -= max(fitting, default=0)
+    rows = left + 1  # The very first row is a node of a frontier, which is counted already.
     width = max(1, min(request.budget.width, rows // max(1, request.budget.steps)))
     steps = min(request.budget.steps, max(1, rows // width))
     return DraftRequest(frontiers, replace(request.budget, steps=steps, width=width))
@@ -55,7 +58,7 @@ def spare_room(request: DraftRequest, room: int) -> int:
 
 
 def readable(tokens: Tokens, vocab_size: int) -> Tokens:
-    """For the draft, where misreading a token can only spoil a proposal."""
+    """Replaces the tokens that the draft lacks by 0, which can only make a proposal worse."""
     return tuple(token if 0 <= token < vocab_size else 0 for token in tokens)
 
 

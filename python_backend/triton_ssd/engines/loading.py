@@ -13,7 +13,7 @@ from triton_ssd.engines.local.draft import LocalDraft
 from triton_ssd.engines.local.longrope import LongRopeDecoder
 from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.planning.plan import EnginePlan
-from triton_ssd.engines.trtllm.environment import import_trtllm
+from triton_ssd.engines.trtllm.environment import import_loader
 from triton_ssd.sampling.grammar import grammars_for
 
 logger = logging.getLogger(__name__)
@@ -28,13 +28,10 @@ def _native(plan: EnginePlan) -> Decoder[Any]:
 def _transformers(plan: EnginePlan) -> Decoder[Any]:
     from triton_ssd.engines.transformers.decoder import TransformersDecoder
 
-    decoder, switch = TransformersDecoder(plan), plan.switch_length
-    return LongRopeDecoder(decoder, decoder.for_lengths_from(switch + 1), switch) if switch else decoder
-
-
-def _trtllm(plan: EnginePlan) -> ModuleType:
-    import_trtllm(plan.placement.gpus)
-    return import_module("triton_ssd.engines.trtllm.loading")
+    decoder = TransformersDecoder(plan)
+    if switch := plan.switch_length:
+        return LongRopeDecoder(decoder, decoder.for_lengths_from(switch + 1), switch)
+    return decoder
 
 
 # Every engine is in one of these. Each is imported late, since it brings libraries that the others do without.
@@ -44,8 +41,8 @@ DECODERS: dict[EngineName, Callable[[EnginePlan], Decoder[Any]]] = {
 }
 # These have a loop of their own. The module has a `load_target`, and a `load_draft` if the engine drafts.
 LOADERS: dict[EngineName, Callable[[EnginePlan], ModuleType]] = {
-    EngineName.TRTLLM: _trtllm,
-    EngineName.VLLM: lambda plan: import_module("triton_ssd.engines.vllm.loading"),
+    EngineName.TRTLLM: import_loader,
+    EngineName.VLLM: lambda plan: import_module("triton_ssd.engines.vllm.session"),
 }
 
 

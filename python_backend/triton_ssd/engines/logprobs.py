@@ -10,7 +10,7 @@ from triton_ssd.speculation.messages import Logprobs
 
 
 def pack_logprobs(logits: torch.Tensor, picked: torch.Tensor) -> torch.Tensor:
-    """[row], as `Logprobs.of_row` reads it. The logits are as the model gave them."""
+    """Packs each row as `Logprobs.of_row` reads it. The logits must be the model's own, before any processor."""
     values = logits.log_softmax(dim=1)
     top = values.topk(min(MAX_LOGPROBS, values.shape[1]))
     pairs = torch.stack([top.indices.to(values.dtype), top.values], dim=2).flatten(1)

@@ -64,7 +64,8 @@ class TargetWorker:
     def __call__(self, call: VerifyCall) -> VerifyReply:
         self._sequences.retain({update.sequence for update in call.updates})
         results: dict[SequenceId, Result] = {}
-        proposals, before = {}, self.engine.pass_seconds
+        proposals = {}
+        before = self.engine.pass_seconds
         for update, proposal in zip(call.updates, call.proposals, strict=True):
             try:
                 if self._sequences.update(update):

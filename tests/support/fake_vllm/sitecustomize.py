@@ -53,9 +53,9 @@ class Core:
 
 
 def answer(question):
-    from triton_ssd.engines.vllm.messages import Installed, Look
+    from triton_ssd.engines.vllm.messages import Inspect, Installed
 
-    if isinstance(question, Look):
+    if isinstance(question, Inspect):
         return Installed("0.36.0", "2.14.0", "13.0", *json.loads(os.environ["FAKE_DRIVER_AND_GPUS"]))
     raise ValueError("Model architectures ['LlamaForCausalLM'] are not supported for now.")
 

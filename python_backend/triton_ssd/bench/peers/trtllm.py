@@ -22,11 +22,11 @@ class TrtllmPeer(TokenPeer):
     llm: Any
 
     def generate(self, job: Job, prompt: list[int], end_tokens: frozenset[int], run: Run) -> None:
-        from triton_ssd.engines.trtllm.llm import endless
+        from triton_ssd.engines.trtllm.llm import no_eos_params
 
         sampling = {"temperature": job.temperature, "seed": job.seed} if job.temperature else {}
         try:
-            result = self.llm.generate_async(prompt, endless(job.max_tokens, **sampling), streaming=True)
+            result = self.llm.generate_async(prompt, no_eos_params(job.max_tokens, **sampling), streaming=True)
             _follow(result, run, end_tokens)
         except RuntimeError as error:
             raise ServerError(f"{self.label.name}: {error}") from error

@@ -20,9 +20,8 @@ from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.planning.plan import EnginePlan
-from triton_ssd.engines.vllm.arguments import shared_arguments
+from triton_ssd.engines.vllm.arguments import shared_arguments, staged
 from triton_ssd.engines.vllm.process import ProcessGroup
-from triton_ssd.engines.vllm.staging import staged
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.ports import private_sockets
 from triton_ssd.serve.triton.server import ANSWER_SECONDS

@@ -9,14 +9,7 @@ from triton_ssd.engines.conformance.common import (
     prefill_chunk,
     varied_samplings,
 )
-from triton_ssd.engines.conformance.trial import (
-    GREEDY,
-    DraftTrial,
-    NonconformanceError,
-    chains,
-    picks,
-    require,
-)
+from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, NonconformanceError, chains, picks, require
 from triton_ssd.sampling.acceptance import Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling
@@ -43,7 +36,7 @@ def drafts_each_branch_as_the_model_would_go_on(trial: DraftTrial) -> None:
 def grows_a_tree_within_its_budget_and_bounds(trial: DraftTrial) -> None:
     frontier = Frontier((Node(1.0, ()),), Bounds(depth=2), by_rank=(0.5, 0.3))
     trial.open("a", trial.prompt)
-    result = trial.grown(DraftRequest({"a": frontier}, Budget(steps=4, width=2)))
+    result = trial.grow_when_ready(DraftRequest({"a": frontier}, Budget(steps=4, width=2)))
     trial.close("a")
     nodes = result.expansions["a"]
     require(3 <= len(nodes) <= 7 and max(map(len, nodes)) == 2, f"it expanded {list(nodes)} in 4 steps of 2 nodes")
@@ -57,7 +50,7 @@ def runs_the_nodes_of_lookup_in_one_step(trial: DraftTrial) -> None:
     found = trial.tokens(1, 2, 3)
     frontier = Frontier((Node(1.0, ()),), Bounds(depth=3), lookup=Lookup((Match(16, found),)))
     trial.open("a", trial.prompt)
-    result = trial.grown(DraftRequest({"a": frontier}, Budget(steps=1, width=4)))
+    result = trial.grow_when_ready(DraftRequest({"a": frontier}, Budget(steps=1, width=4)))
     trial.close("a")
     paths = sorted(result.expansions["a"])
     require(paths == [found[:depth] for depth in range(4)], f"it expanded {paths} where lookup found {found}")
@@ -70,7 +63,8 @@ def follows_whichever_tokens_are_committed(trial: DraftTrial) -> None:
     for paths, numbers in product(chain_and_tree, [(1, 2, 3), (1, 2), (1, 8), (9, 9, 9, 9), ()]):
         trial.open("a", trial.prompt)
         trial.propose({"a": [trial.tokens(*path) for path in paths]}, k)
-        trial.engine.extend("a", committed := trial.tokens(*numbers))
+        committed = trial.tokens(*numbers)
+        trial.engine.extend("a", committed)
         (said,) = trial.propose({"a": [()]}, k)
         trial.close("a")
         trial.expect(trial.prompt + committed, said)
@@ -90,7 +84,9 @@ def samples_by_the_shared_noise(trial: DraftTrial) -> None:
 def ranks_candidates_at_every_step(trial: DraftTrial) -> list[Candidates]:
     k = trial.terms.lookahead
     trial.open("a", trial.prompt)
-    ranked = [expansion.candidates for expansion in trial.grown(chains({"a": [()]}, k)).expansions["a"].values()]
+    ranked = [
+        expansion.candidates for expansion in trial.grow_when_ready(chains({"a": [()]}, k)).expansions["a"].values()
+    ]
     require(len(ranked) == k, f"it ranked candidates for {len(ranked)} of {k} steps")
     for probs in (list(candidates.values()) for candidates in ranked):
         require(probs == sorted(probs, reverse=True), f"its candidates are out of order: {probs}")
@@ -98,14 +94,14 @@ def ranks_candidates_at_every_step(trial: DraftTrial) -> list[Candidates]:
 
 
 def takes_a_step_even_when_stopped(trial: DraftTrial) -> None:
-    """Or a draft that is slower than the target would never get on."""
+    """Otherwise a draft that is slower than the target would never make progress."""
     trial.open("a", trial.prompt)
-    said = picks(trial.grown(chains({"a": [()]}, trial.terms.lookahead), stopped=lambda: True), "a")
+    said = picks(trial.grow_when_ready(chains({"a": [()]}, trial.terms.lookahead), stopped=lambda: True), "a")
     trial.expect(trial.prompt, said)
 
 
 def catches_up_with_a_long_sequence(trial: DraftTrial) -> int:
-    """Returns how many calls it spent reading."""
+    """Returns how many calls it spent on the prefill."""
     chunk, k = prefill_chunk(trial), trial.terms.lookahead
     prompt, more = trial.long_prompt(chunk + 3), trial.long_prompt(42)  # more than a round can commit
     trial.open("a", prompt, cold("long"), room=len(more) + k)
@@ -115,7 +111,7 @@ def catches_up_with_a_long_sequence(trial: DraftTrial) -> int:
             require(len(said) == k, f"it drafted {len(said)} of {k} tokens")
             trial.expect(prompt + more, said)
             return calls
-    raise NonconformanceError("it never finished reading a prompt")
+    raise NonconformanceError("it never finished prefilling a prompt")
 
 
 def ends_a_proposal_at_its_context(trial: DraftTrial) -> None:

@@ -7,40 +7,41 @@ which the noise alone decides, so that rounding cannot part the two texts that t
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
-from triton_ssd.engines.conformance.common import FLOAT_ERROR, spoiled
+from triton_ssd.engines.conformance.common import require_same_logprobs, with_wrong_token
 from triton_ssd.engines.conformance.trial import TargetTrial, require
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Outcome
 from triton_ssd.speculation.paths import Tokens
 
 _NOISE = Sampling(1e5, seed=3, logprobs=3)
-_COMPARED = 3  # tokens after a prompt. A state may show a fault only in the pass after the one that wrote it.
+_COMPARED = 3  # This many tokens are compared, since a fault may show only in the pass after the one that caused it.
 
 
 def keeps_no_trace_of_rejected_branches(trial: TargetTrial, start: Tokens = ()) -> None:
     k, prompt = trial.terms.lookahead, start + trial.prompt
     accepted = (0, k // 2, 0, k - 1, k, 0)
     plain = _decode(trial, prompt, "no branches", sum(accepted) + len(accepted) + k)
-    text, outcomes = _text(plain), list[Outcome]()
+    text = _text(plain)
+    outcomes: list[Outcome] = []
     trial.open("a", prompt, replace(_NOISE, cache_salt="branches"))
     for right in accepted:
         ahead = text[len(_text(outcomes)) :][:k]
-        paths = [spoiled(trial, ahead, right)]
+        paths = [with_wrong_token(trial, ahead, right)]
         if trial.engine.verifies_trees:
-            paths += [spoiled(trial, ahead, 0, by) for by in (-1, 2)]
+            paths += [with_wrong_token(trial, ahead, 0, by) for by in (-1, 2)]
         outcomes.append(trial.outcome("a", *paths))
     trial.close("a")
     _require_alike(trial, outcomes, plain, "after rejected branches")
 
 
-def resumes_a_prefix_as_if_it_read_it_afresh(trial: TargetTrial, start: Tokens = ()) -> list[int]:
-    """For a next turn, the same prompt, and two that part from it. Returns how many tokens each of them reused."""
-    first, reused = start + trial.tokens(*range(40, 100)), []
+def resumes_a_prefix_as_if_it_were_not_cached(trial: TargetTrial, start: Tokens = ()) -> list[int]:
+    """Tries a next turn, the same prompt, and two that part from it. Returns how many tokens each of them reused."""
+    first = start + trial.tokens(*range(40, 100))
     turn = first + _text(_decode(trial, first, "resumed", 8))
-    for index, prompt in enumerate((turn, first, *(first[:-25] + trial.tokens(each) for each in (1, 2)))):
-        resumed, afresh = (_decode(trial, prompt, salt) for salt in ("resumed", f"afresh {len(start)} {index}"))
+    reused = []
+    for index, prompt in enumerate((turn, first, first[:-25] + trial.tokens(1), first[:-25] + trial.tokens(2))):
+        resumed = _decode(trial, prompt, "resumed")
+        afresh = _decode(trial, prompt, f"afresh {len(start)} {index}")
         _require_alike(trial, resumed, afresh, f"after it reused {resumed[0].cached} tokens")
         reused.append(resumed[0].cached)
     return reused
@@ -59,7 +60,7 @@ def keeps_nothing_stale_past_its_window(trial: TargetTrial) -> None:
     """The other checks may not fill a real model's sliding window."""
     if (reach := trial.engine.usage().reach) > len(trial.prompt):
         keeps_no_trace_of_rejected_branches(trial, trial.long_prompt(reach))
-        resumes_a_prefix_as_if_it_read_it_afresh(trial, trial.long_prompt(reach))
+        resumes_a_prefix_as_if_it_were_not_cached(trial, trial.long_prompt(reach))
 
 
 def _decode(trial: TargetTrial, prompt: Tokens, salt: str, count: int = _COMPARED) -> list[Outcome]:
@@ -71,9 +72,8 @@ def _text(outcomes: Iterable[Outcome]) -> Tokens:
 
 
 def _require_alike(trial: TargetTrial, outcomes: list[Outcome], others: list[Outcome], when: str) -> None:
-    own, expected = ([entry for outcome in each for entry in outcome.logprobs] for each in (outcomes, others))
+    own = [entry for outcome in outcomes for entry in outcome.logprobs]
+    expected = [entry for outcome in others for entry in outcome.logprobs]
     require(own, "it gave no logprobs")
     for entry, other in zip(own, expected, strict=False):
-        values, other_values = ([value for _, value in each.top] for each in (entry, other))
-        close = np.allclose(values, other_values, rtol=0, atol=trial.terms.rounding + FLOAT_ERROR)
-        require(close, f"{when}, the likeliest tokens had the logprobs {values}, and not {other_values}")
+        require_same_logprobs(trial, entry, other, when)

@@ -13,16 +13,11 @@ from triton_ssd.engines.conformance.common import (
     cold,
     gives_the_memory_of_a_closed_sequence_back,
     prefill_chunk,
-    spoiled,
+    require_same_logprobs,
     varied_samplings,
+    with_wrong_token,
 )
-from triton_ssd.engines.conformance.trial import (
-    GREEDY,
-    NonconformanceError,
-    TargetTrial,
-    TooSmallError,
-    require,
-)
+from triton_ssd.engines.conformance.trial import GREEDY, NonconformanceError, TargetTrial, TooSmallError, require
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.planning.devices import other_model
 from triton_ssd.errors import GenerationError
@@ -34,7 +29,7 @@ from triton_ssd.speculation.paths import Tokens
 
 def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> None:
     k = trial.terms.lookahead
-    places = (*range(k + 1), 0, k)  # k spoils nothing
+    places = (*range(k + 1), 0, k)  # At k, no token of the proposal is wrong.
     for sampling in varied_samplings(trial, trial.prompt):
         text = trial.plain(trial.prompt, sum(places) + len(places), sampling)
         said: Tokens = ()
@@ -44,8 +39,8 @@ def rejects_at_every_place_and_goes_on_as_if_never_asked(trial: TargetTrial) -> 
                 text = said + trial.plain(trial.prompt + said, len(text) - len(said), sampling)
                 trial.close_all()
                 trial.open("a", trial.prompt + said, sampling)
-            proposal = spoiled(trial, text[len(said) :][:k], wrong)
-            with other_model(idle=wrong % 2 == 0):  # which may change the number of threads
+            proposal = with_wrong_token(trial, text[len(said) :][:k], wrong)
+            with other_model(idle=wrong % 2 == 0):  # This may change the number of threads.
                 said += trial.outcome("a", proposal).tokens
         trial.close("a")
         trial.expect(trial.prompt, said, sampling)
@@ -62,7 +57,7 @@ def walks_a_tree_by_its_own_picks(trial: TargetTrial) -> None:
         trial.open("a", trial.prompt, sampling)
         for right in (k, 0, k // 2):
             ahead = text[len(said) :][:k]
-            wrong = [spoiled(trial, ahead[: at + 2], at, by) for at in range(k) for by in (-1, 1)]
+            wrong = [with_wrong_token(trial, ahead[: at + 2], at, by) for at in range(k) for by in (-1, 1)]
             said += trial.outcome("a", ahead[:right], *wrong).tokens
         trial.close("a")
         trial.expect(trial.prompt, said, sampling)
@@ -96,16 +91,15 @@ def resumes_a_closed_sequence_by_recompute(trial: TargetTrial) -> None:
 def reports_the_models_own_logprobs_for_every_token(trial: TargetTrial) -> None:
     k, bare = trial.terms.lookahead, Sampling(logprobs=3)
     sampling = Sampling(0.7, top_k=5, seed=1, processors=all_processors(trial, trial.prompt), logprobs=3)
-    proposal = spoiled(trial, trial.plain(trial.prompt, k, sampling), k - 1)
+    proposal = with_wrong_token(trial, trial.plain(trial.prompt, k, sampling), k - 1)
     trial.open("a", trial.prompt, sampling)
     outcome = trial.outcome("a", proposal)
     said = outcome.tokens
     for index, entry in enumerate(_logprobs(outcome, 3)):
         (own,) = _logprobs(trial.outcomes(trial.prompt + said[:index], 1, bare)[0], 3)
-        values, own_values = ([value for _, value in each.top] for each in (entry, own))
-        close = np.allclose(values, own_values, rtol=0, atol=trial.terms.rounding + FLOAT_ERROR)
-        require(close, f"it reported {values} for the likeliest tokens, and {own_values} in plain decoding")
-        listed = dict(entry.top).get(said[index], min(entry.picked, values[-1]))
+        require_same_logprobs(trial, entry, own, "with a proposal and sampling settings")
+        # A picked token that is not listed must be no likelier than the last one that is.
+        listed = dict(entry.top).get(said[index], min(entry.picked, entry.top[-1][1]))
         require(abs(entry.picked - listed) <= FLOAT_ERROR, f"the picked token's {entry.picked} is not in {entry.top}")
 
 
@@ -140,7 +134,7 @@ def bans_a_bad_word_wherever_it_starts(trial: TargetTrial) -> None:
     )
 
 
-def reads_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, length: int = 0) -> list[int]:
+def prefills_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, length: int = 0) -> list[int]:
     """Returns how many tokens a running, the long and a short sequence got."""
     if prefill_chunk(trial) < 8:  # The running sequence would outgrow its room.
         raise TooSmallError("it takes a prefill chunk of 8 tokens")
@@ -152,13 +146,14 @@ def reads_a_long_prompt_in_chunks_while_the_others_go_on(trial: TargetTrial, len
         trial.open(name, prompts[name], sampling)
     for round_ in range(32):
         results = trial.verify(dict.fromkeys(prompts, ()))
-        if not trial.terms.paces_itself:
-            require(round_ or results["long"] == Prefilling(), f"it read {len(long)} tokens in one round")
+        if not trial.terms.own_loop:
+            if round_ == 0:
+                require(results["long"] == Prefilling(), f"it prefilled {len(long)} tokens in one round")
             require(results["running"] != Prefilling(), "a running sequence had to wait for another's prompt")
         said = {name: said[name] + trial.committed(results[name]) for name in prompts}
         if len(said["long"]) == 3:
             break
-    require(all(said.values()), f"it had not read {len(long)} tokens after 32 rounds")
+    require(all(said.values()), f"it had not prefilled {len(long)} tokens after 32 rounds")
     for name in prompts:
         trial.expect(prompts[name], said[name])
     return [len(tokens) for tokens in said.values()]
@@ -228,10 +223,10 @@ TARGET_CHECKS = (
     Check(reports_the_models_own_logprobs_for_every_token),
     Check(samples_by_the_shared_noise_within_the_cuts),
     Check(bans_a_bad_word_wherever_it_starts),
-    Check(reads_a_long_prompt_in_chunks_while_the_others_go_on),
+    Check(prefills_a_long_prompt_in_chunks_while_the_others_go_on),
     Check(reuses_a_first_turn_only_under_the_same_salt),
     Check(stale.keeps_no_trace_of_rejected_branches),
-    Check(stale.resumes_a_prefix_as_if_it_read_it_afresh),
+    Check(stale.resumes_a_prefix_as_if_it_were_not_cached),
     Check(stale.starts_clean_in_the_memory_of_a_closed_sequence),
     Check(stale.keeps_nothing_stale_past_its_window, slow=True),
     Check(fails_only_the_sequence_whose_row_allows_no_token),

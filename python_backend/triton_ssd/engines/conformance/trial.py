@@ -39,17 +39,17 @@ class Terms:
     """What the checks may ask of one engine."""
 
     vocab_size: int
-    capacity: Capacity  # whose context is the model's, if that is less
+    capacity: Capacity  # Its context is the model's, if that is less.
     lookahead: int = 4
     rounding: float = 0.0  # how far rounding may move a logit. At 0, every token must be the very same.
-    paces_itself: bool = False  # It reads prompts on a schedule of its own, so any round may find it reading.
+    own_loop: bool = False  # It prefills on a schedule of its own, so any round may find it prefilling.
 
 
 class Trial(ABC, Generic[EngineT]):
     def __init__(self, engine: EngineT, terms: Terms, on_call: Callable[[], None] = lambda: None) -> None:
         self.engine, self.terms, self._on_call = engine, terms, on_call
         self.prompt = self.tokens(*range(10, 31))
-        self.compared = self.near_ties = 0  # tokens, by `expect`
+        self.compared = self.near_ties = 0  # counts of the tokens that `expect` has seen
         self._max_lengths: dict[SequenceId, int] = {}
         self._texts: dict[tuple[Tokens, Sampling], Tokens] = {}
 
@@ -105,7 +105,7 @@ class Trial(ABC, Generic[EngineT]):
 
     @abstractmethod
     def decode(self, prompt: Tokens, count: int, sampling: Sampling) -> Tokens:
-        """One token at a time, with no other sequence open."""
+        """Decodes one token at a time, with no other sequence open."""
 
     def _reference(self, prompt: Tokens, count: int, sampling: Sampling) -> Tokens:
         return self.decode(prompt, count, sampling)
@@ -118,12 +118,12 @@ class Trial(ABC, Generic[EngineT]):
         return self.plain(before, 1, replace(sampling, processors=processors)) == (token,)
 
     @property
-    def may_be_reading(self) -> bool:
-        return self.terms.paces_itself or self.terms.capacity.prefill_chunk is not None
+    def may_be_prefilling(self) -> bool:
+        return self.terms.own_loop or self.terms.capacity.prefill_chunk is not None
 
     @property
     def patience(self) -> range:
-        """Enough calls to read the open sequences, at one token in each."""
+        """Enough calls to prefill the open sequences, at one token in each."""
         return range(_ROOM + sum(self._max_lengths.values()))
 
 
@@ -140,7 +140,7 @@ class TargetTrial(Trial[TargetEngine]):
     def committed(self, result: Result, *paths: Tokens) -> Tokens:
         """The tokens that a round added, after a proposal of these paths."""
         if isinstance(result, Prefilling):
-            require(self.may_be_reading, "it sat a round out, with nothing left to read")
+            require(self.may_be_prefilling, "it sat a round out, with nothing left to prefill")
             return ()
         if not isinstance(result, Outcome):
             raise NonconformanceError(f"a sound sequence failed: {result}")
@@ -150,12 +150,12 @@ class TargetTrial(Trial[TargetEngine]):
         return result.tokens
 
     def outcome(self, sequence: SequenceId, *paths: Tokens) -> Outcome:
-        """Of the only open sequence, once it has been read."""
+        """Verifies the paths for the only open sequence, once its prefill is done."""
         for _ in self.patience:
             result = self.verify_trees({sequence: leaves(paths)})[sequence]
             if self.committed(result, *paths) and isinstance(result, Outcome):
                 return result
-        raise NonconformanceError("it never finished reading a prompt")
+        raise NonconformanceError("it never finished prefilling a prompt")
 
     def outcomes(self, prompt: Tokens, count: int, sampling: Sampling) -> list[Outcome]:
         self.close_all()
@@ -178,8 +178,12 @@ def chains(paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> DraftReq
 
 
 def picks(result: DraftResult, sequence: SequenceId, path: Tokens = ()) -> Tokens:
-    expansion = result.expansions.get(sequence, {}).get(path)
-    return (token := next(iter(expansion.candidates)), *picks(result, sequence, (*path, token))) if expansion else ()
+    """The draft's first choices after the path, as far as it has expanded them."""
+    expansions = result.expansions.get(sequence, {})
+    picked: Tokens = ()
+    while expansion := expansions.get(path + picked):
+        picked += (next(iter(expansion.candidates)),)
+    return picked
 
 
 class DraftTrial(Trial[DraftEngine]):
@@ -194,18 +198,18 @@ class DraftTrial(Trial[DraftEngine]):
             require(expansion.plausible, f"its candidates after {path} are {expansion.candidates}")
         return result
 
-    def grown(self, request: DraftRequest, stopped: Callable[[], bool] = lambda: False) -> DraftResult:
-        """Once the sequences have been read."""
+    def grow_when_ready(self, request: DraftRequest, stopped: Callable[[], bool] = lambda: False) -> DraftResult:
+        """Repeats the request until every sequence has been prefilled, and so has grown."""
         for _ in self.patience:
             result = self.grow(request, stopped)
             if all(map(result.expansions.get, request.frontiers)):
                 return result
-            require(self.may_be_reading, "it expanded no node, with nothing left to read")
-        raise NonconformanceError("it never finished reading a prompt")
+            require(self.may_be_prefilling, "it expanded no node, with nothing left to prefill")
+        raise NonconformanceError("it never finished prefilling a prompt")
 
     def propose(self, paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> list[Tokens]:
         """The draft's picks after each of the paths."""
-        result = self.grown(chains(paths, steps))
+        result = self.grow_when_ready(chains(paths, steps))
         said = [picks(result, sequence, path)[:steps] for sequence, own in paths.items() for path in own]
         require({*map(len, said)} == {steps}, f"it drafted {said} in {steps} steps")
         return said

@@ -20,20 +20,20 @@ _SILENCE_SECONDS = 600
 
 
 class Job(NamedTuple):
-    """One request to the engine, which knows it by a number, its *tag*."""
+    """One request to the engine."""
 
     tokens: Tokens
     sampling: Sampling
     steps: int  # the most tokens that it adds
-    ranks: bool = False  # whether each pick is to have its candidates
-    afresh: bool = False  # whether it is to read no cached prefix, which may hold a NaN
+    wants_candidates: bool = False  # A draft needs the likeliest tokens beside each pick.
+    skip_prefix_cache: bool = False  # A cached prefix may hold a NaN.
 
 
 Order = tuple[int, Tokens]  # the length of a sequence, and the proposal that continues it
 
 
 class Orders(NamedTuple):
-    """For the next step. Each replaces the last, so one that comes late or twice does no harm."""
+    """The orders for the next step. Each message replaces the last, so one that comes late or twice does no harm."""
 
     issued: float  # A tag up to this number is closed, unless it is listed.
     open: Mapping[int, Order | None]
@@ -42,35 +42,35 @@ class Orders(NamedTuple):
         return tag <= self.issued and tag not in self.open
 
     def awaits(self, tag: int, length: int) -> bool:
-        """Whether its order is yet to come. After one for a greater length, none will: the engine has lost tokens."""
+        """Whether the job's order is yet to come. After one for a greater length none will: the engine lost tokens."""
         order = self.open.get(tag)
         return not self.closes(tag) and (order is None or order[0] < length)
 
-    def proposal(self, tag: int, length: int) -> Tokens | None:
-        """None if it has no order for that length."""
-        ordered_at, proposal = self.open.get(tag) or (None, None)
-        return proposal if ordered_at == length else None
+    def proposal(self, tag: int, length: int) -> Tokens:
+        """The job's proposal, which is empty if it has no order for that length."""
+        ordered_at, proposal = self.open.get(tag) or (None, ())
+        return proposal if ordered_at == length else ()
 
 
-class Progress(NamedTuple):
+class StepOutput(NamedTuple):
     """What one step did for one request. It has no object for each token, since those would slow every round."""
 
     length: int  # before the step
-    picks: Tokens | None  # None while it reads the prompt. Empty if its next row was unusable.
-    cached: int = 0
+    picks: Tokens | None  # None during the prefill, and empty if the next row was unusable
+    cached: int = 0  # tokens of the prompt that came from the prefix cache
     logprobs: tuple[Logprobs, ...] = ()  # for each pick, if the request asks
-    candidates: tuple[Candidates, ...] = ()  # likewise
+    candidates: tuple[Candidates, ...] = ()  # for each pick, if the job asks
     forced: Tokens = ()  # what must follow the last pick. Only a target's step tells.
     dead_end: str = ""  # why the next row allowed no token, if the request's own settings are the cause
     error: str = ""  # Our part of the step failed, so every request in it has this.
-    scores: PromptLogprobs | None = None  # with its first picks, if it asks
+    scores: PromptLogprobs | None = None  # of the prompt. They come with the first picks, if the request asks.
 
     @property
     def tokens(self) -> Tokens:
         return self.picks or ()
 
 
-Report = dict[int, Progress]  # by tag. An empty one tells of a step in which no request could run.
+Report = dict[int, StepOutput]  # by tag. An empty one tells of a step in which no request could run.
 
 
 class Ended(NamedTuple):
@@ -79,10 +79,11 @@ class Ended(NamedTuple):
 
 
 class Link:
-    """Our end. Messages are pickled, so the socket is in a folder that only this user can enter."""
+    """The session's end of the socket. Messages are pickled, so it is in a folder that only this user can enter."""
 
     def __init__(self, engine: str, within: str | None = None) -> None:
-        self.folder, self._engine = tempfile.mkdtemp(prefix="triton-ssd-link-", dir=within), engine
+        self.folder = tempfile.mkdtemp(prefix="triton-ssd-link-", dir=within)
+        self._engine = engine
         self._listener = socket.socket(socket.AF_UNIX)
         with _address(self.folder) as address:
             self._listener.bind(address)
@@ -95,7 +96,7 @@ class Link:
                 self._worker.send(orders)
 
     def receive(self, unless: Connection) -> Report | None:
-        """None if that other connection has news first. A report that was sent before those always comes first."""
+        """The next report, or None if `unless` has a message first. A report that was sent earlier always wins."""
         source = self._worker or self._listener
         if not (ready := _readable([source, unless], _SILENCE_SECONDS)):
             raise TimeoutError(f"{self._engine} has not made a step for {_SILENCE_SECONDS} s")
@@ -108,7 +109,7 @@ class Link:
             plain = self._worker.recv()
         except (EOFError, OSError) as error:
             raise ConnectionError(f"{self._engine}'s worker has died") from error
-        return {tag: Progress._make(fields) for tag, fields in plain.items()}
+        return {tag: StepOutput._make(fields) for tag, fields in plain.items()}
 
     def close(self) -> None:
         self._stop_listening()
@@ -126,11 +127,11 @@ def connect(folder: str) -> Connection:
 
 
 def send_report(connection: Connection, report: Report) -> None:
-    send_plain(connection, {tag: tuple(progress) for tag, progress in report.items()})
+    send_plain(connection, {tag: tuple(output) for tag, output in report.items()})
 
 
 def send_plain(connection: Connection, message: object) -> None:
-    """For the messages of every round, which should be made of built-in types.
+    """Sends one of the messages of every round, which should be made of built-in types.
 
     After a step the CPU's caches are cold. Named tuples and the connection's own pickler then take twice as long.
     """
@@ -138,7 +139,7 @@ def send_plain(connection: Connection, message: object) -> None:
 
 
 def _readable(sources: Iterable[Connection | socket.socket], seconds: float) -> set[int]:
-    """Their descriptors. The `wait` of `multiprocessing` takes five times as long."""
+    """The descriptors that can be read. The `wait` of `multiprocessing` takes five times as long."""
     poll = select.poll()
     for source in sources:
         poll.register(source, select.POLLIN)

@@ -13,20 +13,20 @@ from triton_ssd.speculation.paths import Tokens, leaves
 WARM_UPS = (Sampling(), Sampling(1.0, top_k=2, top_p=0.5))  # Between them they compile all of the sampler's kernels.
 
 _TOKEN = 1  # Any but 0 will do, with which the engines fill the places of drafted tokens.
-_OTHER_TOKENS = 4  # beside the proposal: the prompt, and the bonus tokens of three rounds
+_OTHER_TOKENS = 4  # Beside the proposal, the proof's sequence has a prompt and the bonus tokens of three rounds.
 _MOST_WAITS = 100
 
 
 def warm_up_and_prove(target: TargetEngine, plan: EnginePlan) -> None:
     for sampling in WARM_UPS:
-        with trying(target, sampling, max_length=2):
+        with trial_sequence(target, sampling, max_length=2):
             _outcome(target, ())
     if (depth := min(plan.capacity.lookahead, plan.max_context - _OTHER_TOKENS)) > 0:
         _prove(target, plan, (_TOKEN,) * depth)
 
 
 @contextmanager
-def trying(engine: Engine, sampling: Sampling, max_length: int) -> Iterator[None]:
+def trial_sequence(engine: Engine, sampling: Sampling, max_length: int) -> Iterator[None]:
     """Opens the sequence "". If anything fails, the engine is shut down, or its workers would keep the GPUs."""
     try:
         engine.open("", (0,), sampling, max_length)
@@ -40,7 +40,7 @@ def trying(engine: Engine, sampling: Sampling, max_length: int) -> Iterator[None
 def _prove(target: TargetEngine, plan: EnginePlan, proposal: Tokens) -> None:
     """Only one token is allowed, so the proposal is right on any model. A further round shows that it was kept."""
     sampling = Sampling(processors=ProcessorSettings(allowed_tokens=proposal[:1]))
-    with trying(target, sampling, max_length=len(proposal) + _OTHER_TOKENS):
+    with trial_sequence(target, sampling, max_length=len(proposal) + _OTHER_TOKENS):
         _outcome(target, ())
         try:
             accepted = _outcome(target, proposal).accepted
@@ -53,7 +53,8 @@ def _prove(target: TargetEngine, plan: EnginePlan, proposal: Tokens) -> None:
 
 def _outcome(target: TargetEngine, proposal: Tokens) -> Outcome:
     for _ in range(_MOST_WAITS):
-        if isinstance(result := target.verify({"": leaves([proposal])})[""], Exception):
+        result = target.verify({"": leaves([proposal])})[""]
+        if isinstance(result, Exception):
             raise result
         if not isinstance(result, Prefilling):
             return result

@@ -18,12 +18,12 @@ from triton_ssd.speculation.paths import Tokens
 
 
 class Row(NamedTuple):
-    number: int  # in the logits
+    number: int  # its index in the logits
     position: int
     sampling: Sampling
     processor: LogitsProcessor
     suffix: Tokens  # the drafted tokens between the committed ones and this row
-    ranks: bool
+    wants_candidates: bool
 
 
 class Pick(NamedTuple):
@@ -33,27 +33,27 @@ class Pick(NamedTuple):
 
 
 class RowSampler:
-    """It leaves its queue inactive, and so works on the engine's stream, behind the pass."""
+    """It never activates its queue, so its kernels run on the engine's own CUDA stream, right after the pass."""
 
     def __init__(self, device: torch.device, vocab_size: int, max_rows: int) -> None:
         self._queue, self._vocab_size = Queue(device), vocab_size
         self._sampler = DeviceSampler(self._queue, max_rows)
 
     def pick(self, logits: torch.Tensor, rows: Sequence[Row]) -> list[Pick | None]:
-        """None for a row that has a NaN or allows no token."""
+        """A row that has a NaN or allows no token gets None."""
         if not rows:
             return []
-        shaped = self._copy(logits, rows)
+        processed = self._copy(logits, rows)
         if any(row.processor.changes(row.suffix) for row in rows):
-            DeviceProcessor(self._queue, shaped, [(row.processor, row.suffix) for row in rows]).apply()
+            DeviceProcessor(self._queue, processed, [(row.processor, row.suffix) for row in rows]).apply()
         self._sampler.prepare([row.sampling for row in rows], [row.position for row in rows])
-        self._sampler.pick(shaped, any(row.sampling.cuts for row in rows), any(row.ranks for row in rows))
+        self._sampler.pick(processed, any(row.sampling.cuts for row in rows), any(row.wants_candidates for row in rows))
         results = self._sampler.results[: len(rows)].cpu().numpy()
         tokens = results[:, 0].astype(int).tolist()
         logprobs = self._logprobs(logits, rows, tokens)
         picks: list[Pick | None] = []
         for place, (row, token) in enumerate(zip(rows, tokens, strict=True)):
-            candidates = read_candidates(results[place]) if row.ranks and token != NO_TOKEN else None
+            candidates = read_candidates(results[place]) if row.wants_candidates and token != NO_TOKEN else None
             picks.append(None if token == NO_TOKEN else Pick(token, logprobs.get(place), candidates))
         return picks
 
@@ -63,7 +63,7 @@ class RowSampler:
         return logits[:, : self._vocab_size].index_select(0, indices).float()
 
     def _logprobs(self, logits: torch.Tensor, rows: Sequence[Row], tokens: list[int]) -> dict[int, Logprobs]:
-        """By place in `rows`, for those that ask."""
+        """The logprobs of the rows that ask for them, by their place in `rows`."""
         counts = {place: row.sampling.logprobs for place, row in enumerate(rows) if row.sampling.logprobs is not None}
         if not counts:
             return {}

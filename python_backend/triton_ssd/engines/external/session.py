@@ -1,4 +1,4 @@
-"""A running engine, and what a target or a draft on one has in any case."""
+"""A running engine, and the base classes of a target and a draft on one."""
 
 import time
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ class Session(ABC):
     waited_seconds = 0.0
 
     def submit(self, job: Job) -> int:
-        """Returns its tag."""
+        """Returns the job's tag."""
         self.issued += 1
         self._submit(self.issued, job)
         return self.issued
@@ -36,15 +36,15 @@ class Session(ABC):
         return event
 
     def check(self) -> None:  # noqa: B027
-        """Raises StartupError if it is known to have failed for good. Another thread may call this at any time."""
+        """Raises StartupError if the engine is known to have failed for good. Any thread may call this."""
 
     @abstractmethod
     def order(self, orders: Orders) -> None:
         """No request decodes until it has an order."""
 
     @abstractmethod
-    def abort(self, tag: int, spoiled: bool = False) -> None:
-        """The next orders must close it too. If it is `spoiled`, its KV may hold a NaN."""
+    def abort(self, tag: int, corrupted: bool = False) -> None:
+        """The next orders must close the job too. If it is `corrupted`, its KV may hold a NaN."""
 
     @abstractmethod
     def shutdown(self) -> None: ...
@@ -57,20 +57,20 @@ class Session(ABC):
 
 
 @dataclass
-class Held:
+class OpenSequence:
     tokens: Sequence[int]
     sampling: Sampling
 
 
 SessionT = TypeVar("SessionT", bound=Session)
-HeldT = TypeVar("HeldT", bound=Held)
+SequenceT = TypeVar("SequenceT", bound=OpenSequence)
 
 
-class SessionEngine(Generic[SessionT, HeldT]):
+class SessionEngine(Generic[SessionT, SequenceT]):
     def __init__(self, session: SessionT, plan: EnginePlan) -> None:
         self._session, self._capacity, self._max_context = session, plan.capacity, plan.max_context
-        self._open: dict[SequenceId, HeldT] = {}
-        self._most_open = plan.store_sizes.sequences  # 0 unless each has a recurrent state
+        self._open: dict[SequenceId, SequenceT] = {}
+        self._max_sequences = plan.store_sizes.sequences  # 0 unless each sequence has a recurrent state
 
     @property
     def pass_seconds(self) -> float:
@@ -78,7 +78,7 @@ class SessionEngine(Generic[SessionT, HeldT]):
 
     def usage(self) -> KvUsage:
         in_use = sum(len(held.tokens) for held in self._open.values())
-        return KvUsage(self._session.kv_tokens, in_use=in_use, sequences=self._most_open)
+        return KvUsage(self._session.kv_tokens, in_use=in_use, sequences=self._max_sequences)
 
     def close(self, sequence: SequenceId) -> None:
         del self._open[sequence]
@@ -87,7 +87,7 @@ class SessionEngine(Generic[SessionT, HeldT]):
         self._session.shutdown()
 
 
-class SessionTarget(SessionEngine[SessionT, HeldT]):
+class SessionTarget(SessionEngine[SessionT, SequenceT]):
     verifies_trees = False
 
     def check(self) -> None:
@@ -100,11 +100,11 @@ class SessionTarget(SessionEngine[SessionT, HeldT]):
         size, lookahead = self._session.vocab_size, self._capacity.lookahead
         chains = {sequence: chain(proposal)[:lookahead] for sequence, proposal in proposals.items()}
         for sequence, path in chains.items():
-            if path and (min(path) < 0 or max(path) >= size):
+            if path and (min(path) < 0 or max(path) >= size):  # This check is far cheaper than the cut.
                 chains[sequence] = chain(verifiable((path,), size))
         return chains
 
 
-def failure(held: Held, dead_end: str) -> GenerationError:
-    """For a sequence whose next row was unusable."""
+def unusable_row(held: OpenSequence, dead_end: str) -> GenerationError:
+    """The error of a sequence whose next row had a NaN or allowed no token."""
     return DeadEndError(dead_end) if dead_end else GenerationError(unusable(len(held.tokens)))

@@ -1,7 +1,8 @@
-"""What any such engine needs of its GPUs and its options, as far as that is known before it loads."""
+"""What both engines need of their GPUs and their options, as far as that is known before they load."""
 
 import os
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ class Prepared(NamedTuple):
 
 
 def own_float(checkpoint: Checkpoint) -> Dtype:
-    """A quantized checkpoint's scales are made for its own."""
+    """The dtype for `auto`. It keeps a checkpoint's float16, since a quantized one's scales are made for it."""
     return Dtype.FLOAT16 if checkpoint.stored_dtype == Dtype.FLOAT16 else Dtype.BFLOAT16
 
 
@@ -38,14 +39,12 @@ def check_gpus(engine: EngineName, checkpoint: Checkpoint, placement: Placement)
         )
 
 
-def check_reserved(
-    engine: EngineName, options: Mapping[str, Any], flags: Mapping[str, str], fixed: Collection[str]
-) -> None:
-    """`flags` names our own setting for each option that has one. The `fixed` ones cannot be changed at all."""
-    for name in options:
-        if name in flags or name in fixed:
-            remedy = f"Use {flags[name]}." if name in flags else "Leave it out."
-            raise StartupError(f"The engine option {name} cannot be changed: the {engine} engine sets it.", remedy)
+def check_reserved(engine: EngineName, option: str, flags: Mapping[str, str], fixed: Collection[str]) -> None:
+    """Refuses an option that has one of our `flags`, or is `fixed`. A star in their names stands for any text."""
+    remedies = {pattern: f"Use {flag}." for pattern, flag in flags.items()} | dict.fromkeys(fixed, "Leave it out.")
+    for pattern, remedy in remedies.items():
+        if fnmatchcase(option, pattern):
+            raise StartupError(f"The engine option {option} cannot be changed: the {engine} engine sets it.", remedy)
 
 
 def visible_devices(gpus: tuple[int, ...]) -> str:

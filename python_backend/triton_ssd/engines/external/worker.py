@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from triton_ssd.engines.external.link import Progress, Report, connect, send_report
+from triton_ssd.engines.external.link import Report, StepOutput, connect, send_report
 from triton_ssd.engines.external.sampler import Pick, Row, RowSampler
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.grammar import grammars_for
@@ -22,7 +22,7 @@ from triton_ssd.speculation.paths import Tokens
 
 logger = logging.getLogger(__name__)
 
-NO_TOKEN = -1  # In the place of a drafted token, it makes both engines stop accepting.
+PLACEHOLDER_TOKEN = -1  # In the place of a drafted token, this makes both engines stop accepting.
 
 
 class Setup(NamedTuple):
@@ -35,23 +35,22 @@ class Setup(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)  # vLLM logs a failed step's requests, and their settings can quote a prompt.
-class Tag:
-    """Rides on a request to every rank, and then holds our state of it."""
+class RequestState:
+    """Our state of a request. It travels with the request to every rank."""
 
     setup: Setup
-    number: int
+    tag: int
     sampling: Sampling
-    ranks: bool = False
+    wants_candidates: bool = False
     proposal: Tokens = field(default=(), init=False)  # for the current step
     cached: int | None = field(default=None, init=False)
     _processor: LogitsProcessor | None = field(default=None, init=False)
-    _seen: int = field(default=0, init=False)
+    _seen: int = field(default=0, init=False)  # how many of the tokens the processor has
 
     def processor(self, tokens: Callable[[], list[int]]) -> LogitsProcessor:
-        setup = self.setup
-        self._processor = self._processor or LogitsProcessor(
-            self.sampling.processors, setup.vocab_size, grammars_for(setup.tokenizer_file)
-        )
+        if self._processor is None:
+            grammars = grammars_for(self.setup.tokenizer_file)
+            self._processor = LogitsProcessor(self.sampling.processors, self.setup.vocab_size, grammars)
         if self._processor.is_active:  # Most requests never need their tokens, which take time to fetch.
             new = tuple(tokens()[self._seen :])
             self._processor.extend(new)
@@ -59,72 +58,76 @@ class Tag:
         return self._processor
 
 
-class Turn(NamedTuple):
+class BatchEntry(NamedTuple):
     """One request in one step."""
 
-    tag: Tag
-    row: int  # its first in the logits
+    state: RequestState
+    row: int  # its first row in the logits
     length: int
     tokens: Callable[[], list[int]]
-    reading: bool = False  # More of its prompt is to come.
+    is_prefill_chunk: bool = False  # More of its prompt is to come.
 
     def rows(self) -> list[Row]:
-        if self.reading:
+        if self.is_prefill_chunk:
             return []
-        tag, processor = self.tag, self.tag.processor(self.tokens)
+        state = self.state
+        processor = state.processor(self.tokens)
         return [
-            Row(self.row + at, self.length + at, tag.sampling, processor, tag.proposal[:at], tag.ranks)
-            for at in range(len(tag.proposal) + 1)
+            Row(self.row + at, self.length + at, state.sampling, processor, state.proposal[:at], state.wants_candidates)
+            for at in range(len(state.proposal) + 1)
         ]
 
 
 class Leader:
-    """The first rank's state."""
+    """The first rank, which picks the tokens and reports them to the session."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._session = setup, connect(setup.folder)
+        self._setup = setup
+        self._session = connect(setup.folder)
         self._sampler: RowSampler | None = None
 
-    def decide(self, turns: Sequence[Turn], logits: torch.Tensor) -> Report:
-        """It never raises: that would end the engine, or leave the other ranks waiting."""
+    def decide(self, entries: Sequence[BatchEntry], logits: torch.Tensor) -> Report:
+        """This never raises, since that would end the engine, or leave the other ranks waiting."""
         try:
-            return self._decide(turns, logits)
+            return self._decide(entries, logits)
         except Exception as failure:
             logger.exception("sampling failed")
             error = f"sampling failed: {type(failure).__name__}: {failure!s:.300}"
-            return {turn.tag.number: Progress(turn.length, None, error=error) for turn in turns}
+            return {entry.state.tag: StepOutput(entry.length, None, error=error) for entry in entries}
 
     def send(self, report: Report) -> None:
         with suppress(OSError):  # The session is shutting down.
             send_report(self._session, report)
 
-    def _decide(self, turns: Sequence[Turn], logits: torch.Tensor) -> Report:
+    def _decide(self, entries: Sequence[BatchEntry], logits: torch.Tensor) -> Report:
         self._sampler = self._sampler or RowSampler(logits.device, self._setup.vocab_size, self._setup.max_rows)
-        rows = [turn.rows() for turn in turns]
+        rows = [entry.rows() for entry in entries]
         picks = iter(self._sampler.pick(logits, [row for own in rows for row in own]))
         return {
-            turn.tag.number: _progress(turn, own, [next(picks) for _ in own])
-            for turn, own in zip(turns, rows, strict=True)
+            entry.state.tag: _step_output(entry, own, [next(picks) for _ in own])
+            for entry, own in zip(entries, rows, strict=True)
         }
 
 
-def impose(turns: Sequence[Turn], added: Sequence[Tokens], logits: torch.Tensor) -> None:
-    """Let the tokens that each turn adds win their rows. Any other row gets token 0, since each must have one."""
+def force_picks(entries: Sequence[BatchEntry], added: Sequence[Tokens], logits: torch.Tensor) -> None:
+    """Makes the tokens that each request adds win their rows. Any other row gets token 0, since each must have one."""
     winners = [0] * len(logits)
-    for turn, tokens in zip(turns, added, strict=True):
-        winners[turn.row : turn.row + len(tokens)] = tokens
+    for entry, tokens in zip(entries, added, strict=True):
+        winners[entry.row : entry.row + len(tokens)] = tokens
     logits.zero_().scatter_(1, torch.tensor(winners, device=logits.device)[:, None], 1.0)
 
 
-def _progress(turn: Turn, rows: Sequence[Row], picks: Sequence[Pick | None]) -> Progress:
-    progress = Progress(turn.length, None, turn.tag.cached or 0)
+def _step_output(entry: BatchEntry, rows: Sequence[Row], picks: Sequence[Pick | None]) -> StepOutput:
+    state = entry.state
+    output = StepOutput(entry.length, None, state.cached or 0)
     if not rows:
-        return progress
+        return output
     processor = rows[0].processor
-    if not (tokens := accept([turn.tag.proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)):
-        return progress._replace(picks=(), dead_end=processor.dead_end())
-    kept = [*filter(None, picks[: len(tokens)])]
+    tokens = accept([state.proposal], lambda path: pick.token if (pick := picks[len(path)]) else None)
+    if not tokens:
+        return output._replace(picks=(), dead_end=processor.dead_end())
+    kept = [pick for pick in picks[: len(tokens)] if pick]
     logprobs = tuple(pick.logprobs for pick in kept if pick.logprobs)
     candidates = tuple(pick.candidates for pick in kept if pick.candidates is not None)
-    forced = () if turn.tag.ranks else processor.forced(tokens)  # A draft's request has no use for them.
-    return progress._replace(picks=tokens, logprobs=logprobs, candidates=candidates, forced=forced)
+    forced = () if state.wants_candidates else processor.forced(tokens)  # A draft has no use for forced tokens.
+    return output._replace(picks=tokens, logprobs=logprobs, candidates=candidates, forced=forced)

@@ -8,7 +8,8 @@ from triton_ssd.speculation.messages import sequence_places
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 _PROMPT_SNAPSHOTS = 4  # about as many as one prompt leaves
-_SNAPSHOT_SHARE = 0.25  # of what the tokens cost, on top: a larger store keeps more prefixes, which need snapshots
+# A larger store keeps more prefixes, which need snapshots. Those get this share of what the tokens cost, on top.
+_SNAPSHOT_SHARE = 0.25
 # Tokens beyond one context are there for other requests and for prefixes. A conversation resumes only from a window,
 # which may be most of it, so sliding layers also get places for this share of those tokens.
 _WINDOW_SHARE = 0.5
@@ -23,11 +24,11 @@ class Capacity:
     kv_tokens: int  # in all sequences together, with their proposals and branches
     prefill_chunk: int | None = None  # the most tokens of prompts to prefill in one call; None: any number
     lookahead: int = MAX_LOOKAHEAD  # Only an engine with its own loop fixes this, and the next two, when it loads.
-    branches: int = 8  # of all sequences together
-    memory_share: float = 1.0  # of what the weights leave free on a GPU that both models use
-    branch_tokens: int = 0  # of a draft's `kv_tokens`: those for its trees
-    recent_tokens: int | None = None  # the most places, if one sequence has enough; None: as many as are of use
-    further_tokens: int = 0  # of `kv_tokens`: those beyond the target's one context
+    branches: int = 8  # the nodes in a draft step, of all sequences together
+    memory_share: float = 1.0  # its share of what the weights leave free on a GPU that both models use
+    branch_tokens: int = 0  # the part of a draft's `kv_tokens` that is for its trees
+    recent_tokens: int | None = None  # a cap on the sliding layers' places, which still hold one sequence
+    further_tokens: int = 0  # the part of `kv_tokens` beyond the target's one context
     takes_the_rest: bool = False  # Its GPUs are its alone, so an engine that measures them may cache more.
     is_tight: bool = False  # One context fits only without the usual reserve of free memory.
 
@@ -70,13 +71,13 @@ class StoreCosts(NamedTuple):
         return sizes.slots * self.token + sizes.recent * self.recent + sizes.states * self.state
 
     def _snapshots(self, capacity: Capacity) -> int:
-        """A running sequence has one at its latest page. That takes a state, but hardly a place beside its own."""
+        """Counts those of cached prefixes, and with recurrent layers one at each running sequence's latest page."""
         spare_bytes = int(_SNAPSHOT_SHARE * capacity.kv_tokens * (self.token or self.recent))
         of_prefixes = _PROMPT_SNAPSHOTS + spare_bytes // (self.state + self.reach * self.recent or 1)
         return of_prefixes + (capacity.sequences if self.state else 0)
 
     def _places(self, capacity: Capacity, snapshots: int) -> int:
-        """They always hold one sequence, however long, that the slots hold."""
+        """Counts the sliding layers' places. They always suffice for any one sequence that the slots hold."""
         if self.places_every_token or capacity.prefill_chunk is None:
             return capacity.kv_tokens
         running = capacity.sequences * sequence_places(self.reach, capacity.lookahead)

@@ -37,8 +37,8 @@ class Device:
 class Cores:
     own: tuple[int, ...]
     borrowed: tuple[int, ...] = ()  # the other model's, to be used only while it is idle
-    # Under a quota, the cores above only count threads, and those run anywhere here. Pinned, the servers of all
-    # containers on a host would crowd onto its first cores.
+    # Under a CPU quota, the cores above only count threads, which may run on any of these. If they were pinned, the
+    # servers of all containers on a host would crowd onto its first cores.
     roaming: tuple[int, ...] = ()
 
     @property
@@ -47,7 +47,7 @@ class Cores:
 
     @property
     def usable(self) -> tuple[int, ...]:
-        """For the pass that is about to run."""
+        """The cores that the next pass may use."""
         return self.all if _other_is_idle.get() else self.own
 
     def affinity(self, *cores: int) -> set[int]:
@@ -85,7 +85,9 @@ class Machine:
     def place(self, target: Device | None, draft: Device | None, has_draft: bool) -> tuple[Placement, Placement]:
         """Keep to the devices that were named, and choose the rest."""
         target = target or Device("cuda" if self.gpus else "cpu")
-        draft = (draft or Device(target.kind)) if has_draft else Device("none")
+        if not has_draft:
+            draft = Device("none")  # Its kind differs from the target's, so it takes nothing from it.
+        draft = draft or Device(target.kind)
         for device in (target, draft):
             self._check(device)
         if target == draft == Device("cpu"):
@@ -163,7 +165,7 @@ def has_gpu_driver() -> bool:
 
 def _count_gpus() -> int:
     if not has_gpu_driver():
-        return 0  # which saves importing torch
+        return 0  # This saves importing torch.
     import torch
 
     return torch.cuda.device_count()
@@ -172,4 +174,5 @@ def _count_gpus() -> int:
 def _physical_core(core: int) -> tuple[int, int]:
     """Sorts the hardware threads of one core next to each other, so that they go to the same model."""
     siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
-    return (min(map(int, re.findall(r"\d+", siblings.read_text())), default=core) if siblings.exists() else core), core
+    numbers = re.findall(r"\d+", siblings.read_text()) if siblings.exists() else []
+    return min(map(int, numbers), default=core), core

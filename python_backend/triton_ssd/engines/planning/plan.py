@@ -19,7 +19,6 @@ from triton_ssd.engines.planning.devices import Placement
 from triton_ssd.engines.transformers.costs import cache_costs, full_attention_costs
 from triton_ssd.engines.trtllm import support as trtllm
 from triton_ssd.engines.vllm import support as vllm
-from triton_ssd.engines.vllm.costs import vllm_costs
 from triton_ssd.errors import StartupError
 from triton_ssd.text.tokens.files import file_for_grammars
 
@@ -47,7 +46,7 @@ class EnginePlan:
 
     @property
     def tokenizer_file(self) -> Path | None:
-        """For grammars: the target's, also in a draft's plan."""
+        """The tokenizer that grammars use. It is the target's, also in a draft's plan."""
         return file_for_grammars(self.drafts_for or self.checkpoint)
 
     @property
@@ -65,7 +64,18 @@ class EnginePlan:
 
     @property
     def store_costs(self) -> StoreCosts:
-        return _COSTS[self.engine](self)
+        config, value_bytes, gpus = self.checkpoint.text_config, self.kv_value_bytes, len(self.placement.gpus)
+        match self.engine:
+            case EngineName.TRANSFORMERS:
+                return cache_costs(config, self.max_context, value_bytes)
+            case EngineName.TRTLLM:
+                return full_attention_costs(config, value_bytes)
+            case EngineName.VLLM:
+                return vllm.kv_costs(config, self.max_context, value_bytes, self.capacity.lookahead, gpus, self.options)
+        shape = Architecture.of(config, self.max_context)
+        if gpus:
+            return gpu_costs(shape, value_bytes)
+        return cpu_costs(shape, value_bytes, rotations=2 if self.switch_length else 1)
 
     @property
     def store_sizes(self) -> StoreSizes:
@@ -77,19 +87,22 @@ class EnginePlan:
 
     @property
     def bytes_per_weight(self) -> float:
-        """Our CPU kernels keep floats of 16 bits as they are stored."""
         if self.options.get("quantization"):  # An engine that quantizes as it loads keeps 8 bits at most.
             return 1
-        stays = self.is_exact and not self.checkpoint.quantization
-        return min(_WEIGHT_BYTES[self.dtype], self._stored_bytes) if stays else _WEIGHT_BYTES[self.dtype]
+        if self.is_exact and not self.checkpoint.quantization:  # Our CPU kernels do not widen floats of 16 bits.
+            return min(_WEIGHT_BYTES[self.dtype], self._stored_bytes)
+        return _WEIGHT_BYTES[self.dtype]
 
     @property
     def weight_bytes(self) -> int:
-        """Once they are loaded."""
+        """The memory that the weights take once they are loaded."""
         if self.capabilities.own_loop and self.checkpoint.is_packed:
             return self.checkpoint.weight_bytes
-        config, is_counted = self.checkpoint.text_config, self.engine == EngineName.NATIVE or self.is_unpacked
-        count = count_weights(config).total if is_counted else self.checkpoint.weight_bytes // self._stored_bytes
+        config = self.checkpoint.text_config
+        if self.engine == EngineName.NATIVE or self.is_unpacked:
+            count = count_weights(config).total
+        else:
+            count = self.checkpoint.weight_bytes // self._stored_bytes
         if self.dtype not in _QUANTIZED:
             return int(count * self.bytes_per_weight)
         shape = Architecture.of(config, self.max_context)
@@ -116,8 +129,8 @@ class EnginePlan:
 
     @property
     def smaller_dtypes(self) -> list[Dtype]:
-        """Those that its engine could also run, in less memory. The smallest is last."""
-        integers = () if _why_unquantized(self.engine, self.placement) else (Dtype.INT8, Dtype.INT4)
+        """The dtypes that the engine could also run, in less memory. The smallest is last."""
+        integers = () if _why_no_integers(self.engine, self.placement) else (Dtype.INT8, Dtype.INT4)
         return [each for each in (Dtype.BFLOAT16, *integers) if _WEIGHT_BYTES[each] < _WEIGHT_BYTES[self.dtype]]
 
     @property
@@ -140,33 +153,7 @@ class EnginePlan:
         return f"{self.checkpoint.name} ({self.engine}, {self.dtype}, {self.placement})"
 
 
-def _native_costs(plan: EnginePlan) -> StoreCosts:
-    shape = Architecture.of(plan.checkpoint.text_config, plan.max_context)
-    if plan.placement.gpu is not None:
-        return gpu_costs(shape, plan.kv_value_bytes)
-    return cpu_costs(shape, plan.kv_value_bytes, rotations=2 if plan.switch_length else 1)
-
-
-def _transformers_costs(plan: EnginePlan) -> StoreCosts:
-    return cache_costs(plan.checkpoint.text_config, plan.max_context, plan.kv_value_bytes)
-
-
-def _trtllm_costs(plan: EnginePlan) -> StoreCosts:
-    return full_attention_costs(plan.checkpoint.text_config, plan.kv_value_bytes)
-
-
-def _vllm_costs(plan: EnginePlan) -> StoreCosts:
-    config, lookahead, gpus = plan.checkpoint.text_config, plan.capacity.lookahead, len(plan.placement.gpus)
-    return vllm_costs(config, plan.max_context, plan.kv_value_bytes, lookahead, gpus, plan.options)
-
-
-_COSTS = {
-    EngineName.NATIVE: _native_costs,
-    EngineName.TRANSFORMERS: _transformers_costs,
-    EngineName.TRTLLM: _trtllm_costs,
-    EngineName.VLLM: _vllm_costs,
-}
-# For the engines with a loop of their own. The last argument is the setting that names an interpreter.
+# These check a setup for an engine with its own loop. The last argument is the setting that names an interpreter.
 _PREPARATIONS: dict[EngineName, Callable[[Checkpoint, Placement, Mapping[str, Any], str | None], Prepared]] = {
     EngineName.TRTLLM: trtllm.prepare,
     EngineName.VLLM: vllm.prepare,
@@ -189,14 +176,14 @@ def plan_engine(
     engine, obstacle = _choose_engine(checkpoint, engine, placement, capacity)
     if engine == EngineName.TRANSFORMERS:
         _check_for_transformers(checkpoint, obstacle)
-    unquantized = _why_unquantized(engine, placement)
-    if dtype in _QUANTIZED and unquantized:
+    no_integers = _why_no_integers(engine, placement)
+    if dtype in _QUANTIZED and no_integers:
         raise StartupError(
-            f"Cannot run {checkpoint.name} in {dtype}: {obstacle or unquantized}.",
+            f"Cannot run {checkpoint.name} in {dtype}: {obstacle or no_integers}.",
             "Use the dtype auto, or bfloat16, which takes the least memory of those that are left.",
         )
     if dtype == Dtype.AUTO:
-        dtype = prepared.dtype if unquantized else Dtype.INT8
+        dtype = prepared.dtype if no_integers else Dtype.INT8
     return EnginePlan(checkpoint, engine, dtype, placement, capacity, obstacle, prepared.options, prepared.interpreter)
 
 
@@ -238,12 +225,13 @@ def _check_setup(checkpoint: Checkpoint, engine: EngineName, placement: Placemen
 def _choose_engine(
     checkpoint: Checkpoint, engine: EngineName, placement: Placement, capacity: Capacity
 ) -> tuple[EngineName, str]:
-    """Also what kept `auto` from `native`, if anything did."""
+    """The engine, and what kept `auto` from `native`, if anything did."""
     if engine not in (EngineName.AUTO, EngineName.NATIVE):
         return engine, ""
-    on_gpu, context = placement.gpu is not None, checkpoint.context_within(capacity.context)
-    old_cpu = not on_gpu and not instruction_sets()
-    if not (feature := "a CPU without AVX2" if old_cpu else missing_feature(checkpoint, context, on_gpu)):
+    feature: str | None = "a CPU without AVX2"
+    if placement.gpus or instruction_sets():
+        feature = missing_feature(checkpoint, checkpoint.context_within(capacity.context), bool(placement.gpus))
+    if not feature:
         return EngineName.NATIVE, ""
     obstacle = f"the native engine does not support {feature}"
     if engine == EngineName.NATIVE:
@@ -256,7 +244,7 @@ def _prepare_own(checkpoint: Checkpoint, placement: Placement, options: Mapping[
     return Prepared(Dtype.FLOAT32 if placement.gpu is None else Dtype.BFLOAT16, options)
 
 
-def _why_unquantized(engine: EngineName, placement: Placement) -> str:
+def _why_no_integers(engine: EngineName, placement: Placement) -> str:
     if engine != EngineName.NATIVE:
         return "only the native engine has integer kernels"
     return "" if placement.gpu is None else "the integer kernels run on a CPU"

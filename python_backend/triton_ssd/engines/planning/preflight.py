@@ -4,20 +4,24 @@ from collections.abc import Callable, Iterator
 
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.planning.plan import EnginePlan
-from triton_ssd.engines.trtllm import rehearsal as trtllm
+from triton_ssd.engines.trtllm import environment as trtllm
 from triton_ssd.engines.vllm import rehearsal as vllm
 
-# Its steps in their order: what the model then does, in a few words, and a function that tries it and may tell more.
+# A rehearsal yields its steps in order. Each has a short name, and a function that tries it and may return a detail.
 Rehearsal = Callable[[EnginePlan], Iterator[tuple[str, Callable[[], object]]]]
 
 
 def check_loadable(plan: EnginePlan) -> None:
-    """Of weights that are still to be downloaded, only the config is known."""
-    if check := _CHECKS.get(plan.engine):
-        check(plan)
+    """If the weights are still to be downloaded, this checks only the config."""
+    if plan.engine == EngineName.NATIVE:
+        _check_native(plan)
+    elif plan.engine == EngineName.TRANSFORMERS:
+        from triton_ssd.engines.transformers.model import check_model
+
+        check_model(plan)
 
 
-def _native(plan: EnginePlan) -> None:
+def _check_native(plan: EnginePlan) -> None:
     from triton_ssd.engines.native.architecture import Architecture
     from triton_ssd.engines.native.reader import read_tensors
     from triton_ssd.engines.native.rope import rotation_tables
@@ -28,15 +32,5 @@ def _native(plan: EnginePlan) -> None:
         read_tensors(plan.checkpoint, shape)
 
 
-def _transformers(plan: EnginePlan) -> None:
-    from triton_ssd.engines.transformers.model import check_model
-
-    check_model(plan)
-
-
-_CHECKS: dict[EngineName, Callable[[EnginePlan], None]] = {
-    EngineName.NATIVE: _native,
-    EngineName.TRANSFORMERS: _transformers,
-}
 # All that a load does before it reads weights. These start CUDA or processes, so `doctor` runs them apart.
 REHEARSALS: dict[EngineName, Rehearsal] = {EngineName.TRTLLM: trtllm.rehearse, EngineName.VLLM: vllm.rehearse}

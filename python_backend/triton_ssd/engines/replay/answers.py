@@ -31,11 +31,11 @@ Row = tuple[SequenceId, Tokens]  # a node of a sequence, by its path
 
 _KEY_BYTES = 12
 _CANDIDATE = struct.Struct("<id")  # a token and its probability
-_MOST_ANSWERS = 100_000  # A file takes no more than these, since every request reads the whole of its file.
+_MOST_ANSWERS = 100_000  # A file holds no more than this, since every request reads the whole of its file.
 
 
 class _Answers:
-    """Of one recording. They stay packed, which keeps them small and out of the garbage collector's way."""
+    """The answers of one recording. They stay packed, which keeps them small and away from the garbage collector."""
 
     def __init__(self, file: bytes) -> None:
         self.packed: dict[bytes, bytes] = {}
@@ -45,7 +45,7 @@ class _Answers:
                 self.packed = dict(database.execute("SELECT key, candidates FROM answers"))
             os.utime(file)  # The files that were used longest ago are the first to be deleted.
         except (sqlite3.Error, OSError):
-            with suppress(OSError):  # A damaged file is begun again.
+            with suppress(OSError):  # A damaged file is started again.
                 Path(os.fsdecode(file)).unlink()
 
     def add(self, answers: dict[bytes, Candidates]) -> None:

@@ -44,7 +44,7 @@ class PausingClock:
 
     @property
     def paused_seconds(self) -> float:
-        """In total, with the pause that is going on."""
+        """The total of all pauses, including a current one."""
         shared = self._shared[0]
         return shared if shared >= 0 else time.perf_counter() + shared
 

@@ -32,7 +32,7 @@ class _ReplayEngine:
     def __init__(self, simulation: Simulation, kv_tokens: int, clock: PausingClock) -> None:
         self.pass_seconds = 0.0
         self._costs, self._kv_tokens, self._clock = simulation.costs, kv_tokens, clock
-        self._recordings = {(each.prompt, _deciding(each.sampling)): each for each in simulation.recordings}
+        self._recordings = {(each.prompt, _recording_key(each.sampling)): each for each in simulation.recordings}
         self._open: dict[SequenceId, _Open] = {}
 
     def usage(self) -> KvUsage:
@@ -40,7 +40,7 @@ class _ReplayEngine:
 
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
         prompt = tokens[: sampling.processors.prompt_length]
-        if recording := self._recordings.get((prompt, _deciding(sampling))):
+        if recording := self._recordings.get((prompt, _recording_key(sampling))):
             self._open[sequence] = _Open(recording, len(tokens), len(tokens) - 1)
 
     def close(self, sequence: SequenceId) -> None:
@@ -50,7 +50,7 @@ class _ReplayEngine:
         self._open.clear()
 
     def _prefill(self, sequences: Iterable[SequenceId]) -> int:
-        """Says how many rows that takes."""
+        """Marks the sequences as prefilled, and returns how many rows that takes."""
         held = [self._open[sequence] for sequence in sequences if sequence in self._open]
         rows = sum(each.to_prefill for each in held)
         for each in held:
@@ -78,7 +78,8 @@ class ReplayTarget(_ReplayEngine):
         if (held := self._open.get(sequence)) is None:
             return GenerationError("this server is a simulation, and has no recording of that prompt and sampling")
         upcoming = held.recording.text[held.position :]
-        if not (tokens := accept(proposal, lambda path: upcoming[len(path)] if len(path) < len(upcoming) else None)):
+        tokens = accept(proposal, lambda path: upcoming[len(path)] if len(path) < len(upcoming) else None)
+        if not tokens:
             return GenerationError(f"this server is a simulation, whose recording ends after {held.position} tokens")
         held.length += len(tokens)
         return Outcome(tokens)
@@ -139,13 +140,14 @@ class ReplayDraft(_ReplayEngine):
         That is after the call's first step, by when the last round's tokens have been streamed. A later step pauses at
         its start, since the target may have answered by its end.
         """
-        if None not in (expansions := self._answers.recall(rows)):
+        expansions = self._answers.recall(rows)
+        if None not in expansions:
             return expansions
         self._clock.wait_until(pause_from)
         with self._clock.paused():
             return self._answers.compute(rows)
 
 
-def _deciding(sampling: Sampling) -> Sampling:
-    """Without what leaves the text as it is."""
+def _recording_key(sampling: Sampling) -> Sampling:
+    """Drops the settings that cannot change the text, so that the rest can identify a recording."""
     return replace(sampling, cache_salt="", processors=replace(sampling.processors, end_tokens=(), prompt_length=0))

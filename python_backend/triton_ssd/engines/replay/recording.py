@@ -14,7 +14,7 @@ _STEP = (1, 64, 2**21), (1.48, 2.21, 0.0116 * 2**21)
 
 @dataclass(frozen=True)
 class Costs:
-    """In seconds. Other numbers of rows go by the curves of an H100."""
+    """The seconds of a pass. For other numbers of rows, they are scaled by the curves of an H100."""
 
     verification: float  # of 8 rows
     draft_step: float  # of 24 rows

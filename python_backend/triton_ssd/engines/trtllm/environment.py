@@ -1,12 +1,18 @@
-"""TensorRT-LLM has no argument for its GPUs. It starts its workers through MPI, and they inherit our environment."""
+"""Imports TensorRT-LLM for a model's GPUs, and tries whether MPI can start its workers.
+
+It has no argument for its GPUs. It spawns one MPI worker for each, and those inherit our environment.
+"""
 
 import os
 import sys
 import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from importlib import import_module
+from types import ModuleType
 
 from triton_ssd.engines.external.support import visible_devices
+from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.trtllm.support import IMAGE
 from triton_ssd.errors import StartupError
 
@@ -33,7 +39,7 @@ _claimed: list[int] = []
 
 
 def import_trtllm(gpus: tuple[int, ...]) -> None:
-    """The import starts CUDA and MPI, so these are its GPUs for the rest of the process."""
+    """The import starts CUDA and MPI, so these stay its GPUs for the rest of the process."""
     _claim(gpus)
     try:
         import_module("tensorrt_llm")
@@ -45,8 +51,21 @@ def import_trtllm(gpus: tuple[int, ...]) -> None:
         ) from error
 
 
+def import_loader(plan: EnginePlan) -> ModuleType:
+    import_trtllm(plan.placement.gpus)
+    return import_module("triton_ssd.engines.trtllm.loading")
+
+
+def rehearse(plan: EnginePlan) -> Iterator[tuple[str, Callable[[], object]]]:
+    def imports() -> None:
+        import_loader(plan)
+
+    yield "imports TensorRT-LLM", imports
+    yield "starts MPI workers", lambda: try_workers(len(plan.placement.gpus))
+
+
 def try_workers(count: int) -> None:
-    """Start so many processes as TensorRT-LLM is about to. It would wait for ever for workers that MPI cannot start."""
+    """Spawns that many idle workers, since TensorRT-LLM would wait for ever for workers that MPI cannot start."""
     from tensorrt_llm import mpi_comm
 
     def spawn() -> None:

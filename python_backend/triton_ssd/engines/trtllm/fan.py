@@ -1,10 +1,13 @@
-"""The target by the *fan method*, on the public API alone: a round is a request of one token for each of its rows."""
+"""The target by the *fan method*, on the public API alone: a round is a request of one token for each of its rows.
+
+Each of those sends the whole sequence, and is a prefill, which runs without a CUDA graph.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import islice, takewhile
 
 from triton_ssd.engines.external.link import Job
-from triton_ssd.engines.external.session import SessionTarget, failure
+from triton_ssd.engines.external.session import SessionTarget, unusable_row
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
 from triton_ssd.engines.trtllm.session import Answer, Prefix, TrtllmSession
 from triton_ssd.sampling.acceptance import Draws
@@ -35,15 +38,15 @@ class FanTarget(SessionTarget[TrtllmSession, Prefix]):
         return [Job(held.tokens + proposal[:row], held.sampling, steps=1) for row in range(len(proposal) + 1)]
 
     def _commit(self, held: Prefix, proposal: Tokens, answers: Sequence[Answer]) -> Result:
-        if held.read < len(held.tokens):
+        if held.prefilled < len(held.tokens):
             return Prefilling()
         rows = [answer.steps[0] for answer in takewhile(lambda answer: answer.steps, answers)]
         if not rows:
-            return failure(held, answers[0].dead_end)
+            return unusable_row(held, answers[0].dead_end)
         picks = tuple(row.tokens[0] for row in rows)
         kept = rows[: shared_length(proposal, picks) + 1]
         logprobs = tuple(own for row in kept for own in row.logprobs)
         outcome = Outcome(picks[: len(kept)], logprobs, forced=kept[-1].forced)
         held.tokens += outcome.tokens
-        held.read = len(held.tokens)
+        held.prefilled = len(held.tokens)
         return outcome

@@ -14,8 +14,8 @@ from tensorrt_llm._torch.pyexecutor.model_engine import PyTorchModelEngine
 from tensorrt_llm._torch.speculative.drafter import Drafter
 from tensorrt_llm.llmapi import UserProvidedDecodingConfig
 
-from triton_ssd.engines.external.worker import NO_TOKEN, Turn
-from triton_ssd.engines.trtllm.worker import ProcessorTag, propose, settle
+from triton_ssd.engines.external.worker import PLACEHOLDER_TOKEN, BatchEntry
+from triton_ssd.engines.trtllm.worker import RequestProcessor, propose, settle
 
 
 def _require(function: Any, *parameters: str) -> None:
@@ -38,60 +38,63 @@ def speculative_config(lookahead: int) -> Any:
 
 
 def take_over() -> None:
-    """In a worker."""
+    """Replaces the processing of logits in this worker."""
     PyTorchModelEngine._execute_logit_post_processors = _process_logits
 
 
 class _SocketDrafter(Drafter):  # type: ignore[misc]
     def prepare_draft_tokens(self, scheduled_requests: Any, resource_manager: Any = None) -> None:
         take_over()
-        if not (any_tag := _any_tag(scheduled_requests)):
+        if not (any_state := _any_state(scheduled_requests)):
             return
-        decodes = {_tag(request): request for request in scheduled_requests.generation_requests}
-        proposals = propose(any_tag, {tag.number: request.get_num_tokens(0) for tag, request in decodes.items()})
-        for tag, request in decodes.items():
-            tag.proposal = proposals[tag.number]
-            request.py_draft_tokens = list(tag.proposal)  # which it then pads with token 0
+        decodes = {_state(request): request for request in scheduled_requests.generation_requests}
+        proposals = propose(any_state, {state.tag: request.get_num_tokens(0) for state, request in decodes.items()})
+        for state, request in decodes.items():
+            state.proposal = proposals[state.tag]
+            request.py_draft_tokens = list(state.proposal)  # TensorRT-LLM then pads these with token 0.
 
 
 def _process_logits(engine: Any, scheduled_requests: Any, outputs: dict[str, Any]) -> None:
     """The logits have a row for each prefill, and then for each decode one more than its padded draft has tokens."""
-    if not (any_tag := _any_tag(scheduled_requests)) or not any_tag.take_over:
+    if not (any_state := _any_state(scheduled_requests)) or not any_state.take_over:
         _stock_processing(engine, scheduled_requests, outputs)
         return
     prefills = scheduled_requests.context_requests
     decodes = list(takewhile(_is_ours, scheduled_requests.generation_requests))  # Dummies pad a CUDA graph's batch.
-    turns, row = [_prefill(request, row) for row, request in enumerate(prefills)], len(prefills)
+    entries = [_prefill(request, row) for row, request in enumerate(prefills)]
+    row = len(prefills)
     for request in decodes:
-        turns.append(_turn(request, row))
+        entries.append(_entry(request, row))
         row += 1 + len(request.py_draft_tokens or ())
-    for request, tokens in zip(decodes, settle(any_tag, turns, outputs["logits"])[len(prefills) :], strict=True):
+    added = settle(any_state, entries, outputs["logits"])
+    for request, tokens in zip(decodes, added[len(prefills) :], strict=True):
         # Its sampler keeps drafted tokens while they match, and could go on to match the padding.
         if drafted := request.py_draft_tokens:
-            kept = drafted[: len(tokens[:-1])]  # as the model read them, so that the proof at load sees any others
-            request.py_draft_tokens = [*kept, *[NO_TOKEN] * (len(drafted) - len(kept))]
+            kept = drafted[: len(tokens[:-1])]  # as the model saw them, so that `proof` notices if they are not ours
+            request.py_draft_tokens = kept + [PLACEHOLDER_TOKEN] * (len(drafted) - len(kept))
 
 
-def _prefill(request: Any, row: int) -> Turn:
-    turn, start = _turn(request, row), request.context_current_position
-    if turn.tag.cached is None:
-        turn.tag.cached = start
-    return turn._replace(reading=start + request.context_chunk_size < turn.length)
+def _prefill(request: Any, row: int) -> BatchEntry:
+    entry = _entry(request, row)
+    start = request.context_current_position
+    if entry.state.cached is None:
+        entry.state.cached = start
+    return entry._replace(is_prefill_chunk=start + request.context_chunk_size < entry.length)
 
 
-def _turn(request: Any, row: int) -> Turn:
-    return Turn(_tag(request), row, request.get_num_tokens(0), partial(request.get_tokens, 0))
+def _entry(request: Any, row: int) -> BatchEntry:
+    return BatchEntry(_state(request), row, request.get_num_tokens(0), partial(request.get_tokens, 0))
 
 
-def _tag(request: Any) -> ProcessorTag:
-    tag: ProcessorTag = request.py_logits_post_processors[0]
-    return tag
+def _state(request: Any) -> RequestProcessor:
+    state: RequestProcessor = request.py_logits_post_processors[0]
+    return state
 
 
 def _is_ours(request: Any) -> bool:
-    return any(isinstance(each, ProcessorTag) for each in getattr(request, "py_logits_post_processors", None) or ())
+    return any(isinstance(each, RequestProcessor) for each in getattr(request, "py_logits_post_processors", None) or ())
 
 
-def _any_tag(scheduled_requests: Any) -> ProcessorTag | None:
-    """None for the batches of dummies that it runs as it starts."""
-    return next((_tag(each) for each in scheduled_requests.all_requests() if _is_ours(each)), None)
+def _any_state(scheduled_requests: Any) -> RequestProcessor | None:
+    """It is None for the batches of dummies that TensorRT-LLM runs as it starts."""
+    return next((_state(each) for each in scheduled_requests.all_requests() if _is_ours(each)), None)

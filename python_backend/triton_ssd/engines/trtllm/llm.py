@@ -20,7 +20,7 @@ _MEMORY_FRACTION = 0.9
 
 
 def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool = True, **more: Any) -> Any:
-    """For so many requests at once, each with so many drafted tokens in a step."""
+    """Starts an `LLM` that runs this many `requests` at once, each with `lookahead` drafted tokens in a step."""
     check_dtype(plan.checkpoint, plan.dtype)
     try_workers(len(plan.placement.gpus))
     capacity, options = plan.capacity, dict(plan.options)
@@ -28,7 +28,7 @@ def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool =
     kv = options.pop("kv_cache_config", {})
     block = kv.get("tokens_per_block", _BLOCK_TOKENS)
     least_chunk = max(block, _WINDOW_CHUNK if kv.get("max_attention_window") else 0)
-    # It takes the lesser of the two sizes. Each request ends in a partly filled block of its own.
+    # TensorRT-LLM takes the lesser of the two sizes. Each request ends in a partly filled block of its own.
     ours = {
         "max_tokens": capacity.kv_tokens + requests * (block + lookahead),
         "free_gpu_memory_fraction": _MEMORY_FRACTION * capacity.memory_share,
@@ -63,10 +63,10 @@ def _explained(plan: EnginePlan) -> Iterator[None]:
             f"TensorRT-LLM refused to load {plan.checkpoint.name}: {' '.join(str(error).split()):.400}",
             f"Check the model and its engine options against TensorRT-LLM {VERSION}.",
         ) from error
-    except RuntimeError as error:  # Of a worker's error, its own message says only that there was one.
+    except RuntimeError as error:  # Its own message says only that a worker failed.
         raise RuntimeError(f"TensorRT-LLM failed: {error.__cause__ or error}") from error
 
 
-def endless(max_tokens: int, **more: Any) -> Any:
-    """Greedy unless told otherwise. With no tokenizer it insists on an end token, even to ignore it."""
+def no_eos_params(max_tokens: int, **more: Any) -> Any:
+    """They are greedy by default. With no tokenizer, TensorRT-LLM insists on an end token, even to ignore it."""
     return SamplingParams(max_tokens=max_tokens, end_id=0, ignore_eos=True, detokenize=False, **more)

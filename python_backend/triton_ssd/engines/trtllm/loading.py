@@ -4,7 +4,7 @@ import logging
 from importlib import import_module
 from types import ModuleType
 
-from triton_ssd.engines.external.proof import WARM_UPS, trying, warm_up_and_prove
+from triton_ssd.engines.external.proof import WARM_UPS, trial_sequence, warm_up_and_prove
 from triton_ssd.engines.external.target import SteppedTarget
 from triton_ssd.engines.interface import DraftEngine, TargetEngine
 from triton_ssd.engines.planning.plan import EnginePlan
@@ -21,7 +21,8 @@ def load_target(plan: EnginePlan) -> TargetEngine:
     sequences, lookahead = plan.capacity.sequences, plan.capacity.lookahead
     target: TargetEngine
     if hooks := _hooks(plan, "the target verifies by the fan method, which is much slower"):
-        # A closed sequence keeps its place for a step or two. It is aborted, which can leave stale KV to be reused.
+        # A closed sequence keeps its place for a step or two. It is aborted, which can leave stale blocks in the prefix
+        # cache (TensorRT-LLM's pull request 15018), so that cache is off unless the engine options turn it on.
         config = hooks.speculative_config(lookahead)
         session = TrtllmSession(plan, 2 * sequences, hooks.take_over, lookahead, reuse=False, speculative_config=config)
         target = SteppedTarget(session, plan)
@@ -36,7 +37,7 @@ def load_draft(plan: EnginePlan) -> DraftEngine:
     requests = plan.capacity.sequences + plan.capacity.branches
     draft = RequestDraft(TrtllmSession(plan, requests, hooks.take_over if hooks else None), plan)
     for sampling in WARM_UPS:
-        with trying(draft, sampling, max_length=2):
+        with trial_sequence(draft, sampling, max_length=2):
             draft.grow(expand_once({"": [()]}), stopped=lambda: False)
     return draft
 

@@ -9,12 +9,12 @@ from itertools import takewhile
 from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
-from triton_ssd.engines.external.link import Ended, Job, Link, Orders, Progress, Report
-from triton_ssd.engines.external.session import Held, Session
+from triton_ssd.engines.external.link import Ended, Job, Link, Orders, Report, StepOutput
+from triton_ssd.engines.external.session import OpenSequence, Session
 from triton_ssd.engines.external.worker import Setup
 from triton_ssd.engines.planning.plan import EnginePlan
-from triton_ssd.engines.trtllm.llm import endless, start_llm
-from triton_ssd.engines.trtllm.worker import ProcessorTag
+from triton_ssd.engines.trtllm.llm import no_eos_params, start_llm
+from triton_ssd.engines.trtllm.worker import RequestProcessor
 from triton_ssd.errors import StartupError
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.paths import Tokens
@@ -23,23 +23,23 @@ _MAX_ERROR_CHARS = 1000
 
 
 @dataclass
-class Prefix(Held):
+class Prefix(OpenSequence):
     """A sequence that TensorRT-LLM holds only in its cache of prefixes. Every request sends all of it."""
 
     tokens: Tokens
-    read: int = 0
+    prefilled: int = 0
 
     def next_chunk(self, chunk: int | None) -> Job | None:
-        """A job that only gets more of it cached, unless one call can read the rest."""
-        if chunk is None or len(self.tokens) - self.read <= chunk:
-            self.read = len(self.tokens)
+        """A job that only gets more of it cached, unless one call can prefill the rest."""
+        if chunk is None or len(self.tokens) - self.prefilled <= chunk:
+            self.prefilled = len(self.tokens)
             return None
-        self.read += chunk
-        return Job(self.tokens[: self.read], Sampling(cache_salt=self.sampling.cache_salt), steps=1)
+        self.prefilled += chunk
+        return Job(self.tokens[: self.prefilled], Sampling(cache_salt=self.sampling.cache_salt), steps=1)
 
 
 class Answer(NamedTuple):
-    steps: tuple[Progress, ...]  # with one pick each. They are fewer than the job's if a row was unusable.
+    steps: tuple[StepOutput, ...]  # Each has one pick. They are fewer than the job's if a row was unusable.
     dead_end: str  # as its last step told it
 
 
@@ -61,25 +61,27 @@ class TrtllmSession(Session):
         self.vocab_size, self.kv_tokens = vocab_size, plan.capacity.kv_tokens
         self._link = Link(self.name)
         setup = Setup(self._link.folder, vocab_size, requests * (lookahead + 1), plan.tokenizer_file)
-        self._tag = partial(ProcessorTag, setup, gpus=len(plan.placement.gpus), take_over=take_over)
+        self._processor = partial(RequestProcessor, setup, gpus=len(plan.placement.gpus), take_over=take_over)
         self._running: dict[int, Any] = {}
         self._endings, self._announcer = Pipe(duplex=False)
         self._announcing = threading.Lock()
 
     def order(self, orders: Orders) -> None:
-        """The drafter waits for them. By then the step's batch is fixed, so a new sequence joins one round later."""
+        """The drafter waits for these. By then the step's batch is fixed, so a new sequence joins one round later."""
         self._link.send(orders)
 
-    def abort(self, tag: int, spoiled: bool = False) -> None:
+    def abort(self, tag: int, corrupted: bool = False) -> None:
         if result := self._running.pop(tag, None):
             result.abort()
 
     def run(self, jobs: Sequence[Job]) -> list[Answer]:
-        """All at once, and each to its end: one that is aborted can leave stale KV for others to reuse."""
-        steps: dict[int, dict[int, Progress]] = {self.submit(job): {} for job in jobs}
-        running, error = set(steps), ""
+        """Runs the jobs at once, and each to its end, since an aborted one can leave stale KV for others to reuse."""
+        steps: dict[int, dict[int, StepOutput]] = {self.submit(job): {} for job in jobs}
+        running = set(steps)
+        error = ""
         while running:
-            if not isinstance(event := self.receive(), Ended):
+            event = self.receive()
+            if not isinstance(event, Ended):
                 for tag in event.keys() & running:
                     steps[tag][event[tag].length] = event[tag]
                     error = error or event[tag].error
@@ -93,14 +95,15 @@ class TrtllmSession(Session):
     def shutdown(self) -> None:
         for tag in list(self._running):
             self.abort(tag)
-        self._link.close()  # which frees a drafter that waits
+        self._link.close()  # This frees a drafter that waits.
         self._endings.close()
         with self._announcing:
             self._announcer.close()
         self._llm.shutdown()
 
     def _submit(self, tag: int, job: Job) -> None:
-        parameters = endless(job.steps, logits_processor=self._tag(tag, job.sampling, job.ranks))
+        processor = self._processor(tag, job.sampling, job.wants_candidates)
+        parameters = no_eos_params(job.steps, logits_processor=processor)
         result = self._llm.generate_async(list(job.tokens), parameters, cache_salt=job.sampling.cache_salt or None)
         self._running[tag] = result
         threading.Thread(target=self._watch, args=(tag, result), daemon=True).start()
@@ -123,7 +126,7 @@ class TrtllmSession(Session):
             self._announcer.send(Ended(tag, error))
 
 
-def _answer(steps: Sequence[Progress]) -> Answer:
+def _answer(steps: Sequence[StepOutput]) -> Answer:
     if not steps:
         raise RuntimeError("TensorRT-LLM finished a request without calling its logits processor")
     return Answer(tuple(takewhile(lambda step: step.picks, steps)), steps[-1].dead_end)

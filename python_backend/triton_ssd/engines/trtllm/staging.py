@@ -24,7 +24,8 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pth")
 def staged(checkpoint: Checkpoint, dtype: Dtype) -> Iterator[Path]:
     """Links to the checkpoint's files, and amended copies of its configs. `LLM` reads them only as it starts."""
     with tempfile.TemporaryDirectory(prefix="triton-ssd-model-") as private:
-        (folder := Path(private, "model")).mkdir()  # Its parent may be put on the import path.
+        folder = Path(private, "model")  # Its parent may be put on the import path.
+        folder.mkdir()
         for file in _shown_files(checkpoint):
             if _is_any(file, _CONFIGS):
                 (folder / file.name).write_text(json.dumps(_amended(checkpoint, file, dtype)))
@@ -34,7 +35,7 @@ def staged(checkpoint: Checkpoint, dtype: Dtype) -> Iterator[Path]:
 
 
 def _shown_files(checkpoint: Checkpoint) -> list[Path]:
-    """Some of its models import a file by its path, with no config naming it."""
+    """Python files are left out without trust, since some models import one by its path with no config naming it."""
     others = (file for file in checkpoint.folder.iterdir() if not _is_any(file, _WEIGHTS))
     data = [file for file in others if checkpoint.remote_code or (_is_any(file, _DATA) and file.is_file())]
     return checkpoint.weight_files + data

@@ -65,10 +65,11 @@ def _check_options(options: Mapping[str, Any]) -> None:
     _check_type(options, PUBLIC_API_ONLY, bool, "true")
     _check_type(options, "kv_cache_config", dict, '{"dtype": "fp8"}')
     _check_type(options.get("kv_cache_config", {}), "tokens_per_block", int, "64")
-    check_reserved(EngineName.TRTLLM, options, _SETTINGS, _FIXED)
+    for name in options:
+        check_reserved(EngineName.TRTLLM, name, _SETTINGS, _FIXED)
 
 
 def _check_type(options: Mapping[str, Any], name: str, kind: type, example: str) -> None:
-    """Of an option that we read ourselves. TensorRT-LLM checks the others."""
+    """Checks an option that we read ourselves. TensorRT-LLM checks the others."""
     if name in options and not isinstance(options[name], kind):
         raise StartupError(f"The engine option {name} cannot be {options[name]!r:.80}.", f"Give it as in: {example}")

@@ -1,13 +1,22 @@
-"""A target on vLLM, which runs in an interpreter of its own.
+"""A target on vLLM, which cannot share an environment with Triton, and so runs in an interpreter of its own.
 
-Before it starts:   `installation` finds it, and `catalog` reads what it knows. `preference` says when `auto` takes it,
-                    `support` and `options` check a plan, and `costs`, `staging` and `arguments` prepare it.
-In our process:     `process` starts it, and `session` drives it.
-In that one:        `launcher` loads this package, `loop` takes our `messages`, and `core` steps vLLM.
-In vLLM's workers:  `hooks` hand it our proposals and our picks.
+In the server, which never imports vLLM:
+    installation  finds that interpreter, and reads what its vLLM knows
+    support       whether a model can run, when `auto` takes vLLM, and what its KV costs
+    options       checks the user's engine options, which `arguments` adds to ours
+    process       starts the child, with the variables of `environment`
+    session       drives the child, and loads the target
+    rehearsal     asks for `doctor` what `survey` answers
 
-`environment` keeps it to this host. `failures` carries the cause of a failure to us, and `remedies` adds what to do.
-For `doctor`, `rehearsal` asks and `survey` answers.
+In vLLM's interpreter:
+    launcher      the child, which makes one step for each message
+    core          steps vLLM's scheduler
+    hooks         hands vLLM's workers our proposals and our picks
+    survey        tells what is installed
 
-Only `core`, `hooks` and `survey` import vLLM. They use its private names, and so are tied to one release.
+In both are `messages`, and `failures`, which carries the cause of a failure to the server.
+
+vLLM has no public way to take a proposal from outside, so `core`, `hooks` and `failures` use its private names, and any
+other release is refused. Before you change `VERSION`, run `scripts/test -m vllm` and `-m "vllm and exhaustive"`, and
+check `options` and `environment` against the new release's arguments and variables.
 """

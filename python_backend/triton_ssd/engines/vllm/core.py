@@ -17,8 +17,8 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 
 from triton_ssd.engines.external.link import Job, Orders
-from triton_ssd.engines.external.worker import NO_TOKEN, Setup, Tag
-from triton_ssd.engines.vllm.hooks import TAG, Held
+from triton_ssd.engines.external.worker import PLACEHOLDER_TOKEN, RequestState, Setup
+from triton_ssd.engines.vllm.hooks import STATE_KEY, WorkerRequest
 from triton_ssd.engines.vllm.messages import Loaded, Start, Step, Stepped
 from triton_ssd.speculation.messages import PromptLogprobs
 
@@ -33,10 +33,12 @@ class Core:
         _zero_new_blocks()
         self._core = engine_core.EngineCore(config, Executor.get_class(config), collect_stats=False)
         self._scheduler: Scheduler = self._core.scheduler
-        self._lookahead, self._prefill_chunk = config.num_speculative_tokens, start.prefill_chunk
-        vocab_size, sequences = config.model_config.get_vocab_size(), self._scheduler.max_num_running_reqs
+        self._lookahead = config.num_speculative_tokens
+        self._prefill_chunk = start.prefill_chunk
+        vocab_size = config.model_config.get_vocab_size()
+        sequences = self._scheduler.max_num_running_reqs
         self._setup = Setup(start.link_folder, vocab_size, sequences * (self._lookahead + 1), start.tokenizer_file)
-        # vLLM pads a new request that has one token to read, unless it has such a table of the lookahead by batch size.
+        # vLLM pads a new request that has one token to prefill, unless it has a table of the lookahead by batch size.
         # That padding would stay in a new recurrent state, and has the drafted tokens of an earlier request.
         self._scheduler.dynamic_sd_lookup = [self._lookahead] * (sequences + 1)
         self._guided: set[int] = set()  # the tags with a grammar
@@ -44,7 +46,7 @@ class Core:
         self.loaded = Loaded(vocab_size, fitted if fitted < context else config.cache_config.kv_cache_size_tokens)
 
     def step(self, step: Step) -> Stepped | None:
-        self._abort(step.orders, step.spoiled)
+        self._abort(step.orders, step.corrupted)
         late = self._late_masks(step)
         for tag, job in step.jobs.items():
             self._core.add_request(self._request(tag, job))
@@ -64,23 +66,23 @@ class Core:
             ignore_eos=True,
             detokenize=False,
             prompt_logprobs=job.sampling.prompt_logprobs if len(job.tokens) > 1 else None,
-            skip_reading_prefix_cache=job.afresh or job.sampling.prompt_logprobs is not None,
-            extra_args={TAG: Tag(self._setup, tag, job.sampling)},
+            skip_reading_prefix_cache=job.skip_prefix_cache or job.sampling.prompt_logprobs is not None,
+            extra_args={STATE_KEY: RequestState(self._setup, tag, job.sampling)},
         )
         salt, hasher = job.sampling.cache_salt or None, self._core.request_block_hasher
         return Request(str(tag), list(job.tokens), parameters, None, cache_salt=salt, block_hasher=hasher)
 
-    def _abort(self, orders: Orders, spoiled: Collection[int]) -> None:
+    def _abort(self, orders: Orders, corrupted: Collection[int]) -> None:
         manager = self._scheduler.kv_cache_manager
         for name in [name for name in self._scheduler.requests if orders.closes(int(name))]:
-            if int(name) in spoiled:  # As a cached prefix, its blocks would make other requests start again.
+            if int(name) in corrupted:  # As a cached prefix, its blocks would make other requests start again.
                 manager.evict_blocks({block for group in manager.get_block_ids(name) for block in group})
             self._core.abort_requests([name])
 
     def _late_masks(self, step: Step) -> set[int]:
         """The tags that sit this step out, since a grammar that is slow for one request must not hold up the others."""
         new = {
-            tag: Held(Tag(self._setup, tag, job.sampling), list(job.tokens))
+            tag: WorkerRequest(RequestState(self._setup, tag, job.sampling), list(job.tokens))
             for tag, job in step.jobs.items()
             if job.sampling.processors.grammar
         }
@@ -93,8 +95,9 @@ class Core:
 
     @contextmanager
     def _sitting_out(self, tags: Collection[int]) -> Iterator[None]:
-        """One that is new or preempted leaves the queue for this step, where it would hold up those behind it."""
-        scheduler, waiting = self._scheduler, []
+        """A new or preempted request leaves the queue for this step, where it would hold up those behind it."""
+        scheduler = self._scheduler
+        waiting = []
         for request in filter(None, (scheduler.requests.get(str(tag)) for tag in sorted(tags))):
             if request.status == RequestStatus.RUNNING:
                 request.next_decode_eligible_step = scheduler.current_step + 2
@@ -107,20 +110,21 @@ class Core:
 
     def _propose(self, orders: Orders) -> None:
         """Every proposal is padded to the lookahead, since only a batch of equal lengths runs as one CUDA graph."""
-        running, drafts = self._scheduler.running, []
+        running = self._scheduler.running
+        drafts = []
         for request in running:
-            proposal = orders.proposal(int(request.request_id), request.num_tokens) or ()
-            drafts.append([*proposal, *[NO_TOKEN] * (self._lookahead - len(proposal))])
+            proposal = orders.proposal(int(request.request_id), request.num_tokens)
+            drafts.append(list(proposal) + [PLACEHOLDER_TOKEN] * (self._lookahead - len(proposal)))
         self._scheduler.update_draft_token_ids(DraftTokenIds([each.request_id for each in running], drafts))
 
     def _share_prefill(self) -> None:
-        """vLLM would give the whole step to the oldest prompt. This limit also holds for a request that decodes."""
+        """Gives the prompts equal shares of the chunk, where vLLM would give all of it to the oldest."""
         requests = self._scheduler.requests.values()
         prompts = sum(each.is_prefill_chunk or each.status != RequestStatus.RUNNING for each in requests)
+        # The limit also holds for a request that decodes, so it must leave room for a proposal.
         least = max(self._lookahead, self._scheduler.prefill_chunk_alignment) + 1
-        self._scheduler.scheduler_config.long_prefill_token_threshold = max(
-            self._prefill_chunk // (prompts or 1), least
-        )
+        share = self._prefill_chunk // max(1, prompts)
+        self._scheduler.scheduler_config.long_prefill_token_threshold = max(share, least)
 
 
 def _zero_new_blocks() -> None:

@@ -28,7 +28,7 @@ _FIXED = {
     "PYTHONSAFEPATH": "1",
     "PYTHONUNBUFFERED": "1",  # so that a process that is killed has had its last words logged
 }
-# By how their names begin.
+# A variable is dropped if its name begins with one of these.
 _DROPPED = (
     *("TRITON_SSD_", "PYTHONPATH", "PYTHONHOME"),  # Ours, such as the API key, and those of our interpreter.
     *("OTEL_", "NCCL_COMM_ID", "VLLM_USE_MODELSCOPE"),  # They lead to other hosts.

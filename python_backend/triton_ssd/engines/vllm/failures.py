@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 _DEATH, _ERROR = "death.json", "error.json"  # A worker's death makes the others raise, so it is the better cause.
-_WORKERS_LOGGER = "vllm.v1.executor.multiproc_executor"  # which is told of every exception in a worker
-_WORKER_PREFIX = "VllmWorker-"  # before the rank, in the name of its process
+_WORKERS_LOGGER = "vllm.v1.executor.multiproc_executor"  # vLLM logs every exception of a worker there.
+_WORKER_PREFIX = "VllmWorker-"  # A worker's process has this name, followed by its rank.
 _POLL_SECONDS = 0.1
 
 
@@ -34,7 +34,7 @@ def read_failure(folder: str) -> Failure | None:
 
 
 def note_workers_errors() -> None:
-    """In each process, before vLLM is imported. Its setup of logging replaces handlers, and leaves filters."""
+    """Call this in each process before vLLM is imported. It adds a filter, since vLLM replaces the handlers."""
 
     def note(record: logging.LogRecord) -> bool:
         if record.exc_info and (error := record.exc_info[1]):
@@ -44,21 +44,24 @@ def note_workers_errors() -> None:
     logging.getLogger(_WORKERS_LOGGER).addFilter(note)
 
 
-class Lookout:
-    """In the child, which it ends as soon as a worker fails. That is how the session finds out, even while idle."""
+class Watchdog:
+    """Ends the child as soon as a worker fails. That is how the session finds out, even while idle."""
 
     def __init__(self) -> None:
-        self.is_loaded = False
+        self._is_loaded = False
         self._workers: list[BaseProcess] = []
         self._keep_workers()
-        threading.Thread(target=self._watch, name="lookout", daemon=True).start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def note_loaded(self) -> None:
+        self._is_loaded = True
 
     def fail(self, error: BaseException) -> NoReturn:
         _write(_ERROR, Failure(f"vLLM failed: {_describe(error)}"))
         self._exit()
 
     def _keep_workers(self) -> None:
-        """vLLM hands them over only after a good load, and `multiprocessing` forgets one that has ended."""
+        """vLLM shows its workers only after a good load, and `multiprocessing` forgets one that has ended."""
         stock_start = BaseProcess.start
 
         def start(process: BaseProcess) -> None:
@@ -76,7 +79,8 @@ class Lookout:
     def _note_deaths(self) -> bool:
         """When a load fails in the child itself, vLLM first lets the workers exit, with 0."""
         for worker in self._workers:
-            if (code := worker.exitcode) or (code == 0 and self.is_loaded and not _file(_ERROR).exists()):
+            code = worker.exitcode
+            if code or (code == 0 and self._is_loaded and not _file(_ERROR).exists()):
                 _write(_DEATH, Failure(f"{_worker(worker)} died", code))
                 return True
         return False
@@ -92,7 +96,7 @@ def _worker(process: BaseProcess) -> str:
 
 
 def _describe(error: BaseException) -> str:
-    """On one line, with what it was raised from."""
+    """Describes the error and its root cause on one line."""
     root = error
     while root.__cause__:
         root = root.__cause__

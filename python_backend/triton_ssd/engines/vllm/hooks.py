@@ -16,29 +16,29 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from triton_ssd.engines.external.link import Report
-from triton_ssd.engines.external.worker import NO_TOKEN, Leader, Tag, Turn, impose
+from triton_ssd.engines.external.worker import PLACEHOLDER_TOKEN, BatchEntry, Leader, RequestState, force_picks
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.masks import IDLE_SECONDS, LEAST_PATIENCE_SECONDS, Matcher
 from triton_ssd.speculation.paths import Tokens
 
-TAG = "triton_ssd"  # its key in a request's `extra_args`. The requests with which vLLM warms up have none.
+STATE_KEY = "triton_ssd"  # Our state is under this key of `extra_args`. vLLM's own warm-up requests lack it.
 
 
 @dataclass
-class Held:
-    tag: Tag
+class WorkerRequest:
+    state: RequestState
     tokens: list[int]
     prefill_length: int = 0  # its length when vLLM last handed it over
     drafted: int = 0  # rows in this step, with the padding
 
-    def turn(self, row: int, visible: int) -> Turn:
-        """`visible` counts to its last row. So the length is vLLM's, and the target finds out if it is not ours."""
+    def entry(self, row: int, visible: int) -> BatchEntry:
+        """`visible` is vLLM's count of tokens up to the last row, so the target finds out if it differs from ours."""
         length = visible - self.drafted
-        return Turn(self.tag, row, length, lambda: self.tokens, reading=length < self.prefill_length)
+        return BatchEntry(self.state, row, length, lambda: self.tokens, is_prefill_chunk=length < self.prefill_length)
 
     def matcher(self) -> Matcher | None:
-        with suppress(GenerationError):  # It comes again when the request is sampled.
-            return self.tag.processor(lambda: self.tokens).matcher
+        with suppress(GenerationError):  # The error comes again when the request is sampled.
+            return self.state.processor(lambda: self.tokens).matcher
         return None
 
 
@@ -47,20 +47,24 @@ class _Rank:
 
     def __init__(self, runner: Any) -> None:
         self._states = runner.req_states
-        self._held: dict[str, Held] = {}
-        self._guided: dict[int, Held] = {}  # by tag. These come before their requests do, and outlast a preemption.
+        self._held: dict[str, WorkerRequest] = {}
+        # The requests with a grammar, by tag. They arrive before vLLM's own do, and outlast a preemption.
+        self._guided: dict[int, WorkerRequest] = {}
         self._leader: Leader | None = None
         self._report: Report = {}
-        self._unsampled: set[str] = set()  # of our requests in this step
+        self._unsampled: set[str] = set()  # our requests in this step that have no picks yet
 
     def begin(self, scheduled: Any) -> None:
         for name in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
             self._held.pop(name, None)
         for new in scheduled.scheduled_new_reqs:
-            if tag := (new.sampling_params.extra_args or {}).get(TAG):
-                held = self._guided.get(tag.number) or Held(Tag(tag.setup, tag.number, tag.sampling), [])
-                held.tokens, held.prefill_length = list(new.prefill_token_ids), len(new.prefill_token_ids)
-                held.tag.cached, self._held[new.req_id] = new.num_computed_tokens, held
+            if state := (new.sampling_params.extra_args or {}).get(STATE_KEY):
+                own_state = RequestState(state.setup, state.tag, state.sampling)
+                held = self._guided.get(state.tag) or WorkerRequest(own_state, [])
+                held.tokens = list(new.prefill_token_ids)
+                held.prefill_length = len(held.tokens)
+                held.state.cached = new.num_computed_tokens
+                self._held[new.req_id] = held
         self._report = {}
         self._unsampled = self._held.keys() & scheduled.num_scheduled_tokens.keys()
         self._take_proposals(scheduled.scheduled_spec_decode_tokens)
@@ -77,19 +81,20 @@ class _Rank:
         batch = [self._held[name] for name in names]
         self._unsampled.difference_update(names)
         starts = accumulate((1 + held.drafted for held in batch), initial=0)
-        turns = list(map(Held.turn, batch, starts, context.seq_lens_upper_bound_np.tolist()))
+        entries = list(map(WorkerRequest.entry, batch, starts, context.seq_lens_upper_bound_np.tolist()))
         group = get_tp_group()
-        added: list[Tokens] = group.broadcast_object(self._decide(turns, logits) if group.is_first_rank else None)
-        impose(turns, added, logits)
+        added: list[Tokens] = group.broadcast_object(self._decide(entries, logits) if group.is_first_rank else None)
+        force_picks(entries, added, logits)
         stops = []  # vLLM accepts drafted tokens while they match, and could go on to match the padding.
-        for held, turn, tokens in zip(batch, turns, added, strict=True):
+        for held, entry, tokens in zip(batch, entries, added, strict=True):
             held.tokens += tokens
-            if (kept := len(tokens) or 1) <= held.drafted:
-                stops.append(turn.row + kept)
+            kept = max(1, len(tokens))
+            if kept <= held.drafted:
+                stops.append(entry.row + kept)
         if stops:
-            context.input_ids.index_fill_(0, _upload(stops, logits), NO_TOKEN)
+            context.input_ids.index_fill_(0, _upload(stops, logits), PLACEHOLDER_TOKEN)
 
-    def late_masks(self, new: Mapping[int, Held], tags: Collection[int], may_wait: bool) -> set[int]:
+    def late_masks(self, new: Mapping[int, WorkerRequest], tags: Collection[int], may_wait: bool) -> set[int]:
         self._guided = {tag: self._guided.get(tag) or new[tag] for tag in tags}
         matchers = {tag: matcher for tag, held in self._guided.items() if (matcher := held.matcher())}
         for matcher in matchers.values():
@@ -101,26 +106,30 @@ class _Rank:
 
     def _take_proposals(self, drafts: Mapping[str, list[int]]) -> None:
         """The model runner takes only their lengths from the scheduler, and their tokens from a table of its own."""
-        table, slots, rows = self._states.draft_tokens, [], []
+        table = self._states.draft_tokens
+        slots, rows = [], []
         for name, held in self._held.items():
-            held.drafted = len(own := drafts.get(name, ()))
-            held.tag.proposal = proposal = tuple(takewhile(lambda token: token != NO_TOKEN, own))
-            if own and name in self._states.req_id_to_index:
+            padded = drafts.get(name, ())
+            proposal = tuple(takewhile(lambda token: token != PLACEHOLDER_TOKEN, padded))
+            held.drafted = len(padded)
+            held.state.proposal = proposal
+            if padded and name in self._states.req_id_to_index:
                 slots.append(self._states.req_id_to_index[name])
-                rows.append([*proposal, *held.tokens[-1:] * (table.shape[1] - len(proposal))])
+                # The model embeds the padding, so that must be a real token.
+                rows.append(list(proposal) + held.tokens[-1:] * (table.shape[1] - len(proposal)))
         if slots:
             table[_upload(slots, table)] = _upload(rows, table)
 
-    def _decide(self, turns: list[Turn], logits: torch.Tensor) -> list[Tokens]:
-        self._leader = self._leader or Leader(turns[0].tag.setup)
-        self._report |= self._leader.decide(turns, logits)
+    def _decide(self, entries: list[BatchEntry], logits: torch.Tensor) -> list[Tokens]:
+        self._leader = self._leader or Leader(entries[0].state.setup)
+        self._report |= self._leader.decide(entries, logits)
         if not self._unsampled:
             self._leader.send(self._report)
-        return [self._report[turn.tag.number].tokens for turn in turns]
+        return [self._report[entry.state.tag].tokens for entry in entries]
 
 
 def _upload(integers: list[Any], beside: torch.Tensor) -> torch.Tensor:
-    """With no wait for the device."""
+    """Copies the integers to the device without waiting for it."""
     uploaded: torch.Tensor = async_tensor_h2d(integers, beside.device, torch.int64)
     return uploaded
 
@@ -130,7 +139,7 @@ _rank: _Rank  # A process has one worker.
 
 class Picker(LogitsProcessor):  # type: ignore[misc]
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        return TAG in (sampling_params.extra_args or {})
+        return STATE_KEY in (sampling_params.extra_args or {})
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
         _rank.sample(logits, ctx)
@@ -162,6 +171,6 @@ class Extension:
         self.execute_model, self.sample_tokens = execute_model, sample_tokens
         runner.speculator.propose = lambda input_batch, *_, **__: runner.speculator.drafts[: input_batch.num_reqs]
 
-    def late_masks(self, new: Mapping[int, Held], tags: Collection[int], may_wait: bool) -> set[int]:
-        """`tags` are all that have a grammar. If they are also all that could run, it `may_wait` a little."""
+    def late_masks(self, new: Mapping[int, WorkerRequest], tags: Collection[int], may_wait: bool) -> set[int]:
+        """Says which of `tags`, all with a grammar, have no mask yet. If no others could run, it `may_wait` a bit."""
         return _rank.late_masks(new, tags, may_wait) if get_tp_group().is_first_rank else set()

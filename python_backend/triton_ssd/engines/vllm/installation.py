@@ -1,5 +1,9 @@
-"""Finds the interpreter that has vLLM, and checks its release without importing it."""
+"""Finds the interpreter that has vLLM, and tells its release and the names that it knows.
 
+Importing vLLM takes many seconds, so the release comes from its metadata and the names from its source.
+"""
+
+import ast
 import json
 import os
 import shutil
@@ -15,22 +19,23 @@ VERSION = "0.36.0"
 PYTHON_VARIABLE = "TRITON_SSD_VLLM_PYTHON"
 INSTALL = f"Run `scripts/setup vllm`, or name an environment that has vLLM {VERSION} in --vllm-python."
 
-# Beside .venv in the checkout. `sys.prefix` would not find it, since Triton's models run under another.
-_DEFAULT = Path(__file__).resolve().parents[2].parent.parent / ".venv-vllm"
+# This is beside .venv in the checkout. `sys.prefix` would not find it, since Triton's models run under another.
+_DEFAULT = Path(__file__).resolve().parents[4] / ".venv-vllm"
 _ASK = (
     "import importlib.metadata as m, importlib.util as u, json; s = u.find_spec('vllm'); "
     "d = next(iter(m.distributions(name='vllm')), None); print('vllm:', json.dumps([d and d.version, s and s.origin]))"
 )
 _ASK_SECONDS = 60
+_MODEL_TABLES = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
 
 
 def named_python(setting: str | None) -> str | None:
-    """None if the default is meant."""
+    """The interpreter that the setting or the variable names, if either does."""
     return setting or os.environ.get(PYTHON_VARIABLE, "").strip() or None
 
 
 def find_python(setting: str | None) -> Path:
-    """From an interpreter's path, its environment's folder or a name on the PATH. It need not exist.
+    """Finds the interpreter by its path, its environment's folder or a name on the PATH. It need not exist.
 
     No link in the path is resolved: an environment's python is a link that leads out of it.
     """
@@ -59,14 +64,9 @@ def check_installation(python: Path) -> str:
     return release
 
 
-def package_folder(python: Path) -> Path:
-    check_installation(python)
-    return Path(_ask(python)[1] or "vllm/__init__.py").parent
-
-
 @cache
 def _ask(python: Path) -> list[str | None]:
-    """Its release of vLLM and that package's file. In the root folder, no checkout passes for an installation."""
+    """Asks for the release of vLLM and its package's file. It runs in /, so that no checkout passes for one."""
     environment = {name: value for name, value in users_variables().items() if name not in ("PYTHONPATH", "PYTHONHOME")}
     try:
         asked = subprocess.run(
@@ -92,6 +92,47 @@ def _ask(python: Path) -> list[str | None]:
 
 def _cannot_run(python: Path, cause: object) -> StartupError:
     return StartupError(f"Cannot run {python} as vLLM's interpreter: {cause!s:.300}.", INSTALL)
+
+
+def argument_names(python: Path) -> set[str]:
+    """The fields of `EngineArgs`."""
+    return _members(python, "engine/arg_utils.py", "EngineArgs")
+
+
+def architectures(python: Path) -> set[str]:
+    """The architectures that vLLM lists. It also tries any other through Transformers."""
+    return {name for table in _MODEL_TABLES for name in _members(python, "model_executor/models/registry.py", table)}
+
+
+def quantization_methods(python: Path) -> set[str]:
+    return _members(python, "model_executor/layers/quantization/__init__.py", "QuantizationMethods")
+
+
+def types_without_float16(python: Path) -> set[str]:
+    return _members(python, "config/model.py", "_FLOAT16_NOT_SUPPORTED_MODELS")
+
+
+def _members(python: Path, file: str, name: str) -> set[str]:
+    """The fields of a class, the keys of a dict, or the values of a `Literal`."""
+    check_installation(python)
+    path = Path(_ask(python)[1] or "vllm/__init__.py").parent / file
+    for statement in _statements(path):
+        match statement:
+            case ast.ClassDef(name=found, body=body) if found == name:
+                return {ast.unparse(each.target) for each in body if isinstance(each, ast.AnnAssign)}
+            case ast.Assign(targets=[ast.Name(id=found)], value=value) if found == name:
+                match value:
+                    case ast.Dict(keys=members) | ast.Subscript(slice=ast.Tuple(elts=members)):
+                        return {str(each.value) for each in members if isinstance(each, ast.Constant)}
+    raise StartupError(f"The installation of vLLM is not as it was released: {path} lacks {name}.", INSTALL)
+
+
+@cache
+def _statements(path: Path) -> list[ast.stmt]:
+    try:
+        return ast.parse(path.read_bytes()).body
+    except (OSError, SyntaxError) as error:
+        raise StartupError(f"The installation of vLLM cannot be read: {error}", INSTALL) from error
 
 
 if __name__ == "__main__":  # scripts/setup asks whether an environment is done.

@@ -21,22 +21,22 @@ class Loaded(NamedTuple):
 
 class Step(NamedTuple):
     jobs: dict[int, Job]  # the new ones, by tag
-    spoiled: set[int]  # the closed tags whose KV may hold a NaN
+    corrupted: set[int]  # the closed tags whose KV may hold a NaN
     orders: Orders
     wants_scores: bool = False
 
     def plain(self) -> tuple[Any, ...]:
-        """As it crosses. See `send_plain`."""
-        return self.jobs, self.spoiled, tuple(self.orders), self.wants_scores
+        """The step as built-in types, for `send_plain`."""
+        return self.jobs, self.corrupted, tuple(self.orders), self.wants_scores
 
     @classmethod
     def of(cls, plain: tuple[Any, ...]) -> Self:
-        jobs, spoiled, orders, wants_scores = plain
-        return cls(jobs, spoiled, Orders(*orders), wants_scores)
+        jobs, corrupted, orders, wants_scores = plain
+        return cls(jobs, corrupted, Orders(*orders), wants_scores)
 
 
 class Stepped(NamedTuple):
-    """Only after a step that `wants_scores`, or in which no request could run.
+    """The child sends this only after a step that `wants_scores`, or in which no request could run.
 
     The tokens come over the link, while vLLM is still putting the step away.
     """
@@ -44,16 +44,16 @@ class Stepped(NamedTuple):
     scores: dict[int, PromptLogprobs]  # of the prompts that it finished
 
 
-class Look(NamedTuple):
+class Inspect(NamedTuple):
     """`doctor` sends this and `Configure` in the place of `Start`."""
 
 
 class Installed(NamedTuple):
     vllm: str
     torch: str
-    cuda: str | None  # that torch is built for
+    cuda: str | None  # the version that torch is built for
     drivers_cuda: tuple[int, int] | None  # the latest that the driver supports
-    gpus: int  # that vLLM can use
+    gpus: int  # how many vLLM can use
 
 
 class Configure(NamedTuple):

@@ -2,17 +2,15 @@
 
 import difflib
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from triton_ssd.engines.choices import EngineName
 from triton_ssd.engines.external.support import check_reserved
-from triton_ssd.engines.vllm.catalog import argument_names
-from triton_ssd.engines.vllm.installation import VERSION
+from triton_ssd.engines.vllm.installation import VERSION, argument_names
 from triton_ssd.errors import StartupError
 
-# Those that have a setting of ours. Here and below, a star stands for any text.
+# These options have a setting of ours. Here and below, a star stands for any text.
 SETTINGS = {
     **dict.fromkeys(("model", "model_weights", "hf_config_path", "tokenizer", "enable_lora"), "--target"),
     **dict.fromkeys(("revision", "code_revision", "tokenizer_revision"), "--target-revision"),
@@ -49,7 +47,7 @@ FIXED = (
 
 
 def checked_options(options: Mapping[str, Any], python: Path) -> dict[str, Any]:
-    """By their names in Python. One that is null is left to its default."""
+    """Gives the options under their names in Python. One that is null is left to its default."""
     checked: dict[str, Any] = {}
     for key, given in options.items():
         name, value = _as_argument(key, given)
@@ -61,7 +59,7 @@ def checked_options(options: Mapping[str, Any], python: Path) -> dict[str, Any]:
 
 
 def _as_argument(key: str, value: Any) -> tuple[str, Any]:
-    """From any spelling that `vllm serve` takes, such as --no-enable-prefix-caching."""
+    """Reads any spelling that `vllm serve` takes, such as --no-enable-prefix-caching."""
     name = key.strip().lstrip("-").replace("-", "_")
     if name.startswith("no_") and isinstance(value, bool):
         return name.removeprefix("no_"), not value
@@ -78,6 +76,4 @@ def _check_name(name: str, python: Path) -> None:
         else:
             remedy = "The options are the arguments of its EngineArgs, and not those of its HTTP server."
         raise StartupError(f"vLLM {VERSION} has no engine option {name!r:.80}.", remedy)
-    flags = [(name, flag) for pattern, flag in SETTINGS.items() if fnmatchcase(name, pattern)]
-    fixed = [name for pattern in FIXED if fnmatchcase(name, pattern)]
-    check_reserved(EngineName.VLLM, {name: None}, dict(flags), fixed)
+    check_reserved(EngineName.VLLM, name, SETTINGS, FIXED)

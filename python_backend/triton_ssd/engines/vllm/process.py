@@ -1,6 +1,7 @@
-"""The processes in vLLM's interpreter, none of which may outlive ours."""
+"""The processes in vLLM's interpreter, none of which may outlive ours, and what a user can do when they fail."""
 
 import logging
+import re
 import subprocess
 import tempfile
 import threading
@@ -11,11 +12,11 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO, Any
 
+from triton_ssd.engines.choices import CAPABILITIES, EngineName
 from triton_ssd.engines.external.link import send_plain
 from triton_ssd.engines.vllm.environment import environment
 from triton_ssd.engines.vllm.failures import Failure, read_failure
 from triton_ssd.engines.vllm.installation import INSTALL
-from triton_ssd.engines.vllm.remedies import FOR_ANY_LOAD, known_remedy
 from triton_ssd.errors import StartupError
 from triton_ssd.processes.exits import Exits
 from triton_ssd.processes.guard import Guard
@@ -23,7 +24,7 @@ from triton_ssd.processes.guard import Guard
 _LAUNCHER = Path(__file__).resolve().with_name("launcher.py")
 _EXIT_SECONDS = 3  # for the child to find out what has failed, and to exit
 _WATCH_SECONDS = 1
-_SILENCE_SECONDS = 300  # in a load. Compiling a kernel can take longer, so that only gives a warning.
+_SILENCE_SECONDS = 300  # A load that is silent for this long gets only a warning, since a kernel can take longer.
 _LONGEST_LINE = 2**14
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,32 @@ logger = logging.getLogger(__name__)
 _output = logging.getLogger(f"{__package__}.output")
 _output.setLevel(logging.DEBUG)
 
+MORE_SHARED_MEMORY = "Give a container `--shm-size 4g`, or in Kubernetes an emptyDir of medium Memory at /dev/shm."
+NEWER_DRIVER = "Upgrade NVIDIA's driver: CUDA 13 needs release 580 or later."
+_ALTERNATIVE = f"--target-engine {CAPABILITIES[EngineName.VLLM].alternative}"
+_FOR_ANY_LOAD = f"vLLM's own output is in the log. Check --target-engine-options, or try {_ALTERNATIVE}."
+
+# These are by vLLM's words for the cause. The first that matches counts.
+_REMEDIES = {
+    "Insufficient space in /dev/shm|shared memory segment": MORE_SHARED_MEMORY,
+    "FLASHINFER_NO_DOWNLOAD": "Install flashinfer-cubin in vLLM's environment, since the server downloads no kernels.",
+    "driver.* (too old|insufficient)": NEWER_DRIVER,
+    "available KV cache memory|No available memory for the cache|not enough GPU memory available": (
+        "Raise --kv-memory if you have set it. Otherwise name more GPUs, or choose a smaller model."
+    ),
+    "out of memory|MemoryError|Free memory on device|allocate memory": (
+        "Free some memory, set a lower --kv-memory or --max-context, name more GPUs, or choose a smaller model."
+    ),
+    "trust_remote_code|custom code|Weights only load failed": (
+        "Choose a checkpoint in safetensors with no code of its own. If you trust its code, give --trust-remote-code."
+    ),
+    "ModuleNotFoundError|ImportError": INSTALL,
+    "architectures .* (not supported|failed to be inspected)|not compatible with vLLM": (
+        f"Choose a model that this vLLM runs, or try {_ALTERNATIVE}."
+    ),
+    "unexpected keyword argument|validation errors? for": f"Check --target-engine-options, or try {_ALTERNATIVE}.",
+}
+
 
 class ProcessGroup:
     """A command in vLLM's interpreter that sees only these GPUs, with all that it starts and its temporary files."""
@@ -39,7 +66,7 @@ class ProcessGroup:
     def __init__(self, python: Path, arguments: Sequence[str], gpus: tuple[int, ...], **options: Any) -> None:
         """The options are those of `subprocess.Popen`."""
         self._guard = Guard(tempfile.mkdtemp(prefix="triton-ssd-vllm-"))
-        self.folder = self._guard.short_folder  # which only this user can enter
+        self.folder = self._guard.short_folder  # Only this user can enter it.
         try:
             self.leader = subprocess.Popen(
                 [python, *arguments],
@@ -56,18 +83,18 @@ class ProcessGroup:
         self._guard.watch(self.leader.pid)
 
     def kill(self) -> None:
-        """It does not wait. They hold nothing that needs saving, and an orderly end would take seconds."""
+        """Returns at once. The processes hold nothing that needs saving, and an orderly end would take seconds."""
         self._guard.release()
 
     def stop(self) -> None:
-        """Returns when all are gone."""
+        """Returns when all processes are gone."""
         self._guard.close()
         self.leader.kill()  # in case somebody has killed the guard
         self.leader.wait()
 
 
 class Child:
-    """The process that runs `loop`. Once it or one of its workers has failed, every call raises the same error."""
+    """The process that runs `launcher`. Once it or one of its workers has failed, every call raises the same error."""
 
     def __init__(self, python: Path, gpus: tuple[int, ...]) -> None:
         self.connection, theirs = Pipe()
@@ -76,15 +103,17 @@ class Child:
             arguments = [str(_LAUNCHER), str(theirs.fileno())]
             self._group = ProcessGroup(python, arguments, gpus, pass_fds=[theirs.fileno()], **output)
         self.folder = self._group.folder
-        self._exits, self._lock = Exits(), threading.Lock()
+        self._exits = Exits()
+        self._lock = threading.Lock()
         self._failure: StartupError | None = None
-        self._last_line, self._is_loading, self._is_stopped = "", False, False
+        self._is_loading = self._is_stopped = False
+        self._last_line = ""
         self._heard_at = time.monotonic()
         self._relay = threading.Thread(target=self._log, args=(self._group.leader.stdout,), name="vllm", daemon=True)
         self._relay.start()
 
     def prepare(self, message: object) -> Any:
-        """For the slow steps before it serves. Any failure then comes with a remedy."""
+        """Asks for one of the slow steps before serving, and returns the answer. Any failure comes with a remedy."""
         self._is_loading = True
         self.send(message)
         while not self.connection.poll(_WATCH_SECONDS):
@@ -107,13 +136,13 @@ class Child:
             raise self.failure() from error
 
     def check(self) -> None:
-        """Raises if it has failed. Any thread may call this, also during a step."""
+        """Raises if the child has failed. Any thread may call this, also during a step."""
         self._exits.watch()
         if self._failure or self._group.leader.poll() is not None:
             raise self.failure()
 
     def failure(self) -> StartupError:
-        """Once it or one of its workers is known to have failed. The rest are killed, so that the GPUs are free."""
+        """The error, once the child or a worker has failed. The other processes are killed, to free the GPUs."""
         with self._lock:
             self._failure = self._failure or self._explain()
             return StartupError(self._failure.cause, self._failure.remedy)
@@ -136,22 +165,29 @@ class Child:
     def _explain(self) -> StartupError:
         with suppress(subprocess.TimeoutExpired):
             self._group.leader.wait(_EXIT_SECONDS)
-        told, code = read_failure(self.folder), self._group.leader.poll()
+        told = read_failure(self.folder)
+        code = self._group.leader.poll()
         self._group.kill()
         failure = told or Failure("vLLM's process died" if code is not None else "vLLM stopped answering", code)
-        ending = self._exits.explain(failure.exit_code)
+        ending = self._exits.explain(failure.exit_code)  # up to a sentence and a remedy
         cause = [f"{failure.cause.removesuffix('.')}.", *ending[:1]]
         if not told and code is not None and code > 0:  # It did not get as far as our code.
             self._relay.join(_EXIT_SECONDS)
-            cause += [f"Its last line was: {self._last_line:.300}"] if self._last_line else []
+            if self._last_line:
+                cause.append(f"Its last line was: {self._last_line:.300}")
         remedy = "".join(ending[1:]) or known_remedy(" ".join(cause))
-        return StartupError("\n".join(cause), remedy or (FOR_ANY_LOAD if self._is_loading else ""))
+        return StartupError("\n".join(cause), remedy or (_FOR_ANY_LOAD if self._is_loading else ""))
 
     def _log(self, output: IO[bytes]) -> None:
-        """After the end, all that comes is Python's complaint about the shared memory that it removes."""
+        """Relays the output until `close`. After that, Python only complains of the shared memory that it removes."""
         with output:
             while data := output.readline(_LONGEST_LINE):
                 if (line := data.decode(errors="replace").rstrip()) and not self._is_stopped:
-                    self._last_line = self._last_line if "resource_tracker" in line else line
+                    if "resource_tracker" not in line:
+                        self._last_line = line
                     self._heard_at = time.monotonic()
                     _output.debug("%s", line)
+
+
+def known_remedy(cause: str) -> str:
+    return next((remedy for words, remedy in _REMEDIES.items() if re.search(words, cause, re.IGNORECASE)), "")

@@ -10,9 +10,8 @@ from pathlib import Path
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.vllm.arguments import engine_arguments
 from triton_ssd.engines.vllm.installation import check_installation, find_python
-from triton_ssd.engines.vllm.messages import Configure, Installed, Look
-from triton_ssd.engines.vllm.process import Child
-from triton_ssd.engines.vllm.remedies import MORE_SHARED_MEMORY, NEWER_DRIVER
+from triton_ssd.engines.vllm.messages import Configure, Inspect, Installed
+from triton_ssd.engines.vllm.process import MORE_SHARED_MEMORY, NEWER_DRIVER, Child
 from triton_ssd.errors import StartupError
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -23,7 +22,7 @@ def rehearse(plan: EnginePlan) -> Iterator[tuple[str, Callable[[], str]]]:
     assert plan.interpreter
     python, gpus = plan.interpreter, plan.placement.gpus
     with closing(Child(python, gpus)) as child:
-        installed = cache(partial(child.prepare, Look()))
+        installed = cache(partial(child.prepare, Inspect()))
         yield "imports vLLM", lambda: _describe(python, installed())
         yield "sees its GPUs in vLLM's interpreter", lambda: _check_gpus(installed(), len(gpus))
         if len(gpus) > 1:
@@ -39,7 +38,8 @@ def _describe(python: Path, installed: Installed) -> str:
 def _check_gpus(installed: Installed, wanted: int) -> str:
     built = f"torch is built for CUDA {installed.cuda}" if installed.cuda else "torch is built without CUDA"
     driver = installed.drivers_cuda
-    versions = f"{built}, and {f'the driver has CUDA {driver[0]}.{driver[1]}' if driver else 'there is no driver'}"
+    supported = f"the driver has CUDA {driver[0]}.{driver[1]}" if driver else "there is no driver"
+    versions = f"{built}, and {supported}"
     if installed.gpus >= wanted:
         return f"{installed.gpus}; {versions}"
     remedy = "Check CUDA_VISIBLE_DEVICES and VLLM_TARGET_DEVICE, give a container `--gpus all`, or reinstall vLLM."
@@ -59,7 +59,7 @@ def _check_shared_memory() -> str:
 def _import(python: Path) -> str:
     check_installation(python)
     with closing(Child(python, gpus=())) as child:
-        return _describe(python, child.prepare(Look()))
+        return _describe(python, child.prepare(Inspect()))
 
 
 if __name__ == "__main__":  # the last step of an image's build

@@ -1,40 +1,107 @@
-"""Whether a model can run on vLLM here, as far as that is known without importing it."""
+"""Whether a model can run on vLLM, when `auto` takes it, and what its KV costs. None of this imports vLLM."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from triton_ssd.checkpoints.config import switch_length
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.external.support import Prepared, check_gpus, own_float
+from triton_ssd.engines.native.support import missing_feature
+from triton_ssd.engines.planning.capacity import StoreCosts
 from triton_ssd.engines.planning.devices import Placement
-from triton_ssd.engines.vllm.catalog import types_without_float16
-from triton_ssd.engines.vllm.installation import check_installation, find_python
+from triton_ssd.engines.transformers.costs import cache_costs
+from triton_ssd.engines.vllm.installation import (
+    architectures,
+    check_installation,
+    find_python,
+    quantization_methods,
+    types_without_float16,
+)
 from triton_ssd.engines.vllm.options import checked_options
 from triton_ssd.errors import StartupError
+
+_UNQUANTIZED = ("auto", "bfloat16", "float16")
 
 
 def prepare(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, Any], python: str | None) -> Prepared:
     check_gpus(EngineName.VLLM, checkpoint, placement)
     _check_kv_heads(checkpoint, placement)
-    check_installation(interpreter := find_python(python))
+    interpreter = find_python(python)
+    check_installation(interpreter)
     dtype = own_float(checkpoint)
-    if dtype == Dtype.FLOAT16 and lacks_float16(checkpoint, interpreter):
+    if dtype == Dtype.FLOAT16 and _lacks_float16(checkpoint, interpreter):
         dtype = Dtype.BFLOAT16
     return Prepared(dtype, checked_options(options, interpreter), interpreter)
 
 
-def lacks_float16(checkpoint: Checkpoint, python: Path) -> bool:
-    """vLLM refuses it for models that overflow in it, and its kernels for MXFP4 have only bfloat16."""
+def _lacks_float16(checkpoint: Checkpoint, python: Path) -> bool:
+    """vLLM refuses float16 for models that overflow in it, and its kernels for MXFP4 have only bfloat16."""
     is_mxfp4 = checkpoint.quantization.get("quant_method") == "mxfp4"
     return is_mxfp4 or checkpoint.config["model_type"] in types_without_float16(python)
 
 
 def _check_kv_heads(checkpoint: Checkpoint, placement: Placement) -> None:
-    """Each GPU gets the same number of them, or each of them the same number of GPUs."""
+    """Each GPU must get the same number of KV heads, or each KV head the same number of GPUs."""
     heads, gpus = checkpoint.text_config.get("num_key_value_heads"), len(placement.gpus)
     if isinstance(heads, int) and heads % gpus and gpus % heads:
         raise StartupError(
             f"The {heads} KV heads of {checkpoint.name} cannot be divided among the GPUs {placement}.",
             f"Name a number of GPUs that divides {heads}.",
         )
+
+
+def why_wanted(checkpoint: Checkpoint, placement: Placement) -> str:
+    """Ends the sentence "It runs on vllm, because", for a target on a GPU. It is empty if there is no reason."""
+    if placement.further_gpus:
+        return f"it is given {len(placement.gpus)} GPUs"
+    if checkpoint.is_packed:
+        return "it is quantized"
+    if not checkpoint.is_known_to_transformers:
+        return "Transformers does not know its model_type"
+    feature = missing_feature(checkpoint, checkpoint.context_within(None), on_gpu=True)
+    return f"the native engine does not support {feature}" if feature else ""
+
+
+def why_unfit(checkpoint: Checkpoint, dtype: Dtype, rejection_rule: bool, python: Path) -> str:
+    """Ends the sentence "The vllm engine lacks". It raises if the answer needs an installation and there is none."""
+    lacking = {
+        "the rejection rule": rejection_rule,
+        "a way to merge a LoRA adapter": checkpoint.adapter is not None,
+        "a reader of GGUF": checkpoint.is_gguf,
+        f"{dtype} for most models": dtype not in (Dtype.AUTO, Dtype.BFLOAT16, Dtype.FLOAT16),
+        # vLLM goes by the name of the architecture, which tells nothing of what that code has changed.
+        "a sure way to run a model's own code": checkpoint.remote_code and bool(checkpoint.model_code),
+        # With a context beyond the switch, vLLM uses the long rotary factors even for a short text.
+        "longrope's switch at a length": bool(switch_length(checkpoint.text_config, checkpoint.context_within(None))),
+    }
+    for feature, is_needed in lacking.items():
+        if is_needed:
+            return feature
+    named = checkpoint.config.get("architectures") or []
+    if architectures(python).isdisjoint(map(str, named)):
+        return f"the architecture {named!r:.80}"
+    method = checkpoint.quantization.get("quant_method")
+    if method and str(method).lower() not in quantization_methods(python):
+        return f"the quantization {method!r:.60}"
+    return "float16 for this model" if dtype == Dtype.FLOAT16 and _lacks_float16(checkpoint, python) else ""
+
+
+def kv_costs(
+    config: dict[str, Any], context: int, value_bytes: int, lookahead: int, gpus: int, options: Mapping[str, Any]
+) -> StoreCosts:
+    """Estimates what the cache takes on all GPUs together. Once vLLM has loaded, it tells its real size."""
+    if options.get("kv_cache_dtype", "auto") not in _UNQUANTIZED:
+        value_bytes = 1
+    costs = cache_costs(config | _heads(config, gpus), context, value_bytes)
+    # A running sequence has two states, and one for each drafted token. `StoreCosts` counts the first two.
+    return costs._replace(state=costs.state * (2 + lookahead) // 2)
+
+
+def _heads(config: dict[str, Any], gpus: int) -> dict[str, int]:
+    """No GPU holds less than one KV head. With latent attention, each holds one vector for both key and value."""
+    if rank := config.get("kv_lora_rank"):
+        return {"num_key_value_heads": gpus, "head_dim": (rank + (config.get("qk_rope_head_dim") or 0)) // 2}
+    heads = 1 if config.get("multi_query") else config.get("num_key_value_heads")
+    return {"num_key_value_heads": max(heads, gpus)} if isinstance(heads, int) else {}
