@@ -9,7 +9,7 @@ resources:
   - kubernetes/autoscaler.yaml
   - kubernetes/disruption-budget.yaml
 
-components: [] # [kubernetes/shared-models] downloads the models once for all replicas.
+components: [] # [kubernetes/shared-models] downloads the models once for all replicas, on a ReadWriteMany volume.
 
 images:
   - name: triton-ssd

@@ -1,4 +1,5 @@
 # Its metrics come through ../prometheus/kubernetes.yml and ../prometheus/adapter-values.yaml.
+# Until they do, it stays at minReplicas, and `kubectl get hpa triton-ssd` shows no figures.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

@@ -54,6 +54,7 @@ spec:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
             - {name: openai, containerPort: 9000}
+          # The cores and the memory are estimates, and each of vLLM's workers needs more. The GPUs count from cuda:0.
           resources: # No CPU limit: a throttled orchestrator would leave the GPUs idle.
             requests: {cpu: 6, memory: 32Gi, nvidia.com/gpu: 2}
             limits: {memory: 32Gi, nvidia.com/gpu: 2}

@@ -1,4 +1,6 @@
 # The metrics are left out: Prometheus must ask each pod.
+# A Service balances connections, not requests. So with --drain-delay, a replica closes an HTTP connection after each
+# response, and has gRPC clients connect again after a third of the delay.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,5 @@
 # Values for the Helm chart prometheus-community/prometheus-adapter. They give ../kubernetes/autoscaler.yaml its metrics.
+# Also set prometheus.url and prometheus.port to the address of your Prometheus.
 rules:
   custom:
     - seriesQuery: '{__name__=~"ssd_requests_(waiting|running)", namespace!="", pod!=""}'
