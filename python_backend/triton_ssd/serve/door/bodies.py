@@ -28,9 +28,8 @@ _CONTROL_FIELDS: Mapping[str, Any] = {
 }
 _RESERVED_PARAMETERS: Mapping[str, Any] = {
     **dict.fromkeys(("sequence_start", "sequence_end", "binary_data", "binary_data_output"), bool),
-    **dict.fromkeys(
-        ("priority", "timeout", "binary_data_size", "shared_memory_byte_size", "shared_memory_offset"), _Count
-    ),
+    **dict.fromkeys(("priority", "timeout", "binary_data_size"), _Count),
+    **dict.fromkeys(("shared_memory_byte_size", "shared_memory_offset"), _Count),
     "sequence_id": _Count | Annotated[str, msgspec.Meta(max_length=128)],
     "shared_memory_region": str,
 }
@@ -41,7 +40,8 @@ def generate_fields(fields: Json, inputs: Mapping[str, Tensor]) -> Json:
     fields = without_nulls(fields)
     if not isinstance(nested := fields.pop("parameters", {}), dict):
         raise invalid("parameters: expected a JSON object")
-    if twice := fields.keys() & (nested := without_nulls(nested)).keys():
+    nested = without_nulls(nested)
+    if twice := fields.keys() & nested.keys():
         raise invalid(f"{min(twice):.60}: given both beside and within parameters")
     fields = {name: value for name, value in (fields | nested).items() if not name.startswith(TRITONS_OWN)}
     label = {REQUEST_ID: _checked(REQUEST_ID, "BYTES", fields.pop(REQUEST_ID))} if REQUEST_ID in fields else {}
@@ -101,7 +101,8 @@ def infer_header(fields: Json, binary: bytes, inputs: Mapping[str, Tensor]) -> b
             _check_types(part.parameters or {}, _RESERVED_PARAMETERS)
         check_parameters(len(msgspec.json.encode([request.id, request.parameters])), request.parameters or {})
         for each in request.inputs:
-            tensor, size = declared(each.name, inputs), (each.parameters or {}).get("binary_data_size")
+            tensor = declared(each.name, inputs)
+            size = (each.parameters or {}).get("binary_data_size")
             if isinstance(size, int):
                 check_tensor(each, tensor, binary[:size])
                 binary = binary[size:]
@@ -119,9 +120,10 @@ def _json_elements(name: str, tensor: Tensor, value: Any) -> list[Any]:
     if name in ALL_INPUTS and ALL_INPUTS[name].json and not (isinstance(row, str) or _is_single(row, str)):
         row = write_json(value)
     elements = row if isinstance(row, list) else [row]
-    if len(elements) > most_elements(name) if tensor.is_list else len(elements) != 1:
-        expected = f"at most {most_elements(name)} values" if tensor.is_list else "one value"
-        raise invalid(f"{name}: expected {expected}, not {len(elements)}")
+    if tensor.is_list and len(elements) > most_elements(name):
+        raise invalid(f"{name}: expected at most {most_elements(name)} values, not {len(elements)}")
+    if not tensor.is_list and len(elements) != 1:
+        raise invalid(f"{name}: expected one value, not {len(elements)}")
     return [_checked(name, tensor.datatype, element) for element in elements]
 
 

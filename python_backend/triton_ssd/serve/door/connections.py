@@ -64,11 +64,6 @@ class Connections:
         if len(self.refused) > _MAX_REFUSED:
             next(iter(self.refused)).abort()
 
-    def forget(self, connection: "Connection") -> None:
-        self.open.discard(connection)
-        self.waiting.pop(connection, None)
-        self.refused.pop(connection, None)
-
     async def close(self, seconds: float) -> None:
         """Responses that are under way get so many seconds to finish."""
         if self.state.tasks:
@@ -171,7 +166,9 @@ class Connection(H11Protocol):
 
     def _detach(self) -> None:
         """The request that is under way sees its client leave."""
-        self._all.forget(self)
+        self._all.open.discard(self)
+        self._all.waiting.pop(self, None)
+        self._all.refused.pop(self, None)
         self._unparsed.clear()
         if self.cycle:
             self.cycle.disconnected, self.cycle.waiting_for_100_continue = True, False

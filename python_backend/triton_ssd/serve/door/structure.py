@@ -17,7 +17,7 @@ from triton_ssd.serve.door.limits import MAX_DEPTH, MAX_VALUES, Refusal, invalid
 Json = dict[str, Any]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_DEPTH_CHANGES = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _MARK_BYTES = 32  # about what each comma or bracket of JSON costs once it is parsed
 _VARINT, _DELIMITED = 0, 2  # protobuf's wire types
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
@@ -30,12 +30,12 @@ def parsed_size(data: bytes) -> int:
 
 
 def check_structure(body: bytes) -> None:
-    """Without parsing it, which would take the memory that these limits save."""
+    """Checks the depth and the number of values without parsing, which would take the memory that they bound."""
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     strings = marks.count(b'"') // 2
     marks = b"".join(marks.split(b'"')[::2]) if strings <= 2 * MAX_VALUES else b""  # those outside strings
     brackets = marks.replace(b",", b"")[: 2 * MAX_VALUES]  # Any more are too many, or close what was never opened.
-    if max(accumulate(map(_STEPS.__getitem__, brackets)), default=0) > MAX_DEPTH:
+    if max(accumulate(map(_DEPTH_CHANGES.__getitem__, brackets)), default=0) > MAX_DEPTH:
         raise invalid(f"the body is nested more deeply than the limit of {MAX_DEPTH} levels")
     if strings > 2 * MAX_VALUES or sum(map(marks.count, b",[{")) > MAX_VALUES:  # A value may have a name.
         raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over the limit of {MAX_VALUES} JSON values")
@@ -71,7 +71,8 @@ def _count_fields(data: memoryview, descriptor: Any, count: int) -> int:
     """Adds those of this message and of the messages within it to `count`, without parsing any."""
     fields, end = descriptor.fields_by_number, 0
     while end < len(data):
-        if (count := count + 1) > MAX_VALUES:
+        count += 1
+        if count > MAX_VALUES:
             raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the message is over the limit of {MAX_VALUES} fields")
         tag, end = _varint(data, end)
         number, wire_type = divmod(tag, 8)
@@ -90,7 +91,7 @@ def _count_fields(data: memoryview, descriptor: Any, count: int) -> int:
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    """Its value and its end."""
+    """Returns the value, and the offset after it."""
     value = 0
     for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * index

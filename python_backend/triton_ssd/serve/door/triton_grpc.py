@@ -63,6 +63,10 @@ _MAX_DETAILS = 1000  # characters. They travel as a header, and clients refuse l
 
 
 def server_options(limits: Limits) -> dict[str, int]:
+    """gRPC refuses surplus connections and long headers by itself, so the log never sees those.
+
+    It also ends a call whose message is too large without telling us why, which is logged as a call without a request.
+    """
     milliseconds = int(1000 * limits.send_seconds)
     return {
         "grpc.so_reuseport": 0,
