@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from triton_ssd_client.errors import InvalidRequestError
 from triton_ssd_client.schema import INPUTS, Options
+from triton_ssd_client.tensors import checked
 from triton_ssd_client.values import Call, Completion, Event, Logprob, Part, Prompt, Stats, Text
 
 Tensors = dict[str, list[Any]]
 
-_INTEGER_RANGES = {"INT32": (-(2**31), 2**31 - 1), "UINT64": (0, 2**64 - 1)}
 _NEVER_EMPTY = ("guided_choice", "allowed_token_ids")  # Any other list counts as left out if it is empty.
 
 
@@ -33,9 +33,8 @@ def to_inputs(prompt: Prompt, options: Options, stream: bool) -> Tensors:
 def _input_for(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return "text_input"
-    return (
-        "input_ids" if isinstance(prompt, Collection) and isinstance(next(iter(prompt), None), Integral) else "messages"
-    )
+    is_ids = isinstance(prompt, Collection) and isinstance(next(iter(prompt), None), Integral)
+    return "input_ids" if is_ids else "messages"
 
 
 def from_outputs(outputs: Tensors) -> Completion:
@@ -45,7 +44,7 @@ def from_outputs(outputs: Tensors) -> Completion:
         token_ids=tuple(outputs["output_ids"]),
         prompt_tokens=outputs["num_input_tokens"][0],
         finish_reason=outputs["finish_reason"][0] or None,
-        stats=stats and _stats(stats),
+        stats=_stats(stats) if stats else None,
         logprobs=_logprobs(outputs["logprobs"][0]),
         # A model repository that an earlier release exported may lack these outputs.
         prompt_ids=tuple(outputs.get("prompt_ids", ())),
@@ -88,36 +87,3 @@ def _as_json(name: str, value: Any) -> str:
         return json.dumps(plain, ensure_ascii=False, default=float)  # for numpy's numbers
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{name}: cannot be written as JSON: {error}") from error
-
-
-def checked(name: str, datatype: str, value: Any) -> Any:
-    """Refuse what the tensor cannot hold, which one protocol or the other would round, wrap or garble."""
-    if type(value) is int and datatype == "INT32" and 0 <= value < 2**31:  # A prompt may have many token ids.
-        return value
-    number = isinstance(value, Real) and not isinstance(value, bool)
-    if datatype in _INTEGER_RANGES:
-        low, high = _INTEGER_RANGES[datatype]
-        if number and isinstance(value, Integral) and low <= int(value) <= high:
-            return int(value)
-        expected = f"an integer that fits {datatype}"
-    elif datatype == "FP32":
-        if number and abs(value) < 1e38:
-            return float(value)
-        expected = "a finite number"
-    elif datatype == "BOOL":
-        if isinstance(value, bool):
-            return value
-        expected = "true or false"
-    else:
-        if isinstance(value, str):
-            return _checked_text(name, value)
-        expected = "text"
-    raise InvalidRequestError(f"{name}: expected {expected}, not {value!r:.60}")
-
-
-def _checked_text(name: str, text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"{name}: not valid Unicode at character {error.start}") from error
-    return text

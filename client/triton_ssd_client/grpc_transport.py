@@ -12,15 +12,8 @@ from triton_ssd_client.conversion import Tensors
 from triton_ssd_client.errors import InvalidRequestError, ServerError, TooLongError, UnavailableError, from_message
 from triton_ssd_client.keys import key_headers
 from triton_ssd_client.schema import INPUTS
-from triton_ssd_client.tensors import MODEL
+from triton_ssd_client.tensors import CONTENTS, MODEL
 
-CONTENTS = {
-    "BYTES": "bytes_contents",
-    "BOOL": "bool_contents",
-    "INT32": "int_contents",
-    "UINT64": "uint64_contents",
-    "FP32": "fp32_contents",
-}
 _TYPECODES = {"INT32": "i", "FP32": "f"}
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
@@ -37,7 +30,7 @@ class GrpcTransport:
         self._options = {"timeout": timeout, "metadata": tuple(key_headers(api_key, grpc=True).items())}
 
     def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
-        call = _start(self._stub, inputs, self._options)
+        call = self._stub.ModelStreamInfer(iter([request_message(inputs)]), **self._options)
         with _translated_errors(call):
             yield from map(response_outputs, call)
 
@@ -56,7 +49,7 @@ class AsyncGrpcTransport:
         self._options = {"timeout": timeout, "metadata": tuple(key_headers(api_key, grpc=True).items())}
 
     async def infer(self, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
-        call = _start(self._stub, inputs, self._options)
+        call = self._stub.ModelStreamInfer(iter([request_message(inputs)]), **self._options)
         with _translated_errors(call):
             async for response in call:
                 yield response_outputs(response)
@@ -76,10 +69,6 @@ def _open_channel(api: Any, address: str, secure: bool, use_proxy: bool) -> Any:
     if secure:
         return api.secure_channel(address, grpc.ssl_channel_credentials(), options)
     return api.insecure_channel(address, options)
-
-
-def _start(stub: Any, inputs: Tensors, options: dict[str, Any]) -> Any:
-    return stub.ModelStreamInfer(iter([request_message(inputs)]), **options)
 
 
 def request_message(inputs: Tensors) -> Any:

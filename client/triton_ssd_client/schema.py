@@ -1,4 +1,4 @@
-"""The public model's inputs and outputs. `scripts/update-generated` writes this from `triton_ssd.api`."""
+"""The public model's inputs and stats. `scripts/update-generated` writes this from `triton_ssd.api`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -66,21 +66,6 @@ INPUTS = {
     "speculation": Tensor("BYTES", json="object"),
     "prediction": Tensor("BYTES"),
     "lookup_answers": Tensor("BOOL"),
-}
-OUTPUTS = {
-    "text_output": Tensor("BYTES"),
-    "output_ids": Tensor("INT32", length=-1),
-    "num_output_tokens": Tensor("INT32"),
-    "num_input_tokens": Tensor("INT32"),
-    "finish_reason": Tensor("BYTES"),
-    "stats": Tensor("BYTES"),
-    "output_log_probs": Tensor("FP32", length=-1, beam_axis=True),
-    "cum_log_probs": Tensor("FP32"),
-    "logprobs": Tensor("BYTES"),
-    "batch_index": Tensor("INT32"),
-    "prompt_ids": Tensor("INT32", length=-1),
-    "prompt_logprobs": Tensor("BYTES"),
-    "parts": Tensor("BYTES"),
 }
 
 

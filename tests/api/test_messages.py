@@ -24,7 +24,7 @@ def on_triton(messages=(ASK,), tools=()):
 
 def on_openai(messages=(ASK,), **fields):
     body = ChatBody.parse(json.dumps({"messages": messages, **fields}).encode())
-    return on_triton(body.prompts[0], body.requests()[0][1]["tools"])
+    return on_triton(body.prompts[0]["messages"], body.generation().inputs["tools"])
 
 
 def part(text, kind="text", **rest):

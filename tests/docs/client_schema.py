@@ -7,13 +7,12 @@ from dataclasses import fields
 from tests.docs.markdown import ROOT
 from triton_ssd.api.declaration import tensors_of
 from triton_ssd.api.inputs import Inputs
-from triton_ssd.api.outputs import OUTPUTS
 from triton_ssd.pipeline.request import Stats
 
 FILE = ROOT / "client" / "triton_ssd_client" / "schema.py"
 _NO_OPTIONS = ("text_input", "messages", "input_ids", "stream")  # They are a call's prompt, and which call it is.
 _ELEMENTS = {"BYTES": "str", "BOOL": "bool", "INT32": "int", "UINT64": "int", "FP32": "float"}
-_HEAD = '''"""The public model's inputs and outputs. `scripts/update-generated` writes this from `triton_ssd.api`."""
+_HEAD = '''"""The public model's inputs and stats. `scripts/update-generated` writes this from `triton_ssd.api`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +33,6 @@ def source():
     parts = [
         _HEAD,
         f"INPUTS = {_table(inputs)}",
-        f"OUTPUTS = {_table(OUTPUTS)}",
         'class Options(TypedDict, total=False):\n    """What is left out, or None, gets the server\'s default."""\n',
         *options,
         "@dataclass(frozen=True)\nclass Figures:",
@@ -50,7 +48,7 @@ def _table(tensors):
 
 def _call(tensor):
     changed = (name for name, default in tensor._field_defaults.items() if getattr(tensor, name) != default)
-    keywords = [f"{name}={getattr(tensor, name)!r}" for name in changed if name != "meaning"]
+    keywords = [f"{name}={getattr(tensor, name)!r}" for name in changed]
     return f"Tensor({', '.join([repr(tensor.datatype), *keywords])})"
 
 

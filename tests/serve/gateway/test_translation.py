@@ -104,8 +104,8 @@ def request_of(fields):
     """The messages and the options that the public model gets."""
     body = body_of(fields)
     chat = body.translated({}.get) if "input" in fields else body.translated()
-    with chat.in_own_names():
-        return chat.chat_body().requests()[0]
+    generation = chat.generation()
+    return generation.prompts[0]["messages"], generation.inputs
 
 
 def callable_names(fields):
@@ -380,7 +380,7 @@ class Script:
     model_name: str = "script"
     defaults: dict = field(default_factory=lambda: {"temperature": 1.0})
 
-    async def stream(self, requests):
+    async def stream(self, generation):
         for piece in self.pieces:
             if isinstance(piece, Exception):
                 raise piece

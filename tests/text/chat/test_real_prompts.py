@@ -156,9 +156,12 @@ def test_a_tool_is_filled_in_for_a_template_that_needs_it(target):
 
 
 def test_the_three_apis_send_the_same_loop():
-    def inputs(body):
-        ((messages, options),) = body.requests()
-        return Inputs.parse({"messages": json.dumps(messages), "tools": json.dumps(options["tools"])})
+    def inputs(chat):
+        generation = chat.generation()
+        (prompt,) = generation.prompts
+        return Inputs.parse(
+            {"messages": json.dumps(prompt["messages"]), "tools": json.dumps(generation.inputs["tools"])}
+        )
 
     blocks, items = [], []
     for message in ANSWERED[1:]:
@@ -190,8 +193,8 @@ def test_the_three_apis_send_the_same_loop():
     nulls = [message | {"content": message["content"] or None} for message in ANSWERED]
     bodies = [
         ChatBody.of({"messages": nulls, "tools": TOOLS}),
-        CountBody.of({"system": "Qrule", "messages": blocks, "tools": schemas}).translated().chat_body(),
-        ResponsesBody.of({"instructions": "Qrule", "input": items, "tools": flat}).translated(None).chat_body(),
+        CountBody.of({"system": "Qrule", "messages": blocks, "tools": schemas}).translated(),
+        ResponsesBody.of({"instructions": "Qrule", "input": items, "tools": flat}).translated(None),
     ]
     for sent in map(inputs, bodies):
         assert (sent.messages, json.dumps(sent.tools)) == (ANSWERED, json.dumps(TOOLS))

@@ -11,8 +11,7 @@ from triton_ssd.serve.door.limits import invalid, most_elements
 from triton_ssd.serve.door.structure import Json, write_json
 from triton_ssd.serve.door.tensors import check_lists, check_parameters, check_tensor, declared
 from triton_ssd_client import InvalidRequestError
-from triton_ssd_client.conversion import checked
-from triton_ssd_client.tensors import Tensor
+from triton_ssd_client.tensors import Tensor, checked
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _TRACE_FIELDS = {

@@ -9,8 +9,7 @@ from typing import Any
 from triton_ssd.api.tensors import CALLABLE, INNER, INNER_MODEL
 from triton_ssd.api.values import no_such_input
 from triton_ssd.serve.door.limits import MAX_PARAMETER_BYTES, Refusal, invalid, most_elements
-from triton_ssd_client.grpc_transport import CONTENTS
-from triton_ssd_client.tensors import Tensor
+from triton_ssd_client.tensors import CONTENTS, Tensor
 
 _ELEMENT_BYTES = {"BOOL": 1, "INT32": 4, "FP32": 4, "UINT64": 8}
 _MAX_ITEMS = 64

@@ -2,16 +2,18 @@
 
 import secrets
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
+from pydantic_core import from_json
 
 from triton_ssd.serve.gateway.completions.choices import Calls, logprob_entries, shown_logprobs
 from triton_ssd.serve.gateway.errors import refusal
-from triton_ssd.serve.gateway.translation import Translation
+from triton_ssd.serve.gateway.generation import Generation
+from triton_ssd.serve.gateway.shapes import Json, encoded
 from triton_ssd.serve.gateway.upstream import Upstream
 from triton_ssd_client import Call, Completion, Logprob, Part
 
@@ -40,6 +42,12 @@ class Block:
     key: str = field(default_factory=lambda: secrets.token_hex(12))  # for its ids
     whole: bool = False  # The model has ended it, and no limit has.
 
+    def arguments(self, partial: Literal["on", "trailing-strings"] = "on") -> Json:
+        """A call that was cut short gives its complete arguments, and with "trailing-strings" also a begun string."""
+        with suppress(ValueError):
+            return dict(from_json(self.text, allow_partial=partial))
+        return {}
+
 
 class Change(NamedTuple):
     step: Step
@@ -49,17 +57,15 @@ class Change(NamedTuple):
 
 
 class Blocks:
-    """Its figures are those of the pieces so far."""
+    """Reads an answer into blocks. Its counts are those of the pieces so far."""
 
-    def __init__(self, translation: Translation, upstream: Upstream, thoughts: bool = True) -> None:
-        """Without `thoughts`, they get no block."""
+    def __init__(self, generation: Generation, upstream: Upstream, thoughts: bool = True) -> None:
+        """If `thoughts` is false, a thought gets no block."""
         self.all: list[Block] = []
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.thought_tokens = 0
         self.finish_reason: str | None = None
         self.stop_word = ""
-        self._upstream, self._thoughts, self._in_own_names = upstream, thoughts, translation.in_own_names
-        with self._in_own_names():
-            self._requests = translation.chat_body().requests()
+        self._generation, self._upstream, self._thoughts = generation, upstream, thoughts
         self._calls = Calls()
         self._logprob_entries = 0
         self._logprobs: tuple[Logprob, ...] = ()  # of tokens whose text is held back
@@ -69,12 +75,10 @@ class Blocks:
         return self.finish_reason == "stop" and self._calls.are_complete
 
     async def changes(self) -> AsyncGenerator[Change, None]:
-        with self._in_own_names():
-            async with aclosing(self._upstream.stream(self._requests)) as pieces:
-                async for _, piece in pieces:
-                    self.prompt_tokens = piece.prompt_tokens
-                    for change in self._take(piece):
-                        yield change
+        async with aclosing(self._upstream.stream(self._generation)) as pieces:
+            async for _, piece in pieces:
+                for change in self._take(piece):
+                    yield change
 
     async def read_all(self) -> None:
         async with aclosing(self.changes()) as changes:
@@ -82,6 +86,7 @@ class Blocks:
                 pass
 
     def _take(self, piece: Completion) -> Iterator[Change]:
+        self.prompt_tokens = piece.prompt_tokens
         self.output_tokens += len(piece.token_ids)
         self._logprobs += shown_logprobs(piece)
         for part in piece.parts:
@@ -104,7 +109,8 @@ class Blocks:
         if name is not None or (text and not (self.all and self.all[-1].kind is kind)):
             yield from self._open(kind, name or "")
         if text:
-            block, logprobs = self.all[-1], self._encoded_logprobs() if kind is Kind.TEXT else ()
+            block = self.all[-1]
+            logprobs = self._encoded_logprobs() if kind is Kind.TEXT else ()
             block.text += text
             block.logprobs += logprobs
             yield Change(Step.ADD, block, text, logprobs)
@@ -114,7 +120,7 @@ class Blocks:
         if self._logprob_entries > MAX_LOGPROB_ENTRIES:
             raise refusal("top_logprobs", f"the answer is over the limit of {MAX_LOGPROB_ENTRIES} logprobs in all")
         entries, self._logprobs = logprob_entries(self._logprobs), ()
-        return tuple(msgspec.Raw(msgspec.json.encode(entry)) for entry in entries)
+        return tuple(map(encoded, entries))
 
     def _open(self, kind: Kind, name: str = "") -> Iterator[Change]:
         if self.all:

@@ -19,7 +19,7 @@ _FIELDS = {
     "forced_tool": "tool_choice",
     "return_prompt_log_probs": "echo",
 }
-_PLACE = re.compile(r"\S+(?=:)")  # with which a refusal starts
+_PLACE = re.compile(r"\S+(?=:)")  # A refusal starts with its place.
 _TOO_LONG = "context_length_exceeded"
 _CODES = {HTTPStatus.UNAUTHORIZED: "invalid_api_key"}
 _ANTHROPIC_TYPES = {
@@ -81,7 +81,8 @@ def from_client(error: ClientError) -> ApiError:
         return ApiError(HTTPStatus.SERVICE_UNAVAILABLE, message)
     if not isinstance(error, InvalidRequestError):
         return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, message)
-    code, field = _TOO_LONG if isinstance(error, TooLongError) else None, error.field
+    code = _TOO_LONG if isinstance(error, TooLongError) else None
+    field = error.field
     if field == "chat_template":
         return refusal("messages", "the model has no chat template; use /v1/completions, or serve with --chat-template")
     if field in _FIELDS:

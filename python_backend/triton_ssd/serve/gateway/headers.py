@@ -13,7 +13,7 @@ _HEADER_NAMES = re.compile(r"[\w, -]{0,4096}", re.ASCII)
 
 
 def response_headers(origins: Collection[str], request: Request) -> dict[str, str]:
-    given = (each for name in ID_HEADERS if _USABLE_ID.fullmatch(each := request.headers.get(name, "")))
+    given = filter(_USABLE_ID.fullmatch, (request.headers.get(name, "") for name in ID_HEADERS))
     return dict.fromkeys(ID_HEADERS, next(given, f"req_{secrets.token_hex(12)}")) | _cors(origins, request)
 
 

@@ -24,7 +24,7 @@ _STREAM_HEADERS = [
 
 
 class WholeAnswer(Protocol):
-    """In the shapes of one API. Each way of getting it raises ApiError."""
+    """An answer in the shapes of one API. Each way of getting it raises ApiError."""
 
     async def whole(self) -> bytes: ...
 
@@ -33,17 +33,13 @@ class Answer(WholeAnswer, Protocol):
     stream_end: bytes  # what follows the last event
 
     def events(self) -> AsyncGenerator[Json, None]:
-        """The first waits for a first token, so that a refusal comes alone."""
+        """The first event waits for a first token, so that a refusal comes alone."""
 
     def pings(self, prompt_tokens: int) -> list[Json]:
         """Events that add nothing, and start the stream if need be. Clients' idle timers do not count comments."""
 
     def failure(self, error: ApiError) -> list[Json]:
         """The events that end a stream which has begun."""
-
-
-async def whole_response(answer: WholeAnswer) -> Response:
-    return Response(await answer.whole(), media_type="application/json")
 
 
 class StreamResponse(Response):
@@ -109,7 +105,7 @@ codecs.register_error("json-escape", _json_escape)
 
 
 def _encoded(event: Json) -> bytes:
-    """In ASCII, because some clients would take a U+2028 for the end of the line. An event's type is its name."""
+    """Events are sent in ASCII, because some clients would take a U+2028 for the end of the line."""
     data = msgspec.json.encode(event)
     if not data.isascii():
         data = data.decode().encode("ascii", errors="json-escape")

@@ -1,10 +1,11 @@
-"""What the bodies of all APIs are built from, and how they are read."""
+"""What the bodies and answers of all APIs are built from, and how a body is read."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
+import msgspec
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from triton_ssd.api.declaration import traits_of
 from triton_ssd.api.inputs import Inputs
@@ -16,10 +17,23 @@ from triton_ssd_client.tensors import Tensor
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
 _Model = TypeVar("_Model", bound=BaseModel)
-# Above every limit of the model's. Millions of items, or of errors, would hold up every stream.
+# The bound is above every limit of the model's. Millions of items, or of errors, would hold up every stream.
 BoundedList = Annotated[list[_Item], Field(max_length=2**13, fail_fast=True)]
 
 _JSON_TYPES = {"BYTES": str, "BOOL": bool, "INT32": int, "UINT64": int, "FP32": float}
+
+
+def text_as(item: Callable[[str], object]) -> BeforeValidator:
+    """For a list that a client may also write as a text, which stands for its one item."""
+    return BeforeValidator(lambda sent: [item(sent)] if isinstance(sent, str) else sent)
+
+
+TextAsPart = text_as(lambda text: {"type": "text", "text": text})
+
+
+def encoded(value: object) -> msgspec.Raw:
+    """For a part of an answer that is encoded ahead of the rest."""
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 class Lenient(BaseModel):
@@ -53,8 +67,8 @@ class JsonBody(BaseModel):
         given = {name: value for name, value in fields.items() if value not in (None, cls.idle.get(name))}
         if unknown := given.keys() - cls.model_fields.keys() - set(cls.ignored):
             name = min(unknown)[:60]
-            close = [f"did you mean {each}?" for each in difflib.get_close_matches(name, cls.model_fields, 1, 0.8)]
-            raise unsupported(name, cls.reasons.get(name) or "".join(close))
+            close = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.8)
+            raise unsupported(name, cls.reasons.get(name, f"did you mean {close[0]}?" if close else ""))
         body = validated(cls, given)
         body.check()
         return body

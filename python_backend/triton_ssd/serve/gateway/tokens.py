@@ -1,16 +1,14 @@
 """vLLM's `/tokenize` and `/detokenize`. A request for no new tokens ends in the orchestrator, and runs no model."""
 
-from typing import cast
-
 import msgspec
 from pydantic import Field
 
 from triton_ssd.api.messages import ChatMessage, Document, Tool
 from triton_ssd.serve.gateway.completions.bodies import TokenIds
-from triton_ssd.serve.gateway.errors import ApiError, refusal
+from triton_ssd.serve.gateway.errors import refusal
+from triton_ssd.serve.gateway.generation import Generation
 from triton_ssd.serve.gateway.shapes import BoundedList, Json, JsonBody
 from triton_ssd.serve.gateway.upstream import Upstream
-from triton_ssd_client import Options, Prompt
 
 
 class TokenizeBody(JsonBody):
@@ -39,12 +37,14 @@ class DetokenizeBody(JsonBody):
 class TokenizeAnswer:
     def __init__(self, body: TokenizeBody, upstream: Upstream) -> None:
         self._upstream = upstream
-        self._prompt: Prompt = [message.plain() for message in body.messages] if body.messages else body.prompt or ""
-        self._options = cast(Options, body.model_dump(exclude={"model", "prompt", "messages"}, exclude_none=True))
+        prompt: Json = {"text_input": body.prompt}
+        if body.messages:
+            prompt = {"messages": [message.plain() for message in body.messages]}
+        inputs = body.model_dump(exclude={"model", "prompt", "messages"}, exclude_none=True)
+        self._generation = Generation([prompt], inputs | {"return_prompt_ids": True})
 
     async def whole(self) -> bytes:
-        found = await self._upstream.prompt_alone(self._prompt, self._options | {"return_prompt_ids": True})
-        tokens = found.prompt_ids
+        tokens = (await self._upstream.prompt_alone(self._generation)).prompt_ids
         return msgspec.json.encode(
             {"count": len(tokens), "max_model_len": self._upstream.max_context, "tokens": tokens}
         )
@@ -55,9 +55,7 @@ class DetokenizeAnswer:
         self._tokens, self._upstream = body.tokens, upstream
 
     async def whole(self) -> bytes:
-        options: Options = {"exclude_input_in_output": False, "skip_special_tokens": False}
-        try:
-            text = (await self._upstream.prompt_alone(self._tokens, options)).text if self._tokens else ""
-        except ApiError as error:
-            raise error.renamed({"prompt": "tokens"}) from error
+        inputs = {"exclude_input_in_output": False, "skip_special_tokens": False}
+        generation = Generation([{"input_ids": self._tokens}], inputs, places={"prompt": "tokens"})
+        text = (await self._upstream.prompt_alone(generation)).text if self._tokens else ""
         return msgspec.json.encode({"prompt": text})

@@ -1,14 +1,15 @@
 """Responses and Messages become a chat completion, so one conversation gives the same tokens in all three APIs."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from triton_ssd.api.declaration import MAX_INPUT_BYTES
 from triton_ssd.api.inputs import MAX_TOOLS
 from triton_ssd.serve.gateway.completions.bodies import ChatBody
 from triton_ssd.serve.gateway.errors import ApiError, refusal
+from triton_ssd.serve.gateway.generation import Generation
 from triton_ssd.serve.gateway.shapes import GeneratingBody, Json
 
 
@@ -16,7 +17,7 @@ class TranslatedBody(GeneratingBody):
     chat_template_kwargs: Json | None = None
 
     def chat_fields(self) -> Json:
-        """Those that have the same name and meaning in a chat completion."""
+        """The fields that have the same name and meaning in a chat completion."""
         return self.shared() | {"seed": self.seed, "chat_template_kwargs": self.chat_template_kwargs}
 
 
@@ -58,7 +59,7 @@ class Translation:
         self.add({"role": "tool", **result}, place)
 
     def add_call(self, call_id: str, name: str, arguments: object, place: str) -> None:
-        """To the last message, which must be the assistant's."""
+        """Adds it to the last message, which must be the assistant's."""
         calls = self.messages[-1].setdefault("tool_calls", [])
         self._places[f"messages.{len(self.messages) - 1}.tool_calls.{len(calls)}"] = place
         calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
@@ -90,11 +91,12 @@ class Translation:
             raise refusal(function.place, f"over the limit of {MAX_TOOLS} tools in all")
 
     def list_in_prompt(self, names: Iterable[str]) -> None:
-        """Those of these tools that the conversation has not described."""
+        """Lists these tools at the top of the prompt, unless the conversation has described them."""
         for name in (self.functions.keys() & names) - self._loaded:
             self.functions[name] = self.functions[name]._replace(deferred=False)
 
-    def chat_body(self) -> ChatBody:
+    def generation(self) -> Generation:
+        """Its refusals, now and later, name the places in the client's own body."""
         tools = []
         for index, function in enumerate(self.functions.values()):
             self._places[f"tools.{index}"] = self._places[f"tools.{index}.function"] = function.place
@@ -102,12 +104,8 @@ class Translation:
             tools.append(
                 {"type": "function", "function": function.definition, "defer_loading": function.deferred or None}
             )
-        return ChatBody.of(self.fields | {"messages": self.messages, "tools": tools})
-
-    @contextmanager
-    def in_own_names(self) -> Iterator[None]:
-        """Around whatever may refuse the chat."""
         try:
-            yield
+            body = ChatBody.of(self.fields | {"messages": self.messages, "tools": tools})
+            return replace(body.generation(), places=self._places)
         except ApiError as error:
             raise error.renamed(self._places) from error

@@ -10,11 +10,11 @@ from itertools import islice
 import msgspec
 
 from triton_ssd.serve.gateway.completions.bodies import Body, ChatBody, CompletionBody
-from triton_ssd.serve.gateway.completions.choices import ChatChoice, Choice, Listing, TextChoice, by_token_id, encoded
+from triton_ssd.serve.gateway.completions.choices import ChatChoice, Choice, Listing, TextChoice, by_token_id
 from triton_ssd.serve.gateway.errors import ApiError, openai_error, refusal
-from triton_ssd.serve.gateway.shapes import Json
+from triton_ssd.serve.gateway.shapes import Json, encoded
 from triton_ssd.serve.gateway.upstream import Upstream
-from triton_ssd_client import Completion, Prompt
+from triton_ssd_client import Completion
 
 MAX_WHOLE_TOKENS = 2**20  # in an answer that is not streamed, which `serve` must hold
 
@@ -23,8 +23,11 @@ class CompletionsAnswer:
     stream_end = b"data: [DONE]\n\n"
 
     def __init__(self, body: ChatBody | CompletionBody, upstream: Upstream) -> None:
-        self._body, self._upstream, self._requests = body, upstream, body.requests()
-        self._choices = {index: _choice(body, prompt, upstream) for index, (prompt, _) in enumerate(self._requests)}
+        self._body, self._upstream = body, upstream
+        self._generation = generation = body.generation()
+        self._choices = {
+            index: _choice(body, generation.own_inputs(index), upstream) for index in range(len(generation))
+        }
         self._usage = _Usage(body)
         self._envelope = _envelope(body, upstream.model_name)
         # In order, which the `openai` package counts on. They wait for a first piece, so that a refusal comes alone.
@@ -32,12 +35,14 @@ class CompletionsAnswer:
 
     async def whole(self) -> bytes:
         """Each choice is encoded as it ends."""
-        choices, held = [msgspec.Raw()] * len(self._requests), 0
+        choices = [msgspec.Raw()] * len(self._generation)
+        held = 0
         of_answer: Json = defaultdict(list)
         of_choices: dict[int, Json] = defaultdict(lambda: defaultdict(list))
         async with aclosing(self._pieces()) as pieces:
             async for index, piece in pieces:
-                if (held := held + self._weight(piece)) > MAX_WHOLE_TOKENS:
+                held += self._weight(piece)
+                if held > MAX_WHOLE_TOKENS:
                     limit = f"the limit of {MAX_WHOLE_TOKENS} tokens, with those of top_logprobs"
                     raise refusal("stream", f"expected true, since the whole answer is over {limit}")
                 self._choices[index].keep(piece)
@@ -52,7 +57,8 @@ class CompletionsAnswer:
     async def events(self) -> AsyncGenerator[Json, None]:
         async with aclosing(self._pieces()) as pieces:
             async for index, piece in pieces:
-                events, (of_answer, of_choice) = self._opening_events(), self._extras(index, piece)
+                events = self._opening_events()
+                of_answer, of_choice = self._extras(index, piece)
                 choice = self._choices[index].streamed(piece)
                 if choice or of_choice:
                     events.append(self._event(index, (choice or self._choices[index].idle()) | of_choice))
@@ -73,19 +79,16 @@ class CompletionsAnswer:
         return [openai_error(error)]
 
     async def _pieces(self) -> AsyncGenerator[tuple[int, Completion], None]:
-        try:
-            async with aclosing(self._upstream.stream(self._requests)) as stream:
-                async for index, piece in stream:
-                    self._usage.add(index, piece)
-                    yield index, piece
-        except ApiError as error:
-            raise error.renamed(self._body.sent_names()) from error
+        async with aclosing(self._upstream.stream(self._generation)) as stream:
+            async for index, piece in stream:
+                self._usage.add(index, piece)
+                yield index, piece
 
     def _weight(self, piece: Completion) -> int:
         """The tokens that it adds to a whole answer."""
-        rivals = sum(len(entry.top_logprobs) for entry in (*piece.prompt_logprobs, *piece.logprobs))
+        alternatives = sum(len(entry.top_logprobs) for entry in (*piece.prompt_logprobs, *piece.logprobs))
         prompt_ids = len(piece.prompt_ids) if self._body.return_token_ids else 0
-        return len(piece.token_ids) + len(piece.prompt_logprobs) + rivals + prompt_ids
+        return len(piece.token_ids) + len(piece.prompt_logprobs) + alternatives + prompt_ids
 
     def _extras(self, index: int, piece: Completion) -> tuple[Json, Json]:
         """What is new in vLLM's further lists, of the answer and of the choice. A chat has its prompt's just once."""
@@ -102,19 +105,23 @@ class CompletionsAnswer:
         return (of_prompt if index == 0 else {}), own
 
     def _opening_events(self) -> list[Json]:
-        """Those that have not been sent."""
+        """The events that open the choices, unless they have been sent."""
         due, self._openings = self._openings, []
         return [self._event(index, choice) for index, choice in due]
 
     def _event(self, index: int, choice: Json) -> Json:
-        event, options = {**self._envelope, "choices": [{"index": index, **choice}]}, self._body.stream_options
+        event = {**self._envelope, "choices": [{"index": index, **choice}]}
+        options = self._body.stream_options
         if options and options.include_usage:
             event["usage"] = self._usage.as_json() if options.continuous_usage_stats else None
         return event
 
 
 class _Usage:
-    """A prompt counts once, by its first choice, however many it has."""
+    """A prompt counts once, by its first choice, however many it has.
+
+    There are no counts for a prediction, since several sources may suggest the same token.
+    """
 
     def __init__(self, body: Body) -> None:
         self._n, self._is_chat = body.n, isinstance(body, ChatBody)
@@ -125,8 +132,10 @@ class _Usage:
         prompt, choice = divmod(index, self._n)
         self._prompts[prompt] = piece.prompt_tokens
         self._completion += len(piece.token_ids)
-        self._cached += piece.stats.cached_tokens if piece.stats and not choice else 0
-        self._reasoning += piece.stats.reasoning_tokens if piece.stats else 0
+        if piece.stats:
+            self._reasoning += piece.stats.reasoning_tokens
+            if choice == 0:
+                self._cached += piece.stats.cached_tokens
 
     def as_json(self) -> Json:
         prompt = sum(self._prompts.values())
@@ -140,10 +149,10 @@ class _Usage:
         }
 
 
-def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream) -> Choice:
+def _choice(body: ChatBody | CompletionBody, inputs: Json, upstream: Upstream) -> Choice:
     as_ids, with_stop = body.return_tokens_as_token_ids, bool(body.include_stop_str_in_output)
     if isinstance(body, CompletionBody):
-        offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
+        offset = 0 if body.echo else len(inputs.get("text_input", ""))
         # Tools that score a prompt ask for one new token and drop the last entry, so that is there even if it stops.
         listing = None if body.logprobs is None else Listing(body.logprobs, as_ids, with_stop or body.echo)
         return TextChoice(offset, listing, body.echo)
@@ -153,7 +162,8 @@ def _choice(body: ChatBody | CompletionBody, prompt: Prompt, upstream: Upstream)
 
 
 def _envelope(body: Body, model: str) -> Json:
-    prefix, kind = ("chatcmpl", "chat.completion") if isinstance(body, ChatBody) else ("cmpl", "text_completion")
-    kind += ".chunk" if body.stream and isinstance(body, ChatBody) else ""
+    prefix, kind = "cmpl", "text_completion"
+    if isinstance(body, ChatBody):
+        prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
     name = body.request_id or secrets.token_hex(12)
     return {"id": f"{prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}

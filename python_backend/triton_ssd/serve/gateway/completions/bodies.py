@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
+from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, TypeAdapter
 
 from triton_ssd.api.inputs import MAX_PREDICTION_CHARS
 from triton_ssd.api.json_reader import read_json
@@ -13,10 +13,11 @@ from triton_ssd.ranges import MAX_INT, NATURAL, POSITIVE
 from triton_ssd.sampling.settings import LOGPROBS_RANGE
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
 from triton_ssd.serve.gateway.errors import refusal, unsupported
-from triton_ssd.serve.gateway.shapes import BoundedList, GeneratingBody, Json, Lenient
-from triton_ssd_client import Options, Prompt
+from triton_ssd.serve.gateway.generation import Generation
+from triton_ssd.serve.gateway.shapes import BoundedList, GeneratingBody, Json, Lenient, TextAsPart, text_as
 
-MAX_CHOICES, MAX_PROMPTS = 128, 2048  # for one prompt; and of all prompts together, with their choices
+MAX_CHOICES = 128  # of one prompt
+MAX_PROMPTS = 2048  # Each choice counts as one.
 # They cannot change the answer, or only ask for it sooner, or only a model of OpenAI's knows them.
 IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
@@ -53,12 +54,12 @@ _REASONS = {
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 TokenIds = Annotated[list[Annotated[int, Field(strict=True, **NATURAL.bounds)]], Field(fail_fast=True)]
-_Strings = Annotated[BoundedList[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_TopLogprobs = Annotated[int, Field(**LOGPROBS_RANGE.bounds)]
 _MaxTokens = Annotated[int, Field(**POSITIVE.bounds)]
 _Schema = Annotated[
     Json, BeforeValidator(lambda sent: read_json(sent, last_key_wins=True) if isinstance(sent, str) else sent)
 ]
-_TEXTS: TypeAdapter[list[str]] = TypeAdapter(BoundedList[Annotated[str, Field(strict=True)]])
+_TEXTS: TypeAdapter[list[str]] = TypeAdapter(Annotated[BoundedList[StrictStr], text_as(str)])
 _TOKENS: TypeAdapter[list[int]] = TypeAdapter(TokenIds)
 _TOKEN_LISTS: TypeAdapter[list[list[int]]] = TypeAdapter(BoundedList[Annotated[TokenIds, Field(min_length=1)]])
 
@@ -68,9 +69,7 @@ def _prompts(sent: object) -> object:
     first = sent[0] if isinstance(sent, list) and sent else None
     if isinstance(first, int):
         return [_TOKENS.validate_python(sent)]
-    return (_TOKEN_LISTS if isinstance(first, list) else _TEXTS).validate_python(
-        [sent] if isinstance(sent, str) else sent
-    )
+    return (_TOKEN_LISTS if isinstance(first, list) else _TEXTS).validate_python(sent)
 
 
 class _Named(Closed):
@@ -102,13 +101,9 @@ class _PredictedPart(Closed):
     text: Text
 
 
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class _Prediction(Closed):
     type: Literal["content"] = "content"
-    content: Annotated[BoundedList[_PredictedPart], BeforeValidator(_as_parts)] = Field(default_factory=list)
+    content: Annotated[BoundedList[_PredictedPart], TextAsPart] = Field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -171,20 +166,21 @@ class Body(GeneratingBody):
     reasons = _REASONS
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stop: _Strings = Field(default_factory=list)
+    stop: Annotated[BoundedList[str], text_as(str)] = Field(default_factory=list)
     stream_options: _StreamOptions | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: _StructuredOutputs | None = None
     guided_json: _Schema | None = None
     prediction: _Prediction = _Prediction()
-    prompt_logprobs: int | None = Field(None, **LOGPROBS_RANGE.bounds)
+    prompt_logprobs: _TopLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     include_stop_str_in_output: bool | None = None
     request_id: str = Field("", max_length=256)
 
     @property
-    def prompts(self) -> list[Prompt]:
+    def prompts(self) -> list[Json]:
+        """Each as the input of the public model that takes it."""
         raise NotImplementedError
 
     def check(self) -> None:
@@ -201,14 +197,11 @@ class Body(GeneratingBody):
             cause = f"it counts once for each of the {count} prompts, which is over {MAX_PREDICTION_CHARS} characters"
             raise refusal("prediction", cause)
 
-    def requests(self) -> list[tuple[Prompt, Options]]:
-        """One for each choice of each prompt."""
-        options = self._options()
-        return [
-            (prompt, options | {"seed": self._seed_of(choice)}) for prompt in self.prompts for choice in range(self.n)
-        ]
+    def generation(self) -> Generation:
+        seeds = [self._seed_of(choice) for choice in range(self.n)]
+        return Generation(self.prompts, self._inputs(), seeds, self._sent_names())
 
-    def sent_names(self) -> dict[str, str]:
+    def _sent_names(self) -> dict[str, str]:
         """The fields that were sent in place of those which the model's refusals name."""
         names = {"echo": "prompt_logprobs"} if self.prompt_logprobs is not None else {}
         if self.guided_json is not None:
@@ -218,13 +211,13 @@ class Body(GeneratingBody):
             names |= {name: f"structured_outputs.{own}" for name, own in within.items()}
         return names
 
-    def _options(self) -> Options:
+    def _inputs(self) -> Json:
         own = {
             "stop_words": self.stop,
             "prediction": self.prediction.text or None,
             "return_prompt_ids": self.return_token_ids or None,
         }
-        return cast(Options, self.shared() | self._form() | own)
+        return self.shared() | self._form() | own
 
     def _form(self) -> Json:
         """The inputs that give the answer's text a form."""
@@ -239,19 +232,16 @@ class Body(GeneratingBody):
                 raise refusal(field, "another field gives the answer a different form; send one of the two")
         return options
 
-    def _scoring(self, top: int | None, scores_prompt: bool = False) -> Options:
+    def _scoring(self, top: int | None, scores_prompt: bool = False) -> Json:
         """`top` is None if the answer needs no logprobs. The model lists as many tokens for the prompt as for it."""
         tops = [each for each in (top, self.prompt_logprobs) if each is not None]
-        of_prompt = scores_prompt or self.prompt_logprobs is not None or None
-        return {
-            "return_log_probs": bool(tops),
-            "top_logprobs": max(tops, default=None),
-            "return_prompt_log_probs": of_prompt,
-            "split_prompt_log_probs": of_prompt,
-        }
+        inputs = {"return_log_probs": bool(tops), "top_logprobs": max(tops, default=None)}
+        if scores_prompt or self.prompt_logprobs is not None:
+            inputs |= {"return_prompt_log_probs": True, "split_prompt_log_probs": True}
+        return inputs
 
     def _seed_of(self, choice: int) -> int | None:
-        """Hashed, or the second choice of one seed would be the first of the next."""
+        """Further seeds are hashes, or the second choice of one seed would be the first of the next."""
         if self.seed is None or self.seed == _RANDOM_SEED:
             return None
         if choice == 0:
@@ -261,17 +251,17 @@ class Body(GeneratingBody):
 
 class CompletionBody(Body):
     prompt: Annotated[list[Any], BeforeValidator(_prompts)] = Field(min_length=1)
-    max_tokens: int = Field(16, **NATURAL.bounds)
-    logprobs: int | None = Field(None, **LOGPROBS_RANGE.bounds)
+    max_tokens: Annotated[int, Field(**NATURAL.bounds)] = 16
+    logprobs: _TopLogprobs | None = None
     echo: bool = False
 
     @property
-    def prompts(self) -> list[Prompt]:
-        return self.prompt
+    def prompts(self) -> list[Json]:
+        return [{"text_input" if isinstance(each, str) else "input_ids": each} for each in self.prompt]
 
-    def _options(self) -> Options:
-        own: Options = {"max_tokens": self.max_tokens, "exclude_input_in_output": not self.echo}
-        return super()._options() | own | self._scoring(self.logprobs, self.echo and self.logprobs is not None)
+    def _inputs(self) -> Json:
+        own = {"max_tokens": self.max_tokens, "exclude_input_in_output": not self.echo}
+        return super()._inputs() | own | self._scoring(self.logprobs, self.echo and self.logprobs is not None)
 
 
 class ChatBody(Body):
@@ -279,7 +269,7 @@ class ChatBody(Body):
     max_tokens: _MaxTokens = MAX_INT
     max_completion_tokens: _MaxTokens | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, **LOGPROBS_RANGE.bounds)
+    top_logprobs: _TopLogprobs = 0
     tools: BoundedList[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
@@ -288,8 +278,8 @@ class ChatBody(Body):
     include_reasoning: bool = True
 
     @property
-    def prompts(self) -> list[Prompt]:
-        return [[message.plain() for message in self.messages]]
+    def prompts(self) -> list[Json]:
+        return [{"messages": [message.plain() for message in self.messages]}]
 
     @property
     def needs_thought_apart(self) -> bool:
@@ -297,14 +287,11 @@ class ChatBody(Body):
         may_call = bool(self.tools) and self.tool_choice != "none"
         return may_call or bool(self._form()) or not self.include_reasoning
 
-    def _options(self) -> Options:
+    def _inputs(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "allowed only when logprobs is true")
-        for index, message in enumerate(self.messages):
-            if message.role in ("developer", "system", "user") and "content" not in message.model_fields_set:
-                raise refusal(f"messages.{index}.content", "missing")
         choice = self.tool_choice
-        own: Options = {
+        own = {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
             "tool_choice": choice if isinstance(choice, str) else None,
@@ -315,4 +302,4 @@ class ChatBody(Body):
             "allow_reasoning": True,
             "return_parts": True,
         }
-        return super()._options() | own | self._scoring(self.top_logprobs if self.logprobs else None)
+        return super()._inputs() | own | self._scoring(self.top_logprobs if self.logprobs else None)

@@ -8,7 +8,7 @@ from typing import Protocol
 import msgspec
 
 from triton_ssd.serve.gateway.completions.offsets import Offsets
-from triton_ssd.serve.gateway.shapes import Json
+from triton_ssd.serve.gateway.shapes import Json, encoded
 from triton_ssd_client import Call, Completion, Logprob
 
 _NEVER = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -19,10 +19,10 @@ class Choice(Protocol):
         """What a stream starts with."""
 
     def idle(self) -> Json:
-        """With nothing new, to break a silence."""
+        """A choice with nothing new in it, which breaks a silence."""
 
     def streamed(self, piece: Completion) -> Json | None:
-        """None if all of the piece is held back."""
+        """The choice of the piece's event, or None if all of the piece is held back."""
 
     def keep(self, piece: Completion) -> None:
         """Its logprobs are converted now. All at the end, they would hold up every port for seconds."""
@@ -45,9 +45,9 @@ class Listing:
         return [self._listed(entry) for entry in entries]
 
     def _listed(self, entry: Logprob) -> Logprob:
-        if not self.as_ids:
-            return replace(entry, top_logprobs=entry.top_logprobs[: self.top])
-        return replace(entry, token=f"token_id:{entry.id}", top_logprobs=(*self.of(entry.top_logprobs[: self.top]),))
+        token = f"token_id:{entry.id}" if self.as_ids else entry.token
+        top = entry.top_logprobs[: self.top]
+        return replace(entry, token=token, top_logprobs=tuple(self.of(top)) if self.as_ids else top)
 
 
 class Calls:
@@ -102,7 +102,11 @@ class ChatChoice:
     def _new(self, piece: Completion) -> Json:
         if not self._thought_apart:
             return {"content": piece.text} if piece.text else {}
-        calls = [_call(call, is_new) for call in piece.calls if (is_new := self._calls.add(call)) or call.arguments]
+        calls = []
+        for call in piece.calls:
+            is_new = self._calls.add(call)
+            if is_new or call.arguments:
+                calls.append(_call(call, is_new))
         thought = piece.thought if self._with_thought else ""
         new = {"reasoning_content": thought, "content": piece.content, "tool_calls": calls}
         return {name: value for name, value in new.items() if value}
@@ -154,10 +158,6 @@ class TextChoice:
         return self._offsets.add(piece.text, entries, last=bool(piece.finish_reason))
 
 
-def encoded(value: object) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(value))
-
-
 def _columns(placed: list[tuple[Logprob, int]]) -> Json:
     """A prompt's first token has no logprob."""
     return {
@@ -172,7 +172,7 @@ def by_token_id(entry: Logprob, top: int) -> Json | None:
     """As vLLM's `prompt_logprobs` has a position. A token's rank is known only if it is among the likeliest."""
     if entry.logprob is None:
         return None
-    ranks = {rival.id: rank for rank, rival in enumerate(entry.top_logprobs, 1)}
+    ranks = {each.id: rank for rank, each in enumerate(entry.top_logprobs, 1)}
     return {
         str(each.id): {"logprob": _value(each), "rank": ranks.get(each.id), "decoded_token": each.token}
         for each in (entry, *entry.top_logprobs[:top])

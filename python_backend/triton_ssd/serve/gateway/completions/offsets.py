@@ -18,7 +18,7 @@ class Offsets:
 
     def __init__(self, start: int) -> None:
         self._text = bytearray()  # what follows the tokens that have been found
-        self._characters = start  # that begin before that
+        self._characters = start  # how many characters begin before `_text`
         self._waiting: deque[Logprob] = deque()
         self._missed = 0  # the bytes of the tokens that were not found, since the latest that was
 
@@ -45,7 +45,7 @@ class Offsets:
         self._missed = 0 if length == len(token) else self._missed + len(token) - length
         self._skip(start)
         is_within_character = bool(self._text) and self._text[0] in _CONTINUATIONS
-        offset = self._characters - is_within_character
+        offset = self._characters - 1 if is_within_character else self._characters
         self._skip(length)
         return offset
 

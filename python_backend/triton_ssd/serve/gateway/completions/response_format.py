@@ -6,7 +6,6 @@ from pydantic import ConfigDict, Field
 
 from triton_ssd.serve.gateway.errors import refusal
 from triton_ssd.serve.gateway.shapes import Json, Lenient
-from triton_ssd_client import Options
 
 
 class _Described(Lenient):
@@ -25,7 +24,7 @@ class ResponseFormat(_Described):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Described | None = None
 
-    def options(self) -> Options:
+    def options(self) -> Json:
         inner = self.json_schema or _Described()
         if self.body is not None and inner.body not in (None, self.body):
             raise refusal("response_format.schema", "differs from json_schema.schema; give one of the two")

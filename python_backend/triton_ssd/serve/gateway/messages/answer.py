@@ -2,10 +2,9 @@
 
 import secrets
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 import msgspec
-from pydantic_core import from_json
 
 from triton_ssd.serve.gateway.blocks import Block, Blocks, Change, Kind, Step
 from triton_ssd.serve.gateway.errors import ApiError, anthropic_error
@@ -27,8 +26,9 @@ class MessagesAnswer:
     stream_end = b""
 
     def __init__(self, body: MessagesBody, upstream: Upstream) -> None:
-        self._blocks = Blocks(body.translated(), upstream, thoughts=body.wants_thoughts)
-        self._stop_sequences, self._has_started = body.stop_sequences, False
+        self._blocks = Blocks(body.translated().generation(), upstream, thoughts=body.wants_thoughts)
+        self._stop_sequences = body.stop_sequences
+        self._has_started = False
         self._pings_in_a_row = 0
         self._envelope = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
         self._envelope["model"] = upstream.model_name
@@ -72,10 +72,13 @@ class MessagesAnswer:
 
     def _stop(self) -> Json:
         blocks = self._blocks
-        if blocks.stop_word in self._stop_sequences and blocks.stop_word:
+        if blocks.stop_word and blocks.stop_word in self._stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": blocks.stop_word}
-        ended = "tool_use" if blocks.has_called else "end_turn"
-        reason = blocks.finish_reason and (ended if blocks.finish_reason == "stop" else "max_tokens")
+        reason = None
+        if blocks.finish_reason == "stop":
+            reason = "tool_use" if blocks.has_called else "end_turn"
+        elif blocks.finish_reason:
+            reason = "max_tokens"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
@@ -92,14 +95,10 @@ class MessagesAnswer:
 
 class CountAnswer:
     def __init__(self, body: CountBody, upstream: Upstream) -> None:
-        translation = body.translated()
-        self._upstream, self._in_own_names = upstream, translation.in_own_names
-        with self._in_own_names():
-            (self._request,) = translation.chat_body().requests()
+        self._generation, self._upstream = body.translated().generation(), upstream
 
     async def whole(self) -> bytes:
-        with self._in_own_names():
-            counted = await self._upstream.prompt_alone(*self._request)
+        counted = await self._upstream.prompt_alone(self._generation)
         return msgspec.json.encode({"input_tokens": counted.prompt_tokens})
 
 
@@ -122,14 +121,7 @@ def _events_of(change: Change) -> Iterator[Json]:
 
 def _content(block: Block) -> Json:
     if block.kind is Kind.CALL:
-        return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.name, "input": _arguments(block.text)}
+        return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.name, "input": block.arguments()}
     if block.kind is Kind.THOUGHT:
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     return {"type": "text", "text": block.text}
-
-
-def _arguments(text: str) -> object:
-    """Of a call that was cut short, those that are complete."""
-    with suppress(ValueError):
-        return from_json(text, allow_partial=True)
-    return {}

@@ -1,6 +1,6 @@
 """The body of `/v1/messages`, as that of a chat completion."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -12,7 +12,6 @@ from triton_ssd.serve.gateway.messages.conversation import Message, add_messages
 from triton_ssd.serve.gateway.messages.tools import HOSTED_SEARCH, function_of, is_hosted
 from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient
 from triton_ssd.serve.gateway.translation import TranslatedBody, Translation
-from triton_ssd_client import Options
 
 _NAMES = {
     "stop": "stop_sequences",
@@ -30,11 +29,11 @@ class _ToolChoice(Closed):
 
 class _ThinkingOptions(Lenient):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, **NATURAL.bounds)
+    budget_tokens: Annotated[int, Field(**NATURAL.bounds)] | None = None
 
 
 class _Format(ResponseFormat):
-    def options(self) -> Options:
+    def options(self) -> Json:
         """This API promises a valid answer, so a constraint that cannot be enforced is checked at the end."""
         options = super().options()
         return options | {"guided_decoding_strict": options.get("guided_decoding_strict") or None}
@@ -46,7 +45,7 @@ class _OutputOptions(Closed):
 
 
 class CountBody(TranslatedBody):
-    """That of `count_tokens`."""
+    """The body of `count_tokens`, which is that of a message without the fields that end the answer."""
 
     ignored = (
         *("metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics", "billing_policy"),

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from triton_ssd.api.messages import Closed, ResultParts, Text
 from triton_ssd.serve.gateway.errors import refusal
 from triton_ssd.serve.gateway.messages.tools import function_of, is_hosted
-from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, of_kind
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, TextAsPart, of_kind
 from triton_ssd.serve.gateway.translation import Translation
 
 
@@ -64,9 +64,6 @@ _BLOCKS: dict[str, dict[str, type[Closed | Lenient]]] = {
         **{f"{name}_tool_result": _HostedWork for name in _HOSTED_TOOLS},
     },
 }
-_Blocks = Annotated[
-    BoundedList[Json], BeforeValidator(lambda sent: [{"type": "text", "text": sent}] if isinstance(sent, str) else sent)
-]
 
 
 class _TurnOptions(Closed):
@@ -75,13 +72,13 @@ class _TurnOptions(Closed):
 
 class Message(Closed):
     role: Literal["system", "user", "assistant"]
-    content: _Blocks = Field(default_factory=list)
+    content: Annotated[BoundedList[Json], TextAsPart] = Field(default_factory=list)
     # Only a system message has these two, and only that may come without content.
     output_config: _TurnOptions = _TurnOptions()
     clear_at: Literal["never", "next_user_message"] = "never"
 
     def has_references(self) -> bool:
-        """They stand in the results of tools, and in changes of tools."""
+        """References to tools stand in the results of tools, and in changes of tools."""
         contents = [block["content"] for block in self.content if isinstance(block.get("content"), list)]
         changed = [block.get("tool") for block in self.content]
         return any(map(_is_reference, chain(changed, *contents)))

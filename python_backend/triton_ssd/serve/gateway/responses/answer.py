@@ -15,7 +15,7 @@ from triton_ssd.serve.gateway.responses.body import ResponsesBody
 from triton_ssd.serve.gateway.responses.items import Item, item_of
 from triton_ssd.serve.gateway.responses.memory import ItemMemory
 from triton_ssd.serve.gateway.responses.tools import is_hosted
-from triton_ssd.serve.gateway.shapes import Json
+from triton_ssd.serve.gateway.shapes import Json, encoded
 from triton_ssd.serve.gateway.upstream import Upstream
 
 _REPEATED = {"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "text", "reasoning", "metadata"}
@@ -26,10 +26,12 @@ class ResponsesAnswer:
 
     def __init__(self, body: ResponsesBody, upstream: Upstream, memory: ItemMemory) -> None:
         chat = body.translated(partial(memory.find, upstream.tenant))
-        self._blocks, self._callees = Blocks(chat, upstream), chat.callees
+        self._blocks = Blocks(chat.generation(), upstream)
+        self._callees = chat.callees
         self._keep = partial(memory.keep, upstream.tenant) if body.store else None
         self._items: list[Item] = []
-        self._numbers, self._has_started = count(), False
+        self._numbers = count()
+        self._has_started = False
         self._envelope = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -55,7 +57,7 @@ class ResponsesAnswer:
         yield self._event(f"response.{response['status']}", {"response": response})
 
     def pings(self, prompt_tokens: int) -> list[Json]:
-        """This API has no event for it. A client may take a response for all that there is, so it is one with all."""
+        """This API has no ping event. A client may replace its response with this one, so it has all output so far."""
         return self._start() or [self._event("response.in_progress", {"response": self._in_progress()})]
 
     def failure(self, error: ApiError) -> list[Json]:
@@ -88,7 +90,8 @@ class ResponsesAnswer:
         return self._envelope | {"status": "in_progress", "output": output, "usage": None}
 
     def _ended(self) -> Json:
-        blocks, is_whole = self._blocks, self._blocks.finish_reason == "stop"
+        blocks = self._blocks
+        is_whole = blocks.finish_reason == "stop"
         return self._envelope | {
             "status": "completed" if is_whole else "incomplete",
             "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
@@ -114,4 +117,4 @@ def _settings(body: ResponsesBody, upstream: Upstream) -> Json:
         "store": False,  # The response itself cannot be fetched again.
         "truncation": "disabled",
     }
-    return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in settings.items()}
+    return {name: encoded(value) for name, value in settings.items()}

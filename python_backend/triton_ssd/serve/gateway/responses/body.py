@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from triton_ssd.api.messages import Closed, Text
 from triton_ssd.serve.gateway.completions.bodies import IGNORED
 from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.responses.conversation import Conversation, FindItem, ReasoningOptions, is_reference
 from triton_ssd.serve.gateway.responses.tools import function_name, is_hosted
-from triton_ssd.serve.gateway.shapes import BoundedList, Json, of_kind
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, of_kind, text_as
 from triton_ssd.serve.gateway.translation import TranslatedBody
 
 _STATELESS = "it keeps no conversations, so send the whole one in input"
@@ -41,10 +41,6 @@ class _TextOptions(Closed):
 
 _NAMED = {"function": _Named, "custom": _Named}
 _CHOICES: dict[str, type[_Named | _Allowed]] = {**_NAMED, "allowed_tools": _Allowed}
-_Input = Annotated[
-    BoundedList[Json],
-    BeforeValidator(lambda sent: [{"role": "user", "content": sent}] if isinstance(sent, str) else sent),
-]
 
 
 class ResponsesBody(TranslatedBody):
@@ -56,7 +52,7 @@ class ResponsesBody(TranslatedBody):
     idle = {"background": False}  # noqa: RUF012
     reasons = dict.fromkeys(("previous_response_id", "conversation", "prompt", "background"), _STATELESS)
 
-    input: _Input = Field(min_length=1)
+    input: Annotated[BoundedList[Json], text_as(lambda text: {"role": "user", "content": text})] = Field(min_length=1)
     instructions: Text | None = None
     max_output_tokens: int | None = None
     tools: BoundedList[Json] = Field(default_factory=list)
@@ -93,7 +89,7 @@ class ResponsesBody(TranslatedBody):
         return chat
 
     def _apply_tool_choice(self, chat: Conversation) -> object:
-        """Gives the chat's own."""
+        """Narrows the chat's tools to the allowed ones, and gives the chat's `tool_choice`."""
         if not isinstance(self.tool_choice, dict):
             return self.tool_choice
         if is_hosted(self.tool_choice):

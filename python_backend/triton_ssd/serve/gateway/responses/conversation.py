@@ -160,7 +160,7 @@ class Conversation(Translation):
             case _SearchCall():
                 self._add_call(item.call_id, SEARCH, item.arguments, place)
             case _CallOutput():
-                name = item.name and function_name(item.name, item.namespace)
+                name = function_name(item.name, item.namespace) if item.name else ""
                 self.add_result({"tool_call_id": item.call_id, "name": name, "content": item.output}, place, "call_id")
             case _SearchOutput():
                 found = self.load(self._functions(item.tools, f"{place}.tools"))
@@ -204,12 +204,12 @@ def _is_hosted_work(item: Json) -> bool:
 
 
 def is_reference(item: Json) -> bool:
-    """Its type may be left out."""
+    """A reference may leave out its type."""
     return item.get("type") == "item_reference" or {key for key in item if item[key] is not None} == {"id"}
 
 
 def _resolved(items: Iterable[Json], find: FindItem) -> Iterator[Json]:
-    """With each reference replaced by its item. A short body could otherwise stand for any number of bytes."""
+    """Replaces each reference with its item, up to a limit, since a short body could stand for any number of bytes."""
     size = 0
     for index, item in enumerate(items):
         if not is_reference(item):
@@ -218,6 +218,7 @@ def _resolved(items: Iterable[Json], find: FindItem) -> Iterator[Json]:
         data = find(validated(_Reference, item, f"input.{index}").id)
         if data is None:
             raise refusal(f"input.{index}.id", _FORGOTTEN)
-        if (size := size + len(data)) > MAX_INPUT_BYTES:
+        size += len(data)
+        if size > MAX_INPUT_BYTES:
             raise refusal(f"input.{index}.id", f"the items referred to are over the limit of {MAX_INPUT_BYTES} bytes")
         yield msgspec.json.decode(data)

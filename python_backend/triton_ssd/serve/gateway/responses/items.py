@@ -1,9 +1,6 @@
 """A block of an answer as an output item of `/v1/responses`, and the events that stream it."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-
-from pydantic_core import from_json
 
 from triton_ssd.serve.gateway.blocks import Block, Change, Kind, Step
 from triton_ssd.serve.gateway.responses.tools import CUSTOM_INPUT, Callee, CallType
@@ -52,7 +49,7 @@ class Item:
 
 
 class _Text(Item):
-    """It has one part."""
+    """An item whose content is one part of text."""
 
     part_type: str
 
@@ -106,12 +103,6 @@ class _Call(Item):
         namespace = {"namespace": callee.namespace} if callee.namespace else {}
         return {"type": callee.call_type, "call_id": f"call_{self.block.key}", "name": callee.name, **namespace}
 
-    def _arguments(self) -> Json:
-        """Of a call that was cut short, as much as there is."""
-        with suppress(ValueError):
-            return dict(from_json(self.block.text, allow_partial="trailing-strings"))
-        return {}
-
 
 class _FunctionCall(_Call):
     id_prefix = "fc"
@@ -133,7 +124,7 @@ class _CustomCall(_Call):
     id_prefix = "ctc"
 
     def contents(self) -> Json:
-        return super().contents() | {"input": self._arguments().get(CUSTOM_INPUT, "")}
+        return super().contents() | {"input": self.block.arguments("trailing-strings").get(CUSTOM_INPUT, "")}
 
     def _closed(self) -> list[Event]:
         text = self.contents()["input"]
@@ -147,7 +138,11 @@ class _SearchCall(_Call):
     id_prefix = "tsc"
 
     def contents(self) -> Json:
-        call = {"call_id": f"call_{self.block.key}", "execution": "client", "arguments": self._arguments()}
+        call = {
+            "call_id": f"call_{self.block.key}",
+            "execution": "client",
+            "arguments": self.block.arguments("trailing-strings"),
+        }
         return {"type": CallType.SEARCH, **call}
 
 

@@ -30,7 +30,7 @@ class ItemMemory:
         self._lock = threading.Lock()
 
     def keep(self, tenant: str, item: Json) -> None:
-        """Its id must be new."""
+        """The item's id must be new."""
         data = msgspec.json.encode(item)
         with self._lock:
             shelf = self._shelves.setdefault(tenant, _Shelf())
