@@ -15,7 +15,7 @@ _USUAL_SEQUENCES, _USUAL_QUEUE = 8, 1024
 
 
 def concurrency_for(parameters: Mapping[str, str]) -> int:
-    """By the orchestrator's. One waits for each that runs, so a place is filled in the round in which it falls free."""
+    """Takes the orchestrator's parameters. One request waits for each that runs, so a free place is filled at once."""
     sequences = int(parameters.get("max-sequences", _USUAL_SEQUENCES))
     return sequences + min(sequences, int(parameters.get("max-queue", _USUAL_QUEUE)))
 

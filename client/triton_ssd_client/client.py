@@ -1,9 +1,9 @@
 """The two clients. They differ only in `await`."""
 
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import aclosing, closing
 from functools import partial
-from typing import NamedTuple, Self, Unpack
+from typing import Generic, Self, TypeVar, Unpack
 from urllib.parse import urlsplit
 
 from triton_ssd_client.batches import concurrency_for, run_async_batch, run_batch
@@ -19,12 +19,12 @@ _DEFAULT_TIMEOUT = 600.0
 _CUT_SHORT = "the server ended the answer without a finish reason"
 
 
-class Client:
-    """`url` starts with grpc://, grpcs://, http:// or https://.
+_Transport = TypeVar("_Transport")
 
-    `timeout`, in seconds, bounds a whole request over gRPC, and each wait for data over HTTP.
-    `use_proxy=False` ignores a proxy that the environment names.
-    """
+
+class _Connected(Generic[_Transport]):
+    _grpc: Callable[..., _Transport]
+    _http: Callable[..., _Transport]
 
     def __init__(
         self,
@@ -34,8 +34,26 @@ class Client:
         api_key: str | None = None,
         use_proxy: bool = True,
     ) -> None:
-        grpc, address, secure, use_proxy = _parse(url, use_proxy)
-        self._transport = (GrpcTransport if grpc else HttpTransport)(address, secure, use_proxy, timeout, api_key)
+        """`url` starts with grpc://, grpcs://, http:// or https://.
+
+        `timeout`, in seconds, bounds a whole request over gRPC, and each wait for data over HTTP.
+        `use_proxy=False` ignores a proxy that the environment names.
+        """
+        parts = urlsplit(url)
+        if parts.scheme not in ("grpc", "grpcs", "http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError(f"expected a URL such as {DEFAULT_URL} or http://127.0.0.1:8000, not {url!r}")
+        if parts.hostname in ("127.0.0.1", "::1", "localhost"):  # No proxy can reach this machine's loopback.
+            use_proxy = False
+        if parts.scheme.startswith("grpc"):
+            self._transport = self._grpc(parts.netloc, parts.scheme == "grpcs", use_proxy, timeout, api_key)
+        else:
+            self._transport = self._http(f"{parts.scheme}://{parts.netloc}{parts.path}", use_proxy, timeout, api_key)
+
+
+class Client(_Connected[GrpcTransport | HttpTransport]):
+    """Sends requests to one server, and may be shared by threads."""
+
+    _grpc, _http = GrpcTransport, HttpTransport
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.join(self._infer(prompt, options, stream=False))
@@ -81,21 +99,10 @@ class Client:
             raise ServerError(_CUT_SHORT)
 
 
-class AsyncClient:
+class AsyncClient(_Connected[AsyncGrpcTransport | AsyncHttpTransport]):
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(
-        self,
-        url: str = DEFAULT_URL,
-        *,
-        timeout: float = _DEFAULT_TIMEOUT,
-        api_key: str | None = None,
-        use_proxy: bool = True,
-    ) -> None:
-        grpc, address, secure, use_proxy = _parse(url, use_proxy)
-        self._transport = (AsyncGrpcTransport if grpc else AsyncHttpTransport)(
-            address, secure, use_proxy, timeout, api_key
-        )
+    _grpc, _http = AsyncGrpcTransport, AsyncHttpTransport
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return Completion.join([piece async for piece in self._infer(prompt, options, stream=False)])
@@ -137,19 +144,3 @@ class AsyncClient:
                 yield (piece := from_outputs(outputs))
         if not (piece and piece.finish_reason):
             raise ServerError(_CUT_SHORT)
-
-
-class _Url(NamedTuple):
-    grpc: bool
-    address: str
-    secure: bool
-    use_proxy: bool
-
-
-def _parse(url: str, use_proxy: bool) -> _Url:
-    parts = urlsplit(url)
-    if parts.scheme not in ("grpc", "grpcs", "http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError(f"expected a URL such as {DEFAULT_URL} or http://127.0.0.1:8000, not {url!r}")
-    grpc = parts.scheme.startswith("grpc")
-    local = parts.hostname in ("127.0.0.1", "::1", "localhost")  # No proxy can reach this machine's loopback.
-    return _Url(grpc, parts.netloc + ("" if grpc else parts.path), parts.scheme.endswith("s"), use_proxy and not local)

@@ -16,10 +16,8 @@ _ERRORS = {httpx.codes.BAD_REQUEST.value: InvalidRequestError, httpx.codes.SERVI
 
 
 class HttpTransport:
-    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
-        self._http = httpx.Client(
-            base_url=_base_url(address, secure), headers=key_headers(api_key), timeout=timeout, trust_env=use_proxy
-        )
+    def __init__(self, url: str, use_proxy: bool, timeout: float, api_key: str | None) -> None:
+        self._http = httpx.Client(base_url=url, headers=key_headers(api_key), timeout=timeout, trust_env=use_proxy)
 
     def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         with _translated_errors(), self._http.stream("POST", _GENERATE, json=inputs) as response:
@@ -38,10 +36,8 @@ class HttpTransport:
 
 
 class AsyncHttpTransport:
-    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
-        self._http = httpx.AsyncClient(
-            base_url=_base_url(address, secure), headers=key_headers(api_key), timeout=timeout, trust_env=use_proxy
-        )
+    def __init__(self, url: str, use_proxy: bool, timeout: float, api_key: str | None) -> None:
+        self._http = httpx.AsyncClient(base_url=url, headers=key_headers(api_key), timeout=timeout, trust_env=use_proxy)
 
     async def infer(self, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         with _translated_errors():
@@ -79,10 +75,6 @@ class _EventReader:
                     raise from_message(event["error"])
                 # Triton writes a tensor of one element as a scalar.
                 yield {name: value if isinstance(value, list) else [value] for name, value in event.items()}
-
-
-def _base_url(address: str, secure: bool) -> str:
-    return f"{'https' if secure else 'http'}://{address}"
 
 
 def _refusal(status: int, body: bytes) -> Exception:

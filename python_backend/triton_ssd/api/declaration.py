@@ -82,7 +82,8 @@ def up_to(count: int, element: Tensor, elements: str, meaning: str, **traits: bo
 
 def some(count: int, element: Tensor, elements: str, meaning: str, **traits: bool) -> Any:
     """A list of what an answer may have. An empty one would allow nothing, so it does not count as left out."""
-    tensor, allowed = element._replace(length=-1), f"1 to {count} {elements}"
+    tensor = element._replace(length=-1)
+    allowed = f"1 to {count} {elements}"
     return declare(tensor, None, allowed, meaning, min_length=1, max_length=count, fail_fast=True, **traits)
 
 

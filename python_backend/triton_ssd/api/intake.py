@@ -1,7 +1,7 @@
 """Makes requests of inputs without letting a large one hold up the others, and within a bound on memory.
 
-Tokenizing takes over a hundred bytes for each of a prompt's, so large prompts take turns on one thread, whatever else
-their requests have. A new schema can take seconds to try, so requests that have one wait on threads of their own.
+Tokenizing takes up to 220 bytes for each of a prompt's, or 440 MB for the longest, so large prompts take turns on one
+thread. A new schema can take seconds to try, so requests that have one wait on threads of their own.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,8 +30,10 @@ class _Lane:
 
 class Intake:
     def __init__(self, maker: RequestMaker) -> None:
-        self._maker, self._choices = maker, Choices()
-        self._large, self._guided = _Lane(4, "large requests"), _Lane(32, "requests with schemas")
+        self._maker = maker
+        self._choices = Choices()
+        self._large = _Lane(4, "large requests")
+        self._guided = _Lane(32, "requests with schemas")
 
     def take(self, values: Values, answer: str, reply: Callable[[Callable[[], Request]], None]) -> None:
         """Calls `reply` on the right thread, with a function that makes the request or raises RequestError.
@@ -68,13 +70,13 @@ class Intake:
 
 
 def _count_messages(values: Values) -> int:
-    """Without parsing them. A template takes its time over each, however short it is."""
+    """Counts them without parsing them. A template takes its time over each, however short it is."""
     messages = values.get("messages")
     return messages.count(b'"role"') if isinstance(messages, bytes) else 0
 
 
 def _size(value: object) -> int:
-    """About its bytes. An element counts for more, since each is checked and tokenized on its own."""
+    """Estimates its bytes. An element counts for more, since each is checked and tokenized on its own."""
     if isinstance(value, np.ndarray):
         overhead = _ELEMENT_BYTES * len(value)
         return overhead if overhead > _LARGE_BYTES else overhead + sum(map(_size, value))

@@ -66,13 +66,13 @@ class Closed(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _what_it_says(cls, fields: object) -> object:
+    def _without_idle_keys(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
         known = cls.model_fields
         given = {key: value for key, value in fields.items() if value is not None}
         unknown = [key for key in given if key not in known and key not in _BOOKKEEPING and not key.startswith("_")]
-        refused = [key for key in unknown if given[key] not in ("", [], {})][:1]  # Each error takes time.
+        refused = [key for key in unknown if given[key] not in ("", [], {})][:1]  # Many errors would take long.
         return {key: value for key, value in given.items() if key in known or key in refused}
 
 
@@ -124,7 +124,7 @@ def _type_of(part: object) -> object:
 
 
 class _Thought(BaseModel):
-    """A piece of one, in another provider's form. Its other keys are signatures and ciphers of that provider's."""
+    """A piece of a thought, in another provider's form. Its other keys are signatures and ciphers."""
 
     text: Text | None = None
     thinking: Annotated[Text | None, BeforeValidator(_joined)] = None
@@ -200,7 +200,7 @@ class ChatMessage(Closed):
         return value
 
     def plain(self) -> Message:
-        """With one key for each meaning, and none that is empty: templates take an empty `tool_calls` for a call."""
+        """It has one key for each meaning, and no empty one: templates take an empty `tool_calls` for a call."""
         content = "\n".join(filter(None, (self.content, self.refusal)))
         if self.role in ("system", "developer"):
             content = _BILLING_LINE.sub("", content)

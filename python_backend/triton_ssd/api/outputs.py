@@ -51,7 +51,7 @@ Outputs = dict[str, NDArray[Any]]
 
 
 async def spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
-    """The orchestrator's share of the work, which spares postprocessing a tokenizer of its own."""
+    """Adds the bytes of the tokens in its logprobs. The orchestrator does it, as postprocessing has no tokenizer."""
     if not (chunk.logprobs or chunk.prompt_logprobs is not None):
         return chunk
     if chunk.is_large:
@@ -67,7 +67,7 @@ def _spelled(chunk: Chunk, spell: Callable[[int], bytes]) -> Chunk:
 
 
 def public_outputs(chunk: Chunk, logprob: float, split: bool = False) -> Iterator[Outputs]:
-    """Those of one response. With `split`, many logprobs of a prompt come ahead of that, in parts.
+    """The outputs of one response. With `split`, further responses go ahead of it with a prompt's many logprobs.
 
     The first part has the text and the prompt's ids, so that a reader can place each token as it comes.
     """
@@ -75,11 +75,13 @@ def public_outputs(chunk: Chunk, logprob: float, split: bool = False) -> Iterato
         yield _outputs(chunk, logprob, b"")
         return
     entries = _entries(chunk, chunk.prompt, chain([None], scores))
-    step, left = _PART_SCORES // (1 + scores.top), len(chunk.prompt)
+    step = _PART_SCORES // (1 + scores.top)
+    left = len(chunk.prompt)
     while split and left > step:
         ahead = Chunk(chunk.text, (), chunk.prompt_length, prompt=chunk.prompt)
         yield _outputs(ahead, 0.0, _listed(islice(entries, step)))
-        chunk, left = replace(chunk, text="", prompt=()), left - step
+        chunk = replace(chunk, text="", prompt=())
+        left -= step
     yield _outputs(chunk, logprob, _listed(entries))
 
 
@@ -104,7 +106,7 @@ def _outputs(chunk: Chunk, logprob: float, prompt_logprobs: bytes) -> Outputs:
 
 
 def _entries(chunk: Chunk, tokens: Tokens, entries: Iterable[Logprobs | None]) -> Iterator[bytes]:
-    """As OpenAI's chat completions have them, with each token's id besides."""
+    """The entries have the shape of OpenAI's chat completions, and each token's id besides."""
 
     def describe(token: int, logprob: float | None) -> dict[str, Any]:
         spelling = chunk.spellings.get(token, b"")

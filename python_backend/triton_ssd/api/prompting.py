@@ -65,10 +65,12 @@ class Prompter:
     def tokenize(self, inputs: Inputs) -> Tokens:
         """A prompt that is only tokenized may be empty, or longer than the context."""
         name = inputs.prompt_name
-        least, limit = (0, MAX_PROMPT_TOKENS) if inputs.runs_no_model else (1, self.max_context - 1)
+        least = 0 if inputs.runs_no_model else 1
+        limit = MAX_PROMPT_TOKENS if inputs.runs_no_model else self.max_context - 1
         readable = MAX_PROMPT_TOKENS if inputs.truncate_prompt_tokens else limit
+        encode = self._chat if inputs.messages else self._text
         try:
-            tokens = tuple(inputs.input_ids) or (self._chat if inputs.messages else self._text)(inputs, readable)
+            tokens = tuple(inputs.input_ids) or encode(inputs, readable)
         except PromptTooLongError as error:
             raise TooLongError(f"{name}: the prompt has over {limit} tokens; allowed are {least} to {limit}") from error
         tokens = self._truncated(tokens, inputs)
@@ -91,10 +93,12 @@ class Prompter:
 
     def _chat(self, inputs: Inputs, limit: int) -> Tokens:
         parsed = [map_arguments(_parsed, message) for message in inputs.chat]
-        messages, tools = with_schema(parsed, inputs.guided_decoding_guide or {}), inputs.offered_tools
+        messages = with_schema(parsed, inputs.guided_decoding_guide or {})
         next_turn = inputs.add_generation_prompt is not False
         variables = self._thinking.variables(inputs)
-        tokens = self.tokenizer.encode_chat(messages, limit, tools, variables, next_turn, inputs.documents)
+        tokens = self.tokenizer.encode_chat(
+            messages, limit, inputs.offered_tools, variables, next_turn, inputs.documents
+        )
         return self.tokenizer.with_leading(tokens) if inputs.add_special_tokens else tokens
 
     def _check_grammar_may_follow(self, text: str, inputs: Inputs) -> None:

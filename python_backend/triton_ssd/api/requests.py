@@ -19,10 +19,11 @@ from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 class Stopping:
-    """A token may be named by its spelling, and a marker by its id."""
+    """A request's stops. A stop string may spell a special token, and a stop token may be a marker of the format."""
 
     def __init__(self, inputs: Inputs, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._guided = tokenizer, bool(inputs.guided_by)
+        self._tokenizer = tokenizer
+        self._guided = bool(inputs.guided_by)
         texts = {token: self._spelling(token) for token in inputs.stop_token_ids}
         markers = {token: text for token, text in texts.items() if self._is_marker(text) and self._guided}
         self._tokens = tuple(token for token in texts if token not in markers)
@@ -32,7 +33,7 @@ class Stopping:
 
     @property
     def at_first_call(self) -> bool:
-        """The grammar then ends the answer, so that the call keeps its closing."""
+        """Whether a stop names a call's end. The grammar then ends the answer, so the call keeps its closing."""
         return any(name in word for name in self._names_of_call_end() for word in self._words)
 
     def applied(self, request: Request) -> Request:
@@ -59,7 +60,7 @@ class Stopping:
             yield from [marker for marker in markers_in(closing) if marker not in shared] or [closing]
 
     def _plain_tokens(self) -> Tokens:
-        """As end tokens they would cut a thought short, and a grammar would ban them within its values."""
+        """The stop tokens that are text. As end tokens they would cut a thought, and be banned within JSON."""
         return tuple(
             token
             for token in self._tokens
@@ -91,7 +92,7 @@ class RequestMaker:
         return self.prompter.tokenizer
 
     def tokenize(self, inputs: Inputs) -> Tokenized:
-        """This is the step that takes much memory."""
+        """This step takes much memory, so `Intake` runs it apart."""
         return Tokenized(self.prompter.tokenize(inputs), self._prediction(inputs))
 
     def __call__(self, inputs: Inputs, tokenized: Tokenized | None = None) -> Request:

@@ -89,7 +89,7 @@ def own_inputs(values: Mapping[str, object]) -> Iterator[Inputs]:
 
 
 def in_stock_shapes(outputs: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """There the text has no batch axis, and clients decode `text_output[0]`."""
+    """In the stock ensemble the text has no batch axis, and clients decode `text_output[0]`."""
     return outputs | {"text_output": outputs["text_output"][0]}
 
 

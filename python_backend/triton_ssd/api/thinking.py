@@ -22,8 +22,9 @@ class Thinking:
         self._known_effort = cache(self._nearest_effort)
 
     def variables(self, inputs: Inputs) -> JsonObject:
-        """For the template, on top of the server's. It gets the switch under both names, whichever one was set."""
-        is_on, effort = self._is_on(inputs), inputs.reasoning_effort
+        """The request's variables for the template. They have the switch under both names, whichever was set."""
+        is_on = self._is_on(inputs)
+        effort = inputs.reasoning_effort
         variables: JsonObject = {} if is_on is None else dict.fromkeys(_SWITCHES, is_on)
         if effort and is_on != (effort != "none"):  # Some templates go by the effort alone.
             effort = "low" if is_on else "none"
@@ -50,7 +51,8 @@ class Thinking:
             if self._probe(wanted, is_on=False) not in ("", unknown):
                 return wanted
         place = EFFORTS.index("low" if wanted == "none" else wanted)
-        nearest_first = sorted(EFFORTS[:0:-1], key=lambda each: abs(EFFORTS.index(each) - place))  # Ties go up.
+        highest_first = [each for each in reversed(EFFORTS) if each != "none"]  # so that ties go up
+        nearest_first = sorted(highest_first, key=lambda each: abs(EFFORTS.index(each) - place))
         return next((each for each in nearest_first if self._probe(each, is_on=wanted != "none")), None)
 
     def _probe(self, effort: str, is_on: bool) -> str:
