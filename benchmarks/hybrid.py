@@ -30,7 +30,7 @@ from triton_ssd.engines.native.cpu.instructions import INSTRUCTION_SETS
 from triton_ssd.engines.native.cpu.model import CpuModel
 from triton_ssd.engines.native.decoder import new_pool
 from triton_ssd.engines.native.reader import arrange_tensors
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.engines.planning.devices import Cores, Device, Machine
 from triton_ssd.speculation.paths import Tokens, shared_length
 

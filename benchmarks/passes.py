@@ -24,7 +24,7 @@ from triton_ssd.engines.native.cuda.decoder import GraphDecoder
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.decoder import new_pool
 from triton_ssd.engines.native.reader import arrange_tensors
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Spread
 from triton_ssd.speculation.lookup.source import Lookup, Match

@@ -27,7 +27,9 @@ def plans(tiny, **values):
 
 
 def store_bytes(plan):
-    return load_decoder(plan)._model.store_bytes
+    caches = load_decoder(plan)._model._model.caches
+    stores = (store for kv, delta in caches for store in (kv.keys, kv.values, delta.inputs, delta.states))
+    return sum({id(store): store.nbytes for store in stores}.values())  # Layers may share their KV.
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])

@@ -11,11 +11,11 @@ from tests.support.pipeline import decoder, plan
 from triton_ssd.checkpoints.tensors import deferred, reading
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import SPAN, UNLISTED, Query
-from triton_ssd.engines.native.cpu import bundles, model, tasks
+from triton_ssd.engines.native.cpu import attention, model, tasks
 from triton_ssd.engines.native.cpu.jit import entry_point
-from triton_ssd.engines.native.cpu.nonlinear import tanh
-from triton_ssd.engines.native.cpu.references import by_reference
 from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.rowwise import tanh
+from triton_ssd.engines.native.cpu.structs import by_reference
 from triton_ssd.engines.native.cpu.vectors import WIDTH, load, store
 
 
@@ -94,10 +94,10 @@ def test_a_shortlist_gets_the_capped_logits(tiny):
     assert np.array_equal(logits, np.where(listed, all_logits(own, TOKENS[:9]), np.float32(UNLISTED)))
 
 
-def test_rows_past_a_window_share_a_bundle():
+def test_rows_past_a_window_share_a_tile():
     live, positions = np.arange(4, dtype=np.int32), np.arange(100, 104, dtype=np.int32)
-    rows = Rows.of_firsts(live)._replace(positions=positions, paths=np.zeros(4, np.int32))
-    size, low, high = entry_point(bundles._gather.py_func)(by_reference(rows), live, positions, 50, 1, 0, 4)
+    rows = Rows.of_first_tokens(live)._replace(positions=positions, paths=np.zeros(4, np.int32))
+    size, low, high = entry_point(attention._gather.py_func)(by_reference(rows), live, positions, 50, 1, 0, 4)
     assert (size, low, high) == (4, 54, 101)
 
 

@@ -15,7 +15,7 @@ from tests.support.models import oracle_logits, relative_error
 from tests.support.pipeline import plan
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.native.cpu.formats import COUPLE, FLOATS, GROUP, Format, count_words
+from triton_ssd.engines.native.cpu.formats import FLOATS, GROUP, GROUP_PAIR, WeightFormat, count_words
 from triton_ssd.engines.native.cpu.jit import entry_point
 from triton_ssd.engines.native.cpu.matrix import multiply, new_matrix, pack, set_row, units, unpack
 from triton_ssd.engines.native.cpu.quantize import Activations, quantize_weights
@@ -29,9 +29,9 @@ def callable_from_python(kernel):
     return entry_point(kernel.py_func)
 
 
-def couple_order(instructions):
-    """Which input each of a couple's 32 bytes holds."""
-    by_group = np.arange(COUPLE).reshape(2, -1, 2)
+def pair_order(instructions):
+    """Which input each of a pair's 32 bytes holds."""
+    by_group = np.arange(GROUP_PAIR).reshape(2, -1, 2)
     return (by_group.transpose(1, 0, 2) if instructions.groups_together == 2 else by_group).ravel()
 
 
@@ -43,14 +43,14 @@ def quantized(instructions, format, weights):
         results = words[outputs], matrix.scales[0, outputs], matrix.offsets[0, outputs]
         quantize_weights(instructions, format.value, weights[outputs].astype(np.float32), outputs.start, *results)
     pack(words, matrix.weights[0], 0)
-    if format == Format.INT8:
+    if format == WeightFormat.INT8:
         return matrix, words.view(np.int8).astype(np.int64)
     steps = words.view(np.int8).astype(np.int64).reshape(len(words), -1, 36)
     pairs = steps[..., :32].reshape(len(words), -1, 2, 1, 16)
-    as_met = (np.concatenate([pairs & 15, pairs >> 4 & 15], axis=3) - 8).reshape(len(words), -1, COUPLE)
+    as_met = (np.concatenate([pairs & 15, pairs >> 4 & 15], axis=3) - 8).reshape(len(words), -1, GROUP_PAIR)
     integers = np.empty_like(as_met)
     for output, own in enumerate(as_met):
-        integers[output][:, np.roll(couple_order(instructions), -instructions.turn * output)] = own
+        integers[output][:, np.roll(pair_order(instructions), -instructions.lane_shift * output)] = own
     scales = steps[..., 32:].reshape(len(words), -1, 2, 2).swapaxes(2, 3).reshape(len(words), -1)
     return matrix, integers.reshape(len(words), -1) * scales.repeat(GROUP, axis=1)
 
@@ -69,21 +69,21 @@ def as_tiles(instructions, activations):
     return tiles.reshape(len(padded), -1)
 
 
-def as_couples(instructions, activations):
+def as_pairs(instructions, activations):
     rows = len(activations)
     starts = (-8 * activations.reshape(rows, -1, 2, GROUP).sum(axis=3)).astype(np.int16).view(np.int8)
-    order = np.resize(couple_order(instructions), COUPLE + instructions.turn * (instructions.lanes - 1))
-    inputs = activations.reshape(rows, -1, COUPLE)[..., order].astype(np.int8)
+    order = np.resize(pair_order(instructions), GROUP_PAIR + instructions.lane_shift * (instructions.lanes - 1))
+    inputs = activations.reshape(rows, -1, GROUP_PAIR)[..., order].astype(np.int8)
     return np.concatenate([starts, inputs], axis=2).reshape(rows, -1)
 
 
 def integer_product(instructions, matrix, activations):
-    data = (as_tiles if matrix.format == Format.INT8 else as_couples)(instructions, activations)
+    data = (as_tiles if matrix.format == WeightFormat.INT8 else as_pairs)(instructions, activations)
     return product(instructions, matrix, np.ascontiguousarray(data).view(np.float32), len(activations)).view(np.int32)
 
 
 ROWS = [*range(1, TILE_ROWS + 2), 13, 23, 64]
-integer_formats = pytest.mark.parametrize("format", [Format.INT8, Format.INT4])
+integer_formats = pytest.mark.parametrize("format", [WeightFormat.INT8, WeightFormat.INT4])
 shapes = pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (96, 576), (32, 8192)])
 
 
@@ -133,7 +133,7 @@ def test_the_whole_pass_is_close_to_transformers(tiny, dtype, tolerance):
     assert np.linalg.norm(logits - exact) < tolerance * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [(Format.INT8, 0.05), (Format.INT4, 0.4)])
+@pytest.mark.parametrize(("format", "tolerance"), [(WeightFormat.INT8, 0.05), (WeightFormat.INT4, 0.4)])
 @pytest.mark.parametrize("inputs", [64, 576, 2048])
 def test_quantizing_keeps_the_product_even_beside_an_outlier(instructions, format, tolerance, inputs):
     random = np.random.default_rng(0)
@@ -148,7 +148,7 @@ def test_quantizing_keeps_the_product_even_beside_an_outlier(instructions, forma
 
 def test_int4_rounds_more_finely_than_q4_0_does_with_as_many_bits(instructions):
     rotated = np.random.default_rng(0).normal(size=(64, 1024))
-    matrix, integers = quantized(instructions, Format.INT4, rotated @ hadamard(1024))
+    matrix, integers = quantized(instructions, WeightFormat.INT4, rotated @ hadamard(1024))
     theirs = gguf.dequantize(gguf.quantize(rotated, Q4_0), Q4_0)
     assert np.linalg.norm(integers * matrix.scales[0, :, None] - rotated) < 0.87 * np.linalg.norm(theirs - rotated)
 
@@ -163,7 +163,7 @@ import re, numba, numpy as np
 from triton_ssd.engines.native.cpu import formats, instructions, matrix, quantize
 chosen = instructions.INSTRUCTION_SETS[{name!r}]
 rows = quantize.Activations(np.zeros((1, 1), np.float32), np.zeros(1, np.float32))
-arguments = chosen, matrix.new_matrix(chosen, formats.Format.INT8, 1, 16, 64), 0, 0, 0, rows.data, 0, rows.data
+arguments = chosen, matrix.new_matrix(chosen, formats.WeightFormat.INT8, 1, 16, 64), 0, 0, 0, rows.data, 0, rows.data
 types = tuple(map(numba.typeof, arguments))
 matrix.multiply.compile(types)
 assert re.search({instruction!r}, matrix.multiply.inspect_asm(types))

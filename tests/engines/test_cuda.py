@@ -152,7 +152,7 @@ def sample(logits, samplings, cuts=True):
     with queue.active():
         sampler = DeviceSampler(queue, len(logits))
         sampler.prepare(samplings, range(len(logits)))
-        sampler.pick(queue.upload(logits), cuts, ranks=True)
+        sampler.pick(queue.upload(logits), cuts, wants_candidates=True)
         return queue.download(sampler.results)
 
 

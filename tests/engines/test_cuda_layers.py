@@ -103,7 +103,8 @@ def test_accepted_tokens_are_replayed_and_a_kept_subtree_goes_on(forgetful):
     check(forgetful, model, Query(context, (9,), 2))
     context.commit((9, 5))
     check(forgetful, model, Query(context, (4,), 2))
-    assert (model.pool.places[context.recent_slots()] != context.recent_slots()).any()
+    read = context.prefix[max(0, context.folded - model.pool.reach) :]
+    assert (model.pool.places[read] != read).any()
 
 
 def test_a_prompt_goes_in_chunks_and_another_resumes_from_its_saved_state(forgetful):

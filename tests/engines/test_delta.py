@@ -17,8 +17,8 @@ from tests.support.models import RECURRENT
 from tests.support.pipeline import decoder, plan
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import Query
+from triton_ssd.engines.native.cpu.blocks.delta import copy_states, new_delta, new_delta_buffers
 from triton_ssd.engines.native.cpu.delta import mix_delta
-from triton_ssd.engines.native.cpu.delta_stores import copy_states, new_delta, new_delta_buffers
 from triton_ssd.engines.native.cpu.delta_walk import NONE, POSITION, ROW, SOURCE, TARGET, ZEROS, count_spares, plan_walk
 from triton_ssd.engines.native.cpu.jit import entry_point
 from triton_ssd.engines.native.cpu.rows import Rows
@@ -27,8 +27,8 @@ from triton_ssd.engines.native.cpu.vectors import WIDTH
 from triton_ssd.engines.native.decoder import PagedDecoder, new_pool
 from triton_ssd.engines.native.layers import GatedDelta
 from triton_ssd.engines.native.rows import plan_rows
-from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.tensors import DeltaTensors
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.engines.planning.devices import Cores, Machine
 
 VOCABULARY, CONTEXT, EPSILON = 12, 256, 1e-3

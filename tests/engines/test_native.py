@@ -25,7 +25,7 @@ from tests.support.pipeline import decoder, plan
 from triton_ssd.bench.prompts import load_prompts
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.native.cpu.formats import FLOATS, Format
+from triton_ssd.engines.native.cpu.formats import FLOATS, WeightFormat
 from triton_ssd.engines.native.cpu.model import CpuModel
 from triton_ssd.engines.planning.devices import Cores, Machine, Placement
 from triton_ssd.errors import StartupError
@@ -134,7 +134,7 @@ def test_a_nan_reaches_the_logits_of_its_own_sequence_only(tiny, tmp_path, famil
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("stored", [Format.BFLOAT16, Format.FLOAT16])
+@pytest.mark.parametrize("stored", [WeightFormat.BFLOAT16, WeightFormat.FLOAT16])
 def test_weights_of_16_bits_stay_as_they_are_stored_and_lose_nothing(tiny, tmp_path, stored, dtype):
     edited(tiny(), tmp_path, lambda all: all.update({name: all[name].to(FLOATS[stored]) for name in all}))
     model = load_decoder(plan(tmp_path, dtype=dtype))

@@ -12,7 +12,7 @@ from tests.support.simulation import VOCAB, plain_logits
 from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.local.target import LocalTarget
 from triton_ssd.engines.native.pool import PAGE_TOKENS
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Outcome
@@ -70,7 +70,7 @@ def test_a_shared_system_prompt_resumes_nearby_for_the_second_request_and_exactl
     assert len(system) - 3 * question - PAGE < second <= len(system) == third
 
 
-def test_a_snapshot_in_demand_outlives_the_guesses_of_later_prompts():
+def test_a_snapshot_in_demand_outlives_the_tentative_ones_of_later_prompts():
     engine, system = target(states=5), text(20 * PAGE)
     cached = [answer(engine, system + text(150, seed), 40)[1] for seed in range(1, 9)]
     assert cached[2:] == [len(system)] * 6

@@ -212,12 +212,12 @@ def test_the_tensors_stay_within_the_kv_memory(tiny, family):
         contexts = [prefilled(model, prompt, salt)[0] for prompt in (PROMPT, PROMPT[::-1])]
         for _ in range(2):
             assert error(folder, model, [Query(context, TOKENS[50:70], 21) for context in contexts]) < TOLERANCE
-            assert 0 < model._store.held <= most
+            assert 0 < model._store.nbytes <= most
             for context in contexts:
                 context.commit((*TOKENS[50:53], WRONG))
         for context in contexts:
             context.close()
-    assert 0 < model._store.held <= most
+    assert 0 < model._store.nbytes <= most
     assert (turn(folder, model, PROMPT[::-1], salt="d") > 0, turn(folder, model, PROMPT, salt="a")) == (True, 0)
 
 
@@ -227,7 +227,7 @@ def test_the_plan_knows_about_what_a_sequence_takes(tiny, family):
     model, costs = fresh(tiny(family)), plan(tiny(family), "transformers").store_costs
     model.logits([Query(context := model.open(TOKENS), (), 1)])
     planned = len(TOKENS) * costs.token + (costs.reach + 1) * costs.recent + costs.state
-    assert 0.8 * planned < model._store.held < 1.05 * planned
+    assert 0.8 * planned < model._store.nbytes < 1.05 * planned
     assert [type(each) for each in context.snapshots] == [Snapshot]
 
 

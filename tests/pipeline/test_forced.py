@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.support.forgetting import ForgettingDecoder
 from tests.support.pipeline import CLASSICAL
 from tests.support.simulation import VOCAB, Simulation, checksum_decoder
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.masks import GrammarMatcher

@@ -8,7 +8,7 @@ from tests.support.forgetting import ForgettingDecoder
 from tests.support.simulation import Simulation, checksum_decoder
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.local.target import LocalTarget
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.errors import TooLongError
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.settings import Sampling

@@ -11,7 +11,7 @@ from tests.support.models import TOKENS, oracle_logits
 from tests.support.pipeline import CAPACITY, Pipeline, decoder, plan
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.loading import load_decoder
-from triton_ssd.engines.local import engine as local
+from triton_ssd.engines.local import target as local
 from triton_ssd.errors import RequestError
 from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import Request

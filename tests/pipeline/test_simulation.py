@@ -25,7 +25,7 @@ from tests.support.pipeline import CLASSICAL, joined, spell
 from tests.support.simulation import CALL_SECONDS, VOCAB, Simulation, checksum_decoder, plain_logits
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.errors import GenerationError, TooLongError, UnavailableError
 from triton_ssd.pipeline.batch import Batch
 from triton_ssd.pipeline.output import Output

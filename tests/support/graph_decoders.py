@@ -9,7 +9,7 @@ from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.decoder import GraphDecoder
 from triton_ssd.engines.native.decoder import new_pool
 from triton_ssd.engines.native.reader import read_tensors
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 
 
 def read_model(folder, context=CONTEXT):

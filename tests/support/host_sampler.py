@@ -19,13 +19,13 @@ class HostSampler:
     def prepare(self, samplings, positions):
         self._rows = list(zip(samplings, positions, strict=True))
 
-    def pick(self, logits, cuts, ranks):
+    def pick(self, logits, cuts, wants_candidates):
         assert logits.is_contiguous()
         assert cuts == any(sampling.cuts for sampling, _ in self._rows)
         for result, row, (sampling, position) in zip(self.results.numpy(), logits.numpy(), self._rows, strict=False):
             token = pick_token(row, sampling, position)
             result[0] = NO_TOKEN if token is None else token
-            if ranks and token is not None:
+            if wants_candidates and token is not None:
                 beliefs = rank_tokens(row, sampling, position, token)
                 result[1:] = np.pad(
                     [list(beliefs), list(beliefs.values())], [(0, 0), (0, CHILDREN - len(beliefs))]

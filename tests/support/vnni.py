@@ -16,7 +16,7 @@ class SpeltOutVnni(NamedTuple):
     zero: int = Avx512Vnni().zero
     run_limit: int = Avx512Vnni().run_limit
     prefetch_step: int = Avx512Vnni().prefetch_step
-    turn: int = Avx512Vnni().turn
+    lane_shift: int = Avx512Vnni().lane_shift
     groups_together: int = Avx512Vnni().groups_together
     rows_together: int = Avx512Vnni().rows_together
 

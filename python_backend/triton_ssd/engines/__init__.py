@@ -5,6 +5,7 @@ choices        the engines by name, each with its declared capabilities
 planning/      which engine, dtype and devices a checkpoint gets, and `loading` carries that out
 workers        the callee's end of a call from the orchestrator
 limits         what every engine does at the end of its model's context, vocabulary or KV
+chunks         cuts a prefill into chunks
 logprobs       log-probabilities, worked out where the logits are
 
 local/         a target and a draft on a decoder in this process, which is one of the next two

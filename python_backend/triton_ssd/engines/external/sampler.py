@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
-from triton_ssd.engines.native.cuda.processor import DeviceProcessor
+from triton_ssd.engines.native.cuda.processor import process_logits
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
 from triton_ssd.sampling.acceptance import Candidates
@@ -45,7 +45,7 @@ class RowSampler:
             return []
         processed = self._copy(logits, rows)
         if any(row.processor.changes(row.suffix) for row in rows):
-            DeviceProcessor(self._queue, processed, [(row.processor, row.suffix) for row in rows]).apply()
+            process_logits(self._queue, processed, [(row.processor, row.suffix) for row in rows])
         self._sampler.prepare([row.sampling for row in rows], [row.position for row in rows])
         self._sampler.pick(processed, any(row.sampling.cuts for row in rows), any(row.wants_candidates for row in rows))
         results = self._sampler.results[: len(rows)].cpu().numpy()

@@ -1,4 +1,4 @@
-"""A model that runs in this process. `local.py` makes a target or a draft out of one."""
+"""A model that runs in this process. `target.py` and `draft.py` make an engine out of one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +11,11 @@ from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.messages import KvUsage
 from triton_ssd.speculation.paths import Tokens
 
-SPAN = 32  # adjacent outputs of a matrix, which are computed together
-UNLISTED = -1e4  # as the logit of a token that is not on a shortlist
+SPAN = 32  # A shortlist has whole spans of so many adjacent ids, since a matrix product computes those together.
+UNLISTED = -1e4  # the logit of a token that is not on a shortlist
+# A chat template may write the start of an answer in one way to ask for it, and in another once it is history. So a
+# decoder that resumes only from snapshots takes one this many tokens before a prompt's end.
+RERENDERED_TOKENS = 8
 
 
 class Context(Protocol):
@@ -60,7 +63,7 @@ class Decoder(Protocol[ContextT]):
     vocab_size: int
     max_context: int
     runs_trees: bool  # Queries that share a prefix share its rows, so a tree costs a row for each node.
-    pass_seconds: float  # spent in the model itself, in total
+    pass_seconds: float  # the total time spent in the model itself
 
     def open(self, tokens: Tokens, salt: str = "") -> ContextT:
         """Only contexts with the same salt may share KV."""

@@ -1,81 +1,60 @@
 """What a target and a draft on a decoder share: the open sequences, their prefill and the sampling."""
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import cycle
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from triton_ssd.engines.local.decoder import Context, Decoder, Query
+from triton_ssd.engines.chunks import next_chunk
+from triton_ssd.engines.local.decoder import Decoder, Query
 from triton_ssd.engines.local.sampler import DeviceDecoder, HostSampler, Picks, SampleQuery, Sampler
-from triton_ssd.engines.local.shortlist import Shortlist
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.grammar import Grammars
 from triton_ssd.sampling.masks import LEAST_PATIENCE_SECONDS
 from triton_ssd.sampling.processor import LogitsProcessor
 from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.guesses import Guesses
 from triton_ssd.speculation.messages import KvUsage, SequenceId
 from triton_ssd.speculation.paths import Tokens
 
-_SCORED_ROWS = 256  # of one prompt in one pass, which bounds the memory of their logits
-_SCORED_COST = 2  # in plain tokens of a prefill, which need no logits. The output layer may be a third of a model.
 _PATIENCE_SHARE = 0.1  # A pass waits for one sequence's masks for this share of the previous pass, if that is long.
 
 
-@dataclass
-class PromptScores:
-    """Of a prompt's tokens so far, from its second on."""
-
-    top: int
-    count: int = 0
-    rows: bytearray = field(default_factory=bytearray)
-
-    def add(self, packed: NDArray[np.float32]) -> None:
-        self.count += len(packed)
-        self.rows += packed[:, : 1 + 2 * self.top].tobytes()
-
-
-@dataclass(eq=False)
 class LocalSequence:
-    context: Context
-    sampling: Sampling
-    processor: LogitsProcessor
-    pending: Tokens  # committed tokens that the context gets a chunk at a time
-    cached: int = 0
-    spare: int = 0  # of the pending tokens: those whose room the orchestrator may lend to others for the next round
-    guesses: Guesses | None = None  # only in a draft, as is the next
-    shortlist: Shortlist | None = None
-    scores: PromptScores | None = None  # only in a target, while it scores the prompt
-
-    def prefill(self, budget: int) -> int:
-        """Take what is cached, and then tokens until the next pass costs the budget. Says what it costs."""
-        if self.scores is None:
-            # Logits are not cached, so the last token must run. To reuse spare tokens would fill room that is lent.
-            reused = self.context.reuse(self.pending[: -1 - self.spare])
-            cost, most = 1, budget
-        else:
-            reused, cost = 0, _SCORED_COST
-            most = min(math.ceil(budget / cost), _SCORED_ROWS)
-        most = max(0, most - self.unstored)  # The draft may have had no room for its last chunk.
-        chunk, self.pending = self.pending[reused : reused + most], self.pending[reused + most :]
-        self.context.commit(chunk)
-        self.cached += reused
-        return cost * self.unstored
-
-    def query(self, suffix: Tokens, count: int, draws: Draws = ()) -> SampleQuery:
-        spans = self.shortlist.after(suffix).spans if self.shortlist else None
-        return SampleQuery(Query(self.context, suffix, count, spans), self.sampling, self.processor, draws)
+    def __init__(self, decoder: Decoder[Any], grammars: Grammars | None, tokens: Tokens, sampling: Sampling) -> None:
+        self.sampling = sampling
+        self.processor = LogitsProcessor(sampling.processors, decoder.vocab_size, grammars)
+        self.processor.extend(tokens)
+        self.context = decoder.open((), sampling.cache_salt)
+        self.pending = tokens  # committed tokens that the context gets a chunk at a time
+        self.cached = 0  # tokens whose KV came from the prefix cache
+        self.spare = 0  # pending tokens whose room the orchestrator may lend to others for the next round
 
     @property
     def unstored(self) -> int:
+        """How many of the context's tokens the next pass has to store."""
         return max(0, len(self.context.tokens) - self.context.stored)
 
+    def query(self, suffix: Tokens, count: int, draws: Draws = ()) -> SampleQuery:
+        return SampleQuery(Query(self.context, suffix, count), self.sampling, self.processor, draws)
 
-class LocalEngine:
+    def prefill(self, budget: int) -> int:
+        """Give the context what is cached, and then a chunk. Returns how much of the budget the next pass takes."""
+        # Logits are not cached, so the last token must run. To reuse spare tokens would fill room that is lent.
+        reused = self.context.reuse(self.pending[: -1 - self.spare])
+        self.cached += reused
+        self._commit_chunk(reused, budget)
+        return self.unstored
+
+    def _commit_chunk(self, start: int, size: int) -> None:
+        size = max(0, size - self.unstored)  # The draft may have had no room for its last chunk.
+        chunk = next_chunk(start, len(self.pending), size)
+        self.context.commit(self.pending[chunk])
+        self.pending = self.pending[chunk.stop :]
+
+
+SequenceT = TypeVar("SequenceT", bound=LocalSequence)
+
+
+class LocalEngine(Generic[SequenceT]):
     def __init__(
         self, decoder: Decoder[Any], prefill_chunk: int | None = None, grammars: Grammars | None = None
     ) -> None:
@@ -83,7 +62,7 @@ class LocalEngine:
         self._grammars = grammars
         self._device = decoder if isinstance(decoder, DeviceDecoder) else None
         self._prefill_chunk = prefill_chunk or decoder.max_context
-        self._open: dict[SequenceId, LocalSequence] = {}
+        self._open: dict[SequenceId, SequenceT] = {}
         self._shortest_first = cycle((False, True))
         self._patience = LEAST_PATIENCE_SECONDS
 
@@ -101,33 +80,29 @@ class LocalEngine:
         for sequence in list(self._open):
             self.close(sequence)
 
-    def _start(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling) -> None:
-        processor = LogitsProcessor(sampling.processors, self.decoder.vocab_size, self._grammars)
-        processor.extend(tokens)
-        self._open[sequence] = LocalSequence(self.decoder.open((), sampling.cache_salt), sampling, processor, tokens)
-
-    def _prefill_chunk_of(self, sequences: Iterable[LocalSequence], budget: int) -> None:
-        """The oldest and the shortest go first in turn, so a long prompt neither starves nor blocks the others."""
+    def _prefill(self, sequences: Iterable[SequenceT]) -> None:
+        """The prompts share one chunk. The oldest and the shortest go first in turn, so none starves or blocks."""
         waiting = [sequence for sequence in sequences if sequence.pending]
         if len(waiting) > 1 and next(self._shortest_first):
             waiting.sort(key=lambda sequence: len(sequence.pending))
+        budget = self._prefill_chunk
         for sequence in waiting:
             budget -= sequence.prefill(budget)
 
-    def _sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> Sequence[Picks]:
-        """Only the host knows the rejection rule, and one pass serves all the queries."""
-        rejects = any(each.sampling.rejects for each in queries)
-        sampler: Sampler = self._device if self._device and not rejects else HostSampler(self.decoder)
+    def _sample(self, queries: Sequence[SampleQuery], wants_candidates: bool = False) -> Sequence[Picks]:
+        """One pass serves all the queries. Only the host knows the rejection rule, so one such query moves all."""
         if not queries:
             return []
+        rejects = any(each.sampling.rejects for each in queries)
+        sampler: Sampler = self._device if self._device and not rejects else HostSampler(self.decoder)
         before = self.pass_seconds
-        picks = sampler.sample(queries, ranks)
+        picks = sampler.sample(queries, wants_candidates)
         self._patience = max(LEAST_PATIENCE_SECONDS, _PATIENCE_SHARE * (self.pass_seconds - before))
         return picks
 
-    def _has_mask(self, held: LocalSequence) -> bool:
+    def _has_mask(self, state: SequenceT) -> bool:
         """Whether the next token can be picked. This also renews the patience for the masks of the coming pass."""
-        if not (matcher := held.processor.matcher):
+        if not (matcher := state.processor.matcher):
             return True
         matcher.set_patience(self._patience)
         return matcher.is_ready()

@@ -1,7 +1,8 @@
-"""A model with `longrope` turns all of a text's keys one way up to a certain length, and another way beyond it.
+"""A model with `longrope` rotates all of a text's keys by other frequencies once the text passes a certain length.
 
 Transformers chooses for each pass, by its last position, so cached keys and the other rows of a pass can disagree with
-a row. Here a row has the logits of one pass over the text up to it, as in `generate`. That takes two decoders.
+a row. Here a row has the logits of one pass over the text up to it, as in `generate`. That takes two decoders, a
+*short* and a *long* one, each with a KV cache of its own.
 """
 
 from collections.abc import Sequence
@@ -15,8 +16,8 @@ from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.messages import KvUsage
 from triton_ssd.speculation.paths import Tokens
 
-# Nearing the switch, the long cache reads this many tokens for each of the text's, so no one call reads them all.
-_PACE = 16
+# Near the switch, the long cache prefills this many tokens for each new one, so that no single call takes them all.
+_CATCH_UP_RATE = 16
 
 
 class SwitchingContext:
@@ -61,13 +62,14 @@ class SwitchingContext:
         self._long.close()
 
     def split(self, query: Query[Any]) -> tuple[Query[Any] | None, Query[Any] | None]:
-        """For the short decoder and for the long one. Their rows, one after the other, answer the query."""
+        """A query for the short decoder and one for the long. Their rows, one after the other, answer this one."""
         long_rows = min(query.count, max(0, query.length - self._switch))
-        is_long, short, long = max(query.length, self._length) > self._switch, None, None
+        is_long = max(query.length, self._length) > self._switch
+        short = long = None
         if query.count > long_rows or not is_long:
             suffix = query.suffix[: self._switch - len(self._short.tokens)]
             short = replace(query, context=self._short, suffix=suffix, count=query.count - long_rows)
-        due = len(self.tokens) if is_long else max(0, self._switch - _PACE * (self._switch - self._length))
+        due = len(self.tokens) if is_long else max(0, self._switch - _CATCH_UP_RATE * (self._switch - self._length))
         _extend(self._long, self.tokens[:due])
         if long_rows or self._long.stored < len(self._long.tokens):
             long = replace(query, context=self._long, suffix=query.suffix if long_rows else (), count=long_rows)
@@ -76,7 +78,7 @@ class SwitchingContext:
 
 class LongRopeDecoder:
     def __init__(self, short: Decoder[Any], long: Decoder[Any], switch: int) -> None:
-        """Each turns every text its own way. Either has room for all the KV."""
+        """Each decoder rotates every text by its own frequencies, and has room for all the KV."""
         self._short, self._long, self._switch = short, long, switch
         self.vocab_size, self.max_context, self.runs_trees = long.vocab_size, long.max_context, long.runs_trees
         self.pass_seconds = 0.0
@@ -96,7 +98,8 @@ class LongRopeDecoder:
         split = [query.context.split(query) for query in queries]
         answers = [[np.empty((0, self.vocab_size), np.float32)] for _ in queries]
         for side, decoder in enumerate((self._short, self._long)):
-            if asked := {index: parts[side] for index, parts in enumerate(split) if parts[side]}:
+            asked = {index: parts[side] for index, parts in enumerate(split) if parts[side]}
+            if asked:
                 for index, rows in zip(asked, decoder.logits(list(asked.values())), strict=True):
                     answers[index].append(rows)
         self.pass_seconds = self._short.pass_seconds + self._long.pass_seconds

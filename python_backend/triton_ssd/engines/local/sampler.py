@@ -18,7 +18,7 @@ from triton_ssd.speculation.paths import MAX_DEPTH, Tokens
 
 
 class SampleQuery(NamedTuple):
-    """A query, and how to pick from its rows. They end within its suffix, or at the start of that."""
+    """A query, and how to pick from its rows. Each row is a node on its suffix, or the root."""
 
     query: Query[Any]
     sampling: Sampling
@@ -26,12 +26,12 @@ class SampleQuery(NamedTuple):
     draws: Draws = ()  # by depth
 
     def paths(self) -> list[Tokens]:
-        """Of its rows."""
+        """The path of each of its rows."""
         suffix = self.query.suffix
         return [suffix[:depth] for depth in range(len(suffix) + 1 - self.query.count, len(suffix) + 1)]
 
     def at(self, path: Tokens) -> "SampleQuery":
-        """For one row of the same sequence."""
+        """A query for the one row at that path of the same sequence."""
         return SampleQuery(Query(self.query.context, path), self.sampling, self.processor)
 
 
@@ -41,18 +41,18 @@ class Picks(Protocol):
     def token(self, row: int, /) -> int | None: ...
 
     def logprobs(self, row: int, token: int, /) -> Logprobs:
-        """Only if the query's sampling wants them."""
+        """This needs a query whose sampling asks for logprobs."""
 
     def expansion(self, row: int, /) -> Expansion | None:
-        """Only if the candidates were ranked."""
+        """This needs a sample that was taken with `wants_candidates`."""
 
 
 class Sampler(Protocol):
-    def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> Sequence[Picks]:
+    def sample(self, queries: Sequence[SampleQuery], wants_candidates: bool = False) -> Sequence[Picks]:
         """Run all the queries in one pass."""
 
     def score(self, queries: Sequence[Query[Any]], tokens: Sequence[int]) -> NDArray[np.float32]:
-        """The same, with one of the `tokens` for each row. [row]: its logprobs, as `Logprobs.of_row` reads them."""
+        """Run the queries, and score one of the `tokens` in each row. `Logprobs.of_row` reads a row of the result."""
 
 
 @runtime_checkable
@@ -68,7 +68,7 @@ class DeviceDecoder(Sampler, Protocol):
 
 
 def _packed_logprobs(logits: Logits, tokens: Sequence[int]) -> NDArray[np.float32]:
-    import torch  # late, since a process may import this module and load no model
+    import torch  # A process may import this module and load no model.
 
     from triton_ssd.engines.logprobs import pack_logprobs
 
@@ -95,16 +95,15 @@ class _HostPicks(NamedTuple):
     def expansion(self, row: int) -> Expansion | None:
         node = Query(self.of.query.context, self.of.paths()[row])
         recent = node.tokens_from(max(0, node.length - MAX_DEPTH))
-        return Rule(self.of.sampling).draft(
-            self.of.processor.process(self.logits[row], node.suffix), node.length, recent
-        )
+        logits = self.of.processor.process(self.logits[row], node.suffix)
+        return Rule(self.of.sampling).draft(logits, node.length, recent)
 
 
 class HostSampler:
     def __init__(self, decoder: Decoder[Any]) -> None:
         self._decoder = decoder
 
-    def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> list[_HostPicks]:
+    def sample(self, queries: Sequence[SampleQuery], wants_candidates: bool = False) -> list[_HostPicks]:
         return list(map(_HostPicks, queries, self._decoder.logits([each.query for each in queries])))
 
     def score(self, queries: Sequence[Query[Any]], tokens: Sequence[int]) -> NDArray[np.float32]:

@@ -11,7 +11,7 @@ from triton_ssd.checkpoints.folder import USUAL_CONTEXT, Checkpoint
 from triton_ssd.engines.native.families import FAMILIES, LINEAR, SLIDING, Family, Mlp, Settings
 from triton_ssd.engines.native.layers import Activation, Attention, Branch, Footprint, GatedDelta, Layer, Mixer
 
-SHARED_ROTATION = "shared"  # Where the kinds of layers turn differently, a rotation has the name of its kind.
+SHARED_ROTATION = "shared"  # Where the kinds of layers differ in their RoPE, a rotation has the name of its kind.
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Architecture:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, max_context: int) -> Self:
-        shape = cls.of(checkpoint.text_config, max_context)
-        return replace(shape, vocab_size=checkpoint.vocab_size or shape.vocab_size)
+        arch = cls.of(checkpoint.text_config, max_context)
+        return replace(arch, vocab_size=checkpoint.vocab_size or arch.vocab_size)
 
     @classmethod
     def of(cls, config: Mapping[str, Any], max_context: int) -> Self:
-        """With `longrope`, every position turns as it does in a text of `max_context` tokens."""
+        """With `longrope`, every position is rotated as it is in a text of `max_context` tokens."""
         family = FAMILIES[config["model_type"]]
         settings = family.settings(config)
         hidden = settings["hidden_size"]
@@ -71,9 +71,7 @@ class Architecture:
 
     @property
     def footprint(self) -> Footprint:
-        """Of all mixers together."""
-        token, recent, reach, state = zip(*(layer.mixer.footprint for layer in self.layers), strict=True)
-        return Footprint(sum(token), sum(recent), max(reach), sum(state))
+        return Footprint.total(layer.mixer.footprint for layer in self.layers)
 
 
 def layer_kinds(settings: Settings) -> list[str]:
@@ -107,8 +105,8 @@ def _attention(family: Family, settings: Settings, index: int, max_context: int)
 
 
 def _rotation(settings: Settings, index: int) -> str | None:
-    turning_layers = settings.get("no_rope_layers")  # Despite the name, it has a 1 for each layer that turns.
-    if settings.get("position_embedding_type", "rope") != "rope" or (turning_layers and not turning_layers[index]):
+    uses_rope = settings.get("no_rope_layers")  # Despite the name, it has a 1 for each layer with RoPE.
+    if settings.get("position_embedding_type", "rope") != "rope" or (uses_rope and not uses_rope[index]):
         return None
     kind = layer_kinds(settings)[index]
     is_by_kind = kind in settings.get("rope_parameters", ()) or "rope_local_base_freq" in settings
@@ -141,8 +139,9 @@ def _branch(mlp: Mlp, settings: Settings, is_wide: bool) -> Branch:
 
 
 def _activation(family: Family, settings: Settings) -> Activation:
-    own = family.activation
-    return own._replace(linear=settings.get("swiglu_alpha", own.linear), limit=settings.get("swiglu_limit", own.limit))
+    linear = settings.get("swiglu_alpha", family.activation.linear)
+    limit = settings.get("swiglu_limit", family.activation.limit)
+    return family.activation._replace(linear=linear, limit=limit)
 
 
 class WeightCounts(NamedTuple):
@@ -151,13 +150,14 @@ class WeightCounts(NamedTuple):
 
 
 def count_weights(config: Mapping[str, Any]) -> WeightCounts:
-    """In the matrices of a model of one of these families, but for the few rows of its routers."""
-    shape = Architecture.of(config, USUAL_CONTEXT)
-    hidden, layer_inputs = shape.hidden_size, len(shape.layers) * shape.layer_input_size
-    branches = [branch for layer in shape.layers for branch in layer.branches]
-    head, mixers = shape.vocab_size * hidden, sum(_mixer_rows(layer.mixer) for layer in shape.layers) * hidden
+    """Counts the matrices of a model of one of these families, but for the few rows of its routers."""
+    arch = Architecture.of(config, USUAL_CONTEXT)
+    hidden, layer_inputs = arch.hidden_size, len(arch.layers) * arch.layer_input_size
+    branches = [branch for layer in arch.layers for branch in layer.branches]
+    head = arch.vocab_size * hidden
+    mixers = sum(_mixer_rows(layer.mixer) for layer in arch.layers) * hidden
     shared = head + mixers + 3 * layer_inputs * hidden
-    embeddings = (0 if shape.tied_embeddings else head) + shape.vocab_size * layer_inputs
+    embeddings = (0 if arch.tied_embeddings else head) + arch.vocab_size * layer_inputs
     return WeightCounts(
         total=shared + embeddings + 3 * hidden * sum(branch.size * branch.experts for branch in branches),
         active=shared + 3 * hidden * sum(branch.size * branch.active for branch in branches),
@@ -169,4 +169,5 @@ def _mixer_rows(mixer: Mixer) -> int:
     if isinstance(mixer, GatedDelta):
         return mixer.channels + 2 * mixer.value_heads * (mixer.value_size + 1)
     kv_heads = mixer.kv_heads if mixer.kv_layer is None else 0
-    return ((3 if mixer.gated else 2) * mixer.heads + 2 * kv_heads) * mixer.head_size
+    query_sized = 3 if mixer.gated else 2  # the projections for the query, the output and any gate
+    return (query_sized * mixer.heads + 2 * kv_heads) * mixer.head_size

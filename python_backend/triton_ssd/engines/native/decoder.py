@@ -1,12 +1,12 @@
-"""What the native decoder is on any device."""
+"""What the decoders for a CPU and for a GPU share: the pool of KV slots, and the contexts that draw on it."""
 
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.layers import Footprint
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.engines.native.resuming import ResumingContext
-from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.snapshots import SnapshotPool
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.speculation.messages import KvUsage
 from triton_ssd.speculation.paths import Tokens
 
@@ -18,8 +18,8 @@ def new_pool(footprint: Footprint, sizes: StoreSizes) -> SlotPool:
 class PagedDecoder:
     runs_trees = True
 
-    def __init__(self, shape: Architecture, pool: SlotPool) -> None:
-        self.vocab_size, self.max_context = shape.vocab_size, shape.max_context
+    def __init__(self, arch: Architecture, pool: SlotPool) -> None:
+        self.vocab_size, self.max_context = arch.vocab_size, arch.max_context
         self.pool = pool
         self.pass_seconds = 0.0
 

@@ -36,23 +36,25 @@ class Mlp(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    keys: tuple[str, ...] = ()  # of the config, which its class reads and the engine implements
-    inert_keys: tuple[str, ...] = ()  # which leave the logits of a text alone
+    # The config keys that its class reads and the engine implements. Any other key of the class that differs from its
+    # default sends the model to another engine.
+    keys: tuple[str, ...] = ()
+    inert_keys: tuple[str, ...] = ()  # keys that its class declares, and that leave the logits of a text alone
     implied: Mapping[str, Any] = field(default_factory=dict)  # what its class does unasked, as other configs ask for it
-    mlps: tuple[Mlp, ...] = (Mlp(),)
+    mlps: tuple[Mlp, ...] = (Mlp(),)  # the feed-forward branches of a layer
     activation: Activation = SILU
     gain_offset: float = 0.0  # what a norm adds to its stored gains
-    scales_embeddings: bool = False  # by the root of their size
-    qkv_biases: bool = False
-    head_norms: bool = False  # on each query and key
-    value_norms: bool = False  # on each value, without gains
+    scales_embeddings: bool = False  # They are multiplied by the root of their size.
+    qkv_biases: bool = False  # It has them whatever `attention_bias` says.
+    head_norms: bool = False  # It norms each head's query and key.
+    value_norms: bool = False  # It norms each head's value, without gains.
     gated_attention: bool = False  # The query's projection gives each head's gate after its query.
-    scales_queries: bool = False  # by their position
-    sinks: bool = False
-    update_norms: bool = False  # on what the mixer and the branches add to the residual stream
-    scales_layers: bool = False  # Each ends with a factor on the residual stream.
-    scaled_router: bool = False  # It has a norm of its own, and a factor for each expert.
-    interleaved_experts: bool = False  # Their stacks are [expert, input, output], with gates and ups in turn.
+    scales_queries: bool = False  # They are multiplied by a factor that grows with their position.
+    sinks: bool = False  # Each head has a learnt score that joins its softmax.
+    update_norms: bool = False  # It norms what the mixer and the branches add to the residual stream.
+    scales_layers: bool = False  # Each layer ends with a factor on the residual stream.
+    scaled_router: bool = False  # The router has a norm of its own, and a factor for each expert.
+    interleaved_experts: bool = False  # The experts are stacked as [expert, input, output], with gates and ups in turn.
 
     def reads(self, key: str) -> bool:
         return key in _SHARED_KEYS or key in self.keys
@@ -185,5 +187,5 @@ FAMILIES = {
     "gemma4_unified_text": _GEMMA_4_UNIFIED,
     "gpt_oss": _GPT_OSS,
 }
-# They add towers for images or audio, which text never passes through.
+# These types wrap a family with towers for images or audio, which text never passes through.
 WRAPPERS = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"}

@@ -52,7 +52,7 @@ class Inventory:
         return name in self._left
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
-        """It is not read yet."""
+        """The tensor, which is not read from its file yet."""
         tensor = self._left.pop(name, None)
         if tensor is None or tensor.shape != shape:
             found = "none" if tensor is None else list(tensor.shape)

@@ -46,15 +46,11 @@ class PagedContext:
         """The slots of the stored tokens."""
         return self._slots[: self.stored]
 
-    def recent_slots(self) -> Slots:
-        """Those whose places a pass may read."""
-        return self._slots[:0]
-
     def rewind_for(self, position: int) -> None:
-        """Before a pass with a row at this position. If that row reads what is forgotten, all tokens run again."""
+        """Prepare for a row at this position. If that row reads what is forgotten, all tokens run again."""
 
     def fold(self, path: int, rows: range) -> Fold | None:
-        """Once a pass has placed all its rows, of which these are this sequence's."""
+        """Plan what a pass does with the state, once all its rows are placed. These `rows` are this sequence's."""
         return None
 
     def place(self, suffix: Tokens) -> tuple[list[int], int]:
@@ -64,7 +60,8 @@ class PagedContext:
         """
         old, length = self.stored, len(self.tokens)
         if old < length:
-            self._slots[old:length], self.stored = self.pool.take(length - old), length
+            self._slots[old:length] = self.pool.take(length - old)
+            self.stored = length
         nodes = [suffix[: depth + 1] for depth in range(len(suffix))]
         if new := [node for node in nodes if node not in self._tree]:
             self._tree.update(zip(new, self.pool.take(len(new)), strict=True))
@@ -83,7 +80,8 @@ class PagedContext:
         if tokens:
             self.tokens += tokens
             self._descend(tokens)
-        while (start := self._shared) + PAGE_TOKENS <= self.stored:
+        while self._shared + PAGE_TOKENS <= self.stored:
+            start = self._shared
             key = self._last_page, tuple(self.tokens[start : start + PAGE_TOKENS])
             if page := self.pool.acquire(*key):
                 self._switch_to(page)
@@ -118,7 +116,8 @@ class PagedContext:
         return self._pages[-1] if self._pages else self._salt
 
     def _descend(self, tokens: Tokens) -> None:
-        tree, self._tree, lost = self._tree, {}, []
+        tree, self._tree = self._tree, {}
+        lost = []
         for node, slot in tree.items():  # Parents come before their children.
             if node == tokens[: len(node)]:
                 self._slots[self.stored] = slot
@@ -133,5 +132,6 @@ class PagedContext:
         """Use the pool's KV for the next page, and free what this context has of its own for it."""
         start, end = self._shared, self._shared + PAGE_TOKENS
         self.pool.give_back(self._slots[start : min(end, self.stored)].tolist())
-        self._slots[start:end], self.stored = page.slots, max(end, self.stored)
+        self._slots[start:end] = page.slots
+        self.stored = max(end, self.stored)
         self._pages.append(page)

@@ -7,8 +7,11 @@ These are sizes alone, so they can be read without torch. `tensors.py` has the w
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+FLOAT32_BYTES = 4
 
 
 class Footprint(NamedTuple):
@@ -19,6 +22,14 @@ class Footprint(NamedTuple):
     reach: int = 0  # how many tokens before its own a row reads the recent values of
     state: int = 0  # for a sequence as a whole, in float32
 
+    @classmethod
+    def total(cls, footprints: Iterable[Self]) -> Self:
+        token, recent, reach, state = zip(*footprints, strict=True)
+        return cls(sum(token), sum(recent), max(reach), sum(state))
+
+    def in_bytes(self, value_bytes: int) -> Self:
+        return type(self)(self.token * value_bytes, self.recent * value_bytes, self.reach, self.state * FLOAT32_BYTES)
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -26,10 +37,10 @@ class Attention:
     kv_heads: int
     head_size: int
     scale: float  # of the scores
-    rotation: str | None  # which of the architecture's; None leaves queries and keys as they are
+    rotation: str | None  # the name of its RoPE table; None leaves queries and keys as they are
     window: int | None = None  # how many positions a token sees, its own included; None if that is the whole context
     kv_layer: int | None = None  # an earlier layer whose KV this one reads, in the place of its own
-    gated: bool = False  # by a further projection
+    gated: bool = False  # whether a further projection gates its output
 
     @property
     def footprint(self) -> Footprint:
@@ -49,7 +60,7 @@ class GatedDelta:
 
     @property
     def channels(self) -> int:
-        """Of the convolution: all queries, then all keys, then all values."""
+        """The convolution's channels are all queries, then all keys, then all values."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
     @property

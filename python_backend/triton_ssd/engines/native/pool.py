@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.errors import GenerationError
 from triton_ssd.speculation.messages import KvUsage
 from triton_ssd.speculation.paths import Tokens
@@ -22,12 +22,12 @@ class Page:
     """The KV of PAGE_TOKENS committed tokens. It is found by the very tokens and the page before, not by a hash."""
 
     key: tuple["Page | str", Tokens]  # A sequence's first page follows its salt.
-    slots: list[int]  # need not be adjacent
+    slots: list[int]  # They need not be adjacent.
     users: int = 0
 
 
 class FreeList:
-    """Hands out the lowest free numbers, which keeps a sequence's KV mostly in order, and untouched memory so."""
+    """Hands out the lowest free numbers, so a sequence's KV is mostly in order, and little memory is touched."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -61,7 +61,7 @@ class SlotPool:
 
     @property
     def free(self) -> int:
-        """With the reusable slots, which are given up on demand."""
+        """This counts the reusable slots, which are given up on demand."""
         return len(self._empty) + len(self._reusable) * PAGE_TOKENS
 
     def usage(self) -> KvUsage:
@@ -87,7 +87,8 @@ class SlotPool:
         for start in range(0, len(tokens), PAGE_TOKENS):
             if not (page := self._pages.get((before, tokens[start : start + PAGE_TOKENS]))):
                 break
-            pages.append(before := page)
+            pages.append(page)
+            before = page
         return pages
 
     def acquire(self, before: Page | str, tokens: Tokens) -> Page | None:
@@ -103,7 +104,7 @@ class SlotPool:
         return page
 
     def release(self, pages: list[Page]) -> None:
-        for page in reversed(pages):  # so that a page is given up only after those that follow it
+        for page in reversed(pages):  # A page is then evicted only after those that follow it.
             page.users -= 1
             if not page.users:
                 self._reusable[page] = None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from triton_ssd.checkpoints.adapter import Adapter
 from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.checkpoints.tensors.reading import stored_tensors
 from triton_ssd.engines.native.architecture import Architecture, layer_kinds
@@ -25,33 +26,34 @@ from triton_ssd.engines.native.tensors import (
 )
 
 
-def read_tensors(checkpoint: Checkpoint, shape: Architecture) -> ModelTensors:
-    stored = Inventory(checkpoint.name, stored_tensors(checkpoint), shape.tied_embeddings, checkpoint.adapter)
-    return _Reader(stored, shape).model()
+def read_tensors(checkpoint: Checkpoint, arch: Architecture) -> ModelTensors:
+    return arrange_tensors(checkpoint.name, stored_tensors(checkpoint), arch, checkpoint.adapter)
 
 
-def arrange_tensors(model: str, stored: Mapping[str, torch.Tensor], shape: Architecture) -> ModelTensors:
+def arrange_tensors(
+    model: str, stored: Mapping[str, torch.Tensor], arch: Architecture, adapter: Adapter | None = None
+) -> ModelTensors:
     """`stored` has the names that Transformers gives them."""
-    return _Reader(Inventory(model, stored, shape.tied_embeddings), shape).model()
+    return _Reader(Inventory(model, stored, arch.tied_embeddings, adapter), arch).model()
 
 
 class _Reader:
-    def __init__(self, stored: Inventory, shape: Architecture) -> None:
-        self._stored, self._shape, self._hidden = stored, shape, shape.hidden_size
-        self._family, self._settings = shape.family, shape.settings
+    def __init__(self, stored: Inventory, arch: Architecture) -> None:
+        self._stored, self._arch, self._hidden = stored, arch, arch.hidden_size
+        self._family, self._settings = arch.family, arch.settings
         self._attention_bias = bool(self._settings.get("attention_bias"))
         self._mlp_bias = bool(self._settings.get("mlp_bias"))
 
     def model(self) -> ModelTensors:
-        shape = self._shape
-        embeddings = self._stored.take(EMBEDDINGS, shape.vocab_size, self._hidden)
-        inputs = self._layer_inputs() if shape.layer_input_size else [None] * len(shape.layers)
+        arch = self._arch
+        embeddings = self._stored.take(EMBEDDINGS, arch.vocab_size, self._hidden)
+        inputs = self._layer_inputs() if arch.layer_input_size else [None] * len(arch.layers)
         tensors = ModelTensors(
             embeddings=embeddings,
-            layers=[self._layer(index, layer, inputs[index]) for index, layer in enumerate(shape.layers)],
-            final_norm=self._gains("norm") * shape.logit_scale,
-            head=self._stored.take(HEAD, shape.vocab_size, self._hidden),
-            layer_embeddings=self._layer_embeddings() if shape.layer_input_size else None,
+            layers=[self._layer(index, layer, inputs[index]) for index, layer in enumerate(arch.layers)],
+            final_norm=self._gains("norm") * arch.logit_scale,
+            head=self._stored.take(HEAD, arch.vocab_size, self._hidden),
+            layer_embeddings=self._layer_embeddings() if arch.layer_input_size else None,
         )
         self._stored.check_all_taken()
         return tensors
@@ -112,7 +114,7 @@ class _Reader:
         )
 
     def _delta_projections(self, prefix: str, mixer: GatedDelta) -> list[Linear]:
-        """They are stored each by itself, or in two tensors that have the rows of one key head after another's."""
+        """The projections are stored each by itself, or in two tensors that are ordered by key head."""
         keys, values, heads = mixer.key_heads * mixer.key_size, mixer.value_heads * mixer.value_size, mixer.value_heads
 
         def projection(name: str, outputs: int) -> Linear:
@@ -151,11 +153,9 @@ class _Reader:
     def _experts(self, prefix: str, mlp: Mlp, branch: Branch) -> list[Expert]:
         if not mlp.is_mixture:
             return [self._expert(prefix, branch.size)]
-        for name, sizes in (
-            ("gate_up_proj", (2 * branch.size, self._hidden)),
-            ("down_proj", (self._hidden, branch.size)),
-        ):
-            self._stored.unstack(prefix, name, branch.experts, *sizes, is_transposed=self._family.interleaved_experts)
+        interleaved = self._family.interleaved_experts
+        self._stored.unstack(prefix, "gate_up_proj", branch.experts, 2 * branch.size, self._hidden, interleaved)
+        self._stored.unstack(prefix, "down_proj", branch.experts, self._hidden, branch.size, interleaved)
         return [self._expert(f"{prefix}.{index}", branch.size) for index in range(branch.experts)]
 
     def _expert(self, prefix: str, size: int) -> Expert:
@@ -165,7 +165,7 @@ class _Reader:
 
     def _layer_inputs(self) -> list[LayerInputTensors]:
         """An input is the sum of an embedding and a projection, divided by the root of 2."""
-        stored, size, layers = self._stored, self._shape.layer_input_size, len(self._shape.layers)
+        stored, size, layers = self._stored, self._arch.layer_input_size, len(self._arch.layers)
         projections = split(stored.linear("per_layer_model_projection", layers * size, self._hidden), [size] * layers)
         projection_norm = self._gains("per_layer_projection_norm", size) / math.sqrt(2)
         return [
@@ -181,9 +181,9 @@ class _Reader:
         ]
 
     def _layer_embeddings(self) -> LayerEmbeddings:
-        """They are scaled by the root of their size, and then divided like the rest of an input."""
-        shape, size = self._shape, self._shape.layer_input_size
-        table = self._stored.take(LAYER_EMBEDDINGS, shape.vocab_size, len(shape.layers) * size)
+        """The embeddings are scaled by the root of their size, and then divided like the rest of an input."""
+        arch, size = self._arch, self._arch.layer_input_size
+        table = self._stored.take(LAYER_EMBEDDINGS, arch.vocab_size, len(arch.layers) * size)
         return LayerEmbeddings(table, math.sqrt(size / 2))
 
     def _joined(

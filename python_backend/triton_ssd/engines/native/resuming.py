@@ -1,4 +1,4 @@
-"""A sequence of a model whose layers forget. `snapshots.py` has the pool that it draws on.
+"""A sequence of a model with sliding or recurrent layers. `snapshots.py` has the pool that it draws on.
 
     folded - reach       folded                  stored
     ......|-----------------|-----------------------|─┬─ nodes
@@ -12,14 +12,15 @@ It leaves out the last token, whose row may have to run again. No node has a sta
 
 import numpy as np
 
+from triton_ssd.engines.local.decoder import RERENDERED_TOKENS
 from triton_ssd.engines.native.kv import Fold, PagedContext
 from triton_ssd.engines.native.pool import PAGE_TOKENS, Page, Slots
-from triton_ssd.engines.native.snapshots import NO_PLACE, Snapshot, SnapshotPool, Standing
+from triton_ssd.engines.native.snapshots import NO_PLACE, Priority, Snapshot, SnapshotPool
 from triton_ssd.speculation.paths import Tokens
 
-# A next turn may differ from this prompt in the few tokens that open the answer, and another user's in the whole
-# question. So snapshots lie this far before a prompt's end, and then ever further, each this many times as far.
-_NEAREST_SNAPSHOT, _SNAPSHOT_SPACING = 8, 4
+# Another user's prompt may differ from this one in the whole question. So further snapshots lie ever further from its
+# end, each this many times as far. The other prompt then runs at most about so many times its own part.
+_SNAPSHOT_SPACING = 4
 
 
 class ResumingContext(PagedContext):
@@ -28,12 +29,9 @@ class ResumingContext(PagedContext):
     def __init__(self, pool: SnapshotPool, tokens: Tokens, max_context: int, salt: str = "") -> None:
         super().__init__(pool, tokens, max_context, salt)
         self._first_held = 0  # The stored tokens from here on have places.
-        self._planned: dict[int, Standing] = {}  # the prompt's snapshots, by length
+        self._planned: dict[int, Priority] = {}  # the prompt's snapshots, by length
         self._unfinished: dict[int, Snapshot] = {}  # by length
         self._latest: Snapshot | None = None  # for a next turn, or for this sequence after a preemption
-
-    def recent_slots(self) -> Slots:
-        return np.concatenate([self._held, np.fromiter(self._tree.values(), np.int32)])
 
     def rewind_for(self, position: int) -> None:
         if position < min(self.stored, max(self.folded, len(self.tokens) - 1)):
@@ -81,7 +79,8 @@ class ResumingContext(PagedContext):
         if self.state is not None:
             self.pool.give_back_state(self.state)
         super().close()
-        self.state, self.folded, self._first_held, self._unfinished = None, 0, 0, {}
+        self.state, self.folded = None, 0
+        self._first_held, self._unfinished = 0, {}
 
     @property
     def _held(self) -> Slots:
@@ -96,15 +95,16 @@ class ResumingContext(PagedContext):
             self.state = self.pool.take_state()
 
     def _start_snapshots(self, start: int, stop: int) -> dict[int, Snapshot]:
-        """Those that are due while the tokens from `start` to `stop` are folded. The later ones get room first."""
+        """Start those that are due while the tokens from `start` to `stop` are folded. Later ones get room first."""
         last_page_end = stop - stop % PAGE_TOKENS
         if last_page_end <= start:
             return {}
-        if self._latest and self._latest.standing == Standing.PASSING:
+        if self._latest and self._latest.priority == Priority.TRANSIENT:
             self.pool.drop(self._latest)
         started = {}
-        for length, standing in sorted(({last_page_end: Standing.PASSING} | self._planned).items(), reverse=True):
-            if start < length <= stop and (snapshot := self.pool.start_snapshot(standing)):
+        wanted = {last_page_end: Priority.TRANSIENT} | self._planned
+        for length, priority in sorted(wanted.items(), reverse=True):
+            if start < length <= stop and (snapshot := self.pool.start_snapshot(priority)):
                 started[length] = snapshot
         self._latest = started.get(last_page_end)
         self._unfinished |= started
@@ -147,17 +147,17 @@ class ResumingContext(PagedContext):
         super()._switch_to(page)
 
 
-def _plan_snapshots(length: int, matched: int, resumed: int) -> dict[int, Standing]:
-    """For a prompt of that length, of which the pool had pages for `matched` tokens, and a snapshot after `resumed`."""
+def _plan_snapshots(length: int, matched: int, resumed: int) -> dict[int, Priority]:
+    """Where a prompt gets snapshots. The pool had pages for `matched` of its tokens, and a snapshot at `resumed`."""
 
     def page_end(distance: int) -> int:
         return (length - distance) // PAGE_TOKENS * PAGE_TOKENS
 
-    planned, distance = {}, _NEAREST_SNAPSHOT * _SNAPSHOT_SPACING
+    planned, distance = {}, RERENDERED_TOKENS * _SNAPSHOT_SPACING
     is_later_turn = 2 * resumed > length  # Nobody else will share its new part.
     while distance < length and not is_later_turn:
-        planned[page_end(distance)] = Standing.GUESS
+        planned[page_end(distance)] = Priority.TENTATIVE
         distance *= _SNAPSHOT_SPACING
-    planned[page_end(_NEAREST_SNAPSHOT)] = Standing.LASTING
-    planned[matched] = Standing.USED  # Where two prompts have parted, a third is likely to.
+    planned[page_end(RERENDERED_TOKENS)] = Priority.PROMPT_END
+    planned[matched] = Priority.USED  # Where two prompts have parted, a third is likely to.
     return planned

@@ -1,6 +1,6 @@
-"""How queries and keys turn with their position, as tables.
+"""The tables of the rotary position embedding (RoPE).
 
-Element i of a head turns with element i + pairs. Any elements beyond twice the pairs do not turn.
+Element i of a head is rotated with element i + pairs. Any elements beyond twice the pairs stay as they are.
 """
 
 import copy
@@ -19,24 +19,25 @@ class RotationTable(NamedTuple):
     query_scales: torch.Tensor | None  # [position]: a factor on the whole of each query
 
 
-def rotation_tables(shape: Architecture) -> dict[str, RotationTable]:
-    """By `Attention.rotation`. The layers that share one have heads of one size."""
-    mixers = (layer.mixer for layer in shape.layers)
+def rotation_tables(arch: Architecture) -> dict[str, RotationTable]:
+    """A table for each `Attention.rotation`. The layers that share one have heads of one size."""
+    mixers = (layer.mixer for layer in arch.layers)
     head_sizes = {each.rotation: each.head_size for each in mixers if isinstance(each, Attention) and each.rotation}
-    return {rotation: _table(shape, rotation, head_size) for rotation, head_size in head_sizes.items()}
+    return {rotation: _table(arch, rotation, head_size) for rotation, head_size in head_sizes.items()}
 
 
-def _table(shape: Architecture, rotation: str, head_size: int) -> RotationTable:
-    rope = _parameters(shape.settings, rotation)
+def _table(arch: Architecture, rotation: str, head_size: int) -> RotationTable:
+    rope = _parameters(arch.settings, rotation)
     kind: str = rope.get("rope_type") or rope.get("type", "default")
     if kind == "default":
-        turning = int(head_size * rope.get("partial_rotary_factor", 1))
-        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, turning, 2) / turning), 1.0
+        rotated = int(head_size * rope.get("partial_rotary_factor", 1))
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2) / rotated)
+        scale = 1.0
     else:
-        which = {"layer_type": rotation} if rotation in _rope_of(shape.settings) else {}
-        frequencies, scale = _scaled_frequencies(shape.config, kind, seq_len=shape.max_context, **which)
-    positions = torch.arange(shape.max_context, dtype=torch.float32)
-    query_scales = _query_scales(rope, positions) if shape.family.scales_queries else None
+        which = {"layer_type": rotation} if rotation in _rope_of(arch.settings) else {}
+        frequencies, scale = _scaled_frequencies(arch.config, kind, seq_len=arch.max_context, **which)
+    positions = torch.arange(arch.max_context, dtype=torch.float32)
+    query_scales = _query_scales(rope, positions) if arch.family.scales_queries else None
     return RotationTable(_cos_and_sin(positions, frequencies).mul_(scale), query_scales)
 
 
@@ -45,7 +46,7 @@ def _rope_of(settings: Settings) -> Settings:
 
 
 def _parameters(settings: Settings, rotation: str) -> Settings:
-    """Laid over the other settings, since Transformers 4, which TensorRT-LLM pins, keeps the base among those."""
+    """The RoPE parameters over the other settings, since Transformers 4 keeps the base among those."""
     rope = _rope_of(settings)
     if rotation in rope:  # Each kind of layer has its own.
         rope = rope[rotation]
@@ -55,7 +56,7 @@ def _parameters(settings: Settings, rotation: str) -> Settings:
 
 
 def _cos_and_sin(positions: torch.Tensor, frequencies: torch.Tensor) -> torch.Tensor:
-    """They replace their angles, since the table of a long context has hundreds of megabytes."""
+    """Cosines and sines are computed in place, since the table of a long context has hundreds of megabytes."""
     table = positions[:, None, None] * frequencies.expand(2, -1)
     table[:, 0].cos_()
     table[:, 1].sin_()

@@ -1,7 +1,11 @@
-"""From queries to the rows of one pass over the paged KV store, for a CPU and a GPU alike."""
+"""From queries to the rows of one pass over the paged KV store, for a CPU and a GPU alike.
+
+A *row* is one token of a pass. It lists the slots that it attends to, so all sequences share a pass, and a tree needs
+no attention mask.
+"""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from triton_ssd.engines.local.decoder import Query
@@ -16,7 +20,7 @@ class Path(NamedTuple):
 
 
 class Row(NamedTuple):
-    """It writes its KV to its path's slot at its position, and attends to that path's slots up to there."""
+    """A row writes its KV to its path's slot at its position, and attends to that path's slots up to there."""
 
     token: int
     position: int
@@ -31,7 +35,7 @@ class RowPlan(NamedTuple):
     copies: list[tuple[int, int]]  # of states, in order. They come before all else, as some are for other sequences.
 
     def folds_within(self, first: int, last: int) -> list[Fold]:
-        """For a device that runs only the rows from `first` to `last` in one pass, and counts them from 0."""
+        """The folds of a pass that runs only the rows from `first` to `last`, and counts them from 0."""
         folds = []
         for fold in self.folds:
             if not (rows := range(max(first, fold.rows.start), min(last, fold.rows.stop))):
@@ -52,14 +56,17 @@ def plan_rows(queries: Sequence[Query[PagedContext]]) -> RowPlan:
     for query in queries:
         query.context.rewind_for(query.length - query.count)
     row_of_slot: dict[int, int] = {}
-    firsts: dict[PagedContext, int] = {}
-    for index in sorted(range(len(queries)), key=lambda index: firsts.setdefault(queries[index].context, index)):
+    by_context: dict[PagedContext, list[int]] = {}
+    for index, query in enumerate(queries):
+        by_context.setdefault(query.context, []).append(index)
+    for index in chain.from_iterable(by_context.values()):
         query = queries[index]
         suffix, old = query.context.place(query.suffix)
         start = min(old, query.length - query.count)  # Logits are not stored, so a wanted row runs again.
         slots = query.context.prefix[start:].tolist() + suffix[max(0, start - query.context.stored) :]
         for position, (slot, token) in enumerate(zip(slots, query.tokens_from(start), strict=True), start):
-            if row_of_slot.setdefault(slot, len(plan.rows)) == len(plan.rows):
+            if slot not in row_of_slot:
+                row_of_slot[slot] = len(plan.rows)
                 plan.rows.append(Row(token, position, len(plan.paths)))
         plan.paths.append(Path(query.context, suffix))
         plan.answers[index] = [row_of_slot[slot] for slot in slots[len(slots) - query.count :]]

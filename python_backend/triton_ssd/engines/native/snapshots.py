@@ -1,4 +1,4 @@
-"""The pool of a model whose layers forget: sliding attention, and layers with a recurrent state.
+"""The pool of a model with sliding attention, or with layers that have a recurrent state.
 
 Such a layer keeps values only for a sequence's last few tokens and for its tree, at *places* in a small store of their
 own. So a shared page is not enough to go on from. It also takes a *snapshot* at the page's end, which keeps the places
@@ -12,28 +12,28 @@ from enum import IntEnum
 import numpy as np
 
 from triton_ssd.engines.native.pool import FreeList, Page, SlotPool, Slots
-from triton_ssd.engines.native.sizes import StoreSizes
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.errors import GenerationError
 from triton_ssd.speculation.messages import KvUsage
 
 NO_PLACE = -1
-_GUESS_SHARE = 0.25  # of the snapshots: the most that are guesses, once room is short
+_TENTATIVE_SHARE = 0.25  # Once room is short, at most this share of the snapshots is tentative.
 
 
-class Standing(IntEnum):
+class Priority(IntEnum):
     """How likely a snapshot is to be wanted."""
 
-    PASSING = 0  # at a sequence's latest page. The sequence drops it for the one on its next page.
-    GUESS = 1  # at where another prompt may part from this one
-    LASTING = 2
-    USED = 3  # by one prompt. A conversation does so once, and moves on.
-    IN_DEMAND = 4  # by a further prompt
+    TRANSIENT = 0  # It is at a sequence's latest page. The sequence drops it for the one on its next page.
+    TENTATIVE = 1  # It is where another prompt may part from this one.
+    PROMPT_END = 2  # It is where a next turn goes on, if the template rewrites the answer.
+    USED = 3  # One prompt has resumed from it. A conversation does so once, and moves on.
+    IN_DEMAND = 4  # A further prompt has resumed from it.
 
 
 @dataclass(eq=False)
 class Snapshot:
     state: int | None  # None if the model has no recurrent layers
-    standing: Standing
+    priority: Priority
     page: Page | None = None  # None until the pass that writes it has ended
     slots: Slots = field(default_factory=lambda: np.empty(0, np.int32))  # whose places it keeps
 
@@ -93,14 +93,14 @@ class SnapshotPool(SlotPool):
         self._free_unwanted(slots)
 
     def hold_instead(self, shared: Slots, own: Slots) -> None:
-        """Both hold the same tokens. A shared slot that has lost its place gets that of the caller's own."""
+        """Hold `shared` for the same tokens as `own`. A shared slot that has lost its place gets the caller's."""
         lost = self.places[shared] == NO_PLACE
         self.places[shared[lost]] = self.places[own[lost]]
         self.places[own[lost]] = NO_PLACE
         self.hold(shared)
 
     def take_state(self) -> int:
-        """For a sequence of its own, until `give_back_state`."""
+        """The caller owns the state until `give_back_state`."""
         while not self._free_states:
             if self._snapshots:
                 self._evict_snapshot()
@@ -113,11 +113,11 @@ class SnapshotPool(SlotPool):
     def give_back_state(self, state: int) -> None:
         self._free_states.give_back([state])
 
-    def start_snapshot(self, standing: Standing) -> Snapshot | None:
-        """For the coming pass to write, if there is room. It never takes the state of another that a pass writes."""
+    def start_snapshot(self, priority: Priority) -> Snapshot | None:
+        """A snapshot for the coming pass to write, if there is room. It never takes the state of an unfinished one."""
         if self.sizes.states and not (self._free_states or self._snapshots):
             return None
-        snapshot = Snapshot(self.take_state() if self.sizes.states else None, standing)
+        snapshot = Snapshot(self.take_state() if self.sizes.states else None, priority)
         self._unfinished.append(snapshot)
         return snapshot
 
@@ -126,7 +126,7 @@ class SnapshotPool(SlotPool):
         if snapshot not in self._unfinished:
             return
         if earlier := self._snapshots.get(page):
-            earlier.standing = max(earlier.standing, snapshot.standing)
+            earlier.priority = max(earlier.priority, snapshot.priority)
             self.drop(snapshot)
             return
         self._unfinished.remove(snapshot)
@@ -147,14 +147,14 @@ class SnapshotPool(SlotPool):
         """A prompt resumes after this page."""
         if not (snapshot := self._snapshots.get(page)):
             return
-        if snapshot.standing < Standing.USED:
-            snapshot.standing = Standing.USED
+        if snapshot.priority < Priority.USED:
+            snapshot.priority = Priority.USED
         else:
-            snapshot.standing = Standing.IN_DEMAND
+            snapshot.priority = Priority.IN_DEMAND
             self._snapshots.move_to_end(page)
 
     def drop(self, snapshot: Snapshot) -> None:
-        """Unless it is gone already."""
+        """Free the snapshot, unless it is gone already."""
         if snapshot in self._unfinished:
             self._unfinished.remove(snapshot)
         elif snapshot.page and self._snapshots.get(snapshot.page) is snapshot:
@@ -167,14 +167,14 @@ class SnapshotPool(SlotPool):
             self.give_back_state(snapshot.state)
 
     def _evict_snapshot(self) -> None:
-        """Old guesses go first, since few come true. Then the oldest goes, but one in demand gets a second chance."""
-        guesses = [each for each in self._snapshots.values() if each.standing == Standing.GUESS]
-        if len(guesses) > _GUESS_SHARE * len(self._snapshots):
-            self.drop(guesses[0])
+        """Old tentative ones go first, since few are used. Then the oldest, but one in demand gets a second chance."""
+        tentative = [each for each in self._snapshots.values() if each.priority == Priority.TENTATIVE]
+        if len(tentative) > _TENTATIVE_SHARE * len(self._snapshots):
+            self.drop(tentative[0])
             return
         page, oldest = next(iter(self._snapshots.items()))
-        while oldest.standing == Standing.IN_DEMAND:
-            oldest.standing = Standing.USED
+        while oldest.priority == Priority.IN_DEMAND:
+            oldest.priority = Priority.USED
             self._snapshots.move_to_end(page)
             page, oldest = next(iter(self._snapshots.items()))
         self.drop(oldest)
@@ -185,6 +185,7 @@ class SnapshotPool(SlotPool):
         super()._evict(page)
 
     def _free_unwanted(self, slots: Slots) -> None:
-        unwanted = slots[(self._users[slots] == 0) & (self._keepers[slots] == 0) & (self.places[slots] != NO_PLACE)]
+        is_unused = (self._users[slots] == 0) & (self._keepers[slots] == 0)
+        unwanted = slots[is_unused & (self.places[slots] != NO_PLACE)]
         self._free_places.give_back(self.places[unwanted].tolist())
         self.places[unwanted] = NO_PLACE

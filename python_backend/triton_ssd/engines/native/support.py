@@ -6,7 +6,6 @@ from its default, the engine must implement the setting, or know that it leaves 
 
 import math
 from collections.abc import Iterator
-from enum import StrEnum
 from typing import Any
 
 from triton_ssd.checkpoints.config import CHANGED_KEYS, rotations, switch_length
@@ -16,26 +15,7 @@ from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.families import FAMILIES, FULL, LINEAR, SLIDING, WRAPPERS, Family, Settings
 from triton_ssd.engines.native.layers import Attention
 
-
-class Capability(StrEnum):
-    """What only some devices have kernels for."""
-
-    EXPERTS = "a mixture of experts"
-    SINKS = "attention sinks"
-    CLAMPS = "a clamped activation"
-    HEAD_SIZES = "heads whose size or number differs by layer"
-    SHARED_KV = "KV that layers share"
-    VALUE_NORMS = "norms on values"
-    LAYER_INPUTS = "embeddings for each layer"
-    LAYER_SCALES = "a factor on each layer"
-    LOGIT_CAP = "capped logits"
-    TWO_ROTATIONS = "longrope beyond the original context"
-
-
-CPU_CAPABILITIES = frozenset(Capability)
-GPU_CAPABILITIES = frozenset[Capability]()
-
-# They matter to training, or to `generate`.
+# These keys matter only to training, or to `generate`.
 INERT_KEYS = {
     *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "pretraining_tp"),
     *("attention_dropout", "resid_pdrop", "embd_pdrop"),
@@ -44,9 +24,9 @@ INERT_KEYS = {
 # Code that all classes share reads these, though a class need not declare them. Each has the value that turns it off.
 SHARED_SWITCHES = {"is_causal": True, "partial_rotary_factor": 1}
 
-# The others change their frequencies with every token of a long text, which a table by position cannot express.
+# The other types change their frequencies with every token of a long text, which a table by position cannot express.
 _ROPE_TYPES = {"default", "linear", "llama3", "yarn", "longrope", "proportional"}
-_ATTENTION_KINDS = {FULL, SLIDING, "attention"}  # The last is the first, in Transformers 4.
+_ATTENTION_KINDS = {FULL, SLIDING, "attention"}  # Transformers 4 calls full attention by the last name.
 _KEYS_BY_LAYER = {"head_dim", "num_key_value_heads"}
 
 
@@ -62,15 +42,14 @@ def missing_feature(checkpoint: Checkpoint, context: int, on_gpu: bool) -> str |
         return "weights that are not safetensors"
     if feature := unreadable_scheme(checkpoint.quantization) or next(_unknown_settings(family, config), None):
         return feature
-    device, capabilities = ("GPU", GPU_CAPABILITIES) if on_gpu else ("CPU", CPU_CAPABILITIES)
-    return next((f"{need} on a {device}" for need in _needs(config, context) if need not in capabilities), None)
+    if on_gpu and (feature := _without_gpu_kernels(config, context)):
+        return f"{feature} on a GPU"
+    return None
 
 
 def longest_context(checkpoint: Checkpoint, on_gpu: bool) -> int | None:
     """Where the engine cannot run the whole of the model's own context, how much of it it can."""
-    if Capability.TWO_ROTATIONS in (GPU_CAPABILITIES if on_gpu else CPU_CAPABILITIES):
-        return None
-    return switch_length(checkpoint.text_config, checkpoint.context_within(None))
+    return switch_length(checkpoint.text_config, checkpoint.context_within(None)) if on_gpu else None
 
 
 def _unknown_settings(family: Family, config: dict[str, Any]) -> Iterator[str]:
@@ -81,7 +60,7 @@ def _unknown_settings(family: Family, config: dict[str, Any]) -> Iterator[str]:
             yield f"{key} = {config[key]!r:.60}"
     for part in (config, *rotations(config)):
         for key, off in SHARED_SWITCHES.items():
-            # A proportional rotation covers the whole head, whatever share of it turns.
+            # A proportional rotation covers the whole head, whatever share of it is rotated.
             if part.get(key) not in (None, off) and not family.reads(key) and part.get("rope_type") != "proportional":
                 yield f"{key} = {part[key]!r:.60}"
     for rope in rotations(config):
@@ -102,7 +81,9 @@ def _unknown_layers(family: Family, config: dict[str, Any]) -> Iterator[str]:
 
 def _keys_out_of_range(family: Family, settings: Settings) -> Iterator[str]:
     for mlp in family.mlps_of(settings):
-        least = {mlp.size: 1} | ({"num_local_experts": 2, "num_experts_per_tok": 1} if mlp.is_mixture else {})
+        least = {mlp.size: 1}
+        if mlp.is_mixture:
+            least |= {"num_local_experts": 2, "num_experts_per_tok": 1}
         yield from (key for key, value in least.items() if settings.get(key, 0) < value)
     if settings.get("hidden_size_per_layer_input") and settings["vocab_size_per_layer_input"] != settings["vocab_size"]:
         yield "vocab_size_per_layer_input"
@@ -112,19 +93,20 @@ def _keys_out_of_range(family: Family, settings: Settings) -> Iterator[str]:
             yield "num_kv_shared_layers"
 
 
-def _needs(config: dict[str, Any], context: int) -> list[Capability]:
-    shape = Architecture.of(config, context)
-    attention = [layer.mixer for layer in shape.layers if isinstance(layer.mixer, Attention)]
+def _without_gpu_kernels(config: dict[str, Any], context: int) -> str | None:
+    """The first of the model's features that only a CPU runs. A new one is named here until a GPU runs it too."""
+    arch = Architecture.of(config, context)
+    attention = [layer.mixer for layer in arch.layers if isinstance(layer.mixer, Attention)]
     needs = {
-        Capability.EXPERTS: any(branch.experts > 1 for layer in shape.layers for branch in layer.branches),
-        Capability.SINKS: shape.family.sinks,
-        Capability.CLAMPS: shape.activation.limit < math.inf,
-        Capability.HEAD_SIZES: len({(each.kv_heads, each.head_size) for each in attention}) > 1,
-        Capability.SHARED_KV: any(each.kv_layer is not None for each in attention),
-        Capability.VALUE_NORMS: shape.family.value_norms,
-        Capability.LAYER_INPUTS: shape.layer_input_size > 0,
-        Capability.LAYER_SCALES: shape.family.scales_layers,
-        Capability.LOGIT_CAP: shape.logit_cap is not None,
-        Capability.TWO_ROTATIONS: switch_length(config, context) is not None,
+        "a mixture of experts": any(branch.experts > 1 for layer in arch.layers for branch in layer.branches),
+        "attention sinks": arch.family.sinks,
+        "a clamped activation": arch.activation.limit < math.inf,
+        "heads whose size or number differs by layer": len({(each.kv_heads, each.head_size) for each in attention}) > 1,
+        "KV that layers share": any(each.kv_layer is not None for each in attention),
+        "norms on values": arch.family.value_norms,
+        "embeddings for each layer": arch.layer_input_size > 0,
+        "a factor on each layer": arch.family.scales_layers,
+        "capped logits": arch.logit_cap is not None,
+        "longrope beyond the original context": switch_length(config, context) is not None,
     }
-    return [capability for capability, needed in needs.items() if needed]
+    return next((feature for feature, needed in needs.items() if needed), None)

@@ -17,7 +17,7 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionTensors:
-    """out(attend(turn(norm(query)), turn(norm(key)), norm(value)) * sigmoid(gate)), with a norm for each head."""
+    """out(attend(rope(norm(query)), rope(norm(key)), norm(value)) * sigmoid(gate)), with a norm for each head."""
 
     query: Linear
     key: Linear | None  # None in a layer that reads another's KV, as is the value

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.speculation.messages import sequence_places
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
@@ -36,6 +35,14 @@ class Capacity:
         recent = None if self.recent_tokens is None else self.recent_tokens + tokens
         further = self.further_tokens + tokens
         return replace(self, kv_tokens=self.kv_tokens + tokens, recent_tokens=recent, further_tokens=further)
+
+
+class StoreSizes(NamedTuple):
+    slots: int  # for the mixers' values of every token
+    recent: int = 0  # places for their recent values. 0 if no mixer has any.
+    states: int = 0  # Each open sequence has one, and the rest are saved ones. 0 if no mixer has a state.
+    reserve: int = 0  # So many of the slots, and of the places, are only for a pass's chunk of prompts.
+    sequences: int = 0  # the most that may be open, which leaves states to save. 0: one for each state, if any.
 
 
 class StoreCosts(NamedTuple):

@@ -12,9 +12,8 @@ from triton_ssd.engines.external.support import Prepared
 from triton_ssd.engines.native.architecture import Architecture, count_weights
 from triton_ssd.engines.native.costs import cpu_costs, gpu_costs
 from triton_ssd.engines.native.cpu.features import instruction_sets
-from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.support import missing_feature
-from triton_ssd.engines.planning.capacity import Capacity, StoreCosts
+from triton_ssd.engines.planning.capacity import Capacity, StoreCosts, StoreSizes
 from triton_ssd.engines.planning.devices import Placement
 from triton_ssd.engines.transformers.costs import cache_costs, full_attention_costs
 from triton_ssd.engines.trtllm import support as trtllm

@@ -9,14 +9,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+from triton_ssd.engines.local.decoder import RERENDERED_TOKENS
 from triton_ssd.engines.transformers.snapshots import Kv, Snapshot
 from triton_ssd.speculation.paths import Tokens, shared_length
 
-# A chat template may write the start of an answer in one way to ask for it, and in another once it is history. So a
-# snapshot is saved this many tokens before a prompt's end.
-_RERENDERED = 8
-_LEAST_REUSED = 16  # tokens. Fewer take hardly longer to compute than the pass that follows them.
-_MOST_KEPT = 256  # closed sequences, with each of which a new prompt is compared
+_LEAST_REUSED = 16  # Fewer tokens than this take hardly longer to compute than the pass that follows them.
+_MOST_KEPT = 256  # A new prompt is compared with each closed sequence, so their number is bounded.
 # Closed sequences beyond the latest take at most this share of the memory. Transformers' passes copy KV and hold
 # attention scores, which nothing else leaves room for.
 _KEPT_SHARE = 0.5
@@ -27,11 +25,11 @@ class Key(NamedTuple):
     """Only contexts with the same key share anything."""
 
     salt: str
-    least_length: int  # which decides how `longrope` turns the keys
+    least_length: int  # It decides by which frequencies `longrope` rotates the keys.
 
 
 class CachedContext:
-    """It holds a single line of tokens: the first `stored` of tokens + `ahead`."""
+    """A context holds a single line of tokens: the first `stored` of tokens + `ahead`."""
 
     def __init__(self, store: "Store", tokens: Tokens, key: Key) -> None:
         self.tokens, self.key, self._store = list(tokens), key, store
@@ -45,7 +43,7 @@ class CachedContext:
         self.kv = _NO_KV
         self.recent: list[Snapshot] = []  # for its own next passes, the shortest first
         self.saved: list[Snapshot] = []  # at its stops, and at those of the sequence that it went on from
-        self.is_spoiled = False  # by a NaN, which may have reached the KV of committed tokens
+        self.is_spoiled = False  # A pass gave a NaN, which may have reached the KV of committed tokens.
 
     def commit(self, tokens: Tokens) -> None:
         agreed = shared_length(self.ahead, tokens)
@@ -66,7 +64,7 @@ class CachedContext:
         # Where two prompts part, as after a system prompt, a third is likely to part too.
         parting = max(shared.values(), default=0)
         self.prompt_length = self.prompt_length or len(upcoming) + 1
-        before_end = self.prompt_length - _RERENDERED
+        before_end = self.prompt_length - RERENDERED_TOKENS
         self.stops = (before_end,) if before_end >= _LEAST_REUSED else ()
         if self.stored + _LEAST_REUSED <= parting < before_end:
             self.stops += (parting,)
@@ -99,7 +97,7 @@ class CachedContext:
         return self._snapshot_at(length).resume(self.kv, length)
 
     def give_up_kv(self) -> None:
-        """For the time of a pass, which then frees each layer's old KV as it makes the new."""
+        """Hold no KV during a pass, so that the pass frees each layer's old KV as it makes the new."""
         self.kv = _NO_KV
 
     def add(self, kv: Kv, snapshot: Snapshot) -> None:
@@ -112,15 +110,15 @@ class CachedContext:
         self._drop_passed()
 
     def shrink(self) -> None:
-        """Keep one snapshot for itself. The next pass then takes the accepted tokens once more."""
+        """Keep only one of the recent snapshots. The next pass then takes the accepted tokens once more."""
         length = self.resumable(len(self.tokens))
         self.recent = [self._snapshot_at(length).only_at(length)] if length else []
 
     def continues(self, earlier: "CachedContext") -> bool:
         """Whether it is a later turn of the same conversation."""
-        if self.key != earlier.key or self.prompt_length <= earlier.prompt_length + _RERENDERED:
+        if self.key != earlier.key or self.prompt_length <= earlier.prompt_length + RERENDERED_TOKENS:
             return False
-        length = max(_LEAST_REUSED, earlier.prompt_length - _RERENDERED)
+        length = max(_LEAST_REUSED, earlier.prompt_length - RERENDERED_TOKENS)
         return self.tokens[:length] == earlier.tokens[:length]
 
     @property
@@ -161,8 +159,7 @@ class Store:
         return [context for context in self._contexts if context.stored]
 
     @property
-    def held(self) -> int:
-        """In bytes."""
+    def nbytes(self) -> int:
         return _size(self.running + self.kept)
 
     def shared_lengths(self, context: CachedContext, tokens: Tokens) -> dict[CachedContext, int]:
@@ -171,26 +168,27 @@ class Store:
         return {other: min(other.stored, shared_length(tuple(other.tokens), tokens)) for other in others}
 
     def keep(self, closed: CachedContext) -> None:
-        self.kept = [*(each for each in self.kept if not closed.continues(each)), closed][-_MOST_KEPT:]
+        others = [each for each in self.kept if not closed.continues(each)]
+        self.kept = [*others, closed][-_MOST_KEPT:]
         while len(self.kept) > 1 and _size(self.kept) > _KEPT_SHARE * self._size:
             del self.kept[0]
         self.evict()
 
     def evict(self, room: int = 0) -> None:
         """Drop closed sequences until so many bytes are free, or none is left."""
-        while self.kept and (self.held + room > self._size or self._stored_tokens > self._tokens):
+        while self.kept and (self.nbytes + room > self._size or self._stored_tokens > self._tokens):
             del self.kept[0]
 
     def fit(self) -> None:
-        """After closed sequences, the running ones give up their rejectable states, and last what they have saved."""
+        """Free memory until all fits: closed sequences first, then recent snapshots, and last the saved ones."""
         self.evict()
-        if self.held <= self._size:
+        if self.nbytes <= self._size:
             return
         for context in sorted(self.running, key=lambda each: -_size([each])):
-            if self.held > self._size:
+            if self.nbytes > self._size:
                 context.shrink()
         for context in self.running:
-            while context.saved and self.held > self._size:
+            while context.saved and self.nbytes > self._size:
                 del context.saved[0]
 
     @property
@@ -203,6 +201,6 @@ def _up_to(snapshots: list[Snapshot], length: int) -> list[Snapshot]:
 
 
 def _size(contexts: list[CachedContext]) -> int:
-    """What several of them share counts once."""
+    """Their bytes. What several of them share counts once."""
     snapshots = {id(each.cache): each.size for context in contexts for each in context.snapshots}
     return sum(snapshots.values()) + sum(kv.size for kv in {context.kv for context in contexts})

@@ -3,6 +3,7 @@
 from typing import Any
 
 from triton_ssd.checkpoints.config import WINDOW
+from triton_ssd.engines.native.layers import Footprint
 from triton_ssd.engines.planning.capacity import StoreCosts
 
 _FULL = "full_attention"
@@ -21,25 +22,24 @@ def has_only_full_attention(config: dict[str, Any], context: int) -> bool:
 
 
 def full_attention_costs(config: dict[str, Any], value_bytes: int) -> StoreCosts:
-    """If every layer keeps the KV of every token."""
+    """The costs if every layer keeps the KV of every token."""
     return StoreCosts(_count_layers(config) * _kv_values(config) * value_bytes)
 
 
 def cache_costs(config: dict[str, Any], context: int, value_bytes: int) -> StoreCosts:
-    kinds, window = _layer_kinds(config, context), _first(config, WINDOW)
+    window = _first(config, WINDOW)
     own_sizes = {int(index): sizes for index, sizes in (config.get("per_layer_config") or {}).items()}
     shared = {index for index, mode in enumerate(config.get("kv_sharing_modes") or ()) if mode == "reuse"}
-    token = recent = state = 0
-    for index, kind in enumerate(kinds):
+    layers = []
+    for index, kind in enumerate(_layer_kinds(config, context)):
         sizes = config | own_sizes.get(index, {})
-        kv = 0 if kind in _WITHOUT_KV or index in shared else _kv_values(sizes) * value_bytes
-        if kind in _WINDOWED and window:
-            recent += kv
+        kv = 0 if kind in _WITHOUT_KV or index in shared else _kv_values(sizes)
+        state = _state_values(sizes, kind) if kind in _RECURRENT else 0
+        if kv and kind in _WINDOWED and window:
+            layers.append(Footprint(recent=kv, reach=window - 1, state=state))
         else:
-            token += kv
-        if kind in _RECURRENT:
-            state += _state_values(sizes, kind) * 4  # Most models keep it in float32, whatever their dtype.
-    return StoreCosts(token, recent, window - 1 if recent else 0, state)
+            layers.append(Footprint(token=kv, state=state))
+    return StoreCosts(*Footprint.total(layers).in_bytes(value_bytes))
 
 
 def _layer_kinds(config: dict[str, Any], context: int) -> list[str]:

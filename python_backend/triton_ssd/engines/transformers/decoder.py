@@ -1,4 +1,7 @@
-"""Any decoder-only model that keeps all that it remembers in a cache of Transformers."""
+"""Any decoder-only model that keeps all that it remembers in a cache of Transformers.
+
+The contexts stay within the KV memory between passes. The copies that a single pass makes can exceed it.
+"""
 
 import copy
 import logging
@@ -58,7 +61,7 @@ class TransformersDecoder:
 
     def usage(self) -> KvUsage:
         sizes, reach = self._sizes, self._costs.reach
-        running, kept = (self._own(contexts) for contexts in (self._store.running, self._store.kept))
+        running, kept = self._own(self._store.running), self._own(self._store.kept)
         total, in_use = sizes.slots - sizes.reserve, sum(context.stored for context in running)
         windows = sum(min(context.stored, reach + 1 + len(context.ahead)) for context in running)
         return KvUsage(
@@ -85,6 +88,7 @@ class TransformersDecoder:
         return [answers[id(query)] for query in queries]
 
     def _own(self, contexts: list[CachedContext]) -> list[CachedContext]:
+        """The two decoders of `longrope` share a store. These are the contexts of this one."""
         return [context for context in contexts if context.key.least_length == self._least_length]
 
     def _follow(self, query: Query[CachedContext]) -> Logits:
@@ -106,17 +110,21 @@ class TransformersDecoder:
         self, context: CachedContext, tokens: list[int], end: int, count: int, stops: tuple[int, ...] = ()
     ) -> Logits:
         """Take the context to that length with these further tokens. Gives the logits of the last `count`."""
-        start, parts = context.stored, [np.empty((0, self.vocab_size), np.float32)]
-        for begin, stop in self._passes.spans(start, end, stops if self._passes.is_plain else stops + context.stops):
+        if not self._passes.is_plain:
+            stops += context.stops
+        start, parts = context.stored, []
+        for begin, stop in self._passes.spans(start, end, stops):
             wanted = max(0, stop - max(begin, end - count))
             parts.append(self._pass(context, tokens[begin - start : stop - start], wanted))
-        return parts[-1] if len(parts) <= 2 else np.concatenate(parts[1:])
+        if not parts:
+            return np.empty((0, self.vocab_size), np.float32)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _pass(self, context: CachedContext, tokens: list[int], count: int) -> Logits:
         start, end = context.stored, context.stored + len(tokens)
         first = min(end, max(start, len(context.tokens))) if self._passes.method.undoes else end
         last_position = 0
-        if end < self._least_length:  # One more token, at that position, tells the model so.
+        if end < self._least_length:  # A further token, at that position, makes the model take the text for long.
             tokens, last_position = [*tokens, 0], self._least_length - 1
         length = start + len(tokens)
         recorded = self._passes.recorded_rows(start, len(tokens), undoable=length - first)
@@ -141,12 +149,7 @@ class TransformersDecoder:
         self._store.evict(room=len(rows) * self._size_of(start + width))
         cache = self._cache_at(context, start)
         cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
-        parts = []
-        for begin, end in self._passes.spans(start, start + width):
-            recorded = self._passes.recorded_rows(begin, end - begin, undoable=0)
-            span = [row[begin - start : end - start] for row in padded]
-            parts.append(self._passes.run(cache, begin, span, end - begin, recorded))
-        logits = np.concatenate(parts, axis=1)
+        logits = self._passes.run_in_spans(cache, start, padded)
         return [logits[index, len(row) - queries[index].count : len(row)] for index, row in enumerate(rows)]
 
     def _cache_at(self, context: CachedContext, length: int) -> Any:

@@ -30,7 +30,7 @@ from triton_ssd.errors import StartupError
 
 
 def check_model(plan: EnginePlan) -> None:
-    """What the config alone says against it."""
+    """Refuse a model whose config alone shows that this engine cannot run it."""
     checkpoint = plan.checkpoint
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.remote_code)
     model_class = _model_class(type(config))
@@ -104,7 +104,7 @@ def _check_gptq(checkpoint: Checkpoint) -> None:
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    """On the CPU."""
+    """The model, on the CPU."""
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if checkpoint.text_config.get("attn_logit_softcapping"):  # The default attention leaves the cap out.
         options["attn_implementation"] = "eager"
@@ -112,8 +112,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         options["tie_word_embeddings"] = False
     if unpacking := _unpacking(checkpoint):
         options["quantization_config"] = unpacking
-    loaded = (_from_gguf if checkpoint.is_gguf else _from_folder)(checkpoint, options)
-    model, report = loaded
+    load = _from_gguf if checkpoint.is_gguf else _from_folder
+    model, report = load(checkpoint, options)
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise StartupError(f"{checkpoint.name} lacks the tensor {missing[0]}.", DOWNLOAD_AGAIN)
     if not checkpoint.quantization and (unused := _of_the_decoder(model, report["unexpected_keys"])):
@@ -136,7 +136,7 @@ def _from_folder(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
 
 
 def _from_gguf(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
-    """As we read it, so that both engines run the same model."""
+    """Our own reader gives the tensors, so that both engines run the same model."""
     from triton_ssd.checkpoints.tensors.gguf_joins import as_transformers_stores
 
     config = AutoConfig.from_pretrained(checkpoint.folder)
@@ -159,7 +159,8 @@ def _base_folder(checkpoint: Checkpoint) -> Iterator[Path]:
         yield checkpoint.folder
         return
     with tempfile.TemporaryDirectory(prefix="triton-ssd-") as scratch:
-        (folder := Path(scratch, "base")).mkdir()
+        folder = Path(scratch, "base")
+        folder.mkdir()
         for file in checkpoint.folder.absolute().iterdir():
             if file.name != ADAPTER_CONFIG:
                 (folder / file.name).symlink_to(file)
@@ -167,7 +168,7 @@ def _base_folder(checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 def _of_the_decoder(model: Any, skipped: Iterable[str]) -> list[str]:
-    """Old buffers, further heads, towers for images and layers that predict further tokens do no harm."""
+    """The skipped tensors that matter, unlike old buffers, further heads, towers for images and MTP layers."""
     modules = dict(model.named_modules())
     stacks = tuple(f"{name}." for name, module in modules.items() if isinstance(module, torch.nn.ModuleList))
     config = model.config.get_text_config(decoder=True)
@@ -191,7 +192,7 @@ def _merge(model: Any, adapter: Adapter) -> None:
     transposed = {name for module, name in weights.items() if isinstance(module, Conv1D)}
     changes = merge_adapter(adapter, base, embeddings, head, transposed)
     dtypes = {name: base.get(name, base[head]).dtype for name in changes}
-    del base  # so that each old tensor is freed as its new one comes
+    del base  # Each old tensor is then freed as its new one comes.
     if embeddings in changes:
         model.resize_token_embeddings(len(changes[embeddings]), mean_resizing=False)
     for name, dtype in dtypes.items():

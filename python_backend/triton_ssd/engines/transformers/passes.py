@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from transformers import DynamicCache
 
+from triton_ssd.engines.chunks import chunks
 from triton_ssd.sampling.sampler import Logits
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
@@ -24,7 +26,8 @@ class Method(NamedTuple):
     widest: int | None = None  # the most rows in a pass
 
 
-# The fastest is first. In Transformers 5.27, Mamba and Jamba need the second, Zaya the third and Zamba the last.
+# The fastest is first. In Transformers 5.27, Mamba, Falcon-Mamba and Jamba need the second, Zaya the third and Zamba
+# the last.
 METHODS = (
     Method(undoes=True),
     Method(undoes=True, records_all=True, widest=MAX_LOOKAHEAD + 1),
@@ -37,9 +40,9 @@ class Passes:
     def __init__(self, model: Any, is_plain: bool, method: Method) -> None:
         """A plain model has only full attention."""
         self.model, self.is_plain, self.method = model, is_plain, method
-        self.seconds = 0.0  # spent in the model itself, in total
+        self.seconds = 0.0  # the total time spent in the model itself
         parameters = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"  # its name in older releases
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"  # as in Transformers 4
         self._trims_logits = "logits_to_keep" in parameters
         # Left to itself, Bamba starts every pass at position 0. Some plain models count in their own way.
         self._needs_positions = "position_ids" in parameters and not is_plain
@@ -50,18 +53,27 @@ class Passes:
 
     def spans(self, start: int, end: int, stops: Iterable[int] = ()) -> list[tuple[int, int]]:
         """The passes that take a cache from one length to another, and that also end at each stop on the way."""
-        ends = [start]
-        for stop in sorted({stop for stop in (*stops, end) if start < stop <= end}):
-            while ends[-1] < stop:
-                widest = self.method.widest if ends[-1] else None  # An empty cache has no state to lose.
-                ends.append(min(stop, ends[-1] + widest) if widest else stop)
-        return list(pairwise(ends))
+        ends = sorted({stop for stop in (*stops, end) if start < stop <= end})
+        spans: list[slice] = []
+        for first, last in pairwise([start, *ends]):
+            spans += chunks(first, last, self.method.widest if first else None)  # An empty cache has no state to lose.
+        return [(span.start, span.stop) for span in spans]
 
     def recorded_rows(self, start: int, rows: int, undoable: int) -> int:
-        """Of a pass from that length, of which the last `undoable` rows may have to be taken back."""
+        """How many rows of a pass from that length to record, if the last `undoable` may have to be taken back."""
         if not self.method.undoes:
             return 0
-        return rows if start and (self.method.records_all or rows - undoable <= _FEW_ROWS) else undoable
+        records_all = self.method.records_all or rows - undoable <= _FEW_ROWS
+        return rows if start and records_all else undoable
+
+    def run_in_spans(self, cache: Any, start: int, rows: list[list[int]], undoable: int = 0) -> Logits:
+        """The logits of all positions, from as many passes as the method needs."""
+        parts = []
+        for begin, end in self.spans(start, start + len(rows[0])):
+            recorded = self.recorded_rows(begin, end - begin, undoable)
+            span = [row[begin - start : end - start] for row in rows]
+            parts.append(self.run(cache, begin, span, end - begin, recorded))
+        return np.concatenate(parts, axis=1)
 
     def run(
         self, cache: Any, start: int, rows: list[list[int]], count: int, recorded: int = 0, last_position: int = 0

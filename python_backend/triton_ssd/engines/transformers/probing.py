@@ -1,7 +1,7 @@
 """Tries a loaded model on a dozen tokens, to find the fastest way of using its cache that gives the right logits.
 
 No config says these things. Some models start a pass of several tokens from an empty state, whatever the cache holds.
-Some ignore that they should record their past, and some keep a state in their own modules.
+Some ignore that they should record their past, and some, such as RecurrentGemma, keep a state in their own modules.
 """
 
 from typing import Any
@@ -53,24 +53,30 @@ def _fault(passes: Passes, expected: Logits, allowed: float) -> str:
     proposed = _TEXT[_PREFIX:_ACCEPTED] + (_OTHER_TEXT[-_REJECTED:] if undoes else [])
     end = _PREFIX + len(proposed)
 
-    def go_on(cache: Any) -> Logits:
-        return _run(passes, cache, _PREFIX, proposed, undoable=end - _ACCEPTED)[: _ACCEPTED - _PREFIX]
+    def run(cache: Any, start: int, tokens: list[int], undoable: int = 0) -> Logits:
+        logits: Logits = passes.run_in_spans(cache, start, [tokens], undoable)[0]
+        return logits
 
-    _run(passes, cache := passes.new_cache(), 0, _TEXT[:_PREFIX])
+    def go_on(cache: Any) -> Logits:
+        return run(cache, _PREFIX, proposed, undoable=end - _ACCEPTED)[: _ACCEPTED - _PREFIX]
+
+    cache = passes.new_cache()
+    run(cache, 0, _TEXT[:_PREFIX])
     kv, prefix = take_apart(cache, _PREFIX, _PREFIX, _PREFIX)
-    second = go_on(cache := prefix.resume(kv, _PREFIX))
+    cache = prefix.resume(kv, _PREFIX)
+    second = go_on(cache)
     if undoes and not _has_recorded(cache, _REJECTED):
         return "it does not record its past states"
     longer_kv, longer = take_apart(cache, end, _ACCEPTED, end)
     cache, round_ = longer.resume(longer_kv, _ACCEPTED), _TEXT[_ACCEPTED + 1 :]
-    single = _run(passes, cache, _ACCEPTED, [_TEXT[_ACCEPTED]])  # A lone token and a round each take their own code.
-    third = np.concatenate([single, _run(passes, cache, _ACCEPTED + 1, round_, undoable=len(round_) - 1)])
+    single = run(cache, _ACCEPTED, [_TEXT[_ACCEPTED]])  # A lone token and a round each take their own code.
+    third = np.concatenate([single, run(cache, _ACCEPTED + 1, round_, undoable=len(round_) - 1)])
 
-    _run(passes, passes.new_cache(), 0, _OTHER_TEXT)
+    run(passes.new_cache(), 0, _OTHER_TEXT)
     if _differ(model, go_on(prefix.resume(kv, _PREFIX))[0], second[0]):
         return "it keeps a state outside its cache, which all requests would share"
-    for state in _STATES if passes.method.widest != 1 else ():
-        if _holds(prefix.cache, state):
+    for state in _STATES:
+        if passes.method.widest != 1 and _holds(prefix.cache, state):
             loud = _with_loud(state, prefix.resume(kv, _PREFIX))
             if not _differ(model, go_on(loud)[0], second[0]):
                 return "a pass of several tokens ignores its state"
@@ -78,14 +84,6 @@ def _fault(passes: Passes, expected: Logits, allowed: float) -> str:
         if np.median(_errors(logits, exact)) > allowed:  # Rounding may send a single row to other experts.
             return "its logits with a cache differ from those without"
     return ""
-
-
-def _run(passes: Passes, cache: Any, start: int, tokens: list[int], undoable: int = 0) -> Logits:
-    parts = []
-    for begin, end in passes.spans(start, start + len(tokens)):
-        recorded = passes.recorded_rows(begin, end - begin, undoable)
-        parts.append(passes.run(cache, begin, [tokens[begin - start : end - start]], end - begin, recorded)[0])
-    return np.concatenate(parts)
 
 
 def _holds(cache: Any, state: str) -> bool:
@@ -113,13 +111,13 @@ def _with_loud(state: str, cache: Any) -> Any:
 
 
 def _differ(model: Any, row: Logits, other: Logits) -> bool:
-    """For passes of the same shape, which round alike except for the order of some sums on a GPU."""
+    """Compares passes of the same shape, which round alike except for the order of some sums on a GPU."""
     rounding = max(1e-3, 8 * torch.finfo(model.dtype).eps)
     overflowed = np.isnan(row).any() != np.isnan(other).any()
     return bool(overflowed or _errors(row, other) > rounding)
 
 
 def _errors(logits: Logits, exact: Logits) -> Any:
-    """Of each row, relative to its norm. A model may give some tokens a logit of minus infinity."""
+    """The error of each row, relative to its norm. A model may give some tokens a logit of minus infinity."""
     logits, exact = (np.where(np.isneginf(exact), 0, each).astype(np.float64) for each in (logits, exact))
     return np.linalg.norm(logits - exact, axis=-1) / np.maximum(np.linalg.norm(exact, axis=-1), 1e-30)

@@ -17,7 +17,7 @@ _KV = ("keys", "values")  # A layer replaces these two tensors as it grows. It m
 _MOST_WASTE = 1.25  # A view is copied if the memory that it holds on to is more than this many times its own.
 _HOLLOW = torch.empty(())
 
-Change = Callable[[str, torch.Tensor], torch.Tensor]  # gets the name of the layer's attribute too
+Change = Callable[[str, torch.Tensor], torch.Tensor]  # It also gets the name of the layer's attribute.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Snapshot:
         return cache
 
     def only_at(self, length: int) -> Self:
-        """Frees what the other lengths took."""
+        """The snapshot for that length alone, which frees what the other lengths took."""
         if not self.size or self.first == self.length:
             return self
         return self._narrowed(length)
@@ -54,7 +54,7 @@ class Snapshot:
         return replace(self, cache=cache, length=length, first=length, last=length, size=_size(_tensors(cache)))
 
     def _back_at(self, length: int) -> Any:
-        """It shares all its tensors with this snapshot, except for the counters, which `crop` changes in place."""
+        """A cache of that length. It shares this snapshot's tensors, but for the counters, which `crop` changes."""
         cache = changed(self.cache, lambda _, tensor: tensor if tensor.ndim else tensor.clone())
         for layer in cache.layers:
             if getattr(layer, "record_past", False):
@@ -67,12 +67,14 @@ def take_apart(cache: Any, length: int, first: int, last: int) -> tuple[Kv, Snap
     layers = {}
     for index, layer in enumerate(cache.layers):
         if _is_full_attention(layer):
-            layers[index] = (keys, values) = (layer.keys, layer.values)
-            layer.keys, layer.values = _HOLLOW.expand(keys.shape), _HOLLOW.expand(values.shape)
+            layers[index] = layer.keys, layer.values
+            layer.keys, layer.values = _HOLLOW.expand(layer.keys.shape), _HOLLOW.expand(layer.values.shape)
     kv = Kv(layers, _size(tensor for pair in layers.values() for tensor in pair))
     size = _size(_tensors(cache))
     snapshot = Snapshot(cache, length, first if size else 0, last, size)
-    return kv, snapshot._narrowed(last) if size and first == last else snapshot
+    if size and first == last:
+        snapshot = snapshot._narrowed(last)
+    return kv, snapshot
 
 
 def changed(cache: Any, change: Change) -> Any:
@@ -85,7 +87,7 @@ def changed(cache: Any, change: Change) -> Any:
 
 
 def _is_full_attention(layer: Any) -> bool:
-    """And in use: a layer that reads another's KV may have an empty one of its own."""
+    """A layer that reads another's KV may have an empty cache of its own, which does not count."""
     return isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None
 
 
@@ -95,7 +97,7 @@ def _mapped(name: str, value: Any, change: Change) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_mapped(name, each, change) for each in value)
     if isinstance(value, dict):
-        mapped = value.copy()  # which keeps the factory of a defaultdict
+        mapped = value.copy()  # A copy keeps the factory of a defaultdict.
         mapped.update({key: _mapped(name, each, change) for key, each in value.items()})
         return mapped
     return value
@@ -113,7 +115,7 @@ def _tensors(cache: Any) -> Iterator[torch.Tensor]:
 
 def _size(tensors: Iterable[torch.Tensor]) -> int:
     """The memory that they hold on to."""
-    storages = {(storage := tensor.untyped_storage()).data_ptr(): storage.nbytes() for tensor in tensors}
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
     storages.pop(_HOLLOW.data_ptr(), None)
     return sum(storages.values())
 

@@ -9,6 +9,7 @@ from itertools import takewhile
 from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
+from triton_ssd.engines.chunks import next_chunk
 from triton_ssd.engines.external.link import Ended, Job, Link, Orders, Report, StepOutput
 from triton_ssd.engines.external.session import OpenSequence, Session
 from triton_ssd.engines.external.worker import Setup
@@ -30,11 +31,13 @@ class Prefix(OpenSequence):
     prefilled: int = 0
 
     def next_chunk(self, chunk: int | None) -> Job | None:
-        """A job that only gets more of it cached, unless one call can prefill the rest."""
-        if chunk is None or len(self.tokens) - self.prefilled <= chunk:
-            self.prefilled = len(self.tokens)
+        """A job that only gets more of it cached, unless one call can prefill the rest.
+
+        Each sequence gets a whole chunk, since we cannot tell how much of it TensorRT-LLM has cached already.
+        """
+        self.prefilled = next_chunk(self.prefilled, len(self.tokens), chunk).stop
+        if self.prefilled == len(self.tokens):
             return None
-        self.prefilled += chunk
         return Job(self.tokens[: self.prefilled], Sampling(cache_salt=self.sampling.cache_salt), steps=1)
 
 

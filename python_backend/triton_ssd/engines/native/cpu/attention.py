@@ -1,14 +1,20 @@
 """Attention over the entries of a KV store that each row names.
 
-Queries that read the same entries, such as a proposal's rows or the heads of one group, form a *bundle*, which loads
-each key and value once. Every sum has one order, in a bundle or alone, so a result depends neither on its
-neighbours nor on where the entries lie.
+Queries that read the same entries, such as a proposal's rows or the heads of one group, form a *tile*, which loads
+each key and value once. They share a range of positions. Past a sliding window each has a few of its own before that
+range, and in a tree or a prompt each has a few after it. Every sum has one order, in a tile or alone, so a result
+depends neither on its neighbours nor on where the entries lie.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, Kv, inlined, kernel
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, Kv, ceil_div, inlined, kernel
+from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.rowwise import clear
+from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import (
     WIDTH,
     exp,
@@ -23,11 +29,124 @@ from triton_ssd.engines.native.cpu.vectors import (
     total,
 )
 
-BUNDLE = 4
+QUERY_TILE = 4
+_SMALLEST_TILE = 3  # Two queries run as fast apart as in a tile.
+_TASKS_PER_THREAD = 4
+_ONE: Any = np.float32(1)  # For a 1.0, Numba would compile `_mix_values` once more.
+
+
+class Heads(NamedTuple):
+    """What a layer's attention needs beside its projections and its cache."""
+
+    queries: int
+    groups: int  # KV heads
+    size: int
+    scale: float  # of the scores
+    epsilon: float
+    first_key: int  # This and the next two are indices of a row's projections, which start with the queries.
+    first_value: int
+    first_gate: int
+    query_norm: Floats  # empty if there is none, as are the next two
+    key_norm: Floats
+    value_norm: Floats
+    sinks: Floats  # [head]. A score of -inf is no sink.
+
+
+class KvCache(NamedTuple):
+    """A layer's keys and values, and how positions bear on them."""
+
+    keys: Kv  # [group, entry, padded size]
+    values: Kv
+    slides: bool  # If so, a token's *entry* is its place, and otherwise its slot.
+    window: int
+    angles: Floats  # [position, cos or sin, pair]
+    query_scales: Floats  # [position], or empty
+
+
+class QueryTiles(NamedTuple):
+    queries: Floats  # [group, live row * heads in a group + QUERY_TILE spare, padded size], and then their results
+    scores: Floats  # [thread, QUERY_TILE, position], then a spare vector, and last the inverse of the softmax's divisor
+    sums: Floats  # [thread, QUERY_TILE, padded size]
 
 
 @kernel
-def score_keys(query: Floats, keys: Kv, values: Kv, entries: Ints, scores: Floats) -> None:
+def compare_rows(worker: Worker, rows: Rows, live: Ints, common: Ints) -> None:
+    """Find at how many of its first positions each live row has the same slots as the one before."""
+    while take_task(worker, max(0, len(live) - 1)):
+        index = current_task(worker) + 1
+        row, before = live[index], live[index - 1]
+        ours, theirs = rows.slots[rows.paths[row]], rows.slots[rows.paths[before]]
+        most = min(rows.positions[row], rows.positions[before]) + 1
+        count = most if rows.paths[row] == rows.paths[before] else 0
+        while count < most and ours[count] == theirs[count]:
+            count += 1
+        common[index] = count
+
+
+@kernel
+def attend_rows(
+    worker: Worker, heads: Heads, cache: KvCache, rows: Rows, entries: Ints, live: Ints, common: Ints, tiles: QueryTiles
+) -> None:
+    """A task is all queries of a group, so that its KV is read from memory once, unless threads would go idle."""
+    per_row, window = heads.queries // heads.groups, cache.window
+    queries = len(live) * per_row
+    fewest = ceil_div(queries, QUERY_TILE)
+    parts = min(fewest, ceil_div(worker.threads * _TASKS_PER_THREAD, heads.groups))
+    scores, sums = tiles.scores[worker.thread], tiles.sums[worker.thread]
+    while take_task(worker, heads.groups * parts):
+        group, part = divmod(current_task(worker), parts)
+        keys, values = cache.keys[group], cache.values[group]
+        first = fewest * part // parts * QUERY_TILE
+        last = min(queries, fewest * (part + 1) // parts * QUERY_TILE)
+        while first < last:
+            count, low, high = _gather(rows, live, common, window, per_row, first, last)
+            tile = tiles.queries[group, first:]  # What lies past `count` is computed too, and ignored.
+            shared = entries[rows.paths[live[first // per_row]]][low:high]
+            _score_keys_together(tile, keys, values, shared, scores, low)
+            clear(sums)
+            for member in range(count):
+                path, start, end = _visible(rows, live, (first + member) // per_row, window)
+                own, weights = entries[path], scores[member]
+                _score_keys(tile[member], keys, values, own[start:low], weights[start:])
+                _score_keys(tile[member], keys, values, own[high:end], weights[high:])
+                sink = heads.sinks[group * per_row + (first + member) % per_row]
+                weights[-1] = 1 / _exponentiate(weights[start:], end - start, sink)
+                _mix_values(weights[start:], values, own[start:low], sums[member], _ONE, sums[member])
+            _mix_values_together(scores, low, values, shared, sums)
+            for member in range(count):
+                path, _, end = _visible(rows, live, (first + member) // per_row, window)
+                weights, scale = scores[member], scores[member, -1]
+                _mix_values(weights[high:], values, entries[path][high:end], sums[member], scale, tile[member])
+            first += count
+
+
+@kernel
+def _gather(
+    rows: Rows, live: Ints, common: Ints, window: int, per_row: int, first: int, last: int
+) -> tuple[int, int, int]:
+    """The size of the tile that starts at query `first`, and the range of positions that all its members share."""
+    _, own_start, high = _visible(rows, live, first // per_row, window)
+    count, low = 1, own_start
+    while count < QUERY_TILE and first + count < last:
+        index, head = divmod(first + count, per_row)
+        if head == 0:
+            _, start, _ = _visible(rows, live, index, window)
+            if 2 * (min(high, common[index]) - max(low, start)) < high - low:
+                break
+            low, high = max(low, start), min(high, common[index])
+        count += 1
+    return (count, low, high) if count >= _SMALLEST_TILE else (1, own_start, own_start)
+
+
+@inlined
+def _visible(rows: Rows, live: Ints, index: int, window: int) -> tuple[int, int, int]:
+    """The path that a live row reads, and the range of positions that it sees there."""
+    end = rows.positions[live[index]] + 1
+    return rows.paths[live[index]], max(0, end - window), end
+
+
+@kernel
+def _score_keys(query: Floats, keys: Kv, values: Kv, entries: Ints, scores: Floats) -> None:
     """`keys` and `values` are [entry, padded head], and the query is scaled."""
     size = len(query)
     for position in range(len(entries)):
@@ -40,8 +159,8 @@ def score_keys(query: Floats, keys: Kv, values: Kv, entries: Ints, scores: Float
 
 
 @kernel
-def score_keys_together(queries: Floats, keys: Kv, values: Kv, entries: Ints, scores: Floats, low: int) -> None:
-    """`score_keys` for BUNDLE queries. Their scores start at index `low`."""
+def _score_keys_together(queries: Floats, keys: Kv, values: Kv, entries: Ints, scores: Floats, low: int) -> None:
+    """`_score_keys` for QUERY_TILE queries. Their scores start at index `low`."""
     size = queries.shape[1]
     firsts, seconds, thirds, fourths = scores[0][low:], scores[1][low:], scores[2][low:], scores[3][low:]
     for position in range(len(entries)):
@@ -61,13 +180,13 @@ def score_keys_together(queries: Floats, keys: Kv, values: Kv, entries: Ints, sc
 
 @inlined
 def _fetch_value(values: Kv, index: int) -> None:
-    """So that it arrives while the keys are being scored."""
+    """Prefetch a value, so that it arrives while the keys are being scored."""
     prefetch(values, index)
     prefetch(values, index + HEAD_MULTIPLE // 2)
 
 
 @kernel
-def exponentiate(scores: Floats, count: int, sink: float) -> float:
+def _exponentiate(scores: Floats, count: int, sink: float) -> float:
     """Softmax in place, but for the division. Returns the divisor, in which `sink` counts as one more score."""
     peaks = splat(sink)
     store(scores, count, splat(-np.inf))  # pads the last vector
@@ -83,8 +202,8 @@ def exponentiate(scores: Floats, count: int, sink: float) -> float:
 
 
 @kernel
-def mix_values_together(weights: Floats, low: int, values: Kv, entries: Ints, sums: Floats) -> None:
-    """Add to the sums of BUNDLE queries, as `mix_values` would. Their weights start at index `low`."""
+def _mix_values_together(weights: Floats, low: int, values: Kv, entries: Ints, sums: Floats) -> None:
+    """Add to the sums of QUERY_TILE queries, as `_mix_values` would. Their weights start at index `low`."""
     size = values.shape[1]
     firsts, seconds, thirds, fourths = weights[0][low:], weights[1][low:], weights[2][low:], weights[3][low:]
     for index in range(0, size, WIDTH):
@@ -103,7 +222,7 @@ def mix_values_together(weights: Floats, low: int, values: Kv, entries: Ints, su
 
 
 @kernel
-def mix_values(weights: Floats, values: Kv, entries: Ints, sums: Floats, scale: float, out: Floats) -> None:
+def _mix_values(weights: Floats, values: Kv, entries: Ints, sums: Floats, scale: float, out: Floats) -> None:
     """out = (sums + weights @ values[entries]) * scale."""
     size = len(out)
     for index in range(0, size, HEAD_MULTIPLE):

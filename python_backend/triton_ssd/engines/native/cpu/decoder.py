@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from triton_ssd.engines.chunks import chunks
 from triton_ssd.engines.local.decoder import SPAN, UNLISTED, Query
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.jit import Ints
@@ -19,8 +20,8 @@ from triton_ssd.sampling.sampler import Logits
 
 
 class CpuDecoder(PagedDecoder):
-    def __init__(self, shape: Architecture, model: CpuModel, pool: SlotPool) -> None:
-        super().__init__(shape, pool)
+    def __init__(self, arch: Architecture, model: CpuModel, pool: SlotPool) -> None:
+        super().__init__(arch, pool)
         self._model = model
 
     def logits(self, queries: Sequence[Query[PagedContext]]) -> list[Logits]:
@@ -36,22 +37,22 @@ class CpuDecoder(PagedDecoder):
         return [own[:, : self.vocab_size] for own in answers]
 
     def _run(self, plan: RowPlan, rows: Rows, spans: Ints | None) -> Logits:
-        count, step, started = len(rows.tokens), self._model.max_rows, time.perf_counter()
-        parts = (rows.part(plan, start, min(start + step, count)) for start in range(0, count, step))
-        results = [self._model.run(part, spans) for part in parts]
+        started = time.perf_counter()
+        passes = chunks(0, len(rows.tokens), self._model.max_rows)
+        results = [self._model.run(rows.part(plan, each.start, each.stop), spans) for each in passes]
         logits = results[0] if len(results) == 1 else np.concatenate(results)
         self.pass_seconds += time.perf_counter() - started
         return logits
 
 
 def _listed_spans(queries: Sequence[Query[PagedContext]]) -> Ints | None:
-    """Those that any query wants, or None for all."""
+    """The spans of the vocabulary that any query wants, or None for all."""
     lists = [query.shortlist for query in queries if query.count]
     listed = [each for each in lists if each is not None]
     return np.flatnonzero(np.any(listed, axis=0)).astype(np.int32) if len(listed) == len(lists) else None
 
 
 def _as_slice(places: list[int]) -> slice | list[int]:
-    """If they are adjacent, which saves copying their logits."""
+    """Adjacent rows become a slice, which saves copying their logits."""
     start = places[0] if places else 0
     return slice(start, start + len(places)) if places == [*range(start, start + len(places))] else places

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from triton_ssd.engines.native.cpu.delta_walk import NONE, PATH, POSITION, ROW, SAVE, SOURCE, TARGET
+from triton_ssd.engines.native.cpu.features import STATE_MULTIPLE
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel
-from triton_ssd.engines.native.cpu.nonlinear import silu
 from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.rowwise import clear, copy_vectors, dot, silu
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import (
     WIDTH,
@@ -22,15 +23,15 @@ from triton_ssd.engines.native.cpu.vectors import (
     splat,
     store,
     swap_float_mode,
-    total,
 )
 
-BLOCK = 2 * WIDTH  # A state's columns are independent. So many of them stay in L1 between being read and being written.
+# A state's columns are independent. A block of so many stays in L1 between being read and being written.
+BLOCK = STATE_MULTIPLE
 _LENGTH_EPSILON = 1e-6
 
 
 class Delta(NamedTuple):
-    """One layer."""
+    """One layer's sizes, its small weights and its stores."""
 
     key_heads: int
     value_heads: int
@@ -89,14 +90,15 @@ def _store_inputs(delta: Delta, place: int, qkv: Floats, gates: Floats) -> None:
 
 @kernel
 def _take_step(delta: Delta, head: int, step: Ints, places: Ints, vectors: Floats, spares: Floats) -> None:
-    """Leaves the head's output in the place of its value."""
-    query, key, value, size, position = vectors[0], vectors[1], vectors[2], delta.key_size, step[POSITION]
+    """Take one token into one head's state. The head's output replaces its value in `vectors`."""
+    query, key, value = vectors[0], vectors[1], vectors[2]
+    size, position = delta.key_size, step[POSITION]
     key_head = head // (delta.value_heads // delta.key_heads)
     _convolve(delta, places, position, key_head * size, size, query)
     _convolve(delta, places, position, (delta.key_heads + key_head) * size, size, key)
     _convolve(delta, places, position, 2 * delta.key_heads * size + head * delta.value_size, delta.value_size, value)
-    _scale(query, size, 1 / math.sqrt((_dot(query, query, size) + _LENGTH_EPSILON) * size))
-    _scale(key, size, 1 / math.sqrt(_dot(key, key, size) + _LENGTH_EPSILON))
+    _scale(query, size, 1 / math.sqrt((dot(query, query, size) + _LENGTH_EPSILON) * size))
+    _scale(key, size, 1 / math.sqrt(dot(key, key, size) + _LENGTH_EPSILON))
 
     source, target = step[SOURCE], step[TARGET]
     before = delta.states[source, head] if source >= 0 else spares[-source]
@@ -105,23 +107,20 @@ def _take_step(delta: Delta, head: int, step: Ints, places: Ints, vectors: Float
     decay, beta = inputs[factors], inputs[factors + 1]
     _recur(query, key, value, size, delta.value_size, decay, beta, before, after, target != NONE)
     if step[SAVE] != NONE:
-        saved = delta.states[step[SAVE], head]
-        for index in range(0, len(saved), WIDTH):
-            store(saved, index, load(after, index))
+        copy_vectors(after, delta.states[step[SAVE], head])
 
 
 @kernel
 def _convolve(delta: Delta, places: Ints, position: int, first: int, size: int, out: Floats) -> None:
-    """So many channels from `first` on, and then zeros."""
-    for index in range(0, len(out), WIDTH):
-        store(out, index, splat(0.0))
+    """Write the convolution of `size` channels from `first` on to `out`, and pad it with zeros."""
+    clear(out)
     for back in range(min(len(delta.conv), position + 1)):
         weights, inputs = delta.conv[back], delta.inputs[places[position - back]]
         for index in range(0, size, WIDTH):
             store(out, index, fma(load(weights, first + index), load(inputs, first + index), load(out, index)))
     for index in range(0, size, WIDTH):
         store(out, index, silu(load(out, index)))
-    for index in range(size, size + -size % WIDTH):  # The last vector reached into the next head.
+    for index in range(size, size + -size % WIDTH):  # The last vector spilled into the next head.
         out[index] = 0
 
 
@@ -144,7 +143,7 @@ def _recur(
 
     The output replaces `value`. It is decay * query @ S + (query @ key) * correction, so it needs no new state.
     """
-    decays, betas, overlap = splat(decay), splat(beta), splat(_dot(query, key, key_size))
+    decays, betas, overlap = splat(decay), splat(beta), splat(dot(query, key, key_size))
     for column in range(0, value_size, BLOCK):
         left_recall = right_recall = left_output = right_output = splat(0.0)
         for index in range(key_size):
@@ -169,22 +168,12 @@ def _recur(
 def _norm_and_gate(delta: Delta, head: int, output: Floats, projected: Floats, out: Floats) -> None:
     size = delta.value_size
     first_gate = _count_channels(delta) + head * size
-    scale = splat(1 / math.sqrt(_dot(output, output, size) / size + delta.epsilon))
+    scale = splat(1 / math.sqrt(dot(output, output, size) / size + delta.epsilon))
     for index in range(0, size, WIDTH):
         store(output, index, load(output, index) * scale * silu(load(projected, first_gate + index)))
     own = out[head * size :]
-    for index in range(size):  # A whole vector would reach into a head that another thread writes.
+    for index in range(size):  # A whole vector would spill into a head that another thread writes.
         own[index] = output[index] * delta.norm[index]
-
-
-@kernel
-def _dot(left: Floats, right: Floats, size: int) -> float:
-    """Both are padded with zeros to whole vectors."""
-    products = splat(0.0)
-    for index in range(0, size, WIDTH):
-        products = fma(load(left, index), load(right, index), products)
-    product: float = total(products)
-    return product
 
 
 @kernel

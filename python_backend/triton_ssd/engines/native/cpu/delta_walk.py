@@ -6,7 +6,7 @@ none. Tokens on the way that are no rows of this pass are replayed from their pl
 """
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Walk(NamedTuple):
 
 
 def _as_walk(sequences: list[list[Step]]) -> Walk:
-    steps = np.array([step for own in sequences for step in own], np.int32).reshape(-1, SAVE + 1)
+    steps = np.array(list(chain.from_iterable(sequences)), np.int32).reshape(-1, SAVE + 1)
     return Walk(steps, np.array([0, *accumulate(map(len, sequences))], np.int32))
 
 
@@ -44,15 +44,15 @@ def count_spares(rows: int) -> int:
 
 
 def plan_walk(plan: RowPlan, first: int, last: int) -> Walk:
-    """For a pass over the plan's rows from `first` up to `last`."""
+    """The walk of a pass over the plan's rows from `first` up to `last`."""
     if not plan.folds:
         return NO_WALK
     rows, folds = plan.rows[first:last], plan.folds_within(first, last)
     return _as_walk([[*_fold_steps(fold, rows), *_tree_steps(fold, rows, plan.paths)] for fold in folds])
 
 
-def walk_of_firsts(count: int) -> Walk:
-    """For rows that are each the only token of a path. It touches no stored state."""
+def walk_of_first_tokens(count: int) -> Walk:
+    """The walk of rows that are each the only token of a path. It touches no stored state."""
     return _as_walk([[(row, 0, row, ZEROS, NONE, NONE)] for row in range(count)])
 
 

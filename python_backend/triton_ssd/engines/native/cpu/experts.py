@@ -9,23 +9,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel
-from triton_ssd.engines.native.cpu.matrix import EXPERT, FIRST_ROW, ROWS
-from triton_ssd.engines.native.cpu.memory import round_up, zeros
-from triton_ssd.engines.native.cpu.scores import Scorer
+from triton_ssd.engines.native.cpu.features import round_up
+from triton_ssd.engines.native.cpu.jit import Floats, Ints, ceil_div, kernel
+from triton_ssd.engines.native.cpu.matrix import EXPERT, FIRST_ROW, ROWS, SmallMatrix
+from triton_ssd.engines.native.cpu.memory import zeros
 from triton_ssd.engines.native.cpu.tile import TILE_ROWS
 from triton_ssd.engines.native.cpu.vectors import WIDTH
 
 
 class Router(NamedTuple):
     norm: Floats
-    scorer: Scorer
+    matrix: SmallMatrix
     scales: Floats  # [expert]
     renormalizes: bool
 
 
 class Routing(NamedTuple):
-    """Of the current branch. A row's choices are in the order of their scores."""
+    """What the router of the current branch has chosen. A row's choices are in the order of their scores."""
 
     scores: Floats  # [live row, padded expert]
     experts: Ints  # [live row, choice]
@@ -54,18 +54,21 @@ def count_sorted_rows(rows: int, experts: int, choices: int) -> int:
 
 @kernel
 def choose_experts(router: Router, routing: Routing, row: int) -> None:
-    """The best by their scores, with their shares of a softmax."""
-    scores, experts, shares = routing.scores[row][: len(router.scales)], routing.experts[row], routing.shares[row]
+    """Choose the experts with the best scores, and give them their shares of a softmax."""
+    scores = routing.scores[row][: len(router.scales)]
+    experts, shares = routing.experts[row], routing.shares[row]
     if len(scores) == 1:
         shares[0] = router.scales[0] / (1 + np.exp(-scores[0]))
         return
-    peak, of_all, of_chosen = scores[_best(scores)], np.float32(0), np.float32(0)
+    peak = scores[_best(scores)]
+    of_all = of_chosen = np.float32(0)
     for expert in range(len(scores)):
         scores[expert] = np.exp(scores[expert] - peak)
         of_all += scores[expert]
     for choice in range(len(experts)):
         experts[choice] = best = _best(scores)
-        shares[choice], scores[best] = scores[best], -1
+        shares[choice] = scores[best]
+        scores[best] = -1
         of_chosen += shares[choice]
     divisor = of_chosen if router.renormalizes else of_all
     for choice in range(len(shares)):
@@ -74,7 +77,7 @@ def choose_experts(router: Router, routing: Routing, row: int) -> None:
 
 @kernel
 def _best(scores: Floats) -> int:
-    """The first of the largest. A NaN counts as such, so that a spoiled row still chooses different experts."""
+    """The index of the best score. A NaN counts as the best, so that a spoiled row still chooses different experts."""
     best = 0
     for index in range(1, len(scores)):
         if not scores[index] <= scores[best]:
@@ -96,7 +99,8 @@ def sort_choices(routing: Routing, rows: int) -> None:
         if count:
             groups[used, EXPERT], groups[used, FIRST_ROW], groups[used, ROWS] = expert, first, count
             counts[expert] = first  # From here on it is the expert's next free row.
-            used, first = used + 1, first + -(-count // TILE_ROWS) * TILE_ROWS
+            used += 1
+            first += ceil_div(count, TILE_ROWS) * TILE_ROWS
     for index in range(rows * choices):
         row, choice = divmod(index, choices)
         routing.sorted_rows[row, choice] = counts[routing.experts[row, choice]]

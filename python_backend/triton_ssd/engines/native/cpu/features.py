@@ -1,11 +1,16 @@
-"""Which kernels this CPU can run."""
+"""What a plan must know of the kernels without importing them: which ones this CPU can run, and how they pad."""
 
 from llvmlite import binding
 
-HEAD_MULTIPLE = 64  # The kernels pad each head with zeros to this: the four vectors that `mix_values` spans.
+HEAD_MULTIPLE = 64  # An attention head is padded with zeros to this, which is the four vectors of `_mix_values`.
+STATE_MULTIPLE = 32  # The values of a recurrent head are padded to this, which is the two vectors of `_recur`.
 
 _BASELINE = ("avx2", "fma", "f16c")
 _FEATURES = {"avx512-vnni": (*_BASELINE, "avx512f", "avx512bw", "avx512vnni"), "avx2": _BASELINE}
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
 
 
 def instruction_sets() -> list[str]:

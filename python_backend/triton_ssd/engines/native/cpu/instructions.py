@@ -34,7 +34,9 @@ class Avx2(NamedTuple):
     run_limit: int = 229
     # In cache lines, for few rows. On Zen 3, every other line makes such a pass 1.8 times slower.
     prefetch_step: int = 1
-    turn: int = 4  # Each lane starts this many bytes further into a couple. That saves a tenth of the time on Zen 3.
+    lane_shift: int = (
+        4  # Each lane starts this many bytes further into a pair. That saves a tenth of the time on Zen 3.
+    )
     groups_together: int = 2  # The two halves of a lane each sum one group.
     rows_together: int = 8  # They keep their groups' sums in registers, since there is no room for all the weights.
 
@@ -77,9 +79,9 @@ class Avx512Vnni(NamedTuple):
     block: int = 32  # With one register, loading the activations would take longer than multiplying them.
     float_rows: int = 8
     zero: int = 128
-    run_limit: int = 2048  # out of reach
+    run_limit: int = 2048  # No run gets this large.
     prefetch_step: int = 2  # More help than every other line hurts.
-    turn: int = 0  # A whole register that did not start a cache line would straddle two.
+    lane_shift: int = 0  # A whole register that did not start a cache line would straddle two.
     groups_together: int = 1
     rows_together: int = 1  # The weights of a group stay in registers, beside 16 of sums.
 

@@ -54,3 +54,8 @@ def spliced(function: Function) -> Function:
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """An operation written as LLVM IR. `definition` maps argument types to a signature and an emitter."""
     return cast(Callable[..., Any], numba_intrinsic(definition))
+
+
+@inlined
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor

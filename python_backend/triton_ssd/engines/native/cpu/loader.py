@@ -1,4 +1,4 @@
-"""Packs a checkpoint as it is read. That is about as fast as reading it, so nothing is kept on disk."""
+"""Packs and quantizes a checkpoint as it is read. That is about as fast as reading it, so nothing is kept on disk."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -10,13 +10,13 @@ import torch
 
 from triton_ssd.checkpoints.tensors.deferred import blocks
 from triton_ssd.engines.choices import Dtype
-from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, Format
+from triton_ssd.engines.native.cpu.features import round_up
+from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE, WeightFormat
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats
-from triton_ssd.engines.native.cpu.matrix import Matrix, new_matrix, pack, units
-from triton_ssd.engines.native.cpu.memory import Arena, round_up
+from triton_ssd.engines.native.cpu.matrix import SMALL_BLOCK, Matrix, SmallMatrix, new_matrix, pack, units
+from triton_ssd.engines.native.cpu.memory import Arena
 from triton_ssd.engines.native.cpu.quantize import quantize_weights
-from triton_ssd.engines.native.cpu.scores import TOGETHER, Scorer
 from triton_ssd.engines.native.tensors import Linear
 
 logger = logging.getLogger(__name__)
@@ -28,18 +28,21 @@ class Loader:
     """Matrices exist at once, for their types to be known. They take no memory until `fill`."""
 
     def __init__(self, instructions: InstructionSet, dtype: Dtype) -> None:
-        self.format = Format[dtype.name]
-        self.at_least_int8 = Format.INT8 if self.format == Format.INT4 else self.format
-        self.at_least_16_bits = self.format if self.format in FLOATS else Format.FLOAT16
+        self.format = WeightFormat[dtype.name]
+        self.at_least_int8 = WeightFormat.INT8 if self.format == WeightFormat.INT4 else self.format
+        self.at_least_16_bits = self.format if self.format in FLOATS else WeightFormat.FLOAT16
         self.widest = 0  # the most inputs of any matrix so far
         self.arena = Arena()
-        self._instructions, self._jobs = instructions, list[Callable[[], None]]()
+        self._instructions = instructions
+        self._jobs: list[Callable[[], None]] = []
 
-    def matrix(self, *linears: Linear, format: Format | None = None) -> Matrix:
+    def matrix(self, *linears: Linear, format: WeightFormat | None = None) -> Matrix:
         """These projections side by side."""
         return self.experts([linears], format)
 
-    def experts(self, experts: Sequence[Sequence[Linear]], format: Format | None = None, multiple: int = 1) -> Matrix:
+    def experts(
+        self, experts: Sequence[Sequence[Linear]], format: WeightFormat | None = None, multiple: int = 1
+    ) -> Matrix:
         """Each expert's projections side by side, each from a multiple of so many outputs."""
         stored = {linear.weight.dtype for expert in experts for linear in expert}
         format = as_stored(self.format if format is None else format, stored)
@@ -52,15 +55,17 @@ class Loader:
                 self.later(partial(self._fill, linear, matrix, index, first))
         return matrix
 
-    def scorer(self, *linears: Linear) -> Scorer:
+    def small_matrix(self, *linears: Linear) -> SmallMatrix:
         """These projections side by side."""
-        outputs, inputs = round_up(sum(len(each.weight) for each in linears), TOGETHER), linears[0].weight.shape[1]
+        outputs, inputs = round_up(sum(len(each.weight) for each in linears), SMALL_BLOCK), linears[0].weight.shape[1]
         weights = self.arena.zeros((outputs, round_up(inputs, INPUT_MULTIPLE)), np.float32)
         biases, first = self.arena.zeros((outputs,), np.float32), 0
         for weight, bias in linears:
-            own, first = slice(first, first + len(weight)), first + len(weight)
-            weights[own, :inputs], biases[own] = as_floats(weight), 0 if bias is None else as_floats(bias)
-        return Scorer(weights, biases)
+            weights[first : first + len(weight), :inputs] = as_floats(weight)
+            if bias is not None:
+                biases[first : first + len(bias)] = as_floats(bias)
+            first += len(weight)
+        return SmallMatrix(weights, biases)
 
     def floats(self, tensor: torch.Tensor | None) -> Floats:
         """A vector beside the weights, which is empty for None."""
@@ -84,13 +89,15 @@ class Loader:
         weight, bias = linear
         if bias is not None:
             matrix.biases[expert, first : first + len(bias)] = as_floats(bias)
-        format, inputs, packed = Format(matrix.format), weight.shape[1], units(matrix)[expert]
+        format, inputs, packed = WeightFormat(matrix.format), weight.shape[1], units(matrix)[expert]
         padded = torch.empty(_CHUNK_OUTPUTS, matrix.inputs, dtype=FLOATS.get(format, torch.float32))
         for chunk in (chunk for block in blocks(weight) for chunk in block.split(_CHUNK_OUTPUTS)):
             values, outputs = padded[: len(chunk)], (expert, slice(first, first + len(chunk)))
-            values[:, :inputs], values[:, inputs:] = chunk, 0
+            values[:, :inputs] = chunk
+            values[:, inputs:] = 0
             if format in FLOATS:
-                words, matrix.scales[outputs] = values.view(torch.int32).numpy(), 1
+                words = values.view(torch.int32).numpy()
+                matrix.scales[outputs] = 1
             else:
                 words = np.empty((len(chunk), matrix.weights.shape[2]), np.int32)
                 scales, offsets = matrix.scales[outputs], matrix.offsets[outputs]
@@ -103,7 +110,7 @@ def as_floats(tensor: torch.Tensor) -> Floats:
     return tensor.float().contiguous().numpy()
 
 
-def as_stored(format: Format, stored: set[torch.dtype]) -> Format:
+def as_stored(format: WeightFormat, stored: set[torch.dtype]) -> WeightFormat:
     """Floats of 16 bits stay as they are. Widening them, or rounding them again, could only cost."""
-    kept = (own for own in (Format.BFLOAT16, Format.FLOAT16) if stored == {FLOATS[own]})
+    kept = (own for own in (WeightFormat.BFLOAT16, WeightFormat.FLOAT16) if stored == {FLOATS[own]})
     return next(kept, format) if format in FLOATS else format

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from triton_ssd.engines.native.cpu.features import round_up
+
 CACHE_LINE = 64
 _HUGE_PAGE = 2**21
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike, *, sparse: bool = False) -> NDArray[Any]:
@@ -26,7 +24,7 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike, *, sparse: bool = False) -> 
 
 
 def empty(dimensions: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    """It gives its type to a part that a model lacks."""
+    """An array without elements. It stands for a part that a model lacks, so that all models have the same types."""
     return np.empty((0,) * dimensions, dtype)
 
 
@@ -41,5 +39,6 @@ class Arena:
         size = round_up(count * np.dtype(dtype).itemsize, CACHE_LINE)
         if size > len(self._free):  # Each mapping wastes part of a huge page, so they grow with the model.
             self._free = zeros((round_up(max(size, self._taken // 4), _HUGE_PAGE),), np.uint8)
-        own, self._free, self._taken = self._free[:size], self._free[size:], self._taken + size
-        return own.view(dtype)[:count].reshape(shape)
+        array, self._free = self._free[:size], self._free[size:]
+        self._taken += size
+        return array.view(dtype)[:count].reshape(shape)

@@ -12,11 +12,10 @@ import torch
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.blocks.branch import BranchBlock
+from triton_ssd.engines.native.cpu.blocks.delta import copy_states
 from triton_ssd.engines.native.cpu.blocks.head import HeadBlock, load_head
-from triton_ssd.engines.native.cpu.building import Builder, new_caches
-from triton_ssd.engines.native.cpu.delta_stores import copy_states
-from triton_ssd.engines.native.cpu.formats import FLOATS, Format
-from triton_ssd.engines.native.cpu.forward import Model, count_stages, forward
+from triton_ssd.engines.native.cpu.formats import FLOATS, WeightFormat
+from triton_ssd.engines.native.cpu.forward import Builder, Model, count_stages, forward, new_caches
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, specialized
 from triton_ssd.engines.native.cpu.kernel_cache import cached_kernels
@@ -24,12 +23,12 @@ from triton_ssd.engines.native.cpu.loader import Loader
 from triton_ssd.engines.native.cpu.matrix import pack, unpack
 from triton_ssd.engines.native.cpu.outliers import find_outliers, new_record
 from triton_ssd.engines.native.cpu.quantize import quantize_weights
-from triton_ssd.engines.native.cpu.references import by_reference
 from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.structs import by_reference
 from triton_ssd.engines.native.cpu.tasks import new_workers
 from triton_ssd.engines.native.rope import RotationTable, rotation_tables
-from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.tensors import Linear, ModelTensors
+from triton_ssd.engines.planning.capacity import StoreSizes
 from triton_ssd.engines.planning.devices import Cores, pinned
 
 _SAMPLE_SINKS = 32
@@ -40,20 +39,20 @@ class CpuModel:
 
     def __init__(
         self,
-        shape: Architecture,
+        arch: Architecture,
         tensors: ModelTensors,
         dtype: Dtype,
         sizes: StoreSizes,
         cores: Cores,
         instructions: InstructionSet,
     ) -> None:
-        self._shape, self._sizes, self._cores, self._instructions = shape, sizes, cores, instructions
+        self._arch, self._sizes, self._cores, self._instructions = arch, sizes, cores, instructions
         self._kv = np.dtype(np.float32 if dtype == Dtype.FLOAT32 else np.uint16)
-        loader, tables = Loader(instructions, dtype), rotation_tables(shape)
-        builder = Builder(loader, shape, tensors, self.max_rows, len(cores.all))
-        self._use(builder.model(new_caches(shape, tensors, tables, sizes, self._kv)))
+        loader, tables = Loader(instructions, dtype), rotation_tables(arch)
+        builder = Builder(loader, arch, tensors, self.max_rows, len(cores.all))
+        self._use(builder.model(new_caches(arch, tensors, tables, sizes, self._kv)))
         self._embedded, self._layer_table = builder.embedded, builder.layer_table
-        self._head = load_head(loader, tensors, shape.logit_cap)
+        self._head = load_head(loader, tensors, arch.logit_cap)
         if loader.format in FLOATS and tensors.head is tensors.embeddings:
             self._embeddings = self._head.matrix
         else:
@@ -64,23 +63,15 @@ class CpuModel:
             for core in cores.all[1:]
         ]
         self._compile()
-        torch.set_num_threads(1)  # torch only converts a few rows here, and its idle threads would spin
+        torch.set_num_threads(1)  # Here torch only converts a few rows, and its idle threads would spin.
         loader.fill(len(cores.all))
         if loader.format not in FLOATS:
             self._find_outliers(tensors, tables)
 
-    @property
-    def store_bytes(self) -> int:
-        """Of all slots, places and states."""
-        stores = (
-            store for kv, delta in self._model.caches for store in (kv.keys, kv.values, delta.inputs, delta.states)
-        )
-        return sum({id(store): store.nbytes for store in stores}.values())  # Layers may share their KV.
-
-    def turned_by(self, tables: dict[str, RotationTable], tensors: ModelTensors) -> Self:
+    def with_rotations(self, tables: dict[str, RotationTable], tensors: ModelTensors) -> Self:
         """The same weights with other rotations, and so with stores of their own. Only one may run at a time."""
         twin = copy.copy(self)
-        twin._use(self._model._replace(caches=new_caches(self._shape, tensors, tables, self._sizes, self._kv)))
+        twin._use(self._model._replace(caches=new_caches(self._arch, tensors, tables, self._sizes, self._kv)))
         return twin
 
     def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
@@ -88,7 +79,7 @@ class CpuModel:
 
     def run(self, rows: Rows, spans: Ints | None = None) -> Floats:
         """Store the rows, and return [len(rows.wanted), padded vocabulary] logits, or only these spans of them."""
-        if not all(0 <= token < self._shape.vocab_size for token in rows.tokens.tolist()):  # Kernels check no index.
+        if not all(0 <= token < self._arch.vocab_size for token in rows.tokens.tolist()):  # Kernels check no index.
             raise IndexError("a token is outside the vocabulary")
         head = self._head
         if spans is not None:
@@ -107,26 +98,26 @@ class CpuModel:
         with pinned(self._cores.affinity(cores[0])):
             for helper, worker in zip(self._helpers, others, strict=False):
                 helper.submit(self._forward, self._instructions, worker, *arguments)
-            self._forward(self._instructions, first, *arguments)  # returns when every task is done, by anyone
+            self._forward(self._instructions, first, *arguments)  # It returns once every task is done, by anyone.
         return logits
 
     def _embed(self, tokens: Ints) -> None:
         embedded = self._embedded[: len(tokens)]
-        np.multiply(unpack(self._embeddings, tokens), self._shape.embedding_scale, out=embedded)
+        np.multiply(unpack(self._embeddings, tokens), self._arch.embedding_scale, out=embedded)
         self._model.stream.hidden[: len(tokens)] = embedded
         if self._layer_table:
             self._layer_table.look_up(tokens)
 
     def _find_outliers(self, tensors: ModelTensors, tables: dict[str, RotationTable]) -> None:
-        """By a pass over tokens from all over the vocabulary, each as the first of a sequence."""
+        """Find them by a pass over tokens from all over the vocabulary, each as the first of a sequence."""
 
         def recording(branch: BranchBlock) -> BranchBlock:
             choices = branch.buffers.routing.experts.shape[1]
             return branch._replace(record=new_record(_SAMPLE_SINKS, choices, branch.down.inputs))
 
         layers = [layer._replace(branches=list(map(recording, layer.branches))) for layer in self._model.layers]
-        caches = new_caches(self._shape, tensors, tables, StoreSizes(_SAMPLE_SINKS, _SAMPLE_SINKS), self._kv)
-        rows = Rows.of_firsts(np.linspace(0, self._shape.vocab_size - 1, _SAMPLE_SINKS, dtype=np.int32))
+        caches = new_caches(self._arch, tensors, tables, StoreSizes(_SAMPLE_SINKS, _SAMPLE_SINKS), self._kv)
+        rows = Rows.of_first_tokens(np.linspace(0, self._arch.vocab_size - 1, _SAMPLE_SINKS, dtype=np.int32))
         self._run(by_reference(self._model._replace(layers=layers, caches=caches)), self._head, rows)
         branches = [branch for layer in layers for branch in layer.branches]
         experts = [branch.experts for layer in tensors.layers for branch in layer.branches]
@@ -135,13 +126,14 @@ class CpuModel:
             list(pool.map(find_outliers, experts, records, outliers))
 
     def _compile(self) -> None:
-        instructions, ints, floats = self._instructions, np.empty(0, np.int32), np.empty((0, 0), np.float32)
-        name, words, (worker,) = type(instructions).__name__, ints.reshape(0, 0), new_workers(1, 0)
+        instructions, name = self._instructions, type(self._instructions).__name__
+        ints, words, floats = np.empty(0, np.int32), np.empty((0, 0), np.int32), np.empty((0, 0), np.float32)
+        (worker,) = new_workers(1, 0)
         with cached_kernels(f"{name}-packing", [quantize_weights, pack]):
-            quantize_weights(instructions, Format.INT8.value, floats, 0, words, floats.ravel(), ints)
+            quantize_weights(instructions, WeightFormat.INT8.value, floats, 0, words, floats.ravel(), ints)
             for unit in (np.int16, np.int32):
                 pack(np.empty((0, 0), unit), np.empty((0, 0, 0), unit), 0)
         # One compiled pass serves any model, with weights of any format.
         with cached_kernels(f"{name}-kv{8 * self._kv.itemsize}", [forward]):
-            arguments = self._reference, by_reference(self._head), by_reference(Rows.of_firsts(ints)), floats
+            arguments = self._reference, by_reference(self._head), by_reference(Rows.of_first_tokens(ints)), floats
             self._forward = specialized(forward, instructions, worker, *arguments)

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from triton_ssd.checkpoints.tensors.deferred import blocks, chosen_rows
+from triton_ssd.engines.native.cpu.features import round_up
 from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.jit import Floats, Halves, Ints, kernel
-from triton_ssd.engines.native.cpu.memory import round_up, zeros
-from triton_ssd.engines.native.cpu.nonlinear import activate
+from triton_ssd.engines.native.cpu.memory import zeros
+from triton_ssd.engines.native.cpu.rowwise import activate, dot
 from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store, total
 from triton_ssd.engines.native.layers import Activation
 from triton_ssd.engines.native.tensors import Expert
@@ -27,7 +28,7 @@ _GATE, _UP, _DOWN = range(3)
 
 
 class Outliers(NamedTuple):
-    """Of one branch."""
+    """The loudest neurons of one branch."""
 
     experts: Ints  # [outlier]: -1 until they are found
     neurons: Ints  # [outlier]
@@ -43,7 +44,7 @@ class Record(NamedTuple):
 
 
 def new_outliers(neurons: int, hidden: int) -> Outliers:
-    """For experts of so many neurons."""
+    """Room for the outliers of a branch whose experts have so many neurons."""
     count = min(_NEURONS, neurons)
     return Outliers(
         np.full(count, -1, np.int32),
@@ -83,21 +84,19 @@ def _read_neurons(expert: Expert, neurons: Ints) -> tuple[Halves, Floats]:
 
 @kernel
 def outliers_dominate(outliers: Outliers, expert: int, neurons: Floats) -> bool:
-    squares, theirs = splat(0.0), np.float32(0)
-    for index in range(0, len(neurons), WIDTH):
-        squares = fma(load(neurons, index), load(neurons, index), squares)
+    theirs = np.float32(0)
     for outlier in range(len(outliers.neurons)):
         if outliers.experts[outlier] == expert:
             value = neurons[outliers.neurons[outlier]]
             theirs += value * value
-    return bool(theirs > _DOMINANT_SHARE * total(squares))
+    return bool(theirs > _DOMINANT_SHARE * dot(neurons, neurons, len(neurons)))
 
 
 @kernel
 def run_outliers(
     outliers: Outliers, expert: int, activation: Activation, normed: Floats, neurons: Floats, out: Floats
 ) -> None:
-    """Take the expert's out of `neurons`, and add what they make of `normed` to `out`."""
+    """Take the expert's outliers out of `neurons`, and add what they make of `normed` to `out`."""
     for outlier in range(len(outliers.neurons)):
         if outliers.experts[outlier] != expert:
             continue

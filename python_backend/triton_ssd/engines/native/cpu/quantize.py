@@ -9,8 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_ssd.engines.native.cpu.couples import FIRST_INPUT, store_couple
-from triton_ssd.engines.native.cpu.formats import COUPLE, GROUP, INT4_STEP, NIBBLE_ZERO, Format
+from triton_ssd.engines.native.cpu.formats import (
+    FIRST_INPUT,
+    GROUP,
+    GROUP_PAIR,
+    INT4_STEP,
+    NIBBLE_ZERO,
+    WeightFormat,
+    store_pair,
+)
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point, inlined, kernel
 from triton_ssd.engines.native.cpu.tile import TILE_ROWS
@@ -44,7 +51,7 @@ class Activations(NamedTuple):
 
 @kernel
 def rotate(values: Floats) -> int:
-    """In place, in the widest power-of-two blocks that fit. Returns that width, by which products grow."""
+    """Rotate in place, in the widest power-of-two blocks that fit. Returns that width, by which products grow."""
     size = len(values)
     block = size & -size
     for index in range(0, size, WIDTH):
@@ -66,24 +73,25 @@ def _peak(values: Floats) -> float:
     peaks, poison = splat(_TINY), splat(0.0)
     for index in range(0, len(values), WIDTH):
         value = load(values, index)
-        peaks, poison = maximum(peaks, absolute(value)), poison + (value - value)
+        peaks = maximum(peaks, absolute(value))
+        poison = poison + (value - value)
     peak: float = largest(peaks) + total(poison)
     return peak
 
 
 @kernel
 def quantize_activations(instructions: InstructionSet, format: int, values: Floats, out: Activations, row: int) -> None:
-    """Overwrites `values`."""
+    """Make `values` that row of `out`. This overwrites them."""
     rotate(values)
     scale = _peak(values) / (instructions.zero - 1)
     out.scales[row] = scale
     inverse, zero = splat(1 / scale), splat(instructions.zero)
-    if format == Format.INT4.value:
-        couples = out.data[row].view(np.int8)
-        for index in range(0, len(values), COUPLE):
+    if format == WeightFormat.INT4.value:
+        pairs = out.data[row].view(np.int8)
+        for index in range(0, len(values), GROUP_PAIR):
             first = rounded(fma(load(values, index), inverse, zero)) - zero
             second = rounded(fma(load(values, index + GROUP), inverse, zero)) - zero
-            store_couple(instructions, couples, index // COUPLE, first, second)
+            store_pair(instructions, pairs, index // GROUP_PAIR, first, second)
     else:
         tile = out.data[row - row % TILE_ROWS].view(np.uint8)
         for index in range(0, len(values), GROUP):
@@ -109,7 +117,7 @@ def quantize_weights(
     for output in range(len(weights)):
         values, out = weights[output], words[output].view(np.int8)
         block = rotate(values)
-        if format == Format.INT4.value:
+        if format == WeightFormat.INT4.value:
             scale = _to_int4(instructions, values, (first + output) % instructions.lanes, out)
         else:
             scale, row_sum = _to_int8(instructions, values, out)
@@ -134,27 +142,27 @@ def _to_int8(instructions: InstructionSet, values: Floats, out: NDArray[np.int8]
 
 @kernel
 def _to_int4(instructions: InstructionSet, values: Floats, lane: int, out: NDArray[np.int8]) -> float:
-    """An integer is now a nibble times its group's scale. Those are bounded so that no product can overflow."""
+    """An integer weight is a nibble times its group's scale. Those are bounded so that no product can overflow."""
     most = min(_WEIGHT_PEAK, 2**31 // (NIBBLE_ZERO * 128 * len(values)))
     scale = _peak(values) / (_PEAK_LEVELS[0] * most)
     inverse, zero = splat(1 / scale), splat(NIBBLE_ZERO)
     # The weights take the order of the activations in the room of the first ones, which have been read by then.
-    ordered, met_first = values.view(np.int8), FIRST_INPUT + lane * instructions.turn
-    for start in range(0, len(values), COUPLE):
-        step, couple = divmod(start // COUPLE, 2)
+    ordered, met_first = values.view(np.int8), FIRST_INPUT + lane * instructions.lane_shift
+    for start in range(0, len(values), GROUP_PAIR):
+        step, pair = divmod(start // GROUP_PAIR, 2)
         step_bytes = out[4 * INT4_STEP.words * step :]
         first, second = load(values, start) * inverse, load(values, start + GROUP) * inverse
         first_scale, second_scale = _group_scale(first), _group_scale(second)
-        store_couple(instructions, ordered, 0, _levels(first, first_scale), _levels(second, second_scale))
+        store_pair(instructions, ordered, 0, _levels(first, first_scale), _levels(second, second_scale))
         low, high = load(ordered, met_first) + zero, load(ordered, met_first + GROUP) + zero
-        store(step_bytes, couple * GROUP, fma(high, splat(16), low))
-        step_bytes[2 * GROUP + couple], step_bytes[2 * GROUP + 2 + couple] = int(first_scale), int(second_scale)
+        store(step_bytes, pair * GROUP, fma(high, splat(16), low))
+        step_bytes[2 * GROUP + pair], step_bytes[2 * GROUP + 2 + pair] = int(first_scale), int(second_scale)
     return scale
 
 
 @inlined
 def _group_scale(weights: Any) -> Any:
-    """The whole number with the least squared error. Its sign gives the largest weight the longer side, -8."""
+    """The whole scale with the least squared error. Its sign gives the largest weight the longer side, -8."""
     peak = largest(absolute(weights))
     sign = np.float32(-1 if largest(weights) == peak else 1)
     best, least = np.float32(1), np.float32(np.inf)

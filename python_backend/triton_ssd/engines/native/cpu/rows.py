@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from triton_ssd.engines.native.cpu.delta_walk import NO_WALK, Walk, plan_walk, walk_of_firsts
+from triton_ssd.engines.native.cpu.delta_walk import NO_WALK, Walk, plan_walk, walk_of_first_tokens
 from triton_ssd.engines.native.cpu.jit import Ints
 from triton_ssd.engines.native.rows import RowPlan
 
@@ -23,17 +23,18 @@ class Rows(NamedTuple):
         """All rows of the plan. A pass takes a `part` of them."""
         slots = np.zeros((len(plan.paths), max(context.stored + len(own) for context, own in plan.paths)), np.int32)
         for path, (context, suffix) in zip(slots, plan.paths, strict=True):
-            path[: context.stored], path[context.stored : context.stored + len(suffix)] = context.prefix, suffix
+            path[: context.stored] = context.prefix
+            path[context.stored : context.stored + len(suffix)] = suffix
         tokens, positions, paths = np.array(plan.rows, np.int32).T.copy()
         path_places = places.take(slots) if len(places) else slots[:0]
         return cls(tokens, positions, paths, slots, path_places, np.array(wanted, np.int32))
 
     @classmethod
-    def of_firsts(cls, tokens: Ints) -> Self:
+    def of_first_tokens(cls, tokens: Ints) -> Self:
         """Each token is the first of a sequence of its own, and has its row's number as its slot and its place."""
         each = np.arange(len(tokens), dtype=np.int32)
         slots = each.reshape(-1, 1)
-        return cls(tokens, np.zeros_like(each), each, slots, slots, each, walk_of_firsts(len(tokens)))
+        return cls(tokens, np.zeros_like(each), each, slots, slots, each, walk_of_first_tokens(len(tokens)))
 
     def part(self, plan: RowPlan, start: int, stop: int) -> Self:
         return self._replace(

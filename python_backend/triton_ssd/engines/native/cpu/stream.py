@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from triton_ssd.engines.native.cpu.features import round_up
 from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel, spliced
 from triton_ssd.engines.native.cpu.matrix import Matrix, project, set_row
-from triton_ssd.engines.native.cpu.memory import round_up, zeros
-from triton_ssd.engines.native.cpu.norms import copy_padded, rms_norm
+from triton_ssd.engines.native.cpu.memory import zeros
 from triton_ssd.engines.native.cpu.quantize import Activations
+from triton_ssd.engines.native.cpu.rowwise import copy_padded, rms_norm
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import WIDTH, load, splat, store
 
@@ -47,10 +48,7 @@ def new_stream(hidden: int, epsilon: float, inputs: int, rows: int, fed_rows: in
 
 
 def new_outputs(rows: int, size: int) -> Floats:
-    """A spare vector lets a kernel load from any index, and keeps rows from lying a power of two apart.
-
-    There they would share cache sets.
-    """
+    """A spare vector lets a kernel load from any index, and keeps rows a power of two apart from sharing cache sets."""
     return zeros((rows, round_up(size, INPUT_MULTIPLE) + WIDTH), np.float32)
 
 
@@ -82,7 +80,7 @@ def norm_rows(
 def feed_rows(
     instructions: InstructionSet, worker: Worker, stream: Stream, source: Floats, size: int, rows: Ints, reader: Matrix
 ) -> None:
-    """The first `size` values of these rows of `source`."""
+    """Feed the first `size` values of these rows of `source`."""
     while take_task(worker, len(rows)):
         index = current_task(worker)
         feed(instructions, worker.thread, stream, reader, source[rows[index]][:size], index)
@@ -92,7 +90,7 @@ def feed_rows(
 def project_rows(
     instructions: InstructionSet, worker: Worker, stream: Stream, live: Ints, matrix: Matrix, out: Floats
 ) -> None:
-    """Of what was fed."""
+    """Multiply the rows that were last fed."""
     project(instructions, worker, matrix, stream.activations, stream.first_rows[len(live)], out)
 
 

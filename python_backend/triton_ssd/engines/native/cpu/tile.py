@@ -4,10 +4,11 @@ A lane of a register is one output, and adds up its inputs in their order. So no
 
 weights                  [word][output], so that they stream from memory in order; float16 is [input][output]
 activations for int8     [input / GROUP][TILE_ROWS][GROUP inputs], so that every row is at a fixed offset
-activations for int4     [row][couple]
+activations for int4     [row][pair]
 activations for floats   [row][input]
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -16,12 +17,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from triton_ssd.engines.native.cpu.couples import FIRST_INPUT, couple_bytes
-from triton_ssd.engines.native.cpu.formats import FLOAT_STEP, FLOATS, GROUP, STEPS, Format
+from triton_ssd.engines.native.cpu.formats import (
+    FIRST_INPUT,
+    FLOAT_STEP,
+    FLOATS,
+    GROUP,
+    STEPS,
+    WeightFormat,
+    pair_bytes,
+)
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import intrinsic
 from triton_ssd.engines.native.cpu.memory import CACHE_LINE
-from triton_ssd.engines.native.cpu.vectors import call_llvm, emit_prefetch, emit_splat
+from triton_ssd.engines.native.cpu.vectors import emit_fma, emit_prefetch, emit_splat
 
 TILE_ROWS = 8
 FEW_ROWS = 4  # Up to here the CPU's own prefetcher needs less help.
@@ -43,7 +51,7 @@ class _Operands(NamedTuple):
     prefetch_stride: Any  # how far prefetching moves for each cache line of weights
 
 
-def block_size(instructions: InstructionSet, format: Format) -> int:
+def block_size(instructions: InstructionSet, format: WeightFormat) -> int:
     """The outputs of a tile. With one register of floats, loading activations would take as long as multiplying."""
     return 2 * instructions.lanes if format in FLOATS else instructions.block
 
@@ -54,9 +62,11 @@ def multiply_tile(_: Any, instructions: Any, format: Any, rows: Any, operands: A
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         chosen, values = instructions.instance_class(), _Operands(*cgutils.unpack_tuple(builder, arguments[3]))
-        for format in _cases(builder, arguments[1], list(Format)):
+        for format in _cases(builder, arguments[1], list(WeightFormat)):
             most = chosen.float_rows if format in FLOATS else TILE_ROWS
-            for count in _cases(builder, arguments[2], [*range(1, most + 1)]):  # which keeps all sums in registers
+            for count in _cases(
+                builder, arguments[2], [*range(1, most + 1)]
+            ):  # Each count keeps all sums in registers.
                 _Tile(builder, chosen, format, count, values).emit()
 
     return types.none(instructions, types.int64, types.int64, types.UniTuple(types.int64, len(_Operands._fields))), emit
@@ -78,7 +88,7 @@ class _Tile:
     """The loop that all formats share. A *column* is one register of outputs."""
 
     def __init__(
-        self, builder: Any, instructions: InstructionSet, format: Format, rows: int, operands: _Operands
+        self, builder: Any, instructions: InstructionSet, format: WeightFormat, rows: int, operands: _Operands
     ) -> None:
         self.builder, self.instructions, self.rows = builder, instructions, range(rows)
         self._format, self._operands, self._step = format, operands, STEPS[format]
@@ -117,15 +127,15 @@ class _Tile:
         start, offsets = self._times(GROUP * TILE_ROWS), range(row * GROUP, (row + 1) * GROUP, 4)
         return [self._splat(self._load(self._operands.activations, start, offset, _I32)) for offset in offsets]
 
-    def start(self, row: int, couple: int, group: int) -> Any:
+    def start(self, row: int, pair: int, group: int) -> Any:
         """In every lane, what the sum of this group starts from, and in its upper half what follows that."""
-        return self._splat(self._of_couple(row, couple, 2 * group, _I32))
+        return self._splat(self._of_pair(row, pair, 2 * group, _I32))
 
-    def quad(self, row: int, couple: int, quad: int) -> Any:
-        """For each lane, the four inputs of a couple that it meets after so many others."""
-        if self.instructions.turn:
-            return self._of_couple(row, couple, FIRST_INPUT + 4 * quad, self._sum)
-        return self._splat(self._of_couple(row, couple, FIRST_INPUT + 4 * quad, _I32))
+    def quad(self, row: int, pair: int, quad: int) -> Any:
+        """For each lane, the four inputs of a pair that it meets after so many others."""
+        if self.instructions.lane_shift:
+            return self._of_pair(row, pair, FIRST_INPUT + 4 * quad, self._sum)
+        return self._splat(self._of_pair(row, pair, FIRST_INPUT + 4 * quad, _I32))
 
     def float(self, row: int, input: int) -> Any:
         return self._splat(self._of_row(row, 4 * self._step.inputs, 4 * input, _F32))
@@ -137,14 +147,14 @@ class _Tile:
     def _prefetch(self) -> None:
         builder, size, stride = self.builder, self._step.words * self._word_bytes, self._operands.prefetch_stride
         start = builder.mul(self._index, builder.udiv(builder.mul(stride, _I64(size)), _I64(CACHE_LINE)))
-        lines = -(-size // CACHE_LINE)
+        lines = math.ceil(size / CACHE_LINE)
         for line in range(0, lines, self.instructions.prefetch_step if len(self.rows) <= FEW_ROWS else 1):
             ahead = builder.add(start, builder.mul(stride, _I64(line)))
             emit_prefetch(builder, self._address(self._operands.prefetch, ahead, 0, _I8))
 
-    def _of_couple(self, row: int, couple: int, offset: int, pointee: Any) -> Any:
-        size = couple_bytes(self.instructions)
-        return self._of_row(row, 2 * size, couple * size + offset, pointee)
+    def _of_pair(self, row: int, pair: int, offset: int, pointee: Any) -> Any:
+        size = pair_bytes(self.instructions)
+        return self._of_row(row, 2 * size, pair * size + offset, pointee)
 
     def _of_row(self, row: int, step_bytes: int, offset: int, pointee: Any) -> Any:
         builder, operands = self.builder, self._operands
@@ -173,24 +183,24 @@ def _int8_step(tile: _Tile) -> None:
 
 
 def _int4_step(tile: _Tile) -> None:
-    for couple in range(2):
+    for pair in range(2):
         for group in range(0, 2, tile.instructions.groups_together):
-            _int4_groups(tile, couple, group)
+            _int4_groups(tile, pair, group)
 
 
-def _int4_groups(tile: _Tile, couple: int, group: int) -> None:
-    """This group, and any that is summed together with it."""
+def _int4_groups(tile: _Tile, pair: int, group: int) -> None:
+    """Emit the products of this group, and of any that is summed together with it."""
     builder, instructions = tile.builder, tile.instructions
     nibbles = [(word, high) for word in range(4) for high in range(group, group + instructions.groups_together)]
-    weights = cache(lambda word, high: [_nibbles(builder, each, high) for each in tile.words(4 * couple + word)])
-    scales = cache(lambda: [_scales(tile, each, couple, group) for each in tile.words(8)])
+    weights = cache(lambda word, high: [_nibbles(builder, each, high) for each in tile.words(4 * pair + word)])
+    scales = cache(lambda: [_scales(tile, each, pair, group) for each in tile.words(8)])
     for first in tile.rows[:: instructions.rows_together]:
         rows = tile.rows[first : first + instructions.rows_together]
-        groups = {row: [tile.start(row, couple, group)] * len(tile.columns) for row in rows}
+        groups = {row: [tile.start(row, pair, group)] * len(tile.columns) for row in rows}
         for word, high in nibbles:
             columns = weights(word, high)
             for row in rows:
-                add = partial(instructions.emit_products, builder, tile.quad(row, couple, 4 * high + word))
+                add = partial(instructions.emit_products, builder, tile.quad(row, pair, 4 * high + word))
                 groups[row] = list(map(add, groups[row], columns))
         for row in rows:
             tile.accumulate(row, partial(instructions.emit_scaled, builder), groups[row], scales())
@@ -200,7 +210,7 @@ def _float_step(widen: Callable[[_Tile, int], list[Any]], tile: _Tile) -> None:
     """`widen` gives one input's weights in float32, for each column."""
 
     def multiply_add(activation: Any, sums: Any, weight: Any) -> Any:
-        return call_llvm(tile.builder, f"llvm.fma.v{sums.type.count}f32", sums.type, activation, weight, sums)
+        return emit_fma(tile.builder, activation, weight, sums)
 
     for input in range(FLOAT_STEP):
         weights = widen(tile, input)
@@ -209,15 +219,15 @@ def _float_step(widen: Callable[[_Tile, int], list[Any]], tile: _Tile) -> None:
 
 
 def _nibbles(builder: Any, word: Any, high: int) -> Any:
-    """As unsigned bytes."""
+    """The low or the high nibbles of a word, as unsigned bytes."""
     return builder.and_(builder.lshr(word, _every(word, 4 * high)), _every(word, 0x0F0F0F0F))
 
 
-def _scales(tile: _Tile, word: Any, couple: int, group: int) -> Any:
-    """As int16, in the halves of a lane that hold their groups' sums."""
+def _scales(tile: _Tile, word: Any, pair: int, group: int) -> Any:
+    """The groups' scales as int16, in the halves of a lane that hold their groups' sums."""
     builder = tile.builder
     halves = builder.bitcast(word, ir.VectorType(_I16, 2 * word.type.count))
-    tops = builder.shl(halves, _every(halves, 8 - 8 * couple))
+    tops = builder.shl(halves, _every(halves, 8 - 8 * pair))
     both = builder.bitcast(builder.ashr(tops, _every(tops, 8)), word.type)
     if tile.instructions.groups_together == 2:
         return both
@@ -243,10 +253,10 @@ def _every(like: Any, value: int) -> Any:
     return like.type([value] * like.type.count)
 
 
-_STEP_EMITTERS: dict[Format, Callable[[_Tile], None]] = {
-    Format.INT8: _int8_step,
-    Format.INT4: _int4_step,
-    Format.BFLOAT16: partial(_float_step, _from_bfloat16),
-    Format.FLOAT16: partial(_float_step, _from_float16),
-    Format.FLOAT32: partial(_float_step, _from_float32),
+_STEP_EMITTERS: dict[WeightFormat, Callable[[_Tile], None]] = {
+    WeightFormat.INT8: _int8_step,
+    WeightFormat.INT4: _int4_step,
+    WeightFormat.BFLOAT16: partial(_float_step, _from_bfloat16),
+    WeightFormat.FLOAT16: partial(_float_step, _from_float16),
+    WeightFormat.FLOAT32: partial(_float_step, _from_float32),
 }

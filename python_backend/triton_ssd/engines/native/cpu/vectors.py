@@ -5,6 +5,7 @@ Kernels written on it fix their own order of summation, whatever the compiler's 
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -48,6 +49,10 @@ def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
     return emit_shuffle(builder, single, [0] * lanes)
 
 
+def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return call_llvm(builder, f"llvm.fma.v{addend.type.count}f32", addend.type, left, right, addend)
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     read, into_l2, data = _I32(0), _I32(2), _I32(1)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, into_l2, data)
@@ -63,6 +68,10 @@ def _emit_swap(builder: Any, value: Any, stride: int) -> Any:
 
 def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _emit_minimum(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
 
 
 def _emit_round(builder: Any, value: Any) -> Any:
@@ -90,7 +99,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """Into a contiguous array of float32, float16 bits or bytes, rounding to the nearest."""
+    """Write into a contiguous array of float32, float16 bits or bytes, rounding to the nearest."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         stored = arguments[2]
@@ -113,13 +122,16 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return _vector(types.float32), lambda context, builder, signature, arguments: emit_splat(
-        builder, arguments[0], WIDTH
-    )
+    return _vector(types.float32), _lowered(partial(emit_splat, lanes=WIDTH))
+
+
+def _lowered(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba's form of an emitter that needs only the builder and the operands."""
+    return lambda context, builder, signature, operands: emit(builder, *operands)
 
 
 def _unary(emit: Callable[[Any, Any], Any], result: Any = _vector) -> Callable[..., Any]:
-    return intrinsic(lambda _, value: (result(_vector), lambda c, builder, s, values: emit(builder, *values)))
+    return intrinsic(lambda _, value: (result(_vector), _lowered(emit)))
 
 
 def _reduction(emit: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
@@ -135,7 +147,7 @@ def _reduction(emit: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
 def _emit_hadamard(builder: Any, value: Any) -> Any:
     for stride in (1, 2, 4, 8):
         signs = _FLOATS([-1.0 if lane & stride else 1.0 for lane in range(WIDTH)])
-        value = call_llvm(builder, "llvm.fma.v16f32", _FLOATS, value, signs, _emit_swap(builder, value, stride))
+        value = emit_fma(builder, value, signs, _emit_swap(builder, value, stride))
     return value
 
 
@@ -151,16 +163,13 @@ def _emit_exp(builder: Any, value: Any) -> Any:
     def constant(number: float) -> Any:
         return _FLOATS([number] * WIDTH)
 
-    def multiply_add(*values: Any) -> Any:
-        return call_llvm(builder, "llvm.fma.v16f32", _FLOATS, *values)
-
     value = _emit_maximum(builder, constant(-87.0), value)  # In this order, a NaN passes through.
-    value = builder.select(builder.fcmp_ordered(">", value, constant(87.0)), constant(87.0), value)
+    value = _emit_minimum(builder, constant(87.0), value)
     power = _emit_round(builder, builder.fmul(value, constant(1.4426950408889634)))
-    rest = multiply_add(power, constant(-0.6931471805599453), value)
+    rest = emit_fma(builder, power, constant(-0.6931471805599453), value)
     series = constant(1 / 720)
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = multiply_add(series, rest, constant(coefficient))
+        series = emit_fma(builder, series, rest, constant(coefficient))
     exponent = builder.add(builder.fptosi(power, _INTS), _INTS([127] * WIDTH))
     return builder.fmul(series, builder.bitcast(builder.shl(exponent, _INTS([23] * WIDTH)), _FLOATS))
 
@@ -194,23 +203,18 @@ def four_totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any
 
 @intrinsic
 def maximum(_: Any, left: Any, right: Any) -> Any:
-    return _vector(_vector, _vector), lambda c, builder, s, values: _emit_maximum(builder, *values)
+    return _vector(_vector, _vector), _lowered(_emit_maximum)
 
 
 @intrinsic
 def minimum(_: Any, left: Any, right: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *values), *values)
-
-    return _vector(_vector, _vector), emit
+    return _vector(_vector, _vector), _lowered(_emit_minimum)
 
 
 @intrinsic
 def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
     """left * right + addend."""
-    return _vector(_vector, _vector, _vector), lambda c, builder, s, values: call_llvm(
-        builder, "llvm.fma.v16f32", _FLOATS, *values
-    )
+    return _vector(_vector, _vector, _vector), _lowered(emit_fma)
 
 
 @intrinsic

@@ -1,6 +1,6 @@
 """Attention straight from the KV store, in three kernels. A sliding layer's store has places, and any other's slots.
 
-The first turns queries and keys, and stores the KV. The second reads each prefix once for a whole tile of rows and all
+The first applies RoPE, and stores the KV. The second reads each prefix once for a whole tile of rows and all
 the heads of a group, on the matrix units. The third adds each row's own suffix, and joins the partial softmaxes. A
 partial one is a peak score, a sum of weights relative to it, and the values mixed by those weights.
 """
@@ -82,28 +82,28 @@ class AttentionMixer:
             resources.workspace("mixes", *partials, sizes.head_size),
         )
 
-    def __call__(self, plan: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
-        plan = plan.by_place() if self._sizes.window else plan
+    def __call__(self, layout: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
+        layout = layout.by_place() if self._sizes.window else layout
         qkv = functional.linear(normed, *self._into)  # The gates follow, if there are any.
-        self._turn_and_store(plan, qkv)
-        return functional.linear(self._attend(plan, qkv), *self._out)
+        self._rotate_and_store(layout, qkv)
+        return functional.linear(self._attend(layout, qkv), *self._out)
 
     def copy_state(self, source: int, target: int) -> None:
-        """Attention has none."""
+        """Attention has no state."""
 
-    def _turn_and_store(self, plan: DeviceLayout, qkv: torch.Tensor) -> None:
+    def _rotate_and_store(self, layout: DeviceLayout, qkv: torch.Tensor) -> None:
         """Norm and rotate queries and keys. The queries stay in `qkv`, and keys and values go to their slots."""
         sizes, half = self._sizes, self._sizes.head_size // 2
         pairs = 0 if self._angles is None else self._angles.shape[-1]
         tensors = qkv, self._norms, self._angles, self._query_scales, self._kv
         constants = qkv.shape[1], sizes.heads, sizes.kv_heads, half, pairs, _HEADS_AT_ONCE, triton.next_power_of_2(half)
         grid = len(qkv), triton.cdiv(sizes.heads + 2 * sizes.kv_heads, _HEADS_AT_ONCE)
-        _turn_and_store[grid](plan, *tensors, self._epsilon, *constants)
+        _rotate_and_store[grid](layout, *tensors, self._epsilon, *constants)
 
-    def _attend(self, plan: DeviceLayout, qkv: torch.Tensor) -> torch.Tensor:
+    def _attend(self, layout: DeviceLayout, qkv: torch.Tensor) -> torch.Tensor:
         sizes, workers = self._sizes, self._workers
         out = qkv.new_empty(len(qkv), sizes.heads * sizes.head_size)
-        common = plan, qkv, self._kv, *self._partials, sizes.window or _NO_WINDOW, math.log2(math.e) * sizes.scale
+        common = layout, qkv, self._kv, *self._partials, sizes.window or _NO_WINDOW, math.log2(math.e) * sizes.scale
         columns, tile, keys = _Blocks.of(sizes, qkv.dtype)
         heads = qkv.shape[1], sizes.heads, sizes.kv_heads, sizes.head_size, columns
         warps = triton.cdiv(columns, _WARP_COLUMNS)
@@ -114,8 +114,8 @@ class AttentionMixer:
 
 
 @triton.jit
-def _turn_and_store(
-    plan,
+def _rotate_and_store(
+    layout,
     qkv,
     norms,
     rope,
@@ -131,30 +131,30 @@ def _turn_and_store(
     BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0)
-    position = tl.load(plan.positions + row)
-    active = position <= tl.load(plan.lasts + row)
-    slot = load_slot(plan, load_path(plan, row), position, active)
+    position = tl.load(layout.positions + row)
+    active = position <= tl.load(layout.lasts + row)
+    slot = load_slot(layout, load_path(layout, row), position, active)
 
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     live = column < tl.where(active, HALF, 0)  # Triton 3.9's interpreter cannot broadcast `active` itself.
     if rope is not None:
-        angle, turning = rope + position * (2 * PAIRS) + column, live & (column < PAIRS)
-        cos, sin = tl.load(angle, turning, 1.0), tl.load(angle + PAIRS, turning, 0.0)
-    # The first 2 * PAIRS elements turn. The rest are paired among themselves, at an angle of 0.
+        angle, rotated = rope + position * (2 * PAIRS) + column, live & (column < PAIRS)
+        cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + PAIRS, rotated, 0.0)
+    # The first 2 * PAIRS elements are rotated. The rest are paired among themselves, at an angle of 0.
     lower, upper = column + tl.where(column < PAIRS, 0, PAIRS), column + tl.where(column < PAIRS, PAIRS, HALF)
 
     inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
     source = qkv + row * STRIDE + head * (2 * HALF)
     low, high = tl.load(source + lower, inside, 0.0).to(tl.float32), tl.load(source + upper, inside, 0.0).to(tl.float32)
-    turns = head < HEADS + KV_HEADS
+    has_rope = head < HEADS + KV_HEADS
     if norms is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + epsilon)
         gains = norms + tl.where(head < HEADS, 0, 2 * HALF)
-        low = tl.where(turns, low * scale * tl.load(gains + lower, inside, 0.0), low)
-        high = tl.where(turns, high * scale * tl.load(gains + upper, inside, 0.0), high)
+        low = tl.where(has_rope, low * scale * tl.load(gains + lower, inside, 0.0), low)
+        high = tl.where(has_rope, high * scale * tl.load(gains + upper, inside, 0.0), high)
     if rope is not None:
-        low, high = tl.where(turns, low * cos - high * sin, low), tl.where(turns, high * cos + low * sin, high)
+        low, high = tl.where(has_rope, low * cos - high * sin, low), tl.where(has_rope, high * cos + low * sin, high)
     if query_scales is not None:
         factor = tl.where(head < HEADS, tl.load(query_scales + position, active, 1.0), 1.0)
         low, high = low * factor, high * factor
@@ -168,7 +168,7 @@ def _turn_and_store(
 
 @triton.jit
 def _attend_prefixes(
-    plan,
+    layout,
     qkv,
     kv,
     peaks,
@@ -185,14 +185,14 @@ def _attend_prefixes(
     BLOCK: tl.constexpr,
 ):
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    group, splits = tl.program_id(1), tl.load(plan.counts + 1)
+    group, splits = tl.program_id(1), tl.load(layout.counts + 1)
     head, column = group * GROUP + tl.arange(0, TILE) % GROUP, tl.arange(0, PADDED)[None, :]
-    for work in range(tl.program_id(0), tl.load(plan.counts) * splits, tl.num_programs(0)):
-        first, split = tl.load(plan.tiles + work // splits), work % splits
+    for work in range(tl.program_id(0), tl.load(layout.counts) * splits, tl.num_programs(0)):
+        first, split = tl.load(layout.tiles + work // splits), work % splits
         row = first + tl.arange(0, TILE) // GROUP
-        live = row < tl.load(plan.tiles + work // splits + 1)
-        prefix, after = plan.table + tl.load(plan.prefixes + first), tl.load(plan.positions + row, live, -1) + 1
-        starts, ends = tl.maximum(after - window, 0), tl.minimum(after, tl.load(plan.committed + first))
+        live = row < tl.load(layout.tiles + work // splits + 1)
+        prefix, after = layout.table + tl.load(layout.prefixes + first), tl.load(layout.positions + row, live, -1) + 1
+        starts, ends = tl.maximum(after - window, 0), tl.minimum(after, tl.load(layout.committed + first))
         end = tl.max(ends)
         start = tl.minimum(tl.min(tl.where(live, starts, end)), end)
         span = tl.cdiv(end - start, splits * BLOCK) * BLOCK
@@ -225,7 +225,7 @@ def _attend_prefixes(
 
 @triton.jit
 def _attend_suffixes(
-    plan,
+    layout,
     qkv,
     kv,
     peaks,
@@ -244,9 +244,9 @@ def _attend_suffixes(
     BLOCK: tl.constexpr,
 ):
     row, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED)
-    position, splits = tl.load(plan.positions + row), tl.load(plan.counts + 1)
-    active, suffix = position <= tl.load(plan.lasts + row), plan.table + tl.load(plan.suffixes + row)
-    length = tl.where(active, position + 1 - tl.load(plan.committed + row), 0)
+    position, splits = tl.load(layout.positions + row), tl.load(layout.counts + 1)
+    active, suffix = position <= tl.load(layout.lasts + row), layout.table + tl.load(layout.suffixes + row)
+    length = tl.where(active, position + 1 - tl.load(layout.committed + row), 0)
     start = tl.maximum(length - window, 0)
     slot = tl.load(suffix + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < length, 0)
     queries = qkv + row * STRIDE + head * SIZE + column

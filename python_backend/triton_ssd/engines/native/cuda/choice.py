@@ -67,7 +67,7 @@ def choose_rows(
     sequences,
     sources,
     results,
-    plan,
+    layout,
     positions,
     choices,
     floor,
@@ -77,7 +77,7 @@ def choose_rows(
     end_count,
     STORES: tl.constexpr,
 ):
-    """Fills in an idle `plan` with so many rows for each sequence, and the `positions` of the tokens that they pick.
+    """Fills in an idle `layout` with so many rows for each sequence, and the `positions` of the tokens that they pick.
 
     `choices` tells the host of them. It is [sequence, row], with the parent, the token, and the score or else 0.
     """
@@ -103,8 +103,8 @@ def choose_rows(
         _take_child(nodes, base + parent, token)
         _set_children(nodes, node, score, depth, children, bounds)
         _set_node(nodes, node, parent, token, depth, key, link, tl.where(parent < start, score, 0.0))
-        _set_row(nodes, node, base + parent, depth, plan.table + row * (STORES * _DEPTH), STORES)
-        _set_position(plan, positions, row, token, length + depth - 1, length + depth - 1, True)
+        _set_row(nodes, node, base + parent, depth, layout.table + row * (STORES * _DEPTH), STORES)
+        _set_position(layout, positions, row, token, length + depth - 1, length + depth - 1, True)
         tl.store(choices + 3 * row, parent)
         tl.store(choices + 3 * row + 1, token)
         tl.store(choices + 3 * row + 2, score)
@@ -114,7 +114,7 @@ def choose_rows(
 
     for offset in range(count, rows, _BLOCK):
         idle = offset + tl.arange(0, _BLOCK)
-        _set_position(plan, positions, first_row + idle, 0, length - 1, -1, idle < rows)
+        _set_position(layout, positions, first_row + idle, 0, length - 1, -1, idle < rows)
         tl.store(choices + 3 * (first_row + idle) + 2, 0.0, idle < rows)
     tl.store(sequences.starts + sequence, start)
     tl.store(sequences.ends + sequence, start + count)
@@ -169,7 +169,7 @@ def _take_child(nodes, node, token):
 
 @triton.jit
 def _set_children(nodes, node, score, depth, children, bounds):
-    """Only those within the bounds get a score."""
+    """Only children within the bounds get a score."""
     tokens, probabilities, links = children
     most_depth, least_score, end_tokens, end_count = bounds
     scores = tl.where(depth < most_depth, score, 0.0) * probabilities
@@ -205,8 +205,8 @@ def _set_row(nodes, node, parent, depth, row_suffix, STORES: tl.constexpr):
 
 
 @triton.jit
-def _set_position(plan, positions, row, token, position, last, mask):
-    tl.store(plan.tokens + row, token, mask)
-    tl.store(plan.positions + row, position, mask)
-    tl.store(plan.lasts + row, last, mask)
+def _set_position(layout, positions, row, token, position, last, mask):
+    tl.store(layout.tokens + row, token, mask)
+    tl.store(layout.positions + row, position, mask)
+    tl.store(layout.lasts + row, last, mask)
     tl.store(positions + row, position + 1, mask)

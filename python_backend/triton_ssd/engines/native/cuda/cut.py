@@ -16,7 +16,7 @@ _SIGN = tl.constexpr(2**31)
 def find_floors(
     logits: torch.Tensor, temperatures: torch.Tensor, top_ks: torch.Tensor, top_ps: torch.Tensor, margins: torch.Tensor
 ) -> torch.Tensor:
-    """[row]. A top-k or a top-p of 0 is off, and so is an infinite margin."""
+    """Returns each row's floor. A top-k or a top-p of 0 is off, and so is an infinite margin."""
     peaks = logits.amax(dim=1)
     floors = torch.full_like(peaks, -torch.inf)
     _raise_floors(logits, floors, top_ks.clamp(max=logits.shape[1]), None, None)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from triton_ssd.engines.chunks import chunks
 from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.local.sampler import SampleQuery
 from triton_ssd.engines.logprobs import pack_logprobs, read_logprobs
@@ -20,7 +21,7 @@ from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.frontier import DeviceFrontier, Root, rows_for_each
 from triton_ssd.engines.native.cuda.layout import Layout
 from triton_ssd.engines.native.cuda.model import BUCKETS, GraphModel, Stage
-from triton_ssd.engines.native.cuda.processor import DeviceProcessor
+from triton_ssd.engines.native.cuda.processor import process_logits
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, DeviceSampler, read_candidates
 from triton_ssd.engines.native.cuda.sources import new_table
@@ -55,7 +56,7 @@ class _Picks(NamedTuple):
 class GraphDecoder(PagedDecoder):
     def __init__(
         self,
-        shape: Architecture,
+        arch: Architecture,
         tensors: ModelTensors,
         pool: SlotPool,
         sequences: int,
@@ -63,11 +64,11 @@ class GraphDecoder(PagedDecoder):
         queue: Queue,
         buckets: Sequence[int] = BUCKETS,
     ) -> None:
-        super().__init__(shape, pool)
-        self._queue, self._reach = queue, shape.footprint.reach
+        super().__init__(arch, pool)
+        self._queue, self._reach = queue, arch.footprint.reach
         self._tables: WeakKeyDictionary[PagedContext, torch.Tensor] = WeakKeyDictionary()  # of guesses
         with queue.active():
-            self._model = GraphModel(shape, tensors, pool, sequences, dtype, queue, buckets)
+            self._model = GraphModel(arch, tensors, pool, sequences, dtype, queue, buckets)
             self._sampler = DeviceSampler(queue, self._model.max_rows)
             self._choose = {
                 kind: Stage(queue, buckets, partial(_choose, self._model, self._sampler, *kind))
@@ -76,22 +77,21 @@ class GraphDecoder(PagedDecoder):
             self._compile_choice()
 
     def logits(self, queries: Sequence[Query[PagedContext]]) -> list[Logits]:
-        """For checks and for the rejection rule. Nothing else brings a row of logits to the host."""
+        """Only checks and the rejection rule call this. Nothing else brings a row of logits to the host."""
         layout, wanted = self._lay_out(queries)
         with self._running():
             parts = [self._head(states).clone() for states in self._batches(layout, wanted)]
             logits = self._queue.download(torch.cat([self._model.logits[:0], *parts]))
         return _by_query(logits, queries)
 
-    def sample(self, queries: Sequence[SampleQuery], ranks: bool = False) -> list[_Picks]:
-        plain, rows = [each.query for each in queries], [each.at(path) for each in queries for path in each.paths()]
-        reports = not ranks and any(each.sampling.logprobs is not None for each in queries)
+    def sample(self, queries: Sequence[SampleQuery], wants_candidates: bool = False) -> list[_Picks]:
+        plain = [each.query for each in queries]
+        rows = [each.at(path) for each in queries for path in each.paths()]
+        logprobs = not wants_candidates and any(each.sampling.logprobs is not None for each in queries)
         layout, wanted = self._lay_out(plain)
         with self._running():
-            parts = [
-                self._sample(states, rows[index * self._model.max_rows :][: len(states)], ranks, reports)
-                for index, states in enumerate(self._batches(layout, wanted))
-            ]
+            batches = zip(self._batches(layout, wanted), chunks(0, len(rows), self._model.max_rows), strict=True)
+            parts = [self._sample(states, rows[chunk], wants_candidates, logprobs) for states, chunk in batches]
             results = self._queue.download(torch.cat(parts) if parts else self._sampler.results[:0])
         return list(map(_Picks, queries, _by_query(results, plain)))
 
@@ -110,19 +110,18 @@ class GraphDecoder(PagedDecoder):
         guesses: Mapping[SequenceId, Guesses],
     ) -> DraftResult:
         """The host lays out the first step, whose nodes may lack KV on their paths. The device chooses the others."""
-        request = replace(
-            request, budget=replace(request.budget, width=min(request.budget.width, self._model.max_rows))
-        )
+        budget = replace(request.budget, width=min(request.budget.width, self._model.max_rows))
+        request = replace(request, budget=budget)
         if not (firsts := first_step(request, guesses)):
             return DraftResult()
         rows = [roots[name].at(node.path) for name, nodes in firsts.items() for node in nodes]
         layout, wanted = self._lay_out([row.query for row in rows])
         with self._running():
-            self._sample(self._batches(layout, wanted)[0], rows, ranks=True, reports=False)
+            self._sample(self._batches(layout, wanted)[0], rows, wants_candidates=True, logprobs=False)
             step = self._further_step([roots[name] for name in firsts], rows_for_each(request, firsts))
             guesses = {name: own for name, own in guesses.items() if request.frontiers[name].guesses}
             held = {name: self._root(roots[name], guesses.get(name)) for name in firsts}
-            frontier = DeviceFrontier(self._queue, self._model.plan, self._sampler, request, held)
+            frontier = DeviceFrontier(self._queue, self._model.layout, self._sampler, request, held)
             return frontier.grow(firsts, step, stopped)
 
     @contextmanager
@@ -133,7 +132,7 @@ class GraphDecoder(PagedDecoder):
         self.pass_seconds += time.perf_counter() - started
 
     def _lay_out(self, queries: Sequence[Query[PagedContext]]) -> tuple[Layout, list[int]]:
-        """Also the rows that answer the queries, in the queries' order."""
+        """The layout, and its rows that answer the queries, in the queries' order."""
         plan = plan_rows(queries)
         if plan.copies:  # Some are for other sequences, so they go before anything that can fail.
             with self._running():
@@ -149,15 +148,19 @@ class GraphDecoder(PagedDecoder):
         self._model.head(len(states))
         return self._model.logits[: len(states)]
 
-    def _sample(self, states: torch.Tensor, rows: Sequence[SampleQuery], ranks: bool, reports: bool) -> torch.Tensor:
+    def _sample(
+        self, states: torch.Tensor, rows: Sequence[SampleQuery], wants_candidates: bool, logprobs: bool
+    ) -> torch.Tensor:
         logits = self._head(states)
-        raw = logits.clone() if reports else None  # before the processors change them
+        raw = logits.clone() if logprobs else None  # before the processors change them
         self._sampler.prepare([row.sampling for row in rows], [row.query.length for row in rows])
         if any(row.processor.changes(row.query.suffix) for row in rows):
-            DeviceProcessor(self._queue, logits, [(row.processor, row.query.suffix) for row in rows]).apply()
-        self._choose[any(row.sampling.cuts for row in rows), ranks](len(rows))
+            process_logits(self._queue, logits, [(row.processor, row.query.suffix) for row in rows])
+        self._choose[any(row.sampling.cuts for row in rows), wants_candidates](len(rows))
         results = self._sampler.results[: len(rows)]
-        return results.clone() if raw is None else torch.cat([results[:, :1], pack_logprobs(raw, results[:, 0])], dim=1)
+        if raw is None:
+            return results.clone()
+        return torch.cat([results[:, :1], pack_logprobs(raw, results[:, 0])], dim=1)
 
     def _root(self, query: SampleQuery, guesses: Guesses | None) -> Root:
         context = query.query.context
@@ -184,12 +187,12 @@ class GraphDecoder(PagedDecoder):
         """A call without any row compiles the kernel that chooses rows, so that no request waits for that."""
         request = DraftRequest({"": Frontier((), Bounds(0))}, Budget(steps=1))
         roots = {"": Root(PagedContext(self.pool, (), 0), Sampling())}
-        frontier = DeviceFrontier(self._queue, self._model.plan, self._sampler, request, roots)
+        frontier = DeviceFrontier(self._queue, self._model.layout, self._sampler, request, roots)
         frontier.grow({"": []}, step=lambda: None, stopped=lambda: True)
 
 
-def _choose(model: GraphModel, sampler: DeviceSampler, cuts: bool, ranks: bool, rows: int) -> None:
-    sampler.pick(model.logits[:rows], cuts, ranks)
+def _choose(model: GraphModel, sampler: DeviceSampler, cuts: bool, wants_candidates: bool, rows: int) -> None:
+    sampler.pick(model.logits[:rows], cuts, wants_candidates)
 
 
 def _by_query(rows: NDArray[Any], queries: Sequence[Query[PagedContext]]) -> list[NDArray[Any]]:

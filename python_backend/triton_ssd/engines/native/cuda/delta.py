@@ -45,11 +45,11 @@ class DeltaMixer:
         self._states = resources.store(resources.sizes.states, *state, dtype=torch.float32)
         self._mixed = resources.workspace("mixed", resources.grid.max_rows, sizes.value_heads, sizes.value_size)
 
-    def __call__(self, plan: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
-        plan, projected = plan.by_place(), functional.linear(normed, *self._into)
-        self._prepare(plan, projected)
-        self._walk(plan, len(normed))
-        return functional.linear(self._norm_and_gate(plan, projected), *self._out)
+    def __call__(self, layout: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
+        layout, projected = layout.by_place(), functional.linear(normed, *self._into)
+        self._prepare(layout, projected)
+        self._walk(layout, len(normed))
+        return functional.linear(self._norm_and_gate(layout, projected), *self._out)
 
     def copy_state(self, source: int, target: int) -> None:
         self._states[target] = self._states[source]
@@ -58,46 +58,46 @@ class DeltaMixer:
     def _heads(self) -> tuple[int, int, int, int]:
         return self._sizes.key_heads, self._sizes.value_heads, self._sizes.key_size, self._sizes.value_size
 
-    def _prepare(self, plan: DeviceLayout, projected: torch.Tensor) -> None:
+    def _prepare(self, layout: DeviceLayout, projected: torch.Tensor) -> None:
         sizes, (rows, stride), inputs = self._sizes, projected.shape, self._inputs.shape[1]
         grid = rows, triton.cdiv(inputs, _STORED_BLOCK)
-        _store_inputs[grid](plan, projected, self._inputs, stride, inputs, _STORED_BLOCK)
+        _store_inputs[grid](layout, projected, self._inputs, stride, inputs, _STORED_BLOCK)
         tensors = self._inputs, self._conv, *self._decay, self._prepared
         blocks = _PREPARED_POSITIONS, triton.next_power_of_2(max(sizes.key_size, sizes.value_size))
         grid = rows, 2 * sizes.key_heads + sizes.value_heads
-        _prepare[grid](plan, *tensors, *self._heads, sizes.conv_size, *blocks, num_warps=1)
+        _prepare[grid](layout, *tensors, *self._heads, sizes.conv_size, *blocks, num_warps=1)
 
-    def _walk(self, plan: DeviceLayout, rows: int) -> None:
+    def _walk(self, layout: DeviceLayout, rows: int) -> None:
         sizes, tensors = self._sizes, (self._prepared, self._states, self._mixed)
         blocks = triton.cdiv(sizes.value_size, _WALK_COLUMNS)
         at_once = triton.cdiv(self._processors * _WALK_WARPS, blocks * sizes.value_heads)
         grid = blocks, sizes.value_heads, min(rows, at_once)
         constants = *self._heads, triton.next_power_of_2(sizes.key_size), _WALK_COLUMNS
-        _walk[grid](plan, *tensors, *constants, FOLDS=True, num_warps=1)
-        _walk[grid](plan, *tensors, *constants, FOLDS=False, num_warps=1)
+        _walk[grid](layout, *tensors, *constants, FOLDS=True, num_warps=1)
+        _walk[grid](layout, *tensors, *constants, FOLDS=False, num_warps=1)
 
-    def _norm_and_gate(self, plan: DeviceLayout, projected: torch.Tensor) -> torch.Tensor:
+    def _norm_and_gate(self, layout: DeviceLayout, projected: torch.Tensor) -> torch.Tensor:
         (rows, stride), heads, size = projected.shape, self._sizes.value_heads, self._sizes.value_size
         out = projected.new_empty(rows, heads * size)
         constants = stride, heads, size, _NORMED_HEADS, triton.next_power_of_2(size)
         grid = rows, triton.cdiv(heads, _NORMED_HEADS)
-        _norm_and_gate[grid](plan, self._mixed, projected, self._norm, out, self._epsilon, *constants)
+        _norm_and_gate[grid](layout, self._mixed, projected, self._norm, out, self._epsilon, *constants)
         return out
 
 
 @triton.jit
-def _store_inputs(plan, projected, inputs, STRIDE: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
+def _store_inputs(layout, projected, inputs, STRIDE: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    position = tl.load(plan.positions + row)
-    if position <= tl.load(plan.lasts + row):
-        place = load_slot(plan, load_path(plan, row), position, True)
+    position = tl.load(layout.positions + row)
+    if position <= tl.load(layout.lasts + row):
+        place = load_slot(layout, load_path(layout, row), position, True)
         values = tl.load(projected + row * STRIDE + column, column < INPUTS)
         tl.store(inputs + place * INPUTS + column, values, column < INPUTS)
 
 
 @triton.jit
 def _prepare(
-    plan,
+    layout,
     inputs,
     conv,
     decay_rates,
@@ -111,22 +111,22 @@ def _prepare(
     POSITIONS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """For a row and a head of the queries, keys or values. Rows that share an ancestor write the same values there."""
+    """A program takes a row and a head of the queries, keys or values. Rows write the same for a shared ancestor."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE
     INPUTS: tl.constexpr = CHANNELS + 2 * VALUE_HEADS
     row, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     value_head = head - 2 * KEY_HEADS
     channel = tl.minimum(head, 2 * KEY_HEADS) * KEY_SIZE + tl.maximum(value_head, 0) * VALUE_SIZE + column
     inside = column < tl.where(value_head < 0, KEY_SIZE, VALUE_SIZE)
-    path, end = load_path(plan, row), tl.load(plan.lasts + row) + 1
-    for first in range(tl.load(plan.replays + row), end, POSITIONS):
+    path, end = load_path(layout, row), tl.load(layout.lasts + row) + 1
+    for first in range(tl.load(layout.replays + row), end, POSITIONS):
         position = first + tl.arange(0, POSITIONS)[:, None]
         live = position < end
         total = tl.zeros([POSITIONS, BLOCK], tl.float32)
         for tap in tl.static_range(TAPS):
             earlier = position - (TAPS - 1 - tap)
             seen = live & (earlier >= 0)
-            cell = load_slot(plan, path, earlier, seen) * INPUTS  # The last tap leaves the position's own.
+            cell = load_slot(layout, path, earlier, seen) * INPUTS  # The last tap leaves the position's own.
             taken = tl.load(inputs + cell + channel, seen & inside, 0.0).to(tl.float32)
             total += taken * tl.load(conv + tap * CHANNELS + channel, inside, 0.0)
         total *= tl.sigmoid(total)
@@ -151,7 +151,7 @@ def _softplus(x):
 
 @triton.jit
 def _walk(
-    plan,
+    layout,
     prepared,
     states,
     mixed,
@@ -163,7 +163,7 @@ def _walk(
     COLUMNS: tl.constexpr,
     FOLDS: tl.constexpr,
 ):
-    """For a block of one value head's columns."""
+    """A program takes a block of one value head's columns."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE
     INPUTS: tl.constexpr = CHANNELS + 2 * VALUE_HEADS
     STATE: tl.constexpr = VALUE_HEADS * KEY_SIZE * VALUE_SIZE
@@ -176,43 +176,43 @@ def _walk(
     betas = prepared + CHANNELS + head
     sources = queries, queries + KEY_HEADS * KEY_SIZE, values, betas, betas + VALUE_HEADS
 
-    bounds = plan.walks if FOLDS else plan.walks + 1
+    bounds = layout.walks if FOLDS else layout.walks + 1
     first = tl.load(bounds) + tl.program_id(2) * _WALK_FIELDS
     for walk in range(first, tl.load(bounds + 1), tl.num_programs(2) * _WALK_FIELDS):
-        fields = plan.table + walk
+        fields = layout.table + walk
         row, index, start = tl.load(fields), tl.load(fields + 1).to(tl.int64), tl.load(fields + 2)
-        own = tl.load(plan.lasts + row)  # the row's position, or -1 if it is idle
+        own = tl.load(layout.lasts + row)  # the row's position, or -1 if it is idle
         if start <= own:
             # The outputs go by position, from the row's own on.
-            route = load_path(plan, row), own, mixed + ((row - own).to(tl.int64) * VALUE_HEADS + head) * VALUE_SIZE
+            route = load_path(layout, row), own, mixed + ((row - own).to(tl.int64) * VALUE_HEADS + head) * VALUE_SIZE
             state = tl.load(cells + index * STATE, inside & (start > tl.zeros_like(key)[:, None]), 0.0)
             if FOLDS:
                 for pair in range(tl.load(fields + 3), tl.load(fields + 4), 2):
-                    stop = tl.load(plan.table + pair)
+                    stop = tl.load(layout.table + pair)
                     state = _advance(
-                        plan, state, start, stop, route, sources, column, is_key, is_column, INPUTS, STATE // KEY_SIZE
+                        layout, state, start, stop, route, sources, column, is_key, is_column, INPUTS, STATE // KEY_SIZE
                     )
-                    tl.store(cells + tl.load(plan.table + pair + 1).to(tl.int64) * STATE, state, inside)
+                    tl.store(cells + tl.load(layout.table + pair + 1).to(tl.int64) * STATE, state, inside)
                     start = stop
             else:
                 _advance(
-                    plan, state, start, own + 1, route, sources, column, is_key, is_column, INPUTS, STATE // KEY_SIZE
+                    layout, state, start, own + 1, route, sources, column, is_key, is_column, INPUTS, STATE // KEY_SIZE
                 )
 
 
 @triton.jit
 def _advance(
-    plan, state, start, stop, route, sources, column, is_key, is_column, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
+    layout, state, start, stop, route, sources, column, is_key, is_column, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
 ):
     """Takes in the positions from `start` to `stop`. Their loads run a step ahead, and those of their places two."""
     path, first_output, outputs = route
     last = stop - 1
-    ahead = _load_step(sources, load_slot(plan, path, tl.minimum(start, last), True) * INPUTS, is_key, is_column)
-    place = load_slot(plan, path, tl.minimum(start + 1, last), True)
+    ahead = _load_step(sources, load_slot(layout, path, tl.minimum(start, last), True) * INPUTS, is_key, is_column)
+    place = load_slot(layout, path, tl.minimum(start + 1, last), True)
     for position in range(start, stop):
         query, key, value, beta, decay = ahead
         ahead = _load_step(sources, place * INPUTS, is_key, is_column)
-        place = load_slot(plan, path, tl.minimum(position + 2, last), True)
+        place = load_slot(layout, path, tl.minimum(position + 2, last), True)
         state *= decay
         error = (value - tl.sum(key[:, None] * state, 0)) * beta
         state += key[:, None] * error[None, :]
@@ -232,7 +232,7 @@ def _load_step(sources, offset, is_key, is_column):
 
 @triton.jit
 def _norm_and_gate(
-    plan,
+    layout,
     mixed,
     projected,
     gains,
@@ -248,7 +248,7 @@ def _norm_and_gate(
     row, column = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     cell, inside = head * SIZE + column, (head < HEADS) & (column < SIZE)
-    live = (head < tl.where(tl.load(plan.lasts + row) >= 0, HEADS, 0)) & (column < SIZE)
+    live = (head < tl.where(tl.load(layout.lasts + row) >= 0, HEADS, 0)) & (column < SIZE)
     values = tl.load(mixed + row * (HEADS * SIZE) + cell, live, 0.0)
     gates = tl.load(projected + (row + 1) * STRIDE - HEADS * SIZE + cell, live, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + epsilon)

@@ -1,7 +1,8 @@
 """`speculation/growth.py` with the rows chosen on the device. This is the host's side, and `choice.py` has the kernel.
 
 The host chooses the first step. In the others, each sequence has the same number of rows, so that its tiles and its
-sampling settings stay where they are. The host follows one step behind, and gives the nodes their paths.
+sampling settings stay where they are. A step takes the time of all those rows, even if some stay idle. The host follows
+one step behind, and gives the nodes their paths.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -64,41 +65,42 @@ class _Tree:
     def name_rows(self, choices: NDArray[Any]) -> list[Node]:
         nodes = []
         for parent, token, score in choices[choices[:, 2] > 0].tolist():
-            self.paths.append(path := (*self.paths[int(parent)], int(token)))
+            path = (*self.paths[int(parent)], int(token))
+            self.paths.append(path)
             nodes.append(Node(score, path))
         return nodes
 
     def add(self, results: NDArray[Any], count: int) -> None:
         """The next so many nodes have run, so their KV can join the context."""
-        said: Expansions = {}
+        drafted: Expansions = {}
         for node, row in enumerate(results[self.first_row : self.first_row + count], self.done):
             if node in self.slots:
                 self.root.context.graft(self.paths[node], self.slots.pop(node))
             if row[0] != NO_TOKEN:
-                said[self.paths[node]] = Expansion(read_candidates(row))
+                drafted[self.paths[node]] = Expansion(read_candidates(row))
         self.done += count
-        self.expansions |= said
+        self.expansions |= drafted
         if self.root.guesses:
-            self.root.guesses.remember(dict(reversed(said.items())))
+            self.root.guesses.remember(dict(reversed(drafted.items())))
 
 
 class DeviceFrontier:
-    """It serves for one call, whose first step has been queued with the `firsts` as its rows."""
+    """Grows the trees of one call, whose first step has been queued with the `firsts` as its rows."""
 
     def __init__(
         self,
         queue: Queue,
-        plan: DeviceLayout,
+        layout: DeviceLayout,
         sampler: DeviceSampler,
         request: DraftRequest,
         roots: Mapping[SequenceId, Root],
     ) -> None:
-        self._queue, self._plan, self._sampler, self._request = queue, plan, sampler, request
+        self._queue, self._layout, self._sampler, self._request = queue, layout, sampler, request
         self._trees = {name: _Tree(root) for name, root in roots.items()}
         self._pool = next(iter(roots.values())).context.pool
 
     def grow(self, firsts: Rows, step: Callable[[], None], stopped: Callable[[], bool]) -> DraftResult:
-        """`step` queues a pass over the plan, which fills the sampler's results. `rows_for_each` gives its size."""
+        """`step` queues a pass over the layout, which fills the sampler's results. `rows_for_each` gives its size."""
         try:
             steps = self._take_steps(firsts, step, stopped)
         finally:
@@ -112,27 +114,29 @@ class DeviceFrontier:
         """
         request, width = self._request, rows_for_each(self._request, rows)
         results = self._sampler.results[: request.budget.width]
-        choose, steps = self._prepare(rows, width), 1
+        choose = self._prepare(rows, width)
+        steps = 1
         choices = choose(steps)
         while rows and steps < request.budget.steps and not stopped():
-            said, chosen = self._queue.peek(results), self._queue.peek(choices)
+            drafted, chosen = self._queue.peek(results), self._queue.peek(choices)
             if is_due({name: [] for name in self._trees}, request, steps):  # It is due even if it gains nothing.
                 step()
                 following = self._name_rows(chosen())
-            elif is_due(following := self._name_rows(chosen()), request, steps):
-                step()
             else:
-                break
+                following = self._name_rows(chosen())
+                if not is_due(following, request, steps):
+                    break
+                step()
             steps += 1
             choices = choose(steps)
-            self._add(rows, said(), width)
+            self._add(rows, drafted(), width)
             rows = following
         self._add(rows, self._queue.download(results), width)
         return steps
 
     def _name_rows(self, choices: NDArray[Any]) -> Rows:
-        trees = zip(self._trees.items(), choices, strict=True)
-        return {name: nodes for (name, tree), own in trees if (nodes := tree.name_rows(own))}
+        named = {name: tree.name_rows(own) for (name, tree), own in zip(self._trees.items(), choices, strict=True)}
+        return {name: nodes for name, nodes in named.items() if nodes}
 
     def _add(self, rows: Rows, results: NDArray[Any], width: int) -> None:
         for index, (name, tree) in enumerate(self._trees.items()):
@@ -142,7 +146,8 @@ class DeviceFrontier:
     def _prepare(self, firsts: Rows, width: int) -> Callable[[int], torch.Tensor]:
         """Returns what queues the kernel after so many steps, and gives its choices."""
         budget, trees = self._request.budget, list(self._trees.values())
-        frontiers, roots = [self._request.frontiers[name] for name in self._trees], [tree.root for tree in trees]
+        frontiers = [self._request.frontiers[name] for name in self._trees]
+        roots = [tree.root for tree in trees]
         sources, links = list_sources(frontiers, [root.sampling for root in roots], [root.table for root in roots])
         rows = [firsts[name] for name in self._trees]
         waiting = [_waiting(*each) for each in zip(frontiers, rows, roots, strict=True)]
@@ -161,7 +166,7 @@ class DeviceFrontier:
         uploaded = iter(self._queue.upload_all([*nodes, *sequences, *sources]))
         state = [kind(*islice(uploaded, len(kind._fields))) for kind in (Nodes, Sequences, Sources)]
         choices = self._sampler.results.new_empty(len(trees), max(1, width), 3)
-        buffers = self._sampler.results, self._plan, self._sampler.positions, choices
+        buffers = self._sampler.results, self._layout, self._sampler.positions, choices
 
         def choose(steps: int) -> torch.Tensor:
             rows = width if steps < budget.steps else 0  # After the last step, it only remembers the results.

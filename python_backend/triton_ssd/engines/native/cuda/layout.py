@@ -4,6 +4,7 @@ All rows of a sequence share its prefix, so attention reads that once for a *til
 *walks*, each of which takes a sequence's state along a stretch of one row's path.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -95,7 +96,7 @@ class Layout:
         return self._plan.folds_within(first, last) if self._plan.rows else self._plan.folds
 
     def _add_prefix(self, context: PagedContext, first_position: int) -> tuple[int, int]:
-        """Where its slots start, and its places."""
+        """Returns where in the table its slots start, and where its places do."""
         slots = self._append(context.prefix)
         if not self._pool.sizes.recent:
             return slots, 0
@@ -103,7 +104,10 @@ class Layout:
         return slots, self._append(self._pool.places[context.prefix[first_read:]]) - first_read
 
     def _add_suffix(self, slots: list[int]) -> tuple[int, int]:
-        return self._append(slots), self._append(self._pool.places[slots]) if self._pool.sizes.recent else 0
+        start = self._append(slots)
+        if not self._pool.sizes.recent:
+            return start, 0
+        return start, self._append(self._pool.places[slots])
 
     def _append(self, entries: Ints | list[int]) -> int:
         self.table.append(entries)
@@ -139,7 +143,7 @@ class Grid(NamedTuple):
         bounds, walks = _pack_walks(layout.folds_within(start, start + len(rows)), rows, replays, layout.size)
         starts = self._tile_starts(rows)
         longest = max((row.committed for row in rows), default=0)
-        splits = max(1, min(self.workers // max(1, len(starts)), -(-longest // _LEAST_SPLIT)))
+        splits = max(1, min(self.workers // max(1, len(starts)), math.ceil(longest / _LEAST_SPLIT)))
         tiles = np.full(self.max_rows + 1, len(rows), np.int32)
         tiles[: len(starts)] = starts
         parts = [fields.ravel(), replays, tiles, [len(starts), splits], bounds, *layout.table, walks]
@@ -201,10 +205,10 @@ class DeviceLayout(NamedTuple):
         paths = prefixes + max_rows * count_stores(pool) * MAX_DEPTH
         walks = 2 * max_rows * len(Walk._fields) + 2 * pool.sizes.states
         memory = torch.zeros(sum(sizes) + paths + walks, dtype=torch.int32, device=device)
-        plan = cls(*memory.split([*sizes, paths + walks]))
-        plan.lasts.fill_(-1)
-        return memory, plan
+        layout = cls(*memory.split([*sizes, paths + walks]))
+        layout.lasts.fill_(-1)
+        return memory, layout
 
     def by_place(self) -> Self:
-        """For a mixer whose store has places. Its kernels take them for slots."""
+        """The layout for a mixer whose store has places. Its kernels take them for slots."""
         return self._replace(prefixes=self.recent_prefixes, suffixes=self.recent_suffixes)

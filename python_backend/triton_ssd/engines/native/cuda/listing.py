@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN, device_temperature
-from triton_ssd.engines.native.cuda.sources import COMPANIES, LANES, NO_LINK, Sources
+from triton_ssd.engines.native.cuda.sources import AGREEMENTS, LANES, NO_LINK, Sources
 from triton_ssd.sampling.acceptance import CHILDREN, Expansion
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.guesses import KINDS, LONGEST_KEY, PRIORS
@@ -24,15 +24,15 @@ _MOST_LINKS = 128  # The host lists them while the first step runs. So a sequenc
 def list_sources(
     frontiers: Sequence[Frontier], samplings: Sequence[Sampling], tables: Sequence[torch.Tensor | None]
 ) -> tuple[Sources, list[Links]]:
-    """Also returns each sequence's links."""
+    """Returns the sources, and each sequence's links."""
     weights = np.zeros((len(frontiers), 1 + LONGEST_KEY, len(Weights._fields)), np.float32)
     by_rank = np.zeros((len(frontiers), LANES.value), np.float32)
     for index, frontier in enumerate(frontiers):
         weights[index, 0] = _weights(frontier, _drafted(frontier, token=0))
         for length in PRIORS:
             weights[index, length] = _weights(frontier, _guessed(token=0, length=length))
-        ranks = frontier.by_rank[:CHILDREN] or (-1,) * CHILDREN
-        by_rank[index, : len(ranks)] = ranks
+        probabilities = frontier.by_rank[:CHILDREN] or (-1,) * CHILDREN
+        by_rank[index, : len(probabilities)] = probabilities
     lookups = _Lookups(len(frontiers))
     links = [lookups.add(frontier, frontier.lookup) if frontier.lookup else {} for frontier in frontiers]
     sources = Sources(
@@ -58,14 +58,12 @@ class _Lookups:
         size = self.count + sequences * _MOST_LINKS
         self.tokens, self.links = np.zeros((2, size, LANES.value), np.int32)
         self.shares = np.zeros((size, LANES.value), np.float32)
-        self.weights = np.zeros((size, COMPANIES.value, len(Weights._fields)), np.float32)
+        self.weights = np.zeros((size, AGREEMENTS.value, len(Weights._fields)), np.float32)
 
     def add(self, frontier: Frontier, lookup: Source) -> Links:
         links: Links = {}
         weights: dict[str, NDArray[np.float32]] = {}  # by the kind of the suggestion when it is alone
-        waiting = [
-            (node.path, NO_LINK, 0) for node in frontier.nodes
-        ]  # Each has its parent's link, and its lane there.
+        waiting = [(node.path, NO_LINK, 0) for node in frontier.nodes]  # with the parent's link, and the lane there
         for path, parent, own_lane in waiting:  # The list grows meanwhile.
             if len(links) == _MOST_LINKS:
                 break
@@ -76,7 +74,7 @@ class _Lookups:
             if parent != NO_LINK:
                 self.links[parent, own_lane] = link
             if alone.kind not in weights:
-                weights[alone.kind] = _weights_by_company(frontier, lookup, path, alone)
+                weights[alone.kind] = _weights_by_agreement(frontier, lookup, path, alone)
             self.weights[link] = weights[alone.kind]
             for lane, (token, share) in enumerate(islice(alone.candidates.items(), CHILDREN), CHILDREN):
                 self.tokens[link, lane], self.shares[link, lane] = token, share
@@ -84,7 +82,7 @@ class _Lookups:
         return links
 
 
-def _weights_by_company(frontier: Frontier, lookup: Source, path: Tokens, alone: Suggestion) -> NDArray[np.float32]:
+def _weights_by_agreement(frontier: Frontier, lookup: Source, path: Tokens, alone: Suggestion) -> NDArray[np.float32]:
     """What an earlier source says changes only the kind of lookup's suggestion, and not its candidates."""
     same, other = next(iter(alone.candidates)), NO_TOKEN
     earlier = _drafted(frontier, same), _drafted(frontier, other), _guessed(same), _guessed(other)

@@ -1,5 +1,6 @@
-"""One engine's line of work on its GPU. The host only adds to it, until `download` waits for the results."""
+"""One engine's CUDA stream. The host only adds to it, until `download` waits for the results."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -30,7 +31,7 @@ class Queue:
 
     def capture(self, work: Work) -> Work:
         """`work` must read and write only tensors that stay where they are."""
-        work()  # which compiles its kernels
+        work()  # A first run compiles its kernels.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._memory, capture_error_mode="thread_local")  # Another engine may be running.
         try:
@@ -40,15 +41,15 @@ class Queue:
         return graph.replay
 
     def staged(self, values: NDArray[Any]) -> torch.Tensor:
-        """In memory that the device can copy from while the host goes on."""
+        """The values in pinned memory, which the device can copy from while the host goes on."""
         return torch.from_numpy(values).pin_memory()
 
     def upload(self, values: NDArray[Any]) -> torch.Tensor:
         return self.staged(values).to(self.device, non_blocking=True)
 
     def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[torch.Tensor]:
-        """In one copy, and flattened. Each is aligned, as a kernel is compiled anew for an address that is not."""
-        sizes = [array.nbytes + -array.nbytes % _ALIGNMENT or _ALIGNMENT for array in arrays]
+        """Upload them flattened, in one copy. Each is aligned, or a kernel would be compiled anew for its address."""
+        sizes = [_ALIGNMENT * max(1, math.ceil(array.nbytes / _ALIGNMENT)) for array in arrays]
         packed = np.empty(sum(sizes), np.uint8)
         for array, start in zip(arrays, accumulate(sizes, initial=0), strict=False):
             packed[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
@@ -56,7 +57,7 @@ class Queue:
         return [part.view(getattr(torch, array.dtype.name)) for part, array in parts]
 
     def write(self, values: NDArray[Any], buffer: torch.Tensor) -> None:
-        """To the start of `buffer`."""
+        """Copy the values to the start of `buffer`."""
         buffer[: len(values)].copy_(self.staged(values), non_blocking=True)
 
     def peek(self, values: torch.Tensor) -> Callable[[], NDArray[Any]]:

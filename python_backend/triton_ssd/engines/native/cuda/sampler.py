@@ -1,4 +1,4 @@
-"""`sampling/sampler.py` for many rows at once, in fixed shapes, with no word from the host."""
+"""`sampling/sampler.py` for many rows at once, in fixed shapes, with no wait for the host."""
 
 import math
 from collections.abc import Sequence
@@ -36,23 +36,22 @@ class DeviceSampler:
         self._queue.write(floats, self._floats)
         self._queue.write(integers.view(np.int64), self._integers)
 
-    def pick(self, logits: torch.Tensor, cuts: bool, ranks: bool) -> None:
+    def pick(self, logits: torch.Tensor, cuts: bool, wants_candidates: bool) -> None:
         """Fill `results` for the prepared rows."""
         rows = len(logits)
         (temperatures, *limits), (seeds, positions) = self._floats[:, :rows], self._integers[:, :rows]
-        scores = score(
-            logits, temperatures, seeds, positions, find_floors(logits, temperatures, *limits) if cuts else None
-        )
+        floors = find_floors(logits, temperatures, *limits) if cuts else None
+        scores = score(logits, temperatures, seeds, positions, floors)
         best, strip = scores.best.max(dim=1, keepdim=True)
         self.results[:rows, :1] = scores.tokens.gather(1, strip).where(best.isfinite(), NO_TOKEN)
-        if ranks:
+        if wants_candidates:
             self.results[:rows, 1:] = _rank(scores, self.results[:rows, :1], best)
 
 
 def read_candidates(results: NDArray[Any]) -> Candidates:
-    """Of one row of `results`."""
+    """The candidates in one row of `results`."""
     tokens, probs = results[1:].reshape(2, -1).tolist()
-    return {int(token): belief for token, belief in zip(tokens, probs, strict=True) if belief > 0}
+    return {int(token): prob for token, prob in zip(tokens, probs, strict=True) if prob > 0}
 
 
 def device_temperature(sampling: Sampling) -> float:
@@ -69,14 +68,14 @@ def _floats(sampling: Sampling) -> tuple[float, float, float, float]:
 
 
 def _rank(scores: Scores, picked: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
-    """`rank_tokens`. The best tokens are in the strips with the highest peaks."""
+    """`rank_tokens` on the device. The best tokens are in the strips with the highest peaks."""
     peaks, strips = scores.peaks.topk(CHILDREN)
     top, places = scores.noisy.gather(1, strips[..., None].expand(-1, -1, STRIP)).flatten(1).topk(CHILDREN)
     tokens = strips.gather(1, places // STRIP) * STRIP + places % STRIP
     weights = (top - best).exp()
     total = ((scores.peaks - best).exp() * scores.sums).sum(1, keepdim=True)
     rest = (total - weights.sum(1, keepdim=True)).where(peaks[:, :1] <= best, 0).clamp(min=0)  # unknown after a cut
-    rivals, places = weights.where((top <= best) & (tokens != picked), 0).topk(CHILDREN - 1)
-    belief = 1 / (1 + rivals.sum(1, keepdim=True) + rest)
-    rivals *= belief
-    return torch.cat([picked, tokens.gather(1, places), belief, rivals.where(rivals >= LEAST_CANDIDATE, 0)], 1)
+    others, places = weights.where((top <= best) & (tokens != picked), 0).topk(CHILDREN - 1)
+    first = 1 / (1 + others.sum(1, keepdim=True) + rest)  # the probability of the picked token
+    others *= first
+    return torch.cat([picked, tokens.gather(1, places), first, others.where(others >= LEAST_CANDIDATE, 0)], 1)

@@ -2,6 +2,7 @@
 
 A node's children are a vector of *lanes*. The first half has the draft's or a guess's, and the second has lookup's.
 `listing.py` lists lookup's nodes for each call. The guesses are a table for each sequence, which stays on the device.
+It takes 152 KiB, and lacks what the draft said in calls for which the host chose all rows.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from triton_ssd.speculation.paths import Tokens
 from triton_ssd.speculation.sources import Weights
 
 LANES = tl.constexpr(2 * CHILDREN)
-COMPANIES = tl.constexpr(5)  # Lookup is alone, or agrees or disagrees with the draft, or does so with a guess.
+AGREEMENTS = tl.constexpr(5)  # Lookup is alone, or agrees or disagrees with the draft, or does so with a guess.
 NO_LINK = 0  # A *link* is the number of a listed node of lookup. This one has no children.
 
 _RECORDS = tl.constexpr(2048)  # A table has the results of so many rows. It is a ring, and is searched as a whole.
@@ -42,11 +43,11 @@ class Sources(NamedTuple):
     lookup_tokens: Any  # [link, lane]
     lookup_shares: Any  # [link, lane]: lookup's own probabilities
     lookup_links: Any  # [link, lane]
-    lookup_weights: Any  # [link, company, weight]
+    lookup_weights: Any  # [link, agreement, weight]
 
 
 def new_table(device: torch.device) -> torch.Tensor:
-    """It has the keys, then the count of all records so far, and then the records in float32."""
+    """A table has the keys, then the count of all records so far, and then the records in float32."""
     return torch.zeros(_RECORDS.value + 1 + _RECORDS.value * _RECORD.value // 2, dtype=torch.int64, device=device)
 
 
@@ -60,7 +61,7 @@ def key_of(tokens: Tokens) -> int:
 
 @triton.jit
 def next_key(key, token):
-    """`key_of`, for a node's child."""
+    """The `key_of` a node's child."""
     return key << _KEY_BITS | token.to(tl.int64) % _KEY_TOKENS + 1
 
 
@@ -103,7 +104,7 @@ def guessed_children(sources, sequence, table, key, position, link):
 
 @triton.jit
 def load_table(sources, sequence):
-    """Its address, its keys, and the count of its records. A sequence without guesses gets an empty one."""
+    """The table's address, its keys, and the count of its records. A sequence without guesses gets an empty one."""
     address = tl.load(sources.tables + sequence)
     keys, index = address.to(tl.pointer_type(tl.int64)), tl.arange(0, _RECORDS)
     count = tl.load(keys + _RECORDS, address != 0, 0).to(tl.int32)
@@ -158,8 +159,8 @@ def _merge(sources, sequence, kind, tokens, probs, first, link):
         looked_up, alone = tl.load(sources.lookup_tokens + link * LANES + lane), tl.max(probs) == 0
         same = (tokens[:, None] == looked_up[None, :]) & (probs > 0)[:, None] & (shares > 0)[None, :]
         leads = tl.sum(tl.where(is_first, tokens, 0) - tl.where(lane == _HALF, looked_up, 0))
-        company = tl.where(alone, 0, tl.where(kind == 0, 1, 3) + (leads != 0).to(tl.int32))
-        own = _weigh(sources.lookup_weights + (link * COMPANIES + company) * _WEIGHTS, shares, _HALF)
+        agreement = tl.where(alone, 0, tl.where(kind == 0, 1, 3) + (leads != 0).to(tl.int32))
+        own = _weigh(sources.lookup_weights + (link * AGREEMENTS + agreement) * _WEIGHTS, shares, _HALF)
         moved = tl.where(same, earlier[:, None], 0.0)
         merged = own + tl.maximum(1 - tl.sum(own), 0.0) * (earlier - tl.sum(moved, 1) + tl.sum(moved, 0))
         tokens = tl.where(lane < _HALF, tokens, looked_up)
@@ -171,7 +172,7 @@ def _merge(sources, sequence, kind, tokens, probs, first, link):
 
 @triton.jit
 def _weigh(weights, own, first):
-    """`Weights.apply`."""
+    """`Weights.apply` on the device."""
     certain, uncertain, others = tl.load(weights), tl.load(weights + 1), tl.load(weights + 2)
     weighed = tl.where(tl.arange(0, LANES) == first, uncertain + (certain - uncertain) * own, others * own)
     return tl.where(own > 0, weighed, 0.0)

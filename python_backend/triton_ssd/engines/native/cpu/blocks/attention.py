@@ -1,4 +1,4 @@
-"""Attention as a layer's mixer."""
+"""Attention as a layer's mixer: the projections, the norms of the heads, RoPE, the KV store and the gate."""
 
 from typing import NamedTuple
 
@@ -7,34 +7,28 @@ import torch
 from numpy.typing import DTypeLike
 
 from triton_ssd.engines.native import layers
-from triton_ssd.engines.native.cpu.attention import BUNDLE
-from triton_ssd.engines.native.cpu.bundles import Bundles, attend_rows
-from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE
-from triton_ssd.engines.native.cpu.heads import (
-    NOT_PROJECTED,
-    Heads,
-    KvCache,
-    join_heads,
-    split_queries,
-    store_kv,
-)
+from triton_ssd.engines.native.cpu.attention import QUERY_TILE, Heads, KvCache, QueryTiles, attend_rows
+from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, round_up
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader, as_floats
 from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, Matrix
-from triton_ssd.engines.native.cpu.memory import empty, round_up, zeros
+from triton_ssd.engines.native.cpu.memory import empty, zeros
 from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.rowwise import copy_padded, copy_vectors, rms_norm, sigmoid
 from triton_ssd.engines.native.cpu.stream import Stream, feed, new_outputs, norm_rows, project_rows
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
-from triton_ssd.engines.native.cpu.vectors import WIDTH
+from triton_ssd.engines.native.cpu.vectors import WIDTH, load, splat, store
 from triton_ssd.engines.native.rope import RotationTable
-from triton_ssd.engines.native.sizes import StoreSizes
 from triton_ssd.engines.native.tensors import AttentionTensors, Linear
+from triton_ssd.engines.planning.capacity import StoreSizes
+
+_NOT_PROJECTED = -1
 
 
 class AttentionBuffers(NamedTuple):
     projected: Floats  # [live row, the queries and then any keys, values and gates]
-    bundles: Bundles
+    tiles: QueryTiles
 
 
 class AttentionBlock(NamedTuple):
@@ -48,7 +42,7 @@ NO_ATTENTION = AttentionBlock(
     Heads(0, 0, 0, 0.0, 0.0, 0, 0, 0, empty(1), empty(1), empty(1), empty(1)),
     NO_MATRIX,
     NO_MATRIX,
-    AttentionBuffers(empty(2), Bundles(empty(3), empty(3), empty(3))),
+    AttentionBuffers(empty(2), QueryTiles(empty(3), empty(3), empty(3))),
 )
 
 
@@ -56,12 +50,12 @@ def new_attention_buffers(mixer: layers.Attention, max_context: int, rows: int, 
     padded, projected_heads = round_up(mixer.head_size, HEAD_MULTIPLE), mixer.heads + 2 * mixer.kv_heads
     if mixer.gated:
         projected_heads += mixer.heads
-    bundles = Bundles(
-        queries=zeros((mixer.kv_heads, rows * mixer.heads // mixer.kv_heads + BUNDLE, padded), np.float32),
-        scores=zeros((threads, BUNDLE, round_up(max_context + WIDTH + 1, WIDTH)), np.float32),
-        sums=zeros((threads, BUNDLE, padded), np.float32),
+    tiles = QueryTiles(
+        queries=zeros((mixer.kv_heads, rows * mixer.heads // mixer.kv_heads + QUERY_TILE, padded), np.float32),
+        scores=zeros((threads, QUERY_TILE, round_up(max_context + WIDTH + 1, WIDTH)), np.float32),
+        sums=zeros((threads, QUERY_TILE, padded), np.float32),
     )
-    return AttentionBuffers(new_outputs(rows, projected_heads * mixer.head_size), bundles)
+    return AttentionBuffers(new_outputs(rows, projected_heads * mixer.head_size), tiles)
 
 
 def load_attention(
@@ -70,9 +64,9 @@ def load_attention(
     linears = [tensors.query]
 
     def append(linear: Linear | None) -> int:
-        """Returns its first output."""
+        """Add a projection to the joint matrix, and return its first output there."""
         if linear is None:
-            return NOT_PROJECTED
+            return _NOT_PROJECTED
         linears.append(linear)
         return sum(len(each.weight) for each in linears[:-1])
 
@@ -97,9 +91,11 @@ def load_attention(
 def new_kv_cache(
     mixer: layers.Attention, table: RotationTable | None, max_context: int, sizes: StoreSizes, kv: DTypeLike
 ) -> KvCache:
-    """Without entries, if the layer reads another's."""
+    """The cache has no entries if the layer reads another's KV."""
     slides = mixer.window is not None
-    entries = 0 if mixer.kv_layer is not None else sizes.recent if slides else sizes.slots
+    entries = sizes.recent if slides else sizes.slots
+    if mixer.kv_layer is not None:
+        entries = 0
     keys, values = zeros((2, mixer.kv_heads, entries, round_up(mixer.head_size, HEAD_MULTIPLE)), kv, sparse=True)
     angles, query_scales = table or (torch.empty(max_context, 2, 0), None)
     scales = empty(1) if query_scales is None else as_floats(query_scales)
@@ -126,22 +122,22 @@ def run_attention(
     norm_rows(instructions, worker, stream, live, gains, block.inputs)
     project_rows(instructions, worker, stream, live, block.inputs, block.buffers.projected)
     _split_rows(worker, block, cache, rows, entries, live)
-    attend_rows(worker, block.heads, cache, rows, entries, live, common, block.buffers.bundles)
+    attend_rows(worker, block.heads, cache, rows, entries, live, common, block.buffers.tiles)
     _join_rows(instructions, worker, stream, block, len(live))
     project_rows(instructions, worker, stream, live, block.out, stream.update)
 
 
 @kernel
 def _split_rows(worker: Worker, block: AttentionBlock, cache: KvCache, rows: Rows, entries: Ints, live: Ints) -> None:
-    heads, bundles = block.heads, block.buffers.bundles
-    scratch = bundles.sums[worker.thread, 0]
+    heads, tiles = block.heads, block.buffers.tiles
+    scratch = tiles.sums[worker.thread, 0]
     while take_task(worker, len(live)):
         index = current_task(worker)
         row, projected = live[index], block.buffers.projected[index]
         position = rows.positions[row]
-        split_queries(heads, cache, position, projected, bundles.queries, index, scratch)
-        if heads.first_key != NOT_PROJECTED:
-            store_kv(heads, cache, position, entries[rows.paths[row], position], projected, scratch)
+        _split_queries(heads, cache, position, projected, tiles.queries, index, scratch)
+        if heads.first_key != _NOT_PROJECTED:
+            _store_kv(heads, cache, position, entries[rows.paths[row], position], projected, scratch)
 
 
 @kernel
@@ -149,5 +145,60 @@ def _join_rows(instructions: InstructionSet, worker: Worker, stream: Stream, blo
     joined = stream.scratch[worker.thread][: block.heads.queries * block.heads.size]
     while take_task(worker, rows):
         index = current_task(worker)
-        join_heads(block.heads, block.buffers.bundles.queries, index, block.buffers.projected[index], joined)
+        _join_heads(block.heads, block.buffers.tiles.queries, index, block.buffers.projected[index], joined)
         feed(instructions, worker.thread, stream, block.out, joined, index)
+
+
+@kernel
+def _split_queries(
+    heads: Heads, cache: KvCache, position: int, projected: Floats, queries: Floats, index: int, head: Floats
+) -> None:
+    """Norm, rotate and scale the queries of the live row with this index. `head` is scratch."""
+    per_row = heads.queries // heads.groups
+    scale = splat(heads.scale * cache.query_scales[position] if len(cache.query_scales) else heads.scale)
+    for number in range(heads.queries):
+        _norm_head(heads, projected, number * heads.size, heads.query_norm, head)
+        _apply_rope(head, cache.angles[position])
+        query = queries[number // per_row, index * per_row + number % per_row]
+        for start in range(0, len(head), WIDTH):
+            store(query, start, load(head, start) * scale)
+
+
+@kernel
+def _store_kv(heads: Heads, cache: KvCache, position: int, entry: int, projected: Floats, head: Floats) -> None:
+    """Keys and values are normed before they are rounded to the store's dtype, which they could overflow."""
+    for group in range(heads.groups):
+        _norm_head(heads, projected, heads.first_key + group * heads.size, heads.key_norm, head)
+        _apply_rope(head, cache.angles[position])
+        copy_vectors(head, cache.keys[group, entry])
+        _norm_head(heads, projected, heads.first_value + group * heads.size, heads.value_norm, head)
+        copy_vectors(head, cache.values[group, entry])
+
+
+@kernel
+def _join_heads(heads: Heads, results: Floats, index: int, projected: Floats, out: Floats) -> None:
+    """`out` has a spare vector past its end."""
+    per_row = heads.queries // heads.groups
+    for number in range(heads.queries):
+        result = results[number // per_row, index * per_row + number % per_row]
+        for start in range(0, heads.size, WIDTH):
+            value = load(result, start)
+            if heads.first_gate != _NOT_PROJECTED:
+                value = value * sigmoid(load(projected, heads.first_gate + number * heads.size + start))
+            store(out, number * heads.size + start, value)
+
+
+@kernel
+def _norm_head(heads: Heads, projected: Floats, first: int, gains: Floats, out: Floats) -> None:
+    copy_padded(projected[first : first + heads.size], out)
+    rms_norm(out, gains, heads.epsilon)
+
+
+@kernel
+def _apply_rope(head: Floats, angles: Floats) -> None:
+    """Rotary position embedding: element i pairs with element i + pairs. Any further ones stay as they are."""
+    cos, sin, upper = angles[0], angles[1], head[angles.shape[1] :]
+    for index in range(len(cos)):
+        low, high = head[index], upper[index]
+        head[index] = low * cos[index] - high * sin[index]
+        upper[index] = high * cos[index] + low * sin[index]

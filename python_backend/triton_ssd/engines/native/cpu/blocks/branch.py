@@ -13,16 +13,15 @@ from triton_ssd.engines.native.cpu.experts import (
     new_routing,
     sort_choices,
 )
+from triton_ssd.engines.native.cpu.features import round_up
 from triton_ssd.engines.native.cpu.formats import FLOATS, INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader
-from triton_ssd.engines.native.cpu.matrix import Matrix, project
-from triton_ssd.engines.native.cpu.memory import empty, round_up, zeros
-from triton_ssd.engines.native.cpu.nonlinear import activate
-from triton_ssd.engines.native.cpu.norms import copy_padded, rms_norm
+from triton_ssd.engines.native.cpu.matrix import NO_SMALL_MATRIX, Matrix, project, project_small
+from triton_ssd.engines.native.cpu.memory import empty, zeros
 from triton_ssd.engines.native.cpu.outliers import Outliers, Record, new_outliers, outliers_dominate, run_outliers
-from triton_ssd.engines.native.cpu.scores import NO_SCORER, score_rows
+from triton_ssd.engines.native.cpu.rowwise import activate, clear, copy_padded, rms_norm
 from triton_ssd.engines.native.cpu.stream import Stream, feed, new_outputs, norm_row, norm_rows
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import WIDTH, fma, load, splat, store
@@ -39,7 +38,7 @@ class BranchBuffers(NamedTuple):
 
 class BranchBlock(NamedTuple):
     input_norm: Floats
-    router: Router  # without any scales, if there is none
+    router: Router  # A branch without one has an empty one, with no scales.
     gate_up: Matrix
     activation: Activation
     down: Matrix
@@ -49,7 +48,7 @@ class BranchBlock(NamedTuple):
     record: Record = Record(empty(2, np.int32), empty(3))
 
 
-_NO_ROUTER = Router(empty(1), NO_SCORER, empty(1), False)
+_NO_ROUTER = Router(empty(1), NO_SMALL_MATRIX, empty(1), False)
 
 
 def new_branch_buffers(branch: Branch, is_routed: bool, hidden: int, rows: int) -> BranchBuffers:
@@ -67,9 +66,9 @@ def load_branch(
     loader: Loader, branch: Branch, tensors: BranchTensors, activation: Activation, buffers: BranchBuffers
 ) -> BranchBlock:
     router = _NO_ROUTER
-    if own := tensors.router:
-        scales = loader.floats(torch.ones(branch.experts) if own.scales is None else own.scales)
-        router = Router(loader.floats(own.norm), loader.scorer(own.scores), scales, branch.renormalizes)
+    if stored := tensors.router:
+        scales = loader.floats(torch.ones(branch.experts) if stored.scales is None else stored.scales)
+        router = Router(loader.floats(stored.norm), loader.small_matrix(stored.scores), scales, branch.renormalizes)
     return BranchBlock(
         input_norm=loader.floats(tensors.input_norm),
         router=router,
@@ -100,11 +99,11 @@ def run_branch(instructions: InstructionSet, worker: Worker, stream: Stream, blo
 
 @kernel
 def _route_rows(worker: Worker, stream: Stream, block: BranchBlock, live: Ints) -> None:
-    """It leaves the experts' input in `stream.normed`."""
+    """Choose each row's experts, and leave their input in `stream.normed`."""
     router, routing = block.router, block.buffers.routing
     while take_task(worker, len(live)):
         norm_row(stream, live[current_task(worker)], router.norm, current_task(worker))
-    score_rows(worker, router.scorer, stream.normed, len(live), routing.scores)
+    project_small(worker, router.matrix, stream.normed, len(live), routing.scores)
     while take_task(worker, len(live)):
         choose_experts(router, routing, current_task(worker))
         norm_row(stream, live[current_task(worker)], block.input_norm, current_task(worker))
@@ -135,8 +134,7 @@ def _activate_choices(
         if len(block.record.experts):
             block.record.experts[row, choice] = expert
             copy_padded(neurons, block.record.neurons[row, choice])
-        for index in range(0, len(outlying), WIDTH):
-            store(outlying, index, splat(0.0))
+        clear(outlying)
         if outliers_dominate(block.outliers, expert, neurons):
             run_outliers(block.outliers, expert, block.activation, stream.normed[row], neurons, outlying)
         feed(instructions, worker.thread, stream, block.down, neurons, sorted_row)

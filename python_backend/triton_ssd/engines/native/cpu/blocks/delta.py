@@ -1,20 +1,25 @@
-"""Gated DeltaNet as a layer's mixer: the projections around the recurrence."""
+"""Gated DeltaNet as a layer's mixer: its memory, and the projections around the recurrence."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from triton_ssd.engines.native.cpu.delta import Delta, DeltaBuffers, mix_delta
-from triton_ssd.engines.native.cpu.delta_stores import new_delta_buffers
+from triton_ssd.engines.native.cpu.delta_walk import count_spares
+from triton_ssd.engines.native.cpu.features import STATE_MULTIPLE, round_up
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, spliced
-from triton_ssd.engines.native.cpu.loader import Loader
-from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, Matrix
-from triton_ssd.engines.native.cpu.memory import empty
+from triton_ssd.engines.native.cpu.loader import Loader, as_floats
+from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, NO_SMALL_MATRIX, Matrix, SmallMatrix, project_small
+from triton_ssd.engines.native.cpu.memory import empty, zeros
 from triton_ssd.engines.native.cpu.rows import Rows
-from triton_ssd.engines.native.cpu.scores import NO_SCORER, Scorer, score_rows
 from triton_ssd.engines.native.cpu.stream import Stream, feed_rows, new_outputs, norm_rows, project_rows
 from triton_ssd.engines.native.cpu.tasks import Worker
+from triton_ssd.engines.native.cpu.vectors import WIDTH
 from triton_ssd.engines.native.layers import GatedDelta
 from triton_ssd.engines.native.tensors import DeltaTensors
+from triton_ssd.engines.planning.capacity import StoreSizes
 
 
 class DeltaBlockBuffers(NamedTuple):
@@ -26,13 +31,17 @@ class DeltaBlockBuffers(NamedTuple):
 
 class DeltaBlock(NamedTuple):
     inputs: Matrix
-    gates: Scorer
+    gates: SmallMatrix
     out: Matrix
     buffers: DeltaBlockBuffers
 
 
+NO_DELTA = Delta(0, 0, 0, 0, 0.0, empty(2), empty(1), empty(1), empty(1), empty(2), empty(3))
 NO_DELTA_BLOCK = DeltaBlock(
-    NO_MATRIX, NO_SCORER, NO_MATRIX, DeltaBlockBuffers(empty(2), empty(2), empty(2), DeltaBuffers(empty(3), empty(3)))
+    NO_MATRIX,
+    NO_SMALL_MATRIX,
+    NO_MATRIX,
+    DeltaBlockBuffers(empty(2), empty(2), empty(2), DeltaBuffers(empty(3), empty(3))),
 )
 
 
@@ -47,7 +56,7 @@ def new_delta_block_buffers(mixer: GatedDelta, rows: int, threads: int) -> Delta
 
 
 def load_delta(loader: Loader, tensors: DeltaTensors, buffers: DeltaBlockBuffers) -> DeltaBlock:
-    inputs, gates = loader.matrix(tensors.qkv, tensors.gate), loader.scorer(tensors.beta, tensors.decay)
+    inputs, gates = loader.matrix(tensors.qkv, tensors.gate), loader.small_matrix(tensors.beta, tensors.decay)
     return DeltaBlock(inputs, gates, loader.matrix(tensors.out), buffers)
 
 
@@ -62,11 +71,52 @@ def run_delta(
     rows: Rows,
     live: Ints,
 ) -> None:
-    """It stores its inputs, so every row is live."""
+    """This layer stores the inputs of every row, so `live` has them all."""
     buffers, values = block.buffers, delta.value_heads * delta.value_size
     norm_rows(instructions, worker, stream, live, gains, block.inputs)
     project_rows(instructions, worker, stream, live, block.inputs, buffers.projected)
-    score_rows(worker, block.gates, stream.normed, len(live), buffers.gates)
+    project_small(worker, block.gates, stream.normed, len(live), buffers.gates)
     mix_delta(worker, delta, buffers.recurrence, rows, buffers.projected, buffers.gates, buffers.mixed)
     feed_rows(instructions, worker, stream, buffers.mixed, values, live, block.out)
     project_rows(instructions, worker, stream, live, block.out, stream.update)
+
+
+def new_delta(mixer: GatedDelta, tensors: DeltaTensors, epsilon: float, sizes: StoreSizes) -> Delta:
+    conv = _new_table(mixer.conv_size, mixer.channels)
+    conv[:] = as_floats(tensors.conv).T[::-1]
+    return Delta(
+        key_heads=mixer.key_heads,
+        value_heads=mixer.value_heads,
+        key_size=mixer.key_size,
+        value_size=mixer.value_size,
+        epsilon=float(epsilon),
+        conv=conv,
+        decay_rates=as_floats(tensors.decay_rates),
+        decay_biases=as_floats(tensors.decay_biases),
+        norm=as_floats(tensors.norm),
+        inputs=_new_table(sizes.recent, mixer.footprint.recent),
+        states=zeros((sizes.states, mixer.value_heads, _state_size(mixer)), np.float32, sparse=True),
+    )
+
+
+def new_delta_buffers(mixer: GatedDelta, rows: int, threads: int) -> DeltaBuffers:
+    size = round_up(max(mixer.key_size, mixer.value_size), STATE_MULTIPLE)
+    return DeltaBuffers(
+        vectors=zeros((threads, 3, size), np.float32, sparse=True),
+        spares=zeros((threads, count_spares(rows), _state_size(mixer)), np.float32, sparse=True),
+    )
+
+
+def copy_states(deltas: Sequence[Delta], copies: Sequence[tuple[int, int]]) -> None:
+    for source, target in copies:
+        for delta in deltas:
+            delta.states[target] = delta.states[source]
+
+
+def _new_table(rows: int, columns: int) -> Floats:
+    """A whole vector can be loaded from any of its elements on."""
+    return zeros((rows * columns + WIDTH,), np.float32, sparse=True)[:-WIDTH].reshape(rows, columns)
+
+
+def _state_size(mixer: GatedDelta) -> int:
+    return mixer.key_size * round_up(mixer.value_size, STATE_MULTIPLE)

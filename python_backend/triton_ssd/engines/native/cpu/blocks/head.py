@@ -7,7 +7,7 @@ from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader
 from triton_ssd.engines.native.cpu.matrix import Matrix
-from triton_ssd.engines.native.cpu.nonlinear import tanh
+from triton_ssd.engines.native.cpu.rowwise import tanh
 from triton_ssd.engines.native.cpu.stream import Stream, norm_rows, project_rows
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import WIDTH, load, splat, store
@@ -17,11 +17,11 @@ from triton_ssd.engines.native.tensors import Linear, ModelTensors
 class HeadBlock(NamedTuple):
     norm: Floats
     matrix: Matrix
-    cap: float  # of the logits, or 0
+    cap: float  # on the logits, or 0 for none
 
 
 def load_head(loader: Loader, tensors: ModelTensors, cap: float | None) -> HeadBlock:
-    """It keeps 8 bits, since its errors would reach the logits directly."""
+    """The head keeps at least 8 bits, since its errors would reach the logits directly."""
     matrix = loader.matrix(Linear(tensors.head), format=loader.at_least_int8)
     return HeadBlock(loader.floats(tensors.final_norm), matrix, cap or 0.0)
 

@@ -13,15 +13,8 @@ from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
 from triton_ssd.engines.native.cpu.loader import Loader, as_stored
 from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, Matrix
 from triton_ssd.engines.native.cpu.memory import empty, zeros
-from triton_ssd.engines.native.cpu.nonlinear import activate
-from triton_ssd.engines.native.cpu.norms import copy_padded, rms_norm
-from triton_ssd.engines.native.cpu.stream import (
-    Stream,
-    feed,
-    feed_rows,
-    new_outputs,
-    project_rows,
-)
+from triton_ssd.engines.native.cpu.rowwise import activate, copy_padded, rms_norm
+from triton_ssd.engines.native.cpu.stream import Stream, feed, feed_rows, new_outputs, project_rows
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import WIDTH, load, store
 from triton_ssd.engines.native.layers import SILU, Activation
@@ -67,7 +60,7 @@ class LayerTable:
             loader.later(partial(self._fill, stored, own))
 
     def look_up(self, tokens: Ints) -> None:
-        """Into `of_rows`."""
+        """Write the embeddings of these tokens into `of_rows`."""
         indices = torch.from_numpy(tokens)
         embeddings = self._table[indices] * self._scales[indices]
         self.of_rows[:, : len(tokens), : embeddings.shape[2]] = embeddings.transpose(0, 1).numpy()

@@ -40,14 +40,16 @@ class _Reference:
     """A tuple's members lie one after the other. An array is its address and shape, a list its address and length."""
 
     def __init__(self, tree: tuple[Any, ...]) -> None:
-        self.tree, self._blocks = tree, list[Any]()  # Both keep alive what the words point to.
+        self.tree = tree
+        self._blocks: list[Any] = []  # These and the tree keep alive what the words point to.
         self.address = self._write([tree])
 
     def _write(self, items: list[Any]) -> int:
         words: list[int] = []
         for item in items:
             self._append(item, words)
-        self._blocks.append(block := np.array(words, np.int64))
+        block = np.array(words, np.int64)
+        self._blocks.append(block)
         return block.ctypes.data
 
     def _append(self, record: Any, words: list[int]) -> None:
@@ -59,8 +61,10 @@ class _Reference:
                 self._append(value, words)
             elif isinstance(value, list):
                 words += self._write(value), len(value)
+            elif is_float:
+                words += struct.unpack("q", struct.pack("d", value))
             else:
-                words += struct.unpack("q", struct.pack("d", value)) if is_float else (operator.index(value),)
+                words.append(operator.index(value))
 
 
 @cache
