@@ -112,7 +112,7 @@ class TritonModel:
             return [getattr(chosen, name) for name in names]
 
         dtypes = self.folder.agree("-and-".join(names), choose)
-        return settings.model_copy(update=dict(zip(names, map(Dtype, dtypes), strict=True)))
+        return settings.replace(**dict(zip(names, map(Dtype, dtypes), strict=True)))
 
     def _with_context(self, settings: Settings) -> Settings:
         """`serve` names the context. In an exported repository, the first model to load may have to choose it."""
@@ -125,7 +125,7 @@ class TritonModel:
             return [cast(int, chosen.max_context), chosen.kv_memory or 0]
 
         tokens, kv_memory = self.folder.agree("context", choose)
-        return settings.model_copy(update={"max_context": tokens, "kv_memory": kv_memory or None})
+        return settings.replace(max_context=tokens, kv_memory=kv_memory or None)
 
 
 def _read_settings(model: str, config: dict[str, Any]) -> Settings:
@@ -133,7 +133,7 @@ def _read_settings(model: str, config: dict[str, Any]) -> Settings:
     values = {key: value["string_value"] for key, value in config.get("parameters", {}).items() if not key.isupper()}
     settings = Settings.parse(values, f"{model}/config.pbtxt")
     paths = {name: getattr(settings, name) for name in ("target", "draft", "vllm_python")}
-    return settings.model_copy(update={name: path and as_file_name(path) for name, path in paths.items()})
+    return settings.replace(**{name: path and as_file_name(path) for name, path in paths.items()})
 
 
 def _log_to_triton(model: str) -> None:

@@ -35,7 +35,7 @@ class ReplayOrchestratorModel(_Simulated, OrchestratorModel):
     def load(self, settings: Settings) -> None:
         """Timers run on during a pause, and the real draft may take minutes to read a wave of long prompts."""
         timeouts = dict.fromkeys(("draft_timeout", "target_timeout"), settings.request_timeout)
-        super().load(settings.model_copy(update=timeouts))
+        super().load(settings.replace(**timeouts))
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
         loop = super().new_loop()

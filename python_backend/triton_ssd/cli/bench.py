@@ -93,12 +93,12 @@ def _start_server(
     from triton_ssd.config.plans import placements, plan_models
 
     # The gateway must answer as the modes do.
-    settings = settings.model_copy(update={"generation_config": False, "separate_reasoning": False})
+    settings = settings.replace(generation_config=False, separate_reasoning=False)
     loads_beside = any(name != "gateway" for name in lineup.peers.beside_server().names)
     if loads_beside and not settings.kv_memory and placements(settings)[0].gpus:  # The KV would fill the GPUs.
         settings = resolved(settings)
         kv_bytes = sum(plan.kv_bytes for plan in plan_models(settings))
-        settings = settings.model_copy(update={"kv_memory": ByteSize(kv_bytes)})
+        settings = settings.replace(kv_memory=ByteSize(kv_bytes))
     installer = None
     if benchmark.simulated:
         with Progress() as progress:

@@ -3,7 +3,7 @@
 Code outside this package goes by these capabilities, and never by an engine's name.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 
@@ -44,35 +44,29 @@ class Capabilities:
     own_loop: bool = False  # It schedules its passes itself, in worker processes that it starts.
 
 
+# What the two engines of `external/` have in common.
+_EXTERNAL = Capabilities(
+    EngineName.NATIVE,
+    rejection_rule=False,
+    adapters=False,
+    gguf=False,
+    several_gpus=True,
+    options=True,
+    own_models=True,
+    fixed_lookahead=7,
+    own_loop=True,
+)
 CAPABILITIES = {
     # By the time a plan is made, `config/engine.py` has left `auto` only the next two engines to choose from.
     EngineName.AUTO: Capabilities(EngineName.TRANSFORMERS),
     EngineName.NATIVE: Capabilities(EngineName.TRANSFORMERS),
     EngineName.TRANSFORMERS: Capabilities(EngineName.NATIVE),
-    EngineName.TRTLLM: Capabilities(
-        EngineName.NATIVE,
-        rejection_rule=False,
-        prompt_logprobs=False,
-        adapters=False,
-        gguf=False,
-        several_gpus=True,
-        options=True,
-        own_models=True,
-        fixed_lookahead=7,
-        own_loop=True,
-    ),
-    EngineName.VLLM: Capabilities(
-        EngineName.TRANSFORMERS,
+    EngineName.TRTLLM: replace(_EXTERNAL, prompt_logprobs=False),
+    EngineName.VLLM: replace(
+        _EXTERNAL,
+        alternative=EngineName.TRANSFORMERS,
         drafts=False,
-        rejection_rule=False,
-        adapters=False,
-        gguf=False,
-        several_gpus=True,
-        options=True,
         memory_options=("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
         gpu_overhead=2**31,  # a guess on the safe side, for which no GPU has been measured
-        own_models=True,
-        fixed_lookahead=7,
-        own_loop=True,
     ),
 }

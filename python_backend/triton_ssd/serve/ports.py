@@ -66,7 +66,7 @@ def on_private_ports(settings: Settings) -> Settings:
     with ExitStack() as held:
         sockets = {name: held.enter_context(socket.create_server(("127.0.0.1", 0))) for name in PORTS}
         ports = {name: listener.getsockname()[1] for name, listener in sockets.items()}
-    return settings.model_copy(update={"host": "127.0.0.1", "api_key": None, "api_key_file": None, **ports})
+    return settings.replace(host="127.0.0.1", api_key=None, api_key_file=None, **ports)
 
 
 def bracketed(host: str) -> str:

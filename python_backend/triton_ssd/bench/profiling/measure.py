@@ -26,7 +26,7 @@ _WARM_UP_TOKENS = 8  # enough for the draft to prefill the prompt too
 
 def server_settings(settings: Settings, plan: ProfilePlan) -> Settings:
     """Draft and target size their memory by the lookahead, so they get the longest."""
-    return on_private_ports(settings).model_copy(update={"lookahead": plan.longest_lookahead})
+    return on_private_ports(settings).replace(lookahead=plan.longest_lookahead)
 
 
 def set_variant(variant: Variant, repository: Path) -> None:

@@ -46,6 +46,8 @@ class Terms:
 
 
 class Trial(ABC, Generic[EngineT]):
+    judge: "TargetTrial | None" = None  # For a draft, the same model as a target is a stricter reference than itself.
+
     def __init__(self, engine: EngineT, terms: Terms, on_call: Callable[[], None] = lambda: None) -> None:
         self.engine, self.terms, self._on_call = engine, terms, on_call
         self.prompt = self.tokens(*range(10, 31))
@@ -85,7 +87,8 @@ class Trial(ABC, Generic[EngineT]):
     def plain(self, prompt: Tokens, count: int, sampling: Sampling = GREEDY) -> Tokens:
         """The reference, which shares no KV with what it judges. It may close every sequence, since none can pause."""
         if len(self._texts.get((prompt, sampling), ())) < count:
-            self._texts[prompt, sampling] = self._reference(prompt, count, replace(sampling, cache_salt="plain"))
+            reference = self.judge or self
+            self._texts[prompt, sampling] = reference.decode(prompt, count, replace(sampling, cache_salt="plain"))
         return self._texts.get((prompt, sampling), ())[:count]
 
     def expect(self, prompt: Tokens, said: Tokens, sampling: Sampling = GREEDY) -> None:
@@ -106,9 +109,6 @@ class Trial(ABC, Generic[EngineT]):
     @abstractmethod
     def decode(self, prompt: Tokens, count: int, sampling: Sampling) -> Tokens:
         """Decodes one token at a time, with no other sequence open."""
-
-    def _reference(self, prompt: Tokens, count: int, sampling: Sampling) -> Tokens:
-        return self.decode(prompt, count, sampling)
 
     def _nearly_wins(self, before: Tokens, token: int, sampling: Sampling) -> bool:
         """Whether a bias as small as rounding gets it picked. Unlike logprobs, that sees noise and penalties too."""
@@ -187,8 +187,6 @@ def picks(result: DraftResult, sequence: SequenceId, path: Tokens = ()) -> Token
 
 
 class DraftTrial(Trial[DraftEngine]):
-    judge: TargetTrial | None = None  # The same model as a target is a stricter reference than the draft itself.
-
     def grow(self, request: DraftRequest, stopped: Callable[[], bool] = lambda: False) -> DraftResult:
         self._on_call()
         result = self.engine.grow(request, stopped)
@@ -223,6 +221,3 @@ class DraftTrial(Trial[DraftEngine]):
             self.engine.extend("alone", text[-1:])
         self.close("alone")
         return text
-
-    def _reference(self, prompt: Tokens, count: int, sampling: Sampling) -> Tokens:
-        return (self.judge or self).decode(prompt, count, sampling)

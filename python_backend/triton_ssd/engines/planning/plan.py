@@ -173,8 +173,12 @@ def plan_engine(
     prepared = _PREPARATIONS.get(engine, _prepare_own)(checkpoint, placement, options or {}, vllm_python)
     _check_setup(checkpoint, engine, placement, prepared.options)
     engine, obstacle = _choose_engine(checkpoint, engine, placement, capacity)
-    if engine == EngineName.TRANSFORMERS:
-        _check_for_transformers(checkpoint, obstacle)
+    if engine == EngineName.TRANSFORMERS and checkpoint.adapter and checkpoint.quantization:
+        raise StartupError(
+            f"Cannot merge the adapter of {checkpoint.name}: its base has a quantization_config, "
+            f"and {obstacle or 'only the native engine unpacks that'}.",
+            "Name the unquantized base as base_model_name_or_path in its adapter_config.json, or put it beside that.",
+        )
     no_integers = _why_no_integers(engine, placement)
     if dtype in _QUANTIZED and no_integers:
         raise StartupError(
@@ -196,15 +200,6 @@ def _check_model(checkpoint: Checkpoint, engine: EngineName, placement: Placemen
         raise StartupError(
             f"Transformers does not know the model_type of {checkpoint.name}, {checkpoint.config['model_type']!r:.60}.",
             f"Upgrade Transformers, or choose another model.{on_vllm}",
-        )
-
-
-def _check_for_transformers(checkpoint: Checkpoint, obstacle: str) -> None:
-    if checkpoint.adapter and checkpoint.quantization:
-        raise StartupError(
-            f"Cannot merge the adapter of {checkpoint.name}: its base has a quantization_config, "
-            f"and {obstacle or 'only the native engine unpacks that'}.",
-            "Name the unquantized base as base_model_name_or_path in its adapter_config.json, or put it beside that.",
         )
 
 

@@ -1,6 +1,7 @@
 """The target by the *fan method*, on the public API alone: a round is a request of one token for each of its rows.
 
-Each of those sends the whole sequence, and is a prefill, which runs without a CUDA graph.
+Each of those sends the whole sequence, and is a prefill, which runs without a CUDA graph. They share the prefix cache,
+but the public API does not tell how much they reuse, so `cached_tokens` stays 0.
 """
 
 from collections.abc import Mapping, Sequence

@@ -44,6 +44,7 @@ def start_llm(plan: EnginePlan, requests: int, lookahead: int = 0, reuse: bool =
             gpus_per_node=len(plan.placement.gpus),
             max_seq_len=plan.max_context,
             max_batch_size=requests,
+            # The target holds logits for all of these: 1 GB for 2,048 tokens with a vocabulary of 128,000.
             max_num_tokens=max(capacity.prefill_chunk or plan.max_context, least_chunk) + requests * (lookahead + 1),
             enable_chunked_prefill=True,
             # By default, a short prompt would wait for the whole prefill of a long one.

@@ -109,7 +109,7 @@ class Door:
         ports = [(settings, "openai_port", self._openai), (settings, "http_port", triton)]
         if flags.allow_metrics:
             metrics = metrics_port(self._find_link, accesses.metrics)
-            ports.append((settings.model_copy(update=flags.metrics_place), "metrics_port", metrics))
+            ports.append((settings.replace(**flags.metrics_place), "metrics_port", metrics))
         for place, name, port in ports:
             listener = self._ports.enter_context(listen(place, name))
             app = Middleware(port, self._keys, settings.origins, self._budget, self._backlog, accesses)

@@ -132,7 +132,7 @@ def _pinned(settings: Settings, plans: list[EnginePlan]) -> Settings:
         for revision, plan in zip(("target_revision", "draft_revision"), plans, strict=False)
         if not is_folder_name(plan.checkpoint.name)
     }
-    return settings.model_copy(update=commits)
+    return settings.replace(**commits)
 
 
 def _flags(repository: Path) -> list[str]:
