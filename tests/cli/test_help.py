@@ -8,7 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.commands import parsed_settings
+from triton_ssd.bench.lineup import CONTROLS
+from triton_ssd.bench.peers import PEERS
 from triton_ssd.cli.main import COMMANDS, app, load_command
+from triton_ssd.config.settings import flag_name
 from triton_ssd.config.settings_schema import SECTIONS
 from triton_ssd.errors import StartupError
 
@@ -45,8 +48,13 @@ def test_a_command_is_listed_with_its_whole_first_line(name):
 
 def test_everyday_settings_come_before_the_others():
     headings = re.findall(r"^(\w.*):$", help_of("serve"), re.MULTILINE)
-    assert headings == ["Arguments", "Options", *(section.heading for section in SECTIONS)]
-    assert headings[2] == "Everyday settings"
+    assert headings[-len(SECTIONS) :] == [section.heading for section in SECTIONS]
+    assert SECTIONS[0].heading == "Everyday settings"
+
+
+def test_the_help_of_bench_names_every_peer_and_control():
+    text = "".join(help_of("bench").partition(SECTIONS[0].heading)[0].split())
+    assert [name for name in (*PEERS, *map(flag_name, CONTROLS)) if name not in text] == []
 
 
 def test_a_misspelt_command_or_flag_suggests_the_right_one():

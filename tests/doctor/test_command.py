@@ -1,6 +1,7 @@
 """`triton-ssd doctor`: once in full, and then its first steps on machines that are set up wrongly."""
 
 import json
+import re
 import shutil
 import socket
 from importlib import metadata
@@ -10,7 +11,7 @@ import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
-from tests.support.commands import as_flags, free_ports
+from tests.support.commands import as_flags, free_ports, unpadded
 from tests.support.models import amend
 from triton_ssd.cli.main import app
 from triton_ssd.config import memory
@@ -34,7 +35,7 @@ def doctor(tiny):
         named = {flag.removeprefix("--").partition("=")[0] for flag in flags}
         arguments = ["doctor", *as_flags({name: usual[name] for name in usual if name not in named}), *flags]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        return result.exit_code, result.stdout
+        return result.exit_code, unpadded(result.stdout)
 
     return run
 
@@ -47,10 +48,10 @@ def test_a_sound_installation_passes_every_check(command, tiny, sibling, has_dra
     doctor = command("doctor", "--thorough", *as_flags(flags | {"max-context": 256, "kv-memory": "1100kB"})).finish()
     assert doctor.process.returncode == 0, doctor.stdout + doctor.stderr
     for check in TARGET_CHECKS + DRAFT_CHECKS * has_draft:
-        assert f"  ok    {check.name}\n" in doctor.stdout
-    assert "  ok    answers in ssd: the same text" in doctor.stdout
-    assert "  warn  copies a repeated pattern" in doctor.stdout  # The weights are random.
-    assert f"torch {metadata.version('torch')}" in doctor.stdout
+        assert f"ok {check.name}\n" in unpadded(doctor.stdout)
+    assert "ok answers in ssd: the same text" in unpadded(doctor.stdout)
+    assert "warn copies a repeated pattern" in unpadded(doctor.stdout)  # The weights are random.
+    assert f"torch {metadata.version('torch')}" in unpadded(doctor.stdout)
     assert not doctor.leftovers()
 
 
@@ -62,12 +63,13 @@ def test_quick_loads_nothing(doctor):
 def test_the_format_is_named_and_so_is_a_marker_that_it_does_not_know(doctor, tmp_path):
     (file := tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}<|end|><|start|>{% endfor %}")
     _, report = doctor("--quick", f"--chat-template={file}", "--tool-format=Qwen-XML")
-    assert ("ok    chat format: qwen-xml, without thoughts" in report, "warn  chat format" in report) == (True, False)
+    assert ("ok chat format: qwen-xml, without thoughts" in report, "warn chat format" in report) == (True, False)
     file.write_text(
         "{% for m in messages %}{{ m.thinking ~ '<|start|>' if m.thinking }}{{ m.content }}<|end|>{% endfor %}"
     )
     status, report = doctor("--quick", f"--chat-template={file}")
-    assert (status, report.count("warn  chat format"), "'<|start|>'" in report) == (0, 2, True)
+    assert status == 0 and "warn chat format: The chat template marks thoughts in an unknown way" in report
+    assert re.search(r"warn chat format: .*markers.*'<\|start\|>'", report)
 
 
 @pytest.mark.parametrize(
@@ -140,25 +142,25 @@ def test_a_draft_with_another_tokenizer_fails(doctor, tiny, tmp_path):
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     file.write_text(json.dumps(tokenizer))
     status, report = doctor(f"--draft={file.parent}")
-    assert (status, "FAIL  pair: " in report) == (1, True)
+    assert (status, "FAIL pair: " in report) == (1, True)
 
 
 def test_a_port_in_use_is_only_a_warning(doctor):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, report = doctor("--quick", f"--http-port={taken.getsockname()[1]}")
-    assert (status, "warn  ports: Port" in report) == (0, True)
+    assert (status, "warn ports: Port" in report) == (0, True)
 
 
 def test_too_little_shared_memory_fails(doctor, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**26, free=2**20))
     status, report = doctor("--quick")
-    assert (status, "FAIL  shared memory: 1 of 64 MiB" in report, "--shm-size" in report) == (1, True, True)
+    assert (status, "FAIL shared memory: 1 of 64 MiB" in report, "--shm-size" in report) == (1, True, True)
 
 
 def test_a_full_temporary_folder_is_named_by_doctor_and_by_a_start(doctor, monkeypatch, tiny):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**30, free=24 * 1024))
     status, report = doctor("--quick")
-    assert (status, "FAIL  temporary folder: The temporary folder" in report, "TMPDIR" in report) == (1, True, True)
+    assert (status, "FAIL temporary folder: The temporary folder" in report, "TMPDIR" in report) == (1, True, True)
     with pytest.raises(StartupError, match=r"has 24 KiB free.*\n.*TMPDIR"):
         prepare_models(Settings(target=str(tiny())), print)
 
@@ -168,14 +170,14 @@ def test_a_model_too_large_in_float32_is_told_of_bfloat16_which_then_fits(doctor
     folder = amend(shutil.copytree(tiny(), tmp_path / "model") / "config.json", **sizes)
     monkeypatch.setattr(memory, "available_memory", lambda: 5 * 10**9)
     assert "Remedy: Use --dtype bfloat16, or" in doctor("--quick", f"--target={folder}")[1]
-    assert "ok    memory: the server needs" in doctor("--quick", f"--target={folder}", "--dtype=bfloat16")[1]
+    assert "ok memory: the server needs" in doctor("--quick", f"--target={folder}", "--dtype=bfloat16")[1]
 
 
 def test_packages_are_held_against_the_requirements(doctor, monkeypatch):
     needs = ["numpy<1", "an-absent-package>=1", "an-extra; extra == 'dev'"]
     monkeypatch.setattr(metadata, "requires", lambda name: needs)
     status, report = doctor("--quick")
-    assert (status, "warn  numpy: " in report, "FAIL  an-absent-package" in report) == (1, True, True)
+    assert (status, "warn numpy: " in report, "FAIL an-absent-package" in report) == (1, True, True)
     assert "an-extra" not in report
 
 
@@ -187,7 +189,7 @@ def test_a_gpu_that_torch_cannot_see_is_pointed_out(doctor, monkeypatch, tmp_pat
     monkeypatch.setattr(installation, "Machine", SimpleNamespace(detect=lambda: Machine((0,))))
     _, report = doctor("--quick")
     assert "GPU 0: NVIDIA H100, compute capability 9.0, 81000 MiB of 81559 MiB free, driver 580.1" in report
-    assert "warn  GPUs: torch sees none" in report
+    assert "warn GPUs: torch sees none" in report
 
 
 def test_the_report_holds_no_secret_of_the_settings_or_the_environment(doctor, monkeypatch):
@@ -217,4 +219,4 @@ def test_what_other_libraries_say_is_made_fit_to_publish(monkeypatch, text, show
     console = Console(soft_wrap=True, color_system=None)
     with console.capture() as captured:
         Report(Settings(), console).section("Title", [Finding(Status.FAILED, "loads", text)])
-    assert captured.get() == f"Title\n  FAIL  loads: {shown}\n\n"
+    assert unpadded(captured.get()).rstrip().endswith(f"FAIL loads: {shown}")

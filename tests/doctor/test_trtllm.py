@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.commands import TIMEOUT, as_flags, free_ports
+from tests.support.commands import TIMEOUT, as_flags, free_ports, unpadded
 from tests.support.trtllm import FOR_COMMANDS, ON_REAL_MPI, STAND_IN, needs_mpi
 
 
@@ -29,8 +29,8 @@ def doctor(command, tiny):
 def test_quick_names_a_package_that_only_a_worker_imports(doctor, tmp_path):
     report = doctor(with_package(tmp_path, "openai", ""), "--quick")
     assert report.process.returncode == 1
-    assert "FAIL  the target imports TensorRT-LLM: The package tensorrt_llm is installed, but" in report.stdout
-    assert "openai.types" in report.stdout
+    assert "FAIL the target imports TensorRT-LLM: The package tensorrt_llm is installed, but" in unpadded(report.stdout)
+    assert "openai.types" in unpadded(report.stdout)
 
 
 @needs_mpi
@@ -38,16 +38,16 @@ def test_quick_tells_when_mpi_cannot_start_workers(doctor, tmp_path):
     impatient = "from triton_ssd.engines.trtllm import environment; environment._SPAWN_SECONDS = 15"
     env = ON_REAL_MPI | with_package(tmp_path, "sitecustomize", (STAND_IN / "sitecustomize.py").read_text() + impatient)
     report = doctor(env | {"OMPI_MCA_btl": "self"}, "--quick")  # which leaves no way between two processes
-    assert "ok    the target imports TensorRT-LLM" in report.stdout
-    assert "FAIL  the target starts MPI workers" in report.stdout
+    assert "ok the target imports TensorRT-LLM" in unpadded(report.stdout)
+    assert "FAIL the target starts MPI workers" in unpadded(report.stdout)
 
 
 @needs_mpi
 def test_a_sound_installation_starts_workers_from_its_own_process_and_from_triton(doctor):
     report = doctor(ON_REAL_MPI)
     assert report.process.returncode == 0, report.stdout
-    assert "ok    the target starts MPI workers" in report.stdout
-    assert "ok    answers in ssd: the same text" in report.stdout
+    assert "ok the target starts MPI workers" in unpadded(report.stdout)
+    assert "ok answers in ssd: the same text" in unpadded(report.stdout)
     assert report.leftovers() == []
 
 

@@ -1,6 +1,7 @@
 """Runs the real command, and notices whatever it leaves behind."""
 
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -26,6 +27,11 @@ def free_ports(names=PORTS):
 
 def as_flags(values):
     return [f"--{name}={value}" for name, value in values.items()]
+
+
+def unpadded(output):
+    """With single spaces, so that a test does not depend on the width of a column."""
+    return re.sub(" +", " ", output)
 
 
 def parsed_settings(arguments):

@@ -1,18 +1,16 @@
 """The server that a benchmark measures."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from triton_ssd.bench.measure import Label, ServerContender
-from triton_ssd.checkpoints.folder import Checkpoint
+from triton_ssd.config.preparation import served_tokenizer
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.replay.clock import PausingClock
 from triton_ssd.serve.triton.server import Server
 from triton_ssd.speculation.config import Mode
-from triton_ssd.text.chat.templates.files import read_template
 from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Client
 
@@ -58,9 +56,3 @@ class BenchServer:
         plans = self.plans[:1] if mode == Mode.AR else self.plans
         used = {gpu for plan in plans for gpu in plan.placement.gpus}
         return len(used) if used and not self.simulated else None
-
-
-def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:
-    """It makes the same tokens of a prompt as a server with these settings does."""
-    variables = json.loads(settings.chat_template_kwargs or "{}")
-    return Tokenizer(target, read_template(settings.chat_template), variables, settings.tool_format)

@@ -29,14 +29,13 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from triton_ssd.bench.measure import Job, Progress
-from triton_ssd.bench.server import served_tokenizer
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import with_draft
 from triton_ssd.config.engine import with_engine
 from triton_ssd.config.plans import plan_target
-from triton_ssd.config.preparation import fetch_models
+from triton_ssd.config.preparation import fetch_models, served_tokenizer
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.interface import TargetEngine
 from triton_ssd.engines.native.cpu.features import instruction_sets

@@ -1,9 +1,11 @@
 """All that is checked and fetched before any model loads."""
 
+import json
 import logging
 import shutil
 import tempfile
 
+from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.config.context import choose_context
 from triton_ssd.config.drafts import Report, check_pair, fetch, with_draft
 from triton_ssd.config.engine import with_engine
@@ -14,6 +16,7 @@ from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.engines.planning.preflight import check_loadable
 from triton_ssd.errors import StartupError
 from triton_ssd.text.chat.templates.files import read_template
+from triton_ssd.text.chat.tokenizer import Tokenizer
 
 _LEAST_TEMPORARY_BYTES = 2**24  # for the model repository, Triton's stub, and the kernels that each model unpacks
 
@@ -52,3 +55,9 @@ def fetch_models(settings: Settings, report: Report) -> list[EnginePlan]:
     for plan in plans:
         fetch(plan, report)
     return plans
+
+
+def served_tokenizer(target: Checkpoint, settings: Settings) -> Tokenizer:
+    """It makes the same tokens of a prompt as a server with these settings does."""
+    variables = json.loads(settings.chat_template_kwargs or "{}")
+    return Tokenizer(target, read_template(settings.chat_template), variables, settings.tool_format)

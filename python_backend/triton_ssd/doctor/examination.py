@@ -1,6 +1,5 @@
 """The steps in their order. The cheap ones come first, and a step is skipped if what it builds on has failed."""
 
-import json
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +12,7 @@ from triton_ssd.config.engine import with_engine
 from triton_ssd.config.key_file import keys_at_start
 from triton_ssd.config.memory import check_memory, memory_needed
 from triton_ssd.config.plans import plan_draft, plan_target
+from triton_ssd.config.preparation import served_tokenizer
 from triton_ssd.config.settings import Settings
 from triton_ssd.doctor.conformity import ModelUnderTest
 from triton_ssd.doctor.findings import Finding, Status, guarded
@@ -24,7 +24,6 @@ from triton_ssd.engines.loading import drawbacks, load_draft, load_target
 from triton_ssd.engines.planning.preflight import check_loadable
 from triton_ssd.text.chat.format_summary import format_summary, format_warnings
 from triton_ssd.text.chat.templates.files import read_template
-from triton_ssd.text.chat.tokenizer import Tokenizer
 
 
 def examine(settings: Settings, report: Report, quick: bool, thorough: bool) -> None:
@@ -93,10 +92,9 @@ def _pair(settings: Settings) -> Iterator[Finding]:
 
 
 def _chat_template(settings: Settings, target: Checkpoint) -> Iterator[Finding]:
-    if template := read_template(settings.chat_template):
+    if read_template(settings.chat_template):
         yield Finding(Status.OK, "chat template", f"{settings.chat_template} can be read")
-    variables = json.loads(settings.chat_template_kwargs or "{}")
-    tokenizer = Tokenizer(download(target, weights=False), template, variables, settings.tool_format)
+    tokenizer = served_tokenizer(download(target, weights=False), settings)
     yield Finding(Status.OK, "chat format", format_summary(tokenizer).removesuffix("."))
     yield from (Finding(Status.WARNING, "chat format", warning) for warning in format_warnings(tokenizer))
 

@@ -47,7 +47,7 @@ def test_the_checked_in_files_are_those_of_the_defaults(write):
     """To renew them: triton-ssd profile --files-only --output model_analyzer --force"""
     folder = write(f"--target={SMALL}", f"--draft={SMALL}")
     written = {file.relative_to(folder): file.read_text() for file in folder.rglob("*") if file.is_file()}
-    assert len(written) == 5
+    assert {name.parts[0] for name in written} == {"load", "sweep"}
     assert {name: (Path(__file__).parents[3] / "model_analyzer" / name).read_text() for name in written} == written
 
 

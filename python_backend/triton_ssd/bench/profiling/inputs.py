@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from triton_ssd.api.tensors import REQUEST
 from triton_ssd.bench.measure import Job
-from triton_ssd.bench.server import served_tokenizer
 from triton_ssd.bench.workload import Workload
 from triton_ssd.checkpoints.hub import download
 from triton_ssd.config.plans import find_target
+from triton_ssd.config.preparation import served_tokenizer
 from triton_ssd.config.settings import Settings
 from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import Options
