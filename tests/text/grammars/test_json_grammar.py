@@ -246,6 +246,7 @@ def test_combined_schemas_keep_the_order_in_which_they_are_written(keywords):
     [
         {"$ref": "#/definitions/a~1b%20c/0", "definitions": {"a/b c": [DIGIT]}},
         {"$ref": "#it", "$defs": {"a": DIGIT | {"$anchor": "it"}}},
+        {"$ref": "#it", "$defs": {"enum": DIGIT | {"$anchor": "it"}, "a": {"enum": [FLAG | {"$anchor": "it"}]}}},
         {"$ref": "#it", "definitions": {"a": DIGIT | {"$id": "#it"}}},
         {"$id": "urn:x:y", "$ref": "#/$defs/a", "$defs": {"a": DIGIT}},
         {

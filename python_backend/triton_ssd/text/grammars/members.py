@@ -34,7 +34,10 @@ class Members:
         return f"{self._subsequence(members).last} {self.closing}"
 
     def in_any_order(self) -> str:
-        """The rule's parameter has a bit for each key that has come. A key that gets no bit can come twice."""
+        """The rule's parameter has a bit for each key that has come. A key that gets no bit can come twice.
+
+        Required keys get their bits first. If there are too few even for those, the schema's order holds.
+        """
         named = sorted(self.named, key=lambda member: not member.required)
         if (required := sum(member.required for member in named)) > _BITS:
             return self.in_order()

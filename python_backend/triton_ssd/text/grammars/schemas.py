@@ -9,6 +9,9 @@ from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+# The keys within these keywords are names, and not keywords themselves.
+BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+_LITERAL = ("const", "enum", "default", "examples")  # These hold values, which may look like schemas.
 _UNREACHED = 2**24  # No answer has so many characters, items or keys.
 
 
@@ -253,4 +256,5 @@ def _addresses(part: Part) -> Iterator[tuple[str, Part]]:
             yield f"{part.base}#{anchor}", part
     if isinstance(part.body, dict | list):
         for key in part.body if isinstance(part.body, dict) else range(len(part.body)):
-            yield from _addresses(part.at(key))
+            if key not in _LITERAL or part.path.rpartition("/")[2] in BY_NAME:
+                yield from _addresses(part.at(key))

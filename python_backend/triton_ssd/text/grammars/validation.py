@@ -10,11 +10,9 @@ from referencing import Registry
 
 from triton_ssd.text.grammars.formats import FORMATS
 from triton_ssd.text.grammars.patterns import finds
-from triton_ssd.text.grammars.schemas import in_latest_draft, is_number
+from triton_ssd.text.grammars.schemas import BY_NAME, in_latest_draft, is_number
 
 Errors = Iterator[ValidationError]
-
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 
 
 def broken_constraint(schema: str, text: str) -> str:
@@ -35,7 +33,7 @@ def _in_one_draft(schema: Any) -> Any:
         return schema
     body: dict[str, Any] = {}
     for keyword, value in schema.items():
-        if keyword in _BY_NAME and isinstance(value, dict):
+        if keyword in BY_NAME and isinstance(value, dict):
             body[keyword] = {name: _in_one_draft(inner) for name, inner in value.items()}
         elif keyword == "$id" and isinstance(value, str) and value.startswith("#"):
             body.setdefault("$anchor", value[1:])
