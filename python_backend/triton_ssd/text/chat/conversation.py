@@ -26,11 +26,16 @@ class Chat(NamedTuple):
         """Even if a model does not think, its template may come from one that does, and look for the usual markers."""
         return self.format.thought or THINK
 
-    def having(self, messages: Sequence[Json]) -> Self:
+    def with_messages(self, messages: Sequence[Json]) -> Self:
         return self._replace(messages=messages)
 
-    def with_each(self, change: Callable[[Json], Json]) -> Self:
-        return self.having([*map(change, self.messages)])
+    def map_messages(self, change: Callable[[Json], Json]) -> Self:
+        return self.with_messages([*map(change, self.messages)])
+
+
+def is_continued(messages: Sequence[Json]) -> bool:
+    """Whether the last message is a prefix, which the model continues."""
+    return bool(messages and messages[-1].get("prefix"))
 
 
 def opens_thought(content: str, thought: Span) -> bool:
@@ -38,7 +43,7 @@ def opens_thought(content: str, thought: Span) -> bool:
 
 
 def split_thought(content: str, thought: Span) -> tuple[str, str]:
-    """The whole thought with which an answer starts, if any, with its markers, and the rest.
+    """The thought with which an answer starts, markers included, and the rest. The first is empty if it has none.
 
     A template may have opened the thought, so its closing can stand alone. After a space or a quote, that is only a
     mention.
@@ -63,7 +68,7 @@ def map_arguments(change: Callable[[Any], object], message: Json) -> Json:
 
 
 def map_strings(change: Callable[[str], str], value: Any) -> Any:
-    """Keys too, as a template may write any string."""
+    """Change every string in a JSON value. That includes the keys, since a template may write those too."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):

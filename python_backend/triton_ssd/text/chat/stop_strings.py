@@ -8,7 +8,7 @@ from triton_ssd.text.chat.formats.layout import Layout
 from triton_ssd.text.chat.formats.parser import AnswerParser, Kind, Part
 from triton_ssd.text.chat.formats.spellings import Spellings, markers_in, trigger
 
-_FIRST_SURROGATE = 0xD800  # No decoded text has one.
+_FIRST_SURROGATE = 0xD800  # No decoded text has a surrogate, so one can stand in for a token.
 
 
 class AnswerStops:
@@ -26,7 +26,8 @@ class AnswerStops:
         """
         self.parser = AnswerParser(layout)
         self.length = 0  # of the text that the parser has got
-        self._free_text, self._has_words = layout.free_text, bool(words)
+        self._free_text = layout.free_text
+        self._has_words = bool(words)
         self._stand_ins = {token: chr(_FIRST_SURROGATE + index) for index, (token, _) in enumerate(special)}
         self._hide = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._spellings = {ord(self._stand_ins[token]): spelling for token, spelling in special}
@@ -61,7 +62,7 @@ class AnswerStops:
         if not self._has_words:
             return self._read(piece, last=False)
         text = self._at_marker.add(piece, self._marker_words[self.parser.within], may_stop)
-        return self._shown(self._search(self._read(text, last=False), may_stop))
+        return self._without_stand_ins(self._search(self._read(text, last=False), may_stop))
 
     def flush(self, piece: str, may_stop: bool) -> list[Part]:
         """The text ends with this piece."""
@@ -69,7 +70,7 @@ class AnswerStops:
             return []
         text = "" if self._at_marker.word else self._at_marker.flush() + piece
         passed = self._search(self._read(text, last=True), may_stop)
-        return self._shown(passed + _content(self._in_content.flush()))
+        return self._without_stand_ins(passed + _content(self._in_content.flush()))
 
     def _read(self, text: str, last: bool) -> list[Part]:
         self.length += len(text)
@@ -87,14 +88,14 @@ class AnswerStops:
                 break
         return passed
 
-    def _shown(self, parts: list[Part]) -> list[Part]:
+    def _without_stand_ins(self, parts: list[Part]) -> list[Part]:
         if not self._hide:
             return parts
         return [Part(kind, text.translate(self._hide), source.translate(self._hide)) for kind, text, source in parts]
 
 
 def _marker_words(words: tuple[str, ...], layout: Layout) -> dict[Kind | None, tuple[str, ...]]:
-    """Those that name a marker, by where the parser is when they count. In a call or in JSON, a marker is just text."""
+    """The stop strings that name a marker, by the part in which they count. In a call or JSON, markers are text."""
 
     def naming(spellings: Spellings) -> tuple[str, ...]:
         markers = markers_in(*map(trigger, spellings))
@@ -119,19 +120,20 @@ class StopStrings:
     """Holds back the end of the text for as long as it could be the start of a stop string."""
 
     def __init__(self, keep: bool) -> None:
-        self.word = ""  # that has matched
+        self.word = ""  # the stop string that has matched
         self._keep = keep
         self._held = ""  # shorter than the longest word
 
     def add(self, piece: str, words: tuple[str, ...], may_stop: bool) -> str:
-        """The text that is now safe to send. A match ends it, and of several the first does."""
+        """The text that is now safe to send. It ends at the first match."""
         if not words:
             return self.flush() + piece
         text, held = self._held + piece, len(self._held)
         # Only a match that ends in this piece is new.
         found = [(start, word) for word in words if (start := text.find(word, max(0, held - len(word) + 1))) >= 0]
         if found and may_stop:
-            (start, self.word), self._held = min(found), ""
+            start, self.word = min(found)
+            self._held = ""
             return text[: start + len(self.word)] if self._keep else text[:start]
         starts = range(max(0, len(text) - max(map(len, words))), len(text))
         safe = next((start for start in starts if _begins_word(text[start:], words)), len(text))

@@ -15,18 +15,16 @@ from triton_ssd.text.chat.detection.matching import detect_format
 from triton_ssd.text.chat.detection.quirks import find_quirks, find_spacing
 from triton_ssd.text.chat.detection.samples import Samples
 from triton_ssd.text.chat.detection.turns import Turns
-from triton_ssd.text.chat.formats.catalog import AUTO, PROMPTED
-from triton_ssd.text.chat.templates.escaping import SpecialTokens
-from triton_ssd.text.chat.templates.files import processor_template
+from triton_ssd.text.chat.formats.catalog import AUTO
+from triton_ssd.text.chat.templates.escaping import Escaper
 from triton_ssd.text.chat.templates.prefix import Prefix, Spacing
 from triton_ssd.text.chat.templates.raw_answers import RawAnswers
 from triton_ssd.text.chat.templates.rewrites import Rewrite, rewrites_for
 from triton_ssd.text.chat.templates.template import Template
 from triton_ssd.text.tokens.files import leading_tokens, read_tokenizer
 
-Message = Json  # a role and a content
-
-MAX_CHAT_CHARS = 2**22  # after its template, which may indent nested JSON. Each takes 200 bytes to tokenize.
+# This holds after the template, which may indent nested JSON. Tokenizing takes 200 bytes of memory for each character.
+MAX_CHAT_CHARS = 2**22
 
 _CHARACTERS_PER_TOKEN = 8  # twice what English has, so that a prompt which fits is seldom tokenized twice
 _CUT_TOKENS = 256  # more than cutting a text short can add to its tokens
@@ -41,7 +39,7 @@ class PromptTooLongError(RequestError):
 
 
 class Tokenizer:
-    """`chat_template` replaces the checkpoint's. `variables` are for it, and a chat's own win over them."""
+    """`chat_template` replaces the checkpoint's. `variables` are the template's, and a chat's own win over them."""
 
     def __init__(
         self,
@@ -51,18 +49,20 @@ class Tokenizer:
         tool_format: str = AUTO,
     ) -> None:
         self._tokenizer = tokenizer = read_tokenizer(checkpoint)
-        tokenizer.chat_template = chat_template or tokenizer.chat_template or processor_template(checkpoint)
+        tokenizer.chat_template = chat_template or tokenizer.chat_template or _processor_template(checkpoint)
         self.variables = variables or {}
-        self.size, self._is_gguf = len(tokenizer), checkpoint.is_gguf
+        self.size = len(tokenizer)
+        self._is_gguf = checkpoint.is_gguf
         self._leading = leading_tokens(tokenizer)
-        self.samples = Samples.of(partial(self._render, self.variables))
+        render = partial(self._render, self.variables)
+        self.samples = Samples.of(render)
         declaration = checkpoint.read_json("tokenizer_config.json").get("response_template")
         source = str(tokenizer.chat_template or "")
         self.format = detect_format(self.samples, source, tokenizer.get_added_vocab(), declaration, tool_format)
-        turns = Turns.of(Template(partial(self._render, self.variables), rewrites_for(PROMPTED)))
+        turns = Turns.of(render)
         self.added = AddedTokens(tokenizer, checkpoint, self.format, self.samples, turns)
         self.end_tokens, self.end_strings = self.added.ends, self.added.end_strings
-        self._guarded = SpecialTokens(tokenizer, self.added.guarded)
+        self._escaper = Escaper(tokenizer, self.added.guarded)
 
     @property
     def has_chat_template(self) -> bool:
@@ -82,7 +82,7 @@ class Tokenizer:
 
     def encode_chat(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[Json],
         limit: int | None = None,
         tools: Sequence[Json] = (),
         variables: Mapping[str, Any] | None = None,
@@ -92,36 +92,33 @@ class Tokenizer:
         """Only the template can write a special token. Its spelling in anything that a client sends stays text."""
         variables = {**self.variables, **(variables or {})}
         self.check_variables(variables)
-        # All of this must reach the prompt, and to fit a chat may take several runs of the template.
+        # These texts are sure to reach the prompt. If they alone are too long, the template need not run at all.
         said = [each["content"].strip() for each in messages if each["role"] != "assistant"]
         self._refuse_early("\n".join([*said, *(str(each.get("text", "")) for each in documents)]), limit)
         escaped = self._write(Chat(messages, tools, documents, self.format), variables, next_turn)
-        if (size := len(text := self._guarded.unescape(escaped))) > MAX_CHAT_CHARS:
+        text = self._escaper.unescape(escaped)
+        if (size := len(text)) > MAX_CHAT_CHARS:
             raise TooLongError(f"messages: the chat template makes {size} characters; allowed are {MAX_CHAT_CHARS}")
         self._refuse_early(text, limit)
-        tokens = self._encode(text) if text == escaped else self._guarded.encode(escaped)
+        tokens = self._encode(text) if text == escaped else self._escaper.encode(escaped)
         # llama.cpp adds the BOS to a chat too, so the template of a GGUF file need not write it.
         return self.with_leading(tokens) if self._is_gguf else tokens
 
     def encode_prompt(self, prompt: Any, limit: int | None = None) -> Tokens:
-        """A text, or a chat."""
+        """The prompt is a text or a list of messages."""
         if isinstance(prompt, str):
             return self.encode(prompt, limit)
         return self.encode_chat(prompt, limit)
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
-        """They pass through Transformers, which would take `chat_template`, for one, as a program to run."""
-        taken = {
-            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
-            "messages",
-            "conversations",
-            "self",
-        }
-        if names := sorted(variables.keys() & (taken | self._tokenizer.special_tokens_map.keys())):
+        """Variables pass through Transformers, which would take `chat_template`, for one, as a program to run."""
+        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        reserved = {*parameters, *self._tokenizer.special_tokens_map, "messages", "conversations", "self"}
+        if names := sorted(variables.keys() & reserved):
             raise RequestError(f"chat_template_kwargs: {names[0]} cannot be set")
 
     def encode_words(self, words: Sequence[str]) -> list[Tokens]:
-        """As each stands within a text. At its start, a SentencePiece tokenizer would add a space."""
+        """Each word's tokens within a text. At the start of one, a SentencePiece tokenizer would add a space."""
         line = self._encode("\n")
         behind = [self._encode(f"\n{word}") for word in words]
         return [
@@ -130,7 +127,7 @@ class Tokenizer:
         ]
 
     def decode(self, tokens: Sequence[int], with_special: bool = False) -> str:
-        """The special tokens that a model writes within an answer are always in it."""
+        """Even without `with_special`, the text keeps the special tokens that are markers within an answer."""
         shown = self.added.shown
         if shown and not with_special:
             tokens = [token for token in tokens if token in shown or token not in self.added.special]
@@ -169,12 +166,14 @@ class Tokenizer:
 
     def _write(self, sent: Chat, variables: Mapping[str, Any], next_turn: bool) -> str:
         """The prompt, with all that the client has sent escaped."""
-        escape, prefix = self._guarded.escape, Prefix.of(sent.messages, self.format)
+        escape = self._escaper.escape
+        prefix = Prefix.of(sent.messages, self.format)
         messages = [*map(RawAnswers(self.format, escape).read, sent.messages)]
         chat = Chat(escape(messages), escape(sent.tools), escape(sent.documents), self.format)
+        template = self._template(escape(variables))
         if not prefix or prefix.thought is None:
-            return self._template(escape(variables)).write(chat, next_turn)
-        earlier = self._template(escape(variables)).write(chat.having(chat.messages[:-1]))
+            return template.write(chat, next_turn)
+        earlier = template.write(chat.with_messages(chat.messages[:-1]))
         return Prefix(*escape(prefix)).after(earlier, self.format, self._spacing)
 
     @cached_property
@@ -196,3 +195,8 @@ class Tokenizer:
             return str(self._tokenizer.apply_chat_template(chat.messages, **variables, **given, tokenize=False))
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"messages: the chat template refused them: {error!s:.300}") from error
+
+
+def _processor_template(checkpoint: Checkpoint) -> str | None:
+    """Some models that also take images have their template only in this file, which no tokenizer reads."""
+    return checkpoint.read_json("chat_template.json").get("chat_template")

@@ -1,4 +1,4 @@
-"""The part that each of a tokenizer's added tokens has in a chat."""
+"""Sorts a tokenizer's added tokens by what they do in a chat."""
 
 import re
 from collections.abc import Iterable
@@ -20,15 +20,17 @@ _USUAL_MARKERS = PROMPTED.markers.union(*(markers_in(*each.opening, *each.closin
 
 
 class AddedTokens:
-    """`tokenizer` is Transformers'."""
+    """`tokenizer` is one of Transformers."""
 
     ends: frozenset[int]  # those that the model's files name, and the template's end of turn
-    end_strings: tuple[str, ...]  # the ends of an answer in a chat that are no token of their own
+    end_strings: tuple[str, ...]  # These ends are no single token. They act as stop strings, in chats only.
     unknown: tuple[str, ...]  # The template writes these within an answer, and they are no part of the format.
-    shown: frozenset[int]  # the special tokens that an answer's text keeps
+    shown: frozenset[int]  # An answer's text keeps these special tokens, so no thought is glued to what follows it.
     guarded: frozenset[int]  # Only the template may write these.
 
-    def __init__(self, tokenizer: Any, checkpoint: Checkpoint, own: Format, samples: Samples, turns: Turns) -> None:
+    def __init__(
+        self, tokenizer: Any, checkpoint: Checkpoint, chat_format: Format, samples: Samples, turns: Turns
+    ) -> None:
         added = tokenizer.added_tokens_decoder
         self.spellings: dict[int, str] = {index: token.content for index, token in added.items()}
         self.special = frozenset(index for index, token in added.items() if token.special)
@@ -37,23 +39,23 @@ class AddedTokens:
             for token, spelling in self.spellings.items()
             if (token in self.special or TAG.fullmatch(spelling)) and spelling.strip()
         }
-        markers = {tag for tag in self._tags if tag in _USUAL_MARKERS or own.has_marker(tag)}
+        markers = {tag for tag in self._tags if tag in _USUAL_MARKERS or chat_format.has_marker(tag)}
         others = [tag for tag in self._tags if tag not in markers]
 
         ends = self._chat_ends(checkpoint, turns, others)
         self.end_strings = tuple(end for end in ends if end not in self.spellings.values())
-        named = self._ids([*ends, *own.ends, *map(tokenizer.special_tokens_map.get, _END_NAMES)])
+        named = self._ids([*ends, *chat_format.ends, *map(tokenizer.special_tokens_map.get, _END_NAMES)])
         named |= checkpoint.end_tokens | ({tokenizer.eos_token_id} - {None})
         # Whatever a file says, an answer goes on after the marker that closes its thought or its frame.
-        self.ends = named - self._ids(_within_answers(own))
+        self.ends = named - self._ids(_within_answers(chat_format))
 
         last = [*self.end_strings, *(self.spellings[token] for token in self.ends & self.spellings.keys())]
         written = _written_in_answers(samples, self._tags, last)
-        self.unknown = tuple(tag for tag in written if not own.has_marker(tag) and tag != own.calls.cue)
+        self.unknown = tuple(tag for tag in written if not chat_format.has_marker(tag) and tag != chat_format.calls.cue)
         self.shown = self._ids([*markers, *self.unknown]) & self.special
 
         # DeepSeek's files, for one, do not mark the tokens between turns as special.
-        between = [*(tag for tag in others if tag in turns.before), *own.ends]
+        between = [*(tag for tag in others if tag in turns.before), *chat_format.ends]
         between += [tag for tag in self._tags if tag in turns.after and tag not in _USUAL_MARKERS]
         self.guarded = self.special | self._ids(between)
 
@@ -68,12 +70,13 @@ class AddedTokens:
         return frozenset(token for token, spelling in self.spellings.items() if spelling in wanted)
 
 
-def _within_answers(own: Format) -> list[str]:
-    return markers_in(*(closing for span in (own.thought, own.frame) if span for closing in span.closing))
+def _within_answers(chat_format: Format) -> list[str]:
+    spans = [span for span in (chat_format.thought, chat_format.frame) if span]
+    return markers_in(*(closing for span in spans for closing in span.closing))
 
 
 def _written_in_answers(samples: Samples, tags: Iterable[str], ends: list[str]) -> list[str]:
-    """The tags that a model writes itself: from where every answer is still like the prompt, up to the first end."""
+    """The tags that a model writes itself. They stand between the prompt's end and the answer's first end token."""
     answers = [each for each in (samples.answer, samples.call) if each]
     start = len(commonprefix([samples.opening, *answers]))  # noqa: RUF071
     present = {tag for tag in (*tags, *ends) if any(tag in answer for answer in answers)}

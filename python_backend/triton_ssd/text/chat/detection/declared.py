@@ -30,14 +30,15 @@ _PIECE = re.compile(rf"{MARKER.pattern}|\$[a-z]+|.", re.DOTALL)  # No marker or 
 
 
 def declared_format(declaration: object, samples: Samples) -> Format:
-    """It is `prompted` unless the declared calls are right, and has no thought unless the declared one is."""
+    """The calls and the thought count only if the samples bear them out. Otherwise it is `prompted`, or has none."""
     if not declaration:
         return replace(PROMPTED, thought=None)
-    found, thought = _tried(_with_calls, declaration, samples), _tried(_thought, declaration, samples)
+    found = _in_sandbox(_with_calls, declaration, samples)
+    thought = _in_sandbox(_thought, declaration, samples)
     return replace(found if found and _compiles(found) else PROMPTED, thought=thought)
 
 
-def _tried(work: Callable[[Any, Samples], _Found | None], declaration: object, samples: Samples) -> _Found | None:
+def _in_sandbox(work: Callable[[Any, Samples], _Found | None], declaration: object, samples: Samples) -> _Found | None:
     """The patterns are a stranger's, and may take any time or memory. An error only means that they are of no use."""
     trial = sandbox.submit(work, declaration, samples)
     return None if trial.exception() else trial.result()
@@ -46,7 +47,8 @@ def _tried(work: Callable[[Any, Samples], _Found | None], declaration: object, s
 def _thought(declaration: Any, samples: Samples) -> Span | None:
     (field,) = (declaration["fields"][name] for name in THOUGHT_KEYS if name in declaration["fields"])
     before, after = samples.answer.split(THOUGHT)
-    opening, closing = [*_anchor(field, "open").finditer(before)][-1], after.partition(TEXT)[0].strip()
+    *_, opening = _anchor(field, "open").finditer(before)
+    closing = after.partition(TEXT)[0].strip()
     is_right = opening[0].strip() and not before[opening.end() :].strip() and _anchor(field, "close").fullmatch(closing)
     return Span((opening[0].strip(),), (closing,)) if is_right and closing and TEXT in after else None
 
@@ -82,7 +84,7 @@ def _around_arguments(field: Json, answer: str) -> tuple[list[str], Tags | None]
 
 
 def _tags(field: Json, text: str) -> Tags:
-    """As around the first argument, which is a string."""
+    """The tags around the first argument, which is a string."""
     first, second, *_ = regex.finditer(field["content_args"]["tag_pattern"], text, regex.DOTALL)
     key, value = next(iter(ARGUMENTS.items()))
     opening, closing = text[first.start() : second.start()].split(str(value))
@@ -93,13 +95,14 @@ def _several(before: str, between: str, after: str) -> Calls | None:
     """What stands between two calls is a closing, a separator and an opening. The rest belongs to the section."""
     closing = "".join(commonprefix([_PIECE.findall(between), _PIECE.findall(after)]))  # noqa: RUF071
     further = between.removeprefix(closing)
-    opening = "".join(commonprefix([_PIECE.findall(further)[::-1], _PIECE.findall(before)[::-1]])[::-1])  # noqa: RUF071
+    backwards = [_PIECE.findall(text)[::-1] for text in (further, before)]
+    opening = "".join(reversed(commonprefix(backwards)))  # noqa: RUF071
     section = Span((before.removesuffix(opening),), (after.removeprefix(closing),))
     return Calls(Span((opening,), (closing,)), section, (further.removesuffix(opening),)) if NAME in opening else None
 
 
 def _anchor(field: Json, side: str) -> regex.Pattern[str]:
-    """A literal, several, or a pattern."""
+    """The pattern for a field's "open" or "close". It is declared as a literal, as several, or as a pattern."""
     if side not in field:
         return regex.compile(field[f"{side}_pattern"], regex.DOTALL)
     literals = [field[side]] if isinstance(field[side], str) else field[side]

@@ -9,15 +9,17 @@ from triton_ssd.text.chat.formats.catalog import AUTO, FORMATS, PROMPTED
 from triton_ssd.text.chat.formats.declaration import Calls, Format, Frame, Span
 from triton_ssd.text.chat.formats.spellings import Spellings, markers_in, trigger
 
-_OWN_FORMATS = [each for each in FORMATS.values() if not each.prompted]
+_NATIVE_FORMATS = [each for each in FORMATS.values() if not each.prompted]
 
 
 def detect_format(
     samples: Samples, source: str, tokens: Collection[str], declaration: object = None, name: str = AUTO
 ) -> Format:
-    """`source` is the template's. The tokenizer has these added `tokens`, and perhaps a `declaration` of its format.
+    """The catalog's format that reads back the template's call, or else one whose markers the template mentions.
 
-    A `name` chooses only the calls.
+    Failing those, it is the tokenizer's `declaration`, and last `prompted`. The markers of thoughts and frames are
+    found apart from the calls, and a `name` chooses only the calls. `source` is the template's text, and `tokens` are
+    the tokenizer's added tokens.
     """
     found = _by_calls(samples) if samples.call else _by_markers(source + samples.tool_prompt)
     thinking = _by_thought(found, samples, source)
@@ -38,36 +40,41 @@ def detect_format(
 
 
 def writes_calls_as(calls: Calls, samples: Samples) -> bool:
-    """Around JSON, white space means nothing, and the templates of fine-tuned models differ in it."""
+    """Whether the template writes calls so. White space around JSON is ignored, since fine-tunes differ in it."""
     if calls.tags or calls.quote:
         return samples.are_read_by(calls)
-    each, section = (Span(_squeezed(span.opening), _squeezed(span.closing)) for span in (calls.each, calls.section))
-    return Samples(*_squeezed(samples)).are_read_by(replace(calls, each=each, section=section))
+    each = Span(_without_space(calls.each.opening), _without_space(calls.each.closing))
+    section = Span(_without_space(calls.section.opening), _without_space(calls.section.closing))
+    return Samples(*_without_space(samples)).are_read_by(replace(calls, each=each, section=section))
 
 
 def _by_calls(samples: Samples) -> Format:
-    return next((each for each in _OWN_FORMATS if writes_calls_as(each.calls, samples)), PROMPTED)
+    return next((each for each in _NATIVE_FORMATS if writes_calls_as(each.calls, samples)), PROMPTED)
 
 
-def _squeezed(texts: Spellings) -> Spellings:
+def _without_space(texts: Spellings) -> Spellings:
     return tuple("".join(text.split()) for text in texts)
 
 
 def _by_markers(text: str) -> Format:
-    """For a template that writes no calls, or fails to. Of formats that start alike, the one with most markers."""
-    signs = {each: _signs(each.calls) for each in _OWN_FORMATS if markers_in(trigger(each.calls.first[0]))}
+    """The format of a template that writes no calls, by the markers in it. If several fit, the one with most wins."""
+    signs = {each: _signs(each.calls) for each in _NATIVE_FORMATS if markers_in(trigger(each.calls.first[0]))}
     shown = [each for each in signs if all(sign in text for sign in signs[each])]
     return max(shown, key=lambda each: len(signs[each]), default=PROMPTED)
 
 
 def _signs(calls: Calls) -> set[str]:
-    return {*markers_in(calls.first[0]), *([trigger(calls.tags.opening[0])] if calls.tags else [])}
+    """What a template that asks for such calls must mention."""
+    signs = set(markers_in(calls.first[0]))
+    if calls.tags:
+        signs.add(trigger(calls.tags.opening[0]))
+    return signs
 
 
 def _by_thought(found: Format, samples: Samples, source: str) -> Format:
     """Many templates only take thoughts out, or ask for them in some mode, so a mention in the source is enough."""
     text = source + samples.opening + samples.answer
-    for each in (found, *_OWN_FORMATS):
+    for each in (found, *_NATIVE_FORMATS):
         assert each.thought
         # A closing that a text has too says nothing of thoughts.
         closings = set(each.thought.closing) - set(each.frame.closing if each.frame else ())
@@ -80,5 +87,5 @@ def _frame(found: Format, samples: Samples, source: str) -> Frame | None:
     """A template writes a frame around each text. It only asks for one that is optional."""
     if found.frame and found.frame.optional:
         return found.frame if found.frame.opening[0] in source else None
-    frames = [each.required_frame for each in _OWN_FORMATS if each.required_frame]
+    frames = [each.required_frame for each in _NATIVE_FORMATS if each.required_frame]
     return next((frame for frame in frames if any(each + TEXT in samples.answer for each in frame.opening)), None)

@@ -7,6 +7,7 @@ from functools import partial
 
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat.conversation import Chat, Json
+from triton_ssd.text.chat.detection.samples import ASK, TEXT, THOUGHT
 from triton_ssd.text.chat.formats.declaration import THINK, Format
 from triton_ssd.text.chat.templates.call_rewrites import (
     arguments_as_strings,
@@ -27,14 +28,13 @@ from triton_ssd.text.chat.templates.tool_prompt import (
     tools_as_text,
 )
 
-_THOUGHT, _TEXT, _NAME = "92653", "58979", "find"
+_NAME = "find"
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "What to find."}}}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Finds it.", "parameters": _PARAMETERS}}]
-_ASK: Json = {"role": "user", "content": "Hello"}
 
 Steps = tuple[Step, ...]
 
-# The first of each that works is taken.
+# Each lists alternatives, of which the first that works is taken.
 _FOR_TOOLS: Sequence[Steps] = ((), (tools_as_text,))
 _OWN_IDS: Sequence[Steps] = ((own_ids,), (partial(own_ids, by_turn=True),))
 _OTHER_IDS: Sequence[Steps] = ((missing_ids,), (short_ids,))
@@ -45,7 +45,7 @@ def find_quirks(render: Render, chat_format: Format) -> Quirks:
     if chat_format.prompted:
         return Quirks()
     probe = _Probe(render, chat_format)
-    tools = next((steps for steps in _FOR_TOOLS if probe.write([_ASK], steps)), ())
+    tools = next((steps for steps in _FOR_TOOLS if probe.write([ASK], steps)), ())
     calls, shapes = _for_calls(probe, tools)
     shapes += _for_thoughts(probe, calls + tools + shapes)
     if calls_in_content in calls:
@@ -54,12 +54,12 @@ def find_quirks(render: Render, chat_format: Format) -> Quirks:
 
 
 def find_spacing(template: Template, chat_format: Format) -> Spacing:
-    """Templates keep a thought most often within a loop of calls. Without one to go by, `<think>` has its usual."""
+    """The white space that the template puts around a thought. Most keep a thought within a loop of calls."""
     template = replace(template, rewrites=[each for each in template.rewrites if each.apply is not thoughts_in_content])
     thought = chat_format.thought or THINK
-    around = rf"{re.escape(thought.opening[0])}(\s*){_THOUGHT}(\s*){re.escape(thought.closing[0])}(\s*)"
+    around = rf"{re.escape(thought.opening[0])}(\s*){THOUGHT}(\s*){re.escape(thought.closing[0])}(\s*)"
     try:
-        found = re.search(around, template.write(_chat(_loop(_TEXT, reasoning_content=_THOUGHT), chat_format)))
+        found = re.search(around, template.write(_chat(_call_loop(TEXT, reasoning_content=THOUGHT), chat_format)))
     except RequestError:
         found = None
     if found:
@@ -74,7 +74,7 @@ def _for_calls(probe: "_Probe", tools: Steps) -> tuple[Steps, Steps]:
     in_content = (calls_in_content,) if syntax.separator else (one_call_a_turn, calls_in_content)
     ways = [(ids, shape) for shape in _SHAPES for ids in all_ids] + [(ids + in_content, ()) for ids in all_ids]
     for calls, shape in ways:
-        if (text := probe.write(_loop(), calls + tools + shape)) and _ids_agree(text):
+        if (text := probe.write(_call_loop(), calls + tools + shape)) and _ids_agree(text):
             return calls, shape
     return (), ()
 
@@ -85,29 +85,30 @@ def _ids_agree(text: str) -> bool:
     return all(ids.count(each) > 1 for each in ids)
 
 
-def _for_thoughts(probe: "_Probe", quirks: Steps) -> Steps:
-    """Only if it then writes the marker, since any template can print a list of parts."""
-    thought, loop = probe.format.thought, _loop(reasoning_content=_THOUGHT)
-    if not thought or _THOUGHT in probe.write(loop, quirks):
+def _for_thoughts(probe: "_Probe", earlier: Steps) -> Steps:
+    """A thought goes as a part only if the template then writes its marker. Any can print a list of parts."""
+    thought, loop = probe.format.thought, _call_loop(reasoning_content=THOUGHT)
+    if not thought or THOUGHT in probe.write(loop, earlier):
         return ()
-    takes_parts = thought.opening[0] + _THOUGHT in probe.write(loop, (*quirks, thoughts_as_parts))
+    takes_parts = thought.opening[0] + THOUGHT in probe.write(loop, (*earlier, thoughts_as_parts))
     return (thoughts_as_parts,) if takes_parts else ()
 
 
-def _beside_written_calls(probe: "_Probe", quirks: Steps) -> Steps:
+def _beside_written_calls(probe: "_Probe", earlier: Steps) -> Steps:
     """A template that has no place for calls may have none for the rest of their loop."""
-    loop = _loop(reasoning_content=_THOUGHT)
-    written = probe.write(loop, quirks)
+    loop = _call_loop(reasoning_content=THOUGHT)
+    written = probe.write(loop, earlier)
     without_results = [{**each, "role": "user"} if each["role"] == "tool" else each for each in loop]
-    steps: Steps = (results_in_tags,) if written == probe.write(without_results, quirks) else ()
-    return (*steps, thoughts_in_content) if probe.format.thought and _THOUGHT not in written else steps
+    steps: Steps = (results_in_tags,) if written == probe.write(without_results, earlier) else ()
+    return (*steps, thoughts_in_content) if probe.format.thought and THOUGHT not in written else steps
 
 
-def _for_preambles(probe: "_Probe", quirks: Steps) -> Steps:
+def _for_preambles(probe: "_Probe", earlier: Steps) -> Steps:
+    """The rewrites to try for a text beside calls. Mistral's, Hermes' and gpt-oss's templates drop or refuse one."""
     calls, frame = probe.format.calls, probe.format.frame
-    if calls_in_content in quirks:
+    if calls_in_content in earlier:
         return ()
-    if (calls.in_text or frame) and probe.write(_loop(_TEXT), (texts_as_preambles, *quirks)):
+    if (calls.in_text or frame) and probe.write(_call_loop(TEXT), (texts_as_preambles, *earlier)):
         return partial(texts_as_preambles, only_last=True), texts_as_preambles
     return (text_before_calls,)
 
@@ -118,7 +119,7 @@ class _Probe:
     format: Format
 
     def write(self, messages: Sequence[Json], steps: Steps) -> str:
-        """Nothing, unless all of the chat comes through."""
+        """The prompt after these steps, or "" if some of the chat does not come through."""
         rewrites = [*(Rewrite(step, always=True) for step in steps), Rewrite(content_as_parts)]
         try:
             return Template(self.render, rewrites).write(_chat(messages, self.format))
@@ -130,9 +131,9 @@ def _chat(messages: Sequence[Json], chat_format: Format) -> Chat:
     return Chat(messages, _TOOLS, format=chat_format)
 
 
-def _loop(text: str = "", **thought: str) -> list[Json]:
+def _call_loop(text: str = "", **thought: str) -> list[Json]:
     """Two rounds of one call each."""
-    messages = [_ASK]
+    messages = [ASK]
     for key in ("call_1", "call_2"):
         call = {"id": key, "type": "function", "function": {"name": _NAME, "arguments": {"word": "this"}}}
         messages.append({"role": "assistant", "content": text, "tool_calls": [call], **thought})

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, Self
 
@@ -10,11 +10,16 @@ from triton_ssd.errors import RequestError
 from triton_ssd.text.chat.conversation import THOUGHT_KEYS, Chat, Json
 from triton_ssd.text.chat.formats.declaration import Calls
 from triton_ssd.text.chat.formats.layout import ArgumentTypes, Layout
-from triton_ssd.text.chat.formats.parser import AnswerParser, Kind
+from triton_ssd.text.chat.formats.parser import AnswerParser, Kind, text_of
 from triton_ssd.text.chat.formats.spellings import head
+from triton_ssd.text.chat.templates.template import Render
 
-# No template changes digits, and none has these of its own.
-THOUGHT, TEXT, FUNCTION, _QUESTION, _VALUE = "92653", "58979", "f32384", "31415", "38327"
+# The made-up texts are digits, which no template changes or has of its own.
+QUESTION = "31415"
+THOUGHT = "92653"
+TEXT = "58979"
+FUNCTION = "f32384"
+_VALUE = "38327"
 CALL_ID = "a26433832"  # Mistral's templates refuse any other length.
 ARGUMENTS = {"k1": f"\t{_VALUE}\n", "k2": 79502}
 PARAMETERS = {
@@ -22,9 +27,9 @@ PARAMETERS = {
     "properties": {"k1": {"type": "string", "description": "A"}, "k2": {"type": "integer", "description": "B"}},
     "required": list(ARGUMENTS),
 }
+ASK: Json = {"role": "user", "content": QUESTION}
 
 _TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "C", "parameters": PARAMETERS}}
-_ASK = {"role": "user", "content": _QUESTION}
 _THINKING = dict.fromkeys(THOUGHT_KEYS, THOUGHT)
 _TYPES = {FUNCTION: ArgumentTypes({"k2": ("integer",)})}
 _WORD = re.compile(r"\w+|\S")
@@ -40,25 +45,25 @@ class Samples(NamedTuple):
     two_calls: str  # the same call twice
 
     @classmethod
-    def of(cls, render: Callable[[Chat, bool], str]) -> Self:
+    def of(cls, render: Render) -> Self:
         def written(chat: Chat, next_turn: bool = False) -> str:
             with suppress(RequestError):
                 return render(chat, next_turn)
             return ""
 
         def ending(chat: Chat, next_turn: bool = False) -> str:
-            return written(chat, next_turn).partition(_QUESTION)[2]
+            return written(chat, next_turn).partition(QUESTION)[2]
 
         def calls(count: int) -> str:
-            answers = (ending(Chat([_ASK, message], [_TOOL])) for message in _callings(count))
+            answers = (ending(Chat([ASK, message], [_TOOL])) for message in _answers_with_calls(count))
             # Kimi K2's template writes no name, and counts on the id to hold it.
             return next((each for each in answers if each.count(_VALUE) == count and FUNCTION in each), "")
 
-        tool_prompt = written(Chat([_ASK], [_TOOL]), next_turn=True)
+        tool_prompt = written(Chat([ASK], [_TOOL]), next_turn=True)
         return cls(
             tool_prompt if FUNCTION in tool_prompt else "",
-            ending(Chat([_ASK]), next_turn=True) or tool_prompt.partition(_QUESTION)[2],
-            ending(Chat([_ASK, {"role": "assistant", "content": TEXT, **_THINKING}])),
+            ending(Chat([ASK]), next_turn=True) or tool_prompt.partition(QUESTION)[2],
+            ending(Chat([ASK, {"role": "assistant", "content": TEXT, **_THINKING}])),
             calls(1),
             calls(2),
         )
@@ -75,13 +80,13 @@ class Samples(NamedTuple):
         parts = parser.read(call, last=True)
         names = [part.text for part in parts if part.kind is Kind.CALL]
         try:
-            arguments = json.loads("".join(part.text for part in parts if part.kind is Kind.ARGUMENTS))
+            arguments = json.loads(text_of(parts, Kind.ARGUMENTS))
         except ValueError:
             return False
         return parser.has_called and (names, arguments) == ([FUNCTION], ARGUMENTS)
 
 
-def _callings(count: int) -> Iterator[Json]:
+def _answers_with_calls(count: int) -> Iterator[Json]:
     """Some templates take the arguments only as a string."""
     for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)):
         call = {"id": CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": arguments}}

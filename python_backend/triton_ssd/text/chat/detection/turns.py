@@ -5,11 +5,13 @@ from typing import NamedTuple, Self
 
 from triton_ssd.errors import RequestError
 from triton_ssd.text.chat.conversation import Chat, Json
-from triton_ssd.text.chat.templates.template import Template
+from triton_ssd.text.chat.detection.samples import ASK, QUESTION, TEXT, THOUGHT
+from triton_ssd.text.chat.formats.catalog import PROMPTED
+from triton_ssd.text.chat.templates.rewrites import Quirks, rewrites_for
+from triton_ssd.text.chat.templates.template import Render, Template
 
-_QUESTION, _THOUGHT, _ANSWER, _NEXT = "31415", "92653", "58979", "32384"
-_ASK = {"role": "user", "content": _QUESTION}
-_REPLY = {"role": "assistant", "content": _ANSWER}
+_NEXT = "32384"  # the user's next words
+_REPLY = {"role": "assistant", "content": TEXT}
 
 
 class Turns(NamedTuple):
@@ -22,21 +24,24 @@ class Turns(NamedTuple):
     closing: str  # after an answer that is the last message
 
     @classmethod
-    def of(cls, template: Template) -> Self:
+    def of(cls, render: Render) -> Self:
+        template = Template(render, rewrites_for(PROMPTED, Quirks()))
+
         def written(*messages: Json, next_turn: bool = False) -> str:
             try:
                 return template.write(Chat(messages), next_turn)
             except RequestError:
                 return ""
 
-        asked, whole = written(_ASK, next_turn=True), written(_ASK, _REPLY, {"role": "user", "content": _NEXT})
-        always_goes_on = asked == written(_ASK)
+        asked = written(ASK, next_turn=True)
+        whole = written(ASK, _REPLY, {"role": "user", "content": _NEXT})
+        always_opens_turn = asked == written(ASK)
         return cls(
-            asked.partition(_QUESTION)[2],
-            _between(whole, _QUESTION, _ANSWER),
-            _between(written(_ASK, {**_REPLY, "reasoning_content": _THOUGHT}), _THOUGHT, _ANSWER),
-            _between(whole, _ANSWER, _NEXT),
-            "" if always_goes_on else written(_ASK, _REPLY).partition(_ANSWER)[2],
+            asked.partition(QUESTION)[2],
+            _between(whole, QUESTION, TEXT),
+            _between(written(ASK, {**_REPLY, "reasoning_content": THOUGHT}), THOUGHT, TEXT),
+            _between(whole, TEXT, _NEXT),
+            "" if always_opens_turn else written(ASK, _REPLY).partition(TEXT)[2],
         )
 
     def ends(self, special: Collection[str], added: Collection[str]) -> set[str]:
@@ -45,7 +50,7 @@ class Turns(NamedTuple):
         ends = {self._first(special, text) or self._first(added, text) or text}
         if self.opening.startswith(self.before):  # If not, the model writes parts of the frame itself, as gpt-oss does.
             ends.add(self._first(special, self.after))
-        return {end for end in ends if end not in self.within}  # which also leaves out an empty one
+        return {end for end in ends if end not in self.within}  # This also leaves out an empty one.
 
     def _first(self, tokens: Collection[str], text: str) -> str:
         found = [token for token in tokens if token in text and token not in self.within]

@@ -27,23 +27,23 @@ BARE_VALUES = {
 CONTAINERS = {"[": "array", "{": "object"}
 _JSON_MARKS = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
 _VALUE_STARTS = (*"{[-0123456789", "true", "false", "null", *PYTHON_WORDS)
-_TELLING_CHARACTERS = 64  # If so many do not show that a value is a string, only its end does.
+_MAX_LOOKAHEAD = 64  # If so many characters do not show that a value is a string, only its end does.
 
 
 def read_arguments(scanner: Scanner, calls: Calls, types: ArgumentTypes, emit: Emit) -> Reading[bool]:
-    """Says whether they are complete."""
+    """Emit the arguments as JSON, and return whether they are complete."""
     if calls.tags:
         return _TaggedArguments(scanner, calls, types, emit).read()
     return _quoted_json(scanner, calls.quote, emit) if calls.quote else _json(scanner, emit)
 
 
 def string_endings(quote: str) -> Spellings:
-    """Before any other text, a quote is part of the string."""
+    """What ends a string between such quotes. Before any other text, a quote is a part of the string."""
     return joined(quote, tuple(",}]"))
 
 
 def _json(scanner: Scanner, emit: Emit) -> Reading[bool]:
-    """An object or an array, to its closing bracket."""
+    """Reads an object or an array, up to its closing bracket."""
     depth, in_string = 0, False
     while True:
         length = len(scanner.text)
@@ -64,7 +64,9 @@ def _json(scanner: Scanner, emit: Emit) -> Reading[bool]:
 
 
 def _quoted_json(scanner: Scanner, quote: str, emit: Emit) -> Reading[bool]:
-    marks, brackets = (quote, *"{}[],"), []  # The brackets are those that are open.
+    """Reads JSON with bare keys and with `quote` around its strings, as Gemma 4 writes it."""
+    marks = (quote, *"{}[],")
+    brackets = []  # those that are open
     while (yield from _scalar(scanner, marks, emit)):
         if scanner.text.startswith(quote):
             scanner.take(len(quote))
@@ -169,7 +171,7 @@ class _StringOrOther:
             self._emit(_escaped(text))
             return
         self._held.append(text)
-        self._start = (self._start + text)[:_TELLING_CHARACTERS]
+        self._start = (self._start + text)[:_MAX_LOOKAHEAD]
         if not self._others.fullmatch(self._start, partial=True):
             self._begin_string()
 
@@ -180,19 +182,20 @@ class _StringOrOther:
             return
         if self._held is not None:
             self._begin_string()
-        self._emit('"' if is_complete else "")
+        if is_complete:
+            self._emit('"')
 
     def _begin_string(self) -> None:
-        text, self._held = "".join(self._held or ()), None
-        self._emit(f'"{_escaped(text)}')
+        self._emit('"' + _escaped("".join(self._held or ())))
+        self._held = None
 
 
 def _is_json(text: str) -> bool:
-    """For a text that BARE_VALUES allow."""
+    """Whether a text that fits BARE_VALUES is valid. Those patterns do not look inside arrays and objects."""
     if text[0] not in CONTAINERS:
         return True
     try:
-        json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
+        json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity.
     except (ValueError, RecursionError):
         return False
     return True

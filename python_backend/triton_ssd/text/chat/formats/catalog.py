@@ -19,7 +19,7 @@ PROMPTED = replace(HERMES, name="prompted", prompted=True)
 LLAMA3 = Format(
     "llama3",
     Calls(
-        # The second is how its prompt lists the tools.
+        # The model also copies the second opening, with which its prompt lists the tools.
         Span(joined(("{", '{"type": "function", '), '"name": "$name", "parameters": '), ("}",)),
         in_text=False,
         cue="<|python_tag|>",
@@ -91,7 +91,7 @@ MISTRAL_JSON = Format(
 
 GRANITE = Format(
     "granite",
-    # Granite 3.1 spells out a tag of its own, though its prompt asks for the token. Shown the token, it writes neither.
+    # Granite 3.1 spells out a tag of its own, though its prompt asks for the token. If shown it, it writes neither.
     Calls(Span(_NAMED_JSON, ("}",)), Span(("<|tool_call|>[", "<tool_call>["), ("]",)), (", ",), earlier="<tool_call>["),
     frame=Frame(("<response>",), ("</response>",), optional=True),
 )
@@ -154,4 +154,4 @@ _ALL = (
     *(DEEPSEEK_V3, DEEPSEEK_V3_1, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V4_1, KIMI_K2, KIMI_K3, PROMPTED),
 )
 FORMATS = {each.name: each for each in _ALL}
-AUTO = "auto"  # in the place of a name, to go by the chat template
+AUTO = "auto"  # In the place of a name, this finds the format from the chat template.

@@ -1,4 +1,4 @@
-"""What a format declares."""
+"""What a format declares. Its detection, its grammar and its parser all follow from that."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Frame(Span):
     """What stands around an answer's text. The answer may end without the closing."""
 
     optional: bool = False  # A model writes it only after a thought, and not always.
-    preamble: str = ""  # which opening a text has that calls follow, if not the first
+    preamble: str = ""  # the opening of a text before calls, if that is not the first opening
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Tags(Span):
 class Calls:
     """The arguments are a JSON object, unless there are `tags` or a `quote`."""
 
-    each: Span  # around a call's arguments. Its opening has the NAME.
+    each: Span  # This stands around a call's arguments, and its opening has the NAME.
     section: Span = Span()  # around all calls
     separator: Spellings = ()  # Without one, an answer has only one call.
     tags: Tags | None = None
-    quote: str = ""  # JSON with bare keys, whose strings stand unescaped between two of these
-    sorts_keys: bool = False  # The template does, so the model never sees a schema's order of keys.
+    quote: str = ""  # With this, the JSON has bare keys, and its strings stand unescaped between two of these.
+    sorts_keys: bool = False  # The template sorts keys, so the model never sees a schema's order.
     in_text: bool = True  # A call may break into a text. If not, it comes first, or after a frame has closed.
     in_thought: bool = False  # A model may begin its calls without closing its thought.
     cue: str = ""  # a special token that may come before the calls, and that adds no text
-    earlier: str = ""  # the section's opening where the server writes an earlier answer, if not the first
-    id: str = ""  # of a call in an earlier answer, if the model was trained on such ids. It ends in the ID.
+    earlier: str = ""  # the section's opening that the server writes in an earlier answer, if not the first
+    id: str = ""  # The model was trained on ids of this form in earlier answers. It ends in the ID.
 
     @property
     def first(self) -> Spellings:
@@ -56,6 +56,7 @@ class Calls:
 
     @property
     def further(self) -> Spellings:
+        """All that stands between a call's closing and the next call's arguments."""
         return joined(self.separator, self.each.opening)
 
     @property

@@ -30,7 +30,7 @@ class Start(StrEnum):
         return cls.BEFORE_THOUGHT
 
 
-ANY_STRING = "any string"  # It stands beside "string" if that may look like one of the other types.
+ANY_STRING = "any string"  # This stands beside "string" if the string may look like one of the other types.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Layout:
 
     @property
     def is_bare(self) -> bool:
-        """Whether the answer is just a text that has a form. Its reader then has no use for a frame."""
+        """Whether the answer is nothing but JSON or a pattern. Its reader then has no use for a frame."""
         return not (self.free_text or self.thought or self.calls)
 
     @property
@@ -79,6 +79,6 @@ class Layout:
 
     @property
     def may_open_thought(self) -> bool:
-        """A model may think even though its template has turned that off. Only a form keeps it from that."""
-        in_spite = self.start is Start.BEFORE_TEXT and self.free_text
-        return bool(self.thought) and (self.start is Start.BEFORE_THOUGHT or in_spite)
+        """A model may think even though its template has turned that off. Only a grammar keeps it from that."""
+        thinks_anyway = self.start is Start.BEFORE_TEXT and self.free_text
+        return bool(self.thought) and (self.start is Start.BEFORE_THOUGHT or thinks_anyway)

@@ -28,30 +28,27 @@ class Part(NamedTuple):
     source: str  # what the model has written for it. Joined, the sources are the answer.
 
 
+def text_of(parts: list[Part], kind: Kind) -> str:
+    return "".join(part.text for part in parts if part.kind is kind)
+
+
 class AnswerParser:
     def __init__(self, layout: Layout) -> None:
         self.thoughts: list[range] = []  # the characters between the markers of each
-        self._layout, self._scanner = layout, Scanner()
+        self.within: Kind | None = None  # THOUGHT, CONTENT or CALL, and None before and between them
+        self.complete_calls = 0
+        self._layout = layout
+        self._scanner = Scanner()
         self._parts: list[Part] = []
         self._kinds: set[Kind] = set()  # of all parts so far
-        self._within: Kind | None = None
-        self._begun = self._ended = 0  # calls
+        self._begun_calls = 0
         self._reading = self._answer()
         self.read("", last=False)
 
     @property
     def has_called(self) -> bool:
         """Whether there are calls, and all are complete."""
-        return 0 < self._begun == self._ended
-
-    @property
-    def complete_calls(self) -> int:
-        return self._ended
-
-    @property
-    def within(self) -> Kind | None:
-        """A thought, a text or the calls. It is None before and between them."""
-        return self._within
+        return 0 < self._begun_calls == self.complete_calls
 
     def read(self, text: str, last: bool) -> list[Part]:
         self._scanner.text += text
@@ -62,15 +59,16 @@ class AnswerParser:
         return parts
 
     def would_be_content(self, text: str) -> bool:
-        """If it came next."""
+        """Whether this text would be content if it came next."""
         if self._scanner.is_within_markup:
             return False
-        if self._within:
-            return self._within is Kind.CONTENT
+        if self.within:
+            return self.within is Kind.CONTENT
         if self._layout.is_framed or (self.thoughts and not text.strip()):
             return False
         calls = self._layout.calls
-        return bool(text) and not (calls and not calls.in_text and self._scanner.may_start_with(calls.first, text))
+        may_open_call = calls and not calls.in_text and self._scanner.may_start_with(calls.first, text)
+        return bool(text) and not may_open_call
 
     def _answer(self) -> Reading[None]:
         """Only where texts have frames can there be more than one of each part."""
@@ -98,14 +96,14 @@ class AnswerParser:
         yield from scanner.skip_space()
         if (yield from scanner.until(thought.closing + self._layout.thought_breaks, emit, trim=True)):
             self.thoughts[-1] = range(start, scanner.position)
-        self._within = None
+        self.within = None
         yield from scanner.accept(thought.closing)
         if not self._layout.is_framed:
             yield from scanner.skip_space()
             if self._layout.free_text:
-                yield from self._repeated(thought.closing)
+                yield from self._skip_second_closing(thought.closing)
 
-    def _repeated(self, closing: Spellings) -> Reading[None]:
+    def _skip_second_closing(self, closing: Spellings) -> Reading[None]:
         """SmolLM3 may close a thought twice, the second time on a line of its own. Any other mention is text."""
         scanner, lines = self._scanner, joined(closing, "\n")
         while not scanner.ended and any(line.startswith(scanner.text) for line in lines):
@@ -115,7 +113,7 @@ class AnswerParser:
             yield from scanner.skip_space()
 
     def _opens_calls(self, calls: Calls) -> Reading[str]:
-        """The first function's name, if they come next. The cue is in the text only if special tokens are."""
+        """The first function's name, if calls come next. The cue is in the text only if special tokens are."""
         opening = yield from self._scanner.accept(joined(("", calls.cue), calls.first), after_space=calls.in_text)
         return opening["name"] if opening else ""
 
@@ -134,31 +132,33 @@ class AnswerParser:
         if layout.calls and layout.calls.in_text and layout.free_text:
             endings += layout.calls.first
         yield from scanner.until(endings, self._begin(Kind.CONTENT), trim=bool(endings) and layout.free_text)
-        self._within = None
+        self.within = None
         yield from scanner.accept(joined(closing, ("", "\n")))
 
     def _openings(self) -> Spellings:
         layout = self._layout
-        spans = [each.opening for each in (layout.thought, layout.frame) if each]
-        return (*(each for opening in spans for each in opening), *(layout.calls.first if layout.calls else ()))
+        openings = tuple(opening for span in (layout.thought, layout.frame) if span for opening in span.opening)
+        return openings + layout.calls.first if layout.calls else openings
 
     def _calls(self, calls: Calls, name: str) -> Reading[None]:
         """After the calls, the grammar allows only their closing."""
         scanner, emit = self._scanner, partial(self._add, Kind.ARGUMENTS)
-        self._within = Kind.CALL
+        self.within = Kind.CALL
         while name:
             self._add(Kind.CALL, name)
-            self._begun += 1
+            self._begun_calls += 1
             is_complete = yield from read_arguments(scanner, calls, self._layout.types.get(name, ArgumentTypes()), emit)
-            self._ended += bool(is_complete and (yield from scanner.accept(calls.each.closing)))
+            if is_complete and (yield from scanner.accept(calls.each.closing)):
+                self.complete_calls += 1
             opening = yield from scanner.accept(calls.further)
             name = opening["name"] if opening else ""
         while (yield from scanner.has_more()):
             scanner.take(len(scanner.text))
 
     def _begin(self, kind: Kind) -> Emit:
-        """A further thought or text is a new paragraph."""
-        self._within, gap = kind, _PARAGRAPH if kind in self._kinds else ""
+        """Begin a thought or a text, and return what emits it. A second one of its kind starts a new paragraph."""
+        self.within = kind
+        gap = _PARAGRAPH if kind in self._kinds else ""
 
         def emit(text: str) -> None:
             nonlocal gap

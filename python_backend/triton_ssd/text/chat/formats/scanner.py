@@ -21,10 +21,10 @@ _SLOTS = {NAME: "(?P<name>[A-Za-z0-9_.:-]{1,128})", ID: ID_PATTERN, TYPE: "(?P<t
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""  # that has come, and has not been taken
+        self.text = ""  # what has come, and has not been taken
         self.ended = False  # No more will come.
-        self.position = 0  # of `text` in the whole
-        self.taken = ""  # since the owner has last emptied this
+        self.position = 0  # where `text` starts within the answer
+        self.taken = ""  # what has been taken since the parser last emptied this
         self._sought: Spellings = ()
 
     @property
@@ -48,7 +48,7 @@ class Scanner:
             self.take(len(self.text) - len(self.text.lstrip()))
 
     def accept(self, spellings: Spellings, after_space: bool = False) -> Reading[regex.Match[str] | None]:
-        """Take the longest one that comes next, if one does. One that the end has cut off is taken, but not found."""
+        """Take the longest spelling that comes next. One that the answer's end cuts off is taken, but not returned."""
         pattern, self._sought = _pattern(spellings, after_space), spellings
         while not self.ended and _unfinished(spellings, after_space).match(self.text, partial=True):
             yield
@@ -61,9 +61,9 @@ class Scanner:
         return None
 
     def until(self, spellings: Spellings, emit: Emit, trim: bool = False) -> Reading[bool]:
-        """Emit the text before the first one, and say whether one has come. With `trim`, space before it is dropped."""
+        """Emit the text before the first spelling, and say whether one came. `trim` drops the space before it."""
         pattern, self._sought = _pattern(spellings), spellings
-        space = 0  # the length of the space that is held back. It may be long, so it is not searched again.
+        space = 0  # So much white space is held back. It may be long, so it is not searched again.
         while True:
             found = pattern.search(self.text, space, partial=True)
             start = found.start() if found else len(self.text)
@@ -82,7 +82,7 @@ class Scanner:
             yield
 
     def may_start_with(self, spellings: Spellings, text: str) -> bool:
-        """Whether one of them may come next, if that text does."""
+        """Whether one of the spellings may come next, if that text does."""
         return bool(_pattern(spellings, after_space=False).match(self.text + text, partial=True))
 
 
@@ -92,19 +92,19 @@ def _ends_in_name(found: regex.Match[str]) -> bool:
 
 
 def _is_cut_off(text: str, spellings: Spellings) -> bool:
-    """Whether an answer that ends with this start of a spelling has meant it. If so, the start is no text."""
+    """Whether the text starts with the trigger of a spelling. If an answer ends there, that is markup and no text."""
     return text.startswith(tuple(filter(None, map(trigger, spellings))))
 
 
 @lru_cache(256)
 def _unfinished(spellings: Spellings, after_space: bool) -> regex.Pattern[str]:
-    """It has a partial match, and never a whole one, in a text that one of the spellings would go on from."""
+    """A pattern that matches, and only partially, where the text so far could go on to a spelling."""
     return regex.compile(f"{_pattern(spellings, after_space).pattern}(*FAIL)")
 
 
 @lru_cache(256)
 def _pattern(spellings: Spellings, after_space: bool = False) -> regex.Pattern[str]:
-    """Of two that match, the longer wins."""
+    """A pattern for any of the spellings. Of two that match, the longer wins."""
     ways = [
         "".join(_SLOTS.get(piece) or regex.escape(piece) for piece in SLOT.split(spelling))
         for spelling in sorted(spellings, key=len, reverse=True)

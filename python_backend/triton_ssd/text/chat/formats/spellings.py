@@ -11,7 +11,7 @@ from os.path import commonprefix
 Spellings = tuple[str, ...]
 
 NAME = "$name"  # of a function
-ID = "$id"  # of a call, or its number. It is dropped, since a model's ids are not unique.
+ID = "$id"  # This is a call's id or number. It is dropped, since a model's ids are not unique.
 KEY = "$key"  # of an argument
 TYPE = "$type"  # a word for an argument's type
 
@@ -37,11 +37,11 @@ def head(spellings: Spellings) -> str:
 
 
 def markers_in(*spellings: str) -> list[str]:
-    """Whatever looks like a tag. A tokenizer often has a token for it."""
+    """Whatever looks like a tag in these spellings. A tokenizer often has a token for it."""
     return [marker for spelling in spellings for marker in MARKER.findall(spelling)]
 
 
 def trigger(spelling: str) -> str:
-    """Its start, to the end of its first marker. Once a model has written that, a grammar holds it to the rest."""
+    """A spelling up to the end of its first marker. Once a model has written that, a grammar holds it to the rest."""
     fixed = SLOT.split(spelling)[0]
     return str(_FIRST_MARKER.findall(fixed)[0])

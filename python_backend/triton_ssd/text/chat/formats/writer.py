@@ -33,7 +33,7 @@ def write_preamble(chat_format: Format, text: str) -> str:
 
 
 def dumps(value: object) -> str:
-    """As the `tojson` of a template."""
+    """Writes JSON as a template's `tojson` does."""
     return json.dumps(value, ensure_ascii=False)
 
 

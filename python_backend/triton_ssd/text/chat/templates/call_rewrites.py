@@ -9,43 +9,47 @@ from triton_ssd.text.chat.formats.spellings import ID, NAME, filled
 from triton_ssd.text.chat.formats.writer import dumps
 from triton_ssd.text.chat.templates.tool_results import calls_of_results
 
-_SHORT_ID = 9  # characters, which is all that Mistral's templates take
+_SHORT_ID = 9  # characters
 # Some templates refuse an empty answer.
 _SILENT_ASSISTANT: Json = {"role": "assistant", "content": " "}
 
 
-def tools_in_full(chat: Chat) -> Chat:
+def complete_tools(chat: Chat) -> Chat:
     """OpenAI lets a function leave out what templates such as Hermes' count on."""
 
-    def in_full(function: Json) -> Json:
+    def complete(function: Json) -> Json:
         parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
         return {**function, "description": function.get("description", ""), "parameters": parameters}
 
-    return chat._replace(tools=[{**tool, "function": in_full(tool["function"])} for tool in chat.tools])
+    return chat._replace(tools=[{**tool, "function": complete(tool["function"])} for tool in chat.tools])
 
 
 def as_object(arguments: object) -> Json:
-    """The key tells the model that they were cut short, or were wrong from the start."""
+    """Arguments that are no object go under a key that tells the model so. They were cut short, or were wrong."""
     return arguments if isinstance(arguments, dict) else {"invalid_arguments": arguments}
 
 
 def arguments_as_objects(chat: Chat) -> Chat:
-    return chat.with_each(lambda message: map_arguments(as_object, message))
+    """Qwen3-Coder's template takes nothing else."""
+    return chat.map_messages(lambda message: map_arguments(as_object, message))
 
 
 def arguments_as_strings(chat: Chat) -> Chat:
+    """The templates of DeepSeek R1 and V3.1 take nothing else."""
+
     def as_string(arguments: object) -> str:
         return arguments if isinstance(arguments, str) else dumps(arguments)
 
-    return chat.with_each(lambda message: map_arguments(as_string, message))
+    return chat.map_messages(lambda message: map_arguments(as_string, message))
 
 
 def missing_ids(chat: Chat) -> Chat:
-    """Some templates find a result's function by the id."""
+    """Give an id to each call that has none, since some templates find a result's function by it."""
     return _with_ids(chat, lambda sent, _, number: sent or _short_id(number))
 
 
 def short_ids(chat: Chat) -> Chat:
+    """Mistral's templates take only ids of nine characters."""
     return _with_ids(chat, lambda sent, _, number: sent if len(sent) == _SHORT_ID else _short_id(number))
 
 
@@ -55,7 +59,7 @@ def _short_id(number: int) -> str:
 
 
 def own_ids(chat: Chat, by_turn: bool = False) -> Chat:
-    """For a format whose ids name the function. A model imitates those that it sees."""
+    """Ids that name the function, as in Kimi K2. A model imitates the ids that it sees."""
 
     def own(sent: str, name: str, number: int) -> str:
         start = filled(chat.format.calls.id, {NAME: name, ID: ""})
@@ -80,57 +84,61 @@ def _with_ids(chat: Chat, new_id: Callable[[str, str, int], str], by_turn: bool 
             messages.append({**message, "tool_calls": renamed})
         else:
             messages.append(message if place is None else {**message, "tool_call_id": renamed[place]["id"]})
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
 def text_before_calls(chat: Chat) -> Chat:
+    """A text beside calls gets its own turn, as Llama 3 needs."""
+
     def apart(message: Json) -> list[Json]:
         if not (message["content"] and "tool_calls" in message):
             return [message]
         return [without(message, "tool_calls"), _calling(message["tool_calls"])]
 
-    return chat.having([each for message in chat.messages for each in apart(message)])
+    return chat.with_messages([each for message in chat.messages for each in apart(message)])
 
 
 def one_call_a_turn(chat: Chat) -> Chat:
+    """Each call gets its own turn with its result after it, as Llama 3.1 and gpt-oss need."""
+
     def turns() -> Iterator[Json]:
-        due: deque[Json] = deque()
+        pending: deque[Json] = deque()
         for message in chat.messages:
-            while due and message["role"] != "tool":
-                yield _calling([due.popleft()])
+            while pending and message["role"] != "tool":
+                yield _calling([pending.popleft()])
             calls = message.get("tool_calls")
             yield {**message, "tool_calls": calls[:1]} if calls else message
             if calls:
-                due.extend(calls[1:])
-            elif due:
-                yield _calling([due.popleft()])
-        yield from (_calling([call]) for call in due)
+                pending.extend(calls[1:])
+            elif pending:
+                yield _calling([pending.popleft()])
+        yield from (_calling([call]) for call in pending)
 
-    return chat.having(list(turns()))
+    return chat.with_messages(list(turns()))
 
 
 def stray_results_as_user(chat: Chat) -> Chat:
-    """Those that do not come right after their call."""
+    """A result that does not follow its call becomes the user's text. gpt-oss and Gemma 4 have no place for it."""
     messages: list[Json] = []
     for message, place in zip(chat.messages, calls_of_results(chat.messages), strict=True):
-        is_stray = message["role"] == "tool" and (place is None or not _is_in_loop(messages[-1]))
+        is_stray = message["role"] == "tool" and (place is None or not _is_call_or_result(messages[-1]))
         text = f"A tool has returned:\n{message['content']}"
         messages.append({"role": "user", "content": text} if is_stray else message)
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
 def answer_before_user(chat: Chat) -> Chat:
     """Mistral's templates count neither calls nor results as a turn, and want one between any two of the user's."""
     messages: list[Json] = []
     for message in chat.messages:
-        if message["role"] == "user" and messages and _is_in_loop(messages[-1]):
+        if message["role"] == "user" and messages and _is_call_or_result(messages[-1]):
             messages.append(_SILENT_ASSISTANT)
         is_empty = message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
         messages.append({**message, **_SILENT_ASSISTANT} if is_empty else message)
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
-def _is_in_loop(message: Json) -> bool:
+def _is_call_or_result(message: Json) -> bool:
     return message["role"] == "tool" or "tool_calls" in message
 
 

@@ -1,4 +1,8 @@
-"""Tells the special tokens that a chat template writes from their spellings in a message."""
+"""Keeps a message's text from becoming special tokens, which only the chat template may write.
+
+Before rendering, each spelling of a special token in a message is replaced by a secret number. So are pieces that the
+template could join into one. After rendering, the spellings that remain are the template's own.
+"""
 
 import re
 import secrets
@@ -18,12 +22,12 @@ _DELETION = re.compile(r"""replace\(\s*["']([^"']+)["']\s*,\s*(?:""|'')\s*\)""")
 
 
 def secret_number() -> str:
-    """To mark a place in a text. No client knows it, and no template or normalizer changes digits."""
+    """A mark for a place in a text. No client knows it, and no template or normalizer changes digits."""
     return str(10**19 + secrets.randbelow(9 * 10**19))
 
 
-class SpecialTokens:
-    """Messages are escaped, then rendered, and then encoded here."""
+class Escaper:
+    """A chat is escaped here, then rendered, and then encoded here."""
 
     def __init__(self, tokenizer: Any, ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
@@ -36,7 +40,7 @@ class SpecialTokens:
         source = str(tokenizer.chat_template)
         self._deleted: list[str] = _DELETION.findall(source)  # such as SmolLM3's `/think`
         self._known_tags = set(_TAG.findall(source))
-        # A template may show the first in an error. The second stands for real tokens, so no template gets it.
+        # A template's error may leak the first mark. So the aliases, which become real tokens, have their own.
         self._mark, self._alias_mark = secret_number(), secret_number()
         self._escaped = re.compile(f"{self._mark}(?:0([0-9]{{7}})|1([0-9]{{7}}))")  # a token's id, or a character's
 
@@ -47,16 +51,16 @@ class SpecialTokens:
         return self._escaped.sub(lambda hit: self._tokens[int(hit[1])].content if hit[1] else chr(int(hit[2])), text)
 
     def encode(self, rendered: str) -> Tokens:
-        """As Transformers would, had the escaped spellings been ordinary text."""
+        """The tokens that Transformers would give, had the escaped spellings been ordinary text."""
         pieces = self._spelling.split(rendered)  # text, a special token, text, ...
         pieces[::2] = map(self.unescape, pieces[::2])
         return self._encode_whole(pieces) if self._tokenizer.is_fast else self._encode_apart(pieces)
 
     def _encode_whole(self, pieces: list[str]) -> Tokens:
-        """In one pass, since a piece's tokens depend on its neighbours: a first one can gain a space, for example."""
+        """Encode in one pass, since a piece's tokens depend on its neighbours. A first one can gain a space."""
         pieces[1::2] = (self._alias(self._id_of[spelling]) for spelling in pieces[1::2])
         backend, originals = self._aliased
-        (encoding,) = backend.encode_batch(["".join(pieces)], add_special_tokens=False)  # which frees the GIL
+        (encoding,) = backend.encode_batch(["".join(pieces)], add_special_tokens=False)  # A batch frees the GIL.
         return tuple(originals.get(token, token) for token in encoding.ids)
 
     def _encode_apart(self, pieces: list[str]) -> Tokens:
@@ -81,7 +85,8 @@ class SpecialTokens:
     def _may_be_joined(self, text: str) -> bool:
         """Whether a template could complete a spelling, by deleting a word or by what it puts beside the text.
 
-        Some put a key between brackets. A plain word does not count, since others make their own tokens of roles so.
+        Some templates put a key between brackets. A plain word does not count, since others build their role tokens in
+        just that way.
         """
         length = len(text)
         for word in self._deleted:

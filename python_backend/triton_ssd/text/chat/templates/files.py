@@ -1,10 +1,9 @@
-"""Reads a chat template that the tokenizer does not: the user's, or a processor's."""
+"""Reads the file that --chat-template names."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 
-from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import StartupError
 
 _MAX_TEMPLATE_CHARACTERS = 2**20
@@ -27,8 +26,3 @@ def read_template(file: str | None) -> str | None:
     if "messages" not in template:
         raise StartupError(f"The chat template {file} never uses the variable `messages`.", remedy)
     return template
-
-
-def processor_template(checkpoint: Checkpoint) -> str | None:
-    """Some models that also take images have theirs only in this file, which no tokenizer reads."""
-    return checkpoint.read_json("chat_template.json").get("chat_template")

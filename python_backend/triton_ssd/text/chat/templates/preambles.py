@@ -17,25 +17,28 @@ _SECRET = secret_number()
 
 
 def texts_as_preambles(chat: Chat, only_last: bool = False) -> Chat:
-    """A thought within such a content is dropped, as a template that keeps thoughts there also keeps the text."""
+    """A thought within the text is dropped. A template that kept thoughts there would have kept the text too."""
     messages = list(chat.messages)
     calling = [at for at, message in enumerate(messages) if "tool_calls" in message]
     for at in calling[-1:] if only_last else calling:
         if content := messages[at]["content"]:
             messages[at] = {**messages[at], "content": "", PREAMBLE: split_thought(content, chat.thought)[1]}
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
 def render_with_preambles(render: Callable[[Chat], str], chat: Chat) -> str:
-    """A tag before a function's name shows where its call has gone. If the opening is not the format's, none is put."""
+    """A tag before the function's name shows where a call went. The preamble is put before that call's opening."""
     if not any(PREAMBLE in message for message in chat.messages):
         return render(chat)
     tagged = [_tagged(message, at) if PREAMBLE in message else message for at, message in enumerate(chat.messages)]
     calls = chat.format.calls
     openings = sorted({each.partition(NAME)[0] for each in calls.first + calls.each.opening}, key=len, reverse=True)
-    *pieces, rest = re.split(f"{_SECRET}([0-9]{{7}})", render(chat.having(tagged)))  # text, a tag's number, text, ...
+    *pieces, rest = re.split(
+        f"{_SECRET}([0-9]{{7}})", render(chat.with_messages(tagged))
+    )  # text, a tag's number, text, ...
     written = []
     for text, number in zip(pieces[::2], pieces[1::2], strict=True):
+        # Without a known opening the preamble is left out, and the check of the marks then rejects this rewrite.
         opening = next((each for each in openings if text.endswith(each)), "")
         preamble = write_preamble(chat.format, chat.messages[int(number)][PREAMBLE]) if opening else ""
         written += [text.removesuffix(opening), preamble, opening]

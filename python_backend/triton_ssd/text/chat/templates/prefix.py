@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from triton_ssd.errors import RequestError
-from triton_ssd.text.chat.conversation import Json, opens_thought, split_thought
+from triton_ssd.text.chat.conversation import Json, is_continued, opens_thought, split_thought
 from triton_ssd.text.chat.formats.declaration import Format
 
 
@@ -18,7 +18,7 @@ class Spacing(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """Its thought and its text, without the markers."""
+    """The thought and the text of that message, without their markers."""
 
     thought: str | None
     text: str | None  # None while the thought goes on
@@ -26,11 +26,11 @@ class Prefix(NamedTuple):
 
     @classmethod
     def of(cls, messages: Sequence[Json], chat_format: Format) -> Self | None:
-        """Unless the format has a thought, all of it is text."""
+        """The prefix of these messages, if any. Unless the format has a thought, all of it is text."""
         for index, message in enumerate(messages):
             if message.get("prefix") and (index < len(messages) - 1 or "tool_calls" in message):
                 raise RequestError(f"messages.{index}.prefix: only a last message without tool_calls can be continued")
-        if not (messages and messages[-1].get("prefix")):
+        if not is_continued(messages):
             return None
         content, reasoning = messages[-1]["content"], messages[-1].get("reasoning_content")
         thought, text = chat_format.thought, unframed(content, chat_format)
@@ -38,8 +38,9 @@ class Prefix(NamedTuple):
             return cls(None, text or reasoning or "")
         if reasoning:
             return cls(reasoning, text if content else None, is_spaced=False)
-        is_opened, is_framed = opens_thought(content, thought), text != content
-        closes_thought = not is_framed and bool(split_thought(content, thought)[0])  # which the template has begun
+        is_opened = opens_thought(content, thought)
+        is_framed = text != content
+        closes_thought = not is_framed and bool(split_thought(content, thought)[0])  # The template has opened it.
         if not (is_opened or closes_thought):
             return cls(None, text)
         inside, closing, rest = content.partition(thought.closing[0])
@@ -47,7 +48,7 @@ class Prefix(NamedTuple):
         return cls(inside, unframed(rest, chat_format) if closing else None)
 
     def after(self, prompt: str, chat_format: Format, spacing: Spacing) -> str:
-        """For one with a thought, which templates drop or close. `prompt` ends where the assistant's turn begins."""
+        """Append a prefix that has a thought, which a template would drop or close, to a prompt that opens a turn."""
         thought, frame = chat_format.thought, chat_format.required_frame
         assert thought
         spacing = Spacing() if self.is_spaced else spacing
@@ -69,5 +70,5 @@ def _before_answer(prompt: str, chat_format: Format) -> str:
     thought, frame = chat_format.thought, chat_format.required_frame
     assert thought
     opening, closing = (rf"{re.escape(each[0].rstrip())}\s*" for each in (thought.opening, thought.closing))
-    own = f"{opening}|{re.escape(frame.opening[0])}" if frame else f"{opening}({closing})?|{closing}"
-    return re.sub(rf"({own})\Z", "", prompt)
+    written = f"{opening}|{re.escape(frame.opening[0])}" if frame else f"{opening}({closing})?|{closing}"
+    return re.sub(rf"({written})\Z", "", prompt)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from triton_ssd.text.chat.conversation import Chat, Json, split_thought, without
+from triton_ssd.text.chat.conversation import Chat, Json, is_continued, split_thought, without
 from triton_ssd.text.chat.formats.declaration import Format, Span
 from triton_ssd.text.chat.templates.call_rewrites import (
     answer_before_user,
     arguments_as_objects,
+    complete_tools,
     one_call_a_turn,
     stray_results_as_user,
-    tools_in_full,
 )
 from triton_ssd.text.chat.templates.tool_prompt import calls_as_text, tools_as_text
 
@@ -27,48 +27,49 @@ class Rewrite(NamedTuple):
 
 
 class Quirks(NamedTuple):
-    """What one template needs, whatever the chat."""
+    """The rewrites that one template needs, whatever the chat."""
 
-    preambles: tuple[Step, ...] = ()  # the ways out if it has no place for a text beside calls
-    calls: tuple[Step, ...] = ()  # to show tools, calls and ids
-    shapes: tuple[Step, ...] = ()  # to read a message. They change the types of its values, so they come last.
+    preambles: tuple[Step, ...] = ()  # These are tried if it has no place for a text beside calls.
+    calls: tuple[Step, ...] = ()  # These make it show tools, calls and ids.
+    shapes: tuple[Step, ...] = ()  # These change the types of a message's values, so they come last.
 
 
-def rewrites_for(chat_format: Format, quirks: Quirks | None = None) -> list[Rewrite]:
-    """In the order in which they apply. A later one is a greater change."""
-    quirks, prompted = quirks or Quirks(), chat_format.prompted
-    for_calls = (tools_in_full, arguments_as_objects, text_joins_calls, *quirks.preambles, one_call_a_turn)
+def rewrites_for(chat_format: Format, quirks: Quirks) -> list[Rewrite]:
+    """The rewrites in the order in which they apply. A later one is a greater change."""
+    prompted = chat_format.prompted
+    for_calls = (complete_tools, arguments_as_objects, text_joins_calls, *quirks.preambles, one_call_a_turn)
     for_results = (stray_results_as_user, answer_before_user)
     return [
         Rewrite(names_as_text),
-        *map(Rewrite, () if prompted else for_calls),
+        *(Rewrite(step) for step in for_calls if not prompted),
         Rewrite(one_system_message),
         Rewrite(later_system_as_user),
-        *map(Rewrite, () if prompted else for_results),
+        *(Rewrite(step) for step in for_results if not prompted),
         *(Rewrite(step, always=True) for step in quirks.calls),
         *(Rewrite(step, always=prompted, last_resort=not prompted) for step in (calls_as_text, tools_as_text)),
-        *map(Rewrite, (user_first, system_as_user, alternating, user_last)),
+        *(Rewrite(step) for step in (user_first, system_as_user, alternating, user_last)),
         *(Rewrite(step, always=True) for step in quirks.shapes),
         Rewrite(content_as_parts),
     ]
 
 
 def named_roles(messages: Sequence[Json]) -> set[str]:
-    """Those whose names say something. A lone assistant's does not, and a model would copy it into its answer."""
+    """The roles whose names must reach the prompt. A lone assistant's need not, and a model would copy it."""
     assistants = {message.get("name") for message in messages if message["role"] == "assistant"} - {None}
-    return {"system", "user"} | ({"assistant"} if len(assistants) > 1 or messages[-1].get("prefix") else set())
+    if len(assistants) > 1 or is_continued(messages):
+        return {"system", "user", "assistant"}
+    return {"system", "user"}
 
 
 def names_as_text(chat: Chat) -> Chat:
-    roles = named_roles(chat.messages) if chat.messages else ()
-    return chat.having(
-        [
-            _after(f"{message['name']}: ", without(message, "name"), chat.thought)
-            if "name" in message and message["role"] in roles
-            else message
-            for message in chat.messages
-        ]
-    )
+    roles = named_roles(chat.messages)
+
+    def with_name(message: Json) -> Json:
+        if "name" not in message or message["role"] not in roles:
+            return message
+        return _prepended(f"{message['name']}: ", without(message, "name"), chat.thought)
+
+    return chat.map_messages(with_name)
 
 
 def text_joins_calls(chat: Chat) -> Chat:
@@ -79,13 +80,13 @@ def text_joins_calls(chat: Chat) -> Chat:
             runs[-1].append(message)
         else:
             runs.append([message])
-    return chat.having([_merged(run[::-1], chat.thought) for run in reversed(runs)])
+    return chat.with_messages([_merged(run[::-1], chat.thought) for run in reversed(runs)])
 
 
 def one_system_message(chat: Chat) -> Chat:
-    """Of those with which the chat starts."""
+    """Join the leading system messages. DeepSeek-R1-Distill and gpt-oss keep only one."""
     count = leading_system_messages(chat.messages)
-    return chat.having([_merged(chat.messages[:count], chat.thought), *chat.messages[count:]]) if count else chat
+    return chat.with_messages([_merged(chat.messages[:count], chat.thought), *chat.messages[count:]]) if count else chat
 
 
 def later_system_as_user(chat: Chat) -> Chat:
@@ -110,51 +111,54 @@ def _system_in_results(chat: Chat) -> Chat:
             has_thought |= "reasoning_content" in message or bool(split_thought(message["content"], chat.thought)[0])
         elif message["role"] != "tool":
             has_thought = False
-    return chat.having([{**run[0], "content": _merged(run, chat.thought)["content"]} for run in runs])
+    return chat.with_messages([{**run[0], "content": _merged(run, chat.thought)["content"]} for run in runs])
 
 
 def system_as_user(chat: Chat, start: int = 0) -> Chat:
-    """Each stays where it is, since it holds from there on, and joins the user's words beside it."""
+    """Each system message stays where it is, since it holds from there on, and joins the user's words beside it."""
     messages = list(chat.messages[:start])
     for _, group in groupby(chat.messages[start:], lambda message: message["role"] in ("system", "user")):
         run = list(group)
         has_system = any(each["role"] == "system" for each in run)
         messages += [{**_merged(run, chat.thought), "role": "user"}] if has_system else run
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
 def alternating(chat: Chat) -> Chat:
+    """Join consecutive messages of one role, as Mistral needs."""
     messages: list[Json] = []
     for (role, calls), group in groupby(chat.messages, lambda message: (message["role"], "tool_calls" in message)):
         run = list(group)
         messages += run if role == "tool" or calls else [_merged(run, chat.thought)]
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
 def user_first(chat: Chat) -> Chat:
     at = first_turn(chat.messages)
-    if [message["role"] for message in chat.messages[at : at + 1]] == ["user"]:
+    if at < len(chat.messages) and chat.messages[at]["role"] == "user":
         return chat
-    return chat.having([*chat.messages[:at], _SILENT_USER, *chat.messages[at:]])
+    return chat.with_messages([*chat.messages[:at], _SILENT_USER, *chat.messages[at:]])
 
 
 def user_last(chat: Chat) -> Chat:
-    return chat.having([*chat.messages, _SILENT_USER]) if is_unprompted(chat.messages) else chat
+    return chat.with_messages([*chat.messages, _SILENT_USER]) if is_unprompted(chat.messages) else chat
 
 
 def thoughts_as_parts(chat: Chat) -> Chat:
+    """Ministral 3's template takes a thought only as a part of the content."""
+
     def as_parts(message: Json) -> Json:
         if "reasoning_content" not in message:
             return message
         thought = {"type": "thinking", "thinking": message["reasoning_content"]}
         return without(message, "reasoning_content") | {"content": [thought, _text_part(message["content"])]}
 
-    return chat.with_each(as_parts)
+    return chat.map_messages(as_parts)
 
 
 def content_as_parts(chat: Chat) -> Chat:
     """The templates of some models that also take images know no other form."""
-    return chat.with_each(
+    return chat.map_messages(
         lambda each: {**each, "content": [_text_part(each["content"])]} if isinstance(each["content"], str) else each
     )
 
@@ -168,8 +172,8 @@ def leading_system_messages(messages: Sequence[Json]) -> int:
 
 
 def first_turn(messages: Sequence[Json]) -> int:
-    """Where most templates expect the user."""
-    return int(bool(messages) and messages[0]["role"] == "system")
+    """The index at which most templates expect the user."""
+    return 1 if messages and messages[0]["role"] == "system" else 0
 
 
 def is_unprompted(messages: Sequence[Json]) -> bool:
@@ -184,13 +188,13 @@ def _merged(run: Sequence[Json], thought: Span) -> Json:
         return last
     texts = "".join(f"{each['content']}\n\n" for each in earlier if each["content"])
     is_bare_call = "tool_calls" in last and not last["content"]
-    merged = _after(texts.removesuffix("\n\n") if is_bare_call else texts, without(last, "name"), thought)
+    merged = _prepended(texts.removesuffix("\n\n") if is_bare_call else texts, without(last, "name"), thought)
     thoughts = [each["reasoning_content"] for each in run if "reasoning_content" in each]
     return {**merged, "reasoning_content": "\n\n".join(thoughts)} if thoughts else merged
 
 
-def _after(text: str, message: Json, thought: Span) -> Json:
-    """Templates drop an answer's thought with all that is before it."""
+def _prepended(text: str, message: Json, thought: Span) -> Json:
+    """The text goes after an answer's thought, since templates drop a thought with all that is before it."""
     content = message["content"]
     start, rest = split_thought(content, thought) if message["role"] == "assistant" else ("", content)
     return {**message, "content": start + text + rest}

@@ -9,10 +9,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from triton_ssd.errors import RequestError
-from triton_ssd.text.chat.conversation import Chat, Json, map_strings, opens_thought, split_thought, without
+from triton_ssd.text.chat.conversation import (
+    THOUGHT_KEYS,
+    Chat,
+    Json,
+    is_continued,
+    map_strings,
+    opens_thought,
+    split_thought,
+    without,
+)
 from triton_ssd.text.chat.formats.declaration import Span
 from triton_ssd.text.chat.templates.escaping import secret_number
 from triton_ssd.text.chat.templates.preambles import render_with_preambles
@@ -28,16 +36,17 @@ from triton_ssd.text.chat.templates.tool_results import with_results_in_order
 
 Render = Callable[[Chat, bool], str]  # with or without the start of the assistant's next turn
 
-MAX_SECONDS = 10  # of a core. Some templates take time by the square of the number of messages.
+MAX_SECONDS = 10  # This limits a chat's CPU time. Some templates are quadratic in the number of messages.
 
 _SECRET = secret_number()
 _MARK = re.compile(f"{_SECRET}0([0-9]{{7}})")
-_CUT, _MENTION = f"{_SECRET}1", f"{_SECRET}2"
+_CUT = f"{_SECRET}1"  # marks the end of a prefix, where the prompt is cut
+_MENTION = f"{_SECRET}2"  # stands in for a thought's closing that closes no thought
 
 
 @dataclass(frozen=True)
 class Template:
-    """For one request, on one thread."""
+    """It serves one request, on one thread, whose CPU time it limits."""
 
     render: Render
     rewrites: Sequence[Rewrite]
@@ -46,17 +55,18 @@ class Template:
     def write(self, chat: Chat, next_turn: bool = True) -> str:
         """If the last message is a prefix, the text ends within that."""
         thought = chat.thought
-        chat = chat.with_each(lambda each: _with_mentions_hidden(each, thought))._replace(tools=_listed(chat.tools))
+        chat = chat.map_messages(lambda each: _with_mentions_hidden(each, thought))
+        chat = chat._replace(tools=_listed(chat.tools))
         marks = _Marks(chat)
         try:
-            rewrites = self._least_rewrites(_ready(marks.chat), marks, next_turn)
-            return self._text(_rewritten(_ready(chat), rewrites), next_turn).replace(_MENTION, thought.closing[0])
+            rewrites = self._fewest_rewrites(_prepared(marks.chat), marks, next_turn)
+            return self._text(_rewritten(_prepared(chat), rewrites), next_turn).replace(_MENTION, thought.closing[0])
         except TimeoutError as error:
             raise RequestError(f"messages: the chat template takes over {MAX_SECONDS} s for so many") from error
 
-    def _least_rewrites(self, chat: Chat, marks: "_Marks", next_turn: bool) -> list[Rewrite]:
+    def _fewest_rewrites(self, chat: Chat, marks: "_Marks", next_turn: bool) -> list[Rewrite]:
         """Add one after the other until the chat fits, and then take back each that it fits without."""
-        tried: list[tuple[Chat, str]] = []
+        tried: list[tuple[Chat, str]] = []  # each chat that has been rendered, and its fault
 
         def fits(rewrites: list[Rewrite]) -> bool:
             rewritten = _rewritten(chat, rewrites)
@@ -68,7 +78,8 @@ class Template:
             # No rewrite moves a document, so one that is left out is the cause.
             raise RequestError(next((fault for _, fault in tried if fault.startswith("documents")), tried[0][1]))
         for rewrite in chosen[::-1]:
-            if not rewrite.always and fits(fewer := [each for each in chosen if each is not rewrite]):
+            fewer = [each for each in chosen if each is not rewrite]
+            if not rewrite.always and fits(fewer):
                 chosen = fewer
         return chosen
 
@@ -78,6 +89,7 @@ class Template:
                 yield [each for at, each in enumerate(rewrites) if at < count or each.always]
 
     def _fault(self, chat: Chat, marks: "_Marks", next_turn: bool) -> str:
+        """Why the template does not fit this chat, or "" if it does."""
         try:
             text = self._text(chat, next_turn)
         except RequestError as error:
@@ -100,16 +112,16 @@ class Template:
         with suppress(RequestError):
             if at < len(messages) and messages[at]["role"] != "user":
                 messages[at] = {**without(messages[at], "tool_calls"), "role": "user"}
-                if self._text(chat.having(messages), next_turn) == text:
+                if self._text(chat.with_messages(messages), next_turn) == text:
                     return "messages: the chat template takes the first turn for the user's, whoever's it is"
         return ""
 
     def _text(self, chat: Chat, next_turn: bool) -> str:
         if time.thread_time() - self.started > MAX_SECONDS:
             raise TimeoutError
-        continued = bool(chat.messages and chat.messages[-1].get("prefix"))
+        continued = is_continued(chat.messages)
         opens_turn = next_turn and not continued
-        whole = render_with_preambles(lambda each: self.render(each, opens_turn), chat.with_each(_for_any_template))
+        whole = render_with_preambles(lambda each: self.render(each, opens_turn), chat.map_messages(_for_any_template))
         text, cut, _ = whole.partition(_CUT)
         if continued and not cut:
             raise RequestError("messages: the chat template leaves out the message that is to be continued")
@@ -124,9 +136,10 @@ class _Marks:
 
     def __init__(self, chat: Chat) -> None:
         self._places: list[str] = []
-        self._named = named_roles(chat.messages) if chat.messages else set()
+        self._named = named_roles(chat.messages)
         leading = leading_system_messages(chat.messages)
         turns = list(enumerate(chat.messages))[leading:] if leading else []
+        # After leading system messages, this tells for each later content whether it is a system message too.
         self._is_system = {f"messages.{at}.content": each["role"] == "system" for at, each in turns}
         self._waiting = _waiting_for_answer(chat.messages)
         self.chat = chat._replace(
@@ -147,19 +160,19 @@ class _Marks:
 
     def moved_down_in(self, text: str) -> str | None:
         """Gemma 4's takes a text beside the last calls for the answer to their results, and opens no turn after it."""
-        last = [place for place in self._places_in(text) if place.startswith("messages")][-1:]
-        return self._waiting if last == [self._waiting] else None
+        written = [place for place in self._places_in(text) if place.startswith("messages")]
+        return self._waiting if written and written[-1] == self._waiting else None
 
     def _places_in(self, text: str) -> list[str]:
         return [self._places[int(number)] for number in _MARK.findall(text)]
 
     def _message(self, message: Json, place: str) -> Json:
-        due = {
+        needs_mark = {
             "content": message["content"] or message["role"] == "tool",
             "name": "name" in message and message["role"] in self._named,
             "reasoning_content": "reasoning_content" in message and message.get("prefix"),
         }
-        marked: dict[str, Any] = {key: message[key] + self._new(f"{place}.{key}") for key in due if due[key]}
+        marked = {key: message[key] + self._new(f"{place}.{key}") for key, needs in needs_mark.items() if needs}
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._call(call, f"{place}.tool_calls.{at}") for at, call in enumerate(calls)]
         return {**message, **marked}
@@ -177,7 +190,8 @@ class _Marks:
     def _document(self, document: Json, place: str) -> Json:
         """Its text must come through, or any of its values if it has none. A template may have no use for a title."""
         mark = self._new(place)
-        return {**document, **{key: f"{document[key]}{mark}" for key in (["text"] if "text" in document else document)}}
+        keys = ["text"] if "text" in document else list(document)
+        return {**document, **{key: f"{document[key]}{mark}" for key in keys}}
 
     def _new(self, place: str) -> str:
         self._places.append(place)
@@ -192,7 +206,7 @@ def _waiting_for_answer(messages: Sequence[Json]) -> str | None:
 
 
 def _listed(tools: Sequence[Json]) -> Sequence[Json]:
-    """Tools stand at the top of a prompt. One that is loaded on the way stays out, so that the prefix is kept."""
+    """Tools stand at the top of a prompt. Those with `defer_loading` stay out, so that the cached prefix is kept."""
     not_deferred = [tool for tool in tools if not tool.get("defer_loading")]
     listed = not_deferred or tools  # Without any, a template would not tell the model how to call one.
     return [without(tool, "defer_loading") for tool in listed]
@@ -209,12 +223,14 @@ def _with_mentions_hidden(message: Json, thought: Span) -> Json:
     return {**hidden, "content": start + hidden["content"]}
 
 
-def _ready(chat: Chat) -> Chat:
+def _prepared(chat: Chat) -> Chat:
+    """The chat with its results in order, and with a mark at the end of a prefix."""
     messages = list(with_results_in_order(chat.messages))
-    if messages and (last := messages[-1]).get("prefix"):
+    if is_continued(messages):
+        last = messages[-1]
         key = "reasoning_content" if "reasoning_content" in last and not last["content"] else "content"
         messages[-1] = {**last, key: last[key] + _CUT}
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
 def _rewritten(chat: Chat, rewrites: Sequence[Rewrite]) -> Chat:
@@ -224,6 +240,6 @@ def _rewritten(chat: Chat, rewrites: Sequence[Rewrite]) -> Chat:
 
 
 def _for_any_template(message: Json) -> Json:
-    """They know a thought by three names."""
-    names = ("thinking", "reasoning") if "reasoning_content" in message else ()
-    return without(message, "prefix") | dict.fromkeys(names, message.get("reasoning_content"))
+    """Templates know a thought by three names, so it gets them all."""
+    thoughts = dict.fromkeys(THOUGHT_KEYS, message["reasoning_content"]) if "reasoning_content" in message else {}
+    return without(message, "prefix") | thoughts

@@ -9,7 +9,7 @@ from triton_ssd.text.chat.templates.call_rewrites import as_object
 from triton_ssd.text.chat.templates.preambles import PREAMBLE
 from triton_ssd.text.chat.templates.tool_results import calls_of_results
 
-# The tags around a result go unnamed: SmolLM2 would take them for those of a call.
+# These instructions do not name the tags around a result, since SmolLM2 would then write its calls in them.
 _INSTRUCTIONS = """You can call these functions:
 <tools>
 {tools}
@@ -23,7 +23,7 @@ _SCHEMA_INSTRUCTIONS = "Answer with JSON that follows this schema:\n{schema}"
 
 
 def with_schema(messages: Sequence[Json], schema: Json) -> Sequence[Json]:
-    """A grammar holds all of a schema but its descriptions. So one that has any is shown."""
+    """A grammar enforces all of a schema but its descriptions. So a schema that has any is shown in the prompt."""
     if not _has_description(schema):
         return messages
     turns = [at for at, message in enumerate(messages) if message["role"] in ("system", "user")]
@@ -42,6 +42,7 @@ def _has_description(schema: object) -> bool:
 
 
 def tools_as_text(chat: Chat) -> Chat:
+    """Describe the tools in the system message. The templates of DeepSeek V3, R1 and V3.1 list none."""
     if not chat.tools:
         return chat
     described = "\n".join(dumps(tool["function"]) for tool in chat.tools)
@@ -55,18 +56,21 @@ def tools_as_text(chat: Chat) -> Chat:
 
 
 def calls_in_content(chat: Chat) -> Chat:
-    """Results keep their role. Each gets its function's name, which the template can no longer look up."""
+    """Write calls as the model does, for a template that drops `tool_calls`, as SmolLM3's and Granite 3's do.
+
+    Results keep their role. Each gets its function's name, which the template can no longer look up.
+    """
     messages: list[Json] = []
     calls: Sequence[Json] = ()
     for message, place in zip(chat.messages, calls_of_results(chat.messages), strict=True):
         calls = message.get("tool_calls", calls)
         named = {} if place is None else {"name": calls[place]["function"]["name"]}
         messages.append({**named, **_with_calls_written(message, chat.format)})
-    return chat.having(messages)
+    return chat.with_messages(messages)
 
 
 def thoughts_in_content(chat: Chat) -> Chat:
-    """Those that lead to calls, for a template that keeps none."""
+    """Write the thoughts that lead to calls into the content, for a template that keeps none."""
 
     def written(message: Json) -> Json:
         if not ("tool_calls" in message and "reasoning_content" in message):
@@ -74,13 +78,13 @@ def thoughts_in_content(chat: Chat) -> Chat:
         thought = chat.thought.opening[0] + message["reasoning_content"] + chat.thought.closing[0]
         return without(message, "reasoning_content") | {"content": f"{thought}\n{message['content']}".rstrip("\n")}
 
-    return chat.with_each(written)
+    return chat.map_messages(written)
 
 
 def results_in_tags(chat: Chat) -> Chat:
-    """For a template that writes them as the user's words. A thinking SmolLM3 then calls again, and never answers."""
+    """Some templates write a result as the user's words. Without tags, a thinking SmolLM3 then calls again."""
     places = calls_of_results(chat.messages)
-    return chat.having(
+    return chat.with_messages(
         [
             message if place is None else {**message, "content": _result_as_text(message)["content"]}
             for message, place in zip(chat.messages, places, strict=True)
@@ -89,14 +93,14 @@ def results_in_tags(chat: Chat) -> Chat:
 
 
 def calls_as_text(chat: Chat) -> Chat:
-    """Results make one turn of the user's, together with what the user says next."""
+    """Calls become text. Their results become one turn of the user's, together with what the user says next."""
     plain: list[Json] = []
     for before, message in zip([None, *chat.messages], chat.messages, strict=False):
         text = _result_as_text(message) if message["role"] == "tool" else _with_calls_written(message, chat.format)
         if before and before["role"] == "tool" and text["role"] == "user":
             text = {**text, "content": f"{plain.pop()['content']}\n{text['content']}"}
         plain.append(text)
-    return chat.having(plain)
+    return chat.with_messages(plain)
 
 
 def _result_as_text(result: Json) -> Json:

@@ -1,4 +1,4 @@
-"""Templates show no ids, so a model knows whose a result is only by its place. This puts each in its place."""
+"""Puts each tool result in the place of its call. Most templates show no ids, so a model goes by the position."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class _Call:
 
 
 def with_results_in_order(messages: Sequence[Json]) -> Sequence[Json]:
-    """Unchanged if each result is for the first call that has none, of the latest message with calls."""
+    """The messages stay as they are if each result is for the first unanswered call of the latest calls."""
     history = _History()
     for index, message in enumerate(messages):
         if message["role"] == "tool":
@@ -27,7 +27,7 @@ def with_results_in_order(messages: Sequence[Json]) -> Sequence[Json]:
 
 
 def calls_of_results(messages: Sequence[Json]) -> Iterator[int | None]:
-    """For each message of a chat whose results are in order: which call of the latest it is the result of, if any."""
+    """For each message, the index of the call that it answers, among the latest calls. Results must be in order."""
     ids: list[str | None] = []
     answered = 0
     for message in messages:
@@ -56,8 +56,9 @@ class _History:
         self._latest = calls or self._latest
         self._current += calls
         self._by_id |= {call.sent.get("id"): calls for call in calls}
-        while self._current and message["role"] == "assistant" and not calls:
-            self._current.pop().past = True
+        if message["role"] == "assistant" and not calls:
+            while self._current:
+                self._current.pop().past = True
 
     def add_result(self, result: Json, index: int) -> None:
         waiting = [call for call in self._latest if not call.answered]
@@ -66,9 +67,10 @@ class _History:
                 raise RequestError(f"messages.{index}.tool_call_id: no call before it has this id")
             self._turns.append((result, []))  # as when a client has cut the history short
             return
-        self.in_order &= [call] == waiting[:1] or [call] == self._latest
+        if waiting[:1] != [call] and self._latest != [call]:
+            self.in_order = False
         call.answered = True
-        if call.past:  # It may not be moved to before an answer that did not know it, so its call is repeated.
+        if call.past:  # The result must stay after the answer that did not know it, so its call is repeated.
             self._turns.append(({"role": "assistant", "content": ""}, [_Call(call.sent, results=[result])]))
         else:
             call.results.append(result)
@@ -83,7 +85,7 @@ class _History:
                 yield {**call.results[0], "content": "\n\n".join(each["content"] for each in call.results)}
 
     def _call_of(self, result: Json, waiting: list[_Call]) -> _Call | None:
-        """By its id, or else by its function's name, or else by its place."""
+        """Find a result's call by its id, or else by its function's name, or else by its place."""
         if (wanted := result.get("tool_call_id")) and wanted in self._by_id:
             same = [call for call in self._by_id[wanted] if call.sent.get("id") == wanted]
             return next((call for call in same if not call.answered), same[-1])
