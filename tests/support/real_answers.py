@@ -36,7 +36,7 @@ def _listed_calls(calls):
 
 
 @dataclass(frozen=True)
-class Habits:
+class AnswerStyle:
     thinks: bool = True
     several_calls: bool = True
     text_with_calls: bool = True
@@ -49,47 +49,47 @@ class Habits:
     ends: tuple[str, str] | None = None  # of a text and of calls, where the template leaves that to the next turn
 
 
-_NO_THOUGHT = Habits(thinks=False)
-_CALLS_ALONE = Habits(thinks=False, text_with_calls=False)
-_GLM = Habits(ends=("<|user|>", "<|observation|>"))
-_HABITS = {
+_NO_THOUGHT = AnswerStyle(thinks=False)
+_CALLS_ALONE = AnswerStyle(thinks=False, text_with_calls=False)
+_GLM = AnswerStyle(ends=("<|user|>", "<|observation|>"))
+_STYLES = {
     "qwen2.5": _NO_THOUGHT,
-    "smollm3": Habits(thought="<think>\n{}\n</think>\n", calls=_tagged_calls),
+    "smollm3": AnswerStyle(thought="<think>\n{}\n</think>\n", calls=_tagged_calls),
     "granite-4": _NO_THOUGHT,
-    "llama-3.1": Habits(thinks=False, several_calls=False, text_with_calls=False),
+    "llama-3.1": AnswerStyle(thinks=False, several_calls=False, text_with_calls=False),
     "qwen3-coder": _NO_THOUGHT,
     "glm-4.5": _GLM,
     "glm-4.7": _GLM,
-    "gemma-4": Habits(text_with_calls=False),  # The text of such a turn is what follows the results.
-    "gpt-oss": Habits(several_calls=False, text_with_calls=False),
-    "ministral-3": Habits(thought="[THINK]{}[/THINK]"),
+    "gemma-4": AnswerStyle(text_with_calls=False),  # The text of such a turn is what follows the results.
+    "gpt-oss": AnswerStyle(several_calls=False, text_with_calls=False),
+    "ministral-3": AnswerStyle(thought="[THINK]{}[/THINK]"),
     "mistral-small-3.2": _CALLS_ALONE,
     "mistral-nemo": _CALLS_ALONE,
-    "mistral-7b": Habits(thinks=False, text_with_calls=False, indent=" "),
-    "granite-3.3": Habits(
+    "mistral-7b": AnswerStyle(thinks=False, text_with_calls=False, indent=" "),
+    "granite-3.3": AnswerStyle(
         text_with_calls=False,
         thought="<think>{}</think>",
         text_after_thought="<response>{}</response>",
         calls=_listed_calls,
     ),
-    "deepseek-r1": Habits(thought="<think>\n{}\n</think>\n", arguments=_json),
-    "deepseek-v3.1": Habits(thought="{}</think>", arguments=_json),
+    "deepseek-r1": AnswerStyle(thought="<think>\n{}\n</think>\n", arguments=_json),
+    "deepseek-v3.1": AnswerStyle(thought="{}</think>", arguments=_json),
     "kimi-k2": _NO_THOUGHT,
-    "smollm2": Habits(thinks=False, calls=_tagged_calls),
+    "smollm2": AnswerStyle(thinks=False, calls=_tagged_calls),
 }
 
 
-def habits_of(family):
-    return _HABITS.get(family, Habits())
+def style_of(family):
+    return _STYLES.get(family, AnswerStyle())
 
 
 def fitted(family, turn):
     """Without the parts that the family cannot write."""
-    habits = habits_of(family)
+    style = style_of(family)
     return Turn(
-        turn.thought if habits.thinks else "",
-        turn.text if habits.text_with_calls or not turn.calls else "",
-        turn.calls if habits.several_calls else turn.calls[:1],
+        turn.thought if style.thinks else "",
+        turn.text if style.text_with_calls or not turn.calls else "",
+        turn.calls if style.several_calls else turn.calls[:1],
     )
 
 
@@ -107,27 +107,27 @@ def rendered(family, messages, tools=None, next_turn=True, **variables):
 
 def written(family, turn, tools=None):
     """The answer with its BREAKs, and the token that ends it. Thinking is on if the turn has a thought."""
-    habits, (thought, text, calls) = habits_of(family), _broken(turn)
+    style, (thought, text, calls) = style_of(family), _broken(turn)
     before = ""
-    if thought and habits.thought:
-        before, thought = habits.thought.format(thought), ""
-        text = text and habits.text_after_thought.format(text)
-    if calls and habits.calls:
-        text, calls = "\n".join(filter(None, [text, habits.calls(calls)])), ()
-    answer = _after_prompt(family, _message(Turn(thought, text, calls), habits), tools, switches(bool(thought)))
-    if habits.ends:
-        return before + answer, habits.ends[bool(calls)]
+    if thought and style.thought:
+        before, thought = style.thought.format(thought), ""
+        text = text and style.text_after_thought.format(text)
+    if calls and style.calls:
+        text, calls = "\n".join(filter(None, [text, style.calls(calls)])), ()
+    answer = _after_prompt(family, _message(Turn(thought, text, calls), style), tools, switches(bool(thought)))
+    if style.ends:
+        return before + answer, style.ends[bool(calls)]
     ends = "|".join(map(re.escape, FAMILIES[family].vocabulary.turns.split()))
     answer, end, _ = re.split(f"({ends})", answer, maxsplit=1)
     return before + answer, end
 
 
-def _message(turn, habits):
+def _message(turn, style):
     message = {"role": "assistant", "content": turn.text}
     if turn.thought:
         message |= {"reasoning_content": turn.thought, "thinking": turn.thought}
     calls = [
-        {"id": f"call{index:05}", "type": "function", "function": {"name": name, "arguments": habits.arguments(each)}}
+        {"id": f"call{index:05}", "type": "function", "function": {"name": name, "arguments": style.arguments(each)}}
         for index, (name, each) in enumerate(turn.calls)
     ]
     return message | {"tool_calls": calls} if calls else message

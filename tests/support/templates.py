@@ -1,4 +1,4 @@
-"""Small chat templates, each with the habits of a family of real ones."""
+"""Small chat templates, each with the quirks of a family of real ones."""
 
 from tests.support.models import CHAT_TEMPLATE
 from tests.support.schemas import HERMES_TEMPLATE

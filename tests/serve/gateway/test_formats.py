@@ -16,7 +16,7 @@ from tests.support.chat_apis import ChatCompletions, Messages, Responses
 from tests.support.commands import TIMEOUT
 from tests.support.parrot import WINDOW, add_parrot
 from tests.support.random_turns import own_markers, typed
-from tests.support.real_answers import Turn, fitted, habits_of, rendered, written
+from tests.support.real_answers import Turn, fitted, rendered, style_of, written
 from tests.support.real_targets import Target
 from tests.support.real_templates import FAMILIES, Family, Vocabulary
 from tests.support.serving import Serve
@@ -165,7 +165,7 @@ def take_template_out(folder):
 
 
 def assert_is(reply, turn, family):
-    text = turn.text and habits_of(family).indent + turn.text
+    text = turn.text and style_of(family).indent + turn.text
     assert (reply.turn.thought, reply.turn.text, typed(reply.turn.calls)) == (turn.thought, text, typed(turn.calls))
     assert reply.wants_results == bool(turn.calls)
 

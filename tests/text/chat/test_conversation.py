@@ -1,4 +1,4 @@
-"""All that a chat says reaches the prompt, whatever the template's habits."""
+"""All that a chat says reaches the prompt, whatever the template's quirks."""
 
 import json
 from functools import cache

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.answers import read_answer
 from tests.support.random_turns import CODE, OTHER_TYPES, SPACES, RandomTurns, own_markers, typed
-from tests.support.real_answers import Turn, habits_of, written
+from tests.support.real_answers import Turn, style_of, written
 from tests.support.real_targets import Target
 from tests.support.real_templates import FAMILIES, KINDS
 from triton_ssd.text.chat.formats.catalog import FORMATS
@@ -35,7 +35,7 @@ def cuts(rng, pieces):
 def check(target, rng, tools, turn, **inputs):
     request = target.request(tools, bool(turn.thought), **inputs)
     answer, end = written(target.family, turn, tools)
-    tokens, indent = target.tokens(answer), habits_of(target.family).indent
+    tokens, indent = target.tokens(answer), style_of(target.family).indent
     assert target.masked(request, tokens + target.tokens(end)) is None
     for pieces in cuts(rng, target.pieces(request, tokens)):
         thought, text, calls, has_called = read_answer(request.layout, pieces)
