@@ -1,12 +1,14 @@
-"""The two clients. They differ only in `await`."""
+"""The two clients, one for threads and one for asyncio."""
 
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import aclosing, closing
-from functools import partial
 from typing import Generic, Self, TypeVar, Unpack
 from urllib.parse import urlsplit
 
-from triton_ssd_client.batches import concurrency_for, run_async_batch, run_batch
+from tqdm.auto import tqdm
+
 from triton_ssd_client.conversion import from_outputs, to_inputs
 from triton_ssd_client.errors import ClientError, ServerError
 from triton_ssd_client.grpc_transport import AsyncGrpcTransport, GrpcTransport
@@ -15,9 +17,8 @@ from triton_ssd_client.schema import Options
 from triton_ssd_client.values import Completion, Prompt
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
-_DEFAULT_TIMEOUT = 600.0
+_USUAL_SEQUENCES, _USUAL_QUEUE = 8, 1024
 _CUT_SHORT = "the server ended the answer without a finish reason"
-
 
 _Transport = TypeVar("_Transport")
 
@@ -30,7 +31,7 @@ class _Connected(Generic[_Transport]):
         self,
         url: str = DEFAULT_URL,
         *,
-        timeout: float = _DEFAULT_TIMEOUT,
+        timeout: float = 600.0,
         api_key: str | None = None,
         use_proxy: bool = True,
     ) -> None:
@@ -70,8 +71,23 @@ class Client(_Connected[GrpcTransport | HttpTransport]):
         """The answers, in order. The first error is raised, or with `return_errors` each takes its answer's place."""
         if isinstance(prompts, str):
             raise TypeError("expected a list of prompts, not one text")
-        width = concurrency or concurrency_for(self.parameters("orchestrator"))
-        return run_batch(partial(self.generate, **options), prompts, width, progress, return_errors)
+
+        def one(index: int) -> Completion | ClientError:
+            try:
+                return self.generate(prompts[index], **options)
+            except ClientError as error:
+                return _kept(error, index, return_errors)
+
+        pool = ThreadPoolExecutor(concurrency or _concurrency_for(self.parameters("orchestrator")), "batch")
+        try:
+            futures = [pool.submit(one, index) for index in range(len(prompts))]
+            with tqdm(total=len(prompts), unit="prompt", disable=not progress) as bar:
+                for future in as_completed(futures):
+                    future.result()
+                    bar.update()
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Completion, None, None]:
         """Closing the generator cancels the request."""
@@ -119,8 +135,26 @@ class AsyncClient(_Connected[AsyncGrpcTransport | AsyncHttpTransport]):
         """The answers, in order. The first error is raised, or with `return_errors` each takes its answer's place."""
         if isinstance(prompts, str):
             raise TypeError("expected a list of prompts, not one text")
-        width = concurrency or concurrency_for(await self.parameters("orchestrator"))
-        return await run_async_batch(partial(self.generate, **options), prompts, width, progress, return_errors)
+        width = concurrency or _concurrency_for(await self.parameters("orchestrator"))
+        results: dict[int, Completion | ClientError] = {}
+        unsent = enumerate(prompts)
+
+        async def work() -> None:
+            for index, prompt in unsent:
+                try:
+                    results[index] = await self.generate(prompt, **options)
+                except ClientError as error:
+                    results[index] = _kept(error, index, return_errors)
+                bar.update()
+
+        with tqdm(total=len(prompts), unit="prompt", disable=not progress) as bar:
+            workers = [asyncio.create_task(work()) for _ in range(width)]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+        return [results[index] for index in range(len(prompts))]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Completion, None]:
         return self._infer(prompt, options, stream=True)
@@ -144,3 +178,16 @@ class AsyncClient(_Connected[AsyncGrpcTransport | AsyncHttpTransport]):
                 yield (piece := from_outputs(outputs))
         if not (piece and piece.finish_reason):
             raise ServerError(_CUT_SHORT)
+
+
+def _concurrency_for(parameters: Mapping[str, str]) -> int:
+    """Takes the orchestrator's parameters. One request waits for each that runs, so a free place is filled at once."""
+    sequences = int(parameters.get("max-sequences", _USUAL_SEQUENCES))
+    return sequences + min(sequences, int(parameters.get("max-queue", _USUAL_QUEUE)))
+
+
+def _kept(error: ClientError, index: int, keep: bool) -> ClientError:
+    error.add_note(f"This was prompt {index} of the batch.")
+    if not keep:
+        raise error
+    return error

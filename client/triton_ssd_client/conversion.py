@@ -18,16 +18,19 @@ _NEVER_EMPTY = ("guided_choice", "allowed_token_ids")  # Any other list counts a
 def to_inputs(prompt: Prompt, options: Options, stream: bool) -> Tensors:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
-    values = {_input_for(prompt): prompt, **options, "stream": stream}
-    inputs = {name: _elements(name, value) for name, value in values.items() if value is not None}
-    for name in _NEVER_EMPTY:
-        if inputs.get(name) == []:
+    return to_tensors({_input_for(prompt): prompt, **options, "stream": stream})
+
+
+def to_tensors(values: Mapping[str, Any]) -> Tensors:
+    inputs = {}
+    for name, value in values.items():
+        if value is None:
+            continue
+        if elements := _elements(name, value):
+            inputs[name] = [checked(name, INPUTS[name].datatype, each) for each in elements]
+        elif name in _NEVER_EMPTY:
             raise InvalidRequestError(f"{name}: expected at least one item, since an empty list allows no answer")
-    return {
-        name: [checked(name, INPUTS[name].datatype, each) for each in elements]
-        for name, elements in inputs.items()
-        if elements
-    }
+    return inputs
 
 
 def _input_for(prompt: Prompt) -> str:

@@ -23,11 +23,22 @@ _ERRORS = {
 }
 
 
-class GrpcTransport:
+class _Channel:
+    _api: Any  # grpc, or its twin for asyncio
+
     def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
-        self._channel = _open_channel(grpc, address, secure, use_proxy)
+        # A long answer with logprobs is over gRPC's default of 4 MB.
+        options = [("grpc.enable_http_proxy", int(use_proxy)), ("grpc.max_receive_message_length", -1)]
+        if secure:
+            self._channel = self._api.secure_channel(address, grpc.ssl_channel_credentials(), options)
+        else:
+            self._channel = self._api.insecure_channel(address, options)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._options = {"timeout": timeout, "metadata": tuple(key_headers(api_key, grpc=True).items())}
+
+
+class GrpcTransport(_Channel):
+    _api = grpc
 
     def infer(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         call = self._stub.ModelStreamInfer(iter([request_message(inputs)]), **self._options)
@@ -42,11 +53,8 @@ class GrpcTransport:
         self._channel.close()
 
 
-class AsyncGrpcTransport:
-    def __init__(self, address: str, secure: bool, use_proxy: bool, timeout: float, api_key: str | None) -> None:
-        self._channel = _open_channel(grpc.aio, address, secure, use_proxy)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._options = {"timeout": timeout, "metadata": tuple(key_headers(api_key, grpc=True).items())}
+class AsyncGrpcTransport(_Channel):
+    _api = grpc.aio
 
     async def infer(self, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         call = self._stub.ModelStreamInfer(iter([request_message(inputs)]), **self._options)
@@ -61,14 +69,6 @@ class AsyncGrpcTransport:
 
     async def close(self) -> None:
         await self._channel.close()
-
-
-def _open_channel(api: Any, address: str, secure: bool, use_proxy: bool) -> Any:
-    # A long answer with logprobs is over gRPC's default of 4 MB.
-    options = [("grpc.enable_http_proxy", int(use_proxy)), ("grpc.max_receive_message_length", -1)]
-    if secure:
-        return api.secure_channel(address, grpc.ssl_channel_credentials(), options)
-    return api.insecure_channel(address, options)
 
 
 def request_message(inputs: Tensors) -> Any:
