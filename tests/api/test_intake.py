@@ -81,7 +81,7 @@ def test_the_choices_of_an_answer_are_templated_once(ask, tokenizer):
 
 
 def test_no_other_answer_or_prompt_gets_a_kept_request_and_old_ones_are_dropped(ask, tokenizer, monkeypatch):
-    monkeypatch.setattr("triton_ssd.api.choices.KEPT_BYTES", 5000)
+    monkeypatch.setattr("triton_ssd.api.intake.KEPT_BYTES", 5000)
     for content, answer in (("a", "one"), ("b", "one"), ("a", "other"), ("c" * 4000, "one"), ("a", "one")):
         ask(content, answer).result(TIMEOUT)
     assert len(tokenizer.threads) == 5

@@ -8,7 +8,7 @@ declaration  how an input is declared and checked, with `values` for the types t
 json_reader  the one reader of the JSON that clients send
 tensors      the tables of tensors that follow from those declarations
 requests     from checked inputs to the pipeline's request, with `prompting` and `thinking` for its prompt and grammar
-intake       the threads on which requests are made, with `choices` for those of one answer
+intake       the threads on which requests are made
 envelopes    what the models of the ensemble send each other
 cancellation a request's ticket, and how it is cancelled by that
 """

@@ -4,12 +4,16 @@ Tokenizing takes up to 220 bytes for each of a prompt's, or 440 MB for the longe
 thread. A new schema can take seconds to try, so requests that have one wait on threads of their own.
 """
 
+import hashlib
+import secrets
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 
-from triton_ssd.api.choices import Choices
 from triton_ssd.api.inputs import GRAMMAR_INPUTS
 from triton_ssd.api.requests import RequestMaker
 from triton_ssd.api.stock import own_inputs
@@ -18,6 +22,8 @@ from triton_ssd.pipeline.request import Request
 Values = Mapping[str, object]  # by input. A list may still be an array, which is much smaller while it waits.
 
 _LARGE_BYTES, _ELEMENT_BYTES = 2**15, 2**7
+KEPT_BYTES = 2**25
+_OWN = ("seed", "return_admission")  # the inputs in which choices may differ
 
 
 class _Lane:
@@ -28,10 +34,47 @@ class _Lane:
         self.prompts = ThreadPoolExecutor(1, f"prompts of {name}")
 
 
+class _Choices:
+    """The choices of one answer differ in little but their seeds, so their request is made once.
+
+    The latest such requests are kept encoded, so that their memory is known.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[bytes, bytes] = {}  # the one that was used longest ago first
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def request(self, answer: str, values: Values, make: Callable[[], Request]) -> Request:
+        """`answer` is a name that its choices share, and that no other client can guess. `values` are the inputs."""
+        shared = {name: values[name] for name in sorted(values) if name not in _OWN}
+        key = hashlib.blake2b(msgspec.msgpack.encode((answer, shared))).digest()
+        if kept := self._kept.get(key):
+            self._keep(key, kept)  # It is the latest again.
+            return _with_own(msgspec.msgpack.decode(kept, type=Request), values)
+        request = make()
+        self._keep(key, msgspec.msgpack.encode(request))
+        return request
+
+    def _keep(self, key: bytes, data: bytes) -> None:
+        with self._lock:
+            self._size += len(data) - len(self._kept.pop(key, b""))
+            self._kept[key] = data
+            while self._size > KEPT_BYTES:
+                self._size -= len(self._kept.pop(next(iter(self._kept))))
+
+
+def _with_own(request: Request, values: Values) -> Request:
+    sampling, seed = request.sampling, values.get("seed")
+    if not sampling.greedy:
+        sampling = replace(sampling, seed=seed if isinstance(seed, int) else secrets.randbits(64))
+    return replace(request, sampling=sampling, return_admission=bool(values.get("return_admission")))
+
+
 class Intake:
     def __init__(self, maker: RequestMaker) -> None:
         self._maker = maker
-        self._choices = Choices()
+        self._choices = _Choices()
         self._large = _Lane(4, "large requests")
         self._guided = _Lane(32, "requests with schemas")
 
@@ -59,7 +102,9 @@ class Intake:
             lane.prompts.shutdown()
 
     def _lane_for(self, values: Values) -> _Lane | None:
-        if sum(map(_size, values.values())) + _ELEMENT_BYTES * _count_messages(values) > _LARGE_BYTES:
+        # A template takes its time over each message, however short it is. They are counted without being parsed.
+        count = messages.count(b'"role"') if isinstance(messages := values.get("messages"), bytes) else 0
+        if sum(map(_size, values.values())) + _ELEMENT_BYTES * count > _LARGE_BYTES:
             return self._large
         return self._guided if any(_size(values.get(name)) for name in GRAMMAR_INPUTS) else None
 
@@ -67,12 +112,6 @@ class Intake:
         with own_inputs(values) as inputs:
             tokenized = lane.prompts.submit(self._maker.tokenize, inputs).result() if lane else None
             return self._maker(inputs, tokenized)
-
-
-def _count_messages(values: Values) -> int:
-    """Counts them without parsing them. A template takes its time over each, however short it is."""
-    messages = values.get("messages")
-    return messages.count(b'"role"') if isinstance(messages, bytes) else 0
 
 
 def _size(value: object) -> int:

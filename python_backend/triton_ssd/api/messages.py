@@ -175,22 +175,18 @@ class ChatMessage(Closed):
     @model_validator(mode="before")
     @classmethod
     def _with_content(cls, fields: object) -> object:
-        """An answer or a result may have none, and an answer may have its thought among the parts."""
-        if not isinstance(fields, dict) or fields.get("role") not in ("assistant", "tool"):
+        """An answer or a result may have none, a result may have media, and an answer its thought among the parts."""
+        if not isinstance(fields, dict):
             return fields
-        content = fields.get("content")
-        if isinstance(content, list) and (thoughts := [part for part in content if _type_of(part) in _THOUGHT_PARTS]):
+        role, content = fields.get("role"), fields.get("content")
+        if not isinstance(content, list):
+            return fields | {"content": ""} if content is None and role in ("assistant", "tool") else fields
+        if role == "tool" or content[:1] == [_ATTACHED]:
+            return fields | {"content": _with_notes(content)}
+        if role == "assistant" and (thoughts := [part for part in content if _type_of(part) in _THOUGHT_PARTS]):
             rest = [part for part in content if _type_of(part) not in _THOUGHT_PARTS]
             return fields | {"content": rest, "thinking_blocks": thoughts}
-        return fields | {"content": ""} if content is None else fields
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_notes_for_a_tools_media(cls, fields: object) -> object:
-        if not (isinstance(fields, dict) and isinstance(parts := fields.get("content"), list)):
-            return fields
-        is_result = fields.get("role") == "tool" or parts[:1] == [_ATTACHED]
-        return fields | {"content": _with_notes(parts)} if is_result else fields
+        return fields
 
     @field_validator(*_ROLE_WITH)
     @classmethod

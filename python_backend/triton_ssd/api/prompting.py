@@ -68,9 +68,8 @@ class Prompter:
         least = 0 if inputs.runs_no_model else 1
         limit = MAX_PROMPT_TOKENS if inputs.runs_no_model else self.max_context - 1
         readable = MAX_PROMPT_TOKENS if inputs.truncate_prompt_tokens else limit
-        encode = self._chat if inputs.messages else self._text
         try:
-            tokens = tuple(inputs.input_ids) or encode(inputs, readable)
+            tokens = tuple(inputs.input_ids) or self._encode(inputs, readable)
         except PromptTooLongError as error:
             raise TooLongError(f"{name}: the prompt has over {limit} tokens; allowed are {least} to {limit}") from error
         tokens = self._truncated(tokens, inputs)
@@ -87,11 +86,10 @@ class Prompter:
             kept = self.max_context - (answer if answer < self.max_context else 1)
         return tokens[-kept:] if inputs.truncation_side == "left" else tokens[:kept]
 
-    def _text(self, inputs: Inputs, limit: int) -> Tokens:
-        add = inputs.add_special_tokens is not False
-        return self.tokenizer.encode(inputs.text_input or "", limit, add_special_tokens=add)
-
-    def _chat(self, inputs: Inputs, limit: int) -> Tokens:
+    def _encode(self, inputs: Inputs, limit: int) -> Tokens:
+        if not inputs.messages:
+            add = inputs.add_special_tokens is not False
+            return self.tokenizer.encode(inputs.text_input or "", limit, add_special_tokens=add)
         parsed = [map_arguments(_parsed, message) for message in inputs.chat]
         messages = with_schema(parsed, inputs.guided_decoding_guide or {})
         next_turn = inputs.add_generation_prompt is not False

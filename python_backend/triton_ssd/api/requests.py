@@ -96,7 +96,6 @@ class RequestMaker:
         return Tokenized(self.prompter.tokenize(inputs), self._prediction(inputs))
 
     def __call__(self, inputs: Inputs, tokenized: Tokenized | None = None) -> Request:
-        """`tokenized` is the result of `tokenize`, if that has been called already."""
         self._in_vocabulary("stop_token_ids", inputs.stop_token_ids)
         stopping = Stopping(inputs, self.tokenizer)
         if stopping.at_first_call:

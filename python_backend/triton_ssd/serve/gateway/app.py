@@ -42,27 +42,11 @@ class _Endpoint(NamedTuple):
     may_stream: bool = True  # If so, the body is a `GeneratingBody` and the answer an `Answer`.
 
 
-def _endpoints() -> dict[str, _Endpoint]:
-    """By path, what takes a POST."""
-    return {
-        "/v1/chat/completions": _Endpoint(ChatBody, CompletionsAnswer),
-        "/v1/completions": _Endpoint(CompletionBody, CompletionsAnswer),
-        "/v1/responses": _Endpoint(ResponsesBody, partial(ResponsesAnswer, memory=ItemMemory())),
-        ANTHROPIC_ROUTES: _Endpoint(MessagesBody, MessagesAnswer),
-        f"{ANTHROPIC_ROUTES}/count_tokens": _Endpoint(CountBody, CountAnswer, may_stream=False),
-        "/tokenize": _Endpoint(TokenizeBody, TokenizeAnswer, may_stream=False),
-        "/detokenize": _Endpoint(DetokenizeBody, DetokenizeAnswer, may_stream=False),
-    }
-
-
 class Service(Protocol):
     """Its health and its upstream change as `serve` loads, drains and restarts Triton."""
 
-    @property
-    def health(self) -> Callable[[], Health]: ...
-
-    @property
-    def upstream(self) -> Upstream | None: ...
+    health: Callable[[], Health]
+    upstream: Upstream | None
 
 
 def openai_port(settings: Settings, service: Service) -> HttpPort:
@@ -98,7 +82,15 @@ class _Api:
     def __init__(self, settings: Settings, service: Service) -> None:
         self._settings, self._service = settings, service
         self._created = int(time.time())
-        self.endpoints = _endpoints()
+        self.endpoints = {  # by path, what takes a POST
+            "/v1/chat/completions": _Endpoint(ChatBody, CompletionsAnswer),
+            "/v1/completions": _Endpoint(CompletionBody, CompletionsAnswer),
+            "/v1/responses": _Endpoint(ResponsesBody, partial(ResponsesAnswer, memory=ItemMemory())),
+            ANTHROPIC_ROUTES: _Endpoint(MessagesBody, MessagesAnswer),
+            f"{ANTHROPIC_ROUTES}/count_tokens": _Endpoint(CountBody, CountAnswer, may_stream=False),
+            "/tokenize": _Endpoint(TokenizeBody, TokenizeAnswer, may_stream=False),
+            "/detokenize": _Endpoint(DetokenizeBody, DetokenizeAnswer, may_stream=False),
+        }
 
     async def health(self, request: Request) -> JSONResponse:
         now = self._service.health()

@@ -59,31 +59,21 @@ class Change(NamedTuple):
 class Blocks:
     """Reads an answer into blocks. Its counts are those of the pieces so far."""
 
-    def __init__(self, generation: Generation, upstream: Upstream, thoughts: bool = True) -> None:
-        """If `thoughts` is false, a thought gets no block."""
+    def __init__(self, generation: Generation, upstream: Upstream, with_thoughts: bool = True) -> None:
         self.all: list[Block] = []
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.thought_tokens = 0
         self.finish_reason: str | None = None
         self.stop_word = ""
-        self._generation, self._upstream, self._thoughts = generation, upstream, thoughts
-        self._calls = Calls()
+        self._generation, self._upstream, self._with_thoughts = generation, upstream, with_thoughts
+        self.calls = Calls()
         self._logprob_entries = 0
         self._logprobs: tuple[Logprob, ...] = ()  # of tokens whose text is held back
-
-    @property
-    def has_called(self) -> bool:
-        return self.finish_reason == "stop" and self._calls.are_complete
 
     async def changes(self) -> AsyncGenerator[Change, None]:
         async with aclosing(self._upstream.stream(self._generation)) as pieces:
             async for _, piece in pieces:
                 for change in self._take(piece):
                     yield change
-
-    async def read_all(self) -> None:
-        async with aclosing(self.changes()) as changes:
-            async for _ in changes:
-                pass
 
     def _take(self, piece: Completion) -> Iterator[Change]:
         self.prompt_tokens = piece.prompt_tokens
@@ -98,10 +88,10 @@ class Blocks:
 
     def _add_part(self, part: Part) -> Iterator[Change]:
         if isinstance(part, Call):
-            yield from self._add(Kind.CALL, part.arguments, part.name if self._calls.add(part) else None)
+            yield from self._add(Kind.CALL, part.arguments, part.name if self.calls.add(part) else None)
         elif part.type == "content":
             yield from self._add(Kind.TEXT, part.text)
-        elif self._thoughts:
+        elif self._with_thoughts:
             yield from self._add(Kind.THOUGHT, part.text)
 
     def _add(self, kind: Kind, text: str, name: str | None = None) -> Iterator[Change]:

@@ -50,7 +50,6 @@ class ApiError(Refusal):
 
 
 def error_body(error: Refusal) -> dict[str, Any]:
-    """In the shape of the API that the request was for."""
     return (anthropic_error if error.path.startswith(ANTHROPIC_ROUTES) else openai_error)(error)
 
 

@@ -1,17 +1,12 @@
 """What a checked body asks of the public model, and the tensors in which that goes to Triton."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tritonclient.grpc import service_pb2
-
-from triton_ssd.api.inputs import Inputs
-from triton_ssd.api.tensors import ALL_INPUTS
-from triton_ssd.serve.gateway.errors import refusal
 from triton_ssd.serve.gateway.shapes import Json
-from triton_ssd_client.tensors import CONTENTS, MODEL, checked
+from triton_ssd_client.conversion import to_tensors
+from triton_ssd_client.grpc_transport import request_message
 
 
 @dataclass(frozen=True)
@@ -34,22 +29,7 @@ class Generation:
 
 def infer_request(inputs: Json, shared: Any = None) -> Any:
     """A ModelInferRequest with these inputs, beside those that the request `shared` has encoded already."""
-    request = service_pb2.ModelInferRequest(model_name=MODEL)
+    request = request_message(to_tensors(inputs))
     if shared is not None:
         request.MergeFrom(shared)
-    for name, value in inputs.items():
-        if value is not None and (elements := _elements(name, value)):
-            datatype = ALL_INPUTS[name].datatype
-            tensor = request.inputs.add(name=name, datatype=datatype, shape=[1, len(elements)])
-            contents = getattr(tensor.contents, CONTENTS[datatype])
-            contents.extend(map(str.encode, elements) if datatype == "BYTES" else elements)
     return request
-
-
-def _elements(name: str, value: Any) -> list[Any]:
-    tensor = ALL_INPUTS[name]
-    if tensor.json:
-        return [json.dumps(value, ensure_ascii=False)]
-    if value == [] and Inputs.model_fields[name].default is None:
-        raise refusal(name, "expected at least one item, since an empty list allows no answer")
-    return [checked(name, tensor.datatype, each) for each in (value if tensor.is_list else [value])]

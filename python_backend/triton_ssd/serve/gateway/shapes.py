@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from triton_ssd.api.declaration import traits_of
 from triton_ssd.api.inputs import Inputs
+from triton_ssd.api.messages import Closed
 from triton_ssd.api.values import without_nulls
 from triton_ssd.serve.door.structure import read_object
 from triton_ssd.serve.gateway.errors import refusal, unsupported
@@ -45,6 +46,10 @@ class Lenient(BaseModel):
     @classmethod
     def _without_nulls(cls, fields: object) -> object:
         return without_nulls(fields)
+
+
+class Typed(Closed):
+    type: str  # `of_kind` picks the class by it.
 
 
 class JsonBody(BaseModel):

@@ -36,9 +36,9 @@ class Function(NamedTuple):
 class Translation:
     """A chat completion in the making. It notes where the client put each part, so that an error can name that."""
 
-    def __init__(self, names: Mapping[str, str], schema_key: str) -> None:
+    def __init__(self, fields: Json, names: Mapping[str, str], schema_key: str) -> None:
         """`names` has the API's own names for fields of a chat, and `schema_key` that for a tool's parameters."""
-        self.fields: Json = {}
+        self.fields = fields
         self.messages: list[Json] = []
         self.functions: dict[str, Function] = {}
         self._places, self._schema_key = dict(names), schema_key

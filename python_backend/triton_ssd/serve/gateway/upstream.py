@@ -52,7 +52,10 @@ class Upstream:
     def of(cls, settings: Settings, target: Checkpoint, link: Link) -> Self:
         defaults: Json = {"temperature": 1.0}
         if settings.generation_config:
-            defaults |= _sampling_of(target)
+            config = target.read_json("generation_config.json")
+            defaults |= {name: config[name] for name in _SAMPLING if config.get(name) is not None}
+            if config.get("do_sample") is False:
+                defaults["temperature"] = 0.0
         return cls(settings, link, defaults, target.context_within(settings.max_context))
 
     @property
@@ -149,11 +152,3 @@ def _size(inputs: Json) -> int:
 
 def _piece(response: bytes) -> Completion:
     return from_outputs(response_outputs(service_pb2.ModelStreamInferResponse.FromString(response)))
-
-
-def _sampling_of(target: Checkpoint) -> Json:
-    config = target.read_json("generation_config.json")
-    values = {name: config[name] for name in _SAMPLING if config.get(name) is not None}
-    if config.get("do_sample") is False:
-        values["temperature"] = 0.0
-    return values

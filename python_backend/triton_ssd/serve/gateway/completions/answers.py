@@ -10,7 +10,7 @@ from itertools import islice
 import msgspec
 
 from triton_ssd.serve.gateway.completions.bodies import Body, ChatBody, CompletionBody
-from triton_ssd.serve.gateway.completions.choices import ChatChoice, Choice, Listing, TextChoice, by_token_id
+from triton_ssd.serve.gateway.completions.choices import CHAT_OPENING, ChatChoice, Listing, TextChoice, by_token_id
 from triton_ssd.serve.gateway.errors import ApiError, openai_error, refusal
 from triton_ssd.serve.gateway.shapes import Json, encoded
 from triton_ssd.serve.gateway.upstream import Upstream
@@ -31,16 +31,16 @@ class CompletionsAnswer:
         self._usage = _Usage(body)
         self._envelope = _envelope(body, upstream.model_name)
         # In order, which the `openai` package counts on. They wait for a first piece, so that a refusal comes alone.
-        self._openings = [(index, opening) for index, each in self._choices.items() if (opening := each.opening())]
+        self._unopened = list(self._choices) if isinstance(body, ChatBody) else []
 
     async def whole(self) -> bytes:
-        """Each choice is encoded as it ends."""
         choices = [msgspec.Raw()] * len(self._generation)
         held = 0
         of_answer: Json = defaultdict(list)
         of_choices: dict[int, Json] = defaultdict(lambda: defaultdict(list))
-        async with aclosing(self._pieces()) as pieces:
+        async with aclosing(self._upstream.stream(self._generation)) as pieces:
             async for index, piece in pieces:
+                self._usage.add(index, piece)
                 held += self._weight(piece)
                 if held > MAX_WHOLE_TOKENS:
                     limit = f"the limit of {MAX_WHOLE_TOKENS} tokens, with those of top_logprobs"
@@ -55,13 +55,14 @@ class CompletionsAnswer:
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage.as_json(), **of_answer})
 
     async def events(self) -> AsyncGenerator[Json, None]:
-        async with aclosing(self._pieces()) as pieces:
+        async with aclosing(self._upstream.stream(self._generation)) as pieces:
             async for index, piece in pieces:
+                self._usage.add(index, piece)
                 events = self._opening_events()
                 of_answer, of_choice = self._extras(index, piece)
                 choice = self._choices[index].streamed(piece)
                 if choice or of_choice:
-                    events.append(self._event(index, (choice or self._choices[index].idle()) | of_choice))
+                    events.append(self._event(index, (choice or self._choices[index].idle) | of_choice))
                 if piece.finish_reason:
                     del self._choices[index]
                 for event in events:
@@ -73,16 +74,10 @@ class CompletionsAnswer:
     def pings(self, prompt_tokens: int) -> list[Json]:
         """A choice that has ended gets no more events, or a client would take it for unfinished."""
         running = islice(self._choices.items(), 1)
-        return self._opening_events() or [self._event(index, choice.idle()) for index, choice in running]
+        return self._opening_events() or [self._event(index, choice.idle) for index, choice in running]
 
     def failure(self, error: ApiError) -> list[Json]:
         return [openai_error(error)]
-
-    async def _pieces(self) -> AsyncGenerator[tuple[int, Completion], None]:
-        async with aclosing(self._upstream.stream(self._generation)) as stream:
-            async for index, piece in stream:
-                self._usage.add(index, piece)
-                yield index, piece
 
     def _weight(self, piece: Completion) -> int:
         """The tokens that it adds to a whole answer."""
@@ -105,9 +100,8 @@ class CompletionsAnswer:
         return (of_prompt if index == 0 else {}), own
 
     def _opening_events(self) -> list[Json]:
-        """The events that open the choices, unless they have been sent."""
-        due, self._openings = self._openings, []
-        return [self._event(index, choice) for index, choice in due]
+        due, self._unopened = self._unopened, []
+        return [self._event(index, CHAT_OPENING) for index in due]
 
     def _event(self, index: int, choice: Json) -> Json:
         event = {**self._envelope, "choices": [{"index": index, **choice}]}
@@ -149,7 +143,7 @@ class _Usage:
         }
 
 
-def _choice(body: ChatBody | CompletionBody, inputs: Json, upstream: Upstream) -> Choice:
+def _choice(body: ChatBody | CompletionBody, inputs: Json, upstream: Upstream) -> ChatChoice | TextChoice:
     as_ids, with_stop = body.return_tokens_as_token_ids, bool(body.include_stop_str_in_output)
     if isinstance(body, CompletionBody):
         offset = 0 if body.echo else len(inputs.get("text_input", ""))

@@ -93,9 +93,6 @@ def _tool_choice(value: object) -> object:
     return value
 
 
-ToolChoice = Annotated[str | _NamedChoice, BeforeValidator(_tool_choice)]
-
-
 class _PredictedPart(Closed):
     type: Literal["text"]
     text: Text
@@ -271,7 +268,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
     tools: BoundedList[Tool] = Field(default_factory=list)
-    tool_choice: ToolChoice = "auto"
+    tool_choice: Annotated[str | _NamedChoice, BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool | None = None
     documents: BoundedList[Document] | None = None
     chat_template_kwargs: Json | None = None

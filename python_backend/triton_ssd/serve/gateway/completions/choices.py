@@ -1,9 +1,13 @@
-"""One choice of an answer in OpenAI's shapes. Its pieces are either all `streamed`, or all kept for the `whole`."""
+"""One choice of an answer in OpenAI's shapes. Its pieces are either all `streamed`, or all kept for the `whole`.
+
+`streamed` gives None if all of a piece is held back. `keep` converts its logprobs at once, because all at the end they
+would hold up every port for seconds. `idle` is a choice with nothing new in it, which breaks a silence.
+"""
 
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ClassVar
 
 import msgspec
 
@@ -11,23 +15,8 @@ from triton_ssd.serve.gateway.completions.offsets import Offsets
 from triton_ssd.serve.gateway.shapes import Json, encoded
 from triton_ssd_client import Call, Completion, Logprob
 
+CHAT_OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 _NEVER = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-
-class Choice(Protocol):
-    def opening(self) -> Json | None:
-        """What a stream starts with."""
-
-    def idle(self) -> Json:
-        """A choice with nothing new in it, which breaks a silence."""
-
-    def streamed(self, piece: Completion) -> Json | None:
-        """The choice of the piece's event, or None if all of the piece is held back."""
-
-    def keep(self, piece: Completion) -> None:
-        """Its logprobs are converted now. All at the end, they would hold up every port for seconds."""
-
-    def whole(self, finish_reason: str) -> Json: ...
 
 
 @dataclass(frozen=True)
@@ -69,18 +58,14 @@ class Calls:
 
 
 class ChatChoice:
+    idle: ClassVar[Json] = {"delta": {"content": ""}, "logprobs": None, "finish_reason": None}
+
     def __init__(self, listing: Listing | None, thought_apart: bool, with_thought: bool) -> None:
         """Unless the thought is apart, the content is the whole text, with its markers."""
         self._listing, self._thought_apart, self._with_thought = listing, thought_apart, with_thought
         self._calls = Calls()
         self._pieces: list[Completion] = []
         self._entries: list[msgspec.Raw] = []
-
-    def opening(self) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-
-    def idle(self) -> Json:
-        return {"delta": {"content": ""}, "logprobs": None, "finish_reason": None}
 
     def streamed(self, piece: Completion) -> Json | None:
         delta, entries = self._new(piece), self._entries_of(piece)
@@ -123,17 +108,13 @@ class ChatChoice:
 
 
 class TextChoice:
+    idle: ClassVar[Json] = {"text": "", "logprobs": None, "finish_reason": None}
+
     def __init__(self, offset: int, listing: Listing | None, echo: bool) -> None:
         """`offset` is where its text starts."""
         self._offsets, self._listing, self._echo = Offsets(offset), listing, echo
         self._texts: list[str] = []
         self._kept = _columns([]) if listing else None
-
-    def opening(self) -> None:
-        return None
-
-    def idle(self) -> Json:
-        return {"text": "", "logprobs": None, "finish_reason": None}
 
     def streamed(self, piece: Completion) -> Json | None:
         placed = self._placed(piece)

@@ -26,7 +26,7 @@ class MessagesAnswer:
     stream_end = b""
 
     def __init__(self, body: MessagesBody, upstream: Upstream) -> None:
-        self._blocks = Blocks(body.translated().generation(), upstream, thoughts=body.wants_thoughts)
+        self._blocks = Blocks(body.translated().generation(), upstream, with_thoughts=body.wants_thoughts)
         self._stop_sequences = body.stop_sequences
         self._has_started = False
         self._pings_in_a_row = 0
@@ -34,7 +34,8 @@ class MessagesAnswer:
         self._envelope["model"] = upstream.model_name
 
     async def whole(self) -> bytes:
-        await self._blocks.read_all()
+        async for _ in self._blocks.changes():
+            pass
         content = [*map(_content, self._blocks.all)]
         return msgspec.json.encode({**self._envelope, "content": content, **self._stop(), "usage": self._usage()})
 
@@ -62,7 +63,6 @@ class MessagesAnswer:
         return [anthropic_error(error)]
 
     def _start(self, prompt_tokens: int) -> list[Json]:
-        """The event with which the stream starts, unless it has been sent."""
         if self._has_started:
             return []
         self._has_started = True
@@ -76,7 +76,7 @@ class MessagesAnswer:
             return {"stop_reason": "stop_sequence", "stop_sequence": blocks.stop_word}
         reason = None
         if blocks.finish_reason == "stop":
-            reason = "tool_use" if blocks.has_called else "end_turn"
+            reason = "tool_use" if blocks.calls.are_complete else "end_turn"
         elif blocks.finish_reason:
             reason = "max_tokens"
         return {"stop_reason": reason, "stop_sequence": None}

@@ -8,8 +8,7 @@ from triton_ssd.api.messages import Closed, TextParts
 from triton_ssd.ranges import NATURAL
 from triton_ssd.serve.gateway.completions.response_format import ResponseFormat
 from triton_ssd.serve.gateway.errors import refusal, unsupported
-from triton_ssd.serve.gateway.messages.conversation import Message, add_messages
-from triton_ssd.serve.gateway.messages.tools import HOSTED_SEARCH, function_of, is_hosted
+from triton_ssd.serve.gateway.messages.conversation import HOSTED_SEARCH, Message, add_messages, function_of, is_hosted
 from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient
 from triton_ssd.serve.gateway.translation import TranslatedBody, Translation
 
@@ -81,8 +80,7 @@ class CountBody(TranslatedBody):
         }
 
     def translated(self) -> Translation:
-        chat = Translation(_NAMES, schema_key="input_schema")
-        chat.fields = self.chat_fields()
+        chat = Translation(self.chat_fields(), _NAMES, schema_key="input_schema")
         self._set_effort(chat)
         self._set_budget(chat)
         self._offer_tools(chat)

@@ -1,20 +1,34 @@
-"""The `messages` of `/v1/messages`, as those of a chat."""
+"""The `messages` and `tools` of `/v1/messages`, as those of a chat."""
 
+import json
 from collections.abc import Sequence
 from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from triton_ssd.api.messages import Closed, ResultParts, Text
+from triton_ssd.api.messages import Closed, ResultParts, Text, ToolName
 from triton_ssd.serve.gateway.errors import refusal
-from triton_ssd.serve.gateway.messages.tools import function_of, is_hosted
-from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, TextAsPart, of_kind
-from triton_ssd.serve.gateway.translation import Translation
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, TextAsPart, Typed, of_kind
+from triton_ssd.serve.gateway.translation import Function, Translation
+
+# How the types start of the tools that Anthropic would run itself. Each type ends in a date.
+HOSTED_SEARCH = "tool_search_tool"
+_HOSTED = (HOSTED_SEARCH, "web_search", "web_fetch", "code_execution", "advisor")
 
 
-class _Text(Closed):
-    type: str
+class _Tool(Closed):
+    type: str = "custom"
+    name: ToolName
+    description: Text | None = None
+    input_schema: Json
+    input_examples: BoundedList[Json] = Field(default_factory=list)
+    strict: bool | None = None
+    defer_loading: bool = False
+    eager_input_streaming: bool = True  # Arguments always stream as they come.
+
+
+class _Text(Typed):
     text: Text
 
 
@@ -22,15 +36,13 @@ class _Thinking(Lenient):
     thinking: Text = ""  # A redacted one has none.
 
 
-class _ToolUse(Closed):
-    type: str
+class _ToolUse(Typed):
     id: Text
     name: Text
     input: Json
 
 
-class _ToolResult(Closed):
-    type: str
+class _ToolResult(Typed):
     tool_use_id: Text
     content: ResultParts = ""
     is_error: bool = False
@@ -42,13 +54,8 @@ class _ChangedTool(Closed):
     definition: Json | None = None
 
 
-class _ToolChange(Closed):
-    type: str
+class _ToolChange(Typed):
     tool: _ChangedTool
-
-
-class _HostedWork(Lenient):
-    """What a hosted tool did in a conversation that began at Anthropic. The text after it tells what came of it."""
 
 
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
@@ -60,8 +67,9 @@ _BLOCKS: dict[str, dict[str, type[Closed | Lenient]]] = {
         "thinking": _Thinking,
         "redacted_thinking": _Thinking,
         "tool_use": _ToolUse,
-        "server_tool_use": _HostedWork,
-        **{f"{name}_tool_result": _HostedWork for name in _HOSTED_TOOLS},
+        # A hosted tool did these in a conversation that began at Anthropic. The text after them tells the outcome.
+        "server_tool_use": Lenient,
+        **{f"{name}_tool_result": Lenient for name in _HOSTED_TOOLS},
     },
 }
 
@@ -82,6 +90,18 @@ class Message(Closed):
         contents = [block["content"] for block in self.content if isinstance(block.get("content"), list)]
         changed = [block.get("tool") for block in self.content]
         return any(map(_is_reference, chain(changed, *contents)))
+
+
+def is_hosted(tool: Json) -> bool:
+    return str(tool.get("type")).startswith(_HOSTED)
+
+
+def function_of(fields: Json, place: str) -> Function:
+    tool = of_kind({"custom": _Tool}, fields, place, default="custom")
+    examples = [f"Example: {json.dumps(example, ensure_ascii=False)}" for example in tool.input_examples]
+    description = "\n".join(filter(None, [tool.description, *examples])) or tool.description
+    definition = {"name": tool.name, "description": description, "parameters": tool.input_schema, "strict": tool.strict}
+    return Function({key: value for key, value in definition.items() if value is not None}, place, tool.defer_loading)
 
 
 def add_messages(chat: Translation, messages: Sequence[Message]) -> None:

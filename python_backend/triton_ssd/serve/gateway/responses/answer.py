@@ -12,7 +12,7 @@ import msgspec
 from triton_ssd.serve.gateway.blocks import Blocks, Change, Step
 from triton_ssd.serve.gateway.errors import ApiError, openai_error
 from triton_ssd.serve.gateway.responses.body import ResponsesBody
-from triton_ssd.serve.gateway.responses.items import Item, item_of
+from triton_ssd.serve.gateway.responses.items import Item
 from triton_ssd.serve.gateway.responses.memory import ItemMemory
 from triton_ssd.serve.gateway.responses.tools import is_hosted
 from triton_ssd.serve.gateway.shapes import Json, encoded
@@ -68,7 +68,6 @@ class ResponsesAnswer:
         return [first, self._event("response.failed", {"response": response | {"incomplete_details": None}})]
 
     def _start(self) -> list[Json]:
-        """The events with which the stream starts, unless they have been sent."""
         if self._has_started:
             return []
         self._has_started = True
@@ -77,7 +76,7 @@ class ResponsesAnswer:
 
     def _take(self, change: Change) -> Item:
         if change.step is Step.OPEN:
-            self._items.append(item_of(change.block, self._callees))
+            self._items.append(Item(change.block, self._callees))
         if change.step is Step.CLOSE and self._keep:
             self._keep(self._items[-1].to_keep())
         return self._items[-1]

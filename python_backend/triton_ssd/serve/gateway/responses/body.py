@@ -9,7 +9,7 @@ from triton_ssd.serve.gateway.completions.bodies import IGNORED
 from triton_ssd.serve.gateway.errors import refusal, unsupported
 from triton_ssd.serve.gateway.responses.conversation import Conversation, FindItem, ReasoningOptions, is_reference
 from triton_ssd.serve.gateway.responses.tools import function_name, is_hosted
-from triton_ssd.serve.gateway.shapes import BoundedList, Json, of_kind, text_as
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Typed, of_kind, text_as
 from triton_ssd.serve.gateway.translation import TranslatedBody
 
 _STATELESS = "it keeps no conversations, so send the whole one in input"
@@ -22,14 +22,12 @@ _NAMES = {
 }
 
 
-class _Named(Closed):
-    type: str
+class _Named(Typed):
     name: Text
     namespace: Text = ""
 
 
-class _Allowed(Closed):
-    type: str
+class _Allowed(Typed):
     mode: Literal["auto", "required"]
     tools: BoundedList[Json]
 
@@ -78,8 +76,7 @@ class ResponsesBody(TranslatedBody):
         }
 
     def translated(self, find: FindItem) -> Conversation:
-        chat = Conversation(_NAMES)
-        chat.fields = self.chat_fields()
+        chat = Conversation(self.chat_fields(), _NAMES)
         chat.set_effort(self.reasoning.effort, "reasoning.effort")
         chat.offer_tools(self.tools, "tools")
         if self.instructions:

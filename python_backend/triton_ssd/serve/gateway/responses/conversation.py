@@ -18,7 +18,7 @@ from triton_ssd.serve.gateway.responses.tools import (
     function_name,
     functions_of,
 )
-from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, of_kind, validated
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Lenient, Typed, of_kind, validated
 from triton_ssd.serve.gateway.translation import Function, Translation
 
 FindItem = Callable[[str], bytes | None]  # the JSON of a recent output item, by its id
@@ -26,49 +26,45 @@ FindItem = Callable[[str], bytes | None]  # the JSON of a recent output item, by
 _FORGOTTEN = "this server has no such item, as it keeps only recent ones; send the item itself, as with store: false"
 
 
-class _Item(Closed):
-    type: str
-
-
 class _Reference(Closed):
     type: str = ""
     id: Text
 
 
-class _FunctionCall(_Item):
+class _FunctionCall(Typed):
     call_id: Text
     name: Text
     namespace: Text = ""
     arguments: Text = ""
 
 
-class _CustomCall(_Item):
+class _CustomCall(Typed):
     call_id: Text
     name: Text
     namespace: Text = ""
     input: Text = ""
 
 
-class _SearchCall(_Item):
+class _SearchCall(Typed):
     call_id: Text = ""
     execution: str = ""
     arguments: Json | Text = ""
 
 
-class _CallOutput(_Item):
+class _CallOutput(Typed):
     call_id: Text
     name: Text = ""
     namespace: Text = ""
     output: ResultParts = ""
 
 
-class _SearchOutput(_Item):
+class _SearchOutput(Typed):
     call_id: Text = ""
     execution: str = ""
     tools: BoundedList[Json]
 
 
-class _AdditionalTools(_Item):
+class _AdditionalTools(Typed):
     role: str = ""
     tools: BoundedList[Json]
 
@@ -77,7 +73,7 @@ class _Said(Lenient):
     text: Text
 
 
-class _Reasoning(_Item):
+class _Reasoning(Typed):
     content: BoundedList[_Said] = Field(default_factory=list)
     summary: BoundedList[_Said] = Field(default_factory=list)
 
@@ -89,7 +85,7 @@ def _as_written(content: object) -> object:
     return [part.get("encrypted_content", part) if isinstance(part, dict) else part for part in content]
 
 
-class _AgentMessage(_Item):
+class _AgentMessage(Typed):
     author: Text = ""  # The content names both too.
     recipient: Text = ""
     content: Annotated[TextParts, BeforeValidator(_as_written)]
@@ -99,7 +95,7 @@ class ReasoningOptions(Lenient):
     effort: str | None = None
 
 
-class _Update(_Item):
+class _Update(Typed):
     reasoning: ReasoningOptions = ReasoningOptions()
 
 
@@ -119,8 +115,8 @@ _ITEMS: dict[str, type[Closed]] = {
 
 
 class Conversation(Translation):
-    def __init__(self, names: Mapping[str, str]) -> None:
-        super().__init__(names, schema_key="parameters")
+    def __init__(self, fields: Json, names: Mapping[str, str]) -> None:
+        super().__init__(fields, names, schema_key="parameters")
         self.callees: dict[str, Callee] = {}  # by the names that the model knows
         self._has_turns = False
 
@@ -167,7 +163,7 @@ class Conversation(Translation):
                 self.add_result({"tool_call_id": item.call_id, "content": found}, place, "call_id")
             case _AdditionalTools():
                 self._add_tools(item.tools, place)
-            case _Update() if item.reasoning.effort:
+            case _Update():
                 self.set_effort(item.reasoning.effort, f"{place}.reasoning.effort")
 
     def _add_message(self, message: ChatMessage, place: str) -> None:

@@ -8,149 +8,80 @@ from triton_ssd.serve.gateway.shapes import Json
 
 Event = tuple[str, Json]  # its name after `response.`, and its fields
 
+_TEXT_TYPES = {Kind.THOUGHT: "reasoning", Kind.TEXT: "message"}
+_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    CallType.FUNCTION: "fc",
+    CallType.CUSTOM: "ctc",
+    CallType.SEARCH: "tsc",
+}
+
 
 class Item:
-    id_prefix: str
-
-    def __init__(self, block: Block) -> None:
-        self.block, self.id = block, f"{self.id_prefix}_{block.key}"
-        self._place = {"output_index": block.index, "item_id": self.id}
+    def __init__(self, block: Block, callees: dict[str, Callee]) -> None:
+        self.block = block
+        self._callee = callees.get(block.name) or Callee(CallType.FUNCTION, block.name)
+        self._type = _TEXT_TYPES.get(block.kind, self._callee.call_type)
+        self._id = f"{_PREFIXES[self._type]}_{block.key}"
 
     def as_json(self) -> Json:
-        return {"id": self.id, "status": "completed" if self.block.whole else "incomplete", **self.contents()}
-
-    def contents(self) -> Json:
-        raise NotImplementedError
+        item: Json = {"id": self._id, "status": "completed" if self.block.whole else "incomplete", "type": self._type}
+        if self.block.kind is Kind.THOUGHT:
+            return item | {"summary": [], "content": [self._part()]}
+        if self.block.kind is Kind.TEXT:
+            return item | {"role": "assistant", "content": [self._part()]}
+        return item | {"call_id": f"call_{self.block.key}"} | self._call()
 
     def to_keep(self) -> Json:
         """As much of it as a later prompt needs."""
-        return self.as_json()
+        return self.as_json() | ({"content": self.block.text} if self.block.kind is Kind.TEXT else {})
 
     def events(self, change: Change) -> Iterator[Event]:
+        is_call = self.block.kind is Kind.CALL
         place = {"output_index": self.block.index}
         if change.step is Step.OPEN:
-            empty: Json = {} if self.block.kind is Kind.CALL else {"content": []}
+            empty: Json = {} if is_call else {"content": []}
             yield "output_item.added", place | {"item": self.as_json() | empty | {"status": "in_progress"}}
-            yield from self._opened()
-        elif change.step is Step.ADD:
-            yield from self._added(change)
-        else:
-            yield from self._closed()
+        for name, fields in self._call_events(change) if is_call else self._text_events(change):
+            yield name, place | {"item_id": self._id} | fields
+        if change.step is Step.CLOSE:
             yield "output_item.done", place | {"item": self.as_json()}
 
-    def _opened(self) -> list[Event]:
-        return []
-
-    def _added(self, change: Change) -> list[Event]:
-        return []
-
-    def _closed(self) -> list[Event]:
-        return []
-
-
-class _Text(Item):
-    """An item whose content is one part of text."""
-
-    part_type: str
-
     def _part(self) -> Json:
-        return {"type": self.part_type, "text": self.block.text}
+        if self.block.kind is Kind.THOUGHT:
+            return {"type": "reasoning_text", "text": self.block.text}
+        return {"type": "output_text", "text": self.block.text, "annotations": [], "logprobs": self.block.logprobs}
 
-    def _within(self, **fields: object) -> Json:
-        return {**self._place, "content_index": 0, **fields}
+    def _text_events(self, change: Change) -> Iterator[Event]:
+        part, place = self._part(), {"content_index": 0}
+        if change.step is Step.OPEN:
+            yield "content_part.added", place | {"part": part}
+        elif change.step is Step.ADD:
+            logprobs = {"logprobs": change.logprobs} if self.block.kind is Kind.TEXT else {}
+            yield f"{part['type']}.delta", place | {"delta": change.text} | logprobs
+        else:
+            yield f"{part['type']}.done", place | part
+            yield "content_part.done", place | {"part": part}
 
-    def _opened(self) -> list[Event]:
-        return [("content_part.added", self._within(part=self._part()))]
+    def _call(self) -> Json:
+        if self._type is CallType.SEARCH:
+            return {"execution": "client", "arguments": self.block.arguments("trailing-strings")}
+        names = {"name": self._callee.name}
+        if self._callee.namespace:
+            names["namespace"] = self._callee.namespace
+        if self._type is CallType.CUSTOM:
+            return names | {"input": self.block.arguments("trailing-strings").get(CUSTOM_INPUT, "")}
+        return names | {"arguments": self.block.text}
 
-    def _added(self, change: Change) -> list[Event]:
-        return [(f"{self.part_type}.delta", self._within(delta=change.text))]
-
-    def _closed(self) -> list[Event]:
-        part = self._part()
-        return [(f"{self.part_type}.done", self._within(**part)), ("content_part.done", self._within(part=part))]
-
-
-class _Thought(_Text):
-    id_prefix, part_type = "rs", "reasoning_text"
-
-    def contents(self) -> Json:
-        return {"type": "reasoning", "summary": [], "content": [self._part()]}
-
-
-class _Message(_Text):
-    id_prefix, part_type = "msg", "output_text"
-
-    def contents(self) -> Json:
-        return {"type": "message", "role": "assistant", "content": [self._part()]}
-
-    def to_keep(self) -> Json:
-        return self.as_json() | {"content": self.block.text}
-
-    def _part(self) -> Json:
-        return super()._part() | {"annotations": [], "logprobs": self.block.logprobs}
-
-    def _added(self, change: Change) -> list[Event]:
-        return [("output_text.delta", self._within(delta=change.text, logprobs=change.logprobs))]
-
-
-class _Call(Item):
-    def __init__(self, block: Block, callee: Callee) -> None:
-        super().__init__(block)
-        self._callee = callee
-
-    def contents(self) -> Json:
-        callee = self._callee
-        namespace = {"namespace": callee.namespace} if callee.namespace else {}
-        return {"type": callee.call_type, "call_id": f"call_{self.block.key}", "name": callee.name, **namespace}
-
-
-class _FunctionCall(_Call):
-    id_prefix = "fc"
-
-    def contents(self) -> Json:
-        return super().contents() | {"arguments": self.block.text}
-
-    def _added(self, change: Change) -> list[Event]:
-        return [("function_call_arguments.delta", self._place | {"delta": change.text})]
-
-    def _closed(self) -> list[Event]:
-        done = {"name": self._callee.name, "arguments": self.block.text}
-        return [("function_call_arguments.done", self._place | done)]
-
-
-class _CustomCall(_Call):
-    """The model writes the input as a string of JSON, so it is sent in one piece at the end."""
-
-    id_prefix = "ctc"
-
-    def contents(self) -> Json:
-        return super().contents() | {"input": self.block.arguments("trailing-strings").get(CUSTOM_INPUT, "")}
-
-    def _closed(self) -> list[Event]:
-        text = self.contents()["input"]
-        return [
-            ("custom_tool_call_input.delta", self._place | {"delta": text}),
-            ("custom_tool_call_input.done", self._place | {"input": text}),
-        ]
-
-
-class _SearchCall(_Call):
-    id_prefix = "tsc"
-
-    def contents(self) -> Json:
-        call = {
-            "call_id": f"call_{self.block.key}",
-            "execution": "client",
-            "arguments": self.block.arguments("trailing-strings"),
-        }
-        return {"type": CallType.SEARCH, **call}
-
-
-_CALLS = {CallType.FUNCTION: _FunctionCall, CallType.CUSTOM: _CustomCall, CallType.SEARCH: _SearchCall}
-
-
-def item_of(block: Block, callees: dict[str, Callee]) -> Item:
-    if block.kind is not Kind.CALL:
-        return _Thought(block) if block.kind is Kind.THOUGHT else _Message(block)
-    callee = callees.get(block.name) or Callee(CallType.FUNCTION, block.name)
-    return _CALLS[callee.call_type](block, callee)
+    def _call_events(self, change: Change) -> Iterator[Event]:
+        """The model writes a custom tool's input as a string of JSON, so that is sent in one piece at the end."""
+        match self._type, change.step:
+            case CallType.FUNCTION, Step.ADD:
+                yield "function_call_arguments.delta", {"delta": change.text}
+            case CallType.FUNCTION, Step.CLOSE:
+                yield "function_call_arguments.done", {"name": self._callee.name, "arguments": self.block.text}
+            case CallType.CUSTOM, Step.CLOSE:
+                text = self._call()["input"]
+                yield "custom_tool_call_input.delta", {"delta": text}
+                yield "custom_tool_call_input.done", {"input": text}

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from triton_ssd.api.messages import MAX_NAME_CHARS, Closed, Text, ToolName
-from triton_ssd.serve.gateway.shapes import BoundedList, Json, of_kind
+from triton_ssd.serve.gateway.shapes import BoundedList, Json, Typed, of_kind
 from triton_ssd.serve.gateway.translation import Function
 
 SEARCH = "tool_search"
@@ -36,8 +36,7 @@ class Callee(NamedTuple):
     namespace: str = ""
 
 
-class _Function(Closed):
-    type: str
+class _Function(Typed):
     name: ToolName
     description: Text | None = None
     parameters: Json | None = None
@@ -52,23 +51,20 @@ class _Format(Closed):
     definition: Text = ""
 
 
-class _Custom(Closed):
-    type: str
+class _Custom(Typed):
     name: ToolName
     description: Text | None = None
     format: _Format = _Format()
     defer_loading: bool = False
 
 
-class _Search(Closed):
-    type: str
+class _Search(Typed):
     execution: str
     description: Text | None = None
     parameters: Json | None = None
 
 
-class _Namespace(Closed):
-    type: str
+class _Namespace(Typed):
     name: ToolName
     description: Text = ""
     tools: BoundedList[Json] = Field(default_factory=list)
@@ -99,7 +95,6 @@ def function_name(name: str, namespace: str) -> str:
 
 
 def functions_of(tools: Iterable[Json], place: str) -> Iterator[tuple[Function, Callee]]:
-    """Hosted tools are left out."""
     for index, fields in enumerate(tools):
         if is_hosted(fields):
             continue
