@@ -35,7 +35,7 @@ def test_the_figures_of_a_request(mode, expected):
     assert figures(answer.stats) == expected
 
 
-def test_a_rival_is_a_hit_after_a_chain_and_is_accepted_in_a_tree():
+def test_a_second_choice_is_a_hit_after_a_chain_and_is_accepted_in_a_tree():
     """This draft's pick is always wrong, and its second choice right."""
     tree, chain = (
         Simulation(counting(), counting(step=2), proposal=shape).generate((0,), 21).stats for shape in ProposalShape
@@ -144,7 +144,7 @@ def test_an_end_token_is_neither_proposed_nor_expanded():
     assert {5, 7} <= proposed & expanded and 6 not in proposed | expanded
 
 
-def test_prompt_lookup_needs_no_draft():
+def test_lookup_needs_no_draft():
     answer = Simulation(counting()).generate((*count(0, 30), 0), 21)
     assert answer.tokens == count(1, 21)
     assert answer.stats.accepted == answer.stats.drafted >= 14

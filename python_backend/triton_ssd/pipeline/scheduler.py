@@ -113,7 +113,7 @@ class Scheduler:
 
     async def _round(self, sequences: list[Sequence]) -> None:
         speculator, verifier = self._speculator, self._verifier
-        later = asyncio.get_running_loop().call_soon  # Such work runs while the models do, and so delays neither.
+        later = asyncio.get_running_loop().call_soon  # Deferred work runs once the next calls are on their way.
         started = self._times()
 
         # 1. Plan: the policy gives the mode, and the price of time.
@@ -128,8 +128,8 @@ class Scheduler:
                 states = await speculator.grow(sequences, states, request, target_idle=True, since=now())
             selection = select(states, plan.prices, room)
 
-        # 3. The target verifies, and meanwhile the draft grows the trees. An idle draft lends the target its cores. It
-        # also does so during a prefill, since its own is much the shorter.
+        # 3. The target verifies, and meanwhile the draft grows the trees. On a CPU, the target borrows the cores of an
+        # idle draft. The draft counts as idle during a prefill too, since its own prefill is much shorter.
         draft_idle = plan.work.prefills or plan.mode != Mode.SSD
         sent = now()
         verification = verifier.verify(sequences, states, selection, draft_idle)

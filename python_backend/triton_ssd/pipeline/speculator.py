@@ -100,7 +100,10 @@ class Speculator:
             return states
         for sequence in reply.lost:
             self._seen.pop(sequence, None)
-        states = {sequence: state.add(result, sequence) for sequence, state in states.items()}
+        states = {
+            sequence: state._replace(tree=state.tree.add(result.expansions.get(sequence, {})))
+            for sequence, state in states.items()
+        }
         rows = sum(map(len, result.expansions.values()))
         if since is not None and result.steps > 0 and rows:
             overlapped = not call.target_idle

@@ -23,10 +23,10 @@ from collections.abc import Collection, Iterable
 from itertools import islice, repeat
 from math import ceil
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from triton_ssd.speculation.limits import Limits
-from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, SequenceId
+from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier, SequenceId
 from triton_ssd.speculation.paths import Bounds, Node, Proposal, Tokens, leaves
 from triton_ssd.speculation.prices import Prices
 from triton_ssd.speculation.tree import ROOT, Tree
@@ -46,9 +46,6 @@ class RoundState(NamedTuple):
     tree: Tree
     limits: Limits
     decoding: bool  # Otherwise it is in its prefill, and has no proposal.
-
-    def add(self, result: DraftResult, sequence: SequenceId) -> Self:
-        return self._replace(tree=self.tree.add(result.expansions.get(sequence, {})))
 
 
 RoundStates = dict[SequenceId, RoundState]
