@@ -98,11 +98,11 @@ def test_any_division_keeps_to_the_size_and_the_draft_holds_what_the_target_admi
         sizes, costs = plan.store_sizes, plan.store_costs
         assert not costs.state or sizes.states > 2 * admitted <= 2 * sizes.sequences
         assert not costs.recent or places(plan) >= min(
-            plan.capacity.kv_tokens, sequence_places(costs.reach, MAX_LOOKAHEAD)
+            plan.capacity.kv_tokens, sequence_places(costs.lookback, MAX_LOOKAHEAD)
         )
         assert costs.is_by_token or sizes.reserve >= min(plan.capacity.prefill_chunk, plan.capacity.kv_tokens)
     for plan in plans[1:]:
-        windows = admitted * sequence_places(plan.store_costs.reach, plan.capacity.lookahead)
+        windows = admitted * sequence_places(plan.store_costs.lookback, plan.capacity.lookahead)
         held = min(windows, places(plans[0]) or windows, plans[0].capacity.kv_tokens)
         assert not plan.store_costs.recent or places(plan) >= held + plan.capacity.branch_tokens
 

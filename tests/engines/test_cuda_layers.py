@@ -103,7 +103,7 @@ def test_accepted_tokens_are_replayed_and_a_kept_subtree_goes_on(forgetful):
     check(forgetful, model, Query(context, (9,), 2))
     context.commit((9, 5))
     check(forgetful, model, Query(context, (4,), 2))
-    read = context.prefix[max(0, context.folded - model.pool.reach) :]
+    read = context.prefix[max(0, context.folded - model.pool.lookback) :]
     assert (model.pool.places[read] != read).any()
 
 

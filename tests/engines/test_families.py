@@ -167,7 +167,7 @@ def test_a_config_as_it_is_published_runs_natively_and_has_the_size_in_its_name(
 def test_a_window_is_kept_apart_unless_it_covers_the_context(tiny):
     checkpoint = Checkpoint("model", tiny("gemma4-e"))
     sliding, full = 2 * (2 * 2 * 12), 2 * 2 * 24  # The last two layers store nothing.
-    assert Architecture.read(checkpoint, 7).footprint == Footprint(token=full, recent=sliding, reach=5)
+    assert Architecture.read(checkpoint, 7).footprint == Footprint(token=full, recent=sliding, lookback=5)
     assert Architecture.read(checkpoint, 6).footprint == Footprint(token=full + sliding)
 
 

@@ -25,8 +25,8 @@ def text(length, seed=0):
     return tuple(np.random.default_rng(seed).integers(0, VOCAB, length).tolist())
 
 
-def target(states, reach=5, recent=200, slots=20000):
-    return LocalTarget(ForgettingDecoder(StoreSizes(slots, recent, states), reach, max_context=2000), CHUNK)
+def target(states, lookback=5, recent=200, slots=20000):
+    return LocalTarget(ForgettingDecoder(StoreSizes(slots, recent, states), lookback, max_context=2000), CHUNK)
 
 
 def answer(engine, prompt, count=1, salt=""):
@@ -43,7 +43,7 @@ def answer(engine, prompt, count=1, salt=""):
 
 @both_kinds
 def test_a_sequence_of_any_length_needs_places_only_for_its_window_and_a_chunk(states):
-    engine = target(states, reach=9, recent=9 + 1 + CHUNK)
+    engine = target(states, lookback=9, recent=9 + 1 + CHUNK)
     answer(engine, text(1000), 50)
     assert engine.usage().recent_in_use == 0
 
@@ -102,7 +102,7 @@ def test_a_lone_state_passes_from_a_snapshot_to_the_next_sequence():
 
 @both_kinds
 def test_prompts_that_arrive_together_share_the_work_on_their_prefix(states):
-    engine, system = target(states, reach=37, recent=400), text(800)
+    engine, system = target(states, lookback=37, recent=400), text(800)
     waiting = {"long": system + text(30, seed=1), "short": system + text(5, seed=2)}
     for name, prompt in waiting.items():
         engine.open(name, prompt, Sampling(temperature=0), 900)
@@ -146,11 +146,11 @@ _ACTIONS = st.sampled_from([*["run", "commit", "read"] * 3, "reuse", "rerun", "p
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     sizes=st.builds(StoreSizes, st.sampled_from([200, 900]), st.sampled_from([90, 400]), st.sampled_from([0, 3, 4, 9])),
-    reach=st.sampled_from([0, 3, PAGE, 37]),
+    lookback=st.sampled_from([0, 3, PAGE, 37]),
     steps=st.lists(st.tuples(st.integers(0, 2), _ACTIONS, _TOKENS), min_size=15, max_size=50),
 )
-def test_every_row_reads_its_own_text_and_nothing_leaks(sizes, reach, steps):
-    decoder = ForgettingDecoder(sizes, reach, max_context=6000)
+def test_every_row_reads_its_own_text_and_nothing_leaks(sizes, lookback, steps):
+    decoder = ForgettingDecoder(sizes, lookback, max_context=6000)
     contexts = [decoder.open(()) for _ in range(3)]
 
     def check(*queries):

@@ -104,7 +104,7 @@ def a_saved_state_is_not_copied(engine, monkeypatch):
 
 def a_window_lets_go_of_a_token_early(engine, monkeypatch):
     """The token reads place 0 then, since a kernel that is given no place would read outside its store."""
-    engine.decoder.pool.reach -= 1
+    engine.decoder.pool.lookback -= 1
     rows_of = Rows.of
     monkeypatch.setattr(Rows, "of", lambda plan, wanted, places: rows_of(plan, wanted, np.maximum(places, 0)))
 

@@ -226,7 +226,7 @@ def test_the_plan_knows_about_what_a_sequence_takes(tiny, family):
     """So sliding layers hold their window, and not the whole text."""
     model, costs = fresh(tiny(family)), plan(tiny(family), "transformers").store_costs
     model.logits([Query(context := model.open(TOKENS), (), 1)])
-    planned = len(TOKENS) * costs.token + (costs.reach + 1) * costs.recent + costs.state
+    planned = len(TOKENS) * costs.token + (costs.lookback + 1) * costs.recent + costs.state
     assert 0.8 * planned < model._store.nbytes < 1.05 * planned
     assert [type(each) for each in context.snapshots] == [Snapshot]
 

@@ -19,9 +19,9 @@ CHUNK, WINDOW, CONTEXT = 5, 40, 512
 ONE_WINDOW = sequence_places(WINDOW - 1, lookahead=4)
 
 
-def decoder(slots, places, reach=WINDOW - 1, sequences=0, saved=0):
+def decoder(slots, places, lookback=WINDOW - 1, sequences=0, saved=0):
     sizes = StoreSizes(slots + CHUNK, places + CHUNK, sequences + saved, CHUNK, sequences)
-    return ForgettingDecoder(sizes, reach, max_context=CONTEXT)
+    return ForgettingDecoder(sizes, lookback, max_context=CONTEXT)
 
 
 def prompt(index, length):
@@ -48,7 +48,7 @@ def test_a_sequence_needs_places_for_its_length_or_for_its_window(length, batch)
 
 
 def test_sequences_that_outgrow_the_places_are_preempted_and_go_on():
-    target = decoder(1000, 2 * sequence_places(99, 4), reach=99)
+    target = decoder(1000, 2 * sequence_places(99, 4), lookback=99)
     answers, largest = serve(target, [Request(prompt(index, 10), 100) for index in range(4)])
     assert largest == 4
     assert [answer.stats.preemptions > 0 for answer in answers] == [False, False, True, True]
@@ -56,12 +56,12 @@ def test_sequences_that_outgrow_the_places_are_preempted_and_go_on():
 
 def test_sequences_that_share_a_prompt_need_no_more_places_than_slots():
     requests = [Request(prompt(0, 65), 20, Sampling(1.0, seed=seed)) for seed in range(4)]
-    assert serve(decoder(1000, 4 * 21 + 64 + 16, reach=99), requests)[1] == 4
+    assert serve(decoder(1000, 4 * 21 + 64 + 16, lookback=99), requests)[1] == 4
 
 
 def test_only_as_many_run_as_have_a_state_and_the_saved_ones_stay_for_prefixes():
     requests = [Request((*prompt(0, 48), *[index] * 12), 10) for index in range(6)]
-    answers, largest = serve(decoder(1000, 500, reach=3, sequences=2, saved=6), requests)
+    answers, largest = serve(decoder(1000, 500, lookback=3, sequences=2, saved=6), requests)
     assert largest == 2
     assert [answer.stats.cached_tokens for answer in answers[2:]] == [48] * 4
 
@@ -70,7 +70,7 @@ def test_only_as_many_run_as_have_a_state_and_the_saved_ones_stay_for_prefixes()
 def test_a_prefix_that_is_shared_but_has_no_saved_state_is_recomputed_within_the_store(slots):
     """Each page is shared only once it is whole, and until then its tokens take slots of their own."""
     requests = [Request(prompt(0, 129), 15, mode=Mode.AR), Request(prompt(0, 65), 1)]
-    answers, _ = serve(decoder(slots, 500, reach=3, sequences=2, saved=4), requests, [0, 30])
+    answers, _ = serve(decoder(slots, 500, lookback=3, sequences=2, saved=4), requests, [0, 30])
     assert answers[1].stats.cached_tokens == 0
 
 
@@ -83,7 +83,7 @@ def test_a_request_is_refused_if_the_places_cannot_hold_its_window():
 
 def test_a_prefill_leaves_the_room_that_it_has_called_spare_when_a_state_is_saved_far_ahead():
     """The orchestrator has lent that room, and the pages on the way are in use only until `ahead` ends."""
-    target = LocalTarget(decoder(2000, 500, reach=3, sequences=3, saved=0), CHUNK)
+    target = LocalTarget(decoder(2000, 500, lookback=3, sequences=3, saved=0), CHUNK)
     for name, tokens in (("idle", (1,)), ("other", (2,)), ("ahead", prompt(0, 400))):
         target.open(name, tokens, Sampling(), CONTEXT)
         target.verify({name: ()})

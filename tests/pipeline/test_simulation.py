@@ -58,7 +58,7 @@ class Client:
 class Forgetting:
     """A model's sliding layers, or its recurrent ones if it has `sequences`."""
 
-    reach: int
+    lookback: int
     more_places: int  # than one sequence needs
     sequences: int
     saved_states: int
@@ -180,9 +180,9 @@ def decoder_in(world, role, kv_tokens, **options):
     reserve, sequences = world.config["prefill_chunk"] or CONTEXT, layers.sequences
     if role == "draft" and sequences:  # A draft has a state for every sequence that the target admits.
         sequences = min(world.config["max_sequences"], world.forgetting["target"].sequences or 8)
-    places = sequence_places(layers.reach, LOOKAHEAD) + layers.more_places
+    places = sequence_places(layers.lookback, LOOKAHEAD) + layers.more_places
     sizes = StoreSizes(kv_tokens + reserve, places + reserve, sequences + layers.saved_states, reserve, sequences)
-    return ForgettingDecoder(sizes, layers.reach, **options)
+    return ForgettingDecoder(sizes, layers.lookback, **options)
 
 
 def plain_decoding(request, room):

@@ -34,8 +34,8 @@ class ForgettingDecoder(PagedDecoder):
     It has recurrent layers if `sizes` has states. A pass runs `max_rows` rows at a time, as on a device.
     """
 
-    def __init__(self, sizes, reach, wrong_every=0, max_context=256, max_rows=24):
-        super().__init__(SimpleNamespace(vocab_size=VOCAB, max_context=max_context), _WatchedPool(sizes, reach))
+    def __init__(self, sizes, lookback, wrong_every=0, max_context=256, max_rows=24):
+        super().__init__(SimpleNamespace(vocab_size=VOCAB, max_context=max_context), _WatchedPool(sizes, lookback))
         self.kv, self.recent, self.states = (np.full(size, 12345, np.int64) for size in sizes[:3])
         self.rows_run = 0
         self.after_storing = lambda rows: None  # A test may raise here.
@@ -78,7 +78,7 @@ class ForgettingDecoder(PagedDecoder):
             yield outputs[position] if position < fold.stop else state + replayed
 
     def _window_error(self, slots, position):
-        window = slots[max(0, position - self.pool.reach) : position + 1]
+        window = slots[max(0, position - self.pool.lookback) : position + 1]
         return np.count_nonzero(self.recent[self._places(window)] != self.kv[window])
 
     def _places(self, slots):

@@ -152,7 +152,7 @@ def _about_sequences(target: EnginePlan, settings: Settings) -> list[str]:
     sizes, wanted = target.store_sizes, settings.max_sequences
     if 0 < sizes.sequences < wanted:
         return [f"The KV memory holds the recurrent states of {sizes.sequences} of the {wanted} --max-sequences."]
-    windows = (sizes.recent - sizes.reserve) // sequence_places(target.store_costs.reach, target.capacity.lookahead)
+    windows = (sizes.recent - sizes.reserve) // sequence_places(target.store_costs.lookback, target.capacity.lookahead)
     if 0 < sizes.recent < sizes.slots and windows < wanted:
         return [f"The KV memory holds the full sliding windows of {windows} of the {wanted} --max-sequences."]
     return []

@@ -110,7 +110,7 @@ class _Division:
         )
         if not drafts:
             return [target]
-        forgets_sooner = self._costs[0].recent and self._costs[1].reach <= self._costs[0].reach
+        forgets_sooner = self._costs[0].recent and self._costs[1].lookback <= self._costs[0].lookback
         draft = replace(
             drafts[0],
             kv_tokens=tokens + branch_tokens,

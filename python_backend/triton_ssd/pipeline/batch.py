@@ -135,7 +135,7 @@ class _Demand(NamedTuple):
 
     def plus(self, sequence: Sequence, new_tokens: int, kv: KvUsage, shared: int = 0) -> "_Demand":
         slots = sequence.kv_after(new_tokens) - shared
-        return _Demand(self.slots + slots, self.places + sequence.places_after(new_tokens, kv.reach))
+        return _Demand(self.slots + slots, self.places + sequence.places_after(new_tokens, kv.lookback))
 
     def room_in(self, kv: KvUsage, unfilled: int = 0) -> int:
         """The room that is left for further tokens, which is negative if this does not fit."""
@@ -197,7 +197,7 @@ def _fit_or_refuse(sequence: Sequence, kv: KvUsage) -> None:
     kv_tokens = kv.total
     if kv.recent_total:
         sequence.keep_to_lookahead()
-        if sequence.places_after(sequence.max_length, kv.reach) > kv.recent_total:
+        if sequence.places_after(sequence.max_length, kv.lookback) > kv.recent_total:
             kv_tokens = min(kv.total, kv.recent_total)
     request, prompt = sequence.request, len(sequence.request.prompt)
     if request.max_tokens in (None, MAX_INT):

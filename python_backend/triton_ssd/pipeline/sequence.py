@@ -111,9 +111,9 @@ class Sequence:
         """The KV, in tokens, that a round reserves once the sequence has `new_tokens` more. A tree may use more."""
         return min(len(self.tokens) + new_tokens + self._lookahead + 1, self.max_length)
 
-    def places_after(self, new_tokens: int, reach: int) -> int:
+    def places_after(self, new_tokens: int, lookback: int) -> int:
         """The same for the recent store of sliding and recurrent layers. See `KvUsage`."""
-        return min(self.kv_after(new_tokens), sequence_places(reach, self._lookahead))
+        return min(self.kv_after(new_tokens), sequence_places(lookback, self._lookahead))
 
     def keep_to_lookahead(self) -> None:
         """Count forced tokens against the lookahead. The recent store has no places for a deeper proposal."""

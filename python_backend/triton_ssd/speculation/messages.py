@@ -118,9 +118,9 @@ class Verdict:
     invalid: bool = False  # The error is the request's own fault.
 
 
-def sequence_places(reach: int, lookahead: int) -> int:
+def sequence_places(lookback: int, lookahead: int) -> int:
     """The most places that a sequence takes in the recent store: for its window, the last round, and a new chain."""
-    return reach + 1 + 2 * (lookahead + 1)
+    return lookback + 1 + 2 * (lookahead + 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +135,7 @@ class KvUsage:
     # *place* in a second, *recent* store.
     recent_total: int = 0  # 0 if the model has no such layers
     recent_in_use: int = 0
-    reach: int = 0  # how many tokens before its own a row reads there
+    lookback: int = 0  # how many tokens before its own a row reads there
     sequences: int = 0  # the most that may be open, since each has a recurrent state. 0: any number.
     reserve: int = 0  # Each store is this much larger than its total, for the chunk of prompts in a pass.
 

@@ -58,9 +58,9 @@ def starts_clean_in_the_memory_of_a_closed_sequence(trial: TargetTrial) -> None:
 
 def keeps_nothing_stale_past_its_window(trial: TargetTrial) -> None:
     """The other checks may not fill a real model's sliding window."""
-    if (reach := trial.engine.usage().reach) > len(trial.prompt):
-        keeps_no_trace_of_rejected_branches(trial, trial.long_prompt(reach))
-        resumes_a_prefix_as_if_it_were_not_cached(trial, trial.long_prompt(reach))
+    if (lookback := trial.engine.usage().lookback) > len(trial.prompt):
+        keeps_no_trace_of_rejected_branches(trial, trial.long_prompt(lookback))
+        resumes_a_prefix_as_if_it_were_not_cached(trial, trial.long_prompt(lookback))
 
 
 def _decode(trial: TargetTrial, prompt: Tokens, salt: str, count: int = _COMPARED) -> list[Outcome]:

@@ -12,7 +12,7 @@ from triton_ssd.speculation.paths import Tokens
 
 
 def new_pool(footprint: Footprint, sizes: StoreSizes) -> SlotPool:
-    return SnapshotPool(sizes, footprint.reach) if footprint.recent else SlotPool(sizes.slots)
+    return SnapshotPool(sizes, footprint.lookback) if footprint.recent else SlotPool(sizes.slots)
 
 
 class PagedDecoder:

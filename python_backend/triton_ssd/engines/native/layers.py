@@ -18,17 +18,19 @@ class Footprint(NamedTuple):
     """What a mixer stores, in values. `kv.py` and `resuming.py` say where."""
 
     token: int = 0  # for every token of a sequence, and for every node of its tree
-    recent: int = 0  # for every node, and for a token until `reach` more have followed it
-    reach: int = 0  # how many tokens before its own a row reads the recent values of
+    recent: int = 0  # for every node, and for a token until `lookback` more have followed it
+    lookback: int = 0  # how many tokens before its own a row reads the recent values of
     state: int = 0  # for a sequence as a whole, in float32
 
     @classmethod
     def total(cls, footprints: Iterable[Self]) -> Self:
-        token, recent, reach, state = zip(*footprints, strict=True)
-        return cls(sum(token), sum(recent), max(reach), sum(state))
+        token, recent, lookback, state = zip(*footprints, strict=True)
+        return cls(sum(token), sum(recent), max(lookback), sum(state))
 
     def in_bytes(self, value_bytes: int) -> Self:
-        return type(self)(self.token * value_bytes, self.recent * value_bytes, self.reach, self.state * FLOAT32_BYTES)
+        return type(self)(
+            self.token * value_bytes, self.recent * value_bytes, self.lookback, self.state * FLOAT32_BYTES
+        )
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Attention:
     @property
     def footprint(self) -> Footprint:
         values = 2 * self.kv_heads * self.head_size if self.kv_layer is None else 0
-        return Footprint(recent=values, reach=self.window - 1) if self.window else Footprint(token=values)
+        return Footprint(recent=values, lookback=self.window - 1) if self.window else Footprint(token=values)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class GatedDelta:
     def footprint(self) -> Footprint:
         """A token's inputs to the convolution and to the two gates are all that it takes to replay it."""
         state = self.value_heads * self.key_size * self.value_size
-        return Footprint(recent=self.channels + 2 * self.value_heads, reach=self.conv_size - 1, state=state)
+        return Footprint(recent=self.channels + 2 * self.value_heads, lookback=self.conv_size - 1, state=state)
 
 
 Mixer = Attention | GatedDelta

@@ -1,6 +1,6 @@
 """A sequence of a model with sliding or recurrent layers. `snapshots.py` has the pool that it draws on.
 
-    folded - reach       folded                  stored
+    folded - lookback    folded                  stored
     ......|-----------------|-----------------------|─┬─ nodes
           what rows read    accepted since the        └─ nodes
           of earlier tokens last pass
@@ -88,7 +88,7 @@ class ResumingContext(PagedContext):
 
     def _first_read(self, position: int) -> int:
         """The first token whose place the row at this position reads."""
-        return max(0, position - self.pool.reach)
+        return max(0, position - self.pool.lookback)
 
     def _own_a_state(self) -> None:
         if self.state is None and self.pool.sizes.states:

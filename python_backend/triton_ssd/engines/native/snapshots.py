@@ -41,9 +41,9 @@ class Snapshot:
 class SnapshotPool(SlotPool):
     """Every place and every state is free, kept only by a snapshot (and so given up on demand), or in use."""
 
-    def __init__(self, sizes: StoreSizes, reach: int) -> None:
+    def __init__(self, sizes: StoreSizes, lookback: int) -> None:
         super().__init__(sizes.slots)
-        self.sizes, self.reach = sizes, reach
+        self.sizes, self.lookback = sizes, lookback
         self.places = np.full(sizes.slots, NO_PLACE, np.int32)
         self._users = np.zeros(sizes.slots, np.int32)  # for each slot: the sequences that may read its place
         self._keepers = np.zeros(sizes.slots, np.int32)  # for each slot: the snapshots that keep its place
@@ -61,7 +61,7 @@ class SnapshotPool(SlotPool):
             reusable=max(0, min(usage.reusable, total - usage.in_use)),
             recent_total=self.sizes.recent - reserve,
             recent_in_use=self._places_in_use,
-            reach=self.reach,
+            lookback=self.lookback,
             sequences=self.sizes.sequences or self.sizes.states,
             reserve=reserve,
         )
@@ -122,7 +122,7 @@ class SnapshotPool(SlotPool):
         return snapshot
 
     def finish_snapshot(self, snapshot: Snapshot, page: Page, slots: Slots) -> None:
-        """Offer it to other sequences. `slots` are those of the last `reach` tokens, which the caller holds."""
+        """Offer it to other sequences. `slots` are those of the last `lookback` tokens, which the caller holds."""
         if snapshot not in self._unfinished:
             return
         if earlier := self._snapshots.get(page):

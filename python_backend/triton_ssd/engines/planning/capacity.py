@@ -50,7 +50,7 @@ class StoreCosts(NamedTuple):
 
     token: int
     recent: int = 0
-    reach: int = 0
+    lookback: int = 0
     state: int = 0
     places_every_token: bool = False  # One pass may take any number of tokens, so the places are as many as the slots.
 
@@ -80,16 +80,16 @@ class StoreCosts(NamedTuple):
     def _snapshots(self, capacity: Capacity) -> int:
         """Counts those of cached prefixes, and with recurrent layers one at each running sequence's latest page."""
         spare_bytes = int(_SNAPSHOT_SHARE * capacity.kv_tokens * (self.token or self.recent))
-        of_prefixes = _PROMPT_SNAPSHOTS + spare_bytes // (self.state + self.reach * self.recent or 1)
+        of_prefixes = _PROMPT_SNAPSHOTS + spare_bytes // (self.state + self.lookback * self.recent or 1)
         return of_prefixes + (capacity.sequences if self.state else 0)
 
     def _places(self, capacity: Capacity, snapshots: int) -> int:
         """Counts the sliding layers' places. They always suffice for any one sequence that the slots hold."""
         if self.places_every_token or capacity.prefill_chunk is None:
             return capacity.kv_tokens
-        running = capacity.sequences * sequence_places(self.reach, capacity.lookahead)
-        kept = snapshots * self.reach + (0 if self.state else int(_WINDOW_SHARE * capacity.further_tokens))
+        running = capacity.sequences * sequence_places(self.lookback, capacity.lookahead)
+        kept = snapshots * self.lookback + (0 if self.state else int(_WINDOW_SHARE * capacity.further_tokens))
         useful = running + max(capacity.branches, capacity.branch_tokens) + kept
         granted = min(useful, capacity.recent_tokens or useful)
-        least = sequence_places(self.reach, MAX_LOOKAHEAD) + capacity.branch_tokens
+        least = sequence_places(self.lookback, MAX_LOOKAHEAD) + capacity.branch_tokens
         return min(capacity.kv_tokens, max(granted, least))

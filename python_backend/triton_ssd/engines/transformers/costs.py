@@ -36,7 +36,7 @@ def cache_costs(config: dict[str, Any], context: int, value_bytes: int) -> Store
         kv = 0 if kind in _WITHOUT_KV or index in shared else _kv_values(sizes)
         state = _state_values(sizes, kind) if kind in _RECURRENT else 0
         if kv and kind in _WINDOWED and window:
-            layers.append(Footprint(recent=kv, reach=window - 1, state=state))
+            layers.append(Footprint(recent=kv, lookback=window - 1, state=state))
         else:
             layers.append(Footprint(token=kv, state=state))
     return StoreCosts(*Footprint.total(layers).in_bytes(value_bytes))

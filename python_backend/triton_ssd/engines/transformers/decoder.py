@@ -60,17 +60,17 @@ class TransformersDecoder:
         return self._store.open(tokens, Key(salt, self._least_length))
 
     def usage(self) -> KvUsage:
-        sizes, reach = self._sizes, self._costs.reach
+        sizes, lookback = self._sizes, self._costs.lookback
         running, kept = self._own(self._store.running), self._own(self._store.kept)
         total, in_use = sizes.slots - sizes.reserve, sum(context.stored for context in running)
-        windows = sum(min(context.stored, reach + 1 + len(context.ahead)) for context in running)
+        windows = sum(min(context.stored, lookback + 1 + len(context.ahead)) for context in running)
         return KvUsage(
             total=total,
             in_use=in_use,
             reusable=min(max(0, total - in_use), sum(context.stored for context in kept)),
             recent_total=sizes.recent,  # A window drops what a chunk adds within the pass, so it needs no reserve.
             recent_in_use=windows if sizes.recent else 0,
-            reach=reach,
+            lookback=lookback,
             sequences=sizes.sequences,
         )
 
@@ -157,4 +157,6 @@ class TransformersDecoder:
 
     def _size_of(self, length: int) -> int:
         """The bytes of a cache, as the plan estimates them."""
-        return length * self._costs.token + min(length, self._costs.reach + 1) * self._costs.recent + self._costs.state
+        return (
+            length * self._costs.token + min(length, self._costs.lookback + 1) * self._costs.recent + self._costs.state
+        )

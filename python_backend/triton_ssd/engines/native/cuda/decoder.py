@@ -65,7 +65,7 @@ class GraphDecoder(PagedDecoder):
         buckets: Sequence[int] = BUCKETS,
     ) -> None:
         super().__init__(arch, pool)
-        self._queue, self._reach = queue, arch.footprint.reach
+        self._queue, self._lookback = queue, arch.footprint.lookback
         self._tables: WeakKeyDictionary[PagedContext, torch.Tensor] = WeakKeyDictionary()  # of guesses
         with queue.active():
             self._model = GraphModel(arch, tensors, pool, sequences, dtype, queue, buckets)
@@ -137,7 +137,7 @@ class GraphDecoder(PagedDecoder):
         if plan.copies:  # Some are for other sequences, so they go before anything that can fail.
             with self._running():
                 self._model.copy_states(plan.copies)
-        return Layout.of(self.pool, self._reach, plan), [row for answer in plan.answers for row in answer]
+        return Layout.of(self.pool, self._lookback, plan), [row for answer in plan.answers for row in answer]
 
     def _batches(self, layout: Layout, wanted: list[int]) -> Sequence[torch.Tensor]:
         states = self._model.read(layout, wanted)
@@ -173,7 +173,7 @@ class GraphDecoder(PagedDecoder):
         model, count = self._model, len(roots) * width
         choose = self._choose[any(root.sampling.cuts for root in roots), True]
         if width:
-            model.load(Layout.idle(self.pool, self._reach, [root.query.context for root in roots], width))
+            model.load(Layout.idle(self.pool, self._lookback, [root.query.context for root in roots], width))
             self._sampler.prepare([root.sampling for root in roots for _ in range(width)], [0] * count)
 
         def step() -> None:

@@ -56,15 +56,15 @@ def addresses(pool: SlotPool, slots: ArrayLike) -> Ints:
 class Layout:
     """The rows of one or more passes. It lists the places as they are now, so it serves for one call of the decoder."""
 
-    def __init__(self, pool: SlotPool, reach: int, plan: RowPlan) -> None:
+    def __init__(self, pool: SlotPool, lookback: int, plan: RowPlan) -> None:
         self.rows: list[Row] = []
         self.table: list[Ints | list[int]] = []  # slots or places, a prefix or a suffix at a time
         self.size = 0  # of the table
-        self._plan, self._pool, self._reach = plan, pool, reach
+        self._plan, self._pool, self._lookback = plan, pool, lookback
 
     @classmethod
-    def of(cls, pool: SlotPool, reach: int, plan: RowPlan) -> Self:
-        layout = cls(pool, reach, plan)
+    def of(cls, pool: SlotPool, lookback: int, plan: RowPlan) -> Self:
+        layout = cls(pool, lookback, plan)
         prefixes = {context: layout._add_prefix(context, first) for context, first in _first_positions(plan).items()}
         paths = []
         for context, slots in plan.paths:
@@ -74,13 +74,13 @@ class Layout:
         return layout
 
     @classmethod
-    def idle(cls, pool: SlotPool, reach: int, contexts: Sequence[PagedContext], rows: int) -> Self:
+    def idle(cls, pool: SlotPool, lookback: int, contexts: Sequence[PagedContext], rows: int) -> Self:
         """So many rows for each context that has just had a pass, for the device to fill in.
 
         The table starts with their suffixes, as [row, store, depth].
         """
         plan, row_size = RowPlan([], [], [], [], []), count_stores(pool) * MAX_DEPTH
-        layout = cls(pool, reach, plan)
+        layout = cls(pool, lookback, plan)
         layout._append(np.zeros(len(contexts) * rows * row_size, np.int32))
         for context in contexts:
             prefix, recent_prefix = layout._add_prefix(context, context.folded)
@@ -100,7 +100,7 @@ class Layout:
         slots = self._append(context.prefix)
         if not self._pool.sizes.recent:
             return slots, 0
-        first_read = max(0, first_position - self._reach)
+        first_read = max(0, first_position - self._lookback)
         return slots, self._append(self._pool.places[context.prefix[first_read:]]) - first_read
 
     def _add_suffix(self, slots: list[int]) -> tuple[int, int]:
