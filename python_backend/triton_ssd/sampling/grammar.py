@@ -45,8 +45,6 @@ class CompiledGrammar:
 
 
 class Grammars:
-    """The grammars of one tokenizer."""
-
     def __init__(self, tokenizer_file: Path) -> None:
         parsed = json.loads(tokenizer_file.read_bytes())
         self.size: int = max([len(parsed["model"]["vocab"]), *(each["id"] + 1 for each in parsed["added_tokens"])])

@@ -57,8 +57,6 @@ class Matcher(ABC):
 
 
 class TokenSet(Matcher):
-    """Allows the same tokens everywhere."""
-
     def __init__(self, tokens: Tokens, vocab_size: int) -> None:
         self._allowed = np.isin(np.arange(vocab_size), tokens)
 
@@ -161,15 +159,14 @@ class _Cursor:
 
     def _compute_with_retry(self, length: int, suffix: Tokens) -> _Mask:
         """A matcher never leaves an error, and a drafted token or another request may have led to it."""
-        mask = self._compute(self._matcher or self._restart(afresh=False), length, suffix)
-        return self._compute(self._restart(afresh=True), length, suffix) if mask.fault else mask
+        mask = self._compute(length, suffix, afresh=False)
+        return self._compute(length, suffix, afresh=True) if mask.fault else mask
 
-    def _restart(self, afresh: bool) -> LLMatcher:
-        self._matcher = self._grammar.matcher(afresh)
-        self._consumed, self._drafted = 0, []
-        return self._matcher
-
-    def _compute(self, matcher: LLMatcher, length: int, suffix: Tokens) -> _Mask:
+    def _compute(self, length: int, suffix: Tokens, afresh: bool) -> _Mask:
+        if afresh or self._matcher is None:
+            self._matcher = self._grammar.matcher(afresh)
+            self._consumed, self._drafted = 0, []
+        matcher = self._matcher
         moved = self._move(matcher, length, suffix)
         started = time.thread_time()
         bits = matcher.compute_bitmask()  # Only this tells a spoilt lexer from a token that breaks the grammar.

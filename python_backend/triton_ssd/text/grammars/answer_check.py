@@ -7,7 +7,6 @@ from triton_ssd.text.grammars import sandbox
 
 
 async def check_answer(schema: str, content: str) -> None:
-    """Raises GenerationError."""
     try:
         broken = await asyncio.wrap_future(sandbox.submit(_broken_constraint, schema, content))
     except sandbox.OverLimitError as error:

@@ -1,8 +1,6 @@
 """Regular expressions for ranges of numerals, and for the ways in which JSON spells characters between its quotes."""
 
-import json
 import math
-import re
 from collections import defaultdict
 from functools import cache
 
@@ -18,7 +16,6 @@ _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n":
 _SINGLE: Places = ((r"\\u", _HEX), ("", _HEX), ("", _HEX), ("", _HEX))
 # A surrogate pair is a numeral that counts from the start of the second plane.
 _PAIR: Places = ((r"\\u[dD]", "89ab"), ("", _HEX), ("", _HEX), (r"\\u[dD]", "cdef"), ("", _HEX), ("", _HEX))
-_NEVER_ESCAPED = re.compile("([a-zA-Z0-9_. -]+)|(.)", re.DOTALL)
 
 
 def clipped(ranges: Ranges, start: int, end: int, origin: int = 0) -> Ranges:
@@ -59,16 +56,6 @@ def json_character(ranges: Ranges) -> str:
 def raw_character(ranges: Ranges) -> str:
     """One of these characters, for a format that writes its strings without escapes."""
     return f"/[{_class(ranges, EVERYTHING)}]/"
-
-
-def json_pieces(text: str, escape_all: bool) -> list[str]:
-    """A text that the schema itself gives, as a row of literals and regular expressions.
-
-    No encoder escapes an ASCII letter or digit. Unless `escape_all`, they stand as they are, which leaves a model that
-    has not seen the schema no choice within a name, and makes a long enum cheap.
-    """
-    found = [("", each) for each in text] if escape_all else _NEVER_ESCAPED.findall(text)
-    return [json.dumps(run) if run else json_character(((ord(other), ord(other)),)) for run, other in found] or ['""']
 
 
 def _class(ranges: Ranges, within: Ranges) -> str:

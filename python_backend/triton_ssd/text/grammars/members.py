@@ -28,10 +28,8 @@ class Members:
     additional: Member | None  # a member whose key the schema does not name, if there may be any
 
     def in_order(self) -> str:
-        members = list(self.named)
-        if self.additional:
-            members.append(self._listed(self.additional, 1, None))
-        return f"{self._subsequence(members).last} {self.closing}"
+        others = [self._listed(self.additional, 1, None)] if self.additional else []
+        return f"{self._subsequence([*self.named, *others]).last} {self.closing}"
 
     def in_any_order(self) -> str:
         """The rule's parameter has a bit for each key that has come. A key that gets no bit can come twice.

@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton_ssd.text.grammars.characters import numerals
 from triton_ssd.text.grammars.rules import Rules, UnenforceableError
+from triton_ssd.text.grammars.schemas import Node, Reader, first_with, is_number, values_of
 
 _ANY = r"/(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 _OTHER_MANTISSA_ORDERS = (0, 2, 3)
@@ -30,7 +31,7 @@ _LARGEST_MULTIPLE = Decimal(repr(sys.float_info.max))  # A client would read a l
 _UP, _DOWN = Context(40, ROUND_CEILING), Context(40, ROUND_FLOOR)  # for a bound with more digits
 
 
-class Interval(NamedTuple):
+class _Interval(NamedTuple):
     """The multiples of `step` from `low` to `high`, both included."""
 
     low: Decimal | None
@@ -42,19 +43,39 @@ class Interval(NamedTuple):
         return within and not (self.step and Fraction(value) % self.step)
 
 
-def exact(number: float) -> Decimal:
+def of(reader: Reader, rules: Rules, parts: Node, values: list[Any] | None, whole: bool) -> str:
+    """The terminal, or "" if there is no such number. `values` are those of an `enum`."""
+    lows = [*map(_exact, values_of(parts, "minimum"))]
+    lows += [_beyond(bound, 1) for bound in values_of(parts, "exclusiveMinimum")]
+    highs = [*map(_exact, values_of(parts, "maximum"))]
+    highs += [_beyond(bound, -1) for bound in values_of(parts, "exclusiveMaximum")]
+    step = unit = Fraction(1) if whole else None
+    for each in map(Fraction, map(_exact, values_of(parts, "multipleOf"))):
+        step = each * (step / each).numerator if step else each  # the least common multiple
+    interval = _Interval(max(lows, default=None), min(highs, default=None), step)
+    if values is not None:
+        listed = [_exact(value) for value in values if is_number(value)]
+        return rules.any_of(_equal_to(value) for value in listed if interval.holds(value))
+    try:
+        return rules.once(_within, interval)
+    except UnenforceableError as error:
+        reader.leave_out("multipleOf", first_with(parts, "multipleOf"), error)
+        return rules.once(_within, interval._replace(step=unit))
+
+
+def _exact(number: float) -> Decimal:
     """The decimal that the schema spelt, and not the nearest double."""
     return Decimal(repr(number))
 
 
-def beyond(bound: float, direction: int) -> Decimal:
+def _beyond(bound: float, direction: int) -> Decimal:
     """The nearest value that is past an exclusive bound, also once a client has read it as a double."""
     if abs(bound) >= (2**53 if isinstance(bound, int) else sys.float_info.max):
-        return Decimal(int(exact(bound)) + direction)
-    return exact(math.nextafter(bound, direction * math.inf))
+        return Decimal(int(_exact(bound)) + direction)
+    return _exact(math.nextafter(bound, direction * math.inf))
 
 
-def equal_to(value: Decimal) -> str:
+def _equal_to(value: Decimal) -> str:
     if not value:
         return _ZERO
     digits, power = _digits(value), value.adjusted()
@@ -69,8 +90,7 @@ def equal_to(value: Decimal) -> str:
     return f"/{sign}({whole}{_decimals(fraction.rstrip('0'))}|{digits[0]}{_decimals(digits[1:])}[eE]{exponent})/"
 
 
-def within(rules: Rules, interval: Interval) -> str:
-    """The terminal, or "" if there is no such number. Raises UnenforceableError for the step."""
+def _within(rules: Rules, interval: _Interval) -> str:
     low, high, step = interval
     magnitudes = _Magnitudes(rules, Context(1000).divide(step.numerator, step.denominator) if step else None)
     ways = [_ZERO] if interval.holds(Decimal(0)) else []
@@ -83,8 +103,6 @@ def within(rules: Rules, interval: Interval) -> str:
 
 
 class _State(NamedTuple):
-    """Where a number stands after some of its digits."""
-
     before: int  # how many digits are left before the point; past it, minus the number of those after it
     low: str  # the digits that the remaining ones must reach
     high: str | None  # the digits that they may not pass
@@ -92,15 +110,9 @@ class _State(NamedTuple):
     places: int  # how many digits it may have after the point
     exponents: tuple[int, int] | None  # the least and the most, or None for a number without an exponent
 
-    def after(self, digit: int, divisor: int) -> "_State":
-        low = self.low[1:] if self.low.startswith(str(digit)) else ""
-        high = self.high[1:] if self.high is not None and (self.high or "0").startswith(str(digit)) else None
-        remainder = (self.remainder * 10 + digit) % divisor
-        return self._replace(before=self.before - 1, low=low, high=high, remainder=remainder)
-
 
 class _Magnitudes:
-    """Positive numbers, digit by digit. `&` and `~` would be shorter, but llguidance runs out of fuel on them."""
+    """Positive numbers, digit by digit. `&` and `~` would be shorter, but they are slower and run out of fuel."""
 
     def __init__(self, rules: Rules, step: Decimal | None) -> None:
         self._rules, self._step = rules, step
@@ -176,7 +188,10 @@ class _Magnitudes:
         branches: defaultdict[str, str] = defaultdict(str)
         largest = 9 if state.high is None else int(state.high[:1] or 0)
         for digit in range(max(smallest, int(state.low[:1] or 0)), largest + 1):
-            later = state.after(digit, self._divisor)
+            low = state.low[1:] if state.low.startswith(str(digit)) else ""
+            high = state.high[1:] if state.high is not None and digit == largest else None
+            remainder = (state.remainder * 10 + digit) % self._divisor
+            later = state._replace(before=state.before - 1, low=low, high=high, remainder=remainder)
             if later.high != "" and (rest := self._rest(later)):
                 branches[rest] += str(digit)
             if digit and not later.low and (zeros := self._finished(later)):

@@ -69,10 +69,9 @@ class Objects:
         """The additional keys, split by the patterns that they match."""
         if not free:
             return []
-        taken = (
-            [f"~{self.rules.any_of(self.strings.literal(name, escape_all=True) for name in names)}"] if names else []
-        )
-        whole = self.rules.all_of([self.rules.any_of(free), *taken])
+        whole = self.rules.any_of(free)
+        if taken := self.rules.any_of(self.strings.literal(name, escape_all=True) for name in names):
+            whole = self.rules.all_of([whole, f"~{taken}"])
         regions = [(whole, set[str]())] if free == [self.strings.anything] or self.rules.matches_any(whole) else []
         for pattern in dict.fromkeys(terminal for own in patterns.values() for terminal in own or ()):
             halves = [

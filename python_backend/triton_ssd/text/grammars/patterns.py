@@ -1,6 +1,7 @@
 """Turns a schema's `pattern` into a terminal for the spellings of the strings in which it finds a match.
 
 The syntax is ECMAScript's, with the inline flags and named groups of Python and Rust, in which pydantic's users write.
+llguidance cannot take the pattern as it is, since it would match the text with its escapes, and has no lookahead.
 """
 
 import re
@@ -38,7 +39,7 @@ _CLASSES = {  # as ECMAScript has them
     "w": "0-9A-Z_a-z",
     "W": r"\x00-/:-@\[-^`{-\U0010ffff",
 }
-_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_COUNTS = {"*": "0,", "+": "1,", "?": "0,1"}
 _EMPTY, _NOTHING = '""', '("a" & "b")'
 
 
@@ -50,9 +51,7 @@ def searching(rules: Rules, pattern: str, character: Callable[[Ranges], str]) ->
     if isinstance(piece, str):
         return rules.terminal(f"{anything} {piece} {anything}")
     first, later = piece(anything, True), piece(anything, False)
-    if later == _NOTHING:
-        return rules.terminal(first)
-    return rules.terminal(f"{first} | {any_character}+ {later}")
+    return rules.terminal(first if later == _NOTHING else f"{first} | {any_character}+ {later}")
 
 
 def finds(pattern: str, text: str) -> bool:
@@ -106,11 +105,8 @@ class _Parser:
         return lambda rest, at_start: self._both(rest, sign + self._then(inner, ANY_BYTES, at_start))
 
     def _repeat(self, piece: _Piece, text: str) -> _Piece:
-        if text[0] in _COUNTS:
-            least, most = _COUNTS[text[0]]
-        else:
-            counts = text.strip("{}?").split(",")
-            least, most = int(counts[0]), int(counts[-1]) if counts[-1] else None
+        counts = _COUNTS.get(text[0], text.strip("{}?")).split(",")
+        least, most = int(counts[0]), int(counts[-1]) if counts[-1] else None
         if most is not None and least > most:
             raise UnenforceableError("it is no regular expression")
         if isinstance(piece, str):
@@ -185,11 +181,8 @@ def _ranges(text: str, flags: str) -> Ranges:
 def _class_in_python(text: str) -> str:
     if text == "[^]":
         return "(?s:.)"
-    return _ESCAPE.sub(_in_python, f"[{text}]" if text[0] == "\\" else text)
-
-
-def _in_python(escape: re.Match[str]) -> str:
-    return rf"\U{escape[1]:0>8}" if escape[1] else _CLASSES.get(escape[2], escape[0])
+    bracketed = f"[{text}]" if text[0] == "\\" else text
+    return _ESCAPE.sub(lambda each: rf"\U{each[1]:0>8}" if each[1] else _CLASSES.get(each[2], each[0]), bracketed)
 
 
 @cache

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, LifoQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
@@ -33,12 +33,6 @@ class OverLimitError(Exception):
     """The call needs more than LIMITS."""
 
 
-class _Reply(NamedTuple):
-    result: Any
-    error: Exception | None
-    keep: bool  # whether the process should take another call
-
-
 def submit(function: Callable[..., Result], *arguments: object) -> Future[Result]:
     """The future raises the function's own error, OverLimitError, or OSError if the process fails in another way."""
     return _threads.submit(_call, function, arguments)
@@ -50,32 +44,28 @@ def _call(function: Callable[..., Result], arguments: tuple[object, ...]) -> Any
     try:
         pickle.dump((function, arguments), process.stdin)
         process.stdin.flush()
-        reply = _Reply(*pickle.load(process.stdout))
+        result, raised, keep = pickle.load(process.stdout)
     except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
-        if -(code := _end(process)) in _LIMIT_SIGNALS:
+        process.communicate()
+        if -process.returncode in _LIMIT_SIGNALS:
             raise OverLimitError from error
-        raise OSError(f"the process for schemas ended with the code {code}") from error
-    if reply.keep:
+        raise OSError(f"the process for schemas ended with the code {process.returncode}") from error
+    if keep:
         _idle.put(process)
     else:
-        _end(process)
-    if reply.error:
-        raise reply.error
-    return reply.result
+        process.communicate()  # It ends when its input is closed.
+    if raised:
+        raise raised
+    return result
 
 
 def _living_process() -> subprocess.Popen[bytes]:
     with suppress(Empty):
         while (process := _idle.get_nowait()).poll() is not None:
-            _end(process)
+            process.communicate()
         return process
     command = [sys.executable, "-P", "-m", __name__]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-
-
-def _end(process: subprocess.Popen[bytes]) -> int:
-    process.communicate()
-    return process.returncode
 
 
 def _serve() -> None:
@@ -92,21 +82,16 @@ def _serve() -> None:
             return
         # This timer kills the process. It counts only the process's own use of a core, so load refuses no schema.
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
-        result, error = _attempt(function, arguments)
+        try:
+            outcome: tuple[object, Exception | None] = function(*arguments), None
+        except (RecursionError, MemoryError):
+            signal.raise_signal(signal.SIGPROF)
+        except Exception as error:
+            outcome = None, error
         signal.setitimer(signal.ITIMER_PROF, 0)  # Otherwise it could fire while the next call is read.
         keep = psutil.Process().memory_info().rss <= _KEPT_BYTES
-        pickle.dump((result, error, keep), sys.stdout.buffer)
+        pickle.dump((*outcome, keep), sys.stdout.buffer)
         sys.stdout.buffer.flush()
-
-
-def _attempt(function: Callable[..., object], arguments: tuple[object, ...]) -> tuple[object, Exception | None]:
-    try:
-        return function(*arguments), None
-    except (RecursionError, MemoryError):
-        signal.raise_signal(signal.SIGPROF)
-        raise
-    except Exception as error:
-        return None, error
 
 
 if __name__ == "__main__":

@@ -75,33 +75,21 @@ def first_with(parts: Node, keyword: str) -> Part:
     return next(part for part in parts if keyword in part.body)
 
 
-def _is_schema(value: Any) -> bool:
-    return isinstance(value, dict | bool)
-
-
 def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _is_list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(map(test, value))
-
-
-def _is(kind: type) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, kind)
-
-
 _COUNTS = [end + counted for end in ("min", "max") for counted in ("Length", "Items", "Properties")]
 _WELL_FORMED: dict[str, Callable[[Any], bool]] = {
-    "type": _is_list_of(TYPES.__contains__),
-    "required": _is_list_of(_is(str)),
+    "type": lambda value: isinstance(value, list) and all(each in TYPES for each in value),
+    "required": lambda value: isinstance(value, list) and all(isinstance(each, str) for each in value),
     "multipleOf": lambda value: is_number(value) and value > 0,
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), is_number),
     **dict.fromkeys(_COUNTS, lambda value: is_number(value) and value >= 0 and value % 1 == 0),
-    **dict.fromkeys(("$ref", "pattern", "format"), _is(str)),
-    **dict.fromkeys(("enum", "allOf", "anyOf", "oneOf", "prefixItems"), _is(list)),
-    **dict.fromkeys(("properties", "patternProperties"), _is(dict)),
-    **dict.fromkeys(("items", "additionalProperties", "propertyNames"), _is_schema),
+    **dict.fromkeys(("$ref", "pattern", "format"), lambda value: isinstance(value, str)),
+    **dict.fromkeys(("enum", "allOf", "anyOf", "oneOf", "prefixItems"), lambda value: isinstance(value, list)),
+    **dict.fromkeys(("properties", "patternProperties"), lambda value: isinstance(value, dict)),
+    **dict.fromkeys(("items", "additionalProperties", "propertyNames"), lambda value: isinstance(value, dict | bool)),
 }
 _DEPENDENT = ("dependentSchemas", "dependentRequired", "dependencies")
 _UNENFORCED: dict[str, Any] = {  # each with the value that asks for nothing
@@ -142,7 +130,7 @@ class Reader:
     def _names(self, schema: Part) -> list[str]:
         if _WELL_FORMED["required"](schema.body):
             return list(schema.body)
-        parts = chain(*self.alternatives((schema,))) if _is_schema(schema.body) else ()
+        parts = chain(*self.alternatives((schema,))) if isinstance(schema.body, dict) else ()
         return [name for each in parts for key in ("properties", "required") for name in each.body.get(key, ())]
 
     def _expand(self, part: Part, trail: Node) -> list[Node]:
@@ -167,12 +155,12 @@ class Reader:
         return _combined(factors)
 
     def _check(self, part: Part) -> Part:
-        if not _is_schema(part.body):
+        if not isinstance(part.body, dict | bool):
             self._malformed(f"{part.path:.200} is no schema")
-        if part.body is False or (isinstance(part.body, dict) and part.body.get("not") in ({}, True)):
-            return replace(part, body=False)
         if not isinstance(part.body, dict):
-            return replace(part, body={})
+            return part if part.body is False else replace(part, body={})
+        if part.body.get("not") in ({}, True):
+            return replace(part, body=False)
         body = in_latest_draft(part.body)
         for keyword, value in list(body.items()):
             if keyword in _WELL_FORMED and not _WELL_FORMED[keyword](value):
@@ -183,6 +171,7 @@ class Reader:
         return replace(part, body=_with_scalar_enum(body))
 
     def _target(self, part: Part) -> Node:
+        """The library `referencing` fails if any part of a schema is malformed or in another draft."""
         reference = part.body["$ref"]
         try:
             address, fragment = urldefrag(urljoin(part.base, reference))

@@ -1,26 +1,15 @@
 """What the alternatives of a schema allow, type by type, and whether any value is left."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import cache, reduce
+from functools import cache
 from typing import Any
 
 from triton_ssd.text.grammars import numbers
 from triton_ssd.text.grammars.objects import Object, Objects
-from triton_ssd.text.grammars.rules import Rules, UnenforceableError
-from triton_ssd.text.grammars.schemas import (
-    TYPES,
-    Node,
-    Reader,
-    Strictness,
-    count_range,
-    first_with,
-    is_number,
-    values_of,
-)
+from triton_ssd.text.grammars.rules import Rules
+from triton_ssd.text.grammars.schemas import TYPES, Node, Reader, Strictness, count_range, values_of
 from triton_ssd.text.grammars.strings import String, Strings
 
 
@@ -75,11 +64,11 @@ class Shapes:
 
     def _has_value(self, shape: Shape, trail: frozenset[Node] = frozenset()) -> bool:
         if isinstance(shape, Array):
-            needed = (*shape.first, shape.rest)[: shape.least]
-            return _fit(shape.least, shape.most) and all(self.is_possible(each, trail) for each in needed)
+            fits = shape.most is None or shape.least <= shape.most
+            return fits and all(self.is_possible(each, trail) for each in (*shape.first, shape.rest)[: shape.least])
         if not isinstance(shape, Object):
             return True
-        if not _fit(max(shape.least, len(shape.required)), shape.most):
+        if shape.most is not None and max(shape.least, len(shape.required)) > shape.most:
             return False
         needed = tuple(node for name, node in shape.named.items() if name in shape.required)
         if not self._forgiving and not all(self.is_possible(each, trail) for each in needed):
@@ -114,38 +103,17 @@ class Shapes:
         for value, kind in ((None, "null"), (True, "boolean"), (False, "boolean")):
             if kind in types and (values is None or any(each is value for each in values)):
                 yield Scalar(json.dumps(json.dumps(value)), kind)
-        if "integer" in types and (terminal := self._numbers(parts, values, whole="number" not in types)):
-            yield Scalar(terminal, "number" if "number" in types else "integer")
+        kind = "number" if "number" in types else "integer"
+        if kind in types and (terminal := numbers.of(self._reader, self._rules, parts, values, kind == "integer")):
+            yield Scalar(terminal, kind)
         if "string" in types and (text := self.strings.of(parts, values)):
             yield text
         if "array" in types and values is None:
             yield _array(parts)
         if "object" in types and values is None:
-            yield self._objects.of(parts, self._keys(parts))
-
-    def _numbers(self, parts: Node, values: list[Any] | None, whole: bool) -> str:
-        lows = [*map(numbers.exact, values_of(parts, "minimum"))]
-        lows += [numbers.beyond(bound, 1) for bound in values_of(parts, "exclusiveMinimum")]
-        highs = [*map(numbers.exact, values_of(parts, "maximum"))]
-        highs += [numbers.beyond(bound, -1) for bound in values_of(parts, "exclusiveMaximum")]
-        steps = [Fraction(numbers.exact(step)) for step in values_of(parts, "multipleOf")]
-        if whole:
-            steps.append(Fraction(1))
-        step = reduce(_common_multiple, steps) if steps else None
-        interval = numbers.Interval(max(lows, default=None), min(highs, default=None), step)
-        if values is not None:
-            listed = [numbers.exact(value) for value in values if is_number(value)]
-            return self._rules.any_of(numbers.equal_to(value) for value in listed if interval.holds(value))
-        try:
-            return self._rules.once(numbers.within, interval)
-        except UnenforceableError as error:
-            self._reader.leave_out("multipleOf", first_with(parts, "multipleOf"), error)
-            return self._rules.once(numbers.within, interval._replace(step=Fraction(1) if whole else None))
-
-    def _keys(self, parts: Node) -> list[String]:
-        node = tuple(part.at("propertyNames") for part in parts if "propertyNames" in part.body)
-        shapes = self.of((*node, self._reader.root.synthetic("key", {"type": "string"})))
-        return [shape for shape in shapes if isinstance(shape, String)]
+            names = tuple(part.at("propertyNames") for part in parts if "propertyNames" in part.body)
+            keys = self.of((*names, self._reader.root.synthetic("key", {"type": "string"})))
+            yield self._objects.of(parts, [key for key in keys if isinstance(key, String)])
 
 
 def _array(parts: Node) -> Array:
@@ -166,11 +134,3 @@ def _enum_values(parts: Node) -> list[Any] | None:
         return None
     common = set.intersection(*({(isinstance(value, bool), value) for value in each} for each in enums))
     return [value for value in enums[0] if (isinstance(value, bool), value) in common]
-
-
-def _fit(least: int, most: int | None) -> bool:
-    return most is None or least <= most
-
-
-def _common_multiple(one: Fraction, other: Fraction) -> Fraction:
-    return Fraction(math.lcm(one.numerator, other.numerator), math.gcd(one.denominator, other.denominator))

@@ -1,14 +1,17 @@
 """The strings that a schema allows, as terminals for what stands between their quotes."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from triton_ssd.text.grammars.characters import EVERYTHING, json_character, json_pieces, raw_character
+from triton_ssd.text.grammars.characters import EVERYTHING, json_character, raw_character
 from triton_ssd.text.grammars.formats import FORMATS
 from triton_ssd.text.grammars.patterns import searching
 from triton_ssd.text.grammars.rules import Rules, UnenforceableError, repeated
 from triton_ssd.text.grammars.schemas import Node, Part, Reader, count_range
+
+_NEVER_ESCAPED = re.compile("([a-zA-Z0-9_. -]+)|(.)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,15 @@ class Strings:
         return String(self._rules.any_of(map(self.literal, kept)), kept) if kept else None
 
     def literal(self, text: str, escape_all: bool = False) -> str:
-        pieces = json_pieces(text, escape_all) if self._escapes else [json.dumps(text, ensure_ascii=False)]
-        return self._rules.terminal(" ".join(each if each[0] == '"' else self._rules.terminal(each) for each in pieces))
+        """No encoder escapes an ASCII letter or digit. Unless `escape_all`, they stand as they are, which leaves a
+        model that has not seen the schema no choice within a name, and makes a long enum cheap.
+        """
+        terminal = self._rules.terminal
+        if not (self._escapes and text):
+            return terminal(json.dumps(text, ensure_ascii=False))
+        found = [("", each) for each in text] if escape_all else _NEVER_ESCAPED.findall(text)
+        pieces = [json.dumps(run) if run else terminal(json_character(((ord(one), ord(one)),))) for run, one in found]
+        return terminal(" ".join(pieces))
 
     def holds(self, content: str, text: str) -> bool:
         return content == self.anything or self._rules.matches_any(self._rules.all_of([self.literal(text), content]))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import product
 
 from triton_ssd.text.chat.formats.arguments import BARE_VALUES, CONTAINERS, PYTHON_WORDS, string_endings
@@ -95,18 +96,14 @@ class TaggedWriter(_ArgumentWriter):
             nodes = [shape.named[name]] if name in shape.named else [node for _, node in shape.additional]
             for node in nodes:
                 if name in shape.required or self._raw.is_possible(node):
-                    self._types[name].update(self._types_of(self._values(node)))
-
-    def _types_of(self, shapes: list[Shape]) -> list[str]:
-        """A free string may look like any other type, unless the schema is strict and its value must be valid."""
-        is_any_string = any(map(_is_free, shapes)) and not self._reader.strictness.promises_validity
-        return [*(shape.type for shape in shapes), *([ANY_STRING] if is_any_string else [])]
+                    values = self._values(node)
+                    self._types[name].update(each.type for each in values)
+                    # A free string may look like any other type, unless its value must be valid.
+                    if any(map(_is_free, values)) and not self._reader.strictness.promises_validity:
+                        self._types[name].add(ANY_STRING)
 
     def _arguments(self, shape: Object) -> str:
-        def member(name: str | None, key: str, value: Node) -> Member:
-            return self._argument(shape, name, key, value)
-
-        inside = self._inside(shape, self._raw, member, _ADDITIONAL_KEY, comma="", closing="")
+        inside = self._inside(shape, self._raw, partial(self._argument, shape), _ADDITIONAL_KEY, comma="", closing="")
         first, end = (self._rules.rule(self._markers.fixed(each)) for each in self._calls.tag_followers)
         if not inside:
             return end
@@ -210,7 +207,8 @@ class TaggedWriter(_ArgumentWriter):
             return [(ending, True)]
         if is_free or all(map(_ends_plainly, shapes)):
             return [(str(text), False)]
-        return [(str(text), False), (f"{text}{self._markers.spelling(tokens[0])}", True)]
+        spelling = next(spelling for spelling, token in self._markers.tokens if token == tokens[0])
+        return [(str(text), False), (f"{text}{spelling}", True)]
 
 
 def _one_of(texts: Iterable[str]) -> str:

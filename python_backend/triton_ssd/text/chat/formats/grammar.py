@@ -93,6 +93,7 @@ class _Writer:
         self.layout = replace(form.layout, free_text=form.is_free)
         self._form, self._markers = form, markers
         self._names: dict[tuple[str, str], str] = {}
+        self._gap = "" if self.layout.is_framed else _GAP
         self._calls = self.layout.calls if form.functions else None
         self._arguments = self._argument_rules(self._calls) if self._calls else []
 
@@ -219,10 +220,6 @@ class _Writer:
             lead = self._define("LEAD", f"{before} {literal(text)}") if text else before
             ways.append(f"{lead} {self._markers.fixed(marker.removeprefix(text))}")
         return f"({' | '.join(ways)})"
-
-    @property
-    def _gap(self) -> str:
-        return "" if self.layout.is_framed else _GAP
 
     def _define(self, kind: str, body: str, attributes: str = "") -> str:
         if (kind, body) not in self._names:

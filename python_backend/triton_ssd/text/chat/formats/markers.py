@@ -28,9 +28,6 @@ class Markers:
         pieces = re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
         return [tokens[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
 
-    def spelling(self, token: Piece) -> str:
-        return next(spelling for spelling, each in self.tokens if each == token)
-
     def fixed(self, text: str) -> str:
         return " ".join(filter(None, map(_written, self.split(text))))
 
@@ -50,12 +47,8 @@ def words(name: str) -> str:
     return " ".join(map(literal, re.findall(r"\w+|.", name)))
 
 
-def _letters(text: str) -> str:
-    """A lexeme for each letter. The lexer is greedy and never goes back, so it would confuse longer ones."""
-    return " ".join(map(literal, text))
-
-
 def _written(piece: Piece) -> str:
+    """A lexeme for each letter. The lexer is greedy and never goes back, so it would confuse longer ones."""
     if isinstance(piece, int):
         return f"<[{piece}]>"
-    return f" /{ID_PATTERN}/ ".join(map(_letters, piece.split(ID)))
+    return f" /{ID_PATTERN}/ ".join(" ".join(map(literal, text)) for text in piece.split(ID))

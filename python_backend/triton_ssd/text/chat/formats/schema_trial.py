@@ -44,7 +44,6 @@ def schema_rules(field: str, *jobs: Job) -> Written:
 
 
 def regex_rules(field: str, regex: str) -> Written:
-    """Raises RequestError."""
     return _result(_trial(_write_regex, field, regex), f"{field}: the pattern")
 
 
@@ -70,7 +69,11 @@ def write_schemas(field: str, jobs: Sequence[Job]) -> Written:
     names, types, left_out = [], [], False
     for job in jobs:
         reader = Reader(json.loads(job.schema), job.strictness)
-        writer = _writer(rules, reader, job)
+        if job.syntax:
+            kind = TaggedWriter if job.syntax[0].tags else QuotedWriter
+            writer: SchemaWriter = kind(rules, reader, job.ordered, *job.syntax)
+        else:
+            writer = SchemaWriter(rules, reader, job.ordered)
         try:
             names.append(writer.write())
         except (SchemaError, UnenforceableError) as error:
@@ -83,14 +86,6 @@ def write_schemas(field: str, jobs: Sequence[Job]) -> Written:
     if fault := fault_of(f"start: {' | '.join(names)}\n{_TOKEN.sub('<[0]>', text)}"):
         raise RequestError(f"{field}: a schema is too complex: {fault:.200}")
     return Written(names, text, left_out, tuple(types))
-
-
-def _writer(rules: Rules, reader: Reader, job: Job) -> SchemaWriter:
-    if not job.syntax:
-        return SchemaWriter(rules, reader, job.ordered)
-    calls, markers = job.syntax
-    kind = TaggedWriter if calls.tags else QuotedWriter
-    return kind(rules, reader, job.ordered, calls, markers)
 
 
 def _write_regex(field: str, regex: str) -> Written:
