@@ -8,11 +8,12 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors import safe_open
 
@@ -47,14 +48,6 @@ _ROLES = {role.value: role for role in (Role.A, Role.B, Role.MAGNITUDE, Role.TOK
 _ROLES |= {"lora_embedding_A": Role.A, "lora_embedding_B": Role.B}
 
 
-class TensorKey(NamedTuple):
-    """What one of the adapter's tensors does to which of the base's."""
-
-    module: str
-    parameter: str
-    role: Role
-
-
 @dataclass(frozen=True)
 class Adapter:
     name: str
@@ -70,22 +63,22 @@ class Adapter:
         remedy = "Merge it with PEFT's merge_and_unload, and name the saved model."
         return StartupError(f"Cannot merge the adapter of {self.name}: {reason}.", remedy)
 
-    def parse_key(self, key: str) -> TensorKey:
+    def parse_key(self, key: str) -> tuple[str, str, Role]:
+        """The base's module and parameter that one of the adapter's tensors changes, and how."""
         words = key.removeprefix("base_model.model.").split(".")
         path = [word for word in words if word not in _WRAPPERS]
         for index, word in enumerate(path):
             if word in _ROLES:
-                return TensorKey(".".join(path[:index]), ".".join(path[index + 1 :]) or "weight", _ROLES[word])
+                return ".".join(path[:index]), ".".join(path[index + 1 :]) or "weight", _ROLES[word]
         module, _, parameter = ".".join(path).rpartition(".")
         copied = self.saves(module) and "original_module" not in words
-        return TensorKey(module, parameter, Role.COPY if copied else Role.ORIGINAL)
+        return module, parameter, Role.COPY if copied else Role.ORIGINAL
 
     def saves(self, module: str) -> bool:
         """Whether the adapter has a copy of this module, or of one around it."""
         return any(f".{name}." in f".{module}." for name in self.options.get("modules_to_save") or ())
 
     def targets(self, module: str) -> bool:
-        """Whether PEFT would adapt this module under these options."""
         targets, layers = self.options.get("target_modules"), self.options.get("layers_to_transform")
         if _selects(self.options.get("exclude_modules") or [], module):
             return False
@@ -185,10 +178,9 @@ def _is_supported(option: str, value: Any) -> bool:
 
 
 def _is_regex(value: Any) -> bool:
-    try:
+    with suppress(re.error, TypeError):
         return bool(re.compile(value))
-    except (re.error, TypeError):
-        return False
+    return False
 
 
 def _selects(selection: str | list[str], module: str) -> bool:

@@ -66,7 +66,6 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        """The base's files, and then the adapter's if there is one."""
         adapters = [self.folder / name for name in ADAPTER_WEIGHTS if self.has(name)]
         return self.base_weight_files + adapters[:1]
 
@@ -111,7 +110,6 @@ class Checkpoint:
 
     @property
     def own_context(self) -> int | None:
-        """The longest context that the config allows, or None if it names no limit."""
         config = self.text_config
         trained: int | None = next(filter(None, map(config.get, _CONTEXT_KEYS)), None)
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -121,7 +119,6 @@ class Checkpoint:
         return trained
 
     def context_within(self, limit: int | None) -> int:
-        """The model's own context, or `limit` if that is less."""
         return min(filter(None, (self.own_context, limit)), default=USUAL_CONTEXT)
 
     @property
@@ -163,7 +160,6 @@ class Checkpoint:
 
     @property
     def cache_warnings(self) -> list[str]:
-        """A warning for each cached copy that may lack files of the model."""
         return [
             f"the hub is out of reach, so {each.name} runs as it is cached, without {', '.join(each.unchecked)}. "
             "If the model has any of these, its answers may differ. One start with the hub in reach settles it."

@@ -32,8 +32,10 @@ def find_model(name: str, revision: str | None, *, with_tokenizer: bool, remote_
         base = _find_base(adapter, with_tokenizer and not checkpoint.has_tokenizer, remote_code)
         checkpoint = overlay(checkpoint, base)
     checkpoint = with_rope_as_meant(checkpoint)
-    if not remote_code and _needs_code(checkpoint, with_tokenizer):
-        raise checkpoint.code_refused()
+    if not remote_code:
+        needs_tokenizer_code = with_tokenizer and checkpoint.tokenizer_code and not checkpoint.has_standard_tokenizer
+        if needs_tokenizer_code or (checkpoint.model_code and not checkpoint.is_known_to_transformers):
+            raise checkpoint.code_refused()
     _check_complete(checkpoint, with_tokenizer)
     check_weight_files(checkpoint)
     return checkpoint
@@ -58,12 +60,6 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 
 def is_folder_name(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or os.path.exists(name)  # noqa: PTH110 (Path raises on a long name)
-
-
-def _needs_code(checkpoint: Checkpoint, with_tokenizer: bool) -> bool:
-    if with_tokenizer and checkpoint.tokenizer_code and not checkpoint.has_standard_tokenizer:
-        return True
-    return bool(checkpoint.model_code) and not checkpoint.is_known_to_transformers
 
 
 def _check_complete(checkpoint: Checkpoint, with_tokenizer: bool) -> None:
@@ -132,12 +128,8 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         if isinstance(error, errors.EntryNotFoundError) and status == 404:
             raise StartupError(f"{name} has no config.json.", NAME_A_MODEL) from error
         if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-            raise StartupError(
-                f"{name} is neither a folder nor a model that the hub shows us.",
-                "Check the spelling. A private or gated model needs HF_TOKEN.",
-            ) from error
+            remedy = "Check the spelling. A private or gated model needs HF_TOKEN."
+            raise StartupError(f"{name} is neither a folder nor a model that the hub shows us.", remedy) from error
         cause = next(iter(str(error).strip().splitlines()), repr(error))
-        raise StartupError(
-            f"Cannot download {name}: {cause}",
-            f"Check the network and the space in {constants.HF_HUB_CACHE}, or name a folder.",
-        ) from error
+        remedy = f"Check the network and the space in {constants.HF_HUB_CACHE}, or name a folder."
+        raise StartupError(f"Cannot download {name}: {cause}", remedy) from error

@@ -27,7 +27,6 @@ _LAYOUTS: dict[str, dict[str, tuple[Any, ...]]] = {
 
 
 def unreadable_scheme(quantization: dict[str, Any]) -> str | None:
-    """The method or the option that we cannot unpack, if there is one."""
     if not quantization:
         return None
     if (method := quantization.get("quant_method")) not in tuple(_LAYOUTS):
@@ -39,7 +38,6 @@ def unreadable_scheme(quantization: dict[str, Any]) -> str | None:
 
 
 def gptqmodel_release(quantization: dict[str, Any]) -> tuple[int, ...] | None:
-    """The release of GPTQModel that wrote the checkpoint, if one did."""
     return _release_in(str((quantization.get("meta") or {}).get("quantizer")))
 
 

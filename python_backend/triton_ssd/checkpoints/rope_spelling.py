@@ -25,7 +25,8 @@ def with_rope_as_meant(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     _check_readable(checkpoint.name, config)
     if "full_attention" in saved or config.get("model_type") == "gemma3_text":
-        scaling = _over_saved_type(added)
+        # Where each kind of layer has its own rotation, the two are merged, and `type` would lose to `rope_type`.
+        scaling = {"rope_type": added["type"]} | added if "type" in added else added
     else:
         _check_theta(checkpoint.name, config, saved, added)
         scaling = _lost(config, saved) | added if added else {}
@@ -33,11 +34,6 @@ def with_rope_as_meant(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     mended = config | {"rope_scaling": scaling}
     return with_config(checkpoint, mended if config is whole else whole | {"text_config": mended})
-
-
-def _over_saved_type(added: dict[str, Any]) -> dict[str, Any]:
-    """Where each kind of layer has its own rotation, the two are merged, and `type` would lose to `rope_type`."""
-    return {"rope_type": added["type"]} | added if "type" in added else added
 
 
 def _lost(config: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,6 @@ def check_weight_files(checkpoint: Checkpoint) -> None:
 
 
 def first_bytes(file: Path) -> bytes:
-    """Refuses a file that cannot be read, or that is only a pointer of Git LFS."""
     try:
         with file.open("rb") as stream:
             start = stream.read(len(_LFS_POINTER))

@@ -9,41 +9,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from triton_ssd.checkpoints.gguf.header import TensorInfo
-from triton_ssd.checkpoints.gguf.rope import Settings, UnsupportedError, rope_scaling, rotated_pairs
-
-
-class GgufModel(NamedTuple):
-    """What a file's header says, without the layers that predict further tokens (MTP)."""
-
-    metadata: Settings  # without the architecture's name in front of the keys
-    entries: Mapping[str, TensorInfo]
-    factors: Mapping[str, list[float]]  # those of `ROPE_TENSORS` that it has
-
-    @property
-    def head_size(self) -> int:
-        metadata = self.metadata
-        return int(
-            metadata.get("attention.key_length") or metadata["embedding_length"] // metadata["attention.head_count"]
-        )
-
-    def by_layer(self, key: str) -> list[int]:
-        value = self.metadata[key]
-        return value if isinstance(value, list) else [value] * self.metadata["block_count"]
-
-    def pattern(self, key: str, period: int) -> list[bool]:
-        """A flag for each layer. The key lists them, or gives a period whose last layer lacks the flag."""
-        pattern = self.metadata.get(key, period)
-        if isinstance(pattern, list):
-            return pattern
-        return [not pattern or (layer + 1) % pattern != 0 for layer in range(self.metadata["block_count"])]
+from triton_ssd.checkpoints.gguf.header import GgufModel
+from triton_ssd.checkpoints.gguf.rope import Settings, rope_scaling, rotated_pairs
 
 
 def _rotation(file: GgufModel) -> Settings:
-    return {
-        "rope_theta": file.metadata.get("rope.freq_base", 10000.0),
-        "rope_scaling": rope_scaling(file.metadata, file.factors),
-    }
+    return {"rope_theta": file.get("rope.freq_base", 10000.0), "rope_scaling": rope_scaling(file, file.factors)}
 
 
 def _fraction(part: int, whole: int) -> float:
@@ -53,24 +24,23 @@ def _fraction(part: int, whole: int) -> float:
 
 
 def _windows(file: GgufModel, period: int) -> list[str]:
-    slides = [False] * file.metadata["block_count"]
-    if file.metadata.get("attention.sliding_window"):
+    slides = [False] * file["block_count"]
+    if file.get("attention.sliding_window"):
         slides = file.pattern("attention.sliding_window_pattern", period)
     return ["sliding_attention" if each else "full_attention" for each in slides]
 
 
 def _llama(file: GgufModel) -> Settings:
-    return {"model_type": "mixtral"} if file.metadata.get("expert_count") else {}
+    return {"model_type": "mixtral"} if file.get("expert_count") else {}
 
 
 def _mistral3(file: GgufModel) -> Settings:
-    metadata = file.metadata
-    if not (beta := metadata.get("attention.temperature_scale")):
+    if not (beta := file.get("attention.temperature_scale")):
         return _llama(file)
-    if metadata.get("expert_count"):
-        raise UnsupportedError("attention.temperature_scale")
-    rope = rope_scaling(metadata, file.factors) or {"rope_type": "default"}
-    step = metadata.get("rope.scaling.original_context_length") or metadata["context_length"]
+    if file.get("expert_count"):
+        raise file.unsupported("attention.temperature_scale")
+    rope = rope_scaling(file, file.factors) or {"rope_type": "default"}
+    step = file.get("rope.scaling.original_context_length") or file["context_length"]
     queries = {"llama_4_scaling_beta": beta, "original_max_position_embeddings": step}
     return {"model_type": "ministral3", "head_dim": file.head_size, "rope_scaling": rope | queries}
 
@@ -80,148 +50,140 @@ def _smollm3(file: GgufModel) -> Settings:
 
 
 def _qwen3_moe(file: GgufModel) -> Settings:
-    return {"num_experts": file.metadata["expert_count"], "num_local_experts": None, "norm_topk_prob": True}
+    return {"num_experts": file["expert_count"], "num_local_experts": None, "norm_topk_prob": True}
 
 
 def _qwen35(file: GgufModel) -> Settings:
     """Its gated delta layers borrow the keys of Mamba."""
-    metadata = file.metadata
-    if metadata["ssm.time_step_rank"] % metadata["ssm.group_count"]:
-        raise UnsupportedError("ssm.time_step_rank")
-    recurrent = file.pattern("attention.recurrent_layers", metadata.get("full_attention_interval", 4))
+    if file["ssm.time_step_rank"] % file["ssm.group_count"]:
+        raise file.unsupported("ssm.time_step_rank")
+    recurrent = file.pattern("attention.recurrent_layers", file.get("full_attention_interval", 4))
     return {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "head_dim": file.head_size,
-        "partial_rotary_factor": _fraction(metadata["rope.dimension_count"], file.head_size),
-        "linear_conv_kernel_dim": metadata["ssm.conv_kernel"],
-        "linear_num_key_heads": metadata["ssm.group_count"],
-        "linear_key_head_dim": metadata["ssm.state_size"],
-        "linear_num_value_heads": metadata["ssm.time_step_rank"],
-        "linear_value_head_dim": metadata["ssm.inner_size"] // metadata["ssm.time_step_rank"],
+        "partial_rotary_factor": _fraction(file["rope.dimension_count"], file.head_size),
+        "linear_conv_kernel_dim": file["ssm.conv_kernel"],
+        "linear_num_key_heads": file["ssm.group_count"],
+        "linear_key_head_dim": file["ssm.state_size"],
+        "linear_num_value_heads": file["ssm.time_step_rank"],
+        "linear_value_head_dim": file["ssm.inner_size"] // file["ssm.time_step_rank"],
     }
 
 
 def _qwen35_moe(file: GgufModel) -> Settings:
-    shared = {"shared_expert_intermediate_size": file.metadata["expert_shared_feed_forward_length"]}
+    shared = {"shared_expert_intermediate_size": file["expert_shared_feed_forward_length"]}
     return _qwen35(file) | _qwen3_moe(file) | shared
 
 
 def _granite(file: GgufModel) -> Settings:
     """Granite 4 has a shared MLP, which is the only one if it has no experts."""
-    metadata, shared = file.metadata, file.metadata.get("expert_shared_feed_forward_length")
-    if metadata.get("rope.scaling.finetuned") is False:  # In this architecture, that turns the rotary positions off.
-        raise UnsupportedError("rope.scaling.finetuned")
-    scale = {"attention_multiplier": metadata.get("attention.scale") or file.head_size**-0.5}
-    if not metadata.get("expert_count"):
-        return scale | {"model_type": "granite", "intermediate_size": shared or metadata["feed_forward_length"]}
+    shared = file.get("expert_shared_feed_forward_length")
+    if file.get("rope.scaling.finetuned") is False:  # In this architecture, that turns the rotary positions off.
+        raise file.unsupported("rope.scaling.finetuned")
+    scale = {"attention_multiplier": file.get("attention.scale") or file.head_size**-0.5}
+    if not file.get("expert_count"):
+        return scale | {"model_type": "granite", "intermediate_size": shared or file["feed_forward_length"]}
     if not shared:
         return scale | {"model_type": "granitemoe"}
-    layers = {"layer_types": ["attention"] * metadata["block_count"], "position_embedding_type": "rope"}
+    layers = {"layer_types": ["attention"] * file["block_count"], "position_embedding_type": "rope"}
     mamba = {"mamba_n_heads": 1}  # Transformers checks that it divides the width, though no layer reads it.
     return scale | layers | mamba | {"model_type": "granitemoehybrid", "shared_intermediate_size": shared}
 
 
 def _phi3(file: GgufModel) -> Settings:
-    metadata = file.metadata
     return {
-        "partial_rotary_factor": _fraction(metadata.get("rope.dimension_count", file.head_size), file.head_size),
-        "original_max_position_embeddings": metadata.get(
-            "rope.scaling.original_context_length", metadata["context_length"]
-        ),
+        "partial_rotary_factor": _fraction(file.get("rope.dimension_count", file.head_size), file.head_size),
+        "original_max_position_embeddings": file.get("rope.scaling.original_context_length", file["context_length"]),
     }
 
 
 def _gemma3(file: GgufModel) -> Settings:
     """No key holds the scale of attention. It differs in the model of 62 layers, which is how llama.cpp tells."""
-    metadata = file.metadata
-    head = metadata["embedding_length"] // metadata["attention.head_count"]
+    head = file["embedding_length"] // file["attention.head_count"]
     return {
-        "query_pre_attn_scalar": head if metadata["block_count"] == 62 else metadata["attention.key_length"],
+        "query_pre_attn_scalar": head if file["block_count"] == 62 else file["attention.key_length"],
         "layer_types": _windows(file, 6),
-        "rope_theta": metadata["rope.freq_base"],
-        "rope_local_base_freq": metadata.get("rope.freq_base_swa", 10000.0),
-        "final_logit_softcapping": metadata.get("final_logit_softcapping") or None,
+        "rope_theta": file["rope.freq_base"],
+        "rope_local_base_freq": file.get("rope.freq_base_swa", 10000.0),
+        "final_logit_softcapping": file.get("final_logit_softcapping") or None,
     }
 
 
 def _gemma4(file: GgufModel) -> Settings:
-    metadata = file.metadata
-    input_size = metadata.get("embedding_length_per_layer_input", 0)
+    input_size = file.get("embedding_length_per_layer_input", 0)
     embeddings = "per_layer_token_embd.weight" if input_size else "token_embd.weight"
     return {
         **_gemma4_attention(file),
         **_gemma4_mlp(file),
         "hidden_size_per_layer_input": input_size,
         "vocab_size_per_layer_input": file.entries[embeddings].shape[0],
-        "final_logit_softcapping": metadata.get("final_logit_softcapping") or None,
+        "final_logit_softcapping": file.get("final_logit_softcapping") or None,
     }
 
 
 def _gemma4_attention(file: GgufModel) -> Settings:
     """A key without `_swa` describes the layers of full attention. If K = V, those store no values."""
-    metadata, kinds = file.metadata, _windows(file, 6)
+    kinds = _windows(file, 6)
     if kinds[-1] != "full_attention":  # Transformers would make it so.
-        raise UnsupportedError("attention.sliding_window_pattern")
+        raise file.unsupported("attention.sliding_window_pattern")
     first_full = kinds.index("full_attention")
     keys_are_values = all(f"blk.{first_full}.attn_{part}.weight" not in file.entries for part in ("v", "qkv"))
     kv_heads = file.by_layer("attention.head_count_kv")
     usual = kv_heads[kinds.index("sliding_attention")] if "sliding_attention" in kinds else kv_heads[-1]
     full = kv_heads[-1] if keys_are_values else usual
     if kv_heads != [full if kind == "full_attention" else usual for kind in kinds]:
-        raise UnsupportedError("attention.head_count_kv")
+        raise file.unsupported("attention.head_count_kv")
     return {
         "layer_types": kinds,
-        "head_dim": metadata["attention.key_length_swa"],
+        "head_dim": file["attention.key_length_swa"],
         "global_head_dim": file.head_size,
         "num_key_value_heads": usual,
         "num_global_key_value_heads": full,
         "attention_k_eq_v": keys_are_values,
-        "num_kv_shared_layers": metadata.get("attention.shared_kv_layers", 0),
+        "num_kv_shared_layers": file.get("attention.shared_kv_layers", 0),
     }
 
 
 def _gemma4_mlp(file: GgufModel) -> Settings:
     """The layers that read another's KV may have an MLP of twice the size."""
-    metadata, sizes = file.metadata, file.by_layer("feed_forward_length")
-    sharing = metadata.get("attention.shared_kv_layers", 0)
+    sizes = file.by_layer("feed_forward_length")
+    sharing = file.get("attention.shared_kv_layers", 0)
     is_wide = sizes[-1] == 2 * sizes[0]
     if sizes != [sizes[0]] * (len(sizes) - sharing) + [sizes[-1] if is_wide else sizes[0]] * sharing:
-        raise UnsupportedError("feed_forward_length")
+        raise file.unsupported("feed_forward_length")
     return {
         "intermediate_size": sizes[0],
         "use_double_wide_mlp": is_wide,
-        "enable_moe_block": bool(metadata.get("expert_count")),
-        "num_experts": metadata.get("expert_count") or None,
-        "top_k_experts": metadata.get("expert_used_count") or None,
+        "enable_moe_block": bool(file.get("expert_count")),
+        "num_experts": file.get("expert_count") or None,
+        "top_k_experts": file.get("expert_used_count") or None,
         "num_local_experts": None,
         "num_experts_per_tok": None,
     }
 
 
 def _gemma4_rotation(file: GgufModel) -> Settings:
-    metadata = file.metadata
-    if rope_scaling(metadata, {}):
-        raise UnsupportedError("rope.scaling.factor")
-    if metadata.get("rope.dimension_count_swa") not in (None, metadata["attention.key_length_swa"]):
-        raise UnsupportedError("rope.dimension_count_swa")
-    share = _fraction(2 * rotated_pairs(file.factors["rope_freqs.weight"]), file.head_size)
-    full = {"rope_type": "proportional", "rope_theta": metadata["rope.freq_base"], "partial_rotary_factor": share}
-    sliding = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base_swa", 10000.0)}
+    if rope_scaling(file, {}):
+        raise file.unsupported("rope.scaling.factor")
+    if file.get("rope.dimension_count_swa") not in (None, file["attention.key_length_swa"]):
+        raise file.unsupported("rope.dimension_count_swa")
+    share = _fraction(2 * rotated_pairs(file), file.head_size)
+    full = {"rope_type": "proportional", "rope_theta": file["rope.freq_base"], "partial_rotary_factor": share}
+    sliding = {"rope_type": "default", "rope_theta": file.get("rope.freq_base_swa", 10000.0)}
     return {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
 
 
 def _gpt_oss(file: GgufModel) -> Settings:
-    metadata = file.metadata
-    if metadata.get("rope.freq_base_swa") not in (None, metadata["rope.freq_base"]):
-        raise UnsupportedError("rope.freq_base_swa")
+    if file.get("rope.freq_base_swa") not in (None, file["rope.freq_base"]):
+        raise file.unsupported("rope.freq_base_swa")
     # The released models do not round the ends of YaRN's ramp, and their first files have no key to say so.
-    rope = rope_scaling({"rope.scaling.yarn_truncate": False} | metadata, file.factors)
+    file.setdefault("rope.scaling.yarn_truncate", False)
     return {
         "layer_types": _windows(file, 2),
         "head_dim": file.head_size,
-        "intermediate_size": metadata["expert_feed_forward_length"],
+        "intermediate_size": file["expert_feed_forward_length"],
         "moe_intermediate_size": None,
-        "rope_scaling": rope or {"rope_type": "default"},
+        "rope_scaling": rope_scaling(file, file.factors) or {"rope_type": "default"},
     }
 
 

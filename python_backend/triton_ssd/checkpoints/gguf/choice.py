@@ -30,7 +30,6 @@ class Choice(NamedTuple):
 
 
 def shards(name: str) -> list[str]:
-    """All the files of the model that this one is a part of."""
     count = int(match["count"]) if (match := _SHARD.search(name)) else 1
     return [_SHARD.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)]
 

@@ -7,13 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from triton_ssd.checkpoints.gguf.architectures import ARCHITECTURES, GgufModel
-from triton_ssd.checkpoints.gguf.header import Header
-from triton_ssd.checkpoints.gguf.names import StoredTensor, UnknownTensorError, renamed_tensors
-from triton_ssd.checkpoints.gguf.rope import Settings, UnsupportedError
+from triton_ssd.checkpoints.gguf.architectures import ARCHITECTURES, Architecture
+from triton_ssd.checkpoints.gguf.header import NAME_THE_ORIGINAL, GgufModel, TensorInfo
+from triton_ssd.checkpoints.gguf.rope import Settings
 from triton_ssd.errors import StartupError
-
-NAME_THE_ORIGINAL = "Name the original model, in the format of Transformers."
 
 _REQUIRED_KEYS = {
     "context_length": "max_position_embeddings",
@@ -55,83 +52,56 @@ _PATTERNS = "attention.recurrent_layers", "attention.sliding_window_pattern"
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
-class Translation:
-    """A file's header as a config and named tensors. `factors` has the values of its `ROPE_TENSORS`."""
+def read_model(
+    name: str, metadata: Settings, entries: Mapping[str, TensorInfo], factors: Mapping[str, list[float]]
+) -> tuple[GgufModel, Architecture]:
+    kind, architecture = metadata.get("general.type", "model"), metadata.get("general.architecture")
+    if kind != "model" or architecture not in tuple(ARCHITECTURES):
+        what = f"{kind} of the architecture {architecture!r}"
+        cause = f"{name} is a GGUF {what:.100}. Only models of {', '.join(ARCHITECTURES)} can be read."
+        raise StartupError(cause, NAME_THE_ORIGINAL)
+    metadata = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    mtp_layers = range(metadata["block_count"] - metadata.get("nextn_predict_layers", 0), metadata["block_count"])
+    entries = {key: entry for key, entry in entries.items() if _layer_of(key) not in mtp_layers}
+    file = GgufModel(name, metadata | {"block_count": mtp_layers.start}, entries, factors)
+    if not 0 < file["block_count"] <= len(entries):
+        raise file.unsupported("block_count")
+    for key in file.keys() & {*_REQUIRED_KEYS, *_OPTIONAL_KEYS, *_SWITCHES, *_PATTERNS}:
+        if isinstance(file[key], list):
+            file[key] = _per_layer(file, key, mtp_layers, key in _PATTERNS + ARCHITECTURES[architecture].reads)
+    return file, ARCHITECTURES[architecture]
 
-    def __init__(self, model: str, header: Header, factors: Mapping[str, list[float]]) -> None:
-        architecture = header.metadata.get("general.architecture")
-        if header.metadata.get("general.type", "model") != "model" or architecture not in tuple(ARCHITECTURES):
-            what = f"{header.metadata.get('general.type', 'model')} of the architecture {architecture!r}"
-            cause = f"{model} is a GGUF {what:.100}. Only models of {', '.join(ARCHITECTURES)} can be read."
-            raise StartupError(cause, NAME_THE_ORIGINAL)
-        self._model, self._architecture = model, ARCHITECTURES[architecture]
-        self._metadata = metadata = {
-            key.removeprefix(f"{architecture}."): value for key, value in header.metadata.items()
-        }
-        mtp_layers = range(metadata["block_count"] - metadata.get("nextn_predict_layers", 0), metadata["block_count"])
-        metadata["block_count"] = mtp_layers.start
-        entries = {name: entry for name, entry in header.tensors.items() if _layer_of(name) not in mtp_layers}
-        self._file = GgufModel(metadata, entries, factors)
-        if not 0 < metadata["block_count"] <= len(entries):
-            raise self._unsupported("block_count")
-        for key in metadata.keys() & {*_REQUIRED_KEYS, *_OPTIONAL_KEYS, *_SWITCHES, *_PATTERNS}:
-            if isinstance(metadata[key], list):
-                metadata[key] = self._per_layer(key, mtp_layers)
 
-    def config(self) -> Settings:
-        """It is spelt so that both Transformers 4 and 5 read it."""
-        try:
-            config = self._config()
-        except UnsupportedError as error:
-            raise self._unsupported(*error.args) from error
-        for key, off in _SWITCHES.items():
-            if self._metadata.get(key, off) != off and key not in self._architecture.reads:
-                raise self._unsupported(key)
-        rotates_whole_heads = self._metadata.get("rope.dimension_count") in (None, self._file.head_size)
-        if not rotates_whole_heads and "partial_rotary_factor" not in config:
-            raise self._unsupported("rope.dimension_count")
-        tokens = {f"{role}_token_id": self._metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
-        return {key: value for key, value in config.items() if value is not None} | tokens | {"pad_token_id": None}
+def translated_config(file: GgufModel, architecture: Architecture) -> Settings:
+    """It is spelt so that both Transformers 4 and 5 read it."""
+    config = {
+        "model_type": architecture.model_type,
+        "vocab_size": file.entries["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in file.entries,
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in file.entries),
+        "mlp_bias": "blk.0.ffn_down.bias" in file.entries,
+        "num_key_value_heads": file["attention.head_count"],
+        **{usual: file[key] for key, usual in _REQUIRED_KEYS.items()},
+        **{usual: file[key] for key, usual in _OPTIONAL_KEYS.items() if file.get(key)},
+        **architecture.rotation(file),
+        **architecture.amend(file),
+    }
+    for key, off in _SWITCHES.items():
+        if file.get(key, off) != off and key not in architecture.reads:
+            raise file.unsupported(key)
+    if file.get("rope.dimension_count") not in (None, file.head_size) and "partial_rotary_factor" not in config:
+        raise file.unsupported("rope.dimension_count")
+    tokens = {f"{role}_token_id": file.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
+    return {key: value for key, value in config.items() if value is not None} | tokens | {"pad_token_id": None}
 
-    def tensors(self) -> dict[str, StoredTensor]:
-        try:
-            return renamed_tensors(self._file, self._architecture)
-        except UnknownTensorError as error:
-            cause = f"{self._model} has the tensor {error!s:.80}, which is not supported in a GGUF file."
-            raise StartupError(cause, NAME_THE_ORIGINAL) from error
 
-    def _config(self) -> Settings:
-        metadata, entries = self._metadata, self._file.entries
-        return {
-            "model_type": self._architecture.model_type,
-            "vocab_size": entries["token_embd.weight"].shape[0],
-            "tie_word_embeddings": "output.weight" not in entries,
-            "attention_bias": any(name.endswith(".attn_output.bias") for name in entries),
-            "mlp_bias": "blk.0.ffn_down.bias" in entries,
-            "num_key_value_heads": metadata["attention.head_count"],
-            **{usual: metadata[key] for key, usual in _REQUIRED_KEYS.items()},
-            **{usual: metadata[key] for key, usual in _OPTIONAL_KEYS.items() if metadata.get(key)},
-            **self._architecture.rotation(self._file),
-            **self._architecture.amend(self._file),
-        }
-
-    def _per_layer(self, key: str, mtp_layers: range) -> Any:
-        """A file may list a setting for each layer, also where they are all the same."""
-        values = self._metadata[key][: mtp_layers.start]
-        if len(self._metadata[key]) not in (mtp_layers.start, mtp_layers.stop):
-            raise self._unsupported(key)
-        if key in (*_PATTERNS, *self._architecture.reads):
-            return values
-        if len(set(values)) != 1:
-            raise self._unsupported(key)
-        return values[0]
-
-    def _unsupported(self, key: str) -> StartupError:
-        value = self._metadata.get(key, self._file.factors.get(key))
-        cause = f"{self._model} has {key} = {value!r:.80}, which is not supported in a GGUF file."
-        return StartupError(cause, NAME_THE_ORIGINAL)
+def _per_layer(file: GgufModel, key: str, mtp_layers: range, may_differ: bool) -> Any:
+    """A file may list a setting for each layer, also where they are all the same."""
+    values = file[key][: mtp_layers.start]
+    if len(file[key]) not in (mtp_layers.start, mtp_layers.stop) or not (may_differ or len(set(values)) == 1):
+        raise file.unsupported(key)
+    return values if may_differ else values[0]
 
 
 def _layer_of(name: str) -> int:
-    """The layer's number, or -1 for a tensor outside the layers."""
     return int(match[1]) if (match := _LAYER.match(name)) else -1

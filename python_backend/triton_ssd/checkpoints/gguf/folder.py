@@ -10,8 +10,9 @@ import numpy as np
 
 from triton_ssd.checkpoints.cache import cache_path, fill_folder
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, GGUF_INDEX
-from triton_ssd.checkpoints.gguf.config import Translation
-from triton_ssd.checkpoints.gguf.header import Header, read_header
+from triton_ssd.checkpoints.gguf.config import read_model, translated_config
+from triton_ssd.checkpoints.gguf.header import TensorInfo, read_header
+from triton_ssd.checkpoints.gguf.names import renamed_tensors
 from triton_ssd.checkpoints.gguf.rope import ROPE_TENSORS
 from triton_ssd.checkpoints.gguf.tokenizer import StoredTokenizer
 from triton_ssd.errors import StartupError
@@ -43,21 +44,23 @@ def model_folder(model: str, sizes: Mapping[Path, int], name: str, version: obje
 
 def _describe(model: str, sizes: Mapping[Path, int], open_file: Open) -> dict[str, str]:
     """The folder's files by their names. The index comes last, since it marks the folder as complete."""
-    whole, factors = Header({}, {}), {}
-    for file, size in sizes.items():
-        with open_file(file) as stream:
-            header = read_header(stream, str(file), size)
-            for name in header.tensors.keys() & ROPE_TENSORS:
-                stream.seek(header.tensors[name].offset)
-                factors[name] = np.frombuffer(stream.read(header.tensors[name].size), "<f4").tolist()
-        named = {name: entry._replace(file=file.name) for name, entry in header.tensors.items()}
-        whole = Header(header.metadata | whole.metadata, whole.tensors | named)
-    translation = Translation(model, whole, factors)
-    tokenizer, tensors = StoredTokenizer(model, whole.metadata), translation.tensors()
+    metadata: dict[str, Any] = {}
+    entries: dict[str, TensorInfo] = {}
+    factors = {}
+    for path, size in sizes.items():
+        with open_file(path) as stream:
+            shard_metadata, shard_entries = read_header(stream, str(path), size)
+            for name in shard_entries.keys() & ROPE_TENSORS:
+                stream.seek(shard_entries[name].offset)
+                factors[name] = np.frombuffer(stream.read(shard_entries[name].size), "<f4").tolist()
+        metadata = shard_metadata | metadata
+        entries |= {name: entry._replace(file=path.name) for name, entry in shard_entries.items()}
+    file, architecture = read_model(model, metadata, entries, factors)
+    tokenizer, tensors = StoredTokenizer(model, metadata), renamed_tensors(file, architecture)
     weight_map = {name: each.entry.file for name, each in tensors.items()}
     return {
-        "config.json": json.dumps(translation.config()),
-        "generation_config.json": json.dumps({"eos_token_id": tokenizer.end_tokens(), **_sampling(whole.metadata)}),
+        "config.json": json.dumps(translated_config(file, architecture)),
+        "generation_config.json": json.dumps({"eos_token_id": tokenizer.end_tokens(), **_sampling(metadata)}),
         "tokenizer_config.json": json.dumps(tokenizer.config()),
         **tokenizer.chat_templates(),
         "tokenizer.json": tokenizer.tokenizer().to_str(),

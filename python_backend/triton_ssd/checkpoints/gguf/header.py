@@ -5,8 +5,8 @@ The format's own reader needs the whole file on disk, and makes an array of ever
 
 import math
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import IO, Any, NamedTuple
 
@@ -17,8 +17,9 @@ from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN
 from triton_ssd.checkpoints.weight_files import cut_short
 from triton_ssd.errors import StartupError
 
-MAGIC = b"GGUF"
+NAME_THE_ORIGINAL = "Name the original model, in the format of Transformers."
 
+_MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _MAX_HEADER_BYTES = 2**27  # The largest vocabularies take a tenth of this.
 # The code of `struct` for each type of number.
@@ -26,8 +27,6 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 
 
 class TensorInfo(NamedTuple):
-    """Where a tensor lies, and how it is stored."""
-
     file: str
     offset: int
     size: int  # in bytes
@@ -35,25 +34,52 @@ class TensorInfo(NamedTuple):
     shape: list[int]  # with the slowest dimension first
 
 
-@dataclass(frozen=True)
-class Header:
-    metadata: dict[str, Any]
-    tensors: dict[str, TensorInfo]
+Header = tuple[dict[str, Any], dict[str, TensorInfo]]  # the metadata and the tensors
+
+
+class GgufModel(dict[str, Any]):
+    """A model's metadata, without the architecture's name in its keys or the layers that predict further tokens."""
+
+    def __init__(
+        self, name: str, metadata: dict[str, Any], entries: Mapping[str, TensorInfo], factors: Mapping[str, list[float]]
+    ) -> None:
+        super().__init__(metadata)
+        self.name, self.entries = name, entries
+        self.factors = factors  # the values of those `ROPE_TENSORS` that it has
+
+    @property
+    def head_size(self) -> int:
+        return int(self.get("attention.key_length") or self["embedding_length"] // self["attention.head_count"])
+
+    def by_layer(self, key: str) -> list[int]:
+        value = self[key]
+        return value if isinstance(value, list) else [value] * self["block_count"]
+
+    def pattern(self, key: str, period: int) -> list[bool]:
+        """A flag for each layer. The key lists them, or gives a period whose last layer lacks the flag."""
+        pattern = self.get(key, period)
+        if isinstance(pattern, list):
+            return pattern
+        return [not pattern or (layer + 1) % pattern != 0 for layer in range(self["block_count"])]
+
+    def unsupported(self, key: str) -> StartupError:
+        return self.refusal(f"{key} = {self.get(key, self.factors.get(key))!r:.80}")
+
+    def refusal(self, what: str) -> StartupError:
+        return StartupError(f"{self.name} has {what}, which is not supported in a GGUF file.", NAME_THE_ORIGINAL)
 
 
 def read_header(stream: IO[bytes], file: str, size: int) -> Header:
-    """`file` names the stream, which has `size` bytes."""
-    if stream.read(len(MAGIC)) != MAGIC:
-        raise StartupError(
-            f"{file} is not in the GGUF format.", "Name a GGUF file, or the folder that holds config.json."
-        )
+    if stream.read(len(_MAGIC)) != _MAGIC:
+        remedy = "Name a GGUF file, or the folder that holds config.json."
+        raise StartupError(f"{file} is not in the GGUF format.", remedy)
     try:
-        header = _Parser(stream, file).header()
+        metadata, tensors = _Parser(stream, file).header()
     except (EOFError, KeyError, RecursionError, TypeError, ZeroDivisionError) as error:
         raise cut_short(file, size) from error
-    if any(entry.offset + entry.size > size for entry in header.tensors.values()):
+    if any(entry.offset + entry.size > size for entry in tensors.values()):
         raise cut_short(file, size)
-    return header
+    return metadata, tensors
 
 
 @cache
@@ -68,7 +94,7 @@ def _can_unpack(kind: GGMLQuantizationType) -> bool:
 
 class _Parser:
     def __init__(self, stream: IO[bytes], file: str) -> None:
-        self._stream, self._file, self._position = stream, file, len(MAGIC)
+        self._stream, self._file, self._position = stream, file, len(_MAGIC)
 
     def header(self) -> Header:
         version, tensors, keys = self._unpack("IQQ")
@@ -78,7 +104,7 @@ class _Parser:
         entries = dict(self._entry() for _ in range(tensors))
         padding = -self._position % metadata.get("general.alignment", 32)
         start = self._position + padding
-        return Header(metadata, {name: each._replace(offset=start + each.offset) for name, each in entries.items()})
+        return metadata, {name: each._replace(offset=start + each.offset) for name, each in entries.items()}
 
     def _entry(self) -> tuple[str, TensorInfo]:
         name = self._string()

@@ -7,8 +7,8 @@ several, and none are joined: each expert has its own matrices in every family, 
 import re
 from typing import NamedTuple
 
-from triton_ssd.checkpoints.gguf.architectures import Architecture, GgufModel
-from triton_ssd.checkpoints.gguf.header import TensorInfo
+from triton_ssd.checkpoints.gguf.architectures import Architecture
+from triton_ssd.checkpoints.gguf.header import GgufModel, TensorInfo
 from triton_ssd.checkpoints.gguf.rope import ROPE_TENSORS
 
 _MODULES = {
@@ -30,10 +30,6 @@ _NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<own>(?P<module>\w+?)(?P<stack>_
 _UNUSED = re.compile(r"^(v|mm)\.|\.(input|[kv])_scale$")
 
 
-class UnknownTensorError(Exception):
-    """Its argument is the tensor's name."""
-
-
 class Swap(NamedTuple):
     """From `start` on, the file has the order [any, first, second, run], and Transformers [any, second, first, run]."""
 
@@ -44,8 +40,6 @@ class Swap(NamedTuple):
 
 
 class StoredTensor(NamedTuple):
-    """A tensor, and what the converter did to it."""
-
     entry: TensorInfo
     rows: Swap | None = None
     columns: Swap | None = None
@@ -64,7 +58,7 @@ def renamed_tensors(file: GgufModel, architecture: Architecture) -> dict[str, St
 class _Tensor:
     def __init__(self, file: GgufModel, architecture: Architecture, name: str, entry: TensorInfo) -> None:
         if not (match := _NAME.fullmatch(name)):
-            raise UnknownTensorError(name)
+            raise file.refusal(f"the tensor {name:.80}")
         self._file, self._architecture = file, architecture
         self._match, self._entry = match, entry
         self._names = {**_MODULES, **architecture.names}
@@ -76,12 +70,12 @@ class _Tensor:
             return {f"model.{layer}{self._names[match['own']]}": self._stored(match["module"], self._entry)}
         part = match["own"].rpartition(".")[2]
         if part not in ("weight", "bias"):
-            raise UnknownTensorError(match[0])
+            raise self._file.refusal(f"the tensor {match[0]:.80}")
         tensors = {}
         for expert, whole in self._experts().items():
             for module, rows in self._unfused(whole).items():
                 if module not in self._names:
-                    raise UnknownTensorError(match[0])
+                    raise self._file.refusal(f"the tensor {match[0]:.80}")
                 usual = self._names[module]
                 if expert is not None:
                     usual = f"{self._architecture.experts}.{expert}.{usual.removeprefix('mlp.')}"
@@ -103,7 +97,7 @@ class _Tensor:
         if module in _HALVES:
             return _split(entry, dict.fromkeys(_HALVES[module], rows // 2))
         if module == "attn_qkv_gate":
-            gates = self._file.metadata["ssm.inner_size"]
+            gates = self._file["ssm.inner_size"]
             return _split(entry, {"ssm_qkv": rows - gates, "attn_gate": gates})
         if module != "attn_qkv" or self._architecture.fused:
             return {module: entry}
@@ -128,11 +122,9 @@ class _Tensor:
         return StoredTensor(entry, rows=tiles, exponentiated=module == "ssm_a")
 
     def _tiles(self, module: str) -> Swap | None:
-        """Where a tensor has its value heads."""
-        metadata = self._file.metadata
-        key_heads, value_heads = metadata["ssm.group_count"], metadata["ssm.time_step_rank"]
-        queries_and_keys = 2 * key_heads * metadata["ssm.state_size"]
-        head = metadata["ssm.inner_size"] // value_heads
+        key_heads, value_heads = self._file["ssm.group_count"], self._file["ssm.time_step_rank"]
+        queries_and_keys = 2 * key_heads * self._file["ssm.state_size"]
+        head = self._file["ssm.inner_size"] // value_heads
         layouts = {
             **dict.fromkeys(("ssm_qkv", "ssm_conv1d"), (queries_and_keys, head)),
             **dict.fromkeys(("attn_gate", "ssm_out"), (0, head)),

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from triton_ssd.checkpoints.gguf.header import GgufModel
+
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")  # not weights
 
 Settings = dict[str, Any]
@@ -13,34 +15,29 @@ _YARN_KEYS = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yar
 _UNROTATED = 1e20  # A divisor from here on stops a pair's rotation. The converter writes 1e30.
 
 
-class UnsupportedError(Exception):
-    """Its argument is a key of the file, whose value no config of Transformers can express."""
-
-
-def rope_scaling(metadata: Settings, factors: Mapping[str, list[float]]) -> Settings | None:
-    """`factors` has those of `ROPE_TENSORS` that the file has."""
-    scaling = {key.removeprefix(_SCALING): value for key, value in metadata.items() if key.startswith(_SCALING)}
+def rope_scaling(file: GgufModel, factors: Mapping[str, list[float]]) -> Settings | None:
+    scaling = {key.removeprefix(_SCALING): value for key, value in file.items() if key.startswith(_SCALING)}
     kind = scaling.get("type", "linear")
     gain = scaling.get("attn_factor")
-    factor = scaling.get("factor") or metadata.get("rope.scale_linear") or 1
-    original = scaling.get("original_context_length") or metadata["context_length"]
+    factor = scaling.get("factor") or file.get("rope.scale_linear") or 1
+    original = scaling.get("original_context_length") or file["context_length"]
     divisors, short, long = map(factors.get, ROPE_TENSORS)
     if long:
-        lengths = {"original_max_position_embeddings": original, "factor": metadata["context_length"] / original}
+        lengths = {"original_max_position_embeddings": original, "factor": file["context_length"] / original}
         gains = {"attention_factor": gain} if gain else {}
         return {"type": "longrope", "short_factor": short, "long_factor": long, **lengths, **gains}
     if kind not in ("none", "linear", "yarn"):
-        raise UnsupportedError("rope.scaling.type")
+        raise file.unsupported("rope.scaling.type")
     is_scaled = kind != "none" and factor != 1
     if divisors and is_scaled:
-        raise UnsupportedError("rope.scaling.factor")
+        raise file.unsupported("rope.scaling.factor")
     if kind == "yarn" and is_scaled:
-        return _yarn(scaling, factor, original)
+        return _yarn(file, scaling, factor, original)
     if gain not in (None, 1):
-        raise UnsupportedError("rope.scaling.attn_factor")
+        raise file.unsupported("rope.scaling.attn_factor")
     if divisors:  # A divisor for each frequency, which is what `longrope` is for a text within its original context.
         within = {
-            "original_max_position_embeddings": metadata["context_length"],
+            "original_max_position_embeddings": file["context_length"],
             "factor": 1.0,
             "attention_factor": 1.0,
         }
@@ -48,17 +45,18 @@ def rope_scaling(metadata: Settings, factors: Mapping[str, list[float]]) -> Sett
     return {"rope_type": "linear", "factor": factor} if is_scaled else None
 
 
-def rotated_pairs(divisors: list[float]) -> int:
+def rotated_pairs(file: GgufModel) -> int:
     """Gemma 4 rotates only the first pairs of a head. Its file divides the others' frequency by a huge number."""
+    divisors = file.factors["rope_freqs.weight"]
     count = divisors.count(1)
     if any(divisor < _UNROTATED for divisor in divisors[count:]):
-        raise UnsupportedError("rope_freqs.weight")
+        raise file.unsupported("rope_freqs.weight")
     return count
 
 
-def _yarn(scaling: Settings, factor: float, original: int) -> Settings:
+def _yarn(file: GgufModel, scaling: Settings, factor: float, original: int) -> Settings:
     if scaling.get("yarn_ext_factor", 1) not in (1, -1):  # -1 stands for the default.
-        raise UnsupportedError("rope.scaling.yarn_ext_factor")
+        raise file.unsupported("rope.scaling.yarn_ext_factor")
     return {
         "rope_type": "yarn",
         "factor": factor,

@@ -10,7 +10,7 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from triton_ssd.checkpoints.gguf.config import NAME_THE_ORIGINAL
+from triton_ssd.checkpoints.gguf.header import NAME_THE_ORIGINAL
 from triton_ssd.checkpoints.gguf.pretokenizers import PRETOKENIZERS, Pretokenizer
 from triton_ssd.errors import StartupError
 
@@ -57,7 +57,6 @@ class StoredTokenizer:
         return {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **named}
 
     def chat_templates(self) -> dict[str, str]:
-        """Each template by the name of the file that Transformers reads it from."""
         names = [name for name in self._metadata.get("tokenizer.chat_templates", ()) if name.isidentifier()]
         keys = {f"additional_chat_templates/{name}.jinja": f"tokenizer.chat_template.{name}" for name in names}
         if "tokenizer.chat_template" in self._metadata:

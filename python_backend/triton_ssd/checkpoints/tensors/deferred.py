@@ -50,12 +50,10 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Reads all rows in their order, a block at a time."""
     return (in_memory(tensor[rows]) for rows in block_slices(tensor))
 
 
 def block_slices(tensor: torch.Tensor) -> list[slice]:
-    """The rows that are best read together."""
     step = tensor._block_rows if isinstance(tensor, Deferred) else len(tensor)
     return [slice(start, min(start + step, len(tensor))) for start in range(0, len(tensor), step)]
 
@@ -105,7 +103,6 @@ def _of_each_group(tensor: torch.Tensor, period: int, within: slice) -> torch.Te
 
 
 def _derived(source: torch.Tensor, shape: Sequence[int], read: Read) -> torch.Tensor:
-    """A deferred tensor if the source is one, and otherwise one that is read now."""
     if isinstance(source, Deferred):
         return Deferred.of(shape, source.dtype, read, source._block_rows)
     return read(slice(0, shape[0])).contiguous()

@@ -91,7 +91,6 @@ class _Merger:
         return Deferred.of(tensor.shape, torch.float32, lambda rows: merged()[rows], block_rows=len(tensor))
 
     def _base_tensor(self, name: str, update: _Update) -> torch.Tensor:
-        """The tensor that the factors are added to."""
         if name not in self._base:
             return torch.zeros(len(self._base[name.removesuffix("bias") + "weight"]))
         tensor = self._base[name]
@@ -148,7 +147,6 @@ def _add_factors(
 
 
 def _read_updates(adapter: Adapter, base: Mapping[str, torch.Tensor]) -> defaultdict[str, _Update]:
-    """The adapter's tensors, by the name of the base's tensor that they change."""
     if not adapter.shapes:
         raise adapter.refusal(f"{adapter.file.name} is empty")
     safe = adapter.file.suffix == ".safetensors"

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from triton_ssd.checkpoints.folder import DOWNLOAD_AGAIN, Checkpoint
-from triton_ssd.checkpoints.tensors.bits import unpack_bits
 from triton_ssd.checkpoints.tensors.deferred import Deferred, Read, in_memory
-from triton_ssd.checkpoints.tensors.gptq_zeros import gptq_zeros
+from triton_ssd.checkpoints.tensors.packed import gptq_zeros, unpack_bits
 from triton_ssd.errors import StartupError
 
 _PART = re.compile(
@@ -169,7 +168,9 @@ def _compressed_tensors(config: dict[str, Any], module: str, parts: Parts) -> _M
     from compressed_tensors.quantization import QuantizationScheme
 
     group = _group_of(module, config["config_groups"].values())
-    scheme = QuantizationScheme(targets=[module], weights=_without_order(group["weights"], "weight_g_idx" in parts))
+    # The library no longer reads `weight_g_idx`, which names each input's group. So each input becomes a group.
+    regrouped = {"group_size": 1} if "weight_g_idx" in parts else {}
+    scheme = QuantizationScheme(targets=[module], weights=group["weights"] | {"actorder": None} | regrouped)
     compressor = BaseCompressor.get_value_from_registry(group.get("format") or config["format"])
     outputs, inputs = _compressed_shape(parts)
     height = (group["weights"].get("block_structure") or [1])[0]
@@ -196,11 +197,6 @@ def _compressed_tensors(config: dict[str, Any], module: str, parts: Parts) -> _M
         return weight.float()
 
     return _Matrix(outputs, inputs, read, multiple=math.lcm(32, height))
-
-
-def _without_order(weights: dict[str, Any], reordered: bool) -> dict[str, Any]:
-    """The library no longer reads `weight_g_idx`, which names each input's group. So each input becomes a group."""
-    return weights | {"actorder": None} | ({"group_size": 1} if reordered else {})
 
 
 def _compressed_shape(parts: Parts) -> list[int]:

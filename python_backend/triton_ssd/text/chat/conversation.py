@@ -34,7 +34,6 @@ class Chat(NamedTuple):
 
 
 def is_continued(messages: Sequence[Json]) -> bool:
-    """Whether the last message is a prefix, which the model continues."""
     return bool(messages and messages[-1].get("prefix"))
 
 

@@ -16,7 +16,6 @@ def format_summary(tokenizer: Tokenizer) -> str:
 
 
 def format_warnings(tokenizer: Tokenizer) -> Iterator[str]:
-    """A warning for each thing that the template writes and the format does not read."""
     chat_format, samples = tokenizer.format, tokenizer.samples
     if samples.tool_prompt and samples.call and not writes_calls_as(chat_format.calls, samples):
         name = chat_format.name

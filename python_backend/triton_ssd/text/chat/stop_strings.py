@@ -44,12 +44,9 @@ class AnswerStops:
 
     @property
     def word(self) -> str:
-        """The stop string that has matched, if one has."""
-        found = self._in_content.word or self._at_marker.word
-        return found.translate(self._spellings)
+        return (self._in_content.word or self._at_marker.word).translate(self._spellings)
 
     def would_count(self, text: str) -> bool:
-        """Whether a stop counts at this text, if that comes next."""
         return self._free_text and self.parser.would_be_content(text)
 
     def stand_in(self, token: int) -> str:
@@ -65,7 +62,6 @@ class AnswerStops:
         return self._without_stand_ins(self._search(self._read(text, last=False), may_stop))
 
     def flush(self, piece: str, may_stop: bool) -> list[Part]:
-        """The text ends with this piece."""
         if self._in_content.word:
             return []
         text = "" if self._at_marker.word else self._at_marker.flush() + piece

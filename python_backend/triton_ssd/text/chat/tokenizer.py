@@ -10,11 +10,10 @@ from triton_ssd.checkpoints.folder import Checkpoint
 from triton_ssd.errors import RequestError, TooLongError
 from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.chat.conversation import Chat, Json
-from triton_ssd.text.chat.detection.added_tokens import AddedTokens
+from triton_ssd.text.chat.detection.added_tokens import AddedTokens, Turns
 from triton_ssd.text.chat.detection.matching import detect_format
 from triton_ssd.text.chat.detection.quirks import find_quirks, find_spacing
 from triton_ssd.text.chat.detection.samples import Samples
-from triton_ssd.text.chat.detection.turns import Turns
 from triton_ssd.text.chat.formats.catalog import AUTO
 from triton_ssd.text.chat.templates.escaping import Escaper
 from triton_ssd.text.chat.templates.prefix import Prefix, Spacing
@@ -49,7 +48,9 @@ class Tokenizer:
         tool_format: str = AUTO,
     ) -> None:
         self._tokenizer = tokenizer = read_tokenizer(checkpoint)
-        tokenizer.chat_template = chat_template or tokenizer.chat_template or _processor_template(checkpoint)
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
+        if not tokenizer.chat_template:  # Some models that also take images have it in a file that no tokenizer reads.
+            tokenizer.chat_template = checkpoint.read_json("chat_template.json").get("chat_template")
         self.variables = variables or {}
         self.size = len(tokenizer)
         self._is_gguf = checkpoint.is_gguf
@@ -104,11 +105,8 @@ class Tokenizer:
         # llama.cpp adds the BOS to a chat too, so the template of a GGUF file need not write it.
         return self.with_leading(tokens) if self._is_gguf else tokens
 
-    def encode_prompt(self, prompt: Any, limit: int | None = None) -> Tokens:
-        """The prompt is a text or a list of messages."""
-        if isinstance(prompt, str):
-            return self.encode(prompt, limit)
-        return self.encode_chat(prompt, limit)
+    def encode_prompt(self, prompt: str | Sequence[Json], limit: int | None = None) -> Tokens:
+        return self.encode(prompt, limit) if isinstance(prompt, str) else self.encode_chat(prompt, limit)
 
     def check_variables(self, variables: Mapping[str, Any]) -> None:
         """Variables pass through Transformers, which would take `chat_template`, for one, as a program to run."""
@@ -170,7 +168,7 @@ class Tokenizer:
         prefix = Prefix.of(sent.messages, self.format)
         messages = [*map(RawAnswers(self.format, escape).read, sent.messages)]
         chat = Chat(escape(messages), escape(sent.tools), escape(sent.documents), self.format)
-        template = self._template(escape(variables))
+        template = Template(partial(self._render, escape(variables)), self._rewrites)
         if not prefix or prefix.thought is None:
             return template.write(chat, next_turn)
         earlier = template.write(chat.with_messages(chat.messages[:-1]))
@@ -182,10 +180,7 @@ class Tokenizer:
 
     @cached_property
     def _spacing(self) -> Spacing:
-        return find_spacing(self._template(self.variables), self.format)
-
-    def _template(self, variables: Mapping[str, Any]) -> Template:
-        return Template(partial(self._render, variables), self._rewrites)
+        return find_spacing(partial(self._render, self.variables), self._rewrites, self.format)
 
     def _render(self, variables: Mapping[str, Any], chat: Chat, next_turn: bool) -> str:
         if not self.has_chat_template:
@@ -195,8 +190,3 @@ class Tokenizer:
             return str(self._tokenizer.apply_chat_template(chat.messages, **variables, **given, tokenize=False))
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"messages: the chat template refused them: {error!s:.300}") from error
-
-
-def _processor_template(checkpoint: Checkpoint) -> str | None:
-    """Some models that also take images have their template only in this file, which no tokenizer reads."""
-    return checkpoint.read_json("chat_template.json").get("chat_template")

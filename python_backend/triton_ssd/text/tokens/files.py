@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 TAG = re.compile(r"<.+>|\[.+\]")  # how a token that is no word is spelt
 
 _FOR_SERVING: dict[str, object] = {"split_special_tokens": False, "sp_model_kwargs": {}}
-_THIS_FILE = Path(__file__)
 _SOURCES = (*TOKENIZER_MODELS, *TOKENIZER_EXTRAS, "merges.txt", "config.json", "*.model", "*.tiktoken", "*.py")
 
 
@@ -58,8 +57,8 @@ def file_for_grammars(checkpoint: Checkpoint) -> Path | None:
     if not checkpoint.has_tokenizer:
         return None
     try:
-        sources = sorted({file for pattern in _SOURCES for file in checkpoint.folder.glob(pattern)})
-        entry = cache_path("tokenizers", version("transformers"), checkpoint.remote_code, files=[_THIS_FILE, *sources])
+        sources = [Path(__file__), *sorted({file for pattern in _SOURCES for file in checkpoint.folder.glob(pattern)})]
+        entry = cache_path("tokenizers", version("transformers"), checkpoint.remote_code, files=sources)
         file = entry.with_suffix(".json")
         if not file.is_file():
             write_atomically(file, _as_json(checkpoint))

@@ -4,6 +4,5 @@ samples       what it writes for an answer, a thought and a call
 matching      finds the format in the catalog that reads those samples back
 declared      builds a format from a tokenizer's `response_template`, where the catalog has none
 quirks        the rewrites that it needs for every chat with tools
-turns         what it writes between the turns
 added_tokens  which tokens end an answer, which an answer keeps, and which only the template may write
 """

@@ -1,27 +1,74 @@
 """Sorts a tokenizer's added tokens by what they do in a chat."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.text.chat.detection.samples import Samples
-from triton_ssd.text.chat.detection.turns import Turns
+from triton_ssd.text.chat.conversation import Chat, Json
+from triton_ssd.text.chat.detection.samples import ASK, QUESTION, TEXT, THOUGHT, Samples, rendered
 from triton_ssd.text.chat.formats.catalog import FORMATS, PROMPTED
 from triton_ssd.text.chat.formats.declaration import Format
 from triton_ssd.text.chat.formats.spellings import markers_in
+from triton_ssd.text.chat.templates.rewrites import Quirks, rewrites_for
+from triton_ssd.text.chat.templates.template import Render, Template
 from triton_ssd.text.tokens.files import TAG
 
 _END_NAMES = ("eos_token", "eot_token", "eom_token")
 # A model may write these though its template shows none of them. Those of a framed thought also stand between turns.
 _THOUGHTS = [each.thought for each in FORMATS.values() if each.thought and not each.frame]
 _USUAL_MARKERS = PROMPTED.markers.union(*(markers_in(*each.opening, *each.closing) for each in _THOUGHTS))
+_NEXT = "32384"  # the user's next words
+_REPLY = {"role": "assistant", "content": TEXT}
+
+
+class Turns(NamedTuple):
+    """What the template writes around an answer. Each is empty where it fails."""
+
+    opening: str  # from the user's words to where the model goes on
+    before: str  # from the user's words to those of an earlier answer
+    within: str  # from a thought to its answer
+    after: str  # from an answer to the user's next words
+    closing: str  # after an answer that is the last message
+
+    @classmethod
+    def of(cls, render: Render) -> Self:
+        template = Template(render, rewrites_for(PROMPTED, Quirks()))
+
+        def written(*messages: Json, next_turn: bool = False) -> str:
+            return rendered(template.write, Chat(messages), next_turn)
+
+        asked = written(ASK, next_turn=True)
+        whole = written(ASK, _REPLY, {"role": "user", "content": _NEXT})
+        always_opens_turn = asked == written(ASK)
+        return cls(
+            asked.partition(QUESTION)[2],
+            _between(whole, QUESTION, TEXT),
+            _between(written(ASK, {**_REPLY, "reasoning_content": THOUGHT}), THOUGHT, TEXT),
+            _between(whole, TEXT, _NEXT),
+            "" if always_opens_turn else written(ASK, _REPLY).partition(TEXT)[2],
+        )
+
+    def ends(self, special: Collection[str], added: Collection[str]) -> set[str]:
+        """The tokens, or else the text, that end an answer. Where nothing closes a turn, the next one's start does."""
+        text = self.closing.strip() or self.after.rstrip()
+        ends = {self._first(special, text) or self._first(added, text) or text}
+        if self.opening.startswith(self.before):  # If not, the model writes parts of the frame itself, as gpt-oss does.
+            ends.add(self._first(special, self.after))
+        return {end for end in ends if end not in self.within}  # This also leaves out an empty one.
+
+    def _first(self, tokens: Collection[str], text: str) -> str:
+        found = [token for token in tokens if token in text and token not in self.within]
+        return min(found, key=lambda token: (text.index(token), -len(token)), default="")
+
+
+def _between(text: str, start: str, end: str) -> str:
+    between, found, _ = text.partition(start)[2].partition(end)
+    return between if found else ""
 
 
 class AddedTokens:
-    """`tokenizer` is one of Transformers."""
-
     ends: frozenset[int]  # those that the model's files name, and the template's end of turn
     end_strings: tuple[str, ...]  # These ends are no single token. They act as stop strings, in chats only.
     unknown: tuple[str, ...]  # The template writes these within an answer, and they are no part of the format.
@@ -47,7 +94,8 @@ class AddedTokens:
         named = self._ids([*ends, *chat_format.ends, *map(tokenizer.special_tokens_map.get, _END_NAMES)])
         named |= checkpoint.end_tokens | ({tokenizer.eos_token_id} - {None})
         # Whatever a file says, an answer goes on after the marker that closes its thought or its frame.
-        self.ends = named - self._ids(_within_answers(chat_format))
+        spans = [span for span in (chat_format.thought, chat_format.frame) if span]
+        self.ends = named - self._ids(markers_in(*(closing for span in spans for closing in span.closing)))
 
         last = [*self.end_strings, *(self.spellings[token] for token in self.ends & self.spellings.keys())]
         written = _written_in_answers(samples, self._tags, last)
@@ -68,11 +116,6 @@ class AddedTokens:
     def _ids(self, spellings: Iterable[str | None]) -> frozenset[int]:
         wanted = set(spellings)
         return frozenset(token for token, spelling in self.spellings.items() if spelling in wanted)
-
-
-def _within_answers(chat_format: Format) -> list[str]:
-    spans = [span for span in (chat_format.thought, chat_format.frame) if span]
-    return markers_in(*(closing for span in spans for closing in span.closing))
 
 
 def _written_in_answers(samples: Samples, tags: Iterable[str], ends: list[str]) -> list[str]:

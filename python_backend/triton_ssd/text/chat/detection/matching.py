@@ -21,7 +21,10 @@ def detect_format(
     found apart from the calls, and a `name` chooses only the calls. `source` is the template's text, and `tokens` are
     the tokenizer's added tokens.
     """
-    found = _by_calls(samples) if samples.call else _by_markers(source + samples.tool_prompt)
+    if samples.call:
+        found = next((each for each in _NATIVE_FORMATS if writes_calls_as(each.calls, samples)), PROMPTED)
+    else:
+        found = _by_markers(source + samples.tool_prompt)
     thinking = _by_thought(found, samples, source)
     # Where both are right, the catalog wins. A declaration yields only the one spelling that the template writes, and
     # the catalog also has those that the models write, and the tokens with which they wait for a result.
@@ -48,10 +51,6 @@ def writes_calls_as(calls: Calls, samples: Samples) -> bool:
     return Samples(*_without_space(samples)).are_read_by(replace(calls, each=each, section=section))
 
 
-def _by_calls(samples: Samples) -> Format:
-    return next((each for each in _NATIVE_FORMATS if writes_calls_as(each.calls, samples)), PROMPTED)
-
-
 def _without_space(texts: Spellings) -> Spellings:
     return tuple("".join(text.split()) for text in texts)
 
@@ -64,7 +63,6 @@ def _by_markers(text: str) -> Format:
 
 
 def _signs(calls: Calls) -> set[str]:
-    """What a template that asks for such calls must mention."""
     signs = set(markers_in(calls.first[0]))
     if calls.tags:
         signs.add(trigger(calls.tags.opening[0]))

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from triton_ssd.errors import RequestError
 from triton_ssd.text.chat.conversation import Chat, Json
-from triton_ssd.text.chat.detection.samples import ASK, TEXT, THOUGHT
+from triton_ssd.text.chat.detection.samples import ASK, TEXT, THOUGHT, rendered
 from triton_ssd.text.chat.formats.declaration import THINK, Format
 from triton_ssd.text.chat.templates.call_rewrites import (
     arguments_as_strings,
@@ -53,16 +52,13 @@ def find_quirks(render: Render, chat_format: Format) -> Quirks:
     return Quirks(_for_preambles(probe, calls + tools + shapes), calls + tools, shapes)
 
 
-def find_spacing(template: Template, chat_format: Format) -> Spacing:
+def find_spacing(render: Render, rewrites: Sequence[Rewrite], chat_format: Format) -> Spacing:
     """The white space that the template puts around a thought. Most keep a thought within a loop of calls."""
-    template = replace(template, rewrites=[each for each in template.rewrites if each.apply is not thoughts_in_content])
+    template = Template(render, [each for each in rewrites if each.apply is not thoughts_in_content])
     thought = chat_format.thought or THINK
     around = rf"{re.escape(thought.opening[0])}(\s*){THOUGHT}(\s*){re.escape(thought.closing[0])}(\s*)"
-    try:
-        found = re.search(around, template.write(_chat(_call_loop(TEXT, reasoning_content=THOUGHT), chat_format)))
-    except RequestError:
-        found = None
-    if found:
+    chat = Chat(_call_loop(TEXT, reasoning_content=THOUGHT), _TOOLS, format=chat_format)
+    if found := re.search(around, rendered(template.write, chat)):
         return Spacing(*found.groups())
     return Spacing("\n", "\n", "\n\n") if thought == THINK else Spacing()
 
@@ -119,20 +115,11 @@ class _Probe:
     format: Format
 
     def write(self, messages: Sequence[Json], steps: Steps) -> str:
-        """The prompt after these steps, or "" if some of the chat does not come through."""
         rewrites = [*(Rewrite(step, always=True) for step in steps), Rewrite(content_as_parts)]
-        try:
-            return Template(self.render, rewrites).write(_chat(messages, self.format))
-        except RequestError:
-            return ""
-
-
-def _chat(messages: Sequence[Json], chat_format: Format) -> Chat:
-    return Chat(messages, _TOOLS, format=chat_format)
+        return rendered(Template(self.render, rewrites).write, Chat(messages, _TOOLS, format=self.format))
 
 
 def _call_loop(text: str = "", **thought: str) -> list[Json]:
-    """Two rounds of one call each."""
     messages = [ASK]
     for key in ("call_1", "call_2"):
         call = {"id": key, "type": "function", "function": {"name": _NAME, "arguments": {"word": "this"}}}

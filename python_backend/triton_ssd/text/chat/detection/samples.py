@@ -46,20 +46,15 @@ class Samples(NamedTuple):
 
     @classmethod
     def of(cls, render: Render) -> Self:
-        def written(chat: Chat, next_turn: bool = False) -> str:
-            with suppress(RequestError):
-                return render(chat, next_turn)
-            return ""
-
         def ending(chat: Chat, next_turn: bool = False) -> str:
-            return written(chat, next_turn).partition(QUESTION)[2]
+            return rendered(render, chat, next_turn).partition(QUESTION)[2]
 
         def calls(count: int) -> str:
             answers = (ending(Chat([ASK, message], [_TOOL])) for message in _answers_with_calls(count))
             # Kimi K2's template writes no name, and counts on the id to hold it.
             return next((each for each in answers if each.count(_VALUE) == count and FUNCTION in each), "")
 
-        tool_prompt = written(Chat([ASK], [_TOOL]), next_turn=True)
+        tool_prompt = rendered(render, Chat([ASK], [_TOOL]), next_turn=True)
         return cls(
             tool_prompt if FUNCTION in tool_prompt else "",
             ending(Chat([ASK]), next_turn=True) or tool_prompt.partition(QUESTION)[2],
@@ -84,6 +79,12 @@ class Samples(NamedTuple):
         except ValueError:
             return False
         return parser.has_called and (names, arguments) == ([FUNCTION], ARGUMENTS)
+
+
+def rendered(render: Render, chat: Chat, next_turn: bool = True) -> str:
+    with suppress(RequestError):
+        return render(chat, next_turn)
+    return ""
 
 
 def _answers_with_calls(count: int) -> Iterator[Json]:

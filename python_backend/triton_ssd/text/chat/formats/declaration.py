@@ -9,8 +9,6 @@ JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 @dataclass(frozen=True)
 class Span:
-    """What stands before and after something."""
-
     opening: Spellings = ("",)
     closing: Spellings = ("",)
 
@@ -56,7 +54,6 @@ class Calls:
 
     @property
     def further(self) -> Spellings:
-        """All that stands between a call's closing and the next call's arguments."""
         return joined(self.separator, self.each.opening)
 
     @property
@@ -84,7 +81,8 @@ class Format:
 
     @property
     def required_frame(self) -> Frame | None:
-        return required(self.frame)
+        """The frame, if every text has it."""
+        return self.frame if self.frame and not self.frame.optional else None
 
     @property
     def spellings(self) -> Spellings:
@@ -96,11 +94,6 @@ class Format:
 
     def has_marker(self, token: str) -> bool:
         return any(token in spelling for spelling in self.spellings)
-
-
-def required(frame: Frame | None) -> Frame | None:
-    """The frame, if every text has it."""
-    return frame if frame and not frame.optional else None
 
 
 def spellings_of(thought: Span | None, frame: Frame | None, calls: Calls | None) -> Spellings:

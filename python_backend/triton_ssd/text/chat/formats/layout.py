@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from triton_ssd.text.chat.formats.declaration import Calls, Format, Frame, Span, required, spellings_of
+from triton_ssd.text.chat.formats.declaration import Calls, Format, Frame, Span, spellings_of
 from triton_ssd.text.chat.formats.spellings import Spellings, head
 
 
@@ -54,11 +54,11 @@ class Layout:
 
     @property
     def required_frame(self) -> Frame | None:
-        return required(self.frame)
+        return self.frame if self.is_framed else None
 
     @property
     def is_framed(self) -> bool:
-        return self.required_frame is not None
+        return self.frame is not None and not self.frame.optional
 
     @property
     def is_bare(self) -> bool:

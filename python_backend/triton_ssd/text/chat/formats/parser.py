@@ -59,7 +59,6 @@ class AnswerParser:
         return parts
 
     def would_be_content(self, text: str) -> bool:
-        """Whether this text would be content if it came next."""
         if self._scanner.is_within_markup:
             return False
         if self.within:

@@ -53,7 +53,8 @@ class Scanner:
         while not self.ended and _unfinished(spellings, after_space).match(self.text, partial=True):
             yield
         found = pattern.match(self.text)
-        if found and not _ends_in_name(found):
+        # A function's name that reaches the end of the text may be only the start of one.
+        if found and not ("name" in pattern.groupindex and found.end("name") == len(self.text)):
             self.take(found.end())
             return found
         if self.is_within_markup and pattern.match(self.text, partial=True):
@@ -82,13 +83,7 @@ class Scanner:
             yield
 
     def may_start_with(self, spellings: Spellings, text: str) -> bool:
-        """Whether one of the spellings may come next, if that text does."""
         return bool(_pattern(spellings, after_space=False).match(self.text + text, partial=True))
-
-
-def _ends_in_name(found: regex.Match[str]) -> bool:
-    """Whether a function's name reaches the end of the text, so that it may be only the start of one."""
-    return "name" in found.re.groupindex and found.end("name") == len(found.string)
 
 
 def _is_cut_off(text: str, spellings: Spellings) -> bool:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from triton_ssd.text.chat.conversation import Chat, Json, map_arguments, without
 from triton_ssd.text.chat.formats.spellings import ID, NAME, filled
@@ -31,16 +32,12 @@ def as_object(arguments: object) -> Json:
 
 def arguments_as_objects(chat: Chat) -> Chat:
     """Qwen3-Coder's template takes nothing else."""
-    return chat.map_messages(lambda message: map_arguments(as_object, message))
+    return chat.map_messages(partial(map_arguments, as_object))
 
 
 def arguments_as_strings(chat: Chat) -> Chat:
     """The templates of DeepSeek R1 and V3.1 take nothing else."""
-
-    def as_string(arguments: object) -> str:
-        return arguments if isinstance(arguments, str) else dumps(arguments)
-
-    return chat.map_messages(lambda message: map_arguments(as_string, message))
+    return chat.map_messages(partial(map_arguments, lambda each: each if isinstance(each, str) else dumps(each)))
 
 
 def missing_ids(chat: Chat) -> Chat:
@@ -100,21 +97,18 @@ def text_before_calls(chat: Chat) -> Chat:
 
 def one_call_a_turn(chat: Chat) -> Chat:
     """Each call gets its own turn with its result after it, as Llama 3.1 and gpt-oss need."""
-
-    def turns() -> Iterator[Json]:
-        pending: deque[Json] = deque()
-        for message in chat.messages:
-            while pending and message["role"] != "tool":
-                yield _calling([pending.popleft()])
-            calls = message.get("tool_calls")
-            yield {**message, "tool_calls": calls[:1]} if calls else message
-            if calls:
-                pending.extend(calls[1:])
-            elif pending:
-                yield _calling([pending.popleft()])
-        yield from (_calling([call]) for call in pending)
-
-    return chat.with_messages(list(turns()))
+    messages: list[Json] = []
+    pending: deque[Json] = deque()
+    for message in chat.messages:
+        while pending and message["role"] != "tool":
+            messages.append(_calling([pending.popleft()]))
+        calls = message.get("tool_calls")
+        messages.append({**message, "tool_calls": calls[:1]} if calls else message)
+        if calls:
+            pending.extend(calls[1:])
+        elif pending:
+            messages.append(_calling([pending.popleft()]))
+    return chat.with_messages(messages + [_calling([call]) for call in pending])
 
 
 def stray_results_as_user(chat: Chat) -> Chat:

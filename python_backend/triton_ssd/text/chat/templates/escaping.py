@@ -10,6 +10,8 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
+from tokenizers import AddedToken, Tokenizer
+
 from triton_ssd.speculation.paths import Tokens
 from triton_ssd.text.chat.conversation import map_strings
 
@@ -27,8 +29,6 @@ def secret_number() -> str:
 
 
 class Escaper:
-    """A chat is escaped here, then rendered, and then encoded here."""
-
     def __init__(self, tokenizer: Any, ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._tokens = {index: token for index, token in tokenizer.added_tokens_decoder.items() if index in ids}
@@ -106,8 +106,6 @@ class Escaper:
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
         """A copy that reads each special token as text and knows it under an alias, and the ids behind the aliases."""
-        from tokenizers import AddedToken, Tokenizer
-
         backend: Any = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         backend.add_special_tokens([token.content for token in self._tokens.values() if not token.special])
         backend.encode_special_tokens = True

@@ -26,7 +26,7 @@ class Prefix(NamedTuple):
 
     @classmethod
     def of(cls, messages: Sequence[Json], chat_format: Format) -> Self | None:
-        """The prefix of these messages, if any. Unless the format has a thought, all of it is text."""
+        """Unless the format has a thought, all of it is text."""
         for index, message in enumerate(messages):
             if message.get("prefix") and (index < len(messages) - 1 or "tool_calls" in message):
                 raise RequestError(f"messages.{index}.prefix: only a last message without tool_calls can be continued")
@@ -60,7 +60,6 @@ class Prefix(NamedTuple):
 
 
 def unframed(text: str, chat_format: Format) -> str:
-    """The start of a text, without the opening of its frame."""
     openings = chat_format.required_frame.opening if chat_format.required_frame else ()
     return next((text.removeprefix(each) for each in openings if text.startswith(each)), text)
 

@@ -27,8 +27,6 @@ class Rewrite(NamedTuple):
 
 
 class Quirks(NamedTuple):
-    """The rewrites that one template needs, whatever the chat."""
-
     preambles: tuple[Step, ...] = ()  # These are tried if it has no place for a text beside calls.
     calls: tuple[Step, ...] = ()  # These make it show tools, calls and ids.
     shapes: tuple[Step, ...] = ()  # These change the types of a message's values, so they come last.
@@ -56,9 +54,7 @@ def rewrites_for(chat_format: Format, quirks: Quirks) -> list[Rewrite]:
 def named_roles(messages: Sequence[Json]) -> set[str]:
     """The roles whose names must reach the prompt. A lone assistant's need not, and a model would copy it."""
     assistants = {message.get("name") for message in messages if message["role"] == "assistant"} - {None}
-    if len(assistants) > 1 or is_continued(messages):
-        return {"system", "user", "assistant"}
-    return {"system", "user"}
+    return {"system", "user", "assistant"} if len(assistants) > 1 or is_continued(messages) else {"system", "user"}
 
 
 def names_as_text(chat: Chat) -> Chat:

@@ -224,7 +224,6 @@ def _with_mentions_hidden(message: Json, thought: Span) -> Json:
 
 
 def _prepared(chat: Chat) -> Chat:
-    """The chat with its results in order, and with a mark at the end of a prefix."""
     messages = list(with_results_in_order(chat.messages))
     if is_continued(messages):
         last = messages[-1]

@@ -19,15 +19,13 @@ When a function helps with the user's request, reply with nothing but the call:
 {example}
 Its result then comes in the next message. Use that result to answer the user in plain words."""
 
-_SCHEMA_INSTRUCTIONS = "Answer with JSON that follows this schema:\n{schema}"
-
 
 def with_schema(messages: Sequence[Json], schema: Json) -> Sequence[Json]:
     """A grammar enforces all of a schema but its descriptions. So a schema that has any is shown in the prompt."""
     if not _has_description(schema):
         return messages
     turns = [at for at, message in enumerate(messages) if message["role"] in ("system", "user")]
-    text = _SCHEMA_INSTRUCTIONS.format(schema=dumps(schema))
+    text = f"Answer with JSON that follows this schema:\n{dumps(schema)}"
     if not turns:
         return [{"role": "system", "content": text}, *messages]
     at = turns[0] if messages[turns[0]]["role"] == "system" else turns[-1]
@@ -83,37 +81,30 @@ def thoughts_in_content(chat: Chat) -> Chat:
 
 def results_in_tags(chat: Chat) -> Chat:
     """Some templates write a result as the user's words. Without tags, a thinking SmolLM3 then calls again."""
-    places = calls_of_results(chat.messages)
-    return chat.with_messages(
-        [
-            message if place is None else {**message, "content": _result_as_text(message)["content"]}
-            for message, place in zip(chat.messages, places, strict=True)
-        ]
-    )
+    placed = zip(chat.messages, calls_of_results(chat.messages), strict=True)
+    return chat.with_messages([each if at is None else {**each, "content": _in_tags(each)} for each, at in placed])
 
 
 def calls_as_text(chat: Chat) -> Chat:
     """Calls become text. Their results become one turn of the user's, together with what the user says next."""
     plain: list[Json] = []
     for before, message in zip([None, *chat.messages], chat.messages, strict=False):
-        text = _result_as_text(message) if message["role"] == "tool" else _with_calls_written(message, chat.format)
+        plain_message = {"role": "user", "content": _in_tags(message)} if message["role"] == "tool" else message
+        text = _with_calls_written(plain_message, chat.format)
         if before and before["role"] == "tool" and text["role"] == "user":
             text = {**text, "content": f"{plain.pop()['content']}\n{text['content']}"}
         plain.append(text)
     return chat.with_messages(plain)
 
 
-def _result_as_text(result: Json) -> Json:
-    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+def _in_tags(result: Json) -> str:
+    return f"<tool_response>\n{result['content']}\n</tool_response>"
 
 
 def _with_calls_written(message: Json, chat_format: Format) -> Json:
     if "tool_calls" not in message:
         return message
-    calls = [_call(call, at) for at, call in enumerate(message["tool_calls"])]
+    functions = [call["function"] for call in message["tool_calls"]]
+    calls = [Call(each["name"], as_object(each["arguments"]), at) for at, each in enumerate(functions)]
     preamble = write_preamble(chat_format, message.get(PREAMBLE) or message["content"])
     return without(message, "tool_calls", PREAMBLE) | {"content": preamble + write_calls(chat_format.calls, calls)}
-
-
-def _call(call: Json, place: int) -> Call:
-    return Call(call["function"]["name"], as_object(call["function"]["arguments"]), place)

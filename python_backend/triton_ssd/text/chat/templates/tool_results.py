@@ -85,7 +85,6 @@ class _History:
                 yield {**call.results[0], "content": "\n\n".join(each["content"] for each in call.results)}
 
     def _call_of(self, result: Json, waiting: list[_Call]) -> _Call | None:
-        """Find a result's call by its id, or else by its function's name, or else by its place."""
         if (wanted := result.get("tool_call_id")) and wanted in self._by_id:
             same = [call for call in self._by_id[wanted] if call.sent.get("id") == wanted]
             return next((call for call in same if not call.answered), same[-1])

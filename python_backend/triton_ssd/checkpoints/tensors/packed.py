@@ -1,5 +1,6 @@
-"""The zeros of a GPTQ module. Its first format stores them lowered, and its writers have not agreed on by how much."""
+"""Integers that are packed into words, and among them GPTQ's zeros, which its writers have lowered in several ways."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +9,20 @@ import torch
 from torch import Tensor
 
 from triton_ssd.checkpoints.quantization import gptqmodel_release, is_gptq_v2, lowers_by_word
-from triton_ssd.checkpoints.tensors.bits import unpack_bits
 from triton_ssd.errors import StartupError
 
 # What the writer subtracted from the packed words, in turn, by the bits of a field. That is 1 from every field, except
 # with 3 bits. Only GPTQModel has used those amounts, and they take 0 to 4 from a field.
 _LOWERED_BY = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
 _OWN_BITS_SINCE = (7, 3, 2)  # Before this release, GPTQModel lowered a module of other bits as it did the rest.
+
+
+def unpack_bits(words: Tensor, bits: int) -> Tensor:
+    """[row, word] to [row, field]. A row is one string of bits, from the lowest of its first word."""
+    size = bits // math.gcd(bits, 8)  # the bytes of a run of whole fields
+    data = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(len(words), -1, size)
+    runs = data if size == 1 else (data.int() << torch.arange(0, 8 * size, 8)).sum(2, keepdim=True)
+    return torch.cat([runs >> shift & 2**bits - 1 for shift in range(0, 8 * size, bits)], dim=2).flatten(1)
 
 
 def gptq_zeros(config: dict[str, Any], module: str, words: Tensor, bits: int, first_word: int) -> Tensor:
