@@ -9,7 +9,7 @@ from triton_ssd.bench.input_files import read_schema, read_tools
 from triton_ssd.bench.lineup import parse_lineup
 from triton_ssd.bench.measure import ServerContender
 from triton_ssd.checkpoints.folder import Checkpoint
-from triton_ssd.cli.bench_flags import benchmark_flags, check_combination, lineup_flags
+from triton_ssd.cli.bench import benchmark_flags, check_combination, lineup_flags
 from triton_ssd.cli.main import app
 from triton_ssd.errors import StartupError
 from triton_ssd.text.chat.tokenizer import Tokenizer

@@ -18,7 +18,7 @@ from triton_ssd.bench.peers.openai import open_endpoints
 from triton_ssd.bench.peers.vllm import last_error, plain_arguments, speculation
 from triton_ssd.bench.report import Report, as_json
 from triton_ssd.bench.server import BenchServer
-from triton_ssd.cli.bench_flags import benchmark_flags, lineup_flags
+from triton_ssd.cli.bench import benchmark_flags, lineup_flags
 from triton_ssd.cli.main import app
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError

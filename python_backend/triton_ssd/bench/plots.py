@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from triton_ssd.bench.report import Report, cpu_name
-from triton_ssd.bench.results import Condition, Result, grouped
+from triton_ssd.bench.results import Result, grouped
 from triton_ssd.bench.tables import describe, figure, printable
 
 Draw = Callable[[Axes, Sequence[Result]], None]
@@ -37,7 +37,8 @@ def pictures(report: Report) -> Iterator[tuple[str, Figure]]:
     results = report.results()
     overall = results.overall()
     conditions = grouped(overall, lambda row: describe(row.condition))
-    tasks = grouped(results.by_task(), lambda row: _task_title(row.condition))
+    by_task = results.by_task()
+    tasks = grouped(by_task, lambda row: f"{describe(row.condition)}: {printable(row.condition.task or '')}")
     loaded = overall if any(row.condition.clients > 1 for row in overall) else []
     plots: dict[str, tuple[Draw, Panels]] = {
         "speed": (_speeds, conditions),
@@ -60,10 +61,6 @@ def _picture(title: str, draw: Draw, panels: Panels) -> Figure:
     for number, (heading, rows) in enumerate(panels.items()):
         draw(picture.add_subplot(grid[number], title=heading), rows)
     return picture
-
-
-def _task_title(condition: Condition) -> str:
-    return f"{describe(condition)}: {printable(condition.task or '')}"
 
 
 def _speeds(axes: Axes, rows: Sequence[Result]) -> None:

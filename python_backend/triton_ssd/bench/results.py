@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from triton_ssd.bench.measure import Job, Label, Run, Wave
+from triton_ssd.bench.measure import Label, Run, Wave
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -212,6 +212,7 @@ class Results:
         decode_rounds = sum(each.rounds - 1 for each in stats)  # A request's first round is its prefill.
         hits = sum(each.cache_hits for each in stats)
         baseline = next(iter(waves[0].runs))
+        references = [self._references[job.seed, job.temperature] for wave in waves for job in wave.jobs]
         comparable = label in self._seeded or not condition.temperature
         return Result(
             label=label,
@@ -232,9 +233,5 @@ class Results:
             acceptance_rate=ratio(sum(each.accepted for each in stats), sum(each.drafted for each in stats)),
             hit_rate=ratio(hits, hits + sum(each.cache_misses for each in stats)),
             bubble_ratio=ratio(bubble_seconds, sum(each.decode_seconds for each in stats)),
-            equal_outputs=self._equal([job for wave in waves for job in wave.jobs], runs) if comparable else None,
+            equal_outputs=sum(map(Run.says_the_same, runs, references)) if comparable else None,
         )
-
-    def _equal(self, jobs: Sequence[Job], runs: Sequence[Run]) -> int:
-        references = (self._references[job.seed, job.temperature] for job in jobs)
-        return sum(map(Run.says_the_same, runs, references))

@@ -12,12 +12,10 @@ Either model's calls during the request's prefill are called `prefill`.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from triton_ssd.errors import StartupError
 from triton_ssd_client import Event
 
 if TYPE_CHECKING:
@@ -25,7 +23,6 @@ if TYPE_CHECKING:
 
 Timelines = Mapping[str, Sequence[Event]]  # by title
 
-_PICTURES = (".svg", ".png")
 _LANES = ("draft", "cache", "target")  # from the top
 _PICTURED_ROUNDS = 16
 _BARS = {
@@ -37,17 +34,9 @@ _BARS = {
 _MARKS = {"hit": ("#009e73", "o"), "miss": ("#c1272d", "X")}
 
 
-def check_timeline_format(file: Path) -> None:
-    if file.suffix.lower() not in (".json", *_PICTURES):
-        remedy = "End it in .json for Perfetto, or in .svg or .png for a picture."
-        raise StartupError(f"--timeline cannot be {file}.", remedy)
-    if file.suffix.lower() in _PICTURES and not find_spec("matplotlib"):
-        raise StartupError("A picture of a timeline needs matplotlib.", "Run: pip install matplotlib")
-
-
 def write_timelines(file: Path, timelines: Timelines) -> None:
     complete = {title: _completed(events) for title, events in timelines.items()}
-    if file.suffix.lower() in _PICTURES:
+    if file.suffix.lower() != ".json":
         _draw(file, complete)
     else:
         events = [event for process, each in enumerate(complete.items(), start=1) for event in _trace(process, *each)]

@@ -101,15 +101,3 @@ def started_triton(service: "Service", verbose: bool, amend: "Amend | None" = No
         target, *draft = server.plans
         console.print(f"Target: {target}\nDraft:  {draft[0] if draft else 'ngram'}", style="dim")
         yield server
-
-
-@contextmanager
-def client_errors() -> Iterator[None]:
-    """End the command with a failed request's message."""
-    from triton_ssd_client import ClientError
-
-    try:
-        yield
-    except ClientError as error:
-        console.print(f"error: {error}", style="red")
-        raise SystemExit(1) from error

@@ -73,20 +73,20 @@ def main() -> None:
             signal.signal(getattr(signal, name), _exit_on_signal)
     try:
         app(prog_name="triton-ssd")
-    except StartupError as error:
-        _exit_with(error)
-    except OSError as error:  # A disk can fill under any write, so no check before it is enough.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        remedy = "Free some space, or set TMPDIR or XDG_CACHE_HOME to another disk."
-        _exit_with(StartupError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.", remedy))
+    except Exception as error:
+        from triton_ssd.cli.console import console
 
+        # A disk can fill under any write, so no check before it is enough.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space, or set TMPDIR or XDG_CACHE_HOME to another disk."
+            error = StartupError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.", remedy)
+        if not isinstance(error, StartupError):
+            from triton_ssd_client import ClientError
 
-def _exit_with(error: StartupError) -> NoReturn:
-    from triton_ssd.cli.console import console
-
-    console.print(f"error: {error}", style="red")
-    sys.exit(1)
+            if not isinstance(error, ClientError):
+                raise
+        console.print(f"error: {error}", style="red")
+        sys.exit(1)
 
 
 def _exit_on_signal(number: int, _: object) -> NoReturn:

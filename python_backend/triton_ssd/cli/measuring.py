@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -96,11 +97,12 @@ def check_writable(flag: str, file: Path | None) -> None:
 
 
 def check_timeline(file: Path | None) -> None:
-    if file:
-        from triton_ssd.bench.timeline import check_timeline_format
-
-        check_timeline_format(file)
-        check_writable("--timeline", file)
+    if file and file.suffix.lower() not in (".json", ".svg", ".png"):
+        remedy = "End it in .json for Perfetto, or in .svg or .png for a picture."
+        raise StartupError(f"--timeline cannot be {file}.", remedy)
+    if file and file.suffix.lower() != ".json" and not find_spec("matplotlib"):
+        raise StartupError("A picture of a timeline needs matplotlib.", "Run: pip install matplotlib")
+    check_writable("--timeline", file)
 
 
 @contextmanager

@@ -2,21 +2,16 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from triton_ssd.cli import measuring
-from triton_ssd.cli.console import Progress, client_errors, console, resolved, started_server
+from triton_ssd.cli.console import Progress, console, resolved, started_server
 from triton_ssd.cli.measuring import NumPrompts, PromptFiles, whole_numbers
 from triton_ssd.cli.options import Verbose, with_settings
 from triton_ssd.config.settings import SERVE_ONLY, Settings
 from triton_ssd.errors import StartupError
-
-if TYPE_CHECKING:
-    from triton_ssd.bench.profiling.inputs import Inputs
-    from triton_ssd.bench.profiling.measure import Profile
-    from triton_ssd.bench.profiling.plan import ProfilePlan
 
 _Text = str | None
 
@@ -56,14 +51,19 @@ def profile(
     ~/.cache/triton-ssd/profiling (490 MB). Their reports are HTML, or PDF if wkhtmltopdf is installed. To serve the
     winner, use the printed flags and not Model Analyzer's configurations.
     """
-    from triton_ssd.bench.profiling.inputs import Inputs
+    from triton_ssd.bench.profiling.measure import TRITON_FLAGS, measure, server_settings, set_variant
     from triton_ssd.bench.profiling.plan import ProfilePlan
-    from triton_ssd.bench.profiling.studies import write_studies
+    from triton_ssd.bench.profiling.studies import Inputs, earlier_studies, write_studies
+    from triton_ssd.bench.profiling.tables import show
+    from triton_ssd.bench.profiling.tools import find_tools
     from triton_ssd.bench.workload import Workload
+    from triton_ssd.serve.triton.runtime import find_runtime
 
     lists = {"--clients": clients, "--lookaheads": lookaheads, "--branch-counts": branch_counts}
     numbers = [whole_numbers(flag, text) for flag, text in lists.items()]
-    _check_outputs(output, force)
+    if not force and (earlier := earlier_studies(output)):
+        raise StartupError(f"{earlier[0]} exists.", "Add --force to replace it, or name another folder with --output.")
+    measuring.check_writable("--output", output)
     settings = resolved(settings, elsewhere=files_only)
     plan = ProfilePlan.of(settings, *numbers)
     questions = measuring.enough_questions(prompts, num_prompts, max(plan.clients))
@@ -72,42 +72,11 @@ def profile(
     if files_only:
         write_studies(output, plan, inputs, settings.grpc_port)
         console.print(f"Wrote {output}.")
-    else:
-        _show(_measure(settings, plan, inputs, output, verbose), plan, max_tokens, output)
-
-
-def _measure(settings: Settings, plan: "ProfilePlan", inputs: "Inputs", output: Path, verbose: bool) -> "Profile":
-    from triton_ssd.bench.profiling.measure import TRITON_FLAGS, measure, server_settings, set_variant
-    from triton_ssd.bench.profiling.tools import find_tools
-    from triton_ssd.serve.triton.runtime import find_runtime
-
+        return
     find_runtime()  # It explains a system that will not do, which a failed install would not.
     tools = find_tools(console.print)
     console.print(f"Tools:  {tools.model_analyzer}, {tools.perf_analyzer}", style="dim")
     starting = started_server(server_settings(settings, plan), verbose, TRITON_FLAGS, partial(set_variant, plan.served))
-    with client_errors(), starting as server, Progress() as progress:
-        return measure(server, tools, plan, inputs, output, progress.show)
-
-
-def _show(profile: "Profile", plan: "ProfilePlan", max_tokens: int, output: Path) -> None:
-    from triton_ssd.bench.profiling.analyzer import reports
-    from triton_ssd.bench.profiling.studies import LOAD, SWEEP
-    from triton_ssd.bench.profiling.tables import load_table, sweep_table
-
-    say = measuring.output.print
-    method = f"Every answer has {max_tokens} tokens, and times run to the last. Prompts repeat, so none is cold."
-    say(method, style="dim")
-    say(f"\nThe ensemble, with {plan.served.flags}.", style="dim")
-    say(load_table(profile, max_tokens))
-    say(f"\nThe orchestrator, in {plan.served.mode} mode. Clients: {plan.clients[0]}.", style="dim")
-    say(sweep_table(profile, max_tokens))
-    say("\nModel Analyzer's reports:", *reports(output / LOAD), *reports(output / SWEEP), sep="\n  ")
-    say(f"\nTo serve the winner, add to the same settings: {profile.winner.flags}")
-
-
-def _check_outputs(output: Path, force: bool) -> None:
-    from triton_ssd.bench.profiling.studies import earlier_studies
-
-    if not force and (earlier := earlier_studies(output)):
-        raise StartupError(f"{earlier[0]} exists.", "Add --force to replace it, or name another folder with --output.")
-    measuring.check_writable("--output", output)
+    with starting as server, Progress() as progress:
+        measured = measure(server, tools, plan, inputs, output, progress.show)
+    show(measuring.output, measured, plan, max_tokens, output)

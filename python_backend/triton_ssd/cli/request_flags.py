@@ -1,7 +1,7 @@
 """The flags of `generate` and `chat` that go into each request. Their bounds refuse before a server has started."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -16,9 +16,6 @@ from triton_ssd.sampling.settings import (
     TEMPERATURE_RANGE,
 )
 
-if TYPE_CHECKING:
-    from triton_ssd_client import Options
-
 
 def _ranged(limits: Range, text: str, *names: str) -> Any:
     return typer.Option(*names, min=limits.low, max=limits.high, help=text)
@@ -28,72 +25,55 @@ def _repeated(name: str, metavar: str, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=f"{text} May be repeated.")
 
 
-def request_options(
-    max_tokens: Annotated[
+REQUEST_FLAGS = {
+    "max_tokens": Annotated[
         int | None,
         _ranged(POSITIVE, f"The most tokens in an answer. [default: {DEFAULT_MAX_TOKENS}, unless the model thinks]"),
-    ] = None,
-    min_tokens: Annotated[int | None, _ranged(NATURAL, "Let nothing end an answer before this many tokens.")] = None,
-    reasoning_effort: Annotated[
+    ],
+    "min_tokens": Annotated[int | None, _ranged(NATURAL, "Let nothing end an answer before this many tokens.")],
+    "reasoning_effort": Annotated[
         str | None, typer.Option(metavar="LEVEL", help="How hard the model thinks, such as low or high. none is off.")
-    ] = None,
-    thinking_token_budget: Annotated[
-        int | None, _ranged(NATURAL_OR_OFF, "Close a thought after so many tokens.")
-    ] = None,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past an end token.")] = False,
-    stop_words: Annotated[list[str] | None, _repeated("--stop", "TEXT", "End an answer before this text.")] = None,
-    stop_token_ids: Annotated[list[int] | None, _repeated("--stop-token", "ID", "End an answer at this token.")] = None,
-    temperature: Annotated[
+    ],
+    "thinking_token_budget": Annotated[int | None, _ranged(NATURAL_OR_OFF, "Close a thought after so many tokens.")],
+    "ignore_eos": Annotated[bool | None, typer.Option("--ignore-eos", help="Go on past an end token.")],
+    "stop_words": Annotated[list[str] | None, _repeated("--stop", "TEXT", "End an answer before this text.")],
+    "stop_token_ids": Annotated[list[int] | None, _repeated("--stop-token", "ID", "End an answer at this token.")],
+    "temperature": Annotated[
         float | None, typer.Option(min=TEMPERATURE_RANGE.low, help="Greedy without this, --top-k, --top-p and --min-p.")
-    ] = None,
-    top_k: Annotated[int | None, _ranged(NATURAL_OR_OFF, "Sample from this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float | None, _ranged(UNIT, "Sample from the likeliest tokens up to this mass.")] = None,
-    min_p: Annotated[float | None, _ranged(UNIT, "Drop tokens below this share of the top probability.")] = None,
-    seed: Annotated[int | None, _ranged(SEED_RANGE, "The same seed gives the same text in every mode.")] = None,
-    repetition_penalty: Annotated[
+    ],
+    "top_k": Annotated[int | None, _ranged(NATURAL_OR_OFF, "Sample from this many of the likeliest tokens.")],
+    "top_p": Annotated[float | None, _ranged(UNIT, "Sample from the likeliest tokens up to this mass.")],
+    "min_p": Annotated[float | None, _ranged(UNIT, "Drop tokens below this share of the top probability.")],
+    "seed": Annotated[int | None, _ranged(SEED_RANGE, "The same seed gives the same text in every mode.")],
+    "repetition_penalty": Annotated[
         float | None, _ranged(REPETITION_PENALTY_RANGE, "Above 1, tokens of prompt and answer get less likely.")
-    ] = None,
-    presence_penalty: Annotated[
+    ],
+    "presence_penalty": Annotated[
         float | None, _ranged(PENALTY_RANGE, "Taken off the logit of each token in the answer, once.")
-    ] = None,
-    frequency_penalty: Annotated[
+    ],
+    "frequency_penalty": Annotated[
         float | None, _ranged(PENALTY_RANGE, "Taken off a token's logit for each use in the answer.")
-    ] = None,
-    bad_words: Annotated[list[str] | None, _repeated("--bad-word", "TEXT", "Ban this word's tokens.")] = None,
-    logit_bias: Annotated[list[str] | None, _repeated("--logit-bias", "ID=BIAS", "Add to a token's logit.")] = None,
-    top_logprobs: Annotated[
+    ],
+    "bad_words": Annotated[list[str] | None, _repeated("--bad-word", "TEXT", "Ban this word's tokens.")],
+    "logit_bias": Annotated[list[str] | None, _repeated("--logit-bias", "ID=BIAS", "Add to a token's logit.")],
+    "top_logprobs": Annotated[
         int | None, _ranged(LOGPROBS_RANGE, "List each token's logprob, and this many alternatives.", "--logprobs")
-    ] = None,
-    cache_salt: Annotated[
+    ],
+    "cache_salt": Annotated[
         str | None, typer.Option(help="Share KV and earlier answers only with requests that have the same.")
-    ] = None,
-    prediction: Annotated[
+    ],
+    "prediction": Annotated[
         str | None,
         typer.Option(metavar="TEXT", help="What much of the answer is expected to be. It comes sooner then."),
-    ] = None,
-) -> "Options":
-    return {
-        "max_tokens": max_tokens,
-        "min_tokens": min_tokens,
-        "reasoning_effort": reasoning_effort,
-        "thinking_token_budget": thinking_token_budget,
-        "ignore_eos": ignore_eos,
-        "stop_words": stop_words,
-        "stop_token_ids": stop_token_ids,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "seed": seed,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "bad_words": bad_words,
+    ],
+}
+
+
+def request_options(logit_bias: list[str] | None, **flags: object) -> dict[str, object]:
+    """The other flags are the client's options of the same names."""
+    return flags | {
         "logit_bias": _biases(logit_bias) if logit_bias else None,
-        "return_log_probs": None if top_logprobs is None else True,
-        "top_logprobs": top_logprobs,
-        "cache_salt": cache_salt,
-        "prediction": prediction,
+        "return_log_probs": None if flags["top_logprobs"] is None else True,
     }
 
 

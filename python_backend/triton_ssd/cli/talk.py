@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from triton_ssd.cli.console import client_errors, console
+from triton_ssd.cli.console import console
 from triton_ssd.cli.measuring import check_timeline
 from triton_ssd.cli.options import Timeline, Verbose, with_flags, with_settings
-from triton_ssd.cli.request_flags import request_options
+from triton_ssd.cli.request_flags import REQUEST_FLAGS, request_options
 from triton_ssd.config.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _NOT_FOR_ONE_USER = ("drain_delay", "drain_timeout", "on_draft_failure", "metric
 
 
 @with_settings(*_NOT_FOR_ONE_USER)
-@with_flags("options", request_options)
+@with_flags("options", request_options, REQUEST_FLAGS)
 def generate(
     settings: Settings,
     options: "Options",
@@ -59,7 +59,7 @@ def generate(
     check_timeline(timeline)
     if timeline:
         options["return_timeline"] = True
-    with client_errors(), connected(settings, url, verbose) as client:
+    with connected(settings, url, verbose) as client:
         try:
             chat: list[Message] = [*_opening(system), {"role": "user", "content": text}]
             answer = _answer(client, text if raw else chat, options) if raw or echo else _reply(client, chat, options)
@@ -72,7 +72,7 @@ def generate(
 
 
 @with_settings(*_NOT_FOR_ONE_USER)
-@with_flags("options", request_options)
+@with_flags("options", request_options, REQUEST_FLAGS)
 def chat(
     settings: Settings,
     options: "Options",
@@ -85,7 +85,7 @@ def chat(
     from triton_ssd_client import InvalidRequestError
 
     options = _with_speculation(options, settings)
-    with client_errors(), connected(settings, url, verbose) as client:
+    with connected(settings, url, verbose) as client:
         console.print("/clear starts over. /exit or Ctrl-D leaves.", style="dim")
         history = _opening(system)
         for line in filter(None, map(str.strip, _typed_lines() if sys.stdin.isatty() else _piped_lines())):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from triton_ssd.cli import measuring
-from triton_ssd.cli.console import Progress, client_errors, console, resolved
+from triton_ssd.cli.console import Progress, console, resolved
 from triton_ssd.cli.measuring import JsonFile, MaxTokens, NumPrompts, PromptFiles, Repeats
 from triton_ssd.cli.options import Verbose, with_settings
 from triton_ssd.config.settings import SERVE_ONLY, Settings
@@ -49,7 +49,7 @@ def tune(
     temperatures = [measuring.one_temperature(temperature)]
     workload = Workload(questions, len(questions), max_tokens, temperatures, [clients], repeats)
     settings = resolved(settings)
-    with client_errors(), measuring.private_server(settings, verbose) as server, Progress() as progress:
+    with measuring.private_server(settings, verbose) as server, Progress() as progress:
         report = tuning.tune(server, workload, progress.show, partial(console.print, style="dim"))
     verdict = tuning.judge(report.waves)
     report.setup["verdict"] = verdict.as_json()

@@ -26,7 +26,7 @@ class Peer(NamedTuple):
 
 # Those that run alone do so in this order. `trtllm` is last, since it keeps its GPUs for the rest of our process.
 PEERS = {
-    "gateway": Peer("gateway"),
+    "gateway": Peer("openai"),
     "transformers": Peer("transformers"),
     "transformers-assisted": Peer("transformers"),
     "vllm": Peer("vllm", alone=True, baseline_of=EngineName.VLLM),

@@ -12,13 +12,13 @@ from typing import Any, Self
 import httpx
 
 from triton_ssd.bench.measure import Job, Label, Run, new_salt
+from triton_ssd.bench.peers import PeerConfig
+from triton_ssd.bench.server import BenchServer
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.triton.server import ANSWER_SECONDS
 from triton_ssd.speculation.config import Mode
 from triton_ssd.text.chat.tokenizer import Tokenizer
 from triton_ssd_client import ClientError, InvalidRequestError, ServerError
-
-Timed = tuple[float, bytes]  # when it came, and what
 
 _SPEC = re.compile(r"\s*(?P<name>[\w.+-]{1,40})\s*=\s*(?P<url>https?://[^#\s]+)(#(?P<model>.+?))?\s*")
 _PROBE_SECONDS = 10
@@ -129,6 +129,13 @@ class OpenAiContender:
         return run
 
 
+@contextmanager
+def contenders(server: BenchServer, config: PeerConfig) -> Iterator[Sequence[OpenAiContender]]:
+    """The peer `gateway`: the measured server through its own OpenAI endpoint, to show what that costs."""
+    with Endpoint.open(f"gateway={server.triton.url('openai')}/v1", key=None) as endpoint:
+        yield [OpenAiContender(endpoint, server.tokenizer)]
+
+
 def cached_tokens(usage: dict[str, Any]) -> int:
     return (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
@@ -183,21 +190,17 @@ def _check(response: httpx.Response) -> None:
         raise error(f"HTTP {response.status_code}: {response.text!r:.300}")
 
 
-def _lines(chunks: Sequence[Timed]) -> Iterator[Timed]:
-    """httpx's `iter_lines` would also split at a U+2028 in the text."""
+def _events(chunks: Sequence[tuple[float, bytes]]) -> Iterator[tuple[float, Any]]:
+    """It splits the lines itself, since httpx's `iter_lines` would also split at a U+2028 in the text."""
     rest = b""
-    for arrival, data in chunks:
-        *lines, rest = (rest + data).split(b"\n")
-        yield from ((arrival, line) for line in lines)
-
-
-def _events(chunks: Sequence[Timed]) -> Iterator[tuple[float, Any]]:
-    for arrival, line in _lines(chunks):
-        name, _, data = line.partition(b":")
-        if name == b"data" and data.strip() != b"[DONE]":
-            if (event := json.loads(data)).get("error"):
-                raise ServerError(f"{event['error']!r:.300}")
-            yield arrival, event
+    for arrival, chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            name, _, data = line.partition(b":")
+            if name == b"data" and data.strip() != b"[DONE]":
+                if (event := json.loads(data)).get("error"):
+                    raise ServerError(f"{event['error']!r:.300}")
+                yield arrival, event
 
 
 def _text(choice: dict[str, Any]) -> str:

@@ -59,10 +59,6 @@ class Analyzer:
             self._shown = text
 
 
-def config_file(study: Path, measurement: Measurement) -> Path:
-    return study / "output_model_repository" / measurement.name / "config.pbtxt"
-
-
 def reports(study: Path) -> list[Path]:
     """The summary, then the details of the best. They are PDF where wkhtmltopdf is installed, and else HTML."""
     return [*study.glob("reports/summaries/*/*.*"), *sorted(study.glob("reports/detailed/*/*.*"))]

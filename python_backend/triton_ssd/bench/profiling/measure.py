@@ -8,10 +8,9 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from triton_ssd.bench.profiling.analyzer import Analyzer, Measurement, config_file
-from triton_ssd.bench.profiling.inputs import Inputs
+from triton_ssd.bench.profiling.analyzer import Analyzer, Measurement
 from triton_ssd.bench.profiling.plan import ProfilePlan, Variant
-from triton_ssd.bench.profiling.studies import LOAD, SWEEP, write_studies
+from triton_ssd.bench.profiling.studies import LOAD, SWEEP, Inputs, write_studies
 from triton_ssd.bench.profiling.tools import Tools
 from triton_ssd.config.settings import Settings
 from triton_ssd.serve.ports import on_private_ports
@@ -26,7 +25,8 @@ _WARM_UP_TOKENS = 8  # enough for the draft to prefill the prompt too
 
 def server_settings(settings: Settings, plan: ProfilePlan) -> Settings:
     """Draft and target size their memory by the lookahead, so they get the longest."""
-    return on_private_ports(settings).replace(lookahead=plan.longest_lookahead)
+    longest = max(variant.lookahead for variant in (plan.served, *plan.swept))
+    return on_private_ports(settings).replace(lookahead=longest)
 
 
 def set_variant(variant: Variant, repository: Path) -> None:
@@ -53,10 +53,6 @@ class Profile:
     loads: list[Measurement]  # by rising clients
     sweep: list[tuple[Variant, Measurement]]  # the fastest first
 
-    @property
-    def winner(self) -> Variant:
-        return self.sweep[0][0]
-
 
 def measure(
     server: Server, tools: Tools, plan: ProfilePlan, inputs: Inputs, folder: Path, show: Callable[[str], None]
@@ -69,7 +65,8 @@ def measure(
         loads = analyzer.run(folder / LOAD, len(plan.clients))
         sweep = analyzer.run(folder / SWEEP, 1 + len(plan.swept))  # last, since it leaves another variant loaded
     sweep.sort(key=lambda each: each.mean_seconds)
-    named = [(read_variant(config_file(folder / SWEEP, each)), each) for each in sweep]
+    configs = folder / SWEEP / "output_model_repository"
+    named = [(read_variant(configs / each.name / "config.pbtxt"), each) for each in sweep]
     return Profile(sorted(loads, key=lambda each: each.clients), named)
 
 

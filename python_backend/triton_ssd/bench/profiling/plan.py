@@ -49,10 +49,6 @@ class ProfilePlan:
         served = Variant(mode, lookahead, settings.branches or settings.cache_capacity)
         return cls(served, [Variant(mode, *each) for each in product(lookaheads, branches)], clients)
 
-    @property
-    def longest_lookahead(self) -> int:
-        return max(variant.lookahead for variant in (self.served, *self.swept))
-
 
 def _fixed_mode(settings: Settings) -> Mode:
     """`auto`, the default of `serve`, would change its mode under a measurement."""

@@ -3,14 +3,26 @@
 Every path in them is relative, because Model Analyzer splits the commands that it builds at spaces and at `=`.
 """
 
+import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from triton_ssd.bench.profiling.inputs import Inputs
+from triton_ssd.api.tensors import REQUEST
+from triton_ssd.bench.measure import Job
 from triton_ssd.bench.profiling.plan import ProfilePlan, Variant
+from triton_ssd.bench.workload import Workload
+from triton_ssd.checkpoints.hub import download
+from triton_ssd.config.plans import find_target
+from triton_ssd.config.preparation import served_tokenizer
+from triton_ssd.config.settings import Settings
 from triton_ssd.errors import StartupError
+from triton_ssd.text.chat.tokenizer import Tokenizer
+from triton_ssd_client import Options
+from triton_ssd_client.conversion import Tensors, to_inputs
 
 LOAD, SWEEP = "load", "sweep"
 CONFIG, INPUT = "config.yaml", "input.json"
@@ -72,6 +84,52 @@ profile_models:
 # With the clients fixed, the lowest mean latency is the highest throughput, and no window's edge blurs it.
 objectives: [perf_latency_avg]
 """
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The requests that perf_analyzer sends."""
+
+    jobs: Sequence[Job]  # one for each of the most clients, at least
+    sweep_jobs: Sequence[Job]  # the first of them
+    tokenizer: Tokenizer
+
+    @classmethod
+    def of(cls, settings: Settings, workload: Workload) -> Self:
+        """This needs the target's tokenizer, but not its weights."""
+        target = download(find_target(settings), weights=False)
+        tokenizer = served_tokenizer(target, settings)
+        workload.check(tokenizer, target.context_within(settings.max_context))
+        jobs = workload.jobs(tokenizer, workload.temperatures[0])
+        few = jobs[: max(workload.num_prompts, min(workload.clients))]
+        return cls(jobs, few, tokenizer)
+
+    def for_ensemble(self) -> str:
+        requests = []
+        for job in self.jobs:
+            options: Options = {**_fixed_work(job), "temperature": job.temperature, "seed": job.seed}
+            requests.append(to_inputs(job.prompt, options, stream=True))
+        return _input_file(requests)
+
+    def for_orchestrator(self) -> str:
+        """What preprocessing would make of the same requests."""
+        requests: list[Tensors] = []
+        for job in self.sweep_jobs:
+            sampling = {"temperature": job.temperature, "seed": job.seed}
+            prompt = self.tokenizer.encode_prompt(job.prompt)
+            request = {**_fixed_work(job), "stream": True, "sampling": sampling, "prompt": prompt}
+            requests.append({REQUEST: [json.dumps(request)]})
+        return _input_file(requests)
+
+
+def _fixed_work(job: Job) -> Options:
+    """All variants do the same work: an answer has its full length, and no repeat of a prompt finds the last one."""
+    return {"max_tokens": job.max_tokens, "ignore_eos": True, "lookup_answers": False}
+
+
+def _input_file(requests: Iterable[Tensors]) -> str:
+    lines = ",\n".join(f"  {json.dumps(request)}" for request in requests)
+    return f'{{"data": [\n{lines}\n]}}\n'
 
 
 def write_studies(folder: Path, plan: ProfilePlan, inputs: Inputs, grpc_port: int) -> None:

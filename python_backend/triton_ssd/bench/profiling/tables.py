@@ -1,26 +1,35 @@
 """Model Analyzer's figures with the names that it leaves out: the values behind each configuration."""
 
+from pathlib import Path
+
+from rich.console import Console
 from rich.table import Column, Table
 
-from triton_ssd.bench.profiling.analyzer import Measurement
+from triton_ssd.bench.profiling.analyzer import Measurement, reports
 from triton_ssd.bench.profiling.measure import Profile
+from triton_ssd.bench.profiling.plan import ProfilePlan
+from triton_ssd.bench.profiling.studies import LOAD, SWEEP
 
 _FIGURES = ("tokens/s", "mean ms", "p99 ms")
 
 
-def load_table(profile: Profile, max_tokens: int) -> Table:
-    table = _table("clients", *_FIGURES)
+def show(console: Console, profile: Profile, plan: ProfilePlan, max_tokens: int, folder: Path) -> None:
+    loads = _table("clients", *_FIGURES)
     for each in profile.loads:
-        table.add_row(str(each.clients), *_figures(each, max_tokens))
-    return table
-
-
-def sweep_table(profile: Profile, max_tokens: int) -> Table:
-    table = _table("lookahead", "branches", *_FIGURES)
-    table.add_column("in the report")
+        loads.add_row(str(each.clients), *_figures(each, max_tokens))
+    sweep = _table("lookahead", "branches", *_FIGURES)
+    sweep.add_column("in the report")
     for variant, each in profile.sweep:
-        table.add_row(str(variant.lookahead), str(variant.branches or "-"), *_figures(each, max_tokens), each.name)
-    return table
+        sweep.add_row(str(variant.lookahead), str(variant.branches or "-"), *_figures(each, max_tokens), each.name)
+    winner, _ = profile.sweep[0]
+
+    method = f"Every answer has {max_tokens} tokens, and times run to the last. Prompts repeat, so none is cold."
+    console.print(f"{method}\n\nThe ensemble, with {plan.served.flags}.", style="dim")
+    console.print(loads)
+    console.print(f"\nThe orchestrator, in {plan.served.mode} mode. Clients: {plan.clients[0]}.", style="dim")
+    console.print(sweep)
+    console.print("\nModel Analyzer's reports:", *reports(folder / LOAD), *reports(folder / SWEEP), sep="\n  ")
+    console.print(f"\nTo serve the winner, add to the same settings: {winner.flags}")
 
 
 def _figures(each: Measurement, max_tokens: int) -> tuple[str, ...]:
