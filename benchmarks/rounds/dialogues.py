@@ -19,7 +19,7 @@ from tests.support.markov import counting
 from tests.support.simulation import Simulation
 from triton_ssd.engines.workers import TargetWorker
 from triton_ssd.pipeline.config import SchedulerConfig
-from triton_ssd.pipeline.telemetry.observer import Observer
+from triton_ssd.pipeline.telemetry.recorder import Recorder
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.speculation.messages import KvUsage, Outcome
 from triton_ssd.speculation.paths import count_nodes
@@ -86,7 +86,7 @@ class Reciter:
 def measure(recorded, passes, verifies_trees):
     """Tokens a round, rows a round, and tokens a second. A prefill and its token do not count."""
     ends = frozenset(answer[-1] for _, answer in recorded)
-    options = {"mode": "auto", "lookahead": None, "max_context": 2**16, "end_tokens": ends, "observer": Observer()}
+    options = {"mode": "auto", "lookahead": None, "max_context": 2**16, "end_tokens": ends, "observer": Recorder()}
     options["lookup_memory"] = SchedulerConfig.lookup_memory  # The tests' pipeline keeps no answers by default.
     simulation, target, rows = Simulation(counting(), None, **options), Reciter(verifies_trees), []
 

@@ -26,6 +26,7 @@ from tests.support.models import (
     relative_error,
 )
 from tests.support.pipeline import CLASSICAL, Pipeline, decoder, plan
+from tests.support.ranking import rank_tokens
 from tests.support.simulation import forking
 from triton_ssd.engines.conformance.trial import chains, picks
 from triton_ssd.engines.loading import load_decoder
@@ -38,7 +39,7 @@ from triton_ssd.engines.native.cuda.scores import score
 from triton_ssd.pipeline.request import Request
 from triton_ssd.sampling.grammar import grammars_for
 from triton_ssd.sampling.noise import gumbel_noise
-from triton_ssd.sampling.sampler import allowed_tokens, pick_token, rank_tokens
+from triton_ssd.sampling.sampler import allowed_tokens, pick_token
 from triton_ssd.sampling.settings import Place, ProcessorSettings, Sampling, ThoughtBudget
 from triton_ssd.speculation.config import Mode, Spread
 from triton_ssd.speculation.messages import Budget, DraftRequest, Frontier, Outcome

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.gpu import HAS_GPU, new_queue
+from tests.support.ranking import rank_tokens
 from triton_ssd.engines.native.cuda import listing
 from triton_ssd.engines.native.cuda.frontier import DeviceFrontier, Root, rows_for_each
 from triton_ssd.engines.native.cuda.layout import DeviceLayout
@@ -16,7 +17,7 @@ from triton_ssd.engines.native.cuda.sources import new_table
 from triton_ssd.engines.native.kv import PagedContext
 from triton_ssd.engines.native.pool import SlotPool
 from triton_ssd.sampling.acceptance import CHILDREN, Expansion
-from triton_ssd.sampling.sampler import pick_token, rank_tokens
+from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.growth import first_step, grow
 from triton_ssd.speculation.guesses import Guesses

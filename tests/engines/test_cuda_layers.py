@@ -23,6 +23,7 @@ from tests.support.models import (
     write_sibling,
 )
 from tests.support.pipeline import plan
+from tests.support.ranking import rank_tokens
 from tests.support.simulation import forking
 from triton_ssd.engines.local.decoder import Query
 from triton_ssd.engines.local.draft import LocalDraft
@@ -30,7 +31,7 @@ from triton_ssd.engines.native.cuda.mixer import Resources
 from triton_ssd.engines.native.layers import SILU
 from triton_ssd.engines.native.support import missing_feature
 from triton_ssd.errors import StartupError
-from triton_ssd.sampling.sampler import pick_token, rank_tokens
+from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, Spread
 from triton_ssd.speculation.lookup.source import Lookup, Match

@@ -9,7 +9,7 @@ from tests.support.markov import count, counting, never_close
 from tests.support.pipeline import CLASSICAL, Pipeline
 from tests.support.simulation import Simulation
 from triton_ssd.pipeline.request import Request
-from triton_ssd.pipeline.telemetry.observer import Ending, Summary
+from triton_ssd.pipeline.telemetry.recorder import Ending, Summary
 from triton_ssd.speculation.config import Fallback, Mode, ProposalShape
 
 K = 4

@@ -32,7 +32,7 @@ from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.speculator import Speculator
-from triton_ssd.pipeline.telemetry.observer import Ending
+from triton_ssd.pipeline.telemetry.recorder import Ending
 from triton_ssd.sampling.acceptance import Expansion
 from triton_ssd.sampling.sampler import pick_token
 from triton_ssd.sampling.settings import ProcessorSettings, Sampling

@@ -4,10 +4,11 @@ import torch
 from scipy import stats
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from tests.support.ranking import rank_tokens
 from triton_ssd.errors import RequestError
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.noise import gumbel_noise
-from triton_ssd.sampling.sampler import allowed_tokens, pick_and_rank, pick_token, rank_tokens
+from triton_ssd.sampling.sampler import allowed_tokens, pick_and_rank, pick_token
 from triton_ssd.sampling.settings import Sampling
 
 GREEDY = Sampling()

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 
 from tests.support.gpu import HAS_GPU
+from tests.support.ranking import rank_tokens
 from triton_ssd.engines.external import sampler
 from triton_ssd.engines.native.cuda.sampler import NO_TOKEN
 from triton_ssd.sampling.acceptance import CHILDREN
-from triton_ssd.sampling.sampler import pick_token, rank_tokens
+from triton_ssd.sampling.sampler import pick_token
 
 
 class HostSampler:

@@ -19,7 +19,7 @@ from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.request import Request
 from triton_ssd.pipeline.rpc import ThreadCallee
 from triton_ssd.pipeline.scheduler import Scheduler
-from triton_ssd.pipeline.telemetry.observer import Observer
+from triton_ssd.pipeline.telemetry.recorder import Recorder
 from triton_ssd.speculation.config import Mode, ProposalShape, SpeculationConfig
 from triton_ssd.speculation.stop_flag import StopFlag
 
@@ -73,7 +73,7 @@ class Pipeline:
         grammars=None,
         **config,
     ):
-        self.stop_flag, self.observer = StopFlag(), observer or Observer()
+        self.stop_flag, self.observer = StopFlag(), observer or Recorder()
         self.target = TargetWorker(LocalTarget(target_decoder, prefill_chunk, grammars))
         self.draft = draft_decoder and DraftWorker(LocalDraft(draft_decoder, prefill_chunk, grammars), self.stop_flag)
         self.loop = self.new_loop()

@@ -11,7 +11,7 @@ import numpy as np
 from tests.support.pipeline import Pipeline
 from triton_ssd.engines.native.cpu.decoder import CpuDecoder
 from triton_ssd.engines.native.pool import SlotPool
-from triton_ssd.pipeline.telemetry.observer import Observer
+from triton_ssd.pipeline.telemetry.recorder import Recorder
 from triton_ssd.speculation.config import Spread
 from triton_ssd.speculation.messages import DraftReply
 
@@ -38,13 +38,13 @@ class _SimulatedLoop(asyncio.SelectorEventLoop):
         return self._clock.now
 
 
-class Events(Observer):
+class Events(Recorder):
     """`events["verified"]` lists the arguments of every call of `verified`, and so on."""
 
     def __init__(self):
         self.events = defaultdict(list)
-        for name in vars(Observer):
-            if not name.startswith("_"):
+        for name in vars(Recorder):
+            if not name.startswith(("_", "take_", "totals")):
                 setattr(self, name, self._note(self.events[name]))
 
     @staticmethod

@@ -29,9 +29,8 @@ from triton_ssd.pipeline.request import MAX_LABEL_CHARS, Request
 from triton_ssd.pipeline.rpc import CallThread
 from triton_ssd.pipeline.scheduler import Scheduler
 from triton_ssd.pipeline.telemetry.catalog import Metric, Series
-from triton_ssd.pipeline.telemetry.observer import Status
 from triton_ssd.pipeline.telemetry.publisher import Publisher
-from triton_ssd.pipeline.telemetry.recorder import Recorder
+from triton_ssd.pipeline.telemetry.recorder import Recorder, Status
 from triton_ssd.speculation.messages import DraftReply, VerifyReply
 
 

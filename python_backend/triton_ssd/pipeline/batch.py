@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from triton_ssd.errors import TooLongError
 from triton_ssd.pipeline.sequence import Sequence
-from triton_ssd.pipeline.telemetry.observer import Ending
+from triton_ssd.pipeline.telemetry.recorder import Ending
 from triton_ssd.ranges import MAX_INT
 from triton_ssd.speculation.messages import KvUsage
 
@@ -62,7 +62,6 @@ class Batch:
             _fit_or_refuse(sequence, self.kv)
 
     def is_queued(self, sequence: Sequence) -> bool:
-        """Whether it waits, and has no token yet."""
         return not sequence.round and sequence not in self.running
 
     def displaced_by(self, tenant: str) -> Sequence | None:

@@ -29,7 +29,7 @@ class Indexer:
 
     def add(self, job: Iterator[int]) -> None:
         if not self._jobs:
-            self._go_on_later()
+            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._work)
         self._jobs.append(job)
 
     def keep(self, tenant: str, salt: str, answer: Sequence[int]) -> None:
@@ -45,9 +45,6 @@ class Indexer:
         finally:
             self._ended.clear()  # After a failure, the next answer starts this job again.
 
-    def _go_on_later(self) -> None:
-        asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._work)
-
     def _work(self) -> None:
         done = 0
         try:
@@ -59,7 +56,7 @@ class Indexer:
                     self._jobs.rotate(-1)
         finally:  # A job that has raised counts as finished in the next slice, and the others go on.
             if self._jobs:
-                self._go_on_later()
+                asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._work)
 
 
 class RequestLookup:
@@ -68,7 +65,6 @@ class RequestLookup:
     def __init__(
         self, indexer: Indexer, request: Request, tokens: Sequence[int], max_length: int, on_end: ExitStack
     ) -> None:
-        """`tokens` is the request's own list, which grows by its answer."""
         self._indexer, self._request, self._tokens, self._max_length = indexer, request, tokens, max_length
         # Without the front door, a tenant's name may have any length. The salt has a hash of all of it.
         self._owner = request.tenant[:MAX_LABEL_CHARS], request.sampling.cache_salt

@@ -169,7 +169,6 @@ class Output:
         return named and self._stops.would_count(self._decode((token,)))
 
     def _take(self, reason: FinishReason | None = None, stats: Stats | None = None) -> Chunk:
-        """Everything that is new since the last chunk."""
         chunk = Chunk(
             "".join(self._text),
             tuple(self._tokens),

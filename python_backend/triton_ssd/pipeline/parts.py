@@ -11,8 +11,6 @@ _TYPES = {Kind.THOUGHT: "thought", Kind.CONTENT: "content"}
 
 
 class PartCollector:
-    """Gathers what the parser gives, until a response takes it."""
-
     def __init__(self) -> None:
         self._new: list[tuple[Kind, int, str]] = []  # each with the index of the latest call
         self._names: list[str] = []  # of all calls so far

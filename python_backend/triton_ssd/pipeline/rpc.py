@@ -88,8 +88,6 @@ def _unless_cancelled(reply: asyncio.Future[Answer], deliver: Callable[[], None]
 
 
 class Stopwatch:
-    """A running total of seconds."""
-
     def __init__(self) -> None:
         self._total = 0.0
         self._started: float | None = None
@@ -101,14 +99,11 @@ class Stopwatch:
     def start(self) -> None:
         self._started = now()
 
-    def stop(self) -> None:
+    def stop(self, *_: object) -> None:
         self._total, self._started = self.seconds, None
 
-    def __enter__(self) -> None:
-        self.start()
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
+    __enter__ = start
+    __exit__ = stop
 
 
 @dataclass
@@ -180,8 +175,8 @@ class Caller(Generic[Call, Reply]):
 
 def _close(spans: Sequence[Span], answered: asyncio.Future[Reply]) -> None:
     pass_seconds = 0.0 if answered.cancelled() or answered.exception() else answered.result().pass_seconds
-    for span in spans:
-        span.close(pass_seconds)
+    for close in spans:
+        close(pass_seconds)
 
 
 def describe(error: Exception) -> str:

@@ -13,7 +13,7 @@ from triton_ssd.pipeline.request import Chunk, FinishReason, Request
 from triton_ssd.pipeline.rpc import Callee, Caller
 from triton_ssd.pipeline.sequence import Sequence
 from triton_ssd.pipeline.speculator import Speculator
-from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Status
+from triton_ssd.pipeline.telemetry.recorder import Ending, Recorder, Status
 from triton_ssd.pipeline.telemetry.timeline import now
 from triton_ssd.pipeline.telemetry.tracker import Times
 from triton_ssd.pipeline.verifier import TargetDownError, Verifier
@@ -40,16 +40,15 @@ class Scheduler:
         target: Callee[VerifyCall, VerifyReply],
         draft: Callee[DraftCall, DraftReply] | None,
         stop_flag: StopFlag,
-        observer: Observer,
+        recorder: Recorder,
     ) -> None:
         """Without a draft, all nodes come from lookup."""
-        self._config, self._decode, self._observer = config, decode, observer
+        self._config, self._decode, self._recorder = config, decode, recorder
         self._has_draft = draft is not None
         self._policy = Policy(config.cache_capacity)
         self._verifier = Verifier(Caller("target", target, config.target_timeout))
-        self._speculator = Speculator(
-            Caller("draft", draft or _no_draft, config.draft_timeout), stop_flag, self._policy.costs
-        )
+        draft_caller = Caller("draft", draft or _no_draft, config.draft_timeout)
+        self._speculator = Speculator(draft_caller, stop_flag, self._policy.costs)
         self._forecast: Forecast | None = None  # the latest in `auto` mode
         self._batch = Batch(config.max_sequences)
         self._indexer = Indexer(config.lookup_memory)
@@ -66,7 +65,7 @@ class Scheduler:
         Raises RequestError, UnavailableError or GenerationError.
         """
         calibration = self._policy.calibration(request.tenant)
-        sequence = Sequence(request, self._config, self._decode, self._observer, self._indexer, calibration)
+        sequence = Sequence(request, self._config, self._decode, self._recorder, self._indexer, calibration)
         if request.runs_no_model:
             sequence.finish(FinishReason.LENGTH)
         elif refusal := self._refusal(request) or self._make_room(request):
@@ -99,17 +98,10 @@ class Scheduler:
 
     def status(self) -> Status:
         target, draft = self._verifier.target, self._speculator.draft
-        running = self._batch.running
-        return Status(
-            running=len(running),
-            waiting=max(0, len(self._batch) - len(running)),
-            draft_down=draft.down,
-            target_down=target.down,
-            draft_kv=draft.kv,
-            target_kv=target.kv,
-            expanded=sum(len(sequence.tree.expansions) for sequence in running),
-            forecast=self._forecast,
-        )
+        running = len(self._batch.running)
+        waiting = max(0, len(self._batch) - running)
+        expanded = sum(len(sequence.tree.expansions) for sequence in self._batch.running)
+        return Status(running, waiting, draft.down, target.down, target.kv, draft.kv, expanded, self._forecast)
 
     async def _round(self, sequences: list[Sequence]) -> None:
         speculator, verifier = self._speculator, self._verifier
@@ -176,20 +168,12 @@ class Scheduler:
             sequence.calibration = sequence.calibration.learn(picks)
             self._policy.learn_picks(sequence.request.tenant, picks)
         if outcomes and not plan.work.prefills:  # A prefill says nothing of the prices.
-            latest = Round(
-                plan.mode,
-                batch=len(states),
-                tokens=sum(len(outcome.tokens) for outcome in outcomes.values()),
-                rows=selection.rows,
-                depth=selection.depth,
-                cutoff=selection.cutoff,
-                seconds=spent.elapsed,
-                verification_seconds=verification_seconds,
-            )
+            tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
+            rows, depth, cutoff = selection.rows, selection.depth, selection.cutoff
+            latest = Round(plan.mode, len(states), tokens, rows, depth, cutoff, spent.elapsed, verification_seconds)
             self._policy.learn_round(plan, latest)
 
     async def _run(self) -> None:
-        """Run rounds for as long as there are requests. Then tell both models to free everything."""
         while self._batch:
             with self._failing_requests():
                 if not self._batch.kv.total:  # The reply to an empty call tells the size of the target's store.
@@ -227,7 +211,7 @@ class Scheduler:
         capacity = self._config.cache_capacity
         if request.budget.width == capacity:  # If the step is narrower, time has limited it, and not the capacity.
             wanted = sum(min(len(each.nodes), each.width, capacity) for each in request.frontiers.values())
-            self._observer.crowded_out(max(0, wanted - capacity))
+            self._recorder.crowded_out(max(0, wanted - capacity))
         if Mode.AUTO in plan.modes:
             self._forecast = plan.forecast
 
@@ -236,7 +220,7 @@ class Scheduler:
             kept = sequence.tree if sequence.room_to_draft > 0 and not sequence.ended else None
             sequence.tracker.rerooted(states[sequence.id], outcome.tokens, kept)
         if any(state.decoding for state in states.values()):
-            self._observer.round_ended(spent.elapsed, spent.verifier_bubble, spent.speculator_bubble)
+            self._recorder.round_ended(spent.elapsed, spent.verifier_bubble, spent.speculator_bubble)
 
     def _times(self) -> Times:
         target, draft = self._verifier.target, self._speculator.draft

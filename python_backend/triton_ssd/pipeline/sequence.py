@@ -13,7 +13,7 @@ from triton_ssd.pipeline.config import SchedulerConfig
 from triton_ssd.pipeline.lookup import Indexer, RequestLookup
 from triton_ssd.pipeline.output import Output
 from triton_ssd.pipeline.request import DEFAULT_MAX_TOKENS, FinishReason, Request, Stats
-from triton_ssd.pipeline.telemetry.observer import Ending, Observer
+from triton_ssd.pipeline.telemetry.recorder import Ending, Recorder
 from triton_ssd.pipeline.telemetry.tracker import RequestTracker, Times
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.config import Mode, SpeculationConfig, Spread
@@ -29,12 +29,7 @@ from triton_ssd.text.tokens.detokenizer import Decode
 
 logger = logging.getLogger(__name__)
 
-_ERRORS = {
-    Ending.INVALID: RequestError,
-    Ending.UNAVAILABLE: UnavailableError,
-    Ending.DEADLINE: GenerationError,
-    Ending.ERROR: GenerationError,
-}
+_ERRORS = {Ending.INVALID: RequestError, Ending.UNAVAILABLE: UnavailableError}  # Any other is a GenerationError.
 
 
 class Phase(Enum):
@@ -44,8 +39,6 @@ class Phase(Enum):
 
 
 class TargetState(NamedTuple):
-    """What the target has of a sequence."""
-
     phase: Phase = Phase.CLOSED
     spare_kv: int = 0  # as in its latest `Verdict`
     suspect: bool = False  # whether it was in a failed call since its latest outcome
@@ -58,7 +51,7 @@ class Sequence:
         request: Request,
         config: SchedulerConfig,
         decode: Decode,
-        observer: Observer,
+        recorder: Recorder,
         indexer: Indexer,
         calibration: Calibration,
     ) -> None:
@@ -91,7 +84,7 @@ class Sequence:
         self._misses = 0  # in a row, up to the latest outcome
 
         self.output = Output(request, end_tokens, decode)
-        self.tracker = RequestTracker(request, self.mode, self.speculation.fallback, observer)
+        self.tracker = RequestTracker(request, self.mode, self.speculation.fallback, recorder)
         self._to_emit: tuple[Outcome, Times] | None = None  # from `commit` until `end_round`
 
     @property
@@ -102,10 +95,6 @@ class Sequence:
     def room_to_draft(self) -> int:
         """The most tokens that a proposal can still add, since a round also adds a bonus token."""
         return self.max_length - len(self.tokens) - 1
-
-    @property
-    def _at_max_length(self) -> bool:
-        return len(self.tokens) >= self.max_length
 
     def kv_after(self, new_tokens: int) -> int:
         """The KV, in tokens, that a round reserves once the sequence has `new_tokens` more. A tree may use more."""
@@ -133,7 +122,6 @@ class Sequence:
         return self._page_hashes
 
     def begin_round(self, plan: RoundPlan, verifies_trees: bool) -> RoundState:
-        """Give the kept tree this round's sources, and derive this round's limits."""
         tree = self.tree.force(self._forced)
         mode = plan.modes[self.mode]
         limits = self._controls.limits(mode, tree, self._misses, self.room_to_draft, self.decoding, verifies_trees)
@@ -150,7 +138,7 @@ class Sequence:
         self.round += 1
         if self.round == 1:
             self.cached_tokens = outcome.cached
-        if self._at_max_length or self.output.may_stop_within(outcome.tokens):
+        if len(self.tokens) >= self.max_length or self.output.may_stop_within(outcome.tokens):
             self._emit(outcome, times)  # If they end the request, it must not be in the next round.
         elif self.round == 1:
             asyncio.get_running_loop().call_soon(self._emit, outcome, times)  # The first token waits for no draft.
@@ -174,7 +162,6 @@ class Sequence:
         return Update(self.id, self.round, len(self.tokens), tuple(self.tokens[seen:]), sampling, self.max_length)
 
     def finish(self, reason: FinishReason) -> None:
-        """End without an error."""
         if self.ended:
             return
         try:
@@ -192,10 +179,9 @@ class Sequence:
         """End with an error, which is of the ending's own kind unless another is given."""
         if not self.ended:
             self._leave(ending, error)
-            self.output.close((kind or _ERRORS[ending])(error))
+            self.output.close((kind or _ERRORS.get(ending, GenerationError))(error))
 
     def _emit(self, outcome: Outcome, times: Times) -> None:
-        """Hand the tokens to the output, and end the request if they stop it."""
         if self.ended:  # Its client may have left during the round.
             return
         try:
@@ -205,7 +191,7 @@ class Sequence:
             self._crash(error)
         if self.output.stopped:
             self.finish(FinishReason.STOP)
-        elif self._at_max_length:
+        elif len(self.tokens) >= self.max_length:
             self.finish(FinishReason.LENGTH)
 
     def _crash(self, error: Exception) -> None:
@@ -225,7 +211,6 @@ def _max_tokens(request: Request) -> int:
 
 
 def _sampling(request: Request, config: SchedulerConfig, mode: Mode, end_tokens: frozenset[int]) -> Sampling:
-    """The request's sampling settings, completed with the server's."""
     processors = replace(
         request.sampling.processors,
         min_tokens=request.min_tokens,

@@ -74,7 +74,6 @@ class Speculator:
             return await growing
 
     async def release(self) -> None:
-        """Close whatever the draft holds."""
         if self._latest:
             await self.finish(self._latest)
         await self.grow([], {}, DraftRequest(), target_idle=True, since=now())

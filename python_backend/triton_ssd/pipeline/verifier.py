@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from triton_ssd.errors import GenerationError
 from triton_ssd.pipeline.rpc import PROBE, Caller, describe
 from triton_ssd.pipeline.sequence import Phase, Sequence, TargetState
-from triton_ssd.pipeline.telemetry.observer import Ending
+from triton_ssd.pipeline.telemetry.recorder import Ending
 from triton_ssd.speculation.messages import Outcome, Verdict, VerifyCall, VerifyReply
 from triton_ssd.speculation.paths import Proposal, chain
 from triton_ssd.speculation.selection import RoundStates, Selection
@@ -67,7 +67,6 @@ class Verifier:
         return outcomes
 
     async def _raise_if_down(self, error: Exception) -> None:
-        """After a failed call, find out whether the target still works."""
         try:
             if self._caller.unanswered:
                 raise error

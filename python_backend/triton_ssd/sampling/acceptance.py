@@ -42,7 +42,6 @@ class Expansion(NamedTuple):
 
     @property
     def token(self) -> int:
-        """The draft's pick."""
         return next(iter(self.candidates))
 
     @property

@@ -95,7 +95,6 @@ class BudgetKeeper:
         return self._states[suffix]
 
     def _left(self, state: _State) -> int:
-        """The tokens that the thought may still have."""
         return self._budget.tokens - state.counted - (len(state.held) if state.place is Place.THOUGHT else 0)
 
     def _after(self, state: _State, token: int) -> _State:

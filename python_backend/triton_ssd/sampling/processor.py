@@ -20,8 +20,14 @@ class LogitsProcessor:
 
     def __init__(self, settings: ProcessorSettings, vocab_size: int, grammars: Grammars | None = None) -> None:
         self.settings = settings
-        self.matcher = _matcher(settings, vocab_size, grammars)
-        self._budget = _budget(settings, grammars)  # until the thought is over
+        self.matcher: Matcher | None = None
+        if grammar := settings.grammar:
+            self.matcher = GrammarMatcher(_required(grammars, "a grammar"), grammar, settings.end_tokens, vocab_size)
+        elif settings.allowed_tokens:
+            self.matcher = TokenSet(settings.allowed_tokens, vocab_size)
+        self._budget: BudgetKeeper | None = None  # until the thought is over
+        if settings.thought:
+            self._budget = BudgetKeeper(settings.thought, _required(grammars, "a thought").vocabulary)
         self._vocab_size = vocab_size
         self._tokens: list[int] = []
         # For each token id, how often the output has it: 0 if only the prompt does.
@@ -40,7 +46,6 @@ class LogitsProcessor:
         return self._changes_all or bool(self._budget)
 
     def changes(self, suffix: tuple[int, ...]) -> bool:
-        """Whether the row after this suffix can change."""
         return self._changes_all or bool(self._budget and self._budget.acts(suffix))
 
     def matters_within(self, ahead: int) -> bool:
@@ -141,7 +146,6 @@ class LogitsProcessor:
         return max(0, self.settings.prompt_length - len(self._tokens))
 
     def _is_too_short(self, ahead: int) -> bool:
-        """Whether the output would still be under `min_tokens` with `ahead` more tokens."""
         generated = len(self._tokens) + ahead - self.settings.prompt_length
         return self.settings.min_tokens > 0 and generated < self.settings.min_tokens
 
@@ -151,17 +155,7 @@ class LogitsProcessor:
         np.add.at(uses, new[self._in_prompt :], 1)
 
 
-def _budget(settings: ProcessorSettings, grammars: Grammars | None) -> BudgetKeeper | None:
-    if not settings.thought:
-        return None
+def _required(grammars: Grammars | None, what: str) -> Grammars:
     if not grammars:
-        raise GenerationError("the engine has no tokenizer to follow a thought with")
-    return BudgetKeeper(settings.thought, grammars.vocabulary)
-
-
-def _matcher(settings: ProcessorSettings, vocab_size: int, grammars: Grammars | None) -> Matcher | None:
-    if not settings.grammar:
-        return TokenSet(settings.allowed_tokens, vocab_size) if settings.allowed_tokens else None
-    if not grammars:
-        raise GenerationError("the engine has no tokenizer to follow a grammar with")
-    return GrammarMatcher(grammars, settings.grammar, settings.end_tokens, vocab_size)
+        raise GenerationError(f"the engine has no tokenizer to follow {what} with")
+    return grammars

@@ -44,7 +44,6 @@ class Rule(NamedTuple):
         return Expansion(after_draw(uncut, draw.token), draw)
 
     def verify(self, logits: Logits, position: int, draw: Draw | None) -> int | None:
-        """The target's token."""
         if not self.sampling.rejects:
             return pick_token(logits, self.sampling, position)
         if not np.isfinite(logits.max()):

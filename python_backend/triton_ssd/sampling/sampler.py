@@ -23,16 +23,11 @@ def pick_token(logits: Logits, sampling: Sampling, position: int) -> int | None:
     return _pick(logits, _noisy(logits, sampling, position), sampling)
 
 
-def rank_tokens(logits: Logits, sampling: Sampling, position: int, picked: int) -> Candidates:
-    """The draft's probability that the target will pick `picked`, and each of the next best.
+def pick_and_rank(logits: Logits, sampling: Sampling, position: int) -> Candidates | None:
+    """The draft's pick and the next best tokens, each with the probability that the target picks it.
 
     A token that outscores the pick has been cut. For the others it ignores the cuts, as the target's fall elsewhere.
     """
-    return _rank(_noisy(logits, sampling, position), picked)
-
-
-def pick_and_rank(logits: Logits, sampling: Sampling, position: int) -> Candidates | None:
-    """`pick_token` and then `rank_tokens`, with the noise added only once."""
     scores = _noisy(logits, sampling, position)
     picked = _pick(logits, scores, sampling)
     return None if picked is None else _rank(scores, picked)

@@ -38,8 +38,6 @@ class Place(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ThoughtBudget:
-    """How long a thought may be, and how it is marked."""
-
     tokens: int
     start: Place
     openings: tuple[str, ...]

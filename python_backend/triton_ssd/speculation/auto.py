@@ -37,8 +37,6 @@ _SLOWDOWNS = 5  # The slowdown is the median of this many comparisons. One trial
 
 
 class Workload(NamedTuple):
-    """What a round has to do."""
-
     batch: int
     modes: Collection[Mode]  # those that its requests have set
     has_draft: bool
@@ -69,14 +67,8 @@ class Round(NamedTuple):
     def overlapped(self) -> bool:
         return self.mode == Mode.SSD
 
-    def shows_slowdown_with(self, other: Self) -> bool:
-        """Whether the draft worked during just one of the two verifications, and they are of a similar size."""
-        return self.overlapped != other.overlapped and 1 / 2 <= self.rows / other.rows <= 2
-
 
 class Forecast(NamedTuple):
-    """The choice of `auto`, with its reasons."""
-
     mode: Mode
     speeds: dict[Mode, float]  # in tokens a second
     measured: bool  # Until a pass has been timed, the speeds rest on priors.
@@ -100,18 +92,6 @@ class Forecast(NamedTuple):
         return f"{choice} (batch {self.batch}, acceptance {self.acceptance:.2f}; expected tokens/s: {expected})"
 
 
-class _TreeAverages(NamedTuple):
-    """Moving averages over the proposals in `sd` and `ssd`, per sequence."""
-
-    tokens: Average = Average(1.0)
-    rows: Average = Average(1.0)
-    depth: Average = Average(1.0)
-
-    def add(self, latest: Round) -> Self:
-        tokens, rows = latest.tokens / latest.batch, latest.rows / latest.batch
-        return type(self)(self.tokens.add(tokens), self.rows.add(rows), self.depth.add(latest.depth))
-
-
 _UNKNOWN = Average(1.0)
 
 
@@ -119,7 +99,9 @@ _UNKNOWN = Average(1.0)
 class _Load:
     """What is known of batches whose sizes lie within a factor of two."""
 
-    trees: _TreeAverages = field(default_factory=_TreeAverages)
+    tokens: Average = _UNKNOWN  # This and the next two are per sequence, over the proposals in `sd` and `ssd`.
+    rows: Average = _UNKNOWN
+    depth: Average = _UNKNOWN
     stretches: dict[Mode, Average] = field(default_factory=lambda: dict.fromkeys((Mode.SD, Mode.SSD), _UNKNOWN))
     slowdowns: tuple[float, ...] = ()  # the latest samples
     slowdown: float = 1.0  # their median
@@ -132,21 +114,14 @@ class _Load:
         """Whether most recent verifications ran beside the draft, so that their curve is the fresher one."""
         return self.overlap.value > 1 / 2
 
-    def neighbour(self) -> Self:
-        """A new load that starts from this one's slowdown. Its trees and waits may be quite different."""
-        return type(self)(slowdowns=self.slowdowns, slowdown=self.slowdown, overlap=self.overlap)
-
-    def add_slowdown(self, sample: float) -> None:
-        self.slowdowns = (*self.slowdowns, sample)[-_SLOWDOWNS:]
-        self.slowdown = max(1.0, median_low(self.slowdowns))
-
     def add(self, latest: Round, previous_mode: Mode | None) -> None:
-        """Count a round whose mode `auto` chose."""
         self.rounds += 1
         self.overlap = self.overlap.add(float(latest.overlapped))
         if latest.mode == Mode.AR:
             return
-        self.trees = self.trees.add(latest)
+        self.tokens = self.tokens.add(latest.tokens / latest.batch)
+        self.rows = self.rows.add(latest.rows / latest.batch)
+        self.depth = self.depth.add(latest.depth)
         if latest.mode == previous_mode:  # The first round of a mode starts from the trees that another has left.
             stretch = latest.seconds / latest.verification_seconds
             self.stretches[latest.mode] = self.stretches[latest.mode].add_time(stretch)
@@ -163,7 +138,7 @@ class _Load:
         self.last_trial = self.rounds
         self.stretches[Mode.SD if running == Mode.SSD else Mode.SSD] = _UNKNOWN
         if running == Mode.AR:
-            self.trees = _TreeAverages()
+            self.tokens = self.rows = self.depth = _UNKNOWN
 
 
 class Auto:
@@ -183,11 +158,10 @@ class Auto:
             # Another request has the draft work beside the target, which is slowed whatever `auto` does.
             speeds = {Mode.AR: speeds[Mode.AR] / load.slowdown, Mode.SSD: speeds[Mode.SSD]}
         mode = _fastest(speeds, load.slowdown)
-        lookahead = max(1, round(load.trees.depth.value))
+        lookahead = max(1, round(load.depth.value))
         return Forecast(mode, speeds, self._costs.verification.is_measured, work.batch, acceptance, lookahead, width)
 
     def start_trial(self, work: Workload, forecast: Forecast) -> Mode | None:
-        """The mode to try in this round, if a trial is due."""
         load = self._load(work.batch)
         running, speeds = forecast.mode, forecast.speeds
         if not load.trial_is_due(running) or work.prefills or not work.has_draft or Mode.AUTO not in work.modes:
@@ -217,9 +191,9 @@ class Auto:
         step = self._costs.step.curve(overlapped=False)
         one_step = step(min(batch, step.most_rows)) + self._costs.call_seconds  # Only drafting can measure wider ones.
         least = tokens / (seconds + one_step)
-        if load.trees.tokens.samples:
-            tokens = batch * load.trees.tokens.value
-            seconds = self._verification_seconds(load, batch * load.trees.rows.value)
+        if load.tokens.samples:
+            tokens = batch * load.tokens.value
+            seconds = self._verification_seconds(load, batch * load.rows.value)
 
         sd_stretch, ssd_stretch = load.stretches[Mode.SD], load.stretches[Mode.SSD]
         # Until `sd` is measured, it counts as waiting for one step more than `ssd`.
@@ -248,25 +222,27 @@ class Auto:
 
     def _learn_slowdown(self, load: _Load, latest: Round) -> None:
         """Compare a verification with those just before it, if the draft has since started or stopped overlapping."""
-        others = [each for each in self._recent if each.shows_slowdown_with(latest)]
+        others = [each for each in self._recent if each.overlapped != latest.overlapped]
+        others = [each for each in others if 1 / 2 <= each.rows / latest.rows <= 2]  # Only similar sizes compare well.
         if not others or not self._costs.verification.is_measured:
             return
         curve = self._costs.verification.curve(load.overlapped)
         before = median_low(each.verification_seconds / curve(each.rows) for each in others)
         after = latest.verification_seconds / curve(latest.rows)
-        load.add_slowdown(after / before if latest.overlapped else before / after)
+        sample = after / before if latest.overlapped else before / after
+        load.slowdowns = (*load.slowdowns, sample)[-_SLOWDOWNS:]
+        load.slowdown = max(1.0, median_low(load.slowdowns))
 
     def _load(self, batch: int) -> _Load:
         size = batch.bit_length()
-        if size not in self._loads:
+        if size not in self._loads:  # It starts from the nearest load's slowdown, but not from its trees and waits.
             known = (each for each, load in self._loads.items() if load.slowdowns)
-            nearest = min(known, key=lambda each: abs(each - size), default=None)
-            self._loads[size] = _Load() if nearest is None else self._loads[nearest].neighbour()
+            nearest = self._loads.get(min(known, key=lambda each: abs(each - size), default=size), _Load())
+            self._loads[size] = _Load(slowdowns=nearest.slowdowns, slowdown=nearest.slowdown, overlap=nearest.overlap)
         return self._loads[size]
 
 
 def _fastest(speeds: dict[Mode, float], slowdown: float) -> Mode:
-    """The mode to run, of those that have a speed."""
     sd, ssd = speeds.get(Mode.SD, 0.0), speeds.get(Mode.SSD, 0.0)
     if max(sd, ssd) <= _MARGIN * speeds[Mode.AR]:
         return Mode.AR

@@ -27,8 +27,6 @@ class Mode(StrEnum):
 
 
 class ProposalShape(StrEnum):
-    """Which nodes a proposal may have."""
-
     TREE = "tree"  # wherever the target can verify one
     CHAIN = "chain"  # the likeliest path alone
 
@@ -120,5 +118,4 @@ class SpeculationConfig:
         return self.fast_forward is not False and self.mode != Mode.AR
 
     def depth(self, default: int) -> int:
-        """The depth of proposal that KV is reserved for."""
         return 0 if self.mode == Mode.AR else (self.lookahead or default)

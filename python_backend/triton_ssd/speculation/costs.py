@@ -103,8 +103,6 @@ class _Sample(NamedTuple):
 
 
 class _Measurements:
-    """The latest times of one kind of pass, and the curve through them."""
-
     def __init__(self) -> None:
         self.curve: Curve | None = None
         self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))  # by size class
@@ -149,7 +147,6 @@ class Cost:
 
     @property
     def most_rows(self) -> int:
-        """The most rows for which either curve rests on measurements."""
         return int(max(self.curve(overlapped=False).most_rows, self.curve(overlapped=True).most_rows))
 
     def curve(self, overlapped: bool) -> Curve:

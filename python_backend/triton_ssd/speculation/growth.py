@@ -36,7 +36,7 @@ def grow(
     forced: Forced = _nothing_forced,
 ) -> DraftResult:
     """Take a first step, and more until the budget is spent, a step no longer pays, or the call is `stopped`."""
-    trees = _plant(request, guesses, forced)
+    trees = [_GrowingTree(name, each, guesses.get(name), forced) for name, each in request.frontiers.items()]
     steps = 0
     while steps < request.budget.steps and (steps == 0 or not stopped()):
         rows = _choose_rows(trees, request.budget, steps)
@@ -45,10 +45,11 @@ def grow(
         # Sorting puts rows that read the same KV side by side, where they run fastest.
         nodes = sorted((sequence, node.path) for sequence, own in rows.items() for node in own)
         results = dict(zip(nodes, step(nodes), strict=True))
-        for sequence, own in rows.items():
-            trees[sequence].add({node.path: results[sequence, node.path] for node in own})
+        for each in trees:
+            if own := rows.get(each.sequence):
+                each.add({node.path: results[each.sequence, node.path] for node in own})
         steps += 1
-    return DraftResult({sequence: each.tree.expansions for sequence, each in trees.items()}, steps)
+    return DraftResult({each.sequence: each.tree.expansions for each in trees}, steps)
 
 
 def is_due(rows: Rows, request: DraftRequest, step: int) -> bool:
@@ -62,7 +63,8 @@ def is_due(rows: Rows, request: DraftRequest, step: int) -> bool:
 
 def first_step(request: DraftRequest, guesses: Mapping[SequenceId, Guesses] = _NO_GUESSES) -> Rows:
     """The rows that `grow` starts with, for a draft that chooses its further rows in another way."""
-    return _choose_rows(_plant(request, guesses, _nothing_forced), request.budget, step=0)
+    trees = [_GrowingTree(name, each, guesses.get(name), _nothing_forced) for name, each in request.frontiers.items()]
+    return _choose_rows(trees, request.budget, step=0)
 
 
 def likely_steps(rows: Rows, request: DraftRequest) -> int:
@@ -78,7 +80,6 @@ def likely_steps(rows: Rows, request: DraftRequest) -> int:
 
 
 def expand_once(paths: Mapping[SequenceId, Iterable[Tokens]]) -> DraftRequest:
-    """The request for just these nodes, in one step."""
     frontiers = {}
     for sequence, own in paths.items():
         frontiers[sequence] = Frontier(tuple(Node(1.0, path) for path in own), Bounds(MAX_DEPTH))
@@ -91,7 +92,7 @@ class _GrowingTree:
     def __init__(self, sequence: SequenceId, frontier: Frontier, guesses: Guesses | None, forced: Forced) -> None:
         guesses = guesses if frontier.guesses else None
         self.tree = Tree({}, frontier.calibration, frontier.by_rank, guesses, frontier.lookup)
-        self._sequence, self._frontier, self._forced = sequence, frontier, forced
+        self.sequence, self._frontier, self._forced = sequence, frontier, forced
         self._open = list(frontier.nodes)  # the frontier as it stands now, the best first
         self._latest_rows: Collection[Tokens] = ()
 
@@ -111,7 +112,7 @@ class _GrowingTree:
             demanded = index == 0 and step < frontier.least_steps
             if score <= floor and not demanded:
                 return
-            yield frontier.age, -score, path, self._sequence
+            yield frontier.age, -score, path, self.sequence
 
     def add(self, results: Mapping[Tokens, Expansion | None]) -> None:
         """Add a step's results, of which the best node's comes first."""
@@ -135,24 +136,14 @@ class _GrowingTree:
         room = self._frontier.bounds.depth - len(path)
         if not self._frontier.fast_forward or room <= 0:
             return False
-        tokens = self._forced(self._sequence, path)[:room]
+        tokens = self._forced(self.sequence, path)[:room]
         self.tree = self.tree.force(tokens, path)
         return bool(tokens)
 
 
-def _plant(
-    request: DraftRequest, guesses: Mapping[SequenceId, Guesses], forced: Forced
-) -> dict[SequenceId, _GrowingTree]:
-    return {
-        sequence: _GrowingTree(sequence, frontier, guesses.get(sequence), forced)
-        for sequence, frontier in request.frontiers.items()
-    }
-
-
-def _choose_rows(trees: Mapping[SequenceId, _GrowingTree], budget: Budget, step: int) -> Rows:
-    """The best nodes of all trees, up to the budget's width."""
+def _choose_rows(trees: list[_GrowingTree], budget: Budget, step: int) -> Rows:
     scores: dict[SequenceId, dict[Tokens, float]] = {}
-    ranking = heapq.merge(*(tree.ranking(budget.floor, step) for tree in trees.values()))
+    ranking = heapq.merge(*(tree.ranking(budget.floor, step) for tree in trees))
     for _, negated, path, sequence in islice(ranking, budget.width):
         # A node comes twice if the call's frontier has both it and a node above it.
         scores.setdefault(sequence, {}).setdefault(path, -negated)

@@ -44,7 +44,6 @@ class PromptLogprobs:
         return (Logprobs.of_row(numbers[start : start + width]) for start in range(0, len(numbers), width))
 
     def likeliest_tokens(self) -> set[int]:
-        """The tokens that are among the likeliest at any position."""
         return {int(token) for column in range(1, self._width, 2) for token in self._numbers[column :: self._width]}
 
     @property
@@ -58,8 +57,6 @@ class PromptLogprobs:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What a round gives a sequence."""
-
     tokens: Tokens  # the path that the target accepted, and then its bonus token
     logprobs: tuple[Logprobs, ...] = field(default=(), compare=False)  # for each token, if the request asks
     cached: int = field(default=0, compare=False)  # in the first outcome after an open: tokens whose KV was reused
@@ -91,7 +88,6 @@ class Update:
 
     @property
     def opens(self) -> bool:
-        """Whether it has all tokens, as for a new sequence or a recompute."""
         return len(self.tail) == self.length
 
 

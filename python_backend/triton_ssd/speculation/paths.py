@@ -42,7 +42,6 @@ class Bounds(NamedTuple):
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
-    """The length of their common prefix."""
     return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
@@ -56,10 +55,4 @@ def count_nodes(proposal: Proposal) -> int:
 
 
 def chain(proposal: Proposal) -> Tokens:
-    """The one path of a proposal that is a chain."""
     return proposal[0] if proposal else ()
-
-
-def forced_path(start: Tokens, tokens: Tokens) -> Expansions:
-    """The expansions by which the tokens must follow the node at `start`."""
-    return {start + tokens[:depth]: Expansion({token: 1.0}, forced=True) for depth, token in enumerate(tokens)}

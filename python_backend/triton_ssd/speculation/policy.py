@@ -1,7 +1,8 @@
 """The policy learns from every round. From that it gives the next one its mode and its prices."""
 
 from collections.abc import Collection
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from triton_ssd.speculation.auto import Auto, Forecast, Round, Workload
 from triton_ssd.speculation.config import Mode
@@ -30,23 +31,19 @@ class RoundPlan(NamedTuple):
         return _batch_mode(self.modes.values())
 
 
-class _RoundAverages(NamedTuple):
+@dataclass
+class _RoundAverages:
     """Moving averages over the rounds of one mode and batch size."""
 
     tokens: Average  # per sequence
     seconds: Average
-    cutoff: Average = Average()
-
-    def add(self, latest: Round) -> Self:
-        tokens = self.tokens.add(latest.tokens / latest.batch)
-        return type(self)(tokens, self.seconds.add_time(latest.seconds), self.cutoff.add(latest.cutoff))
+    cutoff: Average
 
 
 class Policy:
     """`plan` runs between two passes, while the models are idle. So it mostly returns what `learn_round` prepared."""
 
     def __init__(self, capacity: int) -> None:
-        """`capacity` is the most rows in a draft step."""
         self.costs = Costs()
         # Each tenant has weights of its own, since they depend on its texts. The least recently used come first.
         self._weights: dict[str, dict[str, Weights]] = {}
@@ -68,7 +65,6 @@ class Policy:
         return plan
 
     def calibration(self, tenant: str) -> Calibration:
-        """The calibration that a new request of this tenant starts from."""
         return Calibration(self._weights.get(tenant, {}), self._acceptance)
 
     def learn_picks(self, tenant: str, picks: list[Pick]) -> None:
@@ -92,8 +88,11 @@ class Policy:
         if key not in self._averages:  # The forecast is the first sample, since one real round is mostly luck.
             seconds = self.costs.verification.curve(latest.overlapped)(latest.rows)
             tokens = forecast.throughput(latest.mode) * seconds / latest.batch
-            self._averages[key] = _RoundAverages(Average(tokens, samples=1), Average(seconds, samples=1))
-        self._averages[key] = self._averages[key].add(latest)
+            self._averages[key] = _RoundAverages(Average(tokens, samples=1), Average(seconds, samples=1), Average())
+        averages = self._averages[key]
+        averages.tokens = averages.tokens.add(latest.tokens / latest.batch)
+        averages.seconds = averages.seconds.add_time(latest.seconds)
+        averages.cutoff = averages.cutoff.add(latest.cutoff)
 
     def _new_plan(self, work: Workload) -> RoundPlan:
         width = min(self._capacity, max(work.batch, self.costs.step.most_rows))
@@ -114,20 +113,12 @@ class Policy:
         verification = self.costs.verification.curve(overlapped=mode == Mode.SSD)
         # Empty trees leave no node out, but a new node must still pay for its row.
         cutoff = max(cutoff, throughput * verification.slope(work.batch))
-        return Prices(
-            throughput,
-            cutoff,
-            verification,
-            step=self.costs.step.curve(overlapped=False),
-            step_ahead=self.costs.step.curve(overlapped=True),
-            call_seconds=self.costs.call_seconds,
-            call_ahead_seconds=self.costs.call_ahead_seconds,
-            step_width=forecast.width,
-        )
+        step, step_ahead = self.costs.step.curve(overlapped=False), self.costs.step.curve(overlapped=True)
+        call, call_ahead = self.costs.call_seconds, self.costs.call_ahead_seconds
+        return Prices(throughput, cutoff, verification, step, step_ahead, call, call_ahead, forecast.width)
 
 
 def _batch_mode(modes: Collection[Mode]) -> Mode:
-    """Of the sequences' modes, the one that uses the draft the most."""
     if Mode.SSD in modes:
         return Mode.SSD
     return Mode.SD if Mode.SD in modes else Mode.AR

@@ -41,8 +41,6 @@ _LEAST_FRONTIER = 24
 
 
 class RoundState(NamedTuple):
-    """One sequence in one round."""
-
     tree: Tree
     limits: Limits
     decoding: bool  # Otherwise it is in its prefill, and has no proposal.
@@ -61,7 +59,6 @@ class Selection(NamedTuple):
 
     @property
     def depth(self) -> float:
-        """The mean of the proposals' depths."""
         return fmean(max((len(node.path) for node in nodes), default=0) for nodes in self.nodes.values())
 
     def proposal(self, sequence: SequenceId) -> Proposal:
@@ -180,15 +177,5 @@ def _starts(state: RoundState, unexpanded: list[Node]) -> list[Node]:
 
 def _frontier(state: RoundState, nodes: Iterable[Node], bounds: Bounds, least_steps: int = 0) -> Frontier:
     tree, limits, _ = state
-    return Frontier(
-        tuple(nodes),
-        bounds,
-        tree.calibration,
-        tree.by_rank,
-        tree.lookup,
-        guesses=tree.guesses is not None,
-        width=limits.width,
-        least_steps=least_steps,
-        age=limits.age,
-        fast_forward=limits.fast_forward,
-    )
+    sources = tree.calibration, tree.by_rank, tree.lookup, tree.guesses is not None
+    return Frontier(tuple(nodes), bounds, *sources, limits.width, least_steps, limits.age, limits.fast_forward)

@@ -50,8 +50,6 @@ EXACT = Weights(certain=1.0, uncertain=0.0, others=1.0)  # This prior changes no
 
 
 class Suggestion(NamedTuple):
-    """The children that one source suggests for one node."""
-
     kind: str  # Suggestions of one kind are right equally often, so they share their weights.
     candidates: Candidates  # at least one, the best first
     prior: Weights  # the weights until the kind has learnt its own
@@ -124,21 +122,18 @@ class Calibration(NamedTuple):
         return merged
 
     def learn(self, picks: Iterable[Pick]) -> Self:
+        """Each suggestion is judged by its merge with those before it."""
         calibration = self
         for token, suggestions, drafted in picks:
-            acceptance = calibration.acceptance
+            weights, acceptance = dict(calibration.weights), calibration.acceptance
+            for count, (kind, candidates, prior, _) in enumerate(suggestions, start=1):
+                if prior != EXACT:
+                    merged = calibration.merge(suggestions[:count])
+                    weights[kind] = weights.get(kind, prior).learn(candidates, merged, token)
             if drafted is not None:
                 acceptance = acceptance.add(accepted=token == drafted)
-            calibration = type(self)(calibration._weights_after(suggestions, token), acceptance)
+            calibration = type(self)(weights, acceptance)
         return calibration
-
-    def _weights_after(self, suggestions: list[Suggestion], picked: int) -> dict[str, Weights]:
-        """Each suggestion is judged by its merge with those before it."""
-        weights = dict(self.weights)
-        for count, (kind, candidates, prior, _) in enumerate(suggestions, start=1):
-            if prior != EXACT:
-                weights[kind] = weights.get(kind, prior).learn(candidates, self.merge(suggestions[:count]), picked)
-        return weights
 
 
 def _mixed(earlier: Probabilities, own: Probabilities) -> Probabilities:

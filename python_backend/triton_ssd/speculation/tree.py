@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, Self
 
-from triton_ssd.sampling.acceptance import Draws
+from triton_ssd.sampling.acceptance import Draws, Expansion
 from triton_ssd.speculation.guesses import Guesses
 from triton_ssd.speculation.lookup.source import Lookup
-from triton_ssd.speculation.paths import Bounds, Expansions, Node, Tokens, forced_path
+from triton_ssd.speculation.paths import Bounds, Expansions, Node, Tokens
 from triton_ssd.speculation.sources import Calibration, Drafted, Pick, Source, Suggestion
 
 ROOT = Node(1.0, ())
@@ -47,7 +47,8 @@ class Tree(NamedTuple):
 
     def force(self, tokens: Tokens, start: Tokens = ()) -> Self:
         """Make the tokens follow the node at `start`, whatever the draft has said or drawn there."""
-        return self._replace(expansions=self.expansions | forced_path(start, tokens)) if tokens else self
+        forced = {start + tokens[:depth]: Expansion({token: 1.0}, forced=True) for depth, token in enumerate(tokens)}
+        return self._replace(expansions=self.expansions | forced) if tokens else self
 
     def add(self, expansions: Expansions) -> Self:
         """Add the draft's results. A node keeps its first expansion, since under the rejection rule a draw is final."""
@@ -87,7 +88,6 @@ class Tree(NamedTuple):
                         heapq.heappush(heap, (-score * probability, (*path, token)))
 
     def frontier(self, bounds: Bounds, starts: Iterable[Node] = (ROOT,)) -> Iterator[Node]:
-        """The first unexpanded node on each path from the starts, the best first."""
         nodes = self.best_first(bounds, starts, past_unexpanded=False)
         return (node for node in nodes if node.path not in self.expansions)
 

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from tests.support.commands import wait_until
 from triton_ssd.pipeline.request import Stats
 from triton_ssd.pipeline.telemetry import catalog
-from triton_ssd.pipeline.telemetry.observer import Ending, Status, Summary
 from triton_ssd.pipeline.telemetry.publisher import HitRateWatch, Publisher, request_line
-from triton_ssd.pipeline.telemetry.recorder import MAX_SAMPLES, Recorder
+from triton_ssd.pipeline.telemetry.recorder import MAX_SAMPLES, Ending, Recorder, Status, Summary
 from triton_ssd.speculation.config import Fallback, Mode
 from triton_ssd.speculation.messages import KvUsage
 

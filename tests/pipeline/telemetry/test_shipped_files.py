@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.monitoring import PROMETHEUS_FILES, ROOT, alerts, dashboard, needs_prometheus
 from triton_ssd.pipeline.telemetry.catalog import METRICS
-from triton_ssd.pipeline.telemetry.observer import Ending
+from triton_ssd.pipeline.telemetry.recorder import Ending
 from triton_ssd.speculation.config import WAITS
 
 MANUAL = (ROOT / "docs" / "running.md").read_text()

@@ -1,8 +1,7 @@
 """What the pipeline tells about itself. Nothing here changes a round.
 
-observer    the events that a round reports
 tracker     one request's stats, and its `timeline` if it asks for one
 catalog     every metric
-recorder    counts the events into those metrics
+recorder    counts the rounds' events into those metrics
 publisher   carries them to the metrics port and the log
 """

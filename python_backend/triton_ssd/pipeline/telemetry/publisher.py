@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 from triton_ssd.pipeline.telemetry import catalog
 from triton_ssd.pipeline.telemetry.catalog import HITS, MISSES, Series
-from triton_ssd.pipeline.telemetry.observer import Status, Summary
-from triton_ssd.pipeline.telemetry.recorder import Recorder
+from triton_ssd.pipeline.telemetry.recorder import Recorder, Status, Summary
 from triton_ssd.speculation.config import Mode
 from triton_ssd.speculation.messages import KvUsage
 
@@ -83,20 +82,21 @@ def log_id(label: str) -> str:
 
 
 class HitRateWatch:
-    """Warns once if the hit rate stays low."""
-
     def __init__(self) -> None:
-        self._window_start = self._streak_start = (0.0, 0.0)  # the hits and the outcomes until then
+        self._hits = self._outcomes = 0.0  # the totals at the start of the window
+        self._low_hits = self._low_outcomes = 0.0  # those of the latest windows in a row that had a low rate
         self._warned = False
 
     def check(self, hits: float, outcomes: float) -> None:
         """Both are totals since the start."""
-        if self._warned or outcomes - self._window_start[1] < _WINDOW:
+        new_hits, new_outcomes = hits - self._hits, outcomes - self._outcomes
+        if self._warned or new_outcomes < _WINDOW:
             return
-        if _rate(self._window_start, hits, outcomes) >= LOW_HIT_RATE:
-            self._streak_start = (hits, outcomes)
-        self._window_start = (hits, outcomes)
-        if (streak := outcomes - self._streak_start[1]) >= _PATIENCE:
+        self._hits, self._outcomes = hits, outcomes
+        is_low = new_hits / new_outcomes < LOW_HIT_RATE
+        self._low_hits = self._low_hits + new_hits if is_low else 0.0
+        self._low_outcomes = self._low_outcomes + new_outcomes if is_low else 0.0
+        if self._low_outcomes >= _PATIENCE:
             self._warned = True
             logger.warning(
                 "the hit rate of the speculation cache stays under %.0f%%: it was %.0f%% over the last %d outcomes. "
@@ -104,13 +104,9 @@ class HitRateWatch:
                 "A lower --lookahead and --proposal chain also hit more often, but give fewer tokens in a round. "
                 "--mode auto leaves ssd wherever another mode is faster.",
                 100 * LOW_HIT_RATE,
-                100 * _rate(self._streak_start, hits, outcomes),
-                streak,
+                100 * self._low_hits / self._low_outcomes,
+                self._low_outcomes,
             )
-
-
-def _rate(start: tuple[float, float], hits: float, outcomes: float) -> float:
-    return (hits - start[0]) / (outcomes - start[1])
 
 
 class Instrument(Protocol):
@@ -140,7 +136,6 @@ class Publisher:
         self._thread.start()
 
     def stop(self) -> None:
-        """Publishes what is left."""
         self._stopping.set()
         self._thread.join()
 

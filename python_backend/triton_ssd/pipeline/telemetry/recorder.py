@@ -1,16 +1,21 @@
-"""Counts what the pipeline reports. It runs inside the round, so it only adds to numbers and to bounded queues.
+"""Counts the events of the rounds into the metrics, whose meanings are in `catalog.py`.
 
+It runs inside the round, where it must neither block nor raise. So it only adds to numbers and to bounded queues.
 The event loop alone writes, and a total never falls. So another thread can read them without a lock.
 """
 
 import time
 from collections import deque
+from dataclasses import dataclass
+from enum import StrEnum
 from typing import TypeVar
 
+from triton_ssd.pipeline.request import Stats
 from triton_ssd.pipeline.telemetry import catalog
 from triton_ssd.pipeline.telemetry.catalog import METRICS, Kind, Metric, Series
-from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Summary
+from triton_ssd.speculation.auto import Forecast
 from triton_ssd.speculation.config import WAITS, Fallback, Mode
+from triton_ssd.speculation.messages import KvUsage
 from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 MAX_SAMPLES = 1024  # of one histogram, between two readings. Older ones are dropped.
@@ -19,7 +24,45 @@ MAX_SUMMARIES = 2**14
 Item = TypeVar("Item")
 
 
-class Recorder(Observer):
+class Ending(StrEnum):
+    """The finish reasons, and the ways to end with an error."""
+
+    STOP = "stop"
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    DEADLINE = "deadline"
+    ERROR = "error"
+    INVALID = "invalid"  # refused, because it can never be served
+    UNAVAILABLE = "unavailable"  # refused, because the server is full, stopping or without its target
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """A request that has ended. It holds none of its text."""
+
+    label: str  # the client's name for the request
+    mode: Mode
+    ending: Ending
+    prompt_tokens: int
+    output_tokens: int
+    seconds: float  # since it arrived
+    stats: Stats
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    running: int
+    waiting: int
+    draft_down: str  # why, or empty while it is up
+    target_down: str
+    target_kv: KvUsage  # as of the latest reply
+    draft_kv: KvUsage
+    expanded: int  # nodes, in all trees
+    forecast: Forecast | None = None  # the latest in `auto` mode
+
+
+class Recorder:
     def __init__(self) -> None:
         self._totals = {metric: 0.0 for metric in METRICS if metric.kind == Kind.COUNTER and not metric.labels}
         self._endings = dict.fromkeys(Ending, 0)
@@ -41,6 +84,7 @@ class Recorder(Observer):
         self._totals[catalog.CROWDED_OUT] += nodes
 
     def proposed(self, mode: Mode, nodes: int, matched: bool) -> None:
+        """A sequence had a round in this mode, which is never `auto`. Its prefill does not count."""
         self._modes[mode] += 1
         self._totals[catalog.NODES] += nodes
         self._totals[catalog.MATCHES] += int(matched)
@@ -73,6 +117,7 @@ class Recorder(Observer):
         self._totals[catalog.PREEMPTIONS] += 1
 
     def ended(self, summary: Summary) -> None:
+        """This comes exactly once for each request that needs a model, refused ones too."""
         self._endings[summary.ending] += 1
         self._summaries.append((time.time(), summary))
         if summary.ending not in (Ending.INVALID, Ending.UNAVAILABLE):
@@ -101,7 +146,6 @@ class Recorder(Observer):
         return {metric: _take(samples) for metric, samples in self._samples.items()}
 
     def take_summaries(self) -> list[tuple[float, Summary]]:
-        """The requests that have ended since the last call, each with the time of its end."""
         return _take(self._summaries)
 
 

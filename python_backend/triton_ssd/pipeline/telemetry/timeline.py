@@ -4,7 +4,9 @@ A call carries all running sequences. A timeline has that call's times, and the 
 """
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 MAX_EVENTS = 30_000  # about ten thousand rounds; later ones are left out
 
@@ -23,16 +25,7 @@ class Event:
     details: dict[str, int | float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    """A call in flight."""
-
-    event: Event
-    arrived: float
-
-    def close(self, pass_seconds: float) -> None:
-        self.event.end = now() - self.arrived
-        self.event.details["pass_seconds"] = pass_seconds
+Span = Callable[[float], None]  # ends the event of a call in flight, given the seconds of its passes
 
 
 class Timeline:
@@ -44,7 +37,7 @@ class Timeline:
 
     def verifying(self, decoding: bool) -> Span:
         self._sent = self._add("target", "verify" if decoding else "prefill")
-        return Span(self._sent, self._arrived)
+        return partial(self._close, self._sent)
 
     def proposed(self, drafted: int, nodes: int) -> None:
         self._verification = self._sent
@@ -58,10 +51,14 @@ class Timeline:
     def drafting(self, decoding: bool, target_idle: bool, nodes: int, steps: int) -> Span:
         name_ahead = "branches" if decoding else "prefill"
         name = "draft" if target_idle else name_ahead
-        return Span(self._add("draft", name, nodes=nodes, steps=steps), self._arrived)
+        return partial(self._close, self._add("draft", name, nodes=nodes, steps=steps))
 
     def cache_queried(self, hit: bool) -> None:
         self._add("cache", "hit" if hit else "miss")
+
+    def _close(self, event: Event, pass_seconds: float) -> None:
+        event.end = now() - self._arrived
+        event.details["pass_seconds"] = pass_seconds
 
     def _add(self, lane: str, name: str, **counts: int) -> Event:
         event = Event(lane, name, now() - self._arrived, details=dict(counts))

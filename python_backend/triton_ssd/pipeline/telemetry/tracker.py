@@ -1,10 +1,10 @@
-"""One request's figures: its own stats, and its events for the observer."""
+"""One request's figures: its own stats, and its events for the recorder."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from triton_ssd.pipeline.request import Request, Stats
-from triton_ssd.pipeline.telemetry.observer import Ending, Observer, Summary
+from triton_ssd.pipeline.telemetry.recorder import Ending, Recorder, Summary
 from triton_ssd.pipeline.telemetry.timeline import Timeline, now
 from triton_ssd.speculation.auto import Forecast
 from triton_ssd.speculation.config import Fallback, Mode
@@ -27,8 +27,8 @@ class Times(NamedTuple):
 
 
 class RequestTracker:
-    def __init__(self, request: Request, mode: Mode, fallback: Fallback | None, observer: Observer) -> None:
-        self._request, self._mode, self._fallback, self._observer = request, mode, fallback, observer
+    def __init__(self, request: Request, mode: Mode, fallback: Fallback | None, recorder: Recorder) -> None:
+        self._request, self._mode, self._fallback, self._recorder = request, mode, fallback, recorder
         self._stats = Stats()
         self._output_tokens = 0
         self._arrived = now()
@@ -44,7 +44,7 @@ class RequestTracker:
 
     def preempted(self) -> None:
         self._stats.preemptions += 1
-        self._observer.preempted()
+        self._recorder.preempted()
 
     def proposed(self, before: RoundState, after: RoundState, nodes: list[Node], forecast: Forecast) -> None:
         """A round's proposal has been sent. The two states differ if the target has waited for the draft."""
@@ -55,10 +55,10 @@ class RequestTracker:
             return
         self._forecast = forecast
         mode = before.limits.mode
-        self._observer.proposed(mode, len(nodes), matched=_has_lookup(before.tree, nodes))
+        self._recorder.proposed(mode, len(nodes), matched=_has_lookup(before.tree, nodes))
         wants_draft = mode != Mode.AR or self._mode in (Mode.SD, Mode.SSD)  # also while the draft is down
         if wants_draft and before.limits.proposal.depth and not before.tree.hit:
-            self._observer.fell_back(self._fallback_taken(after, nodes))
+            self._recorder.fell_back(self._fallback_taken(after, nodes))
 
     def _fallback_taken(self, after: RoundState, nodes: list[Node]) -> Fallback:
         """What a round has done after a miss, whichever fallback is set."""
@@ -72,14 +72,12 @@ class RequestTracker:
         """A round has given these tokens. Nothing is `kept` of a sequence that needs no further proposal."""
         expansions = state.tree.expansions
         used = sum(tokens[:depth] in expansions for depth in range(len(tokens)))
-        self._observer.evicted(len(expansions) - used - (len(kept.expansions) if kept else 0))
+        self._recorder.evicted(len(expansions) - used - (len(kept.expansions) if kept else 0))
         if kept and state.decoding and state.limits.mode == Mode.SSD:
             hit = kept.hit
-            if hit:
-                self._stats.cache_hits += 1
-            else:
-                self._stats.cache_misses += 1
-            self._observer.cache_queried(hit)
+            self._stats.cache_hits += int(hit)
+            self._stats.cache_misses += int(not hit)
+            self._recorder.cache_queried(hit)
             if self.timeline:
                 self.timeline.cache_queried(hit)
 
@@ -94,15 +92,15 @@ class RequestTracker:
         if self.timeline:
             self.timeline.advanced(accepted, kept)
         if drafted:
-            self._observer.verified(drafted, accepted)
+            self._recorder.verified(drafted, accepted)
         if self._first_token is None:
             self._first_token = times
             stats.prefill_seconds = times.elapsed - (self._admitted or self._arrived)
             stats.cached_tokens = outcome.cached
-            self._observer.first_token(times.elapsed - self._arrived)
+            self._recorder.first_token(times.elapsed - self._arrived)
         else:
             decoding = times.since(self._first_token)
-            self._observer.next_tokens(kept, decoding.elapsed - stats.decode_seconds)
+            self._recorder.next_tokens(kept, decoding.elapsed - stats.decode_seconds)
             stats.decode_seconds, stats.overhead_seconds = decoding.elapsed, decoding.overhead
             stats.bubble_ratio = min(1.0, decoding.verifier_bubble / decoding.elapsed)
 
@@ -113,7 +111,7 @@ class RequestTracker:
         if not request.runs_no_model:  # To tokenize a prompt is no generation.
             tokens = len(request.prompt), self._output_tokens
             summary = Summary(request.label, self._mode, ending, *tokens, ended - self._arrived, stats, error)
-            self._observer.ended(summary)
+            self._recorder.ended(summary)
         return replace(stats, timeline=tuple(self.timeline.events)) if self.timeline else stats
 
 

@@ -64,7 +64,6 @@ class NgramIndex:
             yield len(part)
 
     def truncate(self, length: int) -> None:
-        """Take back all but the first tokens."""
         start = LONGEST_MATCH + length
         for order in ORDERS:
             for hashed in reversed(list(self._hashes(order, start))):
@@ -90,7 +89,6 @@ class NgramIndex:
         return (LONGEST_MATCH * _TOKEN_BITS - difference.bit_length()) // _TOKEN_BITS
 
     def following(self, place: int, count: int) -> tuple[int, ...]:
-        """The `count` tokens after the place, or fewer if its text ends there."""
         tokens = tuple(self._tokens[place : place + count])
         return tokens[: tokens.index(BOUNDARY)] if BOUNDARY in tokens else tokens
 

@@ -73,7 +73,6 @@ class Search:
         return Lookup(tuple(matches), len(forced)) if matches else None
 
     def _catch_up(self) -> int:
-        """Index the next slice of the request's own tokens, and return its length."""
         start = self._recent_start + len(self._recent)
         tokens = self._tokens[start : start + SLICE]
         self._recent.extend(tokens)

@@ -76,7 +76,6 @@ class Lookup(NamedTuple):
 
 
 def _agreement(token: int, earlier: Suggestion | None) -> str:
-    """How lookup's first candidate stands to the earlier source's, as a key of `_PRIORS`."""
     if earlier is None:
         return "alone"
     side = "with" if token == next(iter(earlier.candidates)) else "against"

@@ -68,7 +68,7 @@ def _floats(sampling: Sampling) -> tuple[float, float, float, float]:
 
 
 def _rank(scores: Scores, picked: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
-    """`rank_tokens` on the device. The best tokens are in the strips with the highest peaks."""
+    """The ranking of `pick_and_rank`, on the device. The best tokens are in the strips with the highest peaks."""
     peaks, strips = scores.peaks.topk(CHILDREN)
     top, places = scores.noisy.gather(1, strips[..., None].expand(-1, -1, STRIP)).flatten(1).topk(CHILDREN)
     tokens = strips.gather(1, places // STRIP) * STRIP + places % STRIP
