@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.models import needs_transformers_5
@@ -84,6 +84,7 @@ def test_what_the_weights_take_once_they_are_loaded(start, target, dtype, size):
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(targets, drafts, st.integers(3 * GB, 60 * GB), st.sampled_from([8, 1, 64]), st.sampled_from([None, 4096]))
+@example(target="gemma", draft="small qwen", size=4_844_384_175, sequences=64, context=4096)
 def test_any_division_keeps_to_the_size_and_the_draft_holds_what_the_target_admits(
     start, target, draft, size, sequences, context
 ):

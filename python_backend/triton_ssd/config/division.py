@@ -12,6 +12,8 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.engines.planning.capacity import Capacity
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import StartupError
+from triton_ssd.speculation.messages import sequence_places
+from triton_ssd.speculation.paths import MAX_LOOKAHEAD
 
 FEW_KV_TOKENS = 2048  # No remedy suggests a smaller context than this.
 _LEAST_KV_TOKENS = 2
@@ -111,10 +113,12 @@ class _Division:
         if not drafts:
             return [target]
         forgets_sooner = self._costs[0].recent and self._costs[1].lookback <= self._costs[0].lookback
+        # The target's places hold at least one window, which short sequences may fill together.
+        admitted = max(short, sequence_places(self._costs[0].lookback, MAX_LOOKAHEAD))
         draft = replace(
             drafts[0],
             kv_tokens=tokens + branch_tokens,
-            recent_tokens=short + branch_tokens if forgets_sooner else None,
+            recent_tokens=admitted + branch_tokens if forgets_sooner else None,
             branch_tokens=branch_tokens,
         )
         return [target, draft]
