@@ -27,8 +27,15 @@ from tests.support.pipeline import plan
 from tests.support.trtllm import on_stand_in, prefills
 from triton_ssd.engines.conformance import draft as draft_checks
 from triton_ssd.engines.conformance import target as target_checks
-from triton_ssd.engines.conformance.common import all_processors, with_wrong_token
-from triton_ssd.engines.conformance.trial import DraftTrial, TargetTrial, Terms, chains, picks
+from triton_ssd.engines.conformance.trial import (
+    DraftTrial,
+    TargetTrial,
+    Terms,
+    all_processors,
+    chains,
+    picks,
+    with_wrong_token,
+)
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.loading import load_draft, load_target
 from triton_ssd.errors import DeadEndError

@@ -24,8 +24,7 @@ from triton_ssd.bench.server import BenchServer
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.engines.conformance import target as target_checks
-from triton_ssd.engines.conformance.common import with_wrong_token
-from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, TargetTrial, Terms
+from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, TargetTrial, Terms, with_wrong_token
 from triton_ssd.engines.external import sampler
 from triton_ssd.engines.external.link import Link, StepOutput, connect
 from triton_ssd.engines.interface import Prefilling

@@ -15,8 +15,8 @@ from triton_ssd.engines.conformance.trial import TargetTrial, Terms
 from triton_ssd.engines.loading import load_target
 from triton_ssd.engines.vllm import installation
 from triton_ssd.engines.vllm.arguments import engine_arguments
-from triton_ssd.engines.vllm.options import FIXED, SETTINGS, checked_options
 from triton_ssd.engines.vllm.process import ProcessGroup
+from triton_ssd.engines.vllm.support import FIXED, SETTINGS, checked_options
 from triton_ssd.errors import StartupError
 
 pytestmark = pytest.mark.vllm

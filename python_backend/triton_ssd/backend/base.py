@@ -10,8 +10,7 @@ from typing import Any, cast
 
 from triton_ssd.backend.files import as_file_name
 from triton_ssd.backend.private_folder import PrivateFolder
-from triton_ssd.config.context import choose_context
-from triton_ssd.config.dtypes import choose_dtypes, open_dtypes
+from triton_ssd.config.context import choose_context, choose_dtypes, open_dtypes
 from triton_ssd.config.memory import less_memory
 from triton_ssd.config.settings import Settings, models_of
 from triton_ssd.engines.choices import Dtype

@@ -1,7 +1,7 @@
-"""Chooses the context where the user names none: the target's own, as far as the memory allows.
+"""Chooses what depends on the free memory: the context, and the dtype of a model that `transformers` runs on a CPU.
 
-Sliding and recurrent layers take memory for each sequence, whatever the context. Where that leaves too little for the
-context, the choice includes a `kv_memory` that holds fewer sequences.
+The context is the target's own, as far as the memory allows. Sliding and recurrent layers take memory for each
+sequence. Where that leaves too little for the context, the choice includes a `kv_memory` that holds fewer sequences.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,13 @@ from typing import NamedTuple
 from pydantic import ByteSize
 
 from triton_ssd.checkpoints.folder import USUAL_CONTEXT
+from triton_ssd.config import memory
 from triton_ssd.config.division import TooLittleKvMemoryError, largest, resized
-from triton_ssd.config.dtypes import LEAST_CONTEXT, choose_dtypes
-from triton_ssd.config.memory import FreeMemory, Room, free_gpu_memory
+from triton_ssd.config.memory import FreeMemory, Room, free_gpu_memory, memory_needed
 from triton_ssd.config.plans import plan_models
 from triton_ssd.config.settings import Settings
 from triton_ssd.config.settings_schema import MAX_CONTEXT
-from triton_ssd.engines.choices import EngineName
+from triton_ssd.engines.choices import Dtype, EngineName
 from triton_ssd.engines.native.support import longest_context
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.speculation.messages import sequence_places
@@ -24,6 +24,8 @@ from triton_ssd.speculation.messages import sequence_places
 _CPU_CONTEXTS = 2  # A CPU's KV store holds this many, so that one request of any length leaves room for another.
 _STEP = 1024  # The free memory varies from start to start, and a rounded context mostly does not.
 _MEMORY_STEP = 10**8
+_LEAST_CONTEXT = 2048  # A machine without room for this many tokens is too small for the model.
+_DTYPE_SETTINGS = ("dtype", "draft_dtype")  # in the order of the plans
 
 
 class Limit(NamedTuple):
@@ -83,7 +85,7 @@ def _within_free_memory(settings: Settings, plans: Sequence[EnginePlan], ceiling
     def lacking(tokens: int) -> str | None:
         return room.lacking(resized(settings, plans, tokens), tight=tokens <= USUAL_CONTEXT)
 
-    tokens = largest([*range(LEAST_CONTEXT, ceiling, _STEP), ceiling], lambda tokens: not lacking(tokens))
+    tokens = largest([*range(_LEAST_CONTEXT, ceiling, _STEP), ceiling], lambda tokens: not lacking(tokens))
     limit = Limit(tokens, f"{lacking(tokens + _STEP)}. --max-context or --kv-memory sets another")
     if tokens >= plans[0].max_context or _are_by_token(plans):
         return limit
@@ -97,10 +99,10 @@ def _with_fewer_sequences(settings: Settings, plans: Sequence[EnginePlan], room:
     """Yields the longest context within the usual share of the free memory, and then a usual one in a tight fit."""
     own = plans[0].max_context
     for most, tight in ((own, False), (min(own, USUAL_CONTEXT), True)):
-        if memory := _most_kv_memory(most, settings, plans, room, tight):
-            bounded = settings.replace(kv_memory=memory)
+        if size := _most_kv_memory(most, settings, plans, room, tight):
+            bounded = settings.replace(kv_memory=size)
             tokens = _within_kv_memory(bounded, plans, most).tokens
-            yield Limit(tokens if tokens == most else tokens - tokens % _STEP, cause, memory)
+            yield Limit(tokens if tokens == most else tokens - tokens % _STEP, cause, size)
 
 
 def _kv_memory_for(context: int, settings: Settings, measure: FreeMemory) -> int | None:
@@ -110,19 +112,19 @@ def _kv_memory_for(context: int, settings: Settings, measure: FreeMemory) -> int
     room = Room.now(plans, measure)
     if not room.lacking(plans, tight=True):
         return None
-    memory = _most_kv_memory(context, settings, plans, room, tight=True)
-    return memory if memory and _holds(context, settings.replace(kv_memory=memory), plans) else None
+    size = _most_kv_memory(context, settings, plans, room, tight=True)
+    return size if size and _holds(context, settings.replace(kv_memory=size), plans) else None
 
 
 def _most_kv_memory(context: int, settings: Settings, plans: Sequence[EnginePlan], room: Room, tight: bool) -> int:
-    def fits(memory: int) -> bool:
+    def fits(size: int) -> bool:
         try:
-            return not room.lacking(resized(settings.replace(kv_memory=memory), plans, context), tight)
+            return not room.lacking(resized(settings.replace(kv_memory=size), plans, context), tight)
         except TooLittleKvMemoryError:
             return True
 
     sizes = range(0, sum(plan.kv_bytes for plan in plans), _MEMORY_STEP)
-    return largest(sizes, lambda memory: not memory or fits(memory))
+    return largest(sizes, lambda size: not size or fits(size))
 
 
 def _are_by_token(plans: Sequence[EnginePlan]) -> bool:
@@ -156,3 +158,29 @@ def _about_sequences(target: EnginePlan, settings: Settings) -> list[str]:
     if 0 < sizes.recent < sizes.slots and windows < wanted:
         return [f"The KV memory holds the full sliding windows of {windows} of the {wanted} --max-sequences."]
     return []
+
+
+def open_dtypes(settings: Settings) -> dict[str, EnginePlan]:
+    plans = zip(_DTYPE_SETTINGS, _plans_for(settings, context=2), strict=False)
+    return {name: plan for name, plan in plans if getattr(settings, name) == Dtype.AUTO and plan.fallback_dtype}
+
+
+def choose_dtypes(settings: Settings) -> tuple[Settings, list[str]]:
+    """The settings with those dtypes, and a sentence for each model that does without float32."""
+    models = open_dtypes(settings)
+    settings = settings.replace(**{name: plan.dtype for name, plan in models.items()})
+    available = memory.available_memory()
+    sentences = []
+    context = 2 if settings.kv_memory else _LEAST_CONTEXT  # The context shrinks before a dtype does.
+    for name, plan in reversed(models.items()):  # The draft gives way first, since it cannot change the text.
+        if (needed := memory_needed(_plans_for(settings, context))) > available:
+            settings = settings.replace(**{name: plan.fallback_dtype})
+            sentences.append(
+                f"{plan.checkpoint.name} runs in its own {plan.fallback_dtype}: with float32, which most CPUs compute "
+                f"faster, the server would need {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB is available."
+            )
+    return settings, sentences
+
+
+def _plans_for(settings: Settings, context: int) -> list[EnginePlan]:
+    return plan_models(settings.replace(max_context=settings.max_context or context))

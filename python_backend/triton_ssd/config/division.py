@@ -55,6 +55,7 @@ class _Division:
         self._plans = [plan.with_capacity(context=context) for plan in plans]
         self._costs = [plan.store_costs for plan in self._plans]
         self._context = self._plans[0].max_context
+        self._all_contexts = settings.max_sequences * self._context
         self._branch_tokens = (settings.cache_capacity + 2 * settings.max_sequences) * (settings.lookahead_ceiling + 2)
         self._token_bytes = sum(costs.token for costs in self._costs)
 
@@ -87,17 +88,12 @@ class _Division:
         return capacities(tokens, short)
 
     def least_memory(self) -> int:
-        """The fewest bytes that hold one whole context."""
 
         def is_too_little(memory: int) -> bool:
             capacities = self.within(memory)
             return not capacities or capacities[0].kv_tokens < self._context
 
         return largest(range(_MOST_BYTES), is_too_little) + 1
-
-    @property
-    def _all_contexts(self) -> int:
-        return self._settings.max_sequences * self._context
 
     def _sequences(self, short: int) -> int:
         most = self._settings.max_sequences

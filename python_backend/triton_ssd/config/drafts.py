@@ -9,9 +9,8 @@ from triton_ssd.checkpoints.config import has_recurrent_layers
 from triton_ssd.checkpoints.drafts import NGRAM, default_draft
 from triton_ssd.checkpoints.folder import USUAL_CONTEXT, Checkpoint
 from triton_ssd.checkpoints.hub import download
-from triton_ssd.config.context import choose_context
+from triton_ssd.config.context import choose_context, choose_dtypes
 from triton_ssd.config.division import TooLittleKvMemoryError
-from triton_ssd.config.dtypes import choose_dtypes
 from triton_ssd.config.memory import check_memory
 from triton_ssd.config.plans import find_draft, find_target, plan_models
 from triton_ssd.config.settings import Settings
@@ -27,7 +26,6 @@ _VOCABULARY_SLACK = 512  # Fine-tuning adds tokens, and cuts or adds padding.
 
 
 def check_pair(settings: Settings) -> None:
-    """Checks that the draft suits the target, without downloading any weights."""
     if draft := find_draft(settings):
         check_tokenizers(download(find_target(settings), weights=False), download(draft, weights=False))
 
@@ -79,7 +77,6 @@ _LINEAGES = (
 
 
 def family_draft(target: Checkpoint) -> str:
-    """The default draft that the target's config suggests. The tokenizers are not compared here."""
     for source in target.sources:  # An adapter's base may be known by its name.
         if (draft := default_draft(source.name)) != NGRAM:
             return draft
@@ -87,7 +84,8 @@ def family_draft(target: Checkpoint) -> str:
     lineage = next((each for each in _LINEAGES if target.is_known_to_transformers and each.includes(config)), None)
     if lineage is None or count_weights(config).active < _LEAST_RATIO * lineage.draft_weights:
         return NGRAM
-    return lineage.draft + (lineage.tuned if _has_chat_template(target) else lineage.untuned)
+    chats = target.has("chat_template.jinja") or target.read_json("tokenizer_config.json").get("chat_template")
+    return lineage.draft + (lineage.tuned if chats else lineage.untuned)
 
 
 def with_draft(settings: Settings, report: Report, *, weights: bool = True) -> Settings:
@@ -151,7 +149,3 @@ def _with_usual_context(paired: Settings) -> Settings:
     alone, _ = choose_dtypes(paired.replace(draft=NGRAM))  # The target keeps the dtype that it would have alone.
     paired, _ = choose_dtypes(paired.replace(dtype=alone.dtype))
     return choose_context(paired.replace(max_context=paired.max_context or USUAL_CONTEXT))[0]
-
-
-def _has_chat_template(target: Checkpoint) -> bool:
-    return target.has("chat_template.jinja") or bool(target.read_json("tokenizer_config.json").get("chat_template"))

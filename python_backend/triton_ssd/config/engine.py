@@ -33,7 +33,7 @@ def with_engine_elsewhere(settings: Settings, report: Report) -> Settings:
     device = Device.parse(settings.target_device or "cuda")
     gpus = max(len(device.indices), settings.target_tensor_parallel or 1) if device.kind == "cuda" else 0
     if settings.target_engine == EngineName.AUTO and gpus > 1:  # `auto` has no other engine for several GPUs.
-        report(_taken(settings.target, f"it is given {gpus} GPUs"), logging.INFO)
+        report(f"Engine: vllm for {settings.target}, because it is given {gpus} GPUs.", logging.INFO)
         return settings.replace(target_engine=EngineName.VLLM)
     with suppress(StartupError, OSError):
         if find_python(settings.vllm_python).exists():
@@ -66,9 +66,5 @@ def _takes_vllm(settings: Settings, report: Report) -> bool:
     if lacking:
         report(f"Not using the vllm engine for {target.name}: it lacks {lacking}.", logging.INFO)
     else:
-        report(_taken(target.name, reason), logging.INFO)
+        report(f"Engine: vllm for {target.name}, because {reason}.", logging.INFO)
     return not lacking
-
-
-def _taken(model: str, reason: str) -> str:
-    return f"Engine: vllm for {model}, because {reason}."

@@ -114,7 +114,6 @@ def _combined_remedy(settings: Settings, plans: Sequence[EnginePlan], available:
 
 
 def _smaller(settings: Settings, plans: Sequence[EnginePlan]) -> Iterator[tuple[str, int]]:
-    """Each single change that saves memory, and the bytes that are needed after it."""
     target, *drafts = plans
     limit = "--kv-memory" if settings.kv_memory else "--max-context"
     yield f"lower {limit}", memory_needed([*map(_with_little_kv, plans)])

@@ -60,8 +60,7 @@ def plan_models(settings: Settings, measure: FreeMemory | None = None) -> list[E
 
 
 def _plan_engines(settings: Settings, context: int) -> list[EnginePlan]:
-    _check_draft_engine(settings)
-    _check_acceptance_rule(settings)
+    _check_engines(settings)
     for_target, for_draft = placements(settings)
     chunk = settings.prefill_chunk or (_CPU_CHUNK if for_target.gpu is None else _GPU_CHUNK)
     capacity = Capacity(
@@ -114,15 +113,12 @@ def placements(settings: Settings) -> tuple[Placement, Placement]:
     return target, draft
 
 
-def _check_draft_engine(settings: Settings) -> None:
+def _check_engines(settings: Settings) -> None:
     if not CAPABILITIES[settings.draft_engine].drafts:
         raise StartupError(
             f"The {settings.draft_engine} engine runs only a target, and --draft-engine names it.",
             "Leave --draft-engine out. The draft then runs on native, beside a target on any engine.",
         )
-
-
-def _check_acceptance_rule(settings: Settings) -> None:
     engines = [settings.target_engine]
     if settings.draft_model:
         engines.append(settings.draft_engine)

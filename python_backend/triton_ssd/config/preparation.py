@@ -22,7 +22,6 @@ _LEAST_TEMPORARY_BYTES = 2**24  # for the model repository, Triton's stub, and t
 
 
 def prepare_models(settings: Settings, report: Report) -> tuple[Settings, list[EnginePlan]]:
-    """The settings with their engine, draft and context, and the models' plans, with their weights on disk."""
     check_temporary_folder()
     read_template(settings.chat_template)
     settings, context_line = choose_context(with_draft(with_engine(settings, report), report))
@@ -32,7 +31,6 @@ def prepare_models(settings: Settings, report: Report) -> tuple[Settings, list[E
 
 
 def check_temporary_folder() -> str:
-    """Returns a line that says how much space it has."""
     remedy = "Free some space there, or set TMPDIR to another folder."
     try:
         folder = tempfile.gettempdir()

@@ -34,7 +34,6 @@ OTHER_NAMES = {
 class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in the reverse order of the bases.
     @property
     def draft_model(self) -> str | None:
-        """The draft's name, or None if only lookup proposes."""
         draft = self.draft or default_draft(self.target)
         return None if draft.lower() == NGRAM else draft
 
@@ -45,7 +44,6 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
 
     @property
     def max_lookahead(self) -> int:
-        """The greatest lookahead that a request may ask for."""
         return self.lookahead_ceiling if CAPABILITIES[self.target_engine].fixed_lookahead else MAX_LOOKAHEAD
 
     @property
@@ -86,7 +84,6 @@ class Settings(Research, Operation, Chat, Models, Everyday):  # Fields come in t
 
 
 def models_of(setting: str) -> list[str]:
-    """The Triton models that need this setting."""
     return cast(dict[str, list[str]], Settings.model_fields[setting].json_schema_extra)["models"]
 
 

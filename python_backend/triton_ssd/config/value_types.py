@@ -20,8 +20,6 @@ _USUAL_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 @dataclass(frozen=True)
 class OneOf:
-    """Restricts a string to choices that are data, and so cannot be an enum."""
-
     choices: tuple[str, ...]
 
     def __get_pydantic_core_schema__(self, *_: object) -> CoreSchema:

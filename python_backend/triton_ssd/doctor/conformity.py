@@ -7,10 +7,10 @@ from typing import Any
 from triton_ssd.doctor.findings import REPORT_IT, Finding, Status, failure
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.conformance import stale, target
-from triton_ssd.engines.conformance.common import Check
 from triton_ssd.engines.conformance.draft import DRAFT_CHECKS
 from triton_ssd.engines.conformance.target import TARGET_CHECKS
 from triton_ssd.engines.conformance.trial import (
+    Check,
     DraftTrial,
     NonconformanceError,
     TargetTrial,

@@ -12,7 +12,6 @@ from triton_ssd.speculation.paths import Proposal, Tokens, leaves
 
 
 def check_sequence(prompt: Tokens, max_length: int, vocab_size: int, max_context: int) -> None:
-    """Refuses a sequence that the target cannot hold."""
     if max_length > max_context:
         raise GenerationError(f"{max_length} tokens exceed the target's context of {max_context}")
     if not all(0 <= token < vocab_size for token in prompt):

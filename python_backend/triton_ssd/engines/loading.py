@@ -63,12 +63,13 @@ def load_draft(plan: EnginePlan) -> DraftEngine:
 def load_decoder(plan: EnginePlan) -> Decoder[Any]:
     _announce(plan)
     decoder = DECODERS[plan.engine](plan)
-    _warm_up(decoder)
+    context = decoder.open((0,))  # One pass warms it up.
+    decoder.logits([Query(context, (0,), count=2)])
+    context.close()
     return decoder
 
 
 def drawbacks(plan: EnginePlan) -> str:
-    """What a user of the `transformers` engine does without, compared with `native`."""
     if plan.drafts_for:
         sentences = ["As a draft it does not batch requests, and computes a tree's paths again at every step."]
     else:
@@ -97,9 +98,3 @@ def _announce(plan: EnginePlan) -> None:
         cause = plan.obstacle or "the settings name it"
         logger.warning("using the %s engine in %s, because %s. %s", plan.engine, plan.dtype, cause, drawbacks(plan))
     logger.info("loading %s%s", plan, ", and merging its LoRA adapter" if plan.checkpoint.adapter else "")
-
-
-def _warm_up(decoder: Decoder[Any]) -> None:
-    context = decoder.open((0,))
-    decoder.logits([Query(context, (0,), count=2)])
-    context.close()

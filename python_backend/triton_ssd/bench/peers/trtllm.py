@@ -22,7 +22,7 @@ class TrtllmPeer(TokenPeer):
     llm: Any
 
     def generate(self, job: Job, prompt: list[int], end_tokens: frozenset[int], run: Run) -> None:
-        from triton_ssd.engines.trtllm.llm import no_eos_params
+        from triton_ssd.engines.trtllm.session import no_eos_params
 
         sampling = {"temperature": job.temperature, "seed": job.seed} if job.temperature else {}
         try:
@@ -51,7 +51,7 @@ def contenders(server: BenchServer, config: PeerConfig) -> Iterator[Sequence[Trt
     if not server.settings.kv_memory:
         (plan,) = memory.fill_gpus([plan], memory.free_gpu_memory)
     import_trtllm(plan.placement.gpus)
-    from triton_ssd.engines.trtllm.llm import start_llm
+    from triton_ssd.engines.trtllm.session import start_llm
 
     try:
         llm = start_llm(plan, plan.capacity.sequences, reuse=False)

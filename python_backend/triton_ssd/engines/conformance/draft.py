@@ -2,14 +2,19 @@
 
 from itertools import product
 
-from triton_ssd.engines.conformance.common import (
+from triton_ssd.engines.conformance.trial import (
+    GREEDY,
     Check,
+    DraftTrial,
+    NonconformanceError,
+    chains,
     cold,
     gives_the_memory_of_a_closed_sequence_back,
+    picks,
     prefill_chunk,
+    require,
     varied_samplings,
 )
-from triton_ssd.engines.conformance.trial import GREEDY, DraftTrial, NonconformanceError, chains, picks, require
 from triton_ssd.sampling.acceptance import Candidates
 from triton_ssd.sampling.noise import gumbel_noise
 from triton_ssd.sampling.settings import Sampling

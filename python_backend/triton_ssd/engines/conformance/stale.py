@@ -7,8 +7,7 @@ which the noise alone decides, so that rounding cannot part the two texts that t
 from collections.abc import Iterable
 from dataclasses import replace
 
-from triton_ssd.engines.conformance.common import require_same_logprobs, with_wrong_token
-from triton_ssd.engines.conformance.trial import TargetTrial, require
+from triton_ssd.engines.conformance.trial import TargetTrial, require, require_same_logprobs, with_wrong_token
 from triton_ssd.sampling.settings import Sampling
 from triton_ssd.speculation.messages import Outcome
 from triton_ssd.speculation.paths import Tokens

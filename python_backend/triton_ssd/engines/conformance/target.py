@@ -6,18 +6,22 @@ from itertools import pairwise
 import numpy as np
 
 from triton_ssd.engines.conformance import stale
-from triton_ssd.engines.conformance.common import (
+from triton_ssd.engines.conformance.trial import (
     FLOAT_ERROR,
+    GREEDY,
     Check,
+    NonconformanceError,
+    TargetTrial,
+    TooSmallError,
     all_processors,
     cold,
     gives_the_memory_of_a_closed_sequence_back,
     prefill_chunk,
+    require,
     require_same_logprobs,
     varied_samplings,
     with_wrong_token,
 )
-from triton_ssd.engines.conformance.trial import GREEDY, NonconformanceError, TargetTrial, TooSmallError, require
 from triton_ssd.engines.interface import Prefilling
 from triton_ssd.engines.planning.devices import other_model
 from triton_ssd.errors import GenerationError

@@ -5,20 +5,23 @@ tokens nearly tie, a sound engine may pick either.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from triton_ssd.engines.interface import DraftEngine, Engine, Prefilling, Result, TargetEngine
 from triton_ssd.engines.planning.capacity import Capacity
-from triton_ssd.sampling.settings import Sampling
-from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, Outcome, SequenceId
+from triton_ssd.sampling.settings import ProcessorSettings, Sampling
+from triton_ssd.speculation.messages import Budget, DraftRequest, DraftResult, Frontier, Logprobs, Outcome, SequenceId
 from triton_ssd.speculation.paths import MAX_DEPTH, Bounds, Node, Proposal, Tokens, leaves, shared_length
 
 GREEDY = Sampling()
 _ROOM = 64  # No check adds more tokens than this to a sequence, with its proposals or branches.
 
 EngineT = TypeVar("EngineT", bound=Engine)
+FLOAT_ERROR = 1e-3
 
 
 class NonconformanceError(Exception):
@@ -36,8 +39,6 @@ def require(condition: object, otherwise: str) -> None:
 
 @dataclass(frozen=True)
 class Terms:
-    """What the checks may ask of one engine."""
-
     vocab_size: int
     capacity: Capacity  # Its context is the model's, if that is less.
     lookahead: int = 4
@@ -206,7 +207,6 @@ class DraftTrial(Trial[DraftEngine]):
         raise NonconformanceError("it never finished prefilling a prompt")
 
     def propose(self, paths: Mapping[SequenceId, Sequence[Tokens]], steps: int) -> list[Tokens]:
-        """The draft's picks after each of the paths."""
         result = self.grow_when_ready(chains(paths, steps))
         said = [picks(result, sequence, path)[:steps] for sequence, own in paths.items() for path in own]
         require({*map(len, said)} == {steps}, f"it drafted {said} in {steps} steps")
@@ -221,3 +221,70 @@ class DraftTrial(Trial[DraftEngine]):
             self.engine.extend("alone", text[-1:])
         self.close("alone")
         return text
+
+
+@dataclass(frozen=True)
+class Check:
+    function: Callable[[Any], object]
+    slow: bool = False  # It fills the context or the KV store, which on a real model takes minutes.
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.replace("_", " ")
+
+    def __call__(self, trial: Trial[Any]) -> None:
+        try:
+            self.function(trial)
+        finally:
+            trial.close_all()
+
+
+def gives_the_memory_of_a_closed_sequence_back(trial: Trial[Any]) -> None:
+    trial.decode(trial.prompt, 2, cold("closed"))
+    held = trial.engine.usage().in_use
+    require(not held, f"it holds {held} tokens of KV with no sequence open")
+
+
+def all_processors(trial: Trial[Any], prompt: Tokens) -> ProcessorSettings:
+    end, liked, banned = trial.tokens(3, 4, 5)
+    return ProcessorSettings(
+        repetition_penalty=1.3,
+        presence_penalty=0.5,
+        frequency_penalty=0.2,
+        logit_bias=((end, 4.0), (liked, 4.0)),
+        bad_words=((banned,),),
+        min_tokens=9,
+        end_tokens=(end,),
+        prompt_length=len(prompt),
+    )
+
+
+def with_wrong_token(trial: Trial[Any], tokens: Tokens, index: int, by: int = 1) -> Tokens:
+    size = trial.terms.vocab_size
+    return tuple((token + by) % size if place == index else token for place, token in enumerate(tokens))
+
+
+def require_same_logprobs(trial: Trial[Any], entry: Logprobs, expected: Logprobs, when: str) -> None:
+    values = [value for _, value in entry.top]
+    expected_values = [value for _, value in expected.top]
+    close = np.allclose(values, expected_values, rtol=0, atol=trial.terms.rounding + FLOAT_ERROR)
+    require(close, f"{when}, the likeliest tokens had the logprobs {values}, and not {expected_values}")
+
+
+def varied_samplings(trial: Trial[Any], prompt: Tokens) -> Iterator[Sampling]:
+    yield GREEDY
+    # Rounding can carry a token across a cut, and the tokens that then differ need not be close.
+    cuts: dict[str, Any] = {} if trial.terms.rounding else {"top_k": 30, "top_p": 0.95, "min_p": 0.01}
+    yield Sampling(0.9, seed=5, **cuts)
+    yield Sampling(processors=all_processors(trial, prompt))
+
+
+def cold(salt: str) -> Sampling:
+    """Greedy sampling that finds nothing which other checks have cached."""
+    return Sampling(cache_salt=salt)
+
+
+def prefill_chunk(trial: Trial[Any]) -> int:
+    if (chunk := trial.terms.capacity.prefill_chunk) is None:
+        raise TooSmallError("the engine prefills every prompt at once")
+    return chunk

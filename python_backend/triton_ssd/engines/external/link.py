@@ -20,8 +20,6 @@ _SILENCE_SECONDS = 600
 
 
 class Job(NamedTuple):
-    """One request to the engine."""
-
     tokens: Tokens
     sampling: Sampling
     steps: int  # the most tokens that it adds
@@ -47,7 +45,6 @@ class Orders(NamedTuple):
         return not self.closes(tag) and (order is None or order[0] < length)
 
     def proposal(self, tag: int, length: int) -> Tokens:
-        """The job's proposal, which is empty if it has no order for that length."""
         ordered_at, proposal = self.open.get(tag) or (None, ())
         return proposal if ordered_at == length else ()
 
@@ -124,10 +121,6 @@ class Link:
 def connect(folder: str) -> Connection:
     with _address(folder) as address:
         return Client(address)
-
-
-def send_report(connection: Connection, report: Report) -> None:
-    send_plain(connection, {tag: tuple(output) for tag, output in report.items()})
 
 
 def send_plain(connection: Connection, message: object) -> None:

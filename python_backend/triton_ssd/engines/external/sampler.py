@@ -63,7 +63,6 @@ class RowSampler:
         return logits[:, : self._vocab_size].index_select(0, indices).float()
 
     def _logprobs(self, logits: torch.Tensor, rows: Sequence[Row], tokens: list[int]) -> dict[int, Logprobs]:
-        """The logprobs of the rows that ask for them, by their place in `rows`."""
         counts = {place: row.sampling.logprobs for place, row in enumerate(rows) if row.sampling.logprobs is not None}
         if not counts:
             return {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from triton_ssd.engines.external.link import Ended, Job, Orders, Report
-from triton_ssd.engines.limits import check_sequence, unusable, verifiable
+from triton_ssd.engines.limits import unusable, verifiable
 from triton_ssd.engines.planning.plan import EnginePlan
 from triton_ssd.errors import DeadEndError, GenerationError
 from triton_ssd.sampling.settings import Sampling
@@ -23,7 +23,6 @@ class Session(ABC):
     waited_seconds = 0.0
 
     def submit(self, job: Job) -> int:
-        """Returns the job's tag."""
         self.issued += 1
         self._submit(self.issued, job)
         return self.issued
@@ -93,9 +92,6 @@ class SessionTarget(SessionEngine[SessionT, SequenceT]):
     def check(self) -> None:
         self._session.check()
 
-    def _check(self, tokens: Tokens, max_length: int) -> None:
-        check_sequence(tokens, max_length, self._session.vocab_size, self._max_context)
-
     def _chains(self, proposals: Mapping[SequenceId, Proposal]) -> dict[SequenceId, Tokens]:
         size, lookahead = self._session.vocab_size, self._capacity.lookahead
         chains = {sequence: chain(proposal)[:lookahead] for sequence, proposal in proposals.items()}
@@ -106,5 +102,4 @@ class SessionTarget(SessionEngine[SessionT, SequenceT]):
 
 
 def unusable_row(held: OpenSequence, dead_end: str) -> GenerationError:
-    """The error of a sequence whose next row had a NaN or allowed no token."""
     return DeadEndError(dead_end) if dead_end else GenerationError(unusable(len(held.tokens)))

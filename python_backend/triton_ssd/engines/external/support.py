@@ -13,8 +13,6 @@ from triton_ssd.errors import StartupError
 
 
 class Prepared(NamedTuple):
-    """What an engine's `prepare` has found, once its checks have passed."""
-
     dtype: Dtype  # for `auto`
     options: Mapping[str, Any]
     interpreter: Path | None = None

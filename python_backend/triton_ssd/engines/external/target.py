@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from triton_ssd.engines.external.link import Ended, Job, Order, Orders, Report, StepOutput
 from triton_ssd.engines.external.session import OpenSequence, Session, SessionTarget, unusable_row
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
+from triton_ssd.engines.limits import check_sequence
 from triton_ssd.errors import GenerationError
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
@@ -65,7 +66,7 @@ class _Request(OpenSequence):
 
 class SteppedTarget(SessionTarget[Session, _Request]):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
-        self._check(tokens, max_length)
+        check_sequence(tokens, max_length, self._session.vocab_size, self._max_context)
         request = _Request(list(tokens), sampling, max_length=max_length)
         self._submit(request)
         self._open[sequence] = request

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from triton_ssd.engines.external.link import Report, StepOutput, connect, send_report
+from triton_ssd.engines.external.link import Report, StepOutput, connect, send_plain
 from triton_ssd.engines.external.sampler import Pick, Row, RowSampler
 from triton_ssd.sampling.acceptance import accept
 from triton_ssd.sampling.grammar import grammars_for
@@ -26,8 +26,6 @@ PLACEHOLDER_TOKEN = -1  # In the place of a drafted token, this makes both engin
 
 
 class Setup(NamedTuple):
-    """What a worker must know of its session."""
-
     folder: str  # of the link
     vocab_size: int
     max_rows: int
@@ -59,8 +57,6 @@ class RequestState:
 
 
 class BatchEntry(NamedTuple):
-    """One request in one step."""
-
     state: RequestState
     row: int  # its first row in the logits
     length: int
@@ -97,7 +93,7 @@ class Leader:
 
     def send(self, report: Report) -> None:
         with suppress(OSError):  # The session is shutting down.
-            send_report(self._session, report)
+            send_plain(self._session, {tag: tuple(output) for tag, output in report.items()})
 
     def _decide(self, entries: Sequence[BatchEntry], logits: torch.Tensor) -> Report:
         self._sampler = self._sampler or RowSampler(logits.device, self._setup.vocab_size, self._setup.max_rows)

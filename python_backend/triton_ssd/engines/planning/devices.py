@@ -47,7 +47,6 @@ class Cores:
 
     @property
     def usable(self) -> tuple[int, ...]:
-        """The cores that the next pass may use."""
         return self.all if _other_is_idle.get() else self.own
 
     def affinity(self, *cores: int) -> set[int]:
@@ -143,7 +142,6 @@ def other_model(*, idle: bool) -> Iterator[None]:
 
 @contextmanager
 def pinned(cores: Collection[int]) -> Iterator[None]:
-    """Keep the calling thread on these cores."""
     previous = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cores)
     try:

@@ -1,6 +1,6 @@
 """Decides how a checkpoint will run, before anything heavy is imported or loaded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -94,7 +94,6 @@ class EnginePlan:
 
     @property
     def weight_bytes(self) -> int:
-        """The memory that the weights take once they are loaded."""
         if self.capabilities.own_loop and self.checkpoint.is_packed:
             return self.checkpoint.weight_bytes
         config = self.checkpoint.text_config
@@ -152,13 +151,6 @@ class EnginePlan:
         return f"{self.checkpoint.name} ({self.engine}, {self.dtype}, {self.placement})"
 
 
-# These check a setup for an engine with its own loop. The last argument is the setting that names an interpreter.
-_PREPARATIONS: dict[EngineName, Callable[[Checkpoint, Placement, Mapping[str, Any], str | None], Prepared]] = {
-    EngineName.TRTLLM: trtllm.prepare,
-    EngineName.VLLM: vllm.prepare,
-}
-
-
 def plan_engine(
     checkpoint: Checkpoint,
     engine: EngineName,
@@ -170,7 +162,13 @@ def plan_engine(
 ) -> EnginePlan:
     """Resolve `auto` among our own engines. What was asked for by name is either kept to or refused."""
     _check_model(checkpoint, engine, placement)
-    prepared = _PREPARATIONS.get(engine, _prepare_own)(checkpoint, placement, options or {}, vllm_python)
+    options = options or {}
+    if engine == EngineName.TRTLLM:
+        prepared = trtllm.prepare(checkpoint, placement, options)
+    elif engine == EngineName.VLLM:
+        prepared = vllm.prepare(checkpoint, placement, options, vllm_python)
+    else:  # Most CPUs emulate 16-bit floats, several times slower than float32. See also `config/context.py`.
+        prepared = Prepared(Dtype.BFLOAT16 if placement.gpus else Dtype.FLOAT32, options)
     _check_setup(checkpoint, engine, placement, prepared.options)
     engine, obstacle = _choose_engine(checkpoint, engine, placement, capacity)
     if engine == EngineName.TRANSFORMERS and checkpoint.adapter and checkpoint.quantization:
@@ -219,7 +217,6 @@ def _check_setup(checkpoint: Checkpoint, engine: EngineName, placement: Placemen
 def _choose_engine(
     checkpoint: Checkpoint, engine: EngineName, placement: Placement, capacity: Capacity
 ) -> tuple[EngineName, str]:
-    """The engine, and what kept `auto` from `native`, if anything did."""
     if engine not in (EngineName.AUTO, EngineName.NATIVE):
         return engine, ""
     feature: str | None = "a CPU without AVX2"
@@ -231,11 +228,6 @@ def _choose_engine(
     if engine == EngineName.NATIVE:
         raise StartupError(f"Cannot run {checkpoint.name}: {obstacle}.", "Use the transformers engine.")
     return EngineName.TRANSFORMERS, obstacle
-
-
-def _prepare_own(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, Any], _: str | None) -> Prepared:
-    # Most CPUs emulate 16-bit floats, several times slower than they compute float32. See also `config/dtypes.py`.
-    return Prepared(Dtype.FLOAT32 if placement.gpu is None else Dtype.BFLOAT16, options)
 
 
 def _why_no_integers(engine: EngineName, placement: Placement) -> str:

@@ -14,22 +14,18 @@ Rehearsal = Callable[[EnginePlan], Iterator[tuple[str, Callable[[], object]]]]
 def check_loadable(plan: EnginePlan) -> None:
     """If the weights are still to be downloaded, this checks only the config."""
     if plan.engine == EngineName.NATIVE:
-        _check_native(plan)
+        from triton_ssd.engines.native.architecture import Architecture
+        from triton_ssd.engines.native.reader import read_tensors
+        from triton_ssd.engines.native.rope import rotation_tables
+
+        shape = Architecture.read(plan.checkpoint, plan.max_context)
+        rotation_tables(shape)
+        if all(file.is_file() for file in plan.checkpoint.weight_files):
+            read_tensors(plan.checkpoint, shape)
     elif plan.engine == EngineName.TRANSFORMERS:
         from triton_ssd.engines.transformers.model import check_model
 
         check_model(plan)
-
-
-def _check_native(plan: EnginePlan) -> None:
-    from triton_ssd.engines.native.architecture import Architecture
-    from triton_ssd.engines.native.reader import read_tensors
-    from triton_ssd.engines.native.rope import rotation_tables
-
-    shape = Architecture.read(plan.checkpoint, plan.max_context)
-    rotation_tables(shape)
-    if all(file.is_file() for file in plan.checkpoint.weight_files):
-        read_tensors(plan.checkpoint, shape)
 
 
 # All that a load does before it reads weights. These start CUDA or processes, so `doctor` runs them apart.

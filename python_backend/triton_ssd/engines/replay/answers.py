@@ -115,7 +115,10 @@ class DraftAnswers:
 
     def compute(self, rows: Sequence[Row]) -> list[Expansion | None]:
         """None stands for a row that the real draft cannot run either, such as one past its context."""
-        self._free_closed()
+        for sequence, _ in self._closed:
+            if self._in_draft.pop(sequence, None):
+                self._draft.close(sequence)
+        self._closed.clear()
         for sequence, _ in rows:
             held = self._open[sequence]
             held.answers = held.answers or _Answers(held.recording.answers_file)
@@ -123,12 +126,6 @@ class DraftAnswers:
         while (missing := self._missing(rows)) and self._run(missing):
             pass
         return self.recall(rows)
-
-    def _free_closed(self) -> None:
-        for sequence, _ in self._closed:
-            if self._in_draft.pop(sequence, None):
-                self._draft.close(sequence)
-        self._closed.clear()
 
     def _missing(self, rows: Sequence[Row]) -> dict[SequenceId, list[Tokens]]:
         paths: dict[SequenceId, list[Tokens]] = {}

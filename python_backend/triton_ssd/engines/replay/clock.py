@@ -44,7 +44,6 @@ class PausingClock:
 
     @property
     def paused_seconds(self) -> float:
-        """The total of all pauses, including a current one."""
         shared = self._shared[0]
         return shared if shared >= 0 else time.perf_counter() + shared
 

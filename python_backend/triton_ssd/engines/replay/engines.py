@@ -22,11 +22,6 @@ class _Open:
     length: int
     to_prefill: int  # tokens that the next pass must store, beyond its nodes
 
-    @property
-    def position(self) -> int:
-        """In the recording's text."""
-        return self.length - len(self.recording.prompt)
-
 
 class _ReplayEngine:
     def __init__(self, simulation: Simulation, kv_tokens: int, clock: PausingClock) -> None:
@@ -77,10 +72,11 @@ class ReplayTarget(_ReplayEngine):
     def _commit(self, sequence: SequenceId, proposal: Proposal) -> Result:
         if (held := self._open.get(sequence)) is None:
             return GenerationError("this server is a simulation, and has no recording of that prompt and sampling")
-        upcoming = held.recording.text[held.position :]
+        position = held.length - len(held.recording.prompt)
+        upcoming = held.recording.text[position:]
         tokens = accept(proposal, lambda path: upcoming[len(path)] if len(path) < len(upcoming) else None)
         if not tokens:
-            return GenerationError(f"this server is a simulation, whose recording ends after {held.position} tokens")
+            return GenerationError(f"this server is a simulation, whose recording ends after {position} tokens")
         held.length += len(tokens)
         return Outcome(tokens)
 

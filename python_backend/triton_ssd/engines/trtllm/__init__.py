@@ -1,7 +1,7 @@
 """A target and a draft on the LLM API of TensorRT-LLM, with its PyTorch backend.
 
 Before it starts:  `support` checks a plan, `environment` imports it and tries MPI, and `staging` prepares its folder.
-In our process:    `loading` chooses a method, `llm` starts the `LLM`, and `session` drives it.
+In our process:    `loading` chooses a method, and `session` starts and drives the `LLM`.
                    `draft` is the draft, and `fan` the target's fallback.
 In its workers:    `worker` takes our orders and picks the tokens, and `hooks` gives it whole batches.
 

@@ -10,6 +10,7 @@ from itertools import islice, takewhile
 from triton_ssd.engines.external.link import Job
 from triton_ssd.engines.external.session import SessionTarget, unusable_row
 from triton_ssd.engines.interface import NO_DRAWS, Prefilling, Result
+from triton_ssd.engines.limits import check_sequence
 from triton_ssd.engines.trtllm.session import Answer, Prefix, TrtllmSession
 from triton_ssd.sampling.acceptance import Draws
 from triton_ssd.sampling.settings import Sampling
@@ -19,7 +20,7 @@ from triton_ssd.speculation.paths import Proposal, Tokens, shared_length
 
 class FanTarget(SessionTarget[TrtllmSession, Prefix]):
     def open(self, sequence: SequenceId, tokens: Tokens, sampling: Sampling, max_length: int) -> None:
-        self._check(tokens, max_length)
+        check_sequence(tokens, max_length, self._session.vocab_size, self._max_context)
         self._open[sequence] = Prefix(tokens, sampling)
 
     def verify(

@@ -38,7 +38,6 @@ def speculative_config(lookahead: int) -> Any:
 
 
 def take_over() -> None:
-    """Replaces the processing of logits in this worker."""
     PyTorchModelEngine._execute_logit_post_processors = _process_logits
 
 

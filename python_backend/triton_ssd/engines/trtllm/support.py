@@ -35,7 +35,7 @@ _FIXED = (
 )
 
 
-def prepare(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, Any], python: str | None) -> Prepared:
+def prepare(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, Any]) -> Prepared:
     if has_recurrent_layers(checkpoint.text_config):
         raise StartupError(
             f"The trtllm engine cannot run {checkpoint.name}: it has recurrent layers, "
@@ -49,7 +49,11 @@ def prepare(checkpoint: Checkpoint, placement: Placement, options: Mapping[str, 
             f"Or run `pip install tensorrt-llm=={VERSION}`, and after it `pip install '.[trtllm]'`.",
         )
     check_gpus(EngineName.TRTLLM, checkpoint, placement)
-    _check_options(options)
+    _check_type(options, PUBLIC_API_ONLY, bool, "true")
+    _check_type(options, "kv_cache_config", dict, '{"dtype": "fp8"}')
+    _check_type(options.get("kv_cache_config", {}), "tokens_per_block", int, "64")
+    for name in options:
+        check_reserved(EngineName.TRTLLM, name, _SETTINGS, _FIXED)
     return Prepared(own_float(checkpoint), options)
 
 
@@ -61,15 +65,6 @@ def check_dtype(checkpoint: Checkpoint, dtype: Dtype) -> None:
         )
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
-    _check_type(options, PUBLIC_API_ONLY, bool, "true")
-    _check_type(options, "kv_cache_config", dict, '{"dtype": "fp8"}')
-    _check_type(options.get("kv_cache_config", {}), "tokens_per_block", int, "64")
-    for name in options:
-        check_reserved(EngineName.TRTLLM, name, _SETTINGS, _FIXED)
-
-
 def _check_type(options: Mapping[str, Any], name: str, kind: type, example: str) -> None:
-    """Checks an option that we read ourselves. TensorRT-LLM checks the others."""
     if name in options and not isinstance(options[name], kind):
         raise StartupError(f"The engine option {name} cannot be {options[name]!r:.80}.", f"Give it as in: {example}")

@@ -35,7 +35,6 @@ class RequestProcessor(RequestState, sampling_params.LogitsProcessor):  # type: 
 
 
 def propose(any_state: RequestProcessor, lengths: Mapping[int, int]) -> dict[int, Tokens]:
-    """Waits for the proposals of the requests that decode. The lengths and the proposals are by tag."""
     return _agreed(any_state, lambda leader: leader.propose(lengths))
 
 

@@ -2,8 +2,8 @@
 
 In the server, which never imports vLLM:
     installation  finds that interpreter, and reads what its vLLM knows
-    support       whether a model can run, when `auto` takes vLLM, and what its KV costs
-    options       checks the user's engine options, which `arguments` adds to ours
+    support       whether a model and its options can run, when `auto` takes vLLM, and what its KV costs
+    arguments     what vLLM is told to load
     process       starts the child, with the variables of `environment`
     session       drives the child, and loads the target
     rehearsal     asks for `doctor` what `survey` answers
@@ -18,5 +18,5 @@ In both are `messages`, and `failures`, which carries the cause of a failure to 
 
 vLLM has no public way to take a proposal from outside, so `core`, `hooks` and `failures` use its private names, and any
 other release is refused. Before you change `VERSION`, run `scripts/test -m vllm` and `-m "vllm and exhaustive"`, and
-check `options` and `environment` against the new release's arguments and variables.
+check `support` and `environment` against the new release's arguments and variables.
 """

@@ -1,4 +1,4 @@
-"""What vLLM is told to load, and how. `options` lists the arguments that the user cannot change."""
+"""What vLLM is told to load, and how. `support` lists the arguments that the user cannot change."""
 
 from pathlib import Path
 from typing import Any

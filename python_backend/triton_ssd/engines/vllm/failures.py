@@ -96,7 +96,6 @@ def _worker(process: BaseProcess) -> str:
 
 
 def _describe(error: BaseException) -> str:
-    """Describes the error and its root cause on one line."""
     root = error
     while root.__cause__:
         root = root.__cause__

@@ -30,7 +30,6 @@ _MODEL_TABLES = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS
 
 
 def named_python(setting: str | None) -> str | None:
-    """The interpreter that the setting or the variable names, if either does."""
     return setting or os.environ.get(PYTHON_VARIABLE, "").strip() or None
 
 
@@ -95,7 +94,6 @@ def _cannot_run(python: Path, cause: object) -> StartupError:
 
 
 def argument_names(python: Path) -> set[str]:
-    """The fields of `EngineArgs`."""
     return _members(python, "engine/arg_utils.py", "EngineArgs")
 
 

@@ -26,7 +26,6 @@ class Step(NamedTuple):
     wants_scores: bool = False
 
     def plain(self) -> tuple[Any, ...]:
-        """The step as built-in types, for `send_plain`."""
         return self.jobs, self.corrupted, tuple(self.orders), self.wants_scores
 
     @classmethod

@@ -64,7 +64,6 @@ class ProcessGroup:
     """A command in vLLM's interpreter that sees only these GPUs, with all that it starts and its temporary files."""
 
     def __init__(self, python: Path, arguments: Sequence[str], gpus: tuple[int, ...], **options: Any) -> None:
-        """The options are those of `subprocess.Popen`."""
         self._guard = Guard(tempfile.mkdtemp(prefix="triton-ssd-vllm-"))
         self.folder = self._guard.short_folder  # Only this user can enter it.
         try:
@@ -87,7 +86,6 @@ class ProcessGroup:
         self._guard.release()
 
     def stop(self) -> None:
-        """Returns when all processes are gone."""
         self._guard.close()
         self.leader.kill()  # in case somebody has killed the guard
         self.leader.wait()
@@ -136,7 +134,6 @@ class Child:
             raise self.failure() from error
 
     def check(self) -> None:
-        """Raises if the child has failed. Any thread may call this, also during a step."""
         self._exits.watch()
         if self._failure or self._group.leader.poll() is not None:
             raise self.failure()
