@@ -17,11 +17,10 @@ from tests.support.models import RECURRENT
 from tests.support.pipeline import decoder, plan
 from triton_ssd.engines.loading import load_decoder
 from triton_ssd.engines.local.decoder import Query
-from triton_ssd.engines.native.cpu.blocks.delta import copy_states, new_delta, new_delta_buffers
+from triton_ssd.engines.native.cpu.blocks.delta import new_delta, new_delta_buffers
 from triton_ssd.engines.native.cpu.delta import mix_delta
-from triton_ssd.engines.native.cpu.delta_walk import NONE, POSITION, ROW, SOURCE, TARGET, ZEROS, count_spares, plan_walk
 from triton_ssd.engines.native.cpu.jit import entry_point
-from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.rows import NONE, POSITION, ROW, SOURCE, TARGET, ZEROS, Rows, count_spares, plan_walk
 from triton_ssd.engines.native.cpu.tasks import new_workers
 from triton_ssd.engines.native.cpu.vectors import WIDTH
 from triton_ssd.engines.native.decoder import PagedDecoder, new_pool
@@ -62,7 +61,8 @@ class OneLayer(PagedDecoder):
 
     def logits(self, queries):
         plan = plan_rows(queries)
-        copy_states([self.delta], plan.copies)
+        for source, target in plan.copies:
+            self.delta.states[target] = self.delta.states[source]
         rows, out = Rows.of(plan, [], self.pool.places), np.full((len(plan.rows), self.outputs), np.inf, np.float32)
         for first in range(0, len(out), self.max_rows):
             last = first + self.max_rows

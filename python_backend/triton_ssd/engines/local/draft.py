@@ -73,7 +73,7 @@ class LocalDraft(LocalEngine[_Sequence]):
             state = self._open[sequence]
             if state in prefilled and not state.pending and self._has_mask(state):
                 frontiers[sequence] = reachable(frontier, self._context_left(state), self.decoder.vocab_size)
-        room = self._free - sum(state.unstored for state in prefilled)
+        room = self.usage().free - sum(state.unstored for state in prefilled)
         request = affordable(replace(request, frontiers=frontiers), room)
         roots = {name: self._open[name].query((), 1) for name, each in request.frontiers.items() if each.nodes}
         result = self._grow(roots, request, stopped, spare_room(request, room)) if roots else DraftResult()
@@ -82,10 +82,6 @@ class LocalDraft(LocalEngine[_Sequence]):
             state.context.commit(())  # This offers what has just been stored to other sequences.
         return result
 
-    @property
-    def _free(self) -> int:
-        return self.usage().free
-
     def _context_left(self, state: _Sequence) -> int:
         return self.decoder.max_context - len(state.context.tokens) - len(state.pending)
 
@@ -93,10 +89,10 @@ class LocalDraft(LocalEngine[_Sequence]):
         """Take a chunk, and return the sequences whose new tokens have room. Every tree gives way to those."""
         sequences = [state for state in sequences if self._context_left(state) >= 0]
         self._prefill(sequences)
-        if sum(state.unstored for state in sequences) > self._free:
+        if sum(state.unstored for state in sequences) > self.usage().free:
             for state in self._open.values():
                 state.context.prune()
-        fitting, room = [], self._free
+        fitting, room = [], self.usage().free
         for state in sequences:
             if state.unstored <= room:
                 fitting.append(state)

@@ -30,7 +30,6 @@ class LocalSequence:
 
     @property
     def unstored(self) -> int:
-        """How many of the context's tokens the next pass has to store."""
         return max(0, len(self.context.tokens) - self.context.stored)
 
     def query(self, suffix: Tokens, count: int, draws: Draws = ()) -> SampleQuery:

@@ -26,12 +26,10 @@ class SampleQuery(NamedTuple):
     draws: Draws = ()  # by depth
 
     def paths(self) -> list[Tokens]:
-        """The path of each of its rows."""
         suffix = self.query.suffix
         return [suffix[:depth] for depth in range(len(suffix) + 1 - self.query.count, len(suffix) + 1)]
 
     def at(self, path: Tokens) -> "SampleQuery":
-        """A query for the one row at that path of the same sequence."""
         return SampleQuery(Query(self.query.context, path), self.sampling, self.processor)
 
 

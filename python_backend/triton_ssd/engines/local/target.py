@@ -26,8 +26,6 @@ _SCORED_COST = 2  # A scored token counts as so many in a chunk, since the LM he
 
 @dataclass
 class _Scores:
-    """The logprobs of a prompt's tokens so far, from its second token on."""
-
     top: int
     count: int = 0
     rows: bytearray = field(default_factory=bytearray)
@@ -91,7 +89,6 @@ class LocalTarget(LocalEngine[_Sequence]):
             waiting[0].is_ready(IDLE_SECONDS)
 
     def _score(self, sequences: Iterable[_Sequence]) -> None:
-        """Run the new chunk of each prompt that is being scored. Only a few numbers of each row are kept."""
         due = [(state, state.scores) for state in sequences if state.scores is not None and state.unstored]
         if not due:
             return

@@ -16,7 +16,4 @@ kv            the slots of one sequence and its tree
 snapshots     the pool of a model with sliding or recurrent layers
 resuming      one sequence of such a model
 rows          turns queries into the rows of a pass
-
-To add a family, give it an entry in `families.py`, and any new names of its tensors in `inventory.py`. If the parts in
-`tensors.py` cannot express it, extend them for all families. A new kind of mixer states its `Footprint` in `layers.py`.
 """

@@ -165,7 +165,6 @@ def count_weights(config: Mapping[str, Any]) -> WeightCounts:
 
 
 def _mixer_rows(mixer: Mixer) -> int:
-    """Its weights, in vectors of the hidden size."""
     if isinstance(mixer, GatedDelta):
         return mixer.channels + 2 * mixer.value_heads * (mixer.value_size + 1)
     kv_heads = mixer.kv_heads if mixer.kv_layer is None else 0

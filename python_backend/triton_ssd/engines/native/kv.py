@@ -43,7 +43,6 @@ class PagedContext:
 
     @property
     def prefix(self) -> Slots:
-        """The slots of the stored tokens."""
         return self._slots[: self.stored]
 
     def rewind_for(self, position: int) -> None:

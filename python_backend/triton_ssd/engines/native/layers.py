@@ -15,7 +15,7 @@ FLOAT32_BYTES = 4
 
 
 class Footprint(NamedTuple):
-    """What a mixer stores, in values. `kv.py` and `resuming.py` say where."""
+    """What a mixer stores, in values. The caches are sized from it, and `kv.py` and `resuming.py` fill them."""
 
     token: int = 0  # for every token of a sequence, and for every node of its tree
     recent: int = 0  # for every node, and for a token until `lookback` more have followed it

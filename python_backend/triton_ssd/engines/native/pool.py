@@ -82,7 +82,6 @@ class SlotPool:
         return copies
 
     def find(self, before: Page | str, tokens: Tokens) -> list[Page]:
-        """The pages that hold the first of these tokens."""
         pages: list[Page] = []
         for start in range(0, len(tokens), PAGE_TOKENS):
             if not (page := self._pages.get((before, tokens[start : start + PAGE_TOKENS]))):

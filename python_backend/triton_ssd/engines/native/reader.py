@@ -189,7 +189,6 @@ class _Reader:
     def _joined(
         self, prefix: str, joint_name: str, outputs: dict[str, int], biased: bool, groups: int = 1
     ) -> list[Linear]:
-        """Projections of the hidden state, which are stored each by itself or together in one tensor."""
         stored, sizes = self._stored, list(outputs.values())
         if f"{prefix}.{joint_name}.weight" in stored:
             return split(stored.linear(f"{prefix}.{joint_name}", sum(sizes), self._hidden, biased), sizes, groups)

@@ -21,8 +21,6 @@ _TENTATIVE_SHARE = 0.25  # Once room is short, at most this share of the snapsho
 
 
 class Priority(IntEnum):
-    """How likely a snapshot is to be wanted."""
-
     TRANSIENT = 0  # It is at a sequence's latest page. The sequence drops it for the one on its next page.
     TENTATIVE = 1  # It is where another prompt may part from this one.
     PROMPT_END = 2  # It is where a next turn goes on, if the template rewrites the answer.
@@ -100,7 +98,6 @@ class SnapshotPool(SlotPool):
         self.hold(shared)
 
     def take_state(self) -> int:
-        """The caller owns the state until `give_back_state`."""
         while not self._free_states:
             if self._snapshots:
                 self._evict_snapshot()
@@ -154,7 +151,6 @@ class SnapshotPool(SlotPool):
             self._snapshots.move_to_end(page)
 
     def drop(self, snapshot: Snapshot) -> None:
-        """Free the snapshot, unless it is gone already."""
         if snapshot in self._unfinished:
             self._unfinished.remove(snapshot)
         elif snapshot.page and self._snapshots.get(snapshot.page) is snapshot:

@@ -31,7 +31,6 @@ _KEYS_BY_LAYER = {"head_dim", "num_key_value_heads"}
 
 
 def missing_feature(checkpoint: Checkpoint, context: int, on_gpu: bool) -> str | None:
-    """What the checkpoint needs for that many tokens and the engine lacks, if anything."""
     config, model_type = checkpoint.text_config, checkpoint.config["model_type"]
     family = FAMILIES.get(config.get("model_type", ""))
     if not family or model_type not in FAMILIES.keys() | WRAPPERS:

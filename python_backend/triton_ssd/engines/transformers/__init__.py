@@ -1,8 +1,5 @@
 """The last resort: any decoder-only model of Transformers, on that library's own caches.
 
-It runs a pass for each sequence and verifies chains, not trees. A cache of full attention is cut back after a rejected
-token. Recurrent states and sliding windows cannot be, so the engine goes back to a snapshot of those.
-
 costs       what the config says of its memory, without torch
 model       loads it
 snapshots   what a cache must remember to go back, whatever its layers are

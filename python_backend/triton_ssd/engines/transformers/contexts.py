@@ -22,8 +22,6 @@ _NO_KV = Kv({}, 0)
 
 
 class Key(NamedTuple):
-    """Only contexts with the same key share anything."""
-
     salt: str
     least_length: int  # It decides by which frequencies `longrope` rotates the keys.
 
@@ -115,7 +113,6 @@ class CachedContext:
         self.recent = [self._snapshot_at(length).only_at(length)] if length else []
 
     def continues(self, earlier: "CachedContext") -> bool:
-        """Whether it is a later turn of the same conversation."""
         if self.key != earlier.key or self.prompt_length <= earlier.prompt_length + RERENDERED_TOKENS:
             return False
         length = max(_LEAST_REUSED, earlier.prompt_length - RERENDERED_TOKENS)
@@ -163,7 +160,6 @@ class Store:
         return _size(self.running + self.kept)
 
     def shared_lengths(self, context: CachedContext, tokens: Tokens) -> dict[CachedContext, int]:
-        """How many of the tokens each context has stored that may share with this one."""
         others = (each for each in self.running + self.kept if each.key == context.key and not each.is_spoiled)
         return {other: min(other.stored, shared_length(tuple(other.tokens), tokens)) for other in others}
 

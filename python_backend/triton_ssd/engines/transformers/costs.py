@@ -17,12 +17,10 @@ _TAIL_DEPTH = 8  # A convolution's tail has 4 positions, of up to twice as many 
 
 
 def has_only_full_attention(config: dict[str, Any], context: int) -> bool:
-    """Whether its cache keeps the KV of every position in every layer, and nothing else."""
     return set(_layer_kinds(config, context)) == {_FULL}
 
 
 def full_attention_costs(config: dict[str, Any], value_bytes: int) -> StoreCosts:
-    """The costs if every layer keeps the KV of every token."""
     return StoreCosts(_count_layers(config) * _kv_values(config) * value_bytes)
 
 

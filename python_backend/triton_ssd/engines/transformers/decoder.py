@@ -92,7 +92,6 @@ class TransformersDecoder:
         return [context for context in contexts if context.key.least_length == self._least_length]
 
     def _follow(self, query: Query[CachedContext]) -> Logits:
-        """Move the context to the end of the query."""
         context, text_length = query.context, len(query.context.tokens)
         agreed = text_length + shared_length(context.ahead, query.suffix)
         start = context.resumable(min(agreed, query.length - query.count))
@@ -156,7 +155,6 @@ class TransformersDecoder:
         return context.cache_at(length) if length else self._passes.new_cache()
 
     def _size_of(self, length: int) -> int:
-        """The bytes of a cache, as the plan estimates them."""
         return (
             length * self._costs.token + min(length, self._costs.lookback + 1) * self._costs.recent + self._costs.state
         )

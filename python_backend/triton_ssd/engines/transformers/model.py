@@ -30,7 +30,6 @@ from triton_ssd.errors import StartupError
 
 
 def check_model(plan: EnginePlan) -> None:
-    """Refuse a model whose config alone shows that this engine cannot run it."""
     checkpoint = plan.checkpoint
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.remote_code)
     model_class = _model_class(type(config))
@@ -104,7 +103,6 @@ def _check_gptq(checkpoint: Checkpoint) -> None:
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    """The model, on the CPU."""
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if checkpoint.text_config.get("attn_logit_softcapping"):  # The default attention leaves the cap out.
         options["attn_implementation"] = "eager"

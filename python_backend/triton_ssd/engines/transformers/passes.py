@@ -19,8 +19,6 @@ _FEW_ROWS = 2
 
 
 class Method(NamedTuple):
-    """How a model goes on from a cache that is not empty."""
-
     undoes: bool  # Its cache can go back to each of the last rows of a pass, if it is told to record them.
     records_all: bool = False  # Only recorded rows start from the cache's state, and each of them takes a copy of it.
     widest: int | None = None  # the most rows in a pass
@@ -67,7 +65,6 @@ class Passes:
         return rows if start and records_all else undoable
 
     def run_in_spans(self, cache: Any, start: int, rows: list[list[int]], undoable: int = 0) -> Logits:
-        """The logits of all positions, from as many passes as the method needs."""
         parts = []
         for begin, end in self.spans(start, start + len(rows[0])):
             recorded = self.recorded_rows(begin, end - begin, undoable)

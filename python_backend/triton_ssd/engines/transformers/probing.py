@@ -48,7 +48,6 @@ def probe(model: Any, is_plain: bool, checkpoint: Checkpoint) -> Passes:
 
 
 def _fault(passes: Passes, expected: Logits, allowed: float) -> str:
-    """What goes wrong with that method, if anything."""
     model, undoes = passes.model, passes.method.undoes
     proposed = _TEXT[_PREFIX:_ACCEPTED] + (_OTHER_TEXT[-_REJECTED:] if undoes else [])
     end = _PREFIX + len(proposed)

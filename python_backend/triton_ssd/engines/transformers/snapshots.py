@@ -78,7 +78,6 @@ def take_apart(cache: Any, length: int, first: int, last: int) -> tuple[Kv, Snap
 
 
 def changed(cache: Any, change: Change) -> Any:
-    """A copy with new layers, in which each tensor has gone through `change`."""
     cache = copy.copy(cache)
     cache.layers = [copy.copy(layer) for layer in cache.layers]
     for layer in cache.layers:
@@ -114,7 +113,6 @@ def _tensors(cache: Any) -> Iterator[torch.Tensor]:
 
 
 def _size(tensors: Iterable[torch.Tensor]) -> int:
-    """The memory that they hold on to."""
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
     storages.pop(_HOLLOW.data_ptr(), None)
     return sum(storages.values())

@@ -5,14 +5,13 @@ features      which kernels this CPU can run, and how they pad
 decoder       answers queries with passes
 model         owns the weights, the threads and the compiled pass
 loader        packs and quantizes the weights at each start
-rows          a pass's rows as arrays, and `delta_walk` their order in a recurrent layer
+rows          a pass's rows as arrays, and their order in a recurrent layer
 
 The pass:
 forward       runs the layers, each made of `blocks/`
 stream        the residual stream that the blocks read and add to
 attention     attention over the KV store
 delta         the recurrence of Gated DeltaNet
-experts       routing
 outliers      the few neurons that stay in floating point
 rowwise       norms and activations
 matrix        matrix products, with `formats` for their operands, `quantize` to make those and `tile` for the inner loop

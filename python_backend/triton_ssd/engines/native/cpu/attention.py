@@ -36,8 +36,6 @@ _ONE: Any = np.float32(1)  # For a 1.0, Numba would compile `_mix_values` once m
 
 
 class Heads(NamedTuple):
-    """What a layer's attention needs beside its projections and its cache."""
-
     queries: int
     groups: int  # KV heads
     size: int
@@ -53,8 +51,6 @@ class Heads(NamedTuple):
 
 
 class KvCache(NamedTuple):
-    """A layer's keys and values, and how positions bear on them."""
-
     keys: Kv  # [group, entry, padded size]
     values: Kv
     slides: bool  # If so, a token's *entry* is its place, and otherwise its slot.
@@ -63,7 +59,8 @@ class KvCache(NamedTuple):
     query_scales: Floats  # [position], or empty
 
 
-class QueryTiles(NamedTuple):
+class AttentionBuffers(NamedTuple):
+    projected: Floats  # [live row, the queries and then any keys, values and gates]
     queries: Floats  # [group, live row * heads in a group + QUERY_TILE spare, padded size], and then their results
     scores: Floats  # [thread, QUERY_TILE, position], then a spare vector, and last the inverse of the softmax's divisor
     sums: Floats  # [thread, QUERY_TILE, padded size]
@@ -71,7 +68,6 @@ class QueryTiles(NamedTuple):
 
 @kernel
 def compare_rows(worker: Worker, rows: Rows, live: Ints, common: Ints) -> None:
-    """Find at how many of its first positions each live row has the same slots as the one before."""
     while take_task(worker, max(0, len(live) - 1)):
         index = current_task(worker) + 1
         row, before = live[index], live[index - 1]
@@ -85,14 +81,15 @@ def compare_rows(worker: Worker, rows: Rows, live: Ints, common: Ints) -> None:
 
 @kernel
 def attend_rows(
-    worker: Worker, heads: Heads, cache: KvCache, rows: Rows, entries: Ints, live: Ints, common: Ints, tiles: QueryTiles
+    worker: Worker, heads: Heads, cache: KvCache, rows: Rows, live: Ints, common: Ints, buffers: AttentionBuffers
 ) -> None:
     """A task is all queries of a group, so that its KV is read from memory once, unless threads would go idle."""
     per_row, window = heads.queries // heads.groups, cache.window
+    entries = rows.path_places if cache.slides else rows.slots
     queries = len(live) * per_row
     fewest = ceil_div(queries, QUERY_TILE)
     parts = min(fewest, ceil_div(worker.threads * _TASKS_PER_THREAD, heads.groups))
-    scores, sums = tiles.scores[worker.thread], tiles.sums[worker.thread]
+    scores, sums = buffers.scores[worker.thread], buffers.sums[worker.thread]
     while take_task(worker, heads.groups * parts):
         group, part = divmod(current_task(worker), parts)
         keys, values = cache.keys[group], cache.values[group]
@@ -100,7 +97,7 @@ def attend_rows(
         last = min(queries, fewest * (part + 1) // parts * QUERY_TILE)
         while first < last:
             count, low, high = _gather(rows, live, common, window, per_row, first, last)
-            tile = tiles.queries[group, first:]  # What lies past `count` is computed too, and ignored.
+            tile = buffers.queries[group, first:]  # What lies past `count` is computed too, and ignored.
             shared = entries[rows.paths[live[first // per_row]]][low:high]
             _score_keys_together(tile, keys, values, shared, scores, low)
             clear(sums)
@@ -140,7 +137,6 @@ def _gather(
 
 @inlined
 def _visible(rows: Rows, live: Ints, index: int, window: int) -> tuple[int, int, int]:
-    """The path that a live row reads, and the range of positions that it sees there."""
     end = rows.positions[live[index]] + 1
     return rows.paths[live[index]], max(0, end - window), end
 

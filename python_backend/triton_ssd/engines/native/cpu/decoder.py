@@ -46,7 +46,6 @@ class CpuDecoder(PagedDecoder):
 
 
 def _listed_spans(queries: Sequence[Query[PagedContext]]) -> Ints | None:
-    """The spans of the vocabulary that any query wants, or None for all."""
     lists = [query.shortlist for query in queries if query.count]
     listed = [each for each in lists if each is not None]
     return np.flatnonzero(np.any(listed, axis=0)).astype(np.int32) if len(listed) == len(lists) else None

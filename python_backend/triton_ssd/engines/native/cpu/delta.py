@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triton_ssd.engines.native.cpu.delta_walk import NONE, PATH, POSITION, ROW, SAVE, SOURCE, TARGET
 from triton_ssd.engines.native.cpu.features import STATE_MULTIPLE
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, inlined, kernel
-from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.rows import NONE, PATH, POSITION, ROW, SAVE, SOURCE, TARGET, Rows
 from triton_ssd.engines.native.cpu.rowwise import clear, copy_vectors, dot, silu
 from triton_ssd.engines.native.cpu.tasks import Worker, current_task, take_task
 from triton_ssd.engines.native.cpu.vectors import (
@@ -31,8 +30,6 @@ _LENGTH_EPSILON = 1e-6
 
 
 class Delta(NamedTuple):
-    """One layer's sizes, its small weights and its stores."""
-
     key_heads: int
     value_heads: int
     key_size: int
@@ -47,6 +44,9 @@ class Delta(NamedTuple):
 
 
 class DeltaBuffers(NamedTuple):
+    projected: Floats  # [row, qkv and then the gate]
+    gates: Floats  # [row, beta and then the decay]
+    mixed: Floats  # [row, value head * value size]
     vectors: Floats  # [thread, query or key or value, the larger of their padded sizes]
     spares: Floats  # [thread, the negative of a spare state's number, the state of a head]
 
@@ -112,7 +112,6 @@ def _take_step(delta: Delta, head: int, step: Ints, places: Ints, vectors: Float
 
 @kernel
 def _convolve(delta: Delta, places: Ints, position: int, first: int, size: int, out: Floats) -> None:
-    """Write the convolution of `size` channels from `first` on to `out`, and pad it with zeros."""
     clear(out)
     for back in range(min(len(delta.conv), position + 1)):
         weights, inputs = delta.conv[back], delta.inputs[places[position - back]]

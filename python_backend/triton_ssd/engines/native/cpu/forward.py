@@ -19,7 +19,6 @@ from triton_ssd.engines.native.cpu.blocks.attention import (
     load_attention,
     new_attention_buffers,
     new_kv_cache,
-    no_kv_cache,
     run_attention,
 )
 from triton_ssd.engines.native.cpu.blocks.branch import BranchBlock, load_branch, new_branch_buffers, run_branch
@@ -29,16 +28,16 @@ from triton_ssd.engines.native.cpu.blocks.delta import (
     DeltaBlock,
     load_delta,
     new_delta,
-    new_delta_block_buffers,
+    new_delta_buffers,
     run_delta,
 )
 from triton_ssd.engines.native.cpu.blocks.head import HeadBlock, run_head
 from triton_ssd.engines.native.cpu.blocks.layer_input import (
     NO_LAYER_INPUT,
     LayerInputBlock,
+    LayerInputBuffers,
     LayerTable,
     load_layer_input,
-    new_layer_input_buffers,
     run_layer_input,
 )
 from triton_ssd.engines.native.cpu.delta import Delta
@@ -47,9 +46,9 @@ from triton_ssd.engines.native.cpu.formats import INPUT_MULTIPLE
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, entry_point
 from triton_ssd.engines.native.cpu.loader import Loader
-from triton_ssd.engines.native.cpu.memory import zeros
+from triton_ssd.engines.native.cpu.memory import empty, zeros
 from triton_ssd.engines.native.cpu.rows import Rows
-from triton_ssd.engines.native.cpu.stream import Stream, add_updates, new_stream
+from triton_ssd.engines.native.cpu.stream import Stream, add_updates, new_outputs, new_stream
 from triton_ssd.engines.native.cpu.tasks import Worker
 from triton_ssd.engines.native.rope import RotationTable
 from triton_ssd.engines.native.tensors import AttentionTensors, BranchTensors, DeltaTensors, ModelTensors
@@ -120,15 +119,14 @@ def forward(
 
 
 class Builder:
-    """Makes the `Model` of an architecture and its tensors, for passes of up to `rows` rows."""
-
     def __init__(self, loader: Loader, arch: Architecture, tensors: ModelTensors, rows: int, threads: int) -> None:
         self._loader, self._arch, self._tensors, self._rows, self._threads = loader, arch, tensors, rows, threads
         self._shared = cache(lambda new, *sizes: new(*sizes))  # Blocks of the same sizes have the same buffers.
         self.embedded = zeros((rows, round_up(arch.hidden_size, INPUT_MULTIPLE)), np.float32)
         embeddings = tensors.layer_embeddings
         self.layer_table = LayerTable(loader, embeddings, len(arch.layers), rows) if embeddings else None
-        self._input_buffers = new_layer_input_buffers(self.embedded, arch.layer_input_size)
+        size = arch.layer_input_size
+        self._input_buffers = LayerInputBuffers(self.embedded, new_outputs(rows, size), new_outputs(rows, size))
 
     def model(self, caches: list[Cache]) -> Model:
         arch, rows = self._arch, self._rows
@@ -148,7 +146,7 @@ class Builder:
                 buffers = self._shared(new_attention_buffers, *sizes)
                 attention = load_attention(loader, mixer, own, self._arch.norm_epsilon, buffers)
             case layers.GatedDelta() as mixer, DeltaTensors() as own:
-                delta = load_delta(loader, own, self._shared(new_delta_block_buffers, mixer, self._rows, self._threads))
+                delta = load_delta(loader, own, self._shared(new_delta_buffers, mixer, self._rows, self._threads))
         return Layer(
             mixer_norm=loader.floats(tensors.mixer_norm),
             is_recurrent=delta is not NO_DELTA_BLOCK,
@@ -177,6 +175,7 @@ def new_caches(
     arch: Architecture, tensors: ModelTensors, tables: dict[str, RotationTable], sizes: StoreSizes, kv: DTypeLike
 ) -> list[Cache]:
     caches: list[Cache] = []
+    no_kv = KvCache(empty(3, kv), empty(3, kv), False, 0, empty(3), empty(1))
     for layer, layer_tensors in zip(arch.layers, tensors.layers, strict=True):
         match layer.mixer, layer_tensors.mixer:
             case layers.Attention() as mixer, _:
@@ -187,7 +186,7 @@ def new_caches(
                     cache = cache._replace(keys=source.keys, values=source.values, slides=source.slides)
                 caches.append(Cache(cache, NO_DELTA))
             case layers.GatedDelta() as mixer, DeltaTensors() as own:
-                caches.append(Cache(no_kv_cache(kv), new_delta(mixer, own, arch.norm_epsilon, sizes)))
+                caches.append(Cache(no_kv, new_delta(mixer, own, arch.norm_epsilon, sizes)))
     return caches
 
 

@@ -37,7 +37,6 @@ class Loader:
         self._jobs: list[Callable[[], None]] = []
 
     def matrix(self, *linears: Linear, format: WeightFormat | None = None) -> Matrix:
-        """These projections side by side."""
         return self.experts([linears], format)
 
     def experts(
@@ -56,7 +55,6 @@ class Loader:
         return matrix
 
     def small_matrix(self, *linears: Linear) -> SmallMatrix:
-        """These projections side by side."""
         outputs, inputs = round_up(sum(len(each.weight) for each in linears), SMALL_BLOCK), linears[0].weight.shape[1]
         weights = self.arena.zeros((outputs, round_up(inputs, INPUT_MULTIPLE)), np.float32)
         biases, first = self.arena.zeros((outputs,), np.float32), 0

@@ -1,6 +1,5 @@
 """Packed matrices in any format, and their product with rows of activations."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,13 +61,8 @@ def new_matrix(
         scales=arena.zeros((experts, outputs), np.float32),
         biases=arena.zeros((experts, outputs), np.float32),
         weights=arena.zeros((experts, outputs // block, count_words(format, inputs), block), np.int32),
-        spans=_all_spans(outputs),
+        spans=np.arange(outputs // SPAN, dtype=np.int32),
     )
-
-
-@cache
-def _all_spans(outputs: int) -> Ints:
-    return np.arange(outputs // SPAN, dtype=np.int32)
 
 
 def units(matrix: Matrix) -> NDArray[Any]:

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,6 @@ import torch
 from triton_ssd.engines.choices import Dtype
 from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cpu.blocks.branch import BranchBlock
-from triton_ssd.engines.native.cpu.blocks.delta import copy_states
 from triton_ssd.engines.native.cpu.blocks.head import HeadBlock, load_head
 from triton_ssd.engines.native.cpu.formats import FLOATS, WeightFormat
 from triton_ssd.engines.native.cpu.forward import Builder, Model, count_stages, forward, new_caches
@@ -21,7 +21,8 @@ from triton_ssd.engines.native.cpu.jit import Floats, Ints, specialized
 from triton_ssd.engines.native.cpu.kernel_cache import cached_kernels
 from triton_ssd.engines.native.cpu.loader import Loader
 from triton_ssd.engines.native.cpu.matrix import pack, unpack
-from triton_ssd.engines.native.cpu.outliers import find_outliers, new_record
+from triton_ssd.engines.native.cpu.memory import zeros
+from triton_ssd.engines.native.cpu.outliers import Record, find_outliers
 from triton_ssd.engines.native.cpu.quantize import quantize_weights
 from triton_ssd.engines.native.cpu.rows import Rows
 from triton_ssd.engines.native.cpu.structs import by_reference
@@ -75,7 +76,9 @@ class CpuModel:
         return twin
 
     def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
-        copy_states([cache.delta for cache in self._model.caches if len(cache.delta.states)], copies)
+        recurrent = [cache.delta.states for cache in self._model.caches if len(cache.delta.states)]
+        for (source, target), states in product(copies, recurrent):
+            states[target] = states[source]
 
     def run(self, rows: Rows, spans: Ints | None = None) -> Floats:
         """Store the rows, and return [len(rows.wanted), padded vocabulary] logits, or only these spans of them."""
@@ -112,8 +115,9 @@ class CpuModel:
         """Find them by a pass over tokens from all over the vocabulary, each as the first of a sequence."""
 
         def recording(branch: BranchBlock) -> BranchBlock:
-            choices = branch.buffers.routing.experts.shape[1]
-            return branch._replace(record=new_record(_SAMPLE_SINKS, choices, branch.down.inputs))
+            choices = _SAMPLE_SINKS, branch.buffers.routing.experts.shape[1]
+            neurons = zeros((*choices, branch.down.inputs), np.float32, sparse=True)
+            return branch._replace(record=Record(np.zeros(choices, np.int32), neurons))
 
         layers = [layer._replace(branches=list(map(recording, layer.branches))) for layer in self._model.layers]
         caches = new_caches(self._arch, tensors, tables, StoreSizes(_SAMPLE_SINKS, _SAMPLE_SINKS), self._kv)

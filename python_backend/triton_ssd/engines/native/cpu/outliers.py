@@ -28,8 +28,6 @@ _GATE, _UP, _DOWN = range(3)
 
 
 class Outliers(NamedTuple):
-    """The loudest neurons of one branch."""
-
     experts: Ints  # [outlier]: -1 until they are found
     neurons: Ints  # [outlier]
     weights: Halves  # [outlier, _GATE, _UP or _DOWN, padded hidden]
@@ -44,7 +42,6 @@ class Record(NamedTuple):
 
 
 def new_outliers(neurons: int, hidden: int) -> Outliers:
-    """Room for the outliers of a branch whose experts have so many neurons."""
     count = min(_NEURONS, neurons)
     return Outliers(
         np.full(count, -1, np.int32),
@@ -52,10 +49,6 @@ def new_outliers(neurons: int, hidden: int) -> Outliers:
         zeros((count, 3, round_up(hidden, INPUT_MULTIPLE)), np.uint16),
         np.zeros((count, 2), np.float32),
     )
-
-
-def new_record(rows: int, choices: int, neurons: int) -> Record:
-    return Record(np.zeros((rows, choices), np.int32), zeros((rows, choices, neurons), np.float32, sparse=True))
 
 
 def find_outliers(experts: Sequence[Expert], sinks: Record, out: Outliers) -> None:
@@ -71,7 +64,6 @@ def find_outliers(experts: Sequence[Expert], sinks: Record, out: Outliers) -> No
 
 
 def _read_neurons(expert: Expert, neurons: Ints) -> tuple[Halves, Floats]:
-    """Their weights and their biases, as `Outliers` has them."""
     chosen, biases = torch.from_numpy(neurons).long(), torch.zeros(len(neurons), 2)
     weights = torch.empty(len(neurons), 3, len(expert.down.weight), dtype=torch.float16)
     weights[:, _DOWN] = torch.cat([block[:, chosen] for block in blocks(expert.down.weight)]).T

@@ -54,7 +54,6 @@ def new_outputs(rows: int, size: int) -> Floats:
 
 @kernel
 def feed(instructions: InstructionSet, thread: int, stream: Stream, reader: Matrix, values: Floats, index: int) -> None:
-    """Make `values` a row of the activations for this matrix."""
     padded = stream.padded[thread][: reader.inputs]
     copy_padded(values, padded)
     set_row(instructions, reader, padded, stream.activations, index)
@@ -80,7 +79,6 @@ def norm_rows(
 def feed_rows(
     instructions: InstructionSet, worker: Worker, stream: Stream, source: Floats, size: int, rows: Ints, reader: Matrix
 ) -> None:
-    """Feed the first `size` values of these rows of `source`."""
     while take_task(worker, len(rows)):
         index = current_task(worker)
         feed(instructions, worker.thread, stream, reader, source[rows[index]][:size], index)
@@ -90,7 +88,6 @@ def feed_rows(
 def project_rows(
     instructions: InstructionSet, worker: Worker, stream: Stream, live: Ints, matrix: Matrix, out: Floats
 ) -> None:
-    """Multiply the rows that were last fed."""
     project(instructions, worker, matrix, stream.activations, stream.first_rows[len(live)], out)
 
 

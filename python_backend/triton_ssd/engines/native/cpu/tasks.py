@@ -21,8 +21,6 @@ _SPINS_BEFORE_YIELD = 500
 
 
 class Worker(NamedTuple):
-    """One thread's view of a pass."""
-
     thread: int
     threads: int
     board: NDArray[np.int64]  # [stage, the tasks taken of each share and then all those finished, _LINE], shared

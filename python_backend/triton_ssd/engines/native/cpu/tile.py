@@ -189,7 +189,6 @@ def _int4_step(tile: _Tile) -> None:
 
 
 def _int4_groups(tile: _Tile, pair: int, group: int) -> None:
-    """Emit the products of this group, and of any that is summed together with it."""
     builder, instructions = tile.builder, tile.instructions
     nibbles = [(word, high) for word in range(4) for high in range(group, group + instructions.groups_together)]
     weights = cache(lambda word, high: [_nibbles(builder, each, high) for each in tile.words(4 * pair + word)])
@@ -219,7 +218,6 @@ def _float_step(widen: Callable[[_Tile, int], list[Any]], tile: _Tile) -> None:
 
 
 def _nibbles(builder: Any, word: Any, high: int) -> Any:
-    """The low or the high nibbles of a word, as unsigned bytes."""
     return builder.and_(builder.lshr(word, _every(word, 4 * high)), _every(word, 0x0F0F0F0F))
 
 

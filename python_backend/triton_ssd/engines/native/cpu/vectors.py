@@ -126,7 +126,6 @@ def splat(_: Any, value: Any) -> Any:
 
 
 def _lowered(emit: Callable[..., Any]) -> Callable[..., Any]:
-    """Numba's form of an emitter that needs only the builder and the operands."""
     return lambda context, builder, signature, operands: emit(builder, *operands)
 
 
@@ -213,7 +212,6 @@ def minimum(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
-    """left * right + addend."""
     return _vector(_vector, _vector, _vector), _lowered(emit_fma)
 
 

@@ -33,8 +33,6 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is no N
 
 
 class _Blocks(NamedTuple):
-    """What a program works on at once."""
-
     columns: int  # a head, padded
     tile: int
     keys: int  # of a prefix
@@ -87,9 +85,6 @@ class AttentionMixer:
         qkv = functional.linear(normed, *self._into)  # The gates follow, if there are any.
         self._rotate_and_store(layout, qkv)
         return functional.linear(self._attend(layout, qkv), *self._out)
-
-    def copy_state(self, source: int, target: int) -> None:
-        """Attention has no state."""
 
     def _rotate_and_store(self, layout: DeviceLayout, qkv: torch.Tensor) -> None:
         """Norm and rotate queries and keys. The queries stay in `qkv`, and keys and values go to their slots."""

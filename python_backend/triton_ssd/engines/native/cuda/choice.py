@@ -169,7 +169,6 @@ def _take_child(nodes, node, token):
 
 @triton.jit
 def _set_children(nodes, node, score, depth, children, bounds):
-    """Only children within the bounds get a score."""
     tokens, probabilities, links = children
     most_depth, least_score, end_tokens, end_count = bounds
     scores = tl.where(depth < most_depth, score, 0.0) * probabilities
@@ -195,7 +194,6 @@ def _set_node(nodes, node, parent, token, depth, key, link, score):
 
 @triton.jit
 def _set_row(nodes, node, parent, depth, row_suffix, STORES: tl.constexpr):
-    """A node's suffix is its parent's, and then its own slot."""
     level = tl.arange(0, _LEVELS)
     for store in tl.static_range(STORES):
         above = tl.load(nodes.suffixes + (parent * STORES + store) * _DEPTH + level, level < depth - 1, 0)

@@ -132,7 +132,6 @@ class GraphDecoder(PagedDecoder):
         self.pass_seconds += time.perf_counter() - started
 
     def _lay_out(self, queries: Sequence[Query[PagedContext]]) -> tuple[Layout, list[int]]:
-        """The layout, and its rows that answer the queries, in the queries' order."""
         plan = plan_rows(queries)
         if plan.copies:  # Some are for other sequences, so they go before anything that can fail.
             with self._running():

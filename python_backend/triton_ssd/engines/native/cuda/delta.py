@@ -163,7 +163,6 @@ def _walk(
     COLUMNS: tl.constexpr,
     FOLDS: tl.constexpr,
 ):
-    """A program takes a block of one value head's columns."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE
     INPUTS: tl.constexpr = CHANNELS + 2 * VALUE_HEADS
     STATE: tl.constexpr = VALUE_HEADS * KEY_SIZE * VALUE_SIZE

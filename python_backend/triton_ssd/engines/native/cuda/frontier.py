@@ -39,7 +39,6 @@ class Root(NamedTuple):
 
 
 def rows_for_each(request: DraftRequest, firsts: Rows) -> int:
-    """How many rows a sequence has in each step after the first."""
     most = max(_most_rows(request.frontiers[name]) for name in firsts)
     return min(request.budget.width // len(firsts), most) if request.budget.steps > 1 else 0
 
@@ -144,7 +143,6 @@ class DeviceFrontier:
             tree.first_row = index * width
 
     def _prepare(self, firsts: Rows, width: int) -> Callable[[int], torch.Tensor]:
-        """Returns what queues the kernel after so many steps, and gives its choices."""
         budget, trees = self._request.budget, list(self._trees.values())
         frontiers = [self._request.frontiers[name] for name in self._trees]
         roots = [tree.root for tree in trees]

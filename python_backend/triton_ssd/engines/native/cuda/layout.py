@@ -96,7 +96,6 @@ class Layout:
         return self._plan.folds_within(first, last) if self._plan.rows else self._plan.folds
 
     def _add_prefix(self, context: PagedContext, first_position: int) -> tuple[int, int]:
-        """Returns where in the table its slots start, and where its places do."""
         slots = self._append(context.prefix)
         if not self._pool.sizes.recent:
             return slots, 0
@@ -127,8 +126,6 @@ def _first_positions(plan: RowPlan) -> dict[PagedContext, int]:
 
 
 class Grid(NamedTuple):
-    """The fixed sizes of a model's passes."""
-
     max_rows: int
     tile_rows: int
     workers: int  # for each KV head. Few tiles are split along their prefixes, to keep them all busy.

@@ -24,7 +24,6 @@ _MOST_LINKS = 128  # The host lists them while the first step runs. So a sequenc
 def list_sources(
     frontiers: Sequence[Frontier], samplings: Sequence[Sampling], tables: Sequence[torch.Tensor | None]
 ) -> tuple[Sources, list[Links]]:
-    """Returns the sources, and each sequence's links."""
     weights = np.zeros((len(frontiers), 1 + LONGEST_KEY, len(Weights._fields)), np.float32)
     by_rank = np.zeros((len(frontiers), LANES.value), np.float32)
     for index, frontier in enumerate(frontiers):

@@ -1,30 +1,20 @@
-"""What the kinds of mixer have in common on a GPU. Each kind has its weights, its store and its kernels in one file."""
+"""What the mixers share. A call of one gives what its rows add to the residual stream. An idle row stores nothing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import torch
 import triton
 import triton.language as tl
 
-from triton_ssd.engines.native.cuda.layout import DeviceLayout, Grid
+from triton_ssd.engines.native.cuda.layout import Grid
 from triton_ssd.engines.native.cuda.weights import Loader
 from triton_ssd.engines.native.rope import RotationTable
 from triton_ssd.engines.planning.capacity import StoreSizes
 
 
-class Mixer(Protocol):
-    def __call__(self, layout: DeviceLayout, normed: torch.Tensor) -> torch.Tensor:
-        """What the rows add to the residual stream. An idle row stores nothing."""
-
-    def copy_state(self, source: int, target: int) -> None: ...
-
-
 @dataclass(frozen=True)
 class Resources:
-    """What all mixers of a model are built from."""
-
     loader: Loader
     sizes: StoreSizes
     grid: Grid

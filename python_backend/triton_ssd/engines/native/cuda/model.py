@@ -16,7 +16,7 @@ from triton_ssd.engines.native.architecture import Architecture
 from triton_ssd.engines.native.cuda.attention import AttentionMixer, choose_grid
 from triton_ssd.engines.native.cuda.delta import DeltaMixer
 from triton_ssd.engines.native.cuda.layout import DeviceLayout, Layout
-from triton_ssd.engines.native.cuda.mixer import Mixer, Resources
+from triton_ssd.engines.native.cuda.mixer import Resources
 from triton_ssd.engines.native.cuda.queue import Queue
 from triton_ssd.engines.native.cuda.rowwise import Update, add_and_norm, gate
 from triton_ssd.engines.native.cuda.weights import Loader, check_implemented, unimplemented
@@ -26,15 +26,10 @@ from triton_ssd.engines.native.tensors import LayerTensors, ModelTensors
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
-_MIXERS: dict[type, Callable[[Any, Any, Resources], Mixer]] = {
-    layers.Attention: AttentionMixer,
-    layers.GatedDelta: DeltaMixer,
-}
+_MIXERS: dict[type, Any] = {layers.Attention: AttentionMixer, layers.GatedDelta: DeltaMixer}
 
 
 class Layer:
-    """A mixer of any kind, and then one dense MLP."""
-
     def __init__(
         self, sizes: layers.Layer, tensors: LayerTensors, activation: layers.Activation, resources: Resources
     ) -> None:
@@ -48,7 +43,7 @@ class Layer:
         (branch,) = tensors.branches
         check_implemented(branch, "input_norm", "experts")
         (mlp,) = branch.experts
-        self.mixer = _MIXERS[type(sizes.mixer)](sizes.mixer, tensors.mixer, resources)
+        self.mixer: AttentionMixer | DeltaMixer = _MIXERS[type(sizes.mixer)](sizes.mixer, tensors.mixer, resources)
         self._mixer_norm, self._mlp_norm = loader.floats(tensors.mixer_norm), loader.floats(branch.input_norm)
         self._mixer_update_norm = loader.optional(tensors.mixer_update_norm)
         self._mlp_update_norm = loader.optional(tensors.branches_update_norm)
@@ -77,7 +72,6 @@ class Stage:
 
 
 def _check_implemented(arch: Architecture, tensors: ModelTensors) -> None:
-    """Refuse a model that has more than the kernels implement. Each layer checks its own parts."""
     sizes = "vocab_size", "hidden_size", "max_context", "layers", "layer_input_size"
     arithmetic = "norm_epsilon", "embedding_scale", "logit_scale", "logit_cap", "activation"
     check_implemented(arch, *sizes, *arithmetic, "tied_embeddings", "config")
@@ -124,7 +118,8 @@ class GraphModel:
 
     def copy_states(self, copies: Sequence[tuple[int, int]]) -> None:
         for (source, target), layer in product(copies, self._layers):
-            layer.mixer.copy_state(source, target)
+            if isinstance(layer.mixer, DeltaMixer):
+                layer.mixer.copy_state(source, target)
 
     def read(self, layout: Layout, wanted: list[int]) -> torch.Tensor:
         """Run any number of rows, and return the states of the wanted ones."""
@@ -137,7 +132,6 @@ class GraphModel:
         return torch.cat(parts).index_select(0, self._queue.upload(np.array(wanted, np.int64)))
 
     def load(self, layout: Layout, start: int = 0) -> None:
-        """The next `body` runs as many of these rows as fit, from `start` on."""
         self._queue.write(self._grid.pack(layout, start), self._packed)
 
     def _body(self, rows: int) -> None:

@@ -19,7 +19,6 @@ def process_logits(queue: Queue, logits: torch.Tensor, rows: Sequence[tuple[Logi
     """Apply biases, penalties and masks in place. Each row of `logits` has its sequence's processor, and a suffix."""
 
     def upload(by_row: Sequence[tuple[NDArray[np.intp], NDArray[Any]]]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's tokens and values, as cells of the flattened logits."""
         cells = np.concatenate([row * logits.shape[1] + tokens for row, (tokens, _) in enumerate(by_row)])
         values = np.concatenate([values for _, values in by_row]).astype(np.float32)
         return queue.upload(cells), queue.upload(values)

@@ -41,7 +41,6 @@ class Queue:
         return graph.replay
 
     def staged(self, values: NDArray[Any]) -> torch.Tensor:
-        """The values in pinned memory, which the device can copy from while the host goes on."""
         return torch.from_numpy(values).pin_memory()
 
     def upload(self, values: NDArray[Any]) -> torch.Tensor:
@@ -57,7 +56,6 @@ class Queue:
         return [part.view(getattr(torch, array.dtype.name)) for part, array in parts]
 
     def write(self, values: NDArray[Any], buffer: torch.Tensor) -> None:
-        """Copy the values to the start of `buffer`."""
         buffer[: len(values)].copy_(self.staged(values), non_blocking=True)
 
     def peek(self, values: torch.Tensor) -> Callable[[], NDArray[Any]]:

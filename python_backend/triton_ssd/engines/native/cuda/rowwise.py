@@ -19,13 +19,11 @@ class Update(NamedTuple):
 
 
 def add_and_norm(hidden: torch.Tensor, update: Update, gains: torch.Tensor, epsilon: float, out: torch.Tensor) -> None:
-    """hidden += update, and out = the RMS norm of that."""
     rows, size = hidden.shape
     _add_and_norm[rows,](hidden, *update, gains, out, epsilon, size, triton.next_power_of_2(size), num_warps=8)
 
 
 def gate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """activation(gate) * up."""
     rows, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, size)
     _gate[rows, triton.cdiv(size, _GATE_BLOCK)](gate_up, out, activation.linear, activation.cubic, size, _GATE_BLOCK)

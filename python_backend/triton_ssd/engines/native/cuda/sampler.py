@@ -37,7 +37,6 @@ class DeviceSampler:
         self._queue.write(integers.view(np.int64), self._integers)
 
     def pick(self, logits: torch.Tensor, cuts: bool, wants_candidates: bool) -> None:
-        """Fill `results` for the prepared rows."""
         rows = len(logits)
         (temperatures, *limits), (seeds, positions) = self._floats[:, :rows], self._integers[:, :rows]
         floors = find_floors(logits, temperatures, *limits) if cuts else None
@@ -49,7 +48,6 @@ class DeviceSampler:
 
 
 def read_candidates(results: NDArray[Any]) -> Candidates:
-    """The candidates in one row of `results`."""
     tokens, probs = results[1:].reshape(2, -1).tolist()
     return {int(token): prob for token, prob in zip(tokens, probs, strict=True) if prob > 0}
 

@@ -61,7 +61,6 @@ def key_of(tokens: Tokens) -> int:
 
 @triton.jit
 def next_key(key, token):
-    """The `key_of` a node's child."""
     return key << _KEY_BITS | token.to(tl.int64) % _KEY_TOKENS + 1
 
 

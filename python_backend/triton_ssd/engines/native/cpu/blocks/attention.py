@@ -7,7 +7,13 @@ import torch
 from numpy.typing import DTypeLike
 
 from triton_ssd.engines.native import layers
-from triton_ssd.engines.native.cpu.attention import QUERY_TILE, Heads, KvCache, QueryTiles, attend_rows
+from triton_ssd.engines.native.cpu.attention import (
+    QUERY_TILE,
+    AttentionBuffers,
+    Heads,
+    KvCache,
+    attend_rows,
+)
 from triton_ssd.engines.native.cpu.features import HEAD_MULTIPLE, round_up
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, kernel, spliced
@@ -26,11 +32,6 @@ from triton_ssd.engines.planning.capacity import StoreSizes
 _NOT_PROJECTED = -1
 
 
-class AttentionBuffers(NamedTuple):
-    projected: Floats  # [live row, the queries and then any keys, values and gates]
-    tiles: QueryTiles
-
-
 class AttentionBlock(NamedTuple):
     heads: Heads
     inputs: Matrix
@@ -42,7 +43,7 @@ NO_ATTENTION = AttentionBlock(
     Heads(0, 0, 0, 0.0, 0.0, 0, 0, 0, empty(1), empty(1), empty(1), empty(1)),
     NO_MATRIX,
     NO_MATRIX,
-    AttentionBuffers(empty(2), QueryTiles(empty(3), empty(3), empty(3))),
+    AttentionBuffers(empty(2), empty(3), empty(3), empty(3)),
 )
 
 
@@ -50,12 +51,12 @@ def new_attention_buffers(mixer: layers.Attention, max_context: int, rows: int, 
     padded, projected_heads = round_up(mixer.head_size, HEAD_MULTIPLE), mixer.heads + 2 * mixer.kv_heads
     if mixer.gated:
         projected_heads += mixer.heads
-    tiles = QueryTiles(
+    return AttentionBuffers(
+        projected=new_outputs(rows, projected_heads * mixer.head_size),
         queries=zeros((mixer.kv_heads, rows * mixer.heads // mixer.kv_heads + QUERY_TILE, padded), np.float32),
         scores=zeros((threads, QUERY_TILE, round_up(max_context + WIDTH + 1, WIDTH)), np.float32),
         sums=zeros((threads, QUERY_TILE, padded), np.float32),
     )
-    return AttentionBuffers(new_outputs(rows, projected_heads * mixer.head_size), tiles)
 
 
 def load_attention(
@@ -64,7 +65,6 @@ def load_attention(
     linears = [tensors.query]
 
     def append(linear: Linear | None) -> int:
-        """Add a projection to the joint matrix, and return its first output there."""
         if linear is None:
             return _NOT_PROJECTED
         linears.append(linear)
@@ -91,7 +91,6 @@ def load_attention(
 def new_kv_cache(
     mixer: layers.Attention, table: RotationTable | None, max_context: int, sizes: StoreSizes, kv: DTypeLike
 ) -> KvCache:
-    """The cache has no entries if the layer reads another's KV."""
     slides = mixer.window is not None
     entries = sizes.recent if slides else sizes.slots
     if mixer.kv_layer is not None:
@@ -100,10 +99,6 @@ def new_kv_cache(
     angles, query_scales = table or (torch.empty(max_context, 2, 0), None)
     scales = empty(1) if query_scales is None else as_floats(query_scales)
     return KvCache(keys, values, slides, mixer.window or max_context, as_floats(angles), scales)
-
-
-def no_kv_cache(kv: DTypeLike) -> KvCache:
-    return KvCache(empty(3, kv), empty(3, kv), False, 0, empty(3), empty(1))
 
 
 @spliced
@@ -118,24 +113,24 @@ def run_attention(
     live: Ints,
     common: Ints,
 ) -> None:
-    entries = rows.path_places if cache.slides else rows.slots
     norm_rows(instructions, worker, stream, live, gains, block.inputs)
     project_rows(instructions, worker, stream, live, block.inputs, block.buffers.projected)
-    _split_rows(worker, block, cache, rows, entries, live)
-    attend_rows(worker, block.heads, cache, rows, entries, live, common, block.buffers.tiles)
+    _split_rows(worker, block, cache, rows, live)
+    attend_rows(worker, block.heads, cache, rows, live, common, block.buffers)
     _join_rows(instructions, worker, stream, block, len(live))
     project_rows(instructions, worker, stream, live, block.out, stream.update)
 
 
 @kernel
-def _split_rows(worker: Worker, block: AttentionBlock, cache: KvCache, rows: Rows, entries: Ints, live: Ints) -> None:
-    heads, tiles = block.heads, block.buffers.tiles
-    scratch = tiles.sums[worker.thread, 0]
+def _split_rows(worker: Worker, block: AttentionBlock, cache: KvCache, rows: Rows, live: Ints) -> None:
+    heads, buffers = block.heads, block.buffers
+    entries = rows.path_places if cache.slides else rows.slots
+    scratch = buffers.sums[worker.thread, 0]
     while take_task(worker, len(live)):
         index = current_task(worker)
-        row, projected = live[index], block.buffers.projected[index]
+        row, projected = live[index], buffers.projected[index]
         position = rows.positions[row]
-        _split_queries(heads, cache, position, projected, tiles.queries, index, scratch)
+        _split_queries(heads, cache, position, projected, buffers.queries, index, scratch)
         if heads.first_key != _NOT_PROJECTED:
             _store_kv(heads, cache, position, entries[rows.paths[row], position], projected, scratch)
 
@@ -145,7 +140,7 @@ def _join_rows(instructions: InstructionSet, worker: Worker, stream: Stream, blo
     joined = stream.scratch[worker.thread][: block.heads.queries * block.heads.size]
     while take_task(worker, rows):
         index = current_task(worker)
-        _join_heads(block.heads, block.buffers.tiles.queries, index, block.buffers.projected[index], joined)
+        _join_heads(block.heads, block.buffers.queries, index, block.buffers.projected[index], joined)
         feed(instructions, worker.thread, stream, block.out, joined, index)
 
 
@@ -196,7 +191,6 @@ def _norm_head(heads: Heads, projected: Floats, first: int, gains: Floats, out: 
 
 @kernel
 def _apply_rope(head: Floats, angles: Floats) -> None:
-    """Rotary position embedding: element i pairs with element i + pairs. Any further ones stay as they are."""
     cos, sin, upper = angles[0], angles[1], head[angles.shape[1] :]
     for index in range(len(cos)):
         low, high = head[index], upper[index]

@@ -1,19 +1,17 @@
 """Gated DeltaNet as a layer's mixer: its memory, and the projections around the recurrence."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from triton_ssd.engines.native.cpu.delta import Delta, DeltaBuffers, mix_delta
-from triton_ssd.engines.native.cpu.delta_walk import count_spares
 from triton_ssd.engines.native.cpu.features import STATE_MULTIPLE, round_up
 from triton_ssd.engines.native.cpu.instructions import InstructionSet
 from triton_ssd.engines.native.cpu.jit import Floats, Ints, spliced
 from triton_ssd.engines.native.cpu.loader import Loader, as_floats
 from triton_ssd.engines.native.cpu.matrix import NO_MATRIX, NO_SMALL_MATRIX, Matrix, SmallMatrix, project_small
 from triton_ssd.engines.native.cpu.memory import empty, zeros
-from triton_ssd.engines.native.cpu.rows import Rows
+from triton_ssd.engines.native.cpu.rows import Rows, count_spares
 from triton_ssd.engines.native.cpu.stream import Stream, feed_rows, new_outputs, norm_rows, project_rows
 from triton_ssd.engines.native.cpu.tasks import Worker
 from triton_ssd.engines.native.cpu.vectors import WIDTH
@@ -22,40 +20,18 @@ from triton_ssd.engines.native.tensors import DeltaTensors
 from triton_ssd.engines.planning.capacity import StoreSizes
 
 
-class DeltaBlockBuffers(NamedTuple):
-    projected: Floats  # [row, qkv and then the gate]
-    gates: Floats  # [row, beta and then the decay]
-    mixed: Floats  # [row, value head * value size]
-    recurrence: DeltaBuffers
-
-
 class DeltaBlock(NamedTuple):
     inputs: Matrix
     gates: SmallMatrix
     out: Matrix
-    buffers: DeltaBlockBuffers
+    buffers: DeltaBuffers
 
 
 NO_DELTA = Delta(0, 0, 0, 0, 0.0, empty(2), empty(1), empty(1), empty(1), empty(2), empty(3))
-NO_DELTA_BLOCK = DeltaBlock(
-    NO_MATRIX,
-    NO_SMALL_MATRIX,
-    NO_MATRIX,
-    DeltaBlockBuffers(empty(2), empty(2), empty(2), DeltaBuffers(empty(3), empty(3))),
-)
+NO_DELTA_BLOCK = DeltaBlock(NO_MATRIX, NO_SMALL_MATRIX, NO_MATRIX, DeltaBuffers(*map(empty, (2, 2, 2, 3, 3))))
 
 
-def new_delta_block_buffers(mixer: GatedDelta, rows: int, threads: int) -> DeltaBlockBuffers:
-    values = mixer.value_heads * mixer.value_size
-    return DeltaBlockBuffers(
-        projected=new_outputs(rows, mixer.channels + values),
-        gates=new_outputs(rows, 2 * mixer.value_heads),
-        mixed=new_outputs(rows, values),
-        recurrence=new_delta_buffers(mixer, rows, threads),
-    )
-
-
-def load_delta(loader: Loader, tensors: DeltaTensors, buffers: DeltaBlockBuffers) -> DeltaBlock:
+def load_delta(loader: Loader, tensors: DeltaTensors, buffers: DeltaBuffers) -> DeltaBlock:
     inputs, gates = loader.matrix(tensors.qkv, tensors.gate), loader.small_matrix(tensors.beta, tensors.decay)
     return DeltaBlock(inputs, gates, loader.matrix(tensors.out), buffers)
 
@@ -76,7 +52,7 @@ def run_delta(
     norm_rows(instructions, worker, stream, live, gains, block.inputs)
     project_rows(instructions, worker, stream, live, block.inputs, buffers.projected)
     project_small(worker, block.gates, stream.normed, len(live), buffers.gates)
-    mix_delta(worker, delta, buffers.recurrence, rows, buffers.projected, buffers.gates, buffers.mixed)
+    mix_delta(worker, delta, buffers, rows, buffers.projected, buffers.gates, buffers.mixed)
     feed_rows(instructions, worker, stream, buffers.mixed, values, live, block.out)
     project_rows(instructions, worker, stream, live, block.out, stream.update)
 
@@ -101,16 +77,14 @@ def new_delta(mixer: GatedDelta, tensors: DeltaTensors, epsilon: float, sizes: S
 
 def new_delta_buffers(mixer: GatedDelta, rows: int, threads: int) -> DeltaBuffers:
     size = round_up(max(mixer.key_size, mixer.value_size), STATE_MULTIPLE)
+    values = mixer.value_heads * mixer.value_size
     return DeltaBuffers(
+        projected=new_outputs(rows, mixer.channels + values),
+        gates=new_outputs(rows, 2 * mixer.value_heads),
+        mixed=new_outputs(rows, values),
         vectors=zeros((threads, 3, size), np.float32, sparse=True),
         spares=zeros((threads, count_spares(rows), _state_size(mixer)), np.float32, sparse=True),
     )
-
-
-def copy_states(deltas: Sequence[Delta], copies: Sequence[tuple[int, int]]) -> None:
-    for source, target in copies:
-        for delta in deltas:
-            delta.states[target] = delta.states[source]
 
 
 def _new_table(rows: int, columns: int) -> Floats:

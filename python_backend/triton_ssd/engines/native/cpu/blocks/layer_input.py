@@ -60,7 +60,6 @@ class LayerTable:
             loader.later(partial(self._fill, stored, own))
 
     def look_up(self, tokens: Ints) -> None:
-        """Write the embeddings of these tokens into `of_rows`."""
         indices = torch.from_numpy(tokens)
         embeddings = self._table[indices] * self._scales[indices]
         self.of_rows[:, : len(tokens), : embeddings.shape[2]] = embeddings.transpose(0, 1).numpy()
@@ -74,10 +73,6 @@ class LayerTable:
         steps = block.abs().amax(2, keepdim=True) / _INT8_PEAK
         self._table[tokens] = (block / steps).nan_to_num_().round_()  # A NaN stays in the scale.
         self._scales[tokens] *= steps
-
-
-def new_layer_input_buffers(embedded: Floats, size: int) -> LayerInputBuffers:
-    return LayerInputBuffers(embedded, new_outputs(len(embedded), size), new_outputs(len(embedded), size))
 
 
 def load_layer_input(
