@@ -24,8 +24,8 @@ from triton_ssd.errors import StartupError
 from triton_ssd.processes import exits
 from triton_ssd.processes.log_lines import MarkingFormatter
 from triton_ssd.serve.triton.logs import ServerLog
+from triton_ssd.serve.triton.process import is_alive
 from triton_ssd.serve.triton.runtime import Runtime
-from triton_ssd.serve.triton.stubs import is_alive
 
 OWNER = """
 import sys, time

@@ -2,7 +2,7 @@
 
 from tests.support.commands import wait_until
 from tests.support.serving import ENDLESS, HTTP, LONG_CONTEXT, ROOM
-from triton_ssd.serve.triton.stubs import is_alive
+from triton_ssd.serve.triton.process import is_alive
 
 
 def test_a_replaced_orchestrator_ends_while_the_new_one_serves(serve, tiny):

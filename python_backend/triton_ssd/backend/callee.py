@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import msgspec
+import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from triton_ssd.api.tensors import CALL, INNER_MODEL, REPLY
 from triton_ssd.backend.base import TritonModel
 from triton_ssd.backend.files import fetch
-from triton_ssd.backend.messages import error_response, packed_tensor, unpack
+from triton_ssd.backend.messages import error_response
 from triton_ssd.backend.private_folder import SECRET_BYTES
 from triton_ssd.config.memory import free_gpu_memory
 from triton_ssd.engines.interface import Engine
@@ -29,13 +31,18 @@ def bls_callee(model: str, reply_type: type[Reply], secret: bytes) -> ThreadCall
     """Triton's own `async_exec` is the same blocking call, but on a small pool that all callees would share."""
 
     def call_model(call: object) -> Reply:
-        inputs = [packed_tensor(CALL, call, prefix=secret)]
+        inputs = [_packed_tensor(CALL, call, prefix=secret)]
         response = pb_utils.InferenceRequest(model_name=model, inputs=inputs, requested_output_names=[REPLY]).exec()
         if response.has_error():
             raise GenerationError(f"{model}: {response.error().message()}")
-        return unpack(pb_utils.get_output_tensor_by_name(response, REPLY).as_numpy().tobytes(), reply_type)
+        data = pb_utils.get_output_tensor_by_name(response, REPLY).as_numpy().tobytes()
+        return msgspec.msgpack.decode(data, type=reply_type)
 
     return ThreadCallee(model, call_model)
+
+
+def _packed_tensor(name: str, message: object, prefix: bytes = b"") -> Any:
+    return pb_utils.Tensor(name, np.frombuffer(prefix + msgspec.msgpack.encode(message), np.uint8))
 
 
 class CalleeModel(TritonModel):
@@ -69,11 +76,11 @@ class CalleeModel(TritonModel):
         if not secrets.compare_digest(data[:SECRET_BYTES].tobytes(), self.folder.secret):
             return error_response(RequestError(INNER_MODEL))
         try:
-            reply = self.worker(unpack(data[SECRET_BYTES:].tobytes(), self.call_type))
+            reply = self.worker(msgspec.msgpack.decode(data[SECRET_BYTES:].tobytes(), type=self.call_type))
         except StartupError as error:  # A process of the engine has failed.
             self.before_beat()  # `serve` must learn the cause from here first, since the orchestrator knows less.
             return error_response(GenerationError(" ".join(error.cause.splitlines())))
         except Exception as error:
             logger.exception("a call failed")
             return error_response(error)
-        return pb_utils.InferenceResponse([packed_tensor(REPLY, reply)])
+        return pb_utils.InferenceResponse([_packed_tensor(REPLY, reply)])

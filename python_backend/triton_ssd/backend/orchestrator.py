@@ -18,9 +18,8 @@ from triton_ssd.api.envelopes import ChunkEnvelope, RequestEnvelope, decode_requ
 from triton_ssd.api.outputs import spelled
 from triton_ssd.api.tensors import CHUNK, REQUEST, REQUEST_ID, TICKET
 from triton_ssd.backend.callee import bls_callee
-from triton_ssd.backend.decoupled import DecoupledModel, send
 from triton_ssd.backend.files import fetch, load_tokenizer
-from triton_ssd.backend.messages import error_response, read_text, text_tensor
+from triton_ssd.backend.messages import DecoupledModel, error_response, read_text, send, text_tensor
 from triton_ssd.config.plans import find_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import UnavailableError
@@ -46,12 +45,11 @@ class OrchestratorModel(DecoupledModel):
     def load(self, settings: Settings) -> None:
         target = fetch(find_target(settings))
         self._tokenizer = tokenizer = load_tokenizer(target, settings)
-        folder = self.folder
         config = SchedulerConfig.of(settings, target.context_within(settings.max_context), tokenizer.end_tokens)
-        verify = bls_callee("target", VerifyReply, folder.secret)
-        draft = bls_callee("draft", DraftReply, folder.secret) if settings.draft_model else None
+        verify = bls_callee("target", VerifyReply, self.folder.secret)
+        draft = bls_callee("draft", DraftReply, self.folder.secret) if settings.draft_model else None
         recorder = Recorder()
-        self._scheduler = Scheduler(config, tokenizer.decode, verify, draft, folder.stop_flag, recorder)
+        self._scheduler = Scheduler(config, tokenizer.decode, verify, draft, self.folder.stop_flag, recorder)
         self._publisher = Publisher(recorder, self._status, _triton_metric)
         self._publisher.start()
         self._own_requests = 0  # During a reload, the shared count includes those of the other orchestrator.

@@ -12,8 +12,7 @@ from triton_ssd.api.envelopes import ChunkEnvelope, decode_chunk
 from triton_ssd.api.outputs import public_outputs
 from triton_ssd.api.stock import in_stock_shapes
 from triton_ssd.api.tensors import CHUNK, REQUEST
-from triton_ssd.backend.decoupled import DecoupledModel, send
-from triton_ssd.backend.messages import error_response, read_text, text_tensor
+from triton_ssd.backend.messages import DecoupledModel, error_response, read_text, send, text_tensor
 from triton_ssd.config.settings import Settings
 
 MakeTensor = Callable[[str, NDArray[Any]], Any]

@@ -14,9 +14,8 @@ from triton_ssd.api.prompting import Prompter
 from triton_ssd.api.requests import RequestMaker
 from triton_ssd.api.stock import is_stock
 from triton_ssd.api.tensors import ALL_INPUTS, CHOICES, REQUEST, REQUEST_ID, TICKET, TRITONS_OWN
-from triton_ssd.backend.decoupled import DecoupledModel, send
 from triton_ssd.backend.files import fetch, given_template, load_tokenizer
-from triton_ssd.backend.messages import error_response, text_tensor
+from triton_ssd.backend.messages import DecoupledModel, error_response, send, text_tensor
 from triton_ssd.config.plans import find_target
 from triton_ssd.config.settings import Settings
 from triton_ssd.errors import RequestError, StartupError

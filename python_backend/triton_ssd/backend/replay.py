@@ -4,9 +4,10 @@ import asyncio
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from triton_ssd.backend.callee import CalleeModel
 from triton_ssd.backend.files import fetch
-from triton_ssd.backend.messages import unpack
 from triton_ssd.backend.orchestrator import OrchestratorModel
 from triton_ssd.config.plans import plan_draft, plan_target
 from triton_ssd.config.settings import Settings
@@ -25,7 +26,7 @@ class _Simulated:
     clock_file: Path
 
     def simulation(self) -> Simulation:
-        return unpack(self.simulation_file.read_bytes(), Simulation)
+        return msgspec.msgpack.decode(self.simulation_file.read_bytes(), type=Simulation)
 
     def clock(self) -> PausingClock:
         return PausingClock.open(self.clock_file)

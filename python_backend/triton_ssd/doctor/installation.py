@@ -23,8 +23,8 @@ from triton_ssd.engines.planning.devices import Device, Machine
 from triton_ssd.errors import StartupError
 from triton_ssd.processes.cgroups import memory_limit
 from triton_ssd.serve.ports import PORTS, listen
+from triton_ssd.serve.triton.process import SHARED_MEMORY
 from triton_ssd.serve.triton.runtime import find_runtime
-from triton_ssd.serve.triton.stubs import SHARED_MEMORY
 
 _BUNDLED_SERVER = "nvidia-pytriton"  # which a tritonserver on the PATH replaces
 _OPTIONAL_PACKAGES = (_BUNDLED_SERVER, "triton", "tensorrt-llm")

@@ -15,8 +15,6 @@ from triton_ssd.errors import StartupError
 
 PORTS = ("http_port", "grpc_port", "metrics_port", "openai_port")
 
-_BACKLOG = 4096
-
 
 class Sockets(NamedTuple):
     """The paths of the Unix sockets on which Triton listens."""
@@ -51,7 +49,7 @@ def listen(settings: Settings, name: str) -> socket.socket:
     host, port = settings.host, getattr(settings, name)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=4096)
     except (OSError, TypeError, OverflowError) as error:  # TypeError: a host name that cannot be encoded
         states = {errno.EADDRINUSE: "is in use", errno.EACCES: "needs privileges"}
         if state := states.get(getattr(error, "errno", 0)):

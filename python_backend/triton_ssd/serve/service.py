@@ -21,7 +21,7 @@ class Service:
 
     def __init__(self, settings: Settings, triton_flags: Sequence[str] = (), limits: Limits | None = None) -> None:
         find_runtime()  # If this system cannot run Triton, that error comes before any other.
-        self._settings, self._flags = settings, TritonFlags.parse(triton_flags)
+        self._settings, self._flags = settings, TritonFlags(triton_flags)
         self.limits = limits or Limits.of(settings)
         self.health: Callable[[], Health] = partial(Health, State.LOADING)  # A supervisor may take this over.
         self.upstream: Upstream | None = None

@@ -13,7 +13,7 @@ from triton_ssd.bench.profiling.analyzer import Analyzer
 from triton_ssd.bench.profiling.program import Program, ProgramError
 from triton_ssd.errors import StartupError
 from triton_ssd.serve.health import Health, State
-from triton_ssd.serve.triton.stubs import is_alive
+from triton_ssd.serve.triton.process import is_alive
 
 HEADINGS = "Model Config Path,Concurrency,Avg Latency (ms),p99 Latency (ms)"
 ONE_ROW = f"mkdir results; printf '{HEADINGS}\\na,1,2,3\\n\\n' > results/metrics-model-inference.csv"

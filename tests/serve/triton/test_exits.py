@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.commands import wait_until
 from triton_ssd.processes import exits
-from triton_ssd.serve.triton import stubs
+from triton_ssd.serve.triton.process import Stub
 
 
 @pytest.mark.parametrize(("script", "code"), [("exit 3", 3), ("kill -SEGV $$", -signal.SIGSEGV)])
@@ -41,9 +41,9 @@ def test_memory_is_blamed_only_for_a_sigkill_just_after_the_kernel_has_killed(
 
 @pytest.mark.parametrize(("version", "flag"), [("2.51.0", 1), ("2.52.0", 0), ("", 0)])
 def test_only_a_tested_tritons_private_memory_is_written_to(tmp_path, monkeypatch, version, flag):
-    monkeypatch.setattr(stubs, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr("triton_ssd.serve.triton.process.SHARED_MEMORY", tmp_path)
     (tmp_path / "region").write_bytes(bytes(32))
     arguments = ["stub", "target/1/model.py", "region", "", "", "", "", "0"]
-    stub = stubs.Stub(SimpleNamespace(cmdline=lambda: arguments, status=lambda: psutil.STATUS_STOPPED))
+    stub = Stub(SimpleNamespace(cmdline=lambda: arguments, status=lambda: psutil.STATUS_STOPPED))
     stub.mark_healthy_if_paused(version)
     assert sum((tmp_path / "region").read_bytes()) == flag

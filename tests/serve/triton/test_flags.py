@@ -25,7 +25,7 @@ def open_door(*flags):
 def test_the_door_takes_its_flags_and_triton_gets_the_rest_in_order():
     ours = ["--grpc-keepalive-time", "5", "--grpc-infer-response-compression-level=high", "--grpc-max-connection-age=9"]
     tritons = ["--log-verbose", "1", "--allow-metrics=false", "--load-model=*", "--trace-config=level=TIMESTAMPS"]
-    flags = TritonFlags.parse([*tritons[:2], *ours, *tritons[2:]])
+    flags = TritonFlags([*tritons[:2], *ours, *tritons[2:]])
     assert (flags.for_triton, flags.allow_metrics) == (tritons, False)
     assert flags.grpc_options == {
         "grpc.keepalive_time_ms": 5,
@@ -35,8 +35,8 @@ def test_the_door_takes_its_flags_and_triton_gets_the_rest_in_order():
 
 
 def test_a_users_own_models_keep_all_of_tritons_threads():
-    assert TritonFlags.parse([]).defaults == ["--backend-config=python,thread-pool-size=4"]
-    assert TritonFlags.parse(["--model-repository=more"]).defaults == []
+    assert TritonFlags([]).defaults == ["--backend-config=python,thread-pool-size=4"]
+    assert TritonFlags(["--model-repository=more"]).defaults == []
 
 
 def test_triton_gets_only_the_headers_that_its_flags_name_and_those_for_tracing():
@@ -44,7 +44,7 @@ def test_triton_gets_only_the_headers_that_its_flags_name_and_those_for_tracing(
         "--http-header-forward-pattern=TENANT|content|ssd",
         "--grpc-restricted-protocol=trace,shared-memory:Admin=a",
     ]
-    parsed = TritonFlags.parse(flags)
+    parsed = TritonFlags(flags)
     names = ["traceparent", "x-tenant", "content-type", "ssd_ticket", "authorization", "triton-grpc-protocol-admin"]
     headers = [*((name, "a") for name in names), ("tracestate", "é")]
     assert [name for name, _ in parsed.http.select(headers)] == ["traceparent", "x-tenant"]

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from triton_ssd.serve.triton.process import ending_with_us
-from triton_ssd.serve.triton.stubs import is_alive
+from triton_ssd.serve.triton.process import ending_with_us, is_alive
 
 _POLL_SECONDS = 0.1
 _LISTING_SECONDS = 0.5  # Listing processes takes time from what is measured.

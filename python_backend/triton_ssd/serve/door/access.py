@@ -3,7 +3,6 @@
 An error's message may quote the client's text, so no part of it is ever logged. It only selects one of `CAUSES`.
 """
 
-import logging
 import re
 import time
 from collections import Counter
@@ -73,8 +72,7 @@ class Access:
 class AccessLog:
     """It belongs to the door's event loop."""
 
-    def __init__(self, write: Callable[[int, str], None]) -> None:
-        """`write` takes a line's level and its text."""
+    def __init__(self, write: Callable[[str], None]) -> None:
         self._write = write
         # Each status has a series from the start, so that a query by status finds 0 rather than nothing.
         self._counts = Counter({(OTHER_ROUTE, status): 0 for status in CAUSES})
@@ -82,7 +80,7 @@ class AccessLog:
     def add(self, access: Access) -> None:
         self._counts[access.route, int(access.status)] += 1
         if not (access.is_probe and access.status == HTTPStatus.OK):
-            self._write(logging.INFO, _line(access))
+            self._write(_line(access))
 
     def metrics(self) -> bytes:
         """In Prometheus's text format. Triton cannot keep these counts, since it never sees most refusals."""

@@ -64,10 +64,9 @@ class Connections:
         if len(self.refused) > _MAX_REFUSED:
             next(iter(self.refused)).abort()
 
-    async def close(self, seconds: float) -> None:
-        """Responses that are under way get so many seconds to finish."""
+    async def close(self, grace_seconds: float) -> None:
         if self.state.tasks:
-            await asyncio.wait(self.state.tasks, timeout=seconds)
+            await asyncio.wait(self.state.tasks, timeout=grace_seconds)
         for connection in (*self.open, *self.refused):
             connection.abort()
 
@@ -159,10 +158,9 @@ class Connection(H11Protocol):
         """The middleware logs a request once its headers have come. Until then, only the connection knows of it."""
         if self.cycle and not self.cycle.response_complete:
             self.scope["state"]["refusal"] = refusal
-            return
-        access = Access(OTHER_ROUTE, self.client[0] if self.client else "")
-        access.failed(refusal.status, str(refusal))
-        self._all.log.add(access)
+        else:
+            client = self.client[0] if self.client else ""
+            self._all.log.add(Access(OTHER_ROUTE, client, status=refusal.status, error=str(refusal)))
 
     def _detach(self) -> None:
         """The request that is under way sees its client leave."""

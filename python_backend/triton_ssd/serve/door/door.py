@@ -21,7 +21,7 @@ from triton_ssd.serve.door.limits import Budget, Limits, unavailable
 from triton_ssd.serve.door.link import Link
 from triton_ssd.serve.door.middleware import HttpPort, Middleware
 from triton_ssd.serve.door.outbox import Backlog
-from triton_ssd.serve.door.triton_grpc import GrpcPort, server_options
+from triton_ssd.serve.door.triton_grpc import GrpcPort
 from triton_ssd.serve.door.triton_http import http_port, metrics_port
 from triton_ssd.serve.health import Health, State
 from triton_ssd.serve.ports import Sockets, bracketed, listen
@@ -68,8 +68,6 @@ class Door:
             self._loop.close()
 
     def connect(self, sockets: Sockets) -> Link:
-        """Start to pass requests on to a Triton that is ready."""
-
         async def connect() -> Link:
             self._link = Link(sockets, self._limits, self._budget, self._flags.grpc.keys)
             self._reader.reset_baseline()
@@ -100,7 +98,7 @@ class Door:
         settings, flags = self._settings, self._flags
         self.log = self._ports.enter_context(closing(ServerLog()))
         self._ports.push_async_callback(_stop_other_tasks)  # before the log closes, since each request has a line
-        accesses = AccessLog(self.log.write)
+        accesses = AccessLog(partial(self.log.write, logging.INFO))
         self._run_while_open(self._keys.follow_file(partial(self.log.write, logging.WARNING)))
         # A balancer of connections, such as a Kubernetes Service, can only move a client that connects again.
         connections = Connections(self._limits, accesses, keep_alive=not settings.drain_delay)
@@ -121,7 +119,7 @@ class Door:
         settings, flags = self._settings, self._flags
         # With short-lived connections, clients come back through the balancer within the delay. Their calls go on.
         ageing = {"grpc.max_connection_age_ms": settings.drain_delay * 1000 // 3} if settings.drain_delay else {}
-        options = server_options(self._limits) | ageing | flags.grpc_options
+        options = self._limits.grpc_options() | ageing | flags.grpc_options
         port = GrpcPort(
             self._find_link, self._health, flags.grpc, self._keys, self._limits, self._reader, self._backlog, accesses
         )

@@ -33,9 +33,8 @@ _TAGS = {
 }
 
 
-def most_elements(name: str) -> int:
-    """The limit for the tensor of that input."""
-    return MAX_VALUES if name == "input_ids" else MAX_ELEMENTS
+def most_elements(input_name: str) -> int:
+    return MAX_VALUES if input_name == "input_ids" else MAX_ELEMENTS
 
 
 class Refusal(Exception):
@@ -90,6 +89,26 @@ class Limits:
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
         return cls(max(1, min(wanted, (files - _OWN_FILES) // 3)))
 
+    def grpc_options(self) -> dict[str, int]:
+        """gRPC refuses surplus connections and long headers by itself, so the log never sees those.
+
+        It also ends a call whose message is too large and does not say why. That is logged as one without a request.
+        """
+        milliseconds = int(1000 * self.send_seconds)
+        return {
+            "grpc.so_reuseport": 0,
+            "grpc.max_receive_message_length": MAX_BODY_BYTES,  # also once it is decompressed
+            "grpc.max_metadata_size": MAX_HEADER_BYTES,
+            "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
+            "grpc.max_allowed_incoming_connections": self.connections,
+            "grpc.server.max_pending_requests": self.connections,  # Beyond these, it cancels calls of a burst.
+            "grpc.server.max_pending_requests_hard_limit": 2 * self.connections,
+            "grpc.server_handshake_timeout_ms": milliseconds,
+            "grpc.max_connection_idle_ms": milliseconds,  # without any call. Clients connect again by themselves.
+            "grpc.http2.bdp_probe": 0,  # It would let a call send megabytes before anyone has asked for them.
+            "grpc.http2.lookahead_bytes": 2**16,
+        }
+
     @property
     def too_slow(self) -> Refusal:
         message = f"the request did not arrive within the limit of {self.send_seconds:g} s"
@@ -98,9 +117,7 @@ class Limits:
 
 @dataclass
 class Budget:
-    """The bytes of all requests that are arriving or running."""
-
-    limit: int
+    limit: int  # of the bytes of all requests that are arriving or running
     used: int = 0
 
 

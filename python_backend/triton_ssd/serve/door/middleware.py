@@ -72,7 +72,11 @@ class Middleware:
         access = Access(self.port.route(scope["path"]), client, request_id, is_open, self.port.fields)
         state.update(response_headers=headers, access=access)
         try:
-            state["tenant"] = self._admit(request.headers, is_open)
+            _check_origin(request.headers, self.origins)
+            tenant = self.keys.tenant(request.headers)
+            if tenant is None and not is_open:
+                raise Refusal(*self.port.locked)
+            state["tenant"] = tenant or ""
             with closing(Claim(self.budget)) as claim:
                 await self._answer(scope, await _read_body(request, None if is_open else claim), receive, send)
         except Refusal as refusal:
@@ -86,14 +90,6 @@ class Middleware:
             if sent := state.get("refusal"):  # The connection may have sent one of its own.
                 access.failed(sent.status, str(sent))
             self.log.add(access)
-
-    def _admit(self, headers: Headers, is_open: bool) -> str:
-        """Returns the tenant."""
-        _check_origin(headers, self.origins)
-        tenant = self.keys.tenant(headers)
-        if tenant is None and not is_open:
-            raise Refusal(*self.port.locked)
-        return tenant or ""
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         outbox: Outbox[Message] = Outbox(self.backlog)
@@ -112,10 +108,8 @@ class Middleware:
                 state["access"].answered(status)
             outbox.put(message, len(message.get("body", b"")))
 
-        async def work() -> None:
-            await self.port.app(scope, whole_body, put)
-
-        await outbox.relay(work(), partial(_send_in_pieces, send), _disconnected(receive))
+        work = self.port.app(scope, whole_body, put)
+        await outbox.relay(work, partial(_send_in_pieces, send), _disconnected(receive))
 
 
 def _check_origin(headers: Headers, allowed: Container[str]) -> None:

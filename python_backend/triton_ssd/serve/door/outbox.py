@@ -1,7 +1,7 @@
 """What clients have yet to read. Writing never waits for them, so Triton is left holding nothing."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from triton_ssd.serve.door.limits import Limits, Refusal, unavailable
@@ -49,11 +49,11 @@ class Outbox(Generic[Item]):
         self._overflow.set_result(unavailable(f"the responses that the client has not read are over {limit}"))
 
     async def relay(
-        self, work: Coroutine[Any, Any, None], write: Callable[[Item], Awaitable[None]], *unless: Awaitable[None]
+        self, work: Awaitable[None], write: Callable[[Item], Awaitable[None]], *unless: Awaitable[None]
     ) -> None:
         """Write what `work` puts here, and then raise its error if it has one. Any of `unless` breaks this off."""
         self._backlog.outboxes.add(self)
-        working = asyncio.create_task(work)
+        working = asyncio.ensure_future(work)
         working.add_done_callback(lambda _: self._items.put_nowait(None))
         writing, *others = map(asyncio.ensure_future, (self._write(write), *unless))
         try:

@@ -86,12 +86,11 @@ def check_tensor(given: Any, tensor: Tensor, data: bytes | Sized) -> None:
     if len(shape) != 2 or shape[0] != 1 or shape[1] not in lengths:
         expected = f"[1, n], with n up to {most_elements(name)}" if tensor.is_list else "[1, 1]"
         raise invalid(f"{name}: expected the shape {expected}, not {list(shape[:4])}")
-    if not _holds(data, tensor.datatype, shape[1]):
+    if not _has_exactly(data, tensor.datatype, shape[1]):
         raise invalid(f"{name}: the data does not fit the shape {list(shape)}")
 
 
-def _holds(data: bytes | Sized, datatype: str, count: int) -> bool:
-    """Whether the data, as raw bytes or as a list, has exactly so many elements."""
+def _has_exactly(data: bytes | Sized, datatype: str, count: int) -> bool:
     if not isinstance(data, bytes):
         return len(data) == count
     if datatype != "BYTES":

@@ -15,16 +15,7 @@ from triton_ssd.api.tensors import GENERATING
 from triton_ssd.serve.door.access import OTHER_ROUTE, Access, AccessLog
 from triton_ssd.serve.door.grpc_reader import MessageReader, Read
 from triton_ssd.serve.door.keys import Keys
-from triton_ssd.serve.door.limits import (
-    MAX_BODY_BYTES,
-    MAX_CONTROL_BYTES,
-    MAX_HEADER_BYTES,
-    Limits,
-    Refusal,
-    invalid,
-    status_of,
-    unavailable,
-)
+from triton_ssd.serve.door.limits import MAX_CONTROL_BYTES, Limits, Refusal, invalid, status_of, unavailable
 from triton_ssd.serve.door.link import SERVICE, STREAM_INFER, FindLink, Metadata
 from triton_ssd.serve.door.offload import convert
 from triton_ssd.serve.door.outbox import Backlog, Outbox
@@ -60,27 +51,6 @@ _STATUSES = {code: status for status, code in _CODES.items()}
 _LOCKED = HTTPStatus.UNAUTHORIZED, f"This protocol is restricted, expecting header '{GRPC_KEY_HEADER}'"
 _ERROR_FIELD = b"\x0a"  # `error_message` is a response's first field, so an answer of any size need not be parsed.
 _MAX_DETAILS = 1000  # characters. They travel as a header, and clients refuse long ones.
-
-
-def server_options(limits: Limits) -> dict[str, int]:
-    """gRPC refuses surplus connections and long headers by itself, so the log never sees those.
-
-    It also ends a call whose message is too large without telling us why, which is logged as a call without a request.
-    """
-    milliseconds = int(1000 * limits.send_seconds)
-    return {
-        "grpc.so_reuseport": 0,
-        "grpc.max_receive_message_length": MAX_BODY_BYTES,  # also once it is decompressed
-        "grpc.max_metadata_size": MAX_HEADER_BYTES,
-        "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
-        "grpc.max_allowed_incoming_connections": limits.connections,
-        "grpc.server.max_pending_requests": limits.connections,  # Beyond these, it cancels calls of a burst.
-        "grpc.server.max_pending_requests_hard_limit": 2 * limits.connections,
-        "grpc.server_handshake_timeout_ms": milliseconds,
-        "grpc.max_connection_idle_ms": milliseconds,  # without any call. Clients connect again by themselves.
-        "grpc.http2.bdp_probe": 0,  # It would let a call send megabytes before anyone has asked for them.
-        "grpc.http2.lookahead_bytes": 2**16,
-    }
 
 
 @dataclass(eq=False)

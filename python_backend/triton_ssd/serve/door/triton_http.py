@@ -113,9 +113,8 @@ class _Proxy:
         async def take(response: aiohttp.ClientResponse) -> None:
             await _relay(response, send, request.state.access, generates=call.model in GENERATING)
 
-        await self.link(call.model).http(
-            "http", request.method, request.scope["path"], headers, call.body, take, call.ticket
-        )
+        link = self.link(call.model)
+        await link.http("http", request.method, request.scope["path"], headers, call.body, take, call.ticket)
 
     def _checked(self, request: Request, body: bytes) -> _Call:
         if not (inference := _INFERENCE.fullmatch(request.scope["path"])):

@@ -3,10 +3,9 @@
 import argparse
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from triton_ssd.api.tensors import TICKET
 from triton_ssd.errors import StartupError
@@ -79,26 +78,21 @@ class Tls(NamedTuple):
     mutual: bool
 
 
-@dataclass(frozen=True)
 class Forwarding:
     """What Triton may be sent on one protocol."""
 
-    keys: tuple[tuple[str, str], ...] = ()  # the headers to which the user has restricted some of its APIs
-    pattern: re.Pattern[str] | None = None  # for further headers
-    shared_memory: bool = False  # That API reads and writes any shared memory that it is told, a stub's too.
-    other_models: bool = False  # inferences for models of the user's own, whose inputs the door does not know
-
-    @classmethod
-    def parse(cls, wanted: str, restrictions: Sequence[str], other_models: bool, prefix: str = "") -> Self:
-        """A restriction is `APIS:HEADER=VALUE`. The shared-memory API is open only if one covers it."""
+    def __init__(self, wanted: str, restrictions: Sequence[str], other_models: bool, prefix: str = "") -> None:
+        """`wanted` is a pattern for further headers. A restriction is `APIS:HEADER=VALUE`."""
         apis = [api for each in restrictions for api in each.partition(":")[0].split(",")]
         headers = [each.partition(":")[2].partition("=") for each in restrictions]
-        keys = tuple((prefix + name.lower(), value) for name, _, value in headers)
+        self.keys = tuple((prefix + name.lower(), value) for name, _, value in headers)
+        # That API reads and writes any shared memory that it is told, a stub's too, so it is open only if restricted.
+        self.shared_memory = "shared-memory" in apis
+        self.other_models = other_models  # inferences for models of the user's own, whose inputs the door does not know
         try:
-            pattern = re.compile(wanted, re.IGNORECASE) if wanted else None
+            self._pattern = re.compile(wanted, re.IGNORECASE) if wanted else None
         except re.error as error:
             raise StartupError(f"{wanted!r:.80} is no pattern for headers: {error}.") from error
-        return cls(keys, pattern, "shared-memory" in apis, other_models)
 
     def select(self, headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
         return tuple((name, value) for name, value in headers if self._passes(name, value))
@@ -108,47 +102,28 @@ class Forwarding:
             return False
         if name in _TRACING_HEADERS or name in dict(self.keys):
             return True
-        return bool(self.pattern and self.pattern.search(name) and not _NEVER_FORWARDED.match(name))
+        return bool(self._pattern and self._pattern.search(name) and not _NEVER_FORWARDED.match(name))
 
 
-@dataclass(frozen=True)
 class TritonFlags:
-    for_triton: Sequence[str] = ()
-    http: Forwarding = Forwarding()
-    grpc: Forwarding = Forwarding()
-    allow_grpc: bool = True
-    allow_metrics: bool = True
-    tls: Tls | None = None
-    grpc_options: dict[str, int] = field(default_factory=dict)
-    metrics_place: dict[str, object] = field(
-        default_factory=dict
-    )  # the host and the port of the metrics, if the flags name them
-
-    @property
-    def defaults(self) -> list[str]:
-        """These go before `for_triton`, which may override them. A user's own models may need more threads."""
-        return [] if self.grpc.other_models else [_FEW_THREADS]
-
-    @classmethod
-    def parse(cls, flags: Sequence[str]) -> Self:
+    def __init__(self, flags: Sequence[str]) -> None:
         _check(flags)
-        given, rest = _take(flags, _FOR_DOOR)
-        shared, _ = _take(rest, _FOR_BOTH)
+        given, self.for_triton = _take(flags, _FOR_DOOR)
+        shared, _ = _take(self.for_triton, _FOR_BOTH)
         values = _single_values(given | shared)
+        other_models = bool(shared["--model-repository"] or shared["--model-store"])
+        # These go before `for_triton`, which may override them. A user's own models may need more threads.
+        self.defaults = [] if other_models else [_FEW_THREADS]
         http = values.get("--http-header-forward-pattern", ""), shared["--http-restricted-api"]
         grpc = values.get("--grpc-header-forward-pattern", ""), shared["--grpc-restricted-protocol"]
-        other_models = bool(shared["--model-repository"] or shared["--model-store"])
+        self.http = Forwarding(*http, other_models)
+        self.grpc = Forwarding(*grpc, other_models, prefix="triton-grpc-protocol-")
+        self.allow_grpc: bool = values.get("--allow-grpc", True)
+        self.allow_metrics: bool = values.get("--allow-metrics", True)
+        self.tls = _tls(values)
+        self.grpc_options = {name: int(values[flag]) for flag, (name, _) in _CHANNEL_OPTIONS.items() if flag in values}
         places = {"host": "--metrics-address", "metrics_port": "--metrics-port"}
-        return cls(
-            rest,
-            Forwarding.parse(*http, other_models),
-            Forwarding.parse(*grpc, other_models, prefix="triton-grpc-protocol-"),
-            values.get("--allow-grpc", True),
-            values.get("--allow-metrics", True),
-            _tls(values),
-            {option: int(values[flag]) for flag, (option, _) in _CHANNEL_OPTIONS.items() if flag in values},
-            {setting: values[flag] for setting, flag in places.items() if flag in values},
-        )
+        self.metrics_place = {setting: values[flag] for setting, flag in places.items() if flag in values}
 
 
 def _check(flags: Sequence[str]) -> None:

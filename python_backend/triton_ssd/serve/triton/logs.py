@@ -38,8 +38,11 @@ class ServerLog:
     def new_lines(self) -> list[LogLine]:
         *whole, self._rest = (self._rest + self._read()).split(b"\n")
         lines = [parse_line(line.decode(errors="replace")) for line in whole]
-        errors = [match[1][:300] for line in lines if not line.model and (match := _TRITON_ERROR.match(line.text))]
-        self._keep([*self.triton_errors, *errors])
+        new = [match[1][:300] for line in lines if not line.model and (match := _TRITON_ERROR.match(line.text))]
+        # Without a GPU, Triton always complains of CUDA. With one, such errors count, but crowd out no others.
+        about_gpus = [error for error in self.triton_errors + new if self._has_gpu and _is_about_gpus(error)]
+        others = [error for error in self.triton_errors + new if not _is_about_gpus(error)]
+        self.triton_errors = others[:_KEPT_ERRORS] + about_gpus[:_KEPT_ERRORS]
         return lines
 
     def write(self, level: int, text: str) -> None:
@@ -53,12 +56,6 @@ class ServerLog:
             self.path.unlink(missing_ok=True)
         self.writer.close()
         self._file.close()
-
-    def _keep(self, errors: list[str]) -> None:
-        """Without a GPU, Triton always complains of CUDA. With one, such errors count, but crowd out no others."""
-        about_gpus = [error for error in errors if self._has_gpu and _is_about_gpus(error)]
-        others = [error for error in errors if not _is_about_gpus(error)]
-        self.triton_errors = others[:_KEPT_ERRORS] + about_gpus[:_KEPT_ERRORS]
 
     def _read(self) -> bytes:
         """A full log is copied aside and emptied, because Triton and its stubs keep appending to the same file."""

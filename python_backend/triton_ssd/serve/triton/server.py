@@ -23,15 +23,19 @@ from triton_ssd.processes.log_lines import LogLine
 from triton_ssd.processes.shared_status import STATUS_VARIABLE, SharedStatus
 from triton_ssd.serve.ports import Sockets, local_url, private_sockets
 from triton_ssd.serve.triton.logs import Report, ServerLog
-from triton_ssd.serve.triton.process import TritonProcess
+from triton_ssd.serve.triton.process import SHARED_MEMORY, TritonProcess
 from triton_ssd.serve.triton.runtime import find_runtime
-from triton_ssd.serve.triton.stubs import SHARED_MEMORY
 
 Amend = Callable[[Path], None]  # changes a model repository before it is loaded
 
 _POLL_SECONDS = 0.1
 EXIT_SECONDS = 5
 ANSWER_SECONDS = 3600  # how long our own commands wait for one answer
+_FLAGS = (
+    "--disable-auto-complete-config",  # which would import every model once more
+    f"--model-load-thread-count={len(MODEL_NAMES)}",  # so that the target never waits its turn
+    f"--exit-timeout-secs={EXIT_SECONDS}",
+)
 
 
 @dataclass
@@ -91,7 +95,7 @@ class Server:
 
 @contextmanager
 def running_triton(
-    settings: Settings, report: Report, log: ServerLog, triton_flags: Sequence[str] = (), amend: Amend | None = None
+    settings: Settings, report: Report, log: ServerLog, triton_flags: Sequence[str], amend: Amend | None
 ) -> Iterator[Server]:
     """Yields once it is ready and warm. Everything that can be checked is checked before any weights are downloaded."""
     runtime = find_runtime()
@@ -103,10 +107,11 @@ def running_triton(
         closing(Guard(scratch, grace_seconds=2 * EXIT_SECONDS)) as guard,
     ):
         folder = Path(scratch if scratch.isascii() else guard.short_folder)  # A stub imports only from ASCII paths.
-        write_repository(_pinned(settings, plans), folder / "models")
+        models = folder / "models"
+        write_repository(_pinned(settings, plans), models)
         if amend:
-            amend(folder / "models")
-        flags = [*_flags(folder / "models"), *triton_flags, *sockets.flags()]  # The last one wins.
+            amend(models)
+        flags = [f"--model-repository={models}", *_FLAGS, *triton_flags, *sockets.flags()]  # The last one wins.
         status_file = folder / "shared_status"
         shared_status = SharedStatus.create(status_file)
         environment = runtime.environment(folder) | {STATUS_VARIABLE: str(status_file)}
@@ -133,15 +138,6 @@ def _pinned(settings: Settings, plans: list[EnginePlan]) -> Settings:
         if not is_folder_name(plan.checkpoint.name)
     }
     return settings.replace(**commits)
-
-
-def _flags(repository: Path) -> list[str]:
-    return [
-        f"--model-repository={repository}",
-        "--disable-auto-complete-config",  # which would import every model once more
-        f"--model-load-thread-count={len(MODEL_NAMES)}",  # so that the target never waits its turn
-        f"--exit-timeout-secs={EXIT_SECONDS}",
-    ]
 
 
 def _is_ready(http: httpx.Client) -> bool:

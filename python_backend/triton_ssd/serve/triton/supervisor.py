@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from triton_ssd.config.settings_schema import OnDraftFailure
 from triton_ssd.errors import StartupError
+from triton_ssd.processes.exits import zombie_exit_code
 from triton_ssd.processes.log_lines import LogLine
 from triton_ssd.processes.shared_status import ESSENTIAL
 from triton_ssd.serve.health import Health, State
@@ -45,7 +46,10 @@ class Supervisor:
         if self._failure:  # A signal came while the failed server was being stopped.
             raise self._failure
         self._drain_start = self._drain_start or time.monotonic() + self._server.settings.drain_delay
-        self._leave(reason, self._drain_start)
+        if (seconds := self._drain_start - time.monotonic()) > 0:
+            self.health = Health(State.LEAVING, reason)
+            self._warn(f"Taking requests for {seconds:.0f} s more (--drain-delay). A second signal stops at once.")
+            self._wait(lambda: True, self._drain_start)
         self._finish_requests(reason, self._drain_start)
         # Triton delivers what is on its way before it exits, but it would wait in vain for a lost draft.
         self._server.process.stop(_ABORT_SECONDS if self._watchdog.draft_lost else 2 * EXIT_SECONDS)
@@ -53,12 +57,6 @@ class Supervisor:
 
     def close(self) -> None:
         self._pinger.close()
-
-    def _leave(self, reason: str, until: float) -> None:
-        if (seconds := until - time.monotonic()) > 0:
-            self.health = Health(State.LEAVING, reason)
-            self._warn(f"Taking requests for {seconds:.0f} s more (--drain-delay). A second signal stops at once.")
-            self._wait(lambda: True, until)
 
     def _finish_requests(self, reason: str, since: float) -> None:
         seconds = self._server.settings.drain_timeout
@@ -89,7 +87,7 @@ class Supervisor:
             self.health = Health(State.FAILED, "Triton died")
             raise server.death("unexpectedly")
         if health.state == State.FAILED:
-            codes = [self._stubs[model].exit_code for model in ESSENTIAL if model in self._stubs]
+            codes = [zombie_exit_code(self._stubs[model].process.pid) for model in ESSENTIAL if model in self._stubs]
             cause = server.exits.explain(next((code for code in codes if code is not None), None))
             cause = cause or self._shared_status.target_failure.get().splitlines()[1:]
             lines = [f"Stopped the server, because {health.reason}.", *cause]
@@ -104,9 +102,9 @@ class Supervisor:
         """Under explicit model control, a stub also ends because a reload has put another in its place."""
         if (health := self._watchdog.check()).state == State.READY:
             return health
-        known = {stub.pid for stub in self._stubs.values()}
+        known = {stub.process.pid for stub in self._stubs.values()}
         for model, stub in self._server.process.stubs().items():
-            if stub.pid not in known:
+            if stub.process.pid not in known:
                 self._stubs[model] = stub
         return self._watchdog.check()
 

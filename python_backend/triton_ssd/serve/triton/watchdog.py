@@ -11,7 +11,7 @@ from triton_ssd.config.settings import Settings
 from triton_ssd.processes.shared_status import ESSENTIAL, MODELS, SharedStatus
 from triton_ssd.serve.health import Health, State
 from triton_ssd.serve.ports import Sockets
-from triton_ssd.serve.triton.stubs import Stub
+from triton_ssd.serve.triton.process import Stub
 
 _PING_SECONDS = 0.5
 _TIMEOUT_SECONDS = 5
