@@ -20,7 +20,7 @@ from itertools import product
 from typing import Protocol, Self
 
 from triton_ssd.speculation.config import Mode
-from triton_ssd_client import Client, Options, Prompt, Stats
+from triton_ssd_client import Client, Message, Options, Stats
 
 Progress = Callable[[str], None]
 Value = str | int | float
@@ -31,7 +31,7 @@ _WARM_UP_TOKENS = 4
 class Job:
     """One request, which is the same for every contender."""
 
-    prompt: Prompt
+    prompt: str | Sequence[Message]
     max_tokens: int
     temperature: float = 0.0  # 0 is greedy; any other samples from the whole vocabulary
     seed: int = 0  # the prompt's number

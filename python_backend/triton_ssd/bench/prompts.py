@@ -10,7 +10,7 @@ from triton_ssd.bench.input_files import Question, from_user, read_questions
 
 if TYPE_CHECKING:
     from triton_ssd.text.chat.tokenizer import Tokenizer
-    from triton_ssd_client import Message, Prompt
+    from triton_ssd_client import Message
 
 _BUILT_IN = (
     ("code", "Write a Python function that merges two sorted lists into one sorted list."),
@@ -57,7 +57,7 @@ def load_prompts(files: Sequence[Path], count: int) -> list[str]:
     return [_as_text(question.chat) for question in load_questions(files, count)]
 
 
-def as_prompt(chat: Sequence["Message"], tokenizer: "Tokenizer") -> "Prompt":
+def as_prompt(chat: Sequence["Message"], tokenizer: "Tokenizer") -> str | Sequence["Message"]:
     """A model without a template gets plain text."""
     return chat if tokenizer.has_chat_template else _as_text(chat)
 
