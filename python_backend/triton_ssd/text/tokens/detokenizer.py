@@ -43,9 +43,8 @@ class IncrementalDetokenizer:
             piece = text[self._sent :]
             self._restart((*self._new, token))
             return piece
-        if not self._decode(
-            (token, token)
-        ):  # It is a special token. One space would have no text either, but two have.
+        # Only a special token has no text when it is doubled. A single space may have none either, but two have.
+        if not self._decode((token, token)):
             return ""
         self._new, self._new_text = (*self._new, token), text
         if len(self._new) > _MAX_PENDING:

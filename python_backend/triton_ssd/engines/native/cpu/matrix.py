@@ -84,9 +84,8 @@ def pack(rows: NDArray[Any], packed: NDArray[Any], first: int) -> None:
 def unpack(matrix: Matrix, outputs: Ints) -> Floats:
     """The weights of these outputs of a matrix of floats, as [output, input]."""
     blocks, lanes = np.divmod(outputs, matrix.weights.shape[3])
-    return (
-        torch.from_numpy(units(matrix)[0, blocks, :, lanes]).view(FLOATS[WeightFormat(matrix.format)]).float().numpy()
-    )
+    stored = torch.from_numpy(units(matrix)[0, blocks, :, lanes])
+    return stored.view(FLOATS[WeightFormat(matrix.format)]).float().numpy()
 
 
 @kernel
@@ -136,9 +135,8 @@ def multiply(
     """The unscaled product, for outputs `first` to `last`. For quantized weights it is exact, as the bits of int32."""
     _, _, words, block = matrix.weights.shape
     block_bytes, tile_rows = matrix.weights.strides[1], TILE_ROWS
-    if (
-        matrix.format != WeightFormat.INT8.value
-    ):  # The tiles are made equal, since a small one would wait for its own sums.
+    if matrix.format != WeightFormat.INT8.value:
+        # The tiles are made equal, since a small one would wait for its own sums.
         most = TILE_ROWS if is_quantized(matrix.format) else instructions.float_rows
         tile_rows = ceil_div(rows, ceil_div(rows, most))
     # Memory must stay busy while later tiles reuse a block, so each tile prefetches its share of the next.

@@ -64,9 +64,8 @@ def multiply_tile(_: Any, instructions: Any, format: Any, rows: Any, operands: A
         chosen, values = instructions.instance_class(), _Operands(*cgutils.unpack_tuple(builder, arguments[3]))
         for format in _cases(builder, arguments[1], list(WeightFormat)):
             most = chosen.float_rows if format in FLOATS else TILE_ROWS
-            for count in _cases(
-                builder, arguments[2], [*range(1, most + 1)]
-            ):  # Each count keeps all sums in registers.
+            # Each count has code of its own, which keeps all sums in registers.
+            for count in _cases(builder, arguments[2], [*range(1, most + 1)]):
                 _Tile(builder, chosen, format, count, values).emit()
 
     return types.none(instructions, types.int64, types.int64, types.UniTuple(types.int64, len(_Operands._fields))), emit

@@ -33,9 +33,8 @@ def render_with_preambles(render: Callable[[Chat], str], chat: Chat) -> str:
     tagged = [_tagged(message, at) if PREAMBLE in message else message for at, message in enumerate(chat.messages)]
     calls = chat.format.calls
     openings = sorted({each.partition(NAME)[0] for each in calls.first + calls.each.opening}, key=len, reverse=True)
-    *pieces, rest = re.split(
-        f"{_SECRET}([0-9]{{7}})", render(chat.with_messages(tagged))
-    )  # text, a tag's number, text, ...
+    # The pieces alternate between a text and a tag's number.
+    *pieces, rest = re.split(f"{_SECRET}([0-9]{{7}})", render(chat.with_messages(tagged)))
     written = []
     for text, number in zip(pieces[::2], pieces[1::2], strict=True):
         # Without a known opening the preamble is left out, and the check of the marks then rejects this rewrite.
