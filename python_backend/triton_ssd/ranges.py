@@ -15,6 +15,11 @@ class Range(NamedTuple):
         """The arguments for pydantic's `Field`."""
         return {"gt" if self.excludes_low else "ge": self.low, "le": self.high}
 
+    @property
+    def span(self) -> str:
+        """The short form, for use in brackets: "1 to 256"."""
+        return str(self).removeprefix("from ")
+
     def __str__(self) -> str:
         low, high = (f"{end:g}" if isinstance(end, float) else end for end in (self.low, self.high))
         return f"above {low} and up to {high}" if self.excludes_low else f"from {low} to {high}"

@@ -286,9 +286,9 @@ class SpeculationInputs(Declared):
     speculation: Annotated[_Speculation, NullsLeftOut] = declare(
         JSON_OBJECT,
         _Speculation(),
-        f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence ({UNIT}), "
-        f"branches ({BRANCHES_RANGE}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
-        f"long_match ({LONG_MATCH_RANGE}), fast_forward (true, false) and guesses (true, false)",
+        f"a JSON object with any of proposal ({', '.join(ProposalShape)}), confidence ({UNIT.span}), "
+        f"branches ({BRANCHES_RANGE.span}), spread ({', '.join(Spread)}), fallback ({', '.join(Fallback)}), "
+        f"long_match ({LONG_MATCH_RANGE.span}), fast_forward (true, false) and guesses (true, false)",
         "Overrides the settings of those names.",
         openai=True,
     )
