@@ -48,7 +48,7 @@ def profile(
     requests or more. `tune` gives standard errors. On `vllm` and `trtllm`, each row pays for the longest lookahead.
 
     It takes model-analyzer and perf_analyzer from the PATH, or else installs them once from PyPI into
-    ~/.cache/triton-ssd/profiling (490 MB). Their reports are HTML, or PDF if wkhtmltopdf is installed. To serve the
+    ~/.cache/triton-ssd/profiling (0.5 GB). Their reports are HTML, or PDF if wkhtmltopdf is installed. To serve the
     winner, use the printed flags and not Model Analyzer's configurations.
     """
     from triton_ssd.bench.profiling.measure import TRITON_FLAGS, measure, server_settings, set_variant
