@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from triton_ssd.config.settings import Settings, flag_name, load_settings
 from triton_ssd.serve.ports import PORTS, on_private_ports
 
 TIMEOUT = 200
+_CLEAN_UP_SECONDS = 20
 
 
 def free_ports(names=PORTS):
@@ -100,8 +102,14 @@ class Command:
         return [each for each in processes if (each.info["environ"] or {}).get("COMMAND_UNDER_TEST") == str(self.temp)]
 
     def leftovers(self):
-        shared_memory = _orphaned_shared_memory() - self._shared_memory
-        return [*self.descendants(), *shared_memory, *self.temp.glob("triton-ssd-*")]
+        if own := [*self.descendants(), *self.temp.glob("triton-ssd-*")]:
+            return own
+        # No process is left to remove this command's regions. So those that vanish were of another test's server,
+        # whose Triton had died and whose supervisor had yet to clean up.
+        regions = _orphaned_shared_memory() - self._shared_memory
+        with suppress(AssertionError):
+            wait_until(lambda: not any(map(Path.exists, regions)), _CLEAN_UP_SECONDS)
+        return list(filter(Path.exists, regions))
 
 
 def _orphaned_shared_memory():
