@@ -55,6 +55,19 @@ def test_a_next_turn_or_a_preempted_request_resumes_at_the_last_page(states):
     assert answer(engine, tokens + text(9, seed=1))[1] == 368
 
 
+@pytest.mark.parametrize(("states", "expected"), [(0, 320), (12, 288)], ids=["sliding", "recurrent"])
+def test_a_next_turn_reuses_the_last_round_unless_a_state_has_yet_to_take_it_in(states, expected):
+    tokens, _ = answer(target(states), text(300), 30)
+    engine = target(states)
+    engine.open("first", tokens[:300], Sampling(temperature=0), 400)
+    while not isinstance(engine.verify({"first": ()})["first"], Outcome):
+        pass
+    assert engine.verify({"first": (tokens[301:-1],)})["first"].tokens == tokens[301:]
+    engine.close("first")
+    assert answer(engine, tokens + text(9, seed=1))[1] == expected
+    assert answer(engine, tokens[:310] + text(9, seed=1))[1] == 288  # as after a stop string in that round
+
+
 @both_kinds
 def test_a_next_turn_whose_template_rewrites_the_answer_resumes_near_the_end_of_the_prompt(states):
     engine, prompt = target(states), text(322)

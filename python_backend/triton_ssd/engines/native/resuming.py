@@ -73,6 +73,7 @@ class ResumingContext(PagedContext):
         return len(self.tokens) - length
 
     def close(self) -> None:
+        self._snapshot_last_round()
         self.pool.let_go(self._held)
         for snapshot in self._unfinished.values():
             self.pool.drop(snapshot)
@@ -109,6 +110,14 @@ class ResumingContext(PagedContext):
         self._latest = started.get(last_page_end)
         self._unfinished |= started
         return started
+
+    def _snapshot_last_round(self) -> None:
+        """No pass folds the last round's tokens. Without a state none is needed, so a next turn can reuse them too."""
+        end = self._shared
+        if end <= self.folded or self.pool.sizes.states:
+            return
+        if snapshot := self.pool.start_snapshot(Priority.TRANSIENT):
+            self.pool.finish_snapshot(snapshot, self._pages[-1], self._slots[self._first_read(end) : end])
 
     def _count_resumable(self, pages: list[Page]) -> int:
         """The most of these next pages after which the pool has all that the following row reads."""
