@@ -14,8 +14,9 @@ from contextlib import closing
 from pathlib import Path
 
 from tests.docs.markdown import ROOT, examples
+from tests.support.commands import wait_until
 from tests.support.parrot import write_parrot
-from tests.support.serving import Serve
+from tests.support.serving import HTTP, Serve
 
 SECRET = "Ngerulmud"  # what notes.txt says
 FINAL = "The notes name a capital."
@@ -152,10 +153,17 @@ def _run(server, modules, home, command, files):
         capture_output=True,
         text=True,
     )
-    server.wait_until_idle()
+    _wait_for_the_log(server, home.name)
     log = server.log.read_text()[known:]
     lines = {kind: [_fields(line) for line in re.findall(rf"\] {kind} (.*)", log)] for kind in ("request", "access")}
     return {"status": done.returncode, "stdout": done.stdout, "stderr": done.stderr, **lines}
+
+
+def _wait_for_the_log(server, label):
+    """Requests are logged a moment after they end, and in that order. So this waits for the line of one more."""
+    body, headers = {"prompt": "a", "max_tokens": 1}, {"x-request-id": label}
+    HTTP.post(f"{server.url('openai')}/v1/completions", json=body, headers=headers).raise_for_status()
+    wait_until(lambda: server.endings(label))
 
 
 def _fields(line):

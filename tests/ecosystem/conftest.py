@@ -55,6 +55,7 @@ def checkout():
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, real):
     settings = {"target": real(MODEL).folder, "draft": "ngram", "mode": "sd", "max_context": 2048}
+    settings["lookup_memory"] = 0  # A repeated request then streams in the same pieces, which LlamaIndex counts.
     with closing(Serve(tmp_path_factory.mktemp("serve"), **settings)) as serve:
         yield serve.wait_for("Ready")
 

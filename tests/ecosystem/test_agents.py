@@ -10,7 +10,7 @@ from tests.support.serving import Serve
 
 pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(900)]
 
-AGENT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # The smaller ones seldom call a tool.
+AGENT_MODEL = "ibm-granite/granite-4.0-350m"  # SmolLM2 often repeats a call instead of answering.
 TASK = """
 from pydantic import BaseModel
 
@@ -89,7 +89,6 @@ def test_an_agent_calls_a_tool_and_gives_a_typed_result(run, package):
 
 
 def test_pydantic_ai_gets_a_typed_result_by_a_tool_of_anthropics_api_too(run):
-    """With a function that it may call at will, this model would call it again and again."""
     code = 'from pydantic_ai import Agent\nfound = Agent("anthropic:any", output_type=Weather).run_sync(FACT).output'
     assert run(PYDANTIC_AI_PACKAGE, f"{code}.model_dump()") == {"city": "Lima", "degrees": 17}
 
