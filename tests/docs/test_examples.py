@@ -28,9 +28,6 @@ FILES = {
     **dict.fromkeys(["mine.jsonl", "gsm8k.jsonl", "humaneval.jsonl", "mtbench.jsonl"], '"Count."\n"Sing."\n' * 8),
     **dict.fromkeys(["settings.toml", "triton-ssd.toml"], 'mode = "sd"'),
     "sky.txt": "Why is the sky blue?\n",
-    "schema.json": '{"type": "object"}',
-    "tools.json": '[{"type": "function", "function": {"name": "get_time"}}]',
-    "calls.txt": "What time is it?\nIs it late?\nIs it noon?\n",
 }
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.docs.markdown import ROOT, examples
 from tests.support.commands import wait_until
 from tests.support.parrot import write_parrot
-from tests.support.serving import HTTP, Serve
+from tests.support.serving import HTTP, Serve, log_fields
 
 SECRET = "Ngerulmud"  # what notes.txt says
 FINAL = "The notes name a capital."
@@ -155,7 +155,7 @@ def _run(server, modules, home, command, files):
     )
     _wait_for_the_log(server, home.name)
     log = server.log.read_text()[known:]
-    lines = {kind: [_fields(line) for line in re.findall(rf"\] {kind} (.*)", log)] for kind in ("request", "access")}
+    lines = {kind: [log_fields(line) for line in re.findall(rf"\] {kind} (.*)", log)] for kind in ("request", "access")}
     return {"status": done.returncode, "stdout": done.stdout, "stderr": done.stderr, **lines}
 
 
@@ -164,10 +164,6 @@ def _wait_for_the_log(server, label):
     body, headers = {"prompt": "a", "max_tokens": 1}, {"x-request-id": label}
     HTTP.post(f"{server.url('openai')}/v1/completions", json=body, headers=headers).raise_for_status()
     wait_until(lambda: server.endings(label))
-
-
-def _fields(line):
-    return dict(field.split("=", 1) for field in line.split())
 
 
 def main(modules, scratch):

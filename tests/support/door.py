@@ -4,7 +4,7 @@ import re
 from contextlib import contextmanager
 
 from tests.support.commands import wait_until
-from tests.support.serving import Endpoints
+from tests.support.serving import Endpoints, log_fields
 from triton_ssd.config.settings import Settings, flag_name
 from triton_ssd.serve.ports import PORTS, on_private_ports
 from triton_ssd.serve.service import Service
@@ -24,7 +24,7 @@ def lone_door(limits=None, **settings):
 def accesses(log):
     """The fields of each of the door's lines."""
     lines = re.findall(r"^\[triton-ssd INFO door\] access (.*)\n", log.read_text(errors="replace"), re.MULTILINE)
-    return [dict(field.split("=") for field in line.split()) for line in lines]
+    return [log_fields(line) for line in lines]
 
 
 def logged(log, request_id):

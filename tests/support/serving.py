@@ -31,6 +31,10 @@ def greedy(folder, count=30, prompt=PROMPT):
     return oracle_greedy(folder, Tokenizer(Checkpoint("tiny", folder)).encode(prompt), count)
 
 
+def log_fields(line):
+    return dict(field.split("=") for field in line.split())
+
+
 class Endpoints:
     """The ports of a server, or of a balancer in front of several."""
 
@@ -119,7 +123,7 @@ class Serve(Command, Endpoints):
     def endings(self, label):
         """The fields of the log lines of the requests with that id."""
         lines = re.findall(rf"\] request (.* id={label} .*)", self.log.read_text(errors="replace"))
-        return [dict(field.split("=") for field in line.split()) for line in lines]
+        return [log_fields(line) for line in lines]
 
     def stub(self, model):
         for process in self.descendants():

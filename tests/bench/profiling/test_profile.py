@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.support.commands import wait_until
+from tests.support.serving import log_fields
 from triton_ssd.engines.native.pool import PAGE_TOKENS
 
 OUTPUT = "a b=é $(c) 'd'"  # Model Analyzer splits its commands at spaces and at `=`.
@@ -31,7 +32,7 @@ def requests_by_variant(tmp_path):
     (log,) = (tmp_path / "state").rglob("triton-*.log")
     parts = log.read_text().split("successfully loaded 'orchestrator'")
     lines = [re.findall(rf"\] request (.* output_tokens={TOKENS} .*)", part) for part in parts]
-    return [[dict(field.split("=") for field in line.split()) for line in own] for own in lines if own]
+    return [[log_fields(line) for line in own] for own in lines if own]
 
 
 def total(requests, name):
